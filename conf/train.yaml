@@ -5,6 +5,7 @@ defaults:
   - model: tiny
   - data: stdlib
   - tokenizer: bpe
+  - optimizer: adamw
   - recipe: quickstart
   - experiment: null
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -21,6 +22,7 @@ from gptoss_train.runtime.forward import Layout
 from gptoss_train.runtime.learner import Learner
 from gptoss_train.runtime.machine import set_up
 from tests.models import SMALL, NoisyWeights
+from tests.twins import PlainMuon, clip_queries, watch_logits
 
 LR = 1e-4  # routing amplifies rounding, so the steps are few and small
 LOSS = LossConfig(balance_coef=0.1, router_z_coef=0.01)
@@ -73,7 +75,7 @@ def row_for(variant, step, number):
 
 
 @functools.cache
-def plain_process(variant, freeze=(), term=False):
+def plain_process(variant, freeze=(), term=False, optimizer=()):
     """No DeepSpeed, packing or fused loss: one document at a time, and the auxiliary losses from their definitions."""
     model, logits = build_model(weights_for(variant)), []
     hidden, terms = [], []
@@ -82,14 +84,25 @@ def plain_process(variant, freeze=(), term=False):
         block.moe.router.register_forward_hook(lambda module, args, out: logits.append(out))
     named = {name: p.requires_grad_(not is_frozen(name, freeze)) for name, p in model.named_parameters()}
     plain = {name for name in named if "norm" in name or "bias" in name or "sinks" in name}
+    settings = replace(OPTIMIZER, **dict(optimizer))
+    inner = {name for name in named.keys() - plain if is_frozen(name, ["attention", "experts"])}
+    muon = PlainMuon({name: named[name] for name in inner if settings.name == "muon"}, model.config, LR, settings)
+    ratio, decay = settings.other_lr_ratio, OPTIMIZER.weight_decay
     groups = [
-        {"params": [named[name] for name in plain], "weight_decay": 0.0},
-        {"params": [named[name] for name in named.keys() - plain], "weight_decay": OPTIMIZER.weight_decay},
+        {"params": [named[name] for name in plain], "weight_decay": 0.0, "lr": LR * ratio},
+        {
+            "params": [named[name] for name in named.keys() - plain - inner],
+            "weight_decay": decay / ratio,
+            "lr": LR * ratio,
+        },
+        {"params": [named[name] for name in inner if settings.name != "muon"], "weight_decay": decay},
     ]
     adam, losses, norms = torch.optim.AdamW(groups, LR, (0.9, 0.95), 1e-8), [], []
+    bounds, seen_by_step = watch_logits(model), []
     for step, (model.rope, count) in enumerate(STEPS):
         rows, cross_entropy, balance, z = [row_for(variant, step, number) for number in range(count)], 0, 0, []
-        own = []
+        own, before = [], {name: p.detach().clone() for name, p in named.items()}
+        bounds.zero_()
         for row in rows:
             logits.clear()
             pieces = (torch.from_numpy(x[: sum(row.lengths)]).split(row.lengths) for x in (row.tokens, row.labels))
@@ -102,21 +115,38 @@ def plain_process(variant, freeze=(), term=False):
                 balance += 8 * (share * layer.softmax(-1).mean(0)).sum() / 2 / count
                 z.append(layer.logsumexp(-1).square())
         loss = cross_entropy / sum(int((row.labels != IGNORE).sum()) for row in rows)
-        adam.zero_grad()
+        model.zero_grad()
         (
             loss + LOSS.balance_coef * balance + LOSS.router_z_coef * torch.cat(z).mean() + term * torch.cat(own).mean()
         ).backward()
         terms.append(float(torch.cat(own).mean().detach()))
         losses.append(float(loss.detach()))
+        gradients = {name: float(p.grad.norm()) for name, p in named.items() if p.grad is not None}
         norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), OPTIMIZER.clip_norm)))
         adam.step()
-    return losses, norms, {name: (p.detach(), adam.state[p].get("exp_avg")) for name, p in named.items()}, terms
+        muon.step()
+        kept = {name: 1 - LR * decay * (name not in plain) for name in gradients}
+        updates = {name: float((named[name].detach() - kept[name] * before[name]).norm()) for name in gradients}
+        seen_by_step.append({"bounds": bounds.clone(), "grad_norm": gradients, "update_norm": updates})
+        if settings.qk_clip:
+            clip_queries(model, bounds, settings.qk_clip)
+    state = {name: (p.detach(), muon.momenta.get(name, adam.state[p].get("exp_avg"))) for name, p in named.items()}
+    return losses, norms, state, terms, seen_by_step
 
 
-def make_learner(weights, zero=1, expert=1, offload=False, overlap=False, backend="auto", term=False, **rest):
+def make_learner(
+    weights, zero=1, expert=1, offload=False, overlap=False, backend="auto", term=False, optimizer=None, **rest
+):
     memory = MemoryConfig(offload_optimizer=offload, moe_tile_tokens=100, loss_chunk_tokens=128)
     parallel = ParallelConfig(zero, expert, overlap=overlap)
-    config = StepConfig(parallel, memory, experts=ExpertsConfig(backend), optimizer=OPTIMIZER, loss=LOSS, **rest)
+    config = StepConfig(
+        parallel,
+        memory,
+        experts=ExpertsConfig(backend),
+        optimizer=replace(OPTIMIZER, **optimizer or {}),
+        loss=LOSS,
+        **rest,
+    )
     machine = set_up(config)
     return Learner(weights.config, config, machine, {"own": own_term} if term else {}), machine.mesh
 
@@ -132,13 +162,13 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
         for step, (rope, count) in enumerate(STEPS):
             degree, rows, seq_len = sequence[step // 2], micro_rows[step // 2], rope.length
             batches = micro_batches(functools.partial(row_for, variant, step), count, seq_len, rows, degree, mesh)
-            results.append(learner.step(batches, Layout(degree, rows, recompute), rope, LR))
+            results.append(learner.step(batches, Layout(degree, rows, recompute), rope, LR, measure=step == 2))
     shares = [
         [
             share.name,
             share.start,
             share.tensors["weight"].tolist(),
-            *[each.tolist() for kind, each in share.tensors.items() if kind == "exp_avg"],
+            *[each.tolist() for kind, each in share.tensors.items() if kind in ("exp_avg", "momentum")],
         ]
         for share in learner.engine.shares
     ]
@@ -152,6 +182,8 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
         "norms": [result.grad_norm for result in results],
         "load": results[0].tables["expert_load"].tolist(),
         "sinks": results[-1].tables["sinks"].tolist(),
+        "bounds": [result.tables["attention_logit_bounds"].tolist() for result in results],
+        "metrics": [result.metrics for result in results],
         "shares": shares,
     }
 
@@ -194,12 +226,12 @@ BREAKAGES = {
 }
 
 
-def errors(results, variant="skewed", freeze=(), term=False):
+def errors(results, variant="skewed", freeze=(), term=False, optimizer=None):
     """The worst relative error against the plain process, of each thing compared.
 
-    Adam's first moment is a sum of the gradients, so it compares them parameter by parameter.
+    Adam's first moment and Muon's momentum are sums of the gradients, so they compare them parameter by parameter.
     """
-    losses, norms, state, terms = plain_process(variant, tuple(freeze), term)
+    losses, norms, state, terms, seen = plain_process(variant, tuple(freeze), term, tuple((optimizer or {}).items()))
     start = weights_for(variant).tensors
     found = {name: torch.full((2, weight.numel()), torch.nan) for name, (weight, _) in state.items()}
     for name, offset, *values in (share for result in results for share in result["shares"]):
@@ -219,4 +251,18 @@ def errors(results, variant="skewed", freeze=(), term=False):
         "norm": max(float(np.abs(np.array(result["norms"]) / norms - 1).max()) for result in results),
         "gradients": worst((found[name][1], moment) for name, (_, moment) in state.items() if name in moved),
         "weights": worst((found[name][0], weight) for name, (weight, _) in state.items()),
-    }
+        "moves": worst((found[name][0] - start[name].flatten(), state[name][0] - start[name]) for name in moved),
+        "bounds": worst(
+            zip(torch.tensor(results[-1]["bounds"]), [each["bounds"].amax(1) for each in seen], strict=True)
+        ),
+    } | {kind: _error_by_group(results[-1]["metrics"][2], kind, seen[2][kind]) for kind in ("grad_norm", "update_norm")}
+
+
+def _error_by_group(metrics, kind, norms):
+    squares = Counter()
+    for name, norm in norms.items():
+        (role,) = (role for role in ROLES if is_frozen(name, [role]))
+        layer = f"layer_0{name.split('.')[1]}/" if name.startswith("layers.") else ""
+        squares[f"{kind}/{layer}{role}"] += norm**2
+    assert squares.keys() == {key for key in metrics if key.startswith(f"{kind}/")}
+    return max(abs(metrics[key] / square**0.5 - 1) for key, square in squares.items())

@@ -30,13 +30,20 @@ def newest_good_together(folders: list[Path], peers: Peers) -> tuple[Checkpoint,
         raise SharedError(str(error)) from None
 
 
+def checkpoint_together(path: Path, peers: Peers) -> Checkpoint | None:
+    """`find_checkpoint`. Every rank must call it."""
+    folders = peers.together(lambda: checkpoint_folders(path) if peers.rank == 0 else [])
+    if not peers.broadcast(bool(folders)):
+        return None
+    checkpoint, faults = newest_good_together(folders, peers)
+    if peers.rank == 0:
+        warn_of_skipped(checkpoint, faults)
+    return checkpoint
+
+
 def open_together(source: str, peers: Peers) -> ModelSource:
     """`open_source`. Every rank must call it."""
-    folders = peers.together(lambda: checkpoint_folders(Path(source).expanduser()) if peers.rank == 0 else [])
-    if peers.broadcast(bool(folders)):
-        checkpoint, faults = newest_good_together(folders, peers)
-        if peers.rank == 0:
-            warn_of_skipped(checkpoint, faults)
+    if checkpoint := checkpoint_together(Path(source).expanduser(), peers):
         return checkpoint
     first = peers.on_first(lambda: open_source(source))  # a download happens once
     return peers.together(lambda: first or open_source(source))

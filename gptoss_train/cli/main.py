@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": "Sample text from source=MODEL, after prompt=TEXT.",
     "export": "Write source=MODEL to out=FOLDER for other tools.",
     "plot": "Draw the curves of source=RUN as PNG files.",
+    "compare": "Put sources=[RUN,RUN], or a sweep's folder, side by side: settings, results and curves.",
 }
 
 USAGE = "\n".join(

@@ -2,11 +2,13 @@
 
 import re
 
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 
-from gptoss_train.cli.app import run_app, typed_keys
+from gptoss_train.cli.app import CONF, run_app, typed_keys
 from gptoss_train.config.commands.plan import PlanConfig
+from gptoss_train.config.model import ModelConfig
 
 _LAYOUT_KEYS = ("parallel.expert", "parallel.sequence", ".sequence_parallel", ".micro_batch_tokens")
 
@@ -14,6 +16,10 @@ _LAYOUT_KEYS = ("parallel.expert", "parallel.sequence", ".sequence_parallel", ".
 def layout_typed() -> bool:
     """Whether the command line of the running job, and not just a recipe, sets the layout."""
     return any(key.endswith(_LAYOUT_KEYS) for key in typed_keys())
+
+
+def _presets() -> dict[str, ModelConfig]:
+    return {path.stem: ModelConfig(**yaml.safe_load(path.read_bytes())) for path in sorted(CONF.glob("model/*.yaml"))}
 
 
 def main(arguments: list[str]) -> None:
@@ -27,7 +33,7 @@ def main(arguments: list[str]) -> None:
             cluster.gpu = cluster.gpu or CPU
         if named := re.search(rf"_(\d+)x({'|'.join(DEVICES)})$", experiment or ""):
             cluster.gpus, cluster.gpu = cluster.gpus or int(named[1]), cluster.gpu or named[2]
-        print(report(config, layout_typed()))
+        print(report(config, layout_typed(), _presets()))
 
     ConfigStore.instance().store("train_schema", PlanConfig)
     run_app("plan", PlanConfig, job, arguments)

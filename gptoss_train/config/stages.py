@@ -29,6 +29,7 @@ class StageConfig:
     sequence_parallel: int | None = None  # unset: parallel.sequence
     recompute: bool | None = None  # unset: memory.recompute
     recompute_layers: int | None = None  # unset: memory.recompute_layers
+    warmup_steps: int | None = None  # wins over warmup
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,13 @@ class Stage:
     sequence_parallel: int
     recompute: bool
     recompute_layers: int | None = None  # unset: all
+    warmup_steps: int | None = None
+    longest_warmup: int = sys.maxsize  # the most steps that `warmup` may come to
+
+    @property
+    def warmup_length(self) -> int:
+        by_share = min(round(self.warmup * self.steps), self.longest_warmup)
+        return by_share if self.warmup_steps is None else self.warmup_steps
 
     @property
     def recomputed(self) -> int:
@@ -117,6 +125,7 @@ def resolve_stages(
                 sequence_parallel=stage.sequence_parallel or sequence_parallel,
                 recompute=recompute if stage.recompute is None else stage.recompute,
                 recompute_layers=recompute_layers if stage.recompute_layers is None else stage.recompute_layers,
+                warmup_steps=stage.warmup_steps,
             )
         )
     return stages
@@ -146,7 +155,7 @@ def _inherit(key: str, stage: StageConfig, previous: Stage | None, name: str) ->
 def _check_values(key: str, stage: StageConfig) -> None:
     require_positive(key, stage, "batch_tokens", "steps", "tokens", "micro_batch_tokens", "sequence_parallel")
     require_range(key, stage, 2, math.inf, "seq_len")
-    require_range(key, stage, 0, math.inf, "lr", "recompute_layers")
+    require_range(key, stage, 0, math.inf, "lr", "recompute_layers", "warmup_steps")
     require_range(key, stage, 0, 1, "warmup", "decay", "final_lr_ratio")
     require_range(key, stage, 1, math.inf, "yarn_factor")
     require_choice(f"{key}.schedule", stage.schedule, ("cosine", "linear", "wsd"))

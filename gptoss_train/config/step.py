@@ -9,14 +9,24 @@ from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.require import require_choice, require_positive, require_range, require_targets
 from gptoss_train.errors import UserError
 
+ADAMW, MUON = "adamw", "muon"
+
 
 @dataclass
 class OptimizerConfig:
+    name: str = ADAMW  # of what updates the matrices of attention and of the experts; AdamW updates the rest
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8
+    momentum: float = 0.9  # Muon's
     weight_decay: float = 0.1
     clip_norm: float = 1.0  # 0 turns clipping off
+    other_lr_ratio: float = 1.0  # the rate of all but those matrices, over the stage's
+    qk_clip: float | None = None  # the largest attention logit allowed
+    base_width: int | None = None  # the hidden_size at which the rates were tuned
+
+    def widening(self, model: ModelConfig) -> float:
+        return model.hidden_size / (self.base_width or model.hidden_size)
 
 
 @dataclass
@@ -34,8 +44,9 @@ class StepConfig(MachineConfig):
 
     def check(self) -> None:
         super().check()
-        require_range("optimizer", self.optimizer, 0, 0.99999, "beta1", "beta2")
-        require_positive("optimizer", self.optimizer, "eps")
+        require_range("optimizer", self.optimizer, 0, 0.99999, "beta1", "beta2", "momentum")
+        require_choice("optimizer.name", self.optimizer.name, (ADAMW, MUON))
+        require_positive("optimizer", self.optimizer, "eps", "other_lr_ratio", "qk_clip", "base_width")
         require_range("optimizer", self.optimizer, 0, math.inf, "weight_decay", "clip_norm")
         require_range("loss", self.loss, 0, math.inf, "balance_coef", "router_z_coef")
         require_targets("loss.terms", self.loss.terms)
@@ -50,4 +61,9 @@ class StepConfig(MachineConfig):
             raise UserError(
                 f"freeze=[{','.join(self.freeze)}] has only one of embedding and head, which are one matrix in this "
                 "model (model.tie_word_embeddings=true). Name both, or neither."
+            )
+        if self.optimizer.qk_clip and (role := Role.NORMS if model.qk_norm else Role.ATTENTION) in self.freeze:
+            raise UserError(
+                f"optimizer.qk_clip={self.optimizer.qk_clip:g} rescales the queries' weights, and freeze has {role}. "
+                "Drop one of the two."
             )

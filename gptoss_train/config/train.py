@@ -37,6 +37,11 @@ class GuardConfig:
 
 
 @dataclass
+class DiagnosticsConfig:
+    every_steps: int | None = 50  # log the norms of the gradient and of the update, by layer and role
+
+
+@dataclass
 class WandbConfig:
     mode: str = "auto"
     project: str = "gptoss_train"
@@ -58,10 +63,12 @@ class TrainConfig(StepConfig):
     stages: dict[str, StageConfig] = field(default_factory=dict)
     seed: int = 0
     init_from: str | None = None
+    resume_from: str | None = None  # a checkpoint of another run, from which this one goes on
     run: RunConfig = field(default_factory=RunConfig)
     callbacks: dict[str, Any] = field(default_factory=dict)  # each a `_target_` and its arguments
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     guard: GuardConfig = field(default_factory=GuardConfig)
+    diagnostics: DiagnosticsConfig = field(default_factory=DiagnosticsConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
@@ -89,5 +96,6 @@ class TrainConfig(StepConfig):
         require_positive("checkpoint", self.checkpoint, "every_steps", "every_minutes", "keep")
         require_positive("guard", self.guard, "max_bad_steps")
         require_range("guard", self.guard, 1, math.inf, "spike_factor")
+        require_positive("diagnostics", self.diagnostics, "every_steps")
         require_choice("wandb.mode", self.wandb.mode, ("auto", "online", "offline", "disabled"))
         require_range("profile", self.profile, 0, math.inf, "steps", "wait")

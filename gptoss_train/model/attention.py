@@ -35,3 +35,12 @@ class Attention(nn.Module):
         q, k, v = split_and_rotate(qkv, cos, sin, self.config.num_key_value_heads)
         sinks = self.sinks.clamp(*self.config.sink_range) if self.config.sink_range else self.sinks
         return self.out(execution.attend(self.layer, q, k, v, sinks, self.window, saved).flatten(1))
+
+    def logit_scalers(self, factors: Tensor) -> list[tuple[Tensor, Tensor, int]]:
+        """How to multiply each head's logits by its factor, or by less: parameters, each with the factors for its
+        first runs of values, and the length of a run."""
+        size = self.config.head_dim
+        if self.config.qk_norm:  # it would undo a change of q, and all heads share its gain
+            return [(self.q_norm.weight, factors.amin(0, keepdim=True), size)]
+        bias = [] if self.qkv.bias is None else [(self.qkv.bias, factors, size)]
+        return [(self.qkv.weight, factors, size * self.config.hidden_size), *bias]

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from gptoss_train.config.model import RopeScaling
+from gptoss_train.kernels.attention.bounds import LogitBounds
 from gptoss_train.kernels.attention.operation import SavedAttention, attention
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.experts.route import ExpertExchange
@@ -33,6 +34,7 @@ class LocalAttention:
 
     documents: Documents
     backend: str
+    bounds: LogitBounds | None = None
 
     def __call__(
         self,
@@ -44,7 +46,8 @@ class LocalAttention:
         window: int | None,
         saved: SavedAttention | None,
     ) -> Tensor:
-        return attention(q, k, v, sinks, self.documents, window, self.backend, saved)
+        watch = self.bounds.watcher(layer) if self.bounds else None
+        return attention(q, k, v, sinks, self.documents, window, self.backend, saved, watch)
 
 
 @dataclass(frozen=True)

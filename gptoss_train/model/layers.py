@@ -31,9 +31,9 @@ class Router(Linear):
 
 
 class RmsNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
+    def __init__(self, size: int, eps: float, makes_logits: bool = False) -> None:
         super().__init__()
-        self.weight, self.eps = parameter(size, role=Role.NORMS, init=ONES), eps
+        self.weight, self.eps = parameter(size, role=Role.NORMS, init=ONES, makes_logits=makes_logits), eps
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)

@@ -37,10 +37,21 @@ class Declaration:
     matrices: tuple[int, ...]
     per_expert: bool
     split_by_expert: bool
+    makes_logits: bool
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_hidden_matrix(self) -> bool:
+        """Both its sides grow with the model's width. These are Muon's."""
+        return bool(self.matrices) and self.role in (Role.ATTENTION, Role.EXPERTS)
+
+    def init_at(self, widening: float) -> Init:
+        """In a model so many times as wide as the one for which `init` was chosen."""
+        divisor = widening if self.makes_logits else math.sqrt(widening) if self.is_hidden_matrix else 1
+        return Init(self.init.mean / divisor, self.init.std / divisor)
 
 
 def parameter(
@@ -50,18 +61,23 @@ def parameter(
     matrices: tuple[int, ...] = (),
     per_expert: bool = False,
     split_by_expert: bool = False,
+    makes_logits: bool = False,
 ) -> nn.Parameter:
     """An empty parameter, which `weights.py` fills.
 
     role: what `freeze` calls it.
     matrices: the output widths of the matrices that it holds side by side, such as q, k and v. Only a parameter that
-        has some gets weight decay, and counts in the FLOPs.
+        has some gets weight decay, and counts in the FLOPs. It is [outputs, inputs], or with `per_expert`
+        [experts, inputs, outputs].
     per_expert: its first axis is the experts, of which a token uses a few.
     split_by_expert: moreover, expert parallelism gives each rank a block of that axis.
+    makes_logits: sums over the hidden size, of which there are as many at any width, are proportional to it. That
+        goes without saying for the head's and the router's matrices. `optimizer.base_width` shrinks it most.
     """
     empty = nn.Parameter(torch.empty(shape))
     per_expert |= split_by_expert
-    vars(empty)["declared"] = Declaration(shape, Role(role), init, matrices, per_expert, split_by_expert)
+    makes_logits |= bool(matrices) and role in (Role.HEAD, Role.ROUTER)
+    vars(empty)["declared"] = Declaration(shape, Role(role), init, matrices, per_expert, split_by_expert, makes_logits)
     return empty
 
 

@@ -68,7 +68,8 @@ class GptOss(nn.Module):
         self.config, self.rope = config, rope
         self.embedding = Embedding(config)
         self.layers = nn.ModuleList(Block(config, layer, expert_degree) for layer in range(config.num_hidden_layers))
-        self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
+        # A tied head must keep the embedding's size at any width, so this norm shrinks in its place.
+        self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps, makes_logits=config.tie_word_embeddings)
         self.head = Head(config, self.embedding)
 
     @property

@@ -35,13 +35,14 @@ class RandomWeights:
     config: ModelConfig
     rope: RopeScaling
     seed: int
+    widening: float = 1.0  # the model's width over `optimizer.base_width`
 
     @cached_property
     def _declarations(self) -> dict[str, Declaration]:
         return declarations(self.config)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        init = self._declarations[name].init
+        init = self._declarations[name].init_at(self.widening)
         if not init.std or start == stop:
             return torch.full((stop - start,), init.mean, dtype=torch.float32)
         first = start // _BLOCK

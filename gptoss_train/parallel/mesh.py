@@ -42,6 +42,12 @@ class Mesh:
             dist.all_reduce(values)
         return values
 
+    def max(self, values: Tensor) -> Tensor:
+        """The largest over all ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values
+
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank raised it."""
         if self.size == 1:

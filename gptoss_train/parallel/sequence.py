@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from gptoss_train.kernels.attention.bounds import LogitBounds, Watcher
 from gptoss_train.kernels.attention.operation import SavedAttention, attention
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.parallel.all_to_all import all_to_all
@@ -18,6 +19,7 @@ class SequenceParallelAttention:
     documents: Documents  # of the whole group's tokens
     backend: str
     group: dist.ProcessGroup
+    bounds: LogitBounds | None = None
 
     def __call__(
         self,
@@ -29,12 +31,22 @@ class SequenceParallelAttention:
         window: int | None,
         saved: SavedAttention | None,
     ) -> Tensor:
+        rank, heads = self.group.rank(), len(sinks) // self.group.size()
         if window is None:
-            return self.by_heads(q, k, v, sinks, window, saved)
-        return self.with_halo(q, k, v, sinks, window)
+            watch = self.bounds.watcher(layer, heads=slice(rank * heads, (rank + 1) * heads)) if self.bounds else None
+            return self.by_heads(q, k, v, sinks, window, saved, watch)
+        watch = self.bounds.watcher(layer, tokens=slice(rank * len(q), (rank + 1) * len(q))) if self.bounds else None
+        return self.with_halo(q, k, v, sinks, window, watch)
 
     def by_heads(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, window: int | None, saved: SavedAttention | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        window: int | None,
+        saved: SavedAttention | None,
+        watch: Watcher | None = None,
     ) -> Tensor:
         """Ulysses: trade this shard of every head for every token of some heads, and trade the result back."""
         degree = self.group.size()
@@ -43,10 +55,10 @@ class SequenceParallelAttention:
         parts = [x.unflatten(1, (degree, -1)).transpose(0, 1) for x in (q, k, v)]  # [ranks, tokens, heads, dim]
         q, k, v = self._swap(torch.cat(parts, dim=2)).flatten(0, 1).split([part.shape[2] for part in parts], dim=1)
         own_sinks = sinks.chunk(degree)[self.group.rank()]
-        out = attention(q, k, v, own_sinks, self.documents, window, self.backend, saved)
+        out = attention(q, k, v, own_sinks, self.documents, window, self.backend, saved, watch)
         return self._swap(out.unflatten(0, (degree, -1))).transpose(0, 1).flatten(1, 2)
 
-    def with_halo(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, window: int) -> Tensor:
+    def with_halo(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, window: int, watch: Watcher | None) -> Tensor:
         """Fetch only the window - 1 keys and values before this shard, from as many ranks as hold them."""
         rank, shard, ranks = self.group.rank(), len(q), range(self.group.size())
 
@@ -63,7 +75,7 @@ class SequenceParallelAttention:
         span = (rank * shard - len(halo), (rank + 1) * shard)
         if span not in self._spans:
             self._spans[span] = self.documents.between(*span)
-        return attention(q, k, v, sinks, self._spans[span], window, self.backend)[len(halo) :]
+        return attention(q, k, v, sinks, self._spans[span], window, self.backend, watch=watch)[len(halo) :]
 
     @cached_property
     def _spans(self) -> dict[tuple[int, int], Documents]:

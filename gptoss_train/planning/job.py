@@ -7,13 +7,13 @@ from gptoss_train.config.commands.plan import EXPERT_IMBALANCE
 from gptoss_train.config.layout import Split, experts_at_a_time, tile_tokens
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.stages import Stage
-from gptoss_train.config.step import StepConfig
+from gptoss_train.config.step import MUON, StepConfig
 from gptoss_train.kernels.experts.operation import choose_experts
 from gptoss_train.kernels.loss import default_chunk_tokens
 from gptoss_train.model.weights import declarations
 from gptoss_train.optim.rules import update_rules
 from gptoss_train.planning.buckets import Buckets
-from gptoss_train.planning.sizes import Sizes
+from gptoss_train.planning.sizes import MuonSizes, Sizes
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Job:
     sizes: Sizes
     trained: Sizes  # without the frozen parameters
     state: int  # the values that the optimizer keeps beside the fp32 weights, on all ranks
+    muon: MuonSizes
     ranks: int
     on_gpu: bool
     width: int  # bytes of a weight or an activation
@@ -49,6 +50,7 @@ class Job:
             sizes=Sizes.of(model),
             trained=Sizes.of(model, without=config.freeze),
             state=sum(declared[name].size * len(rule.state) for name, rule in rules.items()),
+            muon=MuonSizes.of(declared[name] for name, rule in rules.items() if rule.algorithm == MUON),
             ranks=ranks,
             on_gpu=on_gpu,
             width=2 if bf16 else 4,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gptoss_train.config.stages import Stage
 from gptoss_train.planning.activations import activations
 from gptoss_train.planning.job import Job, Pass
+from gptoss_train.planning.muon import muon_cost
 from gptoss_train.planning.zero import piece_gradients, zero_state
 
 COMFORTABLE = 0.9  # of the usable memory: the most that the planner fills by its own choice
@@ -54,7 +55,7 @@ def memory(job: Job, work: Pass) -> Memory:
         "attention's backward": (model.saved, model.attention_backward, buffers.layer),
         "gradient reduction": (rest, 0, buffers.after_layer),
         "embedding's backward": (0, model.embedding_backward, buffers.embedding),
-        "optimizer step": (0, 0, buffers.update),
+        "optimizer step": (0, muon_cost(job).buffers, buffers.update),
         "evaluation": (0, model.scoring, buffers.head),
     }
     worst = max(moments, key=lambda name: sum(moments[name]))

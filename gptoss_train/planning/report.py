@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from gptoss_train.config.commands.plan import PlanConfig
@@ -11,6 +11,7 @@ from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.stages import Stage
 from gptoss_train.errors import UserError
 from gptoss_train.model.counts import Counts
+from gptoss_train.planning.budget import cost, in_days
 from gptoss_train.planning.hardware import GIB, Cluster
 from gptoss_train.planning.job import Job, Pass
 from gptoss_train.planning.memory import COMFORTABLE, memory
@@ -23,8 +24,11 @@ _MOST_GPUS = 1024
 _WORTH_CHANGING = 0.97  # of the configured layout's time
 
 
-def report(config: PlanConfig, layout_typed: bool) -> str:
-    """An impossible layout is refused if the user typed it. One from a recipe may just be meant for more ranks."""
+def report(config: PlanConfig, layout_typed: bool, presets: Mapping[str, ModelConfig] | None = None) -> str:
+    """An impossible layout is refused if the user typed it. One from a recipe may just be meant for more ranks.
+
+    `presets` are the other models that `cluster.days` answers for.
+    """
     model, start, note = _model(config)
     config.check_freeze(model)
     cluster, stages = Cluster.of(config.cluster), config.resolved_stages(start)
@@ -33,7 +37,7 @@ def report(config: PlanConfig, layout_typed: bool) -> str:
     try:
         check_layout(model, stages, config.parallel.expert, config.parallel.sequence, cluster.ranks)
         given = Plan.of(job, stages, cluster)
-        configured = _table("As configured", given, counts)
+        configured = _table("As configured", given, counts, config)
     except UserError as error:
         if layout_typed:
             raise
@@ -44,7 +48,8 @@ def report(config: PlanConfig, layout_typed: bool) -> str:
         f"{cluster.ranks} x {cluster.name} on {nodes} node(s). Of {_size(cluster.capacity)} on each, "
         f"{_size(cluster.usable)} are usable for tensors."
     )
-    parts = [note, heading, configured, *_advice(job, stages, cluster, given, counts), _assumptions(config, job)]
+    advice = _advice(config, job, stages, given, presets or {})
+    parts = [note, heading, configured, *advice, _assumptions(config, job)]
     return "\n\n".join(part for part in parts if part)
 
 
@@ -61,7 +66,10 @@ def _model(config: PlanConfig) -> tuple[ModelConfig, RopeScaling | None, str]:
     return config.model, None, note
 
 
-def _advice(job: Job, stages: list[Stage], cluster: Cluster, given: Plan | None, counts: Counts) -> Iterator[str]:
+def _advice(
+    config: PlanConfig, job: Job, stages: list[Stage], given: Plan | None, presets: Mapping[str, ModelConfig]
+) -> Iterator[str]:
+    cluster = Cluster.of(config.cluster)
     if (best := best_plan(job, stages, cluster)) is None:
         ranks = _ranks_that_fit(job, stages, cluster)
         way_out = f"Try cluster.gpus={ranks}." if ranks else "It takes more memory, a smaller model or a shorter row."
@@ -71,9 +79,11 @@ def _advice(job: Job, stages: list[Stage], cluster: Cluster, given: Plan | None,
     if given and fits and best.total_seconds > _WORTH_CHANGING * given.total_seconds:
         best, lead = given, "The configured layout is the best that fits, or within 3% of its time. As overrides:"
     else:
-        yield _table("Best layout", best, counts)
+        yield _table("Best layout", best, Counts.of(job.model, config.freeze), config)
         lead = "To use the best layout, add these at the end of the command:"
     yield f"{lead}\n  {' '.join(best.overrides(job, stages))}"
+    if config.cluster.days:
+        yield from in_days(config, best, presets)
 
 
 def _ranks_that_fit(job: Job, stages: list[Stage], cluster: Cluster) -> int | None:
@@ -86,7 +96,7 @@ def _ranks_that_fit(job: Job, stages: list[Stage], cluster: Cluster) -> int | No
     return None
 
 
-def _table(title: str, plan: Plan, counts: Counts) -> str:
+def _table(title: str, plan: Plan, counts: Counts, config: PlanConfig) -> str:
     job = plan.job
     columns = [_column(plan, work, counts) for work in plan.passes]
     label_width, widths = max(map(len, columns[0])), [max(map(len, column.values())) + 3 for column in columns]
@@ -98,6 +108,8 @@ def _table(title: str, plan: Plan, counts: Counts) -> str:
     for label in columns[0]:
         cells = (column[label].rjust(width) for column, width in zip(columns, widths, strict=True))
         lines.append(f"  {label.ljust(label_width)}{''.join(cells)}".rstrip())
+    if price := config.cluster.price_per_gpu_hour:
+        lines.append(f"  In all, {cost(plan.total_seconds, job.ranks, price)}.")
     return "\n".join(lines)
 
 
@@ -133,10 +145,12 @@ def _column(plan: Plan, work: Pass, counts: Counts) -> dict[str, str]:
         "  weight gathering": _size(sum(flow.sent for flow in moved.weights)),
         "  expert exchange": _size(moved.experts.sent),
         "  attention exchange": _size(moved.attention.sent),
+        **({"  Muon's matrices": _size(moved.muon.sent)} if time.muon else {}),
         "  offload": _size(moved.host),
         "Time of the stage": _duration(plan.seconds(work)),
         "  one step": _duration(time.step),
         "  share spent waiting": f"{time.waiting / time.step:.0%}",
+        **({"  share spent on Muon": f"{time.muon / time.step:.1%}"} if time.muon else {}),
         "  tokens a second": f"{stage.batch_tokens / time.step:,.0f}",
         "  MFU": f"{utilisation:.0%}",
     }

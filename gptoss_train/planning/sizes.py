@@ -1,13 +1,14 @@
 """A model's parameter counts, split as ZeRO and expert parallelism split them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from torch import nn
 
 from gptoss_train.config.model import ModelConfig
-from gptoss_train.model.parameters import declared_in
+from gptoss_train.model.parameters import Declaration, declared_in
 from gptoss_train.model.weights import empty_model
+from gptoss_train.optim.ownership import slabs
 
 
 @dataclass(frozen=True)
@@ -52,3 +53,21 @@ class Sizes:
     @property
     def total(self) -> int:
         return self.dense + self.experts
+
+
+@dataclass(frozen=True)
+class MuonSizes:
+    """Of the whole model's parameters that Muon updates."""
+
+    dense: int
+    experts: int
+    flops: int  # of orthogonalising them all
+    largest: int  # of the slabs, each of which one rank takes whole
+    dearest: int  # in FLOPs
+
+    @staticmethod
+    def of(parameters: Iterable[Declaration]) -> "MuonSizes":
+        found = [(each.split_by_expert, slab.size, slab.flops) for each in parameters for slab in slabs(each)]
+        dense, experts = (sum(size for split, size, _ in found if split == wanted) for wanted in (False, True))
+        sizes, flops = [size for _, size, _ in found], [flops for *_, flops in found]
+        return MuonSizes(dense, experts, sum(flops), max(sizes, default=0), max(flops, default=0))

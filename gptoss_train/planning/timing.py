@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gptoss_train.model.counts import visible_pairs
 from gptoss_train.planning.hardware import Cluster
 from gptoss_train.planning.job import Job, Pass
+from gptoss_train.planning.muon import muon_cost
 from gptoss_train.planning.traffic import Flow, Traffic, traffic
 
 LINK_EFFICIENCY = 0.7  # of a link's or a memory's rated speed
@@ -18,6 +19,7 @@ _SHARED_EXPERT_TRIPS = 52  # of its activation, which is not fused
 # The host's time to issue a layer's work, forward and backward: for the layer, each piece of a tile, each exchange.
 _LAYER_SECONDS, _PIECE_SECONDS, _EXCHANGE_SECONDS = 1e-3, 5e-4, 2e-4
 _FP32_SLOWDOWN = 15  # of a GPU without its tensor cores
+_MUON_BYTES = 50  # that its step reads and writes for a parameter outside the products, beyond Adam's
 _HOST_LINK_RATE = 25e9
 _HOST_ADAM_RATE = 0.5e9  # parameters a second, for each rank
 
@@ -28,6 +30,7 @@ class Time:
 
     compute: float
     waiting: float  # for other ranks, and for the host
+    muon: float = 0.0  # what it adds to the two
 
     @property
     def step(self) -> float:
@@ -43,16 +46,28 @@ def step_time(job: Job, work: Pass, cluster: Cluster) -> Time:
     if job.overlaps:  # the first piece's rows and the last one's answers are still waited for
         exchange = max(exchange - experts, 0.6 * exchange / (job.routes * work.tiles(job)))
     waiting = exchange + _exchange_seconds(moved.attention, cluster) + _zero_waits(job, work, moved, cluster, compute)
-    return Time(compute, waiting + moved.host / _HOST_LINK_RATE + job.offload * job.updated / _HOST_ADAM_RATE)
+    waiting += moved.host / _HOST_LINK_RATE + job.offload * job.updated / _HOST_ADAM_RATE
+    orthogonalising, gathering = _muon_seconds(job, cluster), _exchange_seconds(moved.muon, cluster)
+    return Time(compute + orthogonalising, waiting + gathering, orthogonalising + gathering)
+
+
+def _flop_rate(job: Job, cluster: Cluster, efficiency: float) -> float:
+    slowdown = _FP32_SLOWDOWN if job.on_gpu and job.width == 4 else 1
+    return cluster.device.flops / slowdown * (cluster.efficiency or efficiency)
+
+
+def _muon_seconds(job: Job, cluster: Cluster) -> float:
+    cost = muon_cost(job)
+    touching = _MUON_BYTES * cost.updated / (cluster.device.memory_rate * LINK_EFFICIENCY)
+    return cost.flops / _flop_rate(job, cluster, DENSE_EFFICIENCY) + touching
 
 
 def _arithmetic_seconds(job: Job, work: Pass, cluster: Cluster) -> tuple[float, float]:
     """Of the routed experts' products, and of all others and attention."""
     model, sizes, length, recomputed = job.model, job.sizes, work.stage.seq_len, work.recomputed(job)
-    rate = cluster.device.flops / (_FP32_SLOWDOWN if job.on_gpu and job.width == 4 else 1)
 
     def seconds(flops: float, efficiency: float) -> float:
-        return work.step_tokens * flops / (rate * (cluster.efficiency or efficiency))
+        return work.step_tokens * flops / _flop_rate(job, cluster, efficiency)
 
     # A matrix has a product forward, one for its input's gradient, and unless it is frozen one for its own.
     trained, products = job.trained, 1 + job.backpropagates

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gptoss_train.planning.job import Job, Pass
+from gptoss_train.planning.muon import muon_cost
 from gptoss_train.planning.sizes import Sizes
 
 
@@ -19,15 +20,17 @@ class Traffic:
     weights: tuple[Flow, ...]
     experts: Flow
     attention: Flow
+    muon: Flow
     host: float  # between the GPU and its host, both ways
 
     @property
     def sent(self) -> float:
-        return sum(flow.sent for flow in (*self.gradients, *self.weights, self.experts, self.attention)) + self.host
+        flows = (*self.gradients, *self.weights, self.experts, self.attention, self.muon)
+        return sum(flow.sent for flow in flows) + self.host
 
 
 def traffic(job: Job, work: Pass) -> Traffic:
-    passes = work.split.micro_batches
+    passes, muon = work.split.micro_batches, muon_cost(job)
     # A reduction is one trip around a ring. DeepSpeed's stage 1 in bf16 all-reduces, which is two.
     gradient_trips = passes if job.zero_stage > 1 else 2 if job.width < 4 and not job.offload else 1
     weight_trips = (1 + job.backpropagates) * passes if job.zero_stage == 3 else 1
@@ -38,7 +41,9 @@ def traffic(job: Job, work: Pass) -> Traffic:
         weights=_around_rings(job, job.sizes if job.zero_stage == 3 else job.trained, job.width * weight_trips),
         experts=_experts(job, work),
         attention=_attention(job, work),
-        host=job.offload * job.updated * (4 * host_gradient_trips + job.width),
+        muon=Flow(muon.sent, job.ranks),
+        # The device orthogonalises, so Muon's steps go there and back.
+        host=job.offload * (job.updated * (4 * host_gradient_trips + job.width) + 8 * muon.updated),
     )
 
 

@@ -24,7 +24,7 @@ def loss_chart(steps: Sequence[Record], evaluations: Sequence[Record]) -> Figure
     figure = Figure((9, 4.5), layout="constrained")
     axes = figure.subplots()
     stride = math.ceil(len(steps) / MOST_POINTS)
-    curve = _means(np.array([[step["step"], step["loss"]] for step in steps], float), stride)
+    curve = means(np.array([[step["step"], step["loss"]] for step in steps], float), stride)
     label = "training" if stride == 1 else f"training, mean of {stride:,} steps"
     axes.plot(*curve.T, linewidth=1, marker="." if len(steps) < 30 else None, label=label)
     if trained := [record for record in evaluations if record["moment"] in ("during", "end")]:
@@ -56,7 +56,7 @@ def expert_chart(steps: Sequence[Record]) -> Figure:
     figure.colorbar(image, label="load over an even share", extend="max")
     latest.set(xlabel="expert", ylabel="layer", title=f"Load in steps {recent[0]['step']:,} to {recent[-1]['step']:,}")
     busiest = np.array([[step["step"], *np.max(step["expert_load"], axis=1) * experts] for step in steps])
-    busiest = _means(busiest, math.ceil(len(steps) / 200))
+    busiest = means(busiest, math.ceil(len(steps) / 200))
     for layer in range(layers):
         color = f"C{layer}" if layers <= 10 else colormaps["viridis"](layer / (layers - 1))
         label = f"layer {layer}" if layers <= 10 or layer in (0, layers // 2, layers - 1) else None
@@ -76,7 +76,7 @@ def position_chart(evaluations: Mapping[str, Record]) -> Figure:
     axes = figure.subplots()
     for label, record in evaluations.items():
         points = np.array([[band["stop"], band["loss"]] for band in record["loss_by_position"]], float)
-        axes.plot(*points.T, marker="o", markersize=4, label=_literal(label))
+        axes.plot(*points.T, marker="o", markersize=4, label=literal(label))
     axes.set_xscale("log", base=2)
     axes.xaxis.set(major_formatter=_THOUSANDS, minor_locator=NullLocator())
     axes.set(xlabel="position in the document (end of each band)", ylabel="held-out loss (nats per token)")
@@ -104,12 +104,12 @@ def retrieval_chart(grids: Mapping[str, Record], columns: int = 2) -> Figure:
         bands = depth_labels(grid["depths"])
         axes.set_yticks(range(len(bands)), bands, fontsize=9)
         axes.set(xlabel="length in tokens", ylabel="depth")
-        axes.set_title(f"{_literal(title)}\nchance: 1 in {1 / grid['chance']:,.0f}", fontsize=10)
+        axes.set_title(f"{literal(title)}\nchance: 1 in {1 / grid['chance']:,.0f}", fontsize=10)
     figure.colorbar(image, ax=figure.axes, format=PercentFormatter(1), label="correct", aspect=20 * rows)
     return figure
 
 
-def _means(table: NDArray[np.float64], stride: int) -> NDArray[np.float64]:
+def means(table: NDArray[np.float64], stride: int) -> NDArray[np.float64]:
     """The mean of every `stride` rows, without the values that are missing."""
     starts = np.arange(0, len(table), stride)
     sums, counts = (np.add.reduceat(x, starts) for x in (np.nan_to_num(table), np.isfinite(table).astype(int)))
@@ -123,7 +123,7 @@ def _mark_stages(axes: Axes, steps: Sequence[Record]) -> None:
             axes.axvline(first - 0.5, color="gray", linestyle="--", linewidth=1)
         # Neighbouring labels stand at different heights, as a stage may be very short.
         place = (first - 0.5 * bool(number), 0.98 - 0.06 * (number % 4))
-        label = axes.annotate(_literal(name), place, (4, 0), axes.get_xaxis_transform(), "offset points", va="top")
+        label = axes.annotate(literal(name), place, (4, 0), axes.get_xaxis_transform(), "offset points", va="top")
         label.set(color="dimgray", bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1.5})
     margin = 0.5 + (steps[-1]["step"] - steps[0]["step"]) / 50
     axes.set_xlim(steps[0]["step"] - margin, steps[-1]["step"] + margin)
@@ -132,6 +132,6 @@ def _mark_stages(axes: Axes, steps: Sequence[Record]) -> None:
     )
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """matplotlib reads what lies between dollar signs as a formula."""
     return text.replace("$", r"\$")

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gptoss_train.errors import UserError
+from gptoss_train.evaluation.report import VERSION
+
 Record = dict[str, Any]
 
-METRICS_FILE, EVALUATIONS_FILE = "metrics.jsonl", "evaluations.jsonl"
+CONFIG_FILE, METRICS_FILE, EVALUATIONS_FILE = "config.yaml", "metrics.jsonl", "evaluations.jsonl"
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[Record, int]]:
@@ -29,6 +32,29 @@ def _whole_lines(path: Path) -> Iterator[tuple[Record, int]]:
 
 def read_records(path: Path) -> list[Record]:
     return [record for record, _ in _whole_lines(path)]
+
+
+def logged_records(path: Path) -> Iterator[Record]:
+    """One at a time, for a reader of a run that may be live, or from another release."""
+    if not path.is_file():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue  # a live run may be half way through a line
+            if isinstance(record, dict) and {"step", "stage"} <= record.keys():
+                yield known_format(record, path)
+
+
+def known_format(record: Record, path: Path) -> Record:
+    if (version := record.get("version", VERSION)) > VERSION:
+        raise UserError(
+            f"{path} has evaluation format {version}, and this release reads formats up to {VERSION}. "
+            "Upgrade gptoss_train."
+        )
+    return record
 
 
 class Journal:

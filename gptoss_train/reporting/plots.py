@@ -1,15 +1,14 @@
 """A run's logs, or the result of `eval`, as PNG files."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.report import VERSION, describe_rope
-from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE
+from gptoss_train.evaluation.report import describe_rope
+from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE, known_format, logged_records
 
 MOST_EVALUATIONS = 6  # in one picture
 _MOMENTS = {
@@ -22,8 +21,8 @@ _MOMENTS = {
 
 def draw_run(run_dir: Path, out_dir: Path) -> list[Path]:
     """Draw whatever the run has logged so far."""
-    steps = [_slim(record) for record in _records(run_dir / METRICS_FILE)]
-    evaluations = [record for record in _records(run_dir / EVALUATIONS_FILE) if record["tokens"]]
+    steps = [_slim(record) for record in logged_records(run_dir / METRICS_FILE)]
+    evaluations = [record for record in logged_records(run_dir / EVALUATIONS_FILE) if record["tokens"]]
     if not steps and not evaluations:
         raise UserError(f"{run_dir} has no step in {METRICS_FILE}. Give a run folder, not a checkpoint in it.")
     shown = [record for record in evaluations[:-1] if record["moment"] != "during"] + evaluations[-1:]
@@ -33,7 +32,7 @@ def draw_run(run_dir: Path, out_dir: Path) -> list[Path]:
 def draw_result(file: Path, out_dir: Path) -> list[Path]:
     """Draw the JSON that `eval` wrote."""
     try:
-        record = _known(json.loads(file.read_bytes()), file)
+        record = known_format(json.loads(file.read_bytes()), file)
         label = f"{record['seq_len']:,} tokens, {describe_rope(record['yarn_factor'])}"
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{file} is not a result of `gptoss eval`. Give one of those, or a run folder.") from None
@@ -59,28 +58,6 @@ def _draw(
     for name, figure in figures.items():
         figure.savefig(out_dir / f"{name}.png", dpi=110)
     return [out_dir / f"{name}.png" for name in figures]
-
-
-def _records(path: Path) -> Iterator[dict[str, Any]]:
-    if not path.is_file():
-        return
-    with path.open("rb") as lines:
-        for line in lines:
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue  # a live run may be half way through a line
-            if isinstance(record, dict) and {"step", "stage"} <= record.keys():
-                yield _known(record, path)
-
-
-def _known(record: dict[str, Any], path: Path) -> dict[str, Any]:
-    if (version := record.get("version", VERSION)) > VERSION:
-        raise UserError(
-            f"{path} has evaluation format {version}, and this release reads formats up to {VERSION}. "
-            "Upgrade gptoss_train."
-        )
-    return record
 
 
 def _slim(record: dict[str, Any]) -> dict[str, Any]:

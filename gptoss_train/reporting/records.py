@@ -74,4 +74,6 @@ def _layer_curves(row: Record) -> dict[str, float]:
         curves[f"expert_load/layer_{layer:02d}_min"] = min(load) * len(load)
         curves[f"sinks/layer_{layer:02d}_mean"] = sum(sinks) / len(sinks)
         curves[f"sinks/layer_{layer:02d}_max"] = max(sinks)
+    for layer, bound in enumerate(row.get("attention_logit_bounds", ())):
+        curves[f"attention_logit_bounds/layer_{layer:02d}"] = bound
     return curves

@@ -30,6 +30,7 @@ class MicroBatch:
     text_lengths: tuple[int, ...]  # the same without padding
     shard: slice
     columns: Tensor  # [4, shard tokens], on the host: tokens, labels, positions, and the row (-1 in padding)
+    is_text: Tensor  # [tokens] of all shards, on the host: false in padding
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,12 @@ def micro_batches(
             np.where(is_text, np.arange(len(rows))[:, None], -1).ravel(),
         )
         columns = torch.from_numpy(np.stack([column[shard] for column in whole]))
+        text = torch.from_numpy(is_text.ravel())
         if mesh.device.type == "cuda":
             with torch.cuda.device(mesh.device):  # a new thread starts on GPU 0
-                columns = columns.pin_memory()
+                columns, text = columns.pin_memory(), text.pin_memory()
         text_lengths = tuple(length for each in rows for length in each.lengths)
-        batches.append(MicroBatch(numbers, tuple(lengths.tolist()), text_lengths, shard, columns))
+        batches.append(MicroBatch(numbers, tuple(lengths.tolist()), text_lengths, shard, columns, text))
     return batches
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gptoss_train.config.layout import tile_tokens
 from gptoss_train.config.model import RopeScaling
+from gptoss_train.kernels.attention.bounds import LogitBounds
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.experts.route import ExpertExchange
 from gptoss_train.model.balance import balance_loss
@@ -52,7 +53,7 @@ class ModelWithLoss(nn.Module):
         """This rank's part of the objective. Without one, each token's loss and hit."""
         tokens, labels, positions, rows = batch.columns.to(self._machine.device, non_blocking=True)
         group = self._machine.mesh.neighbours(layout.sequence_degree) if layout.sequence_degree > 1 else None
-        execution = self._execution(batch, layout, rope, group, training=objective is not None)
+        execution = self._execution(batch, layout, rope, group, objective)
         if objective:
             membership = (rows == torch.arange(len(batch.numbers), device=rows.device)[:, None]).float()
             execution = replace(
@@ -74,14 +75,22 @@ class ModelWithLoss(nn.Module):
         return total + objective.users(Tokens(hidden, routing.logits, labels, positions))
 
     def _execution(
-        self, batch: MicroBatch, layout: Layout, rope: RopeScaling, group: dist.ProcessGroup | None, training: bool
+        self,
+        batch: MicroBatch,
+        layout: Layout,
+        rope: RopeScaling,
+        group: dist.ProcessGroup | None,
+        objective: Objective | None,
     ) -> Execution:
         config, exchange, backend = self._machine.config, self._exchange, self._machine.attention.backend
         documents = Documents(batch.lengths, self._machine.device)
-        attend: Attend = (
-            SequenceParallelAttention(documents, backend, group) if group else LocalAttention(documents, backend)
-        )
-        limit = config.memory.moe_tile_tokens if layout.recompute_layers or not training else None
+        bounds = None
+        if objective and objective.logit_bounds is not None:
+            bounds = LogitBounds(objective.logit_bounds, batch.is_text.to(self._machine.device, non_blocking=True))
+        attend: Attend = LocalAttention(documents, backend, bounds)
+        if group:
+            attend = SequenceParallelAttention(documents, backend, group, bounds)
+        limit = config.memory.moe_tile_tokens if layout.recompute_layers or objective is None else None
         held = self.model.config.num_local_experts // exchange.degree
         tile = tile_tokens(batch.columns.shape[1], limit, held, exchange.overlap)
         return Execution(attend, rope, exchange, config.experts.backend, layout.recompute_layers, tile)

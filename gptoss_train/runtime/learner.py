@@ -13,12 +13,15 @@ from gptoss_train.config.step import StepConfig
 from gptoss_train.kernels.documents import to_device
 from gptoss_train.model.attention import Attention
 from gptoss_train.model.counts import Counts
-from gptoss_train.model.tally import Tally
+from gptoss_train.model.tally import Tally, check_names_are_free
 from gptoss_train.model.weights import empty_model
+from gptoss_train.optim.update import Update
 from gptoss_train.runtime.batches import MicroBatch
 from gptoss_train.runtime.forward import Layout, ModelWithLoss
 from gptoss_train.runtime.machine import Machine
+from gptoss_train.runtime.norms import NormGroups
 from gptoss_train.runtime.objective import LossTerm, Objective
+from gptoss_train.runtime.qk_clip import query_rescalings
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class Learner:
         self.model = empty_model(model, expert_degree=config.parallel.expert)
         self.engine = ZeroEngine(ModelWithLoss(self.model, machine), self.model, config, machine.device, machine.dtype)
         self._machine, self._mesh, self._loss, self._terms = machine, machine.mesh, config.loss, terms or {}
-        self._counts = Counts.of(model, config.freeze)
+        self._optimizer, self._counts = config.optimizer, Counts.of(model, config.freeze)
+        self._norm_groups = NormGroups(self.model, config.freeze)
         names = {id(each): name for name, each in self.model.named_parameters()}
         blocks = (each for each in self.model.modules() if isinstance(each, Attention))
         self._sinks = {names[id(each.sinks)]: model.num_attention_heads for each in blocks}
@@ -57,17 +61,30 @@ class Learner:
         lr: float,
         norm_limit: float = math.inf,
         before_update: Callable[[], None] = lambda: None,
+        measure: bool = False,
     ) -> StepResult:
-        """If `before_update` raises, the weights and the optimizer's state are still those of the last step."""
+        """If `before_update` raises, the weights and the optimizer's state are still those of the last step.
+
+        With `measure`, and for a spike that is refused, the metrics have the norms by layer and role.
+        """
         mesh, tally, counts = self._mesh, Tally(), self._own_counts(batches, layout)
         totals = mesh.sum(to_device(torch.tensor(list(counts.values()), dtype=torch.float64), mesh.device))
         divisors = dict(zip(counts, totals.clamp(min=1).float(), strict=True))
-        objective = Objective(self._loss, self._terms, divisors, mesh.size, tally)
+        bounds = torch.zeros(len(self.model.layers), self.model.config.num_attention_heads, device=mesh.device)
+        objective = Objective(self._loss, self._terms, divisors, mesh.size, tally, bounds)
         for batch in batches:
             self.engine.backward(self.engine(batch, layout, rope, objective))
         before_update()
-        grad_norm = self.engine.step(lr, norm_limit)
+        limit = self._optimizer.qk_clip
+        update = Update(lr, query_rescalings(self.model, mesh.max(bounds), limit) if limit else {}, measure)
+        grad_norm = self.engine.step(update, norm_limit)
+        applied = grad_norm <= norm_limit
 
+        squares = self._own_squares(update, grad_norm, applied)
+        for name, own in squares.items():
+            tally.sum(name, own)
+        tally.max("attention_logit_bounds", bounds.amax(1))
+        tally.max("max_attention_logit", bounds.amax())
         for name, count in counts.items():
             tally.sum(name, count)
         for name, value in self._machine.memory_use().items():
@@ -75,10 +92,15 @@ class Learner:
         tally.sum("sinks", self._own_sinks())
         tally.join(objective.modules_tally)
         found = tally.reduce(mesh.sum, mesh.device, mesh.rank, mesh.size)
+        figures = {"idle_experts": (found["expert_load"] == 0).sum()}
+        for name in squares:
+            figures |= self._norm_groups.named(name, found.pop(name))
+        check_names_are_free(figures.keys(), taken=found.keys())
+        found |= figures
         found["expert_load"] = found["expert_load"] / found["expert_load"].sum(1, keepdim=True).clamp(min=1)
         metrics = {name: float(value) for name, value in found.items() if not value.ndim and name not in counts}
         tables = {name: value for name, value in found.items() if value.ndim}
-        return StepResult(grad_norm, grad_norm <= norm_limit, float(found["flops"]), metrics, tables)
+        return StepResult(grad_norm, applied, float(found["flops"]), metrics, tables)
 
     def _own_counts(self, batches: list[MicroBatch], layout: Layout) -> dict[str, int]:
         """They add up to the whole batch's. Where a sequence group shares a count, its first rank has it."""
@@ -90,6 +112,15 @@ class Learner:
             "rows": sum(number is not None for batch in counted for number in batch.numbers),
             "flops": self._counts.flops(lengths),
         }
+
+    def _own_squares(self, update: Update, grad_norm: float, applied: bool) -> dict[str, Tensor]:
+        """Of whatever the optimizer measured, which is the same on every rank."""
+        if not math.isfinite(grad_norm) or (applied and not update.measures):
+            return {}
+        clip_norm = self._optimizer.clip_norm or math.inf
+        clipped_by = max(1.0, (grad_norm + 1e-6) / clip_norm)  # as DeepSpeed has it
+        gradients = {"grad_norm": self._norm_groups.squares(update.gradient_norms) * clipped_by**2}
+        return gradients | ({"update_norm": self._norm_groups.squares(update.step_norms)} if applied else {})
 
     def _own_sinks(self) -> Tensor:
         """[layers, heads], with zeros where other ranks own them."""

@@ -33,6 +33,7 @@ class Objective:
     totals: Mapping[str, Tensor]  # the whole batch's "predicted", "tokens" and "rows"
     ranks: int
     tally: Tally
+    logit_bounds: Tensor | None = None  # [layers, heads], which the passes raise
     modules_tally: Tally = field(default_factory=Tally)  # apart, so that no module can add to a figure of the run's
 
     def built_in(self, cross_entropy: Tensor, balance: Tensor, z: Tensor) -> Tensor:

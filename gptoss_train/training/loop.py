@@ -13,6 +13,7 @@ from gptoss_train.training.callbacks.hooks import UserCodeFailed
 from gptoss_train.training.callbacks.user_code import UserCode, load_together
 from gptoss_train.training.failure import failing_together
 from gptoss_train.training.persistence.folder import RunFolder
+from gptoss_train.training.persistence.parent import check_apart
 from gptoss_train.training.progress import Result
 from gptoss_train.training.run import Run
 from gptoss_train.training.setup import prepare_run
@@ -22,6 +23,7 @@ from gptoss_train.training.summary import summarize
 
 def _run_stages(run: Run) -> bool:
     """Whether the recipe has come to its end."""
+    run.save()  # nothing happens unless this is a new branch, which from then on can do without its parent
     for stage in run.stages:
         run.enter(stage)
         for batch in run.batches(stage):
@@ -44,6 +46,8 @@ def train(config: TrainConfig, load_code: Callable[[], UserCode] = UserCode, may
         peers = machine.mesh.peers
         code, console = load_together(load_code, peers), Console(speaks=peers.rank == 0)
         stop = StopRequests(folder.stop_file if peers.rank == 0 else None, config.run.max_minutes)
+        if config.resume_from is not None:
+            peers.together(lambda: check_apart(str(config.resume_from), folder))
         if not stack.enter_context(folder.claimed(peers)):
             console.warn(f"The file system of {folder.path} has no locks, so a second job there would go unnoticed.")
         with failing_together(folder.logs, peers, None if may_exit else stop.request):

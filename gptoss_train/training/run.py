@@ -64,7 +64,9 @@ class Run:
         self._stop_if_a_callback_asked()
         progress, guard, layout = self.progress, self.config.guard, self._layouts[stage.name]
         lr, norm_limit = learning_rate(stage, progress.stage_step), progress.norm_limit(guard.spike_factor)
-        result = self._learner.step(batch, layout, stage.rope, lr, norm_limit, self._hooks.check_terms)
+        every = self.config.diagnostics.every_steps
+        measure = every is not None and (progress.step + 1) % every == 0
+        result = self._learner.step(batch, layout, stage.rope, lr, norm_limit, self._hooks.check_terms, measure)
         progress.advance(result, stage.batch_tokens)
         self._reporter.step(stage, result, lr)
         if not result.applied:

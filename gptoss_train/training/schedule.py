@@ -7,7 +7,7 @@ from gptoss_train.config.stages import Stage
 
 def learning_rate(stage: Stage, done: int) -> float:
     """For the step that follows `done` steps. The decay would reach its floor one step after the last."""
-    warmup = round(stage.warmup * stage.steps)
+    warmup = stage.warmup_length
     if done < warmup:
         return stage.lr * (done + 1) / warmup
     start = max(warmup, stage.steps - round(stage.decay * stage.steps)) if stage.schedule == "wsd" else warmup

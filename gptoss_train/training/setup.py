@@ -1,6 +1,5 @@
 """Everything that is settled before the engine is built, with the cheap refusals first."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,8 +24,10 @@ from gptoss_train.planning.source import describe_source
 from gptoss_train.reporting.console import Console
 from gptoss_train.reporting.journal import read_records
 from gptoss_train.runtime.machine import Machine
+from gptoss_train.training.doubts import doubtful_settings
 from gptoss_train.training.persistence.folder import RunFolder
-from gptoss_train.training.persistence.history import History, check_data, check_settings
+from gptoss_train.training.persistence.history import History, Origin, check_data, check_settings
+from gptoss_train.training.persistence.parent import open_parent
 from gptoss_train.training.persistence.resume import check_state, find_resume_point, set_aside
 from gptoss_train.training.progress import Progress, Result
 
@@ -38,6 +39,7 @@ class Setup:
     folder: RunFolder
     weights: Weights  # what this launch begins from
     resumed: Checkpoint | None
+    branches: bool  # whether that is the parent's
     start: RopeScaling | None  # of `init_from`'s weights
     stages: list[Stage]
     progress: Progress
@@ -48,27 +50,35 @@ class Setup:
 
 def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, console: Console) -> Setup | Result:
     """A result if the run has nothing left to do. The folder does not change until every check has passed."""
-    peers, run_dir = machine.mesh.peers, config.run.dir
+    peers, origin = machine.mesh.peers, Origin(config.run.dir, is_parent=False)
     resumed, damaged = find_resume_point(folder, peers)
+    if resumed is None and config.resume_from is not None:
+        resumed, origin = open_parent(config.resume_from, peers), Origin(config.resume_from, is_parent=True)
     stored = resumed.manifest.training if resumed else {}
     progress = Progress(**stored.get("progress", {}))
     past = History.stored(stored["history"]) if stored else None
+    if past and origin.is_parent:
+        past.settings["resume_from"] = config.resume_from  # the parent may be a branch too
+    elif past and config.resume_from is None:
+        config = replace(config, resume_from=past.settings["resume_from"])
     source = resumed or _open_init_from(config, peers, console)
     start = source.rope if source else None
     if stored:
         start = RopeScaling(**stored["start"]) if stored["start"] else None
 
     stages = config.resolved_stages(start)
+    stages = [past.holding_warmup(each) if past and each.name == progress.stage else each for each in stages]
     history = History.of(config, stages, {})
-    changes = peers.together(lambda: check_settings(past, history, progress, run_dir)) if past else []
+    changes = peers.together(lambda: check_settings(past, history, progress, origin)) if past else []
     remaining = _remaining(stages, progress)
-    done, finished = peers.broadcast(_nothing_to_do(config, remaining, progress, folder))
+    done, finished = peers.broadcast(_nothing_to_do(config, remaining, progress, folder, origin))
     as_it_is = Result(finished, resumed.folder if resumed else None, progress.step, folder.path)
     if past and done and not past.changes(history, "data"):
         console.say(done)
         return as_it_is
 
-    weights = source or RandomWeights(config.model, stages[0].rope, config.seed)
+    widening = config.optimizer.widening(config.model)
+    weights = source or RandomWeights(config.model, stages[0].rope, config.seed, widening)
     peers.together(lambda: _check_layout_and_paths(config, weights.config, remaining, peers.size))
     if resumed:
         peers.together(lambda: check_state(resumed, config))
@@ -79,13 +89,13 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
         console.warn(machine.attention.warning)
     for warning in fit_warnings(config, weights.config, remaining, peers.size, machine.capacity_bytes, machine.on_gpu):
         console.warn(warning)
-    for warning in _idle_settings(config, remaining):
+    for warning in doubtful_settings(config, remaining):
         console.warn(warning)
     corpus = _corpus(config, source, weights.config.vocab_size, remaining, peers, console)
     streams = peers.together(lambda: {stage.name: corpus.stream(stage, config.seed) for stage in remaining})
     history = replace(history, streams={name: stream.fingerprint for name, stream in streams.items()})
     if past:
-        peers.together(lambda: check_data(past, history, progress, run_dir))
+        peers.together(lambda: check_data(past, history, progress, origin))
         if done:
             console.say(done)
             return as_it_is
@@ -100,20 +110,14 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
 
     peers.together(lambda: begin() if peers.rank == 0 else None)
     if resumed:
-        console.say(f"Resuming from {resumed.folder}, after step {progress.step}.")
+        console.say(
+            f"{'Branching' if origin.is_parent else 'Resuming'} from {resumed.folder}, after step {progress.step}."
+        )
     for change in changes:
         console.say(f"Changed from step {progress.step + 1} on: {change}")
-    return Setup(config, machine, folder, weights, resumed, start, stages, progress, history, corpus, streams)
-
-
-def _idle_settings(config: TrainConfig, stages: list[Stage]) -> Iterator[str]:
-    if config.parallel.overlap and config.parallel.expert == 1:
-        yield "parallel.overlap has no effect with parallel.expert=1."
-    if config.memory.recompute_layers and not any(stage.recompute for stage in stages):
-        yield "memory.recompute_layers has no effect without memory.recompute=true."
-    for stage in stages:
-        if config.stages[stage.name].recompute_layers and not stage.recompute:
-            yield f"stages.{stage.name}.recompute_layers has no effect without stages.{stage.name}.recompute=true."
+    return Setup(
+        config, machine, folder, weights, resumed, origin.is_parent, start, stages, progress, history, corpus, streams
+    )
 
 
 def _check_layout_and_paths(config: TrainConfig, model: ModelConfig, stages: list[Stage], ranks: int) -> None:
@@ -145,11 +149,11 @@ def _remaining(stages: list[Stage], progress: Progress) -> list[Stage]:
 
 
 def _nothing_to_do(
-    config: TrainConfig, remaining: list[Stage], progress: Progress, folder: RunFolder
+    config: TrainConfig, remaining: list[Stage], progress: Progress, folder: RunFolder, origin: Origin
 ) -> tuple[str, bool]:
     """Why, if there is nothing, and whether that is because the run is finished."""
     current, until, stop_at = remaining[0], config.run.until, config.run.stop_at_step
-    where = f"The run in {folder.path}"
+    where = f"resume_from={origin.path}" if origin.is_parent else f"The run in {folder.path}"
     ends = (record["step"] for record in read_records(folder.evaluations) if record["moment"] == "end")
     # A run may have been stopped between a stage's last save and its evaluation.
     at_end = progress.stage_step == current.steps and (not config.eval.tokens or progress.step in ends)

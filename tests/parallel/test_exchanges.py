@@ -15,6 +15,7 @@ from gptoss_train.config.machine import MachineConfig, ParallelConfig
 from gptoss_train.kernels.attention.twin import attention_twin
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.model.tally import Tally
+from gptoss_train.optim.update import Update
 from gptoss_train.parallel.sequence import SequenceParallelAttention
 from gptoss_train.runtime.batches import micro_batches
 from gptoss_train.runtime.forward import Layout
@@ -130,7 +131,7 @@ def bf16_sum_of_micro_batches(zero):
     for scales in ([1], [1] + [2**-10] * 15):
         for scale in scales:
             learner.engine.backward(scale * learner.engine(batch, Layout(1, 1), weights.rope, objective))
-        norms.append(learner.engine.step(0.0))
+        norms.append(learner.engine.step(Update(0.0)))
     learner.engine.close()
     return norms[1] / norms[0]
 

@@ -7,6 +7,10 @@ from tests.parity import ROLES, errors, plain_process, under_layout
 from tests.runs import thorough
 
 FP32 = {"loss": 1e-5, "norm": 1e-5, "gradients": 1e-4, "weights": 1e-4}
+# A step of 1e-4 on a weight of 1 has only three or four digits in fp32.
+FP32 |= {"bounds": 1e-5, "grad_norm": 1e-4, "update_norm": 2e-3, "moves": 5e-3}
+MUON = {"name": "muon", "other_lr_ratio": 2.0}
+CLIPPED = {"qk_clip": 9.0}
 BF16 = {"loss": 5e-3, "norm": 5e-2}
 
 
@@ -60,7 +64,7 @@ def test_every_layout_matches_one_plain_process(ranks, count, case, record_prope
     found = errors(results, variant)
     record_property("errors", found)
     assert within(found, FP32), found
-    state = plain_process(variant, (), False)[2]
+    state = plain_process(variant, (), False, ())[2]
     sinks = torch.stack([state[f"layers.{layer}.attention.sinks"][0] for layer in range(2)])
     assert torch.allclose(torch.tensor(results[-1]["sinks"]), sinks, atol=1e-6)
     load = torch.tensor(results[0]["load"])
@@ -114,6 +118,43 @@ def test_frozen_parts_stay_bit_for_bit_and_the_rest_matches_one_plain_process(ra
 def test_a_users_loss_term_has_the_same_value_and_gradients_in_every_layout(ranks, count, case):
     found = errors(ranks(count, under_layout, term=True, **case), freeze=case.get("freeze", ()), term=True)
     assert within(found, FP32), found
+
+
+@cases(
+    (1, {"zero": 3}),
+    *((2, {"zero": zero, "expert": 2, "variant": "lite", "sequence": (2, 1)}) for zero in (1, 2, 3)),
+    *((2, {"zero": zero, "offload": True, "freeze": ["attention"]}) for zero in (1, 2, 3)),
+    *((2, {"zero": zero, "expert": 2, "variant": "disjoint"}) for zero in (3, 1, 2)),
+    *((4, {"zero": zero, "expert": 4, "freeze": ["experts"]}) for zero in (1, 2, 3)),
+    *((4, {"zero": zero, "expert": 2, "sequence": (4, 2), "offload": True}) for zero in (1, 2, 3)),
+    *((3, {"zero": zero}) for zero in (3, 1, 2)),  # which cut through the experts
+    *((4, {"zero": zero, "expert": 2, "overlap": True, "recompute": 2}) for zero in (1, 3, 2)),
+)
+def test_muon_matches_one_plain_process_in_every_layout(ranks, count, case, record_property):
+    results = ranks(count, under_layout, optimizer=MUON, **case)
+    found = errors(results, case.get("variant", "skewed"), case.get("freeze", ()), optimizer=MUON)
+    record_property("errors", found)
+    assert within(found, FP32), found
+
+
+@cases(*((2, {"zero": zero, "expert": 2, "sequence": (1, 2)}) for zero in (1, 2, 3)), (3, {"zero": 1, "offload": True}))
+def test_muon_in_bf16_takes_the_steps_of_fp32(ranks, count, case, record_property):
+    found = errors(ranks(count, under_layout, optimizer=MUON, precision="bf16", **case), optimizer=MUON)
+    record_property("errors", found)
+    assert within(found, BF16 | {"update_norm": 0.2}), found
+
+
+@cases(
+    *((2, {"zero": zero, "sequence": (2, 1), "optimizer": MUON | CLIPPED}) for zero in (3, 1, 2)),
+    *((2, {"zero": zero, "variant": "qk_norm", "offload": True, "optimizer": {"qk_clip": 6.0}}) for zero in (3, 1, 2)),
+    *((4, {"zero": zero, "expert": 2, "variant": "lite", "recompute": 2, "optimizer": CLIPPED}) for zero in (1, 2, 3)),
+)
+def test_qk_clip_matches_one_plain_process_in_every_layout(ranks, count, case):
+    variant, settings = case.get("variant", "skewed"), case["optimizer"]
+    found = errors(ranks(count, under_layout, **case), variant, optimizer=settings)
+    assert within(found, FP32), found
+    first = plain_process(variant, (), False, tuple(settings.items()))[4][0]["bounds"]
+    assert first.min() < settings["qk_clip"] < first.max(), f"only some heads were meant to be clipped: {first}"
 
 
 @pytest.mark.parametrize("broken", ["halo", "sinks", "experts"])

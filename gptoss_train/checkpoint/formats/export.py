@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gptoss_train.checkpoint.average import AveragedWeights
 from gptoss_train.checkpoint.formats import huggingface, original
 from gptoss_train.checkpoint.formats.compatibility import ExportableWeights
 from gptoss_train.checkpoint.formats.pieces import list_pieces
@@ -33,12 +34,13 @@ def export(settings: ExportConfig, report: Callable[[str], None] = print) -> Non
     settings.check()
     assert settings.source and settings.out
     out = Path(settings.out).expanduser()
-    draft = out / _DRAFT
+    draft, names = out / _DRAFT, [settings.source, *settings.average_with]
     try:
-        _check_destination(out, Path(settings.source).expanduser(), settings.overwrite)
+        _check_destination(out, [Path(name).expanduser() for name in names], settings.overwrite)
         source = open_source(settings.source)
-        weights = ExportableWeights(source, settings.format)
-        for note in weights.notes:
+        mean = AveragedWeights(source, settings.average_with)
+        weights = ExportableWeights(mean if settings.average_with else source, settings.format)
+        for note in mean.notes + weights.notes:
             report(f"note: {note}")
         writer = _plan(weights, settings)
         shutil.rmtree(draft, ignore_errors=True)
@@ -57,15 +59,16 @@ def export(settings: ExportConfig, report: Callable[[str], None] = print) -> Non
         shutil.rmtree(draft, ignore_errors=True)
     precision = "bf16" if writer.dtype == torch.bfloat16 else "fp32"
     content = f"MXFP4 experts, the rest in {precision}" if settings.quantises else precision
-    report(f"Exported {settings.source} to {out} (format={settings.format}, {content}, {_amount(writer.size)}).")
+    what = f"the mean of {', '.join(names)}" if settings.average_with else settings.source
+    report(f"Exported {what} to {out} (format={settings.format}, {content}, {_amount(writer.size)}).")
 
 
-def _check_destination(out: Path, source: Path, overwrite: bool) -> None:
+def _check_destination(out: Path, sources: list[Path], overwrite: bool) -> None:
     if not out.exists():
         return
     if not out.is_dir():
         raise UserError(f"out={out} is a file. Name a folder.")
-    if source.exists() and out.samefile(source):
+    if any(source.exists() and out.samefile(source) for source in sources):
         raise UserError(f"out={out} is the source itself. Name another folder.")
     if not overwrite and any(path.name != _DRAFT for path in out.iterdir()):
         raise UserError(f"out={out} is not empty. Name another folder, or add overwrite=true to replace its model.")

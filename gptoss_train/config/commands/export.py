@@ -1,6 +1,6 @@
 """The settings of `gptoss export`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gptoss_train.config.require import require_choice
 from gptoss_train.errors import UserError
@@ -14,6 +14,7 @@ class ExportConfig:
     precision: str = "auto"  # of all that is not MXFP4; auto: lossless for hf, bf16 for the other two
     shard_gib: float = 4.0  # the most that one file holds, unless a single tensor is larger
     overwrite: bool = False
+    average_with: list[str] = field(default_factory=list)  # further sources, which count as much as the first
 
     @property
     def quantises(self) -> bool:
@@ -24,6 +25,8 @@ class ExportConfig:
             raise UserError("source is not set. Name the weights to export, as in source=runs/tiny-quickstart.")
         if not self.out:
             raise UserError("out is not set. Name the folder to write, as in out=exported.")
+        if not all(self.average_with):
+            raise UserError("average_with has an empty name. Write 'average_with=[runs/b,runs/c]'.")
         require_choice("format", self.format, ("hf", "hf_mxfp4", "original"))
         require_choice("precision", self.precision, ("auto", "bf16", "fp32"))
         if not self.shard_gib > 0:

@@ -22,12 +22,14 @@ class ClusterConfig:
     network_gbps: float = 400.0  # between nodes, in gigabits a second for each GPU
     efficiency: float | None = None  # the share of the rated FLOP/s that kernels reach; unset: one for each kind
     expert_imbalance: float = EXPERT_IMBALANCE  # the busiest rank's expert rows over the mean
+    days: float | None = None  # given, the plan also says what they would train
+    price_per_gpu_hour: float | None = None  # given, it also gives the cost, in the same currency
 
     def check(self) -> None:
         require_positive(
             "cluster", self, "gpus", "gpus_per_node", "gpu_memory_gib", "host_memory_gib", "network_gbps", "efficiency"
         )
-        require_positive("cluster", self, "tflops", "memory_gb_per_second", "link_gbps")
+        require_positive("cluster", self, "tflops", "memory_gb_per_second", "link_gbps", "days", "price_per_gpu_hour")
         require_range("cluster", self, 0, 1, "efficiency")
         require_range("cluster", self, 1, math.inf, "expert_imbalance")
 

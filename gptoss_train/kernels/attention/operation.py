@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gptoss_train.kernels.attention.bounds import Watcher
 from gptoss_train.kernels.attention.cpu import TORCH_CPU
 from gptoss_train.kernels.attention.cuda import FLASH2, FLASH4, TORCH_CUDA
 from gptoss_train.kernels.attention.kernel import AttentionKernel, Inputs
-from gptoss_train.kernels.attention.twin import attention_twin
+from gptoss_train.kernels.attention.twin import attention_twin, lse_twin
 from gptoss_train.kernels.documents import Documents
 
 
@@ -29,11 +30,16 @@ def attention(
     window: int | None,
     backend: str,
     saved: SavedAttention | None = None,
+    watch: Watcher | None = None,
 ) -> Tensor:
     if backend == "reference":
+        if watch:
+            with torch.no_grad():
+                watch(lse_twin(q, k, sinks, documents, window), sinks)
         return attention_twin(q, k, v, sinks, documents, window)
     kernel = kernel_of(backend, q.device)
-    return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, documents, window, kernel, saved)
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    return _Attention.apply(q, k, v, sinks, documents, window, kernel, saved, watch)
 
 
 def kernel_of(backend: str, device: torch.device) -> AttentionKernel:
@@ -54,12 +60,15 @@ class _Attention(torch.autograd.Function):
         window: int | None,
         kernel: AttentionKernel,
         saved: SavedAttention | None,
+        watch: Watcher | None,
     ) -> Tensor:
         if saved and saved.result:
             (out, lse), saved.result = saved.result, None
         else:
             out, lse = kernel.forward(Inputs(q, k, v, sinks, documents, window))
             out = out.contiguous()
+            if watch:
+                watch(lse, sinks)
             if saved:
                 saved.result = out.detach(), lse
         ctx.save_for_backward(q, k, v, sinks, out, lse)
@@ -70,4 +79,4 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
         inputs = Inputs(q, k, v, sinks, ctx.documents, ctx.window)
-        return *ctx.kernel.backward(inputs, out, lse, grad.contiguous()), None, None, None, None
+        return *ctx.kernel.backward(inputs, out, lse, grad.contiguous()), None, None, None, None, None

@@ -1,23 +1,27 @@
 """A model and its optimizer under ZeRO, behind plain tensors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor, nn
 
 from gptoss_train.checkpoint.manifest import WEIGHT
 from gptoss_train.checkpoint.saver import Share
 from gptoss_train.config.machine import MachineConfig
-from gptoss_train.config.step import StepConfig
+from gptoss_train.config.step import MUON, StepConfig
 from gptoss_train.model.transformer import GptOss
 from gptoss_train.model.weights import Weights, declarations
-from gptoss_train.optim.adamw import AdamW
+from gptoss_train.optim.exchange import Orthogonaliser
+from gptoss_train.optim.ownership import Span, assign
 from gptoss_train.optim.rules import Rule, update_rules
-from gptoss_train.runtime.zero.placement import Held, expert_group_name, held_ranges, place
+from gptoss_train.optim.sharded import Part, ShardedOptimizer
+from gptoss_train.optim.update import Piece, Update
+from gptoss_train.runtime.zero.placement import Held, expert_group_name, held_ranges, place, updated_spans
 from gptoss_train.runtime.zero.settings import deepspeed_settings
 
 _READ_ELEMENTS = 2**26  # loading holds no more than this on the host at once
@@ -30,10 +34,11 @@ class ZeroEngine:
         self, module: nn.Module, model: GptOss, config: StepConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._model, self._parallel, self._norm_limit = model, config.parallel, math.inf
-        self._rules = update_rules(config, model.config)
+        self._device, self._dtype = device, dtype
+        self._declared, self._rules = declarations(model.config), update_rules(config, model.config)
         settings = deepspeed_settings(config, device, dtype, model.config, config.optimizer.clip_norm, config.freeze)
         place(model, config.parallel, device, dtype, settings, config.freeze)
-        self._optimizer = AdamW(self._groups(config), config.optimizer, self._within_limit)
+        self._optimizer = ShardedOptimizer(self._groups(), config.optimizer, self._within_limit)
         self._engine, self._zero, *_ = deepspeed.initialize(model=module, optimizer=self._optimizer, config=settings)
         self.shares: list[Share] = []  # filled by `load`
 
@@ -44,24 +49,20 @@ class ZeroEngine:
         """Adds to the gradients. They are averaged over all ranks, and not divided by anything else."""
         self._engine.backward(loss, scale_wrt_gas=False)
 
-    def step(self, lr: float, norm_limit: float = math.inf) -> float:
+    def step(self, update: Update, norm_limit: float = math.inf) -> float:
         """Returns the gradient norm before clipping. Nothing changes if that is not finite or passes the limit."""
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._norm_limit = norm_limit
+        self._optimizer.update, self._norm_limit = update, norm_limit
         self._engine.step()
         return math.nan if self._zero.overflow else float(self._zero._global_grad_norm)
 
     def load(self, read: Callable[..., Tensor], updates: int | None = None) -> None:
         """Fill this rank's share from `Weights.read`. Given the count of `updates` so far, the state too."""
-        for master in self._masters():
-            self._optimizer.create_state(master, updates or 0)
-        self.shares = []
+        self.shares, trained = [], {share.name: share for share in self._trained_shares(updates or 0)}
         for held in held_ranges(self._model, self._parallel):
-            share = self._trained_share(held) if held.name in self._rules else _frozen_share(held)
-            if share.frozen:
+            share = trained.get(held.name) if held.name in self._rules else _frozen_share(held)
+            if share and share.frozen:
                 _fill(held.storage, read, held.name, held.start, held.stop)
-            if share.stop > share.start:
+            if share and share.stop > share.start:
                 self.shares.append(share)
                 for kind, tensor in share.tensors.items():
                     if kind == WEIGHT or updates is not None:
@@ -87,33 +88,60 @@ class ZeroEngine:
             return self._zero.fp32_groups_flat_partition
         return self._zero.single_partition_of_fp32_groups
 
-    def _groups(self, config: StepConfig) -> list[dict[str, Any]]:
-        degree, declared = config.parallel.expert, declarations(self._model.config)
+    def _groups(self) -> list[dict[str, Any]]:
+        degree = self._parallel.expert
         groups: dict[tuple[bool, Rule], dict[str, Any]] = {}
         for name, rule in self._rules.items():
-            group: dict[str, Any] = {"params": [], "weight_decay": config.optimizer.weight_decay * rule.decays}
-            if split := degree > 1 and declared[name].split_by_expert:
+            group: dict[str, Any] = {"params": [], "names": []}
+            if split := degree > 1 and self._declared[name].split_by_expert:
                 group |= {"moe": True, "name": expert_group_name(degree)}
-            groups.setdefault((split, rule), group)["params"].append(self._model.get_parameter(name))
+            group = groups.setdefault((split, rule), group)
+            group["params"].append(self._model.get_parameter(name))
+            group["names"].append(name)
         # Stage 3 reduces a block's gradients in this order, and holds the last bucket back until the next block's come.
         # With the experts first, their long reduction starts at once, and no other is left queuing behind it.
         return sorted(groups.values(), key=lambda group: "moe" not in group)
 
-    def _trained_share(self, held: Held) -> Share:
-        name, parameter, start, stop, *_ = held
-        if self._parallel.zero_stage == 3:
-            index, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
-        elif mapping := parameter._hp_mapping:
-            index, offset = mapping.param_group_index, mapping.hp_fragment_address.start
-            start += mapping.lp_fragment_address.start
-            stop = start + mapping.lp_fragment_address.numel
-        else:
-            return Share(name, start, start, {})
-        master = self._masters()[index]
-        state = {WEIGHT: master.detach()} | {
-            kind: self._optimizer.state[master][kind] for kind in self._rules[name].state
-        }
-        return Share(name, start, stop, {kind: each.narrow(0, offset, stop - start) for kind, each in state.items()})
+    def _contents(self) -> list[list[str]]:
+        """The parameters that each of the flat tensors is a part of. It is the same on every rank."""
+        groups = [group["names"] for group in self._optimizer.param_groups]
+        if self._parallel.zero_stage < 3:
+            return groups
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
+        return [[names[id(parameter)] for parameter in group] for group in self._zero.fp16_groups]
+
+    def _part(self, master: Tensor, names: list[str]) -> Part:
+        held, pieces, rule = {}, [], self._rules[names[0]]
+        for name in names:
+            held[name], offset = self._locate(name, master)
+            start, stop, _ = held[name][dist.get_rank()]
+            if stop > start:
+                pieces.append(Piece(name, start, stop, offset))
+        if rule.algorithm != MUON:
+            return Part(rule, pieces, None)
+        assignments = assign(self._declared, held, dist.get_world_size())
+        return Part(rule, pieces, Orthogonaliser(assignments, pieces, self._device, self._dtype))
+
+    def _locate(self, name: str, master: Tensor) -> tuple[list[Span], int]:
+        """What every rank updates of a parameter, and where this rank's span begins in `master`."""
+        parameter: Any = self._model.get_parameter(name)
+        declared, degree = self._declared[name], self._parallel.expert
+        if self._parallel.zero_stage == 3:  # each parameter is cut by itself
+            _, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            return updated_spans(declared, degree, 0, parameter.ds_tensor.ds_numel), offset
+        # The parameter is a view of its group's flat weights, which are cut as a whole.
+        spans = updated_spans(declared, degree, parameter.storage_offset(), master.numel())
+        mapping, own = parameter._hp_mapping, spans[dist.get_rank()]
+        assert own.stop - own.start == (mapping.lp_fragment_address.numel if mapping else 0)
+        return spans, mapping.hp_fragment_address.start if mapping else 0
+
+    def _trained_shares(self, updates: int) -> Iterator[Share]:
+        for master, names in zip(self._masters(), self._contents(), strict=True):
+            part = self._part(master, names)
+            self._optimizer.adopt(master, part, updates)
+            flat = {WEIGHT: master.detach()} | {kind: self._optimizer.state[master][kind] for kind in part.rule.state}
+            for piece in part.pieces:
+                yield Share(piece.name, piece.start, piece.stop, {kind: piece.of(each) for kind, each in flat.items()})
 
 
 def _frozen_share(held: Held) -> Share:

@@ -14,6 +14,7 @@ from gptoss_train.config.machine import ParallelConfig
 from gptoss_train.model.parameters import Declaration
 from gptoss_train.model.transformer import Block, GptOss
 from gptoss_train.model.weights import allocate, declarations
+from gptoss_train.optim.ownership import Span
 from gptoss_train.runtime.zero.pacing import hold_host_back
 
 
@@ -120,6 +121,20 @@ def held_ranges(model: GptOss, parallel: ParallelConfig) -> Iterator[Held]:
             each = parameter.ds_tensor.ds_numel  # the last ranks' partitions end in padding
             start = min(each * dist.get_rank(parameter.ds_process_group), size)
             yield Held(name, parameter, block * size + start, block * size + min(start + each, size), 0, 1)
+
+
+def updated_spans(declared: Declaration, degree: int, before: int, each: int) -> list[Span]:
+    """What every rank updates of a parameter, in the order of the ranks. Some of the spans may be empty.
+
+    The ranks that hold the same values take `each` in turn, from a run in which `before` values precede them.
+    """
+    degree = degree if declared.split_by_expert else 1
+    size, spans = declared.size // degree, []
+    for rank in range(dist.get_world_size()):
+        turn, block = divmod(rank, degree)
+        start, stop = (block * size + min(max(each * edge - before, 0), size) for edge in (turn, turn + 1))
+        spans.append(Span(start, stop, rank))
+    return spans
 
 
 def _parameters(model: GptOss) -> Iterator[tuple[str, Any, Declaration]]:

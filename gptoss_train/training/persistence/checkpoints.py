@@ -25,7 +25,7 @@ class Checkpoints:
         self._saver = Saver(setup.folder.checkpoints, shares, setup.corpus.tokenizer, self._config.keep, peers)
         self.newest = setup.resumed.folder if setup.resumed else None
         self.save_seconds = self._saver.share_bytes / _SLOW_DISK_BYTES_PER_SECOND  # until one has been timed
-        self._last_step, self._last_time = setup.progress.step, time.monotonic()
+        self._last_step, self._last_time = None if setup.branches else setup.progress.step, time.monotonic()
         self._failed: Saved | None = None
 
     @property

@@ -19,7 +19,7 @@ from gptoss_train.errors import UserError
 from gptoss_train.files import write_atomically
 from gptoss_train.parallel.peers import Peers
 from gptoss_train.parallel.shared_folder import check_shared
-from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE
+from gptoss_train.reporting.journal import CONFIG_FILE, EVALUATIONS_FILE, METRICS_FILE
 
 FORMAT_VERSION = 1
 
@@ -28,7 +28,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints, self.logs = path / CHECKPOINTS, path / "logs"
-        self.config, self.identity, self.stop_file = path / "config.yaml", path / "run.json", path / "STOP"
+        self.config, self.identity, self.stop_file = path / CONFIG_FILE, path / "run.json", path / "STOP"
         self.metrics, self.evaluations = path / METRICS_FILE, path / EVALUATIONS_FILE
         self._lock_file = path / ".lock"
 

@@ -1,9 +1,9 @@
 """The settings that a checkpoint was trained under, and which of them a resumed run may change."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from gptoss_train.config.flat import flatten
 from gptoss_train.config.model import FULL, SLIDING
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
@@ -11,9 +11,17 @@ from gptoss_train.errors import UserError
 from gptoss_train.training.progress import Progress
 
 _SHAPE = ("seq_len", "batch_tokens", "yarn_factor", "mixture")  # fixed once a stage has begun
-_SCHEDULE = ("steps", "lr", "schedule", "warmup", "decay", "final_lr_ratio")  # fixed once it has been left
-_FIXED = ("model", "tokenizer", "seed", "init_from", "freeze")
+_SCHEDULE = ("steps", "lr", "schedule", "warmup", "warmup_steps", "decay", "final_lr_ratio")  # and once it is left
+_FIXED = ("model", "tokenizer", "seed", "init_from", "resume_from", "freeze")
 _LOGGED = ("optimizer", "loss", "precision")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the past comes from, as the user wrote it."""
+
+    path: str
+    is_parent: bool  # that of `resume_from`, and not the run's own folder
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class History:
     settings: dict[str, Any]  # flat, under the keys that users type
     stages: list[str]
     streams: dict[str, str]  # each stage's data, as a fingerprint of its content
+    warmups: dict[str, int] = field(default_factory=dict)  # each stage's, in steps
 
     @staticmethod
     def of(config: TrainConfig, stages: list[Stage], streams: dict[str, str]) -> "History":
@@ -34,14 +43,24 @@ class History:
         for stage in stages:
             fields = asdict(stage) | {"yarn_factor": stage.rope.yarn_factor}
             kept[f"stages.{stage.name}"] = {name: fields[name] for name in (*_SHAPE, *_SCHEDULE)}
-        return History(dict(_flatten(kept)), [stage.name for stage in stages], streams)
+        warmups = {stage.name: stage.warmup_length for stage in stages}
+        return History(dict(flatten(kept)), [stage.name for stage in stages], streams, warmups)
 
     @staticmethod
     def stored(fields: dict[str, Any]) -> "History":
         """A setting that is newer than the checkpoint had its default then."""
         past, defaults = History(**fields), asdict(TrainConfig())
-        sections = ["freeze", *_LOGGED, *["model"] * (past.settings["init_from"] is None)]
-        return replace(past, settings=dict(_flatten({key: defaults[key] for key in sections})) | past.settings)
+        sections = ["freeze", "resume_from", *_LOGGED, *["model"] * (past.settings["init_from"] is None)]
+        unset: dict[str, Any] = {f"stages.{name}.warmup_steps": None for name in past.stages}
+        settings = dict(flatten({key: defaults[key] for key in sections})) | unset | past.settings
+        shares = {name: settings[f"stages.{name}.warmup"] * settings[f"stages.{name}.steps"] for name in past.stages}
+        return replace(past, settings=settings, warmups=past.warmups or {k: round(v) for k, v in shares.items()})
+
+    def holding_warmup(self, stage: Stage) -> Stage:
+        """A stage that has begun. Its warm-up does not grow with its length, but may be raised by itself."""
+        steps, share = (self.settings[f"stages.{stage.name}.{name}"] for name in ("steps", "warmup"))
+        raised = stage.warmup > share and stage.steps <= steps
+        return stage if raised else replace(stage, longest_warmup=self.warmups[stage.name])
 
     def changes(self, now: "History", *prefixes: str) -> list[str]:
         """Keys on one side only count where users name the entries. Elsewhere they come from another release."""
@@ -59,43 +78,41 @@ class History:
         ]
 
 
-def check_settings(then: History, now: History, progress: Progress, run_dir: str) -> list[str]:
+def check_settings(then: History, now: History, progress: Progress, origin: Origin) -> list[str]:
     """Refuse what would rewrite the past. Returns the changes that are allowed but alter the maths."""
     begun = then.stages[: then.stages.index(progress.stage) + 1]
     *left, current = (f"stages.{name}" for name in begun)
     if now.stages[: len(begun)] != begun:
-        raise _refusal([f"the order of the stages, which must begin {', '.join(begun)}"], progress, run_dir)
+        raise _refusal([f"the order of the stages, which must begin {', '.join(begun)}"], progress, origin)
     length = f"{current}.steps"
     if progress.stage_step == then.settings[length] == now.settings[length] and begun != then.stages:
         left.append(current)  # it has ended, and the run is not going back to it
-    if fixed := then.changes(now, *_FIXED, *left, *(f"{current}.{name}" for name in _SHAPE)):
-        raise _refusal(fixed, progress, run_dir)
+    if fixed := then.changes(now, *_FIXED, "optimizer.name", *left, *(f"{current}.{name}" for name in _SHAPE)):
+        raise _refusal(fixed, progress, origin)
     if (steps := now.settings[length]) < progress.stage_step:
-        raise _refusal([f"{length} ({progress.stage_step} are done -> {steps})"], progress, run_dir)
+        raise _refusal([f"{length} ({progress.stage_step} are done -> {steps})"], progress, origin)
     return then.changes(now, *_LOGGED, *(f"{current}.{name}" for name in _SCHEDULE))
 
 
-def check_data(then: History, now: History, progress: Progress, run_dir: str) -> None:
+def check_data(then: History, now: History, progress: Progress, origin: Origin) -> None:
     """Data is compared by content, so files and caches may move."""
     if then.streams[progress.stage] != now.streams[progress.stage]:
         keys = then.changes(now, "data") or ["data (its settings are the same, but the text in its files is not)"]
-        raise _refusal(keys, progress, run_dir)
+        raise _refusal(keys, progress, origin)
 
 
-def _refusal(changes: list[str], progress: Progress, run_dir: str) -> UserError:
+def _refusal(changes: list[str], progress: Progress, origin: Origin) -> UserError:
+    path, past = origin.path, f"is at step {progress.step}, and these changes would rewrite its past"
+    if origin.is_parent:
+        return UserError(
+            f"resume_from={path} {past}: {'; '.join(changes)}. Give the parent's settings for them, or use "
+            f"init_from={path} in place of resume_from to keep the weights alone."
+        )
     return UserError(
-        f"The run in {run_dir} is at step {progress.step}, and these changes would rewrite its past: "
-        f"{'; '.join(changes)}. Undo them, or choose a new run.dir, with init_from={run_dir} to keep the weights."
+        f"The run in {path} {past}: {'; '.join(changes)}. Undo them, or choose a new run.dir, with init_from={path} "
+        "to keep the weights."
     )
 
 
 def _shown(value: Any) -> str:
     return "null" if value is None else str(value)
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -1,0 +1,110 @@
+"""What the benchmarks of training recipes share: many short runs, of which finished ones are never run again."""
+
+import argparse
+import contextlib
+import hashlib
+import io
+import json
+import multiprocessing
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import gptoss_train
+from gptoss_train.config.train import TrainConfig
+from gptoss_train.errors import UserError
+from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE, Record, read_records
+
+# The default recipe's first stage, with a larger sample of held-out text and nothing else to pay for.
+_COMMON = ["run.until=pretrain", "eval.tokens=32768", "eval.retrieval.tasks=[]", "run.sample_tokens=0"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    dir: Path
+
+    @property
+    def steps(self) -> list[Record]:
+        return read_records(self.dir / METRICS_FILE)
+
+    @property
+    def loss(self) -> float:
+        """Held out, at the end. It is infinite for a run that diverged."""
+        ends = [record for record in read_records(self.dir / EVALUATIONS_FILE) if record["moment"] == "end"]
+        return (ends and ends[-1]["loss"]) or float("inf")
+
+
+def options(doc: str, name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("runs", name), help="keeps the runs, so a restart goes on")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, each on one thread")
+    return parser
+
+
+def files(path: Path) -> list[str]:
+    """The overrides that train on the text in `path`."""
+    return ["data=files", f"data.paths=[{json.dumps(str(path.resolve()), ensure_ascii=False)}]"]
+
+
+def width(hidden: int, head_dim: int = 32) -> list[str]:
+    """The overrides that make `model=tiny` so wide, with more heads and larger experts in proportion."""
+    heads = hidden // head_dim
+    sizes = {"hidden_size": hidden, "intermediate_size": hidden, "head_dim": head_dim, "num_attention_heads": heads}
+    return [f"model.{key}={value}" for key, value in (sizes | {"num_key_value_heads": heads // 2}).items()]
+
+
+def mean_and_range(values: Sequence[float], digits: int = 3) -> str:
+    return f"{statistics.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_header(*cells: object) -> None:
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+class Trials:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        self.out = arguments.out.resolve()
+        self.out.mkdir(parents=True, exist_ok=True)
+        self.pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"))
+
+    def configure(self, overrides: Sequence[str]) -> TrainConfig:
+        """A run's folder is named after its settings."""
+        config = gptoss_train.compose([*_COMMON, "wandb.mode=disabled", *overrides])
+        name = hashlib.sha256(json.dumps(_set(asdict(config)), sort_keys=True).encode()).hexdigest()[:12]
+        config.run.dir, config.data.cache_dir = str(self.out / name), str(self.out / "cache")
+        return config
+
+    def __call__(self, runs: Iterable[Sequence[str]]) -> list[Trial]:
+        """Each run is a list of overrides."""
+        configs = [self.configure(overrides) for overrides in runs]
+        list(self.pool.map(train, {config.run.dir: config for config in configs}.values()))
+        return [Trial(Path(config.run.dir)) for config in configs]
+
+
+def train(config: TrainConfig) -> None:
+    """What it would print is in the run's log."""
+    done = Path(config.run.dir, "DONE")
+    if done.exists():
+        return
+    with contextlib.redirect_stdout(io.StringIO()):
+        try:
+            gptoss_train.train(config)
+        except UserError as error:
+            if "in a row were skipped" not in str(error):
+                raise
+    done.touch()
+
+
+def _set(value: Any) -> Any:
+    return {key: _set(each) for key, each in value.items() if each is not None} if isinstance(value, dict) else value

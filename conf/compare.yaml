@@ -1,0 +1,4 @@
+defaults:
+  - compare_schema
+  - command
+  - _self_

@@ -1,0 +1,26 @@
+"""`gptoss compare`."""
+
+from pathlib import Path
+
+from gptoss_train.cli.app import run_app, sweep_subfolder
+from gptoss_train.config.commands.compare import CompareConfig
+from gptoss_train.errors import UserError
+
+
+def main(arguments: list[str]) -> None:
+    def job(config: CompareConfig) -> None:
+        from gptoss_train.reporting.comparison.runs import read_runs
+        from gptoss_train.reporting.comparison.tables import describe
+
+        runs = read_runs([Path(source).expanduser() for source in config.sources])
+        print(describe(runs), end="\n\n", flush=True)
+
+        from gptoss_train.reporting.comparison.curves import draw
+
+        out = Path(config.out).expanduser() / sweep_subfolder(arguments)
+        try:
+            print(*draw(runs, out), sep="\n")
+        except OSError as error:
+            raise UserError(f"The pictures cannot be written to out={out}: {error}. Choose another folder.") from None
+
+    run_app("compare", CompareConfig, job, arguments)

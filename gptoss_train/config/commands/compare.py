@@ -1,0 +1,17 @@
+"""The settings of `gptoss compare`."""
+
+from dataclasses import dataclass, field
+
+from gptoss_train.errors import UserError
+
+
+@dataclass
+class CompareConfig:
+    sources: list[str] = field(default_factory=list)  # run folders, or folders of runs such as a sweep's
+    out: str = "comparison"  # the folder for the pictures
+
+    def check(self) -> None:
+        if not self.sources or not all(self.sources):
+            raise UserError("sources names no run. Write 'sources=[runs/a,runs/b]', or 'sources=[FOLDER]' for a sweep.")
+        if not self.out:
+            raise UserError("out is empty. Name the folder for the pictures, as in out=comparison.")

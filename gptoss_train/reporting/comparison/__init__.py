@@ -1,0 +1,1 @@
+"""`gptoss compare`: several runs side by side."""
