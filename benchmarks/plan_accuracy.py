@@ -52,6 +52,7 @@ class Case:
     overlap: bool = False
     experts: str = "auto"
     freeze: tuple[str, ...] = ()
+    optimizer: str = "adamw"
 
 
 def cases(ranks: int) -> Iterator[Case]:
@@ -62,6 +63,7 @@ def cases(ranks: int) -> Iterator[Case]:
             yield Case("state", precision, zero_stage, offload=True)
             yield Case("state", precision, zero_stage, ranks, freeze=("experts",))
             yield Case("state", precision, zero_stage, freeze=("embedding", "head", "attention"))
+            yield from (Case("state", precision, zero_stage, expert, optimizer="muon") for expert in degrees)
         for freeze in (("experts",), ("attention", "embedding"), tuple(str(role) for role in Role if role != "head")):
             yield Case("activations", precision, 3, freeze=freeze)
         for expert, sequence, recompute in itertools.product(degrees, degrees, both):
@@ -81,7 +83,7 @@ def measure(case: Case) -> tuple[float, float, str]:
     settings = MemoryConfig(case.recompute, case.offload, moe_tile_tokens=256)
     parallel = ParallelConfig(case.zero_stage, case.expert, overlap=case.overlap)
     config = StepConfig(parallel, settings, experts=ExpertsConfig(case.experts), device="cpu", precision=case.precision)
-    config.freeze = list(case.freeze)
+    config.freeze, config.optimizer.name = list(case.freeze), case.optimizer
     machine = set_up(config)
     ranks = machine.mesh.size
     written = StageConfig(seq_len, 2 * seq_len * ranks // case.sequence, steps=1, lr=0.0)

@@ -37,7 +37,7 @@ from gptoss_train.planning.timing import step_time
 from gptoss_train.runtime.forward import Layout
 
 # For comparing two versions of the code, so they stay fixed.
-FLOPS = {"grouped products": 560e12, "dense products": 680e12, "attention": 500e12}
+FLOPS = {"grouped products": 560e12, "dense products": 680e12, "Muon's products": 680e12, "attention": 500e12}
 MEMORY, NVLINK, NETWORK, NODE = 0.7 * 3.35e12, 0.7 * 450e9, 0.7 * 50e9, 8
 
 
@@ -50,6 +50,9 @@ def _arithmetic(name: str, args: Any, kwargs: Any) -> tuple[str, float]:
     if name in ("mm", "addmm", "addmm_", "_grouped_mm"):
         left, right = args[1:3] if name.startswith("add") else args[:2]
         return "grouped products" if name == "_grouped_mm" else "dense products", 2 * left.numel() * right.shape[-1]
+    if name in ("bmm", "baddbmm"):
+        left, right = args[-2:]
+        return "Muon's products", 2 * left.numel() * right.shape[-1]
     if name.startswith("_flash_attention"):
         backward, left = name.endswith("backward"), kwargs.get("window_size_left")
         (tokens, heads, dim), length = args[backward].shape, args[8 if backward else 5]
@@ -102,6 +105,8 @@ class Recorder(MetaMeter):
         size, near = group.size(), sum(rank < NODE for rank in dist.get_process_group_ranks(group))
         if name == "alltoall_base_":
             kind = "sequence exchange" if args[0].ndim > 2 and args[0].is_floating_point() else "expert exchange"
+            if args[0].ndim == 1 and args[0].is_floating_point() and group.group_name == dist.group.WORLD.group_name:
+                kind = "Muon's exchange"
             sent *= max(1, args[0].numel() / max(args[1].numel(), 1))  # the busiest rank takes in more than it sends
             far = (size - near) / max(size - 1, 1)
             seconds = sent * max((1 - far) / NVLINK, far / NETWORK)

@@ -60,6 +60,7 @@ class Case:
     compile: bool = True
     layers: int | None = None  # unset: all
     freeze: tuple[str, ...] = ()
+    optimizer: str = "adamw"
 
 
 CASES = [
@@ -70,6 +71,8 @@ CASES = [
     Case("120b", 64, 3, 8, 4),
     Case("120b", 64, 3, 1, 8),
     Case("20b", 2, 3, 2, 2, freeze=("experts", "embedding", "head")),
+    Case("20b", 32, 1, 8, 1, 4096, optimizer="muon"),
+    Case("120b", 64, 3, 8, 4, optimizer="muon"),
 ]
 
 
@@ -163,7 +166,6 @@ def pretend_cluster(
         mock.patch.object(ExpertParallelExchange, "_on_the_host", even_sizes),
         mock.patch("gptoss_train.kernels.fusion._compile", meter.fuse),
         mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"),
-        mock.patch("torch.optim.adam._device_dtype_check_for_fused", lambda *_, **__: None),
         mock.patch("gptoss_train.parallel.mesh.Peers"),
         contextlib.redirect_stdout(None),  # DeepSpeed reports on this machine's memory
     ):
@@ -176,6 +178,7 @@ def trace(case: Case) -> list[tuple[float, float]]:
     model, meter = MODELS[case.model], MetaMeter()
     model = replace(model, num_hidden_layers=case.layers or model.num_hidden_layers)
     config = StepConfig(ParallelConfig(case.zero_stage, case.expert), compile=case.compile, freeze=list(case.freeze))
+    config.optimizer.name = case.optimizer
     rows = 2 * case.micro_rows * case.ranks // case.sequence  # ZeRO's buffers are all there by the second micro-batch
     written = StageConfig(case.seq_len, rows * case.seq_len, steps=1, lr=0.0)
     (stage,) = resolve_stages({"only": written}, None, case.sequence, case.recompute)
@@ -208,14 +211,15 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", type=int, choices=range(len(CASES)), default=range(len(CASES)))
     chosen = [CASES[number] for number in parser.parse_args().cases]
     headings = "".join(f"{name + ' GiB, plan':>24}" for name in ("activations", "whole step", "sent"))
-    print(f"model  ranks  zero  expert  sequence   length  recompute  compile{headings}  frozen")
+    print(f"model  ranks  zero  expert  sequence   length  recompute  compile{headings}  optimizer, frozen")
     # A process for each case, because each has a process group of its own size.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for case, figures in zip(chosen, pool.map(trace, chosen), strict=True):
             pairs = (f"{got / 2**30:>9.1f}{plan / 2**30:>7.1f}{plan / got - 1:>+8.1%}" for got, plan in figures)
             print(
                 f"{case.model:<5}{case.ranks:>7}{case.zero_stage:>6}{case.expert:>8}{case.sequence:>10}{case.seq_len:>9,}"
-                f"{case.recompute!s:>11}{case.compile!s:>9}{''.join(pairs)}  {' '.join(case.freeze)}",
+                f"{case.recompute!s:>11}{case.compile!s:>9}{''.join(pairs)}  {case.optimizer}",
+                *case.freeze,
                 flush=True,
             )
 

@@ -105,12 +105,13 @@ class TinyRun:
         return [[row[key] for key in ("step", "stage", "loss", "grad_norm", "lr", "tokens")] for row in self.records()]
 
     def state(self, step):
-        """The weights and Adam's moments, as one flat tensor."""
+        """The weights and the optimizer's state, as one flat tensor."""
         checkpoint = Checkpoint(self.checkpoint(step))
         sizes = {name: each.size for name, each in declarations(checkpoint.config).items()}
         parts = [checkpoint.read(name, 0, size) for name, size in sizes.items()]
-        for kind in ("exp_avg", "exp_avg_sq"):
-            parts += [checkpoint.read(name, 0, sizes[name], kind) for name in checkpoint.manifest.optimizer_state]
+        for kind in ("exp_avg", "exp_avg_sq", "momentum"):
+            names = [name for name, kinds in checkpoint.manifest.optimizer_state.items() if kind in kinds]
+            parts += [checkpoint.read(name, 0, sizes[name], kind) for name in names]
         return torch.cat(parts)
 
     def snapshot(self):

@@ -1,0 +1,49 @@
+"""export average_with."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gptoss_train import load_model
+from gptoss_train.checkpoint.store import Checkpoint
+from tests.runs import command, write_corpus
+
+
+def export(source, others, out, *more):
+    return command("export", [f"source={source}", f"average_with=[{','.join(map(str, others))}]", f"out={out}", *more])
+
+
+def test_the_export_is_the_mean_of_checkpoints_and_exports_and_is_read_in_pieces(whole_run, tmp_path, monkeypatch):
+    first, second, third = (whole_run.checkpoint(step) for step in (7, 5, 2))
+    export(second, [], tmp_path / "second")
+    sizes, read = [], Checkpoint.read
+    with monkeypatch.context() as patch:
+        patch.setattr("gptoss_train.checkpoint.formats.writer._RUN", 1000)
+        patch.setattr(Checkpoint, "read", lambda self, name, a, b: sizes.append(b - a) or read(self, name, a, b))
+        result = export(first, [tmp_path / "second", third], tmp_path / "mean")
+    assert result["error"] is None and result["out"].count("another length") == 1 and max(sizes) <= 1024
+    mean, sources = load_model(tmp_path / "mean"), [load_model(each).state_dict() for each in (first, second, third)]
+    assert mean.rope == Checkpoint(first).rope
+    for name, got in mean.state_dict().items():
+        assert torch.equal(got, torch.stack([each[name] for each in sources]).double().mean(0).float())
+    refusal = export(first, [tmp_path / "second"], tmp_path / "second", "overwrite=true")["error"]
+    assert "the source itself" in refusal
+
+
+@pytest.mark.parametrize(
+    ("overrides", "corpus", "message"),
+    [
+        (
+            ["model.num_local_experts=8", "model.rope_theta=500"],
+            0,
+            "model.num_local_experts (8, not 4); model.rope_theta",
+        ),
+        ([], 1, "tokenizer differs"),
+    ],
+)
+def test_weights_that_mean_other_things_are_refused(run, whole_run, tmp_path, overrides, corpus, message):
+    other = replace(run, corpus=write_corpus(tmp_path / "texts.jsonl", corpus))
+    other.train(*overrides, "run.stop_at_step=1")
+    refusal = export(whole_run.dir, [other.dir], tmp_path / "out")["error"]
+    assert message in refusal and str(other.dir) in refusal and not (tmp_path / "out").exists()

@@ -1,0 +1,63 @@
+"""resume_from."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.runs import command
+
+
+def test_with_nothing_changed_a_branch_is_its_parents_continuation_and_leaves_it_alone(run, whole_run):
+    before = whole_run.snapshot()
+    assert f"Branching from {whole_run.checkpoint(2)}" in run.train(f"resume_from={whole_run.checkpoint(2)}")
+    assert run.curve() == whole_run.curve()[2:]
+    assert torch.equal(run.state(7), whole_run.state(7))
+    assert whole_run.snapshot() == before
+    assert (run.dir / "run.json").read_text() != (whole_run.dir / "run.json").read_text()
+
+
+def test_a_branch_may_change_layout_and_schedule_and_outlives_its_parent(stopped_at, whole_run, tmp_path):
+    parent = stopped_at(3)
+    (parent.checkpoint(3) / "rank-00000.safetensors").write_bytes(b"torn")
+    branch, before = replace(parent, dir=tmp_path / "branch"), parent.snapshot()
+    changes = ("stages.pretrain.steps=6", "stages.pretrain.schedule=linear", "stages.pretrain.final_lr_ratio=0")
+    out = branch.train(f"resume_from={parent.dir}", *changes, "run.stop_at_step=3", "parallel.zero_stage=3", count=2)
+    assert "stages.pretrain.steps (4 -> 6)" in out and parent.snapshot() == before
+    assert torch.equal(branch.state(2), whole_run.state(2))
+    shutil.rmtree(parent.dir)
+    assert "Resuming" in branch.train(f"resume_from={parent.dir}", *changes, "run.stop_at_step=4")
+    assert "resume_from (" in branch.refusal(f"resume_from={whole_run.dir}", *changes)
+    branch.train(*changes, "run.until=pretrain")
+    assert [row["lr"] for row in branch.records()] == pytest.approx([1e-4 * left / 6 for left in (4, 3, 2, 1)])
+
+    twig = replace(parent, dir=tmp_path / "twig")
+    twig.train(f"resume_from={branch.dir}", *changes, "stages.extend.seq_len=64", "stages.extend.steps=1")
+    assert [(row["step"], row["stage"]) for row in twig.records()] == [(7, "extend")]
+
+
+@pytest.mark.parametrize(
+    ("source", "folder"),
+    [("", ""), ("checkpoints/step-00000001", ""), ("checkpoints", "more"), ("", "checkpoints/x"), ("", "../link")],
+)
+def test_a_branch_inside_its_parent_is_refused(stopped_at, source, folder):
+    parent = stopped_at(2)
+    (parent.dir.parent / "link").symlink_to(parent.dir)
+    before = parent.snapshot(), sorted(parent.dir.rglob("*"))
+    message = replace(parent, dir=parent.dir / folder).refusal(f"resume_from={parent.dir / source}")
+    assert "would write into its parent" in message
+    assert (parent.snapshot(), sorted(parent.dir.rglob("*"))) == before
+
+
+@pytest.mark.parametrize("change", ["optimizer=muon", "seed=1", "model.hidden_size=32", "data.val_fraction=0.3"])
+def test_a_branch_cannot_rewrite_its_parents_past(run, whole_run, change):
+    message = run.refusal(f"resume_from={whole_run.checkpoint(2)}", change)
+    assert change.split("=")[0] in message and f"init_from={whole_run.checkpoint(2)}" in message
+    assert not run.dir.exists()
+
+
+def test_weights_without_optimizer_state_are_pointed_to_init_from(run, whole_run, tmp_path):
+    assert "does not exist" in run.refusal(f"resume_from={tmp_path / 'out'}", count=2)
+    command("export", [f"source={whole_run.dir}", f"out={tmp_path / 'out'}"])
+    assert "use init_from" in run.refusal(f"resume_from={tmp_path / 'out'}")
