@@ -19,6 +19,7 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
 from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE, Record, read_records
 
+RATE, STEPS = "stages.pretrain.lr", "stages.pretrain.steps"
 # The default recipe's first stage, with a larger sample of held-out text and nothing else to pay for.
 _COMMON = ["run.until=pretrain", "eval.tokens=32768", "eval.retrieval.tasks=[]", "run.sample_tokens=0"]
 
@@ -50,11 +51,10 @@ def files(path: Path) -> list[str]:
     return ["data=files", f"data.paths=[{json.dumps(str(path.resolve()), ensure_ascii=False)}]"]
 
 
-def width(hidden: int, head_dim: int = 32) -> list[str]:
+def width(hidden: int) -> list[str]:
     """The overrides that make `model=tiny` so wide, with more heads and larger experts in proportion."""
-    heads = hidden // head_dim
-    sizes = {"hidden_size": hidden, "intermediate_size": hidden, "head_dim": head_dim, "num_attention_heads": heads}
-    return [f"model.{key}={value}" for key, value in (sizes | {"num_key_value_heads": heads // 2}).items()]
+    sizes = {"hidden_size": hidden, "intermediate_size": hidden, "num_attention_heads": hidden // 32}
+    return [f"model.{key}={value}" for key, value in (sizes | {"num_key_value_heads": max(1, hidden // 64)}).items()]
 
 
 def mean_and_range(values: Sequence[float], digits: int = 3) -> str:
@@ -90,6 +90,20 @@ class Trials:
         configs = [self.configure(overrides) for overrides in runs]
         list(self.pool.map(train, {config.run.dir: config for config in configs}.values()))
         return [Trial(Path(config.run.dir)) for config in configs]
+
+    def climb(self, overrides: Sequence[str], key: str, start: float) -> dict[float, float]:
+        """The held-out loss by the value of `key`, which is halved and doubled until the best has both neighbours."""
+        losses: dict[float, float] = {}
+        best = start
+        while new := [value for value in (best / 2, best, best * 2) if value not in losses]:
+            runs = self([*overrides, f"{key}={value:g}"] for value in new)
+            losses |= {value: run.loss for value, run in zip(new, runs, strict=True)}
+            best = lowest(losses)
+        return dict(sorted(losses.items()))
+
+
+def lowest(losses: dict[float, float]) -> float:
+    return min(losses, key=losses.__getitem__)
 
 
 def train(config: TrainConfig) -> None:

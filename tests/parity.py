@@ -85,17 +85,15 @@ def plain_process(variant, freeze=(), term=False, optimizer=()):
     named = {name: p.requires_grad_(not is_frozen(name, freeze)) for name, p in model.named_parameters()}
     plain = {name for name in named if "norm" in name or "bias" in name or "sinks" in name}
     settings = replace(OPTIMIZER, **dict(optimizer))
-    inner = {name for name in named.keys() - plain if is_frozen(name, ["attention", "experts"])}
-    muon = PlainMuon({name: named[name] for name in inner if settings.name == "muon"}, model.config, LR, settings)
-    ratio, decay = settings.other_lr_ratio, OPTIMIZER.weight_decay
+    roles = ["attention", "experts"] if settings.name == "muon" else []
+    by_muon = {name for name in named.keys() - plain if any(re.search(ROLES[role], name) for role in roles)}
+    muon = PlainMuon({name: named[name] for name in by_muon}, model.config, LR, settings)
+    ratio, decay = settings.vector_lr_ratio, OPTIMIZER.weight_decay
+    table = set() if model.config.tie_word_embeddings else {"embedding.weight"}
     groups = [
         {"params": [named[name] for name in plain], "weight_decay": 0.0, "lr": LR * ratio},
-        {
-            "params": [named[name] for name in named.keys() - plain - inner],
-            "weight_decay": decay / ratio,
-            "lr": LR * ratio,
-        },
-        {"params": [named[name] for name in inner if settings.name != "muon"], "weight_decay": decay},
+        {"params": [named[name] for name in table], "weight_decay": decay / ratio, "lr": LR * ratio},
+        {"params": [named[name] for name in named.keys() - plain - table - by_muon], "weight_decay": decay},
     ]
     adam, losses, norms = torch.optim.AdamW(groups, LR, (0.9, 0.95), 1e-8), [], []
     bounds, seen_by_step = watch_logits(model), []

@@ -18,10 +18,10 @@ class OptimizerConfig:
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8
-    momentum: float = 0.9  # Muon's
+    momentum: float = 0.95  # Muon's
     weight_decay: float = 0.1
     clip_norm: float = 1.0  # 0 turns clipping off
-    other_lr_ratio: float = 1.0  # the rate of all but those matrices, over the stage's
+    vector_lr_ratio: float = 1.0  # the rate of the embedding, norms, biases and sinks, over the stage's
     qk_clip: float | None = None  # the largest attention logit allowed
     base_width: int | None = None  # the hidden_size at which the rates were tuned
 
@@ -46,7 +46,7 @@ class StepConfig(MachineConfig):
         super().check()
         require_range("optimizer", self.optimizer, 0, 0.99999, "beta1", "beta2", "momentum")
         require_choice("optimizer.name", self.optimizer.name, (ADAMW, MUON))
-        require_positive("optimizer", self.optimizer, "eps", "other_lr_ratio", "qk_clip", "base_width")
+        require_positive("optimizer", self.optimizer, "eps", "vector_lr_ratio", "qk_clip", "base_width")
         require_range("optimizer", self.optimizer, 0, math.inf, "weight_decay", "clip_norm")
         require_range("loss", self.loss, 0, math.inf, "balance_coef", "router_z_coef")
         require_targets("loss.terms", self.loss.terms)

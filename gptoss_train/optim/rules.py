@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.step import ADAMW, MUON, OptimizerConfig, StepConfig
 from gptoss_train.model.parameters import Declaration
 from gptoss_train.model.weights import declarations
@@ -27,9 +27,8 @@ class Rule:
 
 def update_rules(config: StepConfig, model: ModelConfig) -> dict[str, Rule]:
     """By parameter. A frozen one has no entry."""
-    widening = config.optimizer.widening(model)
     return {
-        name: _rule(declared, config.optimizer, widening)
+        name: _rule(declared, config.optimizer, model)
         for name, declared in declarations(model).items()
         if declared.role not in config.freeze
     }
@@ -40,9 +39,13 @@ def optimizer_state(config: StepConfig, model: ModelConfig) -> dict[str, list[st
     return {name: list(rule.state) for name, rule in update_rules(config, model).items()}
 
 
-def _rule(declared: Declaration, config: OptimizerConfig, widening: float) -> Rule:
-    decay = config.weight_decay * bool(declared.matrices)
-    if not declared.is_hidden_matrix:
-        return Rule(ADAMW, config.other_lr_ratio / (widening if declared.makes_logits else 1), decay)
-    # What a step does to a matrix's output grows with the width under Adam, and with its square root under Muon.
-    return Rule(config.name, 1 / (math.sqrt(widening) if config.name == MUON else widening), decay)
+def _rule(declared: Declaration, config: OptimizerConfig, model: ModelConfig) -> Rule:
+    widening, decay = config.widening(model), config.weight_decay * bool(declared.matrices)
+    if declared.is_hidden_matrix:
+        # What a step does to a matrix's output grows with the width under Adam, and with its square root under Muon.
+        return Rule(config.name, 1 / (math.sqrt(widening) if config.name == MUON else widening), decay)
+    # An embedding is a table of vectors, unless it is the head too.
+    is_vectors = not declared.matrices or (declared.role is Role.EMBEDDING and not model.tie_word_embeddings)
+    return Rule(
+        ADAMW, (config.vector_lr_ratio if is_vectors else 1) / (widening if declared.makes_logits else 1), decay
+    )

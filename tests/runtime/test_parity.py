@@ -9,7 +9,7 @@ from tests.runs import thorough
 FP32 = {"loss": 1e-5, "norm": 1e-5, "gradients": 1e-4, "weights": 1e-4}
 # A step of 1e-4 on a weight of 1 has only three or four digits in fp32.
 FP32 |= {"bounds": 1e-5, "grad_norm": 1e-4, "update_norm": 2e-3, "moves": 5e-3}
-MUON = {"name": "muon", "other_lr_ratio": 2.0}
+MUON = {"name": "muon", "vector_lr_ratio": 2.0}
 CLIPPED = {"qk_clip": 9.0}
 BF16 = {"loss": 5e-3, "norm": 5e-2}
 

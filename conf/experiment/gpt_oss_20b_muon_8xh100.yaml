@@ -1,0 +1,17 @@
+# @package _global_
+# The run of gpt_oss_20b_8xh100 with Muon. Its values are starting points: none has been tuned at this size.
+defaults:
+  - gpt_oss_20b_8xh100
+  - override /optimizer: muon
+  - _self_
+
+optimizer:
+  # The group's 0.8 suits a run of a few hundred steps.
+  beta1: 0.9
+  # Muon lets attention logits grow. This is the limit with which Kimi K2 was trained.
+  qk_clip: 100
+
+stages:
+  pretrain:
+    # A number of steps, so that the stage can be lengthened, shortened or branched and still start alike.
+    warmup_steps: 480
