@@ -1,13 +1,13 @@
 """How many tokens, and how much time, does Muon need for the held-out loss that AdamW reaches?
 
-    python benchmarks/muon.py PROSE [--seeds 3] [--wide 256] [--wide-seeds 1] [--out FOLDER]
+    python benchmarks/muon.py PROSE [--seeds 3] [--wide 192] [--wide-seeds 1] [--out FOLDER]
 
 Every run is the default recipe's first stage, with a whole schedule of its own length. `model=tiny` trains on the files
 in PROSE and on the default corpus, and so does a wider model. Muon has no override but `optimizer=muon` and its length.
 It is held against two runs of AdamW, each at the best rate for the first seed:
 
     "AdamW"         has its defaults otherwise.
-    "AdamW, tuned"  also has the settings that `optimizer=muon` gives to the parts that it leaves to AdamW.
+    "AdamW, tuned"  also has the other settings that were tuned for Muon, as they serve it best on `model=tiny`.
 
 Muon's tokens for a loss are interpolated between its lengths, over their logarithm, seed by seed. The time of a step
 is measured apart, with the optimizers taking turns on one thread. The picture goes to OUT/muon.png.
@@ -43,6 +43,7 @@ from gptoss_train.runtime.forward import Layout
 from gptoss_train.runtime.machine import set_up
 
 MUON, LENGTHS = "optimizer=muon", (200, 266, 400)  # the last is the recipe's own, and AdamW's
+TUNINGS = ((10, 0.9), (10, 0.8), (20, 0.9))  # vector_lr_ratio and beta1
 _TIMED_STEPS = 30
 
 
@@ -83,9 +84,12 @@ def step_seconds(model: list[str]) -> dict[str, float]:
     return {name: statistics.median(each[name] for each in rounds) for name in steps}
 
 
-def contest(trials: Trials, title: str, common: list[str], seeds: int, step_ratio: float) -> Contest:
-    shared = gptoss_train.compose([MUON]).optimizer
-    tuned = [f"optimizer.{key}={getattr(shared, key)}" for key in ("beta1", "vector_lr_ratio")]
+def best_tuning(trials: Trials, data: list[str]) -> list[str]:
+    tunings = [[f"optimizer.vector_lr_ratio={ratio}", f"optimizer.beta1={beta}"] for ratio, beta in TUNINGS]
+    return tunings[int(np.argmin([run.loss for run in trials(data + each for each in tunings)]))]
+
+
+def contest(trials: Trials, title: str, common: list[str], tuned: list[str], seeds: int, step_ratio: float) -> Contest:
     rates, adamw = {}, {}
     for kind, overrides in (("AdamW", common), ("AdamW, tuned", common + tuned)):
         rates[kind] = trials.climb(overrides, RATE, 3e-3)
@@ -129,17 +133,21 @@ def main() -> None:
     parser = options(__doc__, "trials")
     parser.add_argument("prose", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--wide", type=int, default=256, help="the wider model's hidden size, a multiple of 64")
+    parser.add_argument("--wide", type=int, default=192, help="the wider model's hidden size, a multiple of 64")
     parser.add_argument("--wide-seeds", type=int, default=1)
     arguments = parser.parse_args()
     trials, contests, corpora = Trials(arguments), [], {"Prose": files(arguments.prose), "Code": []}
+    tunings = {name: best_tuning(trials, data) for name, data in corpora.items()}
+    print(*(f"AdamW, tuned on {name.lower()}: {' '.join(tuned)}" for name, tuned in tunings.items()), sep="\n")
     print_header("Width", "Muon's step over AdamW's", "AdamW's step with norms", "Muon's step with norms")
     for hidden, seeds in ((128, arguments.seeds), (arguments.wide, arguments.wide_seeds)):
         taken = trials.pool.submit(step_seconds, width(hidden)).result()
         ratio = taken["muon"] / taken["adamw"]
         print_row(hidden, f"{ratio:.2f}", *(f"{taken[f'{k} with norms'] / taken[k]:.3f}" for k in ("adamw", "muon")))
         for name, data in corpora.items():
-            contests.append(contest(trials, f"{name}, width {hidden}", data + width(hidden), seeds, ratio))
+            contests.append(
+                contest(trials, f"{name}, width {hidden}", data + width(hidden), tunings[name], seeds, ratio)
+            )
     report(contests)
     draw(contests, trials.out / "muon.png")
 

@@ -7,13 +7,14 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 from unittest import mock
 
 import pytest
 
 import gptoss_train
-from tests.ranks import ROOT
-from tests.runs import TINY, command
+from tests.ranks import ROOT, environment
+from tests.runs import GPTOSS, TINY, command
 
 
 def script(name, arguments):
@@ -98,6 +99,21 @@ def test_the_tutorials_commands_lead_from_text_to_a_model_in_transformers(run, t
     with contextlib.chdir(tmp_path), contextlib.redirect_stdout(io.StringIO()) as out:
         exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert out.getvalue().startswith("It was a dark night, and") and (tmp_path / "scores.json").exists()
+
+
+@pytest.mark.thorough
+def test_the_commands_for_branching_run(run, tmp_path):
+    page = (ROOT / "docs/branching.md").read_text()
+    small = [
+        each for each in run.arguments() if not re.match(r"run\.dir|stages\.pretrain\.steps|stages\.extend\.seq", each)
+    ]
+    for name, *arguments in map(shlex.split, re.findall(r"^gptoss (.*)", page, re.MULTILINE)):
+        arguments = [re.sub(r"(steps=\d)\d0", r"\1", each) for each in arguments]
+        arguments += [*small, "stages.extend.batch_tokens=2048"] * (name == "train")
+        with contextlib.chdir(tmp_path):
+            subprocess.run([*GPTOSS, name, *arguments], env=environment(), check=True)
+    assert len(list(tmp_path.glob("runs/extensions/*/checkpoints/step-00000006"))) == 2
+    assert (tmp_path / "mean/config.json").exists() and (tmp_path / "comparison/loss_by_time.png").exists()
 
 
 def test_links_within_the_manual_lead_somewhere():

@@ -18,7 +18,7 @@ SETTINGS = [
 ]  # fmt: skip
 
 
-def train(corpus, folder, *layout):
+def train(corpus, folder, optimizer, *layout):
     """Runs on each rank: one whole run, and one that is stopped and resumed under each ZeRO stage and offload."""
     launches = [
         ("whole", "parallel.zero_stage=1"),
@@ -28,20 +28,23 @@ def train(corpus, folder, *layout):
         ("resumed", "parallel.zero_stage=3", "run.stop_at_step=6", "memory.offload_optimizer=true", *layout),
         ("resumed", "parallel.zero_stage=2", *layout),
     ]
+    chosen = [f"optimizer={optimizer}", "diagnostics.every_steps=2", *["optimizer.qk_clip=6"] * (optimizer == "muon")]
     for name, *overrides in launches:
-        result = command("train", TinyRun(None, Path(corpus), Path(folder) / name).arguments(*SETTINGS, *overrides))
+        result = command(
+            "train", TinyRun(None, Path(corpus), Path(folder) / name).arguments(*SETTINGS, *chosen, *overrides)
+        )
         assert result["error"] is None, result
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_a_deepspeed_run_resumed_under_each_zero_stage_follows_the_whole_run(count, corpus_file, tmp_path):
+@pytest.mark.parametrize(("count", "optimizer"), [(1, "adamw"), (2, "adamw"), (1, "muon"), (2, "muon")])
+def test_a_deepspeed_run_resumed_under_each_zero_stage_follows_the_whole_run(count, optimizer, corpus_file, tmp_path):
     if not REHEARSAL and torch.cuda.device_count() < count:
         pytest.skip(f"needs {count} GPUs")
     launcher = (
         [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"] if count > 1 else [sys.executable]
     )
     layout = ["parallel.expert=2", "parallel.sequence=2"] if count > 1 else []
-    script = ["-m", "tests.gpu.test_training", corpus_file, tmp_path, *layout]
+    script = ["-m", "tests.gpu.test_training", corpus_file, tmp_path, optimizer, *layout]
     variables = {name: value for name, value in environment().items() if name != "CUDA_VISIBLE_DEVICES"}
     variables |= {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "PYTHONPATH") if name in os.environ}
     subprocess.run([*launcher, *script], env=variables, cwd=ROOT, check=True, timeout=600)
