@@ -2,8 +2,8 @@
 
     python benchmarks/qk_clip.py TEXT [--out FOLDER]
 
-`model=tiny` trains with Muon on the files in TEXT. A model this small needs far too high a rate for its logits to grow as
-those of a large one do over a long run. The picture goes to OUT/qk_clip.png.
+`model=tiny` trains with Muon on the files in TEXT. A model this small needs far too high a rate for its logits to
+grow as those of a large one do over a long run. The picture goes to OUT/qk_clip.png.
 """
 
 from pathlib import Path

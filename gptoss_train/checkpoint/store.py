@@ -56,6 +56,11 @@ class Checkpoint:
         for begin, end, file in self._pieces[name]:
             low, high = max(begin, start), min(end, stop)
             if low < high:
+                if not (self.folder / file).exists():
+                    raise UserError(
+                        f"{self.folder} was removed while it was in use. If its run is still training, name a "
+                        "stage's last checkpoint or a copy, or raise that run's checkpoint.keep."
+                    )
                 # Opened for each read: a file that stayed mapped would keep all that was read in memory.
                 with safe_open(self.folder / file, "pt") as opened:
                     values[low - start : high - start] = opened.get_slice(f"{kind}/{name}")[low - begin : high - begin]

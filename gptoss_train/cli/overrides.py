@@ -32,6 +32,8 @@ def prepare_overrides(arguments: list[str]) -> list[str]:
 def _with_new_entries(override: str) -> list[str]:
     """Hydra cannot add a field to a typed entry that does not exist yet, so the entry is added first."""
     bare = override.lstrip("+")
+    if re.match(r"optimizer=(?!\{)", bare):  # a user's own group of this name may be chosen with a +
+        return [bare]
     if bare.startswith(_FREE_FORM):
         return [f"++{bare}"]
     entries = [match[0].rpartition(".") for pattern in _ENTRIES if (match := re.match(rf"{pattern}(?=[.=])", bare))]

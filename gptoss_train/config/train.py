@@ -86,6 +86,8 @@ class TrainConfig(StepConfig):
             check_mixture(f"stages.{stage.name}.mixture", stage.mixture, self.data)
         if self.init_from is None:
             self.check_freeze(self.model)
+        if self.resume_from == "":
+            raise UserError("resume_from is empty. Name a checkpoint or a run folder, or drop the setting.")
         if not 0 <= self.seed < 2**63:
             raise UserError(f"seed={self.seed} must be 0 or more, and below 2^63.")
         if self.run.until is not None:

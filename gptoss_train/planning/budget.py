@@ -1,11 +1,13 @@
 """What a plan costs, and what a number of days would train."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from gptoss_train.config.commands.plan import PlanConfig
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.stages import Stage
 from gptoss_train.model.counts import Counts
+from gptoss_train.planning.hardware import Cluster
 from gptoss_train.planning.job import Job
 from gptoss_train.planning.search import Plan, best_plan
 
@@ -18,35 +20,34 @@ def cost(seconds: float, ranks: int, price: float) -> str:
     return f"{_amount(hours)} GPU hours, which cost {_amount(hours * price)} at {price:g} each"
 
 
-def in_days(config: PlanConfig, plan: Plan, presets: Mapping[str, ModelConfig]) -> Iterator[str]:
-    """The paragraphs that answer `cluster.days`, for the model of `plan` and then for each preset."""
-    days, price, cluster = config.cluster.days, config.cluster.price_per_gpu_hour, plan.cluster
-    assert days
-    steps, stages = _steps(plan, days), [work.stage for work in plan.passes]
-    spent = f" That is {cost(days * _DAY, cluster.ranks, price)}." if price else ""
-    if not all(steps):
-        yield f"{days:g} day(s) are too short for a step of every stage, with the stages in the recipe's proportions."
-        return
-    lengths = (
-        f"stages.{stage.name}.tokens={count * stage.batch_tokens}"
-        if config.stages[stage.name].tokens
-        else f"stages.{stage.name}.steps={count}"
-        for stage, count in zip(stages, steps, strict=True)
-    )
+def in_days(config: PlanConfig, plan: Plan, days: float) -> str:
+    """With the overrides that stretch the recipe to so many days."""
+    price, overrides = config.cluster.price_per_gpu_hour, []
+    for work, count in zip(plan.passes, _steps(plan, days), strict=True):
+        stage, key = work.stage, f"stages.{work.stage.name}"
+        if not count:
+            return f"{days:g} day(s) are too short for a step of {key}, with the stages in the recipe's proportions."
+        by_tokens = config.stages[stage.name].tokens
+        overrides.append(f"{key}.tokens={count * stage.batch_tokens}" if by_tokens else f"{key}.steps={count}")
+        if stage.warmup_steps and stage.warmup_steps > count / 2:
+            overrides.append(f"{key}.warmup_steps={stage.warmup_steps * count // stage.steps}")
+    spent = f" That is {cost(days * _DAY, plan.cluster.ranks, price)}." if price else ""
     lead = f"In {days:g} day(s), that layout trains {_trained(plan, days)}.{spent}"
-    yield f"{textwrap.fill(f'{lead} With the stages in the same proportions:', 110)}\n  {' '.join(lengths)}"
-    lines = []
-    for name, model in presets.items():
-        if model != plan.job.model:
-            job = Job.of(config, model, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
-            other = best_plan(job, stages, cluster)
-            lines.append(f"  model={name:<14}{_trained(other, days) if other else 'does not fit'}")
-    if lines:
-        lead = (
-            f"Other models in the same time, each in its best layout. With fewer than about {_ENOUGH_TOKENS} tokens "
-            "for each active parameter, a smaller model usually ends at a lower loss."
-        )
-        yield "\n".join([textwrap.fill(lead, 110), *lines])
+    return f"{textwrap.fill(f'{lead} With the stages in the same proportions:', 110)}\n  {' '.join(overrides)}"
+
+
+def models_in_days(config: PlanConfig, stages: list[Stage], models: Mapping[str, ModelConfig], days: float) -> str:
+    cluster = Cluster.of(config.cluster)
+    lead = (
+        f"Other models in {days:g} day(s), each in its best layout. With fewer than about {_ENOUGH_TOKENS} tokens "
+        "for each active parameter, a smaller model usually ends at a lower loss."
+    )
+    lines = [textwrap.fill(lead, 110)]
+    for name, model in models.items():
+        job = Job.of(config, model, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
+        plan = best_plan(job, stages, cluster)
+        lines.append(f"  model={name:<14}{_trained(plan, days) if plan else 'does not fit'}")
+    return "\n".join(lines)
 
 
 def _steps(plan: Plan, days: float) -> list[int]:

@@ -11,7 +11,7 @@ from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.stages import Stage
 from gptoss_train.errors import UserError
 from gptoss_train.model.counts import Counts
-from gptoss_train.planning.budget import cost, in_days
+from gptoss_train.planning.budget import cost, in_days, models_in_days
 from gptoss_train.planning.hardware import GIB, Cluster
 from gptoss_train.planning.job import Job, Pass
 from gptoss_train.planning.memory import COMFORTABLE, memory
@@ -48,7 +48,9 @@ def report(config: PlanConfig, layout_typed: bool, presets: Mapping[str, ModelCo
         f"{cluster.ranks} x {cluster.name} on {nodes} node(s). Of {_size(cluster.capacity)} on each, "
         f"{_size(cluster.usable)} are usable for tensors."
     )
-    advice = _advice(config, job, stages, given, presets or {})
+    advice = list(_advice(config, job, stages, given))
+    if config.cluster.days and (others := {name: each for name, each in (presets or {}).items() if each != model}):
+        advice.append(models_in_days(config, stages, others, config.cluster.days))
     parts = [note, heading, configured, *advice, _assumptions(config, job)]
     return "\n\n".join(part for part in parts if part)
 
@@ -66,9 +68,7 @@ def _model(config: PlanConfig) -> tuple[ModelConfig, RopeScaling | None, str]:
     return config.model, None, note
 
 
-def _advice(
-    config: PlanConfig, job: Job, stages: list[Stage], given: Plan | None, presets: Mapping[str, ModelConfig]
-) -> Iterator[str]:
+def _advice(config: PlanConfig, job: Job, stages: list[Stage], given: Plan | None) -> Iterator[str]:
     cluster = Cluster.of(config.cluster)
     if (best := best_plan(job, stages, cluster)) is None:
         ranks = _ranks_that_fit(job, stages, cluster)
@@ -83,7 +83,7 @@ def _advice(
         lead = "To use the best layout, add these at the end of the command:"
     yield f"{lead}\n  {' '.join(best.overrides(job, stages))}"
     if config.cluster.days:
-        yield from in_days(config, best, presets)
+        yield in_days(config, best, config.cluster.days)
 
 
 def _ranks_that_fit(job: Job, stages: list[Stage], cluster: Cluster) -> int | None:

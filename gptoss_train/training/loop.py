@@ -23,7 +23,7 @@ from gptoss_train.training.summary import summarize
 
 def _run_stages(run: Run) -> bool:
     """Whether the recipe has come to its end."""
-    run.save()  # nothing happens unless this is a new branch, which from then on can do without its parent
+    run.begin()
     for stage in run.stages:
         run.enter(stage)
         for batch in run.batches(stage):

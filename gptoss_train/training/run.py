@@ -44,6 +44,12 @@ class Run:
         self.checkpoints = Checkpoints(setup, engine.shares, console, self._hooks.on_checkpoint)
         self._reporter = Reporter(setup, self._hooks, console, stack)
 
+    def begin(self) -> None:
+        """A new branch saves before its first step, which fixes its fork whatever becomes of its parent."""
+        if self._setup.branches:
+            self.save()
+            self.checkpoints.require()
+
     def enter(self, stage: Stage) -> None:
         self._stop_if_a_callback_asked()
         self.progress.enter(stage.name)

@@ -58,7 +58,7 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
     progress = Progress(**stored.get("progress", {}))
     past = History.stored(stored["history"]) if stored else None
     if past and origin.is_parent:
-        past.settings["resume_from"] = config.resume_from  # the parent may be a branch too
+        past.settings["resume_from"] = str(Path(origin.path))  # the parent may be a branch too
     elif past and config.resume_from is None:
         config = replace(config, resume_from=past.settings["resume_from"])
     source = resumed or _open_init_from(config, peers, console)
@@ -115,6 +115,11 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
         )
     for change in changes:
         console.say(f"Changed from step {progress.step + 1} on: {change}")
+    if (first := remaining[0]).warmup_steps is None and first.warmup_length < round(first.warmup * first.steps):
+        console.say(
+            f"Stage {first.name} keeps the {first.warmup_length:,} step(s) of warm-up that it began with. "
+            f"stages.{first.name}.warmup_steps would change that."
+        )
     return Setup(
         config, machine, folder, weights, resumed, origin.is_parent, start, stages, progress, history, corpus, streams
     )

@@ -188,3 +188,11 @@ def test_the_command_ends_with_the_users_traceback_and_no_other_command_imports_
 def test_the_interface_is_typed():
     assert (ROOT / "gptoss_train/py.typed").exists()
     assert all(getattr(gptoss_train, name) for name in gptoss_train.__all__)
+
+
+@pytest.mark.parametrize("choice", ["optimizer=mine", "+optimizer=mine"])
+def test_a_users_own_optimizer_group_is_chosen_with_or_without_a_plus(tmp_path, choice):
+    (tmp_path / "optimizer").mkdir()
+    (tmp_path / "optimizer/mine.yaml").write_text("beta2: 0.5")
+    chosen = gptoss_train.compose([choice], config_dir=tmp_path).optimizer
+    assert (chosen.name, chosen.beta2) == ("adamw", 0.5)

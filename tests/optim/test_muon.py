@@ -114,7 +114,7 @@ def test_a_checkpoint_moves_between_layouts_and_resumes_bit_for_bit_on_its_own(r
 def test_changing_the_optimizer_is_refused_and_the_advice_works(stopped_at, tmp_path):
     run = stopped_at(2)
     before, message = run.snapshot(), run.refusal(MUON)
-    assert "optimizer.name (adamw -> muon)" in message and f"init_from={run.dir}" in message
+    assert "optimizer (adamw -> muon)" in message and f"init_from={run.dir}" in message
     assert run.snapshot() == before
     replace(run, dir=tmp_path / "new").train(MUON, f"init_from={run.dir}", "run.stop_at_step=1")
 

@@ -28,3 +28,11 @@ def test_muon_keeps_one_tensor_of_state_for_its_matrices_and_its_time_is_that_of
     experts_alone = 24 * 32 * 3 * 15 * 2 * 2880**3 / 8 / 680e12
     assert experts_alone < float(rows(muon, "share spent on Muon")[0][0][:-1]) / 100 * steps[1] < 1.5 * experts_alone
     assert steps[1] > steps[0] and "Muon" not in adamw
+
+
+def test_days_are_answered_for_other_models_when_none_fits_and_never_with_all_warmup():
+    out = plan(NODE, "cluster.gpus=1", "cluster.days=3")
+    assert "No layout fits" in out and re.search(r"model=lite_502m +[\d.,]+B tokens", out)
+    out = plan(NODE, "stages.pretrain.warmup_steps=2400", "cluster.days=0.2")
+    steps, warmup = re.search(r"pretrain.steps=(\d+) stages.pretrain.warmup_steps=(\d+)", out).groups()
+    assert int(warmup) == int(steps) // 10

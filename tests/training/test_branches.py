@@ -1,12 +1,14 @@
 """resume_from."""
 
+import contextlib
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.runs import command
+from tests.runs import command, write_corpus
 
 
 def test_with_nothing_changed_a_branch_is_its_parents_continuation_and_leaves_it_alone(run, whole_run):
@@ -27,7 +29,7 @@ def test_a_branch_may_change_layout_and_schedule_and_outlives_its_parent(stopped
     assert "stages.pretrain.steps (4 -> 6)" in out and parent.snapshot() == before
     assert torch.equal(branch.state(2), whole_run.state(2))
     shutil.rmtree(parent.dir)
-    assert "Resuming" in branch.train(f"resume_from={parent.dir}", *changes, "run.stop_at_step=4")
+    assert "Resuming" in branch.train(f"resume_from={parent.dir}/", *changes, "run.stop_at_step=4")
     assert "resume_from (" in branch.refusal(f"resume_from={whole_run.dir}", *changes)
     branch.train(*changes, "run.until=pretrain")
     assert [row["lr"] for row in branch.records()] == pytest.approx([1e-4 * left / 6 for left in (4, 3, 2, 1)])
@@ -61,3 +63,35 @@ def test_weights_without_optimizer_state_are_pointed_to_init_from(run, whole_run
     assert "does not exist" in run.refusal(f"resume_from={tmp_path / 'out'}", count=2)
     command("export", [f"source={whole_run.dir}", f"out={tmp_path / 'out'}"])
     assert "use init_from" in run.refusal(f"resume_from={tmp_path / 'out'}")
+
+
+@contextlib.contextmanager
+def removed_after_its_check(folder):
+    from gptoss_train.training import setup
+
+    def prepare_corpus(*arguments, real=setup.prepare_corpus):
+        shutil.rmtree(folder)
+        return real(*arguments)
+
+    with mock.patch.object(setup, "prepare_corpus", prepare_corpus):
+        yield
+
+
+def test_a_parent_that_is_pruned_under_a_branch_is_named_and_the_branch_can_begin_again(stopped_at, tmp_path):
+    parent = stopped_at(3)
+    branch, fault = replace(parent, dir=tmp_path / "branch"), [removed_after_its_check, str(parent.checkpoint(3))]
+    assert "was removed while it was in use" in branch.refusal(f"resume_from={parent.dir}", fault=fault)
+    branch.train(f"resume_from={parent.dir}", "run.stop_at_step=3")
+    assert branch.saved_steps() == [2, 3]
+
+
+def test_a_branch_may_end_its_stage_at_the_fork_and_go_on_with_other_text(run, whole_run, tmp_path):
+    other = write_corpus(tmp_path / "other.jsonl", seed=1)
+    anneal = [
+        f"+data.sources.other.paths=['{other}']",
+        "+stages.anneal.steps=2",
+        "+stages.anneal.mixture.other.weight=1",
+    ]
+    out = run.train(f"resume_from={whole_run.checkpoint(2)}", "stages.pretrain.steps=2", "~stages.extend", *anneal)
+    assert [(row["step"], row["stage"]) for row in run.records()] == [(3, "anneal"), (4, "anneal")]
+    assert "other: 100.0% of the tokens" in out

@@ -31,12 +31,12 @@ def test_warmup_steps_wins_over_the_share():
 
 def test_a_lengthened_stage_keeps_its_warmup_through_every_later_resume(run):
     def go_on(step, *overrides):
-        run.train(
+        return run.train(
             "stages.pretrain.decay=0", f"run.stop_at_step={step}", *(f"stages.pretrain.{each}" for each in overrides)
         )
 
     go_on(1, "steps=4", "warmup=0.5")
-    go_on(3, "steps=40", "warmup=0.5")
+    assert "keeps the 2 step(s) of warm-up" in go_on(3, "steps=40", "warmup=0.5")
     go_on(4, "steps=40", "warmup=0.5")
     go_on(5, "steps=400", "warmup=0.1")
     go_on(6, "steps=400", "warmup=0.1", "warmup_steps=60")

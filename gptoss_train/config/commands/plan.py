@@ -31,6 +31,7 @@ class ClusterConfig:
         )
         require_positive("cluster", self, "tflops", "memory_gb_per_second", "link_gbps", "days", "price_per_gpu_hour")
         require_range("cluster", self, 0, 1, "efficiency")
+        require_range("cluster", self, 0, 36_500, "days")
         require_range("cluster", self, 1, math.inf, "expert_imbalance")
 
 

@@ -34,7 +34,7 @@ def draw(runs: Sequence[LoggedRun], out: Path) -> list[Path]:
 
 def chart(runs: Sequence[LoggedRun], positions: Sequence[NDArray[np.float64]], label: str) -> Figure:
     """`positions` has, for each run, the place of every step on the horizontal axis."""
-    columns = max(1, min(4, 120 // (10 + max(len(run.label) for run in runs))))
+    columns = max(1, min(4, 120 // (10 + max(len(_short(run.label)) for run in runs))))
     figure = Figure((11, 4.3 + 0.22 * math.ceil(len(runs) / columns)), layout="constrained")
     panels = figure.subplots(1, 1 + any(run.evaluations for run in runs), sharex=True, squeeze=False)[0]
     stride = max(1, max(len(run.steps) for run in runs) // _POINTS)
@@ -42,7 +42,7 @@ def chart(runs: Sequence[LoggedRun], positions: Sequence[NDArray[np.float64]], l
         style = {"color": f"C{index % 10}", "linestyle": _LINES[index // 10 % len(_LINES)], "linewidth": 1.3}
         curve = means(np.stack([x, run.losses], 1), stride) if len(x) else np.empty((0, 2))
         marker = "." if len(curve) < 10 else None
-        panels[0].plot(*curve.T, marker=marker, label=literal(f"{index + 1} {run.label}"), **style)
+        panels[0].plot(*curve.T, marker=marker, label=literal(f"{index + 1} {_short(run.label)}"), **style)
         # Each length has its own sample of the held-out text, so no line joins two lengths.
         for length in dict.fromkeys(record["seq_len"] for record in run.evaluations):
             points = [(run.at(x, each["step"]), each["loss"]) for each in run.evaluations if each["seq_len"] == length]
@@ -54,6 +54,11 @@ def chart(runs: Sequence[LoggedRun], positions: Sequence[NDArray[np.float64]], l
         axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=columns, frameon=False)
     return figure
+
+
+def _short(label: str) -> str:
+    """The tables give the whole name, under the same number."""
+    return label if len(label) <= 100 else f"{label[:30]}...{label[-67:]}"
 
 
 def _leave_out_the_first_drop(axes: Axes) -> None:

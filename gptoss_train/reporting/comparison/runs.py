@@ -32,9 +32,8 @@ class LoggedRun:
     evaluations: list[Record]  # of trained weights
 
     def at(self, values: NDArray[np.float64], step: int) -> float:
-        """One of the arrays at a step, or NaN if the log lacks it."""
-        found = values[self.steps == step]
-        return float(found[-1]) if len(found) else np.nan
+        """One of the arrays at a step, or at the nearest that the log has."""
+        return float(np.interp(step, self.steps, values)) if len(values) else np.nan
 
 
 def read_runs(sources: Sequence[Path]) -> list[LoggedRun]:
@@ -74,7 +73,7 @@ def _read(folder: Path, label: str) -> LoggedRun:
     evaluations = [
         record
         for record in logged_records(folder / EVALUATIONS_FILE)
-        if record["moment"] in ("during", "end") and record["loss"] is not None
+        if record.get("moment") in ("during", "end") and record.get("loss") is not None
     ]
     seconds, skips = np.nancumsum(batches / speeds), int(np.nanmax(skipped, initial=0))
     return LoggedRun(label, _settings(folder / CONFIG_FILE), steps, tokens, seconds, losses, skips, evaluations)

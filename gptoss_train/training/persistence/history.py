@@ -1,6 +1,7 @@
 """The settings that a checkpoint was trained under, and which of them a resumed run may change."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from gptoss_train.config.flat import flatten
@@ -26,10 +27,9 @@ class Origin:
 
 @dataclass(frozen=True)
 class History:
-    settings: dict[str, Any]  # flat, under the keys that users type
+    settings: dict[str, Any]  # flat, under the keys that users type; and the `warmup_lengths` in force
     stages: list[str]
     streams: dict[str, str]  # each stage's data, as a fingerprint of its content
-    warmups: dict[str, int] = field(default_factory=dict)  # each stage's, in steps
 
     @staticmethod
     def of(config: TrainConfig, stages: list[Stage], streams: dict[str, str]) -> "History":
@@ -43,8 +43,9 @@ class History:
         for stage in stages:
             fields = asdict(stage) | {"yarn_factor": stage.rope.yarn_factor}
             kept[f"stages.{stage.name}"] = {name: fields[name] for name in (*_SHAPE, *_SCHEDULE)}
-        warmups = {stage.name: stage.warmup_length for stage in stages}
-        return History(dict(flatten(kept)), [stage.name for stage in stages], streams, warmups)
+        kept["warmup_lengths"] = {stage.name: stage.warmup_length for stage in stages}
+        kept["resume_from"] = config.resume_from and str(Path(config.resume_from))
+        return History(dict(flatten(kept)), [stage.name for stage in stages], streams)
 
     @staticmethod
     def stored(fields: dict[str, Any]) -> "History":
@@ -52,15 +53,14 @@ class History:
         past, defaults = History(**fields), asdict(TrainConfig())
         sections = ["freeze", "resume_from", *_LOGGED, *["model"] * (past.settings["init_from"] is None)]
         unset: dict[str, Any] = {f"stages.{name}.warmup_steps": None for name in past.stages}
-        settings = dict(flatten({key: defaults[key] for key in sections})) | unset | past.settings
-        shares = {name: settings[f"stages.{name}.warmup"] * settings[f"stages.{name}.steps"] for name in past.stages}
-        return replace(past, settings=settings, warmups=past.warmups or {k: round(v) for k, v in shares.items()})
+        return replace(past, settings=dict(flatten({key: defaults[key] for key in sections})) | unset | past.settings)
 
     def holding_warmup(self, stage: Stage) -> Stage:
         """A stage that has begun. Its warm-up does not grow with its length, but may be raised by itself."""
         steps, share = (self.settings[f"stages.{stage.name}.{name}"] for name in ("steps", "warmup"))
+        length = self.settings.get(f"warmup_lengths.{stage.name}", round(share * steps))
         raised = stage.warmup > share and stage.steps <= steps
-        return stage if raised else replace(stage, longest_warmup=self.warmups[stage.name])
+        return stage if raised else replace(stage, longest_warmup=length)
 
     def changes(self, now: "History", *prefixes: str) -> list[str]:
         """Keys on one side only count where users name the entries. Elsewhere they come from another release."""
@@ -87,7 +87,9 @@ def check_settings(then: History, now: History, progress: Progress, origin: Orig
     length = f"{current}.steps"
     if progress.stage_step == then.settings[length] == now.settings[length] and begun != then.stages:
         left.append(current)  # it has ended, and the run is not going back to it
-    if fixed := then.changes(now, *_FIXED, "optimizer.name", *left, *(f"{current}.{name}" for name in _SHAPE)):
+    # It is named as the group, which sets more than that key.
+    fixed = [change.replace(".name", "") for change in then.changes(now, "optimizer.name")]
+    if fixed := fixed + then.changes(now, *_FIXED, *left, *(f"{current}.{name}" for name in _SHAPE)):
         raise _refusal(fixed, progress, origin)
     if (steps := now.settings[length]) < progress.stage_step:
         raise _refusal([f"{length} ({progress.stage_step} are done -> {steps})"], progress, origin)
