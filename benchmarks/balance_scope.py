@@ -66,7 +66,7 @@ def busiest(run: Trial) -> float:
 
 
 def main() -> None:
-    parser = options(__doc__, "trials")
+    parser = options(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()

@@ -14,6 +14,8 @@ import numpy as np
 
 from benchmarks.trials import RATE, Trials, files, lowest, options, print_header, print_row, width
 
+START = 6e-3
+
 
 def fitted_best(losses: dict[float, float]) -> float:
     best = lowest(losses)
@@ -25,7 +27,7 @@ def fitted_best(losses: dict[float, float]) -> float:
 
 
 def main() -> None:
-    parser = options(__doc__, "trials")
+    parser = options(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--narrow", type=int, default=32, help="a multiple of 32")
     arguments = parser.parse_args()
@@ -33,9 +35,9 @@ def main() -> None:
     print_header("Optimizer", "Width", "base_width", "Best rate, fitted", "Over the narrow model's", "Loss by rate")
     for optimizer in ("adamw", "muon"):
         common = [*files(arguments.text), f"optimizer={optimizer}"]
-        tuned = trials.climb([*common, *width(narrow)], RATE, 6e-3)
+        tuned = trials.climb([*common, *width(narrow)], RATE, START)
         for hidden, base in ((narrow, "null"), (wide, narrow), (wide, "null")):
-            losses = trials.climb([*common, *width(hidden), f"optimizer.base_width={base}"], RATE, lowest(tuned))
+            losses = trials.climb([*common, *width(hidden), f"optimizer.base_width={base}"], RATE, START)
             best, listed = fitted_best(losses), ", ".join(f"{rate:g}: {loss:.3f}" for rate, loss in losses.items())
             print_row(optimizer, hidden, base, f"{best:.2g}", f"{best / fitted_best(tuned):.2f}", listed)
 

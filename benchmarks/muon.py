@@ -130,7 +130,7 @@ def draw(contests: list[Contest], path: Path) -> None:
 
 
 def main() -> None:
-    parser = options(__doc__, "trials")
+    parser = options(__doc__)
     parser.add_argument("prose", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--wide", type=int, default=192, help="the wider model's hidden size, a multiple of 64")

@@ -1,29 +1,24 @@
 """Does QK-clip save a run whose attention logits explode, and does it harm one whose logits do not?
 
-    python benchmarks/qk_clip.py TEXT [--out FOLDER]
+    python benchmarks/qk_clip.py [--out FOLDER]
 
-`model=tiny` trains with Muon on the files in TEXT. A model this small needs far too high a rate for its logits to
+`model=tiny` trains with Muon on the default corpus. A model this small needs far too high a rate for its logits to
 grow as those of a large one do over a long run. The picture goes to OUT/qk_clip.png.
 """
-
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.trials import RATE, STEPS, Trials, files, options, print_header, print_row
+from benchmarks.trials import RATE, STEPS, Trials, options, print_header, print_row
 from gptoss_train.reporting.charts import means
 
 RUNS = [(3e-3, "null"), (3e-3, 30), (0.024, "null"), (0.024, 30)]  # the rate, and optimizer.qk_clip
 
 
 def main() -> None:
-    parser = options(__doc__, "trials")
-    parser.add_argument("text", type=Path)
-    arguments = parser.parse_args()
-    trials, common = Trials(arguments), [*files(arguments.text), "optimizer=muon", f"{STEPS}=266"]
+    trials, common = Trials(options(__doc__).parse_args()), ["optimizer=muon", f"{STEPS}=266"]
     done = trials([*common, f"{RATE}={rate}", f"optimizer.qk_clip={limit}"] for rate, limit in RUNS)
-    figure = Figure((9, 3.6), layout="constrained")
+    figure = Figure((9, 3.9), layout="constrained")
     logits, losses = figure.subplots(1, 2)
     print_header("Rate", "qk_clip", "Largest max_attention_logit", "Held-out loss")
     for (rate, limit), run in zip(RUNS, done, strict=True):
@@ -33,7 +28,7 @@ def main() -> None:
         losses.plot(*means(table[20:, ::2], 10).T)
     logits.set(xlabel="step", ylabel="max_attention_logit")
     losses.set(xlabel="step", ylabel="training loss, mean of 10 steps")
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(trials.out / "qk_clip.png", dpi=100)
 
 

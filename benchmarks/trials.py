@@ -39,9 +39,9 @@ class Trial:
         return (ends and ends[-1]["loss"]) or float("inf")
 
 
-def options(doc: str, name: str) -> argparse.ArgumentParser:
+def options(doc: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=Path("runs", name), help="keeps the runs, so a restart goes on")
+    parser.add_argument("--out", type=Path, default=Path("runs/trials"), help="keeps the runs, so a restart goes on")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, each on one thread")
     return parser
 
@@ -58,6 +58,8 @@ def width(hidden: int) -> list[str]:
 
 
 def mean_and_range(values: Sequence[float], digits: int = 3) -> str:
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
     return f"{statistics.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 

@@ -55,7 +55,9 @@ def memory(job: Job, work: Pass) -> Memory:
         "attention's backward": (model.saved, model.attention_backward, buffers.layer),
         "gradient reduction": (rest, 0, buffers.after_layer),
         "embedding's backward": (0, model.embedding_backward, buffers.embedding),
-        "optimizer step": (0, muon_cost(job).buffers, buffers.update),
+        "optimizer step": (0, 0, buffers.update),
+        # Stages 1 and 2 have freed their copies by then. Stage 3 still holds a flat tensor's gradients.
+        "Muon's products": (0, muon_cost(job).buffers, buffers.update * (job.zero_stage == 3)),
         "evaluation": (0, model.scoring, buffers.head),
     }
     worst = max(moments, key=lambda name: sum(moments[name]))
