@@ -14,13 +14,13 @@ ADAMW, MUON = "adamw", "muon"
 
 @dataclass
 class OptimizerConfig:
-    name: str = ADAMW  # of what updates the matrices of attention and of the experts; AdamW updates the rest
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8
-    momentum: float = 0.95  # Muon's
     weight_decay: float = 0.1
     clip_norm: float = 1.0  # 0 turns clipping off
+    name: str = ADAMW  # of what updates the matrices of attention and of the experts; AdamW updates the rest
+    momentum: float = 0.95  # Muon's
     vector_lr_ratio: float = 1.0  # the rate of the embedding, norms, biases and sinks, over the stage's
     qk_clip: float | None = None  # the largest attention logit allowed
     base_width: int | None = None  # the hidden_size at which the rates were tuned

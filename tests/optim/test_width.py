@@ -54,10 +54,10 @@ def test_a_step_changes_the_logits_no_more_at_eight_times_the_width(run, optimiz
         before = build_model(RandomWeights(after.config, after.rope, 0, hidden / 16 if overrides else 1))
         return (after(tokens) - before(tokens)).detach().square().mean().sqrt()
 
-    narrow = change(16)
+    narrow, scaled = change(16), change(128, "optimizer.base_width=16")
     # The change stays the same where the step is aligned with the tokens, and falls as sqrt(width) where it is not.
-    assert 0.9 / 8**0.5 < change(128, "optimizer.base_width=16") / narrow < 1.1
-    assert change(128) / narrow > 0.9 * 8**0.5
+    assert 0.9 / 8**0.5 < scaled / narrow < 1.1
+    assert change(128) / scaled > 8**0.5, "without it, every matrix's rate is at least so much higher"
 
 
 def test_at_the_base_width_nothing_changes(run, whole_run):
