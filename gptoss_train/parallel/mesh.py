@@ -100,13 +100,21 @@ def _join(device: torch.device, backend: str) -> Mesh:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + _SOCKETS_PER_RANK * size, hard), hard))
     try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
         return Mesh(device)
     except RuntimeError as error:
         raise UserError(
             f"Rank {rank} could not connect: {str(error).splitlines()[0]}. If a node's name does not resolve to an "
             "address that the others can reach, set GLOO_SOCKET_IFNAME to a network interface that does."
         ) from None
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # A thread of gloo's may still be freeing the last collective's tensors, for which it needs the GIL. If it asks for
+    # that once Python has begun to finalise, the process aborts.
+    time.sleep(0.2)
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
