@@ -28,6 +28,7 @@ import tokenizers
 from gptoss_train.config.data import MAIN_SOURCE, DataConfig, TokenizerConfig
 from gptoss_train.config.stages import StageConfig, resolve_stages
 from gptoss_train.data.corpus import Corpus, prepare_corpus
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.sources.stdlib import StdlibSource
 from gptoss_train.data.tokenizer import Tokenizer, download_tokenizer, train_bpe
 
@@ -62,7 +63,9 @@ def bare_rate(path: Path, tokenizer_folder: Path) -> tuple[float, float]:
 
 def prepared(path: Path, tokenizer_folder: Path, cache: Path) -> Corpus:
     data = DataConfig(paths=[str(path)], cache_dir=str(cache))
-    return prepare_corpus(data, TokenizerConfig("hf", str(tokenizer_folder)), 2**31, [MAIN_SOURCE], lambda line: None)
+    return prepare_corpus(
+        Preparation(data, lambda line: None), TokenizerConfig("hf", str(tokenizer_folder)), 2**31, [MAIN_SOURCE]
+    )
 
 
 def prepare_rate(path: Path, tokenizer_folder: Path, cache: Path) -> tuple[float, float, float]:

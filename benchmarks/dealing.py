@@ -34,6 +34,7 @@ from gptoss_train.config.layout import Split
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.data.corpus import Corpus, prepare_corpus
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.row import Row
 from gptoss_train.data.sampling.stream import Stream
 from gptoss_train.model.counts import Counts
@@ -55,7 +56,9 @@ def compose(*overrides: str) -> tuple[TrainConfig, Stage]:
 
 
 def prepare(config: TrainConfig, stage: Stage) -> Corpus:
-    return prepare_corpus(config.data, config.tokenizer, config.model.vocab_size, stage.sources, lambda line: None)
+    return prepare_corpus(
+        Preparation(config.data, lambda line: None), config.tokenizer, config.model.vocab_size, stage.sources
+    )
 
 
 def data_overrides(arguments: argparse.Namespace, scratch: Path) -> list[str]:

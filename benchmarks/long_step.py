@@ -20,11 +20,12 @@ import torch
 from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.config.stages import StageConfig, resolve_stages
 from gptoss_train.data.corpus import prepare_corpus
+from gptoss_train.data.preparation.prepare import Preparation
 
 
 def check_single_document(text: Path, length: int) -> None:
     data = DataConfig(paths=[str(text)], cache_dir=str(text.parent / "cache"))
-    corpus = prepare_corpus(data, TokenizerConfig(), 2048, ["main"], lambda line: None)
+    corpus = prepare_corpus(Preparation(data, lambda line: None), TokenizerConfig(), 2048, ["main"])
     written = {name: StageConfig(size, size, 1, lr=1e-3) for name, size in (("pretrain", 256), ("extend", length))}
     lengths = corpus.stream(resolve_stages(written, None, 1, True)[1], 0).row(0).lengths
     if lengths != (length,):

@@ -13,6 +13,7 @@ from benchmarks.harness import DEVICE, DTYPE, peer_config
 from benchmarks.tensor_meter import bare_objective
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.data.corpus import Corpus, prepare_corpus
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.row import Row
 from gptoss_train.model.weights import RandomWeights, build_model
 from gptoss_train.runtime.batches import micro_batches
@@ -27,7 +28,9 @@ Turn = Callable[[], None]
 
 def corpus(config: TrainConfig) -> Corpus:
     (stage,) = config.resolved_stages()
-    return prepare_corpus(config.data, config.tokenizer, config.model.vocab_size, list(stage.mixture), lambda _: None)
+    return prepare_corpus(
+        Preparation(config.data, lambda line: None), config.tokenizer, config.model.vocab_size, list(stage.mixture)
+    )
 
 
 def _steps(config: TrainConfig) -> Iterator[tuple[list[Row], float]]:

@@ -23,7 +23,7 @@ hydra:
     template: |
       Override any setting as key=value, or choose from a group as group=option.
 
-      == Groups: train, prepare, plan and bench take them all, and other commands those named in their settings ==
+      == Groups: train, prepare, inspect, plan and bench take them all, and other commands those named in their settings ==
       $APP_CONFIG_GROUPS
       == Settings ==
       $CONFIG

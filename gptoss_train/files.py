@@ -1,7 +1,12 @@
-"""Writes that survive a kill or a power cut."""
+"""Writes that survive a kill, a power cut or another job."""
 
+import fcntl
+import glob
 import os
+import shutil
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -16,7 +21,7 @@ def sync(path: Path) -> None:
 
 def write_atomically(path: Path, text: str) -> None:
     """Afterwards `path` holds either its old content or all of `text`."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
+    draft = _draft_of(path)
     try:
         draft.write_text(text, encoding="utf-8")
         sync(draft)
@@ -24,3 +29,47 @@ def write_atomically(path: Path, text: str) -> None:
     finally:
         draft.unlink(missing_ok=True)
     sync(path.parent)
+
+
+@contextmanager
+def locked(path: Path, report: Callable[[str], None], sweep: bool = False) -> Iterator[None]:
+    """Keep two jobs from making `path` at once. The system releases the lock of a killed job.
+
+    Some cluster file systems have no locks. That costs only time, as both jobs then write the same bytes.
+    With `sweep`, earlier drafts of the folder are removed, if the lock proves that no job is writing one.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f".{path.name}.lock").open("a") as file:
+        with suppress(OSError):
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                report(f"Waiting for another job, which is preparing {path}")
+                fcntl.flock(file, fcntl.LOCK_EX)
+            for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*.draft") if sweep else ():
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        yield
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """An empty folder that becomes `folder` once it is complete."""
+    draft = _draft_of(folder)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in draft.iterdir():
+            sync(file)
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # or else another job was first
+                raise
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_of(path: Path) -> Path:
+    # Not by process id, which jobs on different nodes may have in common.
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")

@@ -8,7 +8,7 @@ from tests.ranks import Ranks
 from tests.runs import TinyRun, write_corpus
 
 # Folders and files that are cheap to give ranks of their own, which evens out the two workers.
-FEW_RANKS = {"evaluation", "reporting", "test_api", "test_examples", "test_guard", "test_stopping"}
+FEW_RANKS = {"evaluation", "remote", "reporting", "test_api", "test_examples", "test_guard", "test_stopping"}
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 if "PYTEST_XDIST_WORKER" in os.environ:

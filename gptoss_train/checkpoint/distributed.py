@@ -3,10 +3,13 @@
 from pathlib import Path
 
 from gptoss_train.checkpoint.manifest import Damaged
+from gptoss_train.checkpoint.remote import local_source
 from gptoss_train.checkpoint.source import ModelSource, open_source
 from gptoss_train.checkpoint.store import Checkpoint, checkpoint_folders, newest_good, warn_of_skipped
 from gptoss_train.errors import SharedError, UserError
 from gptoss_train.parallel.peers import Peers
+from gptoss_train.parallel.shared_folder import check_shared
+from gptoss_train.remote.urls import is_url
 
 
 def newest_good_together(folders: list[Path], peers: Peers) -> tuple[Checkpoint, dict[Path, str]]:
@@ -41,8 +44,17 @@ def checkpoint_together(path: Path, peers: Peers) -> Checkpoint | None:
     return checkpoint
 
 
-def open_together(source: str, peers: Peers) -> ModelSource:
+def fetch_together(source: str, cache: Path, peers: Peers) -> str:
+    """`local_source`, into a `cache` that all ranks see. Every rank must call it."""
+    if not is_url(source):
+        return source
+    check_shared("data.cache_dir", cache, peers)
+    return peers.broadcast(peers.on_first(lambda: local_source(source, cache)))
+
+
+def open_together(source: str, cache: Path, peers: Peers) -> ModelSource:
     """`open_source`. Every rank must call it."""
+    source = fetch_together(source, cache, peers)
     if checkpoint := checkpoint_together(Path(source).expanduser(), peers):
         return checkpoint
     first = peers.on_first(lambda: open_source(source))  # a download happens once

@@ -7,6 +7,7 @@ import torch
 
 from gptoss_train.checkpoint.formats.hub import download_model, is_hub_id
 from gptoss_train.checkpoint.formats.reader import CONFIG_FILE, PublishedModel
+from gptoss_train.checkpoint.remote import local_source
 from gptoss_train.checkpoint.store import find_checkpoint
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.data.tokenizer import Tokenizer
@@ -23,9 +24,12 @@ class ModelSource(Weights, Protocol):
         """None when the weights came without one."""
 
 
-def open_source(source: str | Path) -> ModelSource:
-    """Checks the settings and every tensor's name and shape, and reads no weights yet. A `Path` is never a Hub id."""
-    path = Path(source).expanduser()
+def open_source(source: str | Path, cache: Path | None = None) -> ModelSource:
+    """Checks the settings and every tensor's name and shape, and reads no weights yet. A `Path` is never a Hub id.
+
+    What a URL names is first fetched into `cache`.
+    """
+    path = Path(local_source(source, cache) if isinstance(source, str) else source).expanduser()
     if not path.exists():
         if isinstance(source, str) and is_hub_id(source):
             return PublishedModel(download_model(source))

@@ -11,8 +11,9 @@ def main(arguments: list[str]) -> None:
     def job(config: CompareConfig) -> None:
         from gptoss_train.reporting.comparison.runs import read_runs
         from gptoss_train.reporting.comparison.tables import describe
+        from gptoss_train.reporting.remote import local_run
 
-        runs = read_runs([Path(source).expanduser() for source in config.sources])
+        runs = read_runs([local_run(source) for source in config.sources])
         print(describe(runs), end="\n\n", flush=True)
 
         from gptoss_train.reporting.comparison.curves import draw

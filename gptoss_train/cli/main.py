@@ -9,10 +9,13 @@ import traceback
 from typing import NoReturn
 
 from gptoss_train.errors import SharedError, UserError
+from gptoss_train.remote.urls import redacted
+from gptoss_train.text import escaped
 
 COMMANDS = {
     "train": "Run a recipe's stages in order. The same command resumes.",
-    "prepare": "Tokenize a corpus into shards ahead of time.",
+    "prepare": "Tokenize a corpus ahead of time. out=FOLDER writes it so that it stands alone.",
+    "inspect": "Print the documents of step=N, for source=RUN or for train's settings.",
     "plan": "Estimate memory, traffic and time, and find the best layout.",
     "bench": "Measure this hardware and time real steps, beside the plan. It needs no data.",
     "eval": "Score source=MODEL: loss, bits per byte, loss by position, retrieval.",
@@ -53,12 +56,12 @@ def main() -> None:
         if isinstance(error, SharedError) and os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(10)  # torchrun ends every rank as soon as one exits, so the one that reports goes first
         else:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {escaped(redacted(str(error)))}", file=sys.stderr)
         _exit(1)
     except KeyboardInterrupt:
         _exit(130)
     except Exception:
-        traceback.print_exc()
+        print(redacted(traceback.format_exc()), end="", file=sys.stderr)
         _exit(1)
     finally:
         gc.freeze()  # or Python spends a second at exit, collecting torch's modules

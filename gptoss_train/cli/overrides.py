@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import Path
 
 from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,6 +13,10 @@ from gptoss_train.errors import SharedError
 # Mappings whose entries users name. Each pattern matches the key of one entry.
 _ENTRIES = (r"stages\.[^.=]+", r"stages\.[^.=]+\.mixture\.[^.=]+", r"data\.sources\.[^.=]+")
 _FREE_FORM = ("callbacks.", "loss.terms.")  # no key under these exists beforehand, so none needs a +
+_NAMES = re.compile(
+    r"\+*(out|sources?|init_from|resume_from|average_with|prompt_file|run\.dir|wandb\.(name|project|entity)"
+    r"|tokenizer\.name|data\.(.+\.)?(cache_dir|paths|val_paths|text_field|name|revision))"
+)
 
 
 def prepare_overrides(arguments: list[str]) -> list[str]:
@@ -22,7 +27,7 @@ def prepare_overrides(arguments: list[str]) -> list[str]:
         if argument.startswith("-") or (previous.startswith("-") and "=" not in argument and argument[:1] != "~"):
             flags.append(argument)
         else:
-            *entries, override = _with_new_entries(_readable(argument))
+            *entries, override = _with_new_entries(_as_typed(_readable(argument)))
             overrides += [*(entry for entry in entries if entry not in overrides), override]
     if unknown := get_args_parser().parse_known_args(flags)[1]:
         raise SharedError(f"There is no option {unknown[0]}. Settings are written key=value.")
@@ -40,6 +45,26 @@ def _with_new_entries(override: str) -> list[str]:
     if not entries or bare == override:
         return [override]
     return [*(f"++{mapping}={{{name}:{{}}}}" for mapping, _, name in entries), f"++{bare}"]
+
+
+def _as_typed(override: str) -> str:
+    """Hydra would read the name 2026_01_05 as a number, and give back 20260105."""
+    key, _, value = override.partition("=")
+    if not _NAMES.fullmatch(key) or set(value) & set("'\"(){}\\"):
+        return override
+
+    def quoted(item: re.Match[str]) -> str:
+        read = OverridesParser.create().parse_overrides([f"name={item[0]}"])[0].value()
+        if not isinstance(read, int | float) or str(read) == item[0]:
+            return item[0]
+        if Path(str(read)).exists() and not Path(item[0]).exists():
+            raise SharedError(
+                f"{key}={item[0]} looks like the number {read}, and a path of that name exists. Quote the one that "
+                f"you mean, as in {shlex.quote(f'{key}={_quoted(item[0])}')}."
+            )
+        return _quoted(item[0])
+
+    return f"{key}={re.sub(r'(?<![^,[])[-+.0-9A-Za-z_]+(?=[],]|$)', quoted, value)}"
 
 
 def _readable(override: str) -> str:

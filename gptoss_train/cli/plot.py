@@ -10,8 +10,9 @@ from gptoss_train.errors import UserError
 def main(arguments: list[str]) -> None:
     def job(config: PlotConfig) -> None:
         from gptoss_train.reporting.plots import draw_result, draw_run
+        from gptoss_train.reporting.remote import local_run
 
-        source = Path(str(config.source)).expanduser()
+        source = local_run(str(config.source))
         if not source.exists():
             raise UserError(f"source={source} does not exist. Give a run folder, or a JSON file that `eval` wrote.")
         draw, out = (

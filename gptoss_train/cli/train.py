@@ -13,6 +13,8 @@ def main(arguments: list[str]) -> None:
         if config.callbacks or config.loss.terms:
             sys.path.append(str(Path.cwd()))  # as `python -m gptoss_train` has it, but last, so that it hides nothing
         config.run.dir = str(Path(config.run.dir) / sweep_subfolder(arguments))
+        if config.checkpoint.upload and (own := sweep_subfolder(arguments)):
+            config.checkpoint.upload = f"{config.checkpoint.upload.rstrip('/')}/{own}"
         if run_training(config, [], {}, may_exit=True).interrupted:
             raise SystemExit(0)  # a request to stop is meant for the rest of a sweep too
 

@@ -49,3 +49,15 @@ def conformed(value: Any, kind: Any, key: str = "config") -> Any:
         return wanted(value)
     expected = "text, a number, a list or a dict" if wanted is Any else _EXPECTED.get(wanted, f"a {wanted.__name__}")
     raise UserError(f"{key} is {value!r}, and must be {expected}.")
+
+
+def restored(value: Any, kind: Any, key: str = "config") -> Any:
+    """Settings as a run's config.yaml has them. Those that are newer than the run get their defaults."""
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, Mapping):
+        kinds = get_type_hints(kind)
+        for name in value.keys() - kinds.keys():
+            raise UserError(f"this release has no setting {key}.{name}. Upgrade gptoss_train.")
+        return kind(**{name: restored(each, kinds[name], f"{key}.{name}") for name, each in value.items()})
+    if get_origin(kind) is dict and isinstance(value, Mapping):
+        return {name: restored(each, get_args(kind)[1], f"{key}.{name}") for name, each in value.items()}
+    return conformed(value, kind, key)

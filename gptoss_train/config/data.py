@@ -2,24 +2,32 @@
 
 import io
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from gptoss_train.config.require import either, require_choice, require_positive, require_range
 from gptoss_train.config.retrieval import RetrievalConfig
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import require_local, require_no_credentials
 
 MAIN_SOURCE = "main"
+ID_TYPES = ("uint16", "uint32", "int32", "int64", "uint8", "int16", "uint64")
+_KINDS_OF_KEYS = {
+    "paths": ("files", "tokens"), "val_paths": ("files", "tokens"), "extensions": ("files",), "dtype": ("tokens",),
+    "dataset": ("hub",), "val_split": ("hub",),
+}  # fmt: skip
 
 
 @dataclass
 class SourceConfig:
-    kind: str = "files"  # files, hub, stdlib or retrieval
+    kind: str = "files"  # files, tokens, hub, stdlib or retrieval
     text_field: str = "text"
     val_fraction: float | None = None  # without held-out text of its own; unset: 1%, and up to 5% of a small source
     max_tokens: float | None = None  # stop reading the source after this many
     max_document_mb: float = 16.0
 
-    # kind: files
+    # kind: files or tokens
     paths: list[str] = field(default_factory=list)
     val_paths: list[str] = field(default_factory=list)
     encoding: str = "utf-8"
@@ -36,6 +44,13 @@ class SourceConfig:
     # kind: retrieval
     retrieval: RetrievalConfig = field(default_factory=RetrievalConfig)
 
+    extensions: list[str] = field(default_factory=list, kw_only=True)  # files: further ones, read whole as .txt is
+    dtype: str | None = field(default=None, kw_only=True)  # tokens: of the ids in raw files
+
+    @property
+    def whole_file_extensions(self) -> list[str]:
+        return [f".{each.lstrip('*.').lower()}" for each in self.extensions]
+
 
 @dataclass
 class DataConfig(SourceConfig):
@@ -49,11 +64,29 @@ class DataConfig(SourceConfig):
     def by_name(self) -> dict[str, SourceConfig]:
         return {MAIN_SOURCE: self, **self.sources}
 
+    @property
+    def cache(self) -> Path:
+        return Path(self.cache_dir).expanduser().absolute()
+
+    def is_synthetic(self, name: str) -> bool:
+        return name in self.sources and self.sources[name].kind == "retrieval"
+
+    def stored(self, names: Iterable[str]) -> list[str]:
+        """The sources with documents that `names` need. A synthetic source fills its rows from the main one."""
+        return sorted({MAIN_SOURCE if self.is_synthetic(name) else name for name in names})
+
+    def may_have(self, name: str) -> bool:
+        """A prepared folder brings sources of its own."""
+        return name in self.by_name or self.kind == "tokens"
+
     def check(self) -> None:
         require_positive("data", self, "workers")
+        require_local(
+            "data.cache_dir", self.cache_dir, "To keep tokens in a store, copy a folder from `prepare out=` there."
+        )
         if MAIN_SOURCE in self.sources:
             raise UserError(f"data.sources.{MAIN_SOURCE} is the name of `data` itself. Give this source another.")
-        require_choice("data.kind", self.kind, ("files", "hub", "stdlib"))
+        require_choice("data.kind", self.kind, ("files", "tokens", "hub", "stdlib"))
         for name, source in self.by_name.items():
             _check_source(source_key(name), source)
 
@@ -68,6 +101,7 @@ class TokenizerConfig:
     def check(self) -> None:
         require_choice("tokenizer.kind", self.kind, ("bpe", "hf"))
         require_positive("tokenizer", self, "sample_mb")
+        require_local("tokenizer.name", self.name, "Download its files, or give its Hub id.")
         if self.kind == "hf" and not self.name:
             raise UserError("tokenizer.name is not set. Give a Hub id, a folder or a tokenizer.json file.")
         for key in ("name", "separator"):
@@ -90,7 +124,7 @@ def source_key(name: str) -> str:
 def check_mixture(key: str, mixture: dict[str, MixtureEntry], data: DataConfig) -> None:
     for label, entry in mixture.items():
         require_range(f"{key}.{label}", entry, 0, math.inf, "weight", "min_length")
-        if (name := entry.source or label) not in data.by_name:
+        if not data.may_have(name := entry.source or label):
             raise UserError(
                 f"{key}.{label} draws on the source '{name}', which does not exist. "
                 f"Set {key}.{label}.source to {either(data.by_name)}, or define data.sources.{name}."
@@ -100,13 +134,18 @@ def check_mixture(key: str, mixture: dict[str, MixtureEntry], data: DataConfig) 
 
 
 def _check_source(key: str, source: SourceConfig) -> None:
-    require_choice(f"{key}.kind", source.kind, ("files", "hub", "stdlib", "retrieval"))
+    require_choice(f"{key}.kind", source.kind, ("files", "tokens", "hub", "stdlib", "retrieval"))
     require_positive(key, source, "max_tokens", "max_document_mb")
     require_range(key, source, 0, 0.5, "val_fraction")
     source.retrieval.check(f"{key}.retrieval")
-    for name, kind in (("paths", "files"), ("val_paths", "files"), ("dataset", "hub"), ("val_split", "hub")):
-        if (value := getattr(source, name)) and source.kind != kind:
-            choice = f"data={kind}" if key == "data" else f"{key}.kind={kind}"
+    for name in ("paths", "val_paths"):
+        require_no_credentials(f"{key}.{name}", *getattr(source, name))
+    require_local(f"{key}.dataset", source.dataset, f"Give a Hub id there, or the URL in {key}.paths.")
+    if source.dtype is not None:
+        require_choice(f"{key}.dtype", source.dtype, ID_TYPES)
+    for name, kinds in _KINDS_OF_KEYS.items():
+        if (value := getattr(source, name)) and source.kind not in kinds:
+            choice = f"data={kinds[0]}" if key == "data" else f"{key}.kind={kinds[0]}"
             raise UserError(f"{key}.{name}={value} has no effect on a source of kind {source.kind}. Add {choice}.")
     if source.kind == "hub" and not source.dataset:
         raise UserError(f"{key}.dataset is not set. Give a Hub id, such as HuggingFaceFW/fineweb-edu.")

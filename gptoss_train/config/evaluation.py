@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from gptoss_train.config.require import require_choice, require_positive, require_range
+from gptoss_train.config.data import DataConfig
+from gptoss_train.config.require import either, require_choice, require_positive, require_range
 from gptoss_train.config.retrieval import MOST_NEEDLES, TASKS
 from gptoss_train.errors import UserError
 
@@ -24,6 +25,16 @@ class GridConfig:
 class MeasuresConfig:
     tokens: int = 16_384  # held-out tokens to score, in whole rows
     retrieval: GridConfig = field(default_factory=GridConfig)
+    sources: list[str] = field(default_factory=list, kw_only=True)  # each is also scored by itself, trained on or not
+
+    def check_sources(self, data: DataConfig) -> None:
+        for name in self.sources:
+            if not data.may_have(name) or data.is_synthetic(name):
+                known = either(each for each in data.by_name if not data.is_synthetic(each))
+                raise UserError(
+                    f"eval.sources has '{name}', which is no source of text. Use {known}, or define it with "
+                    f"+data.sources.{name}.val_paths=[...]"
+                )
 
     def check(self) -> None:
         require_range("eval", self, 0, math.inf, "tokens")

@@ -11,6 +11,7 @@ from gptoss_train.config.require import require_choice, require_positive, requir
 from gptoss_train.config.stages import Stage, StageConfig, resolve_stages
 from gptoss_train.config.step import StepConfig
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import is_url, require_local, require_no_credentials
 
 
 @dataclass
@@ -27,6 +28,8 @@ class CheckpointConfig:
     every_steps: int | None = None
     every_minutes: float | None = 30.0
     keep: int = 3  # besides each stage's final one
+    upload: str | None = None  # a URL to which each is also copied
+    upload_keep: int | None = None  # as `keep`, for the copies; unset: all
 
 
 @dataclass
@@ -84,6 +87,7 @@ class TrainConfig(StepConfig):
             section.check()
         for stage in self.resolved_stages():
             check_mixture(f"stages.{stage.name}.mixture", stage.mixture, self.data)
+        self.eval.check_sources(self.data)
         if self.init_from is None:
             self.check_freeze(self.model)
         if self.resume_from == "":
@@ -95,9 +99,24 @@ class TrainConfig(StepConfig):
         require_positive("run", self.run, "stop_at_step", "max_minutes")
         require_range("run", self.run, 0, math.inf, "sample_tokens")
         require_targets("callbacks", self.callbacks)
-        require_positive("checkpoint", self.checkpoint, "every_steps", "every_minutes", "keep")
+        require_positive("checkpoint", self.checkpoint, "every_steps", "every_minutes", "keep", "upload_keep")
+        self._check_places()
         require_positive("guard", self.guard, "max_bad_steps")
         require_range("guard", self.guard, 1, math.inf, "spike_factor")
         require_positive("diagnostics", self.diagnostics, "every_steps")
         require_choice("wandb.mode", self.wandb.mode, ("auto", "online", "offline", "disabled"))
         require_range("profile", self.profile, 0, math.inf, "steps", "wait")
+
+    def _check_places(self) -> None:
+        require_local("run.dir", self.run.dir, "checkpoint.upload copies a run's checkpoints to a store.")
+        upload = self.checkpoint.upload
+        for key, value in (
+            ("init_from", self.init_from),
+            ("resume_from", self.resume_from),
+            ("checkpoint.upload", upload),
+        ):
+            require_no_credentials(key, value)
+        if upload is not None and not is_url(upload):
+            raise UserError(
+                f"checkpoint.upload={upload} is not a URL. Give one such as s3://BUCKET/RUN or file:///PATH."
+            )

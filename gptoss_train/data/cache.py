@@ -1,20 +1,17 @@
-"""The folder of prepared data: keys, versioned records, and safe sharing between jobs."""
+"""Keys, and the versioned and checksummed records that describe prepared data."""
 
-import fcntl
 import hashlib
 import json
-import shutil
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gptoss_train.errors import UserError
-from gptoss_train.files import sync
+from gptoss_train.files import locked, write_atomically
+from gptoss_train.remote.fetch import FETCHED
 
-FORMAT_VERSION = 1
-CACHE_FOLDERS = ("tokenizers", "shards", "indexes", "records")
+FORMAT_VERSION = 2  # 1 had no checksums
+CACHE_FOLDERS = ("tokenizers", "shards", "indexes", "records", FETCHED)
 
 Report = Callable[[str], None]
 
@@ -26,26 +23,27 @@ def digest(*values: object) -> str:
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(path)
-    draft.write_text(json.dumps({"version": FORMAT_VERSION, **record}, indent=1) + "\n", encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    write_atomically(
+        path, json.dumps({"version": FORMAT_VERSION, "checksum": digest(record), **record}, indent=1) + "\n"
+    )
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
+def read_record(path: Path, remedy: str = "Delete it, and it will be prepared again.") -> dict[str, Any] | None:
     """None if it has not been written."""
     try:
-        record = json.loads(path.read_text(encoding="utf-8"))
-        version = record.pop("version")
-    except FileNotFoundError:
+        record = json.loads(path.read_bytes())
+        version, checksum = int(record.pop("version")), record.pop("checksum", None)
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, KeyError):
-        raise UserError(f"{path} is damaged. Delete it, and it will be prepared again.") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged. {remedy}") from None
     if version > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {version}, and this gptoss_train reads up to {FORMAT_VERSION}. "
-            "Upgrade it, or choose another data.cache_dir."
+            "Upgrade it, or prepare the data again in another folder."
         )
+    if (version > 1 or checksum) and checksum != digest(record):
+        raise UserError(f"{path} is damaged: it does not match its checksum. {remedy}")
     return record
 
 
@@ -56,44 +54,3 @@ def remember(path: Path, compute: Callable[[], dict[str, Any]], report: Report) 
             if (record := read_record(path)) is None:
                 write_record(path, record := compute())
     return record
-
-
-@contextmanager
-def locked(path: Path, report: Report) -> Iterator[None]:
-    """Keep two jobs from making `path` at once. The system releases the lock of a killed job.
-
-    Some cluster file systems have no locks. That costs only time, as both jobs then write the same bytes.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f".{path.name}.lock").open("a") as file:
-        with suppress(OSError):
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                report(f"Waiting for another job, which is preparing {path}")
-                fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-@contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """An empty folder that becomes `folder` once it is complete."""
-    draft = _draft_of(folder)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for file in draft.iterdir():
-            sync(file)
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # or else another job was first
-                raise
-        sync(folder.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _draft_of(path: Path) -> Path:
-    # Not by process id, which jobs on different nodes may have in common.
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")

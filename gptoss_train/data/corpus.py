@@ -1,20 +1,22 @@
 """The data pipeline's front door: check the sources, prepare or open them, and draw rows."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import tokenizers
 
 from gptoss_train.config.data import MAIN_SOURCE, DataConfig, TokenizerConfig, source_key
-from gptoss_train.config.require import either
 from gptoss_train.config.stages import Stage
-from gptoss_train.data.cache import Report
+from gptoss_train.data.preparation.overlap import check_overlap
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.row import Row
 from gptoss_train.data.sampling.epochs import Epochs
 from gptoss_train.data.sampling.stream import Stream
-from gptoss_train.data.sources.local import FileSource
-from gptoss_train.data.store.index import Index
-from gptoss_train.data.store.overlap import check_overlap
-from gptoss_train.data.store.prepare import Preparation
+from gptoss_train.data.sources.files import FileSource, no_paths
+from gptoss_train.data.store.index import Index, Location, open_index
 from gptoss_train.data.store.summary import summarize
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
@@ -25,134 +27,184 @@ class Corpus:
     data: DataConfig
     tokenizer: Tokenizer
     indexes: dict[str, Index]
+    scored: Sequence[str] = ()  # the sources that every evaluation scores, whatever the stage trains on
 
     def stream(self, stage: Stage, seed: int) -> Stream:
         return Stream(stage, seed, self.data, self.indexes, self.tokenizer)
 
     def held_out(self, seq_len: int, rows: int, names: Iterable[str]) -> list[Row]:
         """Up to `rows` rows, shared evenly between the sources. With enough, every held-out token appears once."""
-        sides = [self.indexes[name].held_out for name in _stored(self.data, names)]
+        sides = [self.indexes[name].held_out for name in self.data.stored(names)]
         sources = sorted((Epochs(side, seq_len, True, 0) for side in sides if side), key=lambda epochs: epochs.rows)
         chosen: list[Row] = []
         for done, epochs in enumerate(sources):
             chosen += epochs.spread((rows - len(chosen)) // (len(sources) - done))
         return chosen
 
+    def require_held_out(self, names: Iterable[str]) -> None:
+        for name in self.data.stored(names):
+            if not self.indexes[name].held_out:
+                key = source_key(name)
+                raise UserError(
+                    f"eval.sources has '{name}', which holds nothing out. Set {key}.val_paths or {key}.val_fraction."
+                )
+
     def summary(self) -> list[str]:
         """Each source's documents, tokens, skipped rows and histogram of lengths."""
         return [line for name, index in self.indexes.items() for line in summarize(name, index)]
 
+    def verify(self) -> int:
+        """Read every byte against its checksum, and count them."""
+        files = [each for index in self.indexes.values() for each in index.every_file()]
+        for file, size in files:
+            deque(file.chunks(size), maxlen=0)
+        return sum(size for _, size in files)
 
-def check_sources(data: DataConfig, names: Iterable[str]) -> None:
+    def to_json(self) -> dict[str, Any]:
+        """What `open_corpus` takes."""
+        backend = self.tokenizer.backend
+        locations = {name: asdict(index.location) for name, index in self.indexes.items()}
+        separator = backend.id_to_token(self.tokenizer.separator)
+        return {
+            "tokenizer": backend.to_str(),
+            "separator": separator,
+            "indexes": locations,
+            "scored": list(self.scored),
+        }
+
+
+def open_corpus(data: DataConfig, described: dict[str, Any]) -> Corpus:
+    """What another rank has prepared. This one looks at no input, and writes nothing."""
+    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(described["tokenizer"]), described["separator"])
+    indexes = {}
+    for name, fields in described["indexes"].items():
+        index = open_index(location := Location(**fields), tokenizer)
+        in_place = next((shard for shard in index.shards if shard.users_file), None) if index else None
+        if index is None or (in_place and not in_place.is_whole()):
+            raise UserError(
+                f"This rank cannot see {in_place.users_file if in_place else location.folder}. Put data.cache_dir, "
+                "prepared folders and binary files of ids on a file system that all nodes share under the same path."
+            )
+        indexes[name] = index
+    return Corpus(data, tokenizer, indexes, described["scored"])
+
+
+def scored_sources(preparation: Preparation, named: Iterable[str]) -> list[str]:
+    """`eval.sources`, and the sources that have no other use."""
+    return [*named, *preparation.sources.only_held_out()]
+
+
+def check_sources(preparation: Preparation, names: Iterable[str]) -> None:
     """Refuse missing paths and unknown extensions, without reading any file."""
-    preparation = Preparation(data, _ignore)
-    for name in _stored(data, names):
-        if data.by_name[name].kind == "files":
-            preparation.source(name)
+    for name in preparation.data.stored(names):
+        if not preparation.sources.prepared(name):
+            preparation.sources.raw(name)
 
 
 def prepare_corpus(
-    data: DataConfig,
+    preparation: Preparation,
     tokenizer: TokenizerConfig | Tokenizer,
     vocab_size: int,
-    names: Iterable[str],
-    report: Report,
+    trained: Iterable[str],
+    scored: Iterable[str] = (),
     summaries: bool = True,
+    add_checksums: bool = False,
 ) -> Corpus:
     """Open the named sources, and first tokenize whatever the cache lacks.
 
-    Only that work is reported, and ends with each new source's summary unless `summaries` is off.
+    Only that work and warnings are reported. Each new source ends with its summary unless `summaries` is off.
     """
-    preparation, indexes = Preparation(data, report), {}
+    data, report, indexes = preparation.data, preparation.report, {}
+    trained, scored = data.stored(trained), data.stored(scored)
     with _writing(data):
-        tokenizer, stored = _begin(preparation, tokenizer, vocab_size, names)
-        for name in stored:
-            found = preparation.find_index(name, tokenizer)
-            indexes[name] = found or preparation.make_index(name, tokenizer)
-            if not indexes[name].train:
+        tokenizer = _begin(preparation, tokenizer, vocab_size, trained, scored)
+        for name in sorted({*trained, *scored}):
+            indexes[name], is_new = _index(preparation, name, tokenizer, add_checksums)
+            if name in trained and not indexes[name].train:
                 key = source_key(name)
                 raise UserError(f"All the text of {key} is held out. Give it more to train on, or hold out less.")
-            if not found:
-                _report_ignored_files(preparation, name)
-                for line in summarize(name, indexes[name]) if summaries else ():
-                    report(line)
-        check_overlap(indexes, preparation.cache, report)
-    return Corpus(data, tokenizer, indexes)
+            for line in summarize(name, indexes[name]) if is_new and summaries else ():
+                report(line)
+        for warning in {
+            kind: text for index in indexes.values() for kind, text in index.record.get("warnings", {}).items()
+        }.values():
+            report(f"warning: {warning}")
+        check_overlap(indexes, trained, preparation.cache, report)
+    return Corpus(data, tokenizer, indexes, scored)
 
 
 def prepare_share(
-    data: DataConfig,
+    preparation: Preparation,
     tokenizer: TokenizerConfig | Tokenizer,
     vocab_size: int,
     names: Iterable[str],
-    report: Report,
     task: int,
     tasks: int,
 ) -> None:
     """Tokenize every `tasks`-th shard, from number `task` on. `prepare_corpus` then has only the index to build."""
-    preparation = Preparation(data, report)
-    with _writing(data):
-        tokenizer, stored = _begin(preparation, tokenizer, vocab_size, names)
-        for name in stored:
-            if not preparation.find_index(name, tokenizer):
+    names = preparation.data.stored(names)
+    with _writing(preparation.data):
+        tokenizer = _begin(preparation, tokenizer, vocab_size, [], names)
+        for name in names:
+            if not preparation.sources.prepared(name) and not preparation.find_index(name, tokenizer):
                 preparation.make_shards(name, tokenizer, task, tasks)
 
 
-def open_corpus(
-    data: DataConfig, tokenizer: TokenizerConfig | Tokenizer, vocab_size: int, names: Iterable[str]
-) -> Corpus:
-    """Open what `prepare_corpus` has made, and write nothing."""
-    preparation, indexes = Preparation(data, _ignore), {}
-    unseen = UserError(
-        f"This rank cannot see the prepared data in data.cache_dir={data.cache_dir}. Put the cache, and any files "
-        "of data.paths, on a file system that all nodes share under the same path, and let no file change "
-        "while the job starts."
-    )
-    ready = tokenizer if isinstance(tokenizer, Tokenizer) else preparation.find_tokenizer(tokenizer, vocab_size)
-    if ready is None:
-        raise unseen
-    _check_fit(ready, vocab_size)
-    for name in _stored(data, names):
-        if (index := preparation.find_index(name, ready)) is None:
-            raise unseen
-        indexes[name] = index
-    return Corpus(data, ready, indexes)
-
-
 def _begin(
-    preparation: Preparation, tokenizer: TokenizerConfig | Tokenizer, vocab_size: int, names: Iterable[str]
-) -> tuple[Tokenizer, list[str]]:
-    stored = _stored(preparation.data, names)
-    for name in stored:
-        preparation.source(name)  # a missing path comes before any work
-    if isinstance(tokenizer, TokenizerConfig):
-        tokenizer = preparation.make_tokenizer(tokenizer, vocab_size)
-    _check_fit(tokenizer, vocab_size)
-    return tokenizer, stored
-
-
-def _stored(data: DataConfig, names: Iterable[str]) -> list[str]:
-    """The sources with shards that `names` need. A synthetic source fills its rows from the main one."""
-    stored = set()
-    for name in names:
-        if name not in data.by_name:
-            raise UserError(f"There is no source '{name}'. Use {either(data.by_name)}, or define data.sources.{name}.")
-        stored.add(MAIN_SOURCE if data.by_name[name].kind == "retrieval" else name)
-    return sorted(stored)
-
-
-def _check_fit(tokenizer: Tokenizer, vocab_size: int) -> None:
+    preparation: Preparation, given: TokenizerConfig | Tokenizer, vocab_size: int, trained: list[str], scored: list[str]
+) -> Tokenizer:
+    names, sources = sorted({*trained, *scored}), preparation.sources
+    check_sources(preparation, names)  # a missing path comes before any work
+    for name in trained:
+        if not sources.prepared(name) and (config := preparation.data.by_name[name]).val_paths and not config.paths:
+            raise no_paths(source_key(name))
+    folders = [part[0] for name in names if (part := sources.prepared(name))]
+    if isinstance(given, Tokenizer):
+        tokenizer = given
+    elif folders and (given.kind == "bpe" or asdict(given) == folders[0].tokenizer_settings):
+        tokenizer = folders[0].tokenizer
+    else:
+        for name in {*names, MAIN_SOURCE} if given.kind == "bpe" else ():
+            if (config := preparation.data.by_name[name]).kind == "tokens":
+                raise UserError(
+                    f"{(config.paths or config.val_paths or [source_key(name)])[0]} holds ids, and only the tokenizer "
+                    "that made them tells what they mean. Name it: tokenizer=hf tokenizer.name=ID_OR_FOLDER, or "
+                    "tokenizer=o200k_harmony."
+                )
+        tokenizer = preparation.make_tokenizer(given, vocab_size)
+    for folder in folders:
+        if folder.tokenizer.fingerprint != tokenizer.fingerprint:
+            whose = "that of the weights" if isinstance(given, Tokenizer) else "the one in use"
+            raise UserError(
+                f"{folder.name} was prepared with another tokenizer than {whose}. Prepare it again with that one: "
+                "`gptoss prepare` takes init_from=, and tokenizer=hf tokenizer.name= takes a checkpoint's folder."
+            )
     if tokenizer.size > vocab_size:
-        raise UserError(
-            f"The tokenizer has {tokenizer.size} tokens, more than model.vocab_size={vocab_size}. "
-            f"Set model.vocab_size={tokenizer.size + -tokenizer.size % 128}, or use tokenizer=bpe."
+        advice = (
+            f"more than model.vocab_size={vocab_size}. Set model.vocab_size={tokenizer.size + -tokenizer.size % 128}."
         )
+        if isinstance(given, Tokenizer):
+            advice = (
+                f"and the embedding of the weights that it came with has only {vocab_size}. Put back the tokenizer "
+                "that they were trained with, or grow them first, as with resize_token_embeddings in transformers."
+            )
+        raise UserError(f"The tokenizer has {tokenizer.size} tokens, {advice}")
+    return tokenizer
 
 
-def _report_ignored_files(preparation: Preparation, name: str) -> None:
-    source = preparation.source(name)
-    if isinstance(source, FileSource) and (ignored := source.ignored):
+def _index(preparation: Preparation, name: str, tokenizer: Tokenizer, add_checksums: bool) -> tuple[Index, bool]:
+    """And whether it is new."""
+    if part := preparation.sources.prepared(name):
+        return part[0].index(part[1]), False
+    source = preparation.sources.raw(name)
+    for warning in source.warnings:
+        preparation.report(f"warning: {warning}")
+    if (index := preparation.find_index(name, tokenizer)) and ("seals" in index.record or not add_checksums):
+        return index, False
+    index, is_new = preparation.make_index(name, tokenizer)
+    if is_new and isinstance(source, FileSource) and (ignored := source.ignored):
         preparation.report(f"{name}: ignored {len(ignored):,} file(s) of unknown formats, such as {min(ignored)}")
+    return index, is_new
 
 
 @contextmanager
@@ -166,7 +218,3 @@ def _writing(data: DataConfig) -> Iterator[None]:
             f"data.cache_dir={data.cache_dir} cannot be written: {error}. Free some space or choose another folder. "
             "The same command goes on from where it stopped."
         ) from None
-
-
-def _ignore(line: str) -> None:
-    pass

@@ -11,13 +11,18 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from gptoss_train.data.cache import digest
+from gptoss_train.data.cache import Report, digest
+from gptoss_train.data.tokenizer_files import COMPANIONS, CONFIG_FILE, END_OF_TEXT, MODEL_FILE, read_tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.files import write_atomically
+from gptoss_train.remote.retry import busy_status, while_hub_is_busy
 
-END_OF_TEXT = "<|endoftext|>"
-MODEL_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 SMALLEST_BPE = 257  # every byte, and the separator
+# A byte-level tokenizer spells each byte as itself where that is printable, and otherwise from U+0100 on.
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))
+}
 
 
 class Tokenizer:
@@ -34,12 +39,22 @@ class Tokenizer:
         vocabulary = backend.get_vocab()
         self.separator: int = vocabulary[separator]
         self.size: int = max(vocabulary.values()) + 1
+        self._encoder = backend
+        if getattr(backend.model, "dropout", None):  # it would give other ids each time
+            self._encoder = tokenizers.Tokenizer.from_str(backend.to_str())
+            self._encoder.model.dropout, self._encoder.encode_special_tokens = None, True
+        self._spelt_out = _special_pieces(backend)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        batch = [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
+        special = self._spelt_out
+        for ids in batch if special else ():
+            if not special.keys().isdisjoint(ids):
+                ids[:] = [each for token in ids for each in special.get(token, (token,))]
+        return batch
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelt out, and ids beyond the vocabulary give nothing."""
@@ -47,21 +62,29 @@ class Tokenizer:
 
     def token_bytes(self) -> NDArray[np.int64]:
         """[size]: the UTF-8 bytes that each id stands for; 0 for special tokens."""
-        sizes = np.zeros(self.size, np.int64)
-        byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
-        # Decoders drop the space that opens a text, so each token is measured behind another.
+        sizes = np.array([len(piece) for piece in self.pieces], np.int64)
+        sizes[[token for token, added in self.backend.get_added_tokens_decoder().items() if added.special]] = 0
+        return sizes
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The UTF-8 of each id within a text."""
+        pieces = [b""] * self.size
+        decoder = self.backend.decoder
+        byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
+        # Decoders drop the space that opens a text, so each token is read behind another.
         lead = self.encode("a")
         lead_bytes = len(self.decode(lead).encode())
         for spelling, token in self.backend.get_vocab().items():
             if byte_level:
-                sizes[token] = len(spelling)
+                pieces[token] = bytes([_BYTE_OF.get(char, ord("?")) for char in spelling])
             elif re.fullmatch("<0x[0-9A-F]{2}>", spelling):
-                sizes[token] = 1
+                pieces[token] = bytes.fromhex(spelling[3:5])
             else:
-                sizes[token] = len(self.decode([*lead, token]).encode()) - lead_bytes
+                pieces[token] = self.decode([*lead, token]).encode()[lead_bytes:]
         for token, added in self.backend.get_added_tokens_decoder().items():
-            sizes[token] = 0 if added.special else len(added.content.encode())
-        return sizes
+            pieces[token] = added.content.encode()
+        return pieces
 
     @cached_property
     def fingerprint(self) -> str:
@@ -90,37 +113,25 @@ class Tokenizer:
     @staticmethod
     def load(folder: Path | str, separator: str | None = None) -> "Tokenizer":
         """From what `save` wrote, a Hugging Face model folder, or the path of a tokenizer.json."""
-        path = Path(folder)
-        file = path if path.is_file() else path / MODEL_FILE
-        if not file.is_file():
-            raise UserError(f"{path} has no {MODEL_FILE}. Save a fast Hugging Face tokenizer there.")
-        config_file = file.with_name(CONFIG_FILE)
-        try:
-            backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-            config = json.loads(config_file.read_bytes()) if config_file.is_file() else {}
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise UserError(f"{file} is not a Hugging Face tokenizer: {error}") from None
-        # gpt-oss ends a chat turn with its eos token and a document with <|endoftext|>, so that one comes first.
-        known = [config.get("document_separator"), END_OF_TEXT, config.get("eos_token"), config.get("sep_token")]
-        for candidate in [separator] if separator else [*known, "</s>"]:
-            spelling = candidate["content"] if isinstance(candidate, dict) else candidate
-            if spelling and backend.token_to_id(spelling) is not None:
-                return Tokenizer(backend, spelling)
-        special = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
-        raise UserError(
-            f"{file} has no token {separator or END_OF_TEXT} with which to end a document. Set tokenizer.separator "
-            f"to one of its tokens. The special ones are: {', '.join(special[:10]) or 'none'}."
-        )
+        return Tokenizer(*read_tokenizer(Path(folder), separator))
 
 
-def download_tokenizer(name: str, separator: str | None) -> Tokenizer:
+def download_tokenizer(name: str, separator: str | None, report: Report = print) -> Tokenizer:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    try:
+    def download() -> str:
         file = hf_hub_download(name, MODEL_FILE)
-        with suppress(EntryNotFoundError):
-            hf_hub_download(name, CONFIG_FILE)  # lands beside it
+        for companion in COMPANIONS:
+            try:
+                hf_hub_download(name, companion)  # lands beside it
+            except EntryNotFoundError as error:
+                if busy_status(error):
+                    raise
+        return file
+
+    try:
+        file = while_hub_is_busy(download, report)
     except Exception as error:  # the client's errors share no base class
         raise UserError(
             f"tokenizer.name={name} is not a file or folder, and the Hub gave no {MODEL_FILE} for it "
@@ -143,3 +154,21 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     )
     backend.train_from_iterator(texts, trainer)
     return Tokenizer(backend)
+
+
+def _special_pieces(backend: tokenizers.Tokenizer) -> dict[int, list[int]]:
+    """Special tokens that the model itself may find in a text, as Unigram does, each with the ids of its characters."""
+    model, found = backend.model, {}
+    unknown = {getattr(model, "unk_token", None)}
+    if (
+        isinstance(model, tokenizers.models.Unigram)
+        and (number := json.loads(model.__getstate__())["unk_id"]) is not None
+    ):
+        unknown.add(model.id_to_token(number))
+    for token, added in backend.get_added_tokens_decoder().items():
+        if added.special and added.content not in unknown and model.token_to_id(added.content) == token:
+            with suppress(
+                Exception
+            ):  # a character is unknown, so no text reaches this token; tokenizers has no narrower
+                found[token] = [piece.id for char in added.content for piece in model.tokenize(char)]
+    return found

@@ -38,15 +38,16 @@ def run_evaluation(config: ScoreConfig, machine: Machine, say: Report) -> None:
     out = Path(config.out) if config.out else None
     if out:
         peers.on_first(lambda: _check_writable(out))
-    source = open_together(str(config.source), peers)
+    source = open_together(str(config.source), config.data.cache, peers)
     rope, seq_len = choose_rope(source, config.yarn_factor), config.seq_len or source.rope.length
     peers.together(lambda: _check_lengths(config.eval.retrieval.lengths, seq_len))
     tokenizer = shared(lambda: choose_tokenizer(source, config.tokenizer))
-    text = peers.together(lambda: choose_held_out(source, config.data, config.held_out))
+    text = peers.together(lambda: choose_held_out(source, config.data, config.held_out, config.eval.sources))
     say(f"Rows of {seq_len:,} tokens with {describe_rope(rope.yarn_factor)}, from {text.describe()}")
     if warning := stretch_warning(source, config.yarn_factor, seq_len):
         say(f"warning: {warning}")
-    corpus = shared(lambda: text.open(tokenizer, say))
+    corpus = text.open(tokenizer, say, peers)
+    peers.together(lambda: corpus.require_held_out(text.also))
     peers.together(lambda: _check_text(sum(index.held_out.tokens for index in corpus.indexes.values())))
 
     score = _with_progress(open_scorer(source, rope, machine, seq_len), peers.size, say)

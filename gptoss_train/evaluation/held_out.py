@@ -1,5 +1,6 @@
 """The text that `eval` scores: what the user names, or else what the source's run held out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,20 +8,24 @@ import yaml
 
 from gptoss_train.checkpoint.source import ModelSource
 from gptoss_train.checkpoint.store import CHECKPOINTS, Checkpoint
-from gptoss_train.config.data import MAIN_SOURCE, DataConfig, SourceConfig, source_key
+from gptoss_train.config.conform import restored
+from gptoss_train.config.data import MAIN_SOURCE, DataConfig, SourceConfig
+from gptoss_train.config.evaluation import MeasuresConfig
 from gptoss_train.config.require import require_choice
-from gptoss_train.config.retrieval import RetrievalConfig
 from gptoss_train.data.cache import Report
-from gptoss_train.data.corpus import Corpus
-from gptoss_train.data.store.prepare import Preparation
+from gptoss_train.data.corpus import Corpus, prepare_corpus
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
+from gptoss_train.parallel.corpus import corpus_together
+from gptoss_train.parallel.peers import Peers
 
 
 @dataclass(frozen=True)
 class HeldOut:
     data: DataConfig
     names: list[str]  # of sources with text of their own
+    also: Sequence[str] = ()  # `eval.sources`, which are only scored by themselves
 
     def describe(self) -> str:
         def one(source: SourceConfig) -> str:
@@ -28,29 +33,30 @@ class HeldOut:
                 return ", ".join(source.val_paths) or f"{source.dataset} ({source.val_split})"
             return f"the held-out share of {', '.join(source.paths) or source.dataset or 'the standard library'}"
 
-        return "; ".join(one(self.data.by_name[name]) for name in self.names)
+        return "; ".join(one(self.data.by_name[name]) if name in self.data.by_name else name for name in self.names)
 
-    def open(self, tokenizer: Tokenizer, report: Report) -> Corpus:
+    def open(self, tokenizer: Tokenizer, report: Report, peers: Peers | None = None) -> Corpus:
         """It tokenizes what the cache lacks. Where a source has held-out text of its own, nothing else is read."""
-        indexes = {}
-        for name in self.names:
-            source, key = self.data.by_name[name], source_key(name)
-            alone = _held_out_alone(source)
-            changes: dict[str, Any] = alone if name == MAIN_SOURCE else {"sources": {name: replace(source, **alone)}}
-            preparation = Preparation(replace(self.data, **changes), report)
-            try:
-                index = preparation.find_index(name, tokenizer) or preparation.make_index(name, tokenizer)
-            except UserError as error:
-                if not alone:
-                    raise
-                message = str(error).replace(f"{key}.paths", f"{key}.val_paths")
-                raise UserError(message.replace("training inputs", "held-out inputs")) from None
-            indexes[name] = replace(index, held_out=index.train) if alone else index
-        return Corpus(self.data, tokenizer, indexes)
+        swapped = [name for name, source in self.data.by_name.items() if source.val_split]
+
+        def prepare() -> Corpus:
+            names, given = [*self.names, *self.also], Preparation(self.data, report).sources
+            raw = {name: self.data.by_name[name] for name in names if not given.prepared(name)}
+            alone = {name: _held_out_alone(source) for name, source in raw.items()}
+            sources = {name: replace(source, **alone.get(name, {})) for name, source in self.data.sources.items()}
+            data = replace(self.data, sources=sources, **alone.get(MAIN_SOURCE, {}))
+            return prepare_corpus(Preparation(data, report), tokenizer, tokenizer.size, [], names, summaries=False)
+
+        found = corpus_together(prepare, self.data, peers) if peers else prepare()
+        indexes = {
+            name: replace(index, held_out=index.train) if name in swapped and index.location.kind == "cache" else index
+            for name, index in found.indexes.items()
+        }
+        return Corpus(self.data, tokenizer, indexes, self.also)
 
 
-def choose_held_out(source: ModelSource, typed: DataConfig, names: list[str]) -> HeldOut:
-    """`typed` and `names` are the settings `data` and `held_out`."""
+def choose_held_out(source: ModelSource, typed: DataConfig, names: list[str], also: Sequence[str] = ()) -> HeldOut:
+    """`typed`, `names` and `also` are the settings `data`, `held_out` and `eval.sources`."""
     names_main = typed.kind != "files" or bool(typed.paths or typed.val_paths or typed.dataset)
     if names_main or typed.sources:
         data, usual = typed, [*[MAIN_SOURCE] * names_main, *typed.sources]
@@ -61,16 +67,16 @@ def choose_held_out(source: ModelSource, typed: DataConfig, names: list[str]) ->
         )
     data.check()
     for name in names:
-        require_choice("held_out", name, list(data.by_name))
-    # A synthetic source has no text but the main one's.
-    stored = {MAIN_SOURCE if data.by_name[name].kind == "retrieval" else name for name in names or usual}
-    return HeldOut(data, sorted(stored))
+        if not data.may_have(name):
+            require_choice("held_out", name, list(data.by_name))
+    MeasuresConfig(sources=list(also)).check_sources(data)
+    return HeldOut(data, data.stored(names or usual), also)
 
 
 def _held_out_alone(source: SourceConfig) -> dict[str, Any]:
     """The changes that make a source's own held-out text its only text. Empty where it holds out a share."""
     if source.val_paths:
-        return {"paths": source.val_paths, "val_paths": [], "val_fraction": 0}
+        return {"paths": []}
     return {"split": source.val_split, "val_split": None, "val_fraction": 0} if source.val_split else {}
 
 
@@ -82,10 +88,8 @@ def _of_run(source: ModelSource) -> tuple[DataConfig, list[str]] | None:
     if folder.name != CHECKPOINTS or not (path := folder.parent / "config.yaml").is_file():
         return None
     try:
-        stored = yaml.safe_load(path.read_bytes())["data"]
-        sources = {name: SourceConfig(**_with_retrieval(each)) for name, each in stored["sources"].items()}
-        data = replace(DataConfig(**_with_retrieval(stored)), sources=sources)
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+        data = restored(yaml.safe_load(path.read_bytes())["data"], DataConfig, "data")
+    except (yaml.YAMLError, KeyError, TypeError, UserError) as error:
         raise UserError(
             f"The data settings in {path} cannot be read ({error!r}). Name the text to score: data.val_paths=[...]"
         ) from None
@@ -93,7 +97,3 @@ def _of_run(source: ModelSource) -> tuple[DataConfig, list[str]] | None:
     mixture = f"stages.{training['progress']['stage']}.mixture."
     settings = training["history"]["settings"].items()
     return data, [name for key, name in settings if key.startswith(mixture) and key.endswith(".source")]
-
-
-def _with_retrieval(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {"retrieval": RetrievalConfig(**fields["retrieval"])}

@@ -15,9 +15,20 @@ def depth_labels(edges: list[float]) -> list[str]:
     return [f"{low * 100:.0f}-{high:.0%}" for low, high in itertools.pairwise(edges)]
 
 
+def source_losses(record: Mapping[str, Any]) -> dict[str, float]:
+    """Empty where the record's own loss says it all."""
+    sources = record.get("sources", {})
+    losses = {name: each["loss"] for name, each in sources.items() if each["loss"] is not None}
+    return {} if list(losses.values()) == [record["loss"]] else losses
+
+
 def report_lines(record: Mapping[str, Any]) -> Iterator[str]:
     loss, bits = _figure(record["loss"]), _figure(record["bits_per_byte"])
     yield f"Loss {loss}, {bits} bits per byte, over {record['tokens']:,} tokens"
+    for name in source_losses(record):
+        each = record["sources"][name]
+        loss, bits = _figure(each["loss"]), _figure(each["bits_per_byte"])
+        yield f"  {name}: loss {loss}, {bits} bits per byte, over {each['tokens']:,} tokens"
     yield "Loss by position in the document, or in the row that cuts it"
     for band in record["loss_by_position"]:
         yield f"  {band['start']:>9,} to {band['stop']:>9,}  {_figure(band['loss'])}  ({band['tokens']:,} tokens)"

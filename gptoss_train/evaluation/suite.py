@@ -1,15 +1,16 @@
 """Every measure of a model on held-out text."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gptoss_train.config.evaluation import MeasuresConfig
 from gptoss_train.data.corpus import Corpus
-from gptoss_train.data.row import IGNORE
+from gptoss_train.data.row import IGNORE, Row
 from gptoss_train.evaluation.documents import score_documents, split
 from gptoss_train.evaluation.losses import Band, DistantContext, distant_context, loss_by_position
 from gptoss_train.evaluation.report import VERSION
@@ -18,14 +19,19 @@ from gptoss_train.runtime.scoring import Scorer
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Loss:
     loss: float  # in nats for each predicted token
     bits_per_byte: float
     tokens: int  # that were predicted
     bytes: int  # that those tokens spell
+
+
+@dataclass(frozen=True)
+class Evaluation(Loss):
     loss_by_position: list[Band]
     distant_context: DistantContext | None
     retrieval: dict[str, Grid]  # by task
+    sources: dict[str, Loss]  # each by itself
 
     def to_json(self) -> dict[str, Any]:
         """A figure that is not finite becomes null."""
@@ -33,17 +39,30 @@ class Evaluation:
 
 
 def evaluate(
-    score: Scorer, corpus: Corpus, names: Iterable[str], seq_len: int, config: MeasuresConfig, short_len: int
+    score: Scorer,
+    corpus: Corpus,
+    names: Iterable[str],
+    seq_len: int,
+    config: MeasuresConfig,
+    short_len: int,
+    read: Callable[[Callable[[], Any]], Any] = lambda work: work(),
 ) -> Evaluation:
-    """Score the held-out text of the named sources in rows of `seq_len`. `short_len` is the pretrained length."""
-    rows = corpus.held_out(seq_len, math.ceil(config.tokens / seq_len), names)
-    documents = [document for row in rows for document in split(row)]
-    labels = np.concatenate([np.empty(0, np.int64), *(row.labels[row.labels != IGNORE] for row in rows)])
-    if not len(labels):
-        return Evaluation(math.nan, math.nan, 0, 0, [], None, {})  # a run may choose to hold nothing out
-    losses = [loss for loss, _ in score_documents(score, documents, seq_len)]
-    nats = sum(float(loss.sum(dtype=np.float64)) for loss in losses)
-    size = int(corpus.tokenizer.token_bytes()[labels].sum())
+    """Score the held-out text of the named sources in rows of `seq_len`. `short_len` is the pretrained length.
+
+    Each of them, and of `corpus.scored`, is also scored by itself. All text is first read, through `read`.
+    """
+    count, pooled = math.ceil(config.tokens / seq_len), tuple(corpus.data.stored(names))
+    groups = dict.fromkeys([pooled, *((name,) for name in sorted({*pooled, *corpus.scored}))])
+    drawn = read(lambda: {group: corpus.held_out(seq_len, count, group) for group in groups})
+    rows, sizes = drawn[pooled], corpus.tokenizer.token_bytes()
+    documents, losses, whole = _score(score, rows, seq_len, sizes)
+    sources = {
+        group[0]: whole if group == pooled else _score(score, drawn[group], seq_len, sizes)[2]
+        for group in groups
+        if len(group) == 1 and drawn[group]
+    }
+    if not whole.tokens:  # a run may choose to hold nothing out
+        return Evaluation(**vars(whole), loss_by_position=[], distant_context=None, retrieval={}, sources=sources)
     # Rows no longer than those of pretraining are compared with a quarter of themselves.
     near = short_len if short_len < seq_len else max(seq_len // 4, 1)
     lengths = grid_lengths(config.retrieval, seq_len, short_len)
@@ -52,13 +71,28 @@ def evaluate(
         for task in config.retrieval.tasks
     }
     return Evaluation(
-        loss=nats / len(labels),
-        bits_per_byte=nats / math.log(2) / size if size else math.nan,
-        tokens=len(labels),
-        bytes=size,
+        **vars(whole),
         loss_by_position=loss_by_position(documents, losses),
         distant_context=distant_context(score, documents, losses, seq_len, near),
         retrieval={task: grid for task, grid in grids.items() if grid},
+        sources=sources,
+    )
+
+
+def _score(
+    score: Scorer, rows: list[Row], seq_len: int, sizes: NDArray[np.int64]
+) -> tuple[list[Row], list[NDArray[np.float32]], Loss]:
+    """The rows' documents, the losses of each, and their total. `sizes` has each token's bytes."""
+    documents = [document for row in rows for document in split(row)]
+    labels = np.concatenate([np.empty(0, np.int64), *(row.labels[row.labels != IGNORE] for row in rows)])
+    if not len(labels):
+        return [], [], Loss(math.nan, math.nan, 0, 0)
+    losses = [loss for loss, _ in score_documents(score, documents, seq_len)]
+    nats, size = sum(float(loss.sum(dtype=np.float64)) for loss in losses), int(sizes[labels].sum())
+    return (
+        documents,
+        losses,
+        Loss(nats / len(labels), nats / math.log(2) / size if size else math.nan, len(labels), size),
     )
 
 

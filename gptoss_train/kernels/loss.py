@@ -4,6 +4,7 @@ Shapes: hidden is [tokens, hidden]; weight is [vocabulary, hidden]; labels are [
 predicted.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from gptoss_train.kernels.fusion import accumulation_dtype, fused, upcast
 from gptoss_train.kernels.products import weight_grad_fp32
+
+Watch = Callable[[Tensor], None]  # is shown each token's loss, which has no gradient
 
 
 def cross_entropy_twin(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -23,9 +26,11 @@ def default_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
     return max(256, (2**30 if on_gpu else 2**21) // vocab_size // 256 * 256)
 
 
-def cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int) -> Tensor:
+def cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, watch: Watch | None = None
+) -> Tensor:
     """The loss summed over the predicted tokens, in fp32 or better."""
-    return _CrossEntropy.apply(hidden, weight, labels, chunk_tokens)
+    return _CrossEntropy.apply(hidden, weight, labels, chunk_tokens, watch)
 
 
 @torch.no_grad()
@@ -57,7 +62,9 @@ class _CrossEntropy(torch.autograd.Function):
     """The gradients are taken in the forward pass, while each chunk's logits exist, so no product runs twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, watch: Watch | None
+    ) -> Tensor:
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         grad_weight = torch.zeros_like(weight, dtype=accumulation_dtype(weight)) if ctx.needs_input_grad[1] else None
         losses = []
@@ -72,11 +79,14 @@ class _CrossEntropy(torch.autograd.Function):
             del grad_logits  # before the next chunk's logits exist
         ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.dtype = hidden.dtype
-        return torch.cat(losses).sum()
+        each = torch.cat(losses)
+        if watch:
+            watch(each[:, 0])
+        return each.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if x is None else _scaled(x, grad, ctx.dtype) for x in ctx.saved_tensors), None, None
+        return *(None if x is None else _scaled(x, grad, ctx.dtype) for x in ctx.saved_tensors), None, None, None
 
 
 @fused(x=0)

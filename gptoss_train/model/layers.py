@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptoss_train.config.model import ModelConfig, Role
-from gptoss_train.kernels.loss import cross_entropy, score_tokens
+from gptoss_train.kernels.loss import Watch, cross_entropy, score_tokens
 from gptoss_train.kernels.norm import rms_norm
 from gptoss_train.kernels.products import linear_fp32
 from gptoss_train.model.parameters import ONES, ZEROS, Init, normal, parameter
@@ -64,9 +64,16 @@ class Head(nn.Module):
         self.weight = embedding.weight if config.tie_word_embeddings else _vocabulary(config, Role.HEAD)
 
     def forward(
-        self, hidden: Tensor, labels: Tensor | None = None, chunk_tokens: int = 256, per_token: bool = False
+        self,
+        hidden: Tensor,
+        labels: Tensor | None = None,
+        chunk_tokens: int = 256,
+        per_token: bool = False,
+        watch: Watch | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Without labels, the logits. With them, the summed loss, or each token's loss and hit."""
         if labels is None:
             return F.linear(hidden, self.weight)
-        return (score_tokens if per_token else cross_entropy)(hidden, self.weight, labels, chunk_tokens)
+        if per_token:
+            return score_tokens(hidden, self.weight, labels, chunk_tokens)
+        return cross_entropy(hidden, self.weight, labels, chunk_tokens, watch)

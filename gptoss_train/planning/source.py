@@ -4,15 +4,21 @@ from pathlib import Path
 
 from gptoss_train.checkpoint.formats.hub import is_hub_id
 from gptoss_train.checkpoint.formats.reader import CONFIG_FILE, read_settings
+from gptoss_train.checkpoint.manifest import MANIFEST, Manifest
+from gptoss_train.checkpoint.remote import local_source
 from gptoss_train.checkpoint.source import open_source
 from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.remote.urls import is_url
 
 _HUB_SECONDS = 3
 
 
 def describe_source(name: str) -> tuple[ModelConfig, RopeScaling] | None:
     """None for a Hub id whose settings can be neither fetched nor found in the Hub's cache."""
-    path = Path(name).expanduser()
+    path = Path(local_source(name, settings_only=True)).expanduser()
+    if is_url(name) and (path / MANIFEST).is_file():
+        manifest = Manifest.read(path)
+        return manifest.model, manifest.rope
     folder = _hub_folder(name) if not path.exists() and is_hub_id(name) else path
     if folder is None:
         return None

@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFo
 from numpy.typing import NDArray
 
 from gptoss_train.evaluation.report import depth_labels
+from gptoss_train.reporting.journal import ENTRY_LOSS
 
 Record = Mapping[str, Any]
 
@@ -38,6 +39,33 @@ def loss_chart(steps: Sequence[Record], evaluations: Sequence[Record]) -> Figure
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.grid(axis="y", alpha=0.3)
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    return figure
+
+
+def source_chart(steps: Sequence[Record], entries: Sequence[str], evaluations: Sequence[Record]) -> Figure:
+    """`entries` are keys of the steps. An entry and a source of one name share a colour."""
+    figure = Figure((11, 4.5), layout="constrained")
+    training, held_out = figure.subplots(1, 2, sharey=True)
+    scored = [record for record in evaluations if record["moment"] in ("during", "end")]
+    sources = sorted({name for record in scored for name in record.get("sources", {})})
+    names = sorted({*sources, *(key.removeprefix(ENTRY_LOSS) for key in entries)})
+    for key in entries:
+        curve = np.array([[step["step"], step[key]] for step in steps if key in step], float)
+        name, curve = key.removeprefix(ENTRY_LOSS), means(curve, math.ceil(len(curve) / (MOST_POINTS / 4)))
+        marker = "." if len(curve) < 30 else None
+        training.plot(*curve.T, linewidth=1, marker=marker, color=f"C{names.index(name)}", label=literal(name))
+    for name in sources:
+        points = [[each["step"], each["sources"][name]["loss"]] for each in scored if name in each.get("sources", {})]
+        held_out.plot(
+            *np.array(points, float).T, "o-", markersize=4, color=f"C{names.index(name)}", label=literal(name)
+        )
+    for axes, title in ((training, "Training, by entry of the mixture"), (held_out, "Held out, by source")):
+        _mark_stages(axes, steps)
+        axes.set(xlabel="step", title=title)
+        axes.grid(axis="y", alpha=0.3)
+        if lines := [line for line in axes.lines if line.get_linestyle() == "-"]:
+            axes.legend(lines, [line.get_label() for line in lines], loc="lower left", frameon=False)
+    training.set(ylabel="loss (nats per token)")
     return figure
 
 

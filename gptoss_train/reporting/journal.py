@@ -12,6 +12,7 @@ from gptoss_train.evaluation.report import VERSION
 Record = dict[str, Any]
 
 CONFIG_FILE, METRICS_FILE, EVALUATIONS_FILE = "config.yaml", "metrics.jsonl", "evaluations.jsonl"
+ENTRY_LOSS = "loss/entry/"  # and then the entry's name
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[Record, int]]:

@@ -1,14 +1,15 @@
 """A run's logs, or the result of `eval`, as PNG files."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.report import describe_rope
-from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE, known_format, logged_records
+from gptoss_train.evaluation.report import describe_rope, source_losses
+from gptoss_train.reporting.journal import ENTRY_LOSS, EVALUATIONS_FILE, METRICS_FILE, known_format, logged_records
 
 MOST_EVALUATIONS = 6  # in one picture
 _MOMENTS = {
@@ -22,10 +23,13 @@ _MOMENTS = {
 def draw_run(run_dir: Path, out_dir: Path) -> list[Path]:
     """Draw whatever the run has logged so far."""
     steps = [_slim(record) for record in logged_records(run_dir / METRICS_FILE)]
-    evaluations = [record for record in logged_records(run_dir / EVALUATIONS_FILE) if record["tokens"]]
+    evaluations = [
+        record for record in logged_records(run_dir / EVALUATIONS_FILE) if record["tokens"] or record.get("sources")
+    ]
     if not steps and not evaluations:
         raise UserError(f"{run_dir} has no step in {METRICS_FILE}. Give a run folder, not a checkpoint in it.")
-    shown = [record for record in evaluations[:-1] if record["moment"] != "during"] + evaluations[-1:]
+    pooled = [record for record in evaluations if record["tokens"]]
+    shown = [record for record in pooled[:-1] if record["moment"] != "during"] + pooled[-1:]
     return _draw(steps, evaluations, {_label(record): record for record in shown[-MOST_EVALUATIONS:]}, out_dir)
 
 
@@ -47,6 +51,9 @@ def _draw(
     figures = {}
     if steps:
         figures["loss"] = charts.loss_chart(steps, evaluations)
+    entries = {key for step in steps for key in step if key.startswith(ENTRY_LOSS)}
+    if steps and (len(entries) > 1 or any(source_losses(record) for record in evaluations)):
+        figures["loss_by_source"] = charts.source_chart(steps, sorted(entries), evaluations)
     if routed := [step for step in steps if np.isfinite(step["expert_load"]).all()]:
         figures["expert_load"] = charts.expert_chart(routed)
     if shown:
@@ -63,7 +70,8 @@ def _draw(
 def _slim(record: dict[str, Any]) -> dict[str, Any]:
     """What the charts need of a step. As Python lists, a long run's expert loads would take many gigabytes."""
     load = np.array(record.get("expert_load") or np.nan, np.float32)
-    return {key: record.get(key) for key in ("step", "stage", "loss", "skipped")} | {"expert_load": load}
+    entries = {sys.intern(key): value for key, value in record.items() if key.startswith(ENTRY_LOSS)}
+    return {key: record.get(key) for key in ("step", "stage", "loss", "skipped")} | entries | {"expert_load": load}
 
 
 def _label(record: dict[str, Any]) -> str:

@@ -32,6 +32,12 @@ class Records:
         self._append(self._evaluations, record)
         prefix = "eval" if record["moment"] in ("during", "end") else f"eval_{record['moment']}"
         numbers = {f"{prefix}/{key}": value for key, value in record.items() if isinstance(value, int | float)}
+        for name, figures in record["sources"].items():
+            numbers |= {
+                f"{prefix}/source/{name}/{key}": figures[key]
+                for key in ("loss", "bits_per_byte")
+                if figures[key] is not None
+            }
         self._tracker.log({"step": record["step"], **numbers})
 
     def send_plots(self, step: int) -> None:

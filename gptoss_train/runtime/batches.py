@@ -31,6 +31,7 @@ class MicroBatch:
     shard: slice
     columns: Tensor  # [4, shard tokens], on the host: tokens, labels, positions, and the row (-1 in padding)
     is_text: Tensor  # [tokens] of all shards, on the host: false in padding
+    entries: tuple[str | None, ...]  # of the mixture, for each row
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ def micro_batches(
             with torch.cuda.device(mesh.device):  # a new thread starts on GPU 0
                 columns, text = columns.pin_memory(), text.pin_memory()
         text_lengths = tuple(length for each in rows for length in each.lengths)
-        batches.append(MicroBatch(numbers, tuple(lengths.tolist()), text_lengths, shard, columns, text))
+        entries = tuple(each.entry for each in rows)
+        batches.append(MicroBatch(numbers, tuple(lengths.tolist()), text_lengths, shard, columns, text, entries))
     return batches
 
 

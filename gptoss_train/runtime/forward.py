@@ -1,6 +1,7 @@
 """One micro-batch through the model, under a layout."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -63,7 +64,8 @@ class ModelWithLoss(nn.Module):
         if objective is None or routing is None:
             return self.model.head(hidden, labels, self._chunk_tokens, True)
 
-        cross_entropy = self.model.head(hidden, labels, self._chunk_tokens)
+        watch = partial(objective.by_entry, batch.entries, membership) if objective.entries else None
+        cross_entropy = self.model.head(hidden, labels, self._chunk_tokens, False, watch)
         objective.tally.sum("expert_load", routing.counts.sum(1))
         whole_rows = routing.counts.detach().clone()
         if group:

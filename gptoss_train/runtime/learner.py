@@ -1,9 +1,10 @@
 """One optimizer step, with the same maths under every layout."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,16 +63,20 @@ class Learner:
         norm_limit: float = math.inf,
         before_update: Callable[[], None] = lambda: None,
         measure: bool = False,
+        entries: Sequence[str] = (),
     ) -> StepResult:
         """If `before_update` raises, the weights and the optimizer's state are still those of the last step.
 
         With `measure`, and for a spike that is refused, the metrics have the norms by layer and role.
+        Each of the mixture's `entries` that has a token to predict gets its own loss.
         """
         mesh, tally, counts = self._mesh, Tally(), self._own_counts(batches, layout)
         totals = mesh.sum(to_device(torch.tensor(list(counts.values()), dtype=torch.float64), mesh.device))
         divisors = dict(zip(counts, totals.clamp(min=1).float(), strict=True))
         bounds = torch.zeros(len(self.model.layers), self.model.config.num_attention_heads, device=mesh.device)
-        objective = Objective(self._loss, self._terms, divisors, mesh.size, tally, bounds)
+        objective = Objective(
+            self._loss, self._terms, divisors, mesh.size, tally, bounds, entries=entries if len(entries) > 1 else ()
+        )
         for batch in batches:
             self.engine.backward(self.engine(batch, layout, rope, objective))
         before_update()
@@ -89,9 +94,17 @@ class Learner:
             tally.sum(name, count)
         for name, value in self._machine.memory_use().items():
             tally.max(name, value)
+        for entry in objective.entries:
+            tally.sum(f"loss/entry/{entry}", 0.0, per=f"predicted/{entry}")  # this rank may have none of its rows
+            tally.sum(f"predicted/{entry}", sum(_predicted(batch, entry) for batch in batches))
         tally.sum("sinks", self._own_sinks())
         tally.join(objective.modules_tally)
         found = tally.reduce(mesh.sum, mesh.device, mesh.rank, mesh.size)
+        for entry in objective.entries:
+            if not found.pop(f"predicted/{entry}"):
+                del found[f"loss/entry/{entry}"]
+        if len(entries) == 1:
+            found[f"loss/entry/{entries[0]}"] = found["loss"]
         figures = {"idle_experts": (found["expert_load"] == 0).sum()}
         for name in squares:
             figures |= self._norm_groups.named(name, found.pop(name))
@@ -129,3 +142,9 @@ class Learner:
             if share.name in sinks:
                 sinks[share.name][share.start : share.stop].copy_(share.tensors[WEIGHT], non_blocking=True)
         return torch.stack(list(sinks.values()))
+
+
+def _predicted(batch: MicroBatch, entry: str) -> int:
+    """Of the tokens of this rank's shard, in that entry's rows."""
+    _, labels, _, rows = batch.columns.numpy()
+    return int(np.array([each == entry for each in batch.entries])[rows[labels >= 0]].sum())

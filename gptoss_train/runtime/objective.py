@@ -1,6 +1,6 @@
 """What a step minimises: cross-entropy, the routers' auxiliary losses, and the user's own terms."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -35,6 +35,7 @@ class Objective:
     tally: Tally
     logit_bounds: Tensor | None = None  # [layers, heads], which the passes raise
     modules_tally: Tally = field(default_factory=Tally)  # apart, so that no module can add to a figure of the run's
+    entries: Sequence[str] = ()  # of the mixture, if each is to have its own loss
 
     def built_in(self, cross_entropy: Tensor, balance: Tensor, z: Tensor) -> Tensor:
         return (
@@ -42,6 +43,12 @@ class Objective:
             + self._part("balance_loss", balance, "rows", self.config.balance_coef)
             + self._part("router_z_loss", z, "tokens", self.config.router_z_coef)
         )
+
+    def by_entry(self, entries: Sequence[str | None], membership: Tensor, losses: Tensor) -> None:
+        """entries: [rows]; membership: [rows, tokens]; losses: [tokens]."""
+        for entry, loss in zip(entries, (membership * losses).sum(1), strict=True):
+            if entry is not None:
+                self.tally.sum(f"loss/entry/{entry}", loss)
 
     def users(self, tokens: Tokens) -> Tensor:
         # ZeRO-3 needs the same backward pass on every rank, even if a term reads the logits on some ranks only.

@@ -14,8 +14,10 @@ from gptoss_train.training.callbacks.user_code import UserCode, load_together
 from gptoss_train.training.failure import failing_together
 from gptoss_train.training.persistence.folder import RunFolder
 from gptoss_train.training.persistence.parent import check_apart
+from gptoss_train.training.persistence.restore import restored
+from gptoss_train.training.persistence.upload import uploading
 from gptoss_train.training.progress import Result
-from gptoss_train.training.run import Run
+from gptoss_train.training.run import Run, Unreadable
 from gptoss_train.training.setup import prepare_run
 from gptoss_train.training.stopping import Stop, StopRequests
 from gptoss_train.training.summary import summarize
@@ -51,7 +53,10 @@ def train(config: TrainConfig, load_code: Callable[[], UserCode] = UserCode, may
         if not stack.enter_context(folder.claimed(peers)):
             console.warn(f"The file system of {folder.path} has no locks, so a second job there would go unnoticed.")
         with failing_together(folder.logs, peers, None if may_exit else stop.request):
-            setup = prepare_run(config, machine, folder, console)
+            with restored(config.checkpoint.upload, folder, peers, console):
+                setup = prepare_run(config, machine, folder, console)
+            if config.checkpoint.upload and peers.rank == 0:
+                stack.enter_context(uploading(config.checkpoint, folder, console))
             if isinstance(setup, Result):
                 return setup
             stack.enter_context(stop.listening())
@@ -66,13 +71,17 @@ def train(config: TrainConfig, load_code: Callable[[], UserCode] = UserCode, may
 
 
 def _run_or_save(run: Run, console: Console) -> bool | BaseException:
-    """What `_run_stages` gives, or else the `Stop` or the user's exception for which the run has saved."""
+    """What `_run_stages` gives, or else the `Stop` or the exception for which the run has saved."""
     try:
         try:
             return _run_stages(run)
         except Stop as stop:
             run.stop(str(stop))
             return stop
+        except Unreadable as fault:
+            console.log(f"error: {fault}")
+            run.stop("its data cannot be read")
+            return fault
     except UserCodeFailed as failure:
         console.log("".join(traceback.format_exception(failure.error)))
         run.stop("a callback or a loss term failed")

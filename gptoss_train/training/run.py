@@ -1,13 +1,15 @@
 """A run in progress: the verbs that the training loop is made of."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 
 from gptoss_train.config.model import RopeScaling
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.row import Row
+from gptoss_train.errors import SharedError, UserError
 from gptoss_train.evaluation.suite import evaluate
 from gptoss_train.reporting.console import Console
 from gptoss_train.runtime.batches import MicroBatch
@@ -22,6 +24,12 @@ from gptoss_train.training.schedule import learning_rate
 from gptoss_train.training.setup import Setup
 from gptoss_train.training.stages import announce, lay_out, remaining_batches
 from gptoss_train.training.stopping import Stop, StopRequests
+
+R = TypeVar("R")
+
+
+class Unreadable(SharedError):
+    """Data that could not be read in the middle of a run."""
 
 
 class Run:
@@ -64,7 +72,9 @@ class Run:
         self._reporter.restart_clock()
 
     def batches(self, stage: Stage) -> Iterator[list[MicroBatch]]:
-        return remaining_batches(stage, self._layouts[stage.name], self._setup)
+        batches = remaining_batches(stage, self._layouts[stage.name], self._setup)
+        while batch := self._read(lambda: next(batches, None)):
+            yield batch
 
     def step(self, stage: Stage, batch: list[MicroBatch]) -> None:
         self._stop_if_a_callback_asked()
@@ -72,7 +82,8 @@ class Run:
         lr, norm_limit = learning_rate(stage, progress.stage_step), progress.norm_limit(guard.spike_factor)
         every = self.config.diagnostics.every_steps
         measure = every is not None and (progress.step + 1) % every == 0
-        result = self._learner.step(batch, layout, stage.rope, lr, norm_limit, self._hooks.check_terms, measure)
+        entries, check = self._setup.streams[stage.name].labels, self._hooks.check_terms
+        result = self._learner.step(batch, layout, stage.rope, lr, norm_limit, check, measure, entries)
         progress.advance(result, stage.batch_tokens)
         self._reporter.step(stage, result, lr)
         if not result.applied:
@@ -92,7 +103,7 @@ class Run:
         return every is not None and self.progress.step % every == 0 and self.progress.stage_step < stage.steps
 
     def evaluate(self, stage: Stage, moment: str, rope: RopeScaling | None = None) -> None:
-        """On held-out text of the stage's sources, at its length."""
+        """On held-out text of the stage's sources, at its length, and on that of `eval.sources`."""
         if not self.config.eval.tokens:
             return
         rope = rope or stage.rope
@@ -103,7 +114,9 @@ class Run:
             return score(rows)
 
         corpus, settings = self._setup.corpus, self.config.eval
-        found = evaluate(interruptible, corpus, stage.sources, stage.seq_len, settings, rope.original_length)
+        found = evaluate(
+            interruptible, corpus, stage.sources, stage.seq_len, settings, rope.original_length, self._read
+        )
         where = {"step": self.progress.step, "stage": stage.name, "moment": moment, "seq_len": stage.seq_len}
         self._reporter.evaluation(where | {"yarn_factor": rope.yarn_factor} | found.to_json())
 
@@ -126,6 +139,17 @@ class Run:
         self._stop.acknowledge()
         self._console.end_bar()
         self._console.say(f"Stopped after step {self.progress.step}, because {reason}. The run can be resumed.")
+
+    def _read(self, work: Callable[[], R]) -> R:
+        """If the data fails on one rank, all raise `Unreadable`, at a point where they can still save."""
+        fault = None
+        try:
+            result = work()
+        except UserError as error:
+            fault = str(error)
+        if self._mesh.any(fault is not None)[0]:
+            raise Unreadable(self._mesh.peers.first_complaint(fault))
+        return result
 
     def _stop_if_a_callback_asked(self) -> None:
         if self._hooks.stop_asked:

@@ -1,26 +1,28 @@
 """Everything that is settled before the engine is built, with the cheap refusals first."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import chain
 
 from gptoss_train.checkpoint.distributed import open_together
 from gptoss_train.checkpoint.formats.hub import is_hub_id
 from gptoss_train.checkpoint.source import ModelSource, tokenizer_for
 from gptoss_train.checkpoint.store import UNFINISHED, Checkpoint
-from gptoss_train.config.data import DataConfig, TokenizerConfig
+from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.layout import check_layout
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.data.corpus import Corpus, check_sources, open_corpus, prepare_corpus
+from gptoss_train.data.corpus import Corpus, check_sources, prepare_corpus, scored_sources
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.sampling.stream import Stream
-from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.model.counts import Counts
 from gptoss_train.model.weights import RandomWeights, Weights
+from gptoss_train.parallel.corpus import corpus_together
 from gptoss_train.parallel.peers import Peers
 from gptoss_train.parallel.shared_folder import check_shared
 from gptoss_train.planning.fit import fit_warnings
 from gptoss_train.planning.source import describe_source
+from gptoss_train.remote.urls import is_url, normalised
 from gptoss_train.reporting.console import Console
 from gptoss_train.reporting.journal import read_records
 from gptoss_train.runtime.machine import Machine
@@ -51,17 +53,20 @@ class Setup:
 def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, console: Console) -> Setup | Result:
     """A result if the run has nothing left to do. The folder does not change until every check has passed."""
     peers, origin = machine.mesh.peers, Origin(config.run.dir, is_parent=False)
+    preparation, cache = Preparation(config.data, console.say), config.data.cache
     resumed, damaged = find_resume_point(folder, peers)
     if resumed is None and config.resume_from is not None:
-        resumed, origin = open_parent(config.resume_from, peers), Origin(config.resume_from, is_parent=True)
+        resumed, origin = open_parent(config.resume_from, cache, peers), Origin(config.resume_from, is_parent=True)
     stored = resumed.manifest.training if resumed else {}
     progress = Progress(**stored.get("progress", {}))
     past = History.stored(stored["history"]) if stored else None
     if past and origin.is_parent:
-        past.settings["resume_from"] = str(Path(origin.path))  # the parent may be a branch too
+        past.settings["resume_from"] = normalised(origin.path)  # the parent may be a branch too
     elif past and config.resume_from is None:
         config = replace(config, resume_from=past.settings["resume_from"])
-    source = resumed or _open_init_from(config, peers, console)
+    if past and config.data.kind == "tokens" and config.tokenizer == TokenizerConfig():
+        config = replace(config, tokenizer=past.tokenizer)  # a prepared folder needs none named
+    source = resumed or _open_init_from(config, peers, console, preparation)
     start = source.rope if source else None
     if stored:
         start = RopeScaling(**stored["start"]) if stored["start"] else None
@@ -79,10 +84,11 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
 
     widening = config.optimizer.widening(config.model)
     weights = source or RandomWeights(config.model, stages[0].rope, config.seed, widening)
-    peers.together(lambda: _check_layout_and_paths(config, weights.config, remaining, peers.size))
+    peers.on_first(lambda: _check_layout_and_paths(config, weights.config, remaining, peers.size, preparation))
     if resumed:
         peers.together(lambda: check_state(resumed, config))
-    check_shared("data.cache_dir", Path(config.data.cache_dir).expanduser(), peers)
+    if peers.broadcast(peers.rank == 0 and _uses_cache(config, remaining, preparation)):
+        check_shared("data.cache_dir", cache, peers)
     machine.verify_attention(weights.config)
     console.say(f"{Counts.of(weights.config, config.freeze).describe()}, on {machine.describe()}")
     if machine.attention.warning:
@@ -91,7 +97,7 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
         console.warn(warning)
     for warning in doubtful_settings(config, remaining):
         console.warn(warning)
-    corpus = _corpus(config, source, weights.config.vocab_size, remaining, peers, console)
+    corpus = _corpus(config, source, weights.config.vocab_size, remaining, peers, preparation)
     streams = peers.together(lambda: {stage.name: corpus.stream(stage, config.seed) for stage in remaining})
     history = replace(history, streams={name: stream.fingerprint for name, stream in streams.items()})
     if past:
@@ -125,23 +131,38 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
     )
 
 
-def _check_layout_and_paths(config: TrainConfig, model: ModelConfig, stages: list[Stage], ranks: int) -> None:
+def _check_layout_and_paths(
+    config: TrainConfig, model: ModelConfig, stages: list[Stage], ranks: int, preparation: Preparation
+) -> None:
     config.check_freeze(model)
     check_layout(model, stages, config.parallel.expert, config.parallel.sequence, ranks)
-    check_sources(config.data, {name for stage in stages for name in stage.sources})
+    check_sources(preparation, chain(*_sources(config, stages, preparation)))
 
 
-def _open_init_from(config: TrainConfig, peers: Peers, console: Console) -> ModelSource | None:
+def _sources(config: TrainConfig, stages: list[Stage], preparation: Preparation) -> tuple[set[str], list[str]]:
+    """Those to train on, and those to score besides."""
+    scored = scored_sources(preparation, config.eval.sources) if config.eval.tokens else []
+    return {name for stage in stages for name in stage.sources}, scored
+
+
+def _uses_cache(config: TrainConfig, stages: list[Stage], preparation: Preparation) -> bool:
+    names = config.data.stored(chain(*_sources(config, stages, preparation)))
+    return not all((part := preparation.sources.prepared(name)) and not is_url(part[0].name) for name in names)
+
+
+def _open_init_from(
+    config: TrainConfig, peers: Peers, console: Console, preparation: Preparation
+) -> ModelSource | None:
     if (name := config.init_from) is None:
         return None
 
     def check_before_downloading() -> None:
-        if is_hub_id(name) and (described := describe_source(name)):
+        if (is_hub_id(name) or is_url(name)) and (described := describe_source(name)):
             model, rope = described
-            _check_layout_and_paths(config, model, config.resolved_stages(rope), peers.size)
+            _check_layout_and_paths(config, model, config.resolved_stages(rope), peers.size, preparation)
 
     peers.on_first(check_before_downloading)
-    source = open_together(name, peers)
+    source = open_together(name, config.data.cache, peers)
     where = source.folder if isinstance(source, Checkpoint) else name
     console.say(f"Starting from {where}. Its architecture, RoPE and tokenizer replace model.* and tokenizer.*.")
     return source
@@ -178,12 +199,14 @@ def _corpus(
     vocab_size: int,
     stages: list[Stage],
     peers: Peers,
-    console: Console,
+    preparation: Preparation,
 ) -> Corpus:
-    names = sorted({name for stage in stages for name in stage.sources})
+    """Only rank 0 looks at the inputs."""
 
-    def arguments() -> tuple[DataConfig, Tokenizer | TokenizerConfig, int, list[str]]:
-        return config.data, tokenizer_for(source, config.tokenizer), vocab_size, names
+    def prepare() -> Corpus:
+        trained, scored = _sources(config, stages, preparation)
+        corpus = prepare_corpus(preparation, tokenizer_for(source, config.tokenizer), vocab_size, trained, scored)
+        corpus.require_held_out(scored)
+        return corpus
 
-    prepared = peers.on_first(lambda: prepare_corpus(*arguments(), console.say))
-    return peers.together(lambda: prepared or open_corpus(*arguments()))
+    return corpus_together(prepare, config.data, peers)

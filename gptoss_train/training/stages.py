@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gptoss_train.config.layout import Split
 from gptoss_train.config.stages import Stage
+from gptoss_train.data.sampling.stream import first_row
 from gptoss_train.evaluation.report import describe_rope
 from gptoss_train.model.counts import Counts
 from gptoss_train.planning.fit import micro_batch_rows
@@ -11,8 +12,6 @@ from gptoss_train.reporting.console import Console
 from gptoss_train.runtime.batches import MicroBatch, Workload, micro_batches, prefetched
 from gptoss_train.runtime.forward import Layout
 from gptoss_train.training.setup import Setup
-
-_SUBSTITUTE_ROWS = 2**44  # the batches of guard.skip_batches come from this far along the stream
 
 
 def lay_out(stage: Stage, setup: Setup, console: Console) -> Layout:
@@ -49,8 +48,7 @@ def remaining_batches(stage: Stage, layout: Layout, setup: Setup) -> Iterator[li
     steps_before, counts = progress.step - progress.stage_step, Counts.of(setup.weights.config, config.freeze)
 
     def batch(done: int) -> list[MicroBatch]:
-        skipped = steps_before + done + 1 in config.guard.skip_batches
-        first = done * stage.rows + skipped * _SUBSTITUTE_ROWS
+        first = first_row(stage, done, steps_before + done + 1 in config.guard.skip_batches)
         shape = (stage.rows, stage.seq_len, layout.micro_rows, layout.sequence_degree)
         workload = Workload(lambda number: stream.lengths(first + number), counts, config.parallel)
         return micro_batches(lambda number: stream.row(first + number), *shape, setup.machine.mesh, workload)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.evaluation.generation import generate
-from gptoss_train.evaluation.report import describe_rope
+from gptoss_train.evaluation.report import describe_rope, source_losses
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.model.counts import Counts
 from gptoss_train.model.weights import build_model
@@ -26,9 +26,10 @@ def describe_evaluation(record: Record) -> str:
     moment = _MOMENTS[record["moment"]].format(**record)
     described = describe_rope(record["yarn_factor"])
     where = f"Held-out loss {moment}, at {record['seq_len']:,} tokens with {described}"
+    each = "".join(f"; {name} {loss:.4f}" for name, loss in source_losses(record).items())
     if record["loss"] is None or record["bits_per_byte"] is None:
-        return f"{where}: not available"
-    return f"{where}: {record['loss']:.4f} ({record['bits_per_byte']:.3f} bits per byte)"
+        return f"{where}: not available{each}"
+    return f"{where}: {record['loss']:.4f} ({record['bits_per_byte']:.3f} bits per byte){each}"
 
 
 def summarize(setup: Setup, checkpoint: Path | None, console: Console) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from gptoss_train.config.data import DataConfig, MixtureEntry
 from gptoss_train.config.stages import StageConfig, resolve_stages
 from gptoss_train.data.corpus import prepare_corpus
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.tokenizer import train_bpe
 
 WORDS = "the a tide moon pulls sea coast bread flour waits oven map sailor river snow gull lamp keeper north of".split()  # noqa: SIM905
@@ -44,7 +45,9 @@ def files(folder, *paths, **settings):
 
 
 def prepare(data, tokenizer=None, vocab_size=512, report=None):
-    return prepare_corpus(data, tokenizer or byte_tokenizer(), vocab_size, data.by_name, report or (lambda line: None))
+    return prepare_corpus(
+        Preparation(data, report or (lambda line: None)), tokenizer or byte_tokenizer(), vocab_size, data.by_name
+    )
 
 
 def corpus_of(folder, texts, val_fraction=0, **settings):
@@ -69,7 +72,7 @@ def stored(corpus, side="train", name="main"):
     """The texts that a source keeps on one side, sorted, without their separators."""
     documents = getattr(corpus.indexes[name], side)
     lengths = np.repeat(documents.classes["length"], documents.classes["count"]).tolist()
-    ids = (documents.store.read(*span) for span in zip(documents.places["start"].tolist(), lengths, strict=True))
+    ids = (documents.store.read(documents.start(number), length) for number, length in enumerate(lengths))
     separator = corpus.tokenizer.separator
     return sorted(corpus.tokenizer.decode(tokens[:-1] if tokens[-1] == separator else tokens) for tokens in ids)
 
@@ -98,3 +101,10 @@ def first_epoch(stream, tokens):
 
 def signature(stream, count=20):
     return [stream.row(index).tokens.tolist() for index in range(count)]
+
+
+def flip(path, at=None):
+    """One bit, by default in the middle."""
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if at is None else at] ^= 1
+    path.write_bytes(content)

@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.branches = {}, {}
         self.drops = {}  # for a file, an iterator of whether each download breaks off half-way
+        self.statuses = iter(())  # with which to answer the next requests; None lets one through
         self.url = f"http://127.0.0.1:{self.server_port}"
         Thread(target=self.serve_forever, daemon=True).start()
 
@@ -28,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        if status := next(self.server.statuses, None):
+            return self.send(status, b"", {"Retry-After": 45})
         route = rf"(?:/api)?/datasets/{DATASET}(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?"
         if not (match := re.fullmatch(route, unquote(urlsplit(self.path).path))):
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from gptoss_train.config.data import SourceConfig, TokenizerConfig
-from gptoss_train.data.store import holdout, overlap
+from gptoss_train.data.preparation import holdout
+from gptoss_train.data.store import index
 from gptoss_train.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import corpus_of, files, pieces, prepare, prose, stage, stored, write_jsonl
@@ -72,7 +73,7 @@ def test_two_sources_may_share_a_book_only_if_they_cut_it_alike(tmp_path):
 
 
 def test_a_stray_document_that_two_sources_share_gets_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(overlap, "CHUNK_DOCUMENTS", 7)
+    monkeypatch.setattr(index, "CHUNK_DOCUMENTS", 7)
     train, val = write_jsonl(tmp_path / "a.jsonl", ["x"]), write_jsonl(tmp_path / "b.jsonl", prose(300))
     code = SourceConfig(paths=[write_jsonl(tmp_path / "c.jsonl", prose(50, 1) + prose(2))], val_fraction=0)
     lines = []

@@ -19,6 +19,7 @@ import pytest
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.data.corpus import prepare_share
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.sources.hub import HubSource
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, prepare, prose, stored
@@ -98,13 +99,21 @@ def run_cases(folder):
         results["hiccup"] = [list(shard.texts()) == noise, notes]
         hub.drops = {"web-train-1.parquet": repeat(True)}
         results["outage"] = case(cache="outage")
-    hub.drops = {}
+        hub.drops, results["busy"] = {}, []
+        for passed in range(0, 40, 3):
+            hub.statuses = iter([None] * passed + [429, 503] * 4)
+            results["busy"].append(case(cache=f"busy{passed}")[0])
+        hub.statuses = repeat(502)
+        results["down"] = case(cache="down")
+        hub.statuses = iter(())
     results["after an outage"] = case(cache="outage")
-    prepare_share(config("array"), byte_tokenizer(), 512, ["main"], print, 0, 2)
+    prepare_share(Preparation(config("array"), print), byte_tokenizer(), 512, ["main"], 0, 2)
     hub.push("main", repository(30))
     results["moved branch"] = case(cache="array")
     for task in range(2):
-        prepare_share(config("offline", val_fraction=0.1), TokenizerConfig(), 512, ["main"], print, task, 2)
+        prepare_share(
+            Preparation(config("offline", val_fraction=0.1), print), TokenizerConfig(), 512, ["main"], task, 2
+        )
     hub.commits.clear()
     results["after an array"] = case(TokenizerConfig(), cache="offline", val_fraction=0.1)
     (folder / "results.json").write_text(json.dumps(results))
@@ -148,6 +157,11 @@ def test_a_dropped_connection_loses_and_repeats_nothing(results):
     assert re.search(r"dropped after [1-9]", note)
     assert "The same command goes on from where it stopped" in results["outage"]
     assert results["after an outage"][0] == train_texts(0)
+
+
+def test_a_busy_hub_is_waited_for_at_any_point_but_not_for_ever(results):
+    assert results["busy"] == [train_texts(0)] * 14
+    assert "502" in results["down"]
 
 
 def test_the_index_after_an_array_needs_no_hub(results):

@@ -1,3 +1,5 @@
+import fcntl
+import json
 import os
 import shutil
 import signal
@@ -10,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from gptoss_train.config.data import DataConfig, MixtureEntry, SourceConfig, TokenizerConfig, check_mixture
-from gptoss_train.data import cache
 from gptoss_train.data.corpus import open_corpus, prepare_share
-from gptoss_train.data.store import encode
+from gptoss_train.data.preparation import batches, encode
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.tokenizer import Tokenizer, train_bpe
 from gptoss_train.errors import UserError
 from tests.data.corpora import (
@@ -35,7 +37,7 @@ BPE = TokenizerConfig()
 def folder(tmp_path, monkeypatch):
     """Five files, each of which makes a shard in many batches."""
     monkeypatch.setattr(encode, "GROUP_BYTES", 1)
-    monkeypatch.setattr(encode, "BATCH_BYTES", 1000)
+    monkeypatch.setattr(batches, "BATCH_BYTES", 1000)
     for number in range(5):
         write_jsonl(tmp_path / "texts" / f"{number}.jsonl", [None, *prose(60, number), ""])
     return tmp_path / "texts"
@@ -60,21 +62,22 @@ def test_shards_are_the_same_for_any_workers_and_any_array(tmp_path, folder, tok
     prepare(many, BPE)
     tokenized.clear()
     for task in (2, 0, 1):
-        prepare_share(array, BPE, 512, ["main"], print, task, 3)
+        prepare_share(Preparation(array, print), BPE, 512, ["main"], task, 3)
     assert len(tokenized) == 300
     prepare(array, BPE)
     assert len(tokenized) <= 301  # measuring tokens' bytes encodes one letter
-    assert len(shard_bytes(alone)) == 15
+    assert len(shard_bytes(alone)) == 25
     assert shard_bytes(alone) == shard_bytes(many) == shard_bytes(array)
 
 
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from gptoss_train.data.store import encode, shards
+from gptoss_train.data.preparation import batches, encode
+from gptoss_train.data.store import shards
 from tests.data.corpora import files, prepare
 
-encode.GROUP_BYTES, encode.BATCH_BYTES, encode.COMMIT_SECONDS = 1, 1000, 0
+encode.GROUP_BYTES, batches.BATCH_BYTES, encode.COMMIT_SECONDS = 1, 1000, 0
 write_record, folders = shards.write_record, set()
 
 def die_before_a_commit(path, state):
@@ -104,7 +107,7 @@ def test_jobs_that_share_a_cache_agree(tmp_path, folder, tokenized, monkeypatch,
         raise OSError("no locks available")
 
     if not locks:
-        monkeypatch.setattr(cache.fcntl, "flock", no_locks)
+        monkeypatch.setattr(fcntl, "flock", no_locks)
     data = files(tmp_path, folder, val_fraction=0)
     with ThreadPoolExecutor(3) as pool:
         jobs = list(pool.map(lambda _: stored(prepare(data, BPE)), range(3)))
@@ -112,19 +115,36 @@ def test_jobs_that_share_a_cache_agree(tmp_path, folder, tokenized, monkeypatch,
     assert len(tokenized) == 300 or not locks
 
 
-def test_the_cache_serves_the_ready_tokenizer_and_other_ranks(tmp_path, folder, tokenized):
+def test_the_cache_serves_the_ready_tokenizer_and_ranks_that_see_no_input(tmp_path, folder, tokenized):
     data, lines = files(tmp_path, folder), []
-    with pytest.raises(UserError, match=r"This rank cannot see the prepared data in data\.cache_dir="):
-        open_corpus(data, BPE, 512, ["main"])
     first = prepare(data, BPE)
     first.tokenizer.save(tmp_path / "checkpoint")
     tokenized.clear()
-    for tokenizer in (BPE, Tokenizer.load(tmp_path / "checkpoint")):
-        for corpus in (prepare(data, tokenizer, report=lines.append), open_corpus(data, tokenizer, 512, ["main"])):
-            assert signature(corpus.stream(stage(32), 0)) == signature(first.stream(stage(32), 0))
+    again = [prepare(data, each, report=lines.append) for each in (BPE, Tokenizer.load(tmp_path / "checkpoint"))]
+    shutil.rmtree(folder)
+    described = json.loads(json.dumps(first.to_json()))
+    for corpus in (*again, open_corpus(data, described)):
+        assert corpus.stream(stage(32), 0).fingerprint == first.stream(stage(32), 0).fingerprint
+        assert signature(corpus.stream(stage(32), 0)) == signature(first.stream(stage(32), 0))
     assert (tokenized, lines) == ([], [])
-    with pytest.raises(UserError, match="This rank cannot see"):
-        open_corpus(replace(data, cache_dir=str(tmp_path / "local")), first.tokenizer, 512, ["main"])
+    shutil.rmtree(data.cache_dir)
+    with pytest.raises(UserError, match=r"This rank cannot see .*indexes.* Put data\.cache_dir"):
+        open_corpus(data, described)
+
+
+@pytest.mark.parametrize("change", [lambda path: path.chmod(0o400), Path.touch], ids=["chmod", "touch"])
+def test_only_a_change_of_content_redoes_work(tmp_path, folder, tokenized, change):
+    def made():
+        paths = (path for path in tmp_path.glob("cache/[sit]*/*/*") if path.is_file())
+        return {path: path.stat().st_mtime_ns for path in paths}
+
+    data, lines = files(tmp_path, folder), []
+    prepare(data, BPE)
+    before = made()
+    tokenized.clear()
+    change(folder / "2.jsonl")
+    prepare(data, BPE, report=lines.append)
+    assert (made(), lines, tokenized) == (before, [], [])
 
 
 def test_the_cache_notices_an_edit_that_keeps_size_and_date(tmp_path, folder, tokenized):
@@ -167,7 +187,10 @@ def test_rows_depend_on_the_documents_and_not_on_their_files(tmp_path):
         assert signature(one.stream(each, 0)) == signature(many.stream(each, 0))
 
 
-@pytest.mark.parametrize("lost", ["shards/*/tokens.bin", "indexes/*/index.json", "records/*", "tokenizers/*"])
+@pytest.mark.parametrize(
+    "lost",
+    ["shards/*/tokens.bin", "indexes/*/index.json", "shards/*/*.sums", "indexes/*/*.npy", "records/*", "tokenizers/*"],
+)
 def test_what_a_purge_removed_is_prepared_again(tmp_path, folder, lost):
     data = files(tmp_path, folder)
     before = stored(prepare(data, BPE))

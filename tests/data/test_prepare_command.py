@@ -44,8 +44,12 @@ def test_a_task_outside_its_array_is_refused(overrides, array):
 
 def test_under_torchrun_only_rank_0_prepares(overrides, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
     prepare.main(overrides)
     assert not (tmp_path / "cache").exists()
+    monkeypatch.delenv("TORCHELASTIC_RUN_ID")  # a RANK that a cluster has left in the shell
+    prepare.main(overrides)
+    assert list(tmp_path.glob("cache/indexes/*/index.json"))
 
 
 @pytest.mark.parametrize(
@@ -62,4 +66,9 @@ def test_prepare_composes_the_same_settings_as_train(choices, capsys):
         command.main([*choices, "--cfg", "job"])
         return yaml.safe_load(capsys.readouterr().out)
 
-    assert composed(prepare) == {**composed(train), "array": {"task": None, "tasks": None}}
+    assert composed(prepare) == {
+        **composed(train),
+        "array": {"task": None, "tasks": None},
+        "out": None,
+        "verify": False,
+    }

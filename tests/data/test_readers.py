@@ -4,6 +4,9 @@ import io
 import json
 import os
 import random
+import re
+import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,6 +16,7 @@ import zstandard
 
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.data.corpus import check_sources
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.errors import UserError
 from tests.data.corpora import files, prepare, stored, write_jsonl
 
@@ -22,6 +26,8 @@ OTHERS = [1, "one", None, [1], {"a": 1}, 1.5, True, ""]
 ROWS = [{"other": other, "text": text} for other, text in zip(OTHERS, TEXTS, strict=True)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 TABLE = pa.table({"other": range(len(TEXTS)), "text": TEXTS})
+HEADERS = pa.array([[("server", "x")]] * len(TEXTS), pa.map_(pa.string(), pa.string()))
+ZSTD_ARROW = pa.ipc.IpcWriteOptions(compression="zstd")
 
 
 def as_csv(delimiter=",", ending="\n"):
@@ -67,6 +73,8 @@ FORMS = {
     "excel.CSV": "\ufeff" + as_csv(ending="\r\n") + "\r\n",
     "tabs.tsv.gz": gzip.compress(as_csv("\t").encode()),
     "set [1]/Снег [a].PARQUET": as_bytes(lambda sink: pq.write_table(TABLE, sink, row_group_size=3)),
+    "with a map.parquet": as_bytes(lambda sink: pq.write_table(TABLE.append_column("headers", HEADERS), sink)),
+    "compressed.arrow": as_arrow(partial(pa.ipc.new_file, options=ZSTD_ARROW)),
     "set [1]/stream.arrow": as_arrow(pa.ipc.new_stream),
     "feather.ARROW": as_arrow(pa.ipc.new_file),
 }
@@ -105,10 +113,22 @@ def test_null_and_empty_texts_are_skipped_and_counted(tmp_path):
 
 
 NOISE = json.dumps({"text": random.Random(0).randbytes(300_000).hex()}).encode() + b"\n"
+LFS = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 FAULTS = [
     ("a.jsonl", '{"id": 1, "body": "x"}', r"a\.jsonl, line 1 has no field 'text'.*'id', 'body'.*data\.text_field"),
     ("a.parquet", as_bytes(lambda sink: pq.write_table(pa.table({"body": ["x"]}), sink)), "Fields found: 'body'"),
-    ("a.csv", "id;text\n1;x\n", r"Fields found: 'id;text'.*data\.csv_delimiter"),
+    ("a.csv", "id;text\n1;x\n", r"delimiter of its header is ';'.*data\.csv_delimiter=';'"),
+    ("a.csv", "id\ttext\n1\tx, y\n", r"delimiter of its header is '\\t'.*rename it to \.tsv"),
+    ("a.csv", "sep=;\nid;text\n1;x\n", "names the delimiter, as Excel does"),
+    ("a.csv", "id,Text\n1,x\n", r"its header, has no field 'text'.*data\.text_field=Text"),
+    ("a.jsonl", '{"input_ids": [1]}', "To read 'input_ids', set data=tokens"),
+    *((name, LFS, rf"{name} holds a Git LFS pointer") for name in ("a.txt", "a.jsonl.gz", "a.parquet", "a.csv")),
+    ("a.txt", "/annex/objects/SHA256E-s9--5e.txt\n", "holds a git-annex pointer"),
+    ("a.txt", '<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "an object store's error message"),
+    ("a.txt", "Entry not found", "a server's error message"),
+    ("a.jsonl.zst", "<!DOCTYPE html><html>Sign in", "holds a web page"),
+    ("a.txt", "The beginning" + "\0" * 4096, "run of zero bytes"),
+    ("a.jsonl", '{"text": "x"}\n' + "\0" * 4096, "run of zero bytes"),
     ("a.jsonl", '{"text": "x"}\n\n{"text": "y\n', r"a\.jsonl, line 3 is not valid JSON"),
     ("a.json", '[\n{"text": "x"},\n{"text" "y"}\n]', r"a\.json, line 3 is not valid JSON"),
     ("a.jsonl", '{"text": "x"}\n"y"\n', "line 2 is not a JSON object"),
@@ -159,7 +179,7 @@ def test_a_huge_text_file_is_refused_without_being_read(tmp_path):
     (path := tmp_path / "dump.txt").touch()
     os.truncate(path, 2**36)
     with pytest.raises(UserError, match=r"dump\.txt is one document of more than data\.max_document_mb=16"):
-        check_sources(files(tmp_path, path), ["main"])
+        check_sources(Preparation(files(tmp_path, path), print), ["main"])
 
 
 def test_folders_and_globs_find_each_file_once_and_leave_out_side_files(tmp_path):
@@ -189,7 +209,7 @@ def test_bad_paths_are_refused_before_any_work(tmp_path, monkeypatch, paths, mes
     (tmp_path / "pictures").mkdir()
     (tmp_path / "pictures" / "a.png").touch()
     with pytest.raises(UserError, match=message):
-        check_sources(files(tmp_path, *paths), ["main"])
+        check_sources(Preparation(files(tmp_path, *paths), print), ["main"])
     assert not (tmp_path / "cache").exists()
 
 
@@ -215,3 +235,69 @@ def test_json_that_is_valid_but_too_large_is_explained(tmp_path, content, messag
     (tmp_path / "a.json").write_text(content)
     with pytest.raises(UserError, match=message):
         prepare(files(tmp_path, tmp_path / "a.json", max_document_mb=0.01))
+
+
+def test_further_extensions_are_read_whole(tmp_path):
+    for name, text in {"a.py": "import b", "lib/B.RS": "fn b() {}", "__init__.py": "", "a.pyc": "x"}.items():
+        (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "code" / name).write_text(text)
+    with pytest.raises(UserError, match=r"data\.extensions=\[\.py"):
+        prepare(files(tmp_path, tmp_path / "code"))
+    lines = []
+    corpus = prepare(files(tmp_path, tmp_path / "code", extensions=[".py", "rs"], val_fraction=0), report=lines.append)
+    assert stored(corpus) == ["fn b() {}", "import b"]
+    assert not any("warning" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "warning"),
+    [
+        ("b.jsonl.crdownload", r"b\.jsonl\.crdownload marks an unfinished download"),
+        ("a.jsonl.aria2", "marks an unfinished download"),
+        ("b.jsonl.gz", r"b\.jsonl\.gz is empty"),
+        ("train-00001-of-00003.jsonl", "Only 1 of the 3 files"),
+    ],
+)
+def test_what_a_download_left_beside_the_files_is_warned_of_at_every_launch(tmp_path, name, warning):
+    write_jsonl(tmp_path / "texts" / "a.jsonl", ["tide"])
+    (tmp_path / "texts" / name).touch()
+    for lines in ([], []):
+        prepare(files(tmp_path, tmp_path / "texts", val_fraction=0), report=lines.append)
+        assert any(re.match(f"warning: .*{warning}", line) for line in lines), lines
+
+
+def test_chat_markers_stay_text_with_one_warning(tmp_path):
+    texts, lines = ["plain", "<|im_start|>user", "<|start|>user<|message|>hi"], []
+    corpus = prepare(files(tmp_path, write_jsonl(tmp_path / "a.jsonl", texts), val_fraction=0), report=lines.append)
+    (warning,) = (line for line in lines if line.startswith("warning"))
+    assert re.search(r"Document 2 of .*a\.jsonl has the chat marker <\|im_start\|>.*data=chat", warning)
+    assert stored(corpus) == sorted(texts)
+
+
+def expanding(kind, path):
+    """One document of 300 MB among small ones, in a few kB."""
+    if kind == "jsonl.zst":
+        with zstandard.open(path, "wb") as file:
+            for part in (b'{"text": "', *[b"a" * 10**6] * 300):
+                file.write(part)
+        return
+    table = pa.table({"text": ["tide"] * 500 + ["a" * 3 * 10**8]})
+    if kind == "parquet":
+        pq.write_table(table, path, compression="zstd", write_statistics=False, use_dictionary=False)
+    else:
+        with pa.ipc.new_stream(path, table.schema, options=ZSTD_ARROW) as writer:
+            writer.write_table(table)
+
+
+@pytest.mark.parametrize("kind", ["jsonl.zst", "parquet", "arrow"])
+def test_a_file_that_expands_hugely_is_refused_before_the_memory_is_spent(tmp_path, kind):
+    expanding(kind, path := tmp_path / f"a.{kind}")
+    arrow_before = pa.default_memory_pool().total_bytes_allocated()
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match=rf"a\.{kind}.*max_document_mb=1\b"):
+            prepare(files(tmp_path, path, max_document_mb=1))
+        assert tracemalloc.get_traced_memory()[1] < 10**8
+    finally:
+        tracemalloc.stop()
+    assert pa.default_memory_pool().total_bytes_allocated() - arrow_before < 10**8

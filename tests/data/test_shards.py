@@ -4,27 +4,35 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
-from gptoss_train.config.data import DataConfig
-from gptoss_train.data.corpus import open_corpus
+from gptoss_train.config.data import DataConfig, TokenizerConfig
+from gptoss_train.data.corpus import prepare_corpus
+from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.sampling.epochs import Epochs
-from gptoss_train.data.store.index import LENGTH_CLASS, PLACE, DocumentTable
-from gptoss_train.data.store.shards import TokenStore
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.store.checksums import Remedy
+from gptoss_train.data.store.index import LENGTH_CLASS, DocumentTable
+from gptoss_train.data.store.shards import Shard, ShardState
+from gptoss_train.data.store.tokens import TokenStore
 from gptoss_train.errors import UserError
-from tests.data.corpora import prose, stage, stored
+from tests.data.corpora import prepare, prose, stage, stored
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests" / "fixtures" / "shards_v1"  # the Hub data set example/notes: prose(40), in two files
 
 
-def open_fixture(folder=FIXTURE):
+def open_fixture(folder=FIXTURE, **options):
     data = DataConfig(kind="hub", dataset="example/notes", cache_dir=str(folder))
-    return open_corpus(data, Tokenizer.load(next(FIXTURE.glob("tokenizers/[!.]*"))), 300, ["main"])
+    return prepare_corpus(Preparation(data, print), TokenizerConfig(), 300, ["main"], **options)
+
+
+def open_prepared_fixture():
+    """The same documents, as `prepare out=` writes them in format 2."""
+    return prepare(DataConfig(kind="tokens", paths=[str(FIXTURE.with_name("prepared_v2"))]), TokenizerConfig())
 
 
 def row_digest(row_at):
@@ -50,24 +58,28 @@ MIXTURE = {"main": {"weight": 0.3}, "long": {"source": "main", "weight": 0.7, "m
     ],
     ids=["pretraining", "extension"],
 )
-def test_a_seed_gives_the_rows_that_it_always_gave(which, fingerprint, rows):
+def test_a_seed_gives_the_rows_that_it_always_gave(tmp_path, which, fingerprint, rows):
     """Runs that users have begun resume on these rows: a change here is a breaking one."""
-    stream = open_fixture().stream(which, 7)
-    assert (stream.fingerprint, row_digest(stream.row)) == (fingerprint, rows)
+    shutil.copytree(FIXTURE, tmp_path / "cache")
+    upgraded = open_fixture(tmp_path / "cache", add_checksums=True)
+    assert all(shard.state.seals for shard in upgraded.indexes["main"].shards)
+    for corpus in (open_fixture(), upgraded, open_fixture(FIXTURE.with_name("shards_v2")), open_prepared_fixture()):
+        stream = corpus.stream(which, 7)
+        assert (stream.fingerprint, row_digest(stream.row)) == (fingerprint, rows)
 
 
 def test_a_newer_format_is_refused(tmp_path):
     shutil.copytree(FIXTURE, tmp_path / "cache")
     (record,) = (tmp_path / "cache").glob("indexes/*/index.json")
-    record.write_text(json.dumps({**json.loads(record.read_text()), "version": 2}))
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+    record.write_text(json.dumps({**json.loads(record.read_text()), "version": 3}))
+    with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
         open_fixture(tmp_path / "cache")
 
 
 PREPARED = """
 import sys
 sys.modules.update(dict.fromkeys(["datasets", "huggingface_hub", "pyarrow", "torch"]))
-from gptoss_train.config.data import DataConfig, TokenizerConfig
+from gptoss_train.config.data import DataConfig, TokenizerConfig, TokenizerConfig
 from tests.data.corpora import prepare, stage
 corpus = prepare(DataConfig(kind="hub", dataset="example/notes", cache_dir=sys.argv[1]), TokenizerConfig(), 300)
 print(len(corpus.stream(stage(32), 0).row(0).tokens))
@@ -79,19 +91,32 @@ def test_prepared_hub_shards_need_no_hub_client_datasets_or_torch():
     assert subprocess.run(command, cwd=ROOT, timeout=600, capture_output=True, text=True).stdout == "32\n"
 
 
+def store_of(folders, counts, dtype="<u2"):
+    """Of format 1, so that the files need no checksums."""
+    shards = [
+        Shard(folder, ShardState(dtype, tokens=count), Remedy(""))
+        for folder, count in zip(folders, counts, strict=True)
+    ]
+    return TokenStore(shards, SimpleNamespace(separator=0, size=2**20))
+
+
+def all_at(start, count):
+    return SimpleNamespace(count=count, start=lambda number: start)
+
+
 def test_offsets_past_2_to_the_32_read_back(tmp_path):
     start = 2**32 + 5
     with (tmp_path / "tokens.bin").open("wb") as file:
         file.seek(start * 4)
         file.write(np.array([200_000, 7, 199_999], "<u4").tobytes())
-    store = TokenStore([tmp_path, tmp_path], [start + 3] * 2, "<u4")
-    documents = DocumentTable(np.array([(3, 1, 0)], LENGTH_CLASS), np.array([(0, 2 * start + 3)], PLACE), store)
+    store = store_of([tmp_path, tmp_path], [start + 3] * 2, "<u4")
+    documents = DocumentTable(np.array([(3, 1, 0)], LENGTH_CLASS), all_at(2 * start + 3, 1), store)
     assert Epochs(documents, 3, False, 0).row(0).tokens.tolist() == [200_000, 7, 199_999]
 
 
 def test_a_shard_that_is_purged_during_training_is_named(tmp_path):
     np.arange(10_000, dtype="<u2").tofile(tmp_path / "tokens.bin")
-    store = TokenStore([tmp_path, tmp_path / "gone"], [10_000, 5], "<u2")
+    store = store_of([tmp_path, tmp_path / "gone"], [10_000, 5])
     assert store.read(9000, 2).tolist() == [9000, 9001]
     (tmp_path / "tokens.bin").write_bytes(b"")
     with pytest.raises(UserError, match=r"tokens\.bin has been cut short"):
@@ -105,7 +130,7 @@ def test_thousands_of_shards_keep_few_files_open(tmp_path):
     for number, folder in enumerate(folders):
         folder.mkdir()
         np.array([number], "<u2").tofile(folder / "tokens.bin")
-    store, before = TokenStore(folders, [1] * 2000, "<u2"), psutil.Process().num_fds()
+    store, before = store_of(folders, [1] * 2000), psutil.Process().num_fds()
     assert [int(store.read(number, 1)[0]) for number in range(2000)] == list(range(2000))
     assert psutil.Process().num_fds() - before <= 64
 
@@ -119,8 +144,8 @@ def test_a_trillion_tokens_need_no_index_of_rows(tmp_path, seq_len, keep_whole, 
     """A billion documents that all start at one place, and so take no memory. Their rows are pinned too."""
     np.arange(2001, dtype="<u2").tofile(tmp_path / "tokens.bin")
     classes = np.array([(length, 500_001, 0) for length in range(2, 2002)], LENGTH_CLASS)
-    places = np.broadcast_to(np.zeros(1, PLACE), int(classes["count"].sum()))
-    epochs = Epochs(DocumentTable(classes, places, TokenStore([tmp_path], [2001], "<u2")), seq_len, keep_whole, 0)
+    places = all_at(0, int(classes["count"].sum()))
+    epochs = Epochs(DocumentTable(classes, places, store_of([tmp_path], [2001])), seq_len, keep_whole, 0)
     assert 0.98 < epochs.documents.tokens / (epochs.rows * seq_len) <= 1
     lengths = [epochs.row(index).lengths for index in (0, 10**9, 2**50)]
     assert all(sum(each) > 0.98 * seq_len for each in lengths)

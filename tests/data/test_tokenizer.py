@@ -70,8 +70,12 @@ def test_gpt2_gives_its_published_ids(gpt2):
 
 
 def test_a_tokenizer_larger_than_the_vocabulary_is_refused_before_tokenizing(bpe, tmp_path):
+    data = files(tmp_path, write_jsonl(tmp_path / "a.jsonl", ["x"]))
+    bpe.save(tmp_path)
     with pytest.raises(UserError, match=r"320 tokens, more than model\.vocab_size=300\. Set model\.vocab_size=384"):
-        prepare(files(tmp_path, write_jsonl(tmp_path / "a.jsonl", ["x"])), bpe, 300)
+        prepare(data, TokenizerConfig("hf", str(tmp_path)), 300)
+    with pytest.raises(UserError, match=r"embedding of the weights .* only 300\. Put back the tokenizer"):
+        prepare(data, bpe, 300)
     assert not (tmp_path / "cache" / "shards").exists()
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gptoss_train.checkpoint.formats.reader import COMPANION_FILES, CONFIG_FILE, INDEX_FILE, WEIGHT_FILES, read_settings
 from gptoss_train.errors import UserError
+from gptoss_train.remote.retry import while_hub_is_busy
 
 
 def is_hub_id(name: str) -> bool:
@@ -22,7 +23,7 @@ def _download(name: str, *patterns: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(while_hub_is_busy(lambda: snapshot_download(name, allow_patterns=list(patterns)), print))
     except Exception as error:  # the client's errors share no base class
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

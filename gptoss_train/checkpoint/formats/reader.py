@@ -24,10 +24,12 @@ from gptoss_train.errors import UserError
 CONFIG_FILE, GENERATION_FILE, INDEX_FILE = "config.json", "generation_config.json", "model.safetensors.index.json"
 WEIGHT_FILES = "model*.safetensors"
 COMPANION_FILES = (
-    tokenizing.MODEL_FILE, tokenizing.CONFIG_FILE, "special_tokens_map.json", "chat_template.jinja", GENERATION_FILE,
+    tokenizing.MODEL_FILE, tokenizing.CONFIG_FILE, "special_tokens_map.json", "added_tokens.json",
+    "chat_template.jinja", GENERATION_FILE,
 )  # fmt: skip
 
 _HARMONY_ID, _HARMONY_SIZE = "openai/gpt-oss-20b", 200_019
+_COMPARED_ROWS = 4096
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
@@ -47,6 +49,8 @@ class PublishedModel:
             piece.as_packed() if piece.as_packed().stored_shapes.keys() & self._entries.keys() else piece
             for piece in list_pieces(self.config, self._naming)
         ]
+        if self.config.tie_word_embeddings:
+            self._drop_copy_of_embedding()
         _check_tensors(folder, pieces, self._entries)
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
         for piece in pieces:
@@ -77,6 +81,21 @@ class PublishedModel:
                 first, last = max(low, offset), min(high, offset + len(values))
                 out[first - start : last - start] = values[first - offset : last - offset]
         return out
+
+    def _drop_copy_of_embedding(self) -> None:
+        """Some trainers store a tied matrix under both of its names."""
+        embedding, head = (self._naming.top[name] for name in ("embedding.weight", "head.weight"))
+        if head not in self._entries or embedding not in self._entries:
+            return
+        shape = self._entries[embedding].shape
+        parts = (slice(start, min(start + _COMPARED_ROWS, shape[0])) for start in range(0, shape[0], _COMPARED_ROWS))
+        same = (torch.equal(self._slice(head, part).float(), self._slice(embedding, part).float()) for part in parts)
+        if self._entries[head].shape != shape or not all(same):
+            raise UserError(
+                f"{self.folder / CONFIG_FILE} has tie_word_embeddings=true, but {head} differs from {embedding}. "
+                "Set it to false to use both."
+            )
+        del self._entries[head]
 
     def _runs(self, piece: Piece, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         """Flat runs of whole rows in our layout, each with its offset, that cover start..stop of the piece."""
@@ -135,11 +154,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _weight_files(folder: Path) -> list[Path]:
     """Those in the index, as transformers has it, or else all of them, as OpenAI's loader has it."""
+    single = folder / "model.safetensors"
+    if single.is_file() and (folder / INDEX_FILE).is_file() and _shard_files(folder) != [single]:
+        raise UserError(
+            f"{folder} has two sets of weights: {single.name}, which transformers loads, and the shards of "
+            f"{INDEX_FILE}. Remove the stale one."
+        )
     if not (folder / INDEX_FILE).is_file():
         # macOS leaves a hidden ._NAME beside each file that it copies to another file system.
         if files := sorted(folder.glob("[!.]*.safetensors")):
             return files
         raise UserError(f"{folder} has no .safetensors files. Pickled weights (.bin, .pt) are never read.")
+    return _shard_files(folder)
+
+
+def _shard_files(folder: Path) -> list[Path]:
     weight_map = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict):
         raise UserError(f"{folder / INDEX_FILE} has no weight_map. Fetch it again, or delete it.")

@@ -7,6 +7,7 @@ from gptoss_train.config.commands.plan import PlanConfig
 from gptoss_train.config.model import RopeScaling
 from gptoss_train.config.require import require_positive, require_range
 from gptoss_train.config.stages import Stage
+from gptoss_train.remote.urls import require_local
 
 
 @dataclass
@@ -37,3 +38,4 @@ class BenchConfig(PlanConfig):
     def check(self) -> None:
         super().check()
         self.bench.check()
+        require_local("out", self.out)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import require_local
 
 
 @dataclass
@@ -15,3 +16,4 @@ class CompareConfig:
             raise UserError("sources names no run. Write 'sources=[runs/a,runs/b]', or 'sources=[FOLDER]' for a sweep.")
         if not self.out:
             raise UserError("out is empty. Name the folder for the pictures, as in out=comparison.")
+        require_local("out", self.out)

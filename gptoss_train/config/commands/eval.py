@@ -8,6 +8,7 @@ from gptoss_train.config.evaluation import MeasuresConfig
 from gptoss_train.config.machine import MachineConfig
 from gptoss_train.config.require import require_positive
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import require_local, require_no_credentials
 
 
 @dataclass
@@ -25,6 +26,9 @@ class ScoreConfig(MachineConfig):
         """`data` is checked later, once it is merged with the run's."""
         if not self.source:
             raise UserError("source is not set. Name the weights to score, as in source=runs/tiny-quickstart.")
+        require_no_credentials("source", self.source)
+        require_local("out", self.out)
+        require_local("data.cache_dir", self.data.cache_dir)
         super().check()
         self.eval.check()
         self.tokenizer.check()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gptoss_train.config.require import require_choice
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import require_local, require_no_credentials
 
 
 @dataclass
@@ -25,6 +26,8 @@ class ExportConfig:
             raise UserError("source is not set. Name the weights to export, as in source=runs/tiny-quickstart.")
         if not self.out:
             raise UserError("out is not set. Name the folder to write, as in out=exported.")
+        require_no_credentials("source", self.source, *self.average_with)
+        require_local("out", self.out, "Export to a folder, and then copy that to the store.")
         if not all(self.average_with):
             raise UserError("average_with has an empty name. Write 'average_with=[runs/b,runs/c]'.")
         require_choice("format", self.format, ("hf", "hf_mxfp4", "original"))

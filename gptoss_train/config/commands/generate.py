@@ -7,6 +7,7 @@ from gptoss_train.config.commands.eval import check_yarn_factor
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.require import require_choice
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import require_local
 
 
 @dataclass
@@ -39,3 +40,4 @@ class GenerateConfig:
         require_choice("device", self.device, ("auto", "cpu", "cuda"))
         require_choice("precision", self.precision, ("auto", "bf16", "fp32"))
         self.tokenizer.check()
+        require_local("prompt_file", self.prompt_file)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import require_local
 
 
 @dataclass
@@ -13,3 +14,4 @@ class PlotConfig:
     def check(self) -> None:
         if not self.source:
             raise UserError("source is not set. Name the run to draw, as in source=runs/tiny-quickstart.")
+        require_local("out", self.out)

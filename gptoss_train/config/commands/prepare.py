@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import require_local
 
 
 @dataclass
@@ -15,9 +16,14 @@ class ArrayConfig:
 @dataclass
 class PrepareConfig(TrainConfig):
     array: ArrayConfig = field(default_factory=ArrayConfig)
+    out: str | None = None  # a folder that stands alone, for data=tokens
+    verify: bool = False  # read all prepared data against its checksums
 
     def check(self) -> None:
         super().check()
+        require_local("out", self.out, "Write the folder here, and then copy it to the store.")
+        if self.out == "":
+            raise UserError("out is empty. Name the folder to write, or drop the setting.")
         task, tasks = self.array.task, self.array.tasks
         if (task, tasks) != (None, None) and (task is None or tasks is None or not 0 <= task < tasks):
             raise UserError(

@@ -24,6 +24,16 @@ MOST_PADDING = Fraction(2, 100)
 
 
 @dataclass(frozen=True)
+class Part:
+    """Of a document, in a row."""
+
+    start: int  # of the document, in the store
+    length: int  # of the document
+    first: int
+    size: int
+
+
+@dataclass(frozen=True)
 class _Block:
     numbers: list[int]  # of its documents, among all
     lengths: list[int]
@@ -55,6 +65,14 @@ class Epochs:
     def lengths(self, index: int) -> tuple[int, ...]:
         """`row(index).lengths`, without reading a token."""
         return tuple(size for *_, size in self._locate(index)[1])
+
+    def parts(self, index: int) -> list[Part]:
+        """What `row(index)` is made of."""
+        block, pieces = self._locate(index)
+        start = self.documents.start
+        return [
+            Part(start(block.numbers[number]), block.lengths[number], first, size) for number, first, size in pieces
+        ]
 
     def spread(self, count: int) -> list[Row]:
         """Up to `count` different rows, at even steps through the documents of as few blocks as have that many."""
@@ -110,11 +128,11 @@ class Epochs:
 
     def _read(self, block: _Block, pieces: list[Piece]) -> Row:
         row, at = Row.empty(self._seq_len), 0
-        starts = self.documents.places["start"]
+        start, read = self.documents.start, self.documents.store.read
         for document, first, size in pieces:
             # Where a document goes on, the token after the cut is still this piece's last label.
-            count = min(size + 1, block.lengths[document] - first)
-            tokens = self.documents.store.read(int(starts[block.numbers[document]]) + first, count)
+            count = min(size + 1, left := block.lengths[document] - first)
+            tokens = read(start(block.numbers[document]) + first, count, count == left)
             row.tokens[at : at + size], row.labels[at : at + count - 1] = tokens[:size], tokens[1:]
             at += size
         return Row(row.tokens, row.labels, tuple(size for *_, size in pieces))

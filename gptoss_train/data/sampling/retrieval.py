@@ -3,7 +3,6 @@
 Answers are drawn independently of each other, so no question, and no earlier answer, gives one away.
 """
 
-import itertools
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -93,12 +92,12 @@ def least_length(task: str, facts: list[Fact]) -> int:
 
 def filler_text(filler: Callable[[int], Row], first: int, length: int, separator: int) -> NDArray[np.int64]:
     """`length` tokens from row `first` on, without padding, and without the separators that say a text is over."""
-    text, rows = np.empty(0, np.int64), map(filler, itertools.count(first))
-    while len(text) < length:
-        row = next(rows)
+    text = np.empty(0, np.int64)
+    for row in map(filler, range(first, first + 4 * length + 64)):
         tokens = row.tokens[: sum(row.lengths)]
-        text = np.concatenate([text, tokens[tokens != separator]])
-    return text[:length]
+        if len(text := np.concatenate([text, tokens[tokens != separator]])) >= length:
+            return text[:length]
+    raise UserError("The text in which to hide facts is only separators. If its shards are damaged, delete them.")
 
 
 def hide(facts: list[Fact], depths: list[float], text: NDArray[np.int64], key: int) -> Haystack:

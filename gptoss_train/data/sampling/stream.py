@@ -9,7 +9,7 @@ from gptoss_train.config.data import MAIN_SOURCE, DataConfig, MixtureEntry
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.cache import digest
 from gptoss_train.data.row import Row
-from gptoss_train.data.sampling.epochs import MOST_PADDING, Epochs, stage_epochs
+from gptoss_train.data.sampling.epochs import MOST_PADDING, Epochs, Part, stage_epochs
 from gptoss_train.data.sampling.retrieval import retrieval_row
 from gptoss_train.data.sampling.shuffle import derive_key
 from gptoss_train.data.store.index import Index
@@ -18,11 +18,18 @@ from gptoss_train.errors import UserError
 
 MANY_EPOCHS = 4
 FEW_LONG_TOKENS = 0.01
+_SUBSTITUTE_ROWS = 2**44  # the batches of guard.skip_batches come from this far along the stream
+
+
+def first_row(stage: Stage, steps_done: int, substituted: bool) -> int:
+    """Of the batch that follows so many of the stage's steps."""
+    return steps_done * stage.rows + substituted * _SUBSTITUTE_ROWS
 
 
 @dataclass(frozen=True)
 class _Entry:
     label: str
+    source: str
     weight: Fraction
     row: Callable[[int], Row]
     content: str  # a digest of what the rows are made from
@@ -39,6 +46,7 @@ class Stream:
     ) -> None:
         self._stage, self._seed, self._data, self._indexes, self._tokenizer = stage, seed, data, indexes, tokenizer
         self._entries = [self._entry(label, entry) for label, entry in sorted(stage.mixture.items()) if entry.weight]
+        self.labels = [entry.label for entry in self._entries]
         # An entry whose rows have padding needs more of them for its share of the tokens.
         demands = [entry.weight / entry.fill for entry in self._entries]
         self._row_shares = [demand / sum(demands) for demand in demands]
@@ -50,7 +58,13 @@ class Stream:
 
     def row(self, index: int) -> Row:
         entry, own_index = self._locate(index)
-        return entry.row(own_index)
+        row = entry.row(own_index)
+        return Row(row.tokens, row.labels, row.lengths, entry.label)
+
+    def origin(self, index: int) -> tuple[str, list[Part]]:
+        """The source of `row(index)`, and the parts of its documents. A synthetic row has none."""
+        entry, own_index = self._locate(index)
+        return entry.source, entry.epochs.parts(own_index) if entry.epochs else []
 
     def lengths(self, index: int) -> tuple[int, ...]:
         """`row(index).lengths`, without reading a token."""
@@ -107,8 +121,7 @@ class Stream:
     def _entry(self, label: str, entry: MixtureEntry) -> _Entry:
         stage, name = self._stage, entry.source or label
         key, weight = derive_key(self._seed, stage.name, label), Fraction(str(entry.weight))
-        source = self._data.by_name[name]
-        synthetic = source.kind == "retrieval"
+        synthetic = self._data.is_synthetic(name)
         every = self._indexes[MAIN_SOURCE if synthetic else name].train
         if not (documents := every.at_least(entry.min_length)):
             raise UserError(
@@ -116,12 +129,13 @@ class Stream:
                 f"in the source '{name}' has {every.longest:,} tokens. Lower it, or use a source of longer documents."
             )
         if synthetic:
+            source = self._data.by_name[name]
             filler = Epochs(documents, stage.seq_len, False, key).row
             row = partial(retrieval_row, source.retrieval, self._tokenizer, filler, stage.seq_len, key)
             row(0)  # refuses rows that are too short, now and not in mid-run
-            return _Entry(label, weight, row, digest(documents.fingerprint, asdict(source.retrieval)), None)
+            return _Entry(label, name, weight, row, digest(documents.fingerprint, asdict(source.retrieval)), None)
         epochs = stage_epochs(documents, stage.seq_len, stage.extends, key)
-        return _Entry(label, weight, epochs.row, documents.fingerprint, epochs)
+        return _Entry(label, name, weight, epochs.row, documents.fingerprint, epochs)
 
     def _passes(self) -> list[float]:
         """The epochs that the whole stage makes over each entry."""

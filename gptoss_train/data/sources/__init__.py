@@ -1,1 +1,1 @@
-"""Text in: local files, the Hub and the standard library."""
+"""Documents in: files here or in an object store, the Hub and the standard library."""

@@ -12,15 +12,18 @@ from typing import Any
 from gptoss_train.config.data import SourceConfig
 from gptoss_train.data.cache import Report, digest, remember
 from gptoss_train.data.sources.readers import Reader
-from gptoss_train.data.sources.source import Input
+from gptoss_train.data.sources.source import TextInput
+from gptoss_train.data.sources.tables import BATCH_ROWS
 from gptoss_train.errors import UserError
+from gptoss_train.remote.retry import HUB_ATTEMPTS, LONGEST_PAUSE, busy_status, pause_after, while_hub_is_busy
 
 NOMINAL_SHARD_BYTES = 2**30
 DOWNLOADED_SHARD_ROWS = 250_000
-MOST_ATTEMPTS, PAUSE_SECONDS = 10, 30  # in a row without a new document
 
 
 class HubSource:
+    warnings = ()
+
     def __init__(self, key: str, config: SourceConfig, cache: Path, report: Report) -> None:
         self._key, self._config, self._cache, self._report = key, config, cache, report
         self._reader = Reader(key, config)
@@ -28,7 +31,7 @@ class HubSource:
         self.stamp = digest(reading, config.split, config.val_split)
         self._loaded: dict[str, Any] = {}
 
-    def inputs(self) -> tuple[list[Input], list[Input]]:
+    def inputs(self) -> tuple[list[TextInput], list[TextInput]]:
         """Once they are known, only reading their texts needs the network."""
         return self._shards(self._config.split), self._shards(self._config.val_split)
 
@@ -41,12 +44,14 @@ class HubSource:
             with self._explained():
                 from huggingface_hub import dataset_info
 
-                return {"commit": dataset_info(dataset, revision=revision).sha}
+                return {
+                    "commit": while_hub_is_busy(partial(dataset_info, dataset, revision=revision), self._report).sha
+                }
 
         record = self._cache / "records" / f"commit-{digest(dataset, revision)}.json"
         return remember(record, current, self._report)["commit"]
 
-    def _shards(self, split: str | None) -> list[Input]:
+    def _shards(self, split: str | None) -> list[TextInput]:
         if split is None:
             return []
         config = self._config
@@ -54,11 +59,11 @@ class HubSource:
         record = self._cache / "records" / f"split-{origin}.json"
         count = remember(record, lambda: {"shards": self._dataset(split).num_shards}, self._report)["shards"]
 
-        def shard(number: int) -> Input:
+        def shard(number: int) -> TextInput:
             label = f"{config.dataset} ({split}, shard {number + 1} of {count})"
             stamp = digest(origin, config.text_field, number, count)
             texts = partial(self._read, label, split, number, count)
-            return Input(label, NOMINAL_SHARD_BYTES, stamp, lambda _: stamp, texts)
+            return TextInput(label, NOMINAL_SHARD_BYTES, stamp, lambda _: stamp, texts)
 
         return [shard(number) for number in range(count)]
 
@@ -70,9 +75,9 @@ class HubSource:
 
                 # Its retries go on in a compressed file's decoder, which has lost bytes by then. `_read` starts over.
                 datasets.config.STREAMING_READ_MAX_RETRIES = 1
-                dataset = datasets.load_dataset(
-                    config.dataset, config.name, split=split, revision=commit, streaming=config.streaming
-                )
+                choices = {"split": split, "revision": commit, "streaming": config.streaming}
+                load = partial(datasets.load_dataset, config.dataset, config.name, **choices)
+                dataset = while_hub_is_busy(load, self._report)
                 if not config.streaming:
                     dataset = dataset.to_iterable_dataset(math.ceil(len(dataset) / DOWNLOADED_SHARD_ROWS))
             self._loaded[split] = dataset
@@ -82,18 +87,19 @@ class HubSource:
         rows = failures = 0
         with self._explained():
             while True:
+                tables = self._dataset(split).shard(count, number).with_format("arrow").iter(batch_size=BATCH_ROWS)
                 try:
-                    for text in islice(
-                        self._reader.dataset(label, self._dataset(split).shard(count, number)), rows, None
-                    ):
+                    for text in islice(self._reader.table(label, tables), rows, None):
                         rows, failures = rows + 1, 0
                         yield text
                     return
-                except ConnectionError:
-                    if (failures := failures + 1) == MOST_ATTEMPTS:
+                except Exception as error:
+                    status, failures = busy_status(error), failures + 1
+                    if not (status or isinstance(error, ConnectionError)) or failures == HUB_ATTEMPTS:
                         raise
-                    self._report(f"{label}: the connection dropped after {rows:,} rows. Trying again.")
-                    time.sleep(PAUSE_SECONDS)
+                    cause = f"the Hub answered HTTP {status}" if status else "the connection dropped"
+                    self._report(f"{label}: {cause} after {rows:,} rows. Trying again.")
+                    time.sleep(pause_after(failures, error) if status else LONGEST_PAUSE)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,45 +1,33 @@
 """The texts in one file, for each format.
 
-Parquet and Arrow go through `datasets`. Its JSON and CSV loaders guess types and shift ragged rows without a word,
-so those formats use Python's own parsers, which also tell the line of a fault.
+The JSON and CSV loaders of `datasets` guess types and shift ragged rows without a word, so those formats use Python's
+own parsers, which also tell the line of a fault.
 """
 
 import csv
-import glob
 import gzip
 import io
 import json
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import zstandard
 
 from gptoss_train.config.data import SourceConfig
+from gptoss_train.data.sources.file import File, opened, unreadable
+from gptoss_train.data.sources.tables import TABLE_FORMATS, table_batches
 from gptoss_train.data.sources.zstd import ZstdFile
 from gptoss_train.errors import UserError
 
-TEXT_FORMATS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-TABLE_FORMATS = (".parquet", ".arrow")
+PLAIN_FORMATS, JSON_FORMATS = (".txt", ".md"), (".jsonl", ".ndjson", ".json")
+TEXT_FORMATS = (*PLAIN_FORMATS, *JSON_FORMATS, ".csv", ".tsv")
 COMPRESSIONS = (".gz", ".zst", ".zstd")
-BATCH_ROWS = 64
 ESCAPE_GROWTH = 6  # JSON may spell one byte as \u0000
-
-
-def file_format(path: Path) -> str | None:
-    """The extension under any compression, or None if there is no reader for it."""
-    suffix = path.suffix.lower()
-    if suffix in COMPRESSIONS:
-        inner = Path(path.stem).suffix.lower()
-        return inner if inner in TEXT_FORMATS else None
-    return suffix if suffix in TEXT_FORMATS + TABLE_FORMATS else None
-
-
-def unreadable(path: Path, error: Exception) -> UserError:
-    cause = getattr(error, "strerror", None) or str(error).rstrip(".")
-    return UserError(f"{path} cannot be read: {cause}. Replace it, or leave it out.")
+_MOST_JSON_PARTS = 2**22  # objects and lists in one value, each of which takes about 100 bytes
+_HOLE = "\0" * 512  # a downloader may claim a file's room first, and fill it in any order
 
 
 @dataclass(frozen=True)
@@ -53,67 +41,96 @@ class Reader:
     def limit(self) -> int:
         return int(self.config.max_document_mb * 1e6)
 
-    def read(self, path: Path) -> Iterator[bytes]:
-        kind = file_format(path)
-        try:
-            if kind in TABLE_FORMATS:
-                yield from self._table(path)
-                return
-            with self._open(path) as file:
-                if kind in (".txt", ".md"):
-                    yield self._plain(path, file)
-                elif kind in (".csv", ".tsv"):
-                    yield from self._csv(path, file, self.config.csv_delimiter or ("," if kind == ".csv" else "\t"))
+    def format(self, name: str) -> str | None:
+        """The extension under any compression, or None if there is no reader for it."""
+        name = name.lower()
+        known = TEXT_FORMATS if name.endswith(COMPRESSIONS) else TEXT_FORMATS + TABLE_FORMATS
+        name = name.rpartition(".")[0] if name.endswith(COMPRESSIONS) else name
+        if self.config.extensions and name.endswith(tuple(self.config.whole_file_extensions)):
+            return ".txt"
+        return suffix if (suffix := name[name.rfind(".") :]) in known else None
+
+    def read(self, file: File) -> Iterator[bytes]:
+        kind, field = self.format(file.name), self.config.text_field
+        if kind in TABLE_FORMATS:
+            yield from self.table(file.name, table_batches(file, [field], self.limit, self))
+        elif kind in JSON_FORMATS:
+            yield from (self._text(row[field], where) for row, where in self.json_rows(file, field))
+        else:
+            with self._open(file) as stream:
+                if kind in PLAIN_FORMATS:
+                    yield self._plain(file.name, stream)
                 else:
-                    yield from self._json(path, file)
-        except UnicodeError:
-            raise self._wrong_encoding(path) from None
-        except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
-            raise unreadable(path, error) from None
+                    yield from self._csv(file.name, stream, self.config.csv_delimiter or ",\t"[kind == ".tsv"])
 
-    def check_size(self, path: Path, size: int) -> None:
+    def check_size(self, file: File) -> None:
         """Refuse a text file that is too large, without reading it."""
-        if path.suffix.lower() in (".txt", ".md") and size > self.limit:
-            raise self._too_large(str(path))
+        if (
+            file.size > self.limit
+            and self.format(file.name) in PLAIN_FORMATS
+            and not file.name.lower().endswith(COMPRESSIONS)
+        ):
+            raise self.too_large(file.name)
 
-    def dataset(self, label: str, dataset: Any) -> Iterator[bytes]:
-        """The rows of a `datasets.IterableDataset`."""
-        number = 0
-        for table in dataset.with_format("arrow").iter(batch_size=BATCH_ROWS):
-            if self.config.text_field not in table.column_names:
-                raise self._no_field(label, table.column_names)
-            for value in table[self.config.text_field].to_pylist():
-                number += 1
-                yield self._text(value, f"{label}, row {number}")
+    def table(self, label: str, batches: Iterable[Any]) -> Iterator[bytes]:
+        """The rows of Arrow's tables or record batches."""
+        number, field = 0, self.config.text_field
+        for batch in batches:
+            if field not in batch.schema.names:
+                raise self.no_field(label, field, batch.schema.names)
+            for value in batch[field]:
+                yield self._text(value.as_py(), f"{label}, row {(number := number + 1)}")
 
-    def _open(self, path: Path) -> IO[str]:
-        suffix = path.suffix.lower()
-        if suffix == ".gz":
-            return gzip.open(path, "rt", encoding=self.config.encoding)
-        if suffix in COMPRESSIONS:
-            return io.TextIOWrapper(io.BufferedReader(ZstdFile(path.open("rb"))), self.config.encoding)
-        return path.open(encoding=self.config.encoding)
+    def json_rows(self, file: File, field: str) -> Iterator[tuple[dict[str, Any], str]]:
+        """Objects that have `field`, each with its place."""
+        with self._open(file) as stream:
+            for row, where in self._json(file.name, stream):
+                if not isinstance(row, dict):
+                    raise UserError(f'{where} is not a JSON object. Write each row as {{"{field}": ...}}.')
+                if field not in row:
+                    raise self.no_field(where, field, row)
+                yield row, where
 
-    def _plain(self, path: Path, file: IO[str]) -> bytes:
+    @contextmanager
+    def _open(self, file: File) -> Iterator[IO[str]]:
+        name = file.name.lower()
+        compressed = name.endswith(COMPRESSIONS)
+        try:
+            with opened(file, may_be_html=self.format(name) in PLAIN_FORMATS and not compressed) as stream:
+                unpacked: Any = stream
+                if compressed:
+                    unpacked = gzip.open(stream) if name.endswith(".gz") else io.BufferedReader(ZstdFile(stream))  # noqa: SIM115
+                with io.TextIOWrapper(unpacked, self.config.encoding) as text:
+                    yield text
+        except UnicodeError:
+            raise self._wrong_encoding(file.name) from None
+        except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
+            raise unreadable(file.name, error) from None
+
+    def _plain(self, path: str, file: IO[str]) -> bytes:
         text = file.read(self.limit + 1)
         if len(text) > self.limit:
-            raise self._too_large(str(path))
+            raise self.too_large(path)
+        if _HOLE in text:
+            raise _has_hole(path)
         if "\0" in text[:100]:  # UTF-16 without a mark is valid UTF-8
             raise self._wrong_encoding(path)
-        return self._text(text.lstrip("\ufeff\n").rstrip(), str(path))
+        return self._text(text.lstrip("\ufeff\n").rstrip(), path)
 
-    def _lines(self, path: Path, file: IO[str]) -> Iterator[str]:
+    def _lines(self, path: str, file: IO[str]) -> Iterator[str]:
         most = ESCAPE_GROWTH * self.limit
         for number, line in enumerate(iter(lambda: file.readline(most + 1), ""), 1):
+            if _HOLE in line:
+                raise _has_hole(path)
             if len(line) > most:
                 if number == 1 and line.lstrip("\ufeff ").startswith("["):
                     raise _large_array(path)
-                raise self._too_large(f"{path}, line {number}")
+                raise self.too_large(f"{path}, line {number}")
             if number == 1 and "\0" in line[:4]:
                 raise self._wrong_encoding(path)
             yield line.removeprefix("\ufeff")
 
-    def _json(self, path: Path, file: IO[str]) -> Iterator[bytes]:
+    def _json(self, path: str, file: IO[str]) -> Iterator[tuple[object, str]]:
         """JSON Lines, or one array or object over many lines. The extension does not tell which."""
         lines, first = self._lines(path, file), True
         for number, line in enumerate(lines, 1):
@@ -123,16 +140,16 @@ class Reader:
                 yield from self._whole_json(path, number, line + file.read(ESCAPE_GROWTH * self.limit + 1))
                 return
             first = False
-            yield self._field(_parse_json(line.rstrip(), path, number), f"{path}, line {number}")
+            yield _parse_json(line.rstrip(), path, number), f"{path}, line {number}"
 
-    def _whole_json(self, path: Path, first_line: int, text: str) -> Iterator[bytes]:
+    def _whole_json(self, path: str, first_line: int, text: str) -> Iterator[tuple[object, str]]:
         if len(text) > ESCAPE_GROWTH * self.limit:
             raise _large_array(path)
         value = _parse_json(text, path, first_line)
         for number, row in enumerate(value if isinstance(value, list) else [value], 1):
-            yield self._field(row, f"{path}, item {number}")
+            yield row, f"{path}, item {number}"
 
-    def _csv(self, path: Path, file: IO[str], delimiter: str) -> Iterator[bytes]:
+    def _csv(self, path: str, file: IO[str], delimiter: str) -> Iterator[bytes]:
         csv.field_size_limit(max(csv.field_size_limit(), self.limit))
         rows = csv.reader(self._lines(path, file), delimiter=delimiter, strict=True)
         header: list[str] = []
@@ -143,8 +160,7 @@ class Reader:
                 if not header:
                     header = [name.strip() for name in row] if "".join(row).strip() else []
                     if header and self.config.text_field not in header:
-                        hint = f" If {delimiter!r} does not separate its columns, set {self.key}.csv_delimiter."
-                        raise self._no_field(where, header, hint)
+                        raise self._no_column(where, header, delimiter)
                 elif len(row) == len(header):
                     yield self._text(row[header.index(self.config.text_field)], where)
                 elif "".join(row).strip():
@@ -154,29 +170,22 @@ class Reader:
                     )
         except csv.Error as error:
             if "field limit" in str(error):
-                raise self._too_large(f"{path}, line {line}") from None
+                raise self.too_large(f"{path}, line {line}") from None
             raise UserError(f"{path}, line {line} is not valid CSV: {error}. Mend its quotes.") from None
 
-    def _table(self, path: Path) -> Iterator[bytes]:
-        # The builders themselves, as `load_dataset` calls a download counter on the internet for every local file.
-        from datasets.packaged_modules.arrow.arrow import Arrow
-        from datasets.packaged_modules.parquet.parquet import Parquet
-        from pyarrow import ArrowException
-
-        files = glob.escape(str(path))
-        try:
-            parquet = file_format(path) == ".parquet"
-            builder = Parquet(data_files=files, batch_size=BATCH_ROWS) if parquet else Arrow(data_files=files)
-            yield from self.dataset(str(path), builder.as_streaming_dataset("train"))
-        except (ArrowException, ValueError) as error:
-            raise unreadable(path, error) from None
-
-    def _field(self, row: object, where: str) -> bytes:
-        if not isinstance(row, dict):
-            raise UserError(f'{where} is not a JSON object. Write each row as {{"{self.config.text_field}": "..."}}.')
-        if self.config.text_field not in row:
-            raise self._no_field(where, row)
-        return self._text(row[self.config.text_field], where)
+    def _no_column(self, where: str, header: list[str], delimiter: str) -> UserError:
+        field, line = self.config.text_field, delimiter.join(header)
+        if line.lower().startswith("sep="):
+            return UserError(
+                f"{where} names the delimiter, as Excel does. Remove that line, and set {self.key}.csv_delimiter."
+            )
+        for other, name in ((";", "semicolons"), ("\t", "tabs"), (",", "commas"), ("|", "bars")):
+            if other != delimiter and other in line and (len(header) == 1 or field in line.split(other)):
+                setting = "rename it to .tsv" if other == "\t" else f"set \"{self.key}.csv_delimiter='{other}'\""
+                return UserError(
+                    f"{where}: the delimiter of its header is {other!r}. To split it at {name}, {setting}."
+                )
+        return self.no_field(f"{where}, its header,", field, header)
 
     def _text(self, value: object, where: str) -> bytes:
         if value is None:
@@ -186,42 +195,60 @@ class Reader:
                 f"{where}: '{self.config.text_field}' holds {type(value).__name__}, not text. "
                 f"Mend the row, or set {self.key}.text_field to a field of strings."
             )
+        if len(value) > self.limit:
+            raise self.too_large(where)
         try:
             text = b"" if value.isspace() else value.encode()
         except UnicodeEncodeError as error:
             half = ascii(value[error.start])
             raise UserError(f"{where} holds {half}, half of a surrogate pair. Mend or remove the row.") from None
         if len(text) > self.limit:
-            raise self._too_large(where)
+            raise self.too_large(where)
         return text
 
-    def _no_field(self, where: str, fields: Iterable[str], hint: str = "") -> UserError:
-        found = ", ".join(repr(name[:60]) for name in list(fields)[:30]) or "none"
-        return UserError(
-            f"{where} has no field '{self.config.text_field}'. Fields found: {found}. "
-            f"Set {self.key}.text_field to the one that holds the text.{hint}"
-        )
+    def no_field(self, where: str, wanted: str, fields: Iterable[str]) -> UserError:
+        names = list(fields)
+        found = ", ".join(repr(name[:60]) for name in names[:30]) or "none"
+        advice = f"Set {self.key}.text_field to the one that holds the documents."
+        if alike := next((name for name in names if name.strip().lower() == wanted.lower()), None):
+            advice = f"Case counts: set {self.key}.text_field={alike}."
+        elif (
+            other := {"text": "input_ids", "input_ids": "text"}.get(wanted, "")
+            if {"text", "input_ids"} & set(names)
+            else ""
+        ):
+            kind = "files" if other == "text" else "tokens"
+            advice = f"To read '{other}', set {'data' if self.key == 'data' else f'{self.key}.kind'}={kind}."
+        return UserError(f"{where} has no field '{wanted}'. Fields found: {found}. {advice}")
 
-    def _too_large(self, where: str) -> UserError:
+    def too_large(self, where: str) -> UserError:
         return UserError(
             f"{where} is one document of more than {self.key}.max_document_mb={self.config.max_document_mb:g}. "
             "Split it into several files or JSON Lines rows, or raise the limit if there is memory for it."
         )
 
-    def _wrong_encoding(self, path: Path) -> UserError:
+    def _wrong_encoding(self, path: str) -> UserError:
         return UserError(
             f"{path} is not {self.config.encoding.upper()} text. Convert it, or set {self.key}.encoding "
             "to its encoding, such as cp1252 or utf-16."
         )
 
 
-def _large_array(path: Path) -> UserError:
+def _large_array(path: str) -> UserError:
     return UserError(
         f"{path} is one JSON value, too large to read at once. Convert it to JSON Lines, as with `jq -c '.[]'`."
     )
 
 
-def _parse_json(text: str, path: Path, first_line: int) -> object:
+def _has_hole(path: str) -> UserError:
+    return UserError(
+        f"{path} has a run of zero bytes, as an unfinished download does. Fetch it again, or leave it out."
+    )
+
+
+def _parse_json(text: str, path: str, first_line: int) -> object:
+    if len(text) > 2**24 and text.count("},") + text.count("],") + text.count("[[") > _MOST_JSON_PARTS:
+        raise _large_array(path)
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:

@@ -1,11 +1,16 @@
 """What every kind of source offers: inputs that can be read independently of each other."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 
-@dataclass(frozen=True)
+from gptoss_train.data.sources.arrays import TokenArray
+
+
+@dataclass(frozen=True, slots=True)
 class Input:
     """A file, or a Hub data set's shard."""
 
@@ -13,13 +18,34 @@ class Input:
     size: int  # bytes as stored; a nominal figure where that is unknown
     stamp: str  # known without reading, and changes whenever the content may have
     content: Callable[[int | None], str]  # a digest of the first so many bytes, or of all, and of how they are read
+
+
+@dataclass(frozen=True, slots=True)
+class TextInput(Input):
     texts: Callable[[], Iterator[bytes]]  # UTF-8; empty for a row to skip
 
 
-class TextSource(Protocol):
+@dataclass(frozen=True, slots=True)
+class RowsInput(Input):
+    """A table with a document's ids in each row."""
+
+    rows: Callable[[int], Iterator[NDArray[np.integer]]]  # takes the size of the vocabulary; empty for a row to skip
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayInput(Input):
+    """A binary file of ids. It may be huge, so `content` covers its index, but of its ids only the two ends."""
+
+    array: Callable[[int], TokenArray]  # takes the size of the vocabulary
+
+
+class Source(Protocol):
     @property
     def stamp(self) -> str:
-        """Changes whenever the texts may have. It needs no network."""
+        """Changes whenever the documents may have."""
 
-    def inputs(self) -> tuple[list[Input], list[Input]]:
+    @property
+    def warnings(self) -> Sequence[str]: ...
+
+    def inputs(self) -> tuple[Sequence[Input], Sequence[Input]]:
         """Those to train on, and those that the source itself holds out."""

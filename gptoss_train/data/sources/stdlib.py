@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from gptoss_train.data.cache import digest
-from gptoss_train.data.sources.source import Input
+from gptoss_train.data.sources.source import TextInput
 from gptoss_train.errors import UserError
 
 HELD_OUT = ("http", "logging")
@@ -15,6 +15,8 @@ LEFT_OUT = ("encodings", "pydoc_data", "idlelib", "tkinter", "turtledemo", "lib2
 
 
 class StdlibSource:
+    warnings = ()
+
     def __init__(self) -> None:
         root = Path(sysconfig.get_path("stdlib"))
         names = sorted(sys.stdlib_module_names.difference(LEFT_OUT))
@@ -24,7 +26,7 @@ class StdlibSource:
         # By content, because each node may have its own copy of Python.
         self.stamp = digest([item.stamp for item in self._inputs.values()])
 
-    def inputs(self) -> tuple[list[Input], list[Input]]:
+    def inputs(self) -> tuple[list[TextInput], list[TextInput]]:
         train = [item for name, item in self._inputs.items() if name not in HELD_OUT]
         return train, [self._inputs[name] for name in HELD_OUT]
 
@@ -35,6 +37,6 @@ def _module_text(root: Path, name: str) -> bytes:
     return "\n".join(file.read_text(encoding="utf-8", errors="replace") for file in kept).strip().encode()
 
 
-def _input(name: str, text: bytes) -> Input:
+def _input(name: str, text: bytes) -> TextInput:
     stamp = hashlib.sha256(text).hexdigest()
-    return Input(name, len(text), stamp, lambda _: stamp, lambda: iter([text]))
+    return TextInput(name, len(text), stamp, lambda _: stamp, lambda: iter([text]))

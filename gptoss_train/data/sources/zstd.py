@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import zstandard
 
-READ_BYTES = 2**14  # small, as it may unpack to thousands of times as much
+READ_BYTES = 2**10  # small, as it may unpack to 32,768 times as much
 LARGEST_WINDOW = 2**31  # what `zstd --long=31` writes
 
 

@@ -1,1 +1,1 @@
-"""Tokens at rest: shards, their index and the held-out split."""
+"""Tokens at rest: the formats of shards, indexes and prepared folders, and reading them."""

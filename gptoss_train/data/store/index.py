@@ -4,37 +4,56 @@ That order depends on the texts alone, not on the files that held them. It also 
 everything that a stream needs at start-up, so that only the documents of a row are ever looked up.
 """
 
-import shutil
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.cache import digest, drafting, read_record, write_record
-from gptoss_train.data.store.holdout import Holdout
-from gptoss_train.data.store.shards import TOKENS_FILE, TokenStore, has_bytes, read_documents, token_dtype
+from gptoss_train.data.cache import digest, read_record
+from gptoss_train.data.store.checksums import CheckedFile, Remedy, Seal, SealedFile, sums_of
+from gptoss_train.data.store.shards import CHUNK_DOCUMENTS, DAMAGED_FILE, Shard, ShardState, remade
+from gptoss_train.data.store.tokens import TokenStore
 from gptoss_train.data.tokenizer import Tokenizer
-from gptoss_train.errors import UserError
+from gptoss_train.remote.fetch import forget
 
 PLACE = np.dtype([("hash", "<u8"), ("start", "<i8")])
 LENGTH_CLASS = np.dtype([("length", "<i8"), ("count", "<i8"), ("hash_sum", "<u8")])
 RECORD_FILE = "index.json"
+SIDES = ("train", "held_out")
+ARRAY_FILES = tuple(f"{side}.{kind}.npy" for side in SIDES for kind in ("lengths", "places"))
+_PAGE_PLACES, _KEPT_PAGES = 256, 1024
 
-Chunk = tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.int64]]  # hashes, starts, lengths
+
+class Places:
+    """The PLACE of each document, read as it is needed."""
+
+    def __init__(self, file: SealedFile, count: int) -> None:
+        self._file, self.count = CheckedFile(file), count
+        self._header = 10 + int.from_bytes(self._file.read(8, 2), "little")  # as NumPy's format 1.0 has it
+        self._page = lru_cache(_KEPT_PAGES)(lambda page: self.read(page * _PAGE_PLACES, _PAGE_PLACES)["start"])
+
+    def read(self, first: int, most: int) -> NDArray[np.void]:
+        size = min(most, self.count - first) * PLACE.itemsize
+        return np.frombuffer(self._file.read(self._header + first * PLACE.itemsize, size), PLACE)
+
+    def start(self, number: int) -> int:
+        return self._page(number // _PAGE_PLACES).item(number % _PAGE_PLACES)
 
 
 @dataclass(frozen=True)
 class DocumentTable:
     classes: NDArray[np.void]  # LENGTH_CLASS, by rising length
-    places: NDArray[np.void]  # PLACE, in the same order; memory-mapped
+    places: Places  # in the same order
     store: TokenStore
+    first: int = 0  # among the places
 
     def __len__(self) -> int:
-        return len(self.places)
+        return self.places.count - self.first
 
     @property
     def tokens(self) -> int:
@@ -50,137 +69,108 @@ class DocumentTable:
 
     def at_least(self, length: int) -> "DocumentTable":
         shorter = self.classes["length"] < length
-        return replace(self, classes=self.classes[~shorter], places=self.places[self.classes["count"][shorter].sum() :])
+        return replace(
+            self, classes=self.classes[~shorter], first=self.first + int(self.classes["count"][shorter].sum())
+        )
+
+    def start(self, number: int) -> int:
+        return self.places.start(self.first + number)
+
+    def hashes(self) -> Iterator[NDArray[np.uint64]]:
+        firsts = range(self.first, self.places.count, CHUNK_DOCUMENTS)
+        return (self.places.read(first, CHUNK_DOCUMENTS)["hash"] for first in firsts)
+
+
+@dataclass(frozen=True)
+class Location:
+    """All that a rank needs to open an index. It travels as JSON."""
+
+    root: str  # holds shards/ and indexes/
+    name: str
+    users_files: dict[str, str] = field(default_factory=dict)  # for each shard that is in place
+    kind: str = "cache"  # or prepared, or fetched for the copy of a prepared folder
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.root, "indexes", self.name)
+
+    def remedy(self, folder: Path) -> Remedy:
+        if self.kind == "cache":
+            return remade(folder)
+        again = "Copy the prepared folder again, or write it anew with `gptoss prepare out=`."
+        if self.kind == "prepared":
+            return Remedy(again)
+        return Remedy(f"The same command fetches it again. If that does not help: {again}", lambda: forget(folder))
 
 
 @dataclass(frozen=True)
 class Index:
     train: DocumentTable
     held_out: DocumentTable
-    skipped: int  # null or empty rows
-    copies: int  # training documents that were dropped for being held-out ones too
+    location: Location
+    record: dict[str, Any]
+    files: dict[str, SealedFile]  # its own
+
+    @property
+    def shards(self) -> list[Shard]:
+        """The leading part of each that the source takes."""
+        return self.train.store.shards
+
+    @property
+    def skipped(self) -> int:
+        """Null or empty rows."""
+        return sum(use["skipped"] for use in self.record["shards"])
+
+    @property
+    def copies(self) -> int:
+        """Training documents that were dropped for being held-out ones too."""
+        return self.record["copies"]
+
+    def every_file(self) -> Iterator[tuple[SealedFile, int]]:
+        """With the bytes that count."""
+        yield from ((file, _size(file)) for file in self.files.values())
+        yield from ((shard.file(name), size) for shard in self.shards for name, size in shard.sizes.items())
 
 
-@dataclass(frozen=True)
-class ShardUse:
-    """The leading part of a shard that a source takes."""
-
-    name: str
-    documents: int
-    tokens: int
-    skipped: int
-    held_out: bool
+def describe_use(shard: Shard, held_out: bool) -> dict[str, Any]:
+    """A shard in an index's record."""
+    state = shard.state
+    counts = {"documents": state.documents, "tokens": state.tokens, "skipped": state.rows - state.documents}
+    stored = {"dtype": state.dtype, "seals": state.seals, "offset": state.offset}
+    return {"name": shard.folder.name, "held_out": held_out, **counts, **stored}
 
 
-def open_index(folder: Path, cache: Path) -> Index | None:
-    """None if the index or any of its shards is missing."""
-    if (record := read_record(folder / RECORD_FILE)) is None:
+def open_index(location: Location, tokenizer: Tokenizer) -> Index | None:
+    """None if it is missing, or known to be damaged. Its shards are not looked at."""
+    folder, remedy = location.folder, location.remedy(location.folder)
+    advice = "Delete it, and it will be prepared again." if location.kind == "cache" else remedy.advice
+    if (record := read_record(folder / RECORD_FILE, advice)) is None or (folder / DAMAGED_FILE).exists():
         return None
-    uses = [ShardUse(**use) for use in record["shards"]]
-    width = np.dtype(record["dtype"]).itemsize
-    if not all(has_bytes(cache / "shards" / use.name / TOKENS_FILE, use.tokens * width) for use in uses):
+    seals = {name: Seal(*seal) for name, seal in record.get("seals", {}).items()}
+    files = {name: SealedFile(folder / name, sums_of(folder / name), seals.get(name), remedy) for name in ARRAY_FILES}
+    if not all(file.is_there(1) for file in files.values()):
         return None
-    store = _store(cache, uses, record["dtype"])
+    store = TokenStore([_shard(location, record, use) for use in record["shards"]], tokenizer)
 
     def documents(side: str) -> DocumentTable:
+        lengths = files[f"{side}.lengths.npy"]
         try:
-            places = np.asarray(np.load(folder / f"{side}.places.npy", mmap_mode="r"))
-            return DocumentTable(np.load(folder / f"{side}.lengths.npy"), places, store)
-        except (FileNotFoundError, EOFError, ValueError):
-            raise UserError(f"{folder} is damaged. Delete it, and it will be prepared again.") from None
+            classes = np.load(io.BytesIO(b"".join(lengths.chunks(_size(lengths)))))
+        except (EOFError, ValueError):
+            raise lengths.damaged("is damaged") from None
+        return DocumentTable(classes, Places(files[f"{side}.places.npy"], int(classes["count"].sum())), store)
 
-    return Index(documents("train"), documents("held_out"), sum(use.skipped for use in uses), record["copies"])
-
-
-def write_index(folder: Path, cache: Path, uses: list[ShardUse], holdout: Holdout, tokenizer: Tokenizer) -> None:
-    dtype = token_dtype(tokenizer.size)
-    split = _Split(cache, uses, holdout, tokenizer)
-    if folder.is_dir() and not (folder / RECORD_FILE).exists():
-        shutil.rmtree(folder)
-    with drafting(folder) as draft:
-        _write_sorted(draft, "held_out", split.held_out)
-        _write_sorted(draft, "train", split.train)
-        record: dict[str, Any] = {"dtype": dtype, "copies": split.copies(), "shards": [vars(use) for use in uses]}
-        write_record(draft / RECORD_FILE, record)
+    return Index(documents("train"), documents("held_out"), location, record, files)
 
 
-def _store(cache: Path, uses: list[ShardUse], dtype: str) -> TokenStore:
-    return TokenStore([cache / "shards" / use.name for use in uses], [use.tokens for use in uses], dtype)
+def _shard(location: Location, record: dict[str, Any], use: dict[str, Any]) -> Shard:
+    folder, rows = Path(location.root, "shards", use["name"]), use["documents"] + use["skipped"]
+    dtype = use.get("dtype") or record["dtype"]  # format 1 has one for all
+    state = ShardState(
+        dtype, rows, use["documents"], use["tokens"], seals=use.get("seals", {}), offset=use.get("offset")
+    )
+    return Shard(folder, state, location.remedy(folder), location.users_files.get(use["name"]))
 
 
-class _Split:
-    """Passes over the shards' documents, divided between training and held out."""
-
-    def __init__(self, cache: Path, uses: list[ShardUse], holdout: Holdout, tokenizer: Tokenizer) -> None:
-        self._cache, self._uses, self._holdout = cache, uses, holdout
-        self._given = np.unique(np.concatenate([np.empty(0, np.uint64), *(chunk[0] for chunk in self._chunks(True))]))
-        self._cut = 0 if holdout.cut_hash is None else self._cut_token(tokenizer)
-
-    def train(self) -> Iterator[Chunk]:
-        for hashes, starts, lengths in self._chunks(False):
-            lengths = np.where(self._is_given(hashes), 0, self._trained_lengths(hashes, lengths))
-            yield hashes[lengths > 0], starts[lengths > 0], lengths[lengths > 0]
-
-    def held_out(self) -> Iterator[Chunk]:
-        yield from self._chunks(True)
-        for hashes, starts, lengths in self._chunks(False):
-            trained = self._trained_lengths(hashes, lengths)
-            rest = trained < lengths
-            yield hashes[rest], (starts + trained)[rest], (lengths - trained)[rest]
-
-    def copies(self) -> int:
-        return sum(int(self._is_given(hashes).sum()) for hashes, _, _ in self._chunks(False))
-
-    def _is_given(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        return self._given.searchsorted(hashes, "right") > self._given.searchsorted(hashes)
-
-    def _trained_lengths(self, hashes: NDArray[np.uint64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-        if self._holdout.cut_hash is not None:
-            lengths = np.where(hashes == np.uint64(self._holdout.cut_hash), self._cut, lengths)
-        return np.where(hashes < np.uint64(self._holdout.below), 0, lengths)
-
-    def _cut_token(self, tokenizer: Tokenizer) -> int:
-        """The first token of the cut document that is held out. Where it can, each side keeps one to predict."""
-        store = _store(self._cache, self._uses, token_dtype(tokenizer.size))
-        for hashes, starts, lengths in self._chunks(False):
-            for found in np.flatnonzero(hashes == np.uint64(self._holdout.cut_hash or 0)):
-                tokens = store.read(int(starts[found]), int(lengths[found]))
-                cut = int(np.cumsum(tokenizer.token_bytes()[tokens]).searchsorted(self._holdout.cut_at)) + 1
-                return max(2, min(cut, len(tokens) - 2))
-        return 0
-
-    def _chunks(self, held_out: bool) -> Iterator[Chunk]:
-        shard_start = 0
-        for use in self._uses:
-            start = shard_start
-            for documents in read_documents(
-                self._cache / "shards" / use.name, use.documents * (use.held_out == held_out)
-            ):
-                lengths = documents["length"].astype(np.int64)
-                ends = start + np.cumsum(lengths)
-                yield documents["hash"], ends - lengths, lengths
-                start = int(ends[-1])
-            shard_start += use.tokens
-
-
-def _write_sorted(folder: Path, side: str, chunks: Callable[[], Iterator[Chunk]]) -> None:
-    """A counting sort by length into a mapped file, then a sort of each length by hash."""
-    counts: Counter[int] = Counter()
-    for _, _, lengths in chunks():
-        counts.update(dict(zip(*(column.tolist() for column in np.unique(lengths, return_counts=True)), strict=True)))
-    classes = np.array([(length, counts[length], 0) for length in sorted(counts)], LENGTH_CLASS)
-    firsts = np.cumsum(classes["count"]) - classes["count"]
-    mapped = np.lib.format.open_memmap(folder / f"{side}.places.npy", "w+", PLACE, (counts.total(),))
-    places, cursors = np.asarray(mapped), firsts.copy()
-    for hashes, starts, lengths in chunks():
-        order = np.argsort(lengths, kind="stable")
-        kinds = classes["length"].searchsorted(lengths[order])
-        targets = cursors[kinds] + np.arange(len(kinds)) - kinds.searchsorted(kinds)
-        places["hash"][targets], places["start"][targets] = hashes[order], starts[order]
-        cursors += np.bincount(kinds, minlength=len(cursors))
-    for kind, (first, end) in enumerate(zip(firsts.tolist(), cursors.tolist(), strict=True)):
-        members = places[first:end]
-        members[:] = members[np.argsort(members["hash"], kind="stable")]
-        classes["hash_sum"][kind] = members["hash"].sum()
-    mapped.flush()
-    np.save(folder / f"{side}.lengths.npy", classes)
+def _size(file: SealedFile) -> int:
+    return file.seal.size if file.seal else file.path.stat().st_size

@@ -2,31 +2,38 @@
 
 A shard is a folder. `tokens.bin` has the ids of its documents end to end, each closed by the separator, and
 `documents.bin` has a hash and a length for each. `shard.json` says how much of both is valid.
+
+A shard that is *in place* stands for a user's binary file, and has no `tokens.bin`. Its documents may have gaps
+between them and may lack the separator, so each also has its start.
 """
 
-import os
-import weakref
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from functools import lru_cache
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.data.cache import read_record, write_record
-from gptoss_train.errors import UserError
+from gptoss_train.data.store.checksums import CheckedFile, Remedy, Seal, SealedFile, SealingWriter, sums_of
 
-# `skipped` counts the empty rows just before the document.
+# `skipped` counts the empty rows just before the document. `length` counts the separator, stored or not.
 DOCUMENT = np.dtype([("hash", "<u8"), ("length", "<u4"), ("skipped", "<u4")])
+PLACED_DOCUMENT = np.dtype([*DOCUMENT.descr, ("start", "<i8")])
+UNCLOSED = 2**62  # added to the start of a document whose separator is not stored
 TOKENS_FILE, DOCUMENTS_FILE, STATE_FILE = "tokens.bin", "documents.bin", "shard.json"
-MOST_OPEN_SHARDS = 64
+DAMAGED_FILE = "damaged"  # in a folder of the cache that the next launch is to make again
 CHUNK_DOCUMENTS = 2**18
 
 
 def token_dtype(vocabulary: int) -> str:
     return "<u2" if vocabulary <= 2**16 else "<u4"
+
+
+def remade(folder: Path) -> Remedy:
+    return Remedy("The same command prepares it again.", (folder / DAMAGED_FILE).touch)
 
 
 @dataclass
@@ -36,96 +43,92 @@ class ShardState:
     documents: int = 0
     tokens: int = 0
     complete: bool = False
+    seals: dict[str, Any] = field(default_factory=dict)  # by file; format 1 has none
+    offset: int | None = None  # in place: the bytes before the file's first id
+    first_rows: list[int] = field(default_factory=list)  # of each input that has been begun; format 1 has none
+    warnings: dict[str, str] = field(default_factory=dict)  # the first of each kind
 
 
-def has_bytes(path: Path, size: int) -> bool:
-    return path.is_file() and path.stat().st_size >= size
+@dataclass(frozen=True)
+class Shard:
+    folder: Path
+    state: ShardState
+    remedy: Remedy
+    users_file: str | None = None  # where its ids are, if not in the folder
+
+    @property
+    def span(self) -> int:
+        """The ids that are stored."""
+        if self.state.offset is None:
+            return self.state.tokens
+        return self.state.seals.get(TOKENS_FILE, [0])[0] // np.dtype(self.state.dtype).itemsize
+
+    @property
+    def document_dtype(self) -> np.dtype:
+        return DOCUMENT if self.state.offset is None else PLACED_DOCUMENT
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        width, count = np.dtype(self.state.dtype).itemsize, self.state.documents
+        return {TOKENS_FILE: self.span * width, DOCUMENTS_FILE: count * self.document_dtype.itemsize}
+
+    def file(self, name: str) -> SealedFile:
+        path, seal = self.folder / name, Seal(*self.state.seals[name]) if self.state.seals else None
+        if name == DOCUMENTS_FILE or self.users_file is None:
+            return SealedFile(path, sums_of(path), seal, self.remedy)
+        advice = "It has changed since it was first read. Restore it. If it is as it should be, `touch` it."
+        if self.users_file.startswith(f"{self.folder.parents[1]}/"):
+            advice = "Delete this copy, and the same command fetches it again."
+        return SealedFile(Path(self.users_file), sums_of(path), seal, Remedy(advice), self.state.offset or 0)
+
+    def is_whole(self) -> bool:
+        """As far as sizes tell, and no read has shown otherwise."""
+        there = all(self.file(name).is_there(size) for name, size in self.sizes.items())
+        return there and not (self.folder / DAMAGED_FILE).exists()
+
+    def documents(self) -> Iterator[tuple[NDArray[np.void], NDArray[np.int64]]]:
+        """Records and their starts, a bounded number at a time."""
+        file, kind, end = CheckedFile(self.file(DOCUMENTS_FILE)), self.document_dtype, 0
+        for first in range(0, self.state.documents, CHUNK_DOCUMENTS):
+            count = min(CHUNK_DOCUMENTS, self.state.documents - first)
+            records = np.frombuffer(file.read(first * kind.itemsize, count * kind.itemsize), kind)
+            ends = end + np.cumsum(records["length"], dtype=np.int64)
+            yield records, ends - records["length"] if kind == DOCUMENT else records["start"]
+            end = int(ends[-1])
 
 
-def read_state(folder: Path) -> ShardState | None:
-    """None if the shard is missing, or if its files are shorter than it says."""
+def find_shard(folder: Path, users_file: str | None = None) -> Shard | None:
+    """In the cache. None if it is missing or known to be damaged."""
     if (record := read_record(folder / STATE_FILE)) is None:
         return None
-    state = ShardState(**record)
-    sizes = {TOKENS_FILE: state.tokens * np.dtype(state.dtype).itemsize, DOCUMENTS_FILE: state.documents * 16}
-    return state if all(has_bytes(folder / name, size) for name, size in sizes.items()) else None
-
-
-def read_documents(folder: Path, count: int) -> Iterator[NDArray[np.void]]:
-    """The first `count` DOCUMENT records, a bounded number at a time."""
-    for start in range(0, count, CHUNK_DOCUMENTS):
-        size = min(CHUNK_DOCUMENTS, count - start)
-        yield np.fromfile(folder / DOCUMENTS_FILE, DOCUMENT, size, offset=start * DOCUMENT.itemsize)
+    shard = Shard(folder, ShardState(**record), remade(folder), users_file)
+    return shard if shard.is_whole() else None
 
 
 class ShardWriter:
-    """Goes on from `state`. It overwrites and never truncates, so it cannot harm a job that reads the same shard."""
+    """Goes on from the shard's state, and keeps that up to date."""
 
-    def __init__(self, folder: Path, state: ShardState) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.state = folder, state
-        self._tokens = _open_at(folder / TOKENS_FILE, state.tokens * np.dtype(state.dtype).itemsize)
-        self._documents = _open_at(folder / DOCUMENTS_FILE, state.documents * DOCUMENT.itemsize)
+    def __init__(self, shard: Shard) -> None:
+        shard.folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._state = shard.folder, shard.state
+        with ExitStack() as stack:
+            self._tokens = stack.enter_context(SealingWriter(shard.file(TOKENS_FILE), bool(shard.users_file)))
+            self._documents = stack.enter_context(SealingWriter(shard.file(DOCUMENTS_FILE)))
+            self._stack = stack.pop_all()
 
-    def append(self, documents: NDArray[np.void], tokens: NDArray[np.integer], rows: int) -> None:
-        self._tokens.write(tokens.tobytes())
+    def append(self, documents: NDArray[np.void], ids: NDArray[np.integer], rows: int) -> None:
+        self._tokens.write(ids)
         self._documents.write(documents.tobytes())
-        self.state.rows += rows
-        self.state.documents += len(documents)
-        self.state.tokens += len(tokens)
+        self._state.rows += rows
+        self._state.documents += len(documents)
+        self._state.tokens += int(documents["length"].sum())
 
     def commit(self) -> None:
-        for file in (self._tokens, self._documents):
-            file.flush()
-            os.fsync(file.fileno())
-        write_record(self.folder / STATE_FILE, asdict(self.state))
+        self._state.seals = {TOKENS_FILE: self._tokens.commit(), DOCUMENTS_FILE: self._documents.commit()}
+        write_record(self._folder / STATE_FILE, asdict(self._state))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._tokens, self._documents:
-            pass
-
-
-def _open_at(path: Path, offset: int) -> BinaryIO:
-    path.touch()
-    file = path.open("r+b")
-    file.seek(offset)
-    return file
-
-
-class TokenStore:
-    """The tokens of several shards, addressed as if they lay end to end."""
-
-    def __init__(self, folders: list[Path], counts: list[int], dtype: str) -> None:
-        self._paths = [str(folder / TOKENS_FILE) for folder in folders]
-        self._starts = np.cumsum([0, *counts])
-        self._dtype = np.dtype(dtype)
-        self._open = lru_cache(maxsize=MOST_OPEN_SHARDS)(_OpenFile)
-
-    def read(self, start: int, count: int) -> NDArray[np.integer]:
-        """`count` tokens from within one shard."""
-        shard = int(self._starts.searchsorted(start, "right")) - 1
-        offset = (start - int(self._starts[shard])) * self._dtype.itemsize
-        path, size = self._paths[shard], count * self._dtype.itemsize
-        try:
-            data = self._open(path).read(offset, size)
-        except OSError as error:
-            raise UserError(
-                f"{path} cannot be read: {error.strerror}. The same command prepares what is missing."
-            ) from None
-        if len(data) < size:
-            raise UserError(f"{path} has been cut short. The same command prepares it again.")
-        return np.frombuffer(data, self._dtype)
-
-
-class _OpenFile:
-    """Open until no thread refers to it. Not mapped, as each page fault would fetch far more than a document."""
-
-    def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self._descriptor, size, offset)
+        self._stack.close()

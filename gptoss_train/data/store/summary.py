@@ -15,6 +15,8 @@ def summarize(name: str, index: Index) -> list[str]:
     ]
     if index.copies:
         lines.append(f"  {index.copies:,} training documents were left out, as they are held-out ones too")
+    if not train:
+        return lines
     lines.append(f"  {'length in tokens':>23}  {'documents':>13}  share of the tokens")
     lengths, counts = train.classes["length"], train.classes["count"]
     powers = np.frexp(lengths)[1] - 1

@@ -30,6 +30,7 @@ class RunFolder:
         self.checkpoints, self.logs = path / CHECKPOINTS, path / "logs"
         self.config, self.identity, self.stop_file = path / CONFIG_FILE, path / "run.json", path / "STOP"
         self.metrics, self.evaluations = path / METRICS_FILE, path / EVALUATIONS_FILE
+        self.records = (self.identity, self.config, self.metrics, self.evaluations)
         self._lock_file = path / ".lock"
 
     @contextlib.contextmanager

@@ -1,14 +1,15 @@
 """The settings that a checkpoint was trained under, and which of them a resumed run may change."""
 
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.flat import flatten
 from gptoss_train.config.model import FULL, SLIDING
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import normalised
 from gptoss_train.training.progress import Progress
 
 _SHAPE = ("seq_len", "batch_tokens", "yarn_factor", "mixture")  # fixed once a stage has begun
@@ -44,7 +45,7 @@ class History:
             fields = asdict(stage) | {"yarn_factor": stage.rope.yarn_factor}
             kept[f"stages.{stage.name}"] = {name: fields[name] for name in (*_SHAPE, *_SCHEDULE)}
         kept["warmup_lengths"] = {stage.name: stage.warmup_length for stage in stages}
-        kept["resume_from"] = config.resume_from and str(Path(config.resume_from))
+        kept["resume_from"] = config.resume_from and normalised(config.resume_from)
         return History(dict(flatten(kept)), [stage.name for stage in stages], streams)
 
     @staticmethod
@@ -54,6 +55,11 @@ class History:
         sections = ["freeze", "resume_from", *_LOGGED, *["model"] * (past.settings["init_from"] is None)]
         unset: dict[str, Any] = {f"stages.{name}.warmup_steps": None for name in past.stages}
         return replace(past, settings=dict(flatten({key: defaults[key] for key in sections})) | unset | past.settings)
+
+    @property
+    def tokenizer(self) -> TokenizerConfig:
+        keys = (key for key in self.settings if key.startswith("tokenizer."))
+        return TokenizerConfig(**{key.removeprefix("tokenizer."): self.settings[key] for key in keys})
 
     def holding_warmup(self, stage: Stage) -> Stage:
         """A stage that has begun. Its warm-up does not grow with its length, but may be raised by itself."""

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
-from gptoss_train.checkpoint.distributed import checkpoint_together
+from gptoss_train.checkpoint.distributed import checkpoint_together, fetch_together
 from gptoss_train.checkpoint.store import CHECKPOINTS, Checkpoint
 from gptoss_train.errors import SharedError
 from gptoss_train.parallel.peers import Peers
+from gptoss_train.remote.urls import is_url
 from gptoss_train.training.persistence.folder import RunFolder
 
 
 def check_apart(resume_from: str, folder: RunFolder) -> None:
     """That nothing which the new run writes lies in its parent."""
+    if is_url(resume_from):
+        return
     parent, own = Path(resume_from).expanduser().resolve(), folder.path.resolve()
     stores = [path for path in (parent, parent.parent) if path.name == CHECKPOINTS]
     runs = [store.parent for store in stores if store.parent == own or RunFolder(store.parent).identity.exists()]
@@ -21,9 +24,9 @@ def check_apart(resume_from: str, folder: RunFolder) -> None:
         )
 
 
-def open_parent(resume_from: str, peers: Peers) -> Checkpoint:
+def open_parent(resume_from: str, cache: Path, peers: Peers) -> Checkpoint:
     """A run folder stands for its newest good checkpoint. Every rank must call it."""
-    path = Path(resume_from).expanduser()
+    path = Path(fetch_together(resume_from, cache, peers)).expanduser()
     if (checkpoint := checkpoint_together(path, peers)) is None:
         problem = "holds no checkpoint" if peers.broadcast(path.exists()) else "does not exist"
         raise SharedError(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gptoss_train.data.sources.source import Input
+from gptoss_train.data.sources.source import TextInput
 
 SURVEY_BYTES = 32_000_000
 FEWEST_SAMPLED_INPUTS = 16
@@ -38,7 +38,7 @@ class Sample:
     Under a token cap it is the source's beginning instead, as the rest is never read. A token is at least a byte.
     """
 
-    def __init__(self, inputs: list[Input], budget: int, max_tokens: float | None) -> None:
+    def __init__(self, inputs: list[TextInput], budget: int, max_tokens: float | None) -> None:
         self._inputs, self._budget, self._capped = inputs, min(budget, max_tokens or budget), bool(max_tokens)
         self.complete = True  # known after the iteration: whether that was all the text
 
@@ -57,7 +57,7 @@ class Sample:
                 return
 
 
-def choose_holdout(inputs: list[Input], share: float | None, max_tokens: float | None) -> Holdout:
+def choose_holdout(inputs: list[TextInput], share: float | None, max_tokens: float | None) -> Holdout:
     """The documents with the lowest hashes, to about `share` of the text: never nothing, and never everything."""
     if share == 0:
         return Holdout()

@@ -1,7 +1,7 @@
 """Held-out text that another source trains on. Each source chooses its own, so sources that share text can disagree."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import permutations
 from pathlib import Path
 
@@ -9,25 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.config.data import source_key
-from gptoss_train.data.cache import Report, digest, remember
+from gptoss_train.data.cache import Report, digest, read_record, write_record
 from gptoss_train.data.store.index import DocumentTable, Index
-from gptoss_train.data.store.shards import CHUNK_DOCUMENTS
 from gptoss_train.errors import UserError
 
 STRAY_SHARE = 0.01  # of the held-out documents: unrelated corpora have a few in common, such as licences
+MOST_COMPARED = 2**22  # of the held-out documents; an even sample stands for more
 
 
-def check_overlap(indexes: Mapping[str, Index], cache: Path, report: Report) -> None:
+def check_overlap(indexes: Mapping[str, Index], trained: Sequence[str], cache: Path, report: Report) -> None:
     for (owner, index), (user, other) in permutations(indexes.items(), 2):
-        if not index.held_out:
+        if not index.held_out or user not in trained:
             continue
         key = digest(index.held_out.fingerprint, index.train.fingerprint, other.train.fingerprint)
-        count = remember(cache / "records" / f"overlap-{key}.json", partial(_overlap, index, other), report)["count"]
+        if (record := read_record(path := cache / "records" / f"overlap-{key}.json")) is None:
+            record = {"count": _overlap(index, other)}
+            with suppress(OSError):  # prepared folders need no cache
+                write_record(path, record)
+        count = record["count"]
         fault = (
             f"The source '{user}' has {count:,} of the {len(index.held_out):,} held-out document(s) of '{owner}' "
             "in its training text"
         )
-        if count > STRAY_SHARE * len(index.held_out):
+        if owner in trained and count > STRAY_SHARE * len(index.held_out):
             raise UserError(
                 f"{fault}. Set {source_key(user)}.val_paths and {source_key(owner)}.val_paths to the same files, "
                 f"give the sources different text, or hold out nothing of '{owner}' "
@@ -37,18 +41,20 @@ def check_overlap(indexes: Mapping[str, Index], cache: Path, report: Report) -> 
             report(f"warning: {fault}.")
 
 
-def _overlap(index: Index, other: Index) -> dict[str, int]:
+def _overlap(index: Index, other: Index) -> int:
     """By length, because a document that is cut in two has its hash on both sides."""
-    hashes, copies = np.unique(index.held_out.places["hash"], return_counts=True)
-    return {"count": int(copies[_lengths(other.train, hashes) > _lengths(index.train, hashes)].sum())}
+    stride = -(-len(index.held_out) // MOST_COMPARED)
+    sample = np.concatenate([chunk[::stride].copy() for chunk in index.held_out.hashes()])
+    hashes, copies = np.unique(sample, return_counts=True)
+    return stride * int(copies[_lengths(other.train, hashes) > _lengths(index.train, hashes)].sum())
 
 
 def _lengths(documents: DocumentTable, hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
     """Of the documents with these sorted hashes, and 0 for those that are not there."""
-    lengths, class_ends = np.zeros(len(hashes), np.int64), np.cumsum(documents.classes["count"])
-    for start in range(0, len(documents), CHUNK_DOCUMENTS):
-        chunk = documents.places["hash"][start : start + CHUNK_DOCUMENTS]
+    lengths, class_ends, start = np.zeros(len(hashes), np.int64), np.cumsum(documents.classes["count"]), 0
+    for chunk in documents.hashes():
         slots = hashes[:-1].searchsorted(chunk)
         found = np.flatnonzero(hashes[slots] == chunk)
         lengths[slots[found]] = documents.classes["length"][class_ends.searchsorted(start + found, "right")]
+        start += len(chunk)
     return lengths

@@ -1,0 +1,14 @@
+# The same choices as train.yaml, so that the same overrides give the same data.
+defaults:
+  - inspect_schema
+  - command
+  - _self_
+  - model: tiny
+  - data: stdlib
+  - tokenizer: bpe
+  - optimizer: adamw
+  - recipe: quickstart
+  - experiment: null
+
+run:
+  dir: runs/${hydra:runtime.choices.model}-${hydra:runtime.choices.recipe}

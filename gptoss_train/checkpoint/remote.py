@@ -1,0 +1,83 @@
+"""Weights under a URL: a run's upload, one checkpoint of it, or a published folder. They are read from a local copy."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gptoss_train.checkpoint.formats.reader import COMPANION_FILES, CONFIG_FILE, INDEX_FILE
+from gptoss_train.checkpoint.manifest import MANIFEST, Damaged
+from gptoss_train.checkpoint.store import CHECKPOINTS, Checkpoint, newest_good, warn_of_skipped
+from gptoss_train.data.cache import Report
+from gptoss_train.errors import UserError
+from gptoss_train.remote.fetch import copy_of, fetch_all, forget, user_cache
+from gptoss_train.remote.store import Remote, RemoteFile
+from gptoss_train.remote.urls import is_url, require_no_credentials
+
+_RUN_SETTINGS = "config.yaml"
+_VERIFYING_THREADS = 8
+
+Files = dict[str, RemoteFile]  # by their names under one URL
+
+
+def uploaded(files: Files) -> dict[int, str]:
+    """The folders that have their manifest, and so are whole, by step, oldest first."""
+    matches = (re.fullmatch(rf"((?:{CHECKPOINTS}/)?step-(\d+))/{MANIFEST}", name) for name in files)
+    return dict(sorted((int(match[2]), match[1]) for match in matches if match))
+
+
+def fetch_newest(url: str, files: Files, folders: list[str], root: Path, report: Report) -> Checkpoint:
+    """The last of `folders` that proves whole, copied to the same name under `root`."""
+
+    def fetched(folder: Path) -> Checkpoint:
+        def remote(name: str) -> RemoteFile:
+            if "/" in name or (found := files.get(str(folder.relative_to(root) / name))) is None:
+                raise Damaged(f"{folder} is damaged: {name} is missing")
+            return found
+
+        try:
+            fetch_all({folder / MANIFEST: remote(MANIFEST)}, lambda _: None)
+            checkpoint = Checkpoint(folder)
+            fetch_all({folder / file.name: remote(file.name) for file in checkpoint.manifest.files}, report)
+            with ThreadPoolExecutor(_VERIFYING_THREADS) as pool:
+                list(pool.map(lambda part: checkpoint.verify(part, _VERIFYING_THREADS), range(_VERIFYING_THREADS)))
+        except Damaged as fault:
+            forget(folder)
+            raise Damaged(str(fault).replace(str(root), url)) from None
+        return checkpoint
+
+    checkpoint, faults = newest_good([root / name for name in folders], fetched)
+    warn_of_skipped(checkpoint, faults)
+    return checkpoint
+
+
+def local_source(source: str, cache: Path | None = None, settings_only: bool = False) -> str:
+    """`source` itself, or for a URL the folder of its copy. That of a run is its newest good checkpoint."""
+    if not is_url(source):
+        return source
+    require_no_credentials("source", source)
+    remote, cache = Remote(source), cache or user_cache()
+    files, root = remote.files(), copy_of(source, cache)
+    if folders := ["."] if MANIFEST in files else list(uploaded(files).values()):
+        if settings_only:
+            fetch_all({root / folders[-1] / MANIFEST: files[str(Path(folders[-1], MANIFEST))]}, lambda _: None)
+            return str(root / folders[-1])
+        folder = fetch_newest(remote.url, files, folders, root, _say).folder
+        run, in_run, _ = f"{remote.url}/{folder.relative_to(root)}".rpartition(f"/{CHECKPOINTS}/")
+        if in_run and (settings := Remote(run).file(_RUN_SETTINGS)):  # they name its held-out text
+            fetch_all({copy_of(settings.name, cache): settings}, lambda _: None)
+        return str(folder)
+    if CONFIG_FILE not in files:
+        fault = f"holds no whole checkpoint and no {CONFIG_FILE}" if files else "does not exist"
+        raise UserError(f"{source} {fault}. Give a run's checkpoint.upload, a checkpoint in it, or a model's folder.")
+    weights = [name for name in files if re.fullmatch(r"[^./][^/]*\.safetensors", name)]
+    names = [CONFIG_FILE] if settings_only else [CONFIG_FILE, INDEX_FILE, *COMPANION_FILES, *weights]
+    fetch_all({root / name: files[name] for name in names if name in files}, _say)
+    for path in root.glob("[!.]*"):
+        if path.is_file() and path.name not in files:
+            path.unlink()  # of a model that was there before
+    return str(root)
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,51 @@
+"""`gptoss inspect`."""
+
+import os
+import sys
+from dataclasses import replace
+from functools import partial
+
+from gptoss_train.cli.app import run_app, typed_keys
+from gptoss_train.cli.prepare import starting_point
+from gptoss_train.config.commands.inspect import InspectConfig
+from gptoss_train.config.data import DataConfig
+from gptoss_train.errors import UserError
+
+_aside = partial(print, file=sys.stderr, flush=True)
+
+
+def main(arguments: list[str]) -> None:
+    run_app("inspect", InspectConfig, _inspect, arguments)
+
+
+def _inspect(asked: InspectConfig) -> None:
+    from gptoss_train.reporting.inspection import describe_step, read_run
+
+    if asked.source is None:
+        lines = describe_step(asked, *starting_point(asked), asked.step, asked.characters, _aside)
+    else:
+        run = read_run(asked.source)
+        config = replace(run.config, data=_moved(run.config.data, asked.data, typed_keys()))
+        config.data.check()
+        begun = run.starting_point(config) or starting_point(config)
+        lines = describe_step(config, *begun, asked.step, asked.characters, _aside, run.fingerprints(asked.step))
+    try:
+        for line in lines:
+            print(
+                line.encode(sys.stdout.encoding or "utf-8", "backslashreplace").decode(sys.stdout.encoding or "utf-8")
+            )
+        sys.stdout.flush()
+    except BrokenPipeError:  # a reader such as `head` has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _moved(stored: DataConfig, typed: DataConfig, keys: set[str]) -> DataConfig:
+    """The run's data, where the command line says that it is now."""
+    keys -= {"source", "step", "characters"}
+    if other := sorted(key for key in keys if key.split(".")[0] != "data"):
+        raise UserError(f"{other[0]} has no effect beside source=, since the run's own settings are used. Drop one.")
+    if "data" in keys:
+        cache = typed.cache_dir if "data.cache_dir" in keys else stored.cache_dir
+        return replace(typed, sources=stored.sources | typed.sources, cache_dir=cache)
+    changes = {name: getattr(typed, name) for name in {key.split(".")[1] for key in keys}}
+    return replace(replace(stored, **changes), sources=stored.sources | typed.sources)

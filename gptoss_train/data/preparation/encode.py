@@ -1,0 +1,228 @@
+"""Making shards on all cores, in bounded memory, so that a kill costs seconds."""
+
+import os
+import time
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gptoss_train.data.cache import Report, digest, remember, write_record
+from gptoss_train.data.preparation.batches import Encoded, Job
+from gptoss_train.data.preparation.inputs import InputReader
+from gptoss_train.data.sources.arrays import TokenArray
+from gptoss_train.data.sources.source import ArrayInput, Input, TextInput
+from gptoss_train.data.store.checksums import write_sealed
+from gptoss_train.data.store.shards import (
+    DAMAGED_FILE,
+    STATE_FILE,
+    TOKENS_FILE,
+    Shard,
+    ShardState,
+    ShardWriter,
+    find_shard,
+    remade,
+    token_dtype,
+)
+from gptoss_train.errors import UserError
+from gptoss_train.files import locked
+
+GROUP_BYTES = 16_000_000  # smaller inputs share a shard
+BUSY_BYTES_PER_WORKER = 2_000_000  # the tokenizer needs nearly 200 times the text that it works on
+COMMIT_SECONDS = 5.0
+REPORT_SECONDS = 10.0
+
+
+def group_inputs(inputs: Sequence[Input]) -> list[list[Input]]:
+    """The inputs of each shard."""
+    groups: list[list[Input]] = []
+    size = 0
+    for item in inputs:
+        if not groups or size + item.size > GROUP_BYTES or ArrayInput in (type(item), type(groups[-1][-1])):
+            groups.append([])
+            size = 0
+        groups[-1].append(item)
+        size += item.size
+    return groups
+
+
+class Encoder:
+    """Works with threads, as the tokenizer releases the interpreter's lock: nothing forks under torch or gloo."""
+
+    def __init__(
+        self, reader: InputReader, cache: Path, workers: int | None, report: Report, opening: str = ""
+    ) -> None:
+        """`opening` is reported before the first real work."""
+        self._reader, self._cache, self._report, self._opening = reader, cache, report, opening
+        self._tokenizer, self._workers = reader.tokenizer, workers or _usable_cores()
+        self._reported_at, self._unreported_tokens = time.monotonic(), 0
+
+    def shard(self, group: list[Input], enough_tokens: float, title: str) -> Shard:
+        """Take `group` to its end or past `enough_tokens`, going on from what is already there."""
+        array = self._reader.array(group[0]) if isinstance(group[0], ArrayInput) else None
+        folder = self._array_folder(group[0], array) if array else self._folder(self._content(group))
+
+        def finished(state: ShardState) -> bool:
+            return state.complete or state.tokens >= enough_tokens
+
+        with locked(folder, self._report):
+            fresh = (
+                ShardState(array.dtype, offset=array.offset) if array else ShardState(token_dtype(self._tokenizer.size))
+            )
+            path = array.path if array else None
+            shard = find_shard(folder, path) or Shard(folder, fresh, remade(folder), path)
+            state = shard.state
+            if state.rows and not state.seals:
+                self._add_checksums(shard)
+            if finished(state):
+                return shard
+            if self._opening:
+                self._report(self._opening)
+                self._opening = ""
+            if state.rows:
+                self._report(f"{title}: going on after {state.documents:,} documents")
+            self._fill(shard, group, self._jobs(group, array, shard), finished, title)
+            (folder / DAMAGED_FILE).unlink(missing_ok=True)
+        return shard
+
+    def _fill(
+        self, shard: Shard, group: list[Input], jobs: Iterator[Job], finished: Callable[[ShardState], bool], title: str
+    ) -> None:
+        state, committed_at = shard.state, time.monotonic()
+        # The rows that were skipped after the last document are counted with the next.
+        last_row = (
+            sum(int(records["skipped"].sum()) + len(records) for records, _ in shard.documents()) if state.rows else 0
+        )
+        with ShardWriter(shard) as writer, self._pool() as pool:
+            for done in self._in_order(pool, jobs):
+                rows = state.rows + done.kept + 1
+                done.documents["skipped"] = np.diff(rows, prepend=last_row) - 1
+                last_row = int(rows[-1]) if len(rows) else last_row
+                for kind, (row, text) in done.warnings.items():
+                    which = bisect_right(state.first_rows, state.rows + row) - 1
+                    number = state.rows + row - state.first_rows[which] + 1
+                    state.warnings.setdefault(kind, f"Document {number:,} of {group[which].label} {text}")
+                writer.append(done.documents, done.ids, done.rows)
+                self._progress(title, state, len(done.ids))
+                if finished(state):
+                    break
+                if time.monotonic() - committed_at >= COMMIT_SECONDS:
+                    writer.commit()
+                    committed_at = time.monotonic()
+            else:
+                state.complete = True
+            writer.commit()
+
+    def _jobs(self, group: list[Input], array: TokenArray | None, shard: Shard) -> Iterator[Job]:
+        state, reader = shard.state, self._reader
+        if array:
+            state.first_rows = [0]
+            return reader.batches.of_spans(array, reader.spans(array, shard.span, state.rows))
+
+        def rows() -> Iterator[Any]:
+            state.first_rows, number = [], 0
+            for item in group:
+                state.first_rows.append(number)
+                for row in reader.rows(item):
+                    number += 1
+                    yield row
+
+        make = reader.batches.of_texts if isinstance(group[0], TextInput) else reader.batches.of_rows
+        return make(islice(rows(), state.rows, None))
+
+    def _folder(self, content: str) -> Path:
+        return self._cache / "shards" / digest(self._tokenizer.fingerprint, content)
+
+    def _content(self, group: list[Input]) -> str:
+        """Files are read for this only when they have been touched or moved, which then costs no tokenizing."""
+        record = self._cache / "records" / f"content-{digest([item.stamp for item in group])}.json"
+        return remember(record, lambda: {"digest": digest([i.content(None) for i in group])}, self._report)["digest"]
+
+    def _array_folder(self, item: Input, array: TokenArray) -> Path:
+        """A new file is read once, not first for a digest. One that looks like an old one must match its checksums."""
+
+        def choose() -> dict[str, str]:
+            content = item.content(None)
+            folders = (self._folder(digest(content, array.dtype, attempt)) for attempt in count())
+            return {"shard": next(folder.name for folder in folders if _claim(folder) or _stands_for(folder, array))}
+
+        record = self._cache / "records" / f"array-{digest(item.stamp, self._tokenizer.fingerprint)}.json"
+        return self._cache / "shards" / remember(record, choose, self._report)["shard"]
+
+    def _add_checksums(self, shard: Shard) -> None:
+        """To a shard of format 1."""
+
+        def checked(name: str, size: int) -> Iterator[bytes]:
+            for chunk in shard.file(name).chunks(size):
+                if name == TOKENS_FILE and np.frombuffer(chunk, shard.state.dtype).max() >= self._tokenizer.size:
+                    raise shard.file(name).damaged("is damaged: it has an id that no text gives")
+                yield chunk
+
+        sizes = shard.sizes.items()
+        shard.state.seals = {name: write_sealed(shard.folder / name, checked(name, size), True) for name, size in sizes}
+        write_record(shard.folder / STATE_FILE, asdict(shard.state))
+
+    @contextmanager
+    def _pool(self) -> Iterator[ThreadPoolExecutor]:
+        # The library's own threads would ignore data.workers.
+        name = "TOKENIZERS_PARALLELISM"
+        before, os.environ[name] = os.environ.get(name), "false"
+        pool = ThreadPoolExecutor(self._workers, "tokenize")
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+            if before is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = before
+
+    def _in_order(self, pool: ThreadPoolExecutor, jobs: Iterable[Job]) -> Iterator[Encoded]:
+        """Whichever worker finishes first."""
+        pending: deque[tuple[Future[Encoded], int]] = deque()
+        busy = 0
+        for job, size in jobs:
+            while pending and (pending[0][0].done() or busy + size > self._workers * BUSY_BYTES_PER_WORKER):
+                future, done = pending.popleft()
+                busy -= done
+                yield future.result()
+            pending.append((pool.submit(job), size))
+            busy += size
+        yield from (future.result() for future, _ in pending)
+
+    def _progress(self, title: str, state: ShardState, tokens: int) -> None:
+        self._unreported_tokens += tokens
+        if (elapsed := time.monotonic() - self._reported_at) >= REPORT_SECONDS:
+            rate = self._unreported_tokens / elapsed
+            self._report(f"{title}: {state.documents:,} documents, {state.tokens:,} tokens, {rate:,.0f} tokens/s")
+            self._reported_at, self._unreported_tokens = time.monotonic(), 0
+
+
+def _claim(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _stands_for(folder: Path, array: TokenArray) -> bool:
+    """Not if it is unfinished, since two files may differ in the part that it has not read."""
+    if (shard := find_shard(folder, array.path)) is None or not shard.state.complete:
+        return False
+    try:
+        deque(shard.file(TOKENS_FILE).chunks(shard.sizes[TOKENS_FILE]), maxlen=0)
+    except UserError:
+        return False
+    return True
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,115 @@
+"""Writing a prepared folder: all that training needs of a corpus, and nothing that points outside it."""
+
+import hashlib
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from gptoss_train.config.data import TokenizerConfig
+from gptoss_train.data.cache import digest, read_record, write_record
+from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.preparation.sources import settings_of
+from gptoss_train.data.store.checksums import Seal, SealedFile, write_sealed
+from gptoss_train.data.store.index import RECORD_FILE, Index, describe_use
+from gptoss_train.data.store.prepared import MANIFEST, UNFINISHED, origins_file
+from gptoss_train.data.store.shards import Shard
+from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer_files import CONFIG_FILE, MODEL_FILE
+from gptoss_train.errors import UserError
+from gptoss_train.files import locked
+
+_WRITTEN = ("shards", "indexes", "origins", MODEL_FILE, CONFIG_FILE)
+
+
+def check_destination(out: Path, cache: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise UserError(f"out={out} is a file. Name a folder.")
+    if cache.resolve().is_relative_to(out.resolve()):
+        raise UserError(f"out={out} holds data.cache_dir, and a prepared folder stands alone. Name another folder.")
+    names = {path.name for path in out.glob("*")} - {"lost+found"}
+    if any(not name.startswith(".") for name in names) and not names & {MANIFEST, UNFINISHED}:
+        raise UserError(f"out={out} is not empty. Name a new or empty folder.")
+
+
+def write_prepared(
+    out: Path, preparation: Preparation, indexes: dict[str, Index], tokenizer: Tokenizer, named: TokenizerConfig
+) -> bool:
+    """False if `out` already holds the same data. Every byte is checked as it is copied."""
+    tables = {name: (index.train.fingerprint, index.held_out.fingerprint) for name, index in indexes.items()}
+    content = digest(tokenizer.fingerprint, tables)
+
+    def is_there() -> bool:
+        manifest = read_record(out / MANIFEST, f"Remove {out}, and it will be written again.")
+        if manifest and manifest["content"] != content:
+            raise UserError(f"out={out} holds other prepared data, which a run may need. Remove it, or name another.")
+        return bool(manifest)
+
+    if is_there():
+        return False
+    try:
+        with locked(out / MANIFEST, preparation.report):
+            if is_there():
+                return False
+            (out / UNFINISHED).touch()
+            try:
+                _clear(out)
+                tokenizer.save(out)
+                files = {name: (out / name).read_bytes() for name in (MODEL_FILE, CONFIG_FILE)}
+                checksums = {name: [len(data), hashlib.sha256(data).hexdigest()] for name, data in files.items()}
+                sources = {
+                    name: _write_source(out, number, name, preparation, indexes[name])
+                    for number, name in enumerate(indexes)
+                }
+                described = {"settings": asdict(named), "files": checksums}
+                write_record(out / MANIFEST, {"content": content, "tokenizer": described, "sources": sources})
+            except BaseException:
+                _clear(out)
+                raise
+            finally:
+                (out / UNFINISHED).unlink()
+                (out / f".{MANIFEST}.lock").unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"out={out} cannot be written: {error}. Free some space or choose another folder.") from None
+    return True
+
+
+def _write_source(out: Path, number: int, name: str, preparation: Preparation, index: Index) -> dict[str, Any]:
+    folder = out / "indexes" / str(number)
+    shards = [_copy_shard(shard, out / "shards" / f"{number}-{at:05d}") for at, shard in enumerate(index.shards)]
+    seals = {
+        each: _copy(file, size, folder / each)
+        for each, (file, size) in zip(index.files, index.every_file(), strict=False)
+    }
+    uses = [describe_use(shard, use["held_out"]) for shard, use in zip(shards, index.record["shards"], strict=True)]
+    warnings = index.record.get("warnings", {})
+    write_record(folder / RECORD_FILE, {"copies": index.copies, "seals": seals, "warnings": warnings, "shards": uses})
+    inputs, origins = preparation.inputs_of(name, index), out / origins_file(number)
+    write_record(origins, {"shards": [inputs(at) for at in range(len(shards))]})
+    paths = [
+        origins,
+        *(path for each in (folder, *(shard.folder for shard in shards)) for path in sorted(each.iterdir())),
+    ]
+    part = preparation.sources.prepared(name)
+    return {
+        "settings": part[0].sources[part[1]]["settings"] if part else settings_of(preparation.data.by_name[name]),
+        "index": folder.name,
+        "origins": origins_file(number),
+        "files": {str(path.relative_to(out)): path.stat().st_size for path in paths},
+    }
+
+
+def _copy_shard(shard: Shard, folder: Path) -> Shard:
+    seals = {name: _copy(shard.file(name), size, folder / name) for name, size in shard.sizes.items()}
+    state = replace(shard.state, seals=seals, offset=None if shard.state.offset is None else 0)
+    return Shard(folder, state, shard.remedy)
+
+
+def _copy(file: SealedFile, size: int, path: Path) -> Seal:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return write_sealed(path, file.chunks(size))
+
+
+def _clear(out: Path) -> None:
+    for path in (out / name for name in _WRITTEN):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

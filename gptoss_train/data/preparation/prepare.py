@@ -1,0 +1,188 @@
+"""From a source's settings to its tokenizer, shards and index in the cache. Each step is done once.
+
+Results are stored under their content. A record under the inputs' sizes and dates points to each, so that an unchanged
+source is not read, and one that was only touched or moved is read but not worked on.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from gptoss_train.config.data import MAIN_SOURCE, DataConfig, TokenizerConfig, source_key
+from gptoss_train.data.cache import Report, digest, read_record, remember, write_record
+from gptoss_train.data.preparation.encode import Encoder, group_inputs
+from gptoss_train.data.preparation.holdout import Holdout, Sample, choose_holdout, text_hash
+from gptoss_train.data.preparation.indexing import Use, write_index
+from gptoss_train.data.preparation.inputs import InputReader
+from gptoss_train.data.preparation.sources import Sources
+from gptoss_train.data.sources.source import Input, TextInput
+from gptoss_train.data.store.index import Index, Location, describe_use, open_index
+from gptoss_train.data.store.origins import Inputs
+from gptoss_train.data.store.shards import Shard, find_shard
+from gptoss_train.data.tokenizer import SMALLEST_BPE, Tokenizer, download_tokenizer, train_bpe
+from gptoss_train.errors import UserError
+from gptoss_train.files import drafting, locked
+
+
+class Preparation:
+    """The `find_` methods only read the cache, and give None for what is not there. The `make_` methods fill it."""
+
+    def __init__(self, data: DataConfig, report: Report) -> None:
+        self.data, self.report, self.cache = data, report, data.cache
+        self.sources = Sources(data, self.cache, report)
+
+    def make_tokenizer(self, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
+        if config.name and (path := Path(config.name).expanduser()).exists():
+            return Tokenizer.load(path, config.separator)
+        if config.kind == "bpe":
+            return Tokenizer.load(self._make_bpe(config, vocab_size))
+        if not (folder := self.cache / "tokenizers" / digest(config.name, config.separator)).is_dir():
+            tokenizer = download_tokenizer(str(config.name), config.separator, self.report)
+            with drafting(folder) as draft:
+                tokenizer.save(draft)
+        return Tokenizer.load(folder)
+
+    def find_index(self, name: str, tokenizer: Tokenizer) -> Index | None:
+        key = self._index_key(name, tokenizer)
+        pointer = read_record(self.cache / "records" / f"index-{key}.json") or {"name": key}  # format 1 had no pointer
+        index = open_index(Location(str(self.cache), **pointer), tokenizer)
+        return index if index and all(shard.is_whole() for shard in index.shards) else None
+
+    def make_index(self, name: str, tokenizer: Tokenizer) -> tuple[Index, bool]:
+        """And whether it is new."""
+        key, (train, held_out) = source_key(name), self.sources.raw(name).inputs()
+        reader = self._reader(name, tokenizer)
+        holdout = self._holdout(name, reader)
+        verb = "Reading the ids of" if self.data.by_name[name].kind == "tokens" else "Tokenizing"
+        opening = f"{verb} {name}: {len(train) + len(held_out):,} input(s), into {self.cache}"
+        encoder = Encoder(reader, self.cache, self.data.workers, self.report, opening)
+        uses = [*self._uses(name, encoder, train, False), *self._uses(name, encoder, held_out, True)]
+        for side in {side for _, side in uses}:
+            if not any(shard.state.documents for shard, each in uses if each == side):
+                raise UserError(
+                    f"The {'held-out' if side else 'training'} inputs of {key} have no text: every row is null "
+                    f"or empty. Check {(held_out if side else train)[0].label} and {key}.text_field."
+                )
+        users_files = {shard.folder.name: shard.users_file for shard, _ in uses if shard.users_file}
+        content = digest([describe_use(*use) for use in uses], asdict(holdout))
+        location = Location(str(self.cache), content, users_files)
+        with locked(location.folder, self.report, sweep=True):
+            if is_new := open_index(location, tokenizer) is None:
+                if location.folder.exists() and open_index(location, tokenizer) is None:
+                    shutil.rmtree(location.folder)
+                write_index(location.folder, uses, holdout, tokenizer)
+        pointer = self.cache / "records" / f"index-{self._index_key(name, tokenizer)}.json"
+        write_record(pointer, {"name": content, "users_files": users_files})
+        index = open_index(location, tokenizer)
+        assert index is not None
+        return index, is_new
+
+    def make_shards(self, name: str, tokenizer: Tokenizer, task: int, tasks: int) -> None:
+        """One array task's share of the tokenizing. `make_index` then finds it done, and need not read the source."""
+        self._holdout(name, reader := self._reader(name, tokenizer))
+        encoder = Encoder(reader, self.cache, self.data.workers, self.report)
+        cap = self.data.by_name[name].max_tokens or math.inf
+        for inputs in self.sources.raw(name).inputs():
+            groups, tokens = group_inputs(inputs), 0
+            for number in range(task, len(groups), tasks):
+                if tokens >= cap / tasks:
+                    break
+                title = f"{name}, shard {number + 1} of {len(groups)}"
+                state = encoder.shard(groups[number], cap, title).state
+                self.report(f"{title}: done, with {state.documents:,} document(s) and {state.tokens:,} tokens")
+                tokens += state.tokens
+
+    def inputs_of(self, name: str, index: Index) -> Inputs:
+        if part := self.sources.prepared(name):
+            return part[0].inputs(part[1])
+        sides = [iter(group_inputs(inputs)) for inputs in self.sources.raw(name).inputs()]
+        groups = [next(sides[use["held_out"]]) for use in index.record["shards"]]
+
+        def inputs(number: int) -> list[tuple[str, int]]:
+            shard = find_shard(index.shards[number].folder) if len(groups[number]) > 1 else None
+            counts = (
+                sum(1 for _ in item.texts()) for item in _texts(groups[number][:-1])
+            )  # format 1 did not keep them
+            first_rows = (shard and shard.state.first_rows) or [0, *accumulate(counts)]
+            return [(item.label, row) for item, row in zip(groups[number], first_rows, strict=False)]
+
+        return inputs
+
+    def _reader(self, name: str, tokenizer: Tokenizer) -> InputReader:
+        return InputReader(source_key(name), self.data.by_name[name], tokenizer)
+
+    def _uses(self, name: str, encoder: Encoder, inputs: Sequence[Input], held_out: bool) -> Iterator[Use]:
+        groups, left = group_inputs(inputs), self.data.by_name[name].max_tokens or math.inf
+        for number, group in enumerate(groups, 1):
+            if left <= 0:
+                return
+            title = f"{name}, {'held-out ' if held_out else ''}shard {number} of {len(groups)}"
+            yield (shard := _leading_part(encoder.shard(group, left, title), left)), held_out
+            left -= shard.state.tokens
+
+    def _holdout(self, name: str, reader: InputReader | None) -> Holdout:
+        """Text needs no `reader`."""
+        config, (train, held_out) = self.data.by_name[name], self.sources.raw(name).inputs()
+        if held_out:
+            return Holdout()
+        texts = [reader.as_text(item) for item in train] if reader else _texts(train)
+        key = self._index_key(name, reader.tokenizer) if reader and config.kind == "tokens" else self._split_key(name)
+        record = self.cache / "records" / f"holdout-{key}.json"
+        choice = remember(
+            record, lambda: asdict(choose_holdout(texts, config.val_fraction, config.max_tokens)), self.report
+        )
+        return Holdout(**choice)
+
+    def _make_bpe(self, config: TokenizerConfig, vocab_size: int) -> Path:
+        if vocab_size < SMALLEST_BPE:
+            raise UserError(
+                f"model.vocab_size={vocab_size} is too small for tokenizer=bpe, which needs a token for every byte "
+                f"and a separator. Use {SMALLEST_BPE} or more."
+            )
+        key = digest(self._split_key(MAIN_SOURCE), vocab_size, config.sample_mb)
+        pointer, root = self.cache / "records" / f"tokenizer-{key}.json", self.cache / "tokenizers"
+        if (folder := root / (read_record(pointer) or {"name": key})["name"]).is_dir():  # format 1 had no pointer
+            return folder
+        holdout, (train, held_out) = self._holdout(MAIN_SOURCE, None), self.sources.raw(MAIN_SOURCE).inputs()
+        given = {text_hash(text) for item in _texts(held_out) for text in item.texts()}
+        sample = Sample(_texts(train), int(config.sample_mb * 1e6), self.data.max_tokens)
+        texts = [holdout.training_part(text) for text in sample if text_hash(text) not in given]
+        folder = root / digest(sorted(map(text_hash, texts)), vocab_size)
+        with locked(folder, self.report, sweep=True):
+            if not folder.is_dir():
+                self.report(f"Training a tokenizer of up to {vocab_size:,} tokens")
+                tokenizer = train_bpe(
+                    (text.decode(errors="ignore") for text in texts), vocab_size
+                )  # a cut may split a character
+                with drafting(folder) as draft:
+                    tokenizer.save(draft)
+        write_record(pointer, {"name": folder.name})
+        return folder
+
+    def _split_key(self, name: str) -> str:
+        config = self.data.by_name[name]
+        return digest(self.sources.raw(name).stamp, config.val_fraction, config.max_tokens)
+
+    def _index_key(self, name: str, tokenizer: Tokenizer) -> str:
+        return digest(self._split_key(name), tokenizer.fingerprint)
+
+
+def _texts(inputs: Sequence[Input]) -> list[TextInput]:
+    return [item for item in inputs if isinstance(item, TextInput)]
+
+
+def _leading_part(shard: Shard, cap: float) -> Shard:
+    """A shard's documents, up to the one that reaches `cap` tokens."""
+    if shard.state.tokens < cap:
+        return shard
+    documents = tokens = skipped = 0
+    for chunk, _ in shard.documents():
+        taken = chunk[tokens + np.cumsum(chunk["length"], dtype=np.int64) - chunk["length"] < cap]
+        documents, tokens = documents + len(taken), tokens + int(taken["length"].sum())
+        skipped += int(taken["skipped"].sum())
+    return replace(shard, state=replace(shard.state, rows=documents + skipped, documents=documents, tokens=tokens))

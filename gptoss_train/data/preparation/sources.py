@@ -1,0 +1,127 @@
+"""What each source's name stands for: inputs to prepare, or a part of a prepared folder."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from gptoss_train.config.data import MAIN_SOURCE, DataConfig, SourceConfig, source_key
+from gptoss_train.config.require import either
+from gptoss_train.data.cache import Report
+from gptoss_train.data.sources.files import FileSource
+from gptoss_train.data.sources.hub import HubSource
+from gptoss_train.data.sources.source import Source
+from gptoss_train.data.sources.stdlib import StdlibSource
+from gptoss_train.data.sources.tokens import TokenSource
+from gptoss_train.data.store.prepared import PreparedFolder, open_prepared
+from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import is_url
+
+Part = tuple[PreparedFolder, str]  # and the name of one of its sources
+
+
+class Sources:
+    """Each is listed once, when it is first asked for."""
+
+    def __init__(self, data: DataConfig, cache: Path, report: Report) -> None:
+        self._data, self._cache, self._report = data, cache, report
+        self._raw: dict[str, Source] = {}
+        self._parts: dict[str, Part | None] = {}
+        self._folders: dict[str, PreparedFolder | None] = {}
+
+    def raw(self, name: str) -> Source:
+        """Of a source that is not `prepared`."""
+        if name not in self._raw:
+            key, config = source_key(name), self._data.by_name[name]
+            if config.kind == "files":
+                self._raw[name] = FileSource(key, config, self._cache)
+            elif config.kind == "tokens":
+                self._raw[name] = TokenSource(key, config, self._cache, self._report)
+            elif config.kind == "hub":
+                self._raw[name] = HubSource(key, config, self._cache, self._report)
+            else:
+                self._raw[name] = StdlibSource()
+        return self._raw[name]
+
+    def prepared(self, name: str) -> Part | None:
+        if name not in self._parts:
+            self._parts[name] = self._named(name) or self._beside_main(name)
+        return self._parts[name]
+
+    def only_held_out(self) -> list[str]:
+        """The sources with `val_paths` and nothing to train on, also among those of the main source's folder."""
+        main = self.prepared(MAIN_SOURCE) if self._data.kind == "tokens" else None
+        settings = {name: each["settings"] for name, each in main[0].sources.items()} if main else {}
+        settings |= {name: settings_of(config) for name, config in self._data.by_name.items()}
+        return [
+            name for name, each in settings.items() if each["val_paths"] and not each["paths"] and name != MAIN_SOURCE
+        ]
+
+    def _named(self, name: str) -> Part | None:
+        """By the source's own paths: a folder, or FOLDER/SOURCE for one of several."""
+        if (config := self._data.by_name.get(name)) is None:
+            return None
+        key = source_key(name)
+        # Asking a store about each of many paths would be slow, and a folder among them is still refused later.
+        paths = [path for path in config.paths + config.val_paths if not is_url(path) or config.kind == "tokens"][:16]
+        for path in filter(None, paths):
+            folder, wanted = self._folder(path), None
+            parent, _, last = path.rstrip("/").rpartition("/")
+            if (
+                folder is None
+                and parent
+                and "." not in last
+                and not parent.endswith("/")
+                and (folder := self._folder(parent))
+            ):
+                wanted = last
+            if folder is None:
+                continue
+            wanted = wanted or (next(iter(folder.sources)) if len(folder.sources) == 1 else name)
+            if wanted not in folder.sources:
+                raise UserError(
+                    f"{key}.paths: {folder.name} has no source '{wanted}'. Name one, as in "
+                    f"{either(f'{folder.name}/{each}' for each in folder.sources)}."
+                )
+            _check_unchanged(key, config, path, folder.sources[wanted]["settings"])
+            return folder, wanted
+        return None
+
+    def _beside_main(self, name: str) -> Part | None:
+        """The main source's folder also stands for sources that are undefined, or still as it found them."""
+        config = self._data.by_name.get(name)
+        main = self.prepared(MAIN_SOURCE) if name != MAIN_SOURCE and self._data.kind == "tokens" else None
+        stored = main[0].sources if main else {}
+        if (
+            main
+            and name in stored
+            and (config is None or stored[name]["settings"].items() <= settings_of(config).items())
+        ):
+            return main[0], name
+        if config is None:
+            known = either({**self._data.by_name, **stored})
+            raise UserError(f"There is no source '{name}'. Use {known}, or define data.sources.{name}.")
+        return None
+
+    def _folder(self, path: str) -> PreparedFolder | None:
+        if path not in self._folders:
+            self._folders[path] = open_prepared(path, self._cache, self._report)
+        return self._folders[path]
+
+
+def settings_of(config: SourceConfig) -> dict[str, Any]:
+    return {each.name: getattr(config, each.name) for each in fields(SourceConfig) if each.name != "retrieval"}
+
+
+def _check_unchanged(key: str, config: SourceConfig, path: str, then: dict[str, Any]) -> None:
+    others = config.paths + ([] if config.val_paths == then["val_paths"] else config.val_paths)
+    if set(others) - {path}:
+        raise UserError(
+            f"{key}: {path} is a prepared folder, which has its own held-out text and must be the only path of its "
+            "source. Give the others a source of their own, and mix the two."
+        )
+    for name in ("val_fraction", "max_tokens"):
+        if getattr(config, name) not in (None, then[name]):
+            raise UserError(
+                f"{key}.{name}={getattr(config, name)} cannot change {path}, which was prepared with "
+                f"{name}={'null' if then[name] is None else then[name]}. Drop the setting, or prepare it again."
+            )

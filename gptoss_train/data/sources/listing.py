@@ -1,0 +1,102 @@
+"""From users' paths, folders, globs and URLs to files."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from gptoss_train.data.sources.file import File, LocalFile, unreadable
+from gptoss_train.data.store.prepared import MANIFEST, UNFINISHED
+from gptoss_train.remote.store import Remote, RemoteFile
+from gptoss_train.remote.urls import is_url
+
+# Hidden files, what `datasets` and the Hub put beside a data set's rows (`map` leaves a whole copy of them), and the
+# shuffles that Megatron and GPT-NeoX save beside their tokens.
+SIDE_FILE = re.compile(
+    r"\..*|README\.md|(dataset_(infos?|dict)|state)\.json|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow"
+    r"|.*[-_](doc|document|sample|shuffle|dataset)_(idx|index)\.npy"
+)
+
+
+class Listing:
+    """What one path of the user's stands for. A local file is not looked at until `file` asks for it."""
+
+    def __init__(self, pattern: str, cached: tuple[str, ...]) -> None:
+        """Whatever begins with one of `cached` is left out."""
+        self.named: set[str] = set()  # by the path or the glob itself, and not found in a folder
+        self.exists = True
+        self._found: dict[str, str | RemoteFile] = {}  # for each name, the real path or the remote file
+        if is_url(pattern):
+            self._list_remote(Remote(pattern))
+        else:
+            self._list_local(pattern)
+            self._found = {name: real for name, real in self._found.items() if not str(real).startswith(cached)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
+    def file(self, name: str) -> File:
+        found = self._found[name]
+        return LocalFile.at(name, found) if isinstance(found, str) else found
+
+    def _list_local(self, pattern: str) -> None:
+        path = Path(pattern).expanduser()
+        # A name that exists is never a glob, so brackets in it need no escape.
+        matches = [path] if pattern and path.exists() else _glob(path) if pattern else []
+        self.exists = bool(matches)
+        for match in sorted(matches):
+            if match.is_dir():
+                self._found.update(_walk(str(match.absolute()), set()))
+            else:
+                self._found[name := str(match.absolute())] = os.path.realpath(match)
+                self.named.add(name)
+
+    def _list_remote(self, remote: Remote) -> None:
+        matches: list[RemoteFile | Remote] = [remote.file() or remote]
+        if matches == [remote] and glob.has_magic(remote.url) and not remote.files():
+            matches = [each for each in remote.matches() if not SIDE_FILE.fullmatch(_last_part(each))]
+        for match in matches:
+            if isinstance(match, RemoteFile):
+                self.named.add(match.name)
+                self._found[match.name] = match
+                continue
+            files = match.files()
+            prepared = tuple(name.removesuffix(MANIFEST) for name in files if name.endswith(f"/{MANIFEST}"))
+            for name, file in files.items():
+                if not ("/." in f"/{name}" or SIDE_FILE.fullmatch(_last_part(file)) or name.startswith(prepared)):
+                    self._found[file.name] = file
+        self.exists = bool(self._found)
+
+
+def _last_part(found: RemoteFile | Remote) -> str:
+    return (found.name if isinstance(found, RemoteFile) else found.url).rpartition("/")[2]
+
+
+def _walk(folder: str, seen: set[str]) -> Iterator[tuple[str, str]]:
+    """Names and real paths. It follows links, and leaves out hidden folders, side files and prepared data."""
+    if (real := os.path.realpath(folder)) in seen:
+        return
+    seen.add(real)
+    try:
+        with os.scandir(folder) as found:
+            entries = list(found)
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    if {MANIFEST, UNFINISHED} & {entry.name for entry in entries} and Path(folder, "shards").is_dir():
+        return
+    folders = []
+    for entry in entries:
+        if entry.is_dir():
+            folders += [entry.path] * (not entry.name.startswith("."))
+        elif not SIDE_FILE.fullmatch(entry.name):
+            yield entry.path, os.path.realpath(entry.path) if entry.is_symlink() else f"{real.rstrip('/')}/{entry.name}"
+    for each in sorted(folders):
+        yield from _walk(each, seen)
+
+
+def _glob(pattern: Path) -> list[Path]:
+    """Leading folders that exist are taken as they are spelt. A wildcard matches no side file."""
+    root = next(parent for parent in pattern.parents if parent.is_dir())
+    matches = map(root.joinpath, glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True))  # noqa: PTH207
+    return [match for match in matches if match.name == pattern.name or not SIDE_FILE.fullmatch(match.name)]

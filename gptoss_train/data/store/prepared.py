@@ -1,0 +1,118 @@
+"""Reading a folder that `prepare out=` wrote, where it lies or through a copy.
+
+It has the cache's shards/ and indexes/, a tokenizer, and a manifest, which is written last.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gptoss_train.data.cache import Report, read_record
+from gptoss_train.data.store.index import Index, Location, open_index
+from gptoss_train.data.store.origins import Inputs
+from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.errors import UserError
+from gptoss_train.remote.fetch import copy_of, fetch_all, forget
+from gptoss_train.remote.store import Remote, Unreachable
+from gptoss_train.remote.urls import is_url
+
+MANIFEST, UNFINISHED = "prepared.json", ".unfinished"
+_AGAIN = "Copy the prepared folder again, or write it anew with `gptoss prepare out=`."
+
+
+def origins_file(source_number: int) -> str:
+    return f"origins/{source_number}.json"
+
+
+class PreparedFolder:
+    def __init__(self, name: str, root: Path, remote: Remote | None, report: Report) -> None:
+        """`name` is as the user wrote it. What is needed of `remote` is fetched into `root`."""
+        self.name, self.root, self._remote, self._report = name, root, remote, report
+        manifest = read_record(root / MANIFEST, _AGAIN)
+        assert manifest is not None
+        self.sources: dict[str, dict[str, Any]] = manifest["sources"]
+        self.tokenizer_settings: dict[str, Any] = manifest["tokenizer"]["settings"]
+        self._tokenizer_files: dict[str, list[Any]] = manifest["tokenizer"]["files"]  # each one's size and SHA-256
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        self._require({name: size for name, (size, _) in self._tokenizer_files.items()})
+        for name, (_, checksum) in self._tokenizer_files.items():
+            if hashlib.sha256((self.root / name).read_bytes()).hexdigest() != checksum:
+                if self._remote:
+                    forget(self.root)
+                raise UserError(f"{self.root / name} is damaged: it does not match its checksum. {_AGAIN}")
+        return Tokenizer.load(self.root)
+
+    def index(self, source: str) -> Index:
+        self._require(self.sources[source]["files"])
+        kind = "fetched" if is_url(self.name) else "prepared"
+        index = open_index(Location(str(self.root), self.sources[source]["index"], kind=kind), self.tokenizer)
+        if index is None:
+            raise UserError(f"The index of '{source}' in {self.name} is damaged. {_AGAIN}")
+        return index
+
+    def inputs(self, source: str) -> Inputs:
+        record = read_record(self.root / self.sources[source]["origins"], _AGAIN) or {}
+        return lambda number: [tuple(each) for each in record["shards"][number]]
+
+    def _require(self, sizes: dict[str, int]) -> None:
+        if outside := [name for name in sizes if ".." in Path(name).parts or Path(name).is_absolute()]:
+            raise UserError(f"{self.name}/{MANIFEST} lists {outside[0]}, which lies outside the folder. {_AGAIN}")
+        if self._remote:
+            self._check(sizes, lambda name: self._listed[name].size if name in self._listed else None)
+            fetch_all({self.root / name: self._listed[name] for name in sizes}, self._report)
+        self._check(sizes, lambda name: path.stat().st_size if (path := self.root / name).is_file() else None)
+
+    @cached_property
+    def _listed(self) -> dict[str, Any]:
+        assert self._remote is not None
+        return self._remote.files()
+
+    def _check(self, sizes: dict[str, int], size_of: Callable[[str], int | None]) -> None:
+        for name, size in sizes.items():
+            if (found := size_of(name)) != size:
+                fault = "is missing" if found is None else f"is damaged: it has {found:,} bytes, not {size:,}"
+                raise UserError(f"{self.name}/{name} {fault}. {_AGAIN}")
+
+
+def open_prepared(path: str, cache: Path, report: Report) -> PreparedFolder | None:
+    """None if `path` is something else."""
+    name = path.rstrip("/") or path
+    if not is_url(name):
+        root = Path(name).expanduser().absolute()
+        if (
+            (root / "shards").is_dir()
+            and not (root / MANIFEST).is_file()
+            and ((root / "indexes").is_dir() or (root / UNFINISHED).exists())
+        ):
+            raise _incomplete(name)
+        return PreparedFolder(name, root, None, report) if _is_manifest(root / MANIFEST) else None
+    remote, root = Remote(name), copy_of(name, cache)
+    try:
+        manifest = remote.file(MANIFEST)
+    except Unreachable as error:
+        if not (root / MANIFEST).is_file():
+            raise
+        report(f"warning: {error} Using the copy in {root}.")
+        return PreparedFolder(name, root, None, report)
+    if manifest is None:
+        if any(each.endswith(".sums") for each in remote.files("shards")):
+            raise _incomplete(name)
+        return None
+    fetch_all({root / MANIFEST: manifest}, report)
+    return PreparedFolder(name, root, remote, report)
+
+
+def _is_manifest(path: Path) -> bool:
+    """A folder of texts may have a file of this name too."""
+    return path.is_file() and any(path.with_name(name).exists() for name in ("shards", "indexes", "tokenizer.json"))
+
+
+def _incomplete(name: str) -> UserError:
+    return UserError(
+        f"{name} has shards but no {MANIFEST}. If it is a prepared folder, writing or copying it never finished. If it "
+        "is a cache, give it as data.cache_dir, or make a prepared folder with `gptoss prepare out=`."
+    )

@@ -1,0 +1,45 @@
+"""Trying again when a server is busy or a connection drops."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+R = TypeVar("R")
+
+HUB_ATTEMPTS, LONGEST_PAUSE = 10, 30.0
+_LONGEST_ASKED_PAUSE = 600.0
+
+
+def pause_after(failures: int, error: BaseException | None = None) -> float:
+    """Seconds, doubling from 1, or as many as the server asked for."""
+    asked = (str(getattr(response, "headers", {}).get("Retry-After", "")) for response in _responses(error))
+    wanted = max((float(value) for value in asked if value.isdecimal()), default=0.0)
+    return max(min(2.0 ** min(failures - 1, 16), LONGEST_PAUSE), min(wanted, _LONGEST_ASKED_PAUSE))
+
+
+def busy_status(error: BaseException) -> int | None:
+    """The HTTP status behind an error, if it is one that passes."""
+    statuses = (getattr(response, "status_code", 0) for response in _responses(error))
+    return next((status for status in statuses if status in (408, 429) or status >= 500), None)
+
+
+def while_hub_is_busy(work: Callable[[], R], report: Callable[[str], None]) -> R:
+    for failures in range(1, HUB_ATTEMPTS):
+        try:
+            return work()
+        except Exception as error:  # the Hub's client and `datasets` share no base class
+            if not (status := busy_status(error)):
+                raise
+            pause = pause_after(failures, error)
+            report(f"The Hub answered HTTP {status}. Trying again in {pause:.0f} s.")
+            time.sleep(pause)
+    return work()
+
+
+def _responses(error: BaseException | None) -> Iterator[object]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if (response := getattr(error, "response", None)) is not None:
+            yield response
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,212 @@
+"""Files under a URL, through fsspec. Every failure becomes a `RemoteError` that holds no credential."""
+
+import io
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from gptoss_train.errors import UserError
+from gptoss_train.remote.retry import pause_after
+from gptoss_train.remote.urls import redacted
+
+R = TypeVar("R")
+
+PATIENCE_SECONDS = 30.0  # for one request, over all its attempts
+_READ_AHEAD_BYTES = 2**23
+_VERSION_FIELDS = ("ETag", "etag", "blob_id", "generation", "mtime", "LastModified", "last_modified", "Last-Modified")
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+
+class RemoteError(UserError):
+    pass
+
+
+class Unreachable(RemoteError):
+    """A failure that may pass, unlike a refusal or a wrong name."""
+
+
+class Remote:
+    """A file, a folder or a glob. Its methods take names relative to it."""
+
+    def __init__(self, url: str, patient: bool = True) -> None:
+        """It connects only when it is used. Unless `patient`, a failed request is left to the caller to repeat."""
+        import fsspec
+
+        self.url, self._patient = url.rstrip("/"), patient
+        try:
+            self._system, path = fsspec.url_to_fs(url, use_listings_cache=False)
+        except ImportError as error:
+            package = _PACKAGES.get(url.partition(":")[0], "aiohttp" if url.startswith("http") else None)
+            advice = f"Install it with `pip install {package}`." if package else str(error)
+            raise RemoteError(f"{url} needs a package that is missing. {advice}") from None
+        except Exception as error:  # each of fsspec's file systems has errors of its own
+            raise RemoteError(redacted(f"{url} cannot be used: {error}.")) from None
+        self._path = path.rstrip("/")
+
+    def file(self, name: str = "") -> "RemoteFile | None":
+        path = self._join(name)
+        found: dict[str, Any] = self._attempt(lambda: self._system.info(path), name, missing=dict)
+        return self._described(path, found) if found.get("type") == "file" else None
+
+    def files(self, name: str = "") -> "dict[str, RemoteFile]":
+        """All in a folder, to any depth, by their names within it."""
+        path = self._join(name)
+        found: dict[str, Any] = self._attempt(lambda: self._system.find(path, detail=True), name, missing=dict)
+        return {
+            each.removeprefix(f"{path}/"): self._described(each, info)
+            for each, info in sorted(found.items())
+            if each.startswith(f"{path}/") and not each.endswith("/")  # consoles make an object for each folder
+        }
+
+    def matches(self) -> "list[RemoteFile | Remote]":
+        """The files and folders that match this glob."""
+        found: dict[str, Any] = self._attempt(lambda: self._system.glob(self._path, detail=True), missing=dict)
+        return [
+            self._described(path, info) if info["type"] == "file" else Remote(self._url_of(path))
+            for path, info in sorted(found.items())
+        ]
+
+    def require_bucket(self) -> None:
+        """A listing does not tell a wrong bucket from an empty folder."""
+        if self.url.startswith(("s3:", "s3a:", "gs:", "gcs:")):
+            bucket = self._path.partition("/")[0]
+            if not self._attempt(lambda: self._system.exists(bucket)):
+                raise RemoteError(f"{self.url} cannot be used: there is no bucket {bucket}, or no access to it.")
+
+    def put(self, path: Path, name: str, on_progress: Callable[[int], None]) -> None:
+        """`on_progress` is given the bytes that are sent so far."""
+        from fsspec.callbacks import Callback
+
+        target = self._join(name)
+
+        def send() -> None:
+            if "file" in self._system.protocol or "sftp" in self._system.protocol:  # object stores have no folders
+                self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
+            progress = Callback(hooks={"progress": lambda size, value, **_: on_progress(value)})
+            self._system.put_file(str(path), target, callback=progress)
+
+        self._attempt(send, name)
+
+    def remove(self, name: str) -> None:
+        self._attempt(lambda: self._system.rm_file(self._join(name)), name, missing=lambda: None)
+
+    def read(self, file: "RemoteFile", start: int, stop: int) -> bytes:
+        def fetch() -> bytes:
+            data = self._system.cat_file(file.path, start, stop)
+            if len(data) == file.size:  # a plain web server ignores the range
+                return data[start:stop]
+            if len(data) != stop - start:
+                raise ConnectionError(f"it sent {len(data):,} bytes in place of {stop - start:,}")
+            return data
+
+        return self._attempt(fetch, url=file.name) if start < stop else b""
+
+    def _join(self, name: str) -> str:
+        return f"{self._path}/{name}" if name else self._path
+
+    def _url_of(self, path: str) -> str:
+        return (
+            self.url.removesuffix(self._path) + path
+            if self.url.endswith(self._path)
+            else self._system.unstrip_protocol(path)
+        )
+
+    def _described(self, path: str, info: dict[str, Any]) -> "RemoteFile":
+        url = self._url_of(path)
+        if info.get("size") is None:  # a web server's listing has no sizes
+            info = self._attempt(lambda: self._system.info(path), url=url)
+        if info.get("size") is None:
+            raise RemoteError(f"{url} does not tell its size. Download it, and give the local path.")
+        version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
+        return RemoteFile(self, path, url, info["size"], version)
+
+    def _attempt(
+        self, work: Callable[[], R], name: str = "", missing: Callable[[], R] | None = None, url: str = ""
+    ) -> R:
+        began, failures = time.monotonic(), 0
+        while True:
+            try:
+                return work()
+            except Exception as error:  # each of fsspec's file systems has errors of its own
+                lasting = _is_lasting(error)
+                if missing and lasting and isinstance(error, FileNotFoundError):
+                    return missing()
+                pause = pause_after(failures := failures + 1)
+                if lasting or not self._patient or time.monotonic() + pause - began > PATIENCE_SECONDS:
+                    cause = " ".join(str(error).split())[:400].rstrip(".")
+                    where = url or f"{self.url}/{name}".rstrip("/")
+                    advice = "the name and the credentials" if lasting else "the network and the store"
+                    message = redacted(f"{where} failed ({type(error).__name__}: {cause}). Check {advice}.")
+                    raise (RemoteError if lasting else Unreachable)(message) from None
+            time.sleep(pause)
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    remote: Remote
+    path: str  # as its file system has it
+    name: str  # its URL
+    size: int
+    version: str  # changes with the content; empty where the store tells nothing of the kind
+
+    def read(self) -> bytes:
+        return self.remote.read(self, 0, self.size)
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_Ranges(self))
+
+
+class _Ranges(io.RawIOBase):
+    """Each request stands alone, so a dropped connection costs only that request. They grow as reading goes on."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._position = file, 0
+        self._start, self._held = 0, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if not 0 <= self._position - self._start < len(self._held):
+            wanted = max(len(buffer), min(8 * len(self._held), _READ_AHEAD_BYTES))
+            stop = min(self._position + wanted, self._file.size)
+            self._start, self._held = (
+                self._position,
+                memoryview(self._file.remote.read(self._file, self._position, stop)),
+            )
+        part = self._held[self._position - self._start :][: len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+
+def _is_lasting(error: BaseException) -> bool:
+    if isinstance(
+        error, FileNotFoundError
+    ):  # fsspec's HTTP gives this for every failure, with the true one as its cause
+        cause = error.__cause__
+        return not (
+            isinstance(cause, ConnectionError | TimeoutError) or "Connect" in type(cause).__name__ or _is_busy(cause)
+        )
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    refused = getattr(error, "status", None) in (401, 403, 404)
+    return (
+        refused
+        or isinstance(error, PermissionError | ValueError | NotADirectoryError)
+        or "Credentials" in names
+        or "ParamValidation" in names
+    )
+
+
+def _is_busy(error: BaseException | None) -> bool:
+    status = getattr(error, "status", None) or 0
+    return status == 429 or status >= 500

@@ -1,0 +1,141 @@
+"""What one step trains on: its rows, and the entry, file, document and text of each part."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import yaml
+
+from gptoss_train.config.conform import restored
+from gptoss_train.config.data import TokenizerConfig
+from gptoss_train.config.model import RopeScaling
+from gptoss_train.config.stages import Stage
+from gptoss_train.config.train import TrainConfig
+from gptoss_train.data.cache import Report
+from gptoss_train.data.corpus import prepare_corpus
+from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.sampling.stream import first_row
+from gptoss_train.data.store.origins import find_origins
+from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.errors import UserError
+from gptoss_train.reporting.journal import CONFIG_FILE
+from gptoss_train.reporting.remote import local_run
+from gptoss_train.text import escaped
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    config: TrainConfig
+    checkpoints: dict[int, Path]  # only their manifests and tokenizers are read
+
+    def starting_point(self, config: TrainConfig) -> tuple[Tokenizer, int, list[Stage]] | None:
+        """The tokenizer, the size of the vocabulary and the stages. None if the run has not saved."""
+        from gptoss_train.checkpoint.manifest import Manifest
+
+        if not self.checkpoints:
+            return None
+        folder = self.checkpoints[max(self.checkpoints)]
+        manifest = Manifest.read(folder)
+        start = RopeScaling(**stored) if (stored := manifest.training["start"]) else None
+        return Tokenizer.load(folder), manifest.model.vocab_size, config.resolved_stages(start)
+
+    def fingerprints(self, step: int) -> dict[str, str]:
+        """Of the stages' data, as the first checkpoint from `step` on has them."""
+        from gptoss_train.checkpoint.manifest import Manifest
+
+        if not self.checkpoints:
+            return {}
+        later = min((each for each in self.checkpoints if each >= step), default=max(self.checkpoints))
+        training = Manifest.read(self.checkpoints[later]).training
+        stage = training["progress"]["stage"]
+        return {stage: training["history"]["streams"][stage]}
+
+
+def read_run(source: str) -> StoredRun:
+    from gptoss_train.checkpoint.store import CHECKPOINTS, committed
+
+    folder = local_run(source, with_checkpoints=True)
+    if folder.resolve().parent.name == CHECKPOINTS:
+        folder = folder.resolve().parents[1]
+    try:
+        config = restored(yaml.safe_load((folder / CONFIG_FILE).read_bytes()), TrainConfig)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"source={source} has no {CONFIG_FILE}. Give a run folder.") from None
+    except (OSError, yaml.YAMLError, UserError) as error:
+        raise UserError(f"{folder / CONFIG_FILE} cannot be read: {error}") from None
+    return StoredRun(config, committed(folder / CHECKPOINTS))
+
+
+def describe_step(
+    config: TrainConfig,
+    tokenizer: Tokenizer | TokenizerConfig,
+    vocab_size: int,
+    stages: list[Stage],
+    step: int,
+    characters: int | None,
+    report: Report,
+    fingerprints: dict[str, str] | None = None,
+) -> Iterator[str]:
+    """Every line is safe for a terminal, and those of a document's text begin with a bar."""
+    stage, done = _stage_of(step, stages)
+    preparation = Preparation(config.data, report)
+    needed = [stage] if isinstance(tokenizer, Tokenizer) else stages  # any stage's prepared folder may bring one
+    corpus = prepare_corpus(preparation, tokenizer, vocab_size, {name for each in needed for name in each.sources})
+    stream = corpus.stream(stage, config.seed)
+    if (fingerprints or {}).get(stage.name, stream.fingerprint) != stream.fingerprint:
+        raise UserError(
+            f"The data of stage {stage.name} has changed since the run trained on it, so its rows would be others. "
+            "Put it back, or say where it is now with data.paths=[...]."
+        )
+    substituted = step in config.guard.skip_batches
+    first = first_row(stage, done, substituted)
+    rows = [(stream.row(first + number), *stream.origin(first + number)) for number in range(stage.rows)]
+    origins = {}
+    for name in {name for _, name, parts in rows if parts}:
+        starts = (part.start for _, each, parts in rows if each == name for part in parts)
+        origins[name] = find_origins(corpus.indexes[name], preparation.inputs_of(name, corpus.indexes[name]), starts)
+
+    counts = ", ".join(
+        f"{count:,} of {label}" for label, count in sorted(Counter(row.entry for row, *_ in rows).items())
+    )
+    yield _line(
+        f"Step {step:,} (stage {stage.name}, {done + 1:,} of {stage.steps:,}): {stage.rows:,} row(s) of "
+        f"{stage.seq_len:,} tokens, {counts}"
+    )
+    if substituted:
+        yield "guard.skip_batches has put this batch in place of the step's own."
+    for number, (row, name, parts) in enumerate(rows, 1):
+        padding = stage.seq_len - sum(row.lengths)
+        yield ""
+        yield _line(
+            f"Row {number:,}: entry {row.entry}, source {name}" + f", {padding:,} tokens of padding" * bool(padding)
+        )
+        for at, (start, stop) in enumerate(pairwise((0, *accumulate(row.lengths)))):
+            if parts:
+                part, (label, document) = parts[at], origins[name][parts[at].start]
+                yield _line(
+                    f"  {label}, document {document:,}, tokens {part.first + 1:,} to "
+                    f"{part.first + part.size:,} of {part.length:,}"
+                )
+            else:
+                yield "  synthetic"
+            if characters != 0:
+                text = corpus.tokenizer.decode(row.tokens[start:stop])
+                shown = text if characters is None or len(text) <= characters else f"{text[:characters]}[...]"
+                yield from (f"    | {line}" for line in escaped(shown).split("\n"))
+
+
+def _stage_of(step: int, stages: list[Stage]) -> tuple[Stage, int]:
+    """And the steps that it has done before that one."""
+    done = step - 1
+    for stage in stages:
+        if done < stage.steps:
+            return stage, done
+        done -= stage.steps
+    raise UserError(f"step={step} is beyond the recipe, which has steps 1 to {sum(stage.steps for stage in stages)}.")
+
+
+def _line(text: str) -> str:
+    return escaped(text).replace("\n", "\\n")
