@@ -94,7 +94,7 @@ class Remote:
 
     def read(self, file: "RemoteFile", start: int, stop: int) -> bytes:
         def fetch() -> bytes:
-            data = self._system.cat_file(file.path, start, stop)
+            data = self._system.cat_file(file.path, start=start, end=stop)
             if len(data) == file.size:  # a plain web server ignores the range
                 return data[start:stop]
             if len(data) != stop - start:

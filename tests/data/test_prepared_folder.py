@@ -15,7 +15,8 @@ from tests.data.corpora import byte_tokenizer, flip, prose, stored, write_jsonl
 
 def arguments(root):
     return [
-        "data=files", f"data.paths=['{root}/raw/web.jsonl']", f"data.cache_dir='{root}/raw/cache'", "model.vocab_size=300",
+        "data=files", f"data.paths=['{root}/raw/web.jsonl']", f"data.cache_dir='{root}/raw/cache'",
+        "model.vocab_size=300",
         f"+data.sources.code.paths=['{root}/raw/code.jsonl']", "+stages.extend.mixture.code.weight=1",
         f"+data.sources.exam.val_paths=['{root}/raw/exam.jsonl']",
     ]  # fmt: skip

@@ -8,7 +8,8 @@ import socketserver
 import subprocess
 import sys
 import threading
-from unittest import mock
+
+import pytest
 
 from tests.ranks import wait_until
 
@@ -83,9 +84,11 @@ def serving(folder):
 @contextlib.contextmanager
 def as_client(variables, patience=None):
     """With a `patience`, failures are given up on after so many seconds."""
-    with mock.patch.dict(os.environ, variables), contextlib.ExitStack() as stack:
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
         if patience is not None:
-            stack.enter_context(mock.patch("gptoss_train.remote.store.PATIENCE_SECONDS", patience))
-            stack.enter_context(mock.patch("gptoss_train.training.persistence.upload.LAST_PATIENCE_SECONDS", patience))
-            stack.enter_context(mock.patch("s3fs.S3FileSystem.retries", 1))
+            patch.setattr("gptoss_train.remote.store.PATIENCE_SECONDS", patience)
+            patch.setattr("gptoss_train.training.persistence.upload.LAST_PATIENCE_SECONDS", patience)
+            patch.setattr("s3fs.S3FileSystem.retries", 1)
         yield

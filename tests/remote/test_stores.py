@@ -47,7 +47,7 @@ class Store:
         turns, dropped = itertools.cycle([False] * (count - 1) + [True]), []
 
         def drops(data, direction):
-            if drop := direction == sending and len(data) > 2000 and next(turns):
+            if drop := direction == sending and len(data) > 1000 and next(turns):
                 dropped.append(data)
             return drop
 
@@ -73,15 +73,15 @@ def remote(tmp_path, *paths, **settings):
 
 @pytest.fixture
 def texts(tmp_path):
-    write_jsonl(tmp_path / "texts" / "deep" / "a b.jsonl", prose(400))
+    write_jsonl(tmp_path / "texts" / "deep" / "a b.jsonl", prose(99))
     pq.write_table(pa.table({"text": prose(50, 1)}), tmp_path / "texts" / "b.parquet")
     (tmp_path / "texts" / "README.md").write_text("Not a document")
     return tmp_path / "texts"
 
 
 def test_text_is_streamed_through_dropped_connections_and_read_again_only_if_it_changes(store, tmp_path, texts):
-    url, dropped = store.new_url(texts), store.drop_every(9, sending=False)
-    assert stored(prepare(remote(tmp_path, url))) == sorted(prose(400) + prose(50, 1))
+    url, dropped = store.new_url(texts), store.drop_every(3, sending=False)
+    assert stored(prepare(remote(tmp_path, url))) == sorted(prose(99) + prose(50, 1))
     assert dropped and not (tmp_path / "cache" / "fetched").exists()
     store.relay.drops = lambda *_: False
     assert stored(prepare(remote(tmp_path, f"{url}/*.parquet"))) == sorted(prose(50, 1))

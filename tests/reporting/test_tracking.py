@@ -48,6 +48,10 @@ def test_wandb_keeps_one_id_across_restarts_and_gets_the_same_figures(run):
     assert {"reserved_memory_gib", "allocator_retries"} <= steps[0].keys()
     assert {"mfu", "peak_memory_gib", "expert_load/layer_01_max", "sinks/layer_00_mean"} <= steps[0].keys()
     assert [row["eval/loss"] for row in rows if "eval/loss" in row] == [run.records("evaluations")[0]["loss"]]
+    assert [row["loss/entry/main"] for row in steps] == [row["loss"] for row in steps]
+    assert [row["eval/source/main/loss"] for row in rows if "eval/loss" in row] == [
+        run.records("evaluations")[0]["loss"]
+    ]
     assert len(list(launches[1].rglob("*.png"))) >= 3
 
 

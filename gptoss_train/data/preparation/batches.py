@@ -25,7 +25,8 @@ S = TypeVar("S", bound=Sized)
 BATCH_BYTES = 250_000
 _BATCHES_BETWEEN_ROUND_TRIPS = 32
 _CHAT_MARKER = re.compile(rb"<\|(im_start|start|message|start_header_id|user|assistant)\|>|\[INST\]|<start_of_turn>")
-_BLANK_STARTS = frozenset(chr(code).encode()[0] for code in range(0x3001) if chr(code).isspace())
+_SPACES = (re.escape(chr(code).encode()) for code in range(0x80, 0x3001) if chr(code).isspace())
+is_blank = re.compile(rb"(?:[\t-\r\x1c- ]++|%s)*+" % b"|".join(_SPACES)).fullmatch  # as str.isspace, or empty
 _HOLE_IDS = 4096
 
 
@@ -61,6 +62,7 @@ class Batches:
 
     def of_spans(self, array: TokenArray, spans: Iterable[Span]) -> Iterator[Job]:
         self.spelling  # noqa: B018
+        np.empty(2**24, np.uint8)  # once glibc has freed this much at once, it keeps each span's memory for the next
         return ((partial(self._describe, array, span), len(span.ids)) for span in spans)
 
     def spell(
@@ -136,12 +138,6 @@ class Batches:
         digests = b"".join([hashlib.sha256(texts[number]).digest() for number in kept.tolist()])
         documents["hash"], documents["length"] = np.frombuffer(digests, "<u8")[::4], (stops - starts + 1)[kept]
         return documents, kept, starts[kept], stops[kept]
-
-
-def is_blank(text: memoryview) -> bool:
-    return not text or (
-        text[0] in _BLANK_STARTS and str(text[:4], errors="ignore").isspace() and str(text, errors="replace").isspace()
-    )
 
 
 def _chat_marker(text: bytes) -> str | None:

@@ -12,7 +12,7 @@ from gptoss_train.data.sources.arrays import TokenArray
 from gptoss_train.data.sources.file import unreadable
 from gptoss_train.errors import UserError
 
-SPAN_IDS = 2**18  # small enough for the work on them to stay in a core's cache
+SPAN_IDS = 2**19
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def _wider_type(head: bytes, kind: np.dtype, vocabulary: int) -> str | None:
     """Ids that are read too narrow all look valid. Real ones, joined in pairs, do not."""
     for width in (width for width in (8, 4, 2) if width > kind.itemsize and len(head) >= 8 * width):
         joined = np.frombuffer(head, f"<u{width}", len(head) // width)
-        if 0 < joined.max() < min(vocabulary, 2 ** (8 * width - 1)):
+        if joined.max() < vocabulary and np.count_nonzero(joined) >= 4:
             return "int64" if width == 8 else f"uint{8 * width}"
     return None
 

@@ -222,3 +222,27 @@ def test_original_format_fetches_o200k_harmony_only_when_asked(copy_of, monkeypa
     source.config = replace(source.config, vocab_size=201_088)
     assert not asked
     assert (source.tokenizer, asked) == ("fetched", [("openai/gpt-oss-20b", "<|endoftext|>")])
+
+
+def test_one_file_beside_the_shards_of_another_model_is_refused(copy_of):
+    folder = copy_of("hf")
+    tensors = tensors_in(folder)
+    for name in ("model.safetensors", "model-00001-of-00001.safetensors"):
+        save_file(tensors, folder / name)
+    index = {"weight_map": dict.fromkeys(tensors, "model-00001-of-00001.safetensors")}
+    (folder / reader.INDEX_FILE).write_text(json.dumps(index))
+    with pytest.raises(UserError, match=r"two sets of weights: model\.safetensors"):
+        open_source(folder)
+
+
+def test_a_tied_head_may_be_stored_too_if_it_is_the_embedding(copy_of):
+    folder = copy_of("hf")
+    tensors = {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
+    edit_config(folder, tie_word_embeddings=True)
+    with pytest.raises(UserError, match=r"tie_word_embeddings=true, but lm_head\.weight differs"):
+        open_source(folder)
+    for path in folder.glob("model*.safetensors*"):
+        path.unlink()
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert error_against_transformers(folder) < 1e-4
