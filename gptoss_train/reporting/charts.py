@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 from numpy.typing import NDArray
 
-from gptoss_train.evaluation.report import depth_labels
+from gptoss_train.evaluation.report import depth_labels, source_losses
 from gptoss_train.reporting.journal import ENTRY_LOSS
 
 Record = Mapping[str, Any]
@@ -22,8 +22,11 @@ _THOUSANDS = FuncFormatter(lambda value, _: f"{value:,.0f}")
 
 
 def loss_chart(steps: Sequence[Record], evaluations: Sequence[Record]) -> Figure:
-    figure = Figure((9, 4.5), layout="constrained")
-    axes = figure.subplots()
+    """With several entries or sources, each has its curve in a second row."""
+    entries = sorted({key for step in steps for key in step if key.startswith(ENTRY_LOSS)})
+    apart = len(entries) > 1 or any(map(source_losses, evaluations))
+    figure = Figure((9, 8.5 if apart else 4.5), layout="constrained")
+    axes = figure.add_subplot(1 + apart, 1, 1)
     stride = math.ceil(len(steps) / MOST_POINTS)
     curve = means(np.array([[step["step"], step["loss"]] for step in steps], float), stride)
     label = "training" if stride == 1 else f"training, mean of {stride:,} steps"
@@ -39,13 +42,16 @@ def loss_chart(steps: Sequence[Record], evaluations: Sequence[Record]) -> Figure
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.grid(axis="y", alpha=0.3)
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    if apart:
+        training = figure.add_subplot(2, 2, 3)
+        _draw_sources(training, figure.add_subplot(2, 2, 4, sharey=training), steps, entries, evaluations)
     return figure
 
 
-def source_chart(steps: Sequence[Record], entries: Sequence[str], evaluations: Sequence[Record]) -> Figure:
+def _draw_sources(
+    training: Axes, held_out: Axes, steps: Sequence[Record], entries: Sequence[str], evaluations: Sequence[Record]
+) -> None:
     """`entries` are keys of the steps. An entry and a source of one name share a colour."""
-    figure = Figure((11, 4.5), layout="constrained")
-    training, held_out = figure.subplots(1, 2, sharey=True)
     scored = [record for record in evaluations if record["moment"] in ("during", "end")]
     sources = sorted({name for record in scored for name in record.get("sources", {})})
     names = sorted({*sources, *(key.removeprefix(ENTRY_LOSS) for key in entries)})
@@ -66,7 +72,6 @@ def source_chart(steps: Sequence[Record], entries: Sequence[str], evaluations: S
         if lines := [line for line in axes.lines if line.get_linestyle() == "-"]:
             axes.legend(lines, [line.get_label() for line in lines], loc="lower left", frameon=False)
     training.set(ylabel="loss (nats per token)")
-    return figure
 
 
 def expert_chart(steps: Sequence[Record]) -> Figure:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.report import describe_rope, source_losses
+from gptoss_train.evaluation.report import describe_rope
 from gptoss_train.reporting.journal import ENTRY_LOSS, EVALUATIONS_FILE, METRICS_FILE, known_format, logged_records
 
 MOST_EVALUATIONS = 6  # in one picture
@@ -51,9 +51,6 @@ def _draw(
     figures = {}
     if steps:
         figures["loss"] = charts.loss_chart(steps, evaluations)
-    entries = {key for step in steps for key in step if key.startswith(ENTRY_LOSS)}
-    if steps and (len(entries) > 1 or any(source_losses(record) for record in evaluations)):
-        figures["loss_by_source"] = charts.source_chart(steps, sorted(entries), evaluations)
     if routed := [step for step in steps if np.isfinite(step["expert_load"]).all()]:
         figures["expert_load"] = charts.expert_chart(routed)
     if shown:

@@ -15,7 +15,7 @@ from gptoss_train.data.sampling.stream import Stream
 from gptoss_train.data.sources.files import FileSource
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.reporting.plots import draw_run
+from gptoss_train.reporting.charts import loss_chart
 from tests.data.corpora import prose, write_jsonl
 from tests.runs import TinyRun, command, thorough
 
@@ -100,7 +100,7 @@ def test_the_layout_changes_no_entrys_loss_and_one_rank_checks_the_inputs(mixed,
         )
 
 
-def test_each_source_has_a_held_out_curve_of_its_own_whether_or_not_it_is_trained_on(mixed, tmp_path):
+def test_each_source_has_a_held_out_curve_of_its_own_whether_or_not_it_is_trained_on(mixed):
     run, _ = mixed
     records = run.records("evaluations")
     assert [sorted(record["sources"]) for record in records] == [["exam", "main", "notes"]] * 4
@@ -109,7 +109,9 @@ def test_each_source_has_a_held_out_curve_of_its_own_whether_or_not_it_is_traine
     documents = [[*ids, tokenizer.separator] for ids in tokenizer.encode_batch(prose(5, 3, (2, 4)))]
     expected = torch.cat([losses(model, ids[:-1], ids[1:]) for ids in documents])
     assert records[-1]["sources"]["exam"]["loss"] == pytest.approx(float(expected.mean()), rel=1e-5)
-    assert tmp_path / "loss_by_source.png" in draw_run(run.dir, tmp_path)
+    _, training, held_out = loss_chart(run.records(), records).axes
+    assert [text.get_text() for text in training.get_legend().texts] == ["extra", "main"]
+    assert list(held_out.lines[0].get_ydata()) == [records[at]["sources"]["exam"]["loss"] for at in (0, -1)]
 
 
 def test_inspect_prints_what_a_step_really_drew_also_before_it_has_run(mixed):

@@ -154,25 +154,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _weight_files(folder: Path) -> list[Path]:
     """Those in the index, as transformers has it, or else all of them, as OpenAI's loader has it."""
-    single = folder / "model.safetensors"
-    if single.is_file() and (folder / INDEX_FILE).is_file() and _shard_files(folder) != [single]:
-        raise UserError(
-            f"{folder} has two sets of weights: {single.name}, which transformers loads, and the shards of "
-            f"{INDEX_FILE}. Remove the stale one."
-        )
     if not (folder / INDEX_FILE).is_file():
         # macOS leaves a hidden ._NAME beside each file that it copies to another file system.
         if files := sorted(folder.glob("[!.]*.safetensors")):
             return files
         raise UserError(f"{folder} has no .safetensors files. Pickled weights (.bin, .pt) are never read.")
-    return _shard_files(folder)
-
-
-def _shard_files(folder: Path) -> list[Path]:
     weight_map = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict):
         raise UserError(f"{folder / INDEX_FILE} has no weight_map. Fetch it again, or delete it.")
-    return sorted({folder / str(name) for name in weight_map.values()})
+    shards, single = sorted({folder / str(name) for name in weight_map.values()}), folder / "model.safetensors"
+    if single not in shards and all(path.is_file() for path in (single, *shards)):
+        raise UserError(
+            f"{folder} has two sets of weights: {single.name}, which transformers loads, and the shards of "
+            f"{INDEX_FILE}. Remove the stale one."
+        )
+    return shards
 
 
 def _list_tensors(folder: Path) -> dict[str, _Entry]:
