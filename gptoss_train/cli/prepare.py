@@ -35,7 +35,7 @@ def starting_point(config: TrainConfig) -> "tuple[Tokenizer | TokenizerConfig, i
 
 
 def _prepare(config: PrepareConfig, out: Path | None) -> None:
-    from gptoss_train.data.corpus import check_sources, prepare_corpus, prepare_share, scored_sources
+    from gptoss_train.data.corpus import check_sources, prepare_corpus, prepare_share, scored_sources, verify_corpus
     from gptoss_train.data.preparation.export import check_destination, write_prepared
     from gptoss_train.data.preparation.prepare import Preparation
 
@@ -63,7 +63,7 @@ def _prepare(config: PrepareConfig, out: Path | None) -> None:
             _say(f"warning: {warning}")
     _say(*corpus.summary(), sep="\n")
     if config.verify:
-        _say(f"All {corpus.verify():,} bytes match their checksums.")
+        _say(f"All {verify_corpus(preparation, corpus):,} bytes match their checksums.")
     if out:
         is_new = write_prepared(out, preparation, corpus.indexes, corpus.tokenizer, config.tokenizer)
         done = "Wrote" if is_new else "The same data is already in"

@@ -1,6 +1,5 @@
 """The data pipeline's front door: check the sources, prepare or open them, and draw rows."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -53,29 +52,20 @@ class Corpus:
         """Each source's documents, tokens, skipped rows and histogram of lengths."""
         return [line for name, index in self.indexes.items() for line in summarize(name, index)]
 
-    def verify(self) -> int:
-        """Read every byte against its checksum, and count them."""
-        files = [each for index in self.indexes.values() for each in index.every_file()]
-        for file, size in files:
-            deque(file.chunks(size), maxlen=0)
-        return sum(size for _, size in files)
-
     def to_json(self) -> dict[str, Any]:
         """What `open_corpus` takes."""
         backend = self.tokenizer.backend
-        locations = {name: asdict(index.location) for name, index in self.indexes.items()}
-        separator = backend.id_to_token(self.tokenizer.separator)
         return {
-            "tokenizer": backend.to_str(),
-            "separator": separator,
-            "indexes": locations,
+            "tokenizer": [backend.to_str(), backend.id_to_token(self.tokenizer.separator), self.tokenizer.spells_out],
+            "indexes": {name: asdict(index.location) for name, index in self.indexes.items()},
             "scored": list(self.scored),
         }
 
 
 def open_corpus(data: DataConfig, described: dict[str, Any]) -> Corpus:
     """What another rank has prepared. This one looks at no input, and writes nothing."""
-    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(described["tokenizer"]), described["separator"])
+    backend, *settings = described["tokenizer"]
+    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(backend), *settings)
     indexes = {}
     for name, fields in described["indexes"].items():
         index = open_index(location := Location(**fields), tokenizer)
@@ -87,6 +77,14 @@ def open_corpus(data: DataConfig, described: dict[str, Any]) -> Corpus:
             )
         indexes[name] = index
     return Corpus(data, tokenizer, indexes, described["scored"])
+
+
+def verify_corpus(preparation: Preparation, corpus: Corpus) -> int:
+    """Read every byte against its checksum, and count them. A prepared folder is read whole."""
+    parts = {name: preparation.sources.prepared(name) for name in corpus.indexes}
+    own = [corpus.indexes[name] for name, part in parts.items() if part is None]
+    folders = {part[0].root: part[0] for part in parts.values() if part}
+    return sum(index.verify() for index in own) + sum(folder.verify() for folder in folders.values())
 
 
 def scored_sources(preparation: Preparation, named: Iterable[str]) -> list[str]:

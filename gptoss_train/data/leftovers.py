@@ -12,7 +12,7 @@ _STAND_INS = {
     rb"(/|[./]*\.git/)annex/objects/\S+\s*\Z": "a git-annex pointer. Fetch it with `git annex get`",
     rb"(<\?xml[^>]*>\s*)?<Error>\s*<Code>": "an object store's error message. Download it again",
     rb"(Entry not found|Repository not found|Invalid username or password\.|404: Not Found)\s*\Z"
-    rb"|Access to \w+ \S+ is restricted": "a server's error message. Download it again, and log in if you must",
+    rb"|Access to (model|dataset) \S+/\S+ is restricted": "a server's error message. Log in and download it again",
 }
 _STAND_IN = re.compile(b"|".join(b"(?P<n%d>%s)" % pair for pair in enumerate(_STAND_INS)))
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
@@ -31,9 +31,13 @@ def check_head(name: str, head: bytes, may_be_html: bool = False) -> None:
         )
 
 
+def is_unfinished(name: str) -> bool:
+    return bool(_UNFINISHED.fullmatch(name))
+
+
 def unfinished_downloads(read: Iterable[str], ignored: Iterable[str]) -> Iterator[str]:
     """Warnings about the files of a folder or a glob: those that are read, and the rest."""
-    if unfinished := sorted(name for name in ignored if _UNFINISHED.fullmatch(name)):
+    if unfinished := sorted(name for name in ignored if is_unfinished(name)):
         yield (
             f"{unfinished[0]} marks an unfinished download ({len(unfinished):,} in all), so data is missing. "
             "Finish it, or remove what it left."

@@ -12,7 +12,14 @@ import tokenizers
 from numpy.typing import NDArray
 
 from gptoss_train.data.cache import Report, digest
-from gptoss_train.data.tokenizer_files import COMPANIONS, CONFIG_FILE, END_OF_TEXT, MODEL_FILE, read_tokenizer
+from gptoss_train.data.tokenizer_files import (
+    COMPANIONS,
+    CONFIG_FILE,
+    END_OF_TEXT,
+    MODEL_FILE,
+    SPELLS_OUT,
+    read_tokenizer,
+)
 from gptoss_train.errors import UserError
 from gptoss_train.files import write_atomically
 from gptoss_train.remote.retry import busy_status, while_hub_is_busy
@@ -28,7 +35,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """Adds no token of its own to a text, and reads the spelling of a special token as plain text."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, separator: str = END_OF_TEXT) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, separator: str = END_OF_TEXT, spells_out: bool = True) -> None:
+        """Without `spells_out`, a special token that the model itself finds in a text stays, as older runs need."""
         backend.no_padding()
         backend.no_truncation()
         backend.post_processor = None
@@ -43,7 +51,8 @@ class Tokenizer:
         if getattr(backend.model, "dropout", None):  # it would give other ids each time
             self._encoder = tokenizers.Tokenizer.from_str(backend.to_str())
             self._encoder.model.dropout, self._encoder.encode_special_tokens = None, True
-        self._spelt_out = _special_pieces(backend)
+        self.special = [token for token, added in backend.get_added_tokens_decoder().items() if added.special]
+        self.spells_out, self._spelt_out = spells_out, _special_pieces(self._encoder) if spells_out else {}
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -63,7 +72,7 @@ class Tokenizer:
     def token_bytes(self) -> NDArray[np.int64]:
         """[size]: the UTF-8 bytes that each id stands for; 0 for special tokens."""
         sizes = np.array([len(piece) for piece in self.pieces], np.int64)
-        sizes[[token for token, added in self.backend.get_added_tokens_decoder().items() if added.special]] = 0
+        sizes[self.special] = 0
         return sizes
 
     @cached_property
@@ -93,7 +102,7 @@ class Tokenizer:
         # Options at their empty defaults come and go with the library's versions.
         model = {key: value for key, value in spec["model"].items() if value}
         added = [(token["id"], token["content"], token["special"]) for token in spec["added_tokens"]]
-        return digest(self.separator, spec["normalizer"], spec["pre_tokenizer"], model, added)
+        return digest(self.separator, spec["normalizer"], spec["pre_tokenizer"], model, added, *sorted(self._spelt_out))
 
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)
@@ -104,6 +113,7 @@ class Tokenizer:
             "eos_token": separator,
             "pad_token": separator,
             "document_separator": separator,
+            SPELLS_OUT: self.spells_out,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
@@ -111,9 +121,10 @@ class Tokenizer:
         write_atomically(folder / MODEL_FILE, self.backend.to_str())
 
     @staticmethod
-    def load(folder: Path | str, separator: str | None = None) -> "Tokenizer":
+    def load(folder: Path | str, separator: str | None = None, for_a_new_run: bool = False) -> "Tokenizer":
         """From what `save` wrote, a Hugging Face model folder, or the path of a tokenizer.json."""
-        return Tokenizer(*read_tokenizer(Path(folder), separator))
+        backend, separator, spells_out = read_tokenizer(Path(folder), separator)
+        return Tokenizer(backend, separator, spells_out or for_a_new_run)
 
 
 def download_tokenizer(name: str, separator: str | None, report: Report = print) -> Tokenizer:
@@ -166,9 +177,10 @@ def _special_pieces(backend: tokenizers.Tokenizer) -> dict[int, list[int]]:
     ):
         unknown.add(model.id_to_token(number))
     for token, added in backend.get_added_tokens_decoder().items():
-        if added.special and added.content not in unknown and model.token_to_id(added.content) == token:
-            with suppress(
-                Exception
-            ):  # a character is unknown, so no text reaches this token; tokenizers has no narrower
+        if not added.special or added.content in unknown or model.token_to_id(added.content) != token:
+            continue
+        with suppress(Exception):  # a character is unknown, so no text has this token; tokenizers raises no narrower
+            texts = [f"{around}{added.content}{around}" for around in ("", "a", " ", "\n")]
+            if any(token in each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)):
                 found[token] = [piece.id for char in added.content for piece in model.tokenize(char)]
     return found

@@ -11,6 +11,7 @@ from gptoss_train.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
 MODEL_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+SPELLS_OUT = "special_pieces_stay_text"  # a key of CONFIG_FILE
 _SPECIAL_FILE, _ADDED_FILE = "special_tokens_map.json", "added_tokens.json"
 _MODEL_SETTINGS = ("generation_config.json", "config.json")
 COMPANIONS = (CONFIG_FILE, _SPECIAL_FILE, _ADDED_FILE, *_MODEL_SETTINGS)
@@ -18,8 +19,8 @@ _SLOW_FILES = ("*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_tokenizer(path: Path, separator: str | None) -> tuple[tokenizers.Tokenizer, str]:
-    """From a folder or a file. Also the spelling of the separator, which is `separator` if that is given."""
+def read_tokenizer(path: Path, separator: str | None) -> tuple[tokenizers.Tokenizer, str, bool]:
+    """What `Tokenizer` takes, from a folder or a file. `separator` overrides the one that the files name."""
     file = path if path.is_file() else path / MODEL_FILE
     slow = next((found for pattern in _SLOW_FILES for found in file.parent.glob(pattern)), None)
     convert = slow and (
@@ -35,7 +36,10 @@ def read_tokenizer(path: Path, separator: str | None) -> tuple[tokenizers.Tokeni
         raise UserError(f"{file} is not a Hugging Face tokenizer: {error}.{advice}") from None
     config = _settings(file.with_name(CONFIG_FILE))
     _add_listed_tokens(backend, file, config)
-    return backend, _separator(backend, file, config, separator)
+    spells_out = bool(
+        config.get(SPELLS_OUT, "document_separator" not in config)
+    )  # our older saves have only the latter
+    return backend, _separator(backend, file, config, separator), spells_out
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, file: Path, config: dict[str, Any]) -> None:
@@ -78,7 +82,8 @@ def _separator(backend: tokenizers.Tokenizer, file: Path, config: dict[str, Any]
     special = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
     raise UserError(
         f"{file} has no token {named or END_OF_TEXT} with which to end a document. Set tokenizer.separator "
-        f"to one of its tokens. The special ones are: {', '.join(special[:10]) or 'none'}."
+        f"to one of its tokens, quoted twice, as in \"tokenizer.separator='[SEP]'\". The special ones are: "
+        f"{', '.join(special[:10]) or 'none'}."
     )
 
 

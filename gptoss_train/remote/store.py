@@ -1,8 +1,10 @@
 """Files under a URL, through fsspec. Every failure becomes a `RemoteError` that holds no credential."""
 
 import io
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -14,6 +16,7 @@ from gptoss_train.remote.urls import redacted
 R = TypeVar("R")
 
 PATIENCE_SECONDS = 30.0  # for one request, over all its attempts
+_LEAST_WAIT_SECONDS = 5.0
 _READ_AHEAD_BYTES = 2**23
 _VERSION_FIELDS = ("ETag", "etag", "blob_id", "generation", "mtime", "LastModified", "last_modified", "Last-Modified")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
@@ -47,12 +50,18 @@ class Remote:
 
     def file(self, name: str = "") -> "RemoteFile | None":
         path = self._join(name)
-        found: dict[str, Any] = self._attempt(lambda: self._system.info(path), name, missing=dict)
+        found: dict[str, Any] = self._attempt(lambda: self._system.info(path), name, missing=dict, is_quick=True)
         return self._described(path, found) if found.get("type") == "file" else None
 
     def files(self, name: str = "") -> "dict[str, RemoteFile]":
         """All in a folder, to any depth, by their names within it."""
         path = self._join(name)
+        try:
+            self.file(name)  # a listing may rightly take long, and this tells sooner whether the store answers
+        except Unreachable:
+            raise
+        except RemoteError:
+            pass  # a policy may allow only what lies under the name
         found: dict[str, Any] = self._attempt(lambda: self._system.find(path, detail=True), name, missing=dict)
         return {
             each.removeprefix(f"{path}/"): self._described(each, info)
@@ -75,19 +84,26 @@ class Remote:
             if not self._attempt(lambda: self._system.exists(bucket)):
                 raise RemoteError(f"{self.url} cannot be used: there is no bucket {bucket}, or no access to it.")
 
-    def put(self, path: Path, name: str, on_progress: Callable[[int], None]) -> None:
-        """`on_progress` is given the bytes that are sent so far."""
+    def put(self, path: Path, name: str, on_progress: Callable[[], None]) -> None:
+        """Afterwards it has the old content or all of the new."""
         from fsspec.callbacks import Callback
 
         target = self._join(name)
 
         def send() -> None:
-            if "file" in self._system.protocol or "sftp" in self._system.protocol:  # object stores have no folders
+            progress = Callback(hooks={"progress": lambda *_, **__: on_progress()})
+            if "file" in self._system.protocol or "sftp" in self._system.protocol:  # not object stores
                 self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
-            progress = Callback(hooks={"progress": lambda size, value, **_: on_progress(value)})
-            self._system.put_file(str(path), target, callback=progress)
+                self._system.put_file(str(path), f"{target}.part", callback=progress)
+                self._system.mv(f"{target}.part", target)
+            else:
+                self._system.put_file(str(path), target, callback=progress)
 
         self._attempt(send, name)
+
+    def rename(self, name: str, new: str) -> None:
+        self._attempt(lambda: self._system.cp_file(self._join(name), self._join(new)), name)
+        self.remove(name)
 
     def remove(self, name: str) -> None:
         self._attempt(lambda: self._system.rm_file(self._join(name)), name, missing=lambda: None)
@@ -123,12 +139,17 @@ class Remote:
         return RemoteFile(self, path, url, info["size"], version)
 
     def _attempt(
-        self, work: Callable[[], R], name: str = "", missing: Callable[[], R] | None = None, url: str = ""
+        self,
+        work: Callable[[], R],
+        name: str = "",
+        missing: Callable[[], R] | None = None,
+        url: str = "",
+        is_quick: bool = False,
     ) -> R:
         began, failures = time.monotonic(), 0
         while True:
             try:
-                return work()
+                return _until(began + PATIENCE_SECONDS, work) if is_quick and self._patient else work()
             except Exception as error:  # each of fsspec's file systems has errors of its own
                 lasting = _is_lasting(error)
                 if missing and lasting and isinstance(error, FileNotFoundError):
@@ -187,6 +208,22 @@ class _Ranges(io.RawIOBase):
         buffer[: len(part)] = part
         self._position += len(part)
         return len(part)
+
+
+def _until(deadline: float, work: Callable[[], R]) -> R:
+    """With a store that never answers, the clients' own retries take many minutes."""
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([outcome], max(deadline - time.monotonic(), _LEAST_WAIT_SECONDS)).done:
+        raise TimeoutError(f"no answer in {PATIENCE_SECONDS:.0f} s")
+    return outcome.result()
 
 
 def _is_lasting(error: BaseException) -> bool:

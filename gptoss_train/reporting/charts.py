@@ -26,7 +26,8 @@ def loss_chart(steps: Sequence[Record], evaluations: Sequence[Record]) -> Figure
     entries = sorted({key for step in steps for key in step if key.startswith(ENTRY_LOSS)})
     apart = len(entries) > 1 or any(map(source_losses, evaluations))
     figure = Figure((9, 8.5 if apart else 4.5), layout="constrained")
-    axes = figure.add_subplot(1 + apart, 1, 1)
+    grid = figure.add_gridspec(1 + apart, 2)
+    axes = figure.add_subplot(grid[0, :])
     stride = math.ceil(len(steps) / MOST_POINTS)
     curve = means(np.array([[step["step"], step["loss"]] for step in steps], float), stride)
     label = "training" if stride == 1 else f"training, mean of {stride:,} steps"
@@ -43,8 +44,8 @@ def loss_chart(steps: Sequence[Record], evaluations: Sequence[Record]) -> Figure
     axes.grid(axis="y", alpha=0.3)
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     if apart:
-        training = figure.add_subplot(2, 2, 3)
-        _draw_sources(training, figure.add_subplot(2, 2, 4, sharey=training), steps, entries, evaluations)
+        training = figure.add_subplot(grid[1, 0])
+        _draw_sources(training, figure.add_subplot(grid[1, 1], sharey=training), steps, entries, evaluations)
     return figure
 
 
@@ -70,7 +71,7 @@ def _draw_sources(
         axes.set(xlabel="step", title=title)
         axes.grid(axis="y", alpha=0.3)
         if lines := [line for line in axes.lines if line.get_linestyle() == "-"]:
-            axes.legend(lines, [line.get_label() for line in lines], loc="lower left", frameon=False)
+            axes.legend(lines, [str(line.get_label()) for line in lines], loc="lower left", frameon=False)
     training.set(ylabel="loss (nats per token)")
 
 

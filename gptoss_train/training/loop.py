@@ -55,13 +55,12 @@ def train(config: TrainConfig, load_code: Callable[[], UserCode] = UserCode, may
         with failing_together(folder.logs, peers, None if may_exit else stop.request):
             with restored(config.checkpoint.upload, folder, peers, console):
                 setup = prepare_run(config, machine, folder, console)
-            if config.checkpoint.upload and peers.rank == 0:
-                stack.enter_context(uploading(config.checkpoint, folder, console))
-            if isinstance(setup, Result):
-                return setup
             stack.enter_context(stop.listening())
-            run = Run(setup, code, console, stop, stack)
-            outcome = _run_or_save(run, console)
+            with uploading(config.checkpoint, folder, peers, console):
+                if isinstance(setup, Result):
+                    return setup
+                run = Run(setup, code, console, stop, stack)
+                outcome = _run_or_save(run, console)
         if isinstance(outcome, BaseException) and not isinstance(outcome, Stop):
             raise outcome
         if isinstance(outcome, bool) and peers.rank == 0:

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.data.preparation import sorting
 from gptoss_train.data.store import checksums
 from gptoss_train.data.store.checksums import BLOCK, CheckedFile, Remedy, SealedFile, SealingWriter, sums_of
+from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, files, flip, prepare, prose, stage, stored, write_jsonl
 from tests.data.test_shards import FIXTURE, open_fixture
@@ -140,3 +142,11 @@ def test_sorting_in_buckets_gives_the_order_of_one_sort(tmp_path, monkeypatch, l
     for length, count, total in np.load(tmp_path / "train.lengths.npy").tolist():
         assert (count, total) == ((lengths == length).sum(), sum(hashes[lengths == length].tolist()) % 2**64)
     assert max(sizes) < 400
+
+
+def test_a_cached_tokenizer_that_has_changed_and_is_still_valid_is_made_again(data):
+    first = prepare(data, TokenizerConfig()).tokenizer
+    (path,) = Path(data.cache_dir).glob("tokenizers/*/tokenizer.json")
+    path.write_text(path.read_text().replace('"add_prefix_space":false', '"add_prefix_space":true'))
+    assert Tokenizer.load(path).encode("a") != first.encode("a")
+    assert prepare(data, TokenizerConfig()).tokenizer.encode("a") == first.encode("a")

@@ -2,15 +2,16 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gptoss_train.cli import prepare as command
 from gptoss_train.config.data import DataConfig, SourceConfig, TokenizerConfig
-from gptoss_train.data.corpus import prepare_corpus, scored_sources
+from gptoss_train.data.corpus import prepare_corpus, scored_sources, verify_corpus
 from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.errors import UserError
 from tests.data import peer_files
-from tests.data.corpora import byte_tokenizer, flip, prose, stored, write_jsonl
+from tests.data.corpora import byte_tokenizer, files, flip, prepare, prose, stored, write_jsonl
 
 
 def arguments(root):
@@ -67,10 +68,8 @@ def test_a_source_comes_from_the_folder_if_it_is_as_it_was_prepared_or_names_it(
 
 def test_a_change_to_any_file_is_named(folder):
     def read_all():
-        corpus = opened(folder, ["main", "code"])
-        corpus.verify()
-        for name, index in corpus.indexes.items():
-            Preparation(corpus.data, print).inputs_of(name, index)
+        corpus = opened(folder)
+        verify_corpus(Preparation(corpus.data, print), corpus)
 
     for path in [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size]:
         content, name = path.read_bytes(), re.escape(path.name.removesuffix(".sums"))
@@ -115,3 +114,45 @@ def test_binary_files_are_copied_into_it_and_it_never_replaces_other_data(tmp_pa
     shutil.rmtree(ids)
     shutil.rmtree(tokenizer)
     assert stored(opened(tmp_path / "out", tokenizer=TokenizerConfig("hf", str(tokenizer)))) == sorted(peer_files.TEXTS)
+
+
+def test_a_damaged_copy_of_the_same_data_is_written_again_but_never_from_itself(original, folder):
+    flip(next(folder.rglob("tokens.bin")))
+    settings = ["data=tokens", "model.vocab_size=300", "+stages.extend.mixture.code.weight=1", f"out='{folder}'"]
+    with pytest.raises(UserError, match=r"tokens\.bin is damaged"):
+        command.main([*settings, f"data.paths=['{folder}']"])
+    command.main([*settings, f"data.paths=['{original}']"])
+    assert [texts(opened(folder, ["main", "code"]), name) for name in ("main", "code")] == [
+        sorted(prose(100, n)) for n in (0, 1)
+    ]
+
+
+def test_it_takes_no_more_of_a_binary_file_than_the_cap(tmp_path):
+    tokenizer = peer_files.tokenizer()
+    documents = [[*ids, tokenizer.separator] for ids in tokenizer.encode_batch(prose(300))]
+    np.save(tmp_path / "a.npy", np.concatenate(documents).astype("<u2"))
+    command.main([
+        "data=tokens", f"data.paths=['{tmp_path}/a.npy']", f"data.cache_dir='{tmp_path}/cache'",
+        f"data.max_tokens={sum(map(len, documents[:50]))}", "data.val_fraction=0", f"out='{tmp_path}/out'",
+        "tokenizer=hf", f"tokenizer.name='{peer_files.FIXTURES / 'prepared_v2'}'",
+    ])  # fmt: skip
+    assert (
+        np.fromfile(next(tmp_path.glob("out/shards/*/tokens.bin")), "<u2").tolist()
+        == np.concatenate(documents[:50]).tolist()
+    )
+    assert stored(opened(tmp_path / "out")) == sorted(prose(300)[:50])
+
+
+def test_it_needs_no_source_called_main(original, tmp_path):
+    settings = ["data=tokens", "model.vocab_size=300", "+stages.pretrain.mixture.code.weight=1"]
+    command.main(
+        [*settings, "+stages.extend.mixture.code.weight=1", f"data.paths=['{original}']", f"out='{tmp_path}/out'"]
+    )
+    assert texts(opened(tmp_path / "out", ["code"]), "code") == sorted(prose(100, 1))
+
+
+def test_texts_in_folders_with_its_names_are_still_texts(tmp_path):
+    for name in ("shards", "indexes"):
+        write_jsonl(tmp_path / "texts" / name / "a.jsonl", [name])
+    assert stored(prepare(files(tmp_path, tmp_path / "texts", val_fraction=0))) == ["indexes", "shards"]
+    assert stored(prepare(files(tmp_path, tmp_path / "texts" / "shards", val_fraction=0))) == ["shards"]

@@ -301,3 +301,19 @@ def test_a_file_that_expands_hugely_is_refused_before_the_memory_is_spent(tmp_pa
     finally:
         tracemalloc.stop()
     assert pa.default_memory_pool().total_bytes_allocated() - arrow_before < 10**8
+
+
+def test_an_arrow_file_with_a_hole_is_refused(tmp_path):
+    table = pa.table({"text": [f"Document {number} " * 9 for number in range(6000)]})
+    with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, 2000)
+    whole = sink.getvalue()
+    second = whole.index(b"Document 1999 ") + 126  # where the first batch ends
+    for start in (2000, 100_000, second + -second % 8):  # among the offsets, in the text, and between two batches
+        with pytest.raises(UserError, match=rf"{start}\.arrow"):
+            read(tmp_path, f"{start}.arrow", whole[:start] + bytes(8192) + whole[start + 8192 :])
+
+
+@pytest.mark.parametrize("text", ["Entry not found, said the clerk.", "Access to model railways is restricted."])
+def test_prose_that_begins_like_a_servers_message_is_text(tmp_path, text):
+    assert stored(read(tmp_path, "a.txt", text)) == [text]

@@ -217,3 +217,18 @@ def test_a_raw_file_that_may_be_faulty_is_warned_of(tmp_path, ids, warning):
 def test_ids_need_their_tokenizer(tmp_path):
     with pytest.raises(UserError, match=r"megatron_eod holds ids.*tokenizer=hf"):
         prepare(files(tmp_path, PEERS / "megatron_eod", kind="tokens"), TokenizerConfig())
+
+
+def test_rows_that_end_in_padding_are_warned_of(tmp_path):
+    pq.write_table(pa.table({"input_ids": [[5, 6, END], [7, END, END, END]]}), tmp_path / "a.parquet")
+    tokens(tmp_path, tmp_path / "a.parquet", val_fraction=0, report=(lines := []).append)
+    assert any("a.parquet" in line and "ends in padding" in line for line in lines), lines
+
+
+def test_the_same_text_is_held_out_though_ids_take_other_room_than_their_text(tmp_path, monkeypatch):
+    texts = prose(300)
+    monkeypatch.setattr("gptoss_train.data.preparation.holdout.SURVEY_BYTES", 1.3 * sum(map(len, texts)))
+    (tmp_path / "ids").mkdir()
+    for name, part, dtype in (("a", texts[:200], "<u2"), ("b", texts[200:], "<i8")):
+        np.save(tmp_path / "ids" / name, np.array(flat([*ids, END] for ids in TOKENIZER.encode_batch(part)), dtype))
+    assert everything(tokens(tmp_path, tmp_path / "ids")) == as_text(tmp_path, texts)

@@ -154,3 +154,14 @@ def test_a_sentencepiece_model_alone_is_told_how_to_convert(tmp_path):
     for path in (tmp_path, tmp_path / "tokenizer.model"):
         with pytest.raises(UserError, match=r"Convert tokenizer\.model with transformers"):
             Tokenizer.load(path)
+
+
+def test_an_older_checkpoints_tokenizer_gives_the_ids_that_its_run_trained_on(tmp_path):
+    (new := unigram()).save(tmp_path)
+    assert Tokenizer.load(tmp_path).fingerprint == new.fingerprint
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"document_separator": "</s>"}))
+    Tokenizer.load(tmp_path).save(tmp_path / "again")
+    for old in (Tokenizer.load(tmp_path), Tokenizer.load(tmp_path / "again")):
+        assert old.encode("a</s>") == new.backend.encode("a</s>").ids != new.encode("a</s>")
+        assert old.fingerprint != new.fingerprint  # so that neither takes the other's shards
+    assert Tokenizer(byte_level()).fingerprint == Tokenizer(byte_level(), spells_out=False).fingerprint

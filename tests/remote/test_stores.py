@@ -2,6 +2,7 @@ import itertools
 import json
 import re
 import shutil
+import socket
 import subprocess
 import uuid
 from functools import partial
@@ -18,7 +19,7 @@ from gptoss_train.checkpoint.source import load_model
 from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.errors import UserError
 from gptoss_train.remote import fetch
-from gptoss_train.remote.store import Remote
+from gptoss_train.remote.store import Remote, Unreachable
 from tests.data import peer_files
 from tests.data.corpora import flip, prepare, prose, stored, write_jsonl
 from tests.ranks import environment, wait_until
@@ -172,7 +173,6 @@ def test_a_lost_run_resumes_from_its_newest_whole_upload(store, uploaded, run, w
     assert re.search(
         r"seed \(0 -> 1\).*checkpoint\.upload", run.refusal(f"checkpoint.upload={url}", "seed=1", **client)
     )
-    assert not run.dir.exists()
     assert "after step 4" in run.train(
         f"checkpoint.upload={url}", "checkpoint.upload_keep=1", "checkpoint.keep=1", **client
     )
@@ -206,9 +206,7 @@ def test_a_store_that_is_away_never_ends_training_and_another_runs_upload_is_lef
     out = run.train(f"checkpoint.upload={uploaded[1]}", fault=(as_client, store.variables, 0))
     assert run.saved_steps() == [4, 7] and "step-00000007 was not uploaded" in out
     store.relay.drops = lambda *_: False
-    assert "another run's checkpoints" in run.train(
-        f"checkpoint.upload={uploaded[1]}", fault=(as_client, store.variables)
-    )
+    assert "belongs to another run" in run.train(f"checkpoint.upload={uploaded[1]}", fault=(as_client, store.variables))
     assert store.steps(uploaded[1]) == [2, 4, 5]
     run.train(f"checkpoint.upload={(own := store.new_url())}", fault=(as_client, store.variables))
     assert store.steps(own) == [4, 7]
@@ -244,3 +242,12 @@ def test_a_kill_in_mid_upload_leaves_the_last_whole_checkpoint_to_resume_from(st
 
 def test_a_wrong_bucket_is_refused_before_a_new_run_trains(store, run):
     assert "no bucket absent" in run.refusal("checkpoint.upload=s3://absent/run", fault=(as_client, store.variables))
+
+
+def test_a_store_that_never_answers_is_given_up_on(store, monkeypatch):
+    monkeypatch.setattr("gptoss_train.remote.store._LEAST_WAIT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
+        with as_client({}, patience=0), pytest.raises(Unreachable, match="no answer"):
+            Remote("s3://lab/run").files()

@@ -27,7 +27,7 @@ _BATCHES_BETWEEN_ROUND_TRIPS = 32
 _CHAT_MARKER = re.compile(rb"<\|(im_start|start|message|start_header_id|user|assistant)\|>|\[INST\]|<start_of_turn>")
 _SPACES = (re.escape(chr(code).encode()) for code in range(0x80, 0x3001) if chr(code).isspace())
 is_blank = re.compile(rb"(?:[\t-\r\x1c- ]++|%s)*+" % b"|".join(_SPACES)).fullmatch  # as str.isspace, or empty
-_HOLE_IDS = 4096
+_HOLE_IDS, _PADDING_IDS = 4096, 3
 
 
 @dataclass(frozen=True)
@@ -105,28 +105,38 @@ class Batches:
 
     def _copy(self, rows: list[NDArray[np.integer]]) -> Encoded:
         ids = np.concatenate(rows, dtype=self._dtype, casting="unsafe")
-        documents, kept, starts, stops = self._documents(ids, np.cumsum([len(row) for row in rows]), DOCUMENT)
+        ends = np.cumsum([len(row) for row in rows])
+        documents, kept, starts, stops = self._documents(ids, ends, DOCUMENT)
         separator = np.array([self._tokenizer.separator], self._dtype)
         parts = [part for start, stop in zip(starts, stops, strict=True) for part in (ids[start:stop], separator)]
-        return Encoded(documents, kept, np.concatenate([separator[:0], *parts]), len(rows))
+        return Encoded(documents, kept, np.concatenate([separator[:0], *parts]), len(rows), self._doubts(ids, ends))
 
     def _describe(self, array: TokenArray, span: Span) -> Encoded:
-        ids, warnings = span.ids, {}
-        check_ids(ids, self._tokenizer.size, array.label, array.hint)
+        check_ids(ids := span.ids, self._tokenizer.size, array.label, array.hint)
         documents, kept, starts, stops = self._documents(ids, span.ends, PLACED_DOCUMENT)
         documents["start"] = span.position + starts + UNCLOSED * (stops == span.ends[kept])
-        if (
-            len(ids) >= _HOLE_IDS
-            and not (filled := ids[: len(ids) // _HOLE_IDS * _HOLE_IDS].reshape(-1, _HOLE_IDS).any(1)).all()
-        ):
-            row = int(span.ends.searchsorted(int(filled.argmin()) * _HOLE_IDS, "right"))
-            warnings["hole"] = row, "has thousands of zeros in a row, as an unfinished download or write leaves them."
+        warnings = self._doubts(ids, span.ends)
         if array.ends is None and ids[-1] != (separator := self._tokenizer.separator):
             fault = "ends the file without a separator, so that may be truncated."
             if len(ids) == array.count and len(span.ends) == 1:
                 fault = f"is the whole file, which has no separator (id {separator}). Check tokenizer.separator."
             warnings["unclosed"] = len(span.ends) - 1, fault
         return Encoded(documents, kept, ids, len(span.ends), warnings)
+
+    def _doubts(self, ids: NDArray[np.integer], ends: NDArray[np.int64]) -> dict[str, tuple[int, str]]:
+        warnings = {}
+        filled = ids[: len(ids) // _HOLE_IDS * _HOLE_IDS].reshape(-1, _HOLE_IDS).any(1)
+        if not filled.all():
+            row = int(ends.searchsorted(int(filled.argmin()) * _HOLE_IDS, "right"))
+            warnings["hole"] = row, "has thousands of zeros in a row, as an unfinished download or write leaves them."
+        rows = np.flatnonzero(np.diff(ends, prepend=0) >= _PADDING_IDS)
+        tails = ids[ends[rows, None] - np.arange(1, _PADDING_IDS + 1)]
+        if len(padded := rows[np.isin(tails, self._tokenizer.special).all(1)]):
+            warnings["padded"] = (
+                int(padded[0]),
+                "ends in padding, which is trained on like any token. Remove it, or give the table an attention_mask.",
+            )
+        return warnings
 
     def _documents(
         self, ids: NDArray[np.integer], ends: NDArray[np.int64], kind: np.dtype

@@ -1,6 +1,5 @@
 """Writing a prepared folder: all that training needs of a corpus, and nothing that points outside it."""
 
-import hashlib
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,9 +10,10 @@ from gptoss_train.data.cache import digest, read_record, write_record
 from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.preparation.sources import settings_of
 from gptoss_train.data.store.checksums import Seal, SealedFile, write_sealed
-from gptoss_train.data.store.index import RECORD_FILE, Index, describe_use
-from gptoss_train.data.store.prepared import MANIFEST, UNFINISHED, origins_file
+from gptoss_train.data.store.index import RECORD_FILE, Index, describe_use, size_of
+from gptoss_train.data.store.prepared import MANIFEST, UNFINISHED, PreparedFolder, origins_file, shard_name
 from gptoss_train.data.store.shards import Shard
+from gptoss_train.data.store.tokenizers import tokenizer_checksums
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.data.tokenizer_files import CONFIG_FILE, MODEL_FILE
 from gptoss_train.errors import UserError
@@ -35,7 +35,7 @@ def check_destination(out: Path, cache: Path) -> None:
 def write_prepared(
     out: Path, preparation: Preparation, indexes: dict[str, Index], tokenizer: Tokenizer, named: TokenizerConfig
 ) -> bool:
-    """False if `out` already holds the same data. Every byte is checked as it is copied."""
+    """False if `out` already holds the same data, undamaged. Every byte is checked as it is copied."""
     tables = {name: (index.train.fingerprint, index.held_out.fingerprint) for name, index in indexes.items()}
     content = digest(tokenizer.fingerprint, tables)
 
@@ -45,23 +45,32 @@ def write_prepared(
             raise UserError(f"out={out} holds other prepared data, which a run may need. Remove it, or name another.")
         return bool(manifest)
 
-    if is_there():
+    def is_whole() -> bool:
+        try:
+            PreparedFolder(str(out), out, None, preparation.report).verify()
+        except UserError:
+            if any(out.samefile(index.location.root) for index in indexes.values()):
+                raise  # it is what would be copied
+            preparation.report(f"{out} is damaged, and is written again.")
+            return False
+        return True
+
+    if (was_there := is_there()) and is_whole():
         return False
     try:
         with locked(out / MANIFEST, preparation.report):
-            if is_there():
+            if not was_there and is_there():
                 return False
             (out / UNFINISHED).touch()
+            (out / MANIFEST).unlink(missing_ok=True)
             try:
                 _clear(out)
                 tokenizer.save(out)
-                files = {name: (out / name).read_bytes() for name in (MODEL_FILE, CONFIG_FILE)}
-                checksums = {name: [len(data), hashlib.sha256(data).hexdigest()] for name, data in files.items()}
                 sources = {
                     name: _write_source(out, number, name, preparation, indexes[name])
                     for number, name in enumerate(indexes)
                 }
-                described = {"settings": asdict(named), "files": checksums}
+                described = {"settings": asdict(named), "files": tokenizer_checksums(out)}
                 write_record(out / MANIFEST, {"content": content, "tokenizer": described, "sources": sources})
             except BaseException:
                 _clear(out)
@@ -76,11 +85,8 @@ def write_prepared(
 
 def _write_source(out: Path, number: int, name: str, preparation: Preparation, index: Index) -> dict[str, Any]:
     folder = out / "indexes" / str(number)
-    shards = [_copy_shard(shard, out / "shards" / f"{number}-{at:05d}") for at, shard in enumerate(index.shards)]
-    seals = {
-        each: _copy(file, size, folder / each)
-        for each, (file, size) in zip(index.files, index.every_file(), strict=False)
-    }
+    shards = [_copy_shard(shard, out / "shards" / shard_name(number, at)) for at, shard in enumerate(index.shards)]
+    seals = {each: _copy(file, size_of(file), folder / each) for each, file in index.files.items()}
     uses = [describe_use(shard, use["held_out"]) for shard, use in zip(shards, index.record["shards"], strict=True)]
     warnings = index.record.get("warnings", {})
     write_record(folder / RECORD_FILE, {"copies": index.copies, "seals": seals, "warnings": warnings, "shards": uses})

@@ -57,13 +57,20 @@ class Sample:
                 return
 
 
-def choose_holdout(inputs: list[TextInput], share: float | None, max_tokens: float | None) -> Holdout:
-    """The documents with the lowest hashes, to about `share` of the text: never nothing, and never everything."""
+def choose_holdout(inputs: list[TextInput], share: float | None, max_tokens: float | None, spelt: bool) -> Holdout:
+    """The documents with the lowest hashes, to about `share` of the text: never nothing, and never everything.
+
+    The sizes of `spelt` inputs are those of ids, and say little of their shares of the text.
+    """
     if share == 0:
         return Holdout()
-    sample, pairs = Sample(inputs, SURVEY_BYTES, max_tokens), array("Q")
-    for text in sample:
-        pairs.extend((text_hash(text), len(text)))
+    samples = [Sample(inputs, SURVEY_BYTES, max_tokens)]
+    if spelt and not max_tokens:
+        samples.insert(0, Sample(inputs, SURVEY_BYTES, SURVEY_BYTES))  # all of it, if it is small
+    for sample in samples:
+        pairs = array("Q", (number for text in sample for number in (text_hash(text), len(text))))
+        if sample.complete:
+            break
     if not pairs:
         return Holdout()
     surveyed = np.array(pairs, np.uint64).reshape(-1, 2)

@@ -23,10 +23,11 @@ from gptoss_train.data.preparation.sources import Sources
 from gptoss_train.data.sources.source import Input, TextInput
 from gptoss_train.data.store.index import Index, Location, describe_use, open_index
 from gptoss_train.data.store.origins import Inputs
-from gptoss_train.data.store.shards import Shard, find_shard
+from gptoss_train.data.store.shards import UNCLOSED, Shard, find_shard
+from gptoss_train.data.store.tokenizers import find_tokenizer, keep_tokenizer
 from gptoss_train.data.tokenizer import SMALLEST_BPE, Tokenizer, download_tokenizer, train_bpe
 from gptoss_train.errors import UserError
-from gptoss_train.files import drafting, locked
+from gptoss_train.files import locked
 
 
 class Preparation:
@@ -40,12 +41,11 @@ class Preparation:
         if config.name and (path := Path(config.name).expanduser()).exists():
             return Tokenizer.load(path, config.separator)
         if config.kind == "bpe":
-            return Tokenizer.load(self._make_bpe(config, vocab_size))
-        if not (folder := self.cache / "tokenizers" / digest(config.name, config.separator)).is_dir():
-            tokenizer = download_tokenizer(str(config.name), config.separator, self.report)
-            with drafting(folder) as draft:
-                tokenizer.save(draft)
-        return Tokenizer.load(folder)
+            return self._make_bpe(config, vocab_size)
+        folder = self.cache / "tokenizers" / digest(config.name, config.separator)
+        return find_tokenizer(folder) or keep_tokenizer(
+            download_tokenizer(str(config.name), config.separator, self.report), folder
+        )
 
     def find_index(self, name: str, tokenizer: Tokenizer) -> Index | None:
         key = self._index_key(name, tokenizer)
@@ -105,9 +105,8 @@ class Preparation:
 
         def inputs(number: int) -> list[tuple[str, int]]:
             shard = find_shard(index.shards[number].folder) if len(groups[number]) > 1 else None
-            counts = (
-                sum(1 for _ in item.texts()) for item in _texts(groups[number][:-1])
-            )  # format 1 did not keep them
+            # Format 1 did not keep them.
+            counts = (sum(1 for _ in item.texts()) for item in _texts(groups[number][:-1]))
             first_rows = (shard and shard.state.first_rows) or [0, *accumulate(counts)]
             return [(item.label, row) for item, row in zip(groups[number], first_rows, strict=False)]
 
@@ -131,14 +130,15 @@ class Preparation:
         if held_out:
             return Holdout()
         texts = [reader.as_text(item) for item in train] if reader else _texts(train)
-        key = self._index_key(name, reader.tokenizer) if reader and config.kind == "tokens" else self._split_key(name)
+        spelt = config.kind == "tokens"
+        key = self._index_key(name, reader.tokenizer) if reader and spelt else self._split_key(name)
         record = self.cache / "records" / f"holdout-{key}.json"
         choice = remember(
-            record, lambda: asdict(choose_holdout(texts, config.val_fraction, config.max_tokens)), self.report
+            record, lambda: asdict(choose_holdout(texts, config.val_fraction, config.max_tokens, spelt)), self.report
         )
         return Holdout(**choice)
 
-    def _make_bpe(self, config: TokenizerConfig, vocab_size: int) -> Path:
+    def _make_bpe(self, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
         if vocab_size < SMALLEST_BPE:
             raise UserError(
                 f"model.vocab_size={vocab_size} is too small for tokenizer=bpe, which needs a token for every byte "
@@ -146,23 +146,20 @@ class Preparation:
             )
         key = digest(self._split_key(MAIN_SOURCE), vocab_size, config.sample_mb)
         pointer, root = self.cache / "records" / f"tokenizer-{key}.json", self.cache / "tokenizers"
-        if (folder := root / (read_record(pointer) or {"name": key})["name"]).is_dir():  # format 1 had no pointer
-            return folder
+        if found := find_tokenizer(root / (read_record(pointer) or {"name": key})["name"]):  # format 1 had no pointer
+            return found
         holdout, (train, held_out) = self._holdout(MAIN_SOURCE, None), self.sources.raw(MAIN_SOURCE).inputs()
         given = {text_hash(text) for item in _texts(held_out) for text in item.texts()}
         sample = Sample(_texts(train), int(config.sample_mb * 1e6), self.data.max_tokens)
         texts = [holdout.training_part(text) for text in sample if text_hash(text) not in given]
         folder = root / digest(sorted(map(text_hash, texts)), vocab_size)
         with locked(folder, self.report, sweep=True):
-            if not folder.is_dir():
+            if (tokenizer := find_tokenizer(folder)) is None:
                 self.report(f"Training a tokenizer of up to {vocab_size:,} tokens")
-                tokenizer = train_bpe(
-                    (text.decode(errors="ignore") for text in texts), vocab_size
-                )  # a cut may split a character
-                with drafting(folder) as draft:
-                    tokenizer.save(draft)
+                decoded = (text.decode(errors="ignore") for text in texts)  # a cut may split a character
+                tokenizer = keep_tokenizer(train_bpe(decoded, vocab_size), folder)
         write_record(pointer, {"name": folder.name})
-        return folder
+        return tokenizer
 
     def _split_key(self, name: str) -> str:
         config = self.data.by_name[name]
@@ -181,8 +178,13 @@ def _leading_part(shard: Shard, cap: float) -> Shard:
     if shard.state.tokens < cap:
         return shard
     documents = tokens = skipped = 0
+    span = None
     for chunk, _ in shard.documents():
         taken = chunk[tokens + np.cumsum(chunk["length"], dtype=np.int64) - chunk["length"] < cap]
         documents, tokens = documents + len(taken), tokens + int(taken["length"].sum())
         skipped += int(taken["skipped"].sum())
-    return replace(shard, state=replace(shard.state, rows=documents + skipped, documents=documents, tokens=tokens))
+        if len(taken) and shard.state.offset is not None:
+            unclosed, start = divmod(int(taken["start"][-1]), UNCLOSED)
+            span = start + int(taken["length"][-1]) - unclosed
+    state = replace(shard.state, rows=documents + skipped, documents=documents, tokens=tokens, span=span)
+    return replace(shard, state=state)

@@ -1,6 +1,7 @@
 """What each source's name stands for: inputs to prepare, or a part of a prepared folder."""
 
 from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from gptoss_train.errors import UserError
 from gptoss_train.remote.urls import is_url
 
 Part = tuple[PreparedFolder, str]  # and the name of one of its sources
+_MOST_PROBED = 16  # asking about each of many paths would be slow, and a folder among the rest is refused later
 
 
 class Sources:
@@ -48,55 +50,57 @@ class Sources:
         return self._parts[name]
 
     def only_held_out(self) -> list[str]:
-        """The sources with `val_paths` and nothing to train on, also among those of the main source's folder."""
-        main = self.prepared(MAIN_SOURCE) if self._data.kind == "tokens" else None
-        settings = {name: each["settings"] for name, each in main[0].sources.items()} if main else {}
+        """The sources with `val_paths` and nothing to train on, also among those of the main folder."""
+        settings = (
+            {name: each["settings"] for name, each in self._main_folder.sources.items()} if self._main_folder else {}
+        )
         settings |= {name: settings_of(config) for name, config in self._data.by_name.items()}
         return [
             name for name, each in settings.items() if each["val_paths"] and not each["paths"] and name != MAIN_SOURCE
         ]
 
+    @cached_property
+    def _main_folder(self) -> PreparedFolder | None:
+        """The one in `data.paths`. It need not have a source that is called main."""
+        found = self._find(self._data) if self._data.kind in ("tokens", "files") else None
+        return found[1] if found else None
+
     def _named(self, name: str) -> Part | None:
-        """By the source's own paths: a folder, or FOLDER/SOURCE for one of several."""
-        if (config := self._data.by_name.get(name)) is None:
+        """By the source's own paths."""
+        if (config := self._data.by_name.get(name)) is None or (found := self._find(config)) is None:
             return None
-        key = source_key(name)
-        # Asking a store about each of many paths would be slow, and a folder among them is still refused later.
-        paths = [path for path in config.paths + config.val_paths if not is_url(path) or config.kind == "tokens"][:16]
-        for path in filter(None, paths):
-            folder, wanted = self._folder(path), None
+        key, (path, folder, wanted) = source_key(name), found
+        wanted = wanted or (next(iter(folder.sources)) if len(folder.sources) == 1 else name)
+        if wanted not in folder.sources:
+            raise UserError(
+                f"{key}.paths: {folder.name} has no source '{wanted}'. Name one, as in "
+                f"{either(f'{folder.name}/{each}' for each in folder.sources)}."
+            )
+        _check_unchanged(key, config, path, folder.sources[wanted]["settings"])
+        return folder, wanted
+
+    def _find(self, config: SourceConfig) -> tuple[str, PreparedFolder, str | None] | None:
+        """The first path that is a prepared folder or FOLDER/SOURCE, its folder, and the source that it names."""
+        paths = [path for path in config.paths + config.val_paths if not is_url(path) or config.kind == "tokens"]
+        for path in filter(None, paths[:_MOST_PROBED]):
+            if folder := self._folder(path):
+                return path, folder, None
             parent, _, last = path.rstrip("/").rpartition("/")
-            if (
-                folder is None
-                and parent
-                and "." not in last
-                and not parent.endswith("/")
-                and (folder := self._folder(parent))
-            ):
-                wanted = last
-            if folder is None:
-                continue
-            wanted = wanted or (next(iter(folder.sources)) if len(folder.sources) == 1 else name)
-            if wanted not in folder.sources:
-                raise UserError(
-                    f"{key}.paths: {folder.name} has no source '{wanted}'. Name one, as in "
-                    f"{either(f'{folder.name}/{each}' for each in folder.sources)}."
-                )
-            _check_unchanged(key, config, path, folder.sources[wanted]["settings"])
-            return folder, wanted
+            may_be_source = parent and not parent.endswith("/") and "." not in last
+            if may_be_source and not Path(path).expanduser().exists() and (folder := self._folder(parent)):
+                return path, folder, last
         return None
 
     def _beside_main(self, name: str) -> Part | None:
-        """The main source's folder also stands for sources that are undefined, or still as it found them."""
-        config = self._data.by_name.get(name)
-        main = self.prepared(MAIN_SOURCE) if name != MAIN_SOURCE and self._data.kind == "tokens" else None
-        stored = main[0].sources if main else {}
+        """The main folder also stands for sources that are undefined, or still as it found them."""
+        config, folder = self._data.by_name.get(name), None if name == MAIN_SOURCE else self._main_folder
+        stored = folder.sources if folder else {}
         if (
-            main
+            folder
             and name in stored
-            and (config is None or stored[name]["settings"].items() <= settings_of(config).items())
+            and (not config or stored[name]["settings"].items() <= settings_of(config).items())
         ):
-            return main[0], name
+            return folder, name
         if config is None:
             known = either({**self._data.by_name, **stored})
             raise UserError(f"There is no source '{name}'. Use {known}, or define data.sources.{name}.")

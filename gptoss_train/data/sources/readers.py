@@ -53,7 +53,12 @@ class Reader:
     def read(self, file: File) -> Iterator[bytes]:
         kind, field = self.format(file.name), self.config.text_field
         if kind in TABLE_FORMATS:
-            yield from self.table(file.name, table_batches(file, [field], self.limit, self))
+            recent = b""
+            for text in self.table(file.name, table_batches(file, [field], self.limit, self)):
+                # Parquet's own structure shows a hole. In Arrow, one may run across short rows.
+                if kind == ".arrow" and _HOLE.encode() in (recent := recent[-len(_HOLE) :] + text):
+                    raise _has_hole(file.name)
+                yield text
         elif kind in JSON_FORMATS:
             yield from (self._text(row[field], where) for row, where in self.json_rows(file, field))
         else:

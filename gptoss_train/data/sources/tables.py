@@ -42,7 +42,11 @@ def _parquet(stream: BinaryIO, name: str, columns: list[str], limit: int, refusa
         for chunk in map(group.column, leaves):
             packed, unpacked = chunk.total_compressed_size, chunk.total_uncompressed_size
             where = f"{name}, row group {number + 1}"
-            if 8 * chunk.num_values > 2 * limit * group.num_rows:  # ids in a list may take no room until they are read
+            # Ids in a list may take no room until they are read. A mask has no more values, and always packs well.
+            if chunk.num_values > group.num_rows and chunk.path_in_schema.split(".")[0] == present[0]:
+                _check_growth(where, group.num_rows, packed, 8 * chunk.num_values, limit, refusals)
+                rows = min(rows, max(1, _HARMLESS_BYTES * group.num_rows // (32 * chunk.num_values)))
+            if 8 * chunk.num_values > 2 * limit * group.num_rows:
                 raise refusals.too_large(f"A row of {where}")
             _check_growth(where, group.num_rows, packed, unpacked, limit, refusals)
             if unpacked > max(_UNUSUAL_GROWTH * packed, _HARMLESS_BYTES // BATCH_ROWS):
@@ -64,7 +68,10 @@ def _arrow(stream: BinaryIO, name: str, columns: list[str], limit: int, refusals
     reader = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
     present = _present(name, columns, reader.schema.names, refusals)
     for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-        yield from (batch.select(present).slice(start, BATCH_ROWS) for start in range(0, len(batch), BATCH_ROWS))
+        (wanted := batch.select(present)).validate(full=True)  # damaged offsets would crash the process
+        yield from (wanted.slice(start, BATCH_ROWS) for start in range(0, len(batch), BATCH_ROWS))
+    if not is_file and stream.read(1):
+        raise ValueError("its rows end before the file does, as in an unfinished download")
 
 
 def _present(name: str, columns: list[str], fields: list[str], refusals: Refusals) -> list[str]:

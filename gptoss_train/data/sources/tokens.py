@@ -1,6 +1,7 @@
 """Sources that another tool has tokenized."""
 
 import hashlib
+from array import array
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from gptoss_train.config.data import SourceConfig
 from gptoss_train.data.cache import Report, digest
+from gptoss_train.data.leftovers import is_unfinished
 from gptoss_train.data.sources.arrays import ARRAY_FORMATS, TokenArray, check_ids, companion_names, open_array
 from gptoss_train.data.sources.file import File, LocalFile, beside, identity, unreadable
 from gptoss_train.data.sources.files import FileSource, file_content
@@ -56,7 +58,7 @@ class TokenSource(FileSource):
             return [
                 listing.file(name)
                 for name in listing.named
-                if not self._reader.format(name) and not name.endswith((".gz", ".zst"))
+                if not self._reader.format(name) and not name.endswith((".gz", ".zst")) and not is_unfinished(name)
             ]
         return list(files.values())
 
@@ -78,8 +80,8 @@ class TokenSource(FileSource):
         self._companions.update(each.name for each in (index, counts) if each)
         # Without the time of its last chmod: checksums notice an edit that keeps the size and the date.
         stamp = digest(self._config.dtype, [each and identity(each)[:3] for each in (file, index, counts)])
-        content, array = partial(self._array_content, file, index), partial(self._array, file, index, counts)
-        return ArrayInput(file.name, file.size, stamp, content, array)
+        content, opened = partial(self._array_content, file, index), partial(self._array, file, index, counts)
+        return ArrayInput(file.name, file.size, stamp, content, opened)
 
     def _array_content(self, file: File, index: File | None, first_bytes: int | None) -> str:
         try:
@@ -122,9 +124,10 @@ class TokenSource(FileSource):
         for row, where in self._reader.json_rows(file, self._field):
             try:
                 ids, mask = (
-                    None if row.get(name) is None else np.array(row[name]) for name in (self._field, MASK_FIELD)
+                    None if row.get(name) is None else np.asarray(array("q", row[name]))
+                    for name in (self._field, MASK_FIELD)
                 )
-            except ValueError:
+            except (TypeError, OverflowError):
                 raise self._not_ids(where) from None
             yield ids, mask, where
 

@@ -126,17 +126,18 @@ class Index:
         """Training documents that were dropped for being held-out ones too."""
         return self.record["copies"]
 
-    def every_file(self) -> Iterator[tuple[SealedFile, int]]:
-        """With the bytes that count."""
-        yield from ((file, _size(file)) for file in self.files.values())
-        yield from ((shard.file(name), size) for shard in self.shards for name, size in shard.sizes.items())
+    def verify(self) -> int:
+        """Read every byte against its checksum, and count them."""
+        files = [(file, size_of(file)) for file in self.files.values()]
+        files += [(shard.file(name), size) for shard in self.shards for name, size in shard.sizes.items()]
+        return sum(len(chunk) for file, size in files for chunk in file.chunks(size))
 
 
 def describe_use(shard: Shard, held_out: bool) -> dict[str, Any]:
     """A shard in an index's record."""
     state = shard.state
     counts = {"documents": state.documents, "tokens": state.tokens, "skipped": state.rows - state.documents}
-    stored = {"dtype": state.dtype, "seals": state.seals, "offset": state.offset}
+    stored = {"dtype": state.dtype, "seals": state.seals, "offset": state.offset, "span": state.span}
     return {"name": shard.folder.name, "held_out": held_out, **counts, **stored}
 
 
@@ -155,7 +156,7 @@ def open_index(location: Location, tokenizer: Tokenizer) -> Index | None:
     def documents(side: str) -> DocumentTable:
         lengths = files[f"{side}.lengths.npy"]
         try:
-            classes = np.load(io.BytesIO(b"".join(lengths.chunks(_size(lengths)))))
+            classes = np.load(io.BytesIO(b"".join(lengths.chunks(size_of(lengths)))))
         except (EOFError, ValueError):
             raise lengths.damaged("is damaged") from None
         return DocumentTable(classes, Places(files[f"{side}.places.npy"], int(classes["count"].sum())), store)
@@ -167,10 +168,16 @@ def _shard(location: Location, record: dict[str, Any], use: dict[str, Any]) -> S
     folder, rows = Path(location.root, "shards", use["name"]), use["documents"] + use["skipped"]
     dtype = use.get("dtype") or record["dtype"]  # format 1 has one for all
     state = ShardState(
-        dtype, rows, use["documents"], use["tokens"], seals=use.get("seals", {}), offset=use.get("offset")
+        dtype,
+        rows,
+        use["documents"],
+        use["tokens"],
+        seals=use.get("seals", {}),
+        offset=use.get("offset"),
+        span=use.get("span"),
     )
     return Shard(folder, state, location.remedy(folder), location.users_files.get(use["name"]))
 
 
-def _size(file: SealedFile) -> int:
+def size_of(file: SealedFile) -> int:
     return file.seal.size if file.seal else file.path.stat().st_size

@@ -3,7 +3,6 @@
 It has the cache's shards/ and indexes/, a tokenizer, and a manifest, which is written last.
 """
 
-import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import Any
 from gptoss_train.data.cache import Report, read_record
 from gptoss_train.data.store.index import Index, Location, open_index
 from gptoss_train.data.store.origins import Inputs
+from gptoss_train.data.store.shards import TOKENS_FILE
+from gptoss_train.data.store.tokenizers import tokenizer_checksums
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.remote.fetch import copy_of, fetch_all, forget
@@ -20,6 +21,13 @@ from gptoss_train.remote.urls import is_url
 
 MANIFEST, UNFINISHED = "prepared.json", ".unfinished"
 _AGAIN = "Copy the prepared folder again, or write it anew with `gptoss prepare out=`."
+
+
+def shard_name(source_number: int, number: int) -> str:
+    return f"{source_number}-{number:05d}"
+
+
+_FIRST_SHARD = shard_name(0, 0)
 
 
 def origins_file(source_number: int) -> str:
@@ -39,8 +47,9 @@ class PreparedFolder:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         self._require({name: size for name, (size, _) in self._tokenizer_files.items()})
-        for name, (_, checksum) in self._tokenizer_files.items():
-            if hashlib.sha256((self.root / name).read_bytes()).hexdigest() != checksum:
+        found = tokenizer_checksums(self.root)
+        for name, expected in self._tokenizer_files.items():
+            if found.get(name) != expected:
                 if self._remote:
                     forget(self.root)
                 raise UserError(f"{self.root / name} is damaged: it does not match its checksum. {_AGAIN}")
@@ -54,7 +63,14 @@ class PreparedFolder:
             raise UserError(f"The index of '{source}' in {self.name} is damaged. {_AGAIN}")
         return index
 
+    def verify(self) -> int:
+        """Read every byte of every source against its checksum, and count them."""
+        for source in self.sources:
+            self.inputs(source)
+        return sum(self.index(source).verify() for source in self.sources)
+
     def inputs(self, source: str) -> Inputs:
+        self._require(self.sources[source]["files"])
         record = read_record(self.root / self.sources[source]["origins"], _AGAIN) or {}
         return lambda number: [tuple(each) for each in record["shards"][number]]
 
@@ -83,11 +99,7 @@ def open_prepared(path: str, cache: Path, report: Report) -> PreparedFolder | No
     name = path.rstrip("/") or path
     if not is_url(name):
         root = Path(name).expanduser().absolute()
-        if (
-            (root / "shards").is_dir()
-            and not (root / MANIFEST).is_file()
-            and ((root / "indexes").is_dir() or (root / UNFINISHED).exists())
-        ):
+        if not (root / MANIFEST).is_file() and any(root.glob(f"shards/{_FIRST_SHARD}/{TOKENS_FILE}")):
             raise _incomplete(name)
         return PreparedFolder(name, root, None, report) if _is_manifest(root / MANIFEST) else None
     remote, root = Remote(name), copy_of(name, cache)
@@ -99,7 +111,7 @@ def open_prepared(path: str, cache: Path, report: Report) -> PreparedFolder | No
         report(f"warning: {error} Using the copy in {root}.")
         return PreparedFolder(name, root, None, report)
     if manifest is None:
-        if any(each.endswith(".sums") for each in remote.files("shards")):
+        if remote.file(f"shards/{_FIRST_SHARD}/{TOKENS_FILE}"):
             raise _incomplete(name)
         return None
     fetch_all({root / MANIFEST: manifest}, report)
@@ -112,7 +124,4 @@ def _is_manifest(path: Path) -> bool:
 
 
 def _incomplete(name: str) -> UserError:
-    return UserError(
-        f"{name} has shards but no {MANIFEST}. If it is a prepared folder, writing or copying it never finished. If it "
-        "is a cache, give it as data.cache_dir, or make a prepared folder with `gptoss prepare out=`."
-    )
+    return UserError(f"{name} has shards but no {MANIFEST}, so writing or copying it never finished. {_AGAIN}")

@@ -47,6 +47,7 @@ class ShardState:
     offset: int | None = None  # in place: the bytes before the file's first id
     first_rows: list[int] = field(default_factory=list)  # of each input that has been begun; format 1 has none
     warnings: dict[str, str] = field(default_factory=dict)  # the first of each kind
+    span: int | None = None  # in place: the ids that a capped source takes, where more have been read
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Shard:
         """The ids that are stored."""
         if self.state.offset is None:
             return self.state.tokens
-        return self.state.seals.get(TOKENS_FILE, [0])[0] // np.dtype(self.state.dtype).itemsize
+        return self.state.span or self.state.seals.get(TOKENS_FILE, [0])[0] // np.dtype(self.state.dtype).itemsize
 
     @property
     def document_dtype(self) -> np.dtype:

@@ -1,69 +1,81 @@
-"""Bringing a run back from `checkpoint.upload`, when its folder has no checkpoint."""
+"""Bringing a run back from `checkpoint.upload`, when its folder is lost or has been left behind."""
 
 import contextlib
 import shutil
 from collections.abc import Iterator
 
-from gptoss_train.checkpoint.remote import fetch_newest, uploaded
+from gptoss_train.checkpoint.remote import Files, fetch_newest, uploaded
 from gptoss_train.checkpoint.store import committed
 from gptoss_train.errors import SharedError
 from gptoss_train.parallel.peers import Peers
 from gptoss_train.remote.fetch import fetch_all
-from gptoss_train.remote.store import Remote, Unreachable
+from gptoss_train.remote.store import Remote, RemoteError, Unreachable
 from gptoss_train.reporting.console import Console
+from gptoss_train.reporting.journal import logged_records
 from gptoss_train.training.persistence.folder import RunFolder
+from gptoss_train.training.persistence.mirror import stored_id
 
 _DRAFT = ".restoring"
 
 
 @contextlib.contextmanager
 def restored(url: str | None, folder: RunFolder, peers: Peers, console: Console) -> Iterator[None]:
-    """If the run is then refused, what was brought is removed: it may be another run's. Every rank must call it."""
+    """A refusal within it then says where the run came from. Every rank must call it."""
     brought = url is not None and peers.broadcast(peers.on_first(lambda: _restore(url, folder, console)))
     try:
         yield
     except SharedError as refusal:
         if not brought:
             raise
-        if peers.rank == 0:
-            for checkpoint in committed(folder.checkpoints).values():
-                shutil.rmtree(checkpoint)
-            for path in folder.records:
-                path.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                folder.checkpoints.rmdir()
         raise SharedError(
-            f"{refusal} The run is the one in checkpoint.upload={url}. A new run needs a URL of its own."
+            f"{refusal} ({folder.path} now holds the run from checkpoint.upload={url}. If you meant another run, give "
+            "it a folder and a URL of its own.)"
         ) from None
 
 
 def _restore(url: str, folder: RunFolder, console: Console) -> bool:
-    remote = Remote(url)  # a missing package is refused at every launch
-    if committed(folder.checkpoints):
-        return False
+    remote, here = Remote(url), committed(folder.checkpoints)  # a missing package is refused at every launch
     try:
         if not (files := remote.files()):
             remote.require_bucket()
-    except Unreachable as error:
+        if not (folders := _ahead(files, folder, max(here)) if here else list(uploaded(files).values())):
+            return False
+    except RemoteError as error:
+        if here:
+            return False  # the upload warns of it
+        if not isinstance(error, Unreachable):
+            raise
         console.warn(
             f"checkpoint.upload cannot be reached, so this run begins anew, and will not overwrite a run that is "
             f"there. To resume such a run, stop this one, remove {folder.path} and try again. {error}"
         )
         return False
-    if not (folders := list(uploaded(files).values())):
-        return False
-    console.say(f"{folder.path} has no checkpoint. Restoring the run from {url}.")
+    console.say(
+        f"{folder.path} {'is behind its upload' if here else 'has no checkpoint'}. Restoring the run from {url}."
+    )
     draft = folder.path / _DRAFT
-    records = {draft / path.name: files[path.name] for path in folder.records if path.name in files}
     checkpoint = fetch_newest(remote.url, files, folders, draft, console.say).folder
+    usable = [path for path in folder.records if path != folder.identity or stored_id(files.get(path.name))]
+    records = {draft / path.name: files[path.name] for path in usable if path.name in files}
     fetch_all(records, lambda _: None)
-    for path in records:
-        path.replace(folder.path / path.name)
     for path in checkpoint.glob(".*"):
         path.unlink()
+    # A journal that has got that far without its checkpoint would pass for a run that has gone back.
     folder.checkpoints.mkdir(exist_ok=True)
-    checkpoint.rename(folder.checkpoints / checkpoint.name)
+    moves = [(path, folder.path / path.name) for path in records]
+    moves.insert(0 if here else len(moves), (checkpoint, folder.checkpoints / checkpoint.name))
+    for path, target in moves:
+        path.replace(target)
     shutil.rmtree(draft)
     folder.run_id()
     folder.note_save()
     return True
+
+
+def _ahead(files: Files, folder: RunFolder, newest: int) -> list[str]:
+    """This run's uploads from another folder. Where this one has logged those steps, it has gone back on purpose."""
+    later = {step: name for step, name in uploaded(files).items() if step > newest}
+    if not later or stored_id(files.get(folder.identity.name)) != folder.run_id():
+        return []
+    logged = max((record["step"] for record in logged_records(folder.metrics)), default=0)
+    return list(later.values()) if max(later) > logged else []

@@ -1,175 +1,101 @@
-"""`checkpoint.upload`: a copy of the run folder in a store, which a thread of rank 0 keeps up to date.
-
-The thread only reads the run folder, and training never waits for it. A checkpoint's manifest goes last, so whatever
-has one is whole.
-"""
+"""`checkpoint.upload`: a thread of rank 0 that keeps the store's copy up to date. Training never waits for it."""
 
 import contextlib
-import json
-import os
-import shutil
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
-from gptoss_train.checkpoint.manifest import MANIFEST
-from gptoss_train.checkpoint.remote import Files, uploaded
-from gptoss_train.checkpoint.store import CHECKPOINTS, committed
 from gptoss_train.config.train import CheckpointConfig
+from gptoss_train.errors import SharedError
+from gptoss_train.parallel.peers import Peers
 from gptoss_train.remote.retry import pause_after
-from gptoss_train.remote.store import Remote, RemoteError, Unreachable
+from gptoss_train.remote.store import RemoteError, Unreachable
 from gptoss_train.reporting.console import Console
 from gptoss_train.training.persistence.folder import RunFolder
+from gptoss_train.training.persistence.mirror import Mirror
 
 POLL_SECONDS = 0.5
-LAST_PATIENCE_SECONDS = 45.0  # once training is over: for this long with no byte sent
-_REFUSED_PAUSE_SECONDS = 300.0
-_HELD = ".uploading"
+LAST_PATIENCE_SECONDS = 45.0  # with a store that fails or is silent, once training is over
+_REFUSED_PAUSE_SECONDS, _SECONDS_BETWEEN_WARNINGS = 60.0, 1800.0
+# A client tells nothing of a file until this much of it has gone, which takes a while on the slowest link.
+_UNTOLD_BYTES, _SLOWEST_BYTES_PER_SECOND = 2**29, 2**17
 
 
 @contextlib.contextmanager
-def uploading(config: CheckpointConfig, folder: RunFolder, console: Console) -> Iterator[None]:
-    """At its end it waits for what is left, as long as that moves."""
-    uploader = _Uploader(config, folder, console)
+def uploading(config: CheckpointConfig, folder: RunFolder, peers: Peers, console: Console) -> Iterator[None]:
+    """At its end all ranks wait for what is left, as long as that moves."""
+    if config.upload is None:
+        yield
+        return
+    uploader = _Uploader(config, folder, console) if peers.rank == 0 else None
+    together = False
     try:
         yield
-    except (Exception, SystemExit):
-        uploader.finish()
+        together = True
+    except Exception as error:
+        together = isinstance(error, SharedError) or peers.size == 1  # or else the other ranks must learn of it now
         raise
-    else:
-        uploader.finish()
     finally:
-        uploader.abandon()
+        try:
+            if together:
+                peers.on_first(lambda: uploader.finish() if uploader else None)
+        finally:
+            if uploader:
+                uploader.abandon()
 
 
 class _Uploader:
     def __init__(self, config: CheckpointConfig, folder: RunFolder, console: Console) -> None:
-        self._url, self._keep, self._folder, self._console = str(config.upload), config.upload_keep, folder, console
-        self._remote, self._held = Remote(self._url, patient=False), folder.path / _HELD
-        self._done: set[Path] = set()
-        self._sent: set[Path] = set()  # the files of checkpoints that are not done
-        self._furthest: dict[str, int] = {}  # bytes
-        self._ending, self._abandoned = threading.Event(), False
-        self._moved_at, self._fault = time.monotonic(), ""
+        self._url, self._console = config.upload, console
+        self._mirror = Mirror(str(config.upload), config.upload_keep, folder, console, self._on_sending)
+        self._ending, self._deadline, self._fault = threading.Event(), 0.0, "The store does not answer."
         self._thread = threading.Thread(target=self._serve, name="upload", daemon=True)
         self._thread.start()
 
     def finish(self) -> None:
-        self._moved_at = time.monotonic()
+        self._deadline = max(self._deadline, time.monotonic() + LAST_PATIENCE_SECONDS)
         self._ending.set()
         self._thread.join(1)
-        if self._thread.is_alive() and self._waiting():
+        if self._thread.is_alive() and self._mirror.waiting():
             self._console.say(f"Waiting for the upload to {self._url}.")
-        while self._thread.is_alive() and time.monotonic() - self._moved_at < LAST_PATIENCE_SECONDS:
+        while self._thread.is_alive() and time.monotonic() < self._deadline:
             self._thread.join(POLL_SECONDS)
-        if left := self._waiting():
+        if left := self._mirror.waiting():
             self._console.warn(
-                f"{left[-1]} was not uploaded to {self._url}. {self._fault or 'The store does not answer.'} "
-                "The same command uploads what is missing."
+                f"{left[-1]} was not uploaded to {self._url}. {self._fault} "
+                "Once that is mended, the same command uploads what is missing."
             )
 
     def abandon(self) -> None:
-        self._abandoned = True
+        self._mirror.close()
         self._ending.set()
-        shutil.rmtree(self._held, ignore_errors=True)
+
+    def _on_sending(self, size: int) -> None:
+        self._deadline = time.monotonic() + LAST_PATIENCE_SECONDS + min(size, _UNTOLD_BYTES) / _SLOWEST_BYTES_PER_SECOND
 
     def _serve(self) -> None:
-        failures = 0
-        while not self._abandoned:
+        failures, warned = 0, dict[type, float]()
+        sent, moved_at = -1, 0.0  # whole files, and when their number last rose since the end of training
+        while not self._mirror.closed:
             last = self._ending.is_set()
             try:
-                if self._waiting() or (last and self._done):
-                    self._catch_up()
+                if last or not self._mirror.claimed or self._mirror.waiting():
+                    self._mirror.catch_up()
             except Exception as error:  # nothing here may end training
-                failures, passing = failures + 1, isinstance(error, Unreachable | FileNotFoundError)
+                failures, now = failures + 1, time.monotonic()
+                passing = isinstance(error, Unreachable | FileNotFoundError)  # the latter: pruned in the meantime
                 self._fault = str(error) if isinstance(error, RemoteError) else f"{error!r}."
-                if last and not passing:
+                if last and sent != self._mirror.files_sent:
+                    sent, moved_at = self._mirror.files_sent, now
+                if self._mirror.closed or (last and (not passing or now - moved_at >= LAST_PATIENCE_SECONDS)):
                     return
-                if failures % 20 == 1 and not self._abandoned:
-                    self._console.warn(f"The upload to {self._url} will be tried again. {self._fault}")
+                if now >= warned.get(type(error), now):
+                    warned[type(error)] = now + _SECONDS_BETWEEN_WARNINGS
+                    self._console.warn(f"The upload to {self._url} failed, and will be tried again. {self._fault}")
                 self._ending.wait(pause_after(failures) if passing else _REFUSED_PAUSE_SECONDS)
-                time.sleep(2 * POLL_SECONDS * last)
+                time.sleep(POLL_SECONDS * last)
             else:
                 failures = 0
                 if last:
                     return
                 self._ending.wait(POLL_SECONDS)
-
-    def _waiting(self) -> list[Path]:
-        return [folder for folder in committed(self._folder.checkpoints).values() if folder not in self._done]
-
-    def _catch_up(self) -> None:
-        """The newest first, since that is the one that a lost run needs."""
-        while not self._abandoned:
-            files, waiting = self._remote.files(), self._waiting()
-            self._check_ours(files)
-            self._send_records()
-            if waiting:
-                self._send(waiting[-1], files)
-                self._done.add(waiting[-1])
-            if self._keep:
-                self._prune(self._keep)
-            if len(waiting) < 2:
-                return
-
-    def _check_ours(self, files: Files) -> None:
-        identity = files.get(self._folder.identity.name)
-        if identity and uploaded(files) and json.loads(identity.read()).get("id") != self._folder.run_id():
-            raise RemoteError("It holds another run's checkpoints, which are left as they are. Choose another URL.")
-
-    def _send(self, folder: Path, files: Files) -> None:
-        began, name = time.monotonic(), f"{CHECKPOINTS}/{folder.name}"
-        if there := files.get(f"{name}/{MANIFEST}"):
-            if there.read() == (folder / MANIFEST).read_bytes():
-                return
-            self._remote.remove(f"{name}/{MANIFEST}")  # the run has gone back, and saved this step anew
-        with self._holding(folder) as held:
-            for path in sorted(held.iterdir(), key=lambda path: path.name == MANIFEST):
-                if folder / path.name not in self._sent and not self._abandoned:
-                    self._put(path, f"{name}/{path.name}")
-                    self._sent.add(folder / path.name)
-        self._console.say(f"Uploaded {self._remote.url}/{name} in {time.monotonic() - began:.1f} s.")
-
-    @contextlib.contextmanager
-    def _holding(self, folder: Path) -> Iterator[Path]:
-        """Links keep its files while the run prunes it."""
-        shutil.rmtree(self._held, ignore_errors=True)
-        try:
-            held = shutil.copytree(folder, self._held, copy_function=os.link)
-        except OSError:  # a file system without links
-            held = folder
-        try:
-            yield held
-        finally:
-            shutil.rmtree(self._held, ignore_errors=True)
-
-    def _send_records(self) -> None:
-        """Before a manifest, so that they never end earlier than a checkpoint."""
-        for path in self._folder.records:
-            if path.exists():
-                self._put(path, path.name)
-
-    def _put(self, path: Path, name: str) -> None:
-        def sent(size: int) -> None:
-            if size > self._furthest.get(name, 0):  # or a file that always fails half-way would be waited for for ever
-                self._furthest[name], self._moved_at = size, time.monotonic()
-
-        self._remote.put(path, name, sent)
-        sent(path.stat().st_size)
-
-    def _prune(self, keep: int) -> None:
-        """Those that the run folder still has stay too, and so does each stage's last."""
-        files, here = self._remote.files(), committed(self._folder.checkpoints)
-        earlier = [(step, name) for step, name in uploaded(files).items() if step <= max(here)]
-        for step, name in earlier[:-keep]:
-            if step not in here and not _ends_a_stage(files[f"{name}/{MANIFEST}"].read()):
-                inside = [each for each in files if each.startswith(f"{name}/")]
-                for each in sorted(inside, key=lambda each: not each.endswith(MANIFEST)):
-                    self._remote.remove(each)
-
-
-def _ends_a_stage(manifest: bytes) -> bool:
-    training = json.loads(manifest)["training"]
-    progress = training["progress"]
-    return progress["stage_step"] == training["history"]["settings"][f"stages.{progress['stage']}.steps"]
