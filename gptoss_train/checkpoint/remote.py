@@ -68,13 +68,10 @@ def local_source(source: str, cache: Path | None = None, settings_only: bool = F
             fetch_all({copy_of(settings.name, cache): settings}, lambda _: None)
         return str(folder)
     if CONFIG_FILE not in files:
-        fault = (
-            f"holds no whole checkpoint and no {CONFIG_FILE}"
-            if files
-            else "is a file"
-            if remote.file()
-            else "does not exist"
-        )
+        if files:
+            fault = f"holds no whole checkpoint and no {CONFIG_FILE}"
+        else:
+            fault = "is a file" if remote.file() else "does not exist"
         raise UserError(f"{source} {fault}. Give a run's checkpoint.upload, a checkpoint in it, or a model's folder.")
     weights = [name for name in files if re.fullmatch(r"[^./][^/]*\.safetensors", name)]
     names = [CONFIG_FILE] if settings_only else [CONFIG_FILE, INDEX_FILE, *COMPANION_FILES, *weights]

@@ -36,9 +36,8 @@ def read_tokenizer(path: Path, separator: str | None) -> tuple[tokenizers.Tokeni
         raise UserError(f"{file} is not a Hugging Face tokenizer: {error}.{advice}") from None
     config = _settings(file.with_name(CONFIG_FILE))
     _add_listed_tokens(backend, file, config)
-    spells_out = bool(
-        config.get(SPELLS_OUT, "document_separator" not in config)
-    )  # our older saves have only the latter
+    is_ours = "document_separator" in config  # our older saves have that key, and not SPELLS_OUT
+    spells_out = bool(config.get(SPELLS_OUT, not is_ours))
     return backend, _separator(backend, file, config, separator), spells_out
 
 

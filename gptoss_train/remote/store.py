@@ -56,12 +56,8 @@ class Remote:
     def files(self, name: str = "") -> "dict[str, RemoteFile]":
         """All in a folder, to any depth, by their names within it."""
         path = self._join(name)
-        try:
-            self.file(name)  # a listing may rightly take long, and this tells sooner whether the store answers
-        except Unreachable:
-            raise
-        except RemoteError:
-            pass  # a policy may allow only what lies under the name
+        if self._patient:
+            self._require_answer(name)
         found: dict[str, Any] = self._attempt(lambda: self._system.find(path, detail=True), name, missing=dict)
         return {
             each.removeprefix(f"{path}/"): self._described(each, info)
@@ -137,6 +133,15 @@ class Remote:
             raise RemoteError(f"{url} does not tell its size. Download it, and give the local path.")
         version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
         return RemoteFile(self, path, url, info["size"], version)
+
+    def _require_answer(self, name: str) -> None:
+        """A listing may rightly take long, and this tells sooner whether the store answers."""
+        try:
+            self.file(name)
+        except Unreachable:
+            raise
+        except RemoteError:
+            pass  # a policy may allow only what lies under the name
 
     def _attempt(
         self,

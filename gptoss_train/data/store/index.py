@@ -26,6 +26,7 @@ LENGTH_CLASS = np.dtype([("length", "<i8"), ("count", "<i8"), ("hash_sum", "<u8"
 RECORD_FILE = "index.json"
 SIDES = ("train", "held_out")
 ARRAY_FILES = tuple(f"{side}.{kind}.npy" for side in SIDES for kind in ("lengths", "places"))
+COPY_AGAIN = "Copy the prepared folder again, or write it anew with `gptoss prepare out=`."
 _PAGE_PLACES, _KEPT_PAGES = 256, 1024
 
 
@@ -97,10 +98,9 @@ class Location:
     def remedy(self, folder: Path) -> Remedy:
         if self.kind == "cache":
             return remade(folder)
-        again = "Copy the prepared folder again, or write it anew with `gptoss prepare out=`."
         if self.kind == "prepared":
-            return Remedy(again)
-        return Remedy(f"The same command fetches it again. If that does not help: {again}", lambda: forget(folder))
+            return Remedy(COPY_AGAIN)
+        return Remedy(f"The same command fetches it again. If that does not help: {COPY_AGAIN}", lambda: forget(folder))
 
 
 @dataclass(frozen=True)

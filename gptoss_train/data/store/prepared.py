@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gptoss_train.data.cache import Report, read_record
-from gptoss_train.data.store.index import Index, Location, open_index
+from gptoss_train.data.store.index import COPY_AGAIN, Index, Location, open_index
 from gptoss_train.data.store.origins import Inputs
 from gptoss_train.data.store.shards import TOKENS_FILE
 from gptoss_train.data.store.tokenizers import tokenizer_checksums
@@ -20,7 +20,6 @@ from gptoss_train.remote.store import Remote, Unreachable
 from gptoss_train.remote.urls import is_url
 
 MANIFEST, UNFINISHED = "prepared.json", ".unfinished"
-_AGAIN = "Copy the prepared folder again, or write it anew with `gptoss prepare out=`."
 
 
 def shard_name(source_number: int, number: int) -> str:
@@ -38,7 +37,7 @@ class PreparedFolder:
     def __init__(self, name: str, root: Path, remote: Remote | None, report: Report) -> None:
         """`name` is as the user wrote it. What is needed of `remote` is fetched into `root`."""
         self.name, self.root, self._remote, self._report = name, root, remote, report
-        manifest = read_record(root / MANIFEST, _AGAIN)
+        manifest = read_record(root / MANIFEST, COPY_AGAIN)
         assert manifest is not None
         self.sources: dict[str, dict[str, Any]] = manifest["sources"]
         self.tokenizer_settings: dict[str, Any] = manifest["tokenizer"]["settings"]
@@ -52,7 +51,7 @@ class PreparedFolder:
             if found.get(name) != expected:
                 if self._remote:
                     forget(self.root)
-                raise UserError(f"{self.root / name} is damaged: it does not match its checksum. {_AGAIN}")
+                raise UserError(f"{self.root / name} is damaged: it does not match its checksum. {COPY_AGAIN}")
         return Tokenizer.load(self.root)
 
     def index(self, source: str) -> Index:
@@ -60,7 +59,7 @@ class PreparedFolder:
         kind = "fetched" if is_url(self.name) else "prepared"
         index = open_index(Location(str(self.root), self.sources[source]["index"], kind=kind), self.tokenizer)
         if index is None:
-            raise UserError(f"The index of '{source}' in {self.name} is damaged. {_AGAIN}")
+            raise UserError(f"The index of '{source}' in {self.name} is damaged. {COPY_AGAIN}")
         return index
 
     def verify(self) -> int:
@@ -71,12 +70,12 @@ class PreparedFolder:
 
     def inputs(self, source: str) -> Inputs:
         self._require(self.sources[source]["files"])
-        record = read_record(self.root / self.sources[source]["origins"], _AGAIN) or {}
+        record = read_record(self.root / self.sources[source]["origins"], COPY_AGAIN) or {}
         return lambda number: [tuple(each) for each in record["shards"][number]]
 
     def _require(self, sizes: dict[str, int]) -> None:
         if outside := [name for name in sizes if ".." in Path(name).parts or Path(name).is_absolute()]:
-            raise UserError(f"{self.name}/{MANIFEST} lists {outside[0]}, which lies outside the folder. {_AGAIN}")
+            raise UserError(f"{self.name}/{MANIFEST} lists {outside[0]}, which lies outside the folder. {COPY_AGAIN}")
         if self._remote:
             self._check(sizes, lambda name: self._listed[name].size if name in self._listed else None)
             fetch_all({self.root / name: self._listed[name] for name in sizes}, self._report)
@@ -91,7 +90,7 @@ class PreparedFolder:
         for name, size in sizes.items():
             if (found := size_of(name)) != size:
                 fault = "is missing" if found is None else f"is damaged: it has {found:,} bytes, not {size:,}"
-                raise UserError(f"{self.name}/{name} {fault}. {_AGAIN}")
+                raise UserError(f"{self.name}/{name} {fault}. {COPY_AGAIN}")
 
 
 def open_prepared(path: str, cache: Path, report: Report) -> PreparedFolder | None:
@@ -124,4 +123,4 @@ def _is_manifest(path: Path) -> bool:
 
 
 def _incomplete(name: str) -> UserError:
-    return UserError(f"{name} has shards but no {MANIFEST}, so writing or copying it never finished. {_AGAIN}")
+    return UserError(f"{name} has shards but no {MANIFEST}, so writing or copying it never finished. {COPY_AGAIN}")

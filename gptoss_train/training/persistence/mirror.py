@@ -136,9 +136,8 @@ class Mirror:
             if step >= oldest_kept or step in here or name + _SET_ASIDE in files:
                 continue
             if not ((manifest := files.get(name + MANIFEST)) and _ends_a_stage(manifest.read())):
-                for each in sorted(
-                    (each for each in files if each.startswith(name)), key=lambda each: each != name + MANIFEST
-                ):
+                inside = [each for each in files if each.startswith(name)]
+                for each in sorted(inside, key=lambda each: each != name + MANIFEST):
                     self._remote.remove(each)
 
 

@@ -60,9 +60,9 @@ def _restore(url: str, folder: RunFolder, console: Console) -> bool:
     fetch_all(records, lambda _: None)
     for path in checkpoint.glob(".*"):
         path.unlink()
-    # A journal that has got that far without its checkpoint would pass for a run that has gone back.
     folder.checkpoints.mkdir(exist_ok=True)
     moves = [(path, folder.path / path.name) for path in records]
+    # Beside older checkpoints, a journal that came before its own would pass for a run that has gone back.
     moves.insert(0 if here else len(moves), (checkpoint, folder.checkpoints / checkpoint.name))
     for path, target in moves:
         path.replace(target)
