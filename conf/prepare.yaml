@@ -11,4 +11,5 @@ defaults:
   - experiment: null
 
 run:
-  dir: runs/${hydra:runtime.choices.model}-${hydra:runtime.choices.recipe}
+  dir: ${default_folder:${hydra:runtime.choices.model},${hydra:runtime.choices.recipe},${run.experiment}}
+  experiment: ${hydra:runtime.choices.experiment}

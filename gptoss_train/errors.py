@@ -7,3 +7,18 @@ class UserError(Exception):
 
 class SharedError(UserError):
     """A fault that every rank meets or has been told of, so one rank on each node reports it."""
+
+
+class RankFailed(SharedError):
+    """Another rank's failure, after which the ranks cannot work together again."""
+
+
+def mark_on_every_rank(error: BaseException) -> BaseException:
+    """For a user's own exception, of which the other ranks have been told."""
+    vars(error)["_on_every_rank"] = True
+    return error
+
+
+def is_on_every_rank(error: BaseException) -> bool:
+    """If so, the ranks are still in step and may go on to another run."""
+    return (isinstance(error, SharedError) and not isinstance(error, RankFailed)) or "_on_every_rank" in vars(error)

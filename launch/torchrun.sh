@@ -9,7 +9,9 @@
 #   NPROC_PER_NODE    ranks on each node (gpu: one for each GPU)
 #   MASTER_ADDR       the first node (127.0.0.1), and MASTER_PORT (29500)
 #   NODE_RANK         set it for static rendezvous; unset, the nodes meet through c10d
-#   MAX_RESTARTS      restarts after a worker dies (0)
+#   NODE_ADDR         this node's address, if its name does not resolve on the others
+#   MAX_RESTARTS      restarts after a worker or a node is lost (0)
+#   JOIN_SECONDS      how long the nodes wait for one that is missing (600)
 #   SAVE_SECONDS      time to finish a step and save after a signal (600; torch 2.11 always allows 30)
 #   PYTHON            the interpreter (the checkout's .venv, or else python3)
 set -euo pipefail
@@ -17,6 +19,7 @@ python=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)/.venv/bin/python
 [[ -x $python ]] || python=python3
 address=${MASTER_ADDR:-127.0.0.1}
 port=${MASTER_PORT:-29500}
+export JOIN_SECONDS=${JOIN_SECONDS:-600}
 if [[ ${NNODES:-1} != 1 && -z ${MASTER_ADDR:-} ]]; then
   echo "error: NNODES=$NNODES needs MASTER_ADDR, the name of the first node." >&2
   exit 1
@@ -35,19 +38,26 @@ except UserError as error:
 END
 
 if [[ -n ${NODE_RANK:-} ]]; then
-  rendezvous=(--node-rank "$NODE_RANK" --master-addr "$address" --master-port "$port")
+  rendezvous=(--node-rank "$NODE_RANK" --master-addr "$address" --master-port "$port" --rdzv-conf "timeout=$JOIN_SECONDS")
 elif [[ ${NNODES:-1} == 1 && -z ${MASTER_PORT:-} ]]; then
   rendezvous=(--standalone --local-addr 127.0.0.1) # any free port, so that jobs can share a node
 else
   rendezvous=(--rdzv-backend c10d --rdzv-endpoint "$address:$port" --rdzv-id "${SLURM_JOB_ID:-gptoss}")
-  [[ $address != 127.0.0.1 ]] || rendezvous+=(--local-addr "$address")
+  settings=join_timeout=$JOIN_SECONDS
+  if [[ -n ${NODE_ADDRESSES:-} ]]; then # from slurm.sh
+    read -ra addresses <<< "$NODE_ADDRESSES"
+    NODE_ADDR=${addresses[${SLURM_NODEID:-0}]}
+    settings+=,is_host=$((${SLURM_NODEID:-0} == 0))
+  fi
+  [[ $address != 127.0.0.1 ]] || NODE_ADDR=${NODE_ADDR:-$address}
+  rendezvous+=(--rdzv-conf "$settings" ${NODE_ADDR:+--local-addr "$NODE_ADDR"})
 fi
 
 [[ ${1:-} == bench ]] || set -- train "$@"
 # As a variable, because torch 2.11 would refuse the flag.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${SAVE_SECONDS:-600}
 # Unless it is listed, SIGUSR1 kills torchrun and orphans the workers.
-exec "${PYTHON:-$python}" -m torch.distributed.run "${rendezvous[@]}" \
+exec "${PYTHON:-$python}" -m gptoss_train.cli.torchrun "${rendezvous[@]}" \
   --nnodes "${NNODES:-1}" --nproc-per-node "${NPROC_PER_NODE:-gpu}" --max-restarts "${MAX_RESTARTS:-0}" \
   --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
   -m gptoss_train "$@"

@@ -1,7 +1,6 @@
 """What each rank's device and links do, with no model. Every rank's child process runs this."""
 
 import os
-import socket
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from gptoss_train.bench.links import Link, best_seconds, finish, measure_links
+from gptoss_train.launcher import find_place
 from gptoss_train.runtime.machine import Machine
 
 _WINDOWS, _WINDOW_SECONDS = 3, 0.3
@@ -47,7 +47,7 @@ def take_survey(machine: Machine, expert: int, sequence_degrees: list[int]) -> S
     def from_each(value: Any) -> list[Any]:
         return mesh.peers.broadcast(mesh.peers.gather(value))
 
-    firsts = from_each(mesh.rank - int(os.environ["LOCAL_RANK"]))
+    firsts = from_each(mesh.rank - find_place().local_rank)
     nodes = [[rank for rank, own in enumerate(firsts) if own == first] for first in sorted(set(firsts))]
     return Survey(
         device=machine.name,
@@ -56,7 +56,7 @@ def take_survey(machine: Machine, expert: int, sequence_degrees: list[int]) -> S
         description=machine.describe(),
         warning=machine.attention.warning,
         nodes=nodes,
-        hosts=from_each(socket.gethostname()),
+        hosts=mesh.hosts,
         capacity_bytes=min(from_each(machine.capacity_bytes)),
         host_bytes=min(from_each(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))),
         matmul_flops=from_each(_matmul_flops(machine)),

@@ -1,9 +1,12 @@
 """Saving in the background. Each rank writes its own share, and one rename commits the whole."""
 
+import math
 import shutil
+import socket
 import time
 import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gptoss_train.background import finishes_within, in_background
 from gptoss_train.checkpoint.manifest import MANIFEST, Manifest, StoredFile, file_digest
-from gptoss_train.checkpoint.store import UNFINISHED, committed, folder_name
+from gptoss_train.checkpoint.store import DIVERGED, UNFINISHED, committed, folder_name
 from gptoss_train.checkpoint.tensor_file import write_tensor_file
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.files import sync, write_atomically
@@ -58,13 +62,13 @@ class Saver:
                 else:  # claimed now, so that a host that is too small fails at the start and not at the first save
                     self._live[key], self._host[key] = tensor, torch.zeros(len(tensor), pin_memory=tensor.is_cuda)
         self.share_bytes = sum(copy.nbytes for copy in self._host.values())
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._moved_at, self._writing_to = 0.0, ""
         self._pending: Future[Saved] | None = None
 
-    def start(self, step: int, header: Manifest, protected: set[int]) -> None:
+    def start(self, step: int, header: Manifest, protected: set[int], healthy: int | None = None) -> None:
         """Copy the state to host memory, and return while it is written. Call `finish` before starting again.
 
-        `header` lacks only its files. Pruning spares the `protected` steps.
+        `header` lacks only its files. Pruning spares the `protected` steps, and the newest up to step `healthy`.
         """
         began = time.monotonic()
         for key, live in self._live.items():
@@ -75,14 +79,22 @@ class Saver:
 
         def save() -> Saved:
             folder = self._checkpoints / folder_name(step)
-            error = self._write(folder, header, protected)
+            error = self._write(folder, header, protected, step if healthy is None else healthy)
             return Saved(step, folder, error, paused, time.monotonic() - began)
 
-        self._pending = self._thread.submit(save)
+        self._move(self._checkpoints)
+        self._pending = in_background(save, "checkpoint")
 
     @property
     def busy(self) -> bool:
         return self._pending is not None and not self._pending.done()
+
+    def silence(self) -> tuple[float, str]:
+        """For how long the save has not moved, and the path that it is at: none while it waits for other ranks."""
+        return time.monotonic() - self._moved_at if self.busy else 0.0, self._writing_to
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._pending is None or finishes_within(self._pending, seconds)
 
     def finish(self) -> Saved | None:
         """Wait for the outcome of the last save. It is given once."""
@@ -91,26 +103,44 @@ class Saver:
         pending, self._pending = self._pending, None
         return pending.result()
 
-    def _write(self, folder: Path, header: Manifest, protected: set[int]) -> str | None:
+    def _write(self, folder: Path, header: Manifest, protected: set[int], healthy: int) -> str | None:
         draft = folder.with_name(f"{folder.name}{UNFINISHED}{self._launch}")
+        if self._peers.rank == 0 and self._keep == 1:  # what the last save spared, so that no more than two exist
+            _remove(self._checkpoints, _outdated(self._checkpoints, self._keep, protected, healthy))
         try:
             receipt = asdict(self._write_share(draft))
         except OSError as failure:
-            receipt = {"error": f"rank {self._peers.rank} could not write to {draft}: {failure}"}
+            receipt = {
+                "error": f"rank {self._peers.rank} could not write to {draft} on {socket.gethostname()}: {failure}"
+            }
+        self._move(None)
         receipts = self._peers.gather(receipt)
         error = None
         if self._peers.rank == 0:
+            self._move(folder)
             if error := self._commit(draft, folder, header, receipts):
                 shutil.rmtree(draft, ignore_errors=True)  # on a full disk, this gives the space back
             else:
-                prune(self._checkpoints, self._keep, protected)
+                self._move(self._checkpoints)
+                prune(self._checkpoints, self._keep, protected, healthy)
+        self._move(None)
         return self._peers.broadcast(error)
+
+    def _move(self, path: Path | None) -> None:
+        self._moved_at, self._writing_to = time.monotonic(), str(path or "")
 
     def _write_share(self, draft: Path) -> StoredFile:
         draft.mkdir(parents=True, exist_ok=True)
         path = draft / f"rank-{self._peers.rank:05d}.safetensors"
         layout = {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in self._host.items()}
-        checksum = write_tensor_file(path, layout, self._host.values())
+
+        def tensors() -> Iterator[Tensor]:
+            for tensor in self._host.values():
+                yield tensor
+                self._move(path)
+
+        self._move(path)
+        checksum = write_tensor_file(path, layout, tensors())
         return StoredFile(path.name, path.stat().st_size, checksum, self._ranges)
 
     def _commit(self, draft: Path, folder: Path, header: Manifest, receipts: list[dict[str, Any]]) -> str | None:
@@ -132,10 +162,20 @@ class Saver:
         return None
 
 
-def prune(checkpoints: Path, keep: int, protected: set[int]) -> None:
-    """Keep the newest `keep` checkpoints, the protected ones, the newest unfinished one and every damaged one."""
-    old = [folder for step, folder in list(committed(checkpoints).items())[:-keep] if step not in protected]
-    for folder in old + sorted(checkpoints.glob(f"step-*{UNFINISHED}*"))[:-1]:
+def prune(checkpoints: Path, keep: int, protected: set[int], healthy: float = math.inf) -> None:
+    """Of the unfinished and of the diverged ones, the newest stays. So does every damaged one."""
+    leftovers = [sorted(checkpoints.glob(f"step-*{why}*"))[:-1] for why in (UNFINISHED, DIVERGED)]
+    _remove(checkpoints, sum(leftovers, _outdated(checkpoints, keep, protected, healthy)))
+
+
+def _outdated(checkpoints: Path, keep: int, protected: set[int], healthy: float) -> list[Path]:
+    saves = committed(checkpoints)
+    spared = {*protected, max((step for step in saves if step <= healthy), default=None)}
+    return [folder for step, folder in list(saves.items())[:-keep] if step not in spared]
+
+
+def _remove(checkpoints: Path, folders: list[Path]) -> None:
+    for folder in folders:
         try:
             # Renamed first, so that a kill never leaves half a checkpoint under a good name.
             folder.rename(folder.with_name(f".{uuid.uuid4().hex}{_REMOVING}"))

@@ -16,7 +16,8 @@ from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 
 CHECKPOINTS = "checkpoints"
-UNFINISHED, DAMAGED = ".unfinished-", ".damaged-"  # these follow the name of a folder that is not to be loaded
+# These follow the name of a folder that is not to be resumed from.
+UNFINISHED, DAMAGED, DIVERGED = ".unfinished-", ".damaged-", ".diverged-"
 
 
 def folder_name(step: int) -> str:

@@ -1,13 +1,19 @@
 """`gptoss train`, from Python."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gptoss_train.cli.app import compose_config
+import yaml
+
+from gptoss_train.cli.app import CONF, composing, typed_keys
+from gptoss_train.cli.experiments import run_folder
 from gptoss_train.cli.targets import build_all
 from gptoss_train.config.conform import conformed
+from gptoss_train.config.data import TokenizerConfig
+from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
 
@@ -24,7 +30,9 @@ def compose(overrides: Iterable[str] = (), config_dir: str | Path | None = None)
     """
     if isinstance(overrides, str):
         raise UserError(f"compose takes a list of overrides, as in compose({overrides.split()!r}).")
-    return compose_config("train", TrainConfig, list(overrides), config_dir)
+    with composing("train", TrainConfig, list(overrides), config_dir) as config:
+        config.run.dir = run_folder(config, typed_keys())
+    return config
 
 
 def train(
@@ -45,7 +53,11 @@ def train(
 
 
 def run_training(
-    config: TrainConfig, callbacks: "list[Callback]", terms: "Mapping[str, LossTerm]", may_exit: bool
+    config: TrainConfig,
+    callbacks: "list[Callback]",
+    terms: "Mapping[str, LossTerm]",
+    may_exit: bool,
+    typed: Set[str] = frozenset(),
 ) -> "Result":
     config.check()
     if twice := [name for name in terms if config.loss.terms.get(name)]:
@@ -63,7 +75,29 @@ def run_training(
     recorded.run.dir = str(Path(config.run.dir).expanduser())
     # A term changes the maths, so the run's record names it too.
     recorded.loss.terms |= {name: {"_target_": _qualified_name(term)} for name, term in terms.items()}
-    return loop.train(recorded, load_code, may_exit)
+    if os.environ.get("WANDB_SWEEP_ID") and (job := os.environ.get("WANDB_RUN_ID")) and job not in recorded.run.dir:
+        move_into(recorded, job)  # `wandb agent` gives every job the same command
+    return loop.train(recorded, load_code, may_exit, {*typed, *_not_at_default(config)})
+
+
+def move_into(config: TrainConfig, subfolder: str) -> None:
+    config.run.dir = str(Path(config.run.dir) / subfolder)
+    if config.checkpoint.upload:
+        config.checkpoint.upload = f"{config.checkpoint.upload.rstrip('/')}/{subfolder}"
+
+
+def _not_at_default(config: TrainConfig) -> list[str]:
+    """The keys of the model and the tokenizer that someone has set, in a file or from Python."""
+    defaults = {
+        "model": ModelConfig(**yaml.safe_load((CONF / "model/tiny.yaml").read_bytes())),
+        "tokenizer": TokenizerConfig(),
+    }
+    return [
+        f"{section}.{name}"
+        for section, default in defaults.items()
+        for name, value in vars(default).items()
+        if getattr(getattr(config, section), name) != value
+    ]
 
 
 def _qualified_name(term: object) -> str:

@@ -1,5 +1,6 @@
 """Running a command as a Hydra app with a typed schema and one-line errors."""
 
+import contextlib
 import dataclasses
 import difflib
 import os
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from unittest import mock
 
 import hydra
 import yaml
@@ -20,11 +22,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, IntegerNode, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from gptoss_train.cli.experiments import default_folder, warn_of_inherited_stages
 from gptoss_train.cli.overrides import prepare_overrides
+from gptoss_train.cli.sweep import Sweep
 from gptoss_train.config.stages import StageConfig
+from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import SharedError, UserError
 
 C = TypeVar("C")
@@ -44,18 +49,24 @@ def run_app(name: str, schema: type[C], job: Callable[[C], object], arguments: l
 
     `job` gets an instance of `schema` whose `check` method, if it has one, has passed.
     """
-    ConfigStore.instance().store(f"{name}_schema", schema)
+    _register(name, schema)
+    sweep = Sweep(arguments)
 
     def task(composed: DictConfig) -> None:
         try:
-            job(_checked(composed, name, SharedError))
+            sweep.run(lambda: job(_checked(composed, name, SharedError)))
         except Exception as error:
             raise _PastHydra(error) from None
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # errors come here, and are not printed by Hydra
     original, sys.argv = sys.argv, [f"gptoss {name}", *prepare_overrides(arguments)]
     try:
-        return hydra.main(str(CONF), name, version_base="1.3")(task)()
+        with _whole_floats_accepted():
+            hydra.main(str(CONF), name, version_base="1.3")(task)()
+        return sweep.finish()
+    except SystemExit:  # a request to stop
+        sweep.finish()
+        raise
     except _PastHydra as carrier:
         (failure,) = carrier.args
     except _HYDRAS_ERRORS as error:
@@ -65,9 +76,10 @@ def run_app(name: str, schema: type[C], job: Callable[[C], object], arguments: l
     raise failure  # out here, so that a user's exception keeps its own cause
 
 
-def compose_config(name: str, schema: type[C], arguments: list[str], config_dir: str | Path | None) -> C:
-    """What `run_app` would give its job. A Hydra app of the caller's own is left as it was."""
-    ConfigStore.instance().store(f"{name}_schema", schema)
+@contextlib.contextmanager
+def composing(name: str, schema: type[C], arguments: list[str], config_dir: str | Path | None) -> Iterator[C]:
+    """What `run_app` would give its job, with Hydra as that job finds it. The caller's own app is left as it was."""
+    _register(name, schema)
     if flag := next((argument for argument in arguments if argument.startswith("-")), None):
         raise UserError(f"{flag} is for the command line. compose takes key=value, and config_dir= as an argument.")
     overrides = prepare_overrides(arguments)
@@ -79,15 +91,21 @@ def compose_config(name: str, schema: type[C], arguments: list[str], config_dir:
     callers = HydraConfig.instance().cfg
     try:
         setup_globals()
-        composed = ConfigLoaderImpl(search_path).load_configuration(name, overrides, RunMode.RUN, from_shell=False)
+        with _whole_floats_accepted():
+            composed = ConfigLoaderImpl(search_path).load_configuration(name, overrides, RunMode.RUN, from_shell=False)
         HydraConfig.instance().set_config(composed)  # for ${hydra:...}
         with open_dict(composed):
             del composed["hydra"]
-        return cast(C, _checked(composed, name, UserError))
+        yield cast(C, _checked(composed, name, UserError))
     except _HYDRAS_ERRORS as error:
         raise UserError(_explain(error, name)) from None
     finally:
         HydraConfig.instance().cfg = callers
+
+
+def _register(name: str, schema: type) -> None:
+    ConfigStore.instance().store(f"{name}_schema", schema)
+    OmegaConf.register_new_resolver("default_folder", default_folder, replace=True)
 
 
 def _checked(composed: DictConfig, name: str, refusal: type[UserError]) -> Any:
@@ -100,6 +118,8 @@ def _checked(composed: DictConfig, name: str, refusal: type[UserError]) -> Any:
         raise refusal(_explain(error, name)) from None
     except UserError as error:
         raise refusal(str(error)) from None
+    if isinstance(config, TrainConfig):
+        warn_of_inherited_stages(config, typed_keys())
     return config
 
 
@@ -108,16 +128,16 @@ def typed_keys() -> set[str]:
     return {each.key_or_group for each in OverridesParser.create().parse_overrides(HydraConfig.get().overrides.task)}
 
 
-def sweep_subfolder(arguments: list[str]) -> str:
-    """In a sweep, a folder name made of the overrides that vary. Otherwise empty."""
-    settings, parser = HydraConfig.get(), OverridesParser.create()
-    if settings.mode != RunMode.MULTIRUN:
-        return ""
-    given = [each for each in prepare_overrides(arguments) if "=" in each and not each.startswith("-")]
-    given += [f"{key}={values}" for key, values in (settings.sweeper.get("params") or {}).items()]
-    swept = {each.key_or_group for each in parser.parse_overrides(given) if each.is_sweep_override()}
-    own = [each for each in parser.parse_overrides(settings.overrides.task) if each.key_or_group in swept]
-    return re.sub(r"[^\w.=+-]", "_", "+".join(f"{each.key_or_group}={each.get_value_element_as_str()}" for each in own))
+@contextlib.contextmanager
+def _whole_floats_accepted() -> Iterator[None]:
+    """Hydra and YAML read 1e3 as a float, which OmegaConf has no setting to take for a whole number."""
+    convert = IntegerNode._validate_and_convert_impl
+
+    def lenient(node: IntegerNode, value: Any) -> int:
+        return convert(node, int(value) if isinstance(value, float) and value.is_integer() else value)
+
+    with mock.patch.object(IntegerNode, "_validate_and_convert_impl", lenient):
+        yield
 
 
 def _unknown_keys(value: Any, prefix: str = "") -> Iterator[str]:

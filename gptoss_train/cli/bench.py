@@ -9,9 +9,10 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from gptoss_train.cli.app import run_app, sweep_subfolder
+from gptoss_train.cli.app import run_app
 from gptoss_train.cli.overrides import prepare_overrides
 from gptoss_train.cli.plan import layout_typed
+from gptoss_train.cli.sweep import sweep_subfolder
 from gptoss_train.config.commands.bench import BenchConfig
 
 

@@ -3,7 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from gptoss_train.cli.app import run_app, sweep_subfolder
+from gptoss_train.cli.app import run_app
+from gptoss_train.cli.sweep import sweep_subfolder
 from gptoss_train.config.commands.export import ExportConfig
 
 

@@ -28,7 +28,9 @@ def _inspect(asked: InspectConfig) -> None:
         config = replace(run.config, data=_moved(run.config.data, asked.data, typed_keys()))
         config.data.check()
         begun = run.starting_point(config) or starting_point(config)
-        lines = describe_step(config, *begun, asked.step, asked.characters, _aside, run.fingerprints(asked.step))
+        lines = describe_step(
+            config, *begun, asked.step, asked.characters, _aside, run.fingerprints(asked.step), run.replaced()
+        )
     try:
         for line in lines:
             print(

@@ -9,6 +9,7 @@ import traceback
 from typing import NoReturn
 
 from gptoss_train.errors import SharedError, UserError
+from gptoss_train.launcher import find_place, without_launcher_flags
 from gptoss_train.remote.urls import redacted
 from gptoss_train.text import escaped
 
@@ -39,7 +40,7 @@ USAGE = "\n".join(
 
 
 def main() -> None:
-    command, *arguments = sys.argv[1:] or ["--help"]
+    command, *arguments = without_launcher_flags(sys.argv[1:]) or ["--help"]
     if command in ("-h", "--help"):
         print(USAGE)
         return
@@ -52,23 +53,27 @@ def main() -> None:
         if {"-h", "--help"} & set(arguments):
             print(f"gptoss {command}: {COMMANDS[command]}\n")
         importlib.import_module(f"gptoss_train.cli.{command}").main(arguments)
-    except UserError as error:
-        if isinstance(error, SharedError) and os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(10)  # torchrun ends every rank as soon as one exits, so the one that reports goes first
-        else:
-            print(f"error: {escaped(redacted(str(error)))}", file=sys.stderr)
-        _exit(1)
     except KeyboardInterrupt:
         _exit(130)
-    except Exception:
-        print(redacted(traceback.format_exc()), end="", file=sys.stderr)
+    except Exception as error:
+        if isinstance(error, SharedError) and not find_place().reports:
+            time.sleep(10)  # torchrun ends every rank as soon as one exits, so the one that reports goes first
+        else:
+            show_error(error)
         _exit(1)
     finally:
         gc.freeze()  # or Python spends a second at exit, collecting torch's modules
 
 
+def show_error(error: BaseException) -> None:
+    if isinstance(error, UserError):
+        print(f"error: {escaped(redacted(str(error)))}", file=sys.stderr, flush=True)
+    else:
+        print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr, flush=True)
+
+
 def _exit(status: int) -> NoReturn:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
+    if find_place().size > 1:
         # An orderly exit would wait for threads and process groups that are waiting for other ranks.
         sys.stdout.flush()
         sys.stderr.flush()

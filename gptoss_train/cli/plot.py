@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from gptoss_train.cli.app import run_app, sweep_subfolder
+from gptoss_train.cli.app import run_app
+from gptoss_train.cli.sweep import sweep_subfolder
 from gptoss_train.config.commands.plot import PlotConfig
 from gptoss_train.errors import UserError
 

@@ -1,15 +1,16 @@
 """`gptoss prepare`."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gptoss_train.cli.app import run_app, sweep_subfolder
+from gptoss_train.cli.app import run_app
+from gptoss_train.cli.sweep import sweep_subfolder
 from gptoss_train.config.commands.prepare import PrepareConfig
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
+from gptoss_train.launcher import TORCHRUN, find_place
 
 if TYPE_CHECKING:
     from gptoss_train.data.tokenizer import Tokenizer
@@ -40,8 +41,8 @@ def _prepare(config: PrepareConfig, out: Path | None) -> None:
     from gptoss_train.data.preparation.prepare import Preparation
 
     task, tasks = config.array.task, config.array.tasks
-    if tasks is None and "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
-        return  # under torchrun, rank 0 does it all
+    if tasks is None and (place := find_place()).launcher == TORCHRUN and place.rank:
+        return  # rank 0 does it all. Another launcher's variables may be a shell's, whose user waits for the data.
     preparation = Preparation(config.data, _say)
     if out:
         check_destination(out, preparation.cache)

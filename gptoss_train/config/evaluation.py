@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+from gptoss_train.config import limits
 from gptoss_train.config.data import DataConfig
+from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.require import either, require_choice, require_positive, require_range
 from gptoss_train.config.retrieval import MOST_NEEDLES, TASKS
 from gptoss_train.errors import UserError
@@ -42,10 +44,14 @@ class MeasuresConfig:
         require_positive("eval.retrieval", grid, "depths", "tokens")
         require_range("eval.retrieval", grid, 0, math.inf, "trials")
         require_range("eval.retrieval", grid, 1, MOST_NEEDLES, "needles")
+        require_at_most("eval", self, limits.SCORED_TOKENS, "tokens")
+        require_at_most("eval.retrieval", grid, limits.ROW_TOKENS, "depths", "trials")
         for task in grid.tasks:
             require_choice("eval.retrieval.tasks", task, TASKS)
-        if any(length < 1 for length in grid.lengths):
-            raise UserError(f"eval.retrieval.lengths={grid.lengths} must all be greater than 0.")
+        if not all(0 < length <= limits.ROW_TOKENS for length in grid.lengths):
+            raise UserError(
+                f"eval.retrieval.lengths={grid.lengths} must all be greater than 0, and at most {limits.ROW_TOKENS:,}."
+            )
 
 
 @dataclass

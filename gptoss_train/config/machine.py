@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from gptoss_train.config import limits
+from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.require import require_choice, require_positive, require_range
 
 BACKENDS = ("flash4", "flash2", "torch", "reference")
@@ -13,8 +15,14 @@ class ParallelConfig:
     zero_stage: int = 1
     expert: int = 1
     sequence: int = 1
-    timeout_minutes: float = 30.0  # how long a rank waits for a silent one
+    timeout_minutes: float = 30.0  # how long a rank waits for one that is behind
     overlap: bool = False  # the experts' rows travel while others are computed
+    frozen_minutes: float = 5.0  # in training, the wait for a rank whose process gives no sign of life
+
+    @property
+    def own_timeout_seconds(self) -> float:
+        """For a rank's wait on its disk. It ends before the others' wait for that rank, so that the cause is named."""
+        return 0.8 * 60 * self.timeout_minutes
 
 
 @dataclass
@@ -48,7 +56,9 @@ class MachineConfig:
 
     def check(self) -> None:
         require_choice("parallel.zero_stage", self.parallel.zero_stage, (1, 2, 3))
-        require_positive("parallel", self.parallel, "expert", "sequence", "timeout_minutes")
+        require_positive("parallel", self.parallel, "expert", "sequence", "timeout_minutes", "frozen_minutes")
+        require_at_most("parallel", self.parallel, limits.RANKS, "expert", "sequence")
+        require_at_most("parallel", self.parallel, limits.MINUTES, "timeout_minutes")
         require_positive("memory", self.memory, "moe_tile_tokens", "loss_chunk_tokens")
         require_range("memory", self.memory, 0, math.inf, "recompute_layers")
         require_choice("attention.backend", self.attention.backend, ("auto", *BACKENDS))

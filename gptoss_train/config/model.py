@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from enum import StrEnum
 
+from gptoss_train.config import limits
+from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.require import divisors, either, require_choice, require_positive, require_range
 from gptoss_train.errors import UserError
 
@@ -65,6 +67,11 @@ class ModelConfig:
             "num_attention_heads", "num_key_value_heads", "head_dim", "num_local_experts", "num_experts_per_tok",
             "sliding_window", "rms_norm_eps", "initializer_range", "swiglu_limit", "swiglu_alpha",
         )  # fmt: skip
+        require_at_most("model", self, limits.LAYERS, "num_hidden_layers")
+        require_at_most("model", self, limits.WIDTH, "hidden_size", "intermediate_size")
+        require_at_most("model", self, limits.HEADS, "num_attention_heads", "head_dim")
+        require_at_most("model", self, limits.EXPERTS, "num_local_experts", "num_shared_experts")
+        require_at_most("model", self, limits.VOCABULARY, "vocab_size")
         require_range("model", self, 2, math.inf, "rope_theta")
         require_range("model", self, 0, math.inf, "num_shared_experts")
         require_range("model", self, 0, 1, "unrotated_fraction")

@@ -4,7 +4,9 @@ import math
 import sys
 from dataclasses import dataclass, field, replace
 
+from gptoss_train.config import limits
 from gptoss_train.config.data import MAIN_SOURCE, MixtureEntry
+from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.model import RopeScaling
 from gptoss_train.config.require import require_choice, require_positive, require_range
 from gptoss_train.errors import UserError
@@ -104,6 +106,15 @@ def resolve_stages(
         steps = math.ceil(stage.tokens / batch_tokens) if stage.tokens else stage.steps
         if steps is None:
             raise UserError(f"{key} has no length. Set {key}.steps or {key}.tokens.")
+        if steps > limits.STEPS and stage.tokens:
+            raise UserError(
+                f"{key}.tokens={stage.tokens:g} is beyond any real use. The limit is {limits.STEPS:,} steps."
+            )
+        if batch_tokens // seq_len > limits.BATCH_ROWS:
+            raise UserError(
+                f"{key}.batch_tokens={batch_tokens} is {batch_tokens // seq_len:,} rows, which is beyond any real use. "
+                f"The limit is {limits.BATCH_ROWS:,} rows."
+            )
         mixture = {label: replace(entry, source=entry.source or label) for label, entry in stage.mixture.items()}
         if not mixture:
             same_rows = previous is not None and stage.seq_len is None
@@ -154,6 +165,10 @@ def _inherit(key: str, stage: StageConfig, previous: Stage | None, name: str) ->
 
 def _check_values(key: str, stage: StageConfig) -> None:
     require_positive(key, stage, "batch_tokens", "steps", "tokens", "micro_batch_tokens", "sequence_parallel")
+    require_at_most(key, stage, limits.ROW_TOKENS, "seq_len")
+    require_at_most(key, stage, limits.BATCH_TOKENS, "batch_tokens", "micro_batch_tokens")
+    require_at_most(key, stage, limits.STEPS, "steps")
+    require_at_most(key, stage, limits.RANKS, "sequence_parallel")
     require_range(key, stage, 2, math.inf, "seq_len")
     require_range(key, stage, 0, math.inf, "lr", "recompute_layers", "warmup_steps")
     require_range(key, stage, 0, 1, "warmup", "decay", "final_lr_ratio")

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from gptoss_train.config import limits
 from gptoss_train.config.data import DataConfig, TokenizerConfig, check_mixture
 from gptoss_train.config.evaluation import EvalConfig
+from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.require import require_choice, require_positive, require_range, require_targets
 from gptoss_train.config.stages import Stage, StageConfig, resolve_stages
@@ -21,6 +23,7 @@ class RunConfig:
     stop_at_step: int | None = None
     max_minutes: float | None = None  # wall-clock budget of this launch
     sample_tokens: int = 64  # length of the sample printed at the end
+    experiment: str | None = None  # its name, for the record
 
 
 @dataclass
@@ -37,6 +40,9 @@ class GuardConfig:
     max_bad_steps: int = 5  # this many skipped steps in a row stop the run
     spike_factor: float | None = None  # also skip a step whose gradient norm is this many times the recent median
     skip_batches: list[int] = field(default_factory=list)  # steps that get another batch in place of their own
+    divergence_margin: float | None = 1.0  # a loss this far above its level is high; unset: the run never diverges
+    divergence_steps: int = 100  # so many high steps are a divergence
+    max_rollbacks: int = 0  # how often the run may go back to a healthy checkpoint by itself
 
 
 @dataclass
@@ -98,10 +104,12 @@ class TrainConfig(StepConfig):
             require_choice("run.until", self.run.until, list(self.stages))
         require_positive("run", self.run, "stop_at_step", "max_minutes")
         require_range("run", self.run, 0, math.inf, "sample_tokens")
+        require_at_most("run", self.run, limits.ROW_TOKENS, "sample_tokens")
         require_targets("callbacks", self.callbacks)
         require_positive("checkpoint", self.checkpoint, "every_steps", "every_minutes", "keep", "upload_keep")
         self._check_places()
-        require_positive("guard", self.guard, "max_bad_steps")
+        require_positive("guard", self.guard, "max_bad_steps", "divergence_margin", "divergence_steps")
+        require_range("guard", self.guard, 0, math.inf, "max_rollbacks")
         require_range("guard", self.guard, 1, math.inf, "spike_factor")
         require_positive("diagnostics", self.diagnostics, "every_steps")
         require_choice("wandb.mode", self.wandb.mode, ("auto", "online", "offline", "disabled"))

@@ -177,17 +177,20 @@ def _begin(
                 f"{folder.name} was prepared with another tokenizer than {whose}. Prepare it again with that one: "
                 "`gptoss prepare` takes init_from=, and tokenizer=hf tokenizer.name= takes a checkpoint's folder."
             )
-    if tokenizer.size > vocab_size:
-        advice = (
-            f"more than model.vocab_size={vocab_size}. Set model.vocab_size={tokenizer.size + -tokenizer.size % 128}."
-        )
-        if isinstance(given, Tokenizer):
-            advice = (
-                f"and the embedding of the weights that it came with has only {vocab_size}. Put back the tokenizer "
-                "that they were trained with, or grow them first, as with resize_token_embeddings in transformers."
-            )
-        raise UserError(f"The tokenizer has {tokenizer.size} tokens, {advice}")
+    check_vocabulary(tokenizer.size, vocab_size, with_weights=isinstance(given, Tokenizer))
     return tokenizer
+
+
+def check_vocabulary(tokens: int, vocab_size: int, with_weights: bool = False) -> None:
+    if tokens <= vocab_size:
+        return
+    advice = f"more than model.vocab_size={vocab_size}. Set model.vocab_size={tokens + -tokens % 128}."
+    if with_weights:
+        advice = (
+            f"and the embedding of the weights that it came with has only {vocab_size}. Put back the tokenizer "
+            "that they were trained with, or grow them first, as with resize_token_embeddings in transformers."
+        )
+    raise UserError(f"The tokenizer has {tokens} tokens, {advice}")
 
 
 def _index(preparation: Preparation, name: str, tokenizer: Tokenizer, add_checksums: bool) -> tuple[Index, bool]:

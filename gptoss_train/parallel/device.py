@@ -8,6 +8,7 @@ import warnings
 import torch
 
 from gptoss_train.errors import UserError
+from gptoss_train.launcher import find_place
 
 _HIDDEN = ("", "-1", "NoDevFiles")  # the last is Slurm's, for a job that asked for no GPU
 _WAY_OUT = "Install a build of torch that suits the GPU and its driver, as launch/setup.sh does, or use device=cpu."
@@ -30,9 +31,12 @@ def choose_device(requested: str) -> torch.device:
                 f"device=cuda, but CUDA_VISIBLE_DEVICES={visible} hides every GPU. Unset it, or use device=cpu."
             )
         raise UserError("device=cuda, but torch sees no GPU. Check the driver and torch's build, or use device=cpu.")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, count = find_place().local_rank, torch.cuda.device_count()
     if index >= count:
-        raise UserError(f"Local rank {index} has no GPU: this node has {count}. Use --nproc-per-node {count}.")
+        raise UserError(
+            f"Local rank {index} has no GPU: this node has {count}. Use --nproc-per-node {count}, or unset a stray "
+            "LOCAL_RANK. Under srun, let every task see all of its node's GPUs, with --gpus-per-node and not --gpus-per-task."
+        )
     major, minor = torch.cuda.get_device_capability(index)
     if not _has_kernels(10 * major + minor):
         raise UserError(

@@ -4,9 +4,13 @@ import atexit
 import functools
 import os
 import resource
+import socket
+import sys
+import threading
 import time
 import uuid
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,17 +18,25 @@ from torch import Tensor
 
 from gptoss_train.errors import UserError
 from gptoss_train.kernels.documents import to_device
+from gptoss_train.launcher import TORCHRUN, Place, announce_place, find_place, require_address
 from gptoss_train.parallel.peers import Peers
 
 _SOCKETS_PER_RANK = 16  # our gloo groups', the store's and NCCL's, with room to spare
+_SECONDS_BEFORE_REMINDING = 30
 
 
 class Mesh:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, place: Place | None = None) -> None:
+        self.place = place or find_place()
         self.device, self.rank, self.size = device, dist.get_rank(), dist.get_world_size()
         self.world, self.peers = dist.group.WORLD, Peers()
         self.background_peers = Peers()  # for the thread that writes checkpoints
+        self.hosts: list[str] = self.peers.broadcast(self.peers.gather(socket.gethostname()))
+        self.local_size = self.hosts.count(self.hosts[self.rank])
         self._neighbours: dict[int, dist.ProcessGroup] = {}
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} on {self.hosts[rank]}"
 
     def neighbours(self, degree: int) -> dist.ProcessGroup:
         """This rank's group of `degree` consecutive ranks, which share a node where they can. All ranks must call."""
@@ -52,14 +64,22 @@ class Mesh:
         """For each flag, whether any rank raised it."""
         if self.size == 1:
             return list(flags)
-        return self.sum(to_device(torch.tensor(flags, dtype=torch.int32), self.device)).bool().tolist()
+        with self.peers.waiting():
+            return self.sum(to_device(torch.tensor(flags, dtype=torch.int32), self.device)).bool().tolist()
+
+    def collectives_begun(self) -> int:
+        """By this rank, apart from those of saves. Any thread may ask."""
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+        return sum(each._get_sequence_number_for_group() for each in groups if each is not self.background_peers.group)
 
 
 def join(device: torch.device, timeout_minutes: float) -> Mesh:
     """A process joins once. Later runs in it, such as a sweep's, get the same mesh."""
     # Groups made without a timeout, as DeepSpeed's are, read these.
     timeout = timedelta(minutes=timeout_minutes)
-    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
+    dist.distributed_c10d.default_pg_timeout = timeout
+    # NCCL aborts the process and names no one, so it comes after the run's own watch for a silent rank.
+    dist.distributed_c10d.default_pg_nccl_timeout = timeout + timedelta(minutes=2)
     backend = "nccl" if device.type == "cuda" else "gloo"
     if dist.is_initialized() and backend not in dist.get_backend_config():
         raise UserError(
@@ -79,34 +99,50 @@ def join(device: torch.device, timeout_minutes: float) -> Mesh:
 def _join(device: torch.device, backend: str) -> Mesh:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    place = find_place()
     if dist.is_initialized():  # by the user's script
-        os.environ.setdefault("LOCAL_RANK", "0")
-        os.environ |= {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(dist.get_world_size())}
-        return Mesh(device)
+        announce_place(place)
+        return Mesh(device, place)
+    require_address(place)
     timeout = dist.distributed_c10d.default_pg_timeout
-    for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
-        os.environ.setdefault(name, value)  # without them DeepSpeed looks for MPI
+    announce_place(place)
     # Several communicators run at once, and can deadlock unless every GPU starts their kernels in the host's order.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    store: dist.Store
-    if os.environ["WORLD_SIZE"] == "1":
-        store, rank, size = dist.HashStore(), 0, 1
-    else:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store.set_timeout(timeout)
-        store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
+    store: dist.Store = dist.HashStore()
+    if place.size > 1:
+        store = _meet(place, timeout)
         # Each gloo group keeps a socket to every other rank, which passes the usual limit of 1,024 on a large job.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + _SOCKETS_PER_RANK * size, hard), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + _SOCKETS_PER_RANK * place.size, hard), hard))
     try:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size)
         atexit.register(_leave)
-        return Mesh(device)
+        return Mesh(device, place)
     except RuntimeError as error:
         raise UserError(
-            f"Rank {rank} could not connect: {str(error).splitlines()[0]}. If a node's name does not resolve to an "
-            "address that the others can reach, set GLOO_SOCKET_IFNAME to a network interface that does."
+            f"Rank {place.rank} could not connect: {str(error).splitlines()[0]}. If a node's name does not resolve "
+            "to an address that the others can reach, set GLOO_SOCKET_IFNAME to a network interface that does."
         ) from None
+
+
+def _meet(place: Place, timeout: timedelta) -> dist.Store:
+    where = f"{os.environ.get('MASTER_ADDR')}:{os.environ['MASTER_PORT']}"
+    who = f"This is rank {place.rank} of {place.size}, according to {place.launcher}"
+    advice = "Start every rank, or set WORLD_SIZE=1 to run alone."
+    waiting = f"warning: {who}. It is still waiting for the others at {where}. {advice}"
+    reminder = threading.Timer(_SECONDS_BEFORE_REMINDING, lambda: print(waiting, file=sys.stderr, flush=True))
+    if place.reports and place.launcher != TORCHRUN:  # which starts no rank until all nodes are there
+        reminder.start()
+    try:
+        store, *_ = next(dist.rendezvous("env://", timeout=timeout))
+        store.set_timeout(timeout)
+        return dist.PrefixStore(_fresh_prefix(store, place.rank, place.size, timeout), store)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"{who}, and the ranks did not meet at {where}: {str(error).splitlines()[0]} {advice}"
+        ) from None
+    finally:
+        reminder.cancel()
 
 
 def _leave() -> None:

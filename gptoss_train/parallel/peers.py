@@ -1,8 +1,10 @@
 """Small agreements between ranks. They travel as JSON between hosts, so they never wait on a GPU and never unpickle."""
 
+import contextlib
 import json
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -26,36 +28,46 @@ class Peers:
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group = dist.new_group(backend="gloo")
+        self.group = dist.new_group(backend="gloo")
+        self.waited = 0.0  # seconds in the agreements that come between steps
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - began
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value, on every rank."""
         data = _encode(value)
         length = torch.tensor(len(data))
-        dist.broadcast(length, 0, self._group)
+        dist.broadcast(length, 0, self.group)
         data = data if self.rank == 0 else torch.empty(int(length), dtype=torch.uint8)
-        dist.broadcast(data, 0, self._group)
+        dist.broadcast(data, 0, self.group)
         return _decode(data)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0, and an empty list elsewhere."""
         data = _encode(value)
         longest = torch.tensor(len(data))
-        dist.all_reduce(longest, dist.ReduceOp.MAX, self._group)
+        with self.waiting():
+            dist.all_reduce(longest, dist.ReduceOp.MAX, self.group)
         data = torch.cat([data, torch.full((int(longest) - len(data),), ord(" "), dtype=torch.uint8)])
         gathered = [torch.empty_like(data) for _ in range(self.size)] if self.rank == 0 else None
-        dist.gather(data, gathered, 0, self._group)
+        dist.gather(data, gathered, 0, self.group)
         return [_decode(each) for each in gathered or ()]
 
     def max(self, values: list[int]) -> list[int]:
         """The largest over the ranks of each value."""
         largest = torch.tensor(values, dtype=torch.int64)
-        dist.all_reduce(largest, dist.ReduceOp.MAX, self._group)
+        with self.waiting():
+            dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
         return largest.tolist()
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """Sums a host's tensor over the ranks, in place."""
-        dist.all_reduce(values, group=self._group)
+        with self.waiting():
+            dist.all_reduce(values, group=self.group)
         return values
 
     def first_complaint(self, complaint: str | None) -> str | None:

@@ -19,9 +19,11 @@ from gptoss_train.planning.search import Plan, best_plan
 from gptoss_train.planning.source import describe_source
 from gptoss_train.planning.timing import ATTENTION_EFFICIENCY, DENSE_EFFICIENCY, GROUPED_EFFICIENCY, step_time
 from gptoss_train.planning.traffic import traffic
+from gptoss_train.planning.vocabulary import check_tokenizer
 
 _MOST_GPUS = 1024
 _WORTH_CHANGING = 0.97  # of the configured layout's time
+_NO_COMMON_LAYOUT = "Each stage fits by itself, but not under one ZeRO stage and expert degree."
 
 
 def report(config: PlanConfig, layout_typed: bool, presets: Mapping[str, ModelConfig] | None = None) -> str:
@@ -57,7 +59,7 @@ def report(config: PlanConfig, layout_typed: bool, presets: Mapping[str, ModelCo
 
 def _model(config: PlanConfig) -> tuple[ModelConfig, RopeScaling | None, str]:
     if (name := config.init_from) is None:
-        return config.model, None, ""
+        return config.model, None, check_tokenizer(config)
     if found := describe_source(name):
         return *found, f"The architecture and context are those of init_from={name}."
     note = (
@@ -73,7 +75,9 @@ def _advice(config: PlanConfig, job: Job, stages: list[Stage], given: Plan | Non
     if (best := best_plan(job, stages, cluster)) is None:
         ranks = _ranks_that_fit(job, stages, cluster)
         way_out = f"Try cluster.gpus={ranks}." if ranks else "It takes more memory, a smaller model or a shorter row."
-        yield f"No layout fits {cluster.ranks} x {cluster.name}. {way_out}"
+        too_large = [stage.name for stage in stages if best_plan(job, [stage], cluster) is None]
+        which = f"Stage {', '.join(too_large)} fits in none." if too_large else _NO_COMMON_LAYOUT
+        yield f"No layout fits {cluster.ranks} x {cluster.name}. {way_out} {which}"
         return
     fits = given is not None and given.fits_all(COMFORTABLE if best.fits_all(COMFORTABLE) else 1.0)
     if given and fits and best.total_seconds > _WORTH_CHANGING * given.total_seconds:

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,18 +13,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from gptoss_train.reporting.journal import Record
 
 _SECONDS_BETWEEN_LINES = 10
+_STEPS_IN_ETA = 200
+_LONGEST_ETA = timedelta.max.days * 86_400
 
 
 class Console:
     """It speaks on rank 0 only. Nothing passes through markup, and a failed write never stops training."""
 
-    def __init__(self, speaks: bool) -> None:
-        self._speaks = speaks
+    def __init__(self, speaks: bool, on_alert: Callable[[str, str], None] = lambda title, text: None) -> None:
+        self._speaks, self._on_alert = speaks, on_alert
         self._log: Path | None = None
         self._unlogged: list[str] = []
         self._bar: Progress | None = None
         self._last_line = 0.0
-        self._step_seconds: float | None = None
+        self._steps_seen, self._step_seconds = 0, 0.0
 
     def log_to(self, path: Path) -> None:
         """Lines said so far go there too."""
@@ -37,14 +40,25 @@ class Console:
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
 
+    def alert(self, title: str, text: str, on_any_rank: bool = False) -> None:
+        """A warning that someone should also get who is not watching."""
+        self._on_alert(title, text)
+        if self._speaks:
+            self.warn(text)
+        elif on_any_rank:
+            self._show(f"warning: {text}")
+            self.log(f"warning: {text}")
+
     def step(self, record: Record, done: int, steps: int, seconds: float) -> None:
         """Report that `done` of a stage's `steps` are done."""
         if not self._speaks:
             return
-        first = self._step_seconds is None
-        self._step_seconds = seconds if self._step_seconds is None else 0.9 * self._step_seconds + 0.1 * seconds
-        eta = timedelta(seconds=round((steps - done) * self._step_seconds))
-        figures = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s  ETA {eta}"
+        first = self._steps_seen == 0
+        figures = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
+        if not first:  # that one compiles and allocates
+            self._step_seconds += (seconds - self._step_seconds) / min(self._steps_seen, _STEPS_IN_ETA)
+            figures += f"  ETA {timedelta(seconds=min(round((steps - done) * self._step_seconds), _LONGEST_ETA))}"
+        self._steps_seen += 1
         if sys.stdout.isatty():
             self._draw_bar(record["stage"], done, steps, figures)
         if first or done == steps or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -60,7 +74,7 @@ class Console:
             self.end_bar()
 
     def end_bar(self) -> None:
-        bar, self._bar, self._step_seconds = self._bar, None, None
+        bar, self._bar, self._steps_seen = self._bar, None, 0
         if bar:
             with contextlib.suppress(OSError):
                 bar.stop()

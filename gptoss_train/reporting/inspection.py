@@ -1,7 +1,7 @@
 """What one step trains on: its rows, and the entry, file, document and text of each part."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -22,6 +22,7 @@ from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.reporting.journal import CONFIG_FILE
 from gptoss_train.reporting.remote import local_run
+from gptoss_train.reporting.rollbacks import ROLLBACKS_FILE, replaced_ranges, substitutions
 from gptoss_train.text import escaped
 
 
@@ -29,6 +30,14 @@ from gptoss_train.text import escaped
 class StoredRun:
     config: TrainConfig
     checkpoints: dict[int, Path]  # only their manifests and tokenizers are read
+    folder: Path
+
+    def replaced(self) -> list[list[int]]:
+        """The ranges of steps that rollbacks gave other batches."""
+        from gptoss_train.checkpoint.manifest import Manifest
+
+        newest = Manifest.read(self.checkpoints[max(self.checkpoints)]).training["progress"] if self.checkpoints else {}
+        return replaced_ranges(newest.get("replaced", []), self.folder / ROLLBACKS_FILE)
 
     def starting_point(self, config: TrainConfig) -> tuple[Tokenizer, int, list[Stage]] | None:
         """The tokenizer, the size of the vocabulary and the stages. None if the run has not saved."""
@@ -65,7 +74,7 @@ def read_run(source: str) -> StoredRun:
         raise UserError(f"source={source} has no {CONFIG_FILE}. Give a run folder.") from None
     except (OSError, yaml.YAMLError, UserError) as error:
         raise UserError(f"{folder / CONFIG_FILE} cannot be read: {error}") from None
-    return StoredRun(config, committed(folder / CHECKPOINTS))
+    return StoredRun(config, committed(folder / CHECKPOINTS), folder)
 
 
 def describe_step(
@@ -77,6 +86,7 @@ def describe_step(
     characters: int | None,
     report: Report,
     fingerprints: dict[str, str] | None = None,
+    replaced: Sequence[Sequence[int]] = (),
 ) -> Iterator[str]:
     """Every line is safe for a terminal, and those of a document's text begin with a bar."""
     stage, done = _stage_of(step, stages)
@@ -89,7 +99,7 @@ def describe_step(
             f"The data of stage {stage.name} has changed since the run trained on it, so its rows would be others. "
             "Put it back, or say where it is now with data.paths=[...]."
         )
-    substituted = step in config.guard.skip_batches
+    substituted = substitutions(step, config.guard.skip_batches, replaced)
     first = first_row(stage, done, substituted)
     rows = [(stream.row(first + number), *stream.origin(first + number)) for number in range(stage.rows)]
     origins = {}
@@ -105,7 +115,8 @@ def describe_step(
         f"{stage.seq_len:,} tokens, {counts}"
     )
     if substituted:
-        yield "guard.skip_batches has put this batch in place of the step's own."
+        who = "guard.skip_batches" if step in config.guard.skip_batches else "A rollback"
+        yield f"{who} has put this batch in place of the step's own."
     for number, (row, name, parts) in enumerate(rows, 1):
         padding = stage.seq_len - sum(row.lengths)
         yield ""

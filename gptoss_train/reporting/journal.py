@@ -1,7 +1,9 @@
 """JSON Lines files that have each step once, whatever moment a kill came at."""
 
+import io
 import json
 import math
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,40 +15,54 @@ Record = dict[str, Any]
 
 CONFIG_FILE, METRICS_FILE, EVALUATIONS_FILE = "config.yaml", "metrics.jsonl", "evaluations.jsonl"
 ENTRY_LOSS = "loss/entry/"  # and then the entry's name
+_BLOCK_BYTES = 2**16
 
 
-def _whole_lines(path: Path) -> Iterator[tuple[Record, int]]:
-    """Each record with the offset of its end. A line that a kill or a full disk has torn is passed over."""
-    if not path.exists():
+def _parsed(line: bytes) -> Record | None:
+    """None for a line that a kill or a full disk has torn, or that a live run is half way through."""
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and "step" in record else None
+
+
+def _records(path: Path) -> Iterator[Record]:
+    if path.is_file():
+        with path.open("rb") as lines:
+            yield from filter(None, map(_parsed, lines))
+
+
+def _from_the_end(path: Path) -> Iterator[tuple[Record, int]]:
+    """Each whole line's record, with the offset of its end. Only as much is read as is asked for."""
+    if not path.is_file():
         return
-    end = 0
     with path.open("rb") as file:
-        for line in file:
-            end += len(line)
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue
-            if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
-                yield record, end
+        start, held = file.seek(0, os.SEEK_END), b""
+        while start:
+            size = min(start, max(_BLOCK_BYTES, len(held)))
+            start = file.seek(start - size)
+            lines = io.BytesIO(file.read(size) + held).readlines()
+            held = lines.pop(0) if start else b""  # it may begin further back
+            end = start + len(held) + sum(map(len, lines))
+            for line in reversed(lines):
+                if line.endswith(b"\n") and (record := _parsed(line)):
+                    yield record, end
+                end -= len(line)
 
 
 def read_records(path: Path) -> list[Record]:
-    return [record for record, _ in _whole_lines(path)]
+    return list(_records(path))
+
+
+def last_record(path: Path) -> Record:
+    """Empty if there is none."""
+    return next((record for record, _ in _from_the_end(path)), {})
 
 
 def logged_records(path: Path) -> Iterator[Record]:
-    """One at a time, for a reader of a run that may be live, or from another release."""
-    if not path.is_file():
-        return
-    with path.open("rb") as lines:
-        for line in lines:
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue  # a live run may be half way through a line
-            if isinstance(record, dict) and {"step", "stage"} <= record.keys():
-                yield known_format(record, path)
+    """One at a time, for a reader of a run that may be from another release."""
+    return (known_format(record, path) for record in _records(path) if "stage" in record)
 
 
 def known_format(record: Record, path: Path) -> Record:
@@ -63,7 +79,7 @@ class Journal:
         """Cuts the file after the last record that `keep` accepts."""
         self.path, self._unwritten = path, b""
         self._file = path.open("ab", buffering=0)
-        self._file.truncate(max((end for record, end in _whole_lines(path) if keep(record)), default=0))
+        self._file.truncate(next((end for record, end in _from_the_end(path) if keep(record)), 0))
 
     def append(self, record: Record) -> None:
         """If this raises, as on a full disk, the record is held and goes out with the next one."""

@@ -1,26 +1,29 @@
-"""A run's record of itself: metrics.jsonl, evaluations.jsonl and W&B. Only rank 0 keeps it."""
+"""A run's record of itself: its journals and W&B. Only rank 0 keeps it."""
 
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
-from gptoss_train.config.train import TrainConfig
 from gptoss_train.files import sync
 from gptoss_train.reporting.console import Console
-from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE, Journal, Record
+from gptoss_train.reporting.goodput import LAUNCHES_FILE
+from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE, Journal, Record, last_record
 from gptoss_train.reporting.tracking import Tracker
 
 
 class Records:
-    def __init__(self, config: TrainConfig, run_id: str, keep: Callable[[Record], bool], console: Console) -> None:
+    def __init__(self, folder: Path, keep: Callable[[Record], bool], tracker: Tracker, console: Console) -> None:
         """`keep` says which of an earlier launch's lines still hold."""
-        self._folder, self._console = Path(config.run.dir), console
-        self._metrics, self._evaluations = (
-            Journal(self._folder / name, keep) for name in (METRICS_FILE, EVALUATIONS_FILE)
-        )
+        self._folder, self._tracker, self._console = folder, tracker, console
+        ends = [last_record(folder / name) for name in (METRICS_FILE, LAUNCHES_FILE)]
+        self._metrics, self._evaluations = (Journal(folder / name, keep) for name in (METRICS_FILE, EVALUATIONS_FILE))
+        self._launches = Journal(folder / LAUNCHES_FILE, lambda _: True)
+        self.latest = max(ends, key=lambda record: record.get("unix_time", 0))  # that an earlier launch wrote
+        self.kept = last_record(self._metrics.path)
         self._failing = False
-        self._tracker = Tracker(config, run_id, console.warn)
-        console.say(f"Run folder: {self._folder}. W&B: {self._tracker.mode}.")
+
+    def launch(self, record: Record) -> None:
+        self._append(self._launches, record)
 
     def step(self, row: Record) -> None:
         self._append(self._metrics, row)
@@ -60,7 +63,7 @@ class Records:
     def close(self) -> None:
         self._metrics.close()
         self._evaluations.close()
-        self._tracker.close()
+        self._launches.close()
 
     def _append(self, journal: Journal, record: Record) -> None:
         was_failing, self._failing = self._failing, False
@@ -69,7 +72,8 @@ class Records:
         except OSError as error:
             self._failing = True
             if not was_failing:
-                self._console.warn(f"Cannot write {journal.path}: {error}. Its lines are held until that works again.")
+                text = f"Cannot write {journal.path}: {error}. Its lines are held until that works again."
+                self._console.alert("The run folder cannot be written", text)
 
 
 def _layer_curves(row: Record) -> dict[str, float]:

@@ -10,6 +10,7 @@ from gptoss_train.remote.fetch import copy_of, fetch_all, user_cache
 from gptoss_train.remote.store import Remote
 from gptoss_train.remote.urls import is_url, require_no_credentials
 from gptoss_train.reporting.journal import CONFIG_FILE, EVALUATIONS_FILE, METRICS_FILE
+from gptoss_train.reporting.rollbacks import ROLLBACKS_FILE
 
 _RECORDS = (CONFIG_FILE, METRICS_FILE, EVALUATIONS_FILE, "run.json")
 _CHECKPOINT = re.compile(r"/checkpoints/step-\d+/*$")
@@ -33,6 +34,6 @@ def local_run(source: str, with_checkpoints: bool = False) -> Path:
         beside = [
             name.replace("manifest", each) for name in manifests[-1:] for each in ("tokenizer", "tokenizer_config")
         ]
-        names = [name for name in (CONFIG_FILE, *manifests, *beside) if name in files]
+        names = [name for name in (CONFIG_FILE, ROLLBACKS_FILE, *manifests, *beside) if name in files]
     fetch_all({root / name: files[name] for name in names}, partial(print, file=sys.stderr))
     return root

@@ -10,20 +10,34 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from gptoss_train.config.train import TrainConfig
+from gptoss_train.config.train import TrainConfig, WandbConfig
 from gptoss_train.reporting.journal import Record
 
 _SECONDS_TO_CONNECT = 30
 _SECONDS_TO_FINISH = 60
 _MOST_WAITING = 10_000  # rows; past that W&B is stuck, and metrics.jsonl has them anyway
+_ALERT_BYTES = 4000
+_MODES = {"online": "online", "run": "online", "shared": "online", "disabled": "disabled"}  # any other stays offline
 
 
 def resolve_mode(requested: str) -> str:
     if requested != "auto":
         return requested
-    if (chosen := os.environ.get("WANDB_MODE")) in ("online", "offline", "disabled"):
-        return chosen
-    return "online" if _has_key() else "offline"
+    if chosen := os.environ.get("WANDB_MODE"):
+        return _MODES.get(chosen, "offline")
+    return _MODES.get(_saved_mode(), "offline") if _has_key() else "offline"
+
+
+def _saved_mode() -> str:
+    """What `wandb offline` or `wandb disabled` has left in W&B's settings files."""
+    try:
+        import wandb
+
+        settings = wandb.Settings(silent=True, root_dir=os.environ.get("WANDB_DIR") or str(Path.cwd()))
+        settings.update_from_system_settings()
+    except Exception:  # the tracker's thread meets it again, and warns
+        return "offline"
+    return str(settings.mode)
 
 
 def _has_key() -> bool:
@@ -38,64 +52,99 @@ def _has_key() -> bool:
 
 
 class Tracker:
-    def __init__(self, config: TrainConfig, run_id: str, warn: Callable[[str], None]) -> None:
-        self._config, self._run_id, self._warn = config, run_id, warn
-        self.mode = resolve_mode(config.wandb.mode)
-        self._rows: queue.Queue[Record | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
-        if self.mode != "disabled":
-            self._thread.start()
+    """It does nothing until it is started."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn, self._exit_code = warn, 0
+        self._calls: queue.Queue[Callable[[Any, Any], object] | None] = queue.Queue()  # each takes wandb and the run
+        self._thread: threading.Thread | None = None
+        self.mode = ""
 
     @property
     def active(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self, config: TrainConfig, run_id: str) -> None:
+        """Only the first call counts."""
+        if not self.mode:
+            self.mode = resolve_mode(config.wandb.mode)
+            if self.mode != "disabled":
+                self._thread = threading.Thread(target=self._serve, args=(config, run_id), name="wandb", daemon=True)
+                self._thread.start()
 
     def log(self, row: Record) -> None:
         """`row` has a `step`. A value that is a path is sent as a picture."""
-        if self.active and self._rows.qsize() < _MOST_WAITING:
-            self._rows.put(row)
+        if self._calls.qsize() < _MOST_WAITING:
+            self._ask(
+                lambda wandb, run: run.log(
+                    {k: wandb.Image(str(v)) if isinstance(v, Path) else v for k, v in row.items()}
+                )
+            )
+
+    def alert(self, title: str, text: str, level: str = "WARN") -> None:
+        text = text.encode(errors="replace")[:_ALERT_BYTES].decode(errors="ignore")
+        self._ask(lambda _, run: run.alert(title=title, text=text, level=level))
+
+    def mark_preempted(self) -> None:
+        """A sweep hands the run to an agent again only if it then ends with a status other than 0."""
+        self._exit_code = 1
+        self._ask(lambda _, run: run.mark_preempting())
+
+    def fail(self, message: str) -> None:
+        self._exit_code = 1
+        self.alert("The run has failed", message, "ERROR")
+        self.close()
 
     def close(self) -> None:
-        if self.active:
-            self._rows.put(None)
+        if self._thread and self.active:
+            self._calls.put(None)
             self._thread.join(_SECONDS_TO_FINISH)
 
-    def _serve(self) -> None:
+    def _ask(self, call: Callable[[Any, Any], object]) -> None:
+        if self.active:
+            self._calls.put(call)
+
+    def _serve(self, config: TrainConfig, run_id: str) -> None:
         try:
             import wandb
 
-            run = self._start(wandb)
+            # In a sweep's job, the user's script may have opened this very run to read its parameters.
+            borrowed = wandb.run if wandb.run is not None and wandb.run.id == run_id else None
+            run = borrowed or self._start(wandb, config, run_id)
             # W&B drops a row whose own step goes back, as ours does after a resume. So the step is a plain metric.
             run.define_metric("step")
             run.define_metric("*", step_metric="step")
-            while (row := self._rows.get()) is not None:
-                run.log({key: wandb.Image(str(v)) if isinstance(v, Path) else v for key, v in row.items()})
-            run.finish()
+            while call := self._calls.get():
+                call(wandb, run)
+            if not borrowed:
+                run.finish(exit_code=self._exit_code)
         except Exception as error:
             self._warn(f"W&B failed, and training goes on without it. metrics.jsonl stays complete. {error!r}")
 
-    def _start(self, wandb: Any) -> Any:
+    def _start(self, wandb: Any, config: TrainConfig, run_id: str) -> Any:
         if self.mode == "online":
             try:
                 if not _has_key():  # W&B would ask for one on the terminal
                     raise RuntimeError("no API key is set; run `wandb login`")
-                return self._init(wandb, mode="online", resume="allow")
+                return _init(wandb, config, id=run_id, mode="online", resume="allow")
             except Exception as error:
                 self._warn(f"W&B cannot go online, so it logs offline. Upload later with `wandb sync`. Cause: {error}")
                 wandb.teardown()  # its service still holds the id of the run that failed to start
-        return self._init(wandb, mode="offline")
+        return _init(wandb, config, id=run_id, mode="offline")
 
-    def _init(self, wandb: Any, **options: str) -> Any:
-        settings, folder = self._config.wandb, Path(self._config.run.dir).absolute()
-        return wandb.init(
-            id=self._run_id,
-            project=settings.project,
-            entity=settings.entity,
-            name=settings.name or folder.name,
-            dir=str(folder),
-            config=asdict(self._config),
-            allow_val_change=True,
-            reinit="create_new",  # the user's script may have a W&B run of its own
-            settings=wandb.Settings(silent=True, console="off", init_timeout=_SECONDS_TO_CONNECT),
-            **options,
-        )
+
+def _init(wandb: Any, config: TrainConfig, **options: str) -> Any:
+    """W&B reads its other variables, such as WANDB_RUN_GROUP and WANDB_TAGS, by itself."""
+    settings, folder = config.wandb, Path(config.run.dir).absolute()
+    from_variable = settings.project == WandbConfig.project and os.environ.get("WANDB_PROJECT")
+    return wandb.init(
+        project=from_variable or settings.project,
+        entity=settings.entity,
+        name=settings.name or os.environ.get("WANDB_NAME") or folder.name,
+        dir=str(folder),
+        config=asdict(config),
+        allow_val_change=True,
+        reinit="create_new",  # the user's script may have a W&B run of its own
+        settings=wandb.Settings(silent=True, console="off", init_timeout=_SECONDS_TO_CONNECT),
+        **options,
+    )

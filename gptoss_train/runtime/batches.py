@@ -1,14 +1,16 @@
 """From rows to this rank's flat micro-batches, made ahead of the step that needs them."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gptoss_train.background import finishes_within, in_background
 from gptoss_train.config.layout import Split
 from gptoss_train.config.machine import ParallelConfig
 from gptoss_train.data.row import Row
@@ -19,6 +21,7 @@ from gptoss_train.runtime.dealing import deal_by_cost
 R = TypeVar("R")
 
 _PADDING_LENGTH = 128  # padding is cut into short documents, so that attention over it is cheap
+_SECONDS_TO_END = 10
 
 
 @dataclass(frozen=True)
@@ -98,13 +101,17 @@ def _with_padding(lengths: tuple[int, ...], seq_len: int) -> tuple[int, ...]:
     return lengths + (_PADDING_LENGTH,) * whole + (rest,) * (rest > 0)
 
 
-def prefetched(make: Callable[[int], R], numbers: Iterable[int]) -> Iterator[R]:
-    """`make` of each number, with the next one being made while the last is in use."""
-    with ThreadPoolExecutor(1, "prefetch") as thread:
-        ready = None
-        for number in numbers:
-            ready, previous = thread.submit(make, number), ready
-            if previous:
-                yield previous.result()
-        if ready:
-            yield ready.result()
+def prefetched(make: Callable[[int], R], numbers: Iterable[int], seconds: float = math.inf) -> Iterator[R]:
+    """`make` of each number, with the next one being made while the last is in use. `TimeoutError` after `seconds`."""
+    begun = (in_background(partial(make, number), "prefetch") for number in numbers)
+    ready = next(begun, None)
+    while ready:
+        if not finishes_within(ready, seconds):
+            raise TimeoutError
+        result, ready = ready.result(), next(begun, None)
+        try:
+            yield result
+        except GeneratorExit:
+            if ready:  # a thread that is in torch when Python ends would abort the process
+                finishes_within(ready, _SECONDS_TO_END)
+            raise

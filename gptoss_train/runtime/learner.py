@@ -1,5 +1,6 @@
 """One optimizer step, with the same maths under every layout."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from gptoss_train.runtime.forward import Layout, ModelWithLoss
 from gptoss_train.runtime.machine import Machine
 from gptoss_train.runtime.norms import NormGroups
 from gptoss_train.runtime.objective import LossTerm, Objective
+from gptoss_train.runtime.pace import Pace
 from gptoss_train.runtime.qk_clip import query_rescalings
 
 
@@ -47,7 +49,12 @@ class Learner:
 
         self.model = empty_model(model, expert_degree=config.parallel.expert)
         self.engine = ZeroEngine(ModelWithLoss(self.model, machine), self.model, config, machine.device, machine.dtype)
-        self._machine, self._mesh, self._loss, self._terms = machine, machine.mesh, config.loss, terms or {}
+        self._machine, self._mesh, self._loss, self._parallel = machine, machine.mesh, config.loss, config.parallel
+        # The head's work is the same on every rank, and has no collective once ZeRO's own hooks are over.
+        self.pace = Pace(machine.mesh)
+        self.model.head.register_forward_pre_hook(self.pace.start)
+        self.model.head.register_forward_hook(self.pace.stop, prepend=True)
+        self._terms = {name: self.pace.section()(term) for name, term in (terms or {}).items()}
         self._optimizer, self._counts = config.optimizer, Counts.of(model, config.freeze)
         self._norm_groups = NormGroups(self.model, config.freeze)
         names = {id(each): name for name, each in self.model.named_parameters()}
@@ -70,6 +77,7 @@ class Learner:
         With `measure`, and for a spike that is refused, the metrics have the norms by layer and role.
         Each of the mixture's `entries` that has a token to predict gets its own loss.
         """
+        self.pace.begin_step()
         mesh, tally, counts = self._mesh, Tally(), self._own_counts(batches, layout)
         totals = mesh.sum(to_device(torch.tensor(list(counts.values()), dtype=torch.float64), mesh.device))
         divisors = dict(zip(counts, totals.clamp(min=1).float(), strict=True))
@@ -77,8 +85,10 @@ class Learner:
         objective = Objective(
             self._loss, self._terms, divisors, mesh.size, tally, bounds, entries=entries if len(entries) > 1 else ()
         )
-        for batch in batches:
-            self.engine.backward(self.engine(batch, layout, rope, objective))
+        apart = self._parallel.zero_stage == self._parallel.expert == layout.sequence_degree == 1
+        with self.pace.section() if apart else contextlib.nullcontext():
+            for batch in batches:
+                self.engine.backward(self.engine(batch, layout, rope, objective))
         before_update()
         limit = self._optimizer.qk_clip
         update = Update(lr, query_rescalings(self.model, mesh.max(bounds), limit) if limit else {}, measure)
@@ -100,6 +110,7 @@ class Learner:
         tally.sum("sinks", self._own_sinks())
         tally.join(objective.modules_tally)
         found = tally.reduce(mesh.sum, mesh.device, mesh.rank, mesh.size)
+        self.pace.end_step(self._counts.flops([length for each in batches for length in each.lengths]) if apart else 1)
         for entry in objective.entries:
             if not found.pop(f"predicted/{entry}"):
                 del found[f"loss/entry/{entry}"]

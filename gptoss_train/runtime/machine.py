@@ -44,7 +44,7 @@ class Machine:
     def capacity_bytes(self) -> int:
         """The GPU's memory, or this rank's share of the host's."""
         host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return self.gpu_bytes or host // _local_ranks()
+        return self.gpu_bytes or host // self.mesh.local_size
 
     def describe(self) -> str:
         precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
@@ -102,7 +102,7 @@ def set_up(config: MachineConfig) -> Machine:
         keep_freed_memory()
     elif config.memory.offload_optimizer and torch.get_num_threads() == 1:
         # torchrun leaves each rank one thread, and Adam is now the host's work.
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // _local_ranks()))
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // mesh.local_size))
     set_fusion(on_gpu if config.compile is None else config.compile)
 
     def choose() -> Choice:
@@ -113,7 +113,3 @@ def set_up(config: MachineConfig) -> Machine:
     sizes = mesh.peers.gather(torch.cuda.get_device_properties(device).total_memory if on_gpu else 0)
     gpu_bytes = mesh.peers.broadcast(min(sizes, default=0)) or None
     return Machine(config, mesh, dtype, mesh.peers.together(choose), gpu_bytes)
-
-
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -1,13 +1,20 @@
 """Settings that a run accepts, but that are unlikely to do what was meant."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
+from gptoss_train.checkpoint.source import ModelSource
+from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 
 
-def doubtful_settings(config: TrainConfig, stages: list[Stage]) -> Iterator[str]:
+def doubtful_settings(config: TrainConfig, model: ModelConfig, stages: list[Stage]) -> Iterator[str]:
+    if model.num_experts_per_tok == 1 < model.num_local_experts and Role.ROUTER not in config.freeze:
+        yield (
+            "With model.num_experts_per_tok=1 the softmax over the chosen experts is always 1, so the language loss "
+            "never reaches the router, and only the auxiliary losses move it. Use 2 or more."
+        )
     if config.parallel.overlap and config.parallel.expert == 1:
         yield "parallel.overlap has no effect with parallel.expert=1."
     if config.memory.recompute_layers and not any(stage.recompute for stage in stages):
@@ -23,3 +30,21 @@ def doubtful_settings(config: TrainConfig, stages: list[Stage]) -> Iterator[str]
             f"optimizer.qk_clip={limit:g} limits a bound that is {math.log(longest):.1f} when a query attends evenly "
             f"to {longest:,} keys, so it will shrink the queries without end. Use at least twice that."
         )
+
+
+def overruled_settings(config: TrainConfig, source: ModelSource, stated: Set[str]) -> Iterator[str]:
+    """Those of the `stated` keys that the weights of `init_from` replace with something else."""
+    whole = "model" in stated
+    lost = [
+        f"model.{name}={asked} (they have {has})"
+        for name, asked in vars(config.model).items()
+        if (whole or f"model.{name}" in stated)
+        and asked != (has := getattr(source.config, name))
+        and not (name == "layer_types" and (asked is None or config.model.windows == source.config.windows))
+    ]
+    if lost:
+        yield f"The weights of init_from={config.init_from} overrule {', '.join(lost)}. Drop one or the other."
+    chosen = config.tokenizer
+    if source.tokenizer and any(key.split(".")[0] == "tokenizer" for key in stated) and chosen.name != config.init_from:
+        which = f"tokenizer.name={chosen.name}" if chosen.name else f"tokenizer={chosen.kind}"
+        yield f"The weights of init_from={config.init_from} bring their own tokenizer, so {which} is ignored."

@@ -1,11 +1,12 @@
-"""Ending the whole job, with the right message, when one rank fails.
+"""Ending the whole job, with the right message, when one rank fails or falls silent.
 
-The failing rank leaves its message in the run folder. The others learn of it when a collective breaks, or, as NCCL's
-would rather wait, from a thread that watches for the message.
+The first rank that knows the cause leaves it in the run folder. The others learn of it when a collective breaks, or,
+as NCCL's would rather wait, from a thread that watches for the message.
 """
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -15,67 +16,174 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from gptoss_train.errors import SharedError, UserError
-from gptoss_train.parallel.peers import Peers
+from gptoss_train.config.machine import ParallelConfig
+from gptoss_train.errors import RankFailed, SharedError, UserError
+from gptoss_train.launcher import TORCHRUN
+from gptoss_train.parallel.mesh import Mesh
+from gptoss_train.parallel.roll_call import RollCall
+from gptoss_train.remote.urls import redacted
+from gptoss_train.reporting.console import Console
 
-_POLL_SECONDS = 2
+# The threads count their own polls, one a second, so time in which the whole job was suspended does not count.
+_POLL_SECONDS = 1
+_POLLS_TO_ANSWER = 5
+_MOST_POLLS_BEFORE_CALLING = 60
+_BROKEN_LINK = re.compile(r"gloo|NCCL|Timed out|Connection (closed|reset)")
 
 
-@contextlib.contextmanager
-def failing_together(logs: Path, peers: Peers, request_stop: Callable[[], None] | None) -> Iterator[None]:
-    """With `request_stop` the process must live on, so the watching thread makes the run raise or stop instead."""
-    if peers.size == 1:
-        yield
-        return
-    note = logs / peers.broadcast(f"failure-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}.txt")
-    over = threading.Event()
-    threading.Thread(target=_watch, args=(note, over, os.getppid(), request_stop), daemon=True).start()
-    try:
-        yield
-    except SharedError:
-        raise
-    except Exception as error:
-        over.set()
-        message = f"rank {peers.rank} failed: {error if isinstance(error, UserError) else repr(error)}"
+class Watchdog:
+    def __init__(
+        self, logs: Path, mesh: Mesh, config: ParallelConfig, console: Console, give_up: Callable[[str], None]
+    ) -> None:
+        """`give_up` is called on another thread, with the cause, when the main thread may never find out."""
+        self._mesh, self._config, self._console, self._give_up = mesh, config, console, give_up
+        name = mesh.peers.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+        self._note, self._roll = logs / f"failure-{name}.txt", RollCall(logs, name, mesh)
+        self._over, self._launcher = threading.Event(), os.getppid()
+        self._collectives, self._quiet, self._called_for, self._polls = -1, 0, 0, 0
+        self._calling = self._warned = self._raising = False
+        self.training = False  # before that, native code may keep a healthy rank from answering for long
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        for watch in (self._watch_ranks, self._watch_disk):
+            threading.Thread(target=watch, name="watchdog", daemon=True).start()
         try:
-            logs.mkdir(exist_ok=True)
-            with note.open("x", encoding="utf-8") as file:
-                file.write(message)
+            yield
+        except SharedError:
+            self._tidy()
+            raise
+        except Exception as error:
+            self._raising = True
+            if self._mesh.size == 1:
+                raise
+            raise self._explained(error) from error.__cause__
+        else:
+            self._tidy()
+        finally:
+            self._over.set()
+
+    def _explained(self, error: Exception) -> Exception:
+        culprit = self._find_culprit() if isinstance(error, RuntimeError) and _BROKEN_LINK.search(str(error)) else None
+        cause = error if isinstance(error, UserError) else repr(error)
+        message = culprit or f"rank {self._mesh.rank} failed: {cause} (host {self._mesh.hosts[self._mesh.rank]})"
+        if not self._leave_note(message):
+            return RankFailed(self._read_note())
+        if culprit or isinstance(error, UserError):
+            return UserError(message)
+        error.add_note(f"error: {message}")
+        return error
+
+    def _find_culprit(self) -> str | None:
+        with contextlib.suppress(OSError):
+            for _ in range(_POLLS_TO_ANSWER):
+                if self._note.exists():
+                    return None
+                self._roll.call()
+                time.sleep(_POLL_SECONDS)
+            if (absent := self._roll.absent()).silent or (absent.behind and self._mesh.rank not in absent.behind):
+                return self._roll.describe(absent)
+        return None
+
+    def _watch_ranks(self) -> None:
+        while not self._over.wait(_POLL_SECONDS):
+            message = None
+            with contextlib.suppress(OSError):
+                message = self._poll()
+            self._polls += 1
+            if message and not (self._raising or self._over.is_set()):
+                self._over.set()
+                self._give_up(message)
+
+    def _watch_disk(self) -> None:
+        """On a disk that has stalled, the other thread hangs too."""
+        polls, stuck, limit = -1, 0, max(2 * _POLLS_TO_ANSWER, 60 * self._config.timeout_minutes)
+        while not self._over.wait(_POLL_SECONDS):
+            polls, stuck = self._polls, (stuck + 1) * (polls == self._polls)
+            if stuck >= limit:
+                self._over.set()
+                self._give_up(
+                    f"The disk of {self._note.parents[1]} has stalled: {self._mesh.name(self._mesh.rank)} has had no "
+                    f"answer from it for {stuck} s (parallel.timeout_minutes). Finished checkpoints are whole."
+                )
+
+    def _poll(self) -> str | None:
+        """Why the job must end, if it must."""
+        if self._mesh.place.launcher == TORCHRUN and os.getppid() != self._launcher:
+            return "torchrun was killed. Its workers end too, so that they do not hold the run folder."
+        collectives = self._mesh.collectives_begun()
+        self._collectives, self._quiet = collectives, (self._quiet + 1) * (collectives == self._collectives)
+        patience = 60 * min(self._config.timeout_minutes, self._config.frozen_minutes)
+        if self._quiet > min(_MOST_POLLS_BEFORE_CALLING, patience / 3):
+            self._calling = True
+            self._roll.call()
+        elif self._calling and not self._raising:
+            self._calling = self._warned = False
+            self._roll.dismiss()
+        self._called_for = (self._called_for + 1) * self._roll.called
+        if self._called_for:
+            self._roll.answer(collectives)
+        if self._note.exists():
+            return self._read_note()
+        if not self._called_for:
+            self._roll.withdraw()
+        return self._judge() if self._calling and self._called_for % _POLLS_TO_ANSWER == 0 < self._called_for else None
+
+    def _judge(self) -> str | None:
+        absent = self._roll.absent()
+        if not absent.silent and (not absent.behind or self._mesh.rank in absent.behind):
+            return None
+        frozen = absent.silent and self.training and self._config.frozen_minutes < self._config.timeout_minutes
+        key = "frozen_minutes" if frozen else "timeout_minutes"
+        minutes, culprit = getattr(self._config, key), self._roll.describe(absent)
+        if self._quiet >= 60 * minutes:
+            message = f"After parallel.{key}={minutes:g}, {culprit}"
+            return message if self._leave_note(message, say=True) else self._read_note()
+        if not self._warned:
+            self._warned = True
+            text = f"For {self._quiet} s now, {culprit}. The job ends after parallel.{key}={minutes:g}."
+            speaker = min(set(range(self._mesh.size)) - {*(absent.silent or absent.behind)})
+            if self._mesh.rank == speaker:
+                self._console.alert("A rank holds up the run", text, on_any_rank=True)
+        return None
+
+    def _leave_note(self, message: str, say: bool = False) -> bool:
+        """Whether it is the first."""
+        try:
+            self._note.parent.mkdir(exist_ok=True)
+            with self._note.open("x", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(redacted(message))
         except FileExistsError:
-            raise SharedError(_read(note)) from None
+            return False
         except OSError:
             pass  # the others then report a broken connection
-        if isinstance(error, UserError):
-            raise UserError(message) from None
-        error.add_note(f"error: {message}")
-        raise
-    finally:
-        over.set()
+        if say and not self._mesh.place.reports:  # the rank that reports for this node may be the silent one
+            print(f"error: {message}", file=sys.stderr, flush=True)
+        return True
 
+    def _read_note(self) -> str:
+        time.sleep(0.2)  # its writer may only just have created it
+        return self._note.read_text(encoding="utf-8") or f"Another rank failed, and could not write to {self._note}."
 
-def _read(note: Path) -> str:
-    time.sleep(0.2)  # its writer may only just have created it
-    return note.read_text(encoding="utf-8")
-
-
-def _watch(note: Path, over: threading.Event, launcher: int, request_stop: Callable[[], None] | None) -> None:
-    while not over.wait(_POLL_SECONDS):
-        if note.exists():
-            message = _read(note)
-        elif os.getppid() != launcher and "TORCHELASTIC_RUN_ID" in os.environ:
-            message = "torchrun was killed. Its workers end too, so that they do not hold the run folder."
-        else:
-            continue
-        if over.is_set():
-            return
-        if request_stop:
-            request_stop()
-            if note.exists() and dist.get_backend() == "nccl":
-                dist.distributed_c10d._abort_process_group()
-            return
+    def _tidy(self) -> None:
+        self._over.set()
         with contextlib.suppress(OSError):
-            if os.environ["LOCAL_RANK"] == "0":
-                print(f"error: {message}", file=sys.stderr, flush=True)
-            else:
-                time.sleep(_POLL_SECONDS)  # torchrun ends the others as soon as one exits
+            self._roll.withdraw()
+            if self._calling:
+                self._roll.dismiss()
+
+
+def leave_job(
+    message: str, mesh: Mesh, last_words: Callable[[str], None], request_stop: Callable[[], None] | None
+) -> None:
+    """From a thread. With `request_stop` the process must live on, so the run is made to raise or stop instead."""
+    with contextlib.suppress(OSError):
+        if mesh.place.reports:
+            print(f"error: {message}", file=sys.stderr, flush=True)
+    last_words(message)
+    if request_stop is None:
+        time.sleep(2 * _POLL_SECONDS)  # a launcher ends the other ranks as soon as one exits
         os._exit(1)
+    request_stop()
+    if dist.get_backend() == "nccl" and mesh.size > 1:
+        dist.distributed_c10d._abort_process_group()

@@ -2,25 +2,25 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
 
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.kernels.fusion import fusion, is_fusing
 from gptoss_train.reporting.console import Console
+from gptoss_train.reporting.goodput import Ledger
 from gptoss_train.runtime.machine import set_up
 from gptoss_train.training.callbacks.hooks import UserCodeFailed
 from gptoss_train.training.callbacks.user_code import UserCode, load_together
-from gptoss_train.training.failure import failing_together
+from gptoss_train.training.guards.rollback import RolledBack
+from gptoss_train.training.launch import Launch
 from gptoss_train.training.persistence.folder import RunFolder
-from gptoss_train.training.persistence.parent import check_apart
 from gptoss_train.training.persistence.restore import restored
 from gptoss_train.training.persistence.upload import uploading
 from gptoss_train.training.progress import Result
 from gptoss_train.training.run import Run, Unreadable
 from gptoss_train.training.setup import prepare_run
-from gptoss_train.training.stopping import Stop, StopRequests
-from gptoss_train.training.summary import summarize
+from gptoss_train.training.stopping import Stop
 
 
 def _run_stages(run: Run) -> bool:
@@ -40,33 +40,53 @@ def _run_stages(run: Run) -> bool:
     return True
 
 
-def train(config: TrainConfig, load_code: Callable[[], UserCode] = UserCode, may_exit: bool = False) -> Result:
-    """Run or resume the recipe. Every rank calls it. With `may_exit`, another rank's failure ends this process."""
+def train(
+    config: TrainConfig,
+    load_code: Callable[[], UserCode] = UserCode,
+    may_exit: bool = False,
+    stated: Set[str] = frozenset(),
+) -> Result:
+    """Run or resume the recipe. Every rank calls it.
+
+    With `may_exit`, another rank's failure ends this process. `stated` are the keys that the user chose.
+    """
+    ledger = Ledger()
     with contextlib.ExitStack() as stack:
         stack.enter_context(fusion(is_fusing()))  # the caller's setting comes back
-        folder, machine = RunFolder(Path(config.run.dir)), set_up(config)
-        peers = machine.mesh.peers
-        code, console = load_together(load_code, peers), Console(speaks=peers.rank == 0)
-        stop = StopRequests(folder.stop_file if peers.rank == 0 else None, config.run.max_minutes)
-        if config.resume_from is not None:
-            peers.together(lambda: check_apart(str(config.resume_from), folder))
-        if not stack.enter_context(folder.claimed(peers)):
-            console.warn(f"The file system of {folder.path} has no locks, so a second job there would go unnoticed.")
-        with failing_together(folder.logs, peers, None if may_exit else stop.request):
-            with restored(config.checkpoint.upload, folder, peers, console):
-                setup = prepare_run(config, machine, folder, console)
-            stack.enter_context(stop.listening())
-            with uploading(config.checkpoint, folder, peers, console):
-                if isinstance(setup, Result):
-                    return setup
-                run = Run(setup, code, console, stop, stack)
-                outcome = _run_or_save(run, console)
+        machine = set_up(config)
+        code = load_together(load_code, machine.mesh.peers)
+        launch = Launch(config, machine, RunFolder(Path(config.run.dir)), may_exit, stack)
+        with launch.watchdog.watching():
+            while isinstance(ended := _attempt(launch, code, ledger, stated), RolledBack):
+                launch.opened.close()
+                ended, ledger = None, Ledger()  # its traceback would keep the old model in memory
+        if isinstance(ended, Result):
+            return ended
+        run, outcome = ended
         if isinstance(outcome, BaseException) and not isinstance(outcome, Stop):
             raise outcome
-        if isinstance(outcome, bool) and peers.rank == 0:
-            summarize(setup, run.checkpoints.newest, console)
+        if isinstance(outcome, bool):
+            run.summarize()
     interrupted = isinstance(outcome, Stop) and outcome.interrupted
-    return Result(outcome is True, run.checkpoints.newest, run.progress.step, folder.path, interrupted)
+    return Result(outcome is True, run.checkpoints.newest, run.progress.step, launch.folder.path, interrupted)
+
+
+def _attempt(
+    launch: Launch, code: UserCode, ledger: Ledger, stated: Set[str]
+) -> tuple[Run, bool | BaseException] | Result | RolledBack:
+    """From the newest checkpoint on, as a new process would."""
+    config, folder, console, peers = launch.config, launch.folder, launch.console, launch.machine.mesh.peers
+    with restored(config.checkpoint.upload, folder, peers, console):
+        setup = prepare_run(config, launch.machine, folder, console, stated)
+    launch.opened.enter_context(launch.stop.listening())
+    try:
+        with uploading(config.checkpoint, folder, peers, console):
+            if isinstance(setup, Result):
+                return setup
+            run = Run(setup, code, launch, ledger)
+            return run, _run_or_save(run, console)
+    except RolledBack as rolled_back:
+        return rolled_back
 
 
 def _run_or_save(run: Run, console: Console) -> bool | BaseException:
@@ -75,13 +95,12 @@ def _run_or_save(run: Run, console: Console) -> bool | BaseException:
         try:
             return _run_stages(run)
         except Stop as stop:
-            run.stop(str(stop))
+            run.stop(stop)
             return stop
         except Unreadable as fault:
-            console.log(f"error: {fault}")
-            run.stop("its data cannot be read")
+            run.stop(Stop("its data cannot be read"))
             return fault
     except UserCodeFailed as failure:
         console.log("".join(traceback.format_exception(failure.error)))
-        run.stop("a callback or a loss term failed")
+        run.stop(Stop("a callback or a loss term failed"))
         return failure.error

@@ -2,10 +2,12 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from gptoss_train.runtime.learner import StepResult
+from gptoss_train.training.guards.divergence import LossWatch
 
 _RECENT_NORMS = 32
 _NORMS_BEFORE_JUDGING = 8
@@ -31,10 +33,20 @@ class Progress:
     skipped: int = 0
     skipped_in_a_row: int = 0
     recent_norms: list[float] = field(default_factory=list)  # of this stage's last applied steps
+    losses: LossWatch = field(default_factory=LossWatch)
+    replaced: list[list[int]] = field(
+        default_factory=list
+    )  # for each rollback, the first and last step of other batches
+
+    @staticmethod
+    def stored(fields: dict[str, Any]) -> "Progress":
+        losses = LossWatch(**fields.get("losses", {"since": fields.get("step", 0)}))
+        return replace(Progress(**fields), losses=losses)
 
     def enter(self, stage: str) -> None:
         if stage != self.stage:
             self.stage, self.stage_step, self.recent_norms = stage, 0, []
+            self.losses = LossWatch(self.step)
 
     def advance(self, result: StepResult, tokens: int) -> None:
         """A skipped step still uses up its batch and its place in the schedule."""

@@ -1,17 +1,17 @@
 """Turning steps and evaluations into records, which every rank's callbacks see and rank 0 keeps."""
 
-import contextlib
 import math
 import time
 
 from gptoss_train.config.stages import Stage
 from gptoss_train.model.tally import check_names_are_free
-from gptoss_train.reporting.console import Console
+from gptoss_train.reporting.goodput import EVALUATION, LOST, START_UP, STEPS, Ledger
 from gptoss_train.reporting.journal import Record, read_records
 from gptoss_train.reporting.profiling import profiled
 from gptoss_train.reporting.records import Records
 from gptoss_train.runtime.learner import StepResult
 from gptoss_train.training.callbacks.hooks import Hooks
+from gptoss_train.training.launch import Launch
 from gptoss_train.training.setup import Setup
 from gptoss_train.training.summary import describe_evaluation
 
@@ -19,22 +19,31 @@ _TABLE_VALUES_PER_STEP = 512  # a model with more has its tables logged only eve
 
 
 class Reporter:
-    """What it opens is closed with `stack`."""
-
-    def __init__(self, setup: Setup, hooks: Hooks, console: Console, stack: contextlib.ExitStack) -> None:
+    def __init__(self, setup: Setup, hooks: Hooks, launch: Launch, ledger: Ledger) -> None:
         config, folder, progress, mesh = setup.config, setup.folder, setup.progress, setup.machine.mesh
-        self._setup, self._progress, self._hooks, self._console = setup, progress, hooks, console
+        console, stack = launch.console, launch.opened
+        self._setup, self._progress, self._hooks, self._console, self._ledger = setup, progress, hooks, console, ledger
         self._peak_flops = mesh.peers.broadcast(setup.machine.peak_flops() if mesh.rank == 0 else None) * mesh.size
         self._records = None
         self._after_step = lambda: None
         if mesh.rank == 0:
-            self._records = Records(config, folder.run_id(), self._survives_resume, console)
+            launch.tracker.start(config, folder.wandb_id())
+            self._records = Records(folder.path, self._survives_resume, launch.tracker, console)
             stack.callback(self._records.close)
+            console.say(f"Run folder: {folder.path}. W&B: {launch.tracker.mode}.")
             if config.profile.steps:
                 trace = folder.path / "profile" / f"step-{progress.step + config.profile.wait + 1}.json"
                 self._after_step = stack.enter_context(profiled(config.profile, trace, console.say))
+        ledger.carry_over(*mesh.peers.broadcast(self._records and [self._records.latest, self._records.kept]))
+        ledger.book(START_UP)
+        self.note_launch("begin")
         stack.callback(console.end_bar)
         self._clock, self.step_seconds = time.perf_counter(), 0.0
+
+    def note_launch(self, event: str) -> None:
+        if self._records:
+            where = {"step": self._progress.step, "event": event, "ranks": self._setup.machine.mesh.size}
+            self._records.launch(where | self._ledger.figures())
 
     def restart_clock(self) -> None:
         """The time so far is no part of the next step."""
@@ -43,6 +52,7 @@ class Reporter:
     def step(self, stage: Stage, result: StepResult, lr: float) -> None:
         began, self._clock = self._clock, time.perf_counter()
         self.step_seconds = self._clock - began
+        self._ledger.book(STEPS if result.applied else LOST)
         row = self._row(stage, result, lr)
         try:
             self._hooks.on_step(row)
@@ -57,6 +67,7 @@ class Reporter:
             self._records.evaluation(record)
             self._console.say(describe_evaluation(record))
         self._hooks.on_evaluation(record)
+        self._ledger.book(EVALUATION)
         self.restart_clock()
 
     def has_end_evaluation(self) -> bool:
@@ -68,6 +79,7 @@ class Reporter:
     def send_plots(self) -> None:
         if self._records:
             self._records.send_plots(self._progress.step)
+        self._ledger.book(EVALUATION)
 
     def sync(self) -> None:
         if self._records:
@@ -86,9 +98,10 @@ class Reporter:
             "mfu": result.flops / self.step_seconds / self._peak_flops,
             "skipped": not result.applied,
             "skipped_steps": progress.skipped,
+            "rollbacks": len(progress.replaced),
         }
         check_names_are_free({*result.metrics, *result.tables} - {"loss"}, taken=row.keys())
-        row |= result.metrics
+        row |= self._ledger.figures() | result.metrics
         every = math.ceil(sum(table.numel() for table in result.tables.values()) / _TABLE_VALUES_PER_STEP)
         if progress.step % every == 0 or progress.stage_step in (1, stage.steps):
             row |= {name: table.round(decimals=5).tolist() for name, table in result.tables.items()}

@@ -1,6 +1,5 @@
 """A run in progress: the verbs that the training loop is made of."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -11,19 +10,21 @@ from gptoss_train.config.stages import Stage
 from gptoss_train.data.row import Row
 from gptoss_train.errors import SharedError, UserError
 from gptoss_train.evaluation.suite import evaluate
-from gptoss_train.reporting.console import Console
+from gptoss_train.reporting.goodput import SAVING, Ledger
 from gptoss_train.runtime.batches import MicroBatch
 from gptoss_train.runtime.learner import Learner
 from gptoss_train.runtime.scoring import Scores, scorer
 from gptoss_train.training.callbacks.hooks import Hooks
 from gptoss_train.training.callbacks.user_code import UserCode
-from gptoss_train.training.guards import report_skip
+from gptoss_train.training.guards.checks import Guards
+from gptoss_train.training.launch import Launch
 from gptoss_train.training.persistence.checkpoints import Checkpoints
 from gptoss_train.training.reporter import Reporter
 from gptoss_train.training.schedule import learning_rate
 from gptoss_train.training.setup import Setup
 from gptoss_train.training.stages import announce, lay_out, remaining_batches
-from gptoss_train.training.stopping import Stop, StopRequests
+from gptoss_train.training.stopping import SIGNAL, Stop
+from gptoss_train.training.summary import summarize
 
 R = TypeVar("R")
 
@@ -33,12 +34,11 @@ class Unreadable(SharedError):
 
 
 class Run:
-    """What it opens is closed with `stack`."""
+    """What it opens is closed with `launch.opened`."""
 
-    def __init__(
-        self, setup: Setup, code: UserCode, console: Console, stop: StopRequests, stack: contextlib.ExitStack
-    ) -> None:
-        self._setup, self._console, self._stop = setup, console, stop
+    def __init__(self, setup: Setup, code: UserCode, launch: Launch, ledger: Ledger) -> None:
+        console = launch.console
+        self._setup, self._launch, self._console, self._stop, self._ledger = setup, launch, console, launch.stop, ledger
         self.config, self.progress, self._mesh = setup.config, setup.progress, setup.machine.mesh
         self.stages = [stage for stage in setup.stages if stage.name in setup.streams]
         self._layouts = {stage.name: lay_out(stage, setup, console) for stage in self.stages}
@@ -46,17 +46,19 @@ class Run:
         self._hooks = Hooks(code, setup)
         self._learner = Learner(setup.weights.config, setup.config, setup.machine, self._hooks.terms)
         engine = self._learner.engine
-        stack.callback(engine.close)
+        launch.opened.callback(engine.close)
         engine.load(setup.weights.read, self.progress.step - self.progress.skipped if setup.resumed else None)
         self._hooks.shares = engine.shares
         self.checkpoints = Checkpoints(setup, engine.shares, console, self._hooks.on_checkpoint)
-        self._reporter = Reporter(setup, self._hooks, console, stack)
+        launch.opened.callback(self.checkpoints.linger)
+        self._guards = Guards(setup, self.checkpoints, console)
+        self._reporter = Reporter(setup, self._hooks, launch, ledger)
 
     def begin(self) -> None:
         """A new branch saves before its first step, which fixes its fork whatever becomes of its parent."""
         if self._setup.branches:
-            self.save()
-            self.checkpoints.require()
+            self.save(last=True)
+            self._require_save()
 
     def enter(self, stage: Stage) -> None:
         self._stop_if_a_callback_asked()
@@ -85,14 +87,18 @@ class Run:
         entries, check = self._setup.streams[stage.name].labels, self._hooks.check_terms
         result = self._learner.step(batch, layout, stage.rope, lr, norm_limit, check, measure, entries)
         progress.advance(result, stage.batch_tokens)
+        self._launch.watchdog.training = True
+        self._guards.observe(result)
         self._reporter.step(stage, result, lr)
-        if not result.applied:
-            report_skip(result.grad_norm, progress, guard, self.checkpoints, self._console)
+        self._guards.judge_step(result, self._learner.pace.lap, self._reporter.step_seconds)
+        if progress.stage_step == stage.steps:
+            self._guards.judge_stage()
 
     def check_in(self) -> bool:
         """Whether a checkpoint is due, or else `Stop`. All ranks get the same answer."""
         if self.progress.step == self.config.run.stop_at_step:
             raise Stop("run.stop_at_step is reached")
+        self.checkpoints.check_progress()
         due, writing = self._agree(self.checkpoints.due(), self.checkpoints.writing)
         if not writing:
             self.checkpoints.wait()
@@ -120,25 +126,42 @@ class Run:
         where = {"step": self.progress.step, "stage": stage.name, "moment": moment, "seq_len": stage.seq_len}
         self._reporter.evaluation(where | {"yarn_factor": rope.yarn_factor} | found.to_json())
 
-    def save(self) -> None:
-        """It goes on in the background."""
+    def save(self, last: bool = False) -> None:
+        """It goes on in the background. It is the `last` if no step is about to follow it."""
         self._reporter.sync()
-        self.checkpoints.start(self._rope)
+        self.checkpoints.start(self._rope, last)
+        self._ledger.book(SAVING)
 
     def leave(self, stage: Stage) -> None:
-        self.save()
+        self.save(last=True)
         if not (evaluated := self._reporter.has_end_evaluation()):
             self.evaluate(stage, "end")
-        self.checkpoints.require()
+        self._require_save()
         if not evaluated:
             self._reporter.send_plots()
 
-    def stop(self, reason: str) -> None:
-        self.save()
-        self.checkpoints.require()
+    def stop(self, stop: Stop) -> None:
+        if str(stop) == SIGNAL and self._mesh.any(self._stop.preempted)[0]:
+            self._launch.tracker.mark_preempted()  # now, in case the save takes longer than the job has left
+        self.save(last=True)
+        self._require_save()
         self._stop.acknowledge()
+        self._reporter.note_launch("stop")
         self._console.end_bar()
-        self._console.say(f"Stopped after step {self.progress.step}, because {reason}. The run can be resumed.")
+        self._guards.warn_of_high_loss()
+        self._console.log(self._ledger.describe())
+        text = f"Stopped after step {self.progress.step}, because {stop}. The run can be resumed."
+        self._console.say(text)
+        self._launch.tracker.alert("The run has stopped", text, "WARN" if stop.interrupted else "INFO")
+
+    def summarize(self) -> None:
+        self._reporter.note_launch("end")
+        if self._mesh.rank == 0:
+            summarize(self._setup, self.checkpoints.newest, self._ledger, self._console)
+
+    def _require_save(self) -> None:
+        self.checkpoints.require()
+        self._ledger.book(SAVING)
 
     def _read(self, work: Callable[[], R]) -> R:
         """If the data fails on one rank, all raise `Unreadable`, at a point where they can still save."""

@@ -1,12 +1,13 @@
 """Everything that is settled before the engine is built, with the cheap refusals first."""
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from gptoss_train.checkpoint.distributed import open_together
 from gptoss_train.checkpoint.formats.hub import is_hub_id
 from gptoss_train.checkpoint.source import ModelSource, tokenizer_for
-from gptoss_train.checkpoint.store import UNFINISHED, Checkpoint
+from gptoss_train.checkpoint.store import DAMAGED, UNFINISHED, Checkpoint
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.layout import check_layout
 from gptoss_train.config.model import ModelConfig, RopeScaling
@@ -25,8 +26,10 @@ from gptoss_train.planning.source import describe_source
 from gptoss_train.remote.urls import is_url, normalised
 from gptoss_train.reporting.console import Console
 from gptoss_train.reporting.journal import read_records
+from gptoss_train.reporting.rollbacks import replaced_ranges
 from gptoss_train.runtime.machine import Machine
-from gptoss_train.training.doubts import doubtful_settings
+from gptoss_train.training.doubts import doubtful_settings, overruled_settings
+from gptoss_train.training.guards.divergence import LossWatch
 from gptoss_train.training.persistence.folder import RunFolder
 from gptoss_train.training.persistence.history import History, Origin, check_data, check_settings
 from gptoss_train.training.persistence.parent import open_parent
@@ -50,7 +53,9 @@ class Setup:
     streams: dict[str, Stream]  # of the stages that this launch may train
 
 
-def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, console: Console) -> Setup | Result:
+def prepare_run(
+    config: TrainConfig, machine: Machine, folder: RunFolder, console: Console, stated: Set[str]
+) -> Setup | Result:
     """A result if the run has nothing left to do. The folder does not change until every check has passed."""
     peers, origin = machine.mesh.peers, Origin(config.run.dir, is_parent=False)
     preparation, cache = Preparation(config.data, console.say), config.data.cache
@@ -58,7 +63,8 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
     if resumed is None and config.resume_from is not None:
         resumed, origin = open_parent(config.resume_from, cache, peers), Origin(config.resume_from, is_parent=True)
     stored = resumed.manifest.training if resumed else {}
-    progress = Progress(**stored.get("progress", {}))
+    progress = Progress.stored(stored.get("progress", {}))
+    progress.replaced = peers.broadcast(replaced_ranges(progress.replaced, folder.rollbacks) if peers.rank == 0 else [])
     past = History.stored(stored["history"]) if stored else None
     if past and origin.is_parent:
         past.settings["resume_from"] = normalised(origin.path)  # the parent may be a branch too
@@ -67,6 +73,8 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
     if past and config.data.kind == "tokens" and config.tokenizer == TokenizerConfig():
         config = replace(config, tokenizer=past.tokenizer)  # a prepared folder needs none named
     source = resumed or _open_init_from(config, peers, console, preparation)
+    for warning in overruled_settings(config, source, stated) if source and not resumed else ():
+        console.warn(warning)
     start = source.rope if source else None
     if stored:
         start = RopeScaling(**stored["start"]) if stored["start"] else None
@@ -75,6 +83,8 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
     stages = [past.holding_warmup(each) if past and each.name == progress.stage else each for each in stages]
     history = History.of(config, stages, {})
     changes = peers.together(lambda: check_settings(past, history, progress, origin)) if past else []
+    if origin.is_parent or (changes and not progress.losses.score):  # a higher rate may rightly bring a higher loss
+        progress.losses = LossWatch(progress.step)
     remaining = _remaining(stages, progress)
     done, finished = peers.broadcast(_nothing_to_do(config, remaining, progress, folder, origin))
     as_it_is = Result(finished, resumed.folder if resumed else None, progress.step, folder.path)
@@ -95,7 +105,7 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
         console.warn(machine.attention.warning)
     for warning in fit_warnings(config, weights.config, remaining, peers.size, machine.capacity_bytes, machine.on_gpu):
         console.warn(warning)
-    for warning in doubtful_settings(config, remaining):
+    for warning in doubtful_settings(config, weights.config, remaining):
         console.warn(warning)
     corpus = _corpus(config, source, weights.config.vocab_size, remaining, peers, preparation)
     streams = peers.together(lambda: {stage.name: corpus.stream(stage, config.seed) for stage in remaining})
@@ -109,7 +119,7 @@ def prepare_run(config: TrainConfig, machine: Machine, folder: RunFolder, consol
     def begin() -> None:
         folder.begin(replace(config, model=weights.config))
         console.log_to(folder.logs / "train.log")
-        for fault, kept in zip(damaged.values(), set_aside(damaged), strict=True):
+        for fault, kept in zip(damaged.values(), set_aside(damaged, DAMAGED), strict=True):
             console.warn(f"{fault}. It is skipped, and kept as {kept.name}.")
         for draft in sorted(folder.checkpoints.glob(f"step-*{UNFINISHED}*")):
             console.warn(f"{draft} is a save that never finished. It is skipped.")

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from gptoss_train.config.layout import Split
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.sampling.stream import first_row
+from gptoss_train.errors import UserError
 from gptoss_train.evaluation.report import describe_rope
 from gptoss_train.model.counts import Counts
 from gptoss_train.planning.fit import micro_batch_rows
 from gptoss_train.reporting.console import Console
+from gptoss_train.reporting.rollbacks import substitutions
 from gptoss_train.runtime.batches import MicroBatch, Workload, micro_batches, prefetched
 from gptoss_train.runtime.forward import Layout
 from gptoss_train.training.setup import Setup
@@ -48,9 +50,19 @@ def remaining_batches(stage: Stage, layout: Layout, setup: Setup) -> Iterator[li
     steps_before, counts = progress.step - progress.stage_step, Counts.of(setup.weights.config, config.freeze)
 
     def batch(done: int) -> list[MicroBatch]:
-        first = first_row(stage, done, steps_before + done + 1 in config.guard.skip_batches)
+        first = first_row(
+            stage, done, substitutions(steps_before + done + 1, config.guard.skip_batches, progress.replaced)
+        )
         shape = (stage.rows, stage.seq_len, layout.micro_rows, layout.sequence_degree)
         workload = Workload(lambda number: stream.lengths(first + number), counts, config.parallel)
         return micro_batches(lambda number: stream.row(first + number), *shape, setup.machine.mesh, workload)
 
-    return prefetched(batch, range(progress.stage_step, stage.steps))
+    seconds = config.parallel.own_timeout_seconds
+    try:
+        yield from prefetched(batch, range(progress.stage_step, stage.steps), seconds)
+    except TimeoutError:
+        mesh = setup.machine.mesh
+        raise UserError(
+            f"The disk of the data has stalled: {mesh.name(mesh.rank)} could not read the batch of step "
+            f"{progress.step + 1} within {seconds:.0f} s (parallel.timeout_minutes)."
+        ) from None

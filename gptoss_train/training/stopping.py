@@ -8,6 +8,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from gptoss_train.launcher import TORCHRUN, find_place
+
+SIGNAL = "a signal arrived"
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
@@ -25,6 +28,7 @@ class StopRequests:
 
     def __init__(self, stop_file: Path | None, max_minutes: float | None) -> None:
         self._stop_file, self._signalled = stop_file, False
+        self.preempted = False  # by a signal that no person at the terminal sent
         self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else None
 
     @contextlib.contextmanager
@@ -47,7 +51,7 @@ class StopRequests:
     def flags(self, seconds_needed: float) -> dict[str, bool]:
         """Each reason to stop, and whether it holds. `seconds_needed` is for one more step and a save."""
         return {
-            "a signal arrived": self._signalled,
+            SIGNAL: self._signalled,
             "the stop file was found": self._stop_file is not None and self._stop_file.exists(),
             "run.max_minutes is used up": self._deadline is not None
             and time.monotonic() + seconds_needed > self._deadline,
@@ -59,9 +63,10 @@ class StopRequests:
             self._stop_file.unlink(missing_ok=True)
 
     def _on_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and "TORCHELASTIC_RUN_ID" not in os.environ:
+        if number == signal.SIGINT and find_place().launcher != TORCHRUN:
             if self._signalled:
                 raise KeyboardInterrupt
             with contextlib.suppress(OSError):  # print is not safe in a handler
                 os.write(2, b"Saving after this step. Press Ctrl-C again to quit without saving.\n")
+        self.preempted |= number != signal.SIGINT
         self._signalled = True

@@ -9,6 +9,7 @@ from gptoss_train.kernels.fusion import fusion
 from gptoss_train.model.counts import Counts
 from gptoss_train.model.weights import build_model
 from gptoss_train.reporting.console import Console
+from gptoss_train.reporting.goodput import Ledger
 from gptoss_train.reporting.journal import Record, read_records
 from gptoss_train.training.setup import Setup
 
@@ -32,7 +33,7 @@ def describe_evaluation(record: Record) -> str:
     return f"{where}: {record['loss']:.4f} ({record['bits_per_byte']:.3f} bits per byte){each}"
 
 
-def summarize(setup: Setup, checkpoint: Path | None, console: Console) -> None:
+def summarize(setup: Setup, checkpoint: Path | None, ledger: Ledger, console: Console) -> None:
     console.say(f"Summary after {setup.progress.step:,} steps and {setup.progress.tokens:,} tokens")
     evaluations = read_records(setup.folder.evaluations)
     for record in evaluations:
@@ -42,6 +43,9 @@ def summarize(setup: Setup, checkpoint: Path | None, console: Console) -> None:
         console.say("  Each length takes its own sample of the held-out text, so compare within a length.")
     if setup.progress.skipped:
         console.say(f"  Skipped steps: {setup.progress.skipped}")
+    if setup.progress.replaced:
+        console.say(f"  Rollbacks: {len(setup.progress.replaced)}")
+    console.say(f"  {ledger.describe()}")
     console.say(f"  Checkpoint: {checkpoint}")
     if checkpoint and setup.config.run.sample_tokens and Counts.of(setup.weights.config).total <= _LARGEST_TO_SAMPLE:
         prompt, continuation = _sample(setup, checkpoint)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.config.evaluation import MeasuresConfig
+from gptoss_train.config.limits import ROW_TOKENS
 from gptoss_train.config.machine import MachineConfig
 from gptoss_train.config.require import require_positive
 from gptoss_train.errors import UserError
@@ -33,8 +34,8 @@ class ScoreConfig(MachineConfig):
         self.eval.check()
         self.tokenizer.check()
         require_positive("eval", self.eval, "tokens")
-        if self.seq_len is not None and self.seq_len < 2:
-            raise UserError(f"seq_len={self.seq_len} must be 2 or more.")
+        if self.seq_len is not None and not 2 <= self.seq_len <= ROW_TOKENS:
+            raise UserError(f"seq_len={self.seq_len} must be 2 or more, and at most {ROW_TOKENS:,}.")
         check_yarn_factor(self.yarn_factor)
 
 

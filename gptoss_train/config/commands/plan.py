@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from gptoss_train.config import limits
+from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.require import require_positive, require_range
 from gptoss_train.config.train import TrainConfig
 
@@ -30,6 +32,7 @@ class ClusterConfig:
             "cluster", self, "gpus", "gpus_per_node", "gpu_memory_gib", "host_memory_gib", "network_gbps", "efficiency"
         )
         require_positive("cluster", self, "tflops", "memory_gb_per_second", "link_gbps", "days", "price_per_gpu_hour")
+        require_at_most("cluster", self, limits.RANKS, "gpus", "gpus_per_node")
         require_range("cluster", self, 0, 1, "efficiency")
         require_range("cluster", self, 0, 36_500, "days")
         require_range("cluster", self, 1, math.inf, "expert_imbalance")

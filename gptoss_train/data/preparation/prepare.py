@@ -38,14 +38,20 @@ class Preparation:
         self.sources = Sources(data, self.cache, report)
 
     def make_tokenizer(self, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
-        if config.name and (path := Path(config.name).expanduser()).exists():
-            return Tokenizer.load(path, config.separator)
         if config.kind == "bpe":
             return self._make_bpe(config, vocab_size)
-        folder = self.cache / "tokenizers" / digest(config.name, config.separator)
-        return find_tokenizer(folder) or keep_tokenizer(
-            download_tokenizer(str(config.name), config.separator, self.report), folder
+        return self.tokenizer_at_hand(config) or keep_tokenizer(
+            download_tokenizer(str(config.name), config.separator, self.report), self._tokenizer_folder(config)
         )
+
+    def tokenizer_at_hand(self, config: TokenizerConfig) -> Tokenizer | None:
+        """A named one, if that takes no download."""
+        if (path := Path(str(config.name)).expanduser()).exists():
+            return Tokenizer.load(path, config.separator)
+        return find_tokenizer(self._tokenizer_folder(config))
+
+    def _tokenizer_folder(self, config: TokenizerConfig) -> Path:
+        return self.cache / "tokenizers" / digest(config.name, config.separator)
 
     def find_index(self, name: str, tokenizer: Tokenizer) -> Index | None:
         key = self._index_key(name, tokenizer)
@@ -139,11 +145,7 @@ class Preparation:
         return Holdout(**choice)
 
     def _make_bpe(self, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
-        if vocab_size < SMALLEST_BPE:
-            raise UserError(
-                f"model.vocab_size={vocab_size} is too small for tokenizer=bpe, which needs a token for every byte "
-                f"and a separator. Use {SMALLEST_BPE} or more."
-            )
+        check_bpe_size(vocab_size)
         key = digest(self._split_key(MAIN_SOURCE), vocab_size, config.sample_mb)
         pointer, root = self.cache / "records" / f"tokenizer-{key}.json", self.cache / "tokenizers"
         if found := find_tokenizer(root / (read_record(pointer) or {"name": key})["name"]):  # format 1 had no pointer
@@ -188,3 +190,11 @@ def _leading_part(shard: Shard, cap: float) -> Shard:
             span = start + int(taken["length"][-1]) - unclosed
     state = replace(shard.state, rows=documents + skipped, documents=documents, tokens=tokens, span=span)
     return replace(shard, state=state)
+
+
+def check_bpe_size(vocab_size: int) -> None:
+    if vocab_size < SMALLEST_BPE:
+        raise UserError(
+            f"model.vocab_size={vocab_size} is too small for tokenizer=bpe, which needs a token for every byte "
+            f"and a separator. Use {SMALLEST_BPE} or more."
+        )

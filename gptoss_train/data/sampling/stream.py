@@ -18,12 +18,12 @@ from gptoss_train.errors import UserError
 
 MANY_EPOCHS = 4
 FEW_LONG_TOKENS = 0.01
-_SUBSTITUTE_ROWS = 2**44  # the batches of guard.skip_batches come from this far along the stream
+_SUBSTITUTE_ROWS = 2**44  # a batch that is passed over is replaced by one from this far along the stream
 
 
-def first_row(stage: Stage, steps_done: int, substituted: bool) -> int:
+def first_row(stage: Stage, steps_done: int, substitutions: int) -> int:
     """Of the batch that follows so many of the stage's steps."""
-    return steps_done * stage.rows + substituted * _SUBSTITUTE_ROWS
+    return steps_done * stage.rows + substitutions * _SUBSTITUTE_ROWS
 
 
 @dataclass(frozen=True)

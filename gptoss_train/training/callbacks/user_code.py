@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from gptoss_train.errors import SharedError, UserError
+from gptoss_train.errors import SharedError, UserError, mark_on_every_rank
 from gptoss_train.parallel.peers import Peers
 from gptoss_train.runtime.objective import LossTerm
 from gptoss_train.training.callbacks.interface import EVENTS, Callback
@@ -67,5 +67,5 @@ def share_failure(error: BaseException | None, peers: Peers) -> BaseException | 
         text = f"Your code failed on rank {peers.rank}:\n{''.join(traceback.format_exception(error)).rstrip()}"
     first = peers.broadcast(next(filter(None, peers.gather(text)), None))
     if error is not None and not isinstance(error, UserError):
-        return error
+        return mark_on_every_rank(error)
     return SharedError(first) if first else None

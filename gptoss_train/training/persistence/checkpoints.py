@@ -8,12 +8,13 @@ from pathlib import Path
 from gptoss_train.checkpoint.manifest import Manifest
 from gptoss_train.checkpoint.saver import Saved, Saver, Share
 from gptoss_train.config.model import RopeScaling
-from gptoss_train.errors import SharedError
+from gptoss_train.errors import SharedError, UserError
 from gptoss_train.optim.rules import optimizer_state
 from gptoss_train.reporting.console import Console
 from gptoss_train.training.setup import Setup
 
 _SLOW_DISK_BYTES_PER_SECOND = 2e8
+_SECONDS_BEFORE_WARNING = 120
 
 
 class Checkpoints:
@@ -27,6 +28,7 @@ class Checkpoints:
         self.save_seconds = self._saver.share_bytes / _SLOW_DISK_BYTES_PER_SECOND  # until one has been timed
         self._last_step, self._last_time = None if setup.branches else setup.progress.step, time.monotonic()
         self._failed: Saved | None = None
+        self._warned = self._hung = False
 
     @property
     def writing(self) -> bool:
@@ -39,7 +41,7 @@ class Checkpoints:
         overdue = minutes is not None and time.monotonic() - self._last_time > 60 * minutes
         return (overdue or (steps is not None and progress.step % steps == 0)) and not progress.skipped_in_a_row
 
-    def start(self, rope: RopeScaling) -> None:
+    def start(self, rope: RopeScaling, last: bool) -> None:
         """Begin to save, unless this step has its checkpoint."""
         self.wait()
         setup, progress, model = self._setup, self._setup.progress, self._setup.weights.config
@@ -50,10 +52,38 @@ class Checkpoints:
         training = {"progress": asdict(progress), "history": asdict(setup.history), "start": start}
         stage_ends = {sum(stage.steps for stage in setup.stages[: count + 1]) for count in range(len(setup.stages))}
         header = Manifest(model, rope, optimizer_state(setup.config, model), training, [])
-        self._saver.start(progress.step, header, stage_ends)
+        # Only the next step's loss shows whether this step did harm, so an earlier checkpoint stays until then.
+        ends_stage = progress.step in stage_ends
+        proven = ends_stage or (last and not setup.config.guard.max_rollbacks)
+        suspect = progress.losses.first_suspect if progress.losses.score or not ends_stage else None
+        self._saver.start(progress.step, header, stage_ends, (suspect or progress.step + proven) - 1)
+        self._warned = False
+
+    def check_progress(self) -> None:
+        """Of the save in the background, on this rank."""
+        mesh, limit = self._setup.machine.mesh, self._setup.config.parallel.own_timeout_seconds
+        seconds, path = self._saver.silence()
+        if seconds < min(limit / 3, _SECONDS_BEFORE_WARNING):
+            return
+        where = f"{mesh.name(mesh.rank)} hangs in writing {path}" if path else "it waits for another rank's write"
+        text = f"The checkpoint of step {self._last_step} has stalled for {seconds:.0f} s: {where}."
+        # It is asked twice, as the whole process may have been suspended.
+        if path and seconds > limit and not self._saver.ends_within(1) and self._saver.silence()[0] > limit:
+            self._hung = True
+            raise UserError(f"{text} The limit follows parallel.timeout_minutes. {self.describe_newest()}")
+        if not self._warned:
+            self._warned = True
+            self._console.alert("A checkpoint has stalled", text, on_any_rank=bool(path))
 
     def wait(self) -> None:
+        while not self._saver.ends_within(1):
+            self.check_progress()
         self._report(self._saver.finish())
+
+    def linger(self) -> None:
+        """After a failure, a process that is alone still finishes its save, for as long as that moves."""
+        while self._setup.machine.mesh.size == 1 and not self._hung and not self._saver.ends_within(1):
+            self._hung = self._saver.silence()[0] > _SECONDS_BEFORE_WARNING
 
     def require(self) -> None:
         """Wait for a save that the run cannot do without."""
@@ -69,11 +99,12 @@ class Checkpoints:
             return
         self._failed = saved if saved.error else None
         if saved.error:
-            self._console.warn(f"Step {saved.step} was not saved: {saved.error}. Earlier checkpoints are whole.")
+            text = f"Step {saved.step} was not saved: {saved.error}. Earlier checkpoints are whole."
+            self._console.alert("A checkpoint was not saved", text)
         else:
             self.newest, self.save_seconds = saved.folder, saved.total_seconds
             if self._setup.machine.mesh.rank == 0:
-                self._setup.folder.note_save()
+                self._setup.folder.note_save(saved.step)
             self._console.say(
                 f"Saved {saved.folder} in {saved.total_seconds:.2f} s; training paused {saved.paused_seconds:.2f} s."
             )

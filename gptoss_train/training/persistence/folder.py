@@ -20,6 +20,7 @@ from gptoss_train.files import write_atomically
 from gptoss_train.parallel.peers import Peers
 from gptoss_train.parallel.shared_folder import check_shared
 from gptoss_train.reporting.journal import CONFIG_FILE, EVALUATIONS_FILE, METRICS_FILE
+from gptoss_train.reporting.rollbacks import ROLLBACKS_FILE
 
 FORMAT_VERSION = 1
 
@@ -30,17 +31,19 @@ class RunFolder:
         self.checkpoints, self.logs = path / CHECKPOINTS, path / "logs"
         self.config, self.identity, self.stop_file = path / CONFIG_FILE, path / "run.json", path / "STOP"
         self.metrics, self.evaluations = path / METRICS_FILE, path / EVALUATIONS_FILE
-        self.records = (self.identity, self.config, self.metrics, self.evaluations)
+        self.rollbacks = path / ROLLBACKS_FILE
+        self.records = (self.identity, self.config, self.metrics, self.evaluations, self.rollbacks)
         self._lock_file = path / ".lock"
 
     @contextlib.contextmanager
-    def claimed(self, peers: Peers) -> Iterator[bool]:
+    def claimed(self, peers: Peers, doubt: str = "") -> Iterator[bool]:
         """Hold the folder for this job, and yield whether its file system could lock it.
 
-        The lock is the kernel's, so it goes when rank 0 does, however that happens.
+        The lock is the kernel's, so it goes when rank 0 does, however that happens. `doubt` is a likelier cause of
+        finding it taken than another job.
         """
         with contextlib.ExitStack() as stack:
-            locked = peers.together(lambda: peers.rank > 0 or self._lock(stack))
+            locked = peers.together(lambda: peers.rank > 0 or self._lock(stack, doubt))
             check_shared("run.dir", self.path, peers)
             yield locked
 
@@ -50,14 +53,26 @@ class RunFolder:
             self._update_identity(format_version=FORMAT_VERSION, id=uuid.uuid4().hex[:12])
         return str(self._read_identity()["id"])
 
+    def wandb_id(self) -> str:
+        """WANDB_RUN_ID, which later launches then need not have, or else the run's own id."""
+        if (named := os.environ.get("WANDB_RUN_ID")) and named != self._read_identity().get("wandb_id"):
+            self._update_identity(wandb_id=named)
+        return self._read_identity().get("wandb_id") or self.run_id()
+
     def has_saved(self) -> bool:
         """It tells a run whose checkpoints have gone missing from one that never had any."""
         return bool(self._read_identity().get("has_saved"))
 
-    def note_save(self) -> None:
+    def has_saved_before(self, step: int) -> bool:
+        return self.has_saved() and self._read_identity().get("first_save", 0) < step
+
+    def forget_saves(self) -> None:
+        self._update_identity(has_saved=False)
+
+    def note_save(self, step: int = 0) -> None:
         with contextlib.suppress(OSError):  # the next save tries again
             if not self.has_saved():
-                self._update_identity(has_saved=True)
+                self._update_identity(has_saved=True, first_save=step)
 
     def begin(self, config: TrainConfig) -> None:
         self.run_id()
@@ -71,7 +86,7 @@ class RunFolder:
     def _update_identity(self, **fields: object) -> None:
         write_atomically(self.identity, json.dumps(self._read_identity() | fields))
 
-    def _lock(self, stack: contextlib.ExitStack) -> bool:
+    def _lock(self, stack: contextlib.ExitStack, doubt: str) -> bool:
         self._check_ours()
         try:
             is_new = not self.path.exists()
@@ -82,8 +97,10 @@ class RunFolder:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.fstat(lock.fileno()).st_nlink:  # a refused job has just removed it
-                return self._lock(stack)
+                return self._lock(stack, doubt)
         except BlockingIOError:
+            if doubt:
+                raise UserError(f"Another process is training in {self.path}. {doubt}") from None
             raise UserError(
                 f"Another job is training in {self.path}. Wait for it, stop it by creating {self.stop_file}, "
                 "or choose another run.dir."

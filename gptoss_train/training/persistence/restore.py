@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Iterator
 
 from gptoss_train.checkpoint.remote import Files, fetch_newest, uploaded
-from gptoss_train.checkpoint.store import committed
+from gptoss_train.checkpoint.store import DIVERGED, committed
 from gptoss_train.errors import SharedError
 from gptoss_train.parallel.peers import Peers
 from gptoss_train.remote.fetch import fetch_all
 from gptoss_train.remote.store import Remote, RemoteError, Unreachable
 from gptoss_train.reporting.console import Console
-from gptoss_train.reporting.journal import logged_records
+from gptoss_train.reporting.journal import last_record
 from gptoss_train.training.persistence.folder import RunFolder
 from gptoss_train.training.persistence.mirror import stored_id
 
@@ -35,6 +35,8 @@ def restored(url: str | None, folder: RunFolder, peers: Peers, console: Console)
 
 def _restore(url: str, folder: RunFolder, console: Console) -> bool:
     remote, here = Remote(url), committed(folder.checkpoints)  # a missing package is refused at every launch
+    if not here and any(folder.checkpoints.glob(f"step-*{DIVERGED}*")):
+        return False  # it has gone back to its start
     try:
         if not (files := remote.files()):
             remote.require_bucket()
@@ -77,5 +79,5 @@ def _ahead(files: Files, folder: RunFolder, newest: int) -> list[str]:
     later = {step: name for step, name in uploaded(files).items() if step > newest}
     if not later or stored_id(files.get(folder.identity.name)) != folder.run_id():
         return []
-    logged = max((record["step"] for record in logged_records(folder.metrics)), default=0)
+    logged = last_record(folder.metrics).get("step", 0)
     return list(later.values()) if max(later) > logged else []

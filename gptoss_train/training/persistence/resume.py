@@ -36,6 +36,6 @@ def check_state(checkpoint: Checkpoint, config: StepConfig) -> None:
         )
 
 
-def set_aside(damaged: Iterable[Path]) -> list[Path]:
-    """Free their names for the saves to come. Pruning never touches them."""
-    return [folder.rename(folder.with_name(f"{folder.name}{DAMAGED}{uuid.uuid4().hex[:6]}")) for folder in damaged]
+def set_aside(folders: Iterable[Path], why: str) -> list[Path]:
+    """Free their names for the saves to come."""
+    return [folder.rename(folder.with_name(f"{folder.name}{why}{uuid.uuid4().hex[:6]}")) for folder in folders]

@@ -91,7 +91,8 @@ class _Uploader:
                     return
                 if now >= warned.get(type(error), now):
                     warned[type(error)] = now + _SECONDS_BETWEEN_WARNINGS
-                    self._console.warn(f"The upload to {self._url} failed, and will be tried again. {self._fault}")
+                    text = f"The upload to {self._url} failed, and will be tried again. {self._fault}"
+                    self._console.alert("An upload failed", text)
                 self._ending.wait(pause_after(failures) if passing else _REFUSED_PAUSE_SECONDS)
                 time.sleep(POLL_SECONDS * last)
             else:

@@ -1,0 +1,65 @@
+"""The jobs of a `--multirun`: what tells them apart, and going on when one fails."""
+
+import re
+from collections.abc import Callable
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+
+from gptoss_train.cli.main import show_error
+from gptoss_train.cli.overrides import prepare_overrides
+from gptoss_train.errors import SharedError, UserError, is_on_every_rank
+from gptoss_train.launcher import find_place
+from gptoss_train.remote.urls import redacted
+from gptoss_train.text import escaped
+
+_DONE = "done"
+_CAUSE_CHARACTERS = 100
+
+
+def sweep_subfolder(arguments: list[str]) -> str:
+    """In a sweep, a folder name made of the overrides that vary. Otherwise empty."""
+    settings, parser = HydraConfig.get(), OverridesParser.create()
+    if settings.mode != RunMode.MULTIRUN:
+        return ""
+    given = [each for each in prepare_overrides(arguments) if "=" in each and not each.startswith("-")]
+    given += [f"{key}={values}" for key, values in (settings.sweeper.get("params") or {}).items()]
+    swept = {each.key_or_group for each in parser.parse_overrides(given) if each.is_sweep_override()}
+    own = [each for each in parser.parse_overrides(settings.overrides.task) if each.key_or_group in swept]
+    return re.sub(r"[^\w.=+-]", "_", "+".join(f"{each.key_or_group}={each.get_value_element_as_str()}" for each in own))
+
+
+class Sweep:
+    def __init__(self, arguments: list[str]) -> None:
+        self._arguments = arguments
+        self._outcomes: list[tuple[str, str]] = []
+
+    def run(self, job: Callable[[], object]) -> None:
+        """A failure is shown and kept for `finish`, unless it has left the ranks out of step."""
+        # Hydra's other launchers run a job in another process, where nothing that is kept here would be seen.
+        if not (name := sweep_subfolder(self._arguments)) or "BasicLauncher" not in HydraConfig.get().launcher._target_:
+            job()
+            return
+        try:
+            job()
+        except Exception as error:
+            if find_place().size > 1 and not is_on_every_rank(error):
+                raise
+            if find_place().reports or not isinstance(error, UserError):
+                show_error(error)
+            cause = str(error) if isinstance(error, UserError) else repr(error)
+            cause = escaped(redacted(" ".join(cause.split())))
+            self._outcomes.append(
+                (name, f"failed: {cause[:_CAUSE_CHARACTERS]}{'...' * (len(cause) > _CAUSE_CHARACTERS)}")
+            )
+        else:
+            self._outcomes.append((name, _DONE))
+
+    def finish(self) -> None:
+        if not (failed := [name for name, outcome in self._outcomes if outcome != _DONE]):
+            return
+        width = max(len(name) for name, _ in self._outcomes)
+        if find_place().rank == 0:
+            print(*(f"{name:<{width}}  {outcome}" for name, outcome in [("Job", "Result"), *self._outcomes]), sep="\n")
+        raise SharedError(f"{len(failed)} of the sweep's {len(self._outcomes)} job(s) failed: {', '.join(failed)}.")

@@ -1,0 +1,101 @@
+"""Whether this process is one rank of a job, going by the variables that launchers leave behind.
+
+Shells, batch scripts and notebooks inherit such variables without being ranks, so no single one proves anything.
+"""
+
+import multiprocessing
+import os
+import sys
+from dataclasses import dataclass
+
+from gptoss_train.errors import UserError
+
+TORCHRUN, _VARIABLES = "torchrun", "RANK and WORLD_SIZE"
+
+# The variables of the rank, of the number of ranks, and of the rank on its node. The innermost launcher comes first:
+# mpirun starts its own daemons through srun.
+_TASK_LAUNCHERS = (
+    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),  # a batch script has no STEP variables
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    launcher: str = ""  # as messages name it
+    doubt: str = ""  # why a process that is alone may have been meant as a rank
+
+    @property
+    def reports(self) -> bool:
+        """Whether it is the one on its node that shows an error which all ranks have."""
+        return self.size == 1 or self.local_rank == 0
+
+
+def find_place() -> Place:
+    if "TORCHELASTIC_RUN_ID" in os.environ and (place := _read(TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK")):
+        return place
+    if (
+        dist := sys.modules.get("torch.distributed")
+    ) and dist.is_initialized():  # by the user's script, or an earlier run
+        return Place(dist.get_rank(), dist.get_world_size(), _number("LOCAL_RANK") or 0, "the process group")
+    named = _read("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if os.environ.get("WORLD_SIZE") == "1":
+        return named or Place()
+    if _is_interactive():
+        return Place()
+    if named:  # by deepspeed, a Kubernetes operator or the user's own script
+        return named if os.environ.get("MASTER_ADDR") else _without_address(named)
+    for launcher, *names in _TASK_LAUNCHERS:
+        if names[-1] in os.environ and (task := _read(launcher, *names)):
+            return task if task.size == 1 or os.environ.get("MASTER_ADDR") else _without_address(task)
+    return Place()
+
+
+def announce_place(place: Place) -> None:
+    """In the variables that torch and DeepSpeed read."""
+    os.environ |= {"RANK": str(place.rank), "WORLD_SIZE": str(place.size), "LOCAL_RANK": str(place.local_rank)}
+    if place.size > 1:
+        os.environ.setdefault("MASTER_PORT", "29500")
+    if (
+        "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ
+    ):  # DeepSpeed refuses one that differs, as that of torchrun's task does
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(place.local_rank)
+
+
+def require_address(place: Place) -> None:
+    """Tasks of srun or mpirun may each be a run of their own, but a RANK among several has no such meaning."""
+    if place.doubt and place.launcher == _VARIABLES:
+        raise UserError(
+            f"RANK={os.environ['RANK']} and WORLD_SIZE={os.environ['WORLD_SIZE']} make this process one rank of a job, "
+            "but MASTER_ADDR is not set. Set it to the first node's address, or set WORLD_SIZE=1 to run alone."
+        )
+
+
+def without_launcher_flags(arguments: list[str]) -> list[str]:
+    """torch.distributed.launch and deepspeed add --local-rank or --local_rank, and set LOCAL_RANK as well."""
+    flags, kept = ("--local-rank", "--local_rank"), []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if previous not in flags and argument.partition("=")[0] not in flags:
+            kept.append(argument)
+    return kept
+
+
+def _read(launcher: str, rank_name: str, size_name: str, local_name: str) -> Place | None:
+    rank, size = _number(rank_name), _number(size_name)
+    if rank is None or size is None or rank >= size:
+        return None
+    return Place(rank, size, _number(local_name) or 0, launcher)
+
+
+def _number(name: str) -> int | None:
+    return int(text) if (text := os.environ.get(name, "")).isdecimal() else None
+
+
+def _is_interactive() -> bool:
+    """A notebook's kernel or the shell of `srun --pty`, neither of which has twins on other nodes."""
+    in_kernel = "ipykernel.kernelapp" in sys.modules and multiprocessing.parent_process() is None
+    return in_kernel or ("SLURM_PTY_PORT" in os.environ and "WORLD_SIZE" not in os.environ)

@@ -1,0 +1,80 @@
+"""Finding the rank that the others wait for, through files, since no collective can tell.
+
+While the roll is called, a thread of every live rank leaves its stack in a file whose name says how many collectives
+that rank has begun. All ranks begin the same ones in the same order. So the culprit has no file, or the lowest count.
+"""
+
+import re
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from gptoss_train.parallel.mesh import Mesh
+
+_MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Absent:
+    silent: list[int]  # their processes do not run
+    behind: list[int]  # they run, and have not come to the collective that the others wait in
+
+
+class RollCall:
+    def __init__(self, folder: Path, name: str, mesh: Mesh) -> None:
+        self._folder, self._prefix, self._mesh = folder, f"stack-{name}-rank-", mesh
+        self._call = folder / f".roll-call-{name}"
+        self._answer: Path | None = None
+
+    @property
+    def called(self) -> bool:
+        return self._call.exists()
+
+    def call(self) -> None:
+        self._folder.mkdir(exist_ok=True)
+        self._call.touch()
+
+    def dismiss(self) -> None:
+        self._call.unlink(missing_ok=True)
+
+    def answer(self, collectives: int) -> None:
+        path = self._folder / f"{self._prefix}{self._mesh.rank:05d}-at-{collectives}.txt"
+        if path != self._answer:
+            text = f"{self._mesh.name(self._mesh.rank)} has begun {collectives} collectives.\n{_stacks()}"
+            path.write_text(text, encoding="utf-8", errors="backslashreplace")
+            self.withdraw()
+            self._answer = path
+
+    def withdraw(self) -> None:
+        if self._answer:
+            self._answer.unlink(missing_ok=True)
+            self._answer = None
+
+    def absent(self) -> Absent:
+        found = (re.search(r"(\d+)-at-(\d+)\.txt$", path.name) for path in self._folder.glob(f"{self._prefix}*"))
+        counts = dict(sorted((int(match[1]), int(match[2])) for match in found if match))
+        if self._mesh.rank not in counts:  # then files prove nothing, as on a full disk
+            return Absent([], [])
+        lowest = min(counts.values())
+        behind = [rank for rank, count in counts.items() if count == lowest < max(counts.values())]
+        return Absent([rank for rank in range(self._mesh.size) if rank not in counts], behind)
+
+    def describe(self, absent: Absent) -> str:
+        ranks = absent.silent or absent.behind
+        names = ", ".join(map(self._mesh.name, ranks[:_MOST_NAMED]))
+        names += f" and {len(ranks) - _MOST_NAMED} more" * (len(ranks) > _MOST_NAMED)
+        how = "silent: frozen, killed or cut off" if absent.silent else "stuck: alive, but not where the others wait"
+        stacks = self._folder / f"{self._prefix}*"
+        return f"{names} {'is' if len(ranks) == 1 else 'are'} {how}. Each live rank's stack is in {stacks}"
+
+
+def _stacks() -> str:
+    """The main thread's comes first."""
+    frames = sys._current_frames()
+    return "".join(
+        f"\nThread {thread.name}, most recent call last:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
+        for thread in threading.enumerate()
+        if thread.ident in frames and thread is not threading.current_thread()
+    )

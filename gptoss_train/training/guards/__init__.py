@@ -1,0 +1,1 @@
+"""What watches a run's steps for faults that raise no exception."""

@@ -1,0 +1,50 @@
+"""Telling a divergence from a spike, by the losses alone. docs/unattended.md gives the rule in words."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+_WINDOW, _FEWEST = 64, 8  # an entry's losses that give its level
+_WILD_WEIGHT = 5  # a loss that is worse than guessing counts as so many high ones
+_RECOVERY = 4  # a normal step takes back so many high ones
+_RISING = 0.25  # of the margin: from here on, the weights may already be harmed
+
+
+@dataclass
+class LossWatch:
+    """Checkpoints store it, so a resumed run judges as the uninterrupted one does."""
+
+    since: int = 0  # the steps that were done when it began to watch; their weights count as healthy
+    guessing: float | None = None  # the loss of an even guess, or the first loss if that is higher
+    recent: dict[str, list[float]] = field(default_factory=dict)  # by entry of the mixture, as their losses differ
+    levels: dict[str, float] = field(default_factory=dict)
+    rising_from: int | None = None
+    score: int = 0
+    high_in_a_row: int = 0
+    wild_in_a_row: int = 0
+
+    @property
+    def first_suspect(self) -> int | None:
+        """The first step whose update may have done harm. A loss shows the harm of the step before it."""
+        return None if self.rising_from is None else max(self.rising_from - 1, self.since + 1)
+
+    def skip(self, step: int) -> None:
+        self.rising_from = self.rising_from or step
+
+    def observe(self, step: int, loss: float, entries: Mapping[str, float], margin: float, vocab_size: int) -> None:
+        self.guessing = max(math.log(vocab_size), loss) if self.guessing is None else self.guessing
+        above = [each - self.levels[name] for name, each in entries.items() if name in self.levels]
+        excess = max(statistics.fmean(above) if above else 0.0, loss - self.guessing)
+        wild = loss > self.guessing + margin
+        self.high_in_a_row = (self.high_in_a_row + 1) * (excess > margin)
+        self.wild_in_a_row = (self.wild_in_a_row + 1) * wild
+        self.score = max(0, self.score + (_WILD_WEIGHT if wild else 1 if excess > margin else -_RECOVERY))
+        self.rising_from = (self.rising_from or step) if self.score or excess > _RISING * margin else None
+        for name, each in entries.items():
+            earlier = self.recent.get(name, [])
+            self.recent[name] = recent = [*earlier, each][-_WINDOW:]
+            if len(recent) >= _FEWEST and not self.score:
+                level = statistics.quantiles(recent, n=4)[-1]
+                # Once the window is full the level only falls, so that a slow climb cannot take it along.
+                self.levels[name] = min(level, self.levels.get(name, level)) if len(earlier) == _WINDOW else level

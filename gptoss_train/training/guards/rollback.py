@@ -1,0 +1,88 @@
+"""What a run does when it cannot go on from where it is: it goes back to a healthy checkpoint, or stops at one."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from gptoss_train.checkpoint.store import DIVERGED, committed
+from gptoss_train.errors import SharedError
+from gptoss_train.reporting.console import Console
+from gptoss_train.reporting.journal import read_records
+from gptoss_train.reporting.rollbacks import record_rollback
+from gptoss_train.training.persistence.checkpoints import Checkpoints
+from gptoss_train.training.persistence.folder import RunFolder
+from gptoss_train.training.persistence.resume import set_aside
+from gptoss_train.training.setup import Setup
+
+
+class RolledBack(SharedError):
+    """Raised on all ranks at once. The run folder is ready for the run to be resumed."""
+
+
+@dataclass(frozen=True)
+class Setback:
+    cause: str  # a sentence
+    diverged: bool  # or else its steps were skipped, and the weights may be sound
+
+
+def answer(setback: Setback, setup: Setup, checkpoints: Checkpoints, console: Console) -> NoReturn:
+    """Every rank must call it."""
+    checkpoints.wait()
+    guard, progress, folder, peers = setup.config.guard, setup.progress, setup.folder, setup.machine.mesh.peers
+    used = peers.broadcast(peers.on_first(lambda: len(read_records(folder.rollbacks))))
+    spent = f" The run has used its guard.max_rollbacks={guard.max_rollbacks}." if guard.max_rollbacks else ""
+    if used >= guard.max_rollbacks and not setback.diverged:
+        bad = range(progress.step - progress.skipped_in_a_row + 1, progress.step + 1)
+        steps = ",".join(map(str, sorted({*guard.skip_batches, *bad})))
+        raise SharedError(
+            f"{setback.cause}{spent} {checkpoints.describe_newest()} To go on without their batches, run the same "
+            f"command with 'guard.skip_batches=[{steps}]'. If that fails too, lower stages.{progress.stage}.lr."
+        )
+    first = progress.losses.first_suspect or progress.step
+    healthy = peers.broadcast(peers.on_first(lambda: _go_back(folder, first, setback.cause)))
+    where = f"The last healthy checkpoint is {healthy}" if healthy else "No checkpoint is older than that"
+    if used >= guard.max_rollbacks:
+        raise SharedError(
+            f"{setback.cause}{spent} {where}, and the same command {'resumes from it' if healthy else 'begins anew'}. "
+            f"Lower stages.{progress.stage}.lr, or set guard.max_rollbacks={used + 1} to go past those batches. If the "
+            "loss is meant to rise, set guard.divergence_margin=null."
+        )
+    # The range follows from where the rise began alone. Rounding decides how a diverged run goes on, and the clock
+    # which checkpoints there are, so neither may count if every layout is to give the same result.
+    stage = next(stage for stage in setup.stages if stage.name == progress.stage)
+    last = min(
+        first + max(guard.divergence_steps, guard.max_bad_steps), progress.step - progress.stage_step + stage.steps
+    )
+    record = {
+        "number": len(progress.replaced) + 1,
+        "step": progress.step,
+        "stage": progress.stage,
+        "unix_time": round(time.time()),
+        "cause": setback.cause,
+        "checkpoint": healthy and Path(healthy).name,
+        "replaced": [first, last],
+    }
+    peers.on_first(lambda: record_rollback(folder.rollbacks, record))
+    console.end_bar()
+    console.alert(
+        "The run rolls back",
+        f"{setback.cause} {where}, so the run rolls back to {'it' if healthy else 'its start'}, and steps {first} to "
+        f"{last} get other batches. That is rollback {used + 1} of guard.max_rollbacks={guard.max_rollbacks}.",
+    )
+    raise RolledBack(setback.cause)
+
+
+def _go_back(folder: RunFolder, first: int, cause: str) -> str | None:
+    """Set aside the checkpoints from step `first` on. Returns the newest that is left."""
+    saves = committed(folder.checkpoints)
+    healthy = [path for step, path in saves.items() if step < first]
+    if not healthy:
+        if folder.has_saved_before(first):  # weeks of training are not thrown away without a person
+            raise SharedError(
+                f"{cause} {folder.checkpoints} no longer has a checkpoint from before step {first}, and nothing was "
+                "changed. Restore one from a copy and remove the later ones, or go on from these with a lower rate."
+            )
+        folder.forget_saves()
+    set_aside([path for step, path in reversed(saves.items()) if step >= first], DIVERGED)
+    return str(healthy[-1]) if healthy else None
