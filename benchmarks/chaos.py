@@ -1,24 +1,22 @@
-"""Does a run survive SIGKILL at any moment, and how long does a save pause it?
+"""Does a run survive any single fault at any moment, and how long does a save pause it?
 
-    python benchmarks/chaos.py [--kills 50] [--seed 0] [--only same changing pause]
+    python benchmarks/chaos.py [--kills 50] [--faults 50] [--seed 0] [--only same changing mixed pause]
 
-same      One layout. The final weights and Adam state must equal the uninterrupted run's, bit for bit.
+same      SIGKILL, on one layout. The final weights and Adam state must equal the uninterrupted run's, bit for bit.
 changing  Another layout at each restart. Its first step must match that step taken on the old layout to 1e-5.
+mixed     The faults of chaos_faults.py, in a random order. After each the job must go on by itself, or end by itself
+          and name the culprit. The final state must equal the uninterrupted run's, bit for bit.
 pause     The pause for a save, as a share of the time until that save is committed.
 
-Ranks are real processes running the real command. They are forked from one that has done the imports, which saves
-each restart several seconds. A third of the kills are aimed at a save in progress.
+A third of the kills are aimed at a save in progress.
 """
 
 import argparse
 import itertools
-import json
-import multiprocessing
 import os
 import random
 import re
 import shutil
-import socket
 import statistics
 import sys
 import sysconfig
@@ -27,95 +25,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
-LAYOUTS = [
-    (2, ["parallel.zero_stage=2", "parallel.expert=2"]),
-    (1, ["parallel.zero_stage=1"]),
-    (3, ["parallel.zero_stage=3"]),
-    (2, ["parallel.zero_stage=3", "parallel.sequence=2", "memory.recompute=true"]),
-    (4, ["parallel.zero_stage=1", "parallel.expert=2", "parallel.sequence=4"]),
-    (1, ["parallel.zero_stage=3", "memory.offload_optimizer=true"]),
-    (2, ["parallel.zero_stage=2", "memory.offload_optimizer=true"]),
-    (4, ["parallel.zero_stage=3", "parallel.expert=4"]),
-]
-SMALL = [
-    "model.vocab_size=320", "model.hidden_size=32", "model.intermediate_size=32", "model.num_hidden_layers=2",
-    "model.head_dim=8", "model.sliding_window=16", "stages.pretrain.seq_len=32", "stages.pretrain.batch_tokens=192",
-    "stages.extend.seq_len=128", "stages.extend.batch_tokens=256", "checkpoint.every_steps=2", "checkpoint.keep=2",
-]  # fmt: skip
+from benchmarks.chaos_faults import mixed
+from benchmarks.chaos_jobs import LAYOUTS, SMALL, Job, forks, losses, state
+
 LARGE = ["model.vocab_size=320", "model.hidden_size=512", "model.intermediate_size=512", "model.num_local_experts=16"]
 STEPS_PER_KILL = 8
-PATIENCE = 600
-
-forks = multiprocessing.get_context("forkserver")
-
-
-def rank_main(arguments: list[str], variables: dict[str, str], log: Path) -> None:
-    from gptoss_train.cli.main import main
-
-    os.environ.update(variables)
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
-    sys.argv = ["gptoss", "train", *arguments]
-    main()
-
-
-class Job:
-    def __init__(self, run: Path, overrides: list[str], layout: tuple[int, list[str]]) -> None:
-        self.run, self.log, (ranks, settings) = run, run.with_suffix(".log"), layout
-        self.log.write_text("")
-        # Bound but not listening: rank 0 may take the port, and the system gives it to no one else.
-        self.reserved = socket.socket()
-        self.reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.reserved.bind(("127.0.0.1", 0))
-        port = self.reserved.getsockname()[1]
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-        arguments = [*overrides, *settings, f"run.dir='{run}'"]
-        self.drafts_before = self.drafts()
-        self.processes = [
-            forks.Process(target=rank_main, args=(arguments, shared | {"RANK": rank, "LOCAL_RANK": rank}, self.log))
-            for rank in map(str, range(ranks))
-        ]
-        for process in self.processes:
-            process.start()
-
-    def drafts(self) -> set[Path]:
-        return set(self.run.glob("checkpoints/*.unfinished-*"))
-
-    def saving(self) -> bool:
-        return bool(self.drafts() - self.drafts_before)
-
-    def first_step(self) -> int | None:
-        match = re.search(r"^step (\d+) ", self.log.read_text(), re.MULTILINE)
-        return int(match[1]) if match else None
-
-    def wait_until(self, condition) -> None:
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            if time.monotonic() > deadline or not all(process.is_alive() for process in self.processes):
-                self.kill(random.Random(0))
-                raise SystemExit(f"The job ended or hung before it was killed:\n{self.log.read_text()}")
-            time.sleep(0.004)
-
-    def kill(self, rng: random.Random) -> None:
-        """One rank dies, and the others a moment later, as when a launcher notices."""
-        for process in rng.sample(self.processes, len(self.processes)):
-            process.kill()
-            process.join()
-            time.sleep(rng.uniform(0, 0.01))
-
-    def finish(self) -> str:
-        for process in self.processes:
-            process.join(PATIENCE)
-        if any(process.exitcode != 0 for process in self.processes):
-            self.kill(random.Random(0))
-            raise SystemExit(f"The job failed:\n{self.log.read_text()}")
-        return self.log.read_text()
-
-
-def losses(run: Path) -> list[tuple[int, float]]:
-    whole_lines = (run / "metrics.jsonl").read_text().split("\n")[:-1]
-    return [(row["step"], row["loss"]) for row in map(json.loads, whole_lines)]
 
 
 def strike(job: Job, rng: random.Random, may_be_early: bool) -> tuple[str, tuple[int, float] | None]:
@@ -142,10 +56,7 @@ def same_layout(scratch: Path, overrides: list[str], kills: int, rng: random.Ran
     Job(calm, overrides, LAYOUTS[0]).finish()
     moments = Counter(strike(Job(rough, overrides, LAYOUTS[0]), rng, True)[0] for _ in range(kills))
     Job(rough, overrides, LAYOUTS[0]).finish()
-    states = [
-        [path.read_bytes() for path in sorted(run.glob(f"checkpoints/step-{steps:08d}/rank-*"))]
-        for run in (calm, rough)
-    ]
+    states = [state(run, steps) for run in (calm, rough)]
     same_state, same_curve = len(states[0]) == 2 and states[0] == states[1], losses(calm) == losses(rough)
     print(f"same layout: {kills} kills {dict(moments)}, {steps} steps")
     print(f"  weights and Adam state bit for bit: {same_state}; every step's loss logged once and equal: {same_curve}")
@@ -191,9 +102,10 @@ def pause(scratch: Path, overrides: list[str], kills: int, rng: random.Random) -
 
 
 def main() -> None:
-    parts = {"same": same_layout, "changing": changing_layout, "pause": pause}
+    parts = {"same": same_layout, "changing": changing_layout, "mixed": mixed, "pause": pause}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
@@ -205,7 +117,8 @@ def main() -> None:
         text = shutil.copy(Path(sysconfig.get_path("stdlib")) / "argparse.py", scratch / "text.txt")
         overrides = ["data=files", f"data.paths=['{text}']", f"data.cache_dir='{scratch / 'cache'}'"]
         overrides += ["eval.tokens=0", "run.sample_tokens=0", "wandb.mode=disabled"]
-        held = [parts[name](scratch, overrides, options.kills, random.Random(options.seed)) for name in options.only]
+        counts = dict.fromkeys(parts, options.kills) | {"mixed": options.faults}
+        held = [parts[name](scratch, overrides, counts[name], random.Random(options.seed)) for name in options.only]
     sys.exit(not all(held))
 
 

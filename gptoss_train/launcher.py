@@ -6,7 +6,7 @@ Shells, batch scripts and notebooks inherit such variables without being ranks, 
 import multiprocessing
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gptoss_train.errors import UserError
 
@@ -38,21 +38,24 @@ class Place:
 def find_place() -> Place:
     if "TORCHELASTIC_RUN_ID" in os.environ and (place := _read(TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK")):
         return place
-    if (
-        dist := sys.modules.get("torch.distributed")
-    ) and dist.is_initialized():  # by the user's script, or an earlier run
-        return Place(dist.get_rank(), dist.get_world_size(), _number("LOCAL_RANK") or 0, "the process group")
-    named = _read("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK")
-    if os.environ.get("WORLD_SIZE") == "1":
-        return named or Place()
-    if _is_interactive():
-        return Place()
-    if named:  # by deepspeed, a Kubernetes operator or the user's own script
-        return named if os.environ.get("MASTER_ADDR") else _without_address(named)
-    for launcher, *names in _TASK_LAUNCHERS:
-        if names[-1] in os.environ and (task := _read(launcher, *names)):
-            return task if task.size == 1 or os.environ.get("MASTER_ADDR") else _without_address(task)
-    return Place()
+    alone = Place(local_rank=_number("LOCAL_RANK") or 0)  # that still chooses its GPU
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():  # by a script, or an earlier run
+        return Place(dist.get_rank(), dist.get_world_size(), alone.local_rank, "the process group")
+    if os.environ.get("WORLD_SIZE") == "1" or _is_interactive():
+        return alone
+    # The first come from deepspeed, a Kubernetes operator or the user's own script.
+    candidates = [_read(_VARIABLES, "RANK", "WORLD_SIZE", "LOCAL_RANK")]
+    candidates += [_read(*names) for names in _TASK_LAUNCHERS if names[-1] in os.environ]
+    if (task := next(filter(None, candidates), None)) is None or task.size == 1:
+        return alone
+    if os.environ.get("MASTER_ADDR"):
+        return task
+    doubt = (
+        f"This process is one of {task.size} tasks according to {task.launcher}, and each trains by itself because "
+        "MASTER_ADDR is not set. For one job, set it to the first node's address, or start one torchrun on each node, "
+        "as launch/slurm.sh does."
+    )
+    return replace(alone, launcher=task.launcher, doubt=doubt)
 
 
 def announce_place(place: Place) -> None:

@@ -35,7 +35,7 @@ def choose_device(requested: str) -> torch.device:
     if index >= count:
         raise UserError(
             f"Local rank {index} has no GPU: this node has {count}. Use --nproc-per-node {count}, or unset a stray "
-            "LOCAL_RANK. Under srun, let every task see all of its node's GPUs, with --gpus-per-node and not --gpus-per-task."
+            "LOCAL_RANK. Under srun, use --gpus-per-node and not --gpus-per-task."
         )
     major, minor = torch.cuda.get_device_capability(index)
     if not _has_kernels(10 * major + minor):

@@ -165,7 +165,7 @@ def test_deepspeed_prints_nothing(run, zero):
 
 
 def test_train_warns_when_a_later_stage_will_not_fit(run):
-    huge = ("stages.extend.seq_len=1073741824", "stages.extend.batch_tokens=1073741824")
+    huge = ("stages.extend.seq_len=16777216", "stages.extend.batch_tokens=16777216", "model.hidden_size=2048")
     out = run.train(*huge, "run.stop_at_step=1")
     assert [line for line in out.splitlines() if line.startswith("warning") and "extend" in line and "GiB" in line]
 
