@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 
 import pytest
 import torch
@@ -66,3 +67,13 @@ def stopped_at(run, whole_run):
         return run
 
     return copy
+
+
+@pytest.fixture
+def master_port(monkeypatch):
+    """Bound but not listening: a job may take the port, and the system gives it to no one else."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MASTER_PORT", str(reserved.getsockname()[1]))
+        yield

@@ -3,9 +3,9 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,18 +16,8 @@ from tests.runs import thorough
 ENDLESS = ("stages.pretrain.steps=1000000", "checkpoint.every_steps=5")
 
 
-@pytest.fixture(autouse=True)
-def master_port(monkeypatch):
-    """Bound but not listening: torchrun may take the port, and the system gives it to no one else."""
-    with socket.socket() as reserved:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("MASTER_PORT", str(reserved.getsockname()[1]))
-        yield
-
-
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, master_port):
     started = []
 
     def start(script, arguments, cwd=tmp_path, **variables):
@@ -115,6 +105,20 @@ def test_max_restarts_recovers_from_a_killed_worker_and_sigterm_then_saves(launc
     steps = [row["step"] for row in run.records()]
     assert steps == list(range(1, len(steps) + 1)) and steps[-1] == run.saved_steps()[-1] > 5
     assert f"Stopped after step {steps[-1]}, because a signal arrived" in output
+
+
+@pytest.mark.parametrize("signalled", [0, thorough(1)])
+def test_signals_to_one_node_stop_both_with_a_save_and_no_traceback(launch, run, signalled):
+    nodes = two_nodes(launch, run.arguments(*ENDLESS), static=False, MAX_RESTARTS="1")
+    wait_until(run.checkpoint(5).exists, nodes[0])
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        nodes[signalled].send_signal(number)
+        time.sleep(0.02)
+    statuses, output = finished(*nodes)
+    assert statuses[signalled] > 128 and statuses[1 - signalled] == 0, output
+    assert f"Stopped after step {run.saved_steps()[-1]}," in output
+    assert "Traceback" not in output and "frame #" not in output
+    assert output.count("torchrun on ") == 1
 
 
 def stand_in_slurm(folder):

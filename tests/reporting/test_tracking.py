@@ -1,16 +1,19 @@
+import collections
 import contextlib
 import json
 import os
+import signal
 import socket
 from unittest import mock
 
 import pytest
 
 from gptoss_train.reporting.tracking import resolve_mode
+from tests.training.test_divergence import LONG, wrecked_at
 
 
-def wandb_rows(folder):
-    """The rows in a W&B offline file: blocks of 32 KiB, holding pieces of protobuf records."""
+def wandb_records(folder):
+    """Those in a W&B offline file: blocks of 32 KiB, holding pieces of protobuf records."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     data, at, pending = next(folder.glob("*.wandb")).read_bytes(), 7, b""
@@ -21,9 +24,22 @@ def wandb_rows(folder):
         length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
         pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
         if kind in (1, 4):  # a whole record, or the last piece of one
-            items, pending = Record.FromString(pending).history.item, b""
-            if items:
-                yield {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def wandb_rows(folder):
+    for record in wandb_records(folder):
+        if items := record.history.item:
+            yield {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def wandb_launch(folder):
+    """The records of the run's last launch, by kind."""
+    found = collections.defaultdict(list)
+    for record in wandb_records(max(folder.glob("wandb/offline-run-*"), key=lambda path: path.stat().st_mtime_ns)):
+        found[kind := record.WhichOneof("record_type")].append(getattr(record, kind))
+    return found
 
 
 def test_metrics_have_every_figure_at_every_step(whole_run):
@@ -100,3 +116,61 @@ def test_auto_is_online_only_with_a_key(monkeypatch, tmp_path):
     assert resolve_mode("auto") == "offline"
     (tmp_path / "netrc").write_text("machine api.wandb.ai login user password secret\n")
     assert resolve_mode("auto") == "online"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb/settings").write_text("[default]\nmode = offline\n")  # as `wandb offline` leaves it
+    assert resolve_mode("auto") == "offline"
+    for word, mode in {"dryrun": "offline", "OFFLINE": "offline", "run": "online", "disabled": "disabled"}.items():
+        monkeypatch.setenv("WANDB_MODE", word)
+        assert resolve_mode("auto") == mode
+
+
+@contextlib.contextmanager
+def with_variables(variables):
+    import wandb
+
+    wandb.teardown()  # it reads them once
+    with mock.patch.dict(os.environ, variables):
+        yield
+    wandb.teardown()
+
+
+def test_wandb_takes_its_own_variables_and_gives_each_job_of_an_agent_a_folder(run):
+    names = {"MODE": "dryrun", "PROJECT": "p", "NAME": "${n}", "RUN_GROUP": "g", "TAGS": "a,b", "SWEEP_ID": "s"}
+    for job, overrides, project in (("one", [], "p"), ("two", ["wandb.project=typed", "seed=1"], "typed")):
+        variables = {f"WANDB_{name}": value for name, value in (names | {"RUN_ID": job}).items()}
+        if job == "two":  # a sweep has the last word on the project
+            del variables["WANDB_SWEEP_ID"]
+            run.dir = run.dir / job
+        run.train("wandb.mode=auto", "run.stop_at_step=1", *overrides, fault=[with_variables, variables])
+        found = wandb_launch(run.dir if job == "two" else run.dir / job)["run"][0]
+        assert (found.run_id, found.project, found.display_name) == (job, project, "${n}")
+        assert (found.run_group, list(found.tags)) == ("g", ["a", "b"])
+    run.train("wandb.mode=offline", "seed=1", "run.stop_at_step=2")
+    assert wandb_launch(run.dir)["run"][0].run_id == "two"
+
+
+class Signal:
+    def __init__(self, name):
+        self.number = getattr(signal, name)
+
+    def on_step(self, run, metrics):
+        signal.raise_signal(self.number)
+
+
+@pytest.mark.parametrize(("name", "preempted"), [("SIGTERM", 1), ("SIGINT", 0)])
+def test_a_stop_raises_an_alert_and_only_a_preemption_is_to_be_requeued(run, name, preempted):
+    run.train("wandb.mode=offline", f"callbacks.s._target_={__name__}.Signal", f"callbacks.s.name={name}")
+    found = wandb_launch(run.dir)
+    assert (len(found["preempting"]), found["exit"][0].exit_code) == (preempted, preempted)
+    assert [alert.text[:20] for alert in found["alert"]] == ["Stopped after step 1"]
+
+
+def test_a_rollback_and_a_failure_raise_alerts_in_one_run_that_ends_as_failed(run):
+    message = run.refusal(*LONG, "wandb.mode=offline", "guard.max_rollbacks=1", fault=[wrecked_at, [6], True])
+    found = wandb_launch(run.dir)
+    assert [(each.title, each.level) for each in found["alert"]] == [
+        ("The run rolls back", "WARN"),
+        ("The run has failed", "ERROR"),
+    ]
+    assert found["alert"][1].text == message and found["exit"][0].exit_code == 1 and not found["preempting"]

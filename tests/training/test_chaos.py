@@ -8,9 +8,14 @@ from tests.runs import thorough
 
 
 @pytest.mark.parametrize(
-    ("layouts", "verdict"), [("same", "bit for bit: True"), thorough("changing", "worst relative error")]
+    ("part", "verdict"),
+    [
+        ("same", "bit for bit: True"),
+        thorough("changing", "worst relative error"),
+        thorough("mixed", "bit for bit: True"),
+    ],
 )
-def test_a_run_survives_sigkill_at_random_moments(layouts, verdict):
-    command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills", "3", "--only", layouts]
+def test_a_run_survives_faults_at_random_moments(part, verdict):
+    command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills", "3", "--faults", "8", "--only", part]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0 and verdict in done.stdout, done.stdout + done.stderr

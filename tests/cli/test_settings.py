@@ -1,0 +1,134 @@
+"""Settings that once went wrong in silence: default folders, inherited stages, sweeps, sizes and spellings."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import yaml
+
+from gptoss_train import UserError, compose
+from tests.runs import command
+
+
+@pytest.fixture
+def experiments(tmp_path, monkeypatch):
+    """Writes the user's own, and composes with them."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+
+    def composed(name, *overrides, text=None):
+        if text:
+            (tmp_path / f"mine/experiment/{name}.yaml").write_text(f"# @package _global_\n{text}\n")
+        return compose([f"experiment={name}", *overrides], config_dir="mine")
+
+    return composed
+
+
+def leave_run(config, folder, released):
+    settings = asdict(config)
+    if released:
+        del settings["run"]["experiment"]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "config.yaml").write_text(yaml.safe_dump(settings))
+    Path(folder, "run.json").write_text("{}")
+
+
+def test_each_experiment_has_a_default_folder_of_its_own(experiments):
+    assert compose().run.dir == "runs/tiny-quickstart"
+    assert experiments("a", text="seed: 1").run.dir == "runs/tiny-quickstart-a"
+    alone = "defaults: [override /recipe: null]\nstages: {only: {seq_len: 8, batch_tokens: 8, lr: 1, steps: 1}}"
+    assert experiments("b", text=alone).run.dir == "runs/tiny-b"
+    leave_run(compose(), "runs/tiny-quickstart", released=False)
+    assert experiments("c", text="checkpoint: {keep: 1}").run.dir == "runs/tiny-quickstart-c"
+
+
+def test_a_run_in_the_old_default_folder_is_found_by_its_own_command_alone(experiments, capsys):
+    old = "runs/tiny-quickstart"
+    leave_run(experiments("a", text="stages: {pretrain: {lr: 0.001}, extend: {}}"), old, released=True)
+    assert experiments("a").run.dir == old
+    assert experiments("a", "stages.extend.steps=999", "+stages.more.steps=5", "parallel.zero_stage=2").run.dir == old
+    assert experiments("b", text="stages: {pretrain: {lr: 0.002}, extend: {}}").run.dir == f"{old}-b"
+    assert f"another stages.pretrain.lr, so this one is in {old}-b" in capsys.readouterr().err
+    leave_run(experiments("a"), old, released=False)  # as its next launch does
+    assert experiments("a", text="stages: {pretrain: {lr: 0.005}, extend: {}}").run.dir == old
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "inherited"),
+    [
+        ("stages: {mine: {steps: 3}}", [], "pretrain and extend"),
+        ("stages: {pretrain: {steps: 3}}", [], "extend"),
+        ("stages: {pretrain: {steps: 3}}", ["~stages.extend"], None),
+        ("stages: {mine: {steps: 3}}", ["recipe=quickstart"], None),
+        ("defaults: [override /recipe: quickstart]\nstages: {mine: {steps: 3}}", [], None),
+        ("seed: 1", ["+stages.more.steps=1"], None),
+    ],
+)
+def test_an_experiment_with_its_own_stages_is_told_of_those_it_inherits(
+    experiments, capsys, text, overrides, inherited
+):
+    experiments("a", *overrides, text=text)
+    said = capsys.readouterr().err
+    assert f"inherits {inherited} from recipe=quickstart" in said if inherited else not said
+
+
+def test_a_whole_number_is_taken_however_it_is_spelt(experiments):
+    config = experiments("a", "stages.pretrain.steps=1e3", "guard.skip_batches=[2.0,1e1]", text="seed: 2.5e2")
+    found = [config.stages["pretrain"].steps, config.seed, *config.guard.skip_batches]
+    assert found == [1000, 250, 2, 10] and {type(each) for each in found} == {int}
+    for bad in ("2.5", "inf", "nan"):
+        with pytest.raises(UserError, match="steps"):
+            compose([f"stages.pretrain.steps={bad}"])
+
+
+@pytest.mark.parametrize(
+    "absurd",
+    [
+        "model.num_hidden_layers=100000", "model.num_local_experts=1e9", "model.vocab_size=1e12",
+        "model.hidden_size=1e9", "stages.pretrain.seq_len=1073741824", "stages.pretrain.steps=1e18",
+        "stages.pretrain.tokens=1e30", "stages.pretrain.batch_tokens=4294967296", "eval.tokens=1e18",
+        "parallel.timeout_minutes=1e30", "eval.retrieval.lengths=[1e12]",
+    ],
+)  # fmt: skip
+def test_a_size_beyond_any_use_is_refused_with_its_limit(absurd):
+    with pytest.raises(UserError, match=rf"{absurd.partition('=')[0]}=.*(limit is|at most) \d"):
+        compose([absurd])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_sweep_goes_on_past_a_failing_job_and_ends_with_a_table(run, count):
+    out, error = run.attempt("--multirun", "stages.pretrain.lr=-1,10,1e-4", "run.until=pretrain", count=count)
+    table = re.findall(r"^stages.pretrain.lr=(\S+) +(done|failed: \w+ \w+|failed)", out, re.MULTILINE)
+    assert table == [("-1", "failed"), ("10", "failed: The run"), ("0.0001", "done")]
+    assert error.startswith("2 of the sweep's 3 job(s) failed")
+    assert (run.dir / "stages.pretrain.lr=0.0001/checkpoints/step-00000004").is_dir()
+
+
+def test_settings_that_init_from_overrules_are_named(run, whole_run):
+    start = (f"init_from={whole_run.dir}", "run.stop_at_step=1")
+    assert "warning: The weights" not in run.train(*start)
+    run.dir = run.dir.with_name("other")
+    out = run.train(*start, "model.hidden_size=128", "model.qk_norm=true", "tokenizer=o200k_harmony")
+    assert "model.hidden_size=128 (they have 24), model.qk_norm=True (they have False)" in out
+    assert "tokenizer.name=openai/gpt-oss-20b is ignored" in out
+
+
+def test_a_router_that_cannot_learn_is_warned_of(run):
+    assert "never reaches the router" in run.train("model.num_experts_per_tok=1", "run.stop_at_step=1")
+
+
+def test_plan_refuses_the_vocabularies_that_train_does_and_names_the_stage_that_cannot_fit(run, whole_run):
+    for small in (
+        ["model.vocab_size=128"],
+        ["model.vocab_size=280", "tokenizer=hf", f"tokenizer.name={whole_run.checkpoint(7)}"],
+    ):
+        assert command("plan", run.arguments(*small))["error"] == run.refusal(*small)
+    assert "200019 tokens" in command("plan", ["tokenizer=o200k_harmony"])["error"]
+    long = [
+        "model=lite_502m",
+        "cluster.gpus=1",
+        "stages.extend.seq_len=16777216",
+        "stages.extend.batch_tokens=16777216",
+    ]
+    assert re.search("No layout fits .* Stage extend fits in none", command("plan", long)["out"])
