@@ -45,7 +45,7 @@ class Trouble:
         if self.kind == "kill" and fails and is_first_launch:
             os.kill(os.getppid(), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(1 if is_first_launch else 0)
+        time.sleep(is_first_launch * (8 if run.step == 7 else 1))  # an interruption then finds a long step
 
 
 def slurm(*command: object, **variables: str) -> str:
@@ -98,6 +98,7 @@ class Trial:
     def training(self) -> str:
         job = self.train("slow")
         wait_until((self.run / "checkpoints/step-00000005").exists, "a first checkpoint")
+        time.sleep(2)
         return job
 
     def field(self, job: str, name: str) -> str:
@@ -170,7 +171,8 @@ def node_down(trial: Trial) -> None:
     try:
         wait_until(lambda: trial.field(job, "JobState") == "PENDING", "a requeue")
     finally:
-        slurm("scontrol", "update", f"nodename={node}", "state=resume")
+        resume = ["scontrol", "update", f"nodename={node}", "state=resume"]
+        subprocess.run(resume, capture_output=True)  # it may have returned by itself
     trial.finishes(job, restarts=1)
 
 

@@ -80,7 +80,7 @@ while kill -0 "$step" 2> /dev/null; do
     kill -USR1 "$step" || true
     told=true
   fi
-  sleep 1 || true
+  { sleep 1 || true; } 2> /dev/null
 done
 status=0
 wait "$step" || status=$?

@@ -60,9 +60,9 @@ class _Agent(LocalElasticAgent):
 
 def run_agent(arguments: list[str]) -> None:
     """The nodes meet through a store on the first. If that one is lost, the others wait for its replacement."""
-    # Otherwise a node that has lived through a restart keeps an address that a new node is never told.
-    os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     parsed, patience = run.parse_args(arguments), float(os.environ.get("JOIN_SECONDS", 600))
+    if parsed.nnodes != "1":  # or a node that has lived through a restart keeps an address that a new one is never told
+        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     deadline = time.monotonic() + patience
     with (
         mock.patch.object(launcher, "LocalElasticAgent", _Agent),
