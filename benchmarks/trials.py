@@ -82,7 +82,7 @@ class Trials:
 
     def configure(self, overrides: Sequence[str]) -> TrainConfig:
         """A run's folder is named after its settings."""
-        config = gptoss_train.compose([*_COMMON, "wandb.mode=disabled", *overrides])
+        config = gptoss_train.compose([*_COMMON, "wandb.mode=disabled", "guard.divergence_margin=null", *overrides])
         name = hashlib.sha256(json.dumps(_set(asdict(config)), sort_keys=True).encode()).hexdigest()[:12]
         config.run.dir, config.data.cache_dir = str(self.out / name), str(self.out / "cache")
         return config
