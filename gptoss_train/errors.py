@@ -9,6 +9,10 @@ class SharedError(UserError):
     """A fault that every rank meets or has been told of, so one rank on each node reports it."""
 
 
+class FinalError(SharedError):
+    """A restart would only train its way back to it."""
+
+
 class RankFailed(SharedError):
     """Another rank's failure, after which the ranks cannot work together again."""
 

@@ -3,14 +3,20 @@
 Shells, batch scripts and notebooks inherit such variables without being ranks, so no single one proves anything.
 """
 
+import contextlib
+import json
 import multiprocessing
 import os
 import sys
+import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from gptoss_train.errors import UserError
+from gptoss_train.files import write_atomically
 
 TORCHRUN, _VARIABLES = "torchrun", "RANK and WORLD_SIZE"
+FINAL = "A restart would end in the same error."
 
 # The variables of the rank, of the number of ranks, and of the rank on its node. The innermost launcher comes first:
 # mpirun starts its own daemons through srun.
@@ -76,6 +82,13 @@ def require_address(place: Place) -> None:
             f"RANK={os.environ['RANK']} and WORLD_SIZE={os.environ['WORLD_SIZE']} make this process one rank of a job, "
             "but MASTER_ADDR is not set. Set it to the first node's address, or set WORLD_SIZE=1 to run alone."
         )
+
+
+def forbid_restart() -> None:
+    """Through the file in which torchrun looks for a rank's last words. That of launch/torchrun.sh heeds it."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        with contextlib.suppress(OSError):
+            write_atomically(Path(path), json.dumps({"message": FINAL, "timestamp": int(time.time())}))
 
 
 def without_launcher_flags(arguments: list[str]) -> list[str]:

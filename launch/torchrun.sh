@@ -26,6 +26,9 @@ if [[ ${NNODES:-1} != 1 && -z ${MASTER_ADDR:-} ]]; then
 fi
 # torchrun counts the GPUs before any rank starts, and where torch can use none it gives a traceback with no cause.
 [[ -n ${NPROC_PER_NODE:-} ]] || "${PYTHON:-$python}" - << 'END'
+import signal
+
+signal.signal(signal.SIGINT, signal.SIG_DFL)
 from gptoss_train.errors import UserError
 from gptoss_train.parallel.device import choose_device
 

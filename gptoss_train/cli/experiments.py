@@ -42,7 +42,9 @@ def run_folder(config: TrainConfig, typed: set[str], subfolder: str = "") -> str
     # It does not say whose it is, so its settings must.
     if others := _differences(restored(stored, TrainConfig), config, typed):
         _warn(f"{old} has a run with another {others[0]}, so this one is in {own}. To resume that, add run.dir={old}.")
-    return own if others else old
+        return own
+    _warn(f"{old} has a run with these settings, which is resumed. If it is not of {experiment}, add run.dir={own}.")
+    return old
 
 
 def warn_of_inherited_stages(config: TrainConfig, typed: set[str]) -> None:

@@ -8,8 +8,8 @@ import time
 import traceback
 from typing import NoReturn
 
-from gptoss_train.errors import SharedError, UserError
-from gptoss_train.launcher import find_place, without_launcher_flags
+from gptoss_train.errors import FinalError, SharedError, UserError
+from gptoss_train.launcher import find_place, forbid_restart, without_launcher_flags
 from gptoss_train.remote.urls import redacted
 from gptoss_train.text import escaped
 
@@ -56,6 +56,8 @@ def main() -> None:
     except KeyboardInterrupt:
         _exit(130)
     except Exception as error:
+        if isinstance(error, FinalError):
+            forbid_restart()
         if isinstance(error, SharedError) and not find_place().reports:
             time.sleep(10)  # torchrun ends every rank as soon as one exits, so the one that reports goes first
         else:

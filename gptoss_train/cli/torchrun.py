@@ -6,8 +6,11 @@ import signal
 import socket
 import sys
 
+from gptoss_train.launcher import FINAL
+
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there are ranks, there is nothing to save
     # Its store prints a C++ stack whenever a node leaves. The level is read at import, and the ranks keep the user's.
     quieted = "TORCH_CPP_LOG_LEVEL" not in os.environ
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
@@ -24,15 +27,13 @@ def main() -> None:
         logging.disable(logging.ERROR)
     try:
         run_agent(sys.argv[1:])
-    except (SignalException, KeyboardInterrupt) as stop:
-        number = signal.Signals(getattr(stop, "sigval", signal.SIGINT))
+    except SignalException as stop:
+        number = stop.sigval
         print(f"torchrun on {socket.gethostname()} has stopped, on {number.name}.", file=sys.stderr)
         sys.exit(128 + number)
     except ChildFailedError as error:
-        # One that a signal ended is the cause, unless that was torchrun's own.
-        rank, first = min(error.failures.items(), key=lambda item: (item[1].exitcode in (1, -signal.SIGTERM), item[0]))
-        how = f"got {first.signal_name()}" if first.exitcode < 0 else f"ended with status {first.exitcode}"
-        sys.exit(f"torchrun on {socket.gethostname()} gives up: rank {rank} {how}, and no restart is left.")
+        why = FINAL if any(each.message == FINAL for each in error.failures.values()) else "No restart is left."
+        sys.exit(f"torchrun on {socket.gethostname()} gives up, for the reason above. {why}")
     except (RendezvousError, DistError) as error:
         cause = str(error).partition("\n")[0].removesuffix(" See inner exception for details.") or type(error).__name__
         sys.exit(

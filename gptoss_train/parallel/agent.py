@@ -16,16 +16,20 @@ from torch.distributed.elastic.multiprocessing import api as processes
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.launcher import api as launcher
 
+from gptoss_train.launcher import FINAL
+
 _SECONDS_TO_END = 90  # for rank 0 to close W&B and sum up, once the other ranks have ended
 
 
 class _Agent(LocalElasticAgent):
     restarts_left: ClassVar[int | None] = None  # of the last agent that started any ranks
+    _signalled = False
 
     def run(self, *arguments: Any) -> RunResult:
         try:
             return super().run(*arguments)
         except processes.SignalException:
+            self._signalled = True
             # Nodes that got no signal wait for this one at the end, and rank 0 may be on one of them.
             if self._worker_group.state == WorkerState.HEALTHY and self._succeeded_within(0):
                 self._exit_barrier_timeout = _SECONDS_TO_END
@@ -44,6 +48,18 @@ class _Agent(LocalElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         _Agent.restarts_left = self._remaining_restarts
         return super()._start_workers(worker_group)
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        result = super()._monitor_workers(worker_group)
+        if any(failure.message == FINAL for failure in result.failures.values()):
+            self._remaining_restarts = _Agent.restarts_left = 0
+        # A rank that a signal ended could not say so. The first comes first: this agent may have killed the later ones.
+        killed = [
+            f"rank {rank} got {each.signal_name()}" for rank, each in result.failures.items() if each.exitcode < 0
+        ]
+        if killed and not self._signalled:
+            print(f"torchrun on {socket.gethostname()}: {', then '.join(killed)}.", file=sys.stderr, flush=True)
+        return result
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
         print(f"torchrun on {socket.gethostname()} starts its ranks again.", file=sys.stderr, flush=True)

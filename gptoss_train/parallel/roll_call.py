@@ -62,11 +62,12 @@ class RollCall:
         return Absent([rank for rank in range(self._mesh.size) if rank not in counts], behind)
 
     def describe(self, absent: Absent) -> str:
-        ranks = absent.silent or absent.behind
+        stacks = self._folder / f"{self._prefix}*"
+        if not (ranks := absent.silent or absent.behind):
+            return f"every rank is stuck at the same point, such as a callback or a shared disk. See {stacks}"
         names = ", ".join(map(self._mesh.name, ranks[:_MOST_NAMED]))
         names += f" and {len(ranks) - _MOST_NAMED} more" * (len(ranks) > _MOST_NAMED)
         how = "silent: frozen, killed or cut off" if absent.silent else "stuck: alive, but not where the others wait"
-        stacks = self._folder / f"{self._prefix}*"
         return f"{names} {'is' if len(ranks) == 1 else 'are'} {how}. Each live rank's stack is in {stacks}"
 
 

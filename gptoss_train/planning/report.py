@@ -76,7 +76,7 @@ def _advice(config: PlanConfig, job: Job, stages: list[Stage], given: Plan | Non
         ranks = _ranks_that_fit(job, stages, cluster)
         way_out = f"Try cluster.gpus={ranks}." if ranks else "It takes more memory, a smaller model or a shorter row."
         too_large = [stage.name for stage in stages if best_plan(job, [stage], cluster) is None]
-        which = f"Stage {', '.join(too_large)} fits in none." if too_large else _NO_COMMON_LAYOUT
+        which = " ".join(f"Stage {name} fits in none." for name in too_large) or _NO_COMMON_LAYOUT
         yield f"No layout fits {cluster.ranks} x {cluster.name}. {way_out} {which}"
         return
     fits = given is not None and given.fits_all(COMFORTABLE if best.fits_all(COMFORTABLE) else 1.0)

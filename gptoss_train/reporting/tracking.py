@@ -64,12 +64,12 @@ class Tracker:
     def active(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def start(self, config: TrainConfig, run_id: str) -> None:
+    def start(self, config: TrainConfig, variables: dict[str, str]) -> None:
         """Only the first call counts."""
         if not self.mode:
             self.mode = resolve_mode(config.wandb.mode)
             if self.mode != "disabled":
-                self._thread = threading.Thread(target=self._serve, args=(config, run_id), name="wandb", daemon=True)
+                self._thread = threading.Thread(target=self._serve, args=(config, variables), name="wandb", daemon=True)
                 self._thread.start()
 
     def log(self, row: Record) -> None:
@@ -104,13 +104,13 @@ class Tracker:
         if self.active:
             self._calls.put(call)
 
-    def _serve(self, config: TrainConfig, run_id: str) -> None:
+    def _serve(self, config: TrainConfig, variables: dict[str, str]) -> None:
         try:
             import wandb
 
             # In a sweep's job, the user's script may have opened this very run to read its parameters.
-            borrowed = wandb.run if wandb.run is not None and wandb.run.id == run_id else None
-            run = borrowed or self._start(wandb, config, run_id)
+            borrowed = wandb.run if wandb.run is not None and wandb.run.id == variables["WANDB_RUN_ID"] else None
+            run = borrowed or self._start(wandb, config, variables)
             # W&B drops a row whose own step goes back, as ours does after a resume. So the step is a plain metric.
             run.define_metric("step")
             run.define_metric("*", step_metric="step")
@@ -121,26 +121,27 @@ class Tracker:
         except Exception as error:
             self._warn(f"W&B failed, and training goes on without it. metrics.jsonl stays complete. {error!r}")
 
-    def _start(self, wandb: Any, config: TrainConfig, run_id: str) -> Any:
+    def _start(self, wandb: Any, config: TrainConfig, variables: dict[str, str]) -> Any:
         if self.mode == "online":
             try:
                 if not _has_key():  # W&B would ask for one on the terminal
                     raise RuntimeError("no API key is set; run `wandb login`")
-                return _init(wandb, config, id=run_id, mode="online", resume="allow")
+                return _init(wandb, config, variables, mode="online", resume="allow")
             except Exception as error:
                 self._warn(f"W&B cannot go online, so it logs offline. Upload later with `wandb sync`. Cause: {error}")
                 wandb.teardown()  # its service still holds the id of the run that failed to start
-        return _init(wandb, config, id=run_id, mode="offline")
+        return _init(wandb, config, variables, mode="offline")
 
 
-def _init(wandb: Any, config: TrainConfig, **options: str) -> Any:
+def _init(wandb: Any, config: TrainConfig, variables: dict[str, str], **options: str) -> Any:
     """W&B reads its other variables, such as WANDB_RUN_GROUP and WANDB_TAGS, by itself."""
     settings, folder = config.wandb, Path(config.run.dir).absolute()
-    from_variable = settings.project == WandbConfig.project and os.environ.get("WANDB_PROJECT")
+    from_variable = settings.project == WandbConfig.project and variables.get("WANDB_PROJECT")
     return wandb.init(
+        id=variables["WANDB_RUN_ID"],
         project=from_variable or settings.project,
-        entity=settings.entity,
-        name=settings.name or os.environ.get("WANDB_NAME") or folder.name,
+        entity=settings.entity or variables.get("WANDB_ENTITY"),
+        name=settings.name or variables.get("WANDB_NAME") or folder.name,
         dir=str(folder),
         config=asdict(config),
         allow_val_change=True,

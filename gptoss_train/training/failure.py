@@ -14,8 +14,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import torch.distributed as dist
-
 from gptoss_train.config.machine import ParallelConfig
 from gptoss_train.errors import RankFailed, SharedError, UserError
 from gptoss_train.launcher import TORCHRUN
@@ -23,6 +21,7 @@ from gptoss_train.parallel.mesh import Mesh
 from gptoss_train.parallel.roll_call import RollCall
 from gptoss_train.remote.urls import redacted
 from gptoss_train.reporting.console import Console
+from gptoss_train.training.stopping import StopRequests
 
 # The threads count their own polls, one a second, so time in which the whole job was suspended does not count.
 _POLL_SECONDS = 1
@@ -33,16 +32,28 @@ _BROKEN_LINK = re.compile(r"gloo|NCCL|Timed out|Connection (closed|reset)")
 
 class Watchdog:
     def __init__(
-        self, logs: Path, mesh: Mesh, config: ParallelConfig, console: Console, give_up: Callable[[str], None]
+        self,
+        logs: Path,
+        mesh: Mesh,
+        config: ParallelConfig,
+        console: Console,
+        stop: StopRequests,
+        give_up: Callable[[str], None],
     ) -> None:
         """`give_up` is called on another thread, with the cause, when the main thread may never find out."""
         self._mesh, self._config, self._console, self._give_up = mesh, config, console, give_up
+        self._stop, self._cpu_seconds = stop, time.process_time()  # as of the last collective
         name = mesh.peers.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         self._note, self._roll = logs / f"failure-{name}.txt", RollCall(logs, name, mesh)
         self._over, self._launcher = threading.Event(), os.getppid()
-        self._collectives, self._quiet, self._called_for, self._polls = -1, 0, 0, 0
+        self._seen, self._quiet, self._called_for, self._polls = -1, 0, 0, 0
         self._calling = self._warned = self._raising = False
-        self.training = False  # before that, native code may keep a healthy rank from answering for long
+        self._passes = 0  # before the first, native code may keep a healthy rank from answering for long
+        self.is_saving: Callable[[], bool] = lambda: False  # a save has a limit of its own
+
+    def note_pass(self) -> None:
+        """Of a step or an evaluation. A lone process has few collectives to show that it moves."""
+        self._passes += 1
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -88,7 +99,7 @@ class Watchdog:
     def _watch_ranks(self) -> None:
         while not self._over.wait(_POLL_SECONDS):
             message = None
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, RuntimeError):  # the latter: a script's own kind of process group
                 message = self._poll()
             self._polls += 1
             if message and not (self._raising or self._over.is_set()):
@@ -111,10 +122,21 @@ class Watchdog:
         """Why the job must end, if it must."""
         if self._mesh.place.launcher == TORCHRUN and os.getppid() != self._launcher:
             return "torchrun was killed. Its workers end too, so that they do not hold the run folder."
+        with contextlib.suppress(OSError):  # as on a full disk, where the note may still be there
+            self._take_part()
+        if self._note.exists():
+            return self._read_note()
+        return self._judge() if self._calling and self._called_for % _POLLS_TO_ANSWER == 0 < self._called_for else None
+
+    def _take_part(self) -> None:
         collectives = self._mesh.collectives_begun()
-        self._collectives, self._quiet = collectives, (self._quiet + 1) * (collectives == self._collectives)
+        moves = collectives + self._passes
+        self._seen, self._quiet = moves, (self._quiet + 1) * (moves == self._seen)
+        if not self._quiet:
+            self._cpu_seconds = time.process_time()
         patience = 60 * min(self._config.timeout_minutes, self._config.frozen_minutes)
-        if self._quiet > min(_MOST_POLLS_BEFORE_CALLING, patience / 3):
+        # A launcher that has lost a rank signals the others, and kills them half a minute later.
+        if self._quiet > min(_POLLS_TO_ANSWER if self._stop.signalled else _MOST_POLLS_BEFORE_CALLING, patience / 3):
             self._calling = True
             self._roll.call()
         elif self._calling and not self._raising:
@@ -123,28 +145,31 @@ class Watchdog:
         self._called_for = (self._called_for + 1) * self._roll.called
         if self._called_for:
             self._roll.answer(collectives)
-        if self._note.exists():
-            return self._read_note()
-        if not self._called_for:
+        elif not self._note.exists():
             self._roll.withdraw()
-        return self._judge() if self._calling and self._called_for % _POLLS_TO_ANSWER == 0 < self._called_for else None
 
     def _judge(self) -> str | None:
-        absent = self._roll.absent()
-        if not absent.silent and (not absent.behind or self._mesh.rank in absent.behind):
-            return None
-        frozen = absent.silent and self.training and self._config.frozen_minutes < self._config.timeout_minutes
+        absent, config, mesh = self._roll.absent(), self._config, self._mesh
+        if absent.silent or absent.behind:
+            if not absent.silent and mesh.rank in absent.behind:
+                return None
+            ends = True
+        else:  # no rank waits for another, so no collective will time out
+            computing = mesh.device.type == "cpu" and time.process_time() - self._cpu_seconds > self._quiet / 20
+            if computing or self.is_saving():
+                return None
+            ends = self._passes > 0 and mesh.size > 1  # a lone process may wait for a person, or for a callback's job
+        frozen = absent.silent and self._passes and config.frozen_minutes < config.timeout_minutes
         key = "frozen_minutes" if frozen else "timeout_minutes"
-        minutes, culprit = getattr(self._config, key), self._roll.describe(absent)
-        if self._quiet >= 60 * minutes:
+        minutes, culprit = getattr(config, key), self._roll.describe(absent)
+        if ends and self._quiet >= 60 * minutes:
             message = f"After parallel.{key}={minutes:g}, {culprit}"
             return message if self._leave_note(message, say=True) else self._read_note()
-        if not self._warned:
+        if not self._warned and (absent.silent or self._quiet >= 10 * minutes):
             self._warned = True
-            text = f"For {self._quiet} s now, {culprit}. The job ends after parallel.{key}={minutes:g}."
-            speaker = min(set(range(self._mesh.size)) - {*(absent.silent or absent.behind)})
-            if self._mesh.rank == speaker:
-                self._console.alert("A rank holds up the run", text, on_any_rank=True)
+            text = f"For {self._quiet} s now, {culprit}." + f" The job ends after parallel.{key}={minutes:g}." * ends
+            if mesh.rank == min(set(range(mesh.size)) - {*(absent.silent or absent.behind)}):
+                self._console.alert("The run is held up", text, on_any_rank=True)
         return None
 
     def _leave_note(self, message: str, say: bool = False) -> bool:
@@ -171,19 +196,3 @@ class Watchdog:
             self._roll.withdraw()
             if self._calling:
                 self._roll.dismiss()
-
-
-def leave_job(
-    message: str, mesh: Mesh, last_words: Callable[[str], None], request_stop: Callable[[], None] | None
-) -> None:
-    """From a thread. With `request_stop` the process must live on, so the run is made to raise or stop instead."""
-    with contextlib.suppress(OSError):
-        if mesh.place.reports:
-            print(f"error: {message}", file=sys.stderr, flush=True)
-    last_words(message)
-    if request_stop is None:
-        time.sleep(2 * _POLL_SECONDS)  # a launcher ends the other ranks as soon as one exits
-        os._exit(1)
-    request_stop()
-    if dist.get_backend() == "nccl" and mesh.size > 1:
-        dist.distributed_c10d._abort_process_group()

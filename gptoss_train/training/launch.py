@@ -1,7 +1,13 @@
 """What lasts for as long as this process trains a run, through its rollbacks too."""
 
 import contextlib
-from functools import partial
+import gc
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
 
 from gptoss_train.background import finishes_within, in_background
 from gptoss_train.config.train import TrainConfig
@@ -10,12 +16,13 @@ from gptoss_train.remote.urls import redacted
 from gptoss_train.reporting.console import Console
 from gptoss_train.reporting.tracking import Tracker
 from gptoss_train.runtime.machine import Machine
-from gptoss_train.training.failure import Watchdog, leave_job
+from gptoss_train.training.failure import Watchdog
 from gptoss_train.training.persistence.folder import RunFolder
 from gptoss_train.training.persistence.parent import check_apart
 from gptoss_train.training.stopping import StopRequests
 
 _SECONDS_TO_LOG = 3
+_SECONDS_FOR_OTHERS = 2  # to report, since a launcher ends them as soon as one rank exits
 
 
 class Launch:
@@ -25,6 +32,7 @@ class Launch:
         self, config: TrainConfig, machine: Machine, folder: RunFolder, may_exit: bool, stack: contextlib.ExitStack
     ) -> None:
         self.config, self.machine, self.folder = config, machine, folder
+        self._may_exit = may_exit
         mesh = machine.mesh
         self.tracker = Tracker(lambda text: self.console.warn(text))
         self.console: Console = Console(mesh.rank == 0, self.tracker.alert)
@@ -39,9 +47,28 @@ class Launch:
             )
         self.opened = stack.enter_context(contextlib.ExitStack())  # by one attempt
         stack.push(self._end)  # it comes first, as closing the engine may hang after a failure
-        request_stop = None if may_exit else self.stop.request
-        give_up = partial(leave_job, mesh=mesh, last_words=self._fail, request_stop=request_stop)
-        self.watchdog = Watchdog(folder.logs, mesh, config.parallel, self.console, give_up)
+        self.watchdog = Watchdog(folder.logs, mesh, config.parallel, self.console, self.stop, self._give_up)
+
+    def clear(self) -> None:
+        """Of what the last attempt opened, so that the next has room for its model."""
+        self.opened.close()
+        while gc.collect():  # DeepSpeed's cycles take more than one pass
+            pass
+        torch.cuda.empty_cache()
+
+    def _give_up(self, message: str) -> None:
+        """From the watchdog's thread. A process that must live on is made to raise or stop instead."""
+        mesh = self.machine.mesh
+        with contextlib.suppress(OSError):
+            if mesh.place.reports:
+                print(f"error: {message}", file=sys.stderr, flush=True)
+        self._fail(message)
+        if self._may_exit:
+            time.sleep(_SECONDS_FOR_OTHERS)
+            os._exit(1)
+        self.stop.request()
+        if dist.get_backend() == "nccl" and mesh.size > 1:
+            dist.distributed_c10d._abort_process_group()
 
     def _end(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:

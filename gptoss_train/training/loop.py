@@ -58,8 +58,9 @@ def train(
         launch = Launch(config, machine, RunFolder(Path(config.run.dir)), may_exit, stack)
         with launch.watchdog.watching():
             while isinstance(ended := _attempt(launch, code, ledger, stated), RolledBack):
-                launch.opened.close()
-                ended, ledger = None, Ledger()  # its traceback would keep the old model in memory
+                del ended  # its traceback holds the old model
+                ledger = Ledger()
+                launch.clear()
         if isinstance(ended, Result):
             return ended
         run, outcome = ended

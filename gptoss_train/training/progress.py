@@ -46,7 +46,7 @@ class Progress:
     def enter(self, stage: str) -> None:
         if stage != self.stage:
             self.stage, self.stage_step, self.recent_norms = stage, 0, []
-            self.losses = LossWatch(self.step)
+            self.losses = self.losses.for_next_stage(self.step)
 
     def advance(self, result: StepResult, tokens: int) -> None:
         """A skipped step still uses up its batch and its place in the schedule."""

@@ -27,7 +27,7 @@ class Reporter:
         self._records = None
         self._after_step = lambda: None
         if mesh.rank == 0:
-            launch.tracker.start(config, folder.wandb_id())
+            launch.tracker.start(config, folder.wandb_variables())
             self._records = Records(folder.path, self._survives_resume, launch.tracker, console)
             stack.callback(self._records.close)
             console.say(f"Run folder: {folder.path}. W&B: {launch.tracker.mode}.")

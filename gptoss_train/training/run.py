@@ -1,5 +1,6 @@
 """A run in progress: the verbs that the training loop is made of."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -51,6 +52,8 @@ class Run:
         self._hooks.shares = engine.shares
         self.checkpoints = Checkpoints(setup, engine.shares, console, self._hooks.on_checkpoint)
         launch.opened.callback(self.checkpoints.linger)
+        saves = weakref.ref(self.checkpoints)  # the watchdog outlives a rollback, and must not keep its model
+        launch.watchdog.is_saving = lambda: getattr(saves(), "writing", False)
         self._guards = Guards(setup, self.checkpoints, console)
         self._reporter = Reporter(setup, self._hooks, launch, ledger)
 
@@ -87,7 +90,7 @@ class Run:
         entries, check = self._setup.streams[stage.name].labels, self._hooks.check_terms
         result = self._learner.step(batch, layout, stage.rope, lr, norm_limit, check, measure, entries)
         progress.advance(result, stage.batch_tokens)
-        self._launch.watchdog.training = True
+        self._launch.watchdog.note_pass()
         self._guards.observe(result)
         self._reporter.step(stage, result, lr)
         self._guards.judge_step(result, self._learner.pace.lap, self._reporter.step_seconds)
@@ -117,6 +120,7 @@ class Run:
 
         def interruptible(rows: Sequence[Row]) -> Scores:
             self._agree()
+            self._launch.watchdog.note_pass()
             return score(rows)
 
         corpus, settings = self._setup.corpus, self.config.eval

@@ -27,7 +27,7 @@ class StopRequests:
     """What this rank has been asked. The ranks compare notes after each step."""
 
     def __init__(self, stop_file: Path | None, max_minutes: float | None) -> None:
-        self._stop_file, self._signalled = stop_file, False
+        self._stop_file, self.signalled = stop_file, False
         self.preempted = False  # by a signal that no person at the terminal sent
         self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else None
 
@@ -46,12 +46,12 @@ class StopRequests:
 
     def request(self) -> None:
         """As a signal does."""
-        self._signalled = True
+        self.signalled = True
 
     def flags(self, seconds_needed: float) -> dict[str, bool]:
         """Each reason to stop, and whether it holds. `seconds_needed` is for one more step and a save."""
         return {
-            SIGNAL: self._signalled,
+            SIGNAL: self.signalled,
             "the stop file was found": self._stop_file is not None and self._stop_file.exists(),
             "run.max_minutes is used up": self._deadline is not None
             and time.monotonic() + seconds_needed > self._deadline,
@@ -64,9 +64,9 @@ class StopRequests:
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGINT and find_place().launcher != TORCHRUN:
-            if self._signalled:
+            if self.signalled:
                 raise KeyboardInterrupt
             with contextlib.suppress(OSError):  # print is not safe in a handler
                 os.write(2, b"Saving after this step. Press Ctrl-C again to quit without saving.\n")
         self.preempted |= number != signal.SIGINT
-        self._signalled = True
+        self.signalled = True

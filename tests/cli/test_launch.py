@@ -104,6 +104,7 @@ def test_max_restarts_recovers_from_a_killed_worker_and_sigterm_then_saves(launc
     _, output = finished(node)
     steps = [row["step"] for row in run.records()]
     assert steps == list(range(1, len(steps) + 1)) and steps[-1] == run.saved_steps()[-1] > 5
+    assert "got SIGKILL" in output
     assert f"Stopped after step {steps[-1]}, because a signal arrived" in output
 
 
@@ -119,6 +120,13 @@ def test_signals_to_one_node_stop_both_with_a_save_and_no_traceback(launch, run,
     assert f"Stopped after step {run.saved_steps()[-1]}," in output
     assert "Traceback" not in output and "frame #" not in output
     assert output.count("torchrun on ") == 1
+
+
+@pytest.mark.thorough
+def test_a_diverged_job_is_not_restarted(launch, run):
+    statuses, output = finished(*two_nodes(launch, run.arguments("stages.pretrain.lr=10"), False, MAX_RESTARTS="2"))
+    assert statuses == [1, 1] and output.count("Stage pretrain") == 1, output
+    assert output.count("A restart would end in the same error") == 2
 
 
 def stand_in_slurm(folder):

@@ -147,7 +147,8 @@ def test_wandb_takes_its_own_variables_and_gives_each_job_of_an_agent_a_folder(r
         assert (found.run_id, found.project, found.display_name) == (job, project, "${n}")
         assert (found.run_group, list(found.tags)) == ("g", ["a", "b"])
     run.train("wandb.mode=offline", "seed=1", "run.stop_at_step=2")
-    assert wandb_launch(run.dir)["run"][0].run_id == "two"
+    found = wandb_launch(run.dir)["run"][0]
+    assert (found.run_id, found.project) == ("two", "p")
 
 
 class Signal:

@@ -3,15 +3,19 @@ import json
 import math
 import random
 import re
+import shutil
 from dataclasses import asdict, replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gptoss_train.training.guards.divergence import LossWatch
 from gptoss_train.training.guards.routers import RouterWatch
-from tests.runs import command
+from tests.ranks import wait_until
+from tests.runs import command, thorough
 from tests.training.test_guard import gradients_scaled
 
 VOCABULARY = 50_000
@@ -50,8 +54,13 @@ def test_noise_spikes_and_entries_with_losses_of_their_own_are_no_divergence(see
 
 @pytest.mark.parametrize(
     ("after", "stops_at", "first"),
-    [([500.0] * 200, 1020, 1000), ([7.0] * 200, 1100, 1000), ([3.3 + step / 1000 for step in range(2000)], 2140, 1290)],
-    ids=["exploded", "on a plateau", "climbing slowly"],
+    [
+        ([500.0] * 200, 1020, 1000),
+        ([7.0] * 200, 1100, 1000),
+        ([3.8] * 800 + [500.0] * 200, 1820, 1600),
+        ([3.3 + step / 1000 for step in range(2000)], 2140, 1840),
+    ],
+    ids=["exploded", "on a plateau", "long after a small rise", "climbing slowly"],
 )
 def test_a_loss_that_stays_high_is_a_divergence(after, stops_at, first):
     found = verdict(healthy(1000, random.Random(0), noise=0.01) + after)
@@ -144,6 +153,55 @@ def test_steps_that_are_skipped_in_a_row_are_rolled_back_too(run):
     assert "has used its guard.max_rollbacks=1" in message
     (record,) = run.records("rollbacks")
     assert (record["checkpoint"], record["replaced"]) == ("step-00000004", [5, 7])  # all within the stage
+
+
+def test_a_wreck_in_the_last_steps_of_a_stage_is_found_in_the_next(run):
+    out, error = run.attempt("checkpoint.every_steps=1", "checkpoint.keep=1", fault=[wrecked_at, [3]])
+    assert "may have begun to diverge" in out and f"healthy checkpoint is {run.checkpoint(2)}" in error
+    assert run.saved_steps() == [2]
+
+
+@contextlib.contextmanager
+def wrecked_and_watched():
+    """It fails the run if a model is built while the state of the last one is still in memory."""
+    from gptoss_train.training.run import Run
+
+    real, earlier = Run.__init__, []
+
+    def build(self, *arguments):
+        assert all(storage.expired() for storage in earlier)
+        real(self, *arguments)
+        learner = self._learner
+        state = [tensor for share in learner.engine.shares for tensor in share.tensors.values()]
+        held = [getattr(each, "ds_tensor", each) for each in learner.model.parameters()]
+        earlier.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in (*state, *held))
+
+    with mock.patch.object(Run, "__init__", build), wrecked_at([6]):
+        yield
+
+
+@pytest.mark.parametrize("zero", [1, thorough(2), 3])
+def test_a_rollback_frees_the_old_model_first(run, zero):
+    overrides = ("guard.max_rollbacks=1", "precision=bf16", f"parallel.zero_stage={zero}", "run.stop_at_step=10")
+    assert "rolls back" in run.train(*LONG, *overrides, fault=[wrecked_and_watched])
+
+
+class AwaitUpload:
+    def __init__(self, store):
+        self.store = Path(store)
+
+    def on_checkpoint(self, run, path):
+        wait_until((self.store / "checkpoints" / path.name / "manifest.json").exists)
+
+
+def test_the_upload_of_a_diverged_run_ends_at_the_healthy_checkpoint(run, tmp_path):
+    store = tmp_path / "store"
+    overrides = (*LONG, "checkpoint.every_steps=4", f"checkpoint.upload=file://{store}")
+    waiting = (f"callbacks.c._target_={__name__}.AwaitUpload", f"callbacks.c.store={store}")
+    run.refusal(*overrides, *waiting, fault=[wrecked_at, [6]])
+    assert (store / "checkpoints/step-00000008").is_dir()
+    shutil.rmtree(run.dir)
+    assert "after step 4" in run.train(*overrides, "run.stop_at_step=5")
 
 
 def test_a_collapsed_router_is_named_once_and_an_uneven_one_is_not():

@@ -17,6 +17,7 @@ from tests.ranks import PATIENCE, TORCHRUN, environment
 from tests.runs import thorough
 
 HOST = socket.gethostname()
+TWO_RANKS = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "gptoss_train"]
 LAYOUTS = [[], ["parallel.zero_stage=3", "parallel.expert=2"], ["parallel.zero_stage=2", "parallel.sequence=2"]]
 
 
@@ -25,7 +26,7 @@ class Halt:
         self.rank, self.how = rank, how
 
     def on_step(self, run, metrics):
-        if (run.rank, run.step) == (self.rank, 2):
+        if run.step == 2 and self.rank in (run.rank, "every"):
             (run.dir / "pid").write_text(str(os.getpid()))
             os.kill(os.getpid(), signal.SIGSTOP) if self.how == "silent" else time.sleep(PATIENCE)
 
@@ -40,10 +41,9 @@ class Halt:
 )
 def test_the_rank_that_the_others_wait_for_is_named_and_the_live_ones_leave_their_stacks(run, tmp_path, rank, how, key):
     halt = [f"callbacks.h.{each}" for each in (f"_target_={__name__}.Halt", f"rank={rank}", f"how={how}")]
-    launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "gptoss_train"]
     arguments = run.arguments(*halt, f"parallel.{key}={0.1 if key == 'frozen_minutes' else 0.4}")
     with (log := tmp_path / "log").open("w") as file:
-        job = subprocess.Popen([*launcher, "train", *arguments], env=environment(), stdout=file, stderr=file)
+        job = subprocess.Popen([*TWO_RANKS, "train", *arguments], env=environment(), stdout=file, stderr=file)
     deadline = time.monotonic() + PATIENCE
     while "error: " not in log.read_text() and job.poll() is None and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -54,6 +54,14 @@ def test_the_rank_that_the_others_wait_for_is_named_and_the_live_ones_leave_thei
     stacks = [path.read_text() for path in sorted(run.dir.glob("logs/stack-*"))]
     assert len(stacks) == (1 if how == "silent" else 2) and "in _settle" in stacks[rank - 1]
     assert how == "silent" or "time.sleep(PATIENCE)" in stacks[rank]
+
+
+@pytest.mark.thorough
+def test_a_job_whose_ranks_all_hang_at_one_point_ends(run):
+    halt = [f"callbacks.h.{each}" for each in (f"_target_={__name__}.Halt", "rank=every", "how=stuck")]
+    command = [*TWO_RANKS, "train", *run.arguments(*halt, "parallel.timeout_minutes=0.4")]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=PATIENCE / 2)
+    assert "warning: For " in done.stdout and re.search("^error: .*every rank is stuck", done.stderr, re.MULTILINE)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+from gptoss_train.config import limits
 from gptoss_train.config.commands.plan import PlanConfig
+from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.model import RopeScaling
 from gptoss_train.config.require import require_positive, require_range
 from gptoss_train.config.stages import Stage
@@ -22,6 +24,7 @@ class TrialConfig:
     def check(self) -> None:
         require_range("bench", self, 0, math.inf, "layouts", "seconds")
         require_positive("bench", self, "steps", "timeout_minutes")
+        require_at_most("bench", self, limits.BATCH_ROWS, "steps", "micro_batches")
         require_range("bench", self, 2, math.inf, "micro_batches")
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gptoss_train.config.commands.eval import check_yarn_factor
 from gptoss_train.config.data import TokenizerConfig
+from gptoss_train.config.limits import ROW_TOKENS
 from gptoss_train.config.require import require_choice
 from gptoss_train.errors import UserError
 from gptoss_train.remote.urls import require_local
@@ -28,8 +29,8 @@ class GenerateConfig:
     def check(self) -> None:
         if not self.source:
             raise UserError("source is not set. Name the weights to sample, as in source=runs/tiny-quickstart.")
-        if self.max_tokens < 1:
-            raise UserError(f"max_tokens={self.max_tokens} must be 1 or more.")
+        if not 1 <= self.max_tokens <= ROW_TOKENS:
+            raise UserError(f"max_tokens={self.max_tokens} must be 1 or more, and at most {ROW_TOKENS:,}.")
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"temperature={self.temperature} must be 0 or more. 0 is greedy.")
         if not 0 < self.top_p <= 1:

@@ -58,11 +58,11 @@ class Guards:
     def warn_of_high_loss(self) -> None:
         """Where no step follows that could settle it."""
         losses = self._progress.losses
-        if self._is_on and losses.high_in_a_row >= _FEWEST_AT_THE_END:
+        if self._is_on and (losses.wild_in_a_row or losses.high_in_a_row >= _FEWEST_AT_THE_END):
             self._console.alert(
                 "The loss is high",
-                f"The loss has been high since step {losses.rising_from}, and still is at step {self._progress.step}. "
-                "The run may have begun to diverge, so a checkpoint from before that is spared.",
+                f"The loss has been high since step {losses.high_from}, and still is at step {self._progress.step}. "
+                "The run may have begun to diverge, so the last healthy checkpoint, if it has one, is spared.",
             )
 
     @property

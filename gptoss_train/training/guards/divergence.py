@@ -3,12 +3,13 @@
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _WINDOW, _FEWEST = 64, 8  # an entry's losses that give its level
 _WILD_WEIGHT = 5  # a loss that is worse than guessing counts as so many high ones
 _RECOVERY = 4  # a normal step takes back so many high ones
 _RISING = 0.25  # of the margin: from here on, the weights may already be harmed
+_LONGEST_RISE = 200  # steps before the loss is high; what lasts longer is a plateau, and its weights are worth keeping
 
 
 @dataclass
@@ -20,6 +21,7 @@ class LossWatch:
     recent: dict[str, list[float]] = field(default_factory=dict)  # by entry of the mixture, as their losses differ
     levels: dict[str, float] = field(default_factory=dict)
     rising_from: int | None = None
+    high_from: int | None = None
     score: int = 0
     high_in_a_row: int = 0
     wild_in_a_row: int = 0
@@ -30,7 +32,11 @@ class LossWatch:
         return None if self.rising_from is None else max(self.rising_from - 1, self.since + 1)
 
     def skip(self, step: int) -> None:
-        self.rising_from = self.rising_from or step
+        self.rising_from, self.high_from = self.rising_from or step, self.high_from or step
+
+    def for_next_stage(self, step: int) -> "LossWatch":
+        """A loss that is worse than guessing must not become that stage's baseline."""
+        return replace(self, recent={}, levels={}) if self.wild_in_a_row else LossWatch(step)
 
     def observe(self, step: int, loss: float, entries: Mapping[str, float], margin: float, vocab_size: int) -> None:
         self.guessing = max(math.log(vocab_size), loss) if self.guessing is None else self.guessing
@@ -40,7 +46,9 @@ class LossWatch:
         self.high_in_a_row = (self.high_in_a_row + 1) * (excess > margin)
         self.wild_in_a_row = (self.wild_in_a_row + 1) * wild
         self.score = max(0, self.score + (_WILD_WEIGHT if wild else 1 if excess > margin else -_RECOVERY))
-        self.rising_from = (self.rising_from or step) if self.score or excess > _RISING * margin else None
+        self.high_from = (self.high_from or step) if self.score else None
+        rising_from = max(self.rising_from or step, (self.high_from or step) - _LONGEST_RISE)
+        self.rising_from = rising_from if self.score or excess > _RISING * margin else None
         for name, each in entries.items():
             earlier = self.recent.get(name, [])
             self.recent[name] = recent = [*earlier, each][-_WINDOW:]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gptoss_train.checkpoint.store import DIVERGED, committed
-from gptoss_train.errors import SharedError
+from gptoss_train.errors import FinalError, SharedError
 from gptoss_train.reporting.console import Console
 from gptoss_train.reporting.journal import read_records
 from gptoss_train.reporting.rollbacks import record_rollback
@@ -35,15 +35,21 @@ def answer(setback: Setback, setup: Setup, checkpoints: Checkpoints, console: Co
     if used >= guard.max_rollbacks and not setback.diverged:
         bad = range(progress.step - progress.skipped_in_a_row + 1, progress.step + 1)
         steps = ",".join(map(str, sorted({*guard.skip_batches, *bad})))
-        raise SharedError(
+        raise FinalError(
             f"{setback.cause}{spent} {checkpoints.describe_newest()} To go on without their batches, run the same "
             f"command with 'guard.skip_batches=[{steps}]'. If that fails too, lower stages.{progress.stage}.lr."
         )
     first = progress.losses.first_suspect or progress.step
-    healthy = peers.broadcast(peers.on_first(lambda: _go_back(folder, first, setback.cause)))
+    if peers.broadcast(peers.on_first(lambda: _has_lost_the_healthy(folder, first))):
+        raise FinalError(
+            f"{setback.cause} {folder.checkpoints} no longer has a checkpoint from before step {first}, and nothing "
+            "was changed. Put one back from a copy or from checkpoint.upload, or go on from these with "
+            "guard.divergence_margin=null and a lower rate."
+        )
+    healthy = peers.broadcast(peers.on_first(lambda: _go_back(folder, first)))
     where = f"The last healthy checkpoint is {healthy}" if healthy else "No checkpoint is older than that"
     if used >= guard.max_rollbacks:
-        raise SharedError(
+        raise FinalError(
             f"{setback.cause}{spent} {where}, and the same command {'resumes from it' if healthy else 'begins anew'}. "
             f"Lower stages.{progress.stage}.lr, or set guard.max_rollbacks={used + 1} to go past those batches. If the "
             "loss is meant to rise, set guard.divergence_margin=null."
@@ -51,9 +57,8 @@ def answer(setback: Setback, setup: Setup, checkpoints: Checkpoints, console: Co
     # The range follows from where the rise began alone. Rounding decides how a diverged run goes on, and the clock
     # which checkpoints there are, so neither may count if every layout is to give the same result.
     stage = next(stage for stage in setup.stages if stage.name == progress.stage)
-    last = min(
-        first + max(guard.divergence_steps, guard.max_bad_steps), progress.step - progress.stage_step + stage.steps
-    )
+    last = (progress.losses.high_from or first) - 1 + max(guard.divergence_steps, guard.max_bad_steps)
+    last = min(last, progress.step - progress.stage_step + stage.steps)
     record = {
         "number": len(progress.replaced) + 1,
         "step": progress.step,
@@ -73,16 +78,15 @@ def answer(setback: Setback, setup: Setup, checkpoints: Checkpoints, console: Co
     raise RolledBack(setback.cause)
 
 
-def _go_back(folder: RunFolder, first: int, cause: str) -> str | None:
+def _has_lost_the_healthy(folder: RunFolder, first: int) -> bool:
+    """Then going back would throw all of the training away, which takes a person."""
+    return min(committed(folder.checkpoints), default=first) >= first and folder.has_saved_before(first)
+
+
+def _go_back(folder: RunFolder, first: int) -> str | None:
     """Set aside the checkpoints from step `first` on. Returns the newest that is left."""
     saves = committed(folder.checkpoints)
-    healthy = [path for step, path in saves.items() if step < first]
-    if not healthy:
-        if folder.has_saved_before(first):  # weeks of training are not thrown away without a person
-            raise SharedError(
-                f"{cause} {folder.checkpoints} no longer has a checkpoint from before step {first}, and nothing was "
-                "changed. Restore one from a copy and remove the later ones, or go on from these with a lower rate."
-            )
+    if not (healthy := [path for step, path in saves.items() if step < first]):
         folder.forget_saves()
     set_aside([path for step, path in reversed(saves.items()) if step >= first], DIVERGED)
     return str(healthy[-1]) if healthy else None

@@ -63,7 +63,7 @@ class Checkpoints:
         """Of the save in the background, on this rank."""
         mesh, limit = self._setup.machine.mesh, self._setup.config.parallel.own_timeout_seconds
         seconds, path = self._saver.silence()
-        if seconds < min(limit / 3, _SECONDS_BEFORE_WARNING):
+        if seconds < (min(limit / 3, _SECONDS_BEFORE_WARNING) if path else limit / 2):  # another may just be slower
             return
         where = f"{mesh.name(mesh.rank)} hangs in writing {path}" if path else "it waits for another rank's write"
         text = f"The checkpoint of step {self._last_step} has stalled for {seconds:.0f} s: {where}."

@@ -23,6 +23,7 @@ from gptoss_train.reporting.journal import CONFIG_FILE, EVALUATIONS_FILE, METRIC
 from gptoss_train.reporting.rollbacks import ROLLBACKS_FILE
 
 FORMAT_VERSION = 1
+_WANDB_VARIABLES = ("WANDB_RUN_ID", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_NAME")
 
 
 class RunFolder:
@@ -53,11 +54,13 @@ class RunFolder:
             self._update_identity(format_version=FORMAT_VERSION, id=uuid.uuid4().hex[:12])
         return str(self._read_identity()["id"])
 
-    def wandb_id(self) -> str:
-        """WANDB_RUN_ID, which later launches then need not have, or else the run's own id."""
-        if (named := os.environ.get("WANDB_RUN_ID")) and named != self._read_identity().get("wandb_id"):
-            self._update_identity(wandb_id=named)
-        return self._read_identity().get("wandb_id") or self.run_id()
+    def wandb_variables(self) -> dict[str, str]:
+        """Those that say which run in W&B this is. They are remembered, or a launch without them would split it."""
+        stored = self._read_identity().get("wandb", {})
+        given = {name: value for name in _WANDB_VARIABLES if (value := os.environ.get(name))}
+        if stored | given != stored and not set(given.get("WANDB_RUN_ID", "")) & set("/\\#?%:;,'"):  # W&B refuses such
+            self._update_identity(wandb=stored | given)
+        return {"WANDB_RUN_ID": self.run_id()} | stored | given
 
     def has_saved(self) -> bool:
         """It tells a run whose checkpoints have gone missing from one that never had any."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gptoss_train.checkpoint.manifest import MANIFEST
 from gptoss_train.checkpoint.remote import Files, uploaded
-from gptoss_train.checkpoint.store import CHECKPOINTS, committed
+from gptoss_train.checkpoint.store import CHECKPOINTS, DIVERGED, committed
 from gptoss_train.remote.store import Remote, RemoteError, RemoteFile
 from gptoss_train.reporting.console import Console
 from gptoss_train.training.persistence.folder import RunFolder
@@ -56,8 +56,10 @@ class Mirror:
             files, waiting = self._remote.files(), self.waiting()
             if self.claimed or uploaded(files):  # a run that never uploaded a checkpoint may be replaced
                 self._check_ours(files.get(self._folder.identity.name))
-            if not self.claimed:
-                self._set_aside_later_steps(files)
+            newest = max(committed(self._folder.checkpoints) if self.claimed else self._at_launch, default=0)
+            diverged = self._folder.checkpoints.glob(f"step-*{DIVERGED}*")
+            if not self.claimed or any(int(path.stem.removeprefix("step-")) > newest for path in diverged):
+                self._set_aside_steps_after(newest, files)
             for path in self._folder.records:  # before a manifest, so that they never end earlier than a checkpoint
                 if path.exists():
                     self._put(path, path.name)
@@ -78,10 +80,10 @@ class Mirror:
         if stored_id(identity) not in (None, self._folder.run_id()):
             raise Foreign("It belongs to another run, whose checkpoints are left as they are. Choose another URL.")
 
-    def _set_aside_later_steps(self, files: Files) -> None:
+    def _set_aside_steps_after(self, newest: int, files: Files) -> None:
         """The run has gone back, and a restore must not undo that."""
         for step, name in uploaded(files).items():
-            if step > max(self._at_launch, default=0):
+            if step > newest:
                 self._remote.rename(f"{name}/{MANIFEST}", f"{name}/{_SET_ASIDE}")
                 del files[f"{name}/{MANIFEST}"]
                 self._console.warn(

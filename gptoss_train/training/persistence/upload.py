@@ -89,7 +89,7 @@ class _Uploader:
                     sent, moved_at = self._mirror.files_sent, now
                 if self._mirror.closed or (last and (not passing or now - moved_at >= LAST_PATIENCE_SECONDS)):
                     return
-                if now >= warned.get(type(error), now):
+                if now >= warned.get(type(error), now) and (failures > 1 or not isinstance(error, FileNotFoundError)):
                     warned[type(error)] = now + _SECONDS_BETWEEN_WARNINGS
                     text = f"The upload to {self._url} failed, and will be tried again. {self._fault}"
                     self._console.alert("An upload failed", text)
