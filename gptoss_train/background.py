@@ -1,4 +1,4 @@
-"""Work that a stalled disk may never let finish. Unlike an executor's, its thread does not keep the process alive."""
+"""Work that a stalled disk or store may never let finish. Its thread does not keep the process alive."""
 
 import threading
 from collections.abc import Callable

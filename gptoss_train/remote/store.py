@@ -1,14 +1,14 @@
 """Files under a URL, through fsspec. Every failure becomes a `RemoteError` that holds no credential."""
 
 import io
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from gptoss_train.background import in_background
 from gptoss_train.errors import UserError
 from gptoss_train.remote.retry import pause_after
 from gptoss_train.remote.urls import redacted
@@ -217,15 +217,7 @@ class _Ranges(io.RawIOBase):
 
 def _until(deadline: float, work: Callable[[], R]) -> R:
     """With a store that never answers, the clients' own retries take many minutes."""
-    outcome: Future[R] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    outcome = in_background(work, "store")
     if not wait([outcome], max(deadline - time.monotonic(), _LEAST_WAIT_SECONDS)).done:
         raise TimeoutError(f"no answer in {PATIENCE_SECONDS:.0f} s")
     return outcome.result()
