@@ -47,12 +47,14 @@ def find_place() -> Place:
     alone = Place(local_rank=_number("LOCAL_RANK") or 0)  # that still chooses its GPU
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():  # by a script, or an earlier run
         return Place(dist.get_rank(), dist.get_world_size(), alone.local_rank, "the process group")
-    if os.environ.get("WORLD_SIZE") == "1" or _is_interactive():
+    if os.environ.get("WORLD_SIZE") == "1" or _is_notebook():
         return alone
     # The first come from deepspeed, a Kubernetes operator or the user's own script.
     candidates = [_read(_VARIABLES, "RANK", "WORLD_SIZE", "LOCAL_RANK")]
     candidates += [_read(*names) for names in _TASK_LAUNCHERS if names[-1] in os.environ]
     if (task := next(filter(None, candidates), None)) is None or task.size == 1:
+        return alone
+    if task.launcher == "srun" and "SLURM_PTY_PORT" in os.environ:  # a shell, which runs as one task alone
         return alone
     if os.environ.get("MASTER_ADDR"):
         return task
@@ -111,7 +113,5 @@ def _number(name: str) -> int | None:
     return int(text) if (text := os.environ.get(name, "")).isdecimal() else None
 
 
-def _is_interactive() -> bool:
-    """A notebook's kernel or the shell of `srun --pty`, neither of which has twins on other nodes."""
-    in_kernel = "ipykernel.kernelapp" in sys.modules and multiprocessing.parent_process() is None
-    return in_kernel or ("SLURM_PTY_PORT" in os.environ and "WORLD_SIZE" not in os.environ)
+def _is_notebook() -> bool:
+    return "ipykernel.kernelapp" in sys.modules and multiprocessing.parent_process() is None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
+_SYNC_BYTES = 2**30  # one sync at the end could take so long that a slow disk would pass for a stalled one
 
 
 def write_tensor_file(
@@ -28,7 +29,7 @@ def write_tensor_file(
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     preamble = len(text).to_bytes(8, "little") + text
-    digest = hashlib.sha256(preamble)
+    digest, synced = hashlib.sha256(preamble), 0
     with path.open("wb") as file:
         file.write(preamble)
         for (name, promised), tensor in zip(layout.items(), tensors, strict=True):
@@ -37,6 +38,10 @@ def write_tensor_file(
             data = tensor.contiguous().flatten().view(torch.uint8).numpy().data
             file.write(data)
             digest.update(data)
+            if file.tell() - synced >= _SYNC_BYTES:
+                file.flush()
+                os.fsync(file.fileno())
+                synced = file.tell()
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()

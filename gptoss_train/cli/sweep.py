@@ -9,7 +9,7 @@ from hydra.types import RunMode
 
 from gptoss_train.cli.main import show_error
 from gptoss_train.cli.overrides import prepare_overrides
-from gptoss_train.errors import SharedError, UserError, is_on_every_rank
+from gptoss_train.errors import FinalError, SharedError, UserError, is_on_every_rank
 from gptoss_train.launcher import find_place
 from gptoss_train.remote.urls import redacted
 from gptoss_train.text import escaped
@@ -34,6 +34,7 @@ class Sweep:
     def __init__(self, arguments: list[str]) -> None:
         self._arguments = arguments
         self._outcomes: list[tuple[str, str]] = []
+        self._worth_a_restart = False
 
     def run(self, job: Callable[[], object]) -> None:
         """A failure is shown and kept for `finish`, unless it has left the ranks out of step."""
@@ -48,6 +49,7 @@ class Sweep:
                 raise
             if find_place().reports or not isinstance(error, UserError):
                 show_error(error)
+            self._worth_a_restart |= not isinstance(error, FinalError)
             cause = str(error) if isinstance(error, UserError) else repr(error)
             cause = escaped(redacted(" ".join(cause.split())))
             self._outcomes.append(
@@ -62,4 +64,5 @@ class Sweep:
         width = max(len(name) for name, _ in self._outcomes)
         if find_place().rank == 0:
             print(*(f"{name:<{width}}  {outcome}" for name, outcome in [("Job", "Result"), *self._outcomes]), sep="\n")
-        raise SharedError(f"{len(failed)} of the sweep's {len(self._outcomes)} job(s) failed: {', '.join(failed)}.")
+        kind = SharedError if self._worth_a_restart else FinalError
+        raise kind(f"{len(failed)} of the sweep's {len(self._outcomes)} job(s) failed: {', '.join(failed)}.")

@@ -42,17 +42,20 @@ class Watchdog:
     ) -> None:
         """`give_up` is called on another thread, with the cause, when the main thread may never find out."""
         self._mesh, self._config, self._console, self._give_up = mesh, config, console, give_up
-        self._stop, self._cpu_seconds = stop, time.process_time()  # as of the last collective
+        self._stop, self._cpu_seconds = stop, time.process_time()  # as of when `_idle` was last 0
         name = mesh.peers.broadcast(f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         self._note, self._roll = logs / f"failure-{name}.txt", RollCall(logs, name, mesh)
         self._over, self._launcher = threading.Event(), os.getppid()
         self._seen, self._quiet, self._called_for, self._polls = -1, 0, 0, 0
         self._calling = self._warned = self._raising = False
-        self._passes = 0  # before the first, native code may keep a healthy rank from answering for long
+        self._passes, self._uncalled_for = 0, _POLLS_TO_ANSWER
+        self._idle = 0  # the quiet polls since the last save
+        self._missing_since: dict[int, int] = {}  # for each rank without a stack, `_quiet` when that was first seen
+        self.training = False  # before that, native code may keep a healthy rank from answering for long
         self.is_saving: Callable[[], bool] = lambda: False  # a save has a limit of its own
 
-    def note_pass(self) -> None:
-        """Of a step or an evaluation. A lone process has few collectives to show that it moves."""
+    def note_pass(self, *_: object) -> None:
+        """Of a micro-batch. Some layouts have no collective to show that a long step moves."""
         self._passes += 1
 
     @contextlib.contextmanager
@@ -132,7 +135,8 @@ class Watchdog:
         collectives = self._mesh.collectives_begun()
         moves = collectives + self._passes
         self._seen, self._quiet = moves, (self._quiet + 1) * (moves == self._seen)
-        if not self._quiet:
+        self._idle = self._idle + 1 if self._quiet and not self.is_saving() else 0
+        if not self._idle:
             self._cpu_seconds = time.process_time()
         patience = 60 * min(self._config.timeout_minutes, self._config.frozen_minutes)
         # A launcher that has lost a rank signals the others, and kills them half a minute later.
@@ -141,8 +145,11 @@ class Watchdog:
             self._roll.call()
         elif self._calling and not self._raising:
             self._calling = self._warned = False
+            self._missing_since = {}
             self._roll.dismiss()
-        self._called_for = (self._called_for + 1) * self._roll.called
+        # A rank that moves on dismisses the roll, and one that has not yet calls it again. The answers outlast that gap.
+        self._uncalled_for = (self._uncalled_for + 1) * (not self._roll.called)
+        self._called_for = (self._called_for + 1) * (self._uncalled_for < _POLLS_TO_ANSWER)
         if self._called_for:
             self._roll.answer(collectives)
         elif not self._note.exists():
@@ -150,25 +157,30 @@ class Watchdog:
 
     def _judge(self) -> str | None:
         absent, config, mesh = self._roll.absent(), self._config, self._mesh
-        if absent.silent or absent.behind:
-            if not absent.silent and mesh.rank in absent.behind:
+        self._missing_since = {rank: self._missing_since.get(rank, self._quiet) for rank in absent.silent}
+        key, waited, ends = "timeout_minutes", self._quiet, True
+        if absent.silent:
+            # Its answer may only be late.
+            if not (missing := self._quiet - min(self._missing_since.values())):
                 return None
-            ends = True
-        else:  # no rank waits for another, so no collective will time out
-            computing = mesh.device.type == "cpu" and time.process_time() - self._cpu_seconds > self._quiet / 20
-            if computing or self.is_saving():
-                return None
-            ends = self._passes > 0 and mesh.size > 1  # a lone process may wait for a person, or for a callback's job
-        frozen = absent.silent and self._passes and config.frozen_minutes < config.timeout_minutes
-        key = "frozen_minutes" if frozen else "timeout_minutes"
+            # A save may keep the disk too busy for an answer.
+            if self.training and config.frozen_minutes < config.timeout_minutes and not self.is_saving():
+                key = "frozen_minutes"
+            ends = missing >= min(30 * getattr(config, key), _MOST_POLLS_BEFORE_CALLING)
+        elif not absent.behind:  # no rank waits for another, so no collective will time out
+            if mesh.device.type == "cpu" and time.process_time() - self._cpu_seconds > self._idle / 20:
+                return None  # it is computing
+            waited, ends = self._idle, self.training and mesh.size > 1  # a lone process may be waiting for a person
+        elif mesh.rank in absent.behind:
+            return None
         minutes, culprit = getattr(config, key), self._roll.describe(absent)
-        if ends and self._quiet >= 60 * minutes:
+        if ends and waited >= 60 * minutes:
             message = f"After parallel.{key}={minutes:g}, {culprit}"
             return message if self._leave_note(message, say=True) else self._read_note()
-        if not self._warned and (absent.silent or self._quiet >= 10 * minutes):
-            self._warned = True
-            text = f"For {self._quiet} s now, {culprit}." + f" The job ends after parallel.{key}={minutes:g}." * ends
+        if not self._warned and (absent.silent or waited >= 10 * minutes):
+            self._warned, outlook = True, f" The job ends after parallel.{key}={minutes:g}."
             if mesh.rank == min(set(range(mesh.size)) - {*(absent.silent or absent.behind)}):
+                text = f"For {waited} s now, {culprit}.{outlook if ends or absent.silent else ''}"
                 self._console.alert("The run is held up", text, on_any_rank=True)
         return None
 

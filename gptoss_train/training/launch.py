@@ -52,8 +52,9 @@ class Launch:
     def clear(self) -> None:
         """Of what the last attempt opened, so that the next has room for its model."""
         self.opened.close()
-        while gc.collect():  # DeepSpeed's cycles take more than one pass
-            pass
+        self.watchdog.training = False
+        for _ in range(4):  # DeepSpeed's cycles take more than one pass
+            gc.collect()
         torch.cuda.empty_cache()
 
     def _give_up(self, message: str) -> None:

@@ -46,6 +46,7 @@ class Run:
         self._rope = setup.weights.rope  # that the weights were last trained with
         self._hooks = Hooks(code, setup)
         self._learner = Learner(setup.weights.config, setup.config, setup.machine, self._hooks.terms)
+        self._learner.model.head.register_forward_hook(launch.watchdog.note_pass)
         engine = self._learner.engine
         launch.opened.callback(engine.close)
         engine.load(setup.weights.read, self.progress.step - self.progress.skipped if setup.resumed else None)
@@ -90,7 +91,7 @@ class Run:
         entries, check = self._setup.streams[stage.name].labels, self._hooks.check_terms
         result = self._learner.step(batch, layout, stage.rope, lr, norm_limit, check, measure, entries)
         progress.advance(result, stage.batch_tokens)
-        self._launch.watchdog.note_pass()
+        self._launch.watchdog.training = True
         self._guards.observe(result)
         self._reporter.step(stage, result, lr)
         self._guards.judge_step(result, self._learner.pace.lap, self._reporter.step_seconds)
@@ -120,7 +121,6 @@ class Run:
 
         def interruptible(rows: Sequence[Row]) -> Scores:
             self._agree()
-            self._launch.watchdog.note_pass()
             return score(rows)
 
         corpus, settings = self._setup.corpus, self.config.eval
@@ -142,7 +142,7 @@ class Run:
             self.evaluate(stage, "end")
         self._require_save()
         if not evaluated:
-            self._reporter.send_plots()
+            self._mesh.peers.on_first(self._reporter.send_plots)
 
     def stop(self, stop: Stop) -> None:
         if str(stop) == SIGNAL and self._mesh.any(self._stop.preempted)[0]:

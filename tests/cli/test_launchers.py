@@ -43,6 +43,7 @@ def place(monkeypatch):
         (f"RANK=2 WORLD_SIZE=4 {ADDRESS}", (2, 4, 0)),  # a Kubernetes operator
         (f"{SRUN} {ADDRESS}", (5, 8, 1)),
         (f"{OPEN_MPI} {SRUN} {ADDRESS}", (2, 4, 0)),
+        (f"{OPEN_MPI} {SRUN} {ADDRESS} SLURM_PTY_PORT=1", (2, 4, 0)),
         (f"PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 {ADDRESS}", (3, 4, 1)),
         (f"PMI_RANK=5 PMI_SIZE=8 {SRUN} {ADDRESS}", (5, 8, 1)),  # srun --mpi=pmi2
     ],

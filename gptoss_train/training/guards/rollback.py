@@ -54,7 +54,7 @@ def answer(setback: Setback, setup: Setup, checkpoints: Checkpoints, console: Co
             f"Lower stages.{progress.stage}.lr, or set guard.max_rollbacks={used + 1} to go past those batches. If the "
             "loss is meant to rise, set guard.divergence_margin=null."
         )
-    # The range follows from where the rise began alone. Rounding decides how a diverged run goes on, and the clock
+    # The range follows from how the rise began alone. Rounding decides how a diverged run goes on, and the clock
     # which checkpoints there are, so neither may count if every layout is to give the same result.
     stage = next(stage for stage in setup.stages if stage.name == progress.stage)
     last = (progress.losses.high_from or first) - 1 + max(guard.divergence_steps, guard.max_bad_steps)
