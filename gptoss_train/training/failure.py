@@ -147,7 +147,7 @@ class Watchdog:
             self._calling = self._warned = False
             self._missing_since = {}
             self._roll.dismiss()
-        # A rank that moves on dismisses the roll, and one that has not yet calls it again. The answers outlast that gap.
+        # A rank that moves on dismisses the roll, and a slower one calls it again. The answers outlast that gap.
         self._uncalled_for = (self._uncalled_for + 1) * (not self._roll.called)
         self._called_for = (self._called_for + 1) * (self._uncalled_for < _POLLS_TO_ANSWER)
         if self._called_for:
