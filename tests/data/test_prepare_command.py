@@ -44,6 +44,7 @@ def test_a_task_outside_its_array_is_refused(overrides, array):
 
 def test_under_torchrun_only_rank_0_prepares(overrides, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
     prepare.main(overrides)
     assert not (tmp_path / "cache").exists()

@@ -147,7 +147,7 @@ def wait_for_slow_work():
     set_up(MachineConfig(ParallelConfig(timeout_minutes=4 / 60)))
     impatient = Peers()
     set_up(MachineConfig())
-    return impatient.on_first(lambda: time.sleep(5) or "done"), impatient._group._get_backend(
+    return impatient.on_first(lambda: time.sleep(5) or "done"), impatient.group._get_backend(
         torch.device("cpu")
     ).options._timeout.total_seconds()
 
