@@ -71,9 +71,8 @@ def announce_place(place: Place) -> None:
     os.environ |= {"RANK": str(place.rank), "WORLD_SIZE": str(place.size), "LOCAL_RANK": str(place.local_rank)}
     if place.size > 1:
         os.environ.setdefault("MASTER_PORT", "29500")
-    if (
-        "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ
-    ):  # DeepSpeed refuses one that differs, as that of torchrun's task does
+    # DeepSpeed refuses one that differs, as that of torchrun's task does.
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
         os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(place.local_rank)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from gptoss_train.bench.links import Link, best_seconds, finish, measure_links
-from gptoss_train.launcher import find_place
 from gptoss_train.runtime.machine import Machine
 
 _WINDOWS, _WINDOW_SECONDS = 3, 0.3
@@ -47,7 +46,7 @@ def take_survey(machine: Machine, expert: int, sequence_degrees: list[int]) -> S
     def from_each(value: Any) -> list[Any]:
         return mesh.peers.broadcast(mesh.peers.gather(value))
 
-    firsts = from_each(mesh.rank - find_place().local_rank)
+    firsts = from_each(mesh.rank - mesh.place.local_rank)
     nodes = [[rank for rank, own in enumerate(firsts) if own == first] for first in sorted(set(firsts))]
     return Survey(
         device=machine.name,

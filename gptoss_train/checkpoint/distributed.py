@@ -49,7 +49,7 @@ def fetch_together(source: str, cache: Path, peers: Peers) -> str:
     if not is_url(source):
         return source
     check_shared("data.cache_dir", cache, peers)
-    return peers.broadcast(peers.on_first(lambda: local_source(source, cache)))
+    return peers.from_first(lambda: local_source(source, cache))
 
 
 def open_together(source: str, cache: Path, peers: Peers) -> ModelSource:

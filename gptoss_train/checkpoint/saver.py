@@ -65,7 +65,7 @@ class Saver:
         self._moved_at, self._writing_to = 0.0, ""
         self._pending: Future[Saved] | None = None
 
-    def start(self, step: int, header: Manifest, protected: set[int], healthy: int | None = None) -> None:
+    def start(self, step: int, header: Manifest, protected: set[int], healthy: float = math.inf) -> None:
         """Copy the state to host memory, and return while it is written. Call `finish` before starting again.
 
         `header` lacks only its files. Pruning spares the `protected` steps, and the newest up to step `healthy`.
@@ -79,7 +79,7 @@ class Saver:
 
         def save() -> Saved:
             folder = self._checkpoints / folder_name(step)
-            error = self._write(folder, header, protected, step if healthy is None else healthy)
+            error = self._write(folder, header, protected, healthy)
             return Saved(step, folder, error, paused, time.monotonic() - began)
 
         self._move(self._checkpoints)
@@ -103,7 +103,7 @@ class Saver:
         pending, self._pending = self._pending, None
         return pending.result()
 
-    def _write(self, folder: Path, header: Manifest, protected: set[int], healthy: int) -> str | None:
+    def _write(self, folder: Path, header: Manifest, protected: set[int], healthy: float) -> str | None:
         draft = folder.with_name(f"{folder.name}{UNFINISHED}{self._launch}")
         if self._peers.rank == 0 and self._keep == 1:  # what the last save spared, so that no more than two exist
             _remove(self._checkpoints, _outdated(self._checkpoints, self._keep, protected, healthy))
@@ -162,7 +162,7 @@ class Saver:
         return None
 
 
-def prune(checkpoints: Path, keep: int, protected: set[int], healthy: float = math.inf) -> None:
+def prune(checkpoints: Path, keep: int, protected: set[int], healthy: float) -> None:
     """Of the unfinished and of the diverged ones, the newest stays. So does every damaged one."""
     leftovers = [sorted(checkpoints.glob(f"step-*{why}*"))[:-1] for why in (UNFINISHED, DIVERGED)]
     _remove(checkpoints, sum(leftovers, _outdated(checkpoints, keep, protected, healthy)))

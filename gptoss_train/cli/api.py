@@ -6,14 +6,11 @@ from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import yaml
-
-from gptoss_train.cli.app import CONF, composing, typed_keys
+from gptoss_train.cli.app import composing, model_preset, typed_keys
 from gptoss_train.cli.experiments import run_folder
 from gptoss_train.cli.targets import build_all
 from gptoss_train.config.conform import conformed
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
 
@@ -88,10 +85,7 @@ def move_into(config: TrainConfig, subfolder: str) -> None:
 
 def _not_at_default(config: TrainConfig) -> list[str]:
     """The keys of the model and the tokenizer that someone has set, in a file or from Python."""
-    defaults = {
-        "model": ModelConfig(**yaml.safe_load((CONF / "model/tiny.yaml").read_bytes())),
-        "tokenizer": TokenizerConfig(),
-    }
+    defaults = {"model": model_preset("tiny"), "tokenizer": TokenizerConfig()}
     return [
         f"{section}.{name}"
         for section, default in defaults.items()

@@ -28,6 +28,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandat
 from gptoss_train.cli.experiments import default_folder, warn_of_inherited_stages
 from gptoss_train.cli.overrides import prepare_overrides
 from gptoss_train.cli.sweep import Sweep
+from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.stages import StageConfig
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import SharedError, UserError
@@ -121,6 +122,10 @@ def _checked(composed: DictConfig, name: str, refusal: type[UserError]) -> Any:
     if isinstance(config, TrainConfig):
         warn_of_inherited_stages(config, typed_keys())
     return config
+
+
+def model_preset(name: str) -> ModelConfig:
+    return ModelConfig(**yaml.safe_load((CONF / "model" / f"{name}.yaml").read_bytes()))
 
 
 def typed_keys() -> set[str]:

@@ -35,12 +35,17 @@ def run_folder(config: TrainConfig, typed: set[str], subfolder: str = "") -> str
     is_default = experiment and "run.dir" not in typed and own == default_folder(model, recipe, experiment)
     if not is_default or Path(own, subfolder, "run.json").exists():
         return own
-    if not (stored := _stored_settings(Path(old, subfolder))):
+    try:
+        written = yaml.safe_load(Path(old, subfolder, "config.yaml").read_bytes())
+        stored = restored(written, TrainConfig)
+    except (OSError, yaml.YAMLError, UserError):
         return own
-    if "experiment" in stored["run"]:
-        return old if stored["run"]["experiment"] == experiment else own
+    if "run" not in written:
+        return own
+    if "experiment" in written["run"]:
+        return old if stored.run.experiment == experiment else own
     # It does not say whose it is, so its settings must.
-    if others := _differences(restored(stored, TrainConfig), config, typed):
+    if others := _differences(stored, config, typed):
         _warn(f"{old} has a run with another {others[0]}, so this one is in {own}. To resume that, add run.dir={old}.")
         return own
     _warn(f"{old} has a run with these settings, which is resumed. If it is not of {experiment}, add run.dir={own}.")
@@ -70,19 +75,10 @@ def _experiment_file(name: str) -> dict[str, Any]:
     return next((yaml.safe_load(path.read_bytes()) for path in paths), None) or {}
 
 
-def _stored_settings(folder: Path) -> dict[str, Any] | None:
-    try:
-        stored = yaml.safe_load((folder / "config.yaml").read_bytes())
-        restored(stored, TrainConfig)
-    except (OSError, yaml.YAMLError, UserError):
-        return None
-    return stored if "run" in stored else None
-
-
 def _differences(then: TrainConfig, now: TrainConfig, typed: set[str]) -> list[str]:
     """In the maths. A key on the command line is left out: it is how a run is lengthened or changed."""
     sections = [name for name in _MATHS if not (name == "model" and now.init_from)]
-    before, after = (dict(flatten({name: asdict(each)[name] for name in sections})) for each in (then, now))
+    before, after = (dict(flatten({name: each[name] for name in sections})) for each in map(asdict, (then, now)))
     return [
         key
         for key in before | after

@@ -2,11 +2,10 @@
 
 import re
 
-import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 
-from gptoss_train.cli.app import CONF, run_app, typed_keys
+from gptoss_train.cli.app import CONF, model_preset, run_app, typed_keys
 from gptoss_train.config.commands.plan import PlanConfig
 from gptoss_train.config.model import ModelConfig
 
@@ -19,7 +18,7 @@ def layout_typed() -> bool:
 
 
 def _presets() -> dict[str, ModelConfig]:
-    return {path.stem: ModelConfig(**yaml.safe_load(path.read_bytes())) for path in sorted(CONF.glob("model/*.yaml"))}
+    return {path.stem: model_preset(path.stem) for path in sorted(CONF.glob("model/*.yaml"))}
 
 
 def main(arguments: list[str]) -> None:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from gptoss_train.config import limits
 from gptoss_train.config.data import DataConfig
-from gptoss_train.config.limits import require_at_most
-from gptoss_train.config.require import either, require_choice, require_positive, require_range
+from gptoss_train.config.require import either, require_at_most, require_choice, require_positive, require_range
 from gptoss_train.config.retrieval import MOST_NEEDLES, TASKS
 from gptoss_train.errors import UserError
 

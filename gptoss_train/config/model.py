@@ -5,8 +5,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from gptoss_train.config import limits
-from gptoss_train.config.limits import require_at_most
-from gptoss_train.config.require import divisors, either, require_choice, require_positive, require_range
+from gptoss_train.config.require import (
+    divisors,
+    either,
+    require_at_most,
+    require_choice,
+    require_positive,
+    require_range,
+)
 from gptoss_train.errors import UserError
 
 SLIDING, FULL = "sliding_attention", "full_attention"

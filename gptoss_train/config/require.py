@@ -39,6 +39,13 @@ def require_range(prefix: str, section: object, low: float, high: float, *names:
             raise UserError(f"{prefix}.{name}={value} must be {bounds}.")
 
 
+def require_at_most(prefix: str, section: object, most: int, *names: str) -> None:
+    """Each named field of `section` is unset, or at most `most`."""
+    for name in names:
+        if (value := getattr(section, name)) is not None and value > most:
+            raise UserError(f"{prefix}.{name}={value} is beyond any real use. The limit is {most:,}.")
+
+
 def require_targets(prefix: str, entries: Mapping[str, object]) -> None:
     """Each entry is null, which turns it off, or has a `_target_`. Nothing is imported."""
     for name, entry in entries.items():

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from gptoss_train.config import limits
 from gptoss_train.config.data import MAIN_SOURCE, MixtureEntry
-from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.model import RopeScaling
-from gptoss_train.config.require import require_choice, require_positive, require_range
+from gptoss_train.config.require import require_at_most, require_choice, require_positive, require_range
 from gptoss_train.errors import UserError
 
 ALL_LAYERS = sys.maxsize

@@ -7,9 +7,14 @@ from typing import Any
 from gptoss_train.config import limits
 from gptoss_train.config.data import DataConfig, TokenizerConfig, check_mixture
 from gptoss_train.config.evaluation import EvalConfig
-from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.model import ModelConfig, RopeScaling
-from gptoss_train.config.require import require_choice, require_positive, require_range, require_targets
+from gptoss_train.config.require import (
+    require_at_most,
+    require_choice,
+    require_positive,
+    require_range,
+    require_targets,
+)
 from gptoss_train.config.stages import Stage, StageConfig, resolve_stages
 from gptoss_train.config.step import StepConfig
 from gptoss_train.errors import UserError

@@ -100,12 +100,11 @@ def _join(device: torch.device, backend: str) -> Mesh:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     place = find_place()
-    if dist.is_initialized():  # by the user's script
-        announce_place(place)
-        return Mesh(device, place)
     require_address(place)
-    timeout = dist.distributed_c10d.default_pg_timeout
     announce_place(place)
+    if dist.is_initialized():  # by the user's script
+        return Mesh(device, place)
+    timeout = dist.distributed_c10d.default_pg_timeout
     # Several communicators run at once, and can deadlock unless every GPU starts their kernels in the host's order.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     store: dist.Store = dist.HashStore()

@@ -92,6 +92,10 @@ class Peers:
         """Run `work` on rank 0 alone, for however long it takes. The others wait, and get None."""
         return self.together(lambda: self._work_and_beat(work) if self.rank == 0 else self._wait_while_beating())
 
+    def from_first(self, work: Callable[[], R]) -> R:
+        """As `on_first`, and every rank gets the result, which JSON must be able to hold."""
+        return self.broadcast(self.on_first(work))
+
     def _work_and_beat(self, work: Callable[[], R]) -> R:
         # The heartbeat keeps the others from timing out, and they still notice if this rank dies.
         done = threading.Event()

@@ -1,6 +1,5 @@
 """From rows to this rank's flat micro-batches, made ahead of the step that needs them."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -101,7 +100,7 @@ def _with_padding(lengths: tuple[int, ...], seq_len: int) -> tuple[int, ...]:
     return lengths + (_PADDING_LENGTH,) * whole + (rest,) * (rest > 0)
 
 
-def prefetched(make: Callable[[int], R], numbers: Iterable[int], seconds: float = math.inf) -> Iterator[R]:
+def prefetched(make: Callable[[int], R], numbers: Iterable[int], seconds: float) -> Iterator[R]:
     """`make` of each number, with the next one being made while the last is in use. `TimeoutError` after `seconds`."""
     begun = (in_background(partial(make, number), "prefetch") for number in numbers)
     ready = next(begun, None)

@@ -34,9 +34,7 @@ class Progress:
     skipped_in_a_row: int = 0
     recent_norms: list[float] = field(default_factory=list)  # of this stage's last applied steps
     losses: LossWatch = field(default_factory=LossWatch)
-    replaced: list[list[int]] = field(
-        default_factory=list
-    )  # for each rollback, the first and last step of other batches
+    replaced: list[list[int]] = field(default_factory=list)  # each rollback's first and last step of other batches
 
     @staticmethod
     def stored(fields: dict[str, Any]) -> "Progress":

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from gptoss_train.config import limits
 from gptoss_train.config.commands.plan import PlanConfig
-from gptoss_train.config.limits import require_at_most
 from gptoss_train.config.model import RopeScaling
-from gptoss_train.config.require import require_positive, require_range
+from gptoss_train.config.require import require_at_most, require_positive, require_range
 from gptoss_train.config.stages import Stage
 from gptoss_train.remote.urls import require_local
 

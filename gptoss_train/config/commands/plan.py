@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from gptoss_train.config import limits
-from gptoss_train.config.limits import require_at_most
-from gptoss_train.config.require import require_positive, require_range
+from gptoss_train.config.require import require_at_most, require_positive, require_range
 from gptoss_train.config.train import TrainConfig
 
 EXPERT_IMBALANCE = 1.25

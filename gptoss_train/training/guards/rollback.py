@@ -30,7 +30,7 @@ def answer(setback: Setback, setup: Setup, checkpoints: Checkpoints, console: Co
     """Every rank must call it."""
     checkpoints.wait()
     guard, progress, folder, peers = setup.config.guard, setup.progress, setup.folder, setup.machine.mesh.peers
-    used = peers.broadcast(peers.on_first(lambda: len(read_records(folder.rollbacks))))
+    used = peers.from_first(lambda: len(read_records(folder.rollbacks)))
     spent = f" The run has used its guard.max_rollbacks={guard.max_rollbacks}." if guard.max_rollbacks else ""
     if used >= guard.max_rollbacks and not setback.diverged:
         bad = range(progress.step - progress.skipped_in_a_row + 1, progress.step + 1)
@@ -40,13 +40,13 @@ def answer(setback: Setback, setup: Setup, checkpoints: Checkpoints, console: Co
             f"command with 'guard.skip_batches=[{steps}]'. If that fails too, lower stages.{progress.stage}.lr."
         )
     first = progress.losses.first_suspect or progress.step
-    if peers.broadcast(peers.on_first(lambda: _has_lost_the_healthy(folder, first))):
+    if peers.from_first(lambda: _has_lost_the_healthy(folder, first)):
         raise FinalError(
             f"{setback.cause} {folder.checkpoints} no longer has a checkpoint from before step {first}, and nothing "
             "was changed. Put one back from a copy or from checkpoint.upload, or go on from these with "
             "guard.divergence_margin=null and a lower rate."
         )
-    healthy = peers.broadcast(peers.on_first(lambda: _go_back(folder, first)))
+    healthy = peers.from_first(lambda: _go_back(folder, first))
     where = f"The last healthy checkpoint is {healthy}" if healthy else "No checkpoint is older than that"
     if used >= guard.max_rollbacks:
         raise FinalError(

@@ -21,7 +21,7 @@ _DRAFT = ".restoring"
 @contextlib.contextmanager
 def restored(url: str | None, folder: RunFolder, peers: Peers, console: Console) -> Iterator[None]:
     """A refusal within it then says where the run came from. Every rank must call it."""
-    brought = url is not None and peers.broadcast(peers.on_first(lambda: _restore(url, folder, console)))
+    brought = url is not None and peers.from_first(lambda: _restore(url, folder, console))
     try:
         yield
     except SharedError as refusal:
