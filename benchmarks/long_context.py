@@ -1,191 +1,92 @@
-"""Does context extension work? A small model is trained short by `gptoss train`, then scored at 32x that length.
+"""Does a small model recall facts at 32 times its pretrained length, and how much of that is the extension's work?
 
-    python benchmarks/long_context.py [--out DIR] [--lengths 8192 131072] [overrides of `gptoss train`, such as data]
+    python -m benchmarks.long_context [--lengths 8192 131072] [--seeds 3] [overrides of `gptoss train`, such as data]
 
-The same command resumes. It prints a table for each length, and leaves the pictures and every score under DIR.
+8192    `experiment=retrieval_4_keys`, with four keys in each text.
+131072  `experiment=retrieval` and then `experiment=retrieval_131k`, with one needle, for seed 0.
+
+The all-windowed control is trained for seed 0. The same command resumes, and leaves its pictures under --out.
 """
 
-import argparse
-import json
 import math
-import subprocess
-import sys
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from gptoss_train.checkpoint.source import open_source
-from gptoss_train.checkpoint.store import CHECKPOINTS, folder_name
-from gptoss_train.config.data import DataConfig
+from benchmarks.held_out import score
+from benchmarks.trials import Trials, mean_and_range, options, print_header, print_row, quoted
 from gptoss_train.config.evaluation import GridConfig, MeasuresConfig
 from gptoss_train.config.model import SLIDING
-from gptoss_train.data.row import Row
-from gptoss_train.evaluation.held_out import choose_held_out
-from gptoss_train.evaluation.suite import evaluate
-from gptoss_train.kernels.attention.operation import SavedAttention
-from gptoss_train.kernels.documents import Documents
-from gptoss_train.model.execution import Execution, LocalAttention
-from gptoss_train.model.transformer import GptOss
-from gptoss_train.model.weights import build_model
-from gptoss_train.reporting import charts
-from gptoss_train.runtime.scoring import Scorer, Scores
+from gptoss_train.reporting import charts, score_charts
+from gptoss_train.reporting.journal import Record
 
 STRETCH = 32
-EXPERIMENTS = {8192: "retrieval", 131_072: "retrieval_131k"}
-TRIALS = {8192: 50, 131_072: 20}  # in each of four bands of depth
+NEEDLES = {8192: 4, 131_072: 1}
+TRIALS = {8192: 100, 131_072: 20}  # in each of four bands of depth
 HELD_OUT_TOKENS = 131_072
-MODELS = {"alternating": [], "windowed": [f"model.layer_types=[{SLIDING},{SLIDING}]"]}
-# The model, the stage whose last checkpoint is scored, and the YaRN factor.
+WINDOWED = f"model.layer_types=[{SLIDING},{SLIDING}]"
+# Whether it is the control, the stage whose last checkpoint is scored, and the YaRN factor.
 ARMS = {
-    "plain RoPE": ("alternating", "pretrain", 1),
-    "YaRN, untrained": ("alternating", "pretrain", STRETCH),
-    "after extension": ("alternating", "extend", STRETCH),
-    "all-windowed control, after extension": ("windowed", "extend", STRETCH),
+    "Plain RoPE": (False, "pretrain", 1),
+    "YaRN, untrained": (False, "pretrain", STRETCH),
+    "After extension": (False, "extend", STRETCH),
+    "All-windowed control, after extension": (True, "extend", STRETCH),
 }
 
-Record = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class AnswersOnly:
-    """In the last layer, attends from the scored tokens alone. Nothing reads the others' outputs, so this is exact.
-
-    It makes a trial linear in the length for a model whose only full layer is its last.
-    """
-
-    ordinary: LocalAttention
-    last_layer: int
-    scored: list[int]
-
-    def __call__(
-        self,
-        layer: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor,
-        window: int | None,
-        kept: SavedAttention | None,
-    ) -> Tensor:
-        if window or layer != self.last_layer:
-            return self.ordinary(layer, q, k, v, sinks, window, kept)
-        out = torch.zeros_like(q)
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        for at in self.scored:
-            seen = slice(at - int(self.ordinary.documents.positions[at]), at + 1)
-            scores = torch.einsum("hd,khd->hk", q[at], k[seen]) / math.sqrt(q.shape[-1])
-            out[at] = torch.einsum("hk,khd->hd", torch.cat([scores, sinks[:, None]], 1).softmax(1)[:, :-1], v[seen])
-        return out
-
-
-@torch.no_grad()
-def score_row(model: GptOss, row: Row, shortcut: bool) -> tuple[Tensor, Tensor]:
-    padding = len(row.tokens) - sum(row.lengths)
-    documents = Documents(row.lengths + (padding,) * bool(padding), torch.device("cpu"))
-    ordinary, scored = LocalAttention(documents, "torch"), np.flatnonzero(row.labels >= 0).tolist()
-    attend = AnswersOnly(ordinary, len(model.layers) - 1, scored) if shortcut else ordinary
-    hidden, _ = model.hidden(torch.tensor(row.tokens), documents.positions, Execution(attend, tile_tokens=2048))
-    losses, hits = torch.zeros(len(hidden)), torch.zeros(len(hidden), dtype=torch.bool)
-    losses[scored], hits[scored] = model.head(hidden[scored], torch.tensor(row.labels[scored]), 2048, True)
-    return losses, hits
-
-
-def scorer(model: GptOss) -> Scorer:
-    tokens = np.arange(1000) * 7 % 251
-    probe = Row(tokens, np.where(tokens < 5, tokens, -1), (300, 700))
-    torch.testing.assert_close(*(score_row(model, probe, shortcut) for shortcut in (True, False)), atol=1e-4, rtol=0)
-
-    def score(rows: Any) -> Scores:
-        results = [score_row(model, row, shortcut=(row.labels >= 0).mean() < 0.01) for row in rows]
-        return Scores(*(np.stack(column) for column in zip(*results, strict=True)))
-
-    return score
-
-
-def quoted(path: Path) -> str:
-    return json.dumps(str(path), ensure_ascii=False)
-
-
-def train(run: Path, overrides: list[str]) -> dict[str, Path]:
-    """The checkpoint at the end of each stage that has run."""
-    quiet = ["eval.tokens=0", "run.sample_tokens=0", "wandb.mode=disabled", f"run.dir={quoted(run)}"]
-    subprocess.run([sys.executable, "-m", "gptoss_train", "train", *quiet, *overrides], check=True)
-    steps = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return {step["stage"]: run / CHECKPOINTS / folder_name(step["step"]) for step in steps}
-
-
-def train_model(out: Path, name: str, length: int, overrides: list[str]) -> dict[str, Path]:
-    stages = train(out / f"{name}-8192", [f"experiment={EXPERIMENTS[8192]}", *MODELS[name], *overrides])
+def train(trials: Trials, length: int, models: list[list[str]], overrides: list[str]) -> list[dict[str, Path]]:
+    common = ["run.until=null", "eval.tokens=0", "guard.divergence_margin=1", *overrides]
     if length == 8192:
-        return stages
-    start = f"init_from={quoted(stages['pretrain'])}"
-    return train(out / f"{name}-{length}", [f"experiment={EXPERIMENTS[length]}", start, *overrides])
+        return [run.checkpoints for run in trials(["experiment=retrieval_4_keys", *each, *common] for each in models)]
+    short = trials(["experiment=retrieval", *each, *common, "run.until=pretrain"] for each in models)
+    starts = [f"init_from={quoted(run.checkpoints['pretrain'])}" for run in short]
+    return [run.checkpoints for run in trials(["experiment=retrieval_131k", start, *common] for start in starts)]
 
 
-def score_arm(checkpoint: Path, yarn_factor: int, length: int) -> Record:
-    source, short = open_source(checkpoint), length // STRETCH
-    assert source.tokenizer and source.rope.original_length == short
-    model = build_model(source).eval()
-    model.rope = replace(source.rope, yarn_factor=yarn_factor)
-    text = choose_held_out(source, DataConfig(), [])
-    corpus, score = text.open(source.tokenizer, print), scorer(model)
-    grids = {
-        "short": (short, GridConfig(tasks=[])),
-        "long": (length, GridConfig(["needle"], [short, 8 * short, length], needles=1, trials=TRIALS[length])),
-    }
-    return {
-        key: evaluate(score, corpus, text.names, seq_len, MeasuresConfig(HELD_OUT_TOKENS, grid), short).to_json()
-        for key, (seq_len, grid) in grids.items()
-    }
-
-
-def recalled(record: Record, row: int) -> str:
-    """With the 95% Wilson interval."""
-    grid = record["long"]["retrieval"]["needle"]
-    found, trials = sum(grid["correct"][row]), sum(grid["trials"][row])
+def recalled(records: list[Record], row: int) -> str:
+    """In percent for each seed, or with the 95% Wilson interval if there is only one."""
+    grids = [record["retrieval"]["needle"] for record in records]
+    counts = [(sum(grid["correct"][row]), sum(grid["trials"][row])) for grid in grids]
+    if len(counts) > 1:
+        return ", ".join(f"{100 * found / trials:.1f}" for found, trials in counts) + "%"
+    ((found, trials),) = counts
     spread = 1.96 * math.sqrt(found * (trials - found) / trials + 1.96**2 / 4)
     low, high = ((found + 1.96**2 / 2 + sign * spread) / (trials + 1.96**2) for sign in (-1, 1))
     return f"{found}/{trials} ({abs(low) * 100:.0f}-{high:.0%})"
 
 
-def report(out: Path, length: int, records: dict[str, Record]) -> None:
-    short, base = length // STRETCH, records["plain RoPE"]["short"]["loss"]
-    print(f"\n| | Recall at {short:,} | Recall at {length:,} | Loss at {short:,} | Loss at {length:,} | Gain |")
-    print("| --- " * 6 + "|")
-    for name, record in records.items():
-        loss, long = record["short"]["loss"], record["long"]
-        print(
-            f"| {name} | {recalled(record, 0)} | {recalled(record, -1)} | {loss:.3f} ({loss / base - 1:+.1%}) "
-            f"| {long['loss']:.3f} | {long['distant_context']['gain']:+.3f} |"
-        )
-    grids = {name: record["long"]["retrieval"]["needle"] for name, record in records.items()}
-    print(f"Chance is {grids['plain RoPE']['chance']:.1%}.\n", flush=True)
-    charts.retrieval_chart(grids).savefig(out / f"retrieval-{length}.png", dpi=90)
-    curves = {name: record["long"] for name, record in records.items()}
-    charts.position_chart(curves).savefig(out / f"loss-by-position-{length}.png", dpi=90)
+def report(out: Path, length: int, arms: dict[str, list[dict[str, Record]]]) -> None:
+    short = length // STRETCH
+    print_header("", *(f"{what} at {each:,}" for what in ("Recall", "Loss") for each in (short, length)), "Lift")
+    for name, seeds in arms.items():
+        near, far = ([records[str(each)] for records in seeds] for each in (short, length))
+        losses = (mean_and_range([record["loss"] for record in records]) for records in (near, far))
+        lift = mean_and_range([record["retrieval"]["needle"]["lift_by_length"][-1]["mean"] for record in far], 1)
+        print_row(name, recalled(far, 0), recalled(far, -1), *losses, lift)
+    first = {name: seeds[0][str(length)] for name, seeds in arms.items()}
+    grids = {name: record["retrieval"]["needle"] for name, record in first.items()}
+    score_charts.retrieval_chart(grids).savefig(out / f"retrieval-{length}.png", dpi=90)
+    charts.position_chart(first).savefig(out / f"loss-by-position-{length}.png", dpi=90)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = options(__doc__)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--out", type=Path, default=Path("runs/long_context"))
-    parser.add_argument("--lengths", type=int, nargs="+", choices=list(EXPERIMENTS), default=list(EXPERIMENTS))
+    parser.add_argument("--lengths", type=int, nargs="+", choices=list(NEEDLES), default=list(NEEDLES))
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    out = arguments.out.absolute()
+    trials = Trials(arguments)
     for length in arguments.lengths:
-        stages, records = {}, {}
-        for number, (arm, (name, stage, yarn_factor)) in enumerate(ARMS.items(), 1):
-            if name not in stages:
-                stages[name] = train_model(out, name, length, arguments.overrides)
-            if not (file := out / f"scores-{length}-{number}.json").exists():
-                print(f"Scoring at {length:,} tokens: {arm}", flush=True)
-                file.write_text(json.dumps(score_arm(stages[name][stage], yarn_factor, length), indent=2))
-            records[arm] = json.loads(file.read_text())
-        report(out, length, records)
+        short, seeds = length // STRETCH, range(arguments.seeds if length == 8192 else 1)
+        *runs, control = train(trials, length, [*([f"seed={seed}"] for seed in seeds), [WINDOWED]], arguments.overrides)
+        grid = GridConfig(["needle"], [short, 8 * short, length], needles=NEEDLES[length], trials=TRIALS[length])
+        measures = {
+            short: MeasuresConfig(HELD_OUT_TOKENS, GridConfig([])),
+            length: MeasuresConfig(HELD_OUT_TOKENS, grid),
+        }
+        scoring = {
+            name: [trials.pool.submit(score, run[stage], factor, measures) for run in ([control] if windowed else runs)]
+            for name, (windowed, stage, factor) in ARMS.items()
+        }
+        report(trials.out, length, {name: [each.result() for each in jobs] for name, jobs in scoring.items()})
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import gptoss_train
+from gptoss_train.checkpoint.store import CHECKPOINTS, folder_name
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
 from gptoss_train.reporting.journal import EVALUATIONS_FILE, METRICS_FILE, Record, read_records
@@ -33,6 +34,11 @@ class Trial:
         return read_records(self.dir / METRICS_FILE)
 
     @property
+    def checkpoints(self) -> dict[str, Path]:
+        """At the end of each stage that has run."""
+        return {step["stage"]: self.dir / CHECKPOINTS / folder_name(step["step"]) for step in self.steps}
+
+    @property
     def loss(self) -> float:
         """Held out, at the end. It is infinite for a run that diverged."""
         ends = [record for record in read_records(self.dir / EVALUATIONS_FILE) if record["moment"] == "end"]
@@ -48,7 +54,11 @@ def options(doc: str) -> argparse.ArgumentParser:
 
 def files(path: Path) -> list[str]:
     """The overrides that train on the text in `path`."""
-    return ["data=files", f"data.paths=[{json.dumps(str(path.resolve()), ensure_ascii=False)}]"]
+    return ["data=files", f"data.paths=[{quoted(path)}]"]
+
+
+def quoted(path: Path) -> str:
+    return json.dumps(str(path.resolve()), ensure_ascii=False)
 
 
 def width(hidden: int) -> list[str]:

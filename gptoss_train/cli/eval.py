@@ -5,12 +5,14 @@ from pathlib import Path
 from gptoss_train.cli.app import run_app
 from gptoss_train.cli.sweep import sweep_subfolder
 from gptoss_train.config.commands.eval import ScoreConfig
+from gptoss_train.errors import SharedError
 
 
 def main(arguments: list[str]) -> None:
     def job(config: ScoreConfig) -> None:
         from gptoss_train.evaluation.command import run_evaluation
         from gptoss_train.reporting.console import Console
+        from gptoss_train.reporting.plots import draw_result, plots_beside
         from gptoss_train.runtime.machine import set_up
 
         if config.out:
@@ -22,6 +24,11 @@ def main(arguments: list[str]) -> None:
         console.say(f"Scoring {config.source} on {machine.describe()}")
         if machine.attention.warning:
             console.warn(machine.attention.warning)
-        run_evaluation(config, machine, console.say)
+        record = run_evaluation(config, machine, console.say)
+        if config.out and record.get("tasks") and peers.rank == 0:
+            for picture in draw_result(Path(config.out), plots_beside(Path(config.out))):
+                console.say(f"Wrote {picture}")
+        if errors := record.get("task_errors"):
+            raise SharedError("\n".join(f"The task {task} failed: {error}" for task, error in errors.items()))
 
     run_app("eval", ScoreConfig, job, arguments)

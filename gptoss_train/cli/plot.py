@@ -10,15 +10,13 @@ from gptoss_train.errors import UserError
 
 def main(arguments: list[str]) -> None:
     def job(config: PlotConfig) -> None:
-        from gptoss_train.reporting.plots import draw_result, draw_run
+        from gptoss_train.reporting.plots import draw_result, draw_run, plots_beside
         from gptoss_train.reporting.remote import local_run
 
         source = local_run(str(config.source))
         if not source.exists():
             raise UserError(f"source={source} does not exist. Give a run folder, or a JSON file that `eval` wrote.")
-        draw, out = (
-            (draw_run, source / "plots") if source.is_dir() else (draw_result, source.with_name(f"{source.stem}-plots"))
-        )
+        draw, out = (draw_run, source / "plots") if source.is_dir() else (draw_result, plots_beside(source))
         if config.out:
             out = Path(config.out).expanduser() / sweep_subfolder(arguments)
         try:

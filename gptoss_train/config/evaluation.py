@@ -8,6 +8,9 @@ from gptoss_train.config.data import DataConfig
 from gptoss_train.config.require import either, require_at_most, require_choice, require_positive, require_range
 from gptoss_train.config.retrieval import MOST_NEEDLES, TASKS
 from gptoss_train.errors import UserError
+from gptoss_train.remote.urls import require_local
+
+LEAST_RULER_LENGTH = 1024  # its prompts and answers take up to half of that
 
 
 @dataclass
@@ -27,6 +30,15 @@ class MeasuresConfig:
     tokens: int = 16_384  # held-out tokens to score, in whole rows
     retrieval: GridConfig = field(default_factory=GridConfig)
     sources: list[str] = field(default_factory=list, kw_only=True)  # each is also scored by itself, trained on or not
+    tasks: list[str] = field(default_factory=list, kw_only=True)  # of lm-evaluation-harness: tasks, groups or tags
+    task_dir: str | None = field(default=None, kw_only=True)  # a folder of one's own tasks
+    task_limit: int | None = field(default=None, kw_only=True)  # documents of each task; for RULER, at each length
+    task_fewshot: int | None = field(default=None, kw_only=True)  # unset: each task's own number of examples
+    ruler_lengths: list[int] = field(default_factory=list, kw_only=True)  # empty: 4,096, doubled up to the context
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.tokens or self.tasks)
 
     def check_sources(self, data: DataConfig) -> None:
         for name in self.sources:
@@ -39,6 +51,14 @@ class MeasuresConfig:
 
     def check(self) -> None:
         require_range("eval", self, 0, math.inf, "tokens")
+        require_positive("eval", self, "task_limit")
+        require_range("eval", self, 0, math.inf, "task_fewshot")
+        require_local("eval.task_dir", self.task_dir)
+        if not all(LEAST_RULER_LENGTH <= length <= limits.ROW_TOKENS for length in self.ruler_lengths):
+            raise UserError(
+                f"eval.ruler_lengths={self.ruler_lengths} must all be from {LEAST_RULER_LENGTH:,} to "
+                f"{limits.ROW_TOKENS:,}."
+            )
         grid = self.retrieval
         require_positive("eval.retrieval", grid, "depths", "tokens")
         require_range("eval.retrieval", grid, 0, math.inf, "trials")
@@ -55,10 +75,11 @@ class MeasuresConfig:
 
 @dataclass
 class EvalConfig(MeasuresConfig):
-    """During training, where `tokens=0` turns evaluation off."""
+    """During training, where `tokens=0` leaves only the tasks."""
 
     every_steps: int | None = None  # training also evaluates at each stage's end
+    task_every_steps: int | None = field(default=None, kw_only=True)  # the tasks also run at each stage's end
 
     def check(self) -> None:
         super().check()
-        require_positive("eval", self, "every_steps")
+        require_positive("eval", self, "every_steps", "task_every_steps")

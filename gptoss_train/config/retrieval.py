@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from gptoss_train.config.require import require_choice, require_range
 
 TASKS = ("needle", "passkey")
+COPY = "copy"  # for training only
 MOST_NEEDLES = 26  # each has a letter for its key
 
 
 @dataclass
 class RetrievalConfig:
     task: str = "needle"
-    needles: int = 4  # in each row of the needle task; a passkey row holds one key
+    needles: int = 4  # in each row of the needle task; the others ignore it
     answers_only: bool = False  # predict the answers alone, and not the text around them
 
     def check(self, key: str) -> None:
         """`key` is where these settings are, as users type it."""
-        require_choice(f"{key}.task", self.task, TASKS)
+        require_choice(f"{key}.task", self.task, (*TASKS, COPY))
         require_range(key, self, 1, MOST_NEEDLES, "needles")

@@ -5,21 +5,26 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gptoss_train.checkpoint.distributed import open_together
 from gptoss_train.config.commands.eval import ScoreConfig
 from gptoss_train.data.cache import Report
+from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.row import Row
+from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.held_out import choose_held_out
+from gptoss_train.evaluation.held_out import HeldOut, choose_held_out
 from gptoss_train.evaluation.overrides import choose_rope, choose_tokenizer, stretch_warning
 from gptoss_train.evaluation.report import describe_rope, report_lines
-from gptoss_train.evaluation.suite import evaluate
+from gptoss_train.evaluation.suite import Evaluation, evaluate
+from gptoss_train.evaluation.tasks.suite import Tasks, find_tasks
+from gptoss_train.parallel.peers import Peers
+from gptoss_train.runtime.decoding import Decoder
 from gptoss_train.runtime.machine import Machine
-from gptoss_train.runtime.scoring import Scorer, Scores, open_scorer
+from gptoss_train.runtime.scoring import INFERENCE_TOKENS, Scorer, Scores, open_model, scorer
 
 R = TypeVar("R")
 
@@ -27,7 +32,8 @@ _TOKENS_BETWEEN_LOOKS = 32_768  # for each rank
 _SECONDS_BETWEEN_LINES = 10
 
 
-def run_evaluation(config: ScoreConfig, machine: Machine, say: Report) -> None:
+def run_evaluation(config: ScoreConfig, machine: Machine, say: Report) -> dict[str, Any]:
+    """Gives the record, which it has also printed and written."""
     peers = machine.mesh.peers
 
     def shared(work: Callable[[], R]) -> R:
@@ -38,27 +44,44 @@ def run_evaluation(config: ScoreConfig, machine: Machine, say: Report) -> None:
     out = Path(config.out) if config.out else None
     if out:
         peers.on_first(lambda: _check_writable(out))
+    catalogue = find_tasks(config.eval, peers)
     source = open_together(str(config.source), config.data.cache, peers)
     rope, seq_len = choose_rope(source, config.yarn_factor), config.seq_len or source.rope.length
     peers.together(lambda: _check_lengths(config.eval.retrieval.lengths, seq_len))
     tokenizer = shared(lambda: choose_tokenizer(source, config.tokenizer))
-    text = peers.together(lambda: choose_held_out(source, config.data, config.held_out, config.eval.sources))
-    say(f"Rows of {seq_len:,} tokens with {describe_rope(rope.yarn_factor)}, from {text.describe()}")
+    text = None
+    if config.eval.tokens:
+        text = peers.together(lambda: choose_held_out(source, config.data, config.held_out, config.eval.sources))
+    origin = f", from {text.describe()}" if text else ""
+    say(f"Rows of {seq_len:,} tokens with {describe_rope(rope.yarn_factor)}{origin}")
     if warning := stretch_warning(source, config.yarn_factor, seq_len):
         say(f"warning: {warning}")
-    corpus = text.open(tokenizer, say, peers)
-    peers.together(lambda: corpus.require_held_out(text.also))
-    peers.together(lambda: _check_text(sum(index.held_out.tokens for index in corpus.indexes.values())))
+    tasks = Tasks(config.eval, catalogue, tokenizer, [seq_len], peers, say) if config.eval.tasks else None
+    corpus = _open(text, tokenizer, peers, say) if text else None
 
-    score = _with_progress(open_scorer(source, rope, machine, seq_len), peers.size, say)
-    found = evaluate(score, corpus, text.names, seq_len, config.eval, rope.original_length)
-    where = {"source": config.source, "text": text.describe(), "seq_len": seq_len, "yarn_factor": rope.yarn_factor}
-    record = where | found.to_json()
+    forward, layout = open_model(source, rope, machine, seq_len)
+    found, now_and_then = Evaluation.of_nothing(), _seldom(say)
+    if text and corpus:
+        score = _with_progress(scorer(forward, layout, rope, machine.mesh), peers.size, now_and_then)
+        found = evaluate(score, corpus, text.names, seq_len, config.eval, rope.original_length)
+    where = {"source": config.source, "text": text and text.describe(), "seq_len": seq_len}
+    record = where | {"yarn_factor": rope.yarn_factor} | found.to_json()
+    if tasks:
+        decoder = Decoder(forward, source.config, rope, machine, INFERENCE_TOKENS)
+        record |= tasks.run(decoder, seq_len, now_and_then)
     for line in report_lines(record):
         say(line)
     if out:
         peers.on_first(lambda: out.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8"))
         say(f"Wrote {out}")
+    return record
+
+
+def _open(text: HeldOut, tokenizer: Tokenizer, peers: Peers, say: Report) -> Corpus:
+    corpus = text.open(tokenizer, say, peers)
+    peers.together(lambda: corpus.require_held_out(text.also))
+    peers.together(lambda: _check_text(sum(index.held_out.tokens for index in corpus.indexes.values())))
+    return corpus
 
 
 def _check_writable(out: Path) -> None:
@@ -78,20 +101,29 @@ def _check_text(tokens: int) -> None:
         raise UserError("No text is held out. Name the files to score, as in data.val_paths=[book.txt].")
 
 
+def _seldom(say: Report) -> Report:
+    said = time.monotonic()
+
+    def perhaps_say(text: str) -> None:
+        nonlocal said
+        if (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
+            said = now
+            say(text)
+
+    return perhaps_say
+
+
 def _with_progress(score: Scorer, ranks: int, say: Report) -> Scorer:
     tokens, began = 0, time.monotonic()
-    said = began
 
     def scored(rows: Sequence[Row]) -> Scores:
-        nonlocal tokens, said
+        nonlocal tokens
         seq_len, parts = len(rows[0].tokens), []
         count = ranks * max(1, _TOKENS_BETWEEN_LOOKS // seq_len)
         for start in range(0, len(rows), count):
             parts.append(score(rows[start : start + count]))
             tokens += parts[-1].losses.size
-            if (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
-                said = now
-                say(f"{tokens:,} tokens of text and trials so far, at {tokens / (now - began):,.0f} a second")
+            say(f"{tokens:,} tokens of text and trials so far, at {tokens / (time.monotonic() - began):,.0f} a second")
         return Scores(np.concatenate([part.losses for part in parts]), np.concatenate([part.hits for part in parts]))
 
     return scored

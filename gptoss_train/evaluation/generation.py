@@ -64,7 +64,7 @@ def next_logits(
 ) -> Tensor:
     """Add the tokens to the cache, and give the logits of the one that follows: [vocabulary]."""
     for chunk in torch.tensor(tokens, device=model.norm.weight.device).split(chunk_tokens):
-        hidden, _ = model.hidden(chunk, cache.advance(len(chunk)), Execution(cache, rope))
+        hidden, _ = model.hidden(chunk, cache.extend([len(chunk)]), Execution(cache, rope))
     return model.head(hidden[-1])
 
 

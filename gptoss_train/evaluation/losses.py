@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from gptoss_train.data.row import IGNORE, Row
 from gptoss_train.evaluation.documents import score_documents
+from gptoss_train.evaluation.intervals import interval
 from gptoss_train.runtime.scoring import Scorer
 
 FIRST_BAND = 16  # positions; each later band doubles the context
+STRETCHES = 20  # of the text, whose gains count as independent; neighbouring tokens' are not
 
 Losses = Sequence[NDArray[np.float32]]  # for each document
 
@@ -35,6 +37,7 @@ class DistantContext:
     long_loss: float
     short_loss: float
     gain: float  # in nats; negative where the distant context does harm
+    interval: tuple[float, float] | None  # of the gain, at 95%
 
 
 def loss_by_position(documents: Sequence[Row], losses: Losses) -> list[Band]:
@@ -60,7 +63,7 @@ def distant_context(
 
     Only the second half of a piece counts, so every token keeps half of `short_length` as its near context.
     """
-    pieces, long_sum, half = [], 0.0, short_length // 2
+    pieces, long_sums, half = [], [], short_length // 2
     for document, loss in zip(documents, losses, strict=True):
         for stop in range(len(loss), short_length, -short_length):
             start = stop - short_length
@@ -69,8 +72,12 @@ def distant_context(
             labels = document.labels[start:stop].copy()
             labels[: first - start] = IGNORE
             pieces.append(Row(document.tokens[start:stop], labels, (short_length,)))
-            long_sum += float(loss[first:stop].sum(dtype=np.float64))
-    if not (tokens := sum(int((piece.labels != IGNORE).sum()) for piece in pieces)):
+            long_sums.append(loss[first:stop].sum(dtype=np.float64))
+    counts = np.array([(piece.labels != IGNORE).sum() for piece in pieces], np.int64)
+    if not (tokens := int(counts.sum())):
         return None
-    short_sum = sum(float(loss.sum(dtype=np.float64)) for loss, _ in score_documents(score, pieces, seq_len))
-    return DistantContext(short_length, tokens, long_sum / tokens, short_sum / tokens, (short_sum - long_sum) / tokens)
+    short_sums = [loss.sum(dtype=np.float64) for loss, _ in score_documents(score, pieces, seq_len)]
+    long_loss, short_loss = float(sum(long_sums) / tokens), float(sum(short_sums) / tokens)
+    starts = np.unique(np.arange(STRETCHES) * len(pieces) // STRETCHES)
+    gains, sizes = (np.add.reduceat(each, starts) for each in (np.subtract(short_sums, long_sums), counts))
+    return DistantContext(short_length, tokens, long_loss, short_loss, short_loss - long_loss, interval(gains, sizes))

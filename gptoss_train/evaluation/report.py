@@ -1,8 +1,10 @@
 """An evaluation's JSON record, as text for a terminal."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from gptoss_train.evaluation.tasks.ruler import TASKS
 
 VERSION = 1  # of the record
 
@@ -22,7 +24,46 @@ def source_losses(record: Mapping[str, Any]) -> dict[str, float]:
     return {} if list(losses.values()) == [record["loss"]] else losses
 
 
+def task_metrics(record: Mapping[str, Any]) -> dict[tuple[str, str], tuple[float | None, float | None]]:
+    """By task and metric, the value and its standard error. RULER's are left to its own table."""
+    found, of_ruler = {}, (record.get("ruler") or {}).get("scores", {})
+    for task, figures in record.get("tasks", {}).items():
+        for key, value in figures.items():
+            metric, _, applied = key.partition(",")
+            if applied and not metric.endswith("_stderr") and task not in of_ruler:
+                found[task, metric if applied == "none" else key] = value, figures.get(f"{metric}_stderr,{applied}")
+    return found
+
+
+def task_lines(record: Mapping[str, Any]) -> Iterator[str]:
+    metrics = task_metrics(record)
+    tasks, names = (max((len(key[at]) for key in metrics), default=0) for at in (0, 1))
+    for (task, metric), (value, error) in metrics.items():
+        yield f"  {task:<{tasks}}  {metric:<{names}}  {_figure(value)}" + (f" +- {error:.4f}" if error else "")
+    if not (ruler := record.get("ruler")):
+        return
+    yield f"  {'RULER, in percent':<18}" + "".join(f"{length:>9,}" for length in ruler["lengths"])
+    for task, scores in (ruler["scores"] | {"mean": ruler["mean"]}).items():
+        yield f"  {task:<18}" + "".join(f"{'failed':>9}" if each is None else f"{100 * each:>9.1f}" for each in scores)
+    yield f"  {describe_effective_length(ruler)}"
+
+
+def describe_effective_length(ruler: Mapping[str, Any]) -> str:
+    length, lengths, count = ruler["effective_length"], ruler["lengths"], len(ruler["scores"])
+    reach = f"under {lengths[0]:,}" if length is None else f"{length:,}{' or more' * (length == lengths[-1])}"
+    if length is None and ruler["mean"][0] is None:
+        reach = "unknown"
+    return f"Effective length: {reach}, for a mean above {100 * ruler['threshold']:g} on {count} of {len(TASKS)} tasks"
+
+
 def report_lines(record: Mapping[str, Any]) -> Iterator[str]:
+    if record["tokens"] or "tasks" not in record:
+        yield from _held_out_lines(record)
+    if tasks := list(task_lines(record)):
+        yield from ("Tasks", *tasks)
+
+
+def _held_out_lines(record: Mapping[str, Any]) -> Iterator[str]:
     loss, bits = _figure(record["loss"]), _figure(record["bits_per_byte"])
     yield f"Loss {loss}, {bits} bits per byte, over {record['tokens']:,} tokens"
     for name in source_losses(record):
@@ -33,8 +74,9 @@ def report_lines(record: Mapping[str, Any]) -> Iterator[str]:
     for band in record["loss_by_position"]:
         yield f"  {band['start']:>9,} to {band['stop']:>9,}  {_figure(band['loss'])}  ({band['tokens']:,} tokens)"
     if distant := record["distant_context"]:
+        gain = _estimate(distant["gain"], distant["interval"])
         yield (
-            f"Gain from context beyond {distant['short_length']:,} tokens: {_figure(distant['gain'])} "
+            f"Gain from context beyond {distant['short_length']:,} tokens: {gain} "
             f"(loss {_figure(distant['long_loss'])} with it and {_figure(distant['short_loss'])} without, "
             f"on {distant['tokens']:,} tokens)"
         )
@@ -42,10 +84,17 @@ def report_lines(record: Mapping[str, Any]) -> Iterator[str]:
         yield "Gain from distant context: no document is long enough"
     for task, grid in record["retrieval"].items():
         yield f"Retrieval: {task}, by length and depth (a guess in the right form: 1 in {1 / grid['chance']:,.0f})"
-        yield " " * 11 + "".join(f"{label:>10}" for label in depth_labels(grid["depths"]))
-        for length, correct, trials in zip(grid["lengths"], grid["correct"], grid["trials"], strict=True):
-            cells = (f"{found}/{count}" for found, count in zip(correct, trials, strict=True))
-            yield f"  {length:>9,}" + "".join(f"{cell:>10}" for cell in cells)
+        yield " " * 11 + "".join(f"{label:>10}" for label in depth_labels(grid["depths"])) + "  lift, in nats"
+        rows = zip(grid["lengths"], grid["correct"], grid["trials"], grid["lift_by_length"], strict=True)
+        for length, correct, trials, lift in rows:
+            cells = "".join(f"{f'{found}/{count}':>10}" for found, count in zip(correct, trials, strict=True))
+            yield f"  {length:>9,}{cells}  {_estimate(lift['mean'], lift['interval'])}"
+        overall = _estimate(grid["lift"]["mean"], grid["lift"]["interval"])
+        yield f"  The fact lifts its answer's log-probability by {overall}. Intervals are at 95%."
+
+
+def _estimate(value: float | None, interval: Sequence[float] | None) -> str:
+    return _figure(value) + (f" +- {(interval[1] - interval[0]) / 2:.4f}" if interval else "")
 
 
 def _figure(value: float | None) -> str:

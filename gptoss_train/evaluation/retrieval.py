@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,10 +22,24 @@ from gptoss_train.data.sampling.retrieval import (
 from gptoss_train.data.sampling.shuffle import derive_key
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.evaluation.documents import score_documents
+from gptoss_train.evaluation.intervals import interval
 from gptoss_train.runtime.scoring import Scorer
 
 MOST_TRIALS = 25  # in a cell, unless more are asked for
 MOST_LENGTHS = 6
+_DECOY_DRAWS = 100
+
+
+@dataclass(frozen=True)
+class Lift:
+    """How much a fact raises its answer's log-probability, over the same text with another answer in its place."""
+
+    mean: float  # in nats; 0 for a model that makes no use of the fact
+    interval: tuple[float, float] | None  # 95%
+
+    @staticmethod
+    def of(trials: Sequence[float]) -> "Lift":
+        return Lift(float(np.mean(trials)), interval(trials))
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,8 @@ class Grid:
     depths: list[float]  # the edges of the bands: 0 is the start of the text, and 1 is next to the questions
     trials: list[list[int]]  # [length][band]
     correct: list[list[int]]
+    lift: Lift  # over all trials
+    lift_by_length: list[Lift]
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,7 @@ class _Text:
     length: int
     key: int
     facts: list[Fact]
+    decoys: list[Fact]  # the same questions and answers, after statements that give other answers
     bands: list[int]  # for each fact; -1 where it only fills up the last text and is not counted
 
 
@@ -70,13 +87,18 @@ def retrieval_grid(
     haystacks, again = itertools.tee(_haystacks(texts, filler, tokenizer, config.depths))
     results = score_documents(score, (haystack.row(answers_only=True) for haystack in again), seq_len)
     trials, correct = np.zeros((2, len(lengths), config.depths), np.int64)
-    for text, haystack, (_, hits) in zip(texts, haystacks, results, strict=True):
+    lifts: list[list[float]] = [[] for _ in lengths]
+    scored = zip(haystacks, results, strict=True)
+    for text, (haystack, (losses, hits)), (_, (control_losses, _)) in zip(texts, scored, scored, strict=True):
+        at = lengths.index(text.length)
         for band, answer in zip(text.bands, haystack.answers, strict=True):
             if band >= 0:
-                trials[lengths.index(text.length), band] += 1
-                correct[lengths.index(text.length), band] += hits[answer].all()
+                trials[at, band] += 1
+                correct[at, band] += hits[answer].all()
+                lifts[at].append(float((control_losses[answer] - losses[answer]).sum()))
     edges = [band / config.depths for band in range(config.depths + 1)]
-    return Grid(1 / len(ANSWERS[task]), lengths, edges, trials.tolist(), correct.tolist())
+    lift, by_length = Lift.of(list(itertools.chain(*lifts))), [Lift.of(each) for each in lifts]
+    return Grid(1 / len(ANSWERS[task]), lengths, edges, trials.tolist(), correct.tolist(), lift, by_length)
 
 
 def _plan(task: str, length: int, tokenizer: Tokenizer, config: GridConfig) -> list[_Text]:
@@ -90,13 +112,28 @@ def _plan(task: str, length: int, tokenizer: Tokenizer, config: GridConfig) -> l
         if least_length(task, facts) > length:
             return []
         trials = range(number * each, (number + 1) * each)
-        texts.append(_Text(length, key, facts, [trial % config.depths if trial < total else -1 for trial in trials]))
+        bands = [trial % config.depths if trial < total else -1 for trial in trials]
+        texts.append(_Text(length, key, facts, _decoys(task, facts, tokenizer, key), bands))
     return texts
 
 
+def _decoys(task: str, facts: list[Fact], tokenizer: Tokenizer, key: int) -> list[Fact]:
+    """Of as many tokens as the facts, so that nothing else in the text moves. A fact with no such decoy stays."""
+    decoys = list(facts)
+    for draw in range(1, _DECOY_DRAWS):
+        for at, other in enumerate(draw_facts(task, len(facts), tokenizer, key, draw)):
+            if decoys[at] is facts[at] and len(other.statement) == len(facts[at].statement):
+                decoys[at] = replace(facts[at], statement=other.statement)
+        if not set(decoys) & set(facts):
+            break
+    return decoys
+
+
 def _haystacks(texts: list[_Text], filler: Sequence[Row], tokenizer: Tokenizer, bands: int) -> Iterator[Haystack]:
+    """Each text, and then its control."""
     for text in texts:
         first, start = text.key % len(filler), derive_key(text.key, "start") % len(filler[0].tokens)
         words = filler_text(lambda index: filler[index % len(filler)], first, start + text.length, tokenizer.separator)
         depths = [(band % bands + fraction(text.key, "depth", at)) / bands for at, band in enumerate(text.bands)]
-        yield hide(text.facts, depths, words[start:], text.key)
+        for facts in (text.facts, text.decoys):
+            yield hide(facts, depths, words[start:], text.key)

@@ -33,6 +33,10 @@ class Evaluation(Loss):
     retrieval: dict[str, Grid]  # by task
     sources: dict[str, Loss]  # each by itself
 
+    @staticmethod
+    def of_nothing(sources: dict[str, Loss] | None = None) -> "Evaluation":
+        return Evaluation(math.nan, math.nan, 0, 0, [], None, {}, sources or {})
+
     def to_json(self) -> dict[str, Any]:
         """A figure that is not finite becomes null."""
         return {"version": VERSION, **asdict(self, dict_factory=_finite)}
@@ -62,7 +66,7 @@ def evaluate(
         if len(group) == 1 and drawn[group]
     }
     if not whole.tokens:  # a run may choose to hold nothing out
-        return Evaluation(**vars(whole), loss_by_position=[], distant_context=None, retrieval={}, sources=sources)
+        return Evaluation.of_nothing(sources)
     # Rows no longer than those of pretraining are compared with a quarter of themselves.
     near = short_len if short_len < seq_len else max(seq_len // 4, 1)
     lengths = grid_lengths(config.retrieval, seq_len, short_len)

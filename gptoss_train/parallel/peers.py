@@ -23,6 +23,10 @@ def _decode(data: torch.Tensor) -> Any:
     return json.loads(data.numpy().tobytes())
 
 
+def _padded(data: torch.Tensor, length: int) -> torch.Tensor:
+    return torch.cat([data, torch.full((length - len(data),), ord(" "), dtype=torch.uint8)])
+
+
 class Peers:
     """All ranks, over a channel of their own. One thread at a time may use it."""
 
@@ -52,10 +56,17 @@ class Peers:
         longest = torch.tensor(len(data))
         with self.waiting():
             dist.all_reduce(longest, dist.ReduceOp.MAX, self.group)
-        data = torch.cat([data, torch.full((int(longest) - len(data),), ord(" "), dtype=torch.uint8)])
+        data = _padded(data, int(longest))
         gathered = [torch.empty_like(data) for _ in range(self.size)] if self.rank == 0 else None
         dist.gather(data, gathered, 0, self.group)
         return [_decode(each) for each in gathered or ()]
+
+    def scatter(self, values: list[Any]) -> Any:
+        """Rank 0 gives a value for each rank, and each gets its own."""
+        parts = [_encode(value) for value in values] if self.rank == 0 else []
+        data = torch.empty(self.broadcast(max(map(len, parts), default=0)), dtype=torch.uint8)
+        dist.scatter(data, [_padded(part, len(data)) for part in parts] or None, 0, self.group)
+        return _decode(data)
 
     def max(self, values: list[int]) -> list[int]:
         """The largest over the ranks of each value."""

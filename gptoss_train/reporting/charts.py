@@ -9,16 +9,16 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
-from gptoss_train.evaluation.report import depth_labels, source_losses
+from gptoss_train.evaluation.report import source_losses
 from gptoss_train.reporting.journal import ENTRY_LOSS
 
 Record = Mapping[str, Any]
 
 MOST_POINTS = 1000  # a longer curve is drawn as means over neighbouring steps
-_THOUSANDS = FuncFormatter(lambda value, _: f"{value:,.0f}")
+THOUSANDS = FuncFormatter(lambda value, _: f"{value:,.0f}")
 
 
 def loss_chart(steps: Sequence[Record], evaluations: Sequence[Record]) -> Figure:
@@ -112,34 +112,10 @@ def position_chart(evaluations: Mapping[str, Record]) -> Figure:
         points = np.array([[band["stop"], band["loss"]] for band in record["loss_by_position"]], float)
         axes.plot(*points.T, marker="o", markersize=4, label=literal(label))
     axes.set_xscale("log", base=2)
-    axes.xaxis.set(major_formatter=_THOUSANDS, minor_locator=NullLocator())
+    axes.xaxis.set(major_formatter=THOUSANDS, minor_locator=NullLocator())
     axes.set(xlabel="position in the document (end of each band)", ylabel="held-out loss (nats per token)")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    return figure
-
-
-def retrieval_chart(grids: Mapping[str, Record], columns: int = 2) -> Figure:
-    """A panel for each grid, under its title."""
-    columns = min(columns, len(grids))
-    rows = math.ceil(len(grids) / columns)
-    width = 1.3 + 0.7 * max(4, *(len(grid["lengths"]) for grid in grids.values()))
-    height = 1.3 + 0.4 * max(4, *(len(grid["depths"]) - 1 for grid in grids.values()))
-    figure = Figure((width * columns + 1, height * rows), layout="constrained")
-    for number, (title, grid) in enumerate(grids.items(), 1):
-        axes = figure.add_subplot(rows, columns, number)
-        correct, trials = np.array(grid["correct"]).T, np.array(grid["trials"]).T
-        image = axes.imshow(correct / trials, cmap="viridis", vmin=0, vmax=1, aspect="auto")
-        for (band, length), count in np.ndenumerate(trials):
-            found = correct[band, length]
-            color = "black" if found / count > 0.6 else "white"
-            axes.text(length, band, f"{found}/{count}", ha="center", va="center", color=color, fontsize=9)
-        axes.set_xticks(range(len(grid["lengths"])), [f"{length:,}" for length in grid["lengths"]], fontsize=9)
-        bands = depth_labels(grid["depths"])
-        axes.set_yticks(range(len(bands)), bands, fontsize=9)
-        axes.set(xlabel="length in tokens", ylabel="depth")
-        axes.set_title(f"{literal(title)}\nchance: 1 in {1 / grid['chance']:,.0f}", fontsize=10)
-    figure.colorbar(image, ax=figure.axes, format=PercentFormatter(1), label="correct", aspect=20 * rows)
     return figure
 
 
@@ -162,7 +138,7 @@ def _mark_stages(axes: Axes, steps: Sequence[Record]) -> None:
     margin = 0.5 + (steps[-1]["step"] - steps[0]["step"]) / 50
     axes.set_xlim(steps[0]["step"] - margin, steps[-1]["step"] + margin)
     axes.xaxis.set(
-        major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1), major_formatter=_THOUSANDS
+        major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1), major_formatter=THOUSANDS
     )
 
 

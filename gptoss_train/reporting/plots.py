@@ -8,8 +8,15 @@ from typing import Any
 import numpy as np
 
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.report import describe_rope
-from gptoss_train.reporting.journal import ENTRY_LOSS, EVALUATIONS_FILE, METRICS_FILE, known_format, logged_records
+from gptoss_train.evaluation.report import describe_rope, task_metrics
+from gptoss_train.reporting.journal import (
+    ENTRY_LOSS,
+    EVALUATIONS_FILE,
+    METRICS_FILE,
+    Record,
+    known_format,
+    logged_records,
+)
 
 MOST_EVALUATIONS = 6  # in one picture
 _MOMENTS = {
@@ -23,14 +30,14 @@ _MOMENTS = {
 def draw_run(run_dir: Path, out_dir: Path) -> list[Path]:
     """Draw whatever the run has logged so far."""
     steps = [_slim(record) for record in logged_records(run_dir / METRICS_FILE)]
-    evaluations = [
-        record for record in logged_records(run_dir / EVALUATIONS_FILE) if record["tokens"] or record.get("sources")
-    ]
+    records = list(logged_records(run_dir / EVALUATIONS_FILE))
+    evaluations = [record for record in records if record["tokens"] or record.get("sources")]
     if not steps and not evaluations:
         raise UserError(f"{run_dir} has no step in {METRICS_FILE}. Give a run folder, not a checkpoint in it.")
     pooled = [record for record in evaluations if record["tokens"]]
     shown = [record for record in pooled[:-1] if record["moment"] != "during"] + pooled[-1:]
-    return _draw(steps, evaluations, {_label(record): record for record in shown[-MOST_EVALUATIONS:]}, out_dir)
+    tasks = {_label(record): record for record in records if record.get("tasks")}
+    return _draw(steps, evaluations, {_label(record): record for record in shown[-MOST_EVALUATIONS:]}, tasks, out_dir)
 
 
 def draw_result(file: Path, out_dir: Path) -> list[Path]:
@@ -40,13 +47,17 @@ def draw_result(file: Path, out_dir: Path) -> list[Path]:
         label = f"{record['seq_len']:,} tokens, {describe_rope(record['yarn_factor'])}"
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{file} is not a result of `gptoss eval`. Give one of those, or a run folder.") from None
-    return _draw([], [], {label: record}, out_dir)
+    return _draw([], [], {label: record} if record.get("tokens", 1) else {}, {label: record}, out_dir)
+
+
+def plots_beside(file: Path) -> Path:
+    return file.with_name(f"{file.stem}-plots")
 
 
 def _draw(
-    steps: list[dict[str, Any]], evaluations: list[dict[str, Any]], shown: dict[str, dict[str, Any]], out_dir: Path
+    steps: list[Record], evaluations: list[Record], shown: dict[str, Record], tasks: dict[str, Record], out_dir: Path
 ) -> list[Path]:
-    from gptoss_train.reporting import charts  # it imports matplotlib
+    from gptoss_train.reporting import charts, score_charts  # they import matplotlib
 
     figures = {}
     if steps:
@@ -57,7 +68,11 @@ def _draw(
         figures["loss_by_position"] = charts.position_chart(shown)
     grids = {f"{task}, {label}": grid for label, record in shown.items() for task, grid in record["retrieval"].items()}
     if grids:
-        figures["retrieval"] = charts.retrieval_chart(grids)
+        figures["retrieval"] = score_charts.retrieval_chart(grids)
+    if scored := [record for record in tasks.values() if task_metrics(record)]:
+        figures["tasks"] = score_charts.task_chart(scored)
+    if rulers := {label: record["ruler"] for label, record in tasks.items() if record.get("ruler")}:
+        figures["ruler"] = score_charts.ruler_chart(dict(list(rulers.items())[-MOST_EVALUATIONS:]))
     out_dir.mkdir(parents=True, exist_ok=True)
     for name, figure in figures.items():
         figure.savefig(out_dir / f"{name}.png", dpi=110)

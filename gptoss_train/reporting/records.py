@@ -1,9 +1,10 @@
 """A run's record of itself: its journals and W&B. Only rank 0 keeps it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from gptoss_train.evaluation.report import task_metrics
 from gptoss_train.files import sync
 from gptoss_train.reporting.console import Console
 from gptoss_train.reporting.goodput import LAUNCHES_FILE
@@ -34,13 +35,9 @@ class Records:
     def evaluation(self, record: Record) -> None:
         self._append(self._evaluations, record)
         prefix = "eval" if record["moment"] in ("during", "end") else f"eval_{record['moment']}"
-        numbers = {f"{prefix}/{key}": value for key, value in record.items() if isinstance(value, int | float)}
-        for name, figures in record["sources"].items():
-            numbers |= {
-                f"{prefix}/source/{name}/{key}": figures[key]
-                for key in ("loss", "bits_per_byte")
-                if figures[key] is not None
-            }
+        numbers = {
+            f"{prefix}/{key}": value for key, value in _evaluation_curves(record) if isinstance(value, int | float)
+        }
         self._tracker.log({"step": record["step"], **numbers})
 
     def send_plots(self, step: int) -> None:
@@ -74,6 +71,23 @@ class Records:
             if not was_failing:
                 text = f"Cannot write {journal.path}: {error}. Its lines are held until that works again."
                 self._console.alert("The run folder cannot be written", text)
+
+
+def _evaluation_curves(record: Record) -> Iterator[tuple[str, object]]:
+    yield from record.items()
+    for name, figures in record["sources"].items():
+        yield from ((f"source/{name}/{key}", figures[key]) for key in ("loss", "bits_per_byte"))
+    if distant := record["distant_context"]:
+        yield "distant_context/gain", distant["gain"]
+    for task, grid in record["retrieval"].items():
+        yield f"retrieval/{task}/lift", grid["lift"]["mean"]
+        yield f"retrieval/{task}/accuracy", sum(map(sum, grid["correct"])) / sum(map(sum, grid["trials"]))
+    for (task, metric), (value, _) in task_metrics(record).items():
+        yield f"tasks/{task}/{metric}", value
+    if ruler := record.get("ruler"):
+        yield "ruler/effective_length", ruler["effective_length"] or 0
+        for task, scores in (ruler["scores"] | {"mean": ruler["mean"]}).items():
+            yield from zip((f"ruler/{task}/{length}" for length in ruler["lengths"]), scores, strict=True)
 
 
 def _layer_curves(row: Record) -> dict[str, float]:

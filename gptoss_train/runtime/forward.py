@@ -1,18 +1,21 @@
 """One micro-batch through the model, under a layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptoss_train.config.layout import tile_tokens
 from gptoss_train.config.model import RopeScaling
 from gptoss_train.kernels.attention.bounds import LogitBounds
-from gptoss_train.kernels.documents import Documents
+from gptoss_train.kernels.documents import Documents, to_device
 from gptoss_train.kernels.experts.route import ExpertExchange
 from gptoss_train.model.balance import balance_loss
+from gptoss_train.model.cache import KvCache
 from gptoss_train.model.execution import Attend, Execution, LocalAttention
 from gptoss_train.model.transformer import GptOss
 from gptoss_train.parallel.experts import ExpertParallelExchange
@@ -36,6 +39,21 @@ class Layout:
         return Layout(work.stage.sequence_parallel, work.split.micro_rows, work.stage.recomputed)
 
 
+@dataclass(frozen=True)
+class CachedPass:
+    """Flat tokens that `cache` has been told of. It gives the picks' logits, or with labels their losses and hits."""
+
+    cache: KvCache
+    tokens: Sequence[int]
+    positions: Tensor
+    picks: Sequence[int]  # places among the tokens; one may come several times
+    labels: Sequence[int] | None = None  # for each pick
+
+    def padded(self, tokens: int) -> "CachedPass":
+        more = tokens - len(self.tokens)
+        return replace(self, tokens=[*self.tokens, *[0] * more], positions=F.pad(self.positions, (0, more)))
+
+
 class ModelWithLoss(nn.Module):
     """The module that ZeRO wraps."""
 
@@ -49,9 +67,11 @@ class ModelWithLoss(nn.Module):
             self._exchange = ExpertParallelExchange(machine.mesh.neighbours(parallel.expert), parallel.overlap)
 
     def forward(
-        self, batch: MicroBatch, layout: Layout, rope: RopeScaling, objective: Objective | None = None
+        self, batch: MicroBatch | CachedPass, layout: Layout, rope: RopeScaling, objective: Objective | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
         """This rank's part of the objective. Without one, each token's loss and hit."""
+        if isinstance(batch, CachedPass):
+            return self._cached(batch, rope)
         tokens, labels, positions, rows = batch.columns.to(self._machine.device, non_blocking=True)
         group = self._machine.mesh.neighbours(layout.sequence_degree) if layout.sequence_degree > 1 else None
         execution = self._execution(batch, layout, rope, group, objective)
@@ -76,6 +96,21 @@ class ModelWithLoss(nn.Module):
             return total
         return total + objective.users(Tokens(hidden, routing.logits, labels, positions))
 
+    def _cached(self, work: CachedPass, rope: RopeScaling) -> Tensor | tuple[Tensor, Tensor]:
+        def sent(values: Sequence[int]) -> Tensor:
+            return to_device(torch.tensor(values, dtype=torch.int64), self._machine.device)
+
+        config = self._machine.config
+        tile = self._tile(len(work.tokens), config.memory.moe_tile_tokens)
+        execution = Execution(work.cache, rope, self._exchange, config.experts.backend, tile_tokens=tile)
+        hidden, _ = self.model.hidden(sent(work.tokens), work.positions, execution)
+        labels = None if work.labels is None else sent(work.labels)
+        return self.model.head(hidden[sent(work.picks)], labels, self._chunk_tokens, True)
+
+    def _tile(self, tokens: int, limit: int | None) -> int:
+        held = self.model.config.num_local_experts // self._exchange.degree
+        return tile_tokens(tokens, limit, held, self._exchange.overlap)
+
     def _execution(
         self,
         batch: MicroBatch,
@@ -93,6 +128,5 @@ class ModelWithLoss(nn.Module):
         if group:
             attend = SequenceParallelAttention(documents, backend, group, bounds)
         limit = config.memory.moe_tile_tokens if layout.recompute_layers or objective is None else None
-        held = self.model.config.num_local_experts // exchange.degree
-        tile = tile_tokens(batch.columns.shape[1], limit, held, exchange.overlap)
+        tile = self._tile(batch.columns.shape[1], limit)
         return Execution(attend, rope, exchange, config.experts.backend, layout.recompute_layers, tile)

@@ -17,7 +17,7 @@ from gptoss_train.runtime.batches import micro_batches
 from gptoss_train.runtime.forward import Layout, ModelWithLoss
 from gptoss_train.runtime.machine import Machine
 
-_INFERENCE_TOKENS = 8192  # for each rank and pass, or one row if that is more
+INFERENCE_TOKENS = 8192  # for each rank and pass, or one row if that is more
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ def scorer(forward: Callable[..., tuple[Tensor, ...]], layout: Layout, rope: Rop
     return score
 
 
-def open_scorer(weights: Weights, rope: RopeScaling, machine: Machine, seq_len: int) -> Scorer:
-    """Load `weights` with no optimizer, to score rows of `seq_len` with `rope`. All ranks must call."""
+def open_model(weights: Weights, rope: RopeScaling, machine: Machine, seq_len: int) -> tuple[torch.nn.Module, Layout]:
+    """Load `weights` with no optimizer, on all ranks. Gives what to call, and its layout for rows of `seq_len`."""
     parallel, mesh = machine.config.parallel, machine.mesh
 
     def check() -> None:
@@ -71,5 +71,4 @@ def open_scorer(weights: Weights, rope: RopeScaling, machine: Machine, seq_len: 
         model = empty_model(weights.config, rope, parallel.expert)
         module = ModelWithLoss(model, machine)
         forward = shard_for_inference(module, model, weights, machine.config, machine.device, machine.dtype)
-    layout = Layout(parallel.sequence, max(1, _INFERENCE_TOKENS * parallel.sequence // seq_len))
-    return scorer(forward, layout, rope, mesh)
+    return forward, Layout(parallel.sequence, max(1, INFERENCE_TOKENS * parallel.sequence // seq_len))

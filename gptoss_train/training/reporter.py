@@ -65,7 +65,10 @@ class Reporter:
     def evaluation(self, record: Record) -> None:
         if self._records:
             self._records.evaluation(record)
-            self._console.say(describe_evaluation(record))
+            for line in describe_evaluation(record):
+                self._console.say(line)
+            for task, error in record.get("task_errors", {}).items():
+                self._console.warn(f"The task {task} failed, and training goes on: {error}")
         self._hooks.on_evaluation(record)
         self._ledger.book(EVALUATION)
         self.restart_clock()

@@ -10,11 +10,12 @@ from gptoss_train.config.model import RopeScaling
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.row import Row
 from gptoss_train.errors import SharedError, UserError
-from gptoss_train.evaluation.suite import evaluate
+from gptoss_train.evaluation.suite import Evaluation, evaluate
 from gptoss_train.reporting.goodput import SAVING, Ledger
 from gptoss_train.runtime.batches import MicroBatch
+from gptoss_train.runtime.decoding import Decoder
 from gptoss_train.runtime.learner import Learner
-from gptoss_train.runtime.scoring import Scores, scorer
+from gptoss_train.runtime.scoring import INFERENCE_TOKENS, Scores, scorer
 from gptoss_train.training.callbacks.hooks import Hooks
 from gptoss_train.training.callbacks.user_code import UserCode
 from gptoss_train.training.guards.checks import Guards
@@ -109,26 +110,33 @@ class Run:
         return due
 
     def evaluation_due(self, stage: Stage) -> bool:
-        every = self.config.eval.every_steps
-        return every is not None and self.progress.step % every == 0 and self.progress.stage_step < stage.steps
+        due = self._is_due(self.config.eval.every_steps) or self._tasks_due()
+        return due and self.progress.stage_step < stage.steps
 
     def evaluate(self, stage: Stage, moment: str, rope: RopeScaling | None = None) -> None:
-        """On held-out text of the stage's sources, at its length, and on that of `eval.sources`."""
-        if not self.config.eval.tokens:
+        """On held-out text of the stage's sources, at its length, on that of `eval.sources`, and on tasks if due."""
+        setup, settings, rope = self._setup, self.config.eval, rope or stage.rope
+        tasks = setup.tasks if moment == "end" or (moment == "during" and self._tasks_due()) else None
+        if not settings.tokens and not tasks:
             return
-        rope = rope or stage.rope
-        score = scorer(self._learner.engine, self._layouts[stage.name], rope, self._mesh)
+        engine, layout, found = self._learner.engine, self._layouts[stage.name], Evaluation.of_nothing()
+        score = scorer(engine, layout, rope, self._mesh)
 
         def interruptible(rows: Sequence[Row]) -> Scores:
             self._agree()
             return score(rows)
 
-        corpus, settings = self._setup.corpus, self.config.eval
-        found = evaluate(
-            interruptible, corpus, stage.sources, stage.seq_len, settings, rope.original_length, self._read
-        )
+        if settings.tokens:
+            short = rope.original_length
+            found = evaluate(interruptible, setup.corpus, stage.sources, stage.seq_len, settings, short, self._read)
         where = {"step": self.progress.step, "stage": stage.name, "moment": moment, "seq_len": stage.seq_len}
-        self._reporter.evaluation(where | {"yarn_factor": rope.yarn_factor} | found.to_json())
+        record = where | {"yarn_factor": rope.yarn_factor} | found.to_json()
+        if tasks:
+            # No more tokens at once than a training pass has, whose memory is known to fit.
+            tokens = min(layout.micro_rows * stage.seq_len // layout.sequence_degree, INFERENCE_TOKENS)
+            decoder = Decoder(engine, setup.weights.config, rope, setup.machine, tokens, self._agree)
+            record |= tasks.run(decoder, stage.seq_len)
+        self._reporter.evaluation(record)
 
     def save(self, last: bool = False) -> None:
         """It goes on in the background. It is the `last` if no step is about to follow it."""
@@ -162,6 +170,12 @@ class Run:
         self._reporter.note_launch("end")
         if self._mesh.rank == 0:
             summarize(self._setup, self.checkpoints.newest, self._ledger, self._console)
+
+    def _is_due(self, every: int | None) -> bool:
+        return every is not None and self.progress.step % every == 0
+
+    def _tasks_due(self) -> bool:
+        return self._setup.tasks is not None and self._is_due(self.config.eval.task_every_steps)
 
     def _require_save(self) -> None:
         self.checkpoints.require()

@@ -16,6 +16,7 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.data.corpus import Corpus, check_sources, prepare_corpus, scored_sources
 from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.sampling.stream import Stream
+from gptoss_train.evaluation.tasks.suite import Tasks, find_tasks
 from gptoss_train.model.counts import Counts
 from gptoss_train.model.weights import RandomWeights, Weights
 from gptoss_train.parallel.corpus import corpus_together
@@ -51,6 +52,7 @@ class Setup:
     history: History
     corpus: Corpus
     streams: dict[str, Stream]  # of the stages that this launch may train
+    tasks: Tasks | None
 
 
 def prepare_run(
@@ -95,6 +97,7 @@ def prepare_run(
     widening = config.optimizer.widening(config.model)
     weights = source or RandomWeights(config.model, stages[0].rope, config.seed, widening)
     peers.on_first(lambda: _check_layout_and_paths(config, weights.config, remaining, peers.size, preparation))
+    catalogue = find_tasks(config.eval, peers)
     if resumed:
         peers.together(lambda: check_state(resumed, config))
     if peers.broadcast(peers.rank == 0 and _uses_cache(config, remaining, preparation)):
@@ -115,6 +118,10 @@ def prepare_run(
         if done:
             console.say(done)
             return as_it_is
+    tasks = None
+    if config.eval.tasks:
+        seq_lens = [stage.seq_len for stage in remaining]
+        tasks = Tasks(config.eval, catalogue, corpus.tokenizer, seq_lens, peers, console.say)
 
     def begin() -> None:
         folder.begin(replace(config, model=weights.config))
@@ -137,8 +144,9 @@ def prepare_run(
             f"stages.{first.name}.warmup_steps would change that."
         )
     return Setup(
-        config, machine, folder, weights, resumed, origin.is_parent, start, stages, progress, history, corpus, streams
-    )
+        config, machine, folder, weights, resumed, origin.is_parent, start, stages, progress, history, corpus, streams,
+        tasks,
+    )  # fmt: skip
 
 
 def _check_layout_and_paths(
@@ -192,7 +200,7 @@ def _nothing_to_do(
     where = f"resume_from={origin.path}" if origin.is_parent else f"The run in {folder.path}"
     ends = (record["step"] for record in read_records(folder.evaluations) if record["moment"] == "end")
     # A run may have been stopped between a stage's last save and its evaluation.
-    at_end = progress.stage_step == current.steps and (not config.eval.tokens or progress.step in ends)
+    at_end = progress.stage_step == current.steps and (not config.eval.is_on or progress.step in ends)
     if at_end and len(remaining) == 1:
         way_on = "To go on, lengthen its last stage or add one."
         return f"{where} is already finished, at step {progress.step}. {way_on}", True

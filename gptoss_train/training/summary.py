@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.evaluation.generation import generate
-from gptoss_train.evaluation.report import describe_rope, source_losses
+from gptoss_train.evaluation.report import describe_rope, source_losses, task_lines
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.model.counts import Counts
 from gptoss_train.model.weights import build_model
@@ -23,10 +23,17 @@ _MOMENTS = {
 }
 
 
-def describe_evaluation(record: Record) -> str:
+def describe_evaluation(record: Record) -> list[str]:
     moment = _MOMENTS[record["moment"]].format(**record)
-    described = describe_rope(record["yarn_factor"])
-    where = f"Held-out loss {moment}, at {record['seq_len']:,} tokens with {described}"
+    where = f"{moment}, at {record['seq_len']:,} tokens with {describe_rope(record['yarn_factor'])}"
+    lines = [_describe_loss(record, f"Held-out loss {where}")]
+    if "tasks" in record and not record["tokens"] and not record["sources"]:
+        lines = []
+    tasks = list(task_lines(record))
+    return lines + [f"Tasks {where}"] * bool(tasks) + tasks
+
+
+def _describe_loss(record: Record, where: str) -> str:
     each = "".join(f"; {name} {loss:.4f}" for name, loss in source_losses(record).items())
     if record["loss"] is None or record["bits_per_byte"] is None:
         return f"{where}: not available{each}"
@@ -38,7 +45,8 @@ def summarize(setup: Setup, checkpoint: Path | None, ledger: Ledger, console: Co
     evaluations = read_records(setup.folder.evaluations)
     for record in evaluations:
         if record["moment"] != "during":
-            console.say(f"  {describe_evaluation(record)}")
+            for line in describe_evaluation(record):
+                console.say(f"  {line}")
     if len({record["seq_len"] for record in evaluations}) > 1:
         console.say("  Each length takes its own sample of the held-out text, so compare within a length.")
     if setup.progress.skipped:

@@ -24,7 +24,7 @@ def cached_logits(model, tokens, chunks):
     cache = KvCache(model.config, len(tokens), weight.device, weight.dtype)
     for tensor in (*cache.keys, *cache.values):
         tensor.fill_(torch.nan)  # a row that is read before it is written spoils everything
-    parts = [model.hidden(part, cache.advance(len(part)), Execution(cache))[0] for part in tokens.split(chunks)]
+    parts = [model.hidden(part, cache.extend([len(part)]), Execution(cache))[0] for part in tokens.split(chunks)]
     return model.head(torch.cat(parts))
 
 
@@ -51,10 +51,40 @@ def test_any_chunks_and_any_window_give_the_uncached_logits(seed):
     assert relative_error(cached_logits(model, tokens, chunks), model(tokens[None])[0]) < 1e-5
 
 
+@pytest.mark.parametrize("seed", range(12))
+@torch.no_grad()
+def test_texts_and_branches_that_share_a_pass_get_the_logits_that_each_gets_alone(seed):
+    draw = random.Random(seed)
+    model = noisy_model(YARN, seed, sliding_window=draw.choice([1, 2, 7, 16, 500]))
+    cache, texts = KvCache(model.config, 200, CPU, torch.float32, texts=5), [[] for _ in range(5)]
+
+    def check(pieces, positions):
+        tokens = [token for own in pieces for piece in own for token in piece]
+        padding = draw.choice([0, 3])
+        padded = torch.tensor(tokens + [0] * padding), torch.cat([positions, positions[:1].repeat(padding)])
+        got = model.head(model.hidden(*padded, Execution(cache))[0])[: len(tokens)]
+        alone = [(text, piece) for text, own in zip(texts, pieces, strict=True) for piece in own if piece]
+        want = torch.cat([model(torch.tensor([text + piece]))[0, len(text) :] for text, piece in alone])
+        assert relative_error(got, want) < 1e-5
+
+    def piece(*sizes):
+        return [draw.randrange(SMALL.vocab_size) for _ in range(draw.choice(sizes))]
+
+    for turn in range(4):
+        new = [piece(0, 0, 1, 6, 7, 30) for _ in texts[1:]]
+        new.insert(draw.randrange(len(texts)), piece(1, 9))
+        check([[each] for each in new], cache.extend([len(each) for each in new]))
+        texts = [text + each for text, each in zip(texts, new, strict=True)]
+        branches = [[piece(1, 5, 20) for _ in range(draw.randrange(number == 0, 3))] for number in range(len(texts))]
+        check(branches, cache.branch([[len(each) for each in own] for own in branches]))
+        if turn == 1:
+            cache.keep([0, 2, 3])
+            texts = [texts[number] for number in (0, 2, 3)]
+
+
 def test_a_device_without_a_flash_kernel_gets_the_same_logits():
     model, tokens = noisy_model(), random_tokens(200)
-    cache = KvCache(model.config, 200, CPU, torch.float32)
-    cache._has_flash = False
+    cache = KvCache(model.config, 200, CPU, torch.float32, backend="reference")
     assert relative_error(next_logits(model, cache, tokens.tolist(), 60), model(tokens[None])[0, -1]) < 1e-5
 
 
@@ -66,7 +96,7 @@ def test_cached_attention_in_bf16_stays_within_rounding_of_float64():
     def attended(dtype, layer):
         cache, outs = KvCache(SMALL, 300, CPU, dtype), []
         for parts in zip(*(x.bfloat16().to(dtype).split(70) for x in (q, k, v)), strict=True):
-            cache.advance(len(parts[0]))
+            cache.extend([len(parts[0])])
             outs.append(cache(layer, *parts, torch.arange(4, dtype=dtype), SMALL.windows[layer], None))
         return torch.cat(outs)
 
@@ -75,9 +105,9 @@ def test_cached_attention_in_bf16_stays_within_rounding_of_float64():
 
 
 def test_the_cuda_kernel_takes_and_returns_the_shapes_that_the_cache_uses():
-    q, k = (torch.empty(shape, device=META, dtype=torch.bfloat16) for shape in ((2, 4, 5, 64), (2, 1000, 64)))
-    out, lse = cache_module._attend_flash(q, k[:, :300], k[:, :300])
-    assert (out.shape, lse.shape, lse.dtype) == (q.shape, (2, 4, 5), torch.float32)
+    q, k = (torch.empty(shape, device=META, dtype=torch.bfloat16) for shape in ((3, 2, 4, 5, 64), (3, 2, 1000, 64)))
+    out, lse = cache_module._attend_flash(q, k[:, :, :300], k[:, :, :300])
+    assert (out.shape, lse.shape, lse.dtype) == (q.shape, (3, 2, 4, 5), torch.float32)
 
 
 @pytest.mark.gpu
@@ -101,6 +131,6 @@ def test_windowed_layers_keep_128_rows_which_halves_the_cache_of_lite_502m():
 
 def test_a_full_cache_refuses_more_tokens_rather_than_wrap_around():
     cache = KvCache(SMALL, 10, CPU, torch.float32)
-    cache.advance(10)
+    cache.extend([10])
     with pytest.raises(ValueError, match="11 tokens do not fit"):
-        cache.advance(1)
+        cache.extend([1])

@@ -7,7 +7,6 @@ from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.config.evaluation import MeasuresConfig
 from gptoss_train.config.limits import ROW_TOKENS
 from gptoss_train.config.machine import MachineConfig
-from gptoss_train.config.require import require_positive
 from gptoss_train.errors import UserError
 from gptoss_train.remote.urls import require_local, require_no_credentials
 
@@ -33,7 +32,8 @@ class ScoreConfig(MachineConfig):
         super().check()
         self.eval.check()
         self.tokenizer.check()
-        require_positive("eval", self.eval, "tokens")
+        if not self.eval.is_on:
+            raise UserError("eval.tokens=0 leaves nothing to measure. Raise it, or name some eval.tasks.")
         if self.seq_len is not None and not 2 <= self.seq_len <= ROW_TOKENS:
             raise UserError(f"seq_len={self.seq_len} must be 2 or more, and at most {ROW_TOKENS:,}.")
         check_yarn_factor(self.yarn_factor)

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.config.retrieval import RetrievalConfig
+from gptoss_train.config.retrieval import COPY, RetrievalConfig
 from gptoss_train.data.row import IGNORE, Row
 from gptoss_train.data.sampling.shuffle import derive_key, permutation
 from gptoss_train.data.tokenizer import Tokenizer
@@ -52,6 +52,8 @@ def retrieval_row(
 ) -> Row:
     """Training row `index`. `filler(i)` is row i of the text in which the facts are hidden."""
     key = derive_key(seed, "retrieval", index)
+    if config.task == COPY:
+        return _repeated(filler, index, seq_len, tokenizer.separator, key).row(config.answers_only)
     facts = draw_facts(config.task, config.needles, tokenizer, key)
     if (needed := least_length(config.task, facts)) > seq_len:
         raise UserError(
@@ -63,14 +65,24 @@ def retrieval_row(
     return hide(facts, depths, text, key).row(config.answers_only)
 
 
+def _repeated(filler: Callable[[int], Row], index: int, seq_len: int, separator: int, key: int) -> Haystack:
+    """A passage, over and over. Its length varies, so the copy must be found by what it says and not by its place."""
+    period = max(round(seq_len * (1 + 3 * fraction(key, "period")) / 8), 1)
+    return Haystack(np.resize(filler_text(filler, index, period, separator), seq_len), [slice(period, seq_len - 1)])
+
+
 def fraction(*parts: int | str) -> float:
     """A uniform draw from [0, 1)."""
     return derive_key(*parts) % 2**53 / 2**53
 
 
-def draw_facts(task: str, needles: int, tokenizer: Tokenizer, key: int) -> list[Fact]:
+def draw_facts(task: str, needles: int, tokenizer: Tokenizer, key: int, decoy: int = 0) -> list[Fact]:
+    """Each `decoy` above 0 gives the same keys with other answers."""
+
     def answer(number: int) -> object:
-        return ANSWERS[task][derive_key(key, "answer", number) % len(ANSWERS[task])]
+        count = len(ANSWERS[task])
+        shift = 1 + derive_key(key, "decoy", decoy, number) % (count - 1) if decoy else 0
+        return ANSWERS[task][(derive_key(key, "answer", number) + shift) % count]
 
     if task == "passkey":
         digits = _encode(tokenizer, f" {answer(0)}")

@@ -42,6 +42,16 @@ def attention(
     return _Attention.apply(q, k, v, sinks, documents, window, kernel, saved, watch)
 
 
+def attention_and_lse(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, documents: Documents, window: int | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    """Without gradients. The log-sum-exp, [heads, tokens], counts the sink, and lets a caller add further keys."""
+    if backend == "reference":
+        return attention_twin(q, k, v, sinks, documents, window), lse_twin(q, k, sinks, documents, window)
+    inputs = Inputs(q.contiguous(), k.contiguous(), v.contiguous(), sinks, documents, window)
+    return kernel_of(backend, q.device).forward(inputs)
+
+
 def kernel_of(backend: str, device: torch.device) -> AttentionKernel:
     built_in = TORCH_CPU if device.type == "cpu" else TORCH_CUDA
     kernels: dict[str, AttentionKernel] = {"flash4": FLASH4, "flash2": FLASH2, "torch": built_in}

@@ -1,0 +1,208 @@
+"""Loading the harness's tasks, turning their requests into tokens, and having it judge the answers. For rank 0."""
+
+import contextlib
+import difflib
+import logging
+import os
+import random
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import lm_eval.api.task
+import lm_eval.tasks
+import numpy as np
+import tokenizers
+from lm_eval.api.model import LM
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+from lm_eval.evaluator import evaluate
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.errors import UserError, as_user_error
+from gptoss_train.evaluation.tasks import ruler
+from gptoss_train.evaluation.tasks.requests import Answer, Generation, Ids, Likelihood, Perplexity, Request
+
+BUILT_IN = Path(lm_eval.tasks.__file__).parent
+RESAMPLES = 1000  # for the standard errors that have no formula
+_TOP_K = 50  # what transformers samples from, unless told otherwise
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
+
+
+class Catalogue:
+    """The named tasks with their data, apart from RULER's, whose texts depend on the tokenizer."""
+
+    def __init__(self, names: Sequence[str], folder: Path | None) -> None:
+        self._folder = folder
+        self._own = TaskManager(include_path=folder, include_defaults=False)
+        of_ruler = [name for name in names if name in ruler.NAMES and name not in self._own.task_index]
+        self.ruler = list(dict.fromkeys(task for name in of_ruler for task in ruler.NAMES[name]))
+        self.loaded: dict[str, Any] = {}
+        for name, manager in {name: self._manager(name) for name in names if name not in of_ruler}.items():
+            with as_user_error(f"The task {name} in eval.tasks cannot be loaded: "), contained():
+                self.loaded[name] = manager.load([name])
+
+    @cached_property
+    def _all(self) -> TaskManager:
+        """Indexing the harness's own tasks takes many seconds, so it waits until one is needed."""
+        with contained():
+            return TaskManager(include_path=self._folder)
+
+    def _manager(self, name: str) -> TaskManager:
+        if self._is_all_own(name):
+            return self._own
+        for file in sorted(self._folder.rglob("*.y*ml")) if self._folder else ():
+            _check_file(file, name)
+        if name not in self._all.task_index:
+            close = difflib.get_close_matches(name, self._all.all_tasks)
+            raise UserError(
+                f"eval.tasks has '{name}', which is no task of lm-evaluation-harness"
+                + (f" or of eval.task_dir={self._folder}. " if self._folder else ", and eval.task_dir is not set. ")
+                + (f"Did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists the harness's own.")
+            )
+        return self._all
+
+    def _is_all_own(self, name: Any) -> bool:
+        if not isinstance(name, str) or name not in self._own.task_index:
+            return False
+        members = (self._own.task_index[name].cfg or {}).get("task")
+        return not isinstance(members, list) or all(self._is_all_own(each) for each in members if each != name)
+
+
+def _check_file(file: Path, name: str) -> None:
+    """The harness passes over files that it cannot read, without a word."""
+    if name.encode() in file.read_bytes().replace(b"\0", b"") or name == file.stem:
+        if file.suffix != ".yaml":
+            raise UserError(f"{file} may define the task '{name}', but only files that end in .yaml are read.")
+        try:
+            load_yaml(file, resolve_func=False)
+        except Exception as error:
+            raise UserError(f"{file} cannot be read as a task: {' '.join(str(error).split())}") from None
+
+
+class Exam:
+    """A task, group or tag, with its requests built once. It can judge any number of sets of answers."""
+
+    def __init__(self, loaded: dict[str, Any], tokenizer: Tokenizer, limit: int | None, fewshot: int | None) -> None:
+        self._loaded, self._limit = loaded, limit
+        with contained():
+            for name, task in self._loaded["tasks"].items():
+                _build_requests(name, task, limit, fewshot)
+        self._instances = [each for task in self._loaded["tasks"].values() for each in task.instances]
+        self._asked = [each for each in self._instances for _ in range(each.repeats)]
+        self.requests = _tokenized(self._asked, tokenizer)
+
+    def judge(self, answers: Sequence[Answer]) -> dict[str, dict[str, Any]]:
+        """The harness's `results`: by task or group, its figures under names such as `acc,none`."""
+        for instance in self._instances:
+            instance.resps, instance.filtered_resps = [], {}
+        model = _Answered(self._asked, answers)
+        # Its pool of processes would fork this one, with its threads and its GPU.
+        with contained(), mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"):
+            found = evaluate(model, self._loaded, limit=self._limit, bootstrap_iters=RESAMPLES, log_samples=False)
+        return {
+            name: {key: _figure(value) for key, value in figures.items() if "," in key or key == "sample_len"}
+            for name, figures in found["results"].items()
+        }
+
+
+def _build_requests(name: str, task: Any, limit: int | None, fewshot: int | None) -> None:
+    """With the settings and seeds of the harness's own command."""
+    if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
+        need = "runs the code that the model writes" if task.UNSAFE_CODE else "needs a model that takes more than text"
+        raise UserError(f"{name} {need}, which is not supported. Run the harness itself on an export.")
+    own = task.get_config("num_fewshot")
+    task.set_config("num_fewshot", (own or 0) if fewshot is None or own == 0 else fewshot)
+    task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+    task.build_all_requests(limit=limit)
+    task.build_all_requests = lambda **_: None  # `evaluate` would build them again each time
+
+
+def _tokenized(instances: Sequence[Any], tokenizer: Tokenizer) -> list[Request]:
+    """As the harness's `hf` model does it, which takes the spelling of a special token for that token."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    texts = list(dict.fromkeys(text for instance in instances for text in _texts(instance)))
+    ids: dict[str, Ids] = {}
+    for start in range(0, len(texts), 64):  # an encoding takes far more memory than its ids
+        part = texts[start : start + 64]
+        encoded = backend.encode_batch_fast(part, add_special_tokens=False)
+        ids |= {text: np.array(each.ids, np.int32) for text, each in zip(part, encoded, strict=True)}
+    separator = np.array([tokenizer.separator], np.int32)
+
+    def request(instance: Any) -> Request:
+        first, whole = (ids[text] for text in _texts(instance))
+        if instance.request_type == "generate_until":
+            end = tokenizer.decode(separator)
+            return _generation(whole if len(whole) else separator, instance.args[1], end)
+        if instance.request_type == "loglikelihood_rolling":
+            return Perplexity(np.concatenate([separator, whole]))
+        if not len(first):
+            return Likelihood(separator, whole[int(whole[:1].tolist() == [tokenizer.separator]) :])
+        return Likelihood(first, whole[len(first) :])
+
+    return [request(instance) for instance in instances]
+
+
+def _texts(instance: Any) -> tuple[str, str]:
+    """The context, whose last spaces belong to the continuation, and the whole text."""
+    if instance.request_type == "loglikelihood":
+        return instance.args[0].rstrip(), instance.args[0] + instance.args[1]
+    return "", instance.args[0]
+
+
+def _generation(prompt: Ids, settings: dict[str, Any], end_of_text: str) -> Generation:
+    rest = dict(normalize_gen_kwargs(settings))
+    until = (*(stop for stop in rest.pop("until") if stop), end_of_text)
+    sampling = float(rest.pop("temperature", 1.0)), float(rest.pop("top_p", 1.0)), int(rest.pop("top_k", _TOP_K))
+    request = Generation(prompt, until, rest.pop("max_gen_toks"), *sampling if rest.pop("do_sample") else ())
+    if request.max_tokens < 1:
+        raise UserError(f"its generation_kwargs has max_gen_toks={request.max_tokens}, which must be 1 or more.")
+    for key, value in rest.items():
+        if value is not None and value != _NEUTRAL.get(key):
+            raise UserError(f"its generation_kwargs has {key}={value}, which is not supported.")
+    return request
+
+
+class _Answered(LM):
+    """A model whose answers are already known."""
+
+    def __init__(self, instances: Sequence[Any], answers: Sequence[Answer]) -> None:
+        super().__init__()
+        self._answers: dict[int, list[Answer]] = {}
+        for instance, answer in zip(instances, answers, strict=True):
+            self._answers.setdefault(id(instance), []).append(answer)
+
+    def loglikelihood(self, requests: list[Any]) -> list[Any]:
+        return [self._answers[id(instance)].pop(0) for instance in requests]
+
+    loglikelihood_rolling = generate_until = loglikelihood
+
+
+def _figure(value: Any) -> Any:
+    """The harness writes "N/A" for a standard error that it lacks."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, int | float) and np.isfinite(value) else None
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """With the harness's seeds, but without its progress bars and its advice about its own command line.
+
+    Tasks draw from the global generators, which a user's callback may use too, so those are put back.
+    """
+    logger = logging.getLogger("lm_eval")
+    level, states = logger.level, (random.getstate(), np.random.get_state())
+    logger.setLevel(logging.ERROR)
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    try:
+        with mock.patch.object(lm_eval.api.task, "tqdm", lambda items, **_: items):
+            yield
+    finally:
+        logger.setLevel(level)
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,73 @@
+"""The harness's RULER tasks, one length at a time. Its own code makes their texts, and our tokenizer sizes them."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import nltk
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.errors import UserError
+from gptoss_train.evaluation.tasks.harness import BUILT_IN, contained
+from gptoss_train.evaluation.tasks.ruler import ESSAYS
+
+_MOST_TRIES = 2000  # to fit one text, each with less filler than the last
+
+
+def load_ruler(task: str, length: int, tokenizer: Tokenizer, limit: int | None) -> dict[str, Any]:
+    manager = TaskManager(
+        include_path=BUILT_IN / "ruler", include_defaults=False, metadata={"max_seq_lengths": [length]}
+    )
+    # Importing the needles' code fetches a sentence splitter, which only the essays need.
+    with mock.patch.object(nltk, "download"), mock.patch("builtins.print"):
+        make_dataset = load_yaml(manager.task_index[task].yaml_path)["custom_dataset"]
+    entry = sys.modules[make_dataset.__module__]
+    module = sys.modules[getattr(entry, "generate_samples", make_dataset).__module__]
+    if task in ESSAYS:
+        module.get_haystack(type_haystack="essay")
+        module.download_nltk_resources()
+    sampler = _Sampler(module.generate_input_output, tokenizer, limit)
+    with (
+        contained(),
+        mock.patch.object(entry, "get_tokenizer", lambda _: sampler.encode),
+        mock.patch.multiple(module, tqdm=sampler.numbers, generate_input_output=sampler.text),
+        mock.patch.object(module, "print", lambda *_: None, create=True),
+    ):
+        return manager.load([task])
+
+
+class _Sampler:
+    """Stands in for parts of the harness's code, which makes 500 texts whatever the limit.
+
+    Where no text can fit, that code may try for ever, and it catches every exception. So after many tries it is told
+    that its text has no tokens, and that text is then refused.
+    """
+
+    def __init__(self, make_text: Callable[..., Any], tokenizer: Tokenizer, limit: int | None) -> None:
+        self._make_text, self._tokenizer, self._limit = make_text, tokenizer, limit
+        self._tries: int | None = None  # unset while the harness finds out how much filler fits
+
+    def numbers(self, numbers: Iterable[int], **_: object) -> Iterator[int]:
+        for number in itertools.islice(numbers, self._limit):
+            self._tries = 0
+            yield number
+            if self._is_stuck:
+                raise UserError("its prompt does not fit, as this tokenizer needs too many tokens for it")
+        self._tries = None
+
+    def text(self, size: int, *arguments: Any, **options: Any) -> Any:
+        if self._tries is not None:
+            self._tries += 1
+        return self._make_text(max(size, 10) if self._is_stuck else size, *arguments, **options)
+
+    def encode(self, text: str) -> SimpleNamespace:
+        return SimpleNamespace(input_ids=[] if self._is_stuck else self._tokenizer.encode(text))
+
+    @property
+    def _is_stuck(self) -> bool:
+        return self._tries is not None and self._tries > _MOST_TRIES
