@@ -6,8 +6,8 @@ A model is pretrained on the default corpus at 256 tokens. Each arm then goes on
 rate, and is scored on the two held-out packages.
 
 extension  Rows of 4,096 tokens with YaRN x16, beside no training and beside rows of 256.
-mixtures   The same packages, cut up so that they are mostly short documents, as web text is: a seventh of the text stays
-           in long ones. The arms differ in how often those are drawn, and in how documents share a row.
+mixtures   The same packages, cut up so that they are mostly short documents, as web text is: a seventh of the text
+           stays in long ones. The arms differ in how often those are drawn, and in how documents share a row.
 """
 
 import contextlib

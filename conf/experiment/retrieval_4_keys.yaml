@@ -59,7 +59,7 @@ stages:
   extend:
     seq_len: 8192
     batch_tokens: 8192
-    steps: 300
+    steps: 200
     lr: 5.0e-4
     schedule: wsd
     decay: 0.5

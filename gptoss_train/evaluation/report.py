@@ -50,9 +50,11 @@ def task_lines(record: Mapping[str, Any]) -> Iterator[str]:
 
 def describe_effective_length(ruler: Mapping[str, Any]) -> str:
     length, lengths, count = ruler["effective_length"], ruler["lengths"], len(ruler["scores"])
-    reach = f"under {lengths[0]:,}" if length is None else f"{length:,}{' or more' * (length == lengths[-1])}"
-    if length is None and ruler["mean"][0] is None:
-        reach = "unknown"
+    next_mean = [*ruler["mean"], None][lengths.index(length) + 1 if length else 0]
+    if next_mean is None:
+        reach = f"{length:,} or more" if length else "unknown"
+    else:
+        reach = f"{length:,}" if length else f"under {lengths[0]:,}"
     return f"Effective length: {reach}, for a mean above {100 * ruler['threshold']:g} on {count} of {len(TASKS)} tasks"
 
 

@@ -104,3 +104,15 @@ def test_bad_settings_are_named(settings):
     ((key, value),) = settings.items()
     with pytest.raises(UserError, match=f"data.sources.x.retrieval.{key}={value}"):
         RetrievalConfig(**settings).check("data.sources.x.retrieval")
+
+
+@pytest.mark.parametrize("seq_len", [2, 9, 64, 300])
+def test_a_copy_row_repeats_a_passage_of_varying_length_and_can_predict_the_repeats_alone(seq_len):
+    periods = set()
+    for index in range(20):
+        row = make(index, seq_len, task="copy", answers_only=True)
+        period = seq_len - 1 - int((row.labels != IGNORE).sum())
+        assert row.lengths == (seq_len,) and 1 <= period <= max(seq_len / 2, 1)
+        assert row.labels[period:-1].tolist() == row.tokens[period + 1 :].tolist() == row.tokens[1:-period].tolist()
+        periods.add(period)
+    assert len(periods) > 8 or seq_len < 64

@@ -34,7 +34,9 @@ def figures(record):
 
 def assert_same(got, want):
     assert figures(got) == pytest.approx(figures(want), rel=1e-6)
-    assert got["retrieval"] == want["retrieval"] != {}
+    ours, theirs = (record["retrieval"]["needle"] for record in (got, want))
+    assert (ours["correct"], ours["trials"]) == (theirs["correct"], theirs["trials"])
+    assert ours["lift"]["interval"] == pytest.approx(theirs["lift"]["interval"], abs=1e-6)
 
 
 def test_a_run_or_checkpoint_alone_gives_what_training_logged_at_that_stages_end(run, scores):
@@ -102,7 +104,7 @@ def test_each_job_of_a_sweep_writes_its_own_file(run, gptoss, tmp_path):
         (["source=null"], "source is not set"),
         (["seq_len=1"], "seq_len=1 must be 2 or more"),
         (["yarn_factor=0.5"], "yarn_factor=0.5 must be 1 or more"),
-        (["eval.tokens=0"], "eval.tokens=0 must be greater than 0"),
+        (["eval.tokens=0"], "eval.tokens=0 leaves nothing to measure"),
         (["eval.retrieval.lengths=[512]"], "Set seq_len=512"),
         (["held_out=[short]"], "held_out=short is not supported. Use main or long"),
         (["data.val_paths=[nowhere.txt]"], "data.val_paths: nowhere.txt does not exist"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from gptoss_train.reporting import charts
+from gptoss_train.reporting import charts, score_charts
 from gptoss_train.reporting.plots import draw_run
 from tests.evaluation.conftest import call
 
@@ -57,10 +57,19 @@ def test_expert_load_is_shown_by_layer_against_an_even_share():
 
 def test_the_retrieval_grid_has_lengths_across_and_depths_down():
     grid = {"chance": 0.5, "lengths": [8, 16, 32], "depths": [0, 0.5, 1], "trials": [[4, 4]] * 3}
-    axes, _ = charts.retrieval_chart({"t": grid | {"correct": [[4, 4], [1, 3], [0, 2]]}}).axes
+    axes, _ = score_charts.retrieval_chart({"t": grid | {"correct": [[4, 4], [1, 3], [0, 2]]}}).axes
     assert axes.images[0].get_array().tolist() == [[1, 0.25, 0], [1, 0.75, 0.5]]
     assert {text.get_position(): text.get_text() for text in axes.texts}[2, 1] == "2/4"
     assert [label.get_text() for label in axes.get_yticklabels()] == ["0-50%", "50-100%"]
+
+
+def test_grids_with_nothing_correct_give_way_to_the_lift():
+    lifts = [{"mean": 0.5, "interval": [0.25, 0.75]}, {"mean": 0.1, "interval": None}]
+    grid = {"chance": 0.5, "lengths": [8, 16], "depths": [0, 1], "trials": [[4], [4]], "correct": [[0], [0]]}
+    (axes,) = score_charts.retrieval_chart({"t": grid | {"lift": lifts[0], "lift_by_length": lifts}}).axes
+    points, _, (bars,) = axes.containers[0]
+    assert points.get_xydata().tolist() == [[8, 0.5], [16, 0.1]] and not axes.images
+    assert bars.get_segments()[0].tolist() == [[8, 0.25], [8, 0.75]]
 
 
 def test_a_version_1_result_is_drawn_and_a_newer_one_is_refused(tmp_path):

@@ -12,9 +12,11 @@ from gptoss_train.config.evaluation import EvalConfig, GridConfig
 from gptoss_train.data.row import IGNORE
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation import documents
+from gptoss_train.evaluation.retrieval import Lift
 from gptoss_train.evaluation.suite import evaluate
 from gptoss_train.runtime.scoring import Scores
 from tests.data.corpora import byte_tokenizer, corpus_of, files, prepare, prose, texts_of_lengths, write_jsonl
+from tests.data.test_retrieval import merging_tokenizer
 from tests.models import noisy_model, transformers_twin
 
 NO_RETRIEVAL = EvalConfig(10**6, GridConfig(tasks=[]))
@@ -143,6 +145,48 @@ def test_always_giving_the_same_letter_scores_the_stated_chance(book):
 def test_an_untrained_model_scores_at_chance(book):
     found = grids(of_model(noisy_model(vocab_size=257)), book, 128, trials=10)
     assert np.sum(found["needle"].correct) <= 5 and np.sum(found["passkey"].correct) == 0
+
+
+def believer(reach=math.inf):
+    """A loss of 1 for each token that the text within `reach` foretells after the same cue, and of 3 for any other."""
+
+    def score_document(tokens, labels):
+        text, losses = byte_tokenizer().decode(tokens), np.full(len(tokens), 3.0)
+        for at in np.flatnonzero(labels != IGNORE)[-30:]:
+            cue = re.search(r"(@.=|pass key is( \d*)?)\Z", text[max(0, at - 20) : at + 1])
+            losses[at] -= 2 * bool(cue and cue[0] + text[at + 1] in text[max(0, at - reach) : at])
+        return losses, np.zeros(len(tokens))
+
+    return scorer(score_document)
+
+
+def test_the_lift_is_what_the_fact_adds_to_the_answers_log_probability_even_if_no_trial_is_correct(book):
+    found = grids(believer(), book, trials=3)
+    assert found["needle"].lift == Lift(2, (2, 2)) and np.sum(found["needle"].correct) == 0
+    assert 9 < found["passkey"].lift.mean <= 10  # a decoy may begin with the same digits
+    near, far = grids(believer(reach=510), book, lengths=[500, 1024], trials=10)["needle"].lift_by_length
+    assert near.mean == 2 and far.interval[0] < 1 < far.interval[1]
+
+
+def test_a_model_that_ignores_the_fact_has_no_lift_whatever_else_it_reads(tmp_path):
+    tokenizer = merging_tokenizer()
+    train, val = write_jsonl(tmp_path / "train.jsonl", prose(5, 9)), write_jsonl(tmp_path / "val.jsonl", prose(40))
+    corpus = prepare(files(tmp_path, train, val_paths=[val]), tokenizer)
+    nearby = scorer(lambda tokens, labels: (np.arange(len(tokens)) + tokens * 0.1 + labels, np.zeros(len(tokens))))
+    assert [grid.lift for grid in grids(nearby, corpus, trials=5).values()] == [Lift(0, (0, 0))] * 2
+
+
+def test_an_untrained_models_lift_is_zero_within_its_interval(book):
+    for grid in grids(of_model(noisy_model(vocab_size=257)), book, 128, trials=25).values():
+        assert grid.lift.interval[0] < 0 < grid.lift.interval[1]
+
+
+def test_the_gains_interval_counts_stretches_of_text_and_not_tokens(tmp_path):
+    corpus = held_out(tmp_path, [letter * 127 for letter in "abcdefghijklmnopqrst"])
+    first = byte_tokenizer().encode("a")[0]
+    score = scorer(lambda tokens, labels: ((len(tokens) == 16) * (tokens - first), np.zeros(len(tokens))))
+    distant = evaluate(score, corpus, ["main"], 128, NO_RETRIEVAL, 16).distant_context
+    assert distant.interval == pytest.approx((9.5 - 2.769, 9.5 + 2.769), abs=1e-3)  # of the numbers 0 to 19
 
 
 def test_unset_trials_follow_the_token_budget_and_lengths_that_cannot_work_are_left_out(book):

@@ -1,8 +1,9 @@
 """The harness's RULER tasks, one length at a time. Its own code makes their texts, and our tokenizer sizes them."""
 
+import copy
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -36,7 +37,8 @@ def load_ruler(task: str, length: int, tokenizer: Tokenizer, limit: int | None) 
         contained(),
         mock.patch.object(entry, "get_tokenizer", lambda _: sampler.encode),
         mock.patch.multiple(module, tqdm=sampler.numbers, generate_input_output=sampler.text),
-        mock.patch.object(module, "print", lambda *_: None, create=True),
+        # One task has a generator of its own, and must give the same texts each time.
+        mock.patch.multiple(module, create=True, print=lambda *_: None, RNG=copy.copy(getattr(module, "RNG", None))),
     ):
         return manager.load([task])
 
@@ -52,18 +54,18 @@ class _Sampler:
         self._make_text, self._tokenizer, self._limit = make_text, tokenizer, limit
         self._tries: int | None = None  # unset while the harness finds out how much filler fits
 
-    def numbers(self, numbers: Iterable[int], **_: object) -> Iterator[int]:
+    def numbers(self, numbers: range, **_: object) -> Iterator[int]:
         for number in itertools.islice(numbers, self._limit):
             self._tries = 0
             yield number
-            if self._is_stuck:
+            if self._is_stuck and len(numbers) > 1:  # a single text is a worked example, whose length is not the task's
                 raise UserError("its prompt does not fit, as this tokenizer needs too many tokens for it")
         self._tries = None
 
     def text(self, size: int, *arguments: Any, **options: Any) -> Any:
         if self._tries is not None:
             self._tries += 1
-        return self._make_text(max(size, 10) if self._is_stuck else size, *arguments, **options)
+        return self._make_text(max(size, 5) if self._is_stuck else size, *arguments, **options)
 
     def encode(self, text: str) -> SimpleNamespace:
         return SimpleNamespace(input_ids=[] if self._is_stuck else self._tokenizer.encode(text))

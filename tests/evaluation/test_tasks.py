@@ -1,0 +1,204 @@
+import contextlib
+import importlib.util
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from matplotlib.image import imread
+
+from tests.evaluation.local_tasks import write_tasks
+from tests.reporting.test_tracking import wandb_rows
+from tests.runs import TinyRun, thorough
+
+GOOD = ["pick", "both", "shots", "last_word", "pages", "write"]
+LIVELY = "model.initializer_range=0.5"  # so that every token of the context matters
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tasks(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="module")
+def trained(ranks, corpus_file, tmp_path_factory):
+    run = TinyRun(ranks, corpus_file, tmp_path_factory.mktemp("trained") / "run")
+    run.train(LIVELY)
+    return run
+
+
+@pytest.fixture
+def tiny(ranks, corpus_file, tmp_path):
+    return TinyRun(ranks, corpus_file, tmp_path / "run")
+
+
+@pytest.fixture(scope="module")
+def of_the_harness(trained, folder, gptoss, tmp_path_factory):
+    """Its own `hf` model, on the export."""
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    export = tmp_path_factory.mktemp("export") / "hf"
+    gptoss("export", f"source={trained.dir}", f"out={export}")
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    with torch.random.fork_rng():
+        settings = {"pretrained": str(export), "dtype": "float32"}
+        found = simple_evaluate("hf", settings, GOOD, device="cpu", task_manager=manager, bootstrap_iters=0)
+    return figures(found["results"])
+
+
+def figures(results):
+    wanted = ((task, key, value) for task, own in results.items() for key, value in own.items())
+    return {(task, key): value for task, key, value in wanted if "," in key and "stderr" not in key}
+
+
+def named(folder, *tasks):
+    return f"eval.tasks=[{','.join(tasks)}]", f"eval.task_dir={folder}"
+
+
+@pytest.fixture
+def scores(gptoss, trained, folder, tmp_path):
+    def run_eval(tasks, *arguments, count=1):
+        out = tmp_path / "scores.json"
+        settings = f"source={trained.dir}", f"out={out}", "eval.tokens=0", *named(folder, *tasks)
+        printed = gptoss("eval", *settings, *arguments, count=count)
+        return (json.loads(out.read_text()) if out.exists() else {}) | {"printed": printed}
+
+    return run_eval
+
+
+@pytest.mark.parametrize(
+    ("count", "layout"),
+    [
+        (1, []),
+        (2, ["parallel.zero_stage=3", "parallel.expert=2", "parallel.sequence=2"]),
+        (2, ["parallel.zero_stage=3"]),
+        thorough(2, ["parallel.expert=2", "memory.moe_tile_tokens=16", "parallel.overlap=true"]),
+        thorough(4, ["parallel.zero_stage=3", "parallel.expert=2"]),
+        thorough(1, ["attention.backend=reference", "experts.backend=grouped"]),
+    ],
+    ids=str,
+)
+def test_every_kind_of_request_gives_what_the_harness_gets_from_the_export(scores, of_the_harness, count, layout):
+    got = scores(GOOD, *layout, count=count)
+    assert figures(got["tasks"]) == pytest.approx(of_the_harness, rel=1e-5, abs=1e-5), got["printed"]
+    assert got["tasks"]["write"]["length,none"] > 1 and got["task_errors"] == {}
+
+
+def test_eval_prints_and_draws_the_results_beside_those_of_held_out_text(scores, tmp_path):
+    got = scores(["pick"], "eval.tokens=256", "eval.task_limit=6")
+    pick = got["tasks"]["pick"]
+    assert pick["sample_len"] == 6 and got["loss"] > 0
+    assert f"  pick  acc       {pick['acc,none']:.4f}" in got["printed"]
+    assert imread(tmp_path / "scores-plots/tasks.png").std() > 0.05
+
+
+def test_the_number_of_examples_can_be_set_and_sampling_does_not_depend_on_the_layout(scores):
+    tasks = ["scores", "shots", "sampled"]
+    usual, none = scores(tasks, count=2)["tasks"], scores(tasks, "eval.task_fewshot=0")["tasks"]
+    assert usual["shots"]["sum,none"] != none["shots"]["sum,none"] == pytest.approx(usual["scores"]["sum,none"])
+    assert usual["sampled"] == none["sampled"]
+
+
+def test_eval_keeps_the_other_results_when_a_task_fails_and_ends_as_failed(scores):
+    got = scores(["fails", "pick"])
+    assert got["printed"] == "error: The task fails failed: RuntimeError: the judge is away."
+    assert list(got["tasks"]) == ["pick"] and list(got["task_errors"]) == ["fails"]
+
+
+@pytest.mark.parametrize(
+    ("count", "layout"),
+    [
+        (1, []),
+        (2, ["parallel.zero_stage=3", "parallel.expert=2", "parallel.sequence=2"]),
+        thorough(2, ["parallel.zero_stage=2", "memory.recompute=true", "optimizer=muon"]),
+    ],
+    ids=str,
+)
+def test_training_runs_tasks_at_their_own_interval_and_trains_as_it_would_without(
+    tiny, folder, of_the_harness, count, layout
+):
+    alone = TinyRun(tiny.ranks, tiny.corpus, tiny.dir.with_name("alone"))
+    alone.train(LIVELY, *layout, count=count)
+    settings = "eval.tokens=128", "eval.every_steps=2", "eval.task_every_steps=3", *named(folder, *GOOD)
+    tiny.train(LIVELY, *layout, *settings, count=count)
+    assert tiny.curve() == alone.curve() and torch.equal(tiny.state(7), alone.state(7))
+    records = tiny.records("evaluations")
+    assert [(each["step"], each["moment"]) for each in records if "tasks" in each] == [
+        (3, "during"), (4, "end"), (6, "during"), (7, "end")
+    ]  # fmt: skip
+    if "optimizer=muon" not in layout:
+        assert figures(records[-1]["tasks"]) == pytest.approx(of_the_harness, rel=1e-4, abs=1e-4)
+
+
+def test_tasks_that_fail_later_do_not_end_training_and_the_others_reach_wandb_and_the_plots(tiny, folder):
+    out = tiny.train(*named(folder, "fails", "exits", "wordy", "pick"), "wandb.mode=offline", count=2)
+    assert "The task wordy needs 65 tokens of context, so it fails in the stages with less" in out
+    assert "The task fails failed, and training goes on: RuntimeError: the judge is away" in out
+    first, last = tiny.records("evaluations")
+    assert (list(first["task_errors"]), list(last["task_errors"])) == (["fails", "exits", "wordy"], ["fails", "exits"])
+    rows = list(wandb_rows(next(tiny.dir.glob("wandb/offline-run-*"))))
+    logged = {row["step"]: row["eval/tasks/pick/acc"] for row in rows if "eval/tasks/pick/acc" in row}
+    assert logged == {4: first["tasks"]["pick"]["acc,none"], 7: last["tasks"]["pick"]["acc,none"]}
+    assert any(key.startswith("plots/tasks") for row in rows for key in row)
+    assert "already finished" in tiny.train(*named(folder, "pick"))
+
+
+def test_the_tasks_data_is_read_at_the_start_alone(tiny, tmp_path):
+    own = write_tasks(tmp_path / "tasks")
+    tiny.train(*named(own, "pick"), fault=(removed_at_the_first_step, str(own)))
+    assert not own.exists() and [list(each["tasks"]) for each in tiny.records("evaluations")] == [["pick"]] * 2
+
+
+@contextlib.contextmanager
+def removed_at_the_first_step(folder):
+    from gptoss_train.training.run import Run
+
+    with mock.patch.object(Run, "begin", lambda _: shutil.rmtree(folder)):
+        yield
+
+
+@contextlib.contextmanager
+def not_installed(package):
+    find = importlib.util.find_spec
+    with mock.patch("importlib.util.find_spec", lambda name, *rest: None if name == package else find(name, *rest)):
+        yield
+
+
+@contextlib.contextmanager
+def with_few_built_in_tasks():
+    """Indexing all of them takes many seconds."""
+    from lm_eval.tasks._index import TaskIndex
+
+    walk = TaskIndex._iter_yaml_files
+    with mock.patch.object(
+        TaskIndex, "_iter_yaml_files", lambda root: walk(root / "arc" if (root / "arc").is_dir() else root)
+    ):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ("pik", "eval.tasks has 'pik', which is no task of lm-evaluation-harness or of eval.task_dir="),
+        ("arc_eazy", "Did you mean arc_easy"),
+        ("lost", "The task lost in eval.tasks cannot be loaded: FileNotFoundError: Unable to find"),
+        ("torn", "torn.yaml cannot be read as a task"),
+        ("short", "short.yml may define the task 'short', but only files that end in .yaml are read"),
+        ("typo", "'qestion' is undefined"),
+        ("beams", "generation_kwargs has num_beams=4, which is not supported"),
+        ("unsafe", "unsafe runs the code that the model writes"),
+        ("ruler_offline", "RULER needs a context of 1,024 tokens, and there are only 128"),
+    ],
+)
+def test_a_task_that_cannot_work_is_refused_before_the_run_begins(tiny, folder, task, message):
+    assert message in tiny.refusal(*named(folder, "pick", task), fault=(with_few_built_in_tasks,))
+    assert not (tiny.dir / "config.yaml").exists()
+
+
+def test_a_missing_extra_or_folder_or_too_short_a_context_is_named(tiny, folder):
+    refusal = tiny.refusal(*named(folder, "pick"), fault=(not_installed, "lm_eval"), count=2)
+    assert "needs the package lm_eval, which is not installed. Run pip install 'gptoss-train[tasks]'" in refusal
+    assert "is not a folder" in tiny.refusal(*named(folder / "nowhere", "pick"))
+    assert "needs a context of 65 tokens" in tiny.refusal(*named(folder, "wordy"), "stages.extend.seq_len=64")
