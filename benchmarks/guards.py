@@ -49,6 +49,7 @@ def recipes(out: Path) -> dict[str, list[str]]:
             *rows("extend", 2048, 2048),
         ],
         "retrieval": ["experiment=retrieval"],
+        "retrieval_4_keys": ["experiment=retrieval_4_keys"],
         "retrieval_131k": ["experiment=retrieval_131k", after_pretraining("retrieval", 2300)],
     }
 

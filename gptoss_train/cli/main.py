@@ -19,7 +19,7 @@ COMMANDS = {
     "inspect": "Print the documents of step=N, for source=RUN or for train's settings.",
     "plan": "Estimate memory, traffic and time, and find the best layout.",
     "bench": "Measure this hardware and time real steps, beside the plan. It needs no data.",
-    "eval": "Score source=MODEL: loss, bits per byte, loss by position, retrieval.",
+    "eval": "Score source=MODEL: held-out loss, retrieval, standard tasks, RULER.",
     "generate": "Sample text from source=MODEL, after prompt=TEXT.",
     "export": "Write source=MODEL to out=FOLDER for other tools.",
     "plot": "Draw the curves of source=RUN as PNG files.",

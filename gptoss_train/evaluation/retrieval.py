@@ -38,8 +38,10 @@ class Lift:
     interval: tuple[float, float] | None  # 95%
 
     @staticmethod
-    def of(trials: Sequence[float]) -> "Lift":
-        return Lift(float(np.mean(trials)), interval(trials))
+    def of(texts: Sequence[Sequence[float]]) -> "Lift":
+        """From the trials of each text, which share one control and so are not independent."""
+        sums, counts = [sum(trials) for trials in texts], [len(trials) for trials in texts]
+        return Lift(sum(sums) / sum(counts), interval(sums, counts))
 
 
 @dataclass(frozen=True)
@@ -87,15 +89,16 @@ def retrieval_grid(
     haystacks, again = itertools.tee(_haystacks(texts, filler, tokenizer, config.depths))
     results = score_documents(score, (haystack.row(answers_only=True) for haystack in again), seq_len)
     trials, correct = np.zeros((2, len(lengths), config.depths), np.int64)
-    lifts: list[list[float]] = [[] for _ in lengths]
+    lifts: list[list[list[float]]] = [[] for _ in lengths]  # [length][text][trial]
     scored = zip(haystacks, results, strict=True)
     for text, (haystack, (losses, hits)), (_, (control_losses, _)) in zip(texts, scored, scored, strict=True):
         at = lengths.index(text.length)
+        lifts[at].append([])
         for band, answer in zip(text.bands, haystack.answers, strict=True):
             if band >= 0:
                 trials[at, band] += 1
                 correct[at, band] += hits[answer].all()
-                lifts[at].append(float((control_losses[answer] - losses[answer]).sum()))
+                lifts[at][-1].append(float((control_losses[answer] - losses[answer]).sum()))
     edges = [band / config.depths for band in range(config.depths + 1)]
     lift, by_length = Lift.of(list(itertools.chain(*lifts))), [Lift.of(each) for each in lifts]
     return Grid(1 / len(ANSWERS[task]), lengths, edges, trials.tolist(), correct.tolist(), lift, by_length)

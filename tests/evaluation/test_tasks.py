@@ -86,6 +86,13 @@ def test_every_kind_of_request_gives_what_the_harness_gets_from_the_export(score
     assert got["tasks"]["write"]["length,none"] > 1 and got["task_errors"] == {}
 
 
+@pytest.mark.gpu
+def test_likelihoods_in_bf16_on_a_gpu_stay_near_the_harnesss_in_fp32(scores, of_the_harness):
+    got = figures(scores(GOOD, "device=cuda", "precision=bf16")["tasks"])
+    for key in (("scores", "sum,none"), ("shots", "sum,none"), ("pages", "bits_per_byte,none")):
+        assert got[key] == pytest.approx(of_the_harness[key], rel=0.02)
+
+
 def test_eval_prints_and_draws_the_results_beside_those_of_held_out_text(scores, tmp_path):
     got = scores(["pick"], "eval.tokens=256", "eval.task_limit=6")
     pick = got["tasks"]["pick"]

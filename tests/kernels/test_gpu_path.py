@@ -7,6 +7,7 @@ from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.loss import default_chunk_tokens
 from gptoss_train.model.balance import balance_loss
+from gptoss_train.model.cache import KvCache
 from gptoss_train.model.execution import Execution, LocalAttention
 from gptoss_train.model.weights import empty_model
 from tests.kernels.watch import Watch
@@ -70,3 +71,22 @@ def test_large_products_stay_in_bf16_and_the_head_gradient_is_summed_in_fp32(wat
     products += [(call["self"], call["mat2"]) for call in watch.arguments("mm")]
     assert all(a.dtype == torch.bfloat16 for a, b in products if CONFIG.hidden_size in a.shape + b.shape)
     assert [call["out"].dtype for call in watch.arguments("addmm.dtype_out")] == [torch.float32] * 7
+
+
+@torch.no_grad()
+def test_cached_passes_need_no_host_sync_and_no_scores_over_a_long_past():
+    model = empty_model(CONFIG, RopeScaling(4096, 131_072, 32.0)).bfloat16()
+    long, many = (KvCache(CONFIG, 131_072 // texts, META, torch.bfloat16, texts, "torch") for texts in (1, 32))
+
+    def run(cache, positions):
+        assert model.hidden(positions, positions, Execution(cache))[0].shape == (len(positions), CONFIG.hidden_size)
+
+    with Watch() as watch:
+        for _ in range(15):
+            run(long, long.extend([8192]))
+        run(long, long.branch([[100, 200]]))
+        run(many, many.extend(range(200, 232)))
+        run(many, many.extend([1] * 32))
+    assert len(watch.arguments("_scaled_dot_product_flash_attention")) == 15
+    assert watch.largest <= 4 * 8192 * 2 * CONFIG.intermediate_size  # the experts' first product
+    assert not watch.arguments("_local_scalar_dense") and not watch.arguments("nonzero")
