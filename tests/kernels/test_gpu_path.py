@@ -88,5 +88,5 @@ def test_cached_passes_need_no_host_sync_and_no_scores_over_a_long_past():
         run(many, many.extend(range(200, 232)))
         run(many, many.extend([1] * 32))
     assert len(watch.arguments("_scaled_dot_product_flash_attention")) == 15
-    assert watch.largest <= 4 * 8192 * 2 * CONFIG.intermediate_size  # the experts' first product
+    assert watch.largest <= model.layers[0].moe.gate_up.numel() < 8192 * 131_072  # one head's scores
     assert not watch.arguments("_local_scalar_dense") and not watch.arguments("nonzero")
