@@ -26,8 +26,11 @@ def main(arguments: list[str]) -> None:
             console.warn(machine.attention.warning)
         record = run_evaluation(config, machine, console.say)
         if config.out and record.get("tasks") and peers.rank == 0:
-            for picture in draw_result(Path(config.out), plots_beside(Path(config.out))):
-                console.say(f"Wrote {picture}")
+            try:
+                for picture in draw_result(Path(config.out), plots_beside(Path(config.out))):
+                    console.say(f"Wrote {picture}")
+            except OSError as error:
+                console.warn(f"The pictures could not be written: {error}")
         if errors := record.get("task_errors"):
             raise SharedError("\n".join(f"The task {task} failed: {error}" for task, error in errors.items()))
 

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import tokenizers
-
 from gptoss_train.config.data import MAIN_SOURCE, DataConfig, TokenizerConfig, source_key
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.preparation.overlap import check_overlap
@@ -54,9 +52,8 @@ class Corpus:
 
     def to_json(self) -> dict[str, Any]:
         """What `open_corpus` takes."""
-        backend = self.tokenizer.backend
         return {
-            "tokenizer": [backend.to_str(), backend.id_to_token(self.tokenizer.separator), self.tokenizer.spells_out],
+            "tokenizer": self.tokenizer.to_json(),
             "indexes": {name: asdict(index.location) for name, index in self.indexes.items()},
             "scored": list(self.scored),
         }
@@ -64,9 +61,7 @@ class Corpus:
 
 def open_corpus(data: DataConfig, described: dict[str, Any]) -> Corpus:
     """What another rank has prepared. This one looks at no input, and writes nothing."""
-    backend, *settings = described["tokenizer"]
-    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(backend), *settings)
-    indexes = {}
+    tokenizer, indexes = Tokenizer.from_json(described["tokenizer"]), {}
     for name, fields in described["indexes"].items():
         index = open_index(location := Location(**fields), tokenizer)
         in_place = next((shard for shard in index.shards if shard.users_file), None) if index else None

@@ -4,14 +4,17 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
 from gptoss_train.data.cache import Report, digest
+from gptoss_train.data.conventions import Conventions
 from gptoss_train.data.tokenizer_files import (
     COMPANIONS,
     CONFIG_FILE,
@@ -35,7 +38,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """Adds no token of its own to a text, and reads the spelling of a special token as plain text."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, separator: str = END_OF_TEXT, spells_out: bool = True) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        separator: str = END_OF_TEXT,
+        spells_out: bool = True,
+        conventions: Conventions | None = None,
+    ) -> None:
         """Without `spells_out`, a special token that the model itself finds in a text stays, as older runs need."""
         backend.no_padding()
         backend.no_truncation()
@@ -53,6 +62,12 @@ class Tokenizer:
             self._encoder.model.dropout, self._encoder.encode_special_tokens = None, True
         self.special = [token for token, added in backend.get_added_tokens_decoder().items() if added.special]
         self.spells_out, self._spelt_out = spells_out, _special_pieces(self._encoder) if spells_out else {}
+        given = conventions or Conventions()
+        self.conventions = replace(given, roles={"eos_token": separator, "pad_token": separator} | given.roles)
+        self.roles: dict[str, int] = {role: vocabulary[token] for role, token in self.conventions.roles.items()}
+        # Generation ends at any of these. A chat model ends its turn with another token than a document.
+        stops = (*given.stops, self.conventions.roles["eos_token"], separator)
+        self.stops: list[int] = [vocabulary[token] for token in dict.fromkeys(stops)]
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -110,8 +125,7 @@ class Tokenizer:
         separator = self.backend.id_to_token(self.separator)
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": separator,
-            "pad_token": separator,
+            **self.conventions.to_settings(),
             "document_separator": separator,
             SPELLS_OUT: self.spells_out,
             "clean_up_tokenization_spaces": False,
@@ -123,8 +137,17 @@ class Tokenizer:
     @staticmethod
     def load(folder: Path | str, separator: str | None = None, for_a_new_run: bool = False) -> "Tokenizer":
         """From what `save` wrote, a Hugging Face model folder, or the path of a tokenizer.json."""
-        backend, separator, spells_out = read_tokenizer(Path(folder), separator)
-        return Tokenizer(backend, separator, spells_out or for_a_new_run)
+        backend, separator, spells_out, conventions = read_tokenizer(Path(folder), separator)
+        return Tokenizer(backend, separator, spells_out or for_a_new_run, conventions)
+
+    def to_json(self) -> list[Any]:
+        separator = self.backend.id_to_token(self.separator)
+        return [self.backend.to_str(), separator, self.spells_out, asdict(self.conventions)]
+
+    @staticmethod
+    def from_json(described: list[Any]) -> "Tokenizer":
+        backend, separator, spells_out, conventions = described
+        return Tokenizer(tokenizers.Tokenizer.from_str(backend), separator, spells_out, Conventions(**conventions))
 
 
 def download_tokenizer(name: str, separator: str | None, report: Report = print) -> Tokenizer:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tokenizers
 
+from gptoss_train.data.conventions import DEFAULT, ROLES, STOPS_KEY, TEMPLATE_KEY, Conventions
 from gptoss_train.data.leftovers import HEAD_BYTES, check_head
 from gptoss_train.errors import UserError
 
@@ -14,12 +15,13 @@ MODEL_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 SPELLS_OUT = "special_pieces_stay_text"  # a key of CONFIG_FILE
 _SPECIAL_FILE, _ADDED_FILE = "special_tokens_map.json", "added_tokens.json"
 _MODEL_SETTINGS = ("generation_config.json", "config.json")
-COMPANIONS = (CONFIG_FILE, _SPECIAL_FILE, _ADDED_FILE, *_MODEL_SETTINGS)
+TEMPLATE_FILE, TEMPLATES_FOLDER = "chat_template.jinja", "additional_chat_templates"
+COMPANIONS = (CONFIG_FILE, _SPECIAL_FILE, _ADDED_FILE, TEMPLATE_FILE, *_MODEL_SETTINGS)
 _SLOW_FILES = ("*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_tokenizer(path: Path, separator: str | None) -> tuple[tokenizers.Tokenizer, str, bool]:
+def read_tokenizer(path: Path, separator: str | None) -> tuple[tokenizers.Tokenizer, str, bool, Conventions]:
     """What `Tokenizer` takes, from a folder or a file. `separator` overrides the one that the files name."""
     file = path if path.is_file() else path / MODEL_FILE
     slow = next((found for pattern in _SLOW_FILES for found in file.parent.glob(pattern)), None)
@@ -38,7 +40,47 @@ def read_tokenizer(path: Path, separator: str | None) -> tuple[tokenizers.Tokeni
     _add_listed_tokens(backend, file, config)
     is_ours = "document_separator" in config  # our older saves have that key, and not SPELLS_OUT
     spells_out = bool(config.get(SPELLS_OUT, not is_ours))
-    return backend, _separator(backend, file, config, separator), spells_out
+    return backend, _separator(backend, file, config, separator), spells_out, _conventions(backend, file, config)
+
+
+def _conventions(backend: tokenizers.Tokenizer, file: Path, config: dict[str, Any]) -> Conventions:
+    named = _settings(file.with_name(_SPECIAL_FILE)) | config
+    roles = {role: token for role in ROLES if (token := _first_known(backend, named.get(role)))}
+    listed = config.get(STOPS_KEY)
+    stops = [each for each in listed if _first_known(backend, each)] if isinstance(listed, list) else []
+    return Conventions(roles, _model_stops(backend, file) or stops, _templates(file, config))
+
+
+def _model_stops(backend: tokenizers.Tokenizer, file: Path) -> list[str]:
+    """Those of the model that lies beside it."""
+    for name in _MODEL_SETTINGS:
+        given = _settings(file.with_name(name)).get("eos_token_id")
+        ids = (each for each in (given if isinstance(given, list) else [given]) if isinstance(each, int))
+        if stops := [token for each in ids if 0 <= each < 2**32 and (token := backend.id_to_token(each))]:
+            return stops
+    return []
+
+
+def _templates(file: Path, config: dict[str, Any]) -> dict[str, str]:
+    """Files of their own win over the settings, as in transformers."""
+    paths = {DEFAULT: file.with_name(TEMPLATE_FILE)}
+    paths |= {path.stem: path for path in sorted(file.parent.glob(f"{TEMPLATES_FOLDER}/[!.]*.jinja"))}
+    if found := {name: read_template(path) for name, path in paths.items() if path.is_file()}:
+        return found
+    given = config.get(TEMPLATE_KEY) or {}
+    try:
+        if isinstance(given, list):
+            return {each["name"]: each["template"] for each in given}
+        return {DEFAULT: given} if isinstance(given, str) else dict(given)
+    except (KeyError, TypeError):
+        raise UserError(f"The {TEMPLATE_KEY} in {file.with_name(CONFIG_FILE)} cannot be read. Make it text.") from None
+
+
+def read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"The chat template {path} cannot be read as UTF-8 text: {error}") from None
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, file: Path, config: dict[str, Any]) -> None:
@@ -60,23 +102,19 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, file: Path, config: dict[s
             )
 
 
-def _separator(backend: tokenizers.Tokenizer, file: Path, config: dict[str, Any], named: str | None) -> str:
-    def first_known(*candidates: Any) -> str | None:
-        spellings = (each.get("content") if isinstance(each, dict) else each for each in candidates)
-        return next(
-            (each for each in spellings if isinstance(each, str) and backend.token_to_id(each) is not None), None
-        )
+def _first_known(backend: tokenizers.Tokenizer, *candidates: Any) -> str | None:
+    spellings = (each.get("content") if isinstance(each, dict) else each for each in candidates)
+    return next((each for each in spellings if isinstance(each, str) and backend.token_to_id(each) is not None), None)
 
+
+def _separator(backend: tokenizers.Tokenizer, file: Path, config: dict[str, Any], named: str | None) -> str:
     def from_other_companions() -> str | None:
         special = _settings(file.with_name(_SPECIAL_FILE))
-        ids = (_settings(file.with_name(name)).get("eos_token_id") for name in _MODEL_SETTINGS)
-        firsts = (each[0] if isinstance(each, list) and each else each for each in ids)
-        spelt = (backend.id_to_token(each) for each in firsts if isinstance(each, int) and 0 <= each < 2**32)
-        return first_known(special.get("eos_token"), special.get("sep_token"), *spelt)
+        return _first_known(backend, special.get("eos_token"), special.get("sep_token"), *_model_stops(backend, file))
 
     # gpt-oss ends a chat turn with its eos token and a document with <|endoftext|>, so that one comes first.
     usual = (config.get("document_separator"), END_OF_TEXT, config.get("eos_token"), config.get("sep_token"), "</s>")
-    if found := first_known(named) if named else first_known(*usual) or from_other_companions():
+    if found := _first_known(backend, named) if named else _first_known(backend, *usual) or from_other_companions():
         return found
     special = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
     raise UserError(

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from gptoss_train.background import finishes_within, in_background
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
+from gptoss_train.evaluation.tasks.suite import Tasks
 from gptoss_train.remote.urls import redacted
 from gptoss_train.reporting.console import Console
 from gptoss_train.reporting.tracking import Tracker
@@ -33,6 +34,7 @@ class Launch:
     ) -> None:
         self.config, self.machine, self.folder = config, machine, folder
         self._may_exit = may_exit
+        self.tasks: Tasks | None = None
         mesh = machine.mesh
         self.tracker = Tracker(lambda text: self.console.warn(text))
         self.console: Console = Console(mesh.rank == 0, self.tracker.alert)

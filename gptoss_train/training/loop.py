@@ -78,12 +78,13 @@ def _attempt(
     """From the newest checkpoint on, as a new process would."""
     config, folder, console, peers = launch.config, launch.folder, launch.console, launch.machine.mesh.peers
     with restored(config.checkpoint.upload, folder, peers, console):
-        setup = prepare_run(config, launch.machine, folder, console, stated)
+        setup = prepare_run(config, launch.machine, folder, console, stated, launch.tasks)
     launch.opened.enter_context(launch.stop.listening())
     try:
         with uploading(config.checkpoint, folder, peers, console):
             if isinstance(setup, Result):
                 return setup
+            launch.tasks = setup.tasks
             run = Run(setup, code, launch, ledger)
             return run, _run_or_save(run, console)
     except RolledBack as rolled_back:

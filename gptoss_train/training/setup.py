@@ -56,9 +56,12 @@ class Setup:
 
 
 def prepare_run(
-    config: TrainConfig, machine: Machine, folder: RunFolder, console: Console, stated: Set[str]
+    config: TrainConfig, machine: Machine, folder: RunFolder, console: Console, stated: Set[str], tasks: Tasks | None
 ) -> Setup | Result:
-    """A result if the run has nothing left to do. The folder does not change until every check has passed."""
+    """A result if the run has nothing left to do. The folder does not change until every check has passed.
+
+    `tasks` are those of the attempt that was rolled back, whose data may since have gone out of reach.
+    """
     peers, origin = machine.mesh.peers, Origin(config.run.dir, is_parent=False)
     preparation, cache = Preparation(config.data, console.say), config.data.cache
     resumed, damaged = find_resume_point(folder, peers)
@@ -97,7 +100,7 @@ def prepare_run(
     widening = config.optimizer.widening(config.model)
     weights = source or RandomWeights(config.model, stages[0].rope, config.seed, widening)
     peers.on_first(lambda: _check_layout_and_paths(config, weights.config, remaining, peers.size, preparation))
-    catalogue = find_tasks(config.eval, peers)
+    catalogue = None if tasks else find_tasks(config.eval, peers)
     if resumed:
         peers.together(lambda: check_state(resumed, config))
     if peers.broadcast(peers.rank == 0 and _uses_cache(config, remaining, preparation)):
@@ -118,9 +121,8 @@ def prepare_run(
         if done:
             console.say(done)
             return as_it_is
-    tasks = None
-    if config.eval.tasks:
-        seq_lens = [stage.seq_len for stage in remaining]
+    if config.eval.tasks and not tasks:
+        seq_lens = [stage.seq_len for stage in stages]  # also the finished ones, or a resume could be refused
         tasks = Tasks(config.eval, catalogue, corpus.tokenizer, seq_lens, peers, console.say)
 
     def begin() -> None:

@@ -47,7 +47,7 @@ def summarize(setup: Setup, checkpoint: Path | None, ledger: Ledger, console: Co
         if record["moment"] != "during":
             for line in describe_evaluation(record):
                 console.say(f"  {line}")
-    if len({record["seq_len"] for record in evaluations}) > 1:
+    if len({record["seq_len"] for record in evaluations if record["tokens"]}) > 1:
         console.say("  Each length takes its own sample of the held-out text, so compare within a length.")
     if setup.progress.skipped:
         console.say(f"  Skipped steps: {setup.progress.skipped}")

@@ -45,6 +45,10 @@ TASKS = {
     "sampled": _WRITE + _TEXTS + "generation_kwargs: {until: [], max_gen_toks: 8, do_sample: true, temperature: 1}\n",
     "wordy": _WRITE + _TEXTS + "generation_kwargs: {until: [e], max_gen_toks: 64}\n",
     "beams": _WRITE + _TEXTS + "generation_kwargs: {until: [], max_gen_toks: 8, num_beams: 4}\n",
+    "no_top": _WRITE + _TEXTS + "generation_kwargs: {until: [], do_sample: true, temperature: 1, top_k: -1}\n",
+    "number": _WRITE + _TEXTS + "generation_kwargs: {until: [e, 2.]}\n",
+    "marked": _WRITE + _TEXTS + "generation_kwargs: {until: [<|turn|>], max_gen_toks: 24}\n",
+    "tagged": _CHOICE + _SCORES + "tag: pair\n",
     "unsafe": _WRITE + _TEXTS + "unsafe_code: true\n",
     "typo": _CHOICE.replace("question", "qestion") + _SCORES,
     "fails": _CHOICE + "process_results: !function functions.fails\n" + _metrics("acc"),
@@ -82,6 +86,8 @@ def write_tasks(folder):
         (folder / f"{name}.yaml").write_text(head(name, "asked.jsonl" if _WRITE in body else "all.jsonl") + body)
     (folder / "lost.yaml").write_text(head("lost", "nowhere.jsonl") + TASKS["pick"])
     (folder / "both.yaml").write_text("group: both\ntask: [scores, letters]\naggregate_metric_list: [{metric: sum}]\n")
-    (folder / "torn.yaml").write_text("task: torn\ndoc_to_text: {{question}} [\n")
+    (folder / "torn.yaml").write_text("task: torn\ntag: pair\ndoc_to_text: {{question}} [\n")
+    for name, other in (("hen", "egg"), ("egg", "hen")):
+        (folder / f"{name}.yaml").write_text(f"group: {name}\ntask: [{other}]\n")
     (folder / "short.yml").write_text(head("short", "all.jsonl") + TASKS["pick"])
     return folder

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from matplotlib.image import imread
+from safetensors.torch import load_file, save_file
 
 from tests.evaluation.local_tasks import write_tasks
 from tests.reporting.test_tracking import wandb_rows
@@ -35,16 +36,19 @@ def tiny(ranks, corpus_file, tmp_path):
 
 @pytest.fixture(scope="module")
 def of_the_harness(trained, folder, gptoss, tmp_path_factory):
-    """Its own `hf` model, on the export."""
+    export = tmp_path_factory.mktemp("export") / "hf"
+    gptoss("export", f"source={trained.dir}", f"out={export}")
+    return by_its_own_model(export, folder, GOOD)
+
+
+def by_its_own_model(export, folder, tasks):
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
-    export = tmp_path_factory.mktemp("export") / "hf"
-    gptoss("export", f"source={trained.dir}", f"out={export}")
     manager = TaskManager(include_path=folder, include_defaults=False)
     with torch.random.fork_rng():
         settings = {"pretrained": str(export), "dtype": "float32"}
-        found = simple_evaluate("hf", settings, GOOD, device="cpu", task_manager=manager, bootstrap_iters=0)
+        found = simple_evaluate("hf", settings, tasks, device="cpu", task_manager=manager, bootstrap_iters=0)
     return figures(found["results"])
 
 
@@ -84,6 +88,29 @@ def test_every_kind_of_request_gives_what_the_harness_gets_from_the_export(score
     got = scores(GOOD, *layout, count=count)
     assert figures(got["tasks"]) == pytest.approx(of_the_harness, rel=1e-5, abs=1e-5), got["printed"]
     assert got["tasks"]["write"]["length,none"] > 1 and got["task_errors"] == {}
+
+
+def test_a_models_own_opening_and_stop_tokens_count_as_in_the_harness(trained, folder, gptoss, tmp_path):
+    export, out, tasks = tmp_path / "hf", tmp_path / "scores.json", ["scores", "pages", "marked"]
+    gptoss("export", f"source={trained.dir}", f"out={export}")
+    # Three of its ordinary tokens become special ones, in a vocabulary without merges.
+    spec = json.loads((export / "tokenizer.json").read_text())
+    vocabulary = {token: number for token, number in spec["model"]["vocab"].items() if number < 257}
+    vocabulary |= {f"<{number}>": number for number in range(257, 297)}
+    names = {"<|open|>": 297, "<|turn|>": 298, "<|stop|>": 299}
+    spec["model"] |= {"vocab": vocabulary | names, "merges": []}
+    spec["added_tokens"] += [spec["added_tokens"][0] | {"content": name, "id": at} for name, at in names.items()]
+    (export / "tokenizer.json").write_text(json.dumps(spec))
+    edits = {"tokenizer_config": {"bos_token": "<|open|>"}, "generation_config": {"eos_token_id": [299, 0]}}
+    for name, edit in edits.items():
+        (file := export / f"{name}.json").write_text(json.dumps(json.loads(file.read_text()) | edit))
+    tensors = load_file(export / "model.safetensors")
+    tensors["lm_head.weight"][298:] *= 3  # so that both are often generated
+    save_file(tensors, export / "model.safetensors", {"format": "pt"})
+    gptoss("eval", f"source={export}", f"out={out}", "eval.tokens=0", *named(folder, *tasks))
+    got = figures(json.loads(out.read_text())["tasks"])
+    assert got == pytest.approx(by_its_own_model(export, folder, tasks), rel=1e-5, abs=1e-5)
+    assert got["marked", "length,none"] < 12
 
 
 @pytest.mark.gpu
@@ -158,6 +185,16 @@ def test_the_tasks_data_is_read_at_the_start_alone(tiny, tmp_path):
     assert not own.exists() and [list(each["tasks"]) for each in tiny.records("evaluations")] == [["pick"]] * 2
 
 
+def test_a_run_resumes_in_a_last_stage_that_is_too_short_for_a_task(tiny, folder, gptoss):
+    settings = *named(folder, "wordy", "pick"), "+stages.tail.seq_len=32", "+stages.tail.steps=2"
+    tiny.train(*settings, "run.stop_at_step=8")
+    tiny.train(*settings)
+    last = tiny.records("evaluations")[-1]
+    assert (last["step"], list(last["task_errors"])) == (9, ["wordy"])
+    compared = gptoss("compare", f"sources=[{tiny.dir}]", f"out={tiny.dir.with_name('compared')}")
+    assert ["pick", "acc", f"{last['tasks']['pick']['acc,none']:.4f}"] in map(str.split, compared.splitlines())
+
+
 @contextlib.contextmanager
 def removed_at_the_first_step(folder):
     from gptoss_train.training.run import Run
@@ -195,6 +232,11 @@ def with_few_built_in_tasks():
         ("short", "short.yml may define the task 'short', but only files that end in .yaml are read"),
         ("typo", "'qestion' is undefined"),
         ("beams", "generation_kwargs has num_beams=4, which is not supported"),
+        ("no_top", "generation_kwargs has top_k=-1, which must be 0 or more"),
+        ("number", "until=['e', 2.0], and not all of that is text"),
+        ("pair", "torn.yaml cannot be read as a task"),
+        ("hen", "The group hen in eval.task_dir holds itself, through egg"),
+        ("letters,both", "has the task letters twice: through letters and both"),
         ("unsafe", "unsafe runs the code that the model writes"),
         ("ruler_offline", "RULER needs a context of 1,024 tokens, and there are only 128"),
     ],

@@ -28,6 +28,7 @@ from gptoss_train.errors import UserError
 from gptoss_train.files import sync
 
 _DRAFT = ".unfinished-export"
+_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def export(settings: ExportConfig, report: Callable[[str], None] = print) -> None:
@@ -90,7 +91,7 @@ def _plan(weights: ExportableWeights, settings: ExportConfig) -> Writer:
     return Writer(weights, pieces, torch.bfloat16 if narrow else torch.float32)
 
 
-def _write_companions(source: ModelSource, folder: Path, report: Callable[[str], None]) -> dict[str, int]:
+def _write_companions(source: ModelSource, folder: Path, report: Callable[[str], None]) -> dict[str, Any]:
     """The tokenizer and, from a published model, its own chat template and stop tokens. Returns the special ids."""
     if isinstance(source, PublishedModel):
         for name in COMPANION_FILES:
@@ -109,14 +110,14 @@ def _write_companions(source: ModelSource, folder: Path, report: Callable[[str],
         return {}
     if not (folder / TOKENIZER_FILE).exists():
         tokenizer.save(folder)
-    return {"eos_token_id": tokenizer.separator, "pad_token_id": tokenizer.separator}
+    ids: dict[str, Any] = {f"{role}_id": token for role, token in tokenizer.roles.items() if f"{role}_id" in _ID_KEYS}
+    return ids | ({"eos_token_id": tokenizer.stops} if len(tokenizer.stops) > 1 else {})
 
 
 def _published_ids(source: ModelSource) -> dict[str, Any]:
     """A chat model stops at the end of its turn, which is not the document separator."""
     settings = read_json(source.folder / CONFIG_FILE) if isinstance(source, PublishedModel) else {}
-    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-    return {key: settings[key] for key in keys if settings.get(key) is not None}
+    return {key: settings[key] for key in _ID_KEYS if settings.get(key) is not None}
 
 
 def _config(writer: Writer, settings: ExportConfig, token_ids: dict[str, Any]) -> dict[str, Any]:

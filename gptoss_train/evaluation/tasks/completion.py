@@ -91,16 +91,13 @@ class _Completion:
             best, tokens = logits.topk(min(self._top_k or len(logits), len(logits)))
             token = int(tokens[sample(best, self._temperature, self._top_p, self._generator)])
         self.tokens.append(token)
-        if token == self._tokenizer.separator or len(self.tokens) == self.max_tokens:
+        if token in self._tokenizer.stops or len(self.tokens) == self.max_tokens:
             return False
-        tail = self._decode(self.tokens[-self._look_back :]) if self._until else ""
+        tail = self._tokenizer.decode(self.tokens[-self._look_back :]) if self._until else ""
         return not any(stop in tail for stop in self._until)
 
     def text(self) -> str:
-        text = self._decode(self.tokens)
+        text = self._tokenizer.backend.decode(self.tokens, skip_special_tokens=True)
         for stop in self._until:
             text = text.partition(stop)[0]
         return text
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.backend.decode(tokens, skip_special_tokens=True)

@@ -3,8 +3,10 @@
 import contextlib
 import difflib
 import logging
+import math
 import os
 import random
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -38,13 +40,19 @@ class Catalogue:
 
     def __init__(self, names: Sequence[str], folder: Path | None) -> None:
         self._folder = folder
-        self._own = TaskManager(include_path=folder, include_defaults=False)
+        with as_user_error(f"The tasks in eval.task_dir={folder} cannot be listed: ", " A name must be text."):
+            self._own = TaskManager(include_path=folder, include_defaults=False)
         of_ruler = [name for name in names if name in ruler.NAMES and name not in self._own.task_index]
         self.ruler = list(dict.fromkeys(task for name in of_ruler for task in ruler.NAMES[name]))
         self.loaded: dict[str, Any] = {}
+        entries: dict[str, str] = {}  # by task
         for name, manager in {name: self._manager(name) for name in names if name not in of_ruler}.items():
             with as_user_error(f"The task {name} in eval.tasks cannot be loaded: "), contained():
                 self.loaded[name] = manager.load([name])
+            for task in self.loaded[name]["tasks"]:
+                self._check_files(task)
+                if (first := entries.setdefault(task, name)) != name:
+                    raise UserError(f"eval.tasks has the task {task} twice: through {first} and {name}. Drop one.")
 
     @cached_property
     def _all(self) -> TaskManager:
@@ -53,10 +61,9 @@ class Catalogue:
             return TaskManager(include_path=self._folder)
 
     def _manager(self, name: str) -> TaskManager:
+        self._check_files(name)
         if self._is_all_own(name):
             return self._own
-        for file in sorted(self._folder.rglob("*.y*ml")) if self._folder else ():
-            _check_file(file, name)
         if name not in self._all.task_index:
             close = difflib.get_close_matches(name, self._all.all_tasks)
             raise UserError(
@@ -66,22 +73,27 @@ class Catalogue:
             )
         return self._all
 
-    def _is_all_own(self, name: Any) -> bool:
+    def _is_all_own(self, name: Any, within: tuple[str, ...] = ()) -> bool:
         if not isinstance(name, str) or name not in self._own.task_index:
             return False
+        if name in within:
+            raise UserError(f"The group {name} in eval.task_dir holds itself, through {within[-1]}. Mend one of them.")
         members = (self._own.task_index[name].cfg or {}).get("task")
-        return not isinstance(members, list) or all(self._is_all_own(each) for each in members if each != name)
+        others = [each for each in members if each != name] if isinstance(members, list) else []
+        return all(self._is_all_own(each, (*within, name)) for each in others)
 
-
-def _check_file(file: Path, name: str) -> None:
-    """The harness passes over files that it cannot read, without a word."""
-    if name.encode() in file.read_bytes().replace(b"\0", b"") or name == file.stem:
-        if file.suffix != ".yaml":
-            raise UserError(f"{file} may define the task '{name}', but only files that end in .yaml are read.")
-        try:
-            load_yaml(file, resolve_func=False)
-        except Exception as error:
-            raise UserError(f"{file} cannot be read as a task: {' '.join(str(error).split())}") from None
+    def _check_files(self, name: str) -> None:
+        """The harness passes over files that it cannot read, without a word."""
+        word = re.compile(rb"(?<![\w./-])%s(?![\w./-])" % re.escape(name.encode()))
+        for file in sorted(self._folder.rglob("[!.]*.y*ml")) if self._folder else ():
+            if name != file.stem and not word.search(file.read_bytes().replace(b"\0", b"")):
+                continue
+            if file.suffix != ".yaml" and name not in self._own.task_index:
+                raise UserError(f"{file} may define the task '{name}', but only files that end in .yaml are read.")
+            try:
+                load_yaml(file, resolve_func=False)
+            except Exception as error:
+                raise UserError(f"{file} cannot be read as a task: {' '.join(str(error).split())}") from None
 
 
 class Exam:
@@ -131,17 +143,17 @@ def _tokenized(instances: Sequence[Any], tokenizer: Tokenizer) -> list[Request]:
         part = texts[start : start + 64]
         encoded = backend.encode_batch_fast(part, add_special_tokens=False)
         ids |= {text: np.array(each.ids, np.int32) for text, each in zip(part, encoded, strict=True)}
-    separator = np.array([tokenizer.separator], np.int32)
+    opening = np.array([tokenizer.roles.get("bos_token", tokenizer.roles["eos_token"])], np.int32)
 
     def request(instance: Any) -> Request:
         first, whole = (ids[text] for text in _texts(instance))
         if instance.request_type == "generate_until":
-            end = tokenizer.decode(separator)
-            return _generation(whole if len(whole) else separator, instance.args[1], end)
+            end = tokenizer.conventions.roles["eos_token"]
+            return _generation(whole if len(whole) else opening, instance.args[1], end)
         if instance.request_type == "loglikelihood_rolling":
-            return Perplexity(np.concatenate([separator, whole]))
+            return Perplexity(np.concatenate([opening, whole]))
         if not len(first):
-            return Likelihood(separator, whole[int(whole[:1].tolist() == [tokenizer.separator]) :])
+            return Likelihood(opening, whole[int(np.array_equal(whole[:1], opening)) :])
         return Likelihood(first, whole[len(first) :])
 
     return [request(instance) for instance in instances]
@@ -157,10 +169,18 @@ def _texts(instance: Any) -> tuple[str, str]:
 def _generation(prompt: Ids, settings: dict[str, Any], end_of_text: str) -> Generation:
     rest = dict(normalize_gen_kwargs(settings))
     until = (*(stop for stop in rest.pop("until") if stop), end_of_text)
+    if not all(isinstance(stop, str) for stop in until):
+        raise UserError(f"its generation_kwargs has until={list(until[:-1])}, and not all of that is text. Quote it.")
     sampling = float(rest.pop("temperature", 1.0)), float(rest.pop("top_p", 1.0)), int(rest.pop("top_k", _TOP_K))
     request = Generation(prompt, until, rest.pop("max_gen_toks"), *sampling if rest.pop("do_sample") else ())
-    if request.max_tokens < 1:
-        raise UserError(f"its generation_kwargs has max_gen_toks={request.max_tokens}, which must be 1 or more.")
+    ranges = {
+        "max_gen_toks": (request.max_tokens, 1, math.inf), "temperature": (request.temperature, 0, math.inf),
+        "top_p": (request.top_p, 0, 1), "top_k": (request.top_k, 0, math.inf),
+    }  # fmt: skip
+    for key, (value, low, high) in ranges.items():
+        if not low <= value <= high:
+            allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
+            raise UserError(f"its generation_kwargs has {key}={value}, which must be {allowed}.")
     for key, value in rest.items():
         if value is not None and value != _NEUTRAL.get(key):
             raise UserError(f"its generation_kwargs has {key}={value}, which is not supported.")

@@ -30,6 +30,7 @@ class LoggedRun:
     losses: NDArray[np.float64]
     skipped: int
     evaluations: list[Record]  # of trained weights
+    tasks: Record  # the last evaluation that ran any
 
     def at(self, values: NDArray[np.float64], step: int) -> float:
         """One of the arrays at a step, or at the nearest that the log has."""
@@ -70,13 +71,11 @@ def _read(folder: Path, label: str) -> LoggedRun:
     batches = np.diff(tokens, prepend=0)
     if len(steps) and steps[0] > 1:  # a branch does not log the count that it began with
         batches[0] = batches[1] if len(steps) > 1 else tokens[0] / steps[0]
-    evaluations = [
-        record
-        for record in logged_records(folder / EVALUATIONS_FILE)
-        if record.get("moment") in ("during", "end") and record.get("loss") is not None
-    ]
+    records = [each for each in logged_records(folder / EVALUATIONS_FILE) if each.get("moment") in ("during", "end")]
+    evaluations = [record for record in records if record.get("loss") is not None]
+    tasks = next((record for record in reversed(records) if record.get("tasks")), {})
     seconds, skips = np.nancumsum(batches / speeds), int(np.nanmax(skipped, initial=0))
-    return LoggedRun(label, _settings(folder / CONFIG_FILE), steps, tokens, seconds, losses, skips, evaluations)
+    return LoggedRun(label, _settings(folder / CONFIG_FILE), steps, tokens, seconds, losses, skips, evaluations, tasks)
 
 
 def _settings(file: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import numpy as np
 
+from gptoss_train.evaluation.report import task_metrics
 from gptoss_train.reporting.comparison.runs import LoggedRun
 from gptoss_train.reporting.journal import Record
 
@@ -15,10 +16,7 @@ _ABSENT = "-"
 
 def describe(runs: Sequence[LoggedRun]) -> str:
     """The runs are numbered, so that the table of settings stays narrow."""
-    parts = [_results(runs), _settings(runs)]
-    if held_out := _held_out(runs):
-        parts.insert(1, held_out)
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, [_results(runs), _held_out(runs), _tasks(runs), _settings(runs)]))
 
 
 def _results(runs: Sequence[LoggedRun]) -> str:
@@ -52,6 +50,19 @@ def _held_out(runs: Sequence[LoggedRun]) -> str:
         _table([[f"Held out, {stage} at {length:,} tokens", "step", "loss", "bits per byte", "retrieval"], *rows])
         for (stage, length), rows in tables.items()
     )
+
+
+def _tasks(runs: Sequence[LoggedRun]) -> str:
+    found = [{key: value for key, (value, _) in task_metrics(run.tasks).items()} for run in runs]
+    for figures, run in zip(found, runs, strict=True):
+        if ruler := run.tasks.get("ruler"):
+            figures |= {("RULER", f"at {n:,}"): mean for n, mean in zip(ruler["lengths"], ruler["mean"], strict=True)}
+    rows = [
+        [" ".join(key), *(_ABSENT if figures.get(key) is None else f"{figures[key]:.4f}" for figures in found)]
+        for key in dict.fromkeys(key for figures in found for key in figures)
+    ]
+    head = ["Tasks, as last run", *(f"run {number}" for number in range(1, len(runs) + 1))]
+    return _table([head, *rows]) if rows else ""
 
 
 def _retrieval(record: Record) -> str:
