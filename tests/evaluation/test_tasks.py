@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.evaluation.local_tasks import write_tasks
 from tests.reporting.test_tracking import wandb_rows
 from tests.runs import TinyRun, thorough
+from tests.training.test_divergence import LONG, wrecked_at
 
 GOOD = ["pick", "both", "shots", "last_word", "pages", "write"]
 LIVELY = "model.initializer_range=0.5"  # so that every token of the context matters
@@ -179,10 +180,10 @@ def test_tasks_that_fail_later_do_not_end_training_and_the_others_reach_wandb_an
     assert "already finished" in tiny.train(*named(folder, "pick"))
 
 
-def test_the_tasks_data_is_read_at_the_start_alone(tiny, tmp_path):
-    own = write_tasks(tmp_path / "tasks")
-    tiny.train(*named(own, "pick"), fault=(removed_at_the_first_step, str(own)))
-    assert not own.exists() and [list(each["tasks"]) for each in tiny.records("evaluations")] == [["pick"]] * 2
+def test_the_tasks_data_is_read_at_the_start_alone_and_not_again_for_a_rollback(tiny, tmp_path):
+    own, guard = write_tasks(tmp_path / "tasks"), (*LONG, "guard.max_rollbacks=1")
+    assert "rolls back" in tiny.train(*named(own, "pick"), *guard, fault=(removed_and_then_wrecked, str(own)))
+    assert not own.exists() and [list(each["tasks"]) for each in tiny.records("evaluations")] == [["pick"]]
 
 
 def test_a_run_resumes_in_a_last_stage_that_is_too_short_for_a_task(tiny, folder, gptoss):
@@ -196,10 +197,10 @@ def test_a_run_resumes_in_a_last_stage_that_is_too_short_for_a_task(tiny, folder
 
 
 @contextlib.contextmanager
-def removed_at_the_first_step(folder):
+def removed_and_then_wrecked(folder):
     from gptoss_train.training.run import Run
 
-    with mock.patch.object(Run, "begin", lambda _: shutil.rmtree(folder)):
+    with mock.patch.object(Run, "begin", lambda _: shutil.rmtree(folder, ignore_errors=True)), wrecked_at([6]):
         yield
 
 
