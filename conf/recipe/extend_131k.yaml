@@ -16,5 +16,5 @@ stages:
     schedule: linear
     final_lr_ratio: 0.0
     mixture:
-      long: {source: main, weight: 0.4, min_length: 16384}
-      short: {source: main, weight: 0.6}
+      long: {source: main, weight: 0.7, min_length: 16384}
+      short: {source: main, weight: 0.3}

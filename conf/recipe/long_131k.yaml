@@ -25,5 +25,5 @@ stages:
     # Both entries draw on `data`. Web text has few long documents: to take them from books or code repositories,
     # name another source in stages.extend.mixture.long.source.
     mixture:
-      long: {source: main, weight: 0.4, min_length: 16384}
-      short: {source: main, weight: 0.6}
+      long: {source: main, weight: 0.7, min_length: 16384}
+      short: {source: main, weight: 0.3}

@@ -77,6 +77,7 @@ def prepare_run(
         config = replace(config, resume_from=past.settings["resume_from"])
     if past and config.data.kind == "tokens" and config.tokenizer == TokenizerConfig():
         config = replace(config, tokenizer=past.tokenizer)  # a prepared folder needs none named
+    config = past.holding_weights(config, progress.stage, stated) if past else config
     source = resumed or _open_init_from(config, peers, console, preparation)
     for warning in overruled_settings(config, source, stated) if source and not resumed else ():
         console.warn(warning)

@@ -68,6 +68,11 @@ def test_the_texts_are_the_first_that_the_harness_makes_by_itself(task, tmp_path
     assert len(theirs) > 400 and ours == list(theirs)[:3]
 
 
+def test_common_words_have_an_answer_where_the_harness_would_list_none():
+    built, (document,) = exam("ruler_cwe", 4096, 1, tokenizer())
+    assert len(document["outputs"]) == 10 and len(built.requests[0].prompt) < 4096
+
+
 def test_a_prompt_that_cannot_fit_is_refused_where_the_harness_would_try_for_ever():
     with pytest.raises(UserError, match="its prompt does not fit"):
         exam("ruler_vt", 1024, 1, byte_tokenizer())

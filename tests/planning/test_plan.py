@@ -140,7 +140,7 @@ def test_the_lite_experiment_trains_through_both_stages_when_shrunk(run):
     out = run.train(
         "experiment=lite_502m_1xh100", f"{long}.source=main", f"{long}.min_length=64", "tokenizer.sample_mb=1"
     )
-    assert "long: 40.0% of the tokens" in out and "short: 60.0% of the tokens" in out and "YaRN x4" in out
+    assert "long: 70.0% of the tokens" in out and "short: 30.0% of the tokens" in out and "YaRN x4" in out
     assert [row["stage"] for row in run.records()] == ["pretrain"] * 4 + ["extend"] * 3
     assert all(row["grad_norm"] > 0 for row in run.records())
 

@@ -8,7 +8,7 @@ import os
 import random
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,6 +23,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
+from lm_eval.utils import env as templates
 
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError, as_user_error
@@ -220,7 +221,11 @@ def contained() -> Iterator[None]:
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
     try:
-        with mock.patch.object(lm_eval.api.task, "tqdm", lambda items, **_: items):
+        with (
+            mock.patch.object(lm_eval.api.task, "tqdm", lambda items, **_: items),
+            # It would compile each template again for every document.
+            mock.patch.object(templates, "from_string", lru_cache(templates.from_string)),
+        ):
             yield
     finally:
         logger.setLevel(level)

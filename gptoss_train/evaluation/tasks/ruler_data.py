@@ -18,6 +18,8 @@ from gptoss_train.evaluation.tasks.harness import BUILT_IN, contained
 from gptoss_train.evaluation.tasks.ruler import ESSAYS
 
 _MOST_TRIES = 2000  # to fit one text, each with less filler than the last
+# This task leaves room for an example that its prompt omits. If no room is left, it would list no words.
+_LEAST_SIZES = {"ruler_cwe": 10}
 
 
 def load_ruler(task: str, length: int, tokenizer: Tokenizer, limit: int | None) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def load_ruler(task: str, length: int, tokenizer: Tokenizer, limit: int | None) 
     if task in ESSAYS:
         module.get_haystack(type_haystack="essay")
         module.download_nltk_resources()
-    sampler = _Sampler(module.generate_input_output, tokenizer, limit)
+    sampler = _Sampler(module.generate_input_output, tokenizer, limit, _LEAST_SIZES.get(task, 0))
     with (
         contained(),
         mock.patch.object(entry, "get_tokenizer", lambda _: sampler.encode),
@@ -50,8 +52,8 @@ class _Sampler:
     that its text has no tokens, and that text is then refused.
     """
 
-    def __init__(self, make_text: Callable[..., Any], tokenizer: Tokenizer, limit: int | None) -> None:
-        self._make_text, self._tokenizer, self._limit = make_text, tokenizer, limit
+    def __init__(self, make_text: Callable[..., Any], tokenizer: Tokenizer, limit: int | None, least: int) -> None:
+        self._make_text, self._tokenizer, self._limit, self._least = make_text, tokenizer, limit, least
         self._tries: int | None = None  # unset while the harness finds out how much filler fits
 
     def numbers(self, numbers: range, **_: object) -> Iterator[int]:
@@ -65,7 +67,7 @@ class _Sampler:
     def text(self, size: int, *arguments: Any, **options: Any) -> Any:
         if self._tries is not None:
             self._tries += 1
-        return self._make_text(max(size, 5) if self._is_stuck else size, *arguments, **options)
+        return self._make_text(max(size, self._least, 5 * self._is_stuck), *arguments, **options)
 
     def encode(self, text: str) -> SimpleNamespace:
         return SimpleNamespace(input_ids=[] if self._is_stuck else self._tokenizer.encode(text))
