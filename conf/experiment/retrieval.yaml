@@ -1,6 +1,6 @@
 # @package _global_
-# The smallest model that shows context extension at work: it learns to recall a needle at 256 tokens, and is
-# extended 32x. A few minutes on one CPU core. See docs/long-context.md.
+# A very small model learns to recall one needle at 256 tokens, and is extended 32x. A few minutes on one CPU core.
+# retrieval_131k goes on from it. See docs/long-context.md.
 defaults:
   - override /recipe: null
   - _self_
