@@ -92,6 +92,7 @@ def duration(deal: list[list[list[int | None]]], flops: list[int]) -> int:
 
 def counted(arguments: argparse.Namespace, scratch: Path) -> None:
     overrides = ["model=gpt_oss_20b", "recipe=long_131k", *data_overrides(arguments, scratch)]
+    overrides += ["stages.extend.mixture.long.weight=0.4", "stages.extend.mixture.short.weight=0.6"]
     if arguments.long_paths:
         overrides += [f"+data.sources.books.paths={arguments.long_paths}", "stages.extend.mixture.long.source=books"]
     cut = [*short_source(overrides, WEB_PAGE_TOKENS, scratch), "stages.extend.mixture.short.source=short"]

@@ -55,12 +55,15 @@ def recalled(records: list[Record], row: int) -> str:
 
 def report(out: Path, length: int, arms: dict[str, list[dict[str, Record]]]) -> None:
     short = length // STRETCH
-    print_header("", *(f"{what} at {each:,}" for what in ("Recall", "Loss") for each in (short, length)), "Lift")
+    print_header(
+        "", *(f"{what} at {each:,}" for what in ("Recall", "Loss") for each in (short, length)), "Gain", "Lift"
+    )
     for name, seeds in arms.items():
         near, far = ([records[str(each)] for records in seeds] for each in (short, length))
         losses = (mean_and_range([record["loss"] for record in records]) for records in (near, far))
         lift = mean_and_range([record["retrieval"]["needle"]["lift_by_length"][-1]["mean"] for record in far], 1)
-        print_row(name, recalled(far, 0), recalled(far, -1), *losses, lift)
+        gain = mean_and_range([record["distant_context"]["gain"] for record in far])
+        print_row(name, recalled(far, 0), recalled(far, -1), *losses, gain, lift)
     first = {name: seeds[0][str(length)] for name, seeds in arms.items()}
     grids = {name: record["retrieval"]["needle"] for name, record in first.items()}
     score_charts.retrieval_chart(grids).savefig(out / f"retrieval-{length}.png", dpi=90)

@@ -10,6 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from gptoss_train.config.conform import restored
 from gptoss_train.config.flat import flatten
+from gptoss_train.config.retired import retired
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
 from gptoss_train.launcher import find_place
@@ -84,6 +85,7 @@ def _differences(then: TrainConfig, now: TrainConfig, typed: set[str]) -> list[s
         for key in before | after
         if before.get(key) != after.get(key)
         and not key.endswith(_LAYOUT)
+        and key not in retired(before, after)
         and not any(_covers(each, key, is_new=key not in before) for each in typed if "." in each or each == key)
     ]
 

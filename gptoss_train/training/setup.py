@@ -77,7 +77,7 @@ def prepare_run(
         config = replace(config, resume_from=past.settings["resume_from"])
     if past and config.data.kind == "tokens" and config.tokenizer == TokenizerConfig():
         config = replace(config, tokenizer=past.tokenizer)  # a prepared folder needs none named
-    config = past.holding_weights(config, progress.stage, stated) if past else config
+    config, passed_over = past.holding_retired(config, stated) if past else (config, [])
     source = resumed or _open_init_from(config, peers, console, preparation)
     for warning in overruled_settings(config, source, stated) if source and not resumed else ():
         console.warn(warning)
@@ -139,6 +139,8 @@ def prepare_run(
         console.say(
             f"{'Branching' if origin.is_parent else 'Resuming'} from {resumed.folder}, after step {progress.step}."
         )
+    if passed_over:
+        console.say(f"The run keeps its mixture. Until that stage begins, {' '.join(passed_over)} would change it.")
     for change in changes:
         console.say(f"Changed from step {progress.step + 1} on: {change}")
     if (first := remaining[0]).warmup_steps is None and first.warmup_length < round(first.warmup * first.steps):

@@ -54,6 +54,12 @@ def test_a_run_in_the_old_default_folder_is_found_by_its_own_command_alone(exper
     assert experiments("a", text="stages: {pretrain: {lr: 0.005}, extend: {}}").run.dir == old
 
 
+def test_a_run_in_the_old_default_folder_is_found_though_its_recipes_mixture_has_changed(experiments):
+    name, old, mixture = "gpt_oss_20b_8xh100", "runs/gpt_oss_20b-long_131k", "stages.extend.mixture"
+    leave_run(experiments(name, f"{mixture}.long.weight=0.4", f"{mixture}.short.weight=0.6"), old, released=True)
+    assert experiments(name).run.dir == old
+
+
 @pytest.mark.parametrize(
     ("text", "overrides", "inherited"),
     [

@@ -126,10 +126,11 @@ def test_the_future_may_be_edited_and_the_change_is_logged(stopped_at):
     assert [row["stage"] for row in run.records()] == ["pretrain"] * 3 + ["extend"] * 3 + ["last"]
 
 
-def test_an_extension_that_began_with_a_recipes_earlier_weights_keeps_them(run):
+def test_a_run_that_began_with_a_recipes_earlier_weights_keeps_them(run):
     mixture = "stages.extend.mixture"
     recipe = "recipe=long_131k", "parallel.sequence=1", "parallel.zero_stage=1", f"{mixture}.long.min_length=64"
-    run.train(*recipe, f"{mixture}.long.weight=0.4", f"{mixture}.short.weight=0.6", "run.stop_at_step=5")
+    run.train(*recipe, f"{mixture}.long.weight=0.4", f"{mixture}.short.weight=0.6", "run.stop_at_step=2")
+    assert "keeps its mixture" in run.train(*recipe, "run.stop_at_step=5")
     assert f"{mixture}.long.weight (0.4 -> 0.7)" in run.refusal(*recipe, f"{mixture}.long.weight=0.7")
     assert "long: 40.0% of the tokens" in run.train(*recipe)
     assert "already finished" in run.train(*recipe)

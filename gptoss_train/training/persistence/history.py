@@ -1,12 +1,14 @@
 """The settings that a checkpoint was trained under, and which of them a resumed run may change."""
 
 from collections.abc import Set
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.flat import flatten
 from gptoss_train.config.model import FULL, SLIDING
+from gptoss_train.config.retired import retired
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.errors import UserError
@@ -17,8 +19,6 @@ _SHAPE = ("seq_len", "batch_tokens", "yarn_factor", "mixture")  # fixed once a s
 _SCHEDULE = ("steps", "lr", "schedule", "warmup", "warmup_steps", "decay", "final_lr_ratio")  # and once it is left
 _FIXED = ("model", "tokenizer", "seed", "init_from", "resume_from", "freeze")
 _LOGGED = ("optimizer", "loss", "precision")
-# The weights that the shipped recipes gave their extension in earlier releases, and those that they give it now.
-_RETIRED_WEIGHTS = {"long": (0.4, 0.7), "short": (0.6, 0.3)}
 
 
 @dataclass(frozen=True)
@@ -64,16 +64,14 @@ class History:
         keys = (key for key in self.settings if key.startswith("tokenizer."))
         return TokenizerConfig(**{key.removeprefix("tokenizer."): self.settings[key] for key in keys})
 
-    def holding_weights(self, config: TrainConfig, reached: str, stated: Set[str]) -> TrainConfig:
-        """An extension that has begun keeps the weights that its recipe had then, so that its command still resumes."""
-        if "extend" not in config.stages or "extend" not in self.stages[: self.stages.index(reached) + 1]:
-            return config
-        mixture = dict(config.stages["extend"].mixture)
-        for label, (then, now) in _RETIRED_WEIGHTS.items():
-            key, entry = f"stages.extend.mixture.{label}.weight", mixture.get(label)
-            if entry and key not in stated and (self.settings.get(key), entry.weight) == (then, now):
-                mixture[label] = replace(entry, weight=then)
-        return replace(config, stages=config.stages | {"extend": replace(config.stages["extend"], mixture=mixture)})
+    def holding_retired(self, config: TrainConfig, stated: Set[str]) -> tuple[TrainConfig, list[str]]:
+        """With what its recipe had when the run began, and the overrides that would give today's values."""
+        now, config = dict(flatten(asdict(config))), replace(config, stages=deepcopy(config.stages))
+        kept = {key: value for key, value in retired(self.settings, now).items() if key not in stated}
+        for key, value in kept.items():
+            _, stage, _, entry, name = key.split(".")
+            setattr(config.stages[stage].mixture[entry], name, value)
+        return config, [f"{key}={now[key]}" for key in kept]
 
     def holding_warmup(self, stage: Stage) -> Stage:
         """A stage that has begun. Its warm-up does not grow with its length, but may be raised by itself."""
