@@ -90,7 +90,9 @@ def at_full_length():
         Generation(tokens[:-2], ("no stop",), 1),
     ]
     whole, (three, _), (two, _), text = answer(requests, decoder_of(model, 8192)[0], byte_tokenizer(), length)
-    assert [whole, three, two] == pytest.approx([want.sum(), want[-3:].sum(), want[-3:-1].sum()], rel=1e-5)
+    assert [whole, three, two] == pytest.approx(
+        [part.sum().item() for part in (want, want[-3:], want[-3:-1])], rel=1e-5
+    )
     assert text == byte_tokenizer().decode([rows[-2].argmax()])
 
 

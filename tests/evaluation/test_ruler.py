@@ -58,9 +58,10 @@ def test_the_texts_are_the_first_that_the_harness_makes_by_itself(task, tmp_path
 
     from gptoss_train.evaluation.tasks.harness import BUILT_IN
 
-    _, ours = exam(task, 1024, 3, tokenizer())
+    length = 2048 if task == "ruler_vt" else 1024
+    _, ours = exam(task, length, 3, tokenizer())
     tokenizer().save(tmp_path)
-    metadata = {"tokenizer": str(tmp_path), "max_seq_lengths": [1024]}
+    metadata = {"tokenizer": str(tmp_path), "max_seq_lengths": [length]}
     manager = TaskManager(include_path=BUILT_IN / "ruler", include_defaults=False, metadata=metadata)
     random.seed(0)
     np.random.seed(1234)
