@@ -4,7 +4,7 @@
 
 RUN is a finished default run. The tasks are made from the default corpus's held-out packages, in the shapes of
 well-known ones. Each side is timed from the task's name to its figures, with the model already loaded. The `hf` model
-reads RUN's export, and counts with the best of its batch sizes. Each time is the least of the rounds.
+reads RUN's export, and counts with the batch size that was best in the first round. Each time is the least of all rounds.
 """
 
 import argparse
@@ -114,9 +114,10 @@ def compare(run: Path, folder: Path, batch_sizes: list[int], rounds: int) -> Non
     print_header("Task", "Ours, seconds", "`hf`, seconds", "Its batch size", "Ratio", "Largest difference")
     for name, (*_, metrics) in TASKS.items():
         sides = {0: partial(ours, name)} | {size: partial(theirs, name, size) for size in batch_sizes}
-        results = [{size: timed(work) for size, work in sides.items()} for _ in range(rounds)]
-        seconds = {size: min(each[size][0] for each in results) for size in sides}
-        best = min(batch_sizes, key=seconds.__getitem__)
+        results = [{size: timed(work) for size, work in sides.items()}]
+        best = min(batch_sizes, key=lambda size: results[0][size][0])
+        results += [{size: timed(sides[size]) for size in (0, best)} for _ in range(rounds - 1)]
+        seconds = {size: min(each[size][0] for each in results) for size in (0, best)}
         gap = max(abs(results[0][0][1][f"{key},none"] - results[0][best][1][f"{key},none"]) for key in metrics)
         print_row(
             name, f"{seconds[0]:.2f}", f"{seconds[best]:.2f}", best, f"{seconds[best] / seconds[0]:.1f}x", f"{gap:.0e}"

@@ -58,10 +58,11 @@ def test_the_texts_are_the_first_that_the_harness_makes_by_itself(task, tmp_path
 
     from gptoss_train.evaluation.tasks.harness import BUILT_IN
 
-    length = 2048 if task == "ruler_vt" else 1024
-    _, ours = exam(task, length, 3, tokenizer())
-    tokenizer().save(tmp_path)
-    metadata = {"tokenizer": str(tmp_path), "max_seq_lengths": [length]}
+    # The harness alone never ends if its worked example needs over 500 tokens, so this tokenizer knows its words.
+    fitting = train_bpe([each["input"] + each["gen_prefix"] for each in exam(task, 2048, 4, tokenizer())[1]], 600)
+    _, ours = exam(task, 1024, 3, fitting)
+    fitting.save(tmp_path)
+    metadata = {"tokenizer": str(tmp_path), "max_seq_lengths": [1024]}
     manager = TaskManager(include_path=BUILT_IN / "ruler", include_defaults=False, metadata=metadata)
     random.seed(0)
     np.random.seed(1234)
