@@ -1,10 +1,10 @@
 """How much faster are the harness's tasks on our own model than on its `hf` model, and do the two agree?
 
-    python -m benchmarks.tasks RUN [--batch-sizes 1 8 32] [--rounds 3]
+    python -m benchmarks.tasks RUN [--batch-sizes 1 8 32] [--rounds 3] [--only TASK...]
 
 RUN is a finished default run. The tasks are made from the default corpus's held-out packages, in the shapes of
 well-known ones. Each side is timed from the task's name to its figures, with the model already loaded. The `hf` model
-reads RUN's export, and counts with the batch size that was best in the first round. Each time is the least of all rounds.
+reads RUN's export, with the batch size that was best in the first round. Each time is the least of all rounds.
 """
 
 import argparse
@@ -35,6 +35,10 @@ from gptoss_train.runtime.machine import set_up
 from gptoss_train.runtime.scoring import INFERENCE_TOKENS, open_model
 
 CHOICE = {"output_type": "multiple_choice", "doc_to_text": "context", "doc_to_target": "label"}
+GENERATION = {
+    "output_type": "generate_until", "doc_to_text": "context", "doc_to_target": "{{endings[label]}}",
+    "generation_kwargs": {"until": ["\n\n"], "max_gen_toks": 64},
+}  # fmt: skip
 # The documents, the task's settings, and its metrics.
 TASKS = {
     "endings": (300, CHOICE | {"doc_to_choice": "endings"}, ["acc", "acc_norm"]),
@@ -47,14 +51,8 @@ TASKS = {
     "perplexity": (
         20, {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "page"}, ["bits_per_byte"]
     ),
-    "generation": (
-        100,
-        {
-            "output_type": "generate_until", "doc_to_text": "context", "doc_to_target": "{{endings[label]}}",
-            "generation_kwargs": {"until": ["\n\n"], "max_gen_toks": 64},
-        },
-        ["chrf"],
-    ),
+    "generation": (100, GENERATION, ["exact_match"]),
+    "generation_chrf": (100, GENERATION, ["chrf"]),
 }  # fmt: skip
 
 
@@ -87,7 +85,7 @@ def timed(work: Callable[[], dict[str, float]]) -> tuple[float, dict[str, float]
     return time.perf_counter() - began, figures
 
 
-def compare(run: Path, folder: Path, batch_sizes: list[int], rounds: int) -> None:
+def compare(run: Path, folder: Path, names: list[str], batch_sizes: list[int], rounds: int) -> None:
     export = [sys.executable, "-m", "gptoss_train", "export", f"source={quoted(run)}", f"out={quoted(folder / 'hf')}"]
     subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
     write_tasks(folder)
@@ -112,7 +110,8 @@ def compare(run: Path, folder: Path, batch_sizes: list[int], rounds: int) -> Non
         return found["results"][name]
 
     print_header("Task", "Ours, seconds", "`hf`, seconds", "Its batch size", "Ratio", "Largest difference")
-    for name, (*_, metrics) in TASKS.items():
+    for name in names:
+        metrics = TASKS[name][-1]
         sides = {0: partial(ours, name)} | {size: partial(theirs, name, size) for size in batch_sizes}
         results = [{size: timed(work) for size, work in sides.items()}]
         best = min(batch_sizes, key=lambda size: results[0][size][0])
@@ -128,10 +127,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--only", nargs="+", choices=list(TASKS), default=list(TASKS))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        compare(arguments.run, Path(folder), arguments.batch_sizes, arguments.rounds)
+        compare(arguments.run, Path(folder), arguments.only, arguments.batch_sizes, arguments.rounds)
 
 
 if __name__ == "__main__":
