@@ -165,7 +165,9 @@ def test_the_lift_is_what_the_fact_adds_to_the_answers_log_probability_even_if_n
     assert found["needle"].lift == Lift(2, (2, 2)) and np.sum(found["needle"].correct) == 0
     assert 9 < found["passkey"].lift.mean <= 10  # a decoy may begin with the same digits
     near, far = grids(believer(reach=510), book, lengths=[500, 1024], trials=10)["needle"].lift_by_length
-    assert near.mean == 2 and far.interval[0] < 1 < far.interval[1]
+    assert near.mean == 2 and far == Lift(1, (1, 1))  # every text has two of its four needles within reach
+    (partly,) = grids(believer(reach=640), book, lengths=[1024], trials=20)["needle"].lift_by_length
+    assert 1 < partly.interval[0] < 2 * 640 / 1024 < partly.interval[1] < 1.5
 
 
 def test_a_model_that_ignores_the_fact_has_no_lift_whatever_else_it_reads(tmp_path):
