@@ -146,7 +146,7 @@ def test_eval_keeps_the_other_results_when_a_task_fails_and_ends_as_failed(score
     ("count", "layout"),
     [
         (1, []),
-        (2, ["parallel.zero_stage=3", "parallel.expert=2", "parallel.sequence=2"]),
+        thorough(2, ["parallel.zero_stage=3", "parallel.expert=2", "parallel.sequence=2"]),
         thorough(2, ["parallel.zero_stage=2", "memory.recompute=true", "optimizer=muon"]),
     ],
     ids=str,

@@ -29,6 +29,7 @@ from gptoss_train.runtime.learner import Learner
 from gptoss_train.runtime.machine import set_up
 from tests.models import SMALL, NoisyWeights, relative_error
 from tests.parity import ROLES, is_frozen, row_for
+from tests.runs import thorough
 
 ROWS, LENGTH = 4, 160
 BOUND = 2e-2  # bf16 rounds to 4e-3, and a gradient passes through a few dozen roundings
@@ -121,7 +122,7 @@ def errors(results):
 
 @pytest.mark.parametrize(
     ("count", "backend", "recompute_layers", "compiled"),
-    [(2, "grouped", 2, True), (2, "looped", 1, True), (2, "looped", 2, False), (4, "grouped", 1, False)],
+    [(2, "grouped", 2, True), thorough(2, "looped", 1, True), (2, "looped", 2, False), (4, "grouped", 1, False)],
 )
 def test_each_parameters_bf16_gradient_matches_float64(
     ranks, count, backend, recompute_layers, compiled, record_property
