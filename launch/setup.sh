@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Creates or updates .venv in the checkout. An argument adds an extra: `tasks`, `s3`, or `dev` for the tests.
+# Creates or updates .venv in the checkout. An argument adds an extra: `tasks`, `gguf`, `s3`, or `dev` for the tests.
 #
 #   TORCH_BUILD   cu126, cu129, cu130, cu132 or cpu. .venv remembers it. (the one that suits the GPU and its driver)
 #   PYTHON        the interpreter that creates .venv (python3)

@@ -35,6 +35,7 @@ TINY = {
     "stages.extend.steps": 3, "stages.extend.lr": 1e-4,
     "eval.tokens": 0, "run.sample_tokens": 0, "wandb.mode": "disabled", "checkpoint.keep": 99,
 }  # fmt: skip
+BLOCKS = ["model.hidden_size=32", "model.intermediate_size=32"]  # the least that MXFP4 can hold
 
 
 def write_corpus(path, seed=0):

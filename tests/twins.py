@@ -77,3 +77,13 @@ def clip_queries(model, bounds, limit):
         for head, bound in enumerate(layer):
             for tensor in block.attention.qkv.parameters():
                 tensor[head * size : (head + 1) * size] *= min(1, limit / bound)
+
+
+def nearest_mxfp4(matrices):
+    """[experts, inputs, outputs], by trying every point at every likely scale."""
+    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    blocks = matrices.double().unflatten(1, (-1, 32))
+    points = [grid * 2.0**exponent for exponent in range(-12, 4)]
+    tried = torch.stack([each[(blocks.abs()[..., None] - each).abs().argmin(-1)].copysign(blocks) for each in points])
+    best = (tried - blocks).square().sum(3, keepdim=True).argmin(0, keepdim=True)
+    return tried.take_along_dim(best, 0)[0].flatten(1, 2).to(matrices.dtype)

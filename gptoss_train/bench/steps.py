@@ -56,6 +56,7 @@ def time_stages(
     learner.engine.load(drawn_on_device(RandomWeights(model, stages[0].rope, config.seed), generator))
     for work in plan.passes:
         _forget_peak(machine)
+        learner.quantize(work.stage.quantize)
         yield _time_stage(learner, work, machine, config.bench)
 
 

@@ -27,7 +27,7 @@ class AveragedWeights:
                     f"average_with has {name}, whose architecture differs from the source's: {'; '.join(listed)}. "
                     "Only weights of one architecture can be averaged."
                 )
-            if first.tokenizer and other.tokenizer and first.tokenizer.fingerprint != other.tokenizer.fingerprint:
+            if len({each.tokenizer.fingerprint_for("tokens") for each in (first, other) if each.tokenizer}) > 1:
                 raise UserError(
                     f"average_with has {name}, whose tokenizer differs from the source's, so their embeddings are of "
                     "different tokens. Average checkpoints of one run, or of its branches."

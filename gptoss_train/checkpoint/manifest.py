@@ -11,7 +11,7 @@ from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.errors import UserError
 from gptoss_train.model.weights import declarations
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 WEIGHT = "weight"  # the kind of tensor that every parameter has, beside those of the optimizer's state
 _STATE_OF_FORMAT_1 = ["exp_avg", "exp_avg_sq"]  # it did not list them, and froze nothing
@@ -36,6 +36,8 @@ class Manifest:
     optimizer_state: dict[str, list[str]]  # for each trained parameter, the kinds of tensor stored beside its weight
     training: dict[str, Any]  # what the trainer needs to go on; the store does not look inside
     files: list[StoredFile]
+    quantize: str | None = None  # of the stage that it was saved in; formats 1 and 2 have neither of these
+    precision: str | None = None  # in which that computed
 
     def to_text(self) -> str:
         content = asdict(self)
@@ -65,7 +67,8 @@ class Manifest:
         if version == 1:
             content["optimizer_state"] = {name: _STATE_OF_FORMAT_1 for file in files for name in file.ranges}
         model, rope = ModelConfig(**content["model"]), RopeScaling(**content["context"])
-        return Manifest(model, rope, content["optimizer_state"], content["training"], files)
+        computed = content.get("quantize"), content.get("precision")
+        return Manifest(model, rope, content["optimizer_state"], content["training"], files, *computed)
 
     def pieces(self) -> dict[str, list[tuple[int, int, str]]]:
         """For each parameter, its (start, stop, file name) in order."""

@@ -8,8 +8,10 @@ import torch
 from gptoss_train.checkpoint.formats.hub import download_model, is_hub_id
 from gptoss_train.checkpoint.formats.reader import CONFIG_FILE, PublishedModel
 from gptoss_train.checkpoint.remote import local_source
+from gptoss_train.checkpoint.served import as_served
 from gptoss_train.checkpoint.store import find_checkpoint
 from gptoss_train.config.data import TokenizerConfig
+from gptoss_train.data.additions import as_configured
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.model.transformer import GptOss
@@ -52,9 +54,9 @@ def tokenizer_for(source: ModelSource | None, configured: TokenizerConfig) -> To
             "The weights of init_from have no tokenizer, and a newly trained one would not match them. "
             "Name theirs, with tokenizer=o200k_harmony or tokenizer=hf tokenizer.name=..."
         )
-    return source.tokenizer or configured
+    return as_configured(source.tokenizer, configured) if source.tokenizer else configured
 
 
 def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> GptOss:
     """The model in eval mode. `model(input_ids)` maps [batch, tokens] to logits."""
-    return build_model(open_source(source), device, dtype).eval()
+    return build_model(as_served(open_source(source)), device, dtype).eval()

@@ -15,7 +15,7 @@ _ENTRIES = (r"stages\.[^.=]+", r"stages\.[^.=]+\.mixture\.[^.=]+", r"data\.sourc
 _FREE_FORM = ("callbacks.", "loss.terms.")  # no key under these exists beforehand, so none needs a +
 _NAMES = re.compile(
     r"\+*(out|sources?|init_from|resume_from|average_with|prompt_file|run\.dir|wandb\.(name|project|entity)"
-    r"|tokenizer\.name|data\.(.+\.)?(cache_dir|paths|val_paths|text_field|name|revision))"
+    r"|tokenizer\.(name|chat_template)|data\.(.+\.)?(cache_dir|paths|val_paths|text_field|name|revision))"
 )
 
 

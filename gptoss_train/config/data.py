@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gptoss_train.config.require import either, require_choice, require_positive, require_range
@@ -14,26 +14,26 @@ from gptoss_train.remote.urls import require_local, require_no_credentials
 MAIN_SOURCE = "main"
 ID_TYPES = ("uint16", "uint32", "int32", "int64", "uint8", "int16", "uint64")
 _KINDS_OF_KEYS = {
-    "paths": ("files", "tokens"), "val_paths": ("files", "tokens"), "extensions": ("files",), "dtype": ("tokens",),
-    "dataset": ("hub",), "val_split": ("hub",),
+    "paths": ("files", "tokens", "chat"), "val_paths": ("files", "tokens", "chat"), "extensions": ("files",),
+    "dtype": ("tokens",), "dataset": ("hub", "chat"), "val_split": ("hub", "chat"),
 }  # fmt: skip
 
 
 @dataclass
 class SourceConfig:
-    kind: str = "files"  # files, tokens, hub, stdlib or retrieval
+    kind: str = "files"  # files, tokens, hub, chat, stdlib or retrieval
     text_field: str = "text"
     val_fraction: float | None = None  # without held-out text of its own; unset: 1%, and up to 5% of a small source
     max_tokens: float | None = None  # stop reading the source after this many
     max_document_mb: float = 16.0
 
-    # kind: files or tokens
+    # kind: files, tokens or chat
     paths: list[str] = field(default_factory=list)
     val_paths: list[str] = field(default_factory=list)
     encoding: str = "utf-8"
     csv_delimiter: str | None = None  # unset: a comma, or a tab in .tsv files
 
-    # kind: hub
+    # kind: hub or chat
     dataset: str | None = None
     name: str | None = None  # the subset, as `datasets.load_dataset` calls it
     split: str = "train"
@@ -86,7 +86,7 @@ class DataConfig(SourceConfig):
         )
         if MAIN_SOURCE in self.sources:
             raise UserError(f"data.sources.{MAIN_SOURCE} is the name of `data` itself. Give this source another.")
-        require_choice("data.kind", self.kind, ("files", "tokens", "hub", "stdlib"))
+        require_choice("data.kind", self.kind, ("files", "tokens", "hub", "chat", "stdlib"))
         for name, source in self.by_name.items():
             _check_source(source_key(name), source)
 
@@ -97,11 +97,21 @@ class TokenizerConfig:
     name: str | None = None  # hf: a Hub id, a folder or a tokenizer.json
     separator: str | None = None  # hf: the token that ends a document; unset: <|endoftext|>, or else the eos token
     sample_mb: float = 64.0  # bpe: the text to learn from
+    add_tokens: list[str] = field(default_factory=list)  # further special tokens
+    chat_template: str | None = None  # a Jinja file, in place of the tokenizer's own
+
+    @property
+    def base(self) -> "TokenizerConfig":
+        """Without the settings that add to a tokenizer, and so also apply to the one that weights bring."""
+        return replace(self, add_tokens=[], chat_template=None)
 
     def check(self) -> None:
         require_choice("tokenizer.kind", self.kind, ("bpe", "hf"))
         require_positive("tokenizer", self, "sample_mb")
         require_local("tokenizer.name", self.name, "Download its files, or give its Hub id.")
+        require_local("tokenizer.chat_template", self.chat_template)
+        if blank := [token for token in self.add_tokens if not token.strip()]:
+            raise UserError(f"tokenizer.add_tokens has {blank[0]!r}, which is blank. Name tokens such as '<|think|>'.")
         if self.kind == "hf" and not self.name:
             raise UserError("tokenizer.name is not set. Give a Hub id, a folder or a tokenizer.json file.")
         for key in ("name", "separator"):
@@ -134,7 +144,7 @@ def check_mixture(key: str, mixture: dict[str, MixtureEntry], data: DataConfig) 
 
 
 def _check_source(key: str, source: SourceConfig) -> None:
-    require_choice(f"{key}.kind", source.kind, ("files", "tokens", "hub", "stdlib", "retrieval"))
+    require_choice(f"{key}.kind", source.kind, ("files", "tokens", "hub", "chat", "stdlib", "retrieval"))
     require_positive(key, source, "max_tokens", "max_document_mb")
     require_range(key, source, 0, 0.5, "val_fraction")
     source.retrieval.check(f"{key}.retrieval")
@@ -149,6 +159,8 @@ def _check_source(key: str, source: SourceConfig) -> None:
             raise UserError(f"{key}.{name}={value} has no effect on a source of kind {source.kind}. Add {choice}.")
     if source.kind == "hub" and not source.dataset:
         raise UserError(f"{key}.dataset is not set. Give a Hub id, such as HuggingFaceFW/fineweb-edu.")
+    if (source.paths or source.val_paths) and (source.dataset or source.val_split):
+        raise UserError(f"{key} names both files and a part of a Hub data set. Give each a source of its own.")
     if source.val_split == source.split:
         raise UserError(f"{key}.val_split={source.val_split} is also {key}.split. Name another split, or null.")
     if source.csv_delimiter is not None and len(source.csv_delimiter) != 1:

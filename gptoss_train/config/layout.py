@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig
 from gptoss_train.config.require import divisors, either
 from gptoss_train.config.stages import Stage
 from gptoss_train.errors import UserError
@@ -48,6 +48,11 @@ def check_layout(model: ModelConfig, stages: list[Stage], expert: int, sequence:
         key, degree = f"stages.{stage.name}", stage.sequence_parallel
         degree_key = "parallel.sequence" if degree == sequence else f"{key}.sequence_parallel"
         check_sequence_degree(degree_key, degree, model, stage.seq_len, ranks)
+        for name in ("hidden_size", "intermediate_size") if stage.quantize else ():
+            if (size := getattr(model, name)) % MXFP4_BLOCK:
+                raise UserError(
+                    f"{key}.quantize needs model.{name} to be a multiple of {MXFP4_BLOCK}, and it is {size}."
+                )
         allowed = [rows * stage.seq_len // degree for rows in divisors(stage.rows)]
         if stage.micro_batch_tokens not in (None, *allowed):
             raise UserError(

@@ -16,6 +16,7 @@ from gptoss_train.config.require import (
 from gptoss_train.errors import UserError
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+MXFP4, MXFP4_BLOCK = "mxfp4", 32
 
 
 class Role(StrEnum):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from gptoss_train.config import limits
 from gptoss_train.config.data import MAIN_SOURCE, MixtureEntry
-from gptoss_train.config.model import RopeScaling
+from gptoss_train.config.model import MXFP4, RopeScaling
 from gptoss_train.config.require import require_at_most, require_choice, require_positive, require_range
 from gptoss_train.errors import UserError
 
@@ -31,6 +31,7 @@ class StageConfig:
     recompute: bool | None = None  # unset: memory.recompute
     recompute_layers: int | None = None  # unset: memory.recompute_layers
     warmup_steps: int | None = None  # wins over warmup
+    quantize: str | None = None  # mxfp4: the experts are trained and evaluated as they will be served
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Stage:
     recompute_layers: int | None = None  # unset: all
     warmup_steps: int | None = None
     longest_warmup: int = sys.maxsize  # the most steps that `warmup` may come to
+    quantize: str | None = None
 
     @property
     def warmup_length(self) -> int:
@@ -136,6 +138,7 @@ def resolve_stages(
                 recompute=recompute if stage.recompute is None else stage.recompute,
                 recompute_layers=recompute_layers if stage.recompute_layers is None else stage.recompute_layers,
                 warmup_steps=stage.warmup_steps,
+                quantize=stage.quantize,
             )
         )
     return stages
@@ -173,3 +176,5 @@ def _check_values(key: str, stage: StageConfig) -> None:
     require_range(key, stage, 0, 1, "warmup", "decay", "final_lr_ratio")
     require_range(key, stage, 1, math.inf, "yarn_factor")
     require_choice(f"{key}.schedule", stage.schedule, ("cosine", "linear", "wsd"))
+    if stage.quantize is not None:
+        require_choice(f"{key}.quantize", stage.quantize, (MXFP4,))

@@ -10,7 +10,7 @@ from gptoss_train.errors import UserError
 from gptoss_train.files import locked, write_atomically
 from gptoss_train.remote.fetch import FETCHED
 
-FORMAT_VERSION = 2  # 1 had no checksums
+FORMAT_VERSION = 3  # 1 had no checksums, and 2 no conversations
 CACHE_FOLDERS = ("tokenizers", "shards", "indexes", "records", FETCHED)
 
 Report = Callable[[str], None]

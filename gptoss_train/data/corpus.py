@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gptoss_train.config.data import MAIN_SOURCE, DataConfig, TokenizerConfig, source_key
+from gptoss_train.config.data import DataConfig, TokenizerConfig, source_key
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.preparation.overlap import check_overlap
 from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.preparation.tokenizer import settle_tokenizer
 from gptoss_train.data.row import Row
-from gptoss_train.data.sampling.epochs import Epochs
+from gptoss_train.data.sampling.conversations import epochs_of
 from gptoss_train.data.sampling.stream import Stream
 from gptoss_train.data.sources.files import FileSource, no_paths
 from gptoss_train.data.store.index import Index, Location, open_index
@@ -32,7 +33,7 @@ class Corpus:
     def held_out(self, seq_len: int, rows: int, names: Iterable[str]) -> list[Row]:
         """Up to `rows` rows, shared evenly between the sources. With enough, every held-out token appears once."""
         sides = [self.indexes[name].held_out for name in self.data.stored(names)]
-        sources = sorted((Epochs(side, seq_len, True, 0) for side in sides if side), key=lambda epochs: epochs.rows)
+        sources = sorted((epochs_of(side, seq_len, True, 0) for side in sides if side), key=lambda epochs: epochs.rows)
         chosen: list[Row] = []
         for done, epochs in enumerate(sources):
             chosen += epochs.spread((rows - len(chosen)) // (len(sources) - done))
@@ -151,41 +152,7 @@ def _begin(
     for name in trained:
         if not sources.prepared(name) and (config := preparation.data.by_name[name]).val_paths and not config.paths:
             raise no_paths(source_key(name))
-    folders = [part[0] for name in names if (part := sources.prepared(name))]
-    if isinstance(given, Tokenizer):
-        tokenizer = given
-    elif folders and (given.kind == "bpe" or asdict(given) == folders[0].tokenizer_settings):
-        tokenizer = folders[0].tokenizer
-    else:
-        for name in {*names, MAIN_SOURCE} if given.kind == "bpe" else ():
-            if (config := preparation.data.by_name[name]).kind == "tokens":
-                raise UserError(
-                    f"{(config.paths or config.val_paths or [source_key(name)])[0]} holds ids, and only the tokenizer "
-                    "that made them tells what they mean. Name it: tokenizer=hf tokenizer.name=ID_OR_FOLDER, or "
-                    "tokenizer=o200k_harmony."
-                )
-        tokenizer = preparation.make_tokenizer(given, vocab_size)
-    for folder in folders:
-        if folder.tokenizer.fingerprint != tokenizer.fingerprint:
-            whose = "that of the weights" if isinstance(given, Tokenizer) else "the one in use"
-            raise UserError(
-                f"{folder.name} was prepared with another tokenizer than {whose}. Prepare it again with that one: "
-                "`gptoss prepare` takes init_from=, and tokenizer=hf tokenizer.name= takes a checkpoint's folder."
-            )
-    check_vocabulary(tokenizer.size, vocab_size, with_weights=isinstance(given, Tokenizer))
-    return tokenizer
-
-
-def check_vocabulary(tokens: int, vocab_size: int, with_weights: bool = False) -> None:
-    if tokens <= vocab_size:
-        return
-    advice = f"more than model.vocab_size={vocab_size}. Set model.vocab_size={tokens + -tokens % 128}."
-    if with_weights:
-        advice = (
-            f"and the embedding of the weights that it came with has only {vocab_size}. Put back the tokenizer "
-            "that they were trained with, or grow them first, as with resize_token_embeddings in transformers."
-        )
-    raise UserError(f"The tokenizer has {tokens} tokens, {advice}")
+    return settle_tokenizer(preparation, given, vocab_size, names)
 
 
 def _index(preparation: Preparation, name: str, tokenizer: Tokenizer, add_checksums: bool) -> tuple[Index, bool]:

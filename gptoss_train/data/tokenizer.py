@@ -64,6 +64,7 @@ class Tokenizer:
         self.spells_out, self._spelt_out = spells_out, _special_pieces(self._encoder) if spells_out else {}
         given = conventions or Conventions()
         self.conventions = replace(given, roles={"eos_token": separator, "pad_token": separator} | given.roles)
+        self.own_size = self.size - len(given.added)
         self.roles: dict[str, int] = {role: vocabulary[token] for role, token in self.conventions.roles.items()}
         # Generation ends at any of these. A chat model ends its turn with another token than a document.
         stops = (*given.stops, self.conventions.roles["eos_token"], separator)
@@ -79,6 +80,13 @@ class Tokenizer:
             if not special.keys().isdisjoint(ids):
                 ids[:] = [each for token in ids for each in special.get(token, (token,))]
         return batch
+
+    def as_text(self, token: int) -> list[int]:
+        """What stands for it where the model has found it in a text."""
+        return self._spelt_out.get(token, [token])
+
+    def spellings(self, ids: Iterable[int]) -> list[str]:
+        return [str(self.backend.id_to_token(token)) for token in ids]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelt out, and ids beyond the vocabulary give nothing."""
@@ -112,12 +120,23 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Covers what decides the ids, and nothing about where the tokenizer came from."""
+        """Covers what decides a text's ids: not the tokens that a run has added, nor where the tokenizer came from."""
         spec = json.loads(self.backend.to_str())
         # Options at their empty defaults come and go with the library's versions.
         model = {key: value for key, value in spec["model"].items() if value}
-        added = [(token["id"], token["content"], token["special"]) for token in spec["added_tokens"]]
+        own = (token for token in spec["added_tokens"] if token["content"] not in self.conventions.added)
+        added = [(token["id"], token["content"], token["special"]) for token in own]
         return digest(self.separator, spec["normalizer"], spec["pre_tokenizer"], model, added, *sorted(self._spelt_out))
+
+    def fingerprint_for(self, kind: str) -> str:
+        """Covers what decides the stored ids of that kind of source."""
+        added, templates = self.conventions.added, self.conventions.templates
+        if kind == "chat":
+            markers = {
+                token: self.backend.token_to_id(token) for token in added if token in "".join(templates.values())
+            }
+            return digest(self.fingerprint, markers, templates, self.conventions.roles)
+        return digest(self.fingerprint, added) if kind == "tokens" and added else self.fingerprint
 
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)

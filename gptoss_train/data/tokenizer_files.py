@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from gptoss_train.data.conventions import DEFAULT, ROLES, STOPS_KEY, TEMPLATE_KEY, Conventions
+from gptoss_train.data.conventions import ADDED_KEY, DEFAULT, ROLES, STOPS_KEY, TEMPLATE_KEY, Conventions
 from gptoss_train.data.leftovers import HEAD_BYTES, check_head
 from gptoss_train.errors import UserError
 
@@ -46,9 +46,9 @@ def read_tokenizer(path: Path, separator: str | None) -> tuple[tokenizers.Tokeni
 def _conventions(backend: tokenizers.Tokenizer, file: Path, config: dict[str, Any]) -> Conventions:
     named = _settings(file.with_name(_SPECIAL_FILE)) | config
     roles = {role: token for role in ROLES if (token := _first_known(backend, named.get(role)))}
-    listed = config.get(STOPS_KEY)
-    stops = [each for each in listed if _first_known(backend, each)] if isinstance(listed, list) else []
-    return Conventions(roles, _model_stops(backend, file) or stops, _templates(file, config))
+    lists = (each if isinstance(each := config.get(key), list) else [] for key in (STOPS_KEY, ADDED_KEY))
+    stops, added = ([token for token in each if _first_known(backend, token)] for each in lists)
+    return Conventions(roles, _model_stops(backend, file) or stops, _templates(file, config), added)
 
 
 def _model_stops(backend: tokenizers.Tokenizer, file: Path) -> list[str]:

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gptoss_train.checkpoint.distributed import open_together
+from gptoss_train.checkpoint.served import as_served, quantised_in
 from gptoss_train.config.commands.eval import ScoreConfig
+from gptoss_train.config.model import MXFP4
 from gptoss_train.data.cache import Report
 from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.row import Row
@@ -18,7 +20,7 @@ from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation.held_out import HeldOut, choose_held_out
 from gptoss_train.evaluation.overrides import choose_rope, choose_tokenizer, stretch_warning
-from gptoss_train.evaluation.report import describe_rope, report_lines
+from gptoss_train.evaluation.report import describe_model, report_lines
 from gptoss_train.evaluation.suite import Evaluation, evaluate
 from gptoss_train.evaluation.tasks.suite import Tasks, find_tasks
 from gptoss_train.parallel.peers import Peers
@@ -53,19 +55,20 @@ def run_evaluation(config: ScoreConfig, machine: Machine, say: Report) -> dict[s
     if config.eval.tokens:
         text = peers.together(lambda: choose_held_out(source, config.data, config.held_out, config.eval.sources))
     origin = f", from {text.describe()}" if text else ""
-    say(f"Rows of {seq_len:,} tokens with {describe_rope(rope.yarn_factor)}{origin}")
+    computed = {"yarn_factor": rope.yarn_factor, "quantize": MXFP4 if quantised_in(source) else None}
+    say(f"Rows of {seq_len:,} tokens with {describe_model(computed)}{origin}")
     if warning := stretch_warning(source, config.yarn_factor, seq_len):
         say(f"warning: {warning}")
     tasks = Tasks(config.eval, catalogue, tokenizer, [seq_len], peers, say) if config.eval.tasks else None
     corpus = _open(text, tokenizer, peers, say) if text else None
 
-    forward, layout = open_model(source, rope, machine, seq_len)
+    forward, layout = open_model(as_served(source), rope, machine, seq_len)
     found, now_and_then = Evaluation.of_nothing(), _seldom(say)
     if text and corpus:
         score = _with_progress(scorer(forward, layout, rope, machine.mesh), peers.size, now_and_then)
         found = evaluate(score, corpus, text.names, seq_len, config.eval, rope.original_length)
     where = {"source": config.source, "text": text and text.describe(), "seq_len": seq_len}
-    record = where | {"yarn_factor": rope.yarn_factor} | found.to_json()
+    record = where | computed | found.to_json()
     if tasks:
         decoder = Decoder(forward, source.config, rope, machine, INFERENCE_TOKENS)
         record |= tasks.run(decoder, seq_len, now_and_then)
@@ -79,6 +82,7 @@ def run_evaluation(config: ScoreConfig, machine: Machine, say: Report) -> dict[s
 
 def _open(text: HeldOut, tokenizer: Tokenizer, peers: Peers, say: Report) -> Corpus:
     corpus = text.open(tokenizer, say, peers)
+    peers.together(lambda: _check_tokens(corpus.tokenizer, tokenizer))
     peers.together(lambda: corpus.require_held_out(text.also))
     peers.together(lambda: _check_text(sum(index.held_out.tokens for index in corpus.indexes.values())))
     return corpus
@@ -94,6 +98,14 @@ def _check_writable(out: Path) -> None:
 def _check_lengths(lengths: list[int], seq_len: int) -> None:
     if max(lengths, default=0) > seq_len:
         raise UserError(f"eval.retrieval.lengths={lengths} goes beyond seq_len={seq_len}. Set seq_len={max(lengths)}.")
+
+
+def _check_tokens(needed: Tokenizer, known: Tokenizer) -> None:
+    if new := needed.spellings(range(known.size, needed.size)):
+        raise UserError(
+            f"That data needs the tokens {', '.join(new[:3])}, which these weights lack. To score conversations, "
+            "give weights of a run that has a source of kind chat."
+        )
 
 
 def _check_text(tokens: int) -> None:

@@ -52,7 +52,7 @@ class HeldOut:
             name: replace(index, held_out=index.train) if name in swapped and index.location.kind == "cache" else index
             for name, index in found.indexes.items()
         }
-        return Corpus(self.data, tokenizer, indexes, self.also)
+        return Corpus(self.data, found.tokenizer, indexes, self.also)
 
 
 def choose_held_out(source: ModelSource, typed: DataConfig, names: list[str], also: Sequence[str] = ()) -> HeldOut:

@@ -6,12 +6,19 @@ from pathlib import Path
 from gptoss_train.checkpoint.source import ModelSource
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.model import RopeScaling
+from gptoss_train.data.additions import as_configured
 from gptoss_train.data.tokenizer import Tokenizer, download_tokenizer
 from gptoss_train.errors import UserError
 
 
 def choose_tokenizer(source: ModelSource, named: TokenizerConfig) -> Tokenizer:
     """The named one, or else the source's own."""
+    if named.add_tokens:
+        raise UserError("tokenizer.add_tokens is for `train`: the weights must learn those tokens. Drop it here.")
+    return as_configured(_named_or_own(source, named), named)
+
+
+def _named_or_own(source: ModelSource, named: TokenizerConfig) -> Tokenizer:
     if not named.name:
         if source.tokenizer:
             return source.tokenizer

@@ -13,6 +13,11 @@ def describe_rope(yarn_factor: float) -> str:
     return "plain RoPE" if yarn_factor == 1 else f"YaRN x{yarn_factor:g}"
 
 
+def describe_model(record: Mapping[str, Any]) -> str:
+    """How the model computed in an evaluation."""
+    return describe_rope(record["yarn_factor"]) + " and MXFP4 experts" * bool(record.get("quantize"))
+
+
 def depth_labels(edges: list[float]) -> list[str]:
     return [f"{low * 100:.0f}-{high:.0%}" for low, high in itertools.pairwise(edges)]
 

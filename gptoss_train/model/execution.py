@@ -62,3 +62,4 @@ class Execution:
     membership: Tensor | None = None
     router_logits: bool = False  # whether it also returns those
     tally: Tally = field(default_factory=Tally)  # what a module records here in a training step is logged
+    quantize: bool = False  # whether the routed experts are rounded to MXFP4

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -53,7 +54,8 @@ class MixtureOfExperts(nn.Module):
 
     def schedule(self, experts: Tensor, execution: Execution, keep: bool) -> Schedule:
         exchange, backend = execution.exchange, execution.experts_backend
-        return schedule(experts, self.expert_count, exchange, backend, execution.tile_tokens, keep)
+        work = schedule(experts, self.expert_count, exchange, backend, execution.tile_tokens, keep)
+        return replace(work, quantize=execution.quantize)
 
     def forward(self, x: Tensor, weights: Tensor, work: Schedule) -> Tensor:
         shared = None if self.shared is None else self.shared(x)

@@ -118,4 +118,5 @@ def _experts_scratch(job: Job, work: Pass, recomputing: bool) -> list[float]:
         on_their_way += on_their_way + hidden * (1 + load) * (work.tiles(job) > 2)  # the next tile's, and the last's
     summing = hidden * (1 + (0 if job.fused else 2 * 4 / job.width / model.num_experts_per_tok))
     rows = work.tile(job) * model.num_experts_per_tok
-    return [rows * max(on_their_way + load * each / job.routes, summing) for each in (worst, later)]
+    rounded = sum(job.sizes.layer_experts) / job.expert * job.width * bool(work.stage.quantize)
+    return [rounded + rows * max(on_their_way + load * each / job.routes, summing) for each in (worst, later)]

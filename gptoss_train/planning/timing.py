@@ -20,6 +20,7 @@ _SHARED_EXPERT_TRIPS = 52  # of its activation, which is not fused
 _LAYER_SECONDS, _PIECE_SECONDS, _EXCHANGE_SECONDS = 1e-3, 5e-4, 2e-4
 _FP32_SLOWDOWN = 15  # of a GPU without its tensor cores
 _MUON_BYTES = 50  # that its step reads and writes for a parameter outside the products, beyond Adam's
+_ROUNDING_BYTES = {True: 6, False: 300}  # read and written for a weight, by whether that is fused
 _HOST_LINK_RATE = 25e9
 _HOST_ADAM_RATE = 0.5e9  # parameters a second, for each rank
 
@@ -97,6 +98,8 @@ def _bytes_touched(job: Job, work: Pass) -> float:
     sums = 3 * (work.tiles(job) - 1) + 2 * (job.routes > 1)
     each_pass = sums * job.width * job.trained.experts / job.expert + _zero_copies(job)
     each_pass += (2 * math.ceil(work.tokens / job.chunk_tokens) + 7) * job.trained.head + 3 * job.trained.embedding
+    if work.stage.quantize:  # each direction rounds the experts
+        each_pass += 2 * _ROUNDING_BYTES[job.fused] * sizes.experts / job.expert
     small = work.step_tokens * each_token * job.width * (1 if job.fused else 3) * (1 if job.backpropagates else 1 / 3)
     return small + work.split.micro_batches * each_pass + 60 * job.updated
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.report import describe_rope, task_metrics
+from gptoss_train.evaluation.report import describe_model, task_metrics
 from gptoss_train.reporting.journal import (
     ENTRY_LOSS,
     EVALUATIONS_FILE,
@@ -44,7 +44,7 @@ def draw_result(file: Path, out_dir: Path) -> list[Path]:
     """Draw the JSON that `eval` wrote."""
     try:
         record = known_format(json.loads(file.read_bytes()), file)
-        label = f"{record['seq_len']:,} tokens, {describe_rope(record['yarn_factor'])}"
+        label = f"{record['seq_len']:,} tokens, {describe_model(record)}"
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{file} is not a result of `gptoss eval`. Give one of those, or a run folder.") from None
     return _draw([], [], {label: record} if record.get("tokens", 1) else {}, {label: record}, out_dir)
@@ -87,4 +87,4 @@ def _slim(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _label(record: dict[str, Any]) -> str:
-    return _MOMENTS[record["moment"]].format(**record) + f", {describe_rope(record['yarn_factor'])}"
+    return _MOMENTS[record["moment"]].format(**record) + f", {describe_model(record)}"

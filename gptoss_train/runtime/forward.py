@@ -60,6 +60,7 @@ class ModelWithLoss(nn.Module):
     def __init__(self, model: GptOss, machine: Machine) -> None:
         super().__init__()
         self.model, self._machine = model, machine
+        self.quantize = False  # whether passes round the routed experts to MXFP4
         self._chunk_tokens = machine.loss_chunk_tokens(model.config)
         parallel = machine.config.parallel
         self._exchange = ExpertExchange()
@@ -102,7 +103,7 @@ class ModelWithLoss(nn.Module):
 
         config = self._machine.config
         tile = self._tile(len(work.tokens), config.memory.moe_tile_tokens)
-        execution = Execution(work.cache, rope, self._exchange, config.experts.backend, tile_tokens=tile)
+        execution = Execution(work.cache, rope, self._exchange, config.experts.backend, 0, tile, quantize=self.quantize)
         hidden, _ = self.model.hidden(sent(work.tokens), work.positions, execution)
         labels = None if work.labels is None else sent(work.labels)
         return self.model.head(hidden[sent(work.picks)], labels, self._chunk_tokens, True)
@@ -129,4 +130,5 @@ class ModelWithLoss(nn.Module):
             attend = SequenceParallelAttention(documents, backend, group, bounds)
         limit = config.memory.moe_tile_tokens if layout.recompute_layers or objective is None else None
         tile = self._tile(batch.columns.shape[1], limit)
-        return Execution(attend, rope, exchange, config.experts.backend, layout.recompute_layers, tile)
+        experts = config.experts.backend
+        return Execution(attend, rope, exchange, experts, layout.recompute_layers, tile, quantize=self.quantize)

@@ -48,7 +48,8 @@ class Learner:
         from gptoss_train.runtime.zero.engine import ZeroEngine
 
         self.model = empty_model(model, expert_degree=config.parallel.expert)
-        self.engine = ZeroEngine(ModelWithLoss(self.model, machine), self.model, config, machine.device, machine.dtype)
+        self._module = ModelWithLoss(self.model, machine)
+        self.engine = ZeroEngine(self._module, self.model, config, machine.device, machine.dtype)
         self._machine, self._mesh, self._loss, self._parallel = machine, machine.mesh, config.loss, config.parallel
         # The head's work is the same on every rank, and has no collective once ZeRO's own hooks are over.
         self.pace = Pace(machine.mesh)
@@ -60,6 +61,10 @@ class Learner:
         names = {id(each): name for name, each in self.model.named_parameters()}
         blocks = (each for each in self.model.modules() if isinstance(each, Attention))
         self._sinks = {names[id(each.sinks)]: model.num_attention_heads for each in blocks}
+
+    def quantize(self, kind: str | None) -> None:
+        """As a stage's setting of that name, for every later pass through `engine`."""
+        self._module.quantize = kind is not None
 
     def step(
         self,

@@ -1,5 +1,6 @@
 """Settings that a run accepts, but that are unlikely to do what was meant."""
 
+import itertools
 import math
 from collections.abc import Iterator, Set
 
@@ -24,6 +25,12 @@ def doubtful_settings(config: TrainConfig, model: ModelConfig, stages: list[Stag
             yield f"stages.{stage.name}.recompute_layers has no effect without stages.{stage.name}.recompute=true."
         if stage.warmup_length > stage.steps:
             yield f"stages.{stage.name}.warmup_steps is more than its {stage.steps} steps, so it never reaches its lr."
+    for before, stage in itertools.pairwise(stages):
+        if before.quantize and not stage.quantize:
+            yield (
+                f"Stage {stage.name} trains exact experts again, which undoes the work of stage {before.name} for "
+                f"serving. To keep it, set stages.{stage.name}.quantize={before.quantize}."
+            )
     longest = max(stage.seq_len for stage in stages)
     if (limit := config.optimizer.qk_clip) and limit <= math.log(longest):
         yield (
@@ -45,6 +52,7 @@ def overruled_settings(config: TrainConfig, source: ModelSource, stated: Set[str
     if lost:
         yield f"The weights of init_from={config.init_from} overrule {', '.join(lost)}. Drop one or the other."
     chosen = config.tokenizer
-    if source.tokenizer and any(key.split(".")[0] == "tokenizer" for key in stated) and chosen.name != config.init_from:
+    replacing = stated - {"tokenizer.add_tokens", "tokenizer.chat_template"}
+    if source.tokenizer and "tokenizer" in {key.split(".")[0] for key in replacing} and chosen.name != config.init_from:
         which = f"tokenizer.name={chosen.name}" if chosen.name else f"tokenizer={chosen.kind}"
         yield f"The weights of init_from={config.init_from} bring their own tokenizer, so {which} is ignored."

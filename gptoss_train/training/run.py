@@ -2,11 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
-from gptoss_train.config.model import RopeScaling
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.row import Row
 from gptoss_train.errors import SharedError, UserError
@@ -44,7 +44,7 @@ class Run:
         self.config, self.progress, self._mesh = setup.config, setup.progress, setup.machine.mesh
         self.stages = [stage for stage in setup.stages if stage.name in setup.streams]
         self._layouts = {stage.name: lay_out(stage, setup, console) for stage in self.stages}
-        self._rope = setup.weights.rope  # that the weights were last trained with
+        self._rope, self._quantize = setup.weights.rope, setup.quantize  # that the weights were last trained with
         self._hooks = Hooks(code, setup)
         self._learner = Learner(setup.weights.config, setup.config, setup.machine, self._hooks.terms)
         self._learner.model.head.register_forward_hook(launch.watchdog.note_pass)
@@ -71,11 +71,11 @@ class Run:
         torch.cuda.empty_cache()  # its blocks have the last stage's sizes
         if self.progress.stage_step < stage.steps:
             announce(stage, self._layouts[stage.name], self._setup, self._console)
-        if self.progress.stage_step == 0 and stage.rope != self._rope:
-            self.evaluate(stage, "before", self._rope)
-            if stage.rope.yarn_factor != self._rope.yarn_factor:
+        if self.progress.stage_step == 0 and (stage.rope, stage.quantize) != (self._rope, self._quantize):
+            self.evaluate(replace(stage, rope=self._rope, quantize=self._quantize), "before")
+            if (stage.rope.yarn_factor, stage.quantize) != (self._rope.yarn_factor, self._quantize):
                 self.evaluate(stage, "untrained")
-        self._rope = stage.rope
+        self._rope, self._quantize = stage.rope, stage.quantize
         self._reporter.restart_clock()
 
     def batches(self, stage: Stage) -> Iterator[list[MicroBatch]]:
@@ -90,6 +90,7 @@ class Run:
         every = self.config.diagnostics.every_steps
         measure = every is not None and (progress.step + 1) % every == 0
         entries, check = self._setup.streams[stage.name].labels, self._hooks.check_terms
+        self._learner.quantize(stage.quantize)
         result = self._learner.step(batch, layout, stage.rope, lr, norm_limit, check, measure, entries)
         progress.advance(result, stage.batch_tokens)
         self._launch.watchdog.training = True
@@ -113,13 +114,14 @@ class Run:
         due = self._is_due(self.config.eval.every_steps) or self._tasks_due()
         return due and self.progress.stage_step < stage.steps
 
-    def evaluate(self, stage: Stage, moment: str, rope: RopeScaling | None = None) -> None:
+    def evaluate(self, stage: Stage, moment: str) -> None:
         """On held-out text of the stage's sources, at its length, on that of `eval.sources`, and on tasks if due."""
-        setup, settings, rope = self._setup, self.config.eval, rope or stage.rope
+        setup, settings, rope = self._setup, self.config.eval, stage.rope
         tasks = setup.tasks if moment == "end" or (moment == "during" and self._tasks_due()) else None
         if not settings.tokens and not tasks:
             return
         engine, layout, found = self._learner.engine, self._layouts[stage.name], Evaluation.of_nothing()
+        self._learner.quantize(stage.quantize)
         score = scorer(engine, layout, rope, self._mesh)
 
         def interruptible(rows: Sequence[Row]) -> Scores:
@@ -130,7 +132,7 @@ class Run:
             short = rope.original_length
             found = evaluate(interruptible, setup.corpus, stage.sources, stage.seq_len, settings, short, self._read)
         where = {"step": self.progress.step, "stage": stage.name, "moment": moment, "seq_len": stage.seq_len}
-        record = where | {"yarn_factor": rope.yarn_factor} | found.to_json()
+        record = where | {"yarn_factor": rope.yarn_factor, "quantize": stage.quantize} | found.to_json()
         if tasks:
             # No more tokens at once than a training pass has, whose memory is known to fit.
             tokens = min(layout.micro_rows * stage.seq_len // layout.sequence_degree, INFERENCE_TOKENS)
@@ -141,7 +143,7 @@ class Run:
     def save(self, last: bool = False) -> None:
         """It goes on in the background. It is the `last` if no step is about to follow it."""
         self._reporter.sync()
-        self.checkpoints.start(self._rope, last)
+        self.checkpoints.start(self._rope, self._quantize, last)
         self._ledger.book(SAVING)
 
     def leave(self, stage: Stage) -> None:

@@ -6,16 +6,18 @@ from itertools import chain
 
 from gptoss_train.checkpoint.distributed import open_together
 from gptoss_train.checkpoint.formats.hub import is_hub_id
+from gptoss_train.checkpoint.grown import with_room_for
 from gptoss_train.checkpoint.source import ModelSource, tokenizer_for
 from gptoss_train.checkpoint.store import DAMAGED, UNFINISHED, Checkpoint
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.layout import check_layout
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.data.corpus import Corpus, check_sources, prepare_corpus, scored_sources
 from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.sampling.stream import Stream
+from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.evaluation.tasks.suite import Tasks, find_tasks
 from gptoss_train.model.counts import Counts
 from gptoss_train.model.weights import RandomWeights, Weights
@@ -53,6 +55,7 @@ class Setup:
     corpus: Corpus
     streams: dict[str, Stream]  # of the stages that this launch may train
     tasks: Tasks | None
+    quantize: str | None  # with which `weights` were last trained
 
 
 def prepare_run(
@@ -75,8 +78,8 @@ def prepare_run(
         past.settings["resume_from"] = normalised(origin.path)  # the parent may be a branch too
     elif past and config.resume_from is None:
         config = replace(config, resume_from=past.settings["resume_from"])
-    if past and config.data.kind == "tokens" and config.tokenizer == TokenizerConfig():
-        config = replace(config, tokenizer=past.tokenizer)  # a prepared folder needs none named
+    if past and config.data.kind == "tokens" and config.tokenizer.base == TokenizerConfig():
+        config = replace(config, tokenizer=past.tokenizer(config.tokenizer))  # a prepared folder needs none named
     config, passed_over = past.holding_retired(config, stated) if past else (config, [])
     source = resumed or _open_init_from(config, peers, console, preparation)
     for warning in overruled_settings(config, source, stated) if source and not resumed else ():
@@ -99,7 +102,7 @@ def prepare_run(
         return as_it_is
 
     widening = config.optimizer.widening(config.model)
-    weights = source or RandomWeights(config.model, stages[0].rope, config.seed, widening)
+    weights: Weights = source or RandomWeights(config.model, stages[0].rope, config.seed, widening)
     peers.on_first(lambda: _check_layout_and_paths(config, weights.config, remaining, peers.size, preparation))
     catalogue = None if tasks else find_tasks(config.eval, peers)
     if resumed:
@@ -127,7 +130,7 @@ def prepare_run(
         tasks = Tasks(config.eval, catalogue, corpus.tokenizer, seq_lens, peers, console.say)
 
     def begin() -> None:
-        folder.begin(replace(config, model=weights.config))
+        folder.begin(replace(config, model=weights.config) if config.init_from else config)
         console.log_to(folder.logs / "train.log")
         for fault, kept in zip(damaged.values(), set_aside(damaged, DAMAGED), strict=True):
             console.warn(f"{fault}. It is skipped, and kept as {kept.name}.")
@@ -148,10 +151,27 @@ def prepare_run(
             f"Stage {first.name} keeps the {first.warmup_length:,} step(s) of warm-up that it began with. "
             f"stages.{first.name}.warmup_steps would change that."
         )
+    quantize = source.manifest.quantize if isinstance(source, Checkpoint) else None if source else stages[0].quantize
+    weights = _with_added_tokens(weights, source, corpus.tokenizer, config, console)
     return Setup(
         config, machine, folder, weights, resumed, origin.is_parent, start, stages, progress, history, corpus, streams,
-        tasks,
+        tasks, quantize,
     )  # fmt: skip
+
+
+def _with_added_tokens(
+    weights: Weights, source: ModelSource | None, tokenizer: Tokenizer, config: TrainConfig, console: Console
+) -> Weights:
+    known = source.tokenizer.size if source and source.tokenizer else tokenizer.own_size
+    grown = with_room_for(tokenizer.size, weights, config.seed)
+    if new := tokenizer.spellings(range(known, tokenizer.size)):
+        rows = f" The vocabulary grows from {weights.config.vocab_size:,} to {grown.config.vocab_size:,}."
+        console.say(
+            f"New special tokens: {' '.join(new[:16])}{' ...' * (len(new) > 16)}.{rows * (grown is not weights)}"
+        )
+        if frozen := [role for role in (Role.EMBEDDING, Role.HEAD) if role in config.freeze]:
+            console.warn(f"freeze has {' and '.join(frozen)}, so the new tokens cannot be learned.")
+    return grown
 
 
 def _check_layout_and_paths(

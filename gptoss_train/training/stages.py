@@ -37,7 +37,7 @@ def announce(stage: Stage, layout: Layout, setup: Setup, console: Console) -> No
     recomputed = f", {min(stage.recomputed, layers)} of {layers} layers recomputed" if stage.recompute else ""
     console.say(
         f"Stage {stage.name}: {stage.steps:,} step(s) of {stage.rows:,} x {stage.seq_len:,} tokens, "
-        f"{describe_rope(stage.rope.yarn_factor)}, micro-batches of "
+        f"{describe_rope(stage.rope.yarn_factor)}{', MXFP4 experts' * bool(stage.quantize)}, micro-batches of "
         f"{layout.micro_rows * stage.seq_len // layout.sequence_degree:,} tokens for each rank{recomputed}"
     )
     for line in setup.streams[stage.name].describe():

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from gptoss_train.checkpoint.served import as_served
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.evaluation.generation import generate
-from gptoss_train.evaluation.report import describe_rope, source_losses, task_lines
+from gptoss_train.evaluation.report import describe_model, source_losses, task_lines
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.model.counts import Counts
 from gptoss_train.model.weights import build_model
@@ -25,7 +26,7 @@ _MOMENTS = {
 
 def describe_evaluation(record: Record) -> list[str]:
     moment = _MOMENTS[record["moment"]].format(**record)
-    where = f"{moment}, at {record['seq_len']:,} tokens with {describe_rope(record['yarn_factor'])}"
+    where = f"{moment}, at {record['seq_len']:,} tokens with {describe_model(record)}"
     lines = [_describe_loss(record, f"Held-out loss {where}")]
     if "tasks" in record and not record["tokens"] and not record["sources"]:
         lines = []
@@ -67,6 +68,6 @@ def _sample(setup: Setup, checkpoint: Path) -> tuple[str, str]:
     tokenizer, config = setup.corpus.tokenizer, setup.config
     rows = setup.corpus.held_out(_PROMPT_TOKENS, 1, setup.corpus.indexes)
     prompt = rows[0].tokens[: rows[0].lengths[0]].tolist() if rows else [tokenizer.separator]
-    model = build_model(Checkpoint(checkpoint)).eval()
+    model = build_model(as_served(Checkpoint(checkpoint))).eval()
     tokens = generate(model, prompt, config.run.sample_tokens, 0.8, 0.95, config.seed, tokenizer.size)
     return tokenizer.decode(prompt), tokenizer.decode(list(tokens))

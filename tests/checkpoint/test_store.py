@@ -179,10 +179,11 @@ def test_a_kill_at_any_phase_of_a_save_does_not_block_the_restart(run, whole_run
         (1, 2, ["parallel.zero_stage=3", "parallel.expert=2", "memory.recompute=true"]),
         (1, 4, ["parallel.zero_stage=2", "parallel.sequence=2", "memory.offload_optimizer=true"]),
         (2, 1, []),
+        (3, 1, []),
     ],
 )
 def test_a_run_of_each_checkpoint_format_loads_and_resumes(run, version, count, layout):
-    """A fixture is a run that two ranks stopped after step 5, with what its code then did next."""
+    """A fixture is a run that was stopped after step 5, with what its code then did next."""
     fixture = FIXTURES / f"run_v{version}"
     expected = json.loads((fixture / "expected.json").read_text())
     shutil.copytree(fixture, run.dir)

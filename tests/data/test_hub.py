@@ -22,6 +22,7 @@ from gptoss_train.data.corpus import prepare_share
 from gptoss_train.data.preparation.prepare import Preparation
 from gptoss_train.data.sources.hub import HubSource
 from gptoss_train.errors import UserError
+from tests.data.chats import conversations, write_rows
 from tests.data.corpora import byte_tokenizer, prepare, prose, stored
 from tests.data.hub_server import DATASET, Hub
 
@@ -66,9 +67,8 @@ def run_cases(folder):
     datasets.config.USE_PARQUET_EXPORT = False  # a second host
 
     def config(cache="cache", **settings):
-        return DataConfig(
-            kind="hub", cache_dir=str(folder / cache), **{"dataset": DATASET, "val_fraction": 0} | settings
-        )
+        defaults = {"kind": "hub", "dataset": DATASET, "val_fraction": 0}
+        return DataConfig(cache_dir=str(folder / cache), **defaults | settings)
 
     def case(tokenizer=None, **settings):
         try:
@@ -90,6 +90,12 @@ def run_cases(folder):
         "no field": case(text_field="body"),
         "no tokenizer": case(TokenizerConfig("hf", "example/absent")),
     }
+    sink, chats = io.BytesIO(), conversations(9)
+    pq.write_table(pa.Table.from_pylist(chats), sink)
+    hub.push("chat", {"train-0.parquet": sink.getvalue()})
+    on_disk = config(kind="chat", dataset=None, paths=[str(write_rows(folder / "chats.jsonl", chats))])
+    indexes = (prepare(each).indexes["main"] for each in (config(kind="chat", revision="chat"), on_disk))
+    results["chat"] = [[len(index.train), index.train.fingerprint] for index in indexes]
     rng, notes = random.Random(0), []
     noise = [base64.b64encode(rng.randbytes(1500)) for _ in range(9000)]  # several of the client's 5 MiB blocks
     hub.push("large", {"train.json.gz": gzip.compress(b"".join(b'{"text": "%s"}\n' % text for text in noise), 1)})
@@ -141,6 +147,11 @@ def test_name_and_revision_choose_the_files(results):
     assert results["subset"][0] == sorted(prose(5, 8))
     assert results["revision"][0] == train_texts(20)
     assert results["json"][0] == sorted(prose(5, 7))
+
+
+def test_conversations_are_those_of_a_file_with_the_same_rows(results):
+    from_hub, from_file = results["chat"]
+    assert from_hub == from_file and from_hub[0] == 9
 
 
 def test_a_token_cap_ends_with_the_document_that_reaches_it(results):

@@ -14,9 +14,10 @@ from tests.kernels.watch import Watch
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch has no meta addmm with out_dtype")
 META, CONFIG, TOKENS = torch.device("meta"), ModelConfig(num_hidden_layers=2), 32_768
+WAYS = {"kept": {}, "recomputed": {"recompute_layers": 2, "tile_tokens": 16_384}, "quantised": {"quantize": True}}
 
 
-@pytest.fixture(scope="module", params=[{}, {"recompute_layers": 2, "tile_tokens": 16_384}], ids=["kept", "recomputed"])
+@pytest.fixture(scope="module", params=WAYS.values(), ids=WAYS)
 def watch(request):
     model = empty_model(CONFIG, RopeScaling(4096, TOKENS, 8.0)).bfloat16()
     documents, tokens = Documents((30_000, 2768), META), torch.empty(TOKENS, dtype=torch.long, device=META)

@@ -7,9 +7,10 @@ from dataclasses import fields, replace
 import torch
 from torch import Tensor
 
-from gptoss_train.checkpoint.formats import huggingface, original
+from gptoss_train.checkpoint.formats import gguf_file, huggingface, original, servers
 from gptoss_train.checkpoint.formats.mxfp4 import BLOCK
 from gptoss_train.config.model import ModelConfig, Role
+from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.model.rope import yarn_bounds
 from gptoss_train.model.weights import Weights, declarations
@@ -18,7 +19,10 @@ _EXPRESSIBLE = {
     "hf": huggingface.EXPRESSIBLE,
     "hf_mxfp4": huggingface.EXPRESSIBLE - {"swiglu_alpha"},  # transformers' MXFP4 experts ignore it
     "original": original.EXPRESSIBLE,
+    "gguf": gguf_file.EXPRESSIBLE,
+    "gguf_mxfp4": gguf_file.EXPRESSIBLE,
 }
+_READ_BY_VLLM = original.EXPRESSIBLE - {"swiglu_limit"}
 _REWRITES = {
     "tie_word_embeddings": "the head is a copy of the embedding",
     "attention_bias": "attention has biases of zero",
@@ -38,9 +42,7 @@ class ExportableWeights:
         rewritten = _departures(config, _EXPRESSIBLE[format])
         self.config = replace(config, **{name: getattr(ModelConfig(), name) for name in rewritten})
         self.notes = [f"format={format} has no {_spell(config, name)}, so {_REWRITES[name]}." for name in rewritten]
-        self._weights, self._held = weights, declarations(config)
-        if unusual := [_spell(config, name) for name in _departures(self.config, original.EXPRESSIBLE)]:
-            self.notes.append(f"transformers honours {', '.join(unusual)}, but other tools may assume gpt-oss's own.")
+        self._weights, self._held, self._format = weights, declarations(config), format
         if format == "original" and self.rope.yarn_factor != 1:
             low, high = yarn_bounds(config.head_dim, config.rope_theta, self.rope)
             if not 0 < low < high < config.head_dim / 2 - 1:
@@ -49,6 +51,12 @@ class ExportableWeights:
                     f"{self.rope.original_length} with model.rope_theta={config.rope_theta:g}. "
                     "transformers does not: use format=hf_mxfp4 for it."
                 )
+
+    def serving_notes(self, tokenizer: Tokenizer | None) -> list[str]:
+        if self._format.startswith("gguf"):
+            return list(servers.llama_cpp_notes(self.config, self.rope, tokenizer))
+        departures = [_spell(self.config, name) for name in _departures(self.config, _READ_BY_VLLM)]
+        return [] if self._format == "original" else list(servers.vllm_notes(departures, tokenizer))
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if name not in self._held:
@@ -62,7 +70,7 @@ def _refused(config: ModelConfig, format: str) -> list[str]:
     refused = [_spell(config, name) for name in _departures(config, {*_EXPRESSIBLE[format], *_REWRITES})]
     if config.swiglu_limit is None:
         refused.append(_spell(config, "swiglu_limit"))
-    if format != "hf":
+    if format not in ("hf", "gguf"):
         sizes = [name for name in ("hidden_size", "intermediate_size") if getattr(config, name) % BLOCK]
         refused += [f"{_spell(config, name)} (MXFP4 needs a multiple of {BLOCK})" for name in sizes]
     return refused

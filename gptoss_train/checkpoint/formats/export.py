@@ -3,12 +3,12 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from gptoss_train.checkpoint.average import AveragedWeights
-from gptoss_train.checkpoint.formats import huggingface, original
+from gptoss_train.checkpoint.formats import gguf_file, huggingface, original
+from gptoss_train.checkpoint.formats.companions import tokenizer_if_any, write_companions
 from gptoss_train.checkpoint.formats.compatibility import ExportableWeights
 from gptoss_train.checkpoint.formats.pieces import list_pieces
 from gptoss_train.checkpoint.formats.reader import (
@@ -17,18 +17,16 @@ from gptoss_train.checkpoint.formats.reader import (
     GENERATION_FILE,
     INDEX_FILE,
     WEIGHT_FILES,
-    PublishedModel,
-    read_json,
 )
-from gptoss_train.checkpoint.formats.writer import Writer, exact_in_bf16, write_json
+from gptoss_train.checkpoint.formats.writer import Writer, exact_in_bf16, exact_in_mxfp4, write_json
+from gptoss_train.checkpoint.served import as_served, quantised_in
 from gptoss_train.checkpoint.source import ModelSource, open_source
 from gptoss_train.config.commands.export import ExportConfig
-from gptoss_train.data.tokenizer import MODEL_FILE as TOKENIZER_FILE
+from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.files import sync
 
 _DRAFT = ".unfinished-export"
-_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def export(settings: ExportConfig, report: Callable[[str], None] = print) -> None:
@@ -36,32 +34,39 @@ def export(settings: ExportConfig, report: Callable[[str], None] = print) -> Non
     assert settings.source and settings.out
     out = Path(settings.out).expanduser()
     draft, names = out / _DRAFT, [settings.source, *settings.average_with]
+    if settings.is_gguf:
+        gguf_file.library()
     try:
         _check_destination(out, [Path(name).expanduser() for name in names], settings.overwrite)
         source = open_source(settings.source)
         mean = AveragedWeights(source, settings.average_with)
-        weights = ExportableWeights(mean if settings.average_with else source, settings.format)
-        for note in mean.notes + weights.notes:
+        weights = ExportableWeights(as_served(mean if settings.average_with else source, source), settings.format)
+        tokenizer = source.tokenizer if settings.is_gguf else tokenizer_if_any(source, report)
+        for note in mean.notes + weights.notes + weights.serving_notes(tokenizer):
             report(f"note: {note}")
-        writer = _plan(weights, settings)
+        writer = _plan(weights, settings, quantised_in(source))
+        if settings.format.startswith("hf") and settings.precision == "auto" and writer.dtype == torch.float32:
+            report("note: this export is in fp32, which loses nothing. For SGLang, add precision=bf16.")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         if (free := shutil.disk_usage(draft).free) < writer.size:
             raise UserError(f"out={out} has {_amount(free)} free, and the export needs {_amount(writer.size)}.")
-        token_ids = _write_companions(source, draft, report) | _published_ids(source)
-        write_json(draft / CONFIG_FILE, _config(writer, settings, token_ids))
-        if settings.format != "original" and token_ids and not (draft / GENERATION_FILE).exists():
-            write_json(draft / GENERATION_FILE, token_ids)
-        writer.write(draft, settings.shard_gib * 2**30, index=settings.format != "original", report=report)
-        _publish(draft, out)
+        if settings.is_gguf:
+            gguf_file.write_gguf(draft / gguf_file.FILE, writer, tokenizer, report)
+            (draft / gguf_file.FILE).replace(out / gguf_file.FILE)
+        else:
+            _write_folder(draft, source, tokenizer, writer, settings, report)
+            _publish(draft, out)
+        sync(out)
     except OSError as error:
         raise UserError(f"The export to out={out} failed: {error}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     precision = "bf16" if writer.dtype == torch.bfloat16 else "fp32"
-    content = f"MXFP4 experts, the rest in {precision}" if settings.quantises else precision
+    content = f"MXFP4 experts, the rest in {precision}" if any(each.packed for each in writer.pieces) else precision
     what = f"the mean of {', '.join(names)}" if settings.average_with else settings.source
-    report(f"Exported {what} to {out} (format={settings.format}, {content}, {_amount(writer.size)}).")
+    where = out / gguf_file.FILE if settings.is_gguf else out
+    report(f"Exported {what} to {where} (format={settings.format}, {content}, {_amount(writer.size)}).")
 
 
 def _check_destination(out: Path, sources: list[Path], overwrite: bool) -> None:
@@ -81,51 +86,37 @@ def _check_destination(out: Path, sources: list[Path], overwrite: bool) -> None:
         raise UserError(f"out={out} holds a {CONFIG_FILE} but no model to replace. Name another folder.")
 
 
-def _plan(weights: ExportableWeights, settings: ExportConfig) -> Writer:
-    pieces = list_pieces(weights.config, (original if settings.format == "original" else huggingface).NAMING)
-    if settings.quantises:
+def _plan(weights: ExportableWeights, settings: ExportConfig, quantised_in: torch.dtype | None) -> Writer:
+    """By default a quantised stage's weights keep its precision, so that they score what it reported."""
+    naming = (gguf_file if settings.is_gguf else original if settings.format == "original" else huggingface).NAMING
+    pieces, is_auto = list_pieces(weights.config, naming), settings.precision == "auto"
+    if settings.quantises or (settings.is_gguf and is_auto and (quantised_in or exact_in_mxfp4(weights, pieces))):
         pieces = [piece.as_packed() for piece in pieces]
+    if is_auto and quantised_in:
+        return Writer(weights, pieces, quantised_in)
     narrow = settings.precision == "bf16"
-    if settings.precision == "auto":
-        narrow = settings.quantises or exact_in_bf16(weights, pieces)
+    if is_auto:
+        narrow = settings.quantises or exact_in_bf16(weights, [piece for piece in pieces if not piece.packed])
     return Writer(weights, pieces, torch.bfloat16 if narrow else torch.float32)
 
 
-def _write_companions(source: ModelSource, folder: Path, report: Callable[[str], None]) -> dict[str, Any]:
-    """The tokenizer and, from a published model, its own chat template and stop tokens. Returns the special ids."""
-    if isinstance(source, PublishedModel):
-        for name in COMPANION_FILES:
-            if (source.folder / name).is_file():
-                shutil.copyfile(source.folder / name, folder / name)
-                sync(folder / name)
-    try:
-        tokenizer = source.tokenizer
-    except UserError as error:
-        if not isinstance(source, PublishedModel):
-            raise
-        report(f"note: the export goes on without reading the tokenizer. {error}")
-        return {}
-    if tokenizer is None:
-        report("note: the source has no tokenizer, so the export has none.")
-        return {}
-    if not (folder / TOKENIZER_FILE).exists():
-        tokenizer.save(folder)
-    ids: dict[str, Any] = {f"{role}_id": token for role, token in tokenizer.roles.items() if f"{role}_id" in _ID_KEYS}
-    return ids | ({"eos_token_id": tokenizer.stops} if len(tokenizer.stops) > 1 else {})
-
-
-def _published_ids(source: ModelSource) -> dict[str, Any]:
-    """A chat model stops at the end of its turn, which is not the document separator."""
-    settings = read_json(source.folder / CONFIG_FILE) if isinstance(source, PublishedModel) else {}
-    return {key: settings[key] for key in _ID_KEYS if settings.get(key) is not None}
-
-
-def _config(writer: Writer, settings: ExportConfig, token_ids: dict[str, Any]) -> dict[str, Any]:
-    config, rope = writer.weights.config, writer.weights.rope
+def _write_folder(
+    folder: Path,
+    source: ModelSource,
+    tokenizer: Tokenizer | None,
+    writer: Writer,
+    settings: ExportConfig,
+    report: Callable[[str], None],
+) -> None:
+    config, rope, token_ids = writer.weights.config, writer.weights.rope, write_companions(source, tokenizer, folder)
     if settings.format == "original":
-        return original.write_config(config, rope)
-    dtype = str(writer.dtype).removeprefix("torch.")
-    return huggingface.write_config(config, rope, settings.quantises) | token_ids | {"dtype": dtype}
+        write_json(folder / CONFIG_FILE, original.write_config(config, rope))
+    else:
+        dtype = {"dtype": str(writer.dtype).removeprefix("torch.")}
+        write_json(folder / CONFIG_FILE, huggingface.write_config(config, rope, settings.quantises) | token_ids | dtype)
+        if token_ids and not (folder / GENERATION_FILE).exists():
+            write_json(folder / GENERATION_FILE, token_ids)
+    writer.write(folder, settings.shard_gib * 2**30, index=settings.format != "original", report=report)
 
 
 def _model_files(folder: Path) -> list[Path]:
@@ -138,8 +129,8 @@ def _publish(draft: Path, out: Path) -> None:
     for path in _model_files(out):
         path.unlink()
     for path in reversed(_model_files(draft)):
-        path.rename(out / path.name)
-    sync(out)
+        (place := out / path.relative_to(draft)).parent.mkdir(exist_ok=True)
+        path.rename(place)
 
 
 def _amount(size: int) -> str:

@@ -42,7 +42,8 @@ _SHARED = (
     "num_key_value_heads", "head_dim", "num_local_experts", "num_experts_per_tok", "sliding_window", "rms_norm_eps",
     "initializer_range", "swiglu_limit", "swiglu_alpha", "tie_word_embeddings", "attention_bias",
 )  # fmt: skip
-EXPRESSIBLE = frozenset({*_SHARED, "layer_types", "rope_theta"})
+# vLLM and SGLang load only a head of its own and attention with biases.
+EXPRESSIBLE = frozenset({*_SHARED, "layer_types", "rope_theta"}) - {"tie_word_embeddings", "attention_bias"}
 
 # transformers fills in whatever a file leaves out from gpt-oss-120b.
 _DEFAULTS = ModelConfig(num_hidden_layers=36, num_local_experts=128)
@@ -111,17 +112,18 @@ def _read_rope(key: str, scaling: dict[str, Any], length: int) -> RopeScaling:
 
 
 def write_config(config: ModelConfig, rope: RopeScaling, packed: bool) -> dict[str, Any]:
-    """RoPE is spelt as in the release, which both old and new readers know."""
-    scaling: dict[str, Any] = {"rope_type": "default"}  # left out, it would mean YaRN x32
-    if rope.yarn_factor != 1:
-        scaling = {
-            "rope_type": "yarn",
-            "factor": float(rope.yarn_factor),
-            "original_max_position_embeddings": rope.original_length,
-            "beta_fast": float(rope.beta_fast),
-            "beta_slow": float(rope.beta_slow),
-            "truncate": False,
-        }
+    """RoPE is spelt as in the release, which both old and new readers know.
+
+    vLLM loads only YaRN, and with a factor of 1 that is plain RoPE.
+    """
+    scaling = {
+        "rope_type": "yarn",
+        "factor": float(rope.yarn_factor),
+        "original_max_position_embeddings": rope.length if rope.yarn_factor == 1 else rope.original_length,
+        "beta_fast": float(rope.beta_fast),
+        "beta_slow": float(rope.beta_slow),
+        "truncate": False,
+    }
     settings = {
         "architectures": ["GptOssForCausalLM"],
         "model_type": "gpt_oss",
@@ -131,6 +133,7 @@ def write_config(config: ModelConfig, rope: RopeScaling, packed: bool) -> dict[s
         "rope_theta": float(config.rope_theta),
         "rope_scaling": scaling,
         "hidden_act": "silu",
+        "hidden_act_alpha": float(config.swiglu_alpha),  # SGLang's name for it
         # The release repeats these two under the original format's names.
         "experts_per_token": config.num_experts_per_tok,
         "initial_context_length": rope.original_length,

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,13 +20,14 @@ from gptoss_train.checkpoint.formats.pieces import Naming, Piece, deinterleave, 
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.data import tokenizer as tokenizing
 from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer_files import TEMPLATE_FILE, TEMPLATES_FOLDER
 from gptoss_train.errors import UserError
 
 CONFIG_FILE, GENERATION_FILE, INDEX_FILE = "config.json", "generation_config.json", "model.safetensors.index.json"
 WEIGHT_FILES = "model*.safetensors"
 COMPANION_FILES = (
     tokenizing.MODEL_FILE, tokenizing.CONFIG_FILE, "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", GENERATION_FILE,
+    TEMPLATE_FILE, f"{TEMPLATES_FOLDER}/*.jinja", GENERATION_FILE,
 )  # fmt: skip
 
 _HARMONY_ID, _HARMONY_SIZE = "openai/gpt-oss-20b", 200_019
@@ -36,6 +38,7 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 @dataclass(frozen=True)
 class _Entry:
     file: Path
+    name: str
     dtype: str
     shape: tuple[int, ...]
 
@@ -44,14 +47,13 @@ class PublishedModel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config, self.rope, self._naming = read_settings(folder)
-        self._entries = _list_tensors(folder)
-        pieces = [
-            piece.as_packed() if piece.as_packed().stored_shapes.keys() & self._entries.keys() else piece
-            for piece in list_pieces(self.config, self._naming)
-        ]
+        settings = read_json(folder / CONFIG_FILE)
+        self._entries = _list_tensors(folder, settings)
         if self.config.tie_word_embeddings:
-            self._drop_copy_of_embedding()
-        _check_tensors(folder, pieces, self._entries)
+            self._settle_tie()
+        prefers_packed = "model_type" not in settings or bool(settings.get("quantization_config"))
+        pieces = [self._as_stored(piece, prefers_packed) for piece in list_pieces(self.config, self._naming)]
+        _check_tensors(folder, pieces, self._entries, may_have_more=self._naming is huggingface.NAMING)
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
         for piece in pieces:
             self._pieces[piece.parameter].append(piece)
@@ -82,20 +84,23 @@ class PublishedModel:
                 out[first - start : last - start] = values[first - offset : last - offset]
         return out
 
-    def _drop_copy_of_embedding(self) -> None:
-        """Some trainers store a tied matrix under both of its names."""
+    def _as_stored(self, piece: Piece, prefers_packed: bool) -> Piece:
+        has_packed = piece.as_packed().stored_shapes.keys() & self._entries.keys()
+        return piece.as_packed() if has_packed and (prefers_packed or piece.name not in self._entries) else piece
+
+    def _settle_tie(self) -> None:
+        """As transformers does: a tied matrix may be stored under either name or both, and two that differ stay so."""
         embedding, head = (self._naming.top[name] for name in ("embedding.weight", "head.weight"))
-        if head not in self._entries or embedding not in self._entries:
+        if head not in self._entries:
             return
-        shape = self._entries[embedding].shape
+        shape = self._entries.setdefault(embedding, self._entries[head]).shape
         parts = (slice(start, min(start + _COMPARED_ROWS, shape[0])) for start in range(0, shape[0], _COMPARED_ROWS))
         same = (torch.equal(self._slice(head, part).float(), self._slice(embedding, part).float()) for part in parts)
-        if self._entries[head].shape != shape or not all(same):
-            raise UserError(
-                f"{self.folder / CONFIG_FILE} has tie_word_embeddings=true, but {head} differs from {embedding}. "
-                "Set it to false to use both."
-            )
-        del self._entries[head]
+        if self._entries[head].shape == shape and all(same):
+            del self._entries[head]
+        else:
+            self.config.tie_word_embeddings = False
+            _warn(f"{self.folder} has tie_word_embeddings=true, but {head} differs from {embedding}. Both are used.")
 
     def _runs(self, piece: Piece, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         """Flat runs of whole rows in our layout, each with its offset, that cover start..stop of the piece."""
@@ -127,7 +132,7 @@ class PublishedModel:
     def _slice(self, name: str, *index: slice) -> Tensor:
         # Mapped afresh each time: a lasting map would keep every page that was read in this process's memory.
         with safe_open(self._entries[name].file, "pt") as file:
-            return file.get_slice(name)[index]
+            return file.get_slice(self._entries[name].name)[index]
 
 
 def read_settings(folder: Path) -> tuple[ModelConfig, RopeScaling, Naming]:
@@ -152,36 +157,39 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """Those in the index, as transformers has it, or else all of them, as OpenAI's loader has it."""
-    if not (folder / INDEX_FILE).is_file():
-        # macOS leaves a hidden ._NAME beside each file that it copies to another file system.
-        if files := sorted(folder.glob("[!.]*.safetensors")):
-            return files
+def _chosen_files(folder: Path, settings: dict[str, Any]) -> list[Path]:
+    """Those that transformers loads: what the config names, or else the single file, or else the index's shards."""
+    single, index, named = folder / "model.safetensors", folder / INDEX_FILE, settings.get("transformers_weights")
+    if "model_type" not in settings and not index.is_file():
+        return []
+    if not (path := folder / str(named) if named else next(filter(Path.is_file, (single, index)), None)):
+        return []
+    if not path.name.endswith((".safetensors", ".safetensors.index.json")):
+        raise UserError(f"{folder / CONFIG_FILE} names the weights {named}, and only .safetensors files are read.")
+    if path.suffix == ".safetensors":
+        if path == single and any(folder.glob("model-*-of-*.safetensors")):
+            _warn(f"{folder} has {single.name} and also shards. As in transformers, the shards are not read.")
+        return [path]
+    if not isinstance(weight_map := read_json(path).get("weight_map"), dict):
+        raise UserError(f"{path} has no weight_map. Fetch it again, or delete it.")
+    return sorted({folder / str(name) for name in weight_map.values()})
+
+
+def _list_tensors(folder: Path, settings: dict[str, Any]) -> dict[str, _Entry]:
+    """Where transformers would find no weights, of all files, as OpenAI's loader has it."""
+    chosen, entries = _chosen_files(folder, settings), dict[str, _Entry]()
+    # macOS leaves a hidden ._NAME beside each file that it copies to another file system.
+    if not (files := chosen or sorted(folder.glob("[!.]*.safetensors"))):
         raise UserError(f"{folder} has no .safetensors files. Pickled weights (.bin, .pt) are never read.")
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise UserError(f"{folder / INDEX_FILE} has no weight_map. Fetch it again, or delete it.")
-    shards, single = sorted({folder / str(name) for name in weight_map.values()}), folder / "model.safetensors"
-    if single not in shards and all(path.is_file() for path in (single, *shards)):
-        raise UserError(
-            f"{folder} has two sets of weights: {single.name}, which transformers loads, and the shards of "
-            f"{INDEX_FILE}. Remove the stale one."
-        )
-    return shards
-
-
-def _list_tensors(folder: Path) -> dict[str, _Entry]:
-    entries: dict[str, _Entry] = {}
-    for path in _weight_files(folder):
+    for path in files:
         try:
             with safe_open(path, "pt") as file:
                 names = file.keys()
                 for name in names:
-                    if name in entries:
+                    if name in entries and not chosen:  # for transformers the later shard wins
                         raise UserError(f"{name} is in both {entries[name].file} and {path}. Remove the stale file.")
                     tensor = file.get_slice(name)
-                    entries[name] = _Entry(path, tensor.get_dtype(), tuple(tensor.get_shape()))
+                    entries[name] = _Entry(path, name, tensor.get_dtype(), tuple(tensor.get_shape()))
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"{path} is missing or incomplete ({error}). Fetch it again; in a git clone, with `git lfs pull`."
@@ -189,7 +197,11 @@ def _list_tensors(folder: Path) -> dict[str, _Entry]:
     return entries
 
 
-def _check_tensors(folder: Path, pieces: list[Piece], entries: dict[str, _Entry]) -> None:
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+
+
+def _check_tensors(folder: Path, pieces: list[Piece], entries: dict[str, _Entry], may_have_more: bool) -> None:
     faults: dict[str, list[str]] = {"Missing": [], "Misshapen": [], "Of the wrong type": []}
     unused = dict(entries)
     for piece in pieces:
@@ -207,7 +219,9 @@ def _check_tensors(folder: Path, pieces: list[Piece], entries: dict[str, _Entry]
         for kind, names in faults.items()
         if names
     ]
-    if report:
+    if may_have_more and unused and len(report) == 1:
+        _warn(f"{folder} has tensors for which its {CONFIG_FILE} has no place. {report[0]}")
+    elif report:
         raise UserError(
             f"The tensors in {folder} do not fit its {CONFIG_FILE}. {' '.join(report)} "
             "Check that all of the files come from the same model."

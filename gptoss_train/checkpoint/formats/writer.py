@@ -16,6 +16,7 @@ from gptoss_train.checkpoint.formats.reader import INDEX_FILE
 from gptoss_train.checkpoint.tensor_file import write_tensor_file
 from gptoss_train.errors import UserError
 from gptoss_train.files import write_atomically
+from gptoss_train.kernels.mxfp4 import on_grid
 from gptoss_train.model.weights import Weights
 
 _RUN = 2**20  # about this many values are converted at once
@@ -39,7 +40,7 @@ class Writer:
             name = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
             report(f"Writing {name}")
             layout = {key: entry for piece in shard for key, entry in self._layout(piece).items()}
-            write_tensor_file(folder / name, layout, (tensor for piece in shard for tensor in self._tensors(piece)))
+            write_tensor_file(folder / name, layout, (tensor for piece in shard for tensor in self.tensors(piece)))
             weight_map |= dict.fromkeys(layout, name)
         if index and len(shards) > 1:
             write_json(folder / INDEX_FILE, {"metadata": {"total_size": self.size}, "weight_map": weight_map})
@@ -62,7 +63,8 @@ class Writer:
             room -= self._size(piece)
         return shards
 
-    def _tensors(self, piece: Piece) -> list[Tensor]:
+    def tensors(self, piece: Piece) -> list[Tensor]:
+        """Those of `piece.stored_shapes`."""
         tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in self._layout(piece).values()]
         for matrix, first, values in _runs(self.weights, piece):
             if not all(map(math.isfinite, values.aminmax())):
@@ -78,6 +80,14 @@ class Writer:
 
 def exact_in_bf16(weights: Weights, pieces: list[Piece]) -> bool:
     return all(values.equal(values.bfloat16().float()) for piece in pieces for *_, values in _runs(weights, piece))
+
+
+def exact_in_mxfp4(weights: Weights, pieces: list[Piece]) -> bool:
+    """Of the experts' matrices."""
+    experts = [piece for piece in pieces if piece.is_expert_matrix]
+    return all(not piece.shape[1] % BLOCK for piece in experts) and all(
+        values.equal(on_grid(values)) for piece in experts for *_, values in _runs(weights, piece)
+    )
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

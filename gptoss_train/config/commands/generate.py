@@ -25,6 +25,8 @@ class GenerateConfig:
     device: str = "auto"
     precision: str = "auto"
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)  # with no name: the source's own
+    message: str = ""  # a user's, which the model answers; in place of `prompt`
+    system: str = ""  # instructions that go before the message
 
     def check(self) -> None:
         if not self.source:

@@ -53,12 +53,12 @@ class Batches:
         return Spelling(self._tokenizer)
 
     def of_texts(self, rows: Iterable[bytes]) -> Iterator[Job]:
-        for number, (batch, size) in enumerate(_batched(rows)):
+        for number, (batch, size) in enumerate(batched(rows)):
             yield partial(self._tokenize, batch, number % _BATCHES_BETWEEN_ROUND_TRIPS == 0), size
 
     def of_rows(self, rows: Iterable[NDArray[np.integer]]) -> Iterator[Job]:
         self.spelling  # noqa: B018  (made once, and not by each thread)
-        return ((partial(self._copy, batch), size) for batch, size in _batched(rows))
+        return ((partial(self._copy, batch), size) for batch, size in batched(rows))
 
     def of_spans(self, array: TokenArray, spans: Iterable[Span]) -> Iterator[Job]:
         self.spelling  # noqa: B018
@@ -154,12 +154,12 @@ def _chat_marker(text: bytes) -> str | None:
     if (b"<|" in text or b"[INST]" in text or b"<start_of_turn>" in text) and (found := _CHAT_MARKER.search(text)):
         return (
             f"has the chat marker {found[0].decode()}. Markers stay text, and are split into ordinary tokens. "
-            "Training on conversations as such takes data=chat, which this release does not have yet."
+            "To train on conversations as such, give them as messages to data=chat."
         )
     return None
 
 
-def _batched(rows: Iterable[S]) -> Iterator[tuple[list[S], int]]:
+def batched(rows: Iterable[S]) -> Iterator[tuple[list[S], int]]:
     batch, size = [], 0
     for row in rows:
         batch.append(row)

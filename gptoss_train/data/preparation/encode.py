@@ -18,9 +18,10 @@ from gptoss_train.data.cache import Report, digest, remember, write_record
 from gptoss_train.data.preparation.batches import Encoded, Job
 from gptoss_train.data.preparation.inputs import InputReader
 from gptoss_train.data.sources.arrays import TokenArray
-from gptoss_train.data.sources.source import ArrayInput, Input, TextInput
+from gptoss_train.data.sources.source import ArrayInput, ChatInput, Input
 from gptoss_train.data.store.checksums import write_sealed
 from gptoss_train.data.store.shards import (
+    CONVERSATION_DTYPE,
     DAMAGED_FILE,
     STATE_FILE,
     TOKENS_FILE,
@@ -73,11 +74,8 @@ class Encoder:
             return state.complete or state.tokens >= enough_tokens
 
         with locked(folder, self._report):
-            fresh = (
-                ShardState(array.dtype, offset=array.offset) if array else ShardState(token_dtype(self._tokenizer.size))
-            )
             path = array.path if array else None
-            shard = find_shard(folder, path) or Shard(folder, fresh, remade(folder), path)
+            shard = find_shard(folder, path) or Shard(folder, self._fresh(group[0], array), remade(folder), path)
             state = shard.state
             if state.rows and not state.seals:
                 self._add_checksums(shard)
@@ -91,6 +89,11 @@ class Encoder:
             self._fill(shard, group, self._jobs(group, array, shard), finished, title)
             (folder / DAMAGED_FILE).unlink(missing_ok=True)
         return shard
+
+    def _fresh(self, item: Input, array: TokenArray | None) -> ShardState:
+        if isinstance(item, ChatInput):
+            return ShardState(CONVERSATION_DTYPE, conversations=True)
+        return ShardState(array.dtype, offset=array.offset) if array else ShardState(token_dtype(self._tokenizer.size))
 
     def _fill(
         self, shard: Shard, group: list[Input], jobs: Iterator[Job], finished: Callable[[ShardState], bool], title: str
@@ -134,11 +137,10 @@ class Encoder:
                     number += 1
                     yield row
 
-        make = reader.batches.of_texts if isinstance(group[0], TextInput) else reader.batches.of_rows
-        return make(islice(rows(), state.rows, None))
+        return reader.jobs(group[0], islice(rows(), state.rows, None))
 
     def _folder(self, content: str) -> Path:
-        return self._cache / "shards" / digest(self._tokenizer.fingerprint, content)
+        return self._cache / "shards" / digest(self._reader.fingerprint, content)
 
     def _content(self, group: list[Input]) -> str:
         """Files are read for this only when they have been touched or moved, which then costs no tokenizing."""
@@ -153,7 +155,7 @@ class Encoder:
             folders = (self._folder(digest(content, array.dtype, attempt)) for attempt in count())
             return {"shard": next(folder.name for folder in folders if _claim(folder) or _stands_for(folder, array))}
 
-        record = self._cache / "records" / f"array-{digest(item.stamp, self._tokenizer.fingerprint)}.json"
+        record = self._cache / "records" / f"array-{digest(item.stamp, self._reader.fingerprint)}.json"
         return self._cache / "shards" / remember(record, choose, self._report)["shard"]
 
     def _add_checksums(self, shard: Shard) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gptoss_train.data.sources.source import TextInput
+from gptoss_train.data.sources.source import ChatInput, TextInput
 
 SURVEY_BYTES = 32_000_000
 FEWEST_SAMPLED_INPUTS = 16
@@ -60,7 +60,8 @@ class Sample:
 def choose_holdout(inputs: list[TextInput], share: float | None, max_tokens: float | None, spelt: bool) -> Holdout:
     """The documents with the lowest hashes, to about `share` of the text: never nothing, and never everything.
 
-    The sizes of `spelt` inputs are those of ids, and say little of their shares of the text.
+    The sizes of `spelt` inputs are those of ids, and say little of their shares of the text. A conversation is never
+    cut in two, so nothing is held out of a single one.
     """
     if share == 0:
         return Holdout()
@@ -80,12 +81,17 @@ def choose_holdout(inputs: list[TextInput], share: float | None, max_tokens: flo
     if share is None:
         share = min(max(WANTED_BYTES / int(ends[-1]), USUAL_SHARE), SMALL_SOURCE_SHARE)
     wanted = share * int(ends[-1])
+    uncut = isinstance(inputs[0], ChatInput)
     if not sample.complete:
         below = int(share * 2**64)
+        if uncut:
+            return Holdout(max(below, hashes[0] + 1))
         if hashes[0] < below <= hashes[-1]:
             return Holdout(below)
         return Holdout(min(below, hashes[0]), hashes[0], int(sizes[0] - min(wanted, sizes[0] / 2)))
     last = int(np.searchsorted(ends, wanted))  # the document that reaches the share
+    if uncut:
+        return Holdout(min(hashes[last] + 1, hashes[-1]))
     excess = int(ends[last]) - wanted
     if excess <= wanted / 2 and last + 1 < len(hashes):
         return Holdout(hashes[last] + 1)

@@ -4,6 +4,7 @@ Results are stored under their content. A record under the inputs' sizes and dat
 source is not read, and one that was only touched or moved is read but not worked on.
 """
 
+import json
 import math
 import shutil
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 
 from gptoss_train.config.data import MAIN_SOURCE, DataConfig, TokenizerConfig, source_key
 from gptoss_train.data.cache import Report, digest, read_record, remember, write_record
+from gptoss_train.data.chat.messages import plain_text
 from gptoss_train.data.preparation.encode import Encoder, group_inputs
 from gptoss_train.data.preparation.holdout import Holdout, Sample, choose_holdout, text_hash
 from gptoss_train.data.preparation.indexing import Use, write_index
@@ -37,21 +39,22 @@ class Preparation:
         self.data, self.report, self.cache = data, report, data.cache
         self.sources = Sources(data, self.cache, report)
 
-    def make_tokenizer(self, config: TokenizerConfig, vocab_size: int) -> Tokenizer:
+    def make_tokenizer(self, config: TokenizerConfig, vocab_size: int, for_chat: bool = False) -> Tokenizer:
         if config.kind == "bpe":
             return self._make_bpe(config, vocab_size)
-        return self.tokenizer_at_hand(config) or keep_tokenizer(
+        return self.tokenizer_at_hand(config, for_chat) or keep_tokenizer(
             download_tokenizer(str(config.name), config.separator, self.report), self._tokenizer_folder(config)
         )
 
-    def tokenizer_at_hand(self, config: TokenizerConfig) -> Tokenizer | None:
+    def tokenizer_at_hand(self, config: TokenizerConfig, for_chat: bool = False) -> Tokenizer | None:
         """A named one, if that takes no download."""
         if (path := Path(str(config.name)).expanduser()).exists():
             return Tokenizer.load(path, config.separator)
-        return find_tokenizer(self._tokenizer_folder(config))
+        former = self.cache / "tokenizers" / digest(config.name, config.separator)  # format 2 kept no chat template
+        return find_tokenizer(self._tokenizer_folder(config)) or (None if for_chat else find_tokenizer(former))
 
     def _tokenizer_folder(self, config: TokenizerConfig) -> Path:
-        return self.cache / "tokenizers" / digest(config.name, config.separator)
+        return self.cache / "tokenizers" / digest(config.name, config.separator, "with its conventions")
 
     def find_index(self, name: str, tokenizer: Tokenizer) -> Index | None:
         key = self._index_key(name, tokenizer)
@@ -70,9 +73,10 @@ class Preparation:
         uses = [*self._uses(name, encoder, train, False), *self._uses(name, encoder, held_out, True)]
         for side in {side for _, side in uses}:
             if not any(shard.state.documents for shard, each in uses if each == side):
+                fault = "has no message of the assistant" if uses[0][0].state.conversations else "is null or empty"
                 raise UserError(
-                    f"The {'held-out' if side else 'training'} inputs of {key} have no text: every row is null "
-                    f"or empty. Check {(held_out if side else train)[0].label} and {key}.text_field."
+                    f"The {'held-out' if side else 'training'} inputs of {key} have no text: every row {fault}. "
+                    f"Check {(held_out if side else train)[0].label} and {key}.text_field."
                 )
         users_files = {shard.folder.name: shard.users_file for shard, _ in uses if shard.users_file}
         content = digest([describe_use(*use) for use in uses], asdict(holdout))
@@ -154,6 +158,8 @@ class Preparation:
         given = {text_hash(text) for item in _texts(held_out) for text in item.texts()}
         sample = Sample(_texts(train), int(config.sample_mb * 1e6), self.data.max_tokens)
         texts = [holdout.training_part(text) for text in sample if text_hash(text) not in given]
+        if self.data.kind == "chat":
+            texts = [plain_text(json.loads(text)).encode() for text in texts if text]
         folder = root / digest(sorted(map(text_hash, texts)), vocab_size)
         with locked(folder, self.report, sweep=True):
             if (tokenizer := find_tokenizer(folder)) is None:
@@ -168,7 +174,7 @@ class Preparation:
         return digest(self.sources.raw(name).stamp, config.val_fraction, config.max_tokens)
 
     def _index_key(self, name: str, tokenizer: Tokenizer) -> str:
-        return digest(self._split_key(name), tokenizer.fingerprint)
+        return digest(self._split_key(name), tokenizer.fingerprint_for(self.data.by_name[name].kind))
 
 
 def _texts(inputs: Sequence[Input]) -> list[TextInput]:

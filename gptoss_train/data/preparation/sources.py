@@ -34,12 +34,12 @@ class Sources:
         """Of a source that is not `prepared`."""
         if name not in self._raw:
             key, config = source_key(name), self._data.by_name[name]
-            if config.kind == "files":
+            if config.dataset:
+                self._raw[name] = HubSource(key, config, self._cache, self._report)
+            elif config.kind in ("files", "chat"):
                 self._raw[name] = FileSource(key, config, self._cache)
             elif config.kind == "tokens":
                 self._raw[name] = TokenSource(key, config, self._cache, self._report)
-            elif config.kind == "hub":
-                self._raw[name] = HubSource(key, config, self._cache, self._report)
             else:
                 self._raw[name] = StdlibSource()
         return self._raw[name]
@@ -48,6 +48,11 @@ class Sources:
         if name not in self._parts:
             self._parts[name] = self._named(name) or self._beside_main(name)
         return self._parts[name]
+
+    def kind(self, name: str) -> str:
+        """For a part of a prepared folder, that of what it was prepared from."""
+        part = self.prepared(name)
+        return part[0].sources[part[1]]["settings"]["kind"] if part else self._data.by_name[name].kind
 
     def only_held_out(self) -> list[str]:
         """The sources with `val_paths` and nothing to train on, also among those of the main folder."""
@@ -62,7 +67,7 @@ class Sources:
     @cached_property
     def _main_folder(self) -> PreparedFolder | None:
         """The one in `data.paths`. It need not have a source that is called main."""
-        found = self._find(self._data) if self._data.kind in ("tokens", "files") else None
+        found = self._find(self._data) if self._data.kind in ("tokens", "files", "chat") else None
         return found[1] if found else None
 
     def _named(self, name: str) -> Part | None:

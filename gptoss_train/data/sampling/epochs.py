@@ -13,7 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.data.row import Row
-from gptoss_train.data.sampling.packing import ConcatAndChunk, Piece, WholeDocuments, chunked_rows, pack, shared_rows
+from gptoss_train.data.sampling.packing import (
+    ConcatAndChunk,
+    Layout,
+    Piece,
+    WholeDocuments,
+    chunked_rows,
+    pack,
+    shared_rows,
+)
 from gptoss_train.data.sampling.shuffle import derive_key, permutation, permuted
 from gptoss_train.data.store.index import DocumentTable
 
@@ -37,23 +45,17 @@ class Part:
 class _Block:
     numbers: list[int]  # of its documents, among all
     lengths: list[int]
-    layout: ConcatAndChunk | WholeDocuments
+    layout: Layout
     key: int
 
 
 class Epochs:
     def __init__(self, documents: DocumentTable, seq_len: int, keep_whole: bool, key: int) -> None:
         self.documents, self._seq_len, self._keep_whole, self._key = documents, seq_len, keep_whole, key
-        lengths = documents.classes["length"]
         self._class_ends = np.cumsum(documents.classes["count"])
         block_tokens = seq_len * (WHOLE_BLOCK_ROWS if keep_whole else RIBBON_BLOCK_ROWS)
         self._blocks = max(1, min(len(documents) // BLOCK_DOCUMENTS, documents.tokens // block_tokens))
-        if keep_whole:
-            full, rests = np.divmod(lengths, seq_len)
-            shared = shared_rows(self._block_sums(rests), self._block_sums(np.sign(rests)), seq_len)
-            self._block_rows = self._block_sums(full) + shared
-        else:
-            self._block_rows = chunked_rows(self._block_sums(lengths), seq_len)
+        self._block_rows = self._rows_of_blocks()
         self.rows = int(self._block_rows.sum())  # in each epoch
         self.fill = Fraction(documents.tokens, self.rows * seq_len)  # the share of a row that is not padding
         self._order = lru_cache(maxsize=2)(self._shuffle_blocks)
@@ -105,6 +107,19 @@ class Epochs:
         block, rows = self._block(0, number), int(self._block_rows[number])
         return [block.layout.pieces(row) for row in range(0, rows, -(-rows // 4096))]
 
+    def _rows_of_blocks(self) -> NDArray[np.int64]:
+        lengths, seq_len = self.documents.classes["length"], self._seq_len
+        if not self._keep_whole:
+            return chunked_rows(self._block_sums(lengths), seq_len)
+        full, rests = np.divmod(lengths, seq_len)
+        return self._block_sums(full) + shared_rows(self._block_sums(rests), self._block_sums(np.sign(rests)), seq_len)
+
+    def _layout(self, lengths: NDArray[np.int64]) -> Layout:
+        return (WholeDocuments if self._keep_whole else ConcatAndChunk)(lengths, self._seq_len)
+
+    def _lengths_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.documents.classes["length"][self._class_ends.searchsorted(numbers, "right")]
+
     def _block_sums(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each block, the sum over its documents of a value that depends on their length alone."""
         blocks, counts = self._blocks, self.documents.classes["count"]
@@ -122,8 +137,7 @@ class Epochs:
     def _lay_out(self, epoch: int, block: int) -> _Block:
         numbers = np.arange(block, len(self.documents), self._blocks)
         numbers = numbers[permutation(len(numbers), derive_key(self._key, epoch, block, "documents"))]
-        lengths = self.documents.classes["length"][self._class_ends.searchsorted(numbers, "right")]
-        layout = (WholeDocuments if self._keep_whole else ConcatAndChunk)(lengths, self._seq_len)
+        layout = self._layout(lengths := self._lengths_of(numbers))
         return _Block(numbers.tolist(), lengths.tolist(), layout, derive_key(self._key, epoch, block, "rows"))
 
     def _read(self, block: _Block, pieces: list[Piece]) -> Row:

@@ -3,12 +3,17 @@
 import heapq
 from bisect import bisect_right
 from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Piece = tuple[int, int, int]  # a document's number, the first of its tokens, and how many
 SPARE_PERCENT = 1  # the padding that buys room to keep documents whole
+
+
+class Layout(Protocol):
+    def pieces(self, row: int) -> list[Piece]: ...
 
 
 def chunked_rows(tokens: NDArray[np.int64], seq_len: int) -> NDArray[np.int64]:

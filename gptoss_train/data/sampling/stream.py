@@ -9,6 +9,7 @@ from gptoss_train.config.data import MAIN_SOURCE, DataConfig, MixtureEntry
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.cache import digest
 from gptoss_train.data.row import Row
+from gptoss_train.data.sampling.conversations import ConversationEpochs, epochs_of
 from gptoss_train.data.sampling.epochs import MOST_PADDING, Epochs, Part, stage_epochs
 from gptoss_train.data.sampling.retrieval import retrieval_row
 from gptoss_train.data.sampling.shuffle import derive_key
@@ -80,8 +81,12 @@ class Stream:
                 continue
             documents = entry.epochs.documents
             epochs = f"{passes:,.0f}" if passes >= 100 else f"{passes:.3g}"
-            line += f"{epochs} epochs of {documents.tokens:,} tokens in {len(documents):,} document(s)"
-            lines.append(line + (f", {float(1 - entry.fill):.1%} padding" if self._stage.extends else ""))
+            line += f"{epochs} epochs of {documents.tokens:,} tokens in {len(documents):,} "
+            padding = f", {float(1 - entry.fill):.1%} padding"
+            if isinstance(entry.epochs, ConversationEpochs):
+                lines.append(f"{line}conversation(s), {entry.epochs.too_long:,} longer than a row{padding}")
+            else:
+                lines.append(f"{line}document(s){padding * self._stage.extends}")
         if self._stage.extends:
             original = self._stage.rope.original_length
             lines.append(f"{self._long_share():.1%} of the tokens have more context than the pretrained {original:,}")
@@ -90,7 +95,8 @@ class Stream:
     def warnings(self) -> list[str]:
         stage, found = self._stage, []
         key, original = f"stages.{stage.name}.mixture", stage.rope.original_length
-        if stage.extends and (share := self._long_share()) < FEW_LONG_TOKENS:
+        has_text = not all(isinstance(entry.epochs, ConversationEpochs) for entry in self._entries)
+        if stage.extends and has_text and (share := self._long_share()) < FEW_LONG_TOKENS:
             found.append(
                 f"Stage {stage.name} sees {'almost ' if share else ''}no long documents: {share:.1%} of its tokens "
                 f"have more context than the pretrained {original:,}, so it cannot teach a longer context. "
@@ -102,7 +108,14 @@ class Stream:
                     f"Stage {stage.name} repeats the text of {key}.{entry.label} {passes:,.1f} times, and may "
                     "memorise it. Add text, lower its weight or shorten the stage."
                 )
-            if stage.extends and 1 - entry.fill >= MOST_PADDING:
+            if isinstance(entry.epochs, ConversationEpochs):
+                if count := entry.epochs.too_long:
+                    found.append(
+                        f"{count:,} of the {len(entry.epochs.documents):,} conversations of {key}.{entry.label} are "
+                        f"longer than a row of {stage.seq_len:,} tokens. They are cut, and their later parts do not "
+                        f"see the earlier ones. The longest has {entry.epochs.documents.longest:,} tokens."
+                    )
+            elif stage.extends and 1 - entry.fill >= MOST_PADDING:
                 found.append(
                     f"{float(1 - entry.fill):.0%} of the rows of {key}.{entry.label} is padding, as all its text does "
                     f"not fill one row of {stage.seq_len:,} tokens. Add text."
@@ -130,10 +143,14 @@ class Stream:
             )
         if synthetic:
             source = self._data.by_name[name]
-            filler = Epochs(documents, stage.seq_len, False, key).row
+            filler = epochs_of(documents, stage.seq_len, False, key).row
             row = partial(retrieval_row, source.retrieval, self._tokenizer, filler, stage.seq_len, key)
             row(0)  # refuses rows that are too short, now and not in mid-run
             return _Entry(label, name, weight, row, digest(documents.fingerprint, asdict(source.retrieval)), None)
+        if documents.store.has_conversations:
+            chats = ConversationEpochs(documents, stage.seq_len, key)
+            content = digest(documents.fingerprint, self._tokenizer.fingerprint_for("chat"))
+            return _Entry(label, name, weight, chats.row, content, chats)
         epochs = stage_epochs(documents, stage.seq_len, stage.extends, key)
         return _Entry(label, name, weight, epochs.row, documents.fingerprint, epochs)
 

@@ -9,10 +9,10 @@ from gptoss_train.config.data import SourceConfig
 from gptoss_train.config.require import either
 from gptoss_train.data.cache import CACHE_FOLDERS, digest
 from gptoss_train.data.leftovers import unfinished_downloads
+from gptoss_train.data.sources.conversations import reader_for
 from gptoss_train.data.sources.file import File, identity, unreadable
 from gptoss_train.data.sources.listing import Listing
-from gptoss_train.data.sources.readers import TEXT_FORMATS, Reader
-from gptoss_train.data.sources.source import Input, TextInput
+from gptoss_train.data.sources.source import Input
 from gptoss_train.data.sources.tables import TABLE_FORMATS
 from gptoss_train.errors import UserError
 from gptoss_train.remote.store import RemoteFile
@@ -20,12 +20,12 @@ from gptoss_train.remote.urls import is_url
 
 
 class FileSource:
-    """Text. It looks at each file's size and date, and reads none."""
+    """Text or conversations. It looks at each file's size and date, and reads none."""
 
     def __init__(self, key: str, config: SourceConfig, cache: Path) -> None:
         if not config.paths and not config.val_paths:
             raise no_paths(key)
-        self._reader = Reader(key, config)
+        self._reader = reader_for(key, config)
         # The cache may lie inside a folder of texts, and its records are JSON.
         self._cached = tuple(f"{cache.resolve() / folder}/" for folder in CACHE_FOLDERS)
         self.ignored: list[str] = []  # files in the folders and globs that no reader knows
@@ -55,17 +55,16 @@ class FileSource:
         key, suffixes = self._reader.key, {Path(name).suffix.lower() for name in names}
         if suffixes & {".idx", ".bin", ".npy", ".ds"}:
             return f"For files of token ids, set {'data' if key == 'data' else f'{key}.kind'}=tokens."
-        return (
-            f"Use {either(TEXT_FORMATS)} (each also as .gz or .zst), or {either(TABLE_FORMATS)}. To read other "
-            f"files whole, such as source code, name their extensions: '{key}.extensions=[.py,.rs]'."
-        )
+        known = f"Use {either(self._reader.formats)} (each also as .gz or .zst), or {either(TABLE_FORMATS)}."
+        whole = f" To read other files whole, such as source code, name their extensions: '{key}.extensions=[.py,.rs]'."
+        return known + whole * (self._reader.config.kind == "files")
 
     def _input(self, file: File) -> Input:
         self._reader.check_size(file)
         config = self._reader.config
-        reading = [self._reader.format(file.name), config.text_field, config.encoding, config.csv_delimiter]
+        reading = [self._reader.format(file.name), self._reader.field, config.encoding, config.csv_delimiter]
         stamp, content = digest(reading, *identity(file)), partial(file_content, file, reading)
-        return TextInput(file.name, file.size, stamp, content, partial(self._reader.read, file))
+        return self._reader.input_kind(file.name, file.size, stamp, content, partial(self._reader.read, file))
 
     def _find(self, key: str, patterns: list[str]) -> dict[str | int, File]:
         """The files, each once, by their real paths."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from gptoss_train.config.data import SourceConfig
 from gptoss_train.data.cache import Report, digest, remember
-from gptoss_train.data.sources.readers import Reader
+from gptoss_train.data.sources.conversations import reader_for
 from gptoss_train.data.sources.source import TextInput
 from gptoss_train.data.sources.tables import BATCH_ROWS
 from gptoss_train.errors import UserError
@@ -26,8 +26,8 @@ class HubSource:
 
     def __init__(self, key: str, config: SourceConfig, cache: Path, report: Report) -> None:
         self._key, self._config, self._cache, self._report = key, config, cache, report
-        self._reader = Reader(key, config)
-        reading = (config.dataset, config.name, config.revision, config.text_field, config.streaming)
+        self._reader = reader_for(key, config)
+        reading = (config.dataset, config.name, config.revision, self._reader.field, config.streaming)
         self.stamp = digest(reading, config.split, config.val_split)
         self._loaded: dict[str, Any] = {}
 
@@ -61,9 +61,9 @@ class HubSource:
 
         def shard(number: int) -> TextInput:
             label = f"{config.dataset} ({split}, shard {number + 1} of {count})"
-            stamp = digest(origin, config.text_field, number, count)
+            stamp = digest(origin, self._reader.field, number, count)
             texts = partial(self._read, label, split, number, count)
-            return TextInput(label, NOMINAL_SHARD_BYTES, stamp, lambda _: stamp, texts)
+            return self._reader.input_kind(label, NOMINAL_SHARD_BYTES, stamp, lambda _: stamp, texts)
 
         return [shard(number) for number in range(count)]
 

@@ -12,12 +12,13 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import zstandard
 
 from gptoss_train.config.data import SourceConfig
 from gptoss_train.data.sources.file import File, opened, unreadable
+from gptoss_train.data.sources.source import TextInput
 from gptoss_train.data.sources.tables import TABLE_FORMATS, table_batches
 from gptoss_train.data.sources.zstd import ZstdFile
 from gptoss_train.errors import UserError
@@ -25,6 +26,7 @@ from gptoss_train.errors import UserError
 PLAIN_FORMATS, JSON_FORMATS = (".txt", ".md"), (".jsonl", ".ndjson", ".json")
 TEXT_FORMATS = (*PLAIN_FORMATS, *JSON_FORMATS, ".csv", ".tsv")
 COMPRESSIONS = (".gz", ".zst", ".zstd")
+_KIND_OF_FIELD = {"text": "files", "input_ids": "tokens", "messages": "chat", "conversations": "chat"}
 ESCAPE_GROWTH = 6  # JSON may spell one byte as \u0000
 _MOST_JSON_PARTS = 2**22  # objects and lists in one value, each of which takes about 100 bytes
 _HOLE = "\0" * 512  # a downloader may claim a file's room first, and fill it in any order
@@ -36,15 +38,22 @@ class Reader:
 
     key: str  # of the source's settings, for messages
     config: SourceConfig
+    formats: ClassVar[tuple[str, ...]] = TEXT_FORMATS  # beside the tables
+    input_kind: ClassVar[type[TextInput]] = TextInput
 
     @property
     def limit(self) -> int:
         return int(self.config.max_document_mb * 1e6)
 
+    @property
+    def field(self) -> str:
+        """For stamps, which must tell a text from a conversation."""
+        return self.config.text_field
+
     def format(self, name: str) -> str | None:
         """The extension under any compression, or None if there is no reader for it."""
         name = name.lower()
-        known = TEXT_FORMATS if name.endswith(COMPRESSIONS) else TEXT_FORMATS + TABLE_FORMATS
+        known = self.formats if name.endswith(COMPRESSIONS) else self.formats + TABLE_FORMATS
         name = name.rpartition(".")[0] if name.endswith(COMPRESSIONS) else name
         if self.config.extensions and name.endswith(tuple(self.config.whole_file_extensions)):
             return ".txt"
@@ -54,13 +63,13 @@ class Reader:
         kind, field = self.format(file.name), self.config.text_field
         if kind in TABLE_FORMATS:
             recent = b""
-            for text in self.table(file.name, table_batches(file, [field], self.limit, self)):
+            for text in self.table(file.name, table_batches(file, [field], [], self.limit, self)):
                 # Parquet's own structure shows a hole. In Arrow, one may run across short rows.
                 if kind == ".arrow" and _HOLE.encode() in (recent := recent[-len(_HOLE) :] + text):
                     raise _has_hole(file.name)
                 yield text
         elif kind in JSON_FORMATS:
-            yield from (self._text(row[field], where) for row, where in self.json_rows(file, field))
+            yield from (self.encoded(row[field], where) for row, where in self.json_rows(file, field))
         else:
             with self._open(file) as stream:
                 if kind in PLAIN_FORMATS:
@@ -84,16 +93,20 @@ class Reader:
             if field not in batch.schema.names:
                 raise self.no_field(label, field, batch.schema.names)
             for value in batch[field]:
-                yield self._text(value.as_py(), f"{label}, row {(number := number + 1)}")
+                yield self.encoded(value.as_py(), f"{label}, row {(number := number + 1)}")
 
     def json_rows(self, file: File, field: str) -> Iterator[tuple[dict[str, Any], str]]:
         """Objects that have `field`, each with its place."""
+        for row, where in self.json_objects(file, field):
+            if field not in row:
+                raise self.no_field(where, field, row)
+            yield row, where
+
+    def json_objects(self, file: File, field: str) -> Iterator[tuple[dict[str, Any], str]]:
         with self._open(file) as stream:
             for row, where in self._json(file.name, stream):
                 if not isinstance(row, dict):
                     raise UserError(f'{where} is not a JSON object. Write each row as {{"{field}": ...}}.')
-                if field not in row:
-                    raise self.no_field(where, field, row)
                 yield row, where
 
     @contextmanager
@@ -120,7 +133,7 @@ class Reader:
             raise _has_hole(path)
         if "\0" in text[:100]:  # UTF-16 without a mark is valid UTF-8
             raise self._wrong_encoding(path)
-        return self._text(text.lstrip("\ufeff\n").rstrip(), path)
+        return self.encoded(text.lstrip("\ufeff\n").rstrip(), path)
 
     def _lines(self, path: str, file: IO[str]) -> Iterator[str]:
         most = ESCAPE_GROWTH * self.limit
@@ -167,7 +180,7 @@ class Reader:
                     if header and self.config.text_field not in header:
                         raise self._no_column(where, header, delimiter)
                 elif len(row) == len(header):
-                    yield self._text(row[header.index(self.config.text_field)], where)
+                    yield self.encoded(row[header.index(self.config.text_field)], where)
                 elif "".join(row).strip():
                     raise UserError(
                         f"{where} has {len(row)} column(s), and the header has {len(header)}. "
@@ -192,7 +205,7 @@ class Reader:
                 )
         return self.no_field(f"{where}, its header,", field, header)
 
-    def _text(self, value: object, where: str) -> bytes:
+    def encoded(self, value: object, where: str) -> bytes:
         if value is None:
             return b""
         if not isinstance(value, str):
@@ -217,13 +230,11 @@ class Reader:
         advice = f"Set {self.key}.text_field to the one that holds the documents."
         if alike := next((name for name in names if name.strip().lower() == wanted.lower()), None):
             advice = f"Case counts: set {self.key}.text_field={alike}."
-        elif (
-            other := {"text": "input_ids", "input_ids": "text"}.get(wanted, "")
-            if {"text", "input_ids"} & set(names)
-            else ""
-        ):
-            kind = "files" if other == "text" else "tokens"
-            advice = f"To read '{other}', set {'data' if self.key == 'data' else f'{self.key}.kind'}={kind}."
+        elif other := next((name for name in _KIND_OF_FIELD if name in names and name != wanted), None):
+            kind = _KIND_OF_FIELD[other]
+            setting = f"{'data' if self.key == 'data' else f'{self.key}.kind'}={kind}"
+            if kind != self.config.kind and (wanted in _KIND_OF_FIELD or kind == "chat"):
+                advice = f"To read '{other}', set {setting}."
         return UserError(f"{where} has no field '{wanted}'. Fields found: {found}. {advice}")
 
     def too_large(self, where: str) -> UserError:

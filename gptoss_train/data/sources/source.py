@@ -26,6 +26,11 @@ class TextInput(Input):
 
 
 @dataclass(frozen=True, slots=True)
+class ChatInput(TextInput):
+    """Each text is a conversation as JSON."""
+
+
+@dataclass(frozen=True, slots=True)
 class RowsInput(Input):
     """A table with a document's ids in each row."""
 

@@ -1,7 +1,8 @@
 """Some columns of a Parquet or Arrow file. What a compressed part unpacks to is judged before it is unpacked."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
 from gptoss_train.data.sources.file import File, opened, unreadable
@@ -19,19 +20,27 @@ class Refusals(Protocol):
     def too_large(self, where: str) -> UserError: ...
 
 
-def table_batches(file: File, columns: list[str], limit: int, refusals: Refusals) -> Iterator[Any]:
-    """Arrow's record batches. Only the first of `columns` must be there. `limit` is the bytes of its largest value."""
+@dataclass(frozen=True)
+class _Columns:
+    one_of: Sequence[str]
+    optional: Sequence[str]
+
+
+def table_batches(
+    file: File, one_of: Sequence[str], optional: Sequence[str], limit: int, refusals: Refusals
+) -> Iterator[Any]:
+    """Arrow's record batches, with those of the columns that are there. `limit` is the bytes of the largest value."""
     from pyarrow import ArrowException
 
     try:
         with opened(file) as stream:
             read = _parquet if file.name.lower().endswith(".parquet") else _arrow
-            yield from read(stream, file.name, columns, limit, refusals)
+            yield from read(stream, file.name, _Columns(one_of, optional), limit, refusals)
     except (ArrowException, OSError, ValueError, struct.error) as error:
         raise unreadable(file.name, error) from None
 
 
-def _parquet(stream: BinaryIO, name: str, columns: list[str], limit: int, refusals: Refusals) -> Iterator[Any]:
+def _parquet(stream: BinaryIO, name: str, columns: _Columns, limit: int, refusals: Refusals) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
@@ -54,7 +63,7 @@ def _parquet(stream: BinaryIO, name: str, columns: list[str], limit: int, refusa
         yield from table.iter_batches(rows, [number], present, use_threads=False)
 
 
-def _arrow(stream: BinaryIO, name: str, columns: list[str], limit: int, refusals: Refusals) -> Iterator[Any]:
+def _arrow(stream: BinaryIO, name: str, columns: _Columns, limit: int, refusals: Refusals) -> Iterator[Any]:
     from pyarrow import ipc
 
     is_file = stream.read(8).startswith(b"ARROW1")
@@ -74,12 +83,13 @@ def _arrow(stream: BinaryIO, name: str, columns: list[str], limit: int, refusals
         raise ValueError("its rows end before the file does, as in an unfinished download")
 
 
-def _present(name: str, columns: list[str], fields: list[str], refusals: Refusals) -> list[str]:
-    if columns[0] not in fields:
-        raise refusals.no_field(name, columns[0], fields)
-    if twice := [column for column in columns if fields.count(column) > 1]:
+def _present(name: str, columns: _Columns, fields: list[str], refusals: Refusals) -> list[str]:
+    if not set(columns.one_of) & set(fields):
+        raise refusals.no_field(name, columns.one_of[0], fields)
+    present = [column for column in (*columns.one_of, *columns.optional) if column in fields]
+    if twice := [column for column in present if fields.count(column) > 1]:
         raise UserError(f"{name} has several columns called '{twice[0]}'. Keep one.")
-    return [column for column in columns if column in fields]
+    return present
 
 
 def _check_growth(where: str, rows: int, packed: int, unpacked: int, limit: int, refusals: Refusals) -> None:

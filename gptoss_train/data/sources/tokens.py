@@ -133,7 +133,7 @@ class TokenSource(FileSource):
 
     def _table_rows(self, file: File) -> Iterator[tuple[Any, Any, str]]:
         number, limit = 0, 8 * self._reader.limit
-        for batch in table_batches(file, [self._field, MASK_FIELD], limit, self._reader):
+        for batch in table_batches(file, [self._field], [MASK_FIELD], limit, self._reader):
             masks = batch[MASK_FIELD] if MASK_FIELD in batch.schema.names else [None] * len(batch)
             for pair in zip(batch[self._field], masks, strict=True):
                 where = f"{file.name}, row {(number := number + 1)}"

@@ -138,6 +138,7 @@ def describe_use(shard: Shard, held_out: bool) -> dict[str, Any]:
     state = shard.state
     counts = {"documents": state.documents, "tokens": state.tokens, "skipped": state.rows - state.documents}
     stored = {"dtype": state.dtype, "seals": state.seals, "offset": state.offset, "span": state.span}
+    stored |= {"conversations": True} if state.conversations else {}
     return {"name": shard.folder.name, "held_out": held_out, **counts, **stored}
 
 
@@ -175,6 +176,7 @@ def _shard(location: Location, record: dict[str, Any], use: dict[str, Any]) -> S
         seals=use.get("seals", {}),
         offset=use.get("offset"),
         span=use.get("span"),
+        conversations=use.get("conversations", False),
     )
     return Shard(folder, state, location.remedy(folder), location.users_files.get(use["name"]))
 

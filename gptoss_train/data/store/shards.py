@@ -5,6 +5,8 @@ A shard is a folder. `tokens.bin` has the ids of its documents end to end, each 
 
 A shard that is *in place* stands for a user's binary file, and has no `tokens.bin`. Its documents may have gaps
 between them and may lack the separator, so each also has its start.
+
+In a shard of conversations no separator is stored, and a token that is not predicted is the complement of its id.
 """
 
 from collections.abc import Iterator
@@ -26,6 +28,7 @@ UNCLOSED = 2**62  # added to the start of a document whose separator is not stor
 TOKENS_FILE, DOCUMENTS_FILE, STATE_FILE = "tokens.bin", "documents.bin", "shard.json"
 DAMAGED_FILE = "damaged"  # in a folder of the cache that the next launch is to make again
 CHUNK_DOCUMENTS = 2**18
+CONVERSATION_DTYPE = "<i4"
 
 
 def token_dtype(vocabulary: int) -> str:
@@ -48,6 +51,7 @@ class ShardState:
     first_rows: list[int] = field(default_factory=list)  # of each input that has been begun; format 1 has none
     warnings: dict[str, str] = field(default_factory=dict)  # the first of each kind
     span: int | None = None  # in place: the ids that a capped source takes, where more have been read
+    conversations: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,7 @@ class ShardWriter:
             self._stack = stack.pop_all()
 
     def append(self, documents: NDArray[np.void], ids: NDArray[np.integer], rows: int) -> None:
-        self._tokens.write(ids)
+        self._tokens.write(ids.astype(self._state.dtype, copy=False))  # added tokens may have widened them since
         self._documents.write(documents.tobytes())
         self._state.rows += rows
         self._state.documents += len(documents)

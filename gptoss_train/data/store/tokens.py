@@ -19,6 +19,7 @@ class TokenStore:
 
     def __init__(self, shards: list[Shard], tokenizer: Tokenizer) -> None:
         self.shards, self._separator, self._vocabulary = shards, tokenizer.separator, tokenizer.size
+        self.has_conversations = any(shard.state.conversations for shard in shards)
         self.starts = [0, *accumulate(shard.span for shard in shards)]
         self._dtypes = [np.dtype(shard.state.dtype) for shard in shards]
         self._open = lru_cache(MOST_OPEN_SHARDS)(lambda number: CheckedFile(shards[number].file(TOKENS_FILE)))

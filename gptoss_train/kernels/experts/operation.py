@@ -24,6 +24,7 @@ from gptoss_train.kernels.experts.looped import Looped, LoopedFused
 from gptoss_train.kernels.experts.route import ExpertExchange, Route, Trip
 from gptoss_train.kernels.experts.swiglu import Swiglu
 from gptoss_train.kernels.fusion import is_fusing
+from gptoss_train.kernels.mxfp4 import on_grid
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Schedule:
     kernel: type[ExpertKernel]
     overlap: bool
     keep: bool  # whether the backward pass gets the first product, or works it out again
+    quantize: bool = False  # whether both passes use the matrices rounded to MXFP4
     done: bool = False
 
 
@@ -86,6 +88,11 @@ def _in_turns(tiles: list[Iterator[None]], overlap: bool) -> None:
     for newest in range(len(tiles) + 2):
         for tile in reversed(tiles[max(newest - 2, 0) : newest + 1]):
             next(tile, None)
+
+
+def _in_use(matrices: Matrices, work: Schedule) -> Matrices:
+    """Each pass rounds them anew, so that no layer keeps a copy. Their gradients pass straight through."""
+    return Matrices(on_grid(matrices.gate_up), matrices.bias, on_grid(matrices.down)) if work.quantize else matrices
 
 
 def _returned(trips: list[Trip]) -> Tensor:
@@ -140,6 +147,7 @@ class _Mixture(torch.autograd.Function):
             outs.append(combine(_returned(trips), weights[tile.tokens], down_bias, tile.dispatch))
 
         if not work.done:
+            matrices = _in_use(matrices, work)
             _in_turns([run(tile) for tile in work.tiles], work.overlap)
         ctx.save_for_backward(x, weights, *parameters, *kept)
         ctx.form, ctx.work, work.done = form, work, True
@@ -149,7 +157,7 @@ class _Mixture(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, gate_up, bias, down, down_bias, *saved = ctx.saved_tensors
         work: Schedule = ctx.work
-        matrices, trained = Matrices(gate_up, bias, down), any(ctx.needs_input_grad[2:5])
+        matrices, trained = _in_use(Matrices(gate_up, bias, down), work), any(ctx.needs_input_grad[2:5])
         kept: Iterator[Any] = iter(saved) if work.keep else itertools.repeat(None)
         sums, grad_x, grad_weights = _Sums(matrices), list[Tensor](), list[Tensor]()
 

@@ -31,6 +31,8 @@ class Guards:
         if not (result.applied and math.isfinite(loss)):
             progress.losses.skip(progress.step)
             return
+        if not loss:  # its rows had nothing to predict, as in the first part of a long conversation
+            return
         entries = {name: value for name, value in result.metrics.items() if name.startswith(ENTRY_LOSS)}
         margin, self._loss = self._config.divergence_margin or math.inf, loss
         progress.losses.observe(progress.step, loss, entries, margin, self._model.vocab_size)

@@ -41,7 +41,7 @@ class Checkpoints:
         overdue = minutes is not None and time.monotonic() - self._last_time > 60 * minutes
         return (overdue or (steps is not None and progress.step % steps == 0)) and not progress.skipped_in_a_row
 
-    def start(self, rope: RopeScaling, last: bool) -> None:
+    def start(self, rope: RopeScaling, quantize: str | None, last: bool) -> None:
         """Begin to save, unless this step has its checkpoint."""
         self.wait()
         setup, progress, model = self._setup, self._setup.progress, self._setup.weights.config
@@ -51,7 +51,8 @@ class Checkpoints:
         start = asdict(setup.start) if setup.start else None
         training = {"progress": asdict(progress), "history": asdict(setup.history), "start": start}
         stage_ends = {sum(stage.steps for stage in setup.stages[: count + 1]) for count in range(len(setup.stages))}
-        header = Manifest(model, rope, optimizer_state(setup.config, model), training, [])
+        precision = "fp32" if setup.machine.dtype.itemsize == 4 else "bf16"
+        header = Manifest(model, rope, optimizer_state(setup.config, model), training, [], quantize, precision)
         # Only the next step's loss shows whether this step did harm, so an earlier checkpoint stays until then.
         ends_stage = progress.step in stage_ends
         proven = ends_stage or (last and not setup.config.guard.max_rollbacks)

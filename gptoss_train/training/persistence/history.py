@@ -15,9 +15,10 @@ from gptoss_train.errors import UserError
 from gptoss_train.remote.urls import normalised
 from gptoss_train.training.progress import Progress
 
-_SHAPE = ("seq_len", "batch_tokens", "yarn_factor", "mixture")  # fixed once a stage has begun
+_SHAPE = ("seq_len", "batch_tokens", "yarn_factor", "mixture", "quantize")  # fixed once a stage has begun
 _SCHEDULE = ("steps", "lr", "schedule", "warmup", "warmup_steps", "decay", "final_lr_ratio")  # and once it is left
-_FIXED = ("model", "tokenizer", "seed", "init_from", "resume_from", "freeze")
+_FIXED = ("model", "seed", "init_from", "resume_from", "freeze")
+_TOKENIZER = tuple(f"tokenizer.{name}" for name in ("kind", "name", "separator", "sample_mb"))  # the others only add
 _LOGGED = ("optimizer", "loss", "precision")
 
 
@@ -38,7 +39,7 @@ class History:
     @staticmethod
     def of(config: TrainConfig, stages: list[Stage], streams: dict[str, str]) -> "History":
         values = asdict(config)
-        kept = {key: values[key] for key in (*_FIXED, *_LOGGED, "data")}
+        kept = {key: values[key] for key in (*_FIXED, *_LOGGED, "tokenizer", "data")}
         kept["model"]["layer_types"] = [SLIDING if window else FULL for window in config.model.windows]
         kept["freeze"] = sorted(set(config.freeze))
         kept["loss"]["terms"] = {name: term for name, term in kept["loss"]["terms"].items() if term}
@@ -56,13 +57,13 @@ class History:
         """A setting that is newer than the checkpoint had its default then."""
         past, defaults = History(**fields), asdict(TrainConfig())
         sections = ["freeze", "resume_from", *_LOGGED, *["model"] * (past.settings["init_from"] is None)]
-        unset: dict[str, Any] = {f"stages.{name}.warmup_steps": None for name in past.stages}
+        unset: dict[str, Any] = {
+            f"stages.{name}.{key}": None for name in past.stages for key in ("warmup_steps", "quantize")
+        }
         return replace(past, settings=dict(flatten({key: defaults[key] for key in sections})) | unset | past.settings)
 
-    @property
-    def tokenizer(self) -> TokenizerConfig:
-        keys = (key for key in self.settings if key.startswith("tokenizer."))
-        return TokenizerConfig(**{key.removeprefix("tokenizer."): self.settings[key] for key in keys})
+    def tokenizer(self, additions: TokenizerConfig) -> TokenizerConfig:
+        return replace(additions, **{key.removeprefix("tokenizer."): self.settings[key] for key in _TOKENIZER})
 
     def holding_retired(self, config: TrainConfig, stated: Set[str]) -> tuple[TrainConfig, list[str]]:
         """With what its recipe had when the run began, and the overrides that would give today's values."""
@@ -107,7 +108,7 @@ def check_settings(then: History, now: History, progress: Progress, origin: Orig
         left.append(current)  # it has ended, and the run is not going back to it
     # It is named as the group, which sets more than that key.
     fixed = [change.replace(".name", "") for change in then.changes(now, "optimizer.name")]
-    if fixed := fixed + then.changes(now, *_FIXED, *left, *(f"{current}.{name}" for name in _SHAPE)):
+    if fixed := fixed + then.changes(now, *_FIXED, *_TOKENIZER, *left, *(f"{current}.{name}" for name in _SHAPE)):
         raise _refusal(fixed, progress, origin)
     if (steps := now.settings[length]) < progress.stage_step:
         raise _refusal([f"{length} ({progress.stage_step} are done -> {steps})"], progress, origin)
@@ -117,8 +118,8 @@ def check_settings(then: History, now: History, progress: Progress, origin: Orig
 def check_data(then: History, now: History, progress: Progress, origin: Origin) -> None:
     """Data is compared by content, so files and caches may move."""
     if then.streams[progress.stage] != now.streams[progress.stage]:
-        keys = then.changes(now, "data") or ["data (its settings are the same, but the text in its files is not)"]
-        raise _refusal(keys, progress, origin)
+        keys = then.changes(now, "data", "tokenizer")
+        raise _refusal(keys or ["data (its settings are the same, but the text in its files is not)"], progress, origin)
 
 
 def _refusal(changes: list[str], progress: Progress, origin: Origin) -> UserError:

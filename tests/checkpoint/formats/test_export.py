@@ -63,7 +63,7 @@ def contents(folder):
     [
         (BLOCKY, PLAIN, 4),
         (SQUARE, YARN, 100 * KIB),
-        (replace(BLOCKY, tie_word_embeddings=True, attention_bias=False), RopeScaling(64, 256, 8.0, 4.0, 0.5), 4),
+        (BLOCKY, RopeScaling(64, 256, 8.0, 4.0, 0.5), 4),
         (replace(BLOCKY, swiglu_alpha=1, swiglu_limit=3, layer_types=[FULL, SLIDING], rms_norm_eps=0.1), YARN, 4),
     ],
 )
@@ -146,6 +146,7 @@ def test_options_with_an_exact_equivalent_are_rewritten(trained, tmp_path):
     said = export("run", tmp_path / "original", format="original", precision="fp32")
     assert all(f"model.{name}=" in said for name in options)
     export("run", tmp_path / "hf")
+    assert {"lm_head.weight", "model.layers.0.self_attn.q_proj.bias"} <= tensors_in(tmp_path / "hf").keys()  # for vLLM
     want = build_model(weights)(TOKENS)
     assert relative_error(load_model(tmp_path / "original")(TOKENS), want) < 1e-5
     assert relative_error(stock_model(tmp_path / "hf")(TOKENS).logits, want) < 1e-4
@@ -230,7 +231,7 @@ def test_a_failed_export_leaves_the_old_one_whole(trained, tmp_path, monkeypatch
 @pytest.mark.parametrize("format", ["hf", "hf_mxfp4"])
 def test_no_more_than_a_shard_is_held_and_parameters_are_read_in_runs(trained, tmp_path, monkeypatch, format):
     weights, alive, held, asked = trained(), [], [], []
-    real_tensors, real_read = writer.Writer._tensors, weights.read
+    real_tensors, real_read = writer.Writer.tensors, weights.read
 
     def watched(self, piece):
         tensors = real_tensors(self, piece)
@@ -240,7 +241,7 @@ def test_no_more_than_a_shard_is_held_and_parameters_are_read_in_runs(trained, t
 
     export("run", tmp_path / "at_once", format=format)
     monkeypatch.setattr(writer, "_RUN", 1000)
-    monkeypatch.setattr(writer.Writer, "_tensors", watched)
+    monkeypatch.setattr(writer.Writer, "tensors", watched)
     weights.read = lambda name, start, stop: asked.append(stop - start) or real_read(name, start, stop)
     export("run", tmp_path / "in_runs", format=format, shard_gib=200 * KIB)
     want, got = tensors_in(tmp_path / "at_once"), tensors_in(tmp_path / "in_runs")
@@ -262,7 +263,7 @@ def test_the_command_writes_each_format_of_a_sweep_to_its_own_folder(trained, tm
     [
         (["out=out"], "source is not set"),
         (["source=run"], "out is not set"),
-        (["source=run", "out=out", "format=gguf"], "format=gguf is not supported. Use hf, hf_mxfp4 or original"),
+        (["source=run", "out=out", "format=onnx"], "format=onnx is not supported. Use hf, hf_mxfp4, original"),
         (["source=run", "out=out", "precision=fp16"], "precision=fp16"),
         (["source=run", "out=out", "shard_gib=0"], "shard_gib=0"),
     ],

@@ -147,7 +147,6 @@ def test_settings_that_cannot_be_honoured_are_refused_by_name(copy_of, kind, cha
     [
         ("model.layers.1.self_attn.sinks", None, "Missing: model.layers.1.self_attn.sinks"),
         ("model.layers.0.mlp.experts.down_proj_scales", None, "Missing: .*down_proj_scales"),
-        ("model.layers.0.mlp.experts.down_proj", lambda _: torch.zeros(4, 96, 64), "Unused: .*down_proj"),
         ("lm_head.weight", lambda old: old.T.contiguous(), "Misshapen: lm_head.weight"),
         ("lm_head.weight", lambda old: old.to(torch.int8), "wrong type: lm_head.weight is I8"),
     ],
@@ -176,9 +175,12 @@ def test_a_scale_that_means_nan_is_an_error(copy_of):
         (lambda file: file.write_bytes(file.read_bytes()[:-9]), "model.safetensors is missing or incomplete"),
         (lambda file: file.write_text("version git-lfs\nsize 12\n"), "git lfs pull"),
         (lambda file: file.rename(file.with_name("pytorch_model.bin")), "Pickled weights"),
-        (lambda file: shutil.copy(file, file.with_name("old.safetensors")), "is in both"),
+        (lambda file: shutil.copy(file.rename(file.with_stem("a")), file.with_stem("b")), "is in both"),
         (lambda file: file.with_name("config.json").write_text("{,}"), "cannot be read as JSON"),
-        (lambda file: file.with_name(reader.INDEX_FILE).write_text('{"weight_map": {"a": "gone"}}'), "gone is missing"),
+        (
+            lambda file: file.rename(file.with_name(reader.INDEX_FILE)).write_text('{"weight_map": {"a": "gone"}}'),
+            "gone is missing",
+        ),
     ],
 )
 def test_damaged_files_are_named(copy_of, damage, message):
@@ -224,25 +226,43 @@ def test_original_format_fetches_o200k_harmony_only_when_asked(copy_of, monkeypa
     assert (source.tokenizer, asked) == ("fetched", [("openai/gpt-oss-20b", "<|endoftext|>")])
 
 
-def test_one_file_beside_the_shards_of_another_model_is_refused(copy_of):
-    folder = copy_of("hf")
-    tensors = tensors_in(folder)
-    for name in ("model.safetensors", "model-00001-of-00001.safetensors"):
-        save_file(tensors, folder / name)
-    index = {"weight_map": dict.fromkeys(tensors, "model-00001-of-00001.safetensors")}
-    (folder / reader.INDEX_FILE).write_text(json.dumps(index))
-    with pytest.raises(UserError, match=r"two sets of weights: model\.safetensors"):
-        open_source(folder)
+HEAD, EMBEDDING, NORM = "lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"
+SINGLE, FIRST, SECOND = "model", "model-00001-of-00002", "model-00002-of-00002"
 
 
-def test_a_tied_head_may_be_stored_too_if_it_is_the_embedding(copy_of):
-    folder = copy_of("hf")
-    tensors = {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
-    edit_config(folder, tie_word_embeddings=True)
-    with pytest.raises(UserError, match=r"tie_word_embeddings=true, but lm_head\.weight differs"):
-        open_source(folder)
-    for path in folder.glob("model*.safetensors*"):
-        path.unlink()
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    assert error_against_transformers(folder) < 1e-4
+def other(tensors):
+    return {name: tensor.flip(0) for name, tensor in tensors.items()}
+
+
+def without(tensors, name):
+    return {key: tensor for key, tensor in tensors.items() if key != name}
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "warning"),
+    [
+        (lambda own: {SINGLE: own, FIRST: other(own)}, {}, "the shards are not read"),
+        (lambda own: {SINGLE: own, "adapter": {"a": own[NORM]}, "old": other(own)}, {}, ""),
+        (lambda own: {FIRST: own, SECOND: other({NORM: own[NORM]}), "consolidated": other(own)}, {}, ""),
+        (lambda own: {SINGLE: other(own), "best": own}, {"transformers_weights": "best.safetensors"}, ""),
+        (lambda own: {SINGLE: own | {"value_head.weight": own[NORM]}}, {}, "Unused: value_head.weight"),
+        (lambda own: {SINGLE: own}, {"tie_word_embeddings": True}, "Both are used"),
+        (lambda own: {SINGLE: own | {HEAD: own[EMBEDDING]}}, {"tie_word_embeddings": True}, ""),
+        (lambda own: {SINGLE: without(own, EMBEDDING)}, {"tie_word_embeddings": True}, ""),
+    ],
+)
+def test_a_cluttered_folder_gives_the_weights_that_transformers_picks(copy_of, capsys, files, settings, warning):
+    from transformers import AutoModelForCausalLM
+
+    folder, weight_map = copy_of("hf"), {}
+    made = files({name: tensor.clone() for name, tensor in tensors_in(folder).items()})
+    (folder / "model.safetensors").unlink()
+    for stem, tensors in made.items():
+        save_file({k: v.clone() for k, v in tensors.items()}, folder / f"{stem}.safetensors", {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors if stem in (FIRST, SECOND) else (), f"{stem}.safetensors")
+    if weight_map:
+        (folder / reader.INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    edit_config(folder, **settings)
+    ours, said = load_model(folder), capsys.readouterr().err
+    assert warning in said and bool(warning) == ("warning" in said)
+    assert relative_error(ours(TOKENS), AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits) < 1e-4

@@ -1,0 +1,126 @@
+"""A conversation's ids. They are those of transformers' `apply_chat_template`, but a marker in a message stays text."""
+
+import copy
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from gptoss_train.data.chat.messages import ASSISTANT, TOOLS, Conversation, called, with_parsed_arguments
+from gptoss_train.data.chat.template import BREAK, Template
+from gptoss_train.data.chat.turns import Turns, any_of, unmarked
+from gptoss_train.data.conventions import DEFAULT, FOR_TOOLS
+from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class EncodedChat:
+    ids: NDArray[np.int32]
+    predicted: NDArray[np.bool_]  # whether each is the assistant's
+    left_out: str | None  # something that the template has passed over
+    stops: bool  # whether the assistant writes a token at which generation stops
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, conventions = tokenizer, tokenizer.conventions
+        if DEFAULT not in conventions.templates:
+            raise UserError(
+                f"The tokenizer has no default chat template, only {', '.join(conventions.templates)}. Name a file "
+                "that holds one in tokenizer.chat_template."
+            )
+        special, stops = (tokenizer.spellings(ids) for ids in (tokenizer.special, tokenizer.stops))
+        sources = {name: text for name, text in conventions.templates.items() if name in (DEFAULT, FOR_TOOLS)}
+        self._templates = {name: Template(text, conventions.roles) for name, text in sources.items()}
+        self._turns = {name: Turns(template, special, stops) for name, template in self._templates.items()}
+        self._marker = re.compile(f"(?={any_of([each for each in special if len(each) > 1])}).", re.DOTALL)
+        self.endings = self._turns[DEFAULT].endings
+
+    def encode(self, conversation: Conversation) -> EncodedChat:
+        turns = self._turns[self._choice(conversation)]
+        if called(conversation) and not turns.takes_arguments_as_text:
+            conversation = with_parsed_arguments(conversation)
+        conversation = self._guarded(conversation)
+        text, spans = turns.find(conversation)
+        ids, offsets = self._tokenize(text)
+        predicted = np.zeros(len(ids), np.bool_)
+        for start, stop in spans:
+            predicted[offsets[:, 1].searchsorted(start, "right") : offsets[:, 0].searchsorted(stop)] = True
+        left_out = _dropped_message(conversation, text) or self._dropped_call(conversation)
+        return EncodedChat(ids, predicted, left_out, not set(self._tokenizer.stops).isdisjoint(ids[predicted].tolist()))
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """What the assistant's next turn follows."""
+        text = self._templates[self._choice(conversation)].render(self._guarded(conversation), True)
+        return self._tokenize(unmarked(text))[0].tolist()
+
+    def _dropped_call(self, conversation: Conversation) -> str | None:
+        """A name may also stand in the list of tools, so each call is given one of its own."""
+        if not called(conversation):
+            return None
+        functions = called(renamed := copy.deepcopy(conversation))
+        for number, function in enumerate(functions):
+            function["name"] += f"_call_{number}_"
+        with suppress(UserError):
+            text = self._templates[self._choice(renamed)].render(renamed)
+            return None if all(function["name"] in text for function in functions) else "a tool call"
+        return None
+
+    def _choice(self, conversation: Conversation) -> str:
+        return FOR_TOOLS if TOOLS in conversation and FOR_TOOLS in self._templates else DEFAULT
+
+    def _guarded(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._guarded(each) for each in value]
+        return self._marker.sub(rf"\g<0>{BREAK}", value) if isinstance(value, str) else value
+
+    def _tokenize(self, text: str) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        """The ids, and each one's start and stop in the text."""
+        has_markers = BREAK in text
+        (found,) = (self._mending if has_markers else self._plain).encode_batch([text], add_special_tokens=False)
+        ids, offsets = found.ids, found.offsets
+        if has_markers:
+            pieces = [
+                (each, (start, stop))
+                for token, (start, stop) in zip(ids, offsets, strict=True)
+                for each in (self._tokenizer.as_text(token) if BREAK in text[start:stop] else [token])
+            ]
+            ids, offsets = [each for each, _ in pieces], [span for _, span in pieces]
+        return np.array(ids, np.int32), np.array(offsets, np.int64).reshape(-1, 2)
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(json.dumps(self._spec()))
+
+    @cached_property
+    def _mending(self) -> tokenizers.Tokenizer:
+        """It takes the breaks out again, after it has looked for special tokens."""
+        spec = self._spec()
+        mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [spec["normalizer"]])]}
+        for token in spec["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+    def _spec(self) -> dict[str, Any]:
+        spec = json.loads(self._tokenizer.backend.to_str())
+        spec["model"].pop("dropout", None)
+        return spec
+
+
+def _dropped_message(conversation: Conversation, text: str) -> str | None:
+    """Templates rightly drop some of what the assistant has said before."""
+    for message in conversation["messages"]:
+        content = message.get("content", "").strip()
+        if message["role"] != ASSISTANT and content not in text and json.dumps(content, ensure_ascii=False) not in text:
+            return f"a message of the role {message['role']}"
+    return None

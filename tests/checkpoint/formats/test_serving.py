@@ -1,0 +1,110 @@
+"""Exports as servers read them. benchmarks/llama_cpp.py runs llama.cpp itself."""
+
+import json
+import re
+import sys
+from dataclasses import replace
+
+import gguf
+import pytest
+import tokenizers
+import torch
+
+from gptoss_train import load_model
+from gptoss_train.checkpoint.formats.export import export
+from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer
+from gptoss_train.config.commands.export import ExportConfig
+from gptoss_train.data.additions import for_chat
+from gptoss_train.errors import UserError
+from tests.checkpoint.formats.published import (
+    BLOCKY,
+    TOKENS,
+    edit_config,
+    save_hf,
+    save_hf_mxfp4,
+    small_tokenizer,
+    stock_model,
+    tensors_in,
+)
+from tests.models import PLAIN
+
+
+def notes_of(source, out, *settings):
+    said = []
+    export(ExportConfig(str(source), str(out), *settings), said.append)
+    return " ".join(line for line in said if line.startswith("note"))
+
+
+def under_gguf_names(model):
+    """transformers' parameters, under the names that the gguf package gives them."""
+    names, found = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT_OSS, 2), {}
+    for name, tensor in model.state_dict().items():
+        parts = {name + ".weight" * name.endswith("sinks"): tensor}
+        if match := re.fullmatch(r"(.*experts\.)(\w+_proj)(_bias)?", name):
+            tensor, kind = (tensor, "bias") if match[3] else (tensor.mT, "weight")
+            halves = {"gate_proj": tensor[:, ::2], "up_proj": tensor[:, 1::2]} if "gate" in name else {match[2]: tensor}
+            parts = {f"{match[1]}{half}.{kind}": part for half, part in halves.items()}
+        for key, part in parts.items():
+            theirs = names.get_name(key, (".weight", ".bias"))
+            found[theirs.replace("ffn_norm", "post_attention_norm")] = part
+    return found
+
+
+@pytest.mark.parametrize(
+    ("save", "settings", "twin", "kinds"),
+    [
+        (save_hf, ["gguf"], ["hf"], {"F32"}),
+        (save_hf, ["gguf", "bf16"], ["hf"], {"F32", "BF16"}),
+        (save_hf, ["gguf_mxfp4", "fp32"], ["hf_mxfp4", "fp32"], {"F32", "MXFP4"}),
+        (save_hf_mxfp4, ["gguf"], ["hf"], {"F32", "BF16", "MXFP4"}),
+    ],
+)
+def test_the_gguf_package_reads_back_transformers_weights(tmp_path, save, settings, twin, kinds):
+    (tokenizer := for_chat(small_tokenizer())).save(source := save(tmp_path / "source"))
+    assert "llama.cpp rounds YaRN's bounds" in notes_of(source, tmp_path / "out", *settings)
+    notes_of(source, tmp_path / "twin", *twin)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.gguf"]
+    file, want = gguf.GGUFReader(tmp_path / "out/model.gguf"), under_gguf_names(stock_model(tmp_path / "twin"))
+    assert {each.tensor_type.name for each in file.tensors} == kinds
+    assert {each.name for each in file.tensors} == want.keys()
+    for each in file.tensors:
+        expected = want[each.name].bfloat16() if each.tensor_type.name == "BF16" else want[each.name]
+        assert torch.tensor(gguf.dequantize(each.data, each.tensor_type)).equal(expected.float()), each.name
+    fields = {key: field.contents() for key, field in file.fields.items()}
+    tokens = fields["tokenizer.ggml.tokens"]
+    assert len(set(tokens)) == BLOCKY.vocab_size and tokens[fields["tokenizer.ggml.eos_token_id"]] == "<|return|>"
+    assert fields["tokenizer.chat_template"] == tokenizer.conventions.templates["default"]
+    assert (fields["tokenizer.ggml.pre"], fields["gpt-oss.rope.scaling.factor"]) == ("gpt-2", 8)
+
+
+def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, monkeypatch):
+    tokenizer, source = small_tokenizer(), save_hf(tmp_path / "source")
+    with pytest.raises(UserError, match="the source has none"):
+        notes_of(source, tmp_path / "out", "gguf")
+    tokenizer.backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    with pytest.raises(UserError, match="splits text like none of"):
+        describe_tokenizer(tokenizer, 300)
+    edit_config(source, swiglu_limit=5.0)
+    with pytest.raises(UserError, match=r"cannot express model\.swiglu_limit=5"):
+        notes_of(source, tmp_path / "out", "gguf")
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(UserError, match=r"pip install 'gptoss_train\[gguf\]'"):
+        notes_of(source, tmp_path / "out", "gguf")
+
+
+def test_plain_rope_is_written_as_the_yarn_that_vllm_needs(tmp_path):
+    source = save_hf(tmp_path / "source", rope=PLAIN)
+    assert "vLLM" not in notes_of(source, tmp_path / "out")
+    scaling = json.loads((tmp_path / "out/config.json").read_text())["rope_scaling"]
+    assert scaling.items() >= {"rope_type": "yarn", "factor": 1, "original_max_position_embeddings": 64}.items()
+    assert {"beta_fast", "beta_slow"} <= scaling.keys() and "lm_head.weight" in tensors_in(tmp_path / "out")
+    torch.testing.assert_close(*(stock_model(each)(TOKENS).logits for each in (source, tmp_path / "out")))
+    assert load_model(tmp_path / "out").rope == PLAIN
+
+
+@pytest.mark.parametrize(
+    "change", [{"swiglu_limit": 5.0}, {"rms_norm_eps": 1e-6}, {"layer_types": ["full_attention"] * 2}]
+)
+def test_what_vllm_would_ignore_is_said(tmp_path, change):
+    edit_config(source := save_hf(tmp_path / "source", replace(BLOCKY, vocab_size=97)), **change)
+    assert re.search(f"vLLM cannot serve this model faithfully.*{min(change)}", notes_of(source, tmp_path / "out"))

@@ -1,0 +1,84 @@
+"""Conversations, tokenizers with templates of several styles, and what transformers makes of the two."""
+
+import json
+import random
+from dataclasses import replace
+
+import tokenizers
+
+from gptoss_train.data.additions import for_chat
+from gptoss_train.data.conventions import Conventions
+from gptoss_train.data.tokenizer import Tokenizer, train_bpe
+from tests.data.corpora import WORDS, prose
+
+PLACE = {"type": "string", "description": "A town"}
+UNIT = {"type": "string", "enum": ["m", "ft"], "default": "m"}
+PARAMETERS = {"type": "object", "properties": {"place": PLACE, "unit": UNIT}, "required": ["place"]}
+TOOL = {"type": "function", "function": {"name": "tide", "description": "The tide's height.", "parameters": PARAMETERS}}
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"place": "Brést"}}}
+WITH_TOOLS = {
+    "tools": [TOOL],
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "thinking": "A greeting.", "content": "Ahoy"},
+        {"role": "user", "content": "How high is the sea?"},
+        {"role": "assistant", "thinking": "Look it up.", "tool_calls": [CALL]},
+        {"role": "tool", "name": "tide", "content": '{"height": 4}'},
+        {"role": "assistant", "thinking": "That is four.", "content": "Four metres."},
+    ],
+}
+# In each, < and > stand for the tags that mark the assistant's turn.
+_STYLES = {
+    "headers": "{% for m in messages %}{{ '[turn]' + m.role + '\\n' }}{% if m.role == 'assistant' %}"
+    "<{{ m.content + '[over]' }}>{% else %}{{ m.content + '[over]' }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '[turn]assistant\\n' }}{% endif %}",
+    "brackets": "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}"
+    "<{{ ' ' + m.content | trim + eos_token }}>{% else %}{{ 'Q: ' + m.content + ' A:' }}{% endif %}{% endfor %}",
+}
+STYLES = list(_STYLES)
+
+
+def harmony_tokenizer():
+    return for_chat(train_bpe(prose(30), 300))
+
+
+def styled_tokenizer(style, marked):
+    tags = ("{% generation %}", "{% endgeneration %}") if marked else ("", "")
+    template = _STYLES[style].translate(dict(zip(b"<>", tags, strict=True)))
+    backend = tokenizers.Tokenizer.from_str(train_bpe(prose(30), 300).backend.to_str())
+    backend.add_special_tokens(["[turn]", "[over]"])
+    roles = {"bos_token": "[turn]", "eos_token": "[over]"}
+    return for_chat(Tokenizer(backend, conventions=Conventions(roles, templates={"default": template})))
+
+
+def without_tags(tokenizer):
+    """The same harmony, as the release has it: with nothing to mark the turns."""
+    template = tokenizer.conventions.templates["default"]
+    template = template.replace("{%- generation -%}", "").replace("{%- endgeneration -%}", "")
+    return Tokenizer(tokenizer.backend, conventions=replace(tokenizer.conventions, templates={"default": template}))
+
+
+def conversations(count, seed=0, turns=3, words=12):
+    rng = random.Random(seed)
+
+    def message(role):
+        text = f"{rng.randrange(10**4)} " + " ".join(rng.choices([*WORDS, "é", "\n", "漢"], k=rng.randint(1, words)))
+        return {"role": role, "content": text} | ({"thinking": text[::-1]} if role == "assistant" else {})
+
+    roles = (["system"] * rng.randrange(2) + ["user", "assistant"] * rng.randint(1, turns) for _ in range(count))
+    return [{"messages": [message(role) for role in each]} for each in roles]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def in_transformers(folder, rows):
+    """Each conversation's ids, and whether each is the assistant's."""
+    from transformers import AutoTokenizer
+
+    theirs, options = AutoTokenizer.from_pretrained(folder), {"return_dict": True, "return_assistant_tokens_mask": True}
+    found = (theirs.apply_chat_template(row["messages"], tools=row.get("tools"), **options) for row in rows)
+    return [(each["input_ids"], [bool(flag) for flag in each["assistant_masks"]]) for each in found]
