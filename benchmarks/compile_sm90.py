@@ -82,9 +82,8 @@ def fused_calls(tokens: int) -> dict[Callable, tuple[Any, ...]]:
     documents = Documents((tokens,), torch.device("meta"))
     no_product = mock.patch("gptoss_train.kernels.loss.weight_grad_fp32")  # torch 2.11 cannot run it on meta tensors
     with fusion.fusion(True), mock.patch.object(fusion, "_compile", recording), no_product:
-        hidden, _ = model.hidden(
-            documents.positions, documents.positions, Execution(LocalAttention(documents, "torch"))
-        )
+        execution = Execution(LocalAttention(documents, "torch"), quantize=True)
+        hidden, _ = model.hidden(documents.positions, documents.positions, execution)
         model.head(hidden, documents.positions, default_chunk_tokens(MODEL.vocab_size, on_gpu=True)).backward()
     return calls
 

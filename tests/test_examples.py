@@ -10,11 +10,12 @@ import shutil
 import subprocess
 from unittest import mock
 
+import gguf
 import pytest
 
 import gptoss_train
 from tests.ranks import ROOT, environment
-from tests.runs import GPTOSS, TINY, command
+from tests.runs import BLOCKS, GPTOSS, TINY, command
 
 
 def script(name, arguments):
@@ -59,6 +60,14 @@ def test_extend_frozen(run):
     experts = 2 * 4 * (3 * 24 * 16 + 2 * 16 + 24)
     moved, total = re.search(r"changed (\S+) of (\S+) param", example(run, "extend_frozen").replace(",", "")).groups()
     assert int(total) - int(moved) == experts
+
+
+def test_text_to_llama_cpp(run):
+    stages = ["stages.chat.steps=2", "stages.chat.batch_tokens=256", "stages.serve.steps=1"]
+    assert "llama-completion -m" in example(run, "text_to_llama_cpp", *stages, *BLOCKS)
+    tensors = gguf.GGUFReader(f"{run.dir}-gguf/model.gguf").tensors
+    assert [row["stage"] for row in run.records()][-4:] == ["extend", "chat", "chat", "serve"]
+    assert {each.tensor_type.name for each in tensors} == {"F32", "MXFP4"}
 
 
 def block(code, arguments):

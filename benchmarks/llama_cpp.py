@@ -1,0 +1,106 @@
+"""Does llama.cpp compute what we do from a GGUF export?
+
+    python -m benchmarks.llama_cpp TEXT.txt SOURCE... [--rows 32] [--seq-len N]
+
+It needs llama.cpp's programs on the PATH, as from `micromamba install -c conda-forge llama.cpp`.
+Both sides score the second half of the same rows. For a source with YaRN, ours are scored again with the bounds of its
+ramp rounded, as llama.cpp rounds them. It fails if the ids differ, those of a chat prompt too, or an fp32 perplexity
+by more than 0.1%.
+"""
+
+import argparse
+import json
+import math
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.trials import print_header, print_row
+from gptoss_train import load_model
+from gptoss_train.checkpoint.formats.export import export
+from gptoss_train.checkpoint.source import open_source
+from gptoss_train.config.commands.export import ExportConfig
+from gptoss_train.evaluation.answering import chat_prompt
+from gptoss_train.model import rope
+
+AWKWARD = "It's WE'LL camelCase 1234567 Ünï Жук 漢字 🙂 <|endoftext|> \t\n\n    if  (!x)...  \\n  end"
+SYSTEM, MESSAGE = "Be brief.", "How high is the sea in Brést?"
+# GGUF's format and precision, and the format that holds the same values for us to score.
+FILES = {"fp32": ("gguf", "fp32", "hf"), "bf16": ("gguf", "bf16", "hf"), "MXFP4": ("gguf_mxfp4", "fp32", "hf_mxfp4")}
+
+
+def llama(program: str, model: Path, text: Path, *options: object) -> str:
+    command = [f"llama-{program}", "-m", model, "-f", text, "--no-escape", *map(str, options)]
+    done = subprocess.run(command, capture_output=True, check=True)
+    return (done.stdout if program == "tokenize" else done.stderr + done.stdout).decode(errors="replace")
+
+
+def their_perplexity(model: Path, text: Path, rows: Tensor) -> float:
+    count, length = rows.shape
+    in_fp32 = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    said = llama("perplexity", model, text, "-c", length, "-b", length, "--chunks", count, *in_fp32)
+    return float(re.findall(r"Final estimate: PPL = (\S+)", said)[0])
+
+
+def their_chat_prompt(model: Path) -> list[int]:
+    command = ["llama-completion", "-m", model, "--jinja", "--single-turn", "--verbose-prompt", "-n", "1"]
+    done = subprocess.run([*command, "-sys", SYSTEM, "-p", MESSAGE], capture_output=True, check=True)
+    return [int(each) for each in re.findall(rb"(\d+) -> '", done.stderr)]
+
+
+@torch.no_grad()
+def our_perplexity(folder: Path, rows: Tensor) -> float:
+    model, half = load_model(folder), rows.shape[1] // 2
+    return math.exp(sum(F.cross_entropy(model(row[None])[0, half:-1], row[half + 1 :]) for row in rows) / len(rows))
+
+
+def with_rounded_bounds() -> mock._patch:
+    def rounded(*arguments, exact=rope.yarn_bounds):
+        low, high = exact(*arguments)
+        return math.floor(low), math.ceil(high)
+
+    return mock.patch.object(rope, "yarn_bounds", rounded)
+
+
+def compare(name: str, content: str, count: int, seq_len: int | None, scratch: Path) -> bool:
+    source, holds, model = open_source(name), True, scratch / "gguf/model.gguf"
+    (text := scratch / "text.txt").write_bytes(content.encode())
+    ids, length = source.tokenizer.encode(content), seq_len or source.rope.length
+    rows = torch.tensor(ids).unfold(0, length, length)[:count]
+    for label, (format, precision, twin) in FILES.items():
+        for out, each in (("gguf", format), ("hf", twin)):
+            export(ExportConfig(name, str(scratch / out), each, precision, overwrite=True), lambda _: None)
+        alike = json.loads(llama("tokenize", model, text, "--ids", "--no-parse-special", "--log-disable")) == ids
+        if source.tokenizer.conventions.templates:
+            alike &= their_chat_prompt(model) == chat_prompt(source.tokenizer, MESSAGE, SYSTEM)
+        theirs, ours = their_perplexity(model, text, rows), our_perplexity(scratch / "hf", rows)
+        with with_rounded_bounds():
+            rounded = our_perplexity(scratch / "hf", rows) if source.rope.yarn_factor != 1 else ours
+        gaps = (f"{theirs / each - 1:+.4%}" for each in (ours, rounded))
+        print_row(name, f"{source.rope.yarn_factor:g}", label, f"{len(ids):,}" if alike else "differ", theirs, *gaps)
+        holds &= alike and (label != "fp32" or abs(theirs / rounded - 1) < 1e-3)
+    return holds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("sources", nargs="+")
+    parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--seq-len", type=int, help="default: the longest that a source was trained on")
+    arguments = parser.parse_args()
+    content = arguments.text.read_text(encoding="utf-8-sig") + AWKWARD
+    print_header("Source", "YaRN", "File", "Equal ids", "Its perplexity", "Beside ours", "With rounded bounds")
+    with tempfile.TemporaryDirectory() as scratch:
+        held = [compare(each, content, arguments.rows, arguments.seq_len, Path(scratch)) for each in arguments.sources]
+    raise SystemExit(not all(held))
+
+
+if __name__ == "__main__":
+    main()

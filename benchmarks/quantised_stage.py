@@ -1,0 +1,78 @@
+"""How much of MXFP4's cost does a quantised stage win back?
+
+    python -m benchmarks.quantised_stage [--seeds 3] [--steps 600 200] [overrides of `gptoss train`]
+
+A model is pretrained at a constant rate. Two branches then decay it over the same rows, one of them with
+`quantize=mxfp4`. Both are exported with MXFP4 experts, and scored beside the exact one on the same held-out rows.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.held_out import scorer
+from benchmarks.trials import Trials, options, print_header, print_row, quoted
+from gptoss_train import load_model
+from gptoss_train.checkpoint.formats.export import export
+from gptoss_train.checkpoint.source import open_source
+from gptoss_train.config.commands.export import ExportConfig
+from gptoss_train.config.data import MAIN_SOURCE, DataConfig
+from gptoss_train.evaluation.held_out import choose_held_out
+
+ROWS, DRAWS = 512, 2000
+BASE = ["~stages.extend", "optimizer=muon", "eval.tokens=0", "model.vocab_size=1024", "model.num_hidden_layers=2"]
+
+
+def row_losses(run: Path, format: str) -> np.ndarray:
+    """[2, rows]: each held-out row's summed loss and its count of predicted tokens."""
+    if not (file := run / f"rows-{format}.json").exists():
+        export(ExportConfig(str(run), str(run / format), format, "fp32", overwrite=True), lambda _: None)
+        source = open_source(run)
+        corpus = choose_held_out(source, DataConfig(), [MAIN_SOURCE]).open(source.tokenizer, lambda _: None)
+        rows = corpus.held_out(source.rope.length, ROWS, [MAIN_SOURCE])
+        sums = scorer(load_model(run / format))(rows).losses.sum(1, dtype=np.float64)
+        file.write_text(json.dumps([sums.tolist(), [int((row.labels >= 0).sum()) for row in rows]]))
+    return np.array(json.loads(file.read_text()))
+
+
+def report(label: object, scores: np.ndarray) -> None:
+    """scores: [exact, quantised afterwards, quantised stage; sums and counts; rows]. Intervals redraw the rows."""
+    rows = scores.shape[-1]
+    draws = np.vstack([np.ones(rows), np.random.default_rng(0).multinomial(rows, np.full(rows, 1 / rows), DRAWS)])
+    exact, afterwards, trained = scores[:, 0] @ draws.T / (scores[:, 1] @ draws.T)
+
+    def cell(values: np.ndarray, form: str) -> str:
+        low, high = np.quantile(values[1:], [0.025, 0.975])
+        return f"{values[0]:{form}} ({low:{form}} to {high:{form}})"
+
+    won = (afterwards - trained) / (afterwards - exact)
+    print_row(label, f"{exact[0]:.4f}", cell(afterwards - exact, ".4f"), cell(trained - exact, ".4f"), cell(won, ".0%"))
+
+
+def main() -> None:
+    parser = options(__doc__)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, nargs=2, default=[600, 200], help="of pretraining, and of the last stage")
+    arguments = parser.parse_args()
+    trials, (first, last) = Trials(arguments), arguments.steps
+    stages = [
+        f"stages.pretrain.steps={first}", "stages.pretrain.final_lr_ratio=1",
+        f"+stages.serve={{steps:{last},schedule:linear,warmup:0,final_lr_ratio:0}}",
+    ]  # fmt: skip
+    print_header("Seed", "Exact loss", "Rise, quantised afterwards", "Rise, quantised stage", "Won back")
+    scores = []
+    for seed in range(arguments.seeds):
+        base = [*BASE, *stages, f"seed={seed}"]
+        (pretrained,) = trials([[*base, *(each for each in arguments.overrides if "stages.serve" not in each)]])
+        branch = [*base, *arguments.overrides, "run.until=null", f"resume_from={quoted(pretrained.dir)}"]
+        exact, trained = trials([branch, [*branch, "+stages.serve.quantize=mxfp4"]])
+        arms = [exact.dir, exact.dir, trained.dir], ["hf", "hf_mxfp4", "hf_mxfp4"]
+        scores.append(np.array(list(trials.pool.map(row_losses, *arms))))
+        report(seed, scores[-1])
+    report("All", sum(scores))
+
+
+if __name__ == "__main__":
+    main()
