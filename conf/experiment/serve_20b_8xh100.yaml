@@ -12,9 +12,16 @@ data:
       kind: chat
       dataset: HuggingFaceH4/Multilingual-Thinking
 
+# Each rank rounds only the four experts that it holds.
+parallel:
+  zero_stage: 2
+  expert: 8
+  overlap: true
+
 stages:
   extend:
     quantize: mxfp4
+    sequence_parallel: 4
     mixture:
       chats: {weight: 0.002}
   chat:

@@ -71,8 +71,8 @@ def test_a_seed_gives_the_rows_that_it_always_gave(tmp_path, which, fingerprint,
 def test_a_newer_format_is_refused(tmp_path):
     shutil.copytree(FIXTURE, tmp_path / "cache")
     (record,) = (tmp_path / "cache").glob("indexes/*/index.json")
-    record.write_text(json.dumps({**json.loads(record.read_text()), "version": 3}))
-    with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
+    record.write_text(json.dumps({**json.loads(record.read_text()), "version": 99}))
+    with pytest.raises(UserError, match=r"format version 99.*Upgrade"):
         open_fixture(tmp_path / "cache")
 
 
