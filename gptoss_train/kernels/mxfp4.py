@@ -40,7 +40,7 @@ def nearest_points(sizes: Tensor) -> tuple[Tensor, Tensor]:
     usual = ((sizes.amax(1, keepdim=True).view(torch.int32) >> 23) - 129).clamp_(min=-126)  # floor(log2(largest)) - 2
     sizes *= power_of_two(-usual)
     same, coarser, finer = (_rounded(sizes, scale).sub_(sizes).square_().sum(1, True) for scale in (1.0, 2.0, 0.5))
-    shift = torch.where(finer < same.minimum(coarser), -1, (coarser < same).int())
+    shift = ((coarser < same) & (coarser <= finer)).int() - (finer < same.minimum(coarser)).int()
     return _rounded(sizes.mul_(power_of_two(-shift)), 1.0), usual + shift
 
 

@@ -73,9 +73,10 @@ class Preparation:
         uses = [*self._uses(name, encoder, train, False), *self._uses(name, encoder, held_out, True)]
         for side in {side for _, side in uses}:
             if not any(shard.state.documents for shard, each in uses if each == side):
-                fault = "has no message of the assistant" if uses[0][0].state.conversations else "is null or empty"
+                chats = uses[0][0].state.conversations
+                fault = "no row has a message of the assistant" if chats else "every row is null or empty"
                 raise UserError(
-                    f"The {'held-out' if side else 'training'} inputs of {key} have no text: every row {fault}. "
+                    f"The {'held-out' if side else 'training'} inputs of {key} have no text: {fault}. "
                     f"Check {(held_out if side else train)[0].label} and {key}.text_field."
                 )
         users_files = {shard.folder.name: shard.users_file for shard, _ in uses if shard.users_file}
