@@ -112,6 +112,11 @@ def _register(name: str, schema: type) -> None:
 def _checked(composed: DictConfig, name: str, refusal: type[UserError]) -> Any:
     try:
         config = OmegaConf.to_object(composed)
+        if isinstance(config, dict):
+            raise UserError(
+                f"--config-name needs a file whose defaults list has {name}_schema. To add settings of your own, "
+                "use --config-dir: docs/configuration.md has an example."
+            )
         for key in _unknown_keys(config):
             raise UserError(f"There is no setting {key}. `gptoss {name} --help` lists them all.")
         getattr(config, "check", lambda: None)()

@@ -102,6 +102,12 @@ def test_a_size_beyond_any_use_is_refused_with_its_limit(absurd):
         compose([absurd])
 
 
+def test_a_primary_config_without_the_schema_is_refused(tmp_path):
+    (tmp_path / "mine.yaml").write_text("seed: 1\n")
+    arguments = ["--config-path", str(tmp_path), "--config-name", "mine", f"hydra.run.dir='{tmp_path}'"]
+    assert "use --config-dir" in command("train", arguments)["error"]
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_sweep_goes_on_past_a_failing_job_and_ends_with_a_table(run, count):
     out, error = run.attempt("--multirun", "stages.pretrain.lr=-1,10,1e-4", "run.until=pretrain", count=count)

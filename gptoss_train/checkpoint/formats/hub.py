@@ -1,9 +1,18 @@
 """Fetching a model from the Hugging Face Hub into its usual cache."""
 
+import os
 import re
 from pathlib import Path
 
-from gptoss_train.checkpoint.formats.reader import COMPANION_FILES, CONFIG_FILE, INDEX_FILE, WEIGHT_FILES, read_settings
+from gptoss_train.checkpoint.formats.reader import (
+    COMPANION_FILES,
+    CONFIG_FILE,
+    INDEX_FILE,
+    WEIGHT_FILES,
+    chosen_files,
+    read_json,
+    read_settings,
+)
 from gptoss_train.errors import UserError
 from gptoss_train.remote.retry import while_hub_is_busy
 
@@ -14,9 +23,13 @@ def is_hub_id(name: str) -> bool:
 
 
 def download_model(name: str) -> Path:
-    read_settings(_download(name, CONFIG_FILE))  # another architecture is refused before its weights are fetched
+    read_settings(folder := _download(name, CONFIG_FILE))  # another architecture is refused before its weights come
+    settings = read_json(folder / CONFIG_FILE)
+    weights = [str(named)] if (named := settings.get("transformers_weights")) else [INDEX_FILE, WEIGHT_FILES]
     # The release's repository holds the weights twice more, in subfolders.
-    return _download(name, CONFIG_FILE, INDEX_FILE, WEIGHT_FILES, *COMPANION_FILES)
+    folder = _download(name, CONFIG_FILE, *weights, *COMPANION_FILES)
+    shards = [os.path.relpath(path, folder) for path in chosen_files(folder, settings) if not path.exists()]
+    return _download(name, *shards) if shards else folder
 
 
 def _download(name: str, *patterns: str) -> Path:

@@ -31,7 +31,9 @@ COMPANION_FILES = (
 )  # fmt: skip
 
 _HARMONY_ID, _HARMONY_SIZE = "openai/gpt-oss-20b", 200_019
+_SINGLE_FILE, _PICKLED_FILES = "model.safetensors", ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _COMPARED_ROWS = 4096
+_WITHIN_BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # transformers also takes these without "model."
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
@@ -49,6 +51,9 @@ class PublishedModel:
         self.config, self.rope, self._naming = read_settings(folder)
         settings = read_json(folder / CONFIG_FILE)
         self._entries = _list_tensors(folder, settings)
+        for name in [name for name in self._entries if name.startswith(_WITHIN_BASE_MODEL)]:
+            if self._naming is huggingface.NAMING and f"model.{name}" not in self._entries:
+                self._entries[f"model.{name}"] = self._entries.pop(name)
         if self.config.tie_word_embeddings:
             self._settle_tie()
         prefers_packed = "model_type" not in settings or bool(settings.get("quantization_config"))
@@ -157,31 +162,45 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _chosen_files(folder: Path, settings: dict[str, Any]) -> list[Path]:
+def chosen_files(folder: Path, settings: dict[str, Any]) -> list[Path]:
     """Those that transformers loads: what the config names, or else the single file, or else the index's shards."""
-    single, index, named = folder / "model.safetensors", folder / INDEX_FILE, settings.get("transformers_weights")
+    single, index, named = folder / _SINGLE_FILE, folder / INDEX_FILE, settings.get("transformers_weights")
     if "model_type" not in settings and not index.is_file():
         return []
     if not (path := folder / str(named) if named else next(filter(Path.is_file, (single, index)), None)):
         return []
     if not path.name.endswith((".safetensors", ".safetensors.index.json")):
         raise UserError(f"{folder / CONFIG_FILE} names the weights {named}, and only .safetensors files are read.")
+    if named and (Path(str(named)).is_absolute() or ".." in Path(str(named)).parts):
+        raise UserError(f"{folder / CONFIG_FILE} names the weights {named}, which must lie in that folder.")
     if path.suffix == ".safetensors":
-        if path == single and any(folder.glob("model-*-of-*.safetensors")):
-            _warn(f"{folder} has {single.name} and also shards. As in transformers, the shards are not read.")
         return [path]
     if not isinstance(weight_map := read_json(path).get("weight_map"), dict):
         raise UserError(f"{path} has no weight_map. Fetch it again, or delete it.")
     return sorted({folder / str(name) for name in weight_map.values()})
 
 
-def _list_tensors(folder: Path, settings: dict[str, Any]) -> dict[str, _Entry]:
-    """Where transformers would find no weights, of all files, as OpenAI's loader has it."""
-    chosen, entries = _chosen_files(folder, settings), dict[str, _Entry]()
+def _all_files(folder: Path, is_for_transformers: bool) -> list[Path]:
+    """As OpenAI's loader has it, for a folder in which transformers would choose no .safetensors file."""
     # macOS leaves a hidden ._NAME beside each file that it copies to another file system.
-    if not (files := chosen or sorted(folder.glob("[!.]*.safetensors"))):
+    if not (files := sorted(folder.glob("[!.]*.safetensors"))):
         raise UserError(f"{folder} has no .safetensors files. Pickled weights (.bin, .pt) are never read.")
-    for path in files:
+    if is_for_transformers and (pickled := [name for name in _PICKLED_FILES if (folder / name).is_file()]):
+        raise UserError(
+            f"The weights of {folder} are in {pickled[0]}. Pickled weights are never read: save them as "
+            f"{_SINGLE_FILE}. If {files[0].name} holds the ones that you want, give it that name."
+        )
+    if is_for_transformers:
+        names = ", ".join(path.name for path in files)
+        _warn(f"{folder} has no {_SINGLE_FILE} and no index, so transformers cannot load it. Reading {names}.")
+    return files
+
+
+def _list_tensors(folder: Path, settings: dict[str, Any]) -> dict[str, _Entry]:
+    chosen, entries = chosen_files(folder, settings), dict[str, _Entry]()
+    if chosen == [folder / _SINGLE_FILE] and any(folder.glob("model-*-of-*.safetensors")):
+        _warn(f"{folder} has {_SINGLE_FILE} and also shards. As in transformers, the shards are not read.")
+    for path in chosen or _all_files(folder, "model_type" in settings):
         try:
             with safe_open(path, "pt") as file:
                 names = file.keys()

@@ -8,6 +8,8 @@ from gptoss_train.data.chat import harmony
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.model.rope import yarn_bounds
 
+_MOST_EXPERTS = 512  # LLAMA_MAX_EXPERTS
+
 
 def vllm_notes(departures: list[str], tokenizer: Tokenizer | None) -> Iterator[str]:
     """`departures` are the settings in which the model differs from what vLLM has built in."""
@@ -29,6 +31,10 @@ def vllm_notes(departures: list[str], tokenizer: Tokenizer | None) -> Iterator[s
 
 def llama_cpp_notes(config: ModelConfig, rope: RopeScaling, tokenizer: Tokenizer | None) -> Iterator[str]:
     yield from tokenizer_notes(tokenizer) if tokenizer else ()
+    if config.num_hidden_layers == 1:
+        yield "llama.cpp cannot run a model of one layer: it needs a windowed layer and a full one."
+    if config.num_local_experts > _MOST_EXPERTS:
+        yield f"llama.cpp cannot run a model with more than {_MOST_EXPERTS} experts in a layer."
     if rope.yarn_factor == 1:
         return
     low, high = yarn_bounds(config.head_dim, config.rope_theta, rope)

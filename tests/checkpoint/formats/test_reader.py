@@ -128,6 +128,7 @@ def test_settings_of_the_release_give_the_20b_preset(tmp_path):
         ("hf", {"quantization_config": {"quant_method": "awq"}}, "quant_method=awq"),
         ("hf", {"hidden_size": "64"}, 'hidden_size="64" must be a whole number'),
         ("hf", {"sliding_window": None}, "sliding_window=null"),
+        ("hf", {"transformers_weights": "../other.safetensors"}, "must lie in that folder"),
         ("hf", {"layer_types": [FULL]}, "layer_types has 1 entries"),
         ("hf", {"num_local_experts": 8}, r"Misshapen: .* is \[4, 64, 192\], not \[8, 64, 192\]"),
         ("hf", {"num_hidden_layers": 3, "layer_types": None}, "Missing: model.layers.2.* and 14 more"),
@@ -246,6 +247,7 @@ def without(tensors, name):
         (lambda own: {FIRST: own, SECOND: other({NORM: own[NORM]}), "consolidated": other(own)}, {}, ""),
         (lambda own: {SINGLE: other(own), "best": own}, {"transformers_weights": "best.safetensors"}, ""),
         (lambda own: {SINGLE: own | {"value_head.weight": own[NORM]}}, {}, "Unused: value_head.weight"),
+        (lambda own: {SINGLE: {name.removeprefix("model."): each for name, each in own.items()}}, {}, ""),
         (lambda own: {SINGLE: own}, {"tie_word_embeddings": True}, "Both are used"),
         (lambda own: {SINGLE: own | {HEAD: own[EMBEDDING]}}, {"tie_word_embeddings": True}, ""),
         (lambda own: {SINGLE: without(own, EMBEDDING)}, {"tie_word_embeddings": True}, ""),
@@ -266,3 +268,34 @@ def test_a_cluttered_folder_gives_the_weights_that_transformers_picks(copy_of, c
     ours, said = load_model(folder), capsys.readouterr().err
     assert warning in said and bool(warning) == ("warning" in said)
     assert relative_error(ours(TOKENS), AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits) < 1e-4
+
+
+def test_a_stray_file_never_stands_in_silently_for_the_weights(copy_of, capsys):
+    folder = copy_of("hf")
+    (folder / "model.safetensors").rename(folder / "ema.safetensors")
+    open_source(folder)
+    assert "transformers cannot load it. Reading ema.safetensors" in capsys.readouterr().err
+    (folder / "pytorch_model.bin").touch()
+    with pytest.raises(UserError, match=r"are in pytorch_model\.bin"):
+        open_source(folder)
+
+
+@pytest.mark.parametrize("named", [None, "best.safetensors", "best.safetensors.index.json"])
+def test_the_hub_is_asked_for_the_files_that_the_config_and_the_index_name(copy_of, tmp_path, monkeypatch, named):
+    remote, cache = copy_of("hf"), tmp_path / "cache"
+    (remote / "model.safetensors").rename(remote / "best.safetensors")
+    if named != "best.safetensors":
+        index = {"weight_map": dict.fromkeys(tensors_in(remote), "best.safetensors")}
+        (remote / (named or reader.INDEX_FILE)).write_text(json.dumps(index))
+    edit_config(remote, transformers_weights=named)
+    (remote / "other.safetensors").touch()
+    cache.mkdir()
+
+    def download(name, allow_patterns):
+        for path in (path for pattern in allow_patterns for path in remote.glob(pattern)):
+            shutil.copy(path, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert load_model("someone/model")(TOKENS).equal(load_model(remote)(TOKENS))
+    assert not (cache / "other.safetensors").exists()

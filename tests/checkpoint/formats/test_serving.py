@@ -6,15 +6,19 @@ import sys
 from dataclasses import replace
 
 import gguf
+import jinja2
 import pytest
 import tokenizers
 import torch
 
 from gptoss_train import load_model
 from gptoss_train.checkpoint.formats.export import export
-from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer
+from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer, tokenizer_notes
+from gptoss_train.checkpoint.formats.servers import llama_cpp_notes
 from gptoss_train.config.commands.export import ExportConfig
 from gptoss_train.data.additions import for_chat
+from gptoss_train.data.conventions import Conventions
+from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from tests.checkpoint.formats.published import (
     BLOCKY,
@@ -90,6 +94,53 @@ def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(UserError, match=r"pip install 'gptoss_train\[gguf\]'"):
         notes_of(source, tmp_path / "out", "gguf")
+
+
+def with_markers(markers, **conventions):
+    backend = small_tokenizer().backend
+    backend.add_special_tokens(markers)
+    return Tokenizer(backend, conventions=Conventions(**conventions))
+
+
+def test_a_template_gets_the_same_special_tokens_from_llama_cpp_as_in_training():
+    template = "\n{{ bos_token }}a{{ eos_token }}b{{ pad_token }}"
+    roles = {"eos_token": "<turn>", "pad_token": "<pad>"}
+    tokenizer = with_markers(["<turn>", "<pad>"], roles=roles, stops=["<|endoftext|>"], templates={"default": template})
+    fields = describe_tokenizer(tokenizer, 320)
+    given = {f"{role}_token": fields[f"tokenizer.ggml.{role}_token_id"] for role in ("bos", "eos")}
+    given = {role: fields["tokenizer.ggml.tokens"][token] for role, token in given.items()}
+    assert jinja2.Template(fields["tokenizer.chat_template"], trim_blocks=True).render(given) == "\na<turn>b<pad>"
+
+
+@pytest.mark.parametrize(
+    ("markers", "stops", "note"),
+    [
+        (["<|return|>", "<|call|>", "<|end|>"], ["<|return|>", "<|call|>"], ""),
+        (["<|return|>", "<|call|>", "<|end|>"], ["<|end|>", "<|return|>", "<|call|>"], "will not stop at <|end|>."),
+        (["<|end|>", "<a>"], ["<a>"], "always stops at <|end|>,"),
+        (["<a>", "<|im_end|>", "<b>", "<c>"], ["<a>", "<|im_end|>", "<b>", "<c>"], ""),
+        (["<a>", "<b>", "<c>", "<d>"], ["<a>", "<b>", "<c>", "<d>"], "will not stop at <d>."),
+        ([tokenizers.AddedToken("<a>", lstrip=True)], [], "text around <a> differently"),
+    ],
+)
+def test_where_llama_cpp_treats_a_marker_differently_is_said(markers, stops, note):
+    tokenizer = with_markers(markers, stops=stops, templates={"default": "".join(map(str, markers))})
+    notes = list(tokenizer_notes(tokenizer))
+    assert len(notes) == bool(note) and note in "".join(notes)
+
+
+def test_words_that_only_ignore_merges_reaches_are_counted():
+    spec = json.loads(small_tokenizer().backend.to_str())
+    spec["model"]["ignore_merges"] = True
+    assert not list(tokenizer_notes(Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)))))
+    spec["model"]["vocab"] |= {"Ġzzzq": 300, "zq!": 301}  # the second is never one word
+    (note,) = tokenizer_notes(Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec))))
+    assert "1 word(s) differently, such as ' zzzq'" in note
+
+
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 1, "layer_types": None}, {"num_local_experts": 513}])
+def test_a_shape_that_llama_cpp_cannot_run_is_said(change):
+    assert "cannot run" in " ".join(llama_cpp_notes(replace(BLOCKY, **change), PLAIN, None))
 
 
 def test_plain_rope_is_written_as_the_yarn_that_vllm_needs(tmp_path):
