@@ -30,6 +30,7 @@ from gptoss_train.checkpoint.formats.writer import Writer, write_json
 from gptoss_train.checkpoint.source import open_source
 from gptoss_train.config.commands.export import ExportConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.data.tokenizer import train_bpe
 from gptoss_train.model.transformer import GptOss
 from gptoss_train.model.weights import RandomWeights, declarations
 
@@ -108,15 +109,16 @@ def report_memory(args: argparse.Namespace, scratch: Path) -> None:
     source.mkdir()
     write_json(source / CONFIG_FILE, huggingface.write_config(weights.config, weights.rope, packed=False))
     Writer(weights, list_pieces(weights.config, huggingface.NAMING), torch.float32).write(source, 2**32, True, print)
+    train_bpe(["GGUF needs a tokenizer. " * 2], 300).save(source)
     count = sum(each.size for each in declarations(weights.config).values())
     print(f"{count:,} parameters, {torch.get_num_threads()} threads, shard_gib={args.shard_gib}\n")
     print("| Export | Written | Largest shard | Peak memory | CPU seconds |\n| --- | --- | --- | --- | --- |")
-    for name, format in (("source", "hf"), ("source", "hf_mxfp4"), ("hf_mxfp4", "hf")):
-        out = scratch / (format if name == "source" else "back")
+    for name, format in (("source", "hf"), ("source", "hf_mxfp4"), ("hf_mxfp4", "hf"), ("hf_mxfp4", "gguf")):
+        out = scratch / (format if name == "source" else f"{name}-{format}")
         settings = ExportConfig(str(scratch / name), str(out), format, shard_gib=args.shard_gib)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             seconds, peak = pool.submit(measured_export, settings).result()
-        sizes = [path.stat().st_size for path in out.glob("*.safetensors")]
+        sizes = [path.stat().st_size for path in out.iterdir() if path.suffix in (".safetensors", ".gguf")]
         amounts = " | ".join(f"{size / 2**20:,.0f} MiB" for size in (sum(sizes), max(sizes), peak))
         print(f"| {'fp32' if name == 'source' else name} to {format} | {amounts} | {seconds:.1f} |")
 

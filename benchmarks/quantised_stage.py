@@ -1,9 +1,9 @@
 """How much of MXFP4's cost does a quantised stage win back?
 
-    python -m benchmarks.quantised_stage [--seeds 3] [--steps 600 200] [overrides of `gptoss train`]
+    python -m benchmarks.quantised_stage [--seeds 3] [--steps 600] [--tokens 1638400] [--batches 2048 16384] [overrides]
 
-A model is pretrained at a constant rate. Two branches then decay it over the same rows, one of them with
-`quantize=mxfp4`. Both are exported with MXFP4 experts, and scored beside the exact one on the same held-out rows.
+A model is pretrained for `--steps`. Two branches then go on over the same `--tokens` while the rate decays to zero, one
+of them with `quantize=mxfp4`. Both are exported with MXFP4 experts, and scored beside the exact one on held-out rows.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.held_out import scorer
-from benchmarks.trials import Trials, options, print_header, print_row, quoted
+from benchmarks.trials import STEPS, Trials, options, print_header, print_row, quoted
 from gptoss_train import load_model
 from gptoss_train.checkpoint.formats.export import export
 from gptoss_train.checkpoint.source import open_source
@@ -36,7 +36,7 @@ def row_losses(run: Path, format: str) -> np.ndarray:
     return np.array(json.loads(file.read_text()))
 
 
-def report(label: object, scores: np.ndarray) -> None:
+def report(batch: int, seed: object, scores: np.ndarray) -> None:
     """scores: [exact, quantised afterwards, quantised stage; sums and counts; rows]. Intervals redraw the rows."""
     rows = scores.shape[-1]
     draws = np.vstack([np.ones(rows), np.random.default_rng(0).multinomial(rows, np.full(rows, 1 / rows), DRAWS)])
@@ -47,31 +47,33 @@ def report(label: object, scores: np.ndarray) -> None:
         return f"{values[0]:{form}} ({low:{form}} to {high:{form}})"
 
     won = (afterwards - trained) / (afterwards - exact)
-    print_row(label, f"{exact[0]:.4f}", cell(afterwards - exact, ".4f"), cell(trained - exact, ".4f"), cell(won, ".0%"))
+    rises = (cell(each - exact, ".4f") for each in (afterwards, trained))
+    print_row(f"{batch:,}", seed, f"{exact[0]:.4f}", *rises, cell(won, ".0%"))
 
 
 def main() -> None:
     parser = options(__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, nargs=2, default=[600, 200], help="of pretraining, and of the last stage")
+    parser.add_argument("--steps", type=int, default=600, help="of pretraining")
+    parser.add_argument("--tokens", type=int, default=1_638_400, help="of the last stage")
+    parser.add_argument("--batches", type=int, nargs="+", default=[2048, 16384], help="its tokens in a step")
+    parser.add_argument("--lr", type=float, default=1e-3, help="its first rate")
     arguments = parser.parse_args()
-    trials, (first, last) = Trials(arguments), arguments.steps
-    stages = [
-        f"stages.pretrain.steps={first}", "stages.pretrain.final_lr_ratio=1",
-        f"+stages.serve={{steps:{last},schedule:linear,warmup:0,final_lr_ratio:0}}",
-    ]  # fmt: skip
-    print_header("Seed", "Exact loss", "Rise, quantised afterwards", "Rise, quantised stage", "Won back")
-    scores = []
-    for seed in range(arguments.seeds):
-        base = [*BASE, *stages, f"seed={seed}"]
-        (pretrained,) = trials([[*base, *(each for each in arguments.overrides if "stages.serve" not in each)]])
-        branch = [*base, *arguments.overrides, "run.until=null", f"resume_from={quoted(pretrained.dir)}"]
-        exact, trained = trials([branch, [*branch, "+stages.serve.quantize=mxfp4"]])
-        arms = [exact.dir, exact.dir, trained.dir], ["hf", "hf_mxfp4", "hf_mxfp4"]
-        scores.append(np.array(list(trials.pool.map(row_losses, *arms))))
-        report(seed, scores[-1])
-    report("All", sum(scores))
+    trials, pretraining = Trials(arguments), [f"{STEPS}={arguments.steps}", "stages.pretrain.final_lr_ratio=0.1"]
+    bases = [[*BASE, *pretraining, f"seed={seed}", *arguments.overrides] for seed in range(arguments.seeds)]
+    print_header("Batch", "Seed", "Exact loss", "Rise, quantised afterwards", "Rise, quantised stage", "Won back")
+    for batch in arguments.batches:
+        sizes, scores = f"tokens:{arguments.tokens},batch_tokens:{batch}", []
+        stage = f"+stages.serve={{{sizes},lr:{arguments.lr},schedule:linear,warmup:0,final_lr_ratio:0}}"
+        for seed, (base, pretrained) in enumerate(zip(bases, trials(bases), strict=True)):
+            branch = [*base, stage, "run.until=null", f"resume_from={quoted(pretrained.dir)}"]
+            exact, trained = trials([branch, [*branch, "+stages.serve.quantize=mxfp4"]])
+            arms = [exact.dir, exact.dir, trained.dir], ["hf", "hf_mxfp4", "hf_mxfp4"]
+            scores.append(np.array(list(trials.pool.map(row_losses, *arms))))
+            report(batch, seed, scores[-1])
+        report(batch, "All", sum(scores))
+    trials.pool.shutdown()
 
 
 if __name__ == "__main__":
