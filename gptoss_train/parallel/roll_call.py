@@ -2,8 +2,10 @@
 
 While the roll is called, a thread of every live rank leaves its stack in a file whose name says how many collectives
 that rank has begun. All ranks begin the same ones in the same order. So the culprit has no file, or the lowest count.
+A rank keeps touching its file, so that one which answers and then freezes does not pass for alive.
 """
 
+import os
 import re
 import sys
 import threading
@@ -14,6 +16,7 @@ from pathlib import Path
 from gptoss_train.parallel.mesh import Mesh
 
 _MOST_NAMED = 8
+_MOST_MISSED_ANSWERS = 4  # counted by the reader's own, since hosts' clocks differ
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class RollCall:
         self._folder, self._prefix, self._mesh = folder, f"stack-{name}-rank-", mesh
         self._call = folder / f".roll-call-{name}"
         self._answer: Path | None = None
+        self._answers = 0
+        self._touched: dict[int, tuple[int, int]] = {}  # by rank: its file's time, and `_answers` when that was new
 
     @property
     def called(self) -> bool:
@@ -40,12 +45,15 @@ class RollCall:
         self._call.unlink(missing_ok=True)
 
     def answer(self, collectives: int) -> None:
-        path = self._folder / f"{self._prefix}{self._mesh.rank:05d}-at-{collectives}.txt"
-        if path != self._answer:
+        path = self._path(self._mesh.rank, collectives)
+        if path == self._answer:
+            path.touch()
+        else:
             text = f"{self._mesh.name(self._mesh.rank)} has begun {collectives} collectives.\n{_stacks()}"
             path.write_text(text, encoding="utf-8", errors="backslashreplace")
             self.withdraw()
             self._answer = path
+        self._answers += 1
 
     def withdraw(self) -> None:
         if self._answer:
@@ -59,7 +67,9 @@ class RollCall:
             return Absent([], [])
         lowest = min(counts.values())
         behind = [rank for rank, count in counts.items() if count == lowest < max(counts.values())]
-        return Absent([rank for rank in range(self._mesh.size) if rank not in counts], behind)
+        frozen = [rank for rank in behind[:_MOST_NAMED] if self._has_frozen(rank, lowest)]
+        silent = [rank for rank in range(self._mesh.size) if rank not in counts or rank in frozen]
+        return Absent(silent, [rank for rank in behind if rank not in frozen])
 
     def describe(self, absent: Absent) -> str:
         stacks = self._folder / f"{self._prefix}*"
@@ -69,6 +79,19 @@ class RollCall:
         names += f" and {len(ranks) - _MOST_NAMED} more" * (len(ranks) > _MOST_NAMED)
         how = "silent: frozen, killed or cut off" if absent.silent else "stuck: alive, but not where the others wait"
         return f"{names} {'is' if len(ranks) == 1 else 'are'} {how}. Each live rank's stack is in {stacks}"
+
+    def _path(self, rank: int, collectives: int) -> Path:
+        return self._folder / f"{self._prefix}{rank:05d}-at-{collectives}.txt"
+
+    def _has_frozen(self, rank: int, collectives: int) -> bool:
+        try:
+            with self._path(rank, collectives).open("rb") as file:  # NFS may answer a plain stat from its cache
+                touched = os.fstat(file.fileno()).st_mtime_ns
+        except FileNotFoundError:  # it has just moved on
+            return False
+        if rank not in self._touched or self._touched[rank][0] != touched:
+            self._touched[rank] = touched, self._answers
+        return self._answers - self._touched[rank][1] > _MOST_MISSED_ANSWERS
 
 
 def _stacks() -> str:
