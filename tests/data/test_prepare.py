@@ -1,13 +1,14 @@
 import fcntl
 import json
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -101,18 +102,23 @@ def test_a_killed_preparation_goes_on_within_the_file_where_it_stopped(tmp_path,
     assert shard_bytes(killed) == shard_bytes(clean)
 
 
-@pytest.mark.parametrize("locks", [True, False], ids=["locks", "a file system without locks"])
-def test_jobs_that_share_a_cache_agree(tmp_path, folder, tokenized, monkeypatch, locks):
-    def no_locks(*_):
-        raise OSError("no locks available")
-
+def prepare_as_a_job(data, locks, start):
+    """In a process of its own: the texts that it is left with, and how many it tokenized."""
+    encode.GROUP_BYTES, batches.BATCH_BYTES = 1, 1000
     if not locks:
-        monkeypatch.setattr(fcntl, "flock", no_locks)
-    data = files(tmp_path, folder, val_fraction=0)
-    with ThreadPoolExecutor(3) as pool:
-        jobs = list(pool.map(lambda _: stored(prepare(data, BPE)), range(3)))
-    assert jobs == [sorted(text for number in range(5) for text in prose(60, number))] * 3
-    assert len(tokenized) == 300 or not locks
+        fcntl.flock = mock.Mock(side_effect=OSError("no locks available"))
+    with mock.patch.object(Tokenizer, "encode_batch", autospec=True, side_effect=Tokenizer.encode_batch) as encoded:
+        start.wait(60)
+        return stored(prepare(data, BPE)), sum(len(call.args[1]) for call in encoded.call_args_list)
+
+
+@pytest.mark.parametrize("locks", [True, False], ids=["locks", "a file system without locks"])
+def test_jobs_that_share_a_cache_agree(tmp_path, folder, locks):
+    data, spawn = files(tmp_path, folder, val_fraction=0), multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, spawn.Pool(3) as pool:
+        texts, counts = zip(*pool.starmap(prepare_as_a_job, [(data, locks, manager.Barrier(3))] * 3, 1), strict=True)
+    assert texts == (sorted(text for number in range(5) for text in prose(60, number)),) * 3
+    assert sum(counts) == 300 or not locks
 
 
 def test_the_cache_serves_the_ready_tokenizer_and_ranks_that_see_no_input(tmp_path, folder, tokenized):
