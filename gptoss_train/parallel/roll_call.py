@@ -5,6 +5,7 @@ that rank has begun. All ranks begin the same ones in the same order. So the cul
 A rank keeps touching its file, so that one which answers and then freezes does not pass for alive.
 """
 
+import gc
 import os
 import re
 import sys
@@ -12,6 +13,7 @@ import threading
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
 from gptoss_train.parallel.mesh import Mesh
 
@@ -96,9 +98,20 @@ class RollCall:
 
 def _stacks() -> str:
     """The main thread's comes first."""
-    frames = sys._current_frames()
+    frames = _frames()
     return "".join(
         f"\nThread {thread.name}, most recent call last:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
         for thread in threading.enumerate()
         if thread.ident in frames and thread is not threading.current_thread()
     )
+
+
+def _frames() -> dict[int, FrameType]:
+    """Python 3.11 can deadlock if it collects garbage while it lists the threads (CPython's gh-106883)."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_collecting:
+            gc.enable()

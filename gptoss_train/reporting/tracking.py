@@ -1,10 +1,12 @@
-"""Weights & Biases. All of it runs on a thread of its own, so nothing that it does can stop or slow training."""
+"""Weights & Biases. Once imported, it runs on a thread of its own, where it cannot stop or slow training."""
 
+import importlib
 import netrc
 import os
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -69,6 +71,10 @@ class Tracker:
         if not self.mode:
             self.mode = resolve_mode(config.wandb.mode)
             if self.mode != "disabled":
+                # Its import parses Python, as torch.compile does, and before 3.11.8 two threads that do so at once
+                # can fail (CPython's gh-106905). If the import fails, the thread meets that again, and warns.
+                with suppress(Exception):
+                    importlib.import_module("wandb")
                 self._thread = threading.Thread(target=self._serve, args=(config, variables), name="wandb", daemon=True)
                 self._thread.start()
 

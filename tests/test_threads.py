@@ -1,0 +1,68 @@
+"""Python 3.11 collects garbage inside C calls, and our threads must not meet the faults that come of it."""
+
+import ast
+import faulthandler
+import gc
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from gptoss_train import compose
+from gptoss_train.parallel.roll_call import RollCall
+from gptoss_train.reporting.tracking import Tracker
+
+
+@pytest.fixture(scope="module")
+def new_process():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def threads_that_parse_python(folder):
+    names, warnings, parse = set(), [], ast.parse
+
+    def noted(*arguments, **options):
+        names.add(threading.current_thread().name)
+        return parse(*arguments, **options)
+
+    tracker = Tracker(warnings.append)
+    with mock.patch("ast.parse", noted):
+        tracker.start(compose(["wandb.mode=offline", f"run.dir='{folder}'"]), {"WANDB_RUN_ID": "one"})
+        tracker.log({"step": 1, "loss": 2.0})
+        tracker.alert("A title", "A text")
+        tracker.close()
+    return names, warnings
+
+
+def test_wandb_parses_no_python_beside_the_main_thread(new_process, tmp_path):
+    assert new_process(threads_that_parse_python, tmp_path) == ({"MainThread"}, [])
+    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+
+
+def answer_with_a_collection_due(folder):
+    """It falls on each allocation in turn. Freeing a thread's locals takes the lock that listing threads holds."""
+    faulthandler.dump_traceback_later(60, exit=True)
+    roll_call, over = RollCall(folder, "job", SimpleNamespace(rank=0, name=str)), threading.Event()
+    for allocations in range(1, 30):
+        for _ in range(3):
+            threading.Thread(target=over.wait).start()
+        gc.disable()
+        gc.collect(0)
+        cycle = [threading.local()]
+        cycle.append(cycle)
+        del cycle
+        gc.set_threshold(gc.get_count()[0] + allocations)
+        gc.enable()
+        roll_call.answer(allocations)
+    over.set()
+    faulthandler.cancel_dump_traceback_later()
+    return gc.isenabled()
+
+
+def test_a_rank_answers_the_roll_call_whenever_garbage_is_collected(new_process, tmp_path):
+    assert new_process(answer_with_a_collection_due, tmp_path)
+    assert (tmp_path / "stack-job-rank-00000-at-29.txt").read_text().count("most recent call last") >= 87
