@@ -62,11 +62,10 @@ def _generate(config: GenerateConfig, text: str) -> None:
         print(f"warning: {warning}", file=sys.stderr)
     bf16 = config.precision == "bf16" or (config.precision == "auto" and device.type == "cuda")
     model = build_model(as_served(source), device, torch.bfloat16 if bf16 else torch.float32).eval()
-    rope = choose_rope(source, config.yarn_factor)
+    rope, stops = choose_rope(source, config.yarn_factor), () if config.ignore_eos else tokenizer.stops
     tokens = generate(
-        model, prompt, config.max_tokens, config.temperature, config.top_p, config.seed, tokenizer.size, rope=rope
+        model, prompt, config.max_tokens, config.temperature, config.top_p, config.seed, tokenizer.size, stops, rope
     )
-    tokens = itertools.takewhile(lambda token: config.ignore_eos or token not in tokenizer.stops, tokens)
     pieces = zip(itertools.repeat(True), spell(tokenizer, prompt, tokens))
     try:
         print(config.prompt, end="", flush=True)

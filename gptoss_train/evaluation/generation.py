@@ -1,6 +1,6 @@
 """Sampling from a model, a token at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -23,10 +23,10 @@ def generate(
     top_p: float = 1.0,
     seed: int = 0,
     vocab_limit: int | None = None,
-    stop_token: int | None = None,
+    stops: Container[int] = (),
     rope: RopeScaling | None = None,
 ) -> Iterator[int]:
-    """The tokens that follow the prompt, all below `vocab_limit`. It ends before `stop_token`."""
+    """The tokens that follow the prompt, all below `vocab_limit`. It ends before any of `stops`."""
     if not prompt:
         raise UserError("The prompt has no tokens. Give at least one, such as the tokenizer's separator.")
     weight = model.norm.weight
@@ -34,7 +34,7 @@ def generate(
     generator, new = torch.Generator().manual_seed(seed), prompt
     for _ in range(max_tokens):
         token = sample(next_logits(model, cache, new, rope=rope)[:vocab_limit], temperature, top_p, generator)
-        if token == stop_token:
+        if token in stops:
             return
         yield token
         new = [token]

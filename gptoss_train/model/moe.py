@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -54,8 +53,7 @@ class MixtureOfExperts(nn.Module):
 
     def schedule(self, experts: Tensor, execution: Execution, keep: bool) -> Schedule:
         exchange, backend = execution.exchange, execution.experts_backend
-        work = schedule(experts, self.expert_count, exchange, backend, execution.tile_tokens, keep)
-        return replace(work, quantize=execution.quantize)
+        return schedule(experts, self.expert_count, exchange, backend, execution.tile_tokens, keep, execution.quantize)
 
     def forward(self, x: Tensor, weights: Tensor, work: Schedule) -> Tensor:
         shared = None if self.shared is None else self.shared(x)

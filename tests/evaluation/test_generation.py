@@ -50,11 +50,11 @@ def test_the_seed_alone_decides_the_sample():
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_tokens_stay_within_the_tokenizer_and_end_before_the_stop_token():
+def test_tokens_stay_within_the_tokenizer_and_end_before_the_first_stop():
     model = noisy_model()
     tokens = list(generate(model, [1], 40, temperature=5, vocab_limit=9))
     assert len(tokens) == 40 and max(tokens) < 9
-    stopped = generate(model, [1], 40, temperature=5, vocab_limit=9, stop_token=tokens[10])
+    stopped = generate(model, [1], 40, temperature=5, vocab_limit=9, stops=[9, tokens[10]])
     assert list(stopped) == tokens[: tokens.index(tokens[10])]
 
 

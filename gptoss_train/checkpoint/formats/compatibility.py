@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from gptoss_train.checkpoint.formats import gguf_file, huggingface, original, servers
-from gptoss_train.checkpoint.formats.mxfp4 import BLOCK
-from gptoss_train.config.model import ModelConfig, Role
+from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig, Role
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.model.rope import yarn_bounds
@@ -71,8 +70,8 @@ def _refused(config: ModelConfig, format: str) -> list[str]:
     if config.swiglu_limit is None:
         refused.append(_spell(config, "swiglu_limit"))
     if format not in ("hf", "gguf"):
-        sizes = [name for name in ("hidden_size", "intermediate_size") if getattr(config, name) % BLOCK]
-        refused += [f"{_spell(config, name)} (MXFP4 needs a multiple of {BLOCK})" for name in sizes]
+        sizes = [name for name in ("hidden_size", "intermediate_size") if getattr(config, name) % MXFP4_BLOCK]
+        refused += [f"{_spell(config, name)} (MXFP4 needs a multiple of {MXFP4_BLOCK})" for name in sizes]
     return refused
 
 

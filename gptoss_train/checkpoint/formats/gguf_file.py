@@ -12,9 +12,9 @@ from torch import Tensor
 
 from gptoss_train.checkpoint.formats import huggingface
 from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer
-from gptoss_train.checkpoint.formats.mxfp4 import BLOCK
 from gptoss_train.checkpoint.formats.pieces import Naming, Piece
 from gptoss_train.checkpoint.formats.writer import Writer
+from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.files import sync
@@ -43,7 +43,7 @@ NAMING = Naming(
     transposes_experts=True,
 )
 EXPRESSIBLE = huggingface.EXPRESSIBLE - {"swiglu_limit", "swiglu_alpha", "layer_types"}
-_PACKED_BYTES = 1 + BLOCK // 2  # of a block, with its scale
+_PACKED_BYTES = 1 + MXFP4_BLOCK // 2  # of a block, with its scale
 
 
 def library() -> ModuleType:
@@ -64,7 +64,7 @@ def write_gguf(path: Path, writer: Writer, tokenizer: Tokenizer | None, report: 
     kinds = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "MXFP4"}
     for piece in writer.pieces:
         dtype, (*shape, inputs) = _dtype(piece, writer), _shape(piece)
-        row_bytes = inputs // BLOCK * _PACKED_BYTES if piece.packed else inputs * dtype.itemsize
+        row_bytes = inputs // MXFP4_BLOCK * _PACKED_BYTES if piece.packed else inputs * dtype.itemsize
         like = torch.empty(*shape, row_bytes, dtype=torch.uint8, device="meta")
         for name in _names(piece):
             file.add_tensor_info(name, like.shape, np.uint8, like.numel(), gguf.GGMLQuantizationType[kinds[dtype]])

@@ -7,7 +7,6 @@ from torch import Tensor
 from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.kernels.mxfp4 import CPU_VALUES, GRID, nearest_points, power_of_two
 
-BLOCK = MXFP4_BLOCK
 NAN_SCALE = 255
 
 
@@ -20,9 +19,9 @@ def dequantise(blocks: Tensor, scales: Tensor) -> Tensor:
 
 def quantise(values: Tensor) -> tuple[Tensor, Tensor]:
     """Finite fp32 [..., groups * 32] to blocks and scales, with the least squared error that the format allows."""
-    chunks = [_quantise(chunk) for chunk in values.reshape(-1, BLOCK).split(CPU_VALUES // BLOCK)]
+    chunks = [_quantise(chunk) for chunk in values.reshape(-1, MXFP4_BLOCK).split(CPU_VALUES // MXFP4_BLOCK)]
     blocks, scales = (torch.cat(field) for field in zip(*chunks, strict=True))
-    return blocks.view(*values.shape[:-1], -1, BLOCK // 2), scales.view(*values.shape[:-1], -1)
+    return blocks.view(*values.shape[:-1], -1, MXFP4_BLOCK // 2), scales.view(*values.shape[:-1], -1)
 
 
 def _quantise(values: Tensor) -> tuple[Tensor, Tensor]:

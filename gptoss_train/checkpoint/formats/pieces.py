@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gptoss_train.checkpoint.formats.mxfp4 import BLOCK
-from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig
 from gptoss_train.errors import UserError
 from gptoss_train.model.weights import declarations
 
@@ -59,8 +58,8 @@ class Piece:
         experts, inputs, outputs = self.shape
         if not self.packed:
             return {self.name: (experts, outputs, inputs)}
-        stem, groups = self.name + self.naming.packed_separator, (experts, outputs, math.ceil(inputs / BLOCK))
-        return {stem + "blocks": (*groups, BLOCK // 2), stem + "scales": groups}
+        stem, groups = self.name + self.naming.packed_separator, (experts, outputs, math.ceil(inputs / MXFP4_BLOCK))
+        return {stem + "blocks": (*groups, MXFP4_BLOCK // 2), stem + "scales": groups}
 
     def as_packed(self) -> "Piece":
         return replace(self, packed=self.is_expert_matrix)

@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gptoss_train.checkpoint.formats import huggingface, original
-from gptoss_train.checkpoint.formats.mxfp4 import BLOCK, NAN_SCALE, dequantise
+from gptoss_train.checkpoint.formats.mxfp4 import NAN_SCALE, dequantise
 from gptoss_train.checkpoint.formats.pieces import Naming, Piece, deinterleave, list_pieces
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig, RopeScaling
 from gptoss_train.data import tokenizer as tokenizing
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.data.tokenizer_files import TEMPLATE_FILE, TEMPLATES_FOLDER
@@ -128,11 +128,11 @@ class PublishedModel:
             return self._slice(piece.name, one, slice(first, last))[0]
         if not piece.packed:
             return self._slice(piece.name, one, every, slice(first, last))[0].T
-        groups = slice(first // BLOCK, math.ceil(last / BLOCK))
+        groups = slice(first // MXFP4_BLOCK, math.ceil(last / MXFP4_BLOCK))
         blocks, scales = (self._slice(name, one, every, groups)[0] for name in piece.stored_shapes)
         if scales.max() == NAN_SCALE:
             raise UserError(f"{self.folder}: {piece.name} has a scale that stands for NaN. Fetch the model again.")
-        return dequantise(blocks, scales).T[first % BLOCK :][: last - first]
+        return dequantise(blocks, scales).T[first % MXFP4_BLOCK :][: last - first]
 
     def _slice(self, name: str, *index: slice) -> Tensor:
         # Mapped afresh each time: a lasting map would keep every page that was read in this process's memory.

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptoss_train.checkpoint.formats.mxfp4 import BLOCK, quantise
+from gptoss_train.checkpoint.formats.mxfp4 import quantise
 from gptoss_train.checkpoint.formats.pieces import Piece, interleave
 from gptoss_train.checkpoint.formats.reader import INDEX_FILE
 from gptoss_train.checkpoint.tensor_file import write_tensor_file
+from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.errors import UserError
 from gptoss_train.files import write_atomically
 from gptoss_train.kernels.mxfp4 import on_grid
@@ -71,7 +72,7 @@ class Writer:
                 raise UserError(f"{piece.parameter} holds NaN or infinity. Export an earlier checkpoint.")
             values = interleave(values) if piece.interleaved else values
             values = values.T if piece.transposed else values
-            axis, offset = int(piece.transposed), first // BLOCK if piece.packed else first
+            axis, offset = int(piece.transposed), first // MXFP4_BLOCK if piece.packed else first
             for tensor, part in zip(tensors, quantise(values) if piece.packed else [values], strict=True):
                 target = tensor[matrix] if piece.is_expert_matrix else tensor
                 target.narrow(axis, offset, part.shape[axis]).copy_(part)
@@ -85,7 +86,7 @@ def exact_in_bf16(weights: Weights, pieces: list[Piece]) -> bool:
 def exact_in_mxfp4(weights: Weights, pieces: list[Piece]) -> bool:
     """Of the experts' matrices."""
     experts = [piece for piece in pieces if piece.is_expert_matrix]
-    return all(not piece.shape[1] % BLOCK for piece in experts) and all(
+    return all(not piece.shape[1] % MXFP4_BLOCK for piece in experts) and all(
         values.equal(on_grid(values)) for piece in experts for *_, values in _runs(weights, piece)
     )
 
@@ -98,7 +99,7 @@ def _runs(weights: Weights, piece: Piece) -> Iterator[tuple[int, int, Tensor]]:
     """The piece in runs of rows: the expert (0 if it has none), the first row and the values. No block is split."""
     matrices, count, *rest = piece.shape if piece.is_expert_matrix else (1, *piece.shape)
     width = math.prod(rest)
-    step = max(_RUN // width // BLOCK, 1) * BLOCK
+    step = max(_RUN // width // MXFP4_BLOCK, 1) * MXFP4_BLOCK
     for matrix in range(matrices):
         for first in range(0, count, step):
             start, rows = piece.start + (matrix * count + first) * width, min(step, count - first)

@@ -43,12 +43,18 @@ class Schedule:
     kernel: type[ExpertKernel]
     overlap: bool
     keep: bool  # whether the backward pass gets the first product, or works it out again
-    quantize: bool = False  # whether both passes use the matrices rounded to MXFP4
+    quantize: bool  # whether both passes use the matrices rounded to MXFP4
     done: bool = False
 
 
 def schedule(
-    experts: Tensor, expert_count: int, exchange: ExpertExchange, backend: str, tile_tokens: int | None, keep: bool
+    experts: Tensor,
+    expert_count: int,
+    exchange: ExpertExchange,
+    backend: str,
+    tile_tokens: int | None,
+    keep: bool,
+    quantize: bool = False,
 ) -> Schedule:
     size = tile_tokens or len(experts)
     spans = [slice(start, start + size) for start in range(0, len(experts), size)]
@@ -58,7 +64,7 @@ def schedule(
     tiles = [Tile(*tile) for tile in zip(spans, dispatches, routes, strict=True)]
     kernels: dict[str, type[ExpertKernel]] = {"grouped": Grouped, "looped": LoopedFused if is_fusing() else Looped}
     kernel = kernels[choose_experts(backend, experts.is_cpu)]
-    return Schedule(experts, tiles, kernel, exchange.overlap, keep)
+    return Schedule(experts, tiles, kernel, exchange.overlap, keep, quantize)
 
 
 def choose_experts(backend: str, on_cpu: bool) -> str:
