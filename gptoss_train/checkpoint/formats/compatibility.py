@@ -53,7 +53,7 @@ class ExportableWeights:
 
     def serving_notes(self, tokenizer: Tokenizer | None) -> list[str]:
         if self._format.startswith("gguf"):
-            return list(servers.llama_cpp_notes(self.config, self.rope, tokenizer))
+            return list(servers.llama_cpp_notes(self.config, self.rope))
         departures = [_spell(self.config, name) for name in _departures(self.config, _READ_BY_VLLM)]
         return [] if self._format == "original" else list(servers.vllm_notes(departures, tokenizer))
 

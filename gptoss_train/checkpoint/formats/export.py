@@ -10,6 +10,7 @@ from gptoss_train.checkpoint.average import AveragedWeights
 from gptoss_train.checkpoint.formats import gguf_file, huggingface, original
 from gptoss_train.checkpoint.formats.companions import tokenizer_if_any, write_companions
 from gptoss_train.checkpoint.formats.compatibility import ExportableWeights
+from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer
 from gptoss_train.checkpoint.formats.pieces import list_pieces
 from gptoss_train.checkpoint.formats.reader import (
     COMPANION_FILES,
@@ -42,7 +43,8 @@ def export(settings: ExportConfig, report: Callable[[str], None] = print) -> Non
         mean = AveragedWeights(source, settings.average_with)
         weights = ExportableWeights(as_served(mean if settings.average_with else source, source), settings.format)
         tokenizer = source.tokenizer if settings.is_gguf else tokenizer_if_any(source, report)
-        for note in mean.notes + weights.notes + weights.serving_notes(tokenizer):
+        in_gguf = describe_tokenizer(tokenizer, weights.config.vocab_size) if settings.is_gguf else None
+        for note in mean.notes + weights.notes + (in_gguf.notes if in_gguf else []) + weights.serving_notes(tokenizer):
             report(f"note: {note}")
         writer = _plan(weights, settings, quantised_in(source))
         if settings.format.startswith("hf") and settings.precision == "auto" and writer.dtype == torch.float32:
@@ -51,8 +53,8 @@ def export(settings: ExportConfig, report: Callable[[str], None] = print) -> Non
         draft.mkdir(parents=True)
         if (free := shutil.disk_usage(draft).free) < writer.size:
             raise UserError(f"out={out} has {_amount(free)} free, and the export needs {_amount(writer.size)}.")
-        if settings.is_gguf:
-            gguf_file.write_gguf(draft / gguf_file.FILE, writer, tokenizer, report)
+        if in_gguf:
+            gguf_file.write_gguf(draft / gguf_file.FILE, writer, in_gguf, report)
             (draft / gguf_file.FILE).replace(out / gguf_file.FILE)
         else:
             _write_folder(draft, source, tokenizer, writer, settings, report)

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from gptoss_train.checkpoint.formats import huggingface
-from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer
+from gptoss_train.checkpoint.formats.gguf_tokenizer import GgufTokenizer
 from gptoss_train.checkpoint.formats.pieces import Naming, Piece
 from gptoss_train.checkpoint.formats.writer import Writer
 from gptoss_train.config.model import MXFP4_BLOCK
-from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.files import sync
 
@@ -54,12 +53,12 @@ def library() -> ModuleType:
     return gguf
 
 
-def write_gguf(path: Path, writer: Writer, tokenizer: Tokenizer | None, report: Callable[[str], None]) -> None:
-    gguf, described = library(), describe_tokenizer(tokenizer, writer.weights.config.vocab_size)
+def write_gguf(path: Path, writer: Writer, tokenizer: GgufTokenizer, report: Callable[[str], None]) -> None:
+    gguf = library()
     file = gguf.GGUFWriter(path, "gpt-oss")
     _describe_model(file, writer)
     adders = {bool: file.add_bool, int: file.add_uint32, str: file.add_string, list: file.add_array}
-    for key, value in described.items():
+    for key, value in tokenizer.fields.items():
         adders[type(value)](key, value)
     kinds = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "MXFP4"}
     for piece in writer.pieces:

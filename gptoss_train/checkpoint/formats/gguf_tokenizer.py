@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import tokenizers
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import ByteLevel, Digits, PreTokenizer, Sequence, Split
 
+from gptoss_train.checkpoint.formats.gguf_notes import STOPS_BY_NAME, id_notes, stop_notes
 from gptoss_train.data.conventions import DEFAULT, ROLES
 from gptoss_train.data.tokenizer import Tokenizer
 from gptoss_train.errors import UserError
@@ -22,12 +22,6 @@ _PATTERNS = {
     "llama-bpe": rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",
     "qwen2": rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",
 }
-# llama.cpp stops at a token with one of these spellings, whatever the file says.
-_STOPS_BY_NAME = {
-    "<|endoftext|>", "<|end_of_text|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|end|>", "<|im_end|>",
-    "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]",
-    "<turn|>", "<|tool_response>",
-}  # fmt: skip
 # One pre-tokenizer can be written in many ways, so they are compared by how they split this.
 _PROBE = (
     "It's WE'LL camelCaseHTTPServer x_y(z) 1234567 a1b 3.14,\n/b;\r\n\r\n  two   three \t\n\n    if  (!x)... "
@@ -35,8 +29,13 @@ _PROBE = (
 )
 
 
-def describe_tokenizer(tokenizer: Tokenizer | None, vocab_size: int) -> dict[str, Any]:
-    """GGUF's keys, each with a flag, a whole number, a text or a list."""
+@dataclass(frozen=True)
+class GgufTokenizer:
+    fields: dict[str, Any]  # GGUF's keys, each with a flag, a whole number, a text or a list
+    notes: list[str]  # on what they cannot express
+
+
+def describe_tokenizer(tokenizer: Tokenizer | None, vocab_size: int) -> GgufTokenizer:
     if tokenizer is None:
         raise UserError("A GGUF file holds its tokenizer, and the source has none. Put its tokenizer.json beside it.")
     spec = json.loads(tokenizer.backend.to_str())
@@ -45,7 +44,8 @@ def describe_tokenizer(tokenizer: Tokenizer | None, vocab_size: int) -> dict[str
     kinds = {number: _CONTROL if token.special else _USER_DEFINED for number, token in added.items()}
     # llama.cpp would take the start token of another model for a missing one.
     ids = {"bos": tokenizer.roles.get("bos_token", tokenizer.separator), "padding": tokenizer.roles["pad_token"]}
-    ids |= _stop_roles(tokenizer)
+    stops = _stop_roles(tokenizer)
+    ids |= stops
     templates = {name: _with_roles(text, tokenizer, ids) for name, text in tokenizer.conventions.templates.items()}
     fields = {
         "ggml.model": "gpt2",
@@ -58,43 +58,18 @@ def describe_tokenizer(tokenizer: Tokenizer | None, vocab_size: int) -> dict[str
         **{"chat_template" + f".{name}" * (name != DEFAULT): text for name, text in templates.items()},
         "chat_templates": [name for name in templates if name != DEFAULT],
     }
-    return {f"tokenizer.{key}": value for key, value in fields.items() if value != []}
-
-
-def tokenizer_notes(tokenizer: Tokenizer) -> Iterator[str]:
-    """Where llama.cpp would give other ids than we do, or stop elsewhere."""
-    spec = json.loads(tokenizer.backend.to_str())
-    options = ("lstrip", "rstrip", "single_word")
-    if _normalizers(spec):
-        yield "llama.cpp does not normalise text to NFC, as this tokenizer does. Give it text in that form."
-    if odd := [token["content"] for token in spec["added_tokens"] if any(token[key] for key in options)]:
-        yield f"llama.cpp ignores the options {', '.join(options)}, so it tokenizes text around {odd[0]} differently."
-    takes_words_whole = _built_in(tokenizer, spec) == "llama-bpe"
-    if bool(spec["model"].get("ignore_merges")) != takes_words_whole and (words := _beyond_merges(tokenizer, spec)):
-        yield (
-            f"llama.cpp cannot be told this tokenizer's ignore_merges, so it tokenizes {len(words):,} word(s) "
-            f"differently, such as {words[0]!r}."
-        )
-    yield from _stop_notes(tokenizer)
+    notes = [
+        *id_notes(tokenizer, spec, pre_tokenizer, "NFC" in _normalizers(spec)),
+        *stop_notes(tokenizer, stops.values()),
+    ]
+    return GgufTokenizer({f"tokenizer.{key}": value for key, value in fields.items() if value != []}, notes)
 
 
 def _stop_roles(tokenizer: Tokenizer) -> dict[str, int]:
     """There are three. After the first stop, they go to those that llama.cpp would not know by name."""
     first, *others = tokenizer.stops
-    others.sort(key=lambda token: tokenizer.backend.id_to_token(token) in _STOPS_BY_NAME)
+    others.sort(key=lambda token: tokenizer.backend.id_to_token(token) in STOPS_BY_NAME)
     return dict(zip(("eos", "eot", "eom"), (first, *others), strict=False))
-
-
-def _stop_notes(tokenizer: Tokenizer) -> Iterator[str]:
-    ours, templates = set(tokenizer.spellings(tokenizer.stops)), "".join(tokenizer.conventions.templates.values())
-    theirs = {token for token in _STOPS_BY_NAME if tokenizer.backend.token_to_id(token) is not None}
-    theirs.update(tokenizer.spellings(_stop_roles(tokenizer).values()))
-    if {"<|return|>", "<|call|>"} <= theirs:  # it takes the model for one of harmony's
-        theirs.discard("<|end|>")
-    if missed := sorted(ours - theirs):
-        yield f"llama.cpp will not stop at {', '.join(missed)}. Run it with --special, and give it that as a stop word."
-    if early := sorted(token for token in theirs - ours if token in templates):
-        yield f"llama.cpp always stops at {', '.join(early)}, which does not end this model's answers."
 
 
 def _with_roles(template: str, tokenizer: Tokenizer, ids: dict[str, int]) -> str:
@@ -104,16 +79,6 @@ def _with_roles(template: str, tokenizer: Tokenizer, ids: dict[str, int]) -> str
     wrong = {role: token for role, token in ours.items() if token != theirs.get(role, "")}
     settings = "".join(f"{{% set {role} = {json.dumps(token, ensure_ascii=False)} %}}" for role, token in wrong.items())
     return f'{settings}{{{{ "" }}}}{template}' if wrong else template  # a tag would swallow a first line break
-
-
-def _beyond_merges(tokenizer: Tokenizer, spec: dict[str, Any]) -> list[str]:
-    """The words that have a token of their own, at which the merges do not arrive."""
-    merging = tokenizers.Tokenizer.from_str(json.dumps(spec | {"model": spec["model"] | {"ignore_merges": False}}))
-    added = tokenizer.backend.get_added_tokens_decoder()
-    own = sorted((number, token) for token, number in spec["model"]["vocab"].items() if number not in added)
-    words = ((tokenizer.decode([number]), token) for number, token in own if len(merging.model.tokenize(token)) > 1)
-    split = merging.pre_tokenizer.pre_tokenize_str
-    return [word for word, token in words if [each for each, _ in split(word)] == [token]]
 
 
 def _built_in(tokenizer: Tokenizer, spec: dict[str, Any]) -> str:

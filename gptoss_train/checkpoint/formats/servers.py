@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from gptoss_train.checkpoint.formats.gguf_tokenizer import tokenizer_notes
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.data.chat import harmony
 from gptoss_train.data.tokenizer import Tokenizer
@@ -29,8 +28,7 @@ def vllm_notes(departures: list[str], tokenizer: Tokenizer | None) -> Iterator[s
         )
 
 
-def llama_cpp_notes(config: ModelConfig, rope: RopeScaling, tokenizer: Tokenizer | None) -> Iterator[str]:
-    yield from tokenizer_notes(tokenizer) if tokenizer else ()
+def llama_cpp_notes(config: ModelConfig, rope: RopeScaling) -> Iterator[str]:
     if config.num_hidden_layers == 1:
         yield "llama.cpp cannot run a model of one layer: it needs a windowed layer and a full one."
     if config.num_local_experts > _MOST_EXPERTS:

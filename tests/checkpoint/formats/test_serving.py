@@ -13,7 +13,7 @@ import torch
 
 from gptoss_train import load_model
 from gptoss_train.checkpoint.formats.export import export
-from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer, tokenizer_notes
+from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer
 from gptoss_train.checkpoint.formats.servers import llama_cpp_notes
 from gptoss_train.config.commands.export import ExportConfig
 from gptoss_train.data.additions import for_chat
@@ -96,6 +96,14 @@ def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, monkeypatch):
         notes_of(source, tmp_path / "out", "gguf")
 
 
+@pytest.mark.parametrize("format", ["gguf", "hf"])
+def test_a_normalizer_that_llama_cpp_lacks_is_noted_only_for_gguf(tmp_path, format):
+    tokenizer = small_tokenizer()
+    tokenizer.backend.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.save(source := save_hf(tmp_path / "source"))
+    assert ("does not normalise text to NFC" in notes_of(source, tmp_path / "out", format)) == (format == "gguf")
+
+
 def with_markers(markers, **conventions):
     backend = small_tokenizer().backend
     backend.add_special_tokens(markers)
@@ -106,7 +114,7 @@ def test_a_template_gets_the_same_special_tokens_from_llama_cpp_as_in_training()
     template = "\n{{ bos_token }}a{{ eos_token }}b{{ pad_token }}"
     roles = {"eos_token": "<turn>", "pad_token": "<pad>"}
     tokenizer = with_markers(["<turn>", "<pad>"], roles=roles, stops=["<|endoftext|>"], templates={"default": template})
-    fields = describe_tokenizer(tokenizer, 320)
+    fields = describe_tokenizer(tokenizer, 320).fields
     given = {f"{role}_token": fields[f"tokenizer.ggml.{role}_token_id"] for role in ("bos", "eos")}
     given = {role: fields["tokenizer.ggml.tokens"][token] for role, token in given.items()}
     assert jinja2.Template(fields["tokenizer.chat_template"], trim_blocks=True).render(given) == "\na<turn>b<pad>"
@@ -125,22 +133,22 @@ def test_a_template_gets_the_same_special_tokens_from_llama_cpp_as_in_training()
 )
 def test_where_llama_cpp_treats_a_marker_differently_is_said(markers, stops, note):
     tokenizer = with_markers(markers, stops=stops, templates={"default": "".join(map(str, markers))})
-    notes = list(tokenizer_notes(tokenizer))
+    notes = describe_tokenizer(tokenizer, 320).notes
     assert len(notes) == bool(note) and note in "".join(notes)
 
 
 def test_words_that_only_ignore_merges_reaches_are_counted():
     spec = json.loads(small_tokenizer().backend.to_str())
     spec["model"]["ignore_merges"] = True
-    assert not list(tokenizer_notes(Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec)))))
+    assert not describe_tokenizer(Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec))), 320).notes
     spec["model"]["vocab"] |= {"Ġzzzq": 300, "zq!": 301}  # the second is never one word
-    (note,) = tokenizer_notes(Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec))))
+    (note,) = describe_tokenizer(Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(spec))), 320).notes
     assert "1 word(s) differently, such as ' zzzq'" in note
 
 
 @pytest.mark.parametrize("change", [{"num_hidden_layers": 1, "layer_types": None}, {"num_local_experts": 513}])
 def test_a_shape_that_llama_cpp_cannot_run_is_said(change):
-    assert "cannot run" in " ".join(llama_cpp_notes(replace(BLOCKY, **change), PLAIN, None))
+    assert "cannot run" in " ".join(llama_cpp_notes(replace(BLOCKY, **change), PLAIN))
 
 
 def test_plain_rope_is_written_as_the_yarn_that_vllm_needs(tmp_path):
