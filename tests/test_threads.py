@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from matplotlib.figure import Figure
 
 from gptoss_train import compose
 from gptoss_train.parallel.roll_call import RollCall
@@ -29,18 +30,20 @@ def threads_that_parse_python(folder):
         names.add(threading.current_thread().name)
         return parse(*arguments, **options)
 
-    tracker = Tracker(warnings.append)
+    tracker, picture = Tracker(warnings.append), folder / "plot.png"
+    Figure().savefig(picture)
     with mock.patch("ast.parse", noted):
         tracker.start(compose(["wandb.mode=offline", f"run.dir='{folder}'"]), {"WANDB_RUN_ID": "one"})
-        tracker.log({"step": 1, "loss": 2.0})
+        tracker.log({"step": 1, "loss": 2.0, "plot": picture})
         tracker.alert("A title", "A text")
         tracker.close()
     return names, warnings
 
 
 def test_wandb_parses_no_python_beside_the_main_thread(new_process, tmp_path):
-    assert new_process(threads_that_parse_python, tmp_path) == ({"MainThread"}, [])
-    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    names, warnings = new_process(threads_that_parse_python, tmp_path)
+    assert names <= {"MainThread"} and not warnings
+    assert list(tmp_path.glob("wandb/offline-run-*/files/media/images/*.png"))
 
 
 def answer_with_a_collection_due(folder):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -115,8 +116,10 @@ def prepare_as_a_job(data, locks, start):
 @pytest.mark.parametrize("locks", [True, False], ids=["locks", "a file system without locks"])
 def test_jobs_that_share_a_cache_agree(tmp_path, folder, locks):
     data, spawn = files(tmp_path, folder, val_fraction=0), multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, spawn.Pool(3) as pool:
-        texts, counts = zip(*pool.starmap(prepare_as_a_job, [(data, locks, manager.Barrier(3))] * 3, 1), strict=True)
+    with spawn.Manager() as manager, ProcessPoolExecutor(3, spawn) as pool:
+        start = manager.Barrier(3)
+        jobs = [pool.submit(prepare_as_a_job, data, locks, start) for _ in range(3)]
+        texts, counts = zip(*(job.result() for job in jobs), strict=True)
     assert texts == (sorted(text for number in range(5) for text in prose(60, number)),) * 3
     assert sum(counts) == 300 or not locks
 
