@@ -32,7 +32,7 @@ def test_each_experiment_fits_the_hardware_in_its_name(name):
     out = plan(f"experiment={name}")
     assert f"\n{name.rpartition('_')[2].replace('x', ' x ')} on " in out
     assert [set(verdicts) for verdicts in rows(out, "Fits")] == [{"yes"}]
-    assert any(each.endswith(" x 131,072") for each in rows(out, "rows x tokens")[0])
+    assert rows(out, "rows x tokens")[0][rows(out, "Stage")[0].index("extend")].endswith(" x 131,072")
 
 
 def test_train_composes_the_same_experiment_as_plan():
