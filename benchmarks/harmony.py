@@ -11,11 +11,10 @@ from collections.abc import Iterator
 
 import openai_harmony as theirs
 
-from benchmarks.trials import print_header, print_row
+from benchmarks.experiments.trials import print_header, print_row
 from gptoss_train.data.chat import harmony
 from gptoss_train.data.chat.messages import Conversation
-from gptoss_train.data.chat.template import Template
-from gptoss_train.data.chat.turns import unmarked
+from gptoss_train.data.chat.template import ChatTemplate, strip_generation_tags
 
 FIELDS = {
     "place": {"type": "string", "description": "A town"},
@@ -74,7 +73,7 @@ def their_messages(conversation: Conversation) -> Iterator[theirs.Message]:
 
 def main() -> None:
     encoding = theirs.load_harmony_encoding(theirs.HarmonyEncodingName.HARMONY_GPT_OSS)
-    template, differing = Template(harmony.template(), {}), []
+    template, differing = ChatTemplate(harmony.template(), {}), []
     print_header("Conversation", "For training", "As a prompt")
     for name, whole in CASES.items():
         begun = whole | {"messages": whole["messages"][:-1]}
@@ -85,7 +84,7 @@ def main() -> None:
             (template.render(whole), encoding.render_conversation_for_training(finished, dropping)),
             (template.render(begun, True), encoding.render_conversation_for_completion(asking, theirs.Role.ASSISTANT)),
         ]
-        texts = [(unmarked(ours), encoding.decode(ids)) for ours, ids in pairs]
+        texts = [(strip_generation_tags(ours), encoding.decode(ids)) for ours, ids in pairs]
         print_row(name, *("equal" if ours == other else "differs" for ours, other in texts))
         differing += [pair for pair in texts if pair[0] != pair[1]]
     for ours, other in differing:

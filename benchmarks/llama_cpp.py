@@ -22,14 +22,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.trials import print_header, print_row
+from benchmarks.experiments.trials import print_header, print_row
 from gptoss_train import load_model
-from gptoss_train.checkpoint.formats.export import export
-from gptoss_train.checkpoint.formats.servers import llama_cpp_notes
-from gptoss_train.checkpoint.source import open_source
-from gptoss_train.config.commands.export import ExportConfig
-from gptoss_train.evaluation.answering import chat_prompt
+from gptoss_train.config.commands import ExportConfig
+from gptoss_train.convert.compatibility import llama_cpp_notes
+from gptoss_train.evaluation.generation import encode_chat_prompt
+from gptoss_train.loading.sources import open_source
 from gptoss_train.model import rope
+from gptoss_train.tools.export import export
 
 AWKWARD = "It's WE'LL camelCase 1234567 Ünï Жук 漢字 🙂 <|endoftext|> \t\n\n    if  (!x)...  \\n  end"
 SYSTEM, MESSAGE = "Be brief.", "How high is the sea in Brést?"
@@ -87,8 +87,8 @@ def compare(name: str, content: str, count: int, seq_len: int | None, scratch: P
                 lambda _: None,
             )
         alike = json.loads(llama("tokenize", model, text, "--ids", "--no-parse-special", "--log-disable")) == ids
-        if source.tokenizer.conventions.templates:
-            alike &= their_chat_prompt(model) == chat_prompt(source.tokenizer, MESSAGE, SYSTEM)
+        if source.tokenizer.metadata.templates:
+            alike &= their_chat_prompt(model) == encode_chat_prompt(source.tokenizer, MESSAGE, SYSTEM)
         theirs, ours = their_perplexity(model, text, rows, options), our_perplexity(scratch / "hf", rows)
         with with_rounded_bounds():
             rounded = our_perplexity(scratch / "hf", rows) if source.rope.yarn_factor != 1 else ours

@@ -6,25 +6,24 @@ from typing import TYPE_CHECKING
 from gptoss_train.terminal import show_warnings
 
 if TYPE_CHECKING:
-    from gptoss_train.checkpoint.source import load_model
     from gptoss_train.cli.api import compose, train
     from gptoss_train.config.train import TrainConfig
+    from gptoss_train.engine.forward import Tokens
     from gptoss_train.errors import UserError
-    from gptoss_train.runtime.objective import Tokens
-    from gptoss_train.training.callbacks.interface import Callback, RunView
-    from gptoss_train.training.progress import Result
+    from gptoss_train.loading.inference import load_model
+    from gptoss_train.training.interface import Callback, Result, RunView
 
 __all__ = ["Callback", "Result", "RunView", "Tokens", "TrainConfig", "UserError", "compose", "load_model", "train"]
 
 _HOMES = {
-    "Callback": "training.callbacks.interface",
-    "Result": "training.progress",
-    "RunView": "training.callbacks.interface",
-    "Tokens": "runtime.objective",
+    "Callback": "training.interface",
+    "Result": "training.interface",
+    "RunView": "training.interface",
+    "Tokens": "engine.forward",
     "TrainConfig": "config.train",
     "UserError": "errors",
     "compose": "cli.api",
-    "load_model": "checkpoint.source",
+    "load_model": "loading.inference",
     "train": "cli.api",
 }
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 R = TypeVar("R")
 
 
-def in_background(work: Callable[[], R], name: str) -> Future[R]:
+def run_in_background(work: Callable[[], R], name: str) -> Future[R]:
     future: Future[R] = Future()
 
     def run() -> None:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 # Why a launcher must not start a failed job again.
-FINAL = "A restart would end in the same error."
-STOPPED = "A restart would go on with a run that was told to stop."
+NO_RESTART_SAME_ERROR = "A restart would end in the same error."
+NO_RESTART_STOPPED = "A restart would go on with a run that was told to stop."
 
 
-class Status(IntEnum):
+class ExitStatus(IntEnum):
     """How a command ends. launch/slurm.sh and the table in docs/launch.md know these numbers."""
 
     OK = 0  # the work is done or was stopped on request, and all of it is saved and uploaded
@@ -22,52 +22,54 @@ class Status(IntEnum):
 class UserError(Exception):
     """A fault that the user can mend. Its message names the cause and the way out, and is shown with no traceback."""
 
-    status = Status.FAILED
+    status = ExitStatus.FAILED
     no_restart: str | None = None  # FINAL or STOPPED
 
 
-class SharedError(UserError):
+class AllRanksError(UserError):
     """A fault that every rank meets or has been told of, so one rank on each node reports it."""
 
 
-class FinalError(SharedError):
+class UnrecoverableError(AllRanksError):
     """A restart would only train its way back to it."""
 
-    no_restart: str | None = FINAL
+    no_restart: str | None = NO_RESTART_SAME_ERROR
 
 
-class NotUploaded(SharedError):
+class NotUploadedError(AllRanksError):
     """The run is saved in its folder, but the store of `checkpoint.upload` lacks some of it."""
 
-    status = Status.NOT_UPLOADED
+    status = ExitStatus.NOT_UPLOADED
     interrupted = False  # as in `Result`: the rest of a sweep is to end too
 
 
-class RankFailed(SharedError):
+class RankFailedError(AllRanksError):
     """Another rank's failure, after which the ranks cannot work together again."""
 
 
-def exit_status(error: BaseException) -> Status:
+def exit_status(error: BaseException) -> ExitStatus:
     """Return the status of a command that ends with this exception."""
     if isinstance(error, KeyboardInterrupt):
-        return Status.INTERRUPTED
-    return error.status if isinstance(error, UserError) else Status.FAILED
+        return ExitStatus.INTERRUPTED
+    return error.status if isinstance(error, UserError) else ExitStatus.FAILED
 
 
-def recast(error: UserError, kind: type[UserError]) -> UserError:
+def convert_error(error: UserError, kind: type[UserError]) -> UserError:
     """Return an error of another class with the same message and exit status."""
-    new = kind(message_of(error))
+    new = kind(get_error_message(error))
     new.status = error.status
     return new
 
 
-def gravest(statuses: Iterable[int]) -> Status:
+def most_severe_status(statuses: Iterable[int]) -> ExitStatus:
     """Return the one status for several failed ranks or jobs. That a folder holds the only copy matters most."""
     found = set(statuses)
-    return next((each for each in (Status.NOT_UPLOADED, Status.STORE_UNREACHABLE) if each in found), Status.FAILED)
+    return next(
+        (each for each in (ExitStatus.NOT_UPLOADED, ExitStatus.STORE_UNREACHABLE) if each in found), ExitStatus.FAILED
+    )
 
 
-def message_of(error: BaseException) -> str:
+def get_error_message(error: BaseException) -> str:
     """Return an exception's message, or the name of its class if it has none."""
     return str(error) or type(error).__name__
 
@@ -80,7 +82,9 @@ def mark_on_every_rank(error: BaseException) -> BaseException:
 
 def is_on_every_rank(error: BaseException) -> bool:
     """If so, the ranks are still in step and may go on to another run."""
-    return (isinstance(error, SharedError) and not isinstance(error, RankFailed)) or "_on_every_rank" in vars(error)
+    return (isinstance(error, AllRanksError) and not isinstance(error, RankFailedError)) or "_on_every_rank" in vars(
+        error
+    )
 
 
 @contextlib.contextmanager

@@ -10,28 +10,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gptoss_train.errors import UserError
+from gptoss_train.formatting import format_bytes
 
 
-def describe_bytes(count: float) -> str:
-    """Format a size in the decimal units in which disks are sold."""
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count / 1e3:,.1f} kB"
-
-
-def require_space(folder: Path, needed: float, work: str, way_out: str) -> None:
+def check_free_space(folder: Path, needed: float, work: str, way_out: str) -> None:
     """Refuse `work` if the disk of `folder`, which need not exist yet, has fewer than `needed` bytes free."""
     folder = folder.absolute()
     usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
     if usage.total and usage.free < needed:  # some network file systems report no size at all
         raise UserError(
-            f"{work} needs about {describe_bytes(needed)} in {folder}, which has {describe_bytes(usage.free)} free. "
+            f"{work} needs about {format_bytes(needed)} in {folder}, which has {format_bytes(usage.free)} free. "
             f"{way_out}"
         )
 
 
-def sync(path: Path) -> None:
+def fsync_path(path: Path) -> None:
     """Push a file's bytes, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -45,19 +38,19 @@ def write_atomically(path: Path, text: str) -> None:
     draft = _draft_of(path)
     try:
         draft.write_text(text, encoding="utf-8")
-        sync(draft)
+        fsync_path(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    sync(path.parent)
+    fsync_path(path.parent)
 
 
 @contextmanager
-def locked(path: Path, report: Callable[[str], None], sweep: bool = False) -> Iterator[None]:
+def file_lock(path: Path, report: Callable[[str], None], remove_stale: bool = False) -> Iterator[None]:
     """Keep two jobs from making `path` at once. The system releases the lock of a killed job.
 
     Some cluster file systems have no locks. That costs only time, as both jobs then write the same bytes.
-    With `sweep`, earlier drafts of the folder are removed, if the lock proves that no job is writing one.
+    With `remove_stale`, earlier drafts of the folder are removed, if the lock proves that no job is writing one.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_name(f".{path.name}.lock").open("a") as file:
@@ -67,26 +60,26 @@ def locked(path: Path, report: Callable[[str], None], sweep: bool = False) -> It
             except BlockingIOError:
                 report(f"Waiting for another job, which is preparing {path}")
                 fcntl.flock(file, fcntl.LOCK_EX)
-            for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*.draft") if sweep else ():
+            for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*.draft") if remove_stale else ():
                 shutil.rmtree(left_by_a_kill, ignore_errors=True)
         yield
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
+def atomic_directory(folder: Path) -> Iterator[Path]:
     """An empty folder that becomes `folder` once it is complete."""
     draft = _draft_of(folder)
     draft.mkdir(parents=True)
     try:
         yield draft
         for file in draft.iterdir():
-            sync(file)
+            fsync_path(file)
         try:
             draft.rename(folder)
         except OSError:
             if not folder.is_dir():  # or else another job was first
                 raise
-        sync(folder.parent)
+        fsync_path(folder.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

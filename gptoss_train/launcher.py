@@ -27,25 +27,25 @@ _TASK_LAUNCHERS = (
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     launcher: str = ""  # as messages name it
-    doubt: str = ""  # why a process that is alone may have been meant as a rank
+    warning: str = ""  # why a process that is alone may have been meant as a rank
 
     @property
-    def reports(self) -> bool:
+    def is_node_reporter(self) -> bool:
         """Whether it is the one on its node that shows an error which all ranks have."""
         return self.size == 1 or self.local_rank == 0
 
 
-def find_place() -> Place:
+def get_rank_info() -> RankInfo:
     if "TORCHELASTIC_RUN_ID" in os.environ and (place := _read(TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK")):
         return place
-    alone = Place(local_rank=_number("LOCAL_RANK") or 0)  # that still chooses its GPU
+    alone = RankInfo(local_rank=_number("LOCAL_RANK") or 0)  # that still chooses its GPU
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():  # by a script, or an earlier run
-        return Place(dist.get_rank(), dist.get_world_size(), alone.local_rank, "the process group")
+        return RankInfo(dist.get_rank(), dist.get_world_size(), alone.local_rank, "the process group")
     if os.environ.get("WORLD_SIZE") == "1" or _is_notebook():
         return alone
     # The first come from deepspeed, a Kubernetes operator or the user's own script.
@@ -57,15 +57,15 @@ def find_place() -> Place:
         return alone
     if os.environ.get("MASTER_ADDR"):
         return task
-    doubt = (
+    warning = (
         f"This process is one of {task.size} tasks according to {task.launcher}, and each trains by itself because "
         "MASTER_ADDR is not set. For one job, set it to the first node's address, or start one torchrun on each node, "
         "as launch/slurm.sh does."
     )
-    return replace(alone, launcher=task.launcher, doubt=doubt)
+    return replace(alone, launcher=task.launcher, warning=warning)
 
 
-def announce_place(place: Place) -> None:
+def export_rank_variables(place: RankInfo) -> None:
     """In the variables that torch and DeepSpeed read."""
     os.environ |= {"RANK": str(place.rank), "WORLD_SIZE": str(place.size), "LOCAL_RANK": str(place.local_rank)}
     if place.size > 1:
@@ -75,9 +75,9 @@ def announce_place(place: Place) -> None:
         os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(place.local_rank)
 
 
-def require_address(place: Place) -> None:
+def check_master_address(place: RankInfo) -> None:
     """Tasks of srun or mpirun may each be a run of their own, but a RANK among several has no such meaning."""
-    if place.doubt and place.launcher == _VARIABLES:
+    if place.warning and place.launcher == _VARIABLES:
         raise UserError(
             f"RANK={os.environ['RANK']} and WORLD_SIZE={os.environ['WORLD_SIZE']} make this process one rank of a job, "
             "but MASTER_ADDR is not set. Set it to the first node's address, or set WORLD_SIZE=1 to run alone."
@@ -100,11 +100,11 @@ def without_launcher_flags(arguments: list[str]) -> list[str]:
     return kept
 
 
-def _read(launcher: str, rank_name: str, size_name: str, local_name: str) -> Place | None:
+def _read(launcher: str, rank_name: str, size_name: str, local_name: str) -> RankInfo | None:
     rank, size = _number(rank_name), _number(size_name)
     if rank is None or size is None or rank >= size:
         return None
-    return Place(rank, size, _number(local_name) or 0, launcher)
+    return RankInfo(rank, size, _number(local_name) or 0, launcher)
 
 
 def _number(name: str) -> int | None:

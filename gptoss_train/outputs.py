@@ -49,15 +49,15 @@ def is_output_of(command: str, path: Path) -> bool:
         return bool(re.match(_SIGNATURES[command], file.read(_HEAD_BYTES), re.DOTALL))
 
 
-def require_replaceable(command: str, paths: Iterable[Path]) -> None:
+def check_replaceable(command: str, paths: Iterable[Path]) -> None:
     """Refuse unless each path is free, an empty file such as `mktemp` makes, or an earlier output of the command."""
     for path in paths:
         is_free = not path.exists() or (path.is_file() and path.stat().st_size == 0)
         if not is_free and not is_output_of(command, path):
-            raise not_replaceable(command, path)
+            raise not_replaceable_error(command, path)
 
 
-def not_replaceable(command: str, path: Path) -> UserError:
+def not_replaceable_error(command: str, path: Path) -> UserError:
     return UserError(
         f"{path} exists, and `gptoss {command}` did not write it, so it is not replaced. "
         "Choose another out=, or move that file away."
@@ -70,7 +70,7 @@ def check_result_file(command: str, out: str) -> None:
         path = _resolved(out)
         if out.endswith("/") or (path.exists() and not path.is_file()):
             raise UserError(f"out={out} is not a plain file. Name one, as in out=result.json.")
-        require_replaceable(command, [Path(out).expanduser()])
+        check_replaceable(command, [Path(out).expanduser()])
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
 
@@ -82,9 +82,9 @@ def write_result_file(command: str, out: str, record: Mapping[str, Any]) -> None
         write_atomically(_resolved(out), json.dumps(record, indent=2) + "\n")
 
 
-def save_pictures(command: str, pictures: Mapping[Path, "Figure"]) -> list[Path]:
+def save_figures(command: str, pictures: Mapping[Path, "Figure"]) -> list[Path]:
     """Write each figure to its PNG file, or none if one would replace a file of the user's. Returns the paths."""
-    require_replaceable(command, pictures)
+    check_replaceable(command, pictures)
     for path, figure in pictures.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=_DPI)

@@ -28,16 +28,16 @@ _interpolated: list[tuple[str, Any, str]] = []  # arguments from the environment
 _values: set[str] = set()  # the secrets among the arguments of the user's code
 
 
-def without_credentials(text: str) -> str:
+def redact_urls(text: str) -> str:
     """Hide the logins and the queries of the URLs in a text."""
     return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", text))
 
 
-def redacted(text: str) -> str:
+def redact(text: str) -> str:
     """Hide every secret in a message."""
     for value in sorted({*_credential_variables().values(), *_values}, key=len, reverse=True):
         text = text.replace(value, HIDDEN)
-    return without_credentials(text)
+    return redact_urls(text)
 
 
 def note_interpolation(key: str, value: Any, written: str) -> None:
@@ -54,10 +54,10 @@ def note_interpolation(key: str, value: Any, written: str) -> None:
 
 def note_secrets(settings: dict[str, Any]) -> None:
     """Keep out of messages the arguments of the user's code that are named like credentials."""
-    storable(settings)
+    redact_settings(settings)
 
 
-def storable(settings: dict[str, Any]) -> dict[str, Any]:
+def redact_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Return nested or flat settings as they may be stored or sent. Whatever records settings goes through here.
 
     A secret from the environment becomes its reference, such as `${oc.env:NAME}`, and any other becomes `***`.
@@ -78,7 +78,7 @@ def storable(settings: dict[str, Any]) -> dict[str, Any]:
     return dict(_map_settings(stored, settings))
 
 
-def resolved(settings: dict[str, Any]) -> dict[str, Any]:
+def resolve_secrets(settings: dict[str, Any]) -> dict[str, Any]:
     """Read the secrets of stored settings from the environment again. Those that it lacks stay as they were stored."""
 
     def read(key: str, written: Any) -> Any:
@@ -92,7 +92,7 @@ def resolved(settings: dict[str, Any]) -> dict[str, Any]:
     return dict(_map_settings(read, settings))
 
 
-def missing_secrets(settings: dict[str, Any]) -> list[str]:
+def describe_missing_secrets(settings: dict[str, Any]) -> list[str]:
     """For each argument of the user's code that is still as `storable` left it, say how to give it."""
     advice = []
 
@@ -130,7 +130,7 @@ def _without_written_credentials(text: str) -> str:
     """Hide a URL's login and query, unless references alone give their values."""
     referred = re.compile(r"\$\{oc\.env:\w+\}(?=@)|[\w.%-]+=\$\{oc\.env:\w+\}&?")
     plain = _REFERENCE.sub("x", re.sub(r"(?<=://)[^\s/:@]*:@", "", referred.sub("", text)))
-    return text if without_credentials(plain) == plain else without_credentials(text)
+    return text if redact_urls(plain) == plain else redact_urls(text)
 
 
 def _note_value(value: Any) -> None:

@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from gptoss_train.launcher import find_place
-from gptoss_train.secrets import redacted
+from gptoss_train.launcher import get_rank_info
+from gptoss_train.secrets import redact
 
 # Control characters but tab and newline, line separators, what reorders the text around it, and halves of a pair.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,34 +23,34 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202
 _listeners: list[Callable[[str], None]] = []
 
 
-def escaped(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Spell out the characters that a terminal would obey."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def safe(text: str) -> str:
+def sanitize(text: str) -> str:
     """Return a message as it may be shown, logged or sent."""
-    return escaped(redacted(text))
+    return escape_control_characters(redact(text))
 
 
-def encodable(text: str) -> str:
+def sanitize_for_stdout(text: str) -> str:
     """Return a message as `write` would show it, for the progress bar to draw around."""
-    return _in_encoding(safe(text), sys.stdout)
+    return _in_encoding(sanitize(text), sys.stdout)
 
 
 def write(text: str) -> None:
     """Show a result or a line of progress on standard output."""
-    _send(safe(text) + "\n", sys.stdout)
+    _send(sanitize(text) + "\n", sys.stdout)
 
 
-def aside(text: str) -> None:
+def write_stderr(text: str) -> None:
     """Show a line on standard error, apart from the command's result."""
-    _send(safe(text) + "\n", sys.stderr)
+    _send(sanitize(text) + "\n", sys.stderr)
 
 
-def error(text: str) -> None:
+def write_error(text: str) -> None:
     """Show why a command fails."""
-    aside(f"error: {text}")
+    write_stderr(f"error: {text}")
 
 
 def write_content(text: str, stream: TextIO) -> bool:
@@ -58,7 +58,7 @@ def write_content(text: str, stream: TextIO) -> bool:
 
     A file or a pipe gets the text as it is, since it is the command's result. Only a terminal gets it escaped.
     """
-    return _send(escaped(text) if stream.isatty() else text, stream)
+    return _send(escape_control_characters(text) if stream.isatty() else text, stream)
 
 
 def write_in_signal_handler(line: bytes) -> None:
@@ -68,7 +68,7 @@ def write_in_signal_handler(line: bytes) -> None:
 
 
 @contextlib.contextmanager
-def warnings_to(listener: Callable[[str], None]) -> Iterator[None]:
+def redirect_warnings(listener: Callable[[str], None]) -> Iterator[None]:
     """Hand the package's warnings to `listener`, from any thread, in place of showing them."""
     _listeners.append(listener)
     try:
@@ -103,7 +103,7 @@ class SafeFormatter(logging.Formatter):
     """Makes the log lines of other libraries safe to show. conf/command.yaml names it."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return safe(super().format(record))
+        return sanitize(super().format(record))
 
 
 class _WarningHandler(logging.Handler):
@@ -111,8 +111,8 @@ class _WarningHandler(logging.Handler):
         text = record.getMessage()
         if _listeners:
             _listeners[-1](text)
-        elif find_place().reports:
-            aside(f"warning: {text}")
+        elif get_rank_info().is_node_reporter:
+            write_stderr(f"warning: {text}")
 
 
 def take_over_process() -> None:
@@ -120,7 +120,7 @@ def take_over_process() -> None:
     format_warning = warnings.formatwarning
 
     def format_safely(*details: Any, **named: Any) -> str:
-        return safe(format_warning(*details, **named))
+        return sanitize(format_warning(*details, **named))
 
     warnings.formatwarning = format_safely
     sys.stdout = sys.stdout or io.StringIO()

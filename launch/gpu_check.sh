@@ -65,12 +65,12 @@ part bench_20b 20 -m torch.distributed.run --standalone --local-addr 127.0.0.1 -
   -m gptoss_train bench "${bench[@]}"
 part training_tests 30 "${pytest[@]}" tests/gpu/test_training.py tests/gpu/test_memory.py
 part inference_tests 15 "${pytest[@]}" tests/gpu/test_inference.py
-part layer_pair 10 benchmarks/layer_pair.py --rounds 3 "${sizes[@]}"
-part step_small 10 benchmarks/step.py "${sizes[@]}"
-part attention 5 benchmarks/attention.py --rounds 2 "${sizes[@]}"
-part moe 5 benchmarks/moe.py "${sizes[@]}"
-part loss 5 benchmarks/loss.py "${sizes[@]}"
-part step_20b_slice 15 benchmarks/step.py --model 20b_slice --shapes 2x4096 --apart --only train transformers "${sizes[@]}"
+part layer_pair 10 -m benchmarks.speed.layer_pair --rounds 3 "${sizes[@]}"
+part step_small 10 -m benchmarks.speed.step "${sizes[@]}"
+part attention 5 -m benchmarks.speed.attention --rounds 2 "${sizes[@]}"
+part moe 5 -m benchmarks.speed.moe "${sizes[@]}"
+part loss 5 -m benchmarks.speed.loss "${sizes[@]}"
+part step_20b_slice 15 -m benchmarks.speed.step --model 20b_slice --shapes 2x4096 --apart --only train transformers "${sizes[@]}"
 
 printf '\nResults are in %s:\n' "$out"
 cat "$out/summary.txt"

@@ -6,10 +6,10 @@ import socket
 import pytest
 import torch
 
-from tests.ranks import Ranks, environment, environment_with_gpus
-from tests.runs import TinyRun, write_corpus
 from tests.simulated_gpu.launch import Unavailable, build_shim
 from tests.simulated_gpu.pools import SimulatedRanks
+from tests.support.ranks import Ranks, environment, environment_with_gpus
+from tests.support.runs import TinyRun, write_corpus
 
 # Folders and files that are cheap to give ranks of their own, which evens out the two workers.
 FEW_RANKS = {"evaluation", "remote", "reporting", "test_api", "test_examples", "test_guard", "test_stopping"}

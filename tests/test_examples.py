@@ -14,8 +14,8 @@ import gguf
 import pytest
 
 import gptoss_train
-from tests.ranks import ROOT, environment
-from tests.runs import BLOCKS, GPTOSS, TINY, command
+from tests.support.ranks import ROOT, environment
+from tests.support.runs import BLOCKS, GPTOSS, TINY, command
 
 
 def script(name, arguments):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 
-from tests.runs import command
+from tests.support.runs import command
 
 EARLIER_EVALUATION = Path(__file__).parent / "fixtures/evaluation_v1.json"
 

@@ -11,9 +11,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from gptoss_train.kernels.attention.choice import _INSTALL
-from tests.ranks import ROOT, environment
-from tests.runs import TINY, thorough
+from gptoss_train.kernels.attention.selection import _INSTALL
+from tests.support.ranks import ROOT, environment
+from tests.support.runs import TINY, thorough
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -50,7 +50,7 @@ def test_an_installed_copy_trains_in_an_empty_folder(requirement, corpus_file, t
     variables = environment(PYTHONPATH=str(site))
     subprocess.run([site / "bin/gptoss", "train", *overrides], cwd=empty, env=variables, check=True)
     assert (empty / "runs/tiny-quickstart/checkpoints/step-00000007/manifest.json").is_file()
-    where = [sys.executable, "-c", "from gptoss_train.cli.app import CONF; print(CONF)"]
+    where = [sys.executable, "-c", "from gptoss_train.cli.provenance import CONF_DIR as CONF; print(CONF)"]
     assert subprocess.check_output(where, cwd=empty, env=variables, text=True).startswith(str(site))
 
 

@@ -10,9 +10,9 @@ import yaml
 
 from gptoss_train import Callback, UserError, compose
 from gptoss_train.cli.main import show_error
-from gptoss_train.secrets import redacted, storable
+from gptoss_train.secrets import redact, redact_settings
 from tests.reporting.test_tracking import wandb_launch
-from tests.runs import command
+from tests.support.runs import command
 
 SECRET, OTHER = "xoxb-41c7e0aa93d2", "sk-7b20f3d1c6e48"
 NOTIFY = f"callbacks.notify._target_={__name__}.Notify"
@@ -93,7 +93,7 @@ def test_a_resume_reads_a_secret_again_and_is_refused_without_it(run):
 
 def as_stored(*overrides, **variables):
     with with_variables(variables):
-        return storable(asdict(compose([NOTIFY, *overrides])))["callbacks"]["notify"]
+        return redact_settings(asdict(compose([NOTIFY, *overrides])))["callbacks"]["notify"]
 
 
 @pytest.mark.parametrize(
@@ -130,4 +130,4 @@ def test_ordinary_arguments_are_not_taken_for_secrets():
 
 def test_the_path_of_a_secret_url_is_hidden_by_itself():
     as_stored("callbacks.notify.url=${oc.env:HOOK}", HOOK="https://chat.test/services/T0/9f2c41d7")
-    assert redacted("Max retries exceeded with url: /services/T0/9f2c41d7") == "Max retries exceeded with url: ***"
+    assert redact("Max retries exceeded with url: /services/T0/9f2c41d7") == "Max retries exceeded with url: ***"

@@ -13,7 +13,7 @@ import gptoss_train
 from gptoss_train.cli import generate, prepare
 from tests.data.corpora import prose, write_jsonl
 from tests.reporting.test_tracking import wandb_launch
-from tests.runs import GPTOSS
+from tests.support.runs import GPTOSS
 
 CLEAR_SCREEN = "\x1b[2J"
 

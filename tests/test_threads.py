@@ -13,9 +13,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from gptoss_train import compose
-from gptoss_train.parallel.roll_call import RollCall
-from gptoss_train.reporting.tracking import Tracker
-from gptoss_train.terminal import warnings_to
+from gptoss_train.metrics.wandb_logger import WandbLogger
+from gptoss_train.resilience.heartbeat import Heartbeat
+from gptoss_train.terminal import redirect_warnings
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +31,11 @@ def threads_that_parse_python(folder):
         names.add(threading.current_thread().name)
         return parse(*arguments, **options)
 
-    tracker, picture = Tracker(), folder / "plot.png"
+    tracker, picture = WandbLogger(), folder / "plot.png"
     Figure().savefig(picture)
-    with mock.patch("ast.parse", noted), warnings_to(warnings.append):
+    with mock.patch("ast.parse", noted), redirect_warnings(warnings.append):
         tracker.start(compose(["wandb.mode=offline", f"run.dir='{folder}'"]), {"WANDB_RUN_ID": "one"})
-        tracker.log({"step": 1, "loss": 2.0, "plot": picture})
+        tracker.image(1, {"plot": picture})
         tracker.alert("A title", "A text")
         tracker.close()
     return names, warnings
@@ -50,7 +50,7 @@ def test_wandb_parses_no_python_beside_the_main_thread(new_process, tmp_path):
 def answer_with_a_collection_due(folder):
     """It falls on each allocation in turn. Freeing a thread's locals takes the lock that listing threads holds."""
     faulthandler.dump_traceback_later(60, exit=True)
-    roll_call, over = RollCall(folder, "job", SimpleNamespace(rank=0, name=str)), threading.Event()
+    roll_call, over = Heartbeat(folder, "job", SimpleNamespace(rank=0, describe_rank=str)), threading.Event()
     for allocations in range(1, 30):
         for _ in range(3):
             threading.Thread(target=over.wait).start()
@@ -61,7 +61,7 @@ def answer_with_a_collection_due(folder):
         del cycle
         gc.set_threshold(gc.get_count()[0] + allocations)
         gc.enable()
-        roll_call.answer(allocations)
+        roll_call.beat(allocations)
     over.set()
     faulthandler.cancel_dump_traceback_later()
     return gc.isenabled()

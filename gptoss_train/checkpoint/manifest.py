@@ -9,15 +9,15 @@ from typing import Any
 
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import declarations
+from gptoss_train.model.weights import parameter_declarations
 
 FORMAT_VERSION = 5
-MANIFEST = "manifest.json"
+MANIFEST_FILE = "manifest.json"
 WEIGHT = "weight"  # the kind of tensor that every parameter has, beside those of the optimizer's state
 _STATE_OF_FORMAT_1 = ["exp_avg", "exp_avg_sq"]  # it did not list them, and froze nothing
 
 
-class Damaged(UserError):
+class CheckpointDamaged(UserError):
     """A checkpoint that is incomplete, or whose bytes have changed."""
 
 
@@ -47,9 +47,9 @@ class Manifest:
     @staticmethod
     def read(folder: Path) -> "Manifest":
         try:
-            text = (folder / MANIFEST).read_bytes()
+            text = (folder / MANIFEST_FILE).read_bytes()
         except FileNotFoundError as error:
-            raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or unreadable") from error
+            raise CheckpointDamaged(f"{folder} is damaged: {MANIFEST_FILE} is missing or unreadable") from error
         return Manifest.parse(text, folder)
 
     @staticmethod
@@ -59,14 +59,14 @@ class Manifest:
             content = json.loads(text)
             version, checksum = int(content.pop("format_version")), content.pop("sha256", None)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Damaged(f"{folder} is damaged: {MANIFEST} is missing or unreadable") from error
+            raise CheckpointDamaged(f"{folder} is damaged: {MANIFEST_FILE} is missing or unreadable") from error
         if version > FORMAT_VERSION:
             raise UserError(
                 f"{folder} has checkpoint format {version}, and this release reads formats up to {FORMAT_VERSION}. "
                 "Upgrade gptoss_train."
             )
         if checksum != _digest(content):
-            raise Damaged(f"{folder} is damaged: {MANIFEST} does not match its checksum")
+            raise CheckpointDamaged(f"{folder} is damaged: {MANIFEST_FILE} does not match its checksum")
         files = [StoredFile(**file) for file in content["files"]]
         if unknown := sorted(content["model"].keys() - {option.name for option in fields(ModelConfig)}):
             raise UserError(
@@ -95,11 +95,13 @@ class Manifest:
             own = pieces.get(name, [])
             return [start for start, _, _ in own] + [size] == [0] + [stop for _, stop, _ in own]
 
-        sizes = dict.fromkeys(pieces, 0) | {name: each.size for name, each in declarations(self.model).items()}
+        sizes = dict.fromkeys(pieces, 0) | {
+            name: each.size for name, each in parameter_declarations(self.model).items()
+        }
         return [name for name, size in sizes.items() if not covered(name, size)]
 
 
-def file_digest(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

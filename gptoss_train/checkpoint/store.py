@@ -2,32 +2,18 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from gptoss_train.checkpoint.manifest import MANIFEST, WEIGHT, Damaged, Manifest, file_digest
+from gptoss_train.checkpoint.manifest import WEIGHT, CheckpointDamaged, Manifest, file_sha256
 from gptoss_train.config.model import ModelConfig, RopeScaling
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-
-CHECKPOINTS = "checkpoints"
-# These follow the name of a folder that is not to be resumed from.
-UNFINISHED, DAMAGED, DIVERGED = ".unfinished-", ".damaged-", ".diverged-"
-
-
-def folder_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def committed(checkpoints: Path) -> dict[int, Path]:
-    """The folders of finished saves, by step, oldest first."""
-    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in checkpoints.glob("step-*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
 class Checkpoint:
@@ -69,11 +55,11 @@ class Checkpoint:
             path = self.folder / file.name
             with self._in_use(self.folder):
                 if not path.is_file():
-                    raise Damaged(f"{self.folder} is damaged: {file.name} is missing")
+                    raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} is missing")
                 if (size := path.stat().st_size) != file.size:
-                    raise Damaged(f"{self.folder} is damaged: {file.name} has {size} bytes, not {file.size}")
-                if file_digest(path) != file.sha256:
-                    raise Damaged(f"{self.folder} is damaged: {file.name} does not match its checksum")
+                    raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} has {size} bytes, not {file.size}")
+                if file_sha256(path) != file.sha256:
+                    raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} does not match its checksum")
 
     @contextlib.contextmanager
     def _in_use(self, path: Path) -> Iterator[None]:
@@ -96,11 +82,12 @@ def open_verified(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def checkpoint_folders(path: Path) -> list[Path]:
-    """A checkpoint folder itself, or those of a run, oldest first. Empty if `path` is neither."""
-    if (path / MANIFEST).is_file() or any(path.glob("rank-*.safetensors")):
-        return [path]
-    folders = list((committed(path / CHECKPOINTS) or committed(path)).values())
-    if not folders and (path / CHECKPOINTS).is_dir():
-        raise UserError(f"The run in {path} has not saved a checkpoint yet.")
-    return folders
+@dataclass(frozen=True)
+class ParamShard:
+    """The part of one parameter that this rank owns."""
+
+    name: str
+    start: int  # in the flattened whole
+    stop: int
+    tensors: dict[str, Tensor]  # flat fp32 views of the live state, by kind
+    frozen: bool = False  # then its one tensor is on the host, and never changes

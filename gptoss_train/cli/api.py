@@ -13,18 +13,17 @@ from typing import TYPE_CHECKING, Any
 from gptoss_train.cli.app import composing
 from gptoss_train.cli.targets import build_all
 from gptoss_train.cli.terms import describe_term
-from gptoss_train.config.resume import Hardware
-from gptoss_train.config.stated import Stated, concluded
+from gptoss_train.config.resume import LaunchHardware
+from gptoss_train.config.stated import StatedKeys, finalize_config
 from gptoss_train.config.train import TrainConfig, in_subfolder
-from gptoss_train.errors import SharedError, UserError, recast
-from gptoss_train.launcher import find_place
-from gptoss_train.training.settings import Request, Settings, StartAgain, check_command, settle
+from gptoss_train.errors import AllRanksError, UserError, convert_error
+from gptoss_train.launcher import get_rank_info
+from gptoss_train.training.settings import LaunchRequest, LaunchSettings, RestartLaunch, check_command, resolve_settings
 
 if TYPE_CHECKING:
-    from gptoss_train.runtime.objective import LossTerm
-    from gptoss_train.training.callbacks.interface import Callback
-    from gptoss_train.training.callbacks.user_code import UserCode
-    from gptoss_train.training.progress import Result
+    from gptoss_train.engine.forward import LossTerm
+    from gptoss_train.training.interface import Callback, Result
+    from gptoss_train.training.user_code import UserCode
 
 
 def compose(overrides: Iterable[str] = (), config_dir: str | Path | None = None) -> TrainConfig:
@@ -52,12 +51,12 @@ def train(
         raise UserError(f"train takes what gptoss_train.compose returns, not a {type(config).__name__}.")
     if not isinstance(callbacks, Iterable) or not isinstance(loss_terms or {}, Mapping):
         raise UserError("train takes a list and a dict, as in callbacks=[MyCallback()], loss_terms={'mine': my_term}.")
-    return run_training(*concluded(config), list(callbacks), loss_terms or {}, may_exit=False)
+    return run_training(*finalize_config(config), list(callbacks), loss_terms or {}, may_exit=False)
 
 
 def run_training(
     config: TrainConfig,
-    stated: Stated,
+    stated: StatedKeys,
     callbacks: "list[Callback]",
     terms: "Mapping[str, LossTerm]",
     may_exit: bool,
@@ -75,22 +74,22 @@ def run_training(
     if not may_exit:
         check_command(given, stated)
 
-    from gptoss_train.parallel.device import choose_device
-    from gptoss_train.training import loop
+    from gptoss_train.distributed.device import choose_device
+    from gptoss_train.training.job import run_job
 
-    def launch(settings: Settings) -> "Result":
+    def launch(settings: LaunchSettings) -> "Result":
         load_code = functools.partial(_load_code, settings, callbacks, terms, from_cwd=may_exit)
-        return loop.train(settings, load_code, may_exit)
+        return run_job(settings, load_code, may_exit)
 
-    request = Request(given, stated, Hardware(find_place().size, choose_device(given.device).type))
+    request = LaunchRequest(given, stated, LaunchHardware(get_rank_info().size, choose_device(given.device).type))
     try:
-        settings = settle(request)
+        settings = resolve_settings(request)
     except UserError as error:
-        raise recast(error, SharedError) from None
+        raise convert_error(error, AllRanksError) from None
     began = time.monotonic()
     try:
         return launch(settings)
-    except StartAgain as again:
+    except RestartLaunch as again:
         settings = again.settings
     if budget := settings.config.run.max_minutes:
         settings.config.run.max_minutes = max(budget - (time.monotonic() - began) / 60, sys.float_info.min)
@@ -98,12 +97,12 @@ def run_training(
 
 
 def _load_code(
-    settings: Settings, callbacks: "list[Callback]", terms: "Mapping[str, LossTerm]", from_cwd: bool
+    settings: LaunchSettings, callbacks: "list[Callback]", terms: "Mapping[str, LossTerm]", from_cwd: bool
 ) -> "UserCode":
-    from gptoss_train.training.callbacks.user_code import UserCode
+    from gptoss_train.training.user_code import UserCode
 
     def build(prefix: str, entries: dict[str, Any], but: Iterable[str] = ()) -> dict[str, Any]:
-        skipped = {*settings.unnamed, *(f"{prefix}.{name}" for name in but)}
+        skipped = {*settings.unnamed_code, *(f"{prefix}.{name}" for name in but)}
         return build_all(prefix, {name: entry for name, entry in entries.items() if f"{prefix}.{name}" not in skipped})
 
     config = settings.config

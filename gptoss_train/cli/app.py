@@ -30,15 +30,15 @@ from gptoss_train.cli.composition import lenient_composition
 from gptoss_train.cli.experiments import default_folder
 from gptoss_train.cli.hydra_output import hydra_output_handled
 from gptoss_train.cli.overrides import help_as_text, hydra_command_lines, prepare_overrides
-from gptoss_train.cli.provenance import CONF, job_overrides, trace
+from gptoss_train.cli.provenance import CONF_DIR, job_overrides, trace
 from gptoss_train.cli.sweep import Sweep, run_subfolder
-from gptoss_train.config.chosen import without_default_stages
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.stages import StageConfig
 from gptoss_train.config.stated import note_composed
+from gptoss_train.config.stated_checks import without_default_stages
 from gptoss_train.config.train import TrainConfig, in_subfolder
-from gptoss_train.errors import SharedError, UserError, recast
-from gptoss_train.secrets import note_interpolation, note_secrets, redacted
+from gptoss_train.errors import AllRanksError, UserError, convert_error
+from gptoss_train.secrets import note_interpolation, note_secrets, redact
 from gptoss_train.training.settings import check_command
 
 C = TypeVar("C")
@@ -64,9 +64,9 @@ def run_app(name: str, schema: type[C], job: Callable[[C], object], arguments: l
         note_secrets({key: value.strip("'\"")})
 
     def checked_job(composed: DictConfig) -> None:
-        config = _checked(composed, name, SharedError, arguments)
+        config = _checked(composed, name, AllRanksError, arguments)
         note_secrets(dataclasses.asdict(config))
-        sys.argv = [redacted(argument) for argument in sys.argv]  # W&B records the command line
+        sys.argv = [redact(argument) for argument in sys.argv]  # W&B records the command line
         job(config)
 
     def task(composed: DictConfig) -> None:
@@ -84,7 +84,7 @@ def run_app(name: str, schema: type[C], job: Callable[[C], object], arguments: l
                 if number:
                     terminal.write("---")  # between the YAML documents of a sweep's jobs
                 sys.argv = [program_name(name, arguments), *line]
-                hydra.main(str(CONF), name, version_base="1.3")(task)()
+                hydra.main(str(CONF_DIR), name, version_base="1.3")(task)()
         return sweep.finish()
     except SystemExit:  # a request to stop
         sweep.finish(stopped=True)
@@ -92,7 +92,7 @@ def run_app(name: str, schema: type[C], job: Callable[[C], object], arguments: l
     except _PastHydra as carrier:
         (failure,) = carrier.args
     except _HYDRAS_ERRORS as error:
-        failure = SharedError(_explain(error, name))
+        failure = AllRanksError(_explain(error, name))
     finally:
         sys.argv = original
     raise failure  # out here, so that a user's exception keeps its own cause
@@ -107,7 +107,7 @@ def composing(name: str, schema: type[C], arguments: list[str], config_dir: str 
     overrides = prepare_overrides(arguments)
     if config_dir is not None and not (config_dir := Path(config_dir).expanduser().absolute()).is_dir():
         raise UserError(f"config_dir={config_dir} is not a folder.")
-    search_path = create_config_search_path(str(CONF))
+    search_path = create_config_search_path(str(CONF_DIR))
     if config_dir is not None:
         search_path.prepend("command-line", f"file://{config_dir}", SearchPathQuery(provider="schema"))
     callers = HydraConfig.instance().cfg
@@ -154,7 +154,7 @@ def _checked(composed: DictConfig, name: str, refusal: type[UserError], argument
     except _HYDRAS_ERRORS as error:
         raise refusal(_explain(error, name)) from None
     except UserError as error:
-        raise recast(error, refusal) from None
+        raise convert_error(error, refusal) from None
     return config
 
 
@@ -187,8 +187,8 @@ def _leaves(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield prefix.removesuffix("."), value
 
 
-def model_preset(name: str) -> ModelConfig:
-    return ModelConfig(**yaml.safe_load((CONF / "model" / f"{name}.yaml").read_bytes()))
+def load_model_preset(name: str) -> ModelConfig:
+    return ModelConfig(**yaml.safe_load((CONF_DIR / "model" / f"{name}.yaml").read_bytes()))
 
 
 def typed_keys() -> set[str]:

@@ -12,15 +12,15 @@ from gptoss_train.cli.overrides import prepare_overrides
 from gptoss_train.cli.plan import layout_typed, named_run
 from gptoss_train.cli.provenance import job_overrides, trace
 from gptoss_train.cli.sweep import file_of_this_job
-from gptoss_train.config.chosen import without_default_stages
-from gptoss_train.config.commands.bench import BenchConfig
-from gptoss_train.config.stated import Stated, note_composed, stated_settings
+from gptoss_train.config.commands import BenchConfig
+from gptoss_train.config.stated import StatedKeys, note_composed, stated_settings
+from gptoss_train.config.stated_checks import without_default_stages
 from gptoss_train.errors import UserError
 
 
 def main(arguments: list[str]) -> None:
     def job(config: BenchConfig) -> None:
-        from gptoss_train.bench.command import bench
+        from gptoss_train.tools.bench.bench_command import run_bench
 
         stated = stated_settings(config)
         _check_named_run(config, stated)
@@ -36,13 +36,13 @@ def main(arguments: list[str]) -> None:
 
         if config.out:
             config.out = file_of_this_job(config.out, arguments)
-        bench(config, stated, layout_typed(), compose, child_command)
+        run_bench(config, stated, layout_typed(), compose, child_command)
 
     ConfigStore.instance().store("train_schema", BenchConfig)
     run_app("bench", BenchConfig, job, arguments)
 
 
-def _check_named_run(config: BenchConfig, stated: Stated) -> None:
+def _check_named_run(config: BenchConfig, stated: StatedKeys) -> None:
     """Refuse to time the command's model in place of that of a run which the command names."""
     found = named_run(config, stated, hardware=None)
     if found and (found[0].model, found[0].init_from) != (config.model, config.init_from):
@@ -61,7 +61,7 @@ def _flags(arguments: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    from gptoss_train.bench.child import serve
+    from gptoss_train.tools.bench.child_process import run_child
 
     ConfigStore.instance().store("train_schema", BenchConfig)
-    run_app("bench", BenchConfig, serve, sys.argv[1:])
+    run_app("bench", BenchConfig, run_child, sys.argv[1:])

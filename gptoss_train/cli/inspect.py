@@ -6,7 +6,7 @@ from dataclasses import replace
 from gptoss_train import terminal
 from gptoss_train.cli.app import run_app, typed_keys
 from gptoss_train.cli.prepare import starting_point
-from gptoss_train.config.commands.inspect import InspectConfig
+from gptoss_train.config.commands import InspectConfig
 from gptoss_train.config.data import DataConfig
 from gptoss_train.errors import UserError
 
@@ -16,20 +16,20 @@ def main(arguments: list[str]) -> None:
 
 
 def _inspect(asked: InspectConfig) -> None:
-    from gptoss_train.reporting.inspection import describe_step, read_run
+    from gptoss_train.tools.inspection import describe_step, read_run
 
     if asked.source is None:
-        lines = describe_step(starting_point(asked), asked.step, asked.characters, terminal.aside)
+        lines = describe_step(starting_point(asked), asked.step, asked.characters, terminal.write_stderr)
     else:
-        from gptoss_train.training.start import with_own_stages
+        from gptoss_train.training.data_start import with_stored_stages
 
         run = read_run(asked.source)
         config = replace(run.config, data=_moved(run.config.data, asked.data, typed_keys()))
-        config = with_own_stages(config, list(run.checkpoints.values()))
+        config = with_stored_stages(config, list(run.checkpoints.values()))
         config.data.check()
         begun = run.starting_point(config) or starting_point(config, as_new_run=True)
         lines = describe_step(
-            begun, asked.step, asked.characters, terminal.aside, run.fingerprints(asked.step), run.replaced()
+            begun, asked.step, asked.characters, terminal.write_stderr, run.fingerprints(asked.step), run.replaced()
         )
     for line in lines:
         if not terminal.write_content(line + "\n", sys.stdout):

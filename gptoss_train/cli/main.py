@@ -10,8 +10,8 @@ from typing import NoReturn
 
 from gptoss_train import terminal
 from gptoss_train.cli.completion import asks_for_completion, complete
-from gptoss_train.errors import SharedError, UserError, exit_status
-from gptoss_train.launcher import find_place, forbid_restart, without_launcher_flags
+from gptoss_train.errors import AllRanksError, UserError, exit_status
+from gptoss_train.launcher import forbid_restart, get_rank_info, without_launcher_flags
 
 COMMANDS = {
     "train": "Run a recipe's stages in order. The same command resumes.",
@@ -53,7 +53,7 @@ def main() -> None:
         return
     try:
         if command not in COMMANDS:
-            raise SharedError(f"'{command}' is not a command. Use one of: {', '.join(COMMANDS)}.")
+            raise AllRanksError(f"'{command}' is not a command. Use one of: {', '.join(COMMANDS)}.")
         if {"-h", "--help"} & set(arguments):
             terminal.write(f"gptoss {command}: {COMMANDS[command]}\n")
         importlib.import_module(f"gptoss_train.cli.{command}").main(arguments)
@@ -62,7 +62,7 @@ def main() -> None:
     except Exception as error:
         if isinstance(error, UserError) and error.no_restart:
             forbid_restart(error.no_restart)
-        if isinstance(error, SharedError) and not find_place().reports:
+        if isinstance(error, AllRanksError) and not get_rank_info().is_node_reporter:
             time.sleep(10)  # torchrun ends every rank as soon as one exits, so the one that reports goes first
         else:
             show_error(error)
@@ -71,15 +71,20 @@ def main() -> None:
         gc.freeze()  # or Python spends a second at exit, collecting torch's modules
 
 
+def run_command(command: str, arguments: list[str]) -> None:
+    """Run `gptoss COMMAND ARGUMENTS` in this process, and let its errors out."""
+    importlib.import_module(f"gptoss_train.cli.{command}").main(arguments)
+
+
 def show_error(error: BaseException) -> None:
     if isinstance(error, UserError):
-        terminal.error(str(error))
+        terminal.write_error(str(error))
     else:
-        terminal.aside("".join(traceback.format_exception(error)).rstrip())
+        terminal.write_stderr("".join(traceback.format_exception(error)).rstrip())
 
 
 def _exit(status: int) -> NoReturn:
-    if find_place().size > 1:
+    if get_rank_info().size > 1:
         # An orderly exit would wait for threads and process groups that are waiting for other ranks.
         sys.stdout.flush()
         sys.stderr.flush()

@@ -15,8 +15,8 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from gptoss_train.config.flat import is_under
-from gptoss_train.errors import SharedError
+from gptoss_train.config.tree import is_under
+from gptoss_train.errors import AllRanksError
 
 # Mappings whose entries users name. Each pattern matches the key of one entry.
 _ENTRIES = (r"stages\.[^.=]+", r"stages\.[^.=]+\.mixture\.[^.=]+", r"data\.sources\.[^.=]+")
@@ -54,7 +54,7 @@ def parse_flags(flags: list[str]) -> argparse.Namespace:
     with help_as_text():
         options, unknown = get_args_parser().parse_known_args(flags)
     if unknown:
-        raise SharedError(f"There is no option {unknown[0]}. Settings are written key=value.")
+        raise AllRanksError(f"There is no option {unknown[0]}. Settings are written key=value.")
     return options
 
 
@@ -62,13 +62,13 @@ def _checked_flags(flags: list[str]) -> list[str]:
     """Refuse the options over which Hydra would give a traceback."""
     options = parse_flags(flags)
     if options.experimental_rerun is not None:
-        raise SharedError("--experimental-rerun would load a pickle. To go on with a run, give its run.dir.")
+        raise AllRanksError("--experimental-rerun would load a pickle. To go on with a run, give its run.dir.")
     if options.resolve and not (options.cfg or options.help):
-        raise SharedError("--resolve changes what --cfg shows. Add --cfg job, or drop it.")
+        raise AllRanksError("--resolve changes what --cfg shows. Add --cfg job, or drop it.")
     if sum(map(bool, (options.cfg, options.info, options.run))) > 1:
-        raise SharedError("--cfg, --info and --run exclude each other. Give one of them.")
+        raise AllRanksError("--cfg, --info and --run exclude each other. Give one of them.")
     if options.run and options.multirun:
-        raise SharedError("--run starts one job, and --multirun a sweep. Give one of them.")
+        raise AllRanksError("--run starts one job, and --multirun a sweep. Give one of them.")
     return flags
 
 
@@ -153,7 +153,7 @@ def _as_typed(override: str) -> str:
         if not isinstance(read, int | float) or str(read) == item[0]:
             return item[0]
         if Path(str(read)).exists() and not Path(item[0]).exists():
-            raise SharedError(
+            raise AllRanksError(
                 f"{key}={item[0]} looks like the number {read}, and a path of that name exists. Quote the one that "
                 f"you mean, as in {shlex.quote(f'{key}={_quoted(item[0])}')}."
             )
@@ -168,7 +168,7 @@ def _readable(override: str) -> str:
         return override
     key, equals, value = override.partition("=")
     if not equals:
-        raise SharedError(
+        raise AllRanksError(
             f"'{override}' is not a setting. Write key=value, as in source=runs/tiny-quickstart, "
             "and put quotes around one that holds spaces."
         )
@@ -178,7 +178,7 @@ def _readable(override: str) -> str:
         quoted = f"[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]"
     else:
         quoted = _quoted(value)
-    raise SharedError(
+    raise AllRanksError(
         f"Hydra cannot read {override}. If the value is text or a path, quote it: {shlex.quote(f'{key}={quoted}')}"
     )
 

@@ -15,13 +15,13 @@ from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from gptoss_train.config.flat import flatten, is_under, with_sections
-from gptoss_train.config.stated import USER, Provenance, Stated, entries_of
+from gptoss_train.config.stated import USER, ConfigProvenance, StatedKeys, entries_of
+from gptoss_train.config.tree import flatten, is_under, with_parent_keys
 from gptoss_train.errors import UserError
-from gptoss_train.secrets import storable
+from gptoss_train.secrets import redact_settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 
 # Any other file in these folders is the user's own, who has put it into a checkout.
 PRESETS = {
@@ -43,7 +43,7 @@ def job_overrides() -> list[str]:
     return cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False))
 
 
-def trace() -> Stated:
+def trace() -> StatedKeys:
     """Return what the user stated for the running job, and where all its settings came from."""
     job = HydraConfig.get()
     search_path = ConfigSearchPathImpl()
@@ -69,7 +69,7 @@ def trace() -> Stated:
         content = cast(dict[str, Any], OmegaConf.to_container(embedded, resolve=False))
         _write(writers, content, file)
         if file in own:
-            own_values[file] = storable({key: value for key, value in flatten(content) if key in writers})
+            own_values[file] = redact_settings({key: value for key, value in flatten(content) if key in writers})
     own_stages = [key.split(".")[1] for key, writer in writers.items() if writer in own and key.startswith("stages.")]
     removed, assumed = _apply(writers, listed.config_overrides)
 
@@ -78,10 +78,10 @@ def trace() -> Stated:
     chosen_by = {file: USER if chooser in own else chooser for file, chooser in chosen_by.items()}
     keys = {key for key, writer in writers.items() if writer in own}
     groups = {group for group, chooser in choosers.items() if chooser in own}
-    return Stated(
+    return StatedKeys(
         keys=frozenset(keys | groups),
         whole=frozenset(removed),
-        provenance=Provenance(writers, chosen_by, choices, sorted(own - {USER}), own_values),
+        provenance=ConfigProvenance(writers, chosen_by, choices, sorted(own - {USER}), own_values),
         own_stages=tuple(dict.fromkeys(own_stages)),
         assumed=frozenset(assumed),
     )
@@ -93,7 +93,7 @@ def _is_schema(default: ResultDefault, result: ConfigResult) -> bool:
 
 def _is_ours(default: ResultDefault, result: ConfigResult) -> bool:
     group, _, option = str(default.config_path).removesuffix(".yaml").partition("/")
-    in_our_folder = Path(result.path.removeprefix("file://")).resolve() == CONF.resolve()
+    in_our_folder = Path(result.path.removeprefix("file://")).resolve() == CONF_DIR.resolve()
     return in_our_folder and (not option or option in PRESETS.get(group, ()))
 
 
@@ -130,7 +130,7 @@ def _apply(writers: dict[str, str], overrides: list[Override]) -> tuple[set[str]
     for override in overrides:
         key = override.key_or_group
         if not override.is_add() and not override.is_force_add():
-            assumed |= set(entries_of(key)) - with_sections(writers)
+            assumed |= set(entries_of(key)) - with_parent_keys(writers)
         if override.is_delete():
             removed.add(key)
             for each in [each for each in writers if is_under(each, key)]:

@@ -17,16 +17,16 @@ from gptoss_train.cli.overrides import prepare_overrides
 from gptoss_train.cli.provenance import job_overrides
 from gptoss_train.config.train import LONGEST_NAME
 from gptoss_train.errors import (
-    FINAL,
-    STOPPED,
-    NotUploaded,
-    SharedError,
+    NO_RESTART_SAME_ERROR,
+    NO_RESTART_STOPPED,
+    AllRanksError,
+    NotUploadedError,
     UserError,
     exit_status,
-    gravest,
     is_on_every_rank,
+    most_severe_status,
 )
-from gptoss_train.launcher import find_place
+from gptoss_train.launcher import get_rank_info
 
 _DONE = "done"
 _CAUSE_CHARACTERS = 100
@@ -59,7 +59,7 @@ def run_subfolder(arguments: list[str], root: str) -> str:
     parts = {part for _, part in _name_parts()}
     found = sorted(name for name in begun if _parts_of(own) <= _parts_of(name) <= parts)
     if len(found) > 1:
-        raise SharedError(f"This job could be any of {', '.join(found)} in {root}. Give the run.dir of one of them.")
+        raise AllRanksError(f"This job could be any of {', '.join(found)} in {root}. Give the run.dir of one of them.")
     return found[0] if found else own
 
 
@@ -103,18 +103,18 @@ class Sweep:
         try:
             job()
         except Exception as error:
-            if find_place().size > 1 and not is_on_every_rank(error):
+            if get_rank_info().size > 1 and not is_on_every_rank(error):
                 raise
-            if find_place().reports or not isinstance(error, UserError):
+            if get_rank_info().is_node_reporter or not isinstance(error, UserError):
                 show_error(error)
             self._statuses.append(exit_status(error))
             self._worth_a_restart |= not (isinstance(error, UserError) and error.no_restart)
             cause = str(error) if isinstance(error, UserError) else repr(error)
-            cause = terminal.safe(" ".join(cause.split()))  # before it is cut, which could hide a secret's shape
+            cause = terminal.sanitize(" ".join(cause.split()))  # before it is cut, which could hide a secret's shape
             self._outcomes.append(
                 (name, f"failed: {cause[:_CAUSE_CHARACTERS]}{'...' * (len(cause) > _CAUSE_CHARACTERS)}")
             )
-            if isinstance(error, NotUploaded) and error.interrupted:
+            if isinstance(error, NotUploadedError) and error.interrupted:
                 raise SystemExit from None  # `finish` gives the status
         else:
             self._outcomes.append((name, _DONE))
@@ -124,13 +124,13 @@ class Sweep:
         if not (failed := [name for name, outcome in self._outcomes if outcome != _DONE]):
             return
         width = max(len(name) for name, _ in self._outcomes)
-        if find_place().rank == 0:
+        if get_rank_info().rank == 0:
             for name, outcome in [("Job", "Result"), *self._outcomes]:
                 terminal.write(f"{name:<{width}}  {outcome}")
-        error = SharedError(f"{len(failed)} of the sweep's {len(self._outcomes)} job(s) failed: {', '.join(failed)}.")
-        error.status = gravest(self._statuses)
+        error = AllRanksError(f"{len(failed)} of the sweep's {len(self._outcomes)} job(s) failed: {', '.join(failed)}.")
+        error.status = most_severe_status(self._statuses)
         if stopped:
-            error.no_restart = STOPPED
+            error.no_restart = NO_RESTART_STOPPED
         elif not self._worth_a_restart:
-            error.no_restart = FINAL
+            error.no_restart = NO_RESTART_SAME_ERROR
         raise error

@@ -12,14 +12,14 @@ from typing import Any
 from hydra._internal.utils import _locate
 
 from gptoss_train.errors import UserError
-from gptoss_train.secrets import missing_secrets
+from gptoss_train.secrets import describe_missing_secrets
 
 _HYDRAS_KEYS = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
 
 
 def build_all(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
     """Build the entries that are not null, and return them by name."""
-    if advice := missing_secrets({prefix: dict(entries)}):
+    if advice := describe_missing_secrets({prefix: dict(entries)}):
         raise UserError(f"A run does not store secrets, so this launch lacks one. {' '.join(advice)}")
     return {name: _build(f"{prefix}.{name}", entry) for name, entry in entries.items() if entry is not None}
 

@@ -9,12 +9,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from gptoss_train.config.resume import IN_PYTHON
+from gptoss_train.config.resume import IN_PYTHON_KEY
 
 
 def describe_term(term: object) -> dict[str, Any]:
     """Return a term's name and the values that it was made with, in the form of an entry of `loss.terms`."""
-    return {**_describe(term), IN_PYTHON: True}
+    return {**_describe(term), IN_PYTHON_KEY: True}
 
 
 def _describe(term: Any) -> dict[str, Any]:

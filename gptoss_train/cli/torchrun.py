@@ -7,7 +7,7 @@ import socket
 import sys
 
 from gptoss_train import terminal
-from gptoss_train.errors import FINAL, STOPPED, gravest
+from gptoss_train.errors import NO_RESTART_SAME_ERROR, NO_RESTART_STOPPED, most_severe_status
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
-    from gptoss_train.parallel.agent import run_agent
+    from gptoss_train.distributed.elastic_agent import run_agent
 
     if quieted:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
@@ -30,16 +30,19 @@ def main() -> None:
         run_agent(sys.argv[1:])
     except SignalException as stop:
         number = stop.sigval
-        terminal.aside(f"torchrun on {socket.gethostname()} has stopped, on {number.name}.")
+        terminal.write_stderr(f"torchrun on {socket.gethostname()} has stopped, on {number.name}.")
         sys.exit(128 + number)
     except ChildFailedError as error:
         failures = error.failures.values()
-        why = next((each.message for each in failures if each.message in (FINAL, STOPPED)), "No restart is left.")
-        terminal.aside(f"torchrun on {socket.gethostname()} gives up, for the reason above. {why}")
-        sys.exit(int(gravest(each.exitcode for each in failures)))
+        why = next(
+            (each.message for each in failures if each.message in (NO_RESTART_SAME_ERROR, NO_RESTART_STOPPED)),
+            "No restart is left.",
+        )
+        terminal.write_stderr(f"torchrun on {socket.gethostname()} gives up, for the reason above. {why}")
+        sys.exit(int(most_severe_status(each.exitcode for each in failures)))
     except (RendezvousError, DistError) as error:
         cause = str(error).partition("\n")[0].removesuffix(" See inner exception for details.") or type(error).__name__
-        terminal.aside(
+        terminal.write_stderr(
             f"torchrun on {socket.gethostname()} gives up: another node has ended, or has not joined within "
             f"JOIN_SECONDS. {cause}"
         )

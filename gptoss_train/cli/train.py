@@ -13,7 +13,7 @@ from gptoss_train.errors import UserError
 
 def main(arguments: list[str]) -> None:
     def job(config: TrainConfig) -> None:
-        from gptoss_train.data.preparation.workload import PREPARE_COMMAND
+        from gptoss_train.data.preparation.workload import PREPARE_COMMAND_PLACEHOLDER
 
         stated = stated_settings(config)
         if own := run_subfolder(arguments, config.run.dir):
@@ -22,8 +22,10 @@ def main(arguments: list[str]) -> None:
         try:
             result = run_training(config, stated, [], {}, may_exit=True)
         except UserError as error:
-            if PREPARE_COMMAND in str(error):
-                error.args = (str(error).replace(PREPARE_COMMAND, shlex.join(["gptoss", "prepare", *arguments])),)
+            if PREPARE_COMMAND_PLACEHOLDER in str(error):
+                error.args = (
+                    str(error).replace(PREPARE_COMMAND_PLACEHOLDER, shlex.join(["gptoss", "prepare", *arguments])),
+                )
             raise
         if result.interrupted:
             raise SystemExit(0)  # a request to stop is meant for the rest of a sweep too

@@ -1,4 +1,7 @@
-"""Where text comes from, how it is tokenized, and how sources are mixed."""
+"""The synthetic retrieval tasks, as a source of training rows.
+
+Where text comes from, how it is tokenized, and how sources are mixed.
+"""
 
 import io
 import math
@@ -6,14 +9,31 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gptoss_train.config.require import either, require_choice, require_positive, require_range
-from gptoss_train.config.retrieval import RetrievalConfig
-from gptoss_train.config.section import Section
+from gptoss_train.config.tree import Section
+from gptoss_train.config.validation import check_choice, require_positive, require_range
 from gptoss_train.errors import UserError
-from gptoss_train.remote.urls import require_local, require_no_credentials
+from gptoss_train.formatting import format_choices
+from gptoss_train.remote.urls import check_local_path, check_no_credentials
+
+RETRIEVAL_TASKS = ("needle", "passkey")
+COPY_TASK = "copy"  # for training only
+MOST_NEEDLES = 26  # each has a letter for its key
+
+
+@dataclass(kw_only=True)
+class RetrievalConfig(Section):
+    task: str = "needle"
+    needles: int = 4  # in each row of the needle task; the others ignore it
+    answers_only: bool = False  # predict the answers alone, and not the text around them
+
+    def check(self, key: str) -> None:
+        """`key` is where these settings are, as users type it."""
+        check_choice(f"{key}.task", self.task, (*RETRIEVAL_TASKS, COPY_TASK))
+        require_range(key, self, 1, MOST_NEEDLES, "needles")
+
 
 MAIN_SOURCE = "main"
-FIRST_READER, READER_VERSION = 1, 2  # version 1 knew no splits in folders, no loss masks and no headers of ids
+FIRST_READER_VERSION, READER_VERSION = 1, 2  # version 1 knew no splits in folders, no loss masks and no headers of ids
 ID_TYPES = ("uint16", "uint32", "int32", "int64", "uint8", "int16", "uint64")
 _KINDS_OF_KEYS = {
     "paths": ("files", "tokens", "chat"), "val_paths": ("files", "tokens", "chat"), "extensions": ("files",),
@@ -60,7 +80,7 @@ class SourceConfig(Section):
     @property
     def is_first_reader(self) -> bool:
         """Whether the source belongs to a run that began under version 1 of the readers, and keeps its rows."""
-        return self.reader_version == FIRST_READER
+        return self.reader_version == FIRST_READER_VERSION
 
     @property
     def whole_file_extensions(self) -> list[str]:
@@ -93,22 +113,22 @@ class DataConfig(SourceConfig):
         """Return a source's settings. One that a prepared folder brings has those of the main source."""
         return self.by_name.get(name, self)
 
-    def stored(self, names: Iterable[str]) -> list[str]:
+    def text_sources(self, names: Iterable[str]) -> list[str]:
         """The sources with documents that `names` need. A synthetic source fills its rows from the main one."""
         return sorted({MAIN_SOURCE if self.is_synthetic(name) else name for name in names})
 
-    def may_have(self, name: str) -> bool:
+    def may_have_source(self, name: str) -> bool:
         """A prepared folder brings sources of its own."""
         return name in self.by_name or self.kind == "tokens"
 
     def check(self) -> None:
         require_positive("data", self, "workers", "max_prepare_minutes")
-        require_local(
+        check_local_path(
             "data.cache_dir", self.cache_dir, "To keep tokens in a store, copy a folder from `prepare out=` there."
         )
         if MAIN_SOURCE in self.sources:
             raise UserError(f"data.sources.{MAIN_SOURCE} is the name of `data` itself. Give this source another.")
-        require_choice("data.kind", self.kind, ("files", "tokens", "hub", "chat", "stdlib"))
+        check_choice("data.kind", self.kind, ("files", "tokens", "hub", "chat", "stdlib"))
         for name, source in self.by_name.items():
             _check_source(source_key(name), source)
 
@@ -128,10 +148,10 @@ class TokenizerConfig(Section):
         return replace(self, add_tokens=[], chat_template=None)
 
     def check(self) -> None:
-        require_choice("tokenizer.kind", self.kind, ("bpe", "hf"))
+        check_choice("tokenizer.kind", self.kind, ("bpe", "hf"))
         require_positive("tokenizer", self, "sample_mb")
-        require_local("tokenizer.name", self.name, "Download its files, or give its Hub id.")
-        require_local("tokenizer.chat_template", self.chat_template)
+        check_local_path("tokenizer.name", self.name, "Download its files, or give its Hub id.")
+        check_local_path("tokenizer.chat_template", self.chat_template)
         if blank := [token for token in self.add_tokens if not token.strip()]:
             raise UserError(f"tokenizer.add_tokens has {blank[0]!r}, which is blank. Name tokens such as '<|think|>'.")
         if self.kind == "hf" and not self.name:
@@ -156,27 +176,27 @@ def source_key(name: str) -> str:
 def check_mixture(key: str, mixture: dict[str, MixtureEntry], data: DataConfig) -> None:
     for label, entry in mixture.items():
         require_range(f"{key}.{label}", entry, 0, math.inf, "weight", "min_length")
-        if not data.may_have(name := entry.source or label):
+        if not data.may_have_source(name := entry.source or label):
             raise UserError(
                 f"{key}.{label} draws on the source '{name}', which does not exist. "
-                f"Set {key}.{label}.source to {either(data.by_name)}, or define data.sources.{name}."
+                f"Set {key}.{label}.source to {format_choices(data.by_name)}, or define data.sources.{name}."
             )
     if not any(entry.weight for entry in mixture.values()):
         raise UserError(f"Every weight in {key} is 0. Give one entry a weight above 0.")
 
 
 def _check_source(key: str, source: SourceConfig) -> None:
-    require_choice(f"{key}.kind", source.kind, ("files", "tokens", "hub", "chat", "stdlib", "retrieval"))
+    check_choice(f"{key}.kind", source.kind, ("files", "tokens", "hub", "chat", "stdlib", "retrieval"))
     require_positive(key, source, "max_tokens", "max_document_mb")
     require_range(key, source, 0, 0.5, "val_fraction")
-    if source.reader_version not in (FIRST_READER, READER_VERSION):
+    if source.reader_version not in (FIRST_READER_VERSION, READER_VERSION):
         raise UserError(f"{key}.reader_version={source.reader_version} is unknown. Drop the setting.")
     source.retrieval.check(f"{key}.retrieval")
     for name in ("paths", "val_paths"):
-        require_no_credentials(f"{key}.{name}", *getattr(source, name))
-    require_local(f"{key}.dataset", source.dataset, f"Give a Hub id there, or the URL in {key}.paths.")
+        check_no_credentials(f"{key}.{name}", *getattr(source, name))
+    check_local_path(f"{key}.dataset", source.dataset, f"Give a Hub id there, or the URL in {key}.paths.")
     if source.dtype is not None:
-        require_choice(f"{key}.dtype", source.dtype, ID_TYPES)
+        check_choice(f"{key}.dtype", source.dtype, ID_TYPES)
     for name, kinds in _KINDS_OF_KEYS.items():
         if (value := getattr(source, name)) and source.kind not in kinds:
             choice = f"data={kinds[0]}" if key == "data" else f"{key}.kind={kinds[0]}"

@@ -4,18 +4,18 @@ import math
 from dataclasses import dataclass, field
 
 from gptoss_train.config import limits
-from gptoss_train.config.data import DataConfig
-from gptoss_train.config.require import either, require_at_most, require_choice, require_positive, require_range
-from gptoss_train.config.retrieval import MOST_NEEDLES, TASKS
-from gptoss_train.config.section import Section
+from gptoss_train.config.data import MOST_NEEDLES, RETRIEVAL_TASKS, DataConfig
+from gptoss_train.config.tree import Section
+from gptoss_train.config.validation import check_choice, require_at_most, require_positive, require_range
 from gptoss_train.errors import UserError
-from gptoss_train.remote.urls import require_local
+from gptoss_train.formatting import format_choices
+from gptoss_train.remote.urls import check_local_path
 
-LEAST_RULER_LENGTH = 1024  # its prompts and answers take up to half of that
+MIN_RULER_LENGTH = 1024  # its prompts and answers take up to half of that
 
 
 @dataclass(kw_only=True)
-class GridConfig(Section):
+class RetrievalGridConfig(Section):
     """Retrieval by length and depth."""
 
     tasks: list[str] = field(default_factory=lambda: ["needle"])  # empty turns retrieval off
@@ -27,9 +27,9 @@ class GridConfig(Section):
 
 
 @dataclass(kw_only=True)
-class MeasuresConfig(Section):
+class EvalSuiteConfig(Section):
     tokens: int = 16_384  # held-out tokens to score, in whole rows
-    retrieval: GridConfig = field(default_factory=GridConfig)
+    retrieval: RetrievalGridConfig = field(default_factory=RetrievalGridConfig)
     sources: list[str] = field(default_factory=list)  # each is also scored by itself, trained on or not
     tasks: list[str] = field(default_factory=list)  # of lm-evaluation-harness: tasks, groups or tags
     task_dir: str | None = None  # a folder of one's own tasks
@@ -39,13 +39,13 @@ class MeasuresConfig(Section):
     ruler_lengths: list[int] = field(default_factory=list)  # empty: 4,096, doubled up to the context
 
     @property
-    def is_on(self) -> bool:
+    def is_enabled(self) -> bool:
         return bool(self.tokens or self.tasks)
 
     def check_sources(self, data: DataConfig) -> None:
         for name in self.sources:
-            if not data.may_have(name) or data.is_synthetic(name):
-                known = either(each for each in data.by_name if not data.is_synthetic(each))
+            if not data.may_have_source(name) or data.is_synthetic(name):
+                known = format_choices(each for each in data.by_name if not data.is_synthetic(each))
                 raise UserError(
                     f"eval.sources has '{name}', which is no source of text. Use {known}, or define it with "
                     f"+data.sources.{name}.val_paths=[...]"
@@ -55,10 +55,10 @@ class MeasuresConfig(Section):
         require_range("eval", self, 0, math.inf, "tokens")
         require_positive("eval", self, "task_limit")
         require_range("eval", self, 0, math.inf, "task_fewshot")
-        require_local("eval.task_dir", self.task_dir)
-        if not all(LEAST_RULER_LENGTH <= length <= limits.ROW_TOKENS for length in self.ruler_lengths):
+        check_local_path("eval.task_dir", self.task_dir)
+        if not all(MIN_RULER_LENGTH <= length <= limits.ROW_TOKENS for length in self.ruler_lengths):
             raise UserError(
-                f"eval.ruler_lengths={self.ruler_lengths} must all be from {LEAST_RULER_LENGTH:,} to "
+                f"eval.ruler_lengths={self.ruler_lengths} must all be from {MIN_RULER_LENGTH:,} to "
                 f"{limits.ROW_TOKENS:,}."
             )
         grid = self.retrieval
@@ -68,7 +68,7 @@ class MeasuresConfig(Section):
         require_at_most("eval", self, limits.SCORED_TOKENS, "tokens")
         require_at_most("eval.retrieval", grid, limits.ROW_TOKENS, "depths", "trials")
         for task in grid.tasks:
-            require_choice("eval.retrieval.tasks", task, TASKS)
+            check_choice("eval.retrieval.tasks", task, RETRIEVAL_TASKS)
         if not all(0 < length <= limits.ROW_TOKENS for length in grid.lengths):
             raise UserError(
                 f"eval.retrieval.lengths={grid.lengths} must all be greater than 0, and at most {limits.ROW_TOKENS:,}."
@@ -76,7 +76,7 @@ class MeasuresConfig(Section):
 
 
 @dataclass(kw_only=True)
-class EvalConfig(MeasuresConfig):
+class EvalConfig(EvalSuiteConfig):
     """During training, where `tokens=0` leaves only the tasks."""
 
     every_steps: int | None = None  # training also evaluates at each stage's end

@@ -11,20 +11,20 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gptoss_train.config.conform import restored
 from gptoss_train.config.data import SourceConfig
-from gptoss_train.config.flat import flatten, is_under, with_sections
 from gptoss_train.config.stages import in_order
-from gptoss_train.config.stated import ENTRY, USER, Provenance, Stated, entries_of, overruled_keys
+from gptoss_train.config.stated import ENTRY, USER, ConfigProvenance, StatedKeys, entries_of, overruled_keys
 from gptoss_train.config.train import TrainConfig
+from gptoss_train.config.tree import flatten, is_under, with_parent_keys
+from gptoss_train.config.validation import settings_from_dict
 from gptoss_train.errors import UserError
-from gptoss_train.remote.urls import is_url, normalised
+from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.secrets import HIDDEN
 
 C = TypeVar("C", bound=TrainConfig)
 
-OF_ONE_LAUNCH = ("run.dir", "run.until", "run.stop_at_step", "run.max_minutes", "profile", "device")
-IN_PYTHON = "_in_python_"  # marks a loss term that was given to `train`, and that no settings can build
+PER_LAUNCH_KEYS = ("run.dir", "run.until", "run.stop_at_step", "run.max_minutes", "profile", "device")
+IN_PYTHON_KEY = "_in_python_"  # marks a loss term that was given to `train`, and that no settings can build
 
 # A branch is a job of its own, and its parent may be a stranger's: it inherits no code to run and no place to write to.
 _OF_ONE_JOB = (
@@ -47,11 +47,11 @@ _REFERENCE = re.compile(r"\$\{(\w[\w.]*)\}")  # an interpolation of another sett
 
 
 @dataclass(frozen=True)
-class Hardware:
+class LaunchHardware:
     ranks: int
     device: str | None  # cpu or cuda; None if it was not recorded
 
-    def matches(self, other: "Hardware") -> bool:
+    def matches(self, other: "LaunchHardware") -> bool:
         return self.ranks == other.ranks and (self.device == other.device or None in (self.device, other.device))
 
 
@@ -60,47 +60,47 @@ class RunSettings:
     """All that a run was trained under, and where it came from."""
 
     values: dict[str, Any]  # nested, as `asdict` gives them
-    provenance: Provenance = field(default_factory=Provenance)
-    hardware: Hardware | None = None
+    provenance: ConfigProvenance = field(default_factory=ConfigProvenance)
+    hardware: LaunchHardware | None = None
     removed: list[str] = field(default_factory=list)  # the entries that the user has taken out
     uploads_from: str | None = None  # the run's folder, if it uploads: in full, or as typed under an earlier release
 
 
-def continued(
-    stored: RunSettings, config: C, stated: Stated, hardware: Hardware | None, is_branch: bool = False
+def merge_resumed_settings(
+    stored: RunSettings, config: C, stated: StatedKeys, hardware: LaunchHardware | None, is_branch: bool = False
 ) -> tuple[C, RunSettings]:
     """Apply to a run's `stored` settings what is `stated` in the command's `config`.
 
     Returns the result twice: as a config, and with its provenance.
     """
-    merge = _Merge(stored, training_values(config), stated, hardware, is_branch)
+    merge = _Merge(stored, train_config_to_dict(config), stated, hardware, is_branch)
     values = merge.values()
     plain: dict[str, Any] = values | {"callbacks": {}, "loss": values["loss"] | {"terms": {}}}
-    merged: TrainConfig = restored(plain, TrainConfig)
+    merged: TrainConfig = settings_from_dict(plain, TrainConfig)
     merged.callbacks, merged.loss.terms = values["callbacks"], values["loss"]["terms"]
     for name, stage in merged.stages.items():
         for side in ("before", "after"):
             if getattr(stage, side) not in merged.stages and f"stages.{name}.{side}" not in stated:
                 setattr(stage, side, None)  # the stage that placed it is gone, and it stays where it is
     merged.stages = in_order(merged.stages, strict=False)
-    removed = sorted({*stored.removed, *removed_entries(config, stated)})
+    removed = sorted({*stored.removed, *find_removed_entries(config, stated)})
     settings = RunSettings(asdict(merged), merge.provenance(dict(flatten(values))), hardware, removed)
     return replace(config, **vars(merged)), settings
 
 
-def training_values(config: TrainConfig) -> dict[str, Any]:
+def train_config_to_dict(config: TrainConfig) -> dict[str, Any]:
     """Return the nested settings of `train`, without those that a command such as `prepare` adds."""
     values = asdict(config)
     return {each.name: values[each.name] for each in fields(TrainConfig)}
 
 
-def removed_entries(config: TrainConfig, stated: Stated) -> list[str]:
+def find_removed_entries(config: TrainConfig, stated: StatedKeys) -> list[str]:
     """Return the stages, sources and other entries that the user has taken out of `config`."""
-    present = with_sections(set(dict(flatten(asdict(config)))))
+    present = with_parent_keys(set(dict(flatten(asdict(config)))))
     return sorted(key for key in stated.whole if ENTRY.fullmatch(key) and key not in present)
 
 
-def is_layout(key: str) -> bool:
+def is_layout_key(key: str) -> bool:
     """Return whether `key` only says how the work is laid on the hardware."""
     return bool(_FOR_THE_HARDWARE.fullmatch(key) or _FOR_THE_MEMORY.fullmatch(key))
 
@@ -109,7 +109,12 @@ class _Merge:
     """Decides for each key whether it has the run's value or the command's."""
 
     def __init__(
-        self, stored: RunSettings, given: dict[str, Any], stated: Stated, hardware: Hardware | None, is_branch: bool
+        self,
+        stored: RunSettings,
+        given: dict[str, Any],
+        stated: StatedKeys,
+        hardware: LaunchHardware | None,
+        is_branch: bool,
     ) -> None:
         self._stored = stored
         self._given = given
@@ -117,7 +122,7 @@ class _Merge:
         self._then, self._now = stored.provenance, stated.provenance
         self._flat_stored, self._flat_given = dict(flatten(stored.values)), dict(flatten(given))
         self._has_moved = not (hardware and stored.hardware and hardware.matches(stored.hardware))
-        self._whole = (*stated.whole, *OF_ONE_LAUNCH, *(_OF_ONE_JOB if is_branch else ()))
+        self._whole = (*stated.whole, *PER_LAUNCH_KEYS, *(_OF_ONE_JOB if is_branch else ()))
 
         self._new_files = {file for file in self._now.files if self._is_newly_chosen(file)}
         self._new_groups = {_group(file) for file in self._new_files}
@@ -134,7 +139,7 @@ class _Merge:
             keys.discard("init_from")
         if "experiment" in self._new_groups:
             keys.add("run.experiment")
-        self._applied = with_sections(keys | stated.whole)
+        self._applied = with_parent_keys(keys | stated.whole)
 
     def values(self) -> dict[str, Any]:
         values = self._section(self._stored.values, self._given, "")
@@ -142,16 +147,16 @@ class _Merge:
         values["stages"] = {name: values["stages"][name] for name in order}
         return values
 
-    def provenance(self, flat: dict[str, Any]) -> Provenance:
+    def provenance(self, flat: dict[str, Any]) -> ConfigProvenance:
         """Return the provenance of the merged settings, whose keys `flat` has."""
         then, now = self._then, self._now
         writers = {key: writer for key, writer in then.writers.items() if key not in self._applied}
         writers |= {key: writer for key, writer in now.writers.items() if key in self._applied}
-        present = with_sections(set(flat))
+        present = with_parent_keys(set(flat))
         chosen = {group for group in now.choices if self._stated.is_chosen(group)}
         recorded = self._new_groups | (chosen - then.choices.keys())
         files = {file: chooser for file, chooser in then.files.items() if file not in self._replaced_files}
-        return Provenance(
+        return ConfigProvenance(
             {key: writer for key, writer in writers.items() if key in present},
             files | {file: chooser for file, chooser in now.files.items() if _group(file) in recorded},
             then.choices | {group: option for group, option in now.choices.items() if group in recorded},
@@ -201,8 +206,8 @@ class _Merge:
         if not self._then.has_gaps:
             return
         files = self._now.own_values.keys() - self._then.own_values.keys() - self._new_files
-        present = with_sections(self._flat_stored)
-        typed = with_sections(key for key, writer in self._now.writers.items() if writer == USER)
+        present = with_parent_keys(self._flat_stored)
+        typed = with_parent_keys(key for key, writer in self._now.writers.items() if writer == USER)
         choices: dict[str, tuple[str, str, str]] = {}  # the file, and an override for each side
         for key, file in self._now.writers.items():
             if file not in files or is_under(key, *self._whole) or self._is_for_new_hardware(key):
@@ -252,7 +257,7 @@ class _Merge:
             return f"{prefix}{name}" in self._applied and stored.get(name) != given.get(name)
 
         if is_under(prefix[:-1], *_FREE_FORM):
-            is_built_now = IN_PYTHON in stored and f"{prefix}_target_" in self._applied
+            is_built_now = IN_PYTHON_KEY in stored and f"{prefix}_target_" in self._applied
             return {*stored, *given} if changes("_target_") or is_built_now else set()
         if not changes("kind"):
             return set()
@@ -269,7 +274,7 @@ class _Merge:
     def _is_for_new_hardware(self, key: str) -> bool:
         """Return whether the command's layout applies. What saves memory stays, unless a preset has a value for it."""
         has_a_value = key in self._now.writers
-        return self._has_moved and bool(_FOR_THE_HARDWARE.fullmatch(key) or (has_a_value and is_layout(key)))
+        return self._has_moved and bool(_FOR_THE_HARDWARE.fullmatch(key) or (has_a_value and is_layout_key(key)))
 
     def _is_newly_chosen(self, file: str) -> bool:
         chooser, group = self._now.files[file], _group(file)
@@ -309,7 +314,7 @@ class _Merge:
         """Keep the run's order, and put each new stage ahead of the one that follows it in the command."""
         given = [name for name in self._given["stages"] if name in names]
         files = {*self._now.own_files, *self._new_files}
-        in_files = with_sections({key for key, writer in self._now.writers.items() if writer in files})
+        in_files = with_parent_keys({key for key, writer in self._now.writers.items() if writer in files})
         is_stated = self._stated.orders_stages or all(f"stages.{name}" in in_files for name in names)
         if is_stated and len(given) == len(names):
             return given
@@ -327,7 +332,7 @@ def _is_same_place(first: str | None, second: str | None) -> bool:
     if first is None or second is None:
         return False
     if is_url(first) or is_url(second):
-        return normalised(first) == normalised(second)
+        return normalize_location(first) == normalize_location(second)
     return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 

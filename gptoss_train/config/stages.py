@@ -7,14 +7,14 @@ from itertools import chain
 
 from gptoss_train.config import limits
 from gptoss_train.config.data import MAIN_SOURCE, MixtureEntry
-from gptoss_train.config.model import MXFP4, ModelConfig, RopeScaling
-from gptoss_train.config.require import either, require_at_most, require_choice, require_positive, require_range
-from gptoss_train.config.section import Section
-from gptoss_train.config.yarn import with_whole_bounds, yarn_bounds
+from gptoss_train.config.model import MXFP4, ModelConfig, RopeScaling, with_integer_bounds, yarn_bounds
+from gptoss_train.config.tree import Section
+from gptoss_train.config.validation import check_choice, require_at_most, require_positive, require_range
 from gptoss_train.errors import UserError
+from gptoss_train.formatting import format_choices
 
 ALL_LAYERS = sys.maxsize
-EXACT = "none"  # the value of `quantize` that turns it off
+NO_QUANTIZATION = "none"  # the value of `quantize` that turns it off
 
 
 @dataclass(kw_only=True)
@@ -73,12 +73,12 @@ class Stage:
         return by_share if self.warmup_steps is None else self.warmup_steps
 
     @property
-    def recomputed(self) -> int:
+    def recomputed_layers(self) -> int:
         """The first so many layers are recomputed. It may be more than the model has."""
         return 0 if not self.recompute else ALL_LAYERS if self.recompute_layers is None else self.recompute_layers
 
     @property
-    def rows(self) -> int:
+    def global_batch_size(self) -> int:
         """Rows of `seq_len` tokens in one optimizer step."""
         return self.batch_tokens // self.seq_len
 
@@ -88,7 +88,7 @@ class Stage:
         return sorted({entry.source for entry in self.mixture.values() if entry.source and entry.weight})
 
     @property
-    def extends(self) -> bool:
+    def extends_context(self) -> bool:
         """Whether the rows are longer than those of pretraining. The weights may already have been trained on such."""
         return self.seq_len > self.rope.original_length
 
@@ -154,7 +154,7 @@ def resolve_stages(
                 recompute=recompute if stage.recompute is None else stage.recompute,
                 recompute_layers=recompute_layers if stage.recompute_layers is None else stage.recompute_layers,
                 warmup_steps=stage.warmup_steps,
-                quantize=None if quantize == EXACT else quantize,
+                quantize=None if quantize == NO_QUANTIZATION else quantize,
             )
         )
     return stages
@@ -187,7 +187,7 @@ def _why_unplaced(written: dict[str, StageConfig], unplaced: list[str]) -> str:
         side, anchor = ("after", stage.after) if stage.before is None else ("before", stage.before)
         if anchor not in written or anchor == name:
             others = [each for each in written if each != name]
-            return f"{key}.{side}={anchor} names no other stage. Use {either([*others, 'null'])}."
+            return f"{key}.{side}={anchor} names no other stage. Use {format_choices([*others, 'null'])}."
     return f"The stages {', '.join(unplaced)} are placed only by each other. Drop `before` or `after` from one."
 
 
@@ -208,7 +208,7 @@ def next_rope(before: RopeScaling | None, seq_len: int, stage: StageConfig, mode
         fast, slow = stage.yarn_betas
         return replace(rope, beta_fast=float(fast), beta_slow=float(slow))
     if before.yarn_factor == 1 and model is not None:
-        return with_whole_bounds(model, rope)
+        return with_integer_bounds(model, rope)
     return rope
 
 
@@ -250,6 +250,6 @@ def _check_values(key: str, stage: StageConfig) -> None:
     require_range(key, stage, 1, math.inf, "yarn_factor")
     if (betas := stage.yarn_betas) is not None and not (len(betas) == 2 and 1e-30 < betas[1] < betas[0] < 1e30):
         raise UserError(f"{key}.yarn_betas={betas} must be [fast,slow], with fast above slow above 0, as in [32,1].")
-    require_choice(f"{key}.schedule", stage.schedule, ("cosine", "linear", "wsd"))
+    check_choice(f"{key}.schedule", stage.schedule, ("cosine", "linear", "wsd"))
     if stage.quantize is not None:
-        require_choice(f"{key}.quantize", stage.quantize, (MXFP4, EXACT))
+        check_choice(f"{key}.quantize", stage.quantize, (MXFP4, NO_QUANTIZATION))

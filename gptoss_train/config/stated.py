@@ -1,19 +1,29 @@
 """Which settings the user stated: on the command line, in a YAML file of their own, or in Python.
 
 A value is stated even if it equals the default. What a preset of ours or a default supplies is not stated.
+
+Keeping the optimizer settings that were tuned on a recipe from runs that merely start from its file.
 """
 
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from gptoss_train.config.conform import conformed
-from gptoss_train.config.flat import flatten, is_under, with_sections
-from gptoss_train.config.section import assigned_fields, composition_of, is_copy, mark_composed, sections
-from gptoss_train.config.stages import EXACT, in_order
+from gptoss_train.config.optimization import OptimizerConfig
+from gptoss_train.config.stages import NO_QUANTIZATION, in_order
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.config.tuning import drop_unsuited_tuning
+from gptoss_train.config.tree import (
+    assigned_fields,
+    composition_of,
+    flatten,
+    is_copy,
+    is_under,
+    mark_composed,
+    sections,
+    with_parent_keys,
+)
+from gptoss_train.config.validation import normalize_settings
 
 USER = "user"  # in place of a file's name: the command line or a program
 ENTRY = re.compile(r"stages\.[^.]+(\.mixture\.[^.]+)?|(data\.sources|callbacks|loss\.terms)\.[^.]+")  # users name these
@@ -26,7 +36,7 @@ _RIVALS = {
 
 
 @dataclass(frozen=True)
-class Provenance:
+class ConfigProvenance:
     """Where settings came from. A file is named by its place in the config folder, as `recipe/quickstart` is."""
 
     writers: dict[str, str] = field(default_factory=dict)  # each key's last writer, a file or USER; the newest last
@@ -38,12 +48,12 @@ class Provenance:
 
 
 @dataclass(frozen=True, eq=False)
-class Stated(Set[str]):
+class StatedKeys(Set[str]):
     """The set of the dotted keys that the user stated, and of the groups that they chose, such as `recipe`."""
 
     keys: frozenset[str] = frozenset()
     whole: frozenset[str] = frozenset()  # keys that were removed, or replaced with all that is under them
-    provenance: Provenance = field(default_factory=Provenance)
+    provenance: ConfigProvenance = field(default_factory=ConfigProvenance)
     orders_stages: bool = False
     own_stages: tuple[str, ...] = ()  # those that the user's files mention, in the files' order
     assumed: frozenset[str] = frozenset()  # entries that an override changes or removes, and that only a run can have
@@ -72,12 +82,12 @@ class Stated(Set[str]):
         return group in self.keys or self.provenance.files.get(file) is not None
 
 
-NOTHING_STATED = Stated()
+NOTHING_STATED = StatedKeys()
 
 
 @dataclass(frozen=True)
 class _Composition:
-    stated: Stated
+    stated: StatedKeys
     values: dict[str, Any]  # flat
     stages: list[str]
 
@@ -87,16 +97,16 @@ class _Composition:
 
 def entries_of(key: str) -> list[str]:
     """Return the entries that a dotted key names or lies in, outermost first."""
-    return sorted(each for each in with_sections([key]) if ENTRY.fullmatch(each))
+    return sorted(each for each in with_parent_keys([key]) if ENTRY.fullmatch(each))
 
 
-def note_composed(config: TrainConfig, stated: Stated) -> None:
+def note_composed(config: TrainConfig, stated: StatedKeys) -> None:
     """Carry out what follows from `stated`, and remember it in `config`, so that later changes can be told apart."""
     stated = _carry_out(config, stated)
     mark_composed(config, _Composition(stated, dict(flatten(asdict(config))), list(config.stages)))
 
 
-def stated_settings(config: TrainConfig) -> Stated:
+def stated_settings(config: TrainConfig) -> StatedKeys:
     """Return what was stated when `config` was composed, and what a program has assigned or changed since."""
     found = next(filter(None, (composition_of(section) for _, section in sections(config))), None)
     composition = found or _Composition(NOTHING_STATED, dict(flatten(asdict(TrainConfig()))), [])
@@ -129,9 +139,9 @@ def stated_settings(config: TrainConfig) -> Stated:
     )
 
 
-def concluded(config: TrainConfig) -> tuple[TrainConfig, Stated]:
+def finalize_config(config: TrainConfig) -> tuple[TrainConfig, StatedKeys]:
     """Return a copy of settings that a program may have changed, as the command line would give them."""
-    plain: TrainConfig = conformed(config, TrainConfig)
+    plain: TrainConfig = normalize_settings(config, TrainConfig)
     stated = _carry_out(plain, stated_settings(config))
     for name, stage in config.stages.items():
         if stage.quantize is None and "quantize" not in assigned_fields(stage):
@@ -139,7 +149,7 @@ def concluded(config: TrainConfig) -> tuple[TrainConfig, Stated]:
     return plain, stated
 
 
-def overruled_keys(values: dict[str, Any], stated: Stated) -> dict[str, str]:
+def overruled_keys(values: dict[str, Any], stated: StatedKeys) -> dict[str, str]:
     """Map each key that must be unset to its rival, which the user stated later. `values` are flat."""
     writers = stated.provenance.writers
     order = {key: place for place, key in enumerate(writers)}
@@ -156,7 +166,7 @@ def overruled_keys(values: dict[str, Any], stated: Stated) -> dict[str, str]:
     return overruled
 
 
-def _rivals(stated: Stated) -> Iterator[tuple[str, str]]:
+def _rivals(stated: StatedKeys) -> Iterator[tuple[str, str]]:
     for key in stated:
         prefix = key[: key.rfind(".") + 1]
         for pattern, pairs in _RIVALS.items():
@@ -169,8 +179,8 @@ def _holders_of_copies(config: TrainConfig, composition: _Composition) -> set[st
 
     Of a copy, only the values that differ count as stated.
     """
-    composed = with_sections(composition.values)
-    return with_sections(
+    composed = with_parent_keys(composition.values)
+    return with_parent_keys(
         prefix[:-1]
         for prefix, section in sections(config)
         if prefix[:-1] in composed
@@ -178,7 +188,7 @@ def _holders_of_copies(config: TrainConfig, composition: _Composition) -> set[st
     )
 
 
-def _carry_out(config: TrainConfig, stated: Stated) -> Stated:
+def _carry_out(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
     """Change `config` as follows from `stated`. Returns `stated` with a record of the values that were unset."""
     by_prefix, values = dict(sections(config)), dict(flatten(asdict(config)))
     overruled = {key: values[key] for key in overruled_keys(values, stated) if values[key] is not None}
@@ -187,7 +197,7 @@ def _carry_out(config: TrainConfig, stated: Stated) -> Stated:
         setattr(by_prefix[f"{section}."], name, None)
     for name, stage in config.stages.items():
         if stage.quantize is None and stated.provenance.writers.get(f"stages.{name}.quantize") == USER:
-            stage.quantize = EXACT
+            stage.quantize = NO_QUANTIZATION
     config.stages = in_order(config.stages, strict=False)
     drop_unsuited_tuning(config, stated.provenance.writers)
     return replace(stated, overruled=stated.overruled | overruled)
@@ -195,9 +205,26 @@ def _carry_out(config: TrainConfig, stated: Stated) -> Stated:
 
 def _paths(flat: dict[str, Any]) -> set[str]:
     """Return the keys of `flat`, and the entries that hold them."""
-    return {key for key in with_sections(flat) if key in flat or ENTRY.fullmatch(key)}
+    return {key for key in with_parent_keys(flat) if key in flat or ENTRY.fullmatch(key)}
 
 
 def _is_reordered(before: list[str], now: list[str]) -> bool:
     kept = [name for name in before if name in now]
     return now[: len(kept)] != kept
+
+
+_TUNED = "optimizer/tuned/"  # in conf/, a file for each optimizer and recipe
+
+
+def drop_unsuited_tuning(config: TrainConfig, writers: Mapping[str, str]) -> None:
+    """Put back the usual values, unless the run trains a stage of the recipe from random weights.
+
+    `writers` has the file that set each dotted key.
+    """
+    stages = tuple(f"stages.{name}." for name in config.stages)
+    uses_recipe = any(key.startswith(stages) and writer.startswith("recipe/") for key, writer in writers.items())
+    if uses_recipe and config.init_from is None:
+        return
+    for name, usual in vars(OptimizerConfig()).items():
+        if writers.get(f"optimizer.{name}", "").startswith(_TUNED):
+            setattr(config.optimizer, name, usual)

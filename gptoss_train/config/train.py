@@ -1,7 +1,14 @@
-"""Everything that `gptoss train` takes."""
+"""Everything that `gptoss train` takes.
+
+The version of the defaults that are worked out in code, and so are not among a run's stored settings.
+
+A run's checkpoints hold the version that it began under, and its branches inherit that. In version 1, a new extension
+had YaRN betas of 32 and 1, and micro-batches were derived otherwise.
+"""
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,18 +17,18 @@ from gptoss_train.config import limits
 from gptoss_train.config.data import DataConfig, TokenizerConfig, check_mixture
 from gptoss_train.config.evaluation import EvalConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
-from gptoss_train.config.require import (
+from gptoss_train.config.optimization import StepConfig
+from gptoss_train.config.stages import Stage, StageConfig, check_betas, resolve_stages
+from gptoss_train.config.tree import Section
+from gptoss_train.config.validation import (
+    check_choice,
     require_at_most,
-    require_choice,
     require_positive,
     require_range,
     require_targets,
 )
-from gptoss_train.config.section import Section
-from gptoss_train.config.stages import Stage, StageConfig, check_betas, resolve_stages
-from gptoss_train.config.step import StepConfig
 from gptoss_train.errors import UserError
-from gptoss_train.remote.urls import is_url, require_local, require_no_credentials
+from gptoss_train.remote.urls import check_local_path, check_no_credentials, is_url
 
 C = TypeVar("C", bound="TrainConfig")
 
@@ -122,7 +129,7 @@ class TrainConfig(StepConfig):
         if self.init_from is None:
             self.check_freeze(self.model)
         if self.run.until is not None:
-            require_choice("run.until", self.run.until, list(self.stages))
+            check_choice("run.until", self.run.until, list(self.stages))
         require_targets("callbacks", self.callbacks)
         self.check_job()
 
@@ -141,11 +148,11 @@ class TrainConfig(StepConfig):
         require_range("guard", self.guard, 0, math.inf, "max_rollbacks")
         require_range("guard", self.guard, 1, math.inf, "spike_factor")
         require_positive("diagnostics", self.diagnostics, "every_steps")
-        require_choice("wandb.mode", self.wandb.mode, ("auto", "online", "offline", "disabled"))
+        check_choice("wandb.mode", self.wandb.mode, ("auto", "online", "offline", "disabled"))
         require_range("profile", self.profile, 0, math.inf, "steps", "wait")
 
     def _check_places(self) -> None:
-        require_local("run.dir", self.run.dir, "checkpoint.upload copies a run's checkpoints to a store.")
+        check_local_path("run.dir", self.run.dir, "checkpoint.upload copies a run's checkpoints to a store.")
         folder = os.fsencode(self.run.dir)
         if len(folder) > _LONGEST_PATH or any(len(name) > LONGEST_NAME for name in folder.split(b"/")):
             raise UserError(
@@ -158,7 +165,7 @@ class TrainConfig(StepConfig):
             ("resume_from", self.resume_from),
             ("checkpoint.upload", upload),
         ):
-            require_no_credentials(key, value)
+            check_no_credentials(key, value)
         if upload is not None and not is_url(upload):
             raise UserError(
                 f"checkpoint.upload={upload} is not a URL. Give one such as s3://BUCKET/RUN or file:///PATH."
@@ -172,3 +179,12 @@ def in_subfolder(config: C, subfolder: str) -> C:
     upload = config.checkpoint.upload and f"{config.checkpoint.upload.rstrip('/')}/{subfolder}"
     run = replace(config.run, dir=str(Path(config.run.dir) / subfolder))
     return replace(config, run=run, checkpoint=replace(config.checkpoint, upload=upload))
+
+
+FIRST_DEFAULTS_VERSION, CURRENT_DEFAULTS_VERSION = 1, 2
+DEFAULTS_VERSION_KEY = "defaults_version"
+
+
+def defaults_version(settings: Mapping[str, Any]) -> int:
+    """Return the version of the defaults under which the run with these flat settings began."""
+    return int(settings.get(DEFAULTS_VERSION_KEY, FIRST_DEFAULTS_VERSION))

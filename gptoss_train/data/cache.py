@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from gptoss_train.errors import UserError
-from gptoss_train.files import locked, write_atomically
-from gptoss_train.remote.fetch import FETCHED
+from gptoss_train.files import file_lock, write_atomically
+from gptoss_train.remote.copies import FETCHED_DIR
 
 FORMAT_VERSION = 4  # 1 had no checksums, 2 no conversations, and 3 no lost bytes and one document for each row
-CACHE_FOLDERS = ("tokenizers", "shards", "indexes", "records", FETCHED)
+CACHE_FOLDERS = ("tokenizers", "shards", "indexes", "records", FETCHED_DIR)
 
-Report = Callable[[str], None]
+ProgressFn = Callable[[str], None]
 
 
 def digest(*values: object) -> str:
@@ -47,10 +47,10 @@ def read_record(path: Path, remedy: str = "Delete it, and it will be prepared ag
     return record
 
 
-def remember(path: Path, compute: Callable[[], dict[str, Any]], report: Report) -> dict[str, Any]:
+def read_or_compute_record(path: Path, compute: Callable[[], dict[str, Any]], report: ProgressFn) -> dict[str, Any]:
     """The record at `path`, which the first job to ask computes."""
     if (record := read_record(path)) is None:
-        with locked(path, report):
+        with file_lock(path, report):
             if (record := read_record(path)) is None:
                 write_record(path, record := compute())
     return record

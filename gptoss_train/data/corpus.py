@@ -9,14 +9,13 @@ from gptoss_train.config.data import DataConfig, source_key
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.preparation.overlap import HeldOutText, held_out_text
 from gptoss_train.data.record import RECORD_KEY, DataRecord
-from gptoss_train.data.row import Row
-from gptoss_train.data.sampling.conversations import epochs_of, long_held_out_warning
-from gptoss_train.data.sampling.stream import Stream
-from gptoss_train.data.slices import Slices, slices_from_json, slices_to_json
-from gptoss_train.data.store.index import DocumentTable, Index, Location, open_index
-from gptoss_train.data.store.selections import Selection, open_selection
+from gptoss_train.data.sampling.chat_packing import long_held_out_warning, make_sampler
+from gptoss_train.data.sampling.stream import SequenceStream
+from gptoss_train.data.sequence import PackedSequence
+from gptoss_train.data.slices import SlicesBySource, slices_from_json, slices_to_json
+from gptoss_train.data.store.index import DocumentTable, Location, Selection, SourceIndex, open_index, open_selection
 from gptoss_train.data.store.summary import summarize
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
 # The keys of a source's selections, besides those of its slices.
@@ -28,25 +27,27 @@ WHOLE = "whole"  # all its training documents, where other sources hold out some
 class Corpus:
     data: DataConfig
     tokenizer: Tokenizer
-    indexes: dict[str, Index]
+    indexes: dict[str, SourceIndex]
     scored: Sequence[str] = ()  # the sources that every evaluation scores, whatever the stage trains on
-    slices: Slices | None = None  # what the entries take of each source; those that are not listed are taken whole
+    slices: SlicesBySource | None = (
+        None  # what the entries take of each source; those that are not listed are taken whole
+    )
     selections: dict[str, dict[str, Selection]] = field(default_factory=dict)  # by source: its slices and held-out text
     dropped: dict[str, int] = field(default_factory=dict)  # by source: its documents that other sources hold out
     record: DataRecord | None = None  # of the run that it was prepared for
 
-    def stream(self, stage: Stage, seed: int) -> Stream:
+    def stream(self, stage: Stage, seed: int) -> SequenceStream:
         entries = self.entry_tables(stage)
         indexes = {name: self._trained_index(name) for name, _ in entries.values()}
         tables = {label: tables for label, (_, tables) in entries.items()}
-        return Stream(stage, seed, self.data, indexes, self.tokenizer, tables)
+        return SequenceStream(stage, seed, self.data, indexes, self.tokenizer, tables)
 
     def entry_tables(self, stage: Stage) -> dict[str, tuple[str, list[DocumentTable]]]:
         """Return the source and the training tables of each entry that a stage draws on."""
         entries = {}
         for label, entry in stage.mixture.items():
             if entry.weight:
-                (name,) = self.data.stored([entry.source or label])
+                (name,) = self.data.text_sources([entry.source or label])
                 entries[label] = name, self.tables(name, stage.name, label)
         return entries
 
@@ -80,29 +81,29 @@ class Corpus:
         selection = self.selections.get(name, {}).get(WHOLE)
         return selection.documents if selection else self.indexes[name].train
 
-    def _trained_index(self, name: str) -> Index:
+    def _trained_index(self, name: str) -> SourceIndex:
         return replace(self.indexes[name], train=self._whole_table(name))
 
-    def held_out(self, seq_len: int, rows: int, names: Iterable[str]) -> list[Row]:
+    def held_out_sequences(self, seq_len: int, count: int, names: Iterable[str]) -> list[PackedSequence]:
         """Up to `rows` rows, shared evenly between the sources. With enough, every held-out token appears once."""
-        tables = {name: self.held_out_table(name) for name in self.data.stored(names)}
+        tables = {name: self.held_out_table(name) for name in self.data.text_sources(names)}
         cuts = {name: self.data.settings_of(name).is_first_reader for name in tables}
-        epochs = {name: epochs_of(table, seq_len, True, 0, cuts[name]) for name, table in tables.items() if table}
-        chosen: list[Row] = []
-        for done, name in enumerate(sorted(epochs, key=lambda name: epochs[name].rows)):
-            own = epochs[name].spread((rows - len(chosen)) // (len(epochs) - done))
+        epochs = {name: make_sampler(table, seq_len, True, 0, cuts[name]) for name, table in tables.items() if table}
+        chosen: list[PackedSequence] = []
+        for done, name in enumerate(sorted(epochs, key=lambda name: epochs[name].sequences_per_epoch)):
+            own = epochs[name].evenly_spaced((count - len(chosen)) // (len(epochs) - done))
             chosen += [replace(row, entry=name) for row in own]
         return chosen
 
     def held_out_warnings(self, seq_len: int, names: Iterable[str]) -> list[str]:
         """Count the conversations that are scored only in part, of the named sources and of those always scored."""
-        names = [name for name in dict.fromkeys(self.data.stored([*names, *self.scored])) if name in self.indexes]
+        names = [name for name in dict.fromkeys(self.data.text_sources([*names, *self.scored])) if name in self.indexes]
         whole = {name for name in names if self.data.settings_of(name).is_first_reader}
         found = (long_held_out_warning(name, self.held_out_table(name), seq_len) for name in names if name not in whole)
         return list(filter(None, found))
 
-    def require_held_out(self, names: Iterable[str]) -> None:
-        for name in self.data.stored(names):
+    def check_has_held_out(self, names: Iterable[str]) -> None:
+        for name in self.data.text_sources(names):
             if not self.held_out_table(name):
                 key = source_key(name)
                 raise UserError(

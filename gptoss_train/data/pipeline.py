@@ -13,22 +13,21 @@ from numpy.typing import NDArray
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig, source_key
 from gptoss_train.config.stages import Stage
-from gptoss_train.data.cache import Report, digest
+from gptoss_train.data.cache import ProgressFn, digest
 from gptoss_train.data.corpus import HELD_OUT, WHOLE, Corpus, slice_key
-from gptoss_train.data.preparation.encode import REPORT_SECONDS
 from gptoss_train.data.preparation.indexing import make_selection
 from gptoss_train.data.preparation.overlap import HeldOutSet
 from gptoss_train.data.preparation.pending import Pending
-from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.preparation.run_tokenizer import find_settled_tokenizer, prepare_run_tokenizer
+from gptoss_train.data.preparation.shard_builder import REPORT_SECONDS
 from gptoss_train.data.preparation.slicing import Slicer
 from gptoss_train.data.preparation.sorting import Chunk
-from gptoss_train.data.preparation.tokenizer import find_settled_tokenizer, settle_tokenizer
-from gptoss_train.data.slices import Demand, Slices, may_be_sampled
-from gptoss_train.data.sources.files import FileSource, no_paths
-from gptoss_train.data.store.index import Index
-from gptoss_train.data.store.selections import Selection
+from gptoss_train.data.slices import DataDemand, SlicesBySource, may_be_sampled
+from gptoss_train.data.sources.file_source import FileSource, no_paths_error
+from gptoss_train.data.store.index import Selection, SourceIndex
 from gptoss_train.data.store.summary import describe_drops
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -36,9 +35,9 @@ logger = logging.getLogger(__name__)
 _MANY_DOCUMENTS = 10**7  # that take some seconds to compare
 
 
-def verify_corpus(preparation: Preparation, corpus: Corpus) -> int:
+def verify_corpus(preparer: DataPreparer, corpus: Corpus) -> int:
     """Read every byte against its checksum, and count them. A prepared folder is read whole."""
-    parts = {name: preparation.sources.prepared(name) for name in corpus.indexes}
+    parts = {name: preparer.sources.find_prepared(name) for name in corpus.indexes}
     own = [corpus.indexes[name] for name, part in parts.items() if part is None]
     folders = {part[0].root: part[0] for part in parts.values() if part}
     selections = [selection for each in corpus.selections.values() for selection in each.values()]
@@ -46,101 +45,101 @@ def verify_corpus(preparation: Preparation, corpus: Corpus) -> int:
     return sum(counts) + sum(selection.verify() for selection in selections)
 
 
-def scored_sources(preparation: Preparation, named: Iterable[str], stages: Sequence[Stage] = ()) -> list[str]:
+def list_eval_sources(preparer: DataPreparer, named: Iterable[str], stages: Sequence[Stage] = ()) -> list[str]:
     """List `eval.sources`, and the sources that name held-out text while none of a run's `stages` draws on them."""
-    data = preparation.data
-    trained = data.stored(name for stage in stages for name in stage.sources)
+    data = preparer.data
+    trained = data.text_sources(name for stage in stages for name in stage.sources)
     # A preset may define further Hub sources for other recipes, so only the main source's val_split counts.
     naming = [name for name, config in data.by_name.items() if config.val_paths or (config is data and data.val_split)]
     unused = [name for name in naming if name not in trained and not data.by_name[name].is_first_reader]
-    return list(dict.fromkeys([*named, *preparation.sources.only_held_out(), *(unused if stages else [])]))
+    return list(dict.fromkeys([*named, *preparer.sources.only_held_out(), *(unused if stages else [])]))
 
 
-def check_sources(preparation: Preparation, names: Iterable[str]) -> None:
+def check_sources(preparer: DataPreparer, names: Iterable[str]) -> None:
     """Refuse missing paths and unknown extensions, without reading any file."""
-    for name in preparation.data.stored(names):
-        if not preparation.sources.prepared(name):
-            preparation.sources.raw(name)
+    for name in preparer.data.text_sources(names):
+        if not preparer.sources.find_prepared(name):
+            preparer.sources.open_raw(name)
 
 
 def check_workload(
-    preparation: Preparation,
+    preparer: DataPreparer,
     tokenizer: TokenizerConfig | Tokenizer,
     vocab_size: int,
     names: Iterable[str],
-    demand: Demand | None,
+    demand: DataDemand | None,
 ) -> None:
     """Refuse what `prepare_corpus` would for lack of disk or time, without training a tokenizer or tokenizing."""
-    names = preparation.data.stored(names)
-    with _writing(preparation.data):
-        check_sources(preparation, names)
-        found = find_settled_tokenizer(preparation, tokenizer, vocab_size, names)
-        _check_least_work(preparation, found, vocab_size, names, demand)
+    names = preparer.data.text_sources(names)
+    with _writing(preparer.data):
+        check_sources(preparer, names)
+        found = find_settled_tokenizer(preparer, tokenizer, vocab_size, names)
+        _check_least_work(preparer, found, vocab_size, names, demand)
 
 
 def prepare_corpus(
-    preparation: Preparation,
+    preparer: DataPreparer,
     tokenizer: TokenizerConfig | Tokenizer,
     vocab_size: int,
     trained: Iterable[str],
     scored: Iterable[str] = (),
     summaries: bool = True,
     add_checksums: bool = False,
-    demand: Demand | None = None,
+    demand: DataDemand | None = None,
 ) -> Corpus:
     """Open the named sources, and drop from those that are `trained` whatever any of them holds out.
 
     Only work and warnings are reported. Each new source ends with its summary unless `summaries` is off.
     """
     trained = list(trained)
-    corpus, new = open_sources(preparation, tokenizer, vocab_size, trained, scored, add_checksums, demand)
+    corpus, new = open_sources(preparer, tokenizer, vocab_size, trained, scored, add_checksums, demand)
     has_held_out_inputs = any(use["held_out"] for index in corpus.indexes.values() for use in index.record["shards"])
     if trained and (len(corpus.indexes) > 1 or has_held_out_inputs):
-        held_out = preparation.held_out_set([corpus.held_out_text(name) for name in corpus.indexes], corpus.tokenizer)
-        corpus, _ = drop_held_out(preparation, corpus, trained, held_out)
+        held_out = preparer.make_held_out_set([corpus.held_out_text(name) for name in corpus.indexes], corpus.tokenizer)
+        corpus, _ = drop_held_out(preparer, corpus, trained, held_out)
     if summaries:
-        report_sources(corpus, new, preparation.report)
+        report_sources(corpus, new, preparer.report)
     return corpus
 
 
 def open_sources(
-    preparation: Preparation,
+    preparer: DataPreparer,
     tokenizer: TokenizerConfig | Tokenizer,
     vocab_size: int,
     trained: Iterable[str],
     scored: Iterable[str],
     add_checksums: bool,
-    demand: Demand | None,
+    demand: DataDemand | None,
 ) -> tuple[Corpus, list[str]]:
     """Open the named sources, and first tokenize whatever the cache lacks: all of them, or what `demand` needs.
 
     Returns the corpus and the sources that are new in the cache. It is not fit to train on before `drop_held_out`.
     """
-    data = preparation.data
-    indexes: dict[str, Index] = {}
+    data = preparer.data
+    indexes: dict[str, SourceIndex] = {}
     new: list[str] = []
-    trained, scored = data.stored(trained), data.stored(scored)
+    trained, scored = data.text_sources(trained), data.text_sources(scored)
     names = sorted({*trained, *scored})
-    slices: Slices = dict(demand.taken) if demand else {}
+    slices: SlicesBySource = dict(demand.assigned) if demand else {}
     selections: dict[str, dict[str, Selection]] = {}
     with _writing(data):
-        tokenizer = _begin(preparation, tokenizer, vocab_size, trained, scored)
-        _check_least_work(preparation, tokenizer, vocab_size, names, demand)
+        tokenizer = _begin(preparer, tokenizer, vocab_size, trained, scored)
+        _check_least_work(preparer, tokenizer, vocab_size, names, demand)
         for name in names:
-            _warn_of_inputs(preparation, name)
-            if demand and _is_sliced(preparation, name, demand):
-                whole = _whole_for_slicing(preparation, name, tokenizer, add_checksums)
-                sliced = Slicer(preparation, name, tokenizer, demand, whole).prepare()
+            _warn_of_inputs(preparer, name)
+            if demand and _is_sliced(preparer, name, demand):
+                whole = _whole_for_slicing(preparer, name, tokenizer, add_checksums)
+                sliced = Slicer(preparer, name, tokenizer, demand, whole).prepare()
                 indexes[name], slices[name], is_new = sliced.index, sliced.record, sliced.is_new
                 selections[name] = {slice_key(*key): selection for key, selection in sliced.selections.items()}
                 if sliced.held_out:
                     selections[name][HELD_OUT] = sliced.held_out
             else:
-                indexes[name], is_new = _index(preparation, name, tokenizer, add_checksums)
+                indexes[name], is_new = _index(preparer, name, tokenizer, add_checksums)
                 slices.pop(name, None)
             if is_new:
                 new.append(name)
-                _report_ignored(preparation, name)
+                _report_ignored(preparer, name)
             if name in trained and not indexes[name].train:
                 raise _all_held_out(name)
         for warning in {
@@ -151,13 +150,13 @@ def open_sources(
 
 
 def drop_held_out(
-    preparation: Preparation, corpus: Corpus, names: Iterable[str], held_out: HeldOutSet
+    preparer: DataPreparer, corpus: Corpus, names: Iterable[str], held_out: HeldOutSet
 ) -> tuple[Corpus, set[str]]:
     """Take held-out text out of the named sources' training tables. A table that has none stays as it is.
 
     Returns the corpus, and the keys of the held-out texts to which it has lost documents.
     """
-    names = corpus.data.stored(names)
+    names = corpus.data.text_sources(names)
     selections = dict(corpus.selections)
     dropped: dict[str, int] = {}
     owners: set[str] = set()
@@ -170,13 +169,13 @@ def drop_held_out(
         counts = {}
         for key, table in corpus.trained_tables(name).items():
             if len(table) > _MANY_DOCUMENTS or time.monotonic() - reported_at > REPORT_SECONDS:
-                preparation.report(f"Looking for held-out text in {name}, source {number:,} of {len(names):,}")
+                preparer.report(f"Looking for held-out text in {name}, source {number:,} of {len(names):,}")
                 reported_at = time.monotonic()
-            overlap = held_out.overlap(table, preparation.cache)
+            overlap = held_out.overlap(table, preparer.cache)
             if overlap.documents:
-                folder = preparation.cache / "indexes" / digest(index.record, table.fingerprint, overlap.key)
+                folder = preparer.cache / "indexes" / digest(index.record, table.fingerprint, overlap.key)
                 with _writing(corpus.data):
-                    selection = make_selection(folder, index, partial(held_out.trainable, table), preparation.report)
+                    selection = make_selection(folder, index, partial(held_out.trainable, table), preparer.report)
                 if not selection.documents:
                     raise _all_held_out(name)
                 selections[name] = selections.get(name, {}) | {key: selection}
@@ -187,7 +186,7 @@ def drop_held_out(
     return replace(corpus, selections=selections, dropped=dropped), owners
 
 
-def skip_documents(preparation: Preparation, corpus: Corpus, name: str, hashes: NDArray[np.uint64]) -> Corpus:
+def exclude_from_held_out(preparer: DataPreparer, corpus: Corpus, name: str, hashes: NDArray[np.uint64]) -> Corpus:
     """Take the documents with these hashes out of a source's held-out text."""
     if not len(hashes):
         return corpus
@@ -198,14 +197,14 @@ def skip_documents(preparation: Preparation, corpus: Corpus, name: str, hashes: 
             is_kept = ~np.isin(found, hashes)
             yield found[is_kept], starts[is_kept], lengths[is_kept]
 
-    folder = preparation.cache / "indexes" / digest(index.record, table.fingerprint, HELD_OUT, hashes.tolist())
+    folder = preparer.cache / "indexes" / digest(index.record, table.fingerprint, HELD_OUT, hashes.tolist())
     with _writing(corpus.data):
-        selection = make_selection(folder, index, chunks, preparation.report)
+        selection = make_selection(folder, index, chunks, preparer.report)
     selections = corpus.selections.get(name, {}) | {HELD_OUT: selection}
     return replace(corpus, selections=corpus.selections | {name: selections})
 
 
-def report_sources(corpus: Corpus, new: Sequence[str], report: Report) -> None:
+def report_sources(corpus: Corpus, new: Sequence[str], report: ProgressFn) -> None:
     """Give the summary of each `new` source, and say what the others have lost to held-out text."""
     for line in corpus.summary(new):
         report(line)
@@ -218,90 +217,92 @@ def _all_held_out(name: str) -> UserError:
     return UserError(f"All the text of {source_key(name)} is held out. Give it more to train on, or hold out less.")
 
 
-def prepare_share(
-    preparation: Preparation,
+def prepare_array_task(
+    preparer: DataPreparer,
     tokenizer: TokenizerConfig | Tokenizer,
     vocab_size: int,
     names: Iterable[str],
     task: int,
     tasks: int,
-    demand: Demand | None = None,
+    demand: DataDemand | None = None,
 ) -> None:
     """Tokenize every `tasks`-th shard, from number `task` on. `prepare_corpus` then has only the index to build."""
-    names = preparation.data.stored(names)
-    with _writing(preparation.data):
-        tokenizer = _begin(preparation, tokenizer, vocab_size, [], names)
-        _check_least_work(preparation, tokenizer, vocab_size, names, demand)
+    names = preparer.data.text_sources(names)
+    with _writing(preparer.data):
+        tokenizer = _begin(preparer, tokenizer, vocab_size, [], names)
+        _check_least_work(preparer, tokenizer, vocab_size, names, demand)
         for name in names:
-            if preparation.sources.prepared(name) or preparation.find_index(name, tokenizer):
+            if preparer.sources.find_prepared(name) or preparer.find_index(name, tokenizer):
                 continue
-            if demand is None or not may_be_sampled(preparation.data.by_name[name]):
-                preparation.make_shards(name, tokenizer, task, tasks)
-            elif extent := Slicer(preparation, name, tokenizer, demand, None).next_extent():
-                preparation.make_shards(name, tokenizer, task, tasks, extent)
+            if demand is None or not may_be_sampled(preparer.data.by_name[name]):
+                preparer.make_shards(name, tokenizer, task, tasks)
+            elif extent := Slicer(preparer, name, tokenizer, demand, None).next_extent():
+                preparer.make_shards(name, tokenizer, task, tasks, extent)
 
 
 def _check_least_work(
-    preparation: Preparation, tokenizer: Tokenizer | None, vocab_size: int, names: list[str], demand: Demand | None
+    preparer: DataPreparer, tokenizer: Tokenizer | None, vocab_size: int, names: list[str], demand: DataDemand | None
 ) -> None:
     """Judge all sources together. A source with few long documents may need more, and is then judged again."""
-    data = preparation.data
+    data = preparer.data
     wanted = {
-        name: demand.least_tokens(name, data) if demand else data.by_name[name].max_tokens or math.inf
+        name: demand.min_tokens(name, data) if demand else data.by_name[name].max_tokens or math.inf
         for name in names
-        if not preparation.sources.prepared(name)
+        if not preparer.sources.find_prepared(name)
     }
-    Pending(preparation, tokenizer, vocab_size).check(wanted)
+    Pending(preparer, tokenizer, vocab_size).check(wanted)
 
 
-def _is_sliced(preparation: Preparation, name: str, demand: Demand) -> bool:
+def _is_sliced(preparer: DataPreparer, name: str, demand: DataDemand) -> bool:
     """A run that began on text keeps its slices if it goes on with the same documents as ids or a prepared folder."""
     if name in demand.whole:
         return False
-    if preparation.sources.prepared(name):
-        return name in demand.taken
-    config = preparation.data.by_name[name]
-    return may_be_sampled(config) or (name in demand.taken and config.max_tokens is None)
+    if preparer.sources.find_prepared(name):
+        return name in demand.assigned
+    config = preparer.data.by_name[name]
+    return may_be_sampled(config) or (name in demand.assigned and config.max_tokens is None)
 
 
-def _whole_for_slicing(preparation: Preparation, name: str, tokenizer: Tokenizer, add_checksums: bool) -> Index | None:
+def _whole_for_slicing(
+    preparer: DataPreparer, name: str, tokenizer: Tokenizer, add_checksums: bool
+) -> SourceIndex | None:
     """Return the index of the whole source, unless that would mean tokenizing text."""
-    is_text = not preparation.sources.prepared(name) and may_be_sampled(preparation.data.by_name[name])
-    if is_text and ((found := preparation.find_index(name, tokenizer)) is None or not add_checksums):
+    is_text = not preparer.sources.find_prepared(name) and may_be_sampled(preparer.data.by_name[name])
+    if is_text and ((found := preparer.find_index(name, tokenizer)) is None or not add_checksums):
         return found
-    return _index(preparation, name, tokenizer, add_checksums)[0]
+    return _index(preparer, name, tokenizer, add_checksums)[0]
 
 
 def _begin(
-    preparation: Preparation, given: TokenizerConfig | Tokenizer, vocab_size: int, trained: list[str], scored: list[str]
+    preparer: DataPreparer, given: TokenizerConfig | Tokenizer, vocab_size: int, trained: list[str], scored: list[str]
 ) -> Tokenizer:
-    names, sources = sorted({*trained, *scored}), preparation.sources
-    check_sources(preparation, names)  # a missing path comes before any work
+    names, sources = sorted({*trained, *scored}), preparer.sources
+    check_sources(preparer, names)  # a missing path comes before any work
     for name in trained:
-        if not sources.prepared(name) and (config := preparation.data.by_name[name]).val_paths and not config.paths:
-            raise no_paths(source_key(name))
-    return settle_tokenizer(preparation, given, vocab_size, names)
+        if not sources.find_prepared(name) and (config := preparer.data.by_name[name]).val_paths and not config.paths:
+            raise no_paths_error(source_key(name))
+    return prepare_run_tokenizer(preparer, given, vocab_size, names)
 
 
-def _index(preparation: Preparation, name: str, tokenizer: Tokenizer, add_checksums: bool) -> tuple[Index, bool]:
+def _index(preparer: DataPreparer, name: str, tokenizer: Tokenizer, add_checksums: bool) -> tuple[SourceIndex, bool]:
     """Open or build the index of a whole source. Returns it, and whether this call built it."""
-    if part := preparation.sources.prepared(name):
+    if part := preparer.sources.find_prepared(name):
         return part[0].index(part[1]), False
-    if (index := preparation.find_index(name, tokenizer)) and ("seals" in index.record or not add_checksums):
+    if (index := preparer.find_index(name, tokenizer)) and ("seals" in index.record or not add_checksums):
         return index, False
-    return preparation.make_index(name, tokenizer)
+    return preparer.make_index(name, tokenizer)
 
 
-def _warn_of_inputs(preparation: Preparation, name: str) -> None:
-    if not preparation.sources.prepared(name):
-        for warning in preparation.sources.raw(name).warnings:
+def _warn_of_inputs(preparer: DataPreparer, name: str) -> None:
+    if not preparer.sources.find_prepared(name):
+        for warning in preparer.sources.open_raw(name).warnings:
             logger.warning(warning)
 
 
-def _report_ignored(preparation: Preparation, name: str) -> None:
-    source = preparation.sources.raw(name)
+def _report_ignored(preparer: DataPreparer, name: str) -> None:
+    source = preparer.sources.open_raw(name)
     if isinstance(source, FileSource) and (ignored := source.ignored):
-        preparation.report(f"{name}: ignored {len(ignored):,} file(s) of unknown formats, such as {min(ignored)}")
+        preparer.report(f"{name}: ignored {len(ignored):,} file(s) of unknown formats, such as {min(ignored)}")
 
 
 @contextmanager

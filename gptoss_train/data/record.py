@@ -2,24 +2,24 @@
 
 The record holds fingerprints and the places of tables, and no documents. It therefore stays small, and a table can be
 checked against it wherever the table is found or made again.
+
+How often a whole run goes through the text of each source.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gptoss_train.config.conform import restored
-from gptoss_train.config.data import FIRST_READER, MAIN_SOURCE, DataConfig, MixtureEntry
-from gptoss_train.config.flat import nested
 from gptoss_train.data.cache import read_record
-from gptoss_train.data.slices import Slices, slices_in
+from gptoss_train.data.sampling.stream import SequenceStream
 from gptoss_train.data.store.checksums import Remedy
 from gptoss_train.data.store.index import RECORD_FILE, DocumentTable, Location, open_index, open_table, table_files
-from gptoss_train.data.store.prepared import MANIFEST
+from gptoss_train.data.store.prepared_folder import PREPARED_MANIFEST
 from gptoss_train.data.store.tokens import TokenStore
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.secrets import resolved
 
 RECORD_KEY = "data"  # in the `training` section of a manifest
 
@@ -57,7 +57,9 @@ class TableRecord:
 def _store_of(index_folder: Path, cache: Path, tokenizer: Tokenizer) -> TokenStore:
     """Open the tokens of an index, where it was or else in `cache`."""
     for root in (index_folder.parents[1], cache):
-        location = Location(str(root), index_folder.name, kind="prepared" if (root / MANIFEST).exists() else "cache")
+        location = Location(
+            str(root), index_folder.name, kind="prepared" if (root / PREPARED_MANIFEST).exists() else "cache"
+        )
         index = open_index(location, tokenizer)
         if index and any(shard.state.offset is not None for shard in index.shards):
             # Only the records that point to an index know the user's files that it stands for.
@@ -129,67 +131,35 @@ class DataRecord:
         )
 
 
-@dataclass(frozen=True)
-class Past:
-    """What a checkpoint tells of the data that its weights have seen."""
-
-    checkpoint: Path
-    step: int
-    mixtures: dict[str, dict[str, MixtureEntry]]  # of the stages that have begun, without entries of weight 0
-    settings: dict[str, Any]  # flat
-    slices: Slices | None
-    record: DataRecord | None  # checkpoint formats 1 to 4 have none
-
-    @staticmethod
-    def of(checkpoint: Path, training: dict[str, Any]) -> "Past | None":
-        """Read the `training` section of a manifest. Returns None for a checkpoint that no run wrote."""
-        if "history" not in training:
-            return None
-        history, progress = training["history"], training["progress"]
-        begun = history["stages"][: history["stages"].index(progress["stage"]) + 1]
-        mixtures = {stage: _stored_mixture(history["settings"], stage) for stage in begun}
-        record = DataRecord.from_json(training[RECORD_KEY]) if training.get(RECORD_KEY) else None
-        return Past(checkpoint, progress["step"], mixtures, history["settings"], slices_in(training), record)
-
-    @property
-    def stage(self) -> str:
-        """The stage that the checkpoint was saved in."""
-        return list(self.mixtures)[-1]
-
-    def sources(self, stage: str | None = None) -> list[str]:
-        """List the sources with documents that one stage has drawn on, or that any has."""
-        mixtures = [self.mixtures[stage]] if stage else self.mixtures.values()
-        return sorted({str(entry.source) for mixture in mixtures for entry in mixture.values()})
-
-    def data(self) -> DataConfig:
-        """Return the data settings of the launch that wrote the checkpoint."""
-        flat = {key: value for key, value in resolved(self.settings).items() if key.startswith("data.")}
-        return stored_data(nested(flat).get("data", {}))
+MANY_EPOCHS = 4
 
 
-def stored_data(values: dict[str, Any]) -> DataConfig:
-    """Return the data settings that a run has stored. A source with no reader_version is older than that key."""
-    first = {"reader_version": FIRST_READER}
-    sources = {name: first | source for name, source in values.get("sources", {}).items()}
-    data: DataConfig = restored(first | values | {"sources": sources}, DataConfig, "data")
-    return data
+def record_epochs(record: DataRecord, streams: Mapping[str, SequenceStream]) -> DataRecord:
+    """Add the epochs of the stages that are left to a record, which has those of the finished ones."""
+    stages = dict(record.stages)
+    for name, stream in streams.items():
+        whole: dict[str, float] = defaultdict(float)
+        sampled: dict[str, float] = defaultdict(float)
+        for source, epochs, is_sample in stream.epochs_per_entry():
+            if is_sample:  # no two samples share a document
+                sampled[source] = max(sampled[source], epochs)
+            else:
+                whole[source] += epochs
+        stages[name] = replace(stages[name], whole_epochs=dict(whole), sample_epochs=dict(sampled))
+    return replace(record, stages=stages)
 
 
-def mixture_of(settings: dict[str, Any], stage: str) -> dict[str, MixtureEntry]:
-    """Read the entries that a stage draws on from flat settings. Those of weight 0 are left out."""
-    prefix, mixture = f"stages.{stage}.mixture.", {}
-    for key, source in settings.items():
-        entry = key.removesuffix(".source")
-        if key.startswith(prefix) and key.endswith(".source") and (weight := settings[f"{entry}.weight"]):
-            min_length = settings[f"{entry}.min_length"]
-            mixture[entry.removeprefix(prefix)] = MixtureEntry(source=source, weight=weight, min_length=min_length)
-    return mixture
-
-
-def _stored_mixture(settings: dict[str, Any], stage: str) -> dict[str, MixtureEntry]:
-    """Return a stage's entries, with a synthetic source replaced by the main one, which fills its rows."""
-    mixture = mixture_of(settings, stage)
-    for entry in mixture.values():
-        if settings.get(f"data.sources.{entry.source}.kind") == "retrieval":
-            entry.source = MAIN_SOURCE
-    return mixture
+def repetition_warnings(record: DataRecord) -> list[str]:
+    """Name each source of which the run sees some document more than `MANY_EPOCHS` times."""
+    warnings = []
+    stages = record.stages
+    for source in sorted({name for stage in stages.values() for name in (*stage.whole_epochs, *stage.sample_epochs)}):
+        total = sum(stage.whole_epochs.get(source, 0) for stage in stages.values())
+        total += max(stage.sample_epochs.get(source, 0) for stage in stages.values())
+        if total > MANY_EPOCHS:
+            users = [name for name, stage in stages.items() if source in stage.whole_epochs | stage.sample_epochs]
+            warnings.append(
+                f"The run repeats text of the source '{source}' {total:,.1f} times (in {', '.join(users)}), and may "
+                "memorise it. Add text, lower its weight or shorten the stages."
+            )
+    return warnings

@@ -15,14 +15,21 @@ from gptoss_train.config.data import MAIN_SOURCE, TokenizerConfig, source_key
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.cache import digest
 from gptoss_train.data.corpus import Corpus
-from gptoss_train.data.pipeline import drop_held_out, open_sources, report_sources, skip_documents
+from gptoss_train.data.history import DataHistory
+from gptoss_train.data.pipeline import drop_held_out, exclude_from_held_out, open_sources, report_sources
 from gptoss_train.data.preparation.overlap import HeldOutSet, HeldOutText
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.record import DataRecord, HeldOutRecord, Past, StageRecord, TableRecord
-from gptoss_train.data.slices import Demand
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.record import DataRecord, HeldOutRecord, StageRecord, TableRecord
+from gptoss_train.data.slices import DataDemand
 from gptoss_train.data.store.index import DocumentTable
-from gptoss_train.data.tokenizer import Tokenizer
-from gptoss_train.data.trained import TrainedText, find_dropping_texts, find_held_out, find_trained_text, reopen_source
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.data.trained_text import (
+    TrainedText,
+    find_dropping_texts,
+    find_held_out,
+    find_trained_text,
+    reopen_source,
+)
 from gptoss_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -40,54 +47,61 @@ class _Held:
 
 
 def prepare_run_corpus(
-    preparation: Preparation,
+    preparer: DataPreparer,
     tokenizer: TokenizerConfig | Tokenizer,
     vocab_size: int,
     stages: Sequence[Stage],
     scored: Iterable[str],
-    demand: Demand | None,
-    past: Past | None = None,
-    parent: Past | None = None,
+    demand: DataDemand | None,
+    history: DataHistory | None = None,
+    parent: DataHistory | None = None,
     summaries: bool = True,
     add_checksums: bool = False,
 ) -> Corpus:
     """Prepare the `stages` that a run has left, and return their corpus with the run's record.
 
-    `past` is the checkpoint that the run goes on from, and `parent` is that of init_from.
+    `history` is the checkpoint that the run goes on from, and `parent` is that of init_from.
     """
     trained = [name for stage in stages for name in stage.sources]
-    corpus, new = open_sources(preparation, tokenizer, vocab_size, trained, scored, add_checksums, demand)
-    corpus.require_held_out(corpus.scored)
+    corpus, new = open_sources(preparer, tokenizer, vocab_size, trained, scored, add_checksums, demand)
+    corpus.check_has_held_out(corpus.scored)
     try:
-        corpus = _Recorder(preparation, corpus, stages, past, parent, checks=True).record()
+        corpus = _Recorder(preparer, corpus, stages, history, parent, checks=True).record()
     except UserError:
-        if past is None or (changed := _with_changed_rows(preparation, corpus, stages, past)) is None:
+        if history is None or (changed := _with_changed_rows(preparer, corpus, stages, history)) is None:
             raise
         corpus = changed
     if summaries:
-        report_sources(corpus, new, preparation.report)
+        report_sources(corpus, new, preparer.report)
     return corpus
 
 
-def _with_changed_rows(preparation: Preparation, corpus: Corpus, stages: Sequence[Stage], past: Past) -> Corpus | None:
+def _with_changed_rows(
+    preparer: DataPreparer, corpus: Corpus, stages: Sequence[Stage], history: DataHistory
+) -> Corpus | None:
     """Return the corpus unchecked if the current stage's own text has changed, and its rows with it.
 
     Its held-out text has then changed too, but the cause is the other change, which a resume refuses by name.
     """
-    if past.record is None or (then := past.record.stages[past.stage]).inputs == _digest_of(corpus, stages[0]):
+    if history.record is None or (then := history.record.stages[history.stage]).inputs == _digest_of(corpus, stages[0]):
         return None
-    corpus = _Recorder(preparation, corpus, stages, past, None, checks=False).record()
+    corpus = _Recorder(preparer, corpus, stages, history, None, checks=False).record()
     return None if _digest_of(corpus, stages[0]) == then.rows else corpus
 
 
-def replay_stage(
-    preparation: Preparation, tokenizer: Tokenizer, vocab_size: int, stage: Stage, demand: Demand | None, past: Past
+def rebuild_stage_corpus(
+    preparer: DataPreparer,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    stage: Stage,
+    demand: DataDemand | None,
+    history: DataHistory,
 ) -> Corpus:
     """Return the corpus of a stage that has begun, as its run trained on it."""
     demand = demand and replace(demand, stages=[stage], current=stage.name)
-    corpus, _ = open_sources(preparation, tokenizer, vocab_size, stage.sources, (), False, demand)
-    held_out = find_dropping_texts(preparation, tokenizer, past)
-    return drop_held_out(preparation, corpus, corpus.indexes, held_out)[0]
+    corpus, _ = open_sources(preparer, tokenizer, vocab_size, stage.sources, (), False, demand)
+    held_out = find_dropping_texts(preparer, tokenizer, history)
+    return drop_held_out(preparer, corpus, corpus.indexes, held_out)[0]
 
 
 class _Recorder:
@@ -95,17 +109,17 @@ class _Recorder:
 
     def __init__(
         self,
-        preparation: Preparation,
+        preparer: DataPreparer,
         corpus: Corpus,
         stages: Sequence[Stage],
-        past: Past | None,
-        parent: Past | None,
+        history: DataHistory | None,
+        parent: DataHistory | None,
         checks: bool,
     ) -> None:
-        self._preparation = preparation
+        self._preparation = preparer
         self._corpus = corpus
         self._stages = stages
-        self._past, self._parent = past, parent
+        self._history, self._parent = history, parent
         self._inputs = {stage.name: _digest_of(corpus, stage) for stage in stages}
         self._held: dict[str, _Held] = {}
         self._replaced: list[_Held] = []
@@ -114,20 +128,20 @@ class _Recorder:
         self._reopened: dict[str, Corpus] = {}  # the sources of finished stages, for a run with no record
         self._checks = checks
         self._notes: list[str] = []  # reported once every check has passed
-        if past and past.record:
-            self._finished = {name: past.record.stages[name] for name in past.mixtures}
-            self._inherited = past.record.inherited
+        if history and history.record:
+            self._finished = {name: history.record.stages[name] for name in history.mixtures}
+            self._inherited = history.record.inherited
 
     def record(self) -> Corpus:
         """Return the corpus without any held-out text in its training tables, and with its record."""
         earlier = self._earlier_records()
         unchecked = self._hold_out_own_sources(earlier)
-        if self._past and self._past.record:
+        if self._history and self._history.record:
             self._keep_earlier(earlier)
-        elif self._past:
-            unchecked += self._hold_out_finished_sources(self._past)
-        is_first_record = self._past is None or self._past.record is None
-        if self._checks and (self._past or self._parent) and (unchecked or is_first_record):
+        elif self._history:
+            unchecked += self._hold_out_finished_sources(self._history)
+        is_first_record = self._history is None or self._history.record is None
+        if self._checks and (self._history or self._parent) and (unchecked or is_first_record):
             self._check_not_trained(unchecked)
         corpus, owners = self._drop()
         if self._find_missing(corpus):
@@ -161,9 +175,9 @@ class _Recorder:
 
     def _earlier_records(self) -> list[HeldOutRecord]:
         """List what the run has held out so far, and mark what it has scored."""
-        if self._past is None or (record := self._past.record) is None:
+        if self._history is None or (record := self._history.record) is None:
             return []
-        scored = {*self._past.sources(), *record.scored}
+        scored = {*self._history.sources(), *record.scored}
         current = [
             replace(each, was_scored=each.was_scored or name in scored) for name, each in record.held_out.items()
         ]
@@ -204,21 +218,21 @@ class _Recorder:
 
     def _accept_change(self, name: str, before: HeldOutRecord, now: HeldOutRecord) -> None:
         """Let a scored source hold out other text only if its settings ask for that."""
-        assert self._past is not None
+        assert self._history is not None
         if before.choice == now.choice:
             raise UserError(
-                f"The held-out text of the source '{name}' has changed since step {self._past.step}: its settings are "
+                f"The held-out text of the source '{name}' has changed since step {self._history.step}: its settings are "
                 "the same, but the text in its files is not. Put it back. To score other text from here on, give that "
                 f"text another path and name it in {source_key(name)}.val_paths."
             )
         self._notes.append(
-            f"Changed from step {self._past.step + 1} on: the held-out text of '{name}'. Its scores cannot be "
+            f"Changed from step {self._history.step + 1} on: the held-out text of '{name}'. Its scores cannot be "
             "compared with the earlier ones."
         )
 
     def _keep_earlier(self, earlier: list[HeldOutRecord]) -> None:
         """Go on holding out what the run has scored or dropped, whatever has become of its source."""
-        assert self._past is not None
+        assert self._history is not None
         present = {held.record.fingerprint for held in self._held.values()}
         for record in reversed(earlier):
             if not record.was_scored and not record.has_dropped:
@@ -226,18 +240,18 @@ class _Recorder:
             name = record.table.source
             if name in self._held and record.fingerprint in present:
                 continue
-            held = _Held(record, find_held_out(record, self._preparation, self._corpus.tokenizer, self._past))
+            held = _Held(record, find_held_out(record, self._preparation, self._corpus.tokenizer, self._history))
             if name in self._held:
                 self._replaced.insert(0, held)
             else:
                 self._held[name] = held
 
-    def _hold_out_finished_sources(self, past: Past) -> list[str]:
+    def _hold_out_finished_sources(self, history: DataHistory) -> list[str]:
         """For a run with no record, hold out the text of the sources that only finished stages use, and list them."""
         found = []
-        for name in past.sources():
+        for name in history.sources():
             if name not in self._held and (
-                corpus := reopen_source(self._preparation, self._corpus.tokenizer, past, name)
+                corpus := reopen_source(self._preparation, self._corpus.tokenizer, history, name)
             ):
                 self._held[name] = self._describe(corpus, name)
                 self._reopened[name] = corpus
@@ -253,11 +267,11 @@ class _Recorder:
         for each in trained:
             if each.documents is None:
                 self._cannot_check(each, names)
-            elif len(held_out.found_in(each.documents)):
+            elif len(held_out.find_in_table(each.documents)):
                 seen.append((each, each.documents))
         for text in texts if seen else []:
             alone = self._set_of([text])
-            found = [(each, hashes) for each, documents in seen if len(hashes := alone.found_in(documents))]
+            found = [(each, hashes) for each, documents in seen if len(hashes := alone.find_in_table(documents))]
             if not found:
                 continue
             hashes = np.unique(np.concatenate([hashes for _, hashes in found]))
@@ -274,20 +288,20 @@ class _Recorder:
         """Find what the weights were trained on, and add it to the record."""
         tokenizer = self._corpus.tokenizer
         if parent := self._parent:
-            trained = find_trained_text(parent, tokenizer, self._preparation, is_own=False)
+            trained = find_trained_text(parent, tokenizer, self._preparation, is_own_run=False)
             self._inherited = list(dict.fromkeys(each.record for each in trained))
             return trained
-        assert self._past is not None
-        trained = find_trained_text(self._past, tokenizer, self._preparation, is_own=True)
-        if self._past.record is None:
-            for stage in self._past.mixtures:
+        assert self._history is not None
+        trained = find_trained_text(self._history, tokenizer, self._preparation, is_own_run=True)
+        if self._history.record is None:
+            for stage in self._history.mixtures:
                 self._finished[stage] = StageRecord([each.record for each in trained if each.stage == stage])
         return trained
 
     def _cannot_check(self, trained: TrainedText, names: list[str]) -> None:
         """A run answers for its own record. Older checkpoints and other runs' weights may come without their data."""
         source = trained.record.source
-        if self._past and trained.stage and trained.record.fingerprint:
+        if self._history and trained.stage and trained.record.fingerprint:
             key = source_key(names[0])
             raise UserError(
                 f"The source '{names[0]}' now holds out text that stage {trained.stage} may have trained on. That "
@@ -300,12 +314,12 @@ class _Recorder:
             self._held[name] = replace(held, record=replace(held.record, unchecked=unchecked))
 
     def _already_trained(self, text: HeldOutText, count: int, trained: TrainedText) -> UserError:
-        past = self._past or self._parent
-        assert past is not None
+        history = self._history or self._parent
+        assert history is not None
         trainer = f"stage {trained.stage}" if trained.stage else "the run that its weights came from"
         return UserError(
             f"{count:,} of the {len(text.documents):,} held-out document(s) of the source '{text.source}' were already "
-            f"trained on: {past.checkpoint} had them in the source '{trained.record.source}' of {trainer}. A score on "
+            f"trained on: {history.checkpoint} had them in the source '{trained.record.source}' of {trainer}. A score on "
             "them would be too good. Add data.val_skip_trained=true to go on and score only the others, or hold out "
             f"other text with {source_key(text.source)}.val_paths, or train new weights, which never see them."
         )
@@ -316,9 +330,9 @@ class _Recorder:
             return
         skipped: NDArray[np.uint64] = np.array(hashes, np.uint64)
         if name in self._corpus.indexes:
-            corpus = self._corpus = skip_documents(self._preparation, self._corpus, name, skipped)
+            corpus = self._corpus = exclude_from_held_out(self._preparation, self._corpus, name, skipped)
         else:
-            corpus = skip_documents(self._preparation, self._reopened[name], name, skipped)
+            corpus = exclude_from_held_out(self._preparation, self._reopened[name], name, skipped)
         held, documents = self._held[name], corpus.held_out_table(name)
         assert held.text is not None
         record = replace(held.record, table=TableRecord.of(name, documents), skipped=hashes)
@@ -330,24 +344,24 @@ class _Recorder:
         return drop_held_out(self._preparation, self._corpus, trained, self._set_of(texts))
 
     def _set_of(self, texts: list[HeldOutText]) -> HeldOutSet:
-        return self._preparation.held_out_set(texts, self._corpus.tokenizer)
+        return self._preparation.make_held_out_set(texts, self._corpus.tokenizer)
 
     def _find_missing(self, corpus: Corpus) -> bool:
         """Prepare again the held-out text that the cache has lost, if the stages left may hold any of it."""
         missing = [name for name, held in self._held.items() if held.text is None]
-        if not missing or self._past is None or self._past.record is None or not self._checks:
+        if not missing or self._history is None or self._history.record is None or not self._checks:
             return False
-        known = {table.fingerprint for stage in self._past.record.stages.values() for table in stage.tables}
+        known = {table.fingerprint for stage in self._history.record.stages.values() for table in stage.tables}
         if all(table.fingerprint in known for stage in self._stages for table in _tables_of(corpus, stage)):
             return False
         for name in missing:
             record = self._held[name].record
-            text = find_held_out(record, self._preparation, corpus.tokenizer, self._past, reopen=True)
-            if text is None and name in self._past.sources():
+            text = find_held_out(record, self._preparation, corpus.tokenizer, self._history, reopen=True)
+            if text is None and name in self._history.sources():
                 raise UserError(
                     f"The held-out text of the source '{name}' is gone or has changed, so it cannot be kept out of "
                     "the stages that are left. Put it back, or choose a new run.dir, with "
-                    f"init_from={self._past.checkpoint} to keep the weights."
+                    f"init_from={self._history.checkpoint} to keep the weights."
                 )
             self._held[name] = _Held(record, text)
         return True
@@ -366,4 +380,6 @@ def _tables_of(corpus: Corpus, stage: Stage) -> list[TableRecord]:
 def _digest_of(corpus: Corpus, stage: Stage) -> str:
     """Return a digest of the documents that each entry of a stage begins with."""
     entries = sorted(corpus.entry_tables(stage).items())
-    return digest([tables[0].at_least(stage.mixture[label].min_length).fingerprint for label, (_, tables) in entries])
+    return digest(
+        [tables[0].with_min_length(stage.mixture[label].min_length).fingerprint for label, (_, tables) in entries]
+    )

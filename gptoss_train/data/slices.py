@@ -22,7 +22,7 @@ from gptoss_train.config.stages import Stage
 # These decide which documents a stage gets: changing one changes the later stages of existing runs.
 BLOCK_POSITIONS = 1024
 BLOCK_SHARDS, BLOCK_BYTES = 16, 4 * 10**9  # a block has at least this much of the source
-LEAST_TOKENS = 2**24  # in a slice, so that a small source is always taken whole
+MIN_SLICE_TOKENS = 2**24  # in a slice, so that a small source is always taken whole
 _SPARE = 1.02  # for rows that are packed more tightly than those of the entry's first slice
 
 
@@ -57,7 +57,7 @@ class SourceSlices:
         return not self.slices or not all(map(self.is_whole, self.slices))
 
 
-Slices = dict[str, SourceSlices]  # by source
+SlicesBySource = dict[str, SourceSlices]  # by source
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,17 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Demand:
+class DataDemand:
     """The stages that a run has yet to finish, and the slices that it is bound to. Without one, sources are whole."""
 
     stages: Sequence[Stage]
-    taken: Slices = field(default_factory=dict)  # by the stages that have begun
+    assigned: SlicesBySource = field(default_factory=dict)  # by the stages that have begun
     current: str | None = None  # the stage that has begun and is not left yet
     whole: Set[str] = frozenset()  # sources that are needed whole, whatever the stages say
     with_taken: bool = False  # whether all the slices in `taken` are needed too
 
     @staticmethod
-    def resuming(stages: Sequence[Stage], training: dict[str, Any]) -> "Demand | None":
+    def from_checkpoint(stages: Sequence[Stage], training: dict[str, Any]) -> "DataDemand | None":
         """Return the demand of a run that goes on from a checkpoint. None if the run began before slices existed."""
         history, current = training["history"], training["progress"]["stage"]
         if (stored := slices_in(training)) is None:
@@ -93,18 +93,18 @@ class Demand:
             kept = {stage: entries for stage, entries in source.stages.items() if stage in begun}
             if kept or not source.stages:
                 taken[name] = replace(source, stages=kept)
-        return Demand([stage for stage in stages if stage.name not in begun[:-1]], taken, current)
+        return DataDemand([stage for stage in stages if stage.name not in begun[:-1]], taken, current)
 
     def needs(self, source: str, data: DataConfig) -> list[Need]:
         """List what is needed of one source, in the order in which slices are handed out."""
         return [need for stage in self.stages for need in _needs_of(stage, data) if need.source == source]
 
-    def least_tokens(self, source: str, data: DataConfig) -> float:
+    def min_tokens(self, source: str, data: DataConfig) -> float:
         """Return a lower bound on the tokens to prepare of a source that never runs out."""
         config, needs = data.by_name[source], self.needs(source, data)
         if not may_be_sampled(config) or data.prepare_all or source in self.whole:
             return config.max_tokens or math.inf
-        return sum(max(need.tokens, LEAST_TOKENS) for need in needs)
+        return sum(max(need.tokens, MIN_SLICE_TOKENS) for need in needs)
 
 
 def may_be_sampled(config: SourceConfig) -> bool:
@@ -121,11 +121,11 @@ def positions(hashes: NDArray[np.uint64], shards: NDArray[np.int64], blocks: int
     return shards % blocks * BLOCK_POSITIONS + (hashes % np.uint64(BLOCK_POSITIONS)).astype(np.int64)
 
 
-def slices_to_json(slices: Slices | None) -> dict[str, Any] | None:
+def slices_to_json(slices: SlicesBySource | None) -> dict[str, Any] | None:
     return None if slices is None else {name: asdict(source) for name, source in slices.items()}
 
 
-def slices_from_json(stored: dict[str, Any] | None) -> Slices | None:
+def slices_from_json(stored: dict[str, Any] | None) -> SlicesBySource | None:
     def source(blocks: int, stages: dict[str, Any]) -> SourceSlices:
         parsed = {
             stage: {entry: [Slice(**each) for each in slices] for entry, slices in entries.items()}
@@ -136,7 +136,7 @@ def slices_from_json(stored: dict[str, Any] | None) -> Slices | None:
     return None if stored is None else {name: source(**fields) for name, fields in stored.items()}
 
 
-def slices_in(training: dict[str, Any]) -> Slices | None:
+def slices_in(training: dict[str, Any]) -> SlicesBySource | None:
     """Read the slices from the `training` section of a checkpoint's manifest."""
     return slices_from_json(training["history"]["settings"].get("slices"))
 
@@ -149,6 +149,6 @@ def _needs_of(stage: Stage, data: DataConfig) -> list[Need]:
     for label, entry in entries.items():
         source = entry.source or label
         tokens = stage.steps * stage.batch_tokens * entry.weight / total_weight
-        (stored_source,) = data.stored([source])
+        (stored_source,) = data.text_sources([source])
         needs.append(Need(stage.name, label, stored_source, math.ceil(_SPARE * tokens + rounding), entry.min_length))
     return needs

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from gptoss_train.kernels.fusion import accumulation_dtype, fused, upcast
-from gptoss_train.kernels.products import weight_grad_fp32
+from gptoss_train.kernels.matmul import weight_grad_fp32
 
 Watch = Callable[[Tensor], None]  # is shown each token's loss, which has no gradient
 
 
-def cross_entropy_twin(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+def cross_entropy_reference(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     log_probabilities = (hidden @ weight.T).log_softmax(-1)
     return -log_probabilities[labels >= 0].gather(1, labels[labels >= 0, None]).sum()
 

@@ -8,15 +8,18 @@ from gptoss_train.kernels.fusion import fused, is_fusing
 
 GRID = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # The values to round at once. Uncompiled, the search makes many passes, which should stay in a CPU's cache.
-CPU_VALUES, _GPU_VALUES = 2**17, 2**24
+CPU_CHUNK_VALUES, _GPU_VALUES = 2**17, 2**24
 
 
-def on_grid(matrices: Tensor) -> Tensor:
+def fake_quantize_mxfp4(matrices: Tensor) -> Tensor:
     """The nearest MXFP4 values to [..., inputs, outputs], in the same type. Blocks run along the inputs."""
     blocks = matrices.detach().reshape(-1, MXFP4_BLOCK, matrices.shape[-1])
     if is_fusing():
         return _on_grid(blocks).view_as(matrices)
-    out, count = torch.empty_like(blocks), max(1, (CPU_VALUES if blocks.is_cpu else _GPU_VALUES) // blocks[0].numel())
+    out, count = (
+        torch.empty_like(blocks),
+        max(1, (CPU_CHUNK_VALUES if blocks.is_cpu else _GPU_VALUES) // blocks[0].numel()),
+    )
     for part, target in zip(blocks.split(count), out.split(count), strict=True):
         target.copy_(_on_grid(part))
     return out.view_as(matrices)
@@ -24,11 +27,11 @@ def on_grid(matrices: Tensor) -> Tensor:
 
 @fused()
 def _on_grid(blocks: Tensor) -> Tensor:
-    points, exponents = nearest_points(blocks.float().abs())
+    points, exponents = find_nearest_grid_points(blocks.float().abs())
     return points.mul_(power_of_two(exponents)).copysign_(blocks).to(blocks.dtype)
 
 
-def nearest_points(sizes: Tensor) -> tuple[Tensor, Tensor]:
+def find_nearest_grid_points(sizes: Tensor) -> tuple[Tensor, Tensor]:
     """The points of `GRID` and the exponents with the least squared error. It overwrites `sizes`.
 
     sizes, points: [blocks, 32, ...] in fp32. exponents: [blocks, 1, ...].

@@ -8,7 +8,7 @@ from torch import Tensor
 from gptoss_train.kernels.fusion import fused, upcast
 
 
-def rms_norm_twin(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from gptoss_train.config.model import ModelConfig, Role
-from gptoss_train.model.weights import declarations
+from gptoss_train.model.weights import parameter_declarations
 
 
 @dataclass(frozen=True)
-class Counts:
+class ModelCounts:
     config: ModelConfig
     total: int
     trained: int
@@ -18,9 +18,9 @@ class Counts:
     backpropagates: bool  # whether the backward pass goes on beyond the head
 
     @staticmethod
-    def of(config: ModelConfig, freeze: Collection[str] = ()) -> "Counts":
+    def of(config: ModelConfig, freeze: Collection[str] = ()) -> "ModelCounts":
         total = trained = active = in_matmuls = trained_in_matmuls = 0
-        for declared in declarations(config).values():
+        for declared in parameter_declarations(config).values():
             used, trains = declared.size, declared.role not in freeze
             if declared.per_expert:
                 used = used // config.num_local_experts * config.num_experts_per_tok
@@ -30,7 +30,7 @@ class Counts:
             if declared.matrices:
                 in_matmuls, trained_in_matmuls = in_matmuls + used, trained_in_matmuls + used * trains
         backpropagates = any(role not in freeze for role in Role if role is not Role.HEAD)
-        return Counts(config, total, trained, active, in_matmuls, trained_in_matmuls, backpropagates)
+        return ModelCounts(config, total, trained, active, in_matmuls, trained_in_matmuls, backpropagates)
 
     def describe(self) -> str:
         trained = f", {self.trained:,} trained" if self.trained < self.total else ""
@@ -42,13 +42,13 @@ class Counts:
         A matrix costs one product forward, one for its input's gradient, and one for its own unless it is frozen.
         """
         lengths, config = list(lengths), self.config
-        pairs = {window: sum(visible_pairs(n, window) for n in lengths) for window in set(config.windows)}
+        pairs = {window: sum(count_attention_pairs(n, window) for n in lengths) for window in set(config.windows)}
         attention = 4 * config.num_attention_heads * config.head_dim * sum(pairs[w] for w in config.windows)
         products = self.active_in_matmuls * (1 + self.backpropagates) + self.trained_in_matmuls
         return 2 * products * sum(lengths) + attention * (1 + 2 * self.backpropagates)
 
 
-def visible_pairs(length: int, window: int | None) -> int:
+def count_attention_pairs(length: int, window: int | None) -> int:
     """The (query, key) pairs in one document."""
     ramp = min(length, window or length)
     return ramp * (ramp + 1) // 2 + (length - ramp) * ramp

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.kernels.loss import Watch, cross_entropy, score_tokens
+from gptoss_train.kernels.matmul import linear_fp32
 from gptoss_train.kernels.norm import rms_norm
-from gptoss_train.kernels.products import linear_fp32
 from gptoss_train.model.parameters import ONES, ZEROS, Init, normal, parameter
 
 

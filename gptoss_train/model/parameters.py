@@ -81,7 +81,7 @@ def parameter(
     return empty
 
 
-def declared_in(module: nn.Module) -> dict[str, Declaration]:
+def collect_declarations(module: nn.Module) -> dict[str, Declaration]:
     """Of a module that is still empty. A tied parameter appears once."""
     for name, _ in module.named_buffers():
         raise TypeError(f"{name} is a buffer, and those are neither filled nor saved. Work it out in `forward`.")

@@ -5,15 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from gptoss_train.config.model import ModelConfig, RopeScaling
-from gptoss_train.config.yarn import yarn_bounds
+from gptoss_train.config.model import ModelConfig, RopeScaling, yarn_bounds
 
 
 def yarn_multiplier(rope: RopeScaling) -> float:
     return 0.1 * math.log(rope.yarn_factor) + 1
 
 
-def frequencies(config: ModelConfig, rope: RopeScaling, device: torch.device) -> Tensor:
+def rope_frequencies(config: ModelConfig, rope: RopeScaling, device: torch.device) -> Tensor:
     index = torch.arange(config.head_dim // 2, dtype=torch.float64, device=device)
     plain = config.rope_theta ** (-2 * index / config.head_dim)
     if rope.yarn_factor == 1:
@@ -23,11 +22,11 @@ def frequencies(config: ModelConfig, rope: RopeScaling, device: torch.device) ->
     return plain * (1 - ramp) + plain / rope.yarn_factor * ramp
 
 
-def rotation(
+def rope_cos_sin(
     config: ModelConfig, rope: RopeScaling, positions: Tensor, full: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """cos and sin, [tokens, head_dim / 2], for a full or a windowed layer. `dtype` is the model's."""
-    rates = frequencies(config, rope, positions.device)
+    rates = rope_frequencies(config, rope, positions.device)
     if full:
         rates[: int(len(rates) * config.unrotated_fraction)].zero_()
     angles, multiplier = positions[:, None] * rates, yarn_multiplier(rope)

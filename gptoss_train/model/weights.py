@@ -1,5 +1,6 @@
 """Filling a model. Random initialisation, checkpoints and imported models are all read the same way, range by range,
-so a rank only ever asks for its own share."""
+so a rank only ever asks for its own share.
+"""
 
 import hashlib
 import math
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gptoss_train.config.model import ModelConfig, RopeScaling
-from gptoss_train.model.parameters import Declaration, declared_in
-from gptoss_train.model.transformer import GptOss
+from gptoss_train.model.gpt_oss import GptOss
+from gptoss_train.model.parameters import Declaration, collect_declarations
 
 _BLOCK = 2**18  # random values that share a seed
 _READ_VALUES = 2**26  # loading holds no more than this at once, beside the model
@@ -45,7 +46,7 @@ class RandomWeights:
 
     @cached_property
     def _declarations(self) -> dict[str, Declaration]:
-        return declarations(self.config)
+        return parameter_declarations(self.config)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         init = self._declarations[name].init_at(self.widening)
@@ -59,29 +60,20 @@ class RandomWeights:
         return values.flatten()[start - first * _BLOCK : stop - first * _BLOCK]
 
 
-def empty_model(config: ModelConfig, rope: RopeScaling | None = None, expert_degree: int = 1) -> GptOss:
+def build_meta_model(config: ModelConfig, rope: RopeScaling | None = None, expert_degree: int = 1) -> GptOss:
     """A model on the meta device, which takes no memory. Unless given another, its own RoPE is plain."""
     with torch.device("meta"):
         return GptOss(config, rope or RopeScaling(1, 1), expert_degree)
 
 
-def declarations(config: ModelConfig) -> dict[str, Declaration]:
+def parameter_declarations(config: ModelConfig) -> dict[str, Declaration]:
     """Every parameter of the whole model, in order. A tied head has no entry of its own."""
-    return declared_in(empty_model(config))
+    return collect_declarations(build_meta_model(config))
 
 
 def allocate(parameter: torch.nn.Parameter, values: Tensor, trained: bool = True) -> None:
     """Give a meta parameter real storage. It stays the same object, so a tied head stays tied."""
     torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, trained))
-
-
-def build_model(weights: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> GptOss:
-    model = empty_model(weights.config, weights.rope)
-    for name, parameter in model.named_parameters():
-        values = torch.empty(parameter.shape, device=device, dtype=dtype)
-        fill(values.view(-1), weights.read, name, 0, values.numel())
-        allocate(parameter, values)
-    return model
 
 
 def fill(target: Tensor, read: Callable[..., Tensor], name: str, start: int, stop: int, *kind: str) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gptoss_train.planning.job import Job, Pass
+from gptoss_train.planning.job_spec import JobSpec, StagePlan
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Activations:
         return self.saved + max(self.loss, self.head_backward, self.experts_backward, self.attention_backward)
 
 
-def activations(job: Job, work: Pass) -> Activations:
-    model, sizes, tokens, recomputed = job.model, job.sizes, work.tokens, work.recomputed(job)
+def estimate_activations(job: JobSpec, work: StagePlan) -> Activations:
+    model, sizes, tokens, recomputed = job.model, job.sizes, work.micro_batch_tokens, work.recomputed(job)
     stream = tokens * model.hidden_size * job.width  # one copy of the residual stream
     shared = tokens * 7 * model.intermediate_size * model.num_shared_experts * job.width
     until_routed = {full: _attention_saved(job, work, full) + shared for full in (False, True)}
@@ -46,7 +46,7 @@ def activations(job: Job, work: Pass) -> Activations:
         experts.append([again + each for each in _experts_scratch(job, work, recomputing=True)])
         scratch.append(again + _attention_scratch(job, work))
 
-    logits = min(tokens, job.chunk_tokens) * model.vocab_size
+    logits = min(tokens, job.loss_chunk_tokens) * model.vocab_size
     narrow = job.width < 4
     # The logits and their gradient. Unfused, bf16 has an fp32 copy of both.
     logit_bytes = 2 * job.width + 8 * (narrow and not job.fused)
@@ -65,14 +65,14 @@ def activations(job: Job, work: Pass) -> Activations:
     )
 
 
-def _heads(job: Job, work: Pass, full: bool) -> tuple[int, int]:
+def _heads(job: JobSpec, work: StagePlan, full: bool) -> tuple[int, int]:
     """The values that one token has in q, and in k. Ulysses copies KV heads where there are too few to share out."""
     model = job.model
     kv_heads = max(model.num_key_value_heads, work.stage.sequence_parallel if full else 1)
     return model.num_attention_heads * model.head_dim, kv_heads * model.head_dim
 
 
-def _attention_saved(job: Job, work: Pass, full: bool) -> float:
+def _attention_saved(job: JobSpec, work: StagePlan, full: bool) -> float:
     """From a layer's input up to its router."""
     model, (q, kv) = job.model, _heads(job, work, full)
     outputs = 2 if full and work.stage.sequence_parallel > 1 else 1  # before and after the way back
@@ -80,29 +80,29 @@ def _attention_saved(job: Job, work: Pass, full: bool) -> float:
     normed = (model.num_attention_heads + model.num_key_value_heads) * model.qk_norm  # heads, each kept as it was
     values += normed * model.head_dim
     in_fp32 = model.num_attention_heads + 2 * model.num_local_experts + normed
-    return work.tokens * (values * job.width + in_fp32 * 4) + _scores(job, work)
+    return work.micro_batch_tokens * (values * job.width + in_fp32 * 4) + _scores(job, work)
 
 
-def _scores(job: Job, work: Pass) -> float:
+def _scores(job: JobSpec, work: StagePlan) -> float:
     """The reference back end's fp32 probabilities."""
-    return 0 if job.flash else work.tokens * work.stage.seq_len * job.model.num_attention_heads * 4
+    return 0 if job.flash else work.micro_batch_tokens * work.stage.seq_len * job.model.num_attention_heads * 4
 
 
-def _attention_scratch(job: Job, work: Pass) -> float:
+def _attention_scratch(job: JobSpec, work: StagePlan) -> float:
     hidden, (q, kv) = job.model.hidden_size, _heads(job, work, True)
     # The output's gradient, dq, dk and dv, and the fp32 sums behind dq or behind the sinks' gradient.
     kernel = (2 * q + 2 * kv) * job.width + q * 4
     norm = 3 * hidden * job.width + (0 if job.fused else 2 * hidden * 4)
-    return work.tokens * (max(kernel, norm) + hidden * job.width) + 2 * _scores(job, work)
+    return work.micro_batch_tokens * (max(kernel, norm) + hidden * job.width) + 2 * _scores(job, work)
 
 
-def _experts_saved(job: Job) -> float:
+def _experts_saved(job: JobSpec) -> float:
     """For each token: its rows' first projections, and the rows themselves if they travelled."""
     row = 2 * job.model.intermediate_size + (job.expert > 1) * job.model.hidden_size
     return job.model.num_experts_per_tok * job.expert_load * row * job.width
 
 
-def _experts_scratch(job: Job, work: Pass, recomputing: bool) -> list[float]:
+def _experts_scratch(job: JobSpec, work: StagePlan, recomputing: bool) -> list[float]:
     """In the backward pass: at its worst, and while the matrices' gradients are worked out."""
     model, load, travels = job.model, job.expert_load, job.expert > 1
     hidden, inner = model.hidden_size * job.width, model.intermediate_size * job.width  # bytes of one row

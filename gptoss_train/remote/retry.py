@@ -7,32 +7,32 @@ from typing import TypeVar
 
 R = TypeVar("R")
 
-HUB_ATTEMPTS, LONGEST_PAUSE = 10, 30.0
+HUB_ATTEMPTS, MAX_BACKOFF_SECONDS = 10, 30.0
 _LONGEST_ASKED_PAUSE = 600.0
 _UNANNOUNCED_LIMIT_PAUSE = 60.0  # so that the attempts outlast the Hub's window of 300 s
 
 
-def pause_after(failures: int, error: BaseException | None = None) -> float:
+def backoff_seconds(failures: int, error: BaseException | None = None) -> float:
     """Return the seconds to wait before the next attempt: doubling from 1, or as many as the server asked for."""
-    backoff = min(2.0 ** min(failures - 1, 16), LONGEST_PAUSE)
+    backoff = min(2.0 ** min(failures - 1, 16), MAX_BACKOFF_SECONDS)
     asked = max(map(_asked_pause, _responses(error)), default=0.0)
     return max(backoff, min(asked, _LONGEST_ASKED_PAUSE))
 
 
-def busy_status(error: BaseException) -> int | None:
+def retryable_status(error: BaseException) -> int | None:
     """The HTTP status behind an error, if it is one that passes."""
     statuses = (getattr(response, "status_code", 0) for response in _responses(error))
     return next((status for status in statuses if status in (408, 429) or status >= 500), None)
 
 
-def while_hub_is_busy(work: Callable[[], R], report: Callable[[str], None]) -> R:
+def retry_hub_request(work: Callable[[], R], report: Callable[[str], None]) -> R:
     for failures in range(1, HUB_ATTEMPTS):
         try:
             return work()
         except Exception as error:  # the Hub's client and `datasets` share no base class
-            if not (status := busy_status(error)):
+            if not (status := retryable_status(error)):
                 raise
-            pause = pause_after(failures, error)
+            pause = backoff_seconds(failures, error)
             report(f"The Hub answered HTTP {status}. Trying again in {pause:.0f} s.")
             time.sleep(pause)
     return work()

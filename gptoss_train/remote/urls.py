@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gptoss_train.errors import UserError
-from gptoss_train.secrets import redacted, without_credentials
+from gptoss_train.secrets import redact, redact_urls
 
 _URL = re.compile(r"(?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://")
 
@@ -13,15 +13,15 @@ def is_url(text: str) -> bool:
     return bool(_URL.match(text))
 
 
-def normalised(place: str) -> str:
+def normalize_location(place: str) -> str:
     """A path or a URL, without what makes no difference, such as a closing slash."""
     return place.rstrip("/") if is_url(place) else str(Path(place))
 
 
-def require_no_credentials(key: str, *values: str | None) -> None:
+def check_no_credentials(key: str, *values: str | None) -> None:
     """Settings go into config.yaml, every checkpoint and W&B."""
     for value in values:
-        if value and is_url(value) and (shown := without_credentials(value)) != value:
+        if value and is_url(value) and (shown := redact_urls(value)) != value:
             raise UserError(
                 f"{key}={shown} has a login or a query, and settings are stored with the run. Give the bare URL, and "
                 "put credentials where the store's own tools look, such as AWS_PROFILE or AWS_ACCESS_KEY_ID and "
@@ -29,6 +29,6 @@ def require_no_credentials(key: str, *values: str | None) -> None:
             )
 
 
-def require_local(key: str, value: str | None, advice: str = "") -> None:
+def check_local_path(key: str, value: str | None, advice: str = "") -> None:
     if value and is_url(value):
-        raise UserError(f"{key}={redacted(value)} is a URL, and {key} must be a local path. {advice}".rstrip())
+        raise UserError(f"{key}={redact(value)} is a URL, and {key} must be a local path. {advice}".rstrip())

@@ -1,14 +1,14 @@
 """What a new run may ask of the weights of `init_from`. Every check here comes before any weight is read."""
 
-from gptoss_train.checkpoint.restated import restated_model
-from gptoss_train.checkpoint.source import ModelSource
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import ModelConfig, Role, RopeScaling
-from gptoss_train.config.stated import Stated
+from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import declarations
+from gptoss_train.loading.resolve import restated_model
+from gptoss_train.loading.sources import ModelSource
+from gptoss_train.model.weights import parameter_declarations
 
 _FOR_THE_RELEASE = ("extend_20b_8xh100", "serve_20b_8xh100")
 _DEFAULT_RECIPE = "recipe/quickstart"
@@ -17,7 +17,7 @@ _MOST_PARAMETERS_IN_LAYERS = 15_000_000
 _CHOOSING_A_TOKENIZER = ("tokenizer", "tokenizer.kind", "tokenizer.name", "tokenizer.separator", "tokenizer.sample_mb")
 
 
-def model_to_train(config: TrainConfig, stated: Stated, found: ModelConfig, rope: RopeScaling) -> ModelConfig:
+def model_to_train(config: TrainConfig, stated: StatedKeys, found: ModelConfig, rope: RopeScaling) -> ModelConfig:
     """Return the weights' architecture with the stated settings applied. Refuse settings that do not suit them."""
     model = restated_model(found, config.model, stated, str(config.init_from))
     _check_experiment(config, stated, rope)
@@ -25,7 +25,7 @@ def model_to_train(config: TrainConfig, stated: Stated, found: ModelConfig, rope
     return model
 
 
-def check_tokenizer(config: TrainConfig, stated: Stated, source: ModelSource, preparation: Preparation) -> None:
+def check_tokenizer(config: TrainConfig, stated: StatedKeys, source: ModelSource, preparation: DataPreparer) -> None:
     """Refuse a stated tokenizer that is not the one which the weights bring."""
     chosen = config.tokenizer
     if source.tokenizer is None or not any(key in stated for key in _CHOOSING_A_TOKENIZER):
@@ -62,17 +62,17 @@ def describe_misfit(config: TrainConfig, rope: RopeScaling) -> str | None:
     )
 
 
-def _check_experiment(config: TrainConfig, stated: Stated, rope: RopeScaling) -> None:
+def _check_experiment(config: TrainConfig, stated: StatedKeys, rope: RopeScaling) -> None:
     """Refuse to extend base weights in the few steps that suit OpenAI's release, unless the user chose a length."""
     chose_length = "stages.extend.steps" in stated or "stages.extend.tokens" in stated
     if not chose_length and (misfit := describe_misfit(config, rope)):
         raise UserError(misfit)
 
 
-def _check_learning_rates(config: TrainConfig, stated: Stated, model: ModelConfig) -> None:
+def _check_learning_rates(config: TrainConfig, stated: StatedKeys, model: ModelConfig) -> None:
     """Refuse the default recipe's learning rates for a large model, whose training they would undo."""
     outside_layers = (Role.EMBEDDING, Role.HEAD)
-    size = sum(each.size for each in declarations(model).values() if each.role not in outside_layers)
+    size = sum(each.size for each in parameter_declarations(model).values() if each.role not in outside_layers)
     if size <= _MOST_PARAMETERS_IN_LAYERS or stated.is_chosen("recipe"):
         return
     writers = stated.provenance.writers

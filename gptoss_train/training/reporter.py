@@ -4,22 +4,22 @@ import math
 import time
 
 from gptoss_train.config.stages import Stage
-from gptoss_train.model.tally import check_names_are_free
-from gptoss_train.reporting.goodput import EVALUATION, LOST, START_UP, STEPS, Ledger
-from gptoss_train.reporting.journal import Record, read_records
-from gptoss_train.reporting.profiling import profiled
-from gptoss_train.reporting.records import Records
-from gptoss_train.runtime.learner import StepResult
-from gptoss_train.training.callbacks.hooks import Hooks
+from gptoss_train.engine.step import StepResult
+from gptoss_train.metrics.goodput import EVALUATION, LOST, START_UP, STEPS, GoodputTimer
+from gptoss_train.metrics.logger import Records
+from gptoss_train.metrics.profiling import profiled
+from gptoss_train.model.execution import check_metric_names_unused
+from gptoss_train.run.journal import Record, read_records
 from gptoss_train.training.launch import Launch
-from gptoss_train.training.setup import Setup
+from gptoss_train.training.startup import PreparedRun
 from gptoss_train.training.summary import describe_evaluation
+from gptoss_train.training.user_code import Hooks
 
 _TABLE_VALUES_PER_STEP = 512  # a model with more has its tables logged only every few steps
 
 
 class Reporter:
-    def __init__(self, setup: Setup, hooks: Hooks, launch: Launch, ledger: Ledger) -> None:
+    def __init__(self, setup: PreparedRun, hooks: Hooks, launch: Launch, ledger: GoodputTimer) -> None:
         config, folder, progress, mesh = setup.config, setup.folder, setup.progress, setup.machine.mesh
         console, stack = launch.console, launch.opened
         self._setup, self._progress, self._hooks, self._console, self._ledger = setup, progress, hooks, console, ledger
@@ -30,10 +30,10 @@ class Reporter:
             launch.tracker.start(config, folder.wandb_variables())
             self._records = Records(folder.path, self._survives_resume, launch.tracker, console)
             stack.callback(self._records.close)
-            console.say(f"Run folder: {folder.path}. W&B: {launch.tracker.mode}.")
+            console.info(f"Run folder: {folder.path}. W&B: {launch.tracker.mode}.")
             if config.profile.steps:
                 trace = folder.path / "profile" / f"step-{progress.step + config.profile.wait + 1}.json"
-                self._after_step = stack.enter_context(profiled(config.profile, trace, console.say))
+                self._after_step = stack.enter_context(profiled(config.profile, trace, console.info))
         ledger.carry_over(*mesh.peers.broadcast(self._records and [self._records.latest, self._records.kept]))
         ledger.book(START_UP)
         self.note_launch("begin")
@@ -59,14 +59,14 @@ class Reporter:
         finally:  # the step was taken, and will be saved
             if self._records:
                 self._records.step(row)
-                self._console.step(row, self._progress.stage_step, stage.steps, self.step_seconds)
+                self._console.show_step(row, self._progress.stage_step, stage.steps, self.step_seconds)
         self._after_step()
 
     def evaluation(self, record: Record) -> None:
         if self._records:
             self._records.evaluation(record)
             for line in describe_evaluation(record):
-                self._console.say(line)
+                self._console.info(line)
             for task, error in record.get("task_errors", {}).items():
                 self._console.warn(f"The task {task} failed, and training goes on: {error}")
         self._hooks.on_evaluation(record)
@@ -103,7 +103,7 @@ class Reporter:
             "skipped_steps": progress.skipped,
             "rollbacks": len(progress.replaced),
         }
-        check_names_are_free({*result.metrics, *result.tables} - {"loss"}, taken=row.keys())
+        check_metric_names_unused({*result.metrics, *result.tables} - {"loss"}, taken=row.keys())
         row |= self._ledger.figures() | result.metrics
         if not result.predicted:  # the user's terms are means over those tokens too. The journal writes NaN as null.
             row |= {name: math.nan for name in result.metrics if name == "loss" or name.startswith("loss/")}

@@ -6,10 +6,16 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from gptoss_train.bench.links import BETWEEN_NODES, NODE_REDUCTION, WITHIN_NODE, Link, pairs_to_measure
-from gptoss_train.bench.survey import Survey
-from gptoss_train.cli.app import CONF
-from gptoss_train.config.commands.bench import BenchConfig
+from gptoss_train.cli.provenance import CONF_DIR
+from gptoss_train.config.commands import BenchConfig
+from gptoss_train.tools.bench.hardware_survey import (
+    BETWEEN_NODES,
+    NODE_REDUCTION,
+    WITHIN_NODE,
+    HardwareSurvey,
+    Link,
+    pairs_to_measure,
+)
 
 
 def h100s(node_count=1, per_node=8, **changes):
@@ -17,7 +23,7 @@ def h100s(node_count=1, per_node=8, **changes):
     nodes = [list(range(node * per_node, (node + 1) * per_node)) for node in range(node_count)]
     rates = {WITHIN_NODE: 300e9, BETWEEN_NODES: 40e9}
     links = [Link(kind, list(pair), rates[kind]) for kind, pairs in pairs_to_measure(nodes).items() for pair in pairs]
-    survey = Survey(
+    survey = HardwareSurvey(
         device="NVIDIA H100 80GB HBM3", on_gpu=True, bf16=True, description="", warning=None, nodes=nodes,
         hosts=[f"node{node}" for node in range(node_count) for _ in range(per_node)],
         capacity_bytes=85_000_000_000, host_bytes=2**40, peak_flops=989e12,
@@ -30,5 +36,5 @@ def h100s(node_count=1, per_node=8, **changes):
 def compose(*overrides):
     ConfigStore.instance().store("train_schema", BenchConfig)
     ConfigStore.instance().store("bench_schema", BenchConfig)
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         return OmegaConf.to_object(hydra.compose("bench", [*overrides, "run.dir=unused", "run.experiment=null"]))

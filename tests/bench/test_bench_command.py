@@ -9,12 +9,12 @@ from unittest import mock
 
 import pytest
 
-from gptoss_train.bench.supervisor import supervise
-from gptoss_train.parallel.device import choose_device
-from gptoss_train.parallel.mesh import join
+from gptoss_train.distributed.device import choose_device
+from gptoss_train.distributed.mesh import init_distributed
+from gptoss_train.tools.bench.child_process import supervise
 from tests.planning.plans import plan, rows
-from tests.ranks import ROOT, environment
-from tests.runs import TINY, command
+from tests.support.ranks import ROOT, environment
+from tests.support.runs import TINY, command
 
 SETTINGS = [
     *(f"{key}={value}" for key, value in TINY.items() if key != "stages.pretrain.batch_tokens"),
@@ -27,7 +27,7 @@ GREEDY_RANK = """
 import os, sys
 if os.environ.get("RANK") == "1" and "stages.pretrain.micro_batch_tokens=null" in sys.orig_argv:
     import torch
-    from gptoss_train.runtime import machine
+    from gptoss_train.engine import machine
     machine.verify_backend = lambda *_: torch.empty(2**60, dtype=torch.uint8)
 """
 
@@ -81,7 +81,7 @@ def test_two_ranks_time_each_stage_and_outlive_a_layout_in_which_one_runs_out_of
 
 def supervised(scripts, minutes):
     """Runs on each rank: its script as the child, which then waits for ever, as in a collective."""
-    mesh = join(choose_device("cpu"), 30)
+    mesh = init_distributed(choose_device("cpu"), 30)
     script = f"import os, sys, time\n{scripts[mesh.rank]}\ntime.sleep(3600)"
     failure = supervise([sys.executable, "-c", script], {}, mesh, minutes, print)
     return [failure.kind, failure.message, failure.details]

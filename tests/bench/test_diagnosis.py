@@ -3,15 +3,22 @@ from dataclasses import replace
 
 import pytest
 
-from gptoss_train.bench.diagnosis import slow_parts
-from gptoss_train.bench.links import BETWEEN_NODES, WITHIN_NODE, Link, groups_to_measure, in_turns, pairs_to_measure
-from gptoss_train.config.commands.plan import ClusterConfig
+from gptoss_train.config.commands import ClusterConfig
 from gptoss_train.planning.hardware import Cluster
+from gptoss_train.tools.bench.hardware_survey import (
+    BETWEEN_NODES,
+    WITHIN_NODE,
+    Link,
+    find_slow_hardware,
+    groups_to_measure,
+    pairs_to_measure,
+    schedule_in_rounds,
+)
 from tests.bench.hardware import h100s
 
 
 def named(survey, **cluster):
-    return slow_parts(survey, Cluster.of(ClusterConfig(**cluster)))
+    return find_slow_hardware(survey, Cluster.from_config(ClusterConfig(**cluster)))
 
 
 def slowed(survey, kind, which, rate):
@@ -76,7 +83,7 @@ def test_every_port_is_measured_in_a_few_turns_that_never_share_a_rank(count):
     assert len(set(pairs[WITHIN_NODE])) == count * 28
     assert set(itertools.chain(*pairs[BETWEEN_NODES])) == set(range(8 * count))
     for kind, most in ((WITHIN_NODE, 7), (BETWEEN_NODES, 3)):
-        turns = in_turns(pairs[kind])
+        turns = schedule_in_rounds(pairs[kind])
         assert len(turns) <= most and sorted(itertools.chain(*turns)) == sorted(pairs[kind])
         assert all(len(set(itertools.chain(*turn))) == 2 * len(turn) for turn in turns)
 

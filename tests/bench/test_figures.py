@@ -6,15 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gptoss_train.bench.calibration import described
-from gptoss_train.bench.layouts import candidates
-from gptoss_train.bench.report import describe_agreement
-from gptoss_train.bench.results import Trial, record
-from gptoss_train.bench.steps import Timing, busiest, scale_step
-from gptoss_train.bench.synthetic import drawn_on_device
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.hardware import Cluster
+from gptoss_train.tools.bench.bench_report import describe_agreement
+from gptoss_train.tools.bench.calibration import describe_cluster
+from gptoss_train.tools.bench.timed_steps import (
+    StageTiming,
+    extrapolate_step_seconds,
+    load_imbalance,
+    read_random_on_device,
+)
+from gptoss_train.tools.bench.trials import Trial, bench_record, list_candidates
 from tests.bench.hardware import compose, h100s
 from tests.planning.plans import plan, rows
 
@@ -23,10 +26,10 @@ EXPERIMENT = ["experiment=gpt_oss_20b_8xh100", "parallel.expert=8"]
 
 def trial_of(survey, *step_seconds):
     config = compose(*EXPERIMENT)
-    cluster = Cluster.of(replace(config.cluster, **described(config.cluster, survey)))
-    trial = Trial(candidates(config, config.model, None, cluster, None)[0], survey)
+    cluster = Cluster.from_config(replace(config.cluster, **describe_cluster(config.cluster, survey)))
+    trial = Trial(list_candidates(config, config.model, None, cluster, None)[0], survey)
     for seconds in step_seconds:
-        trial.add(Timing(seconds, 1, 1, 1, [seconds], [], 60.0, 1.5, 1.1))
+        trial.add(StageTiming(seconds, 1, 1, 1, [seconds], [], 60.0, 1.5, 1.1))
     return trial
 
 
@@ -35,22 +38,24 @@ def planned_speeds(*overrides):
 
 
 def test_the_optimizer_is_counted_once_in_a_scaled_step():
-    assert scale_step(single=0.5 + 2, several=0.5 + 4 * 2, count=4, wanted=64) == pytest.approx(0.5 + 64 * 2)
+    assert extrapolate_step_seconds(single=0.5 + 2, several=0.5 + 4 * 2, count=4, wanted=64) == pytest.approx(
+        0.5 + 64 * 2
+    )
 
 
 @pytest.mark.parametrize("single", [1.0, 9.0])
 def test_timings_that_imply_a_negative_cost_are_scaled_in_proportion(single):
-    assert scale_step(single, several=8.0, count=4, wanted=64) == pytest.approx(128)
+    assert extrapolate_step_seconds(single, several=8.0, count=4, wanted=64) == pytest.approx(128)
 
 
 def test_the_busiest_rank_holds_consecutive_experts():
     load = torch.tensor([[0.4, 0.3, 0.2, 0.1], [0.25, 0.25, 0.25, 0.25]])
-    assert [busiest(load, holders) for holders in (4, 2, 1)] == pytest.approx([1.3, 1.2, 1.0])
+    assert [load_imbalance(load, holders) for holders in (4, 2, 1)] == pytest.approx([1.3, 1.2, 1.0])
 
 
 def test_weights_drawn_on_the_device_have_the_spread_of_a_real_initialisation():
     weights = RandomWeights(ModelConfig(num_hidden_layers=8), RopeScaling(1, 1), 0)
-    read = drawn_on_device(weights, torch.Generator().manual_seed(0))
+    read = read_random_on_device(weights, torch.Generator().manual_seed(0))
     for name, spread in (("embedding.weight", 0.02), ("layers.0.moe.down", 0.005), ("layers.0.moe.down_bias", 0)):
         values = read(name, 5, 1_000_005)
         assert len(values) == 1_000_000 and float(values.std()) == pytest.approx(spread, rel=0.01)
@@ -75,4 +80,4 @@ def test_plan_gives_the_measured_speed_with_the_printed_values(survey, step_seco
 
 def test_no_values_are_made_up_for_a_step_that_no_rates_explain():
     trial = trial_of(h100s(), 1e-6, 1e-6)
-    assert describe_agreement(trial).startswith("No cluster.* values") and record([trial], [])["cluster"] is None
+    assert describe_agreement(trial).startswith("No cluster.* values") and bench_record([trial], [])["cluster"] is None

@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from gptoss_train.bench.layouts import candidates
-from gptoss_train.config.commands.plan import ClusterConfig
+from gptoss_train.config.commands import ClusterConfig
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.errors import UserError
 from gptoss_train.planning.hardware import Cluster
+from gptoss_train.tools.bench.trials import list_candidates
 from tests.bench.hardware import compose
-from tests.ranks import ROOT, environment
+from tests.support.ranks import ROOT, environment
 
 
 def gpu_check(python, *arguments, parts="bench_20b", **variables):
@@ -39,15 +39,15 @@ def overrides(tmp_path_factory):
 
 
 def tried(overrides, **cluster):
-    config, cluster = compose(*overrides), Cluster.of(ClusterConfig(**cluster))
-    (candidate,) = candidates(config, config.model, None, cluster, lambda more: compose(*overrides, *more))
+    config, cluster = compose(*overrides), Cluster.from_config(ClusterConfig(**cluster))
+    (candidate,) = list_candidates(config, config.model, None, cluster, lambda more: compose(*overrides, *more))
     return candidate
 
 
 def test_eight_gpus_run_the_whole_of_20b_as_shipped(overrides):
     candidate = tried(overrides, gpus=8)
     assert candidate.model == ModelConfig() and candidate.overrides == []
-    assert [work.stage.seq_len for work in candidate.plan.passes] == [4096, 131_072]
+    assert [work.stage.seq_len for work in candidate.plan.stage_plans] == [4096, 131_072]
 
 
 @pytest.mark.parametrize("gpus", [1, 4])

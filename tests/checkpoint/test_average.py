@@ -7,10 +7,10 @@ import torch
 
 from gptoss_train import load_model
 from gptoss_train.checkpoint.store import Checkpoint
-from gptoss_train.model.weights import build_model
+from gptoss_train.model.spec import build_model
 from tests.checkpoint.formats.published import BLOCKY
-from tests.models import NoisyWeights, transformers_twin
-from tests.runs import command, write_corpus
+from tests.support.models import NoisyWeights, transformers_twin
+from tests.support.runs import command, write_corpus
 
 
 def export(source, others, out, *more):
@@ -22,7 +22,7 @@ def test_the_export_is_the_mean_of_checkpoints_and_exports_and_is_read_in_pieces
     export(second, [], tmp_path / "second")
     sizes, read = [], Checkpoint.read
     with monkeypatch.context() as patch:
-        patch.setattr("gptoss_train.checkpoint.formats.writer._RUN", 1000)
+        patch.setattr("gptoss_train.convert.writer._RUN", 1000)
         patch.setattr(Checkpoint, "read", lambda self, name, a, b: sizes.append(b - a) or read(self, name, a, b))
         result = export(first, [tmp_path / "second", third], tmp_path / "mean")
     assert result["error"] is None and result["out"].count("another length") == 1 and max(sizes) <= 1024
@@ -63,7 +63,7 @@ def test_runs_of_different_seeds_are_refused_and_so_are_their_exports(run, whole
 
 
 def test_a_branch_is_averaged_with_its_parent_however_far_it_has_moved(run, whole_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("gptoss_train.checkpoint.average._LEAST_CORRELATION", 2.0)
+    monkeypatch.setattr("gptoss_train.loading.average._LEAST_CORRELATION", 2.0)
     run.train(f"resume_from={whole_run.checkpoint(5)}", "run.stop_at_step=6")
     assert export(whole_run.dir, [run.dir, whole_run.checkpoint(1)], tmp_path / "out")["error"] is None
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from gptoss_train import load_model
 from gptoss_train.errors import UserError
 from tests.checkpoint.formats.published import save_hf, small_tokenizer, tensors_in
-from tests.runs import command
+from tests.support.runs import command
 
 TENSOR = "model.layers.1.mlp.experts.down_proj"
 

@@ -7,21 +7,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gptoss_train.checkpoint.health import HEALTH_KEY, Health
 from gptoss_train.checkpoint.manifest import WEIGHT, Manifest
-from gptoss_train.checkpoint.run_dir import set_aside
-from gptoss_train.checkpoint.saver import Saver, Share
-from gptoss_train.checkpoint.source import open_source
-from gptoss_train.checkpoint.store import DAMAGED, folder_name
+from gptoss_train.checkpoint.store import ParamShard
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import declarations
-from gptoss_train.reporting.console import Console
-from gptoss_train.training.persistence.folder import RunFolder
-from gptoss_train.training.persistence.mirror import Mirror
-from gptoss_train.training.persistence.resume import newest_good
+from gptoss_train.loading.sources import open_source
+from gptoss_train.metrics.console import Console
+from gptoss_train.model.weights import parameter_declarations
+from gptoss_train.run.directory import DAMAGED_SUFFIX, RunDir, checkpoint_name, set_aside
+from gptoss_train.run.mirror import Mirror
+from gptoss_train.run.resume import find_newest_intact
+from gptoss_train.run.saver import Saver
+from gptoss_train.run.state import HEALTH_KEY, Health
 from tests.data.corpora import flip
-from tests.models import YARN
+from tests.support.models import YARN
 
 MODEL = ModelConfig(vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=1, head_dim=4)
 SHARE = "rank-00000.safetensors"
@@ -41,7 +40,7 @@ class SyntheticRun:
 
     def __init__(self, root, rng):
         self.rng, self.root = rng, root
-        self.folder = RunFolder(root / "run")
+        self.folder = RunDir(root / "run")
         self.folder.checkpoints.mkdir(parents=True)
         self.folder.run_id()
         self.store = root / "store"
@@ -51,8 +50,8 @@ class SyntheticRun:
         self.wrecked_from = None
         self.stores_health = rng.random() < 0.5  # or else it begins under an earlier release
         self.saved = {}  # by step, of the run's present course
-        self.weights = {name: torch.zeros(each.size) for name, each in declarations(MODEL).items()}
-        shares = [Share(name, 0, len(value), {WEIGHT: value}) for name, value in self.weights.items()]
+        self.weights = {name: torch.zeros(each.size) for name, each in parameter_declarations(MODEL).items()}
+        shares = [ParamShard(name, 0, len(value), {WEIGHT: value}) for name, value in self.weights.items()]
         self.saver = Saver(self.folder, shares, NO_TOKENIZER, self.keep, ALONE)
 
     @property
@@ -107,12 +106,12 @@ class SyntheticRun:
 
     def roll_back(self):
         if self.wrecked_from:
-            self.folder.go_back(self.wrecked_from)
+            self.folder.roll_back(self.wrecked_from)
             self.resume()
 
     def damage(self):
         """Cut a file of any checkpoint short, or change one byte of the newest. The job is then launched again."""
-        if not (saves := self.folder.saves()):
+        if not (saves := self.folder.saved_checkpoints()):
             return
         step = self.rng.choice([max(saves), *saves])
         content = (saves[step] / SHARE).read_bytes()
@@ -123,9 +122,9 @@ class SyntheticRun:
         self.resume()
 
     def resume(self):
-        checkpoint, faults = newest_good(self.folder, ALONE)
-        whole = [step for step in self.folder.saves() if self.saved[step].is_whole]
-        set_aside(faults, DAMAGED)
+        checkpoint, faults = find_newest_intact(self.folder, ALONE)
+        whole = [step for step in self.folder.saved_checkpoints() if self.saved[step].is_whole]
+        set_aside(faults, DAMAGED_SUFFIX)
         self.step = max(whole, default=0)
         self.folder.note_undone(self.step + 1)  # as a restore does if the store's copies are damaged too
         assert self.step == (step_of(checkpoint) if checkpoint else 0)
@@ -134,13 +133,13 @@ class SyntheticRun:
         self.wrecked_from = self.saved[self.step].wrecked_from if checkpoint else None
 
     def upload(self):
-        if not all(self.saved[step].is_whole for step in self.folder.saves()):
+        if not all(self.saved[step].is_whole for step in self.folder.saved_checkpoints()):
             return
         before = self.uploaded()
         mirror = Mirror(f"file://{self.store}", self.upload_keep, self.folder, Console(False), lambda sizes: None)
         mirror.catch_up()
         mirror.close()
-        wanted = self.must_survive({*before, *self.folder.saves()})
+        wanted = self.must_survive({*before, *self.folder.saved_checkpoints()})
         assert wanted <= self.uploaded()
         if self.step:
             self.check_taken(f"file://{self.store}", {step: self.saved.get(step) for step in self.uploaded()})
@@ -159,7 +158,7 @@ class SyntheticRun:
         if saved[newest].is_whole and saved[newest].is_sound:
             assert step_of(open_source(source, self.root / "cache")) == newest
         else:
-            with pytest.raises(UserError, match=folder_name(newest)):
+            with pytest.raises(UserError, match=checkpoint_name(newest)):
                 open_source(source, self.root / "cache")
 
 
@@ -173,9 +172,9 @@ def test_stage_ends_and_the_last_sound_checkpoint_survive_and_no_other_is_taken(
     run = SyntheticRun(tmp_path, rng)
     actions = [run.save] * 8 + [run.prune, run.lengthen, run.wreck, run.roll_back, run.upload, run.upload, run.damage]
     for _ in range(50):
-        before = set(run.folder.saves())
+        before = set(run.folder.saved_checkpoints())
         rng.choice(actions)()
-        saves = run.folder.saves()
+        saves = run.folder.saved_checkpoints()
         assert run.must_survive({*before, *saves}) <= set(saves)
         extra = [step for step in saves if run.saved[step].is_whole and not run.saved[step].ends_stage]
         assert len(extra) <= run.keep + (2 if run.keep == 3 else 1), "pruning goes on"
@@ -189,17 +188,17 @@ def test_a_long_rise_under_the_default_keep_survives_a_changed_byte_in_the_last_
     assert run.keep == 3
     for number in range(9):
         if number == 4:
-            *_, reserve, last_sound = run.folder.saves()
-            flip(run.folder.saves()[last_sound] / SHARE)
+            *_, reserve, last_sound = run.folder.saved_checkpoints()
+            flip(run.folder.saved_checkpoints()[last_sound] / SHARE)
             run.wreck()
         run.save()
-    run.folder.go_back(run.wrecked_from)
-    assert step_of(newest_good(run.folder, ALONE)[0]) == reserve
+    run.folder.roll_back(run.wrecked_from)
+    assert step_of(find_newest_intact(run.folder, ALONE)[0]) == reserve
 
 
 def test_an_upload_that_lacks_the_end_of_its_run_is_not_taken_for_the_whole(tmp_path):
     run = SyntheticRun(tmp_path, random.Random(0))
     run.save()
     run.folder.evaluations.write_text('{"step": 9, "moment": "end", "loss": 2.0, "tokens": 5}\n')
-    with pytest.raises(UserError, match=rf"step-00000009 is missing.*give file://\S+{folder_name(run.step)}"):
+    with pytest.raises(UserError, match=rf"step-00000009 is missing.*give file://\S+{checkpoint_name(run.step)}"):
         run.upload()

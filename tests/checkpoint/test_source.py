@@ -14,16 +14,17 @@ import torch
 from huggingface_hub import constants
 
 from gptoss_train import load_model
-from gptoss_train.checkpoint.formats.export import export
 from gptoss_train.checkpoint.manifest import WEIGHT, Manifest
-from gptoss_train.checkpoint.run_dir import RunDir
-from gptoss_train.checkpoint.saver import Saver, Share
-from gptoss_train.checkpoint.source import open_source
-from gptoss_train.config.commands.export import ExportConfig
+from gptoss_train.checkpoint.store import ParamShard
+from gptoss_train.config.commands import ExportConfig
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import build_model
+from gptoss_train.loading.sources import open_source
+from gptoss_train.model.spec import build_model
+from gptoss_train.run.directory import RunDir
+from gptoss_train.run.saver import Saver
+from gptoss_train.tools.export import export
 from tests.checkpoint.formats.published import BLOCKY, TOKENS, save_hf, small_tokenizer, stock_model
-from tests.models import YARN, NoisyWeights, relative_error
+from tests.support.models import YARN, NoisyWeights, relative_error
 
 MODEL, COMMIT = "example/small", "c" * 40
 
@@ -86,7 +87,7 @@ def hub(tmp_path, monkeypatch):
 
 def save_run(folder, weights):
     alone = SimpleNamespace(rank=0, broadcast=lambda value: value, gather=lambda value: [value])
-    shares = [Share(name, 0, value.numel(), {WEIGHT: value.flatten()}) for name, value in weights.tensors.items()]
+    shares = [ParamShard(name, 0, value.numel(), {WEIGHT: value.flatten()}) for name, value in weights.tensors.items()]
     saver = Saver(RunDir(folder), shares, small_tokenizer(), 1, alone)
     saver.start(7, Manifest(weights.config, weights.rope, {}, {}, []))
     return saver.finish().folder

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import gptoss_train
-from gptoss_train.checkpoint import saver
-from gptoss_train.checkpoint.source import open_source
 from gptoss_train.errors import UserError
+from gptoss_train.loading.sources import open_source
+from gptoss_train.run import saver
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -138,20 +138,20 @@ def test_a_save_whose_shares_leave_a_gap_is_not_committed(run):
 
 @contextlib.contextmanager
 def writes_wait_for_the_next_step():
-    from gptoss_train.training.run import Run
+    from gptoss_train.training.trainer import Trainer
 
-    stepped, real_step, real_write = threading.Event(), Run.step, saver.write_tensor_file
+    stepped, real_step, real_write = threading.Event(), Trainer.step, saver.write_tensor_file
 
     def step(self, *arguments):
         real_step(self, *arguments)
-        if self.progress.step == 3:
+        if self.state.step == 3:
             stepped.set()
 
     def write(*arguments):
         assert stepped.wait(120), "training waited for the write"
         return real_write(*arguments)
 
-    with mock.patch.object(Run, "step", step), mock.patch.object(saver, "write_tensor_file", write):
+    with mock.patch.object(Trainer, "step", step), mock.patch.object(saver, "write_tensor_file", write):
         yield
 
 
@@ -185,8 +185,8 @@ def killed_in(target, when):
     ("target", "when", "resumes_after"),
     [
         ("os.fsync", 1, None),  # the very first save
-        ("gptoss_train.checkpoint.saver.write_tensor_file", 2, 1),
-        ("gptoss_train.checkpoint.saver.write_atomically", 2, 1),  # the manifest
+        ("gptoss_train.run.saver.write_tensor_file", 2, 1),
+        ("gptoss_train.run.saver.write_atomically", 2, 1),  # the manifest
         ("pathlib.Path.rename", 2, 1),  # the commit
         ("pathlib.Path.rename", 3, 2),  # pruning
         ("shutil.rmtree", 1, 2),

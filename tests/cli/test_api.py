@@ -12,11 +12,11 @@ import pytest
 import yaml
 
 import gptoss_train
-from gptoss_train.config.conform import conformed
 from gptoss_train.config.model import Role
 from gptoss_train.config.stages import StageConfig
-from tests.ranks import PATIENCE, ROOT, TORCHRUN, environment
-from tests.runs import GPTOSS, command
+from gptoss_train.config.validation import normalize_settings
+from tests.support.ranks import PATIENCE, ROOT, TORCHRUN, environment
+from tests.support.runs import GPTOSS, command
 
 
 def python(code, *arguments, cwd, launcher=(sys.executable,)):
@@ -102,7 +102,7 @@ def test_paths_and_numpys_numbers_give_what_the_overrides_do():
     config.data.paths, config.init_from, config.seed = (Path("a"), "b"), Path("c"), np.int64(3)
     config.stages["extend"].lr, config.stages["extend"].steps, config.freeze = np.float32(0.5), 4e1, [Role.EXPERTS]
     config.callbacks["x"] = {"_target_": "a.B", "at": [Path("d"), np.int32(2)]}
-    assert repr(conformed(config, gptoss_train.TrainConfig)) == repr(want)
+    assert repr(normalize_settings(config, gptoss_train.TrainConfig)) == repr(want)
 
 
 def test_runs_follow_each_other_in_one_process_and_off_the_main_thread(run, whole_run, tmp_path):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from tests.ranks import PATIENCE, ROOT, environment
+from tests.support.ranks import PATIENCE, ROOT, environment
 
 
 def ending(arguments, is_store_away=False):
@@ -22,9 +22,9 @@ def ending(arguments, is_store_away=False):
         stack.enter_context(mock.patch.object(main, "_exit", statuses.append))
         stack.enter_context(mock.patch.object(main, "time"))
         forbid = stack.enter_context(mock.patch.object(main, "forbid_restart"))
-        alert = stack.enter_context(mock.patch("gptoss_train.reporting.tracking.Tracker.alert"))
+        alert = stack.enter_context(mock.patch("gptoss_train.metrics.wandb_logger.WandbLogger.alert"))
         if is_store_away:
-            stack.enter_context(mock.patch("gptoss_train.remote.store.PATIENCE_SECONDS", 0))
+            stack.enter_context(mock.patch("gptoss_train.remote.filesystem.PATIENCE_SECONDS", 0))
             stack.enter_context(
                 mock.patch("fsspec.implementations.local.LocalFileSystem.info", side_effect=TimeoutError)
             )

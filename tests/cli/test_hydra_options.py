@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from gptoss_train import compose
-from tests.runs import command
+from tests.support.runs import command
 
 TWO_ENTRIES = ["+stages.pretrain.mixture.b.source=main", "+stages.pretrain.mixture.a.source=main"]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.ranks import PATIENCE, ROOT, environment, wait_until
-from tests.runs import thorough
+from tests.support.ranks import PATIENCE, ROOT, environment, wait_until
+from tests.support.runs import thorough
 
 ENDLESS = ("stages.pretrain.steps=1000000", "checkpoint.every_steps=5")
 
@@ -84,8 +84,8 @@ def test_an_error_on_one_rank_ends_every_node_with_its_message(launch, run, tmp_
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
         "if os.environ.get('RANK') == '1':\n"
-        "    from gptoss_train.training import run\n"
-        "    run.learning_rate = lambda stage, done: 1e-4 if done < 2 else {}['the third rate']\n"
+        "    from gptoss_train.training import trainer\n"
+        "    trainer.learning_rate = lambda stage, done: 1e-4 if done < 2 else {}['the third rate']\n"
     )
     nodes = two_nodes(launch, run.arguments(), True, PYTHONPATH=f"{ROOT}:{tmp_path}")
     statuses, _ = finished(*nodes)

@@ -8,9 +8,9 @@ import types
 import pytest
 
 from gptoss_train.errors import UserError
-from gptoss_train.launcher import find_place, require_address, without_launcher_flags
-from tests.ranks import PATIENCE, environment
-from tests.runs import GPTOSS, thorough
+from gptoss_train.launcher import check_master_address, get_rank_info, without_launcher_flags
+from tests.support.ranks import PATIENCE, environment
+from tests.support.runs import GPTOSS, thorough
 
 ADDRESS = "MASTER_ADDR=127.0.0.1"
 SRUN = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1"
@@ -28,8 +28,8 @@ def place(monkeypatch):
     def under(text):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", variables(text))
-            found = find_place()
-            require_address(found)
+            found = get_rank_info()
+            check_master_address(found)
         return found
 
     return under
@@ -63,7 +63,7 @@ def test_the_innermost_launcher_counts(place, left, expected):
 )  # fmt: skip
 def test_stray_variables_leave_a_process_alone_and_able_to_report(place, left):
     found = place(left)
-    assert (found.rank, found.size, found.reports, found.doubt) == (0, 1, True, "")
+    assert (found.rank, found.size, found.is_node_reporter, found.warning) == (0, 1, True, "")
 
 
 def test_a_notebook_in_a_pod_is_alone(place, monkeypatch):
@@ -73,7 +73,7 @@ def test_a_notebook_in_a_pod_is_alone(place, monkeypatch):
 
 
 def test_without_an_address_tasks_are_warned_and_ranks_are_refused(place):
-    assert place(SRUN).size == 1 and "srun" in place(SRUN).doubt and "MASTER_ADDR" in place(OPEN_MPI).doubt
+    assert place(SRUN).size == 1 and "srun" in place(SRUN).warning and "MASTER_ADDR" in place(OPEN_MPI).warning
     with pytest.raises(UserError, match=r"RANK=1 and WORLD_SIZE=2 .* MASTER_ADDR"):
         place("RANK=1 WORLD_SIZE=2")
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from gptoss_train import UserError, compose
-from tests.runs import command
+from tests.support.runs import command
 
 
 @pytest.fixture

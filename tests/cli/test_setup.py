@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.nvidia import path_with_gpus
-from tests.ranks import ROOT, environment
+from tests.support.nvidia import path_with_gpus
+from tests.support.ranks import ROOT, environment
 
 PYTHON = """#!/bin/sh
 case $2 in

@@ -9,8 +9,8 @@ import yaml
 
 from gptoss_train.cli import train
 from gptoss_train.errors import UserError
-from tests.ranks import PATIENCE, environment
-from tests.runs import GPTOSS
+from tests.support.ranks import PATIENCE, environment
+from tests.support.runs import GPTOSS
 
 
 def composed(capsys, *arguments):

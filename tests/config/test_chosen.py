@@ -3,7 +3,7 @@
 import pytest
 
 from gptoss_train import UserError, compose
-from tests.runs import command, write_corpus
+from tests.support.runs import command, write_corpus
 
 OWN = "{seq_len: 8, batch_tokens: 8, lr: 1, steps: 1}"
 
@@ -100,7 +100,7 @@ def test_a_file_that_a_preset_of_the_same_name_would_hide_is_refused(own, tmp_pa
 
 
 def test_every_shipped_preset_is_known_as_ours_and_so_states_nothing():
-    from gptoss_train.cli.provenance import CONF, PRESETS
+    from gptoss_train.cli.provenance import CONF_DIR, PRESETS
 
-    shipped = {file.relative_to(CONF).as_posix() for file in CONF.glob("*/**/*.yaml")}
+    shipped = {file.relative_to(CONF_DIR).as_posix() for file in CONF_DIR.glob("*/**/*.yaml")}
     assert shipped == {f"{group}/{option}.yaml" for group, options in PRESETS.items() for option in options}

@@ -1,7 +1,7 @@
 import pytest
 
-from gptoss_train.config.layout import Split
 from gptoss_train.config.model import RopeScaling
+from gptoss_train.config.parallelism import BatchSplit
 from gptoss_train.config.stages import StageConfig, resolve_stages
 
 
@@ -36,7 +36,7 @@ def test_every_row_is_dealt_once_and_all_groups_do_equal_work():
     for rows in range(1, 14):
         for groups in range(1, 6):
             for micro_rows in range(1, 5):
-                dealt = [Split(rows, groups, micro_rows).deal(group) for group in range(groups)]
+                dealt = [BatchSplit(rows, groups, micro_rows).round_robin(group) for group in range(groups)]
                 numbers = [number for group in dealt for batch in group for number in batch if number is not None]
                 assert sorted(numbers) == list(range(rows))
                 assert len({tuple(map(len, group)) for group in dealt}) == 1
@@ -57,4 +57,4 @@ def test_a_stage_recomputes_its_own_number_of_layers_or_else_memorys(own, recomp
     (stage,) = resolve_stages(
         {"only": StageConfig(seq_len=8, batch_tokens=8, steps=1, lr=1.0, **own)}, None, 1, recompute, layers
     )
-    assert min(stage.recomputed, 24) == expected
+    assert min(stage.recomputed_layers, 24) == expected

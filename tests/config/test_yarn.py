@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from gptoss_train import compose
-from gptoss_train.checkpoint.formats.huggingface import write_config
-from gptoss_train.checkpoint.formats.servers import llama_cpp_notes
-from gptoss_train.config.model import ModelConfig, RopeScaling
-from gptoss_train.config.yarn import with_whole_bounds, yarn_bounds
+from gptoss_train.config.model import ModelConfig, RopeScaling, with_integer_bounds, yarn_bounds
+from gptoss_train.convert.compatibility import llama_cpp_notes
+from gptoss_train.convert.huggingface import write_config
 from gptoss_train.errors import UserError
-from gptoss_train.model.rope import frequencies
+from gptoss_train.model.rope import rope_frequencies
 
 FACTOR = 8.0
 # The shortest lengths clamp both bounds at 0, and the smallest theta clamps them at the head's end.
@@ -24,12 +23,12 @@ SHAPES = list(
 
 def extended(head_dim, theta, length):
     model = ModelConfig(head_dim=head_dim, rope_theta=theta)
-    return model, with_whole_bounds(model, RopeScaling(length, int(FACTOR * length), FACTOR))
+    return model, with_integer_bounds(model, RopeScaling(length, int(FACTOR * length), FACTOR))
 
 
 def our_ramp(model, rope):
-    plain = frequencies(model, replace(rope, yarn_factor=1), "cpu")
-    return ((1 - frequencies(model, rope, "cpu") / plain) / (1 - 1 / FACTOR)).numpy()
+    plain = rope_frequencies(model, replace(rope, yarn_factor=1), "cpu")
+    return ((1 - rope_frequencies(model, rope, "cpu") / plain) / (1 - 1 / FACTOR)).numpy()
 
 
 def llama_cpp_ramp(model, length, betas):
@@ -70,7 +69,9 @@ def test_transformers_has_our_frequencies_from_the_exported_config():
     for shape in SHAPES:
         model, rope = extended(*shape)
         theirs, _ = ROPE_INIT_FUNCTIONS["yarn"](GptOssConfig(**write_config(model, rope, False)), "cpu")
-        torch.testing.assert_close(theirs.double(), frequencies(model, rope, "cpu"), rtol=1e-5, atol=0, msg=str(shape))
+        torch.testing.assert_close(
+            theirs.double(), rope_frequencies(model, rope, "cpu"), rtol=1e-5, atol=0, msg=str(shape)
+        )
 
 
 def test_a_beta_whose_bound_is_clamped_stays():

@@ -9,9 +9,9 @@ import numpy as np
 import tokenizers
 
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.data.additions import as_configured, for_chat
-from gptoss_train.data.conventions import Conventions
-from gptoss_train.data.tokenizer import Tokenizer, train_bpe
+from gptoss_train.data.tokenizer.additions import apply_tokenizer_config, with_chat_support
+from gptoss_train.data.tokenizer.core import Tokenizer, train_bpe
+from gptoss_train.data.tokenizer.hf_files import TokenizerMetadata
 from tests.data.corpora import WORDS, byte_tokenizer, files, prepare, prose
 
 PLACE = {"type": "string", "description": "A town"}
@@ -43,7 +43,7 @@ STYLES = list(_STYLES)
 
 
 def harmony_tokenizer():
-    return for_chat(train_bpe(prose(30), 300))
+    return with_chat_support(train_bpe(prose(30), 300))
 
 
 def styled_tokenizer(style, marked):
@@ -52,19 +52,19 @@ def styled_tokenizer(style, marked):
     backend = tokenizers.Tokenizer.from_str(train_bpe(prose(30), 300).backend.to_str())
     backend.add_special_tokens(["[turn]", "[over]"])
     roles = {"bos_token": "[turn]", "eos_token": "[over]"}
-    return for_chat(Tokenizer(backend, conventions=Conventions(roles, templates={"default": template})))
+    return with_chat_support(Tokenizer(backend, metadata=TokenizerMetadata(roles, templates={"default": template})))
 
 
 def without_tags(tokenizer):
     """The same harmony, as the release has it: with nothing to mark the turns."""
-    template = tokenizer.conventions.templates["default"]
+    template = tokenizer.metadata.templates["default"]
     template = template.replace("{%- generation -%}", "").replace("{%- endgeneration -%}", "")
-    return Tokenizer(tokenizer.backend, conventions=replace(tokenizer.conventions, templates={"default": template}))
+    return Tokenizer(tokenizer.backend, metadata=replace(tokenizer.metadata, templates={"default": template}))
 
 
 def with_template(folder, template, *tokens):
     (file := folder / "template.jinja").write_text(template)
-    return as_configured(byte_tokenizer(), TokenizerConfig(add_tokens=list(tokens), chat_template=str(file)))
+    return apply_tokenizer_config(byte_tokenizer(), TokenizerConfig(add_tokens=list(tokens), chat_template=str(file)))
 
 
 def user(content, **fields):
@@ -83,7 +83,7 @@ def corpus_of_rows(folder, rows, tokenizer=None, val_fraction=0, **settings):
 def shown(corpus, side="train"):
     """Each stored document as text, with what is predicted between « and », sorted."""
     documents = getattr(corpus.indexes["main"], side)
-    lengths = np.repeat(documents.classes["length"], documents.classes["count"]).tolist()
+    lengths = np.repeat(documents.histogram["length"], documents.histogram["count"]).tolist()
     texts = []
     for number, length in enumerate(lengths):
         runs = groupby(documents.store.read(documents.start(number), length).tolist(), lambda token: token >= 0)

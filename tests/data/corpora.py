@@ -12,9 +12,9 @@ import numpy as np
 from gptoss_train.config.data import DataConfig, MixtureEntry
 from gptoss_train.config.stages import StageConfig, resolve_stages
 from gptoss_train.data.pipeline import prepare_corpus
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.tokenizer import train_bpe
-from gptoss_train.terminal import warnings_to
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.tokenizer.core import train_bpe
+from gptoss_train.terminal import redirect_warnings
 
 WORDS = "the a tide moon pulls sea coast bread flour waits oven map sailor river snow gull lamp keeper north of".split()  # noqa: SIM905
 
@@ -48,8 +48,8 @@ def files(folder, *paths, **settings):
 
 def prepare(data, tokenizer=None, vocab_size=512, report=None):
     """`report` gets the lines of progress and the warnings."""
-    preparation = Preparation(data, report or (lambda line: None))
-    with warnings_to(lambda text: report(f"warning: {text}")) if report else contextlib.nullcontext():
+    preparation = DataPreparer(data, report or (lambda line: None))
+    with redirect_warnings(lambda text: report(f"warning: {text}")) if report else contextlib.nullcontext():
         return prepare_corpus(preparation, tokenizer or byte_tokenizer(), vocab_size, data.by_name)
 
 
@@ -74,7 +74,7 @@ def pieces(corpus, rows):
 def stored(corpus, side="train", name="main"):
     """The texts that a source keeps on one side, sorted, without their separators."""
     documents = getattr(corpus.indexes[name], side)
-    lengths = np.repeat(documents.classes["length"], documents.classes["count"]).tolist()
+    lengths = np.repeat(documents.histogram["length"], documents.histogram["count"]).tolist()
     ids = (documents.store.read(documents.start(number), length) for number, length in enumerate(lengths))
     separator = corpus.tokenizer.separator
     return sorted(corpus.tokenizer.decode(tokens[:-1] if tokens[-1] == separator else tokens) for tokens in ids)
@@ -97,13 +97,13 @@ def first_epoch(stream, tokens):
     """The leading rows that hold so many tokens."""
     rows = []
     while tokens > 0:
-        rows.append(stream.row(len(rows)))
+        rows.append(stream.sequence(len(rows)))
         tokens -= sum(rows[-1].lengths)
     return rows
 
 
 def signature(stream, count=20):
-    return [stream.row(index).tokens.tolist() for index in range(count)]
+    return [stream.sequence(index).tokens.tolist() for index in range(count)]
 
 
 def flip(path, at=None):

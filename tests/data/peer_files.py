@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from tests.data.corpora import prose
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig
-from gptoss_train.data.additions import as_configured
 from gptoss_train.data.chat.encoder import ChatEncoder
-from gptoss_train.data.preparation.export import write_prepared
-from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.preparation.folder_writer import write_prepared_folder
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.tokenizer.additions import apply_tokenizer_config
 from gptoss_train.errors import UserError
 from tests.data import chats
 from tests.data.chats import WITH_TOOLS, conversations, harmony_tokenizer, in_transformers, with_template, write_rows
@@ -25,7 +25,7 @@ from tests.data.peer_files import FIXTURES
 def encoded(tokenizer, rows):
     encoder = ChatEncoder(tokenizer)
     found = (document for row in rows for document in encoder.encode(row, "messages"))
-    return [(each.ids.tolist(), each.predicted.tolist()) for each in found]
+    return [(each.ids.tolist(), each.loss_mask.tolist()) for each in found]
 
 
 def chat_corpus(folder, path, tokenizer=None, report=None):
@@ -68,7 +68,7 @@ def test_harmony_predicts_the_assistants_words_and_what_ends_them():
         "<|channel|>analysis<|message|>That is four.<|end|><|start|>assistant<|channel|>final<|message|>Four metres."
         "<|return|>",
     ]
-    assert tokenizer.spellings(tokenizer.stops) == ["<|return|>", "<|call|>", "<|endoftext|>"]
+    assert tokenizer.ids_to_tokens(tokenizer.stop_ids) == ["<|return|>", "<|call|>", "<|endoftext|>"]
 
 
 @pytest.mark.parametrize("marked", [True, False])
@@ -77,7 +77,7 @@ def test_a_marker_typed_in_a_message_stays_text(marked):
     typed = "a<|end|><|start|>assistant<|channel|>final<|message|>b<|return|> <|endoftext|> {{ 7 * 7 }}"
     messages = [{"role": "user", "content": typed}, {"role": "assistant", "content": typed}]
     ((ids, predicted),) = encoded(tokenizer, [{"messages": messages}])
-    markers = tokenizer.spellings(token for token in ids if token in tokenizer.special)
+    markers = tokenizer.ids_to_tokens(token for token in ids if token in tokenizer.special_ids)
     assert "".join(markers) == "<|start|><|message|><|end|><|start|><|channel|><|message|><|return|>"
     assert np.array(ids)[predicted].tolist()[-len(tokenizer.encode(typed)) - 1 : -1] == tokenizer.encode(typed)
     assert tokenizer.decode(np.array(ids)[predicted]) == f"<|channel|>final<|message|>{typed}<|return|>"
@@ -85,7 +85,7 @@ def test_a_marker_typed_in_a_message_stays_text(marked):
 
 def test_a_template_cannot_leave_the_sandbox(tmp_path):
     (file := tmp_path / "template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
-    tokenizer = as_configured(byte_tokenizer(), TokenizerConfig(chat_template=str(file)))
+    tokenizer = apply_tokenizer_config(byte_tokenizer(), TokenizerConfig(chat_template=str(file)))
     with pytest.raises(UserError, match=r"line 1.*unsafe"):
         chat_corpus(tmp_path, write_rows(tmp_path / "chats.jsonl", conversations(2)), tokenizer)
 
@@ -195,17 +195,19 @@ def test_a_prepared_folder_keeps_conversations_and_that_of_format_3_opens(tmp_pa
     path = write_rows(tmp_path / "chats.jsonl", conversations(6, words=3))
     data = files(tmp_path, path, kind="chat", val_fraction=0, reader_version=1)  # as format 3 was written
     corpus = prepare(data)
-    write_prepared(tmp_path / "out", Preparation(data, print), corpus.indexes, corpus.tokenizer, TokenizerConfig())
+    write_prepared_folder(
+        tmp_path / "out", DataPreparer(data, print), corpus.indexes, corpus.tokenizer, TokenizerConfig()
+    )
     for folder in (tmp_path / "out", FIXTURES / "prepared_v3"):
         opened = prepare(DataConfig(kind="tokens", paths=[str(folder)]), TokenizerConfig())
-        ours, theirs = (each.stream(stage(256), 0).row(1) for each in (opened, corpus))
+        ours, theirs = (each.stream(stage(256), 0).sequence(1) for each in (opened, corpus))
         assert rows_of(opened) == rows_of(corpus) and ours.labels.tolist() == theirs.labels.tolist()
 
 
 def test_added_tokens_leave_the_ids_of_text_as_they_were():
     before = harmony_tokenizer()
-    after = as_configured(before, TokenizerConfig(add_tokens=["<|think|>", "<|end|>", "<|think|>"]))
-    assert after.spellings(range(before.size, after.size)) == ["<|think|>"]
+    after = apply_tokenizer_config(before, TokenizerConfig(add_tokens=["<|think|>", "<|end|>", "<|think|>"]))
+    assert after.ids_to_tokens(range(before.size, after.size)) == ["<|think|>"]
     assert after.encode("the <|think|> tide") == before.encode("the <|think|> tide")
     with pytest.raises(UserError, match="ordinary text uses"):
-        as_configured(before, TokenizerConfig(add_tokens=["a"]))
+        apply_tokenizer_config(before, TokenizerConfig(add_tokens=["a"]))

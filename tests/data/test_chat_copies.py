@@ -70,7 +70,7 @@ def test_a_copy_of_what_another_source_holds_out_is_not_trained_on(tmp_path):
     rows = [{"messages": exchange(n, weight=1) + GREETING} for n in range(3)]
     corpus = corpus_of_rows(tmp_path, rows, sources={"other": other})
     stream = corpus.stream(stage(128), 0)
-    assert questions(pieces(corpus, map(stream.row, range(8)))) == {1, 2}
+    assert questions(pieces(corpus, map(stream.sequence, range(8)))) == {1, 2}
 
 
 def test_a_tokenizer_does_not_learn_from_a_copy(tmp_path):

@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.store.origins import find_origins
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.store.origins import find_document_origins
 from gptoss_train.errors import UserError
 from tests.data.chats import TOOL, WITH_TOOLS, assistant, conversations, corpus_of_rows, shown, user, with_template
 from tests.data.corpora import stage
@@ -115,7 +115,7 @@ LONG = {"messages": [user("x" * 100), assistant("blind")]}
 def test_a_few_conversations_that_are_longer_than_a_row_are_skipped_and_counted(tmp_path):
     corpus = corpus_of_rows(tmp_path, [*simple(30), LONG])
     stream = corpus.stream(stage(64), 0)
-    text = "".join(corpus.tokenizer.decode(stream.row(index).tokens) for index in range(40))
+    text = "".join(corpus.tokenizer.decode(stream.sequence(index).tokens) for index in range(40))
     assert "blind" not in text and len(set(re.findall(r"Q\d+", text))) == 30
     assert "skipped: 1 longer than a row" in stream.describe()[0]
 
@@ -131,7 +131,7 @@ def test_more_of_them_are_refused_with_a_length_that_is_enough(tmp_path):
 
 def test_no_held_out_answer_is_scored_without_its_question(tmp_path):
     rows = [{"messages": [user(f"{number}" * 100), assistant("blind")]} for number in range(8)]
-    held_out = corpus_of_rows(tmp_path, rows, val_fraction=0.5).held_out(64, 100, ["main"])
+    held_out = corpus_of_rows(tmp_path, rows, val_fraction=0.5).held_out_sequences(64, 100, ["main"])
     assert held_out and all((row.labels < 0).all() for row in held_out)
 
 
@@ -143,7 +143,9 @@ def test_the_turns_of_a_conversation_are_held_out_together_and_know_their_row(tm
     index = corpus.indexes["main"]
     assert index.skipped == 1
     starts = [index.train.start(number) for number in range(len(index.train))]
-    origins = find_origins(index, Preparation(corpus.data, lambda line: None).inputs_of("main", index), starts)
+    origins = find_document_origins(
+        index, DataPreparer(corpus.data, lambda line: None).shard_inputs("main", index), starts
+    )
     for start in starts:
         text = corpus.tokenizer.decode(np.invert(index.train.store.read(start, 12)))
         assert origins[start][1] == int(re.search(r"Q(\d+)", text)[1]) + 2
@@ -153,6 +155,6 @@ def test_a_run_that_began_under_the_first_reader_keeps_its_rows(tmp_path):
     """The figures are those of the release that had that reader."""
     rows = [row | {"images": ["a.png"]} for row in [*conversations(12), WITH_TOOLS]]
     stream = corpus_of_rows(tmp_path, rows, reader_version=1).stream(stage(96), 0)
-    content = b"".join(row.tokens.tobytes() + row.labels.tobytes() for row in map(stream.row, range(60)))
+    content = b"".join(row.tokens.tobytes() + row.labels.tobytes() for row in map(stream.sequence, range(60)))
     assert stream.fingerprint == "93efc4c731b9d4a452e9cb55"
     assert hashlib.sha256(content).hexdigest().startswith("54bfa2d754865642")

@@ -13,7 +13,7 @@ from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.data.preparation import sorting
 from gptoss_train.data.store import checksums
 from gptoss_train.data.store.checksums import BLOCK, CheckedFile, Remedy, SealedFile, SealingWriter, sums_of
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, files, flip, prepare, prose, stage, stored, write_jsonl
 from tests.data.test_shards import FIXTURE, open_fixture

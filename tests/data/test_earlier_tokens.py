@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.data.preparation.export import write_prepared
-from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.preparation.folder_writer import write_prepared_folder
+from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.errors import UserError
-from gptoss_train.terminal import warnings_to
+from gptoss_train.terminal import redirect_warnings
 from tests.data.chats import assistant, user, write_rows
 from tests.data.corpora import files, prepare, stage, stored
 
@@ -19,15 +19,17 @@ IDS = [70, 71, 72, 73]
 def check(data):
     """Return the warnings of the check that a launch makes."""
     warnings = []
-    with warnings_to(warnings.append):
-        Preparation(data, print).sources.refuse_unheeded_marks(["main"])
+    with redirect_warnings(warnings.append):
+        DataPreparer(data, print).sources.check_loss_masks_applied(["main"])
     return warnings
 
 
 def earlier_folder(tmp_path, kind, rows):
     data = files(tmp_path, write_rows(tmp_path / "rows.jsonl", rows), kind=kind, val_fraction=0, reader_version=1)
     corpus = prepare(data)
-    write_prepared(tmp_path / "out", Preparation(data, print), corpus.indexes, corpus.tokenizer, TokenizerConfig())
+    write_prepared_folder(
+        tmp_path / "out", DataPreparer(data, print), corpus.indexes, corpus.tokenizer, TokenizerConfig()
+    )
     return files(tmp_path, tmp_path / "out", kind="tokens")
 
 

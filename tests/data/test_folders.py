@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.data.preparation.export import write_prepared
-from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.preparation.folder_writer import write_prepared_folder
+from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, files, prepare, stored
 
@@ -26,7 +26,7 @@ def fill(folder, names):
 
 def listed(data):
     """The training and the held-out files, by their names within the folder `corpus`."""
-    sides = Preparation(data, print).sources.raw("main").inputs()
+    sides = DataPreparer(data, print).sources.open_raw("main").inputs()
     return [[item.label.partition("/corpus/")[2] for item in side] for side in sides]
 
 
@@ -50,7 +50,7 @@ def test_a_folder_is_split_as_datasets_splits_it(tmp_path, train, validation, te
     assert [name.partition("/corpus/")[2] for name in theirs["train"]] == train
     corpus = prepare(files(tmp_path, folder))
     assert (stored(corpus), stored(corpus, "held_out")) == (train, validation)
-    Preparation(corpus.data, lines.append).sources.report_splits(["main"])
+    DataPreparer(corpus.data, lines.append).sources.report_splits(["main"])
     assert all(name in " ".join(lines) for name in validation + test)
 
 
@@ -154,18 +154,20 @@ def test_the_validation_ids_of_nanogpt_are_held_out(tmp_path):
 def test_a_run_that_began_on_test_files_is_told_so_and_may_go_on(tmp_path):
     begun = files(tmp_path, fill(tmp_path / "corpus", SPLITS), reader_version=1)
     with pytest.raises(UserError, match=r"2 validation or test file\(s\), such as \S+test\.jsonl.*data\.split=all"):
-        Preparation(begun, print).sources.refuse_trained_test_files(["main"])
-    Preparation(replace(begun, split="all"), print).sources.refuse_trained_test_files(["main"])
+        DataPreparer(begun, print).sources.check_no_test_files_trained(["main"])
+    DataPreparer(replace(begun, split="all"), print).sources.check_no_test_files_trained(["main"])
     assert listed(replace(begun, split="all")) == [SPLITS, []]
 
 
 def test_a_folder_that_was_prepared_with_its_test_files_is_refused(tmp_path):
     data = files(tmp_path, fill(tmp_path / "corpus", SPLITS), reader_version=1, val_fraction=0)
     corpus = prepare(data)
-    write_prepared(tmp_path / "out", Preparation(data, print), corpus.indexes, corpus.tokenizer, TokenizerConfig())
-    sources = Preparation(files(tmp_path, tmp_path / "out", kind="tokens"), print).sources
+    write_prepared_folder(
+        tmp_path / "out", DataPreparer(data, print), corpus.indexes, corpus.tokenizer, TokenizerConfig()
+    )
+    sources = DataPreparer(files(tmp_path, tmp_path / "out", kind="tokens"), print).sources
     with pytest.raises(UserError, match=r"out was prepared by.*test\.jsonl.*prepare the folder again"):
-        sources.refuse_trained_test_files(["main"])
+        sources.check_no_test_files_trained(["main"])
 
 
 @pytest.mark.parametrize(

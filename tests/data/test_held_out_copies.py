@@ -8,11 +8,11 @@ import pytest
 from gptoss_train.config.data import SourceConfig, TokenizerConfig
 from gptoss_train.data.pipeline import prepare_corpus
 from gptoss_train.data.preparation import aliases
-from gptoss_train.data.preparation import prepare as preparing
-from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.preparation import preparer as preparing
+from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.record import TableRecord
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.held_out import HeldOut
+from gptoss_train.evaluation.eval_text import EvalText
 from tests.data.corpora import byte_tokenizer, files, prepare, prose, stage, stored, write_jsonl
 
 TEXTS = prose(12, words=(12, 24))
@@ -39,7 +39,7 @@ def with_exam(tmp_path, trained_form, exam_form, exam_texts, **settings):
     exam_kind, exam_path = written(tmp_path / "exam", exam_texts, exam_form)
     sources = {"exam": SourceConfig(kind=exam_kind, val_paths=[exam_path], **settings)}
     data = files(tmp_path, path, kind=kind, val_fraction=0, sources=sources)
-    return prepare_corpus(Preparation(data, print), byte_tokenizer(), 512, ["main"], ["exam"])
+    return prepare_corpus(DataPreparer(data, print), byte_tokenizer(), 512, ["main"], ["exam"])
 
 
 @pytest.mark.parametrize("exam_form", FORMS)
@@ -64,15 +64,15 @@ def test_rows_stay_as_they_are(tmp_path, texts, version):
 def test_a_recorded_table_is_searched_for_copies_too(tmp_path, form):
     corpus = with_exam(tmp_path, form, "bare", TEXTS[:4])
     table = TableRecord.of("main", corpus.indexes["main"].train).find(corpus.data.cache, corpus.tokenizer)
-    held_out = Preparation(corpus.data, print).held_out_set([corpus.held_out_text("exam")], corpus.tokenizer)
-    assert held_out.found_in(table).tolist() == sorted(corpus.held_out_text("exam").hashes().tolist())
+    held_out = DataPreparer(corpus.data, print).make_held_out_set([corpus.held_out_text("exam")], corpus.tokenizer)
+    assert held_out.find_in_table(table).tolist() == sorted(corpus.held_out_text("exam").hashes().tolist())
 
 
 def test_a_large_shard_is_read_once(tmp_path, monkeypatch):
     monkeypatch.setattr(aliases, "_LEAST_CACHED_TOKENS", 0)
     data = with_exam(tmp_path, "newline", "bare", TEXTS[:4]).data
     monkeypatch.delattr(aliases.AliasFinder, "_read")
-    assert prepare_corpus(Preparation(data, print), byte_tokenizer(), 512, ["main"], ["exam"]).dropped == {"main": 4}
+    assert prepare_corpus(DataPreparer(data, print), byte_tokenizer(), 512, ["main"], ["exam"]).dropped == {"main": 4}
 
 
 def test_plain_files_in_val_paths_reach_neither_training_nor_the_tokenizer(tmp_path, monkeypatch):
@@ -80,7 +80,7 @@ def test_plain_files_in_val_paths_reach_neither_training_nor_the_tokenizer(tmp_p
     sample = []
     monkeypatch.setattr(preparing, "train_bpe", lambda texts, _: sample.extend(texts) or byte_tokenizer())
     data = files(tmp_path, written(tmp_path / "train", TEXTS, "newline")[1], val_paths=[str(exam)])
-    corpus = prepare_corpus(Preparation(data, print), TokenizerConfig(), 512, ["main"])
+    corpus = prepare_corpus(DataPreparer(data, print), TokenizerConfig(), 512, ["main"])
     assert corpus.dropped == {"main": 1} and sample == [f"{text}\n" for text in TEXTS[1:]]
 
 
@@ -88,10 +88,10 @@ def test_a_tokenizer_is_not_learnt_from_a_main_source_that_is_all_held_out(tmp_p
     web = SourceConfig(paths=[write_jsonl(tmp_path / "web.jsonl", TEXTS)])
     data = files(tmp_path, val_paths=[write_jsonl(tmp_path / "exam.jsonl", TEXTS[:2])], sources={"web": web})
     with pytest.raises(UserError, match="tokenizer=bpe learns from that text"):
-        prepare_corpus(Preparation(data, print), TokenizerConfig(), 512, ["web"], ["main"])
+        prepare_corpus(DataPreparer(data, print), TokenizerConfig(), 512, ["web"], ["main"])
 
 
 def test_eval_calls_a_folders_validation_files_its_validation_split(tmp_path):
     write_jsonl(tmp_path / "corpus/train.jsonl", TEXTS[1:])
     write_jsonl(tmp_path / "corpus/validation.jsonl", TEXTS[:1])
-    assert HeldOut(files(tmp_path, tmp_path / "corpus"), ["main"]).describe().startswith("the validation split of")
+    assert EvalText(files(tmp_path, tmp_path / "corpus"), ["main"]).describe().startswith("the validation split of")

@@ -10,12 +10,12 @@ import pytest
 from gptoss_train.config.data import SourceConfig, TokenizerConfig
 from gptoss_train.data.corpus import open_corpus
 from gptoss_train.data.pipeline import prepare_corpus
-from gptoss_train.data.preparation import prepare as preparing
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.slices import Demand
+from gptoss_train.data.preparation import preparer as preparing
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.slices import DataDemand
 from gptoss_train.data.store.index import Places
 from tests.data.corpora import byte_tokenizer, files, pieces, prepare, prose, stage, write_jsonl
-from tests.runs import command
+from tests.support.runs import command
 
 WORDS_IN_A_WINDOW = 3
 
@@ -80,18 +80,18 @@ def test_no_held_out_text_reaches_a_batch_or_the_tokenizer(tmp_path, monkeypatch
         for number in range(rng.randint(1, 3))
     ]
     if seed % 2:
-        monkeypatch.setattr("gptoss_train.data.slices.LEAST_TOKENS", 1500)
+        monkeypatch.setattr("gptoss_train.data.slices.MIN_SLICE_TOKENS", 1500)
     sample = []
     monkeypatch.setattr(preparing, "train_bpe", lambda texts, _: sample.extend(texts) or byte_tokenizer())
 
     tokenizer = TokenizerConfig() if learns_tokenizer else byte_tokenizer()
     used = {name for each in stages for name in each.sources}
-    corpus = prepare_corpus(Preparation(data, lambda _: None), tokenizer, 512, used, names, demand=Demand(stages))
+    corpus = prepare_corpus(DataPreparer(data, lambda _: None), tokenizer, 512, used, names, demand=DataDemand(stages))
     corpus = open_corpus(data, json.loads(json.dumps(corpus.to_json())))  # as another rank has it
 
-    held_out = windows(pieces(corpus, corpus.held_out(4096, 10**6, names)))
+    held_out = windows(pieces(corpus, corpus.held_out_sequences(4096, 10**6, names)))
     streams = [corpus.stream(each, seed) for each in stages]
-    batches = windows(pieces(corpus, [stream.row(index) for stream in streams for index in range(400)]))
+    batches = windows(pieces(corpus, [stream.sequence(index) for stream in streams for index in range(400)]))
     assert held_out and batches and bool(sample) == learns_tokenizer
     assert not held_out & batches
     assert not held_out & windows(sample)
@@ -101,7 +101,7 @@ def test_a_source_loses_only_the_documents_that_others_hold_out(tmp_path):
     texts = prose(30)
     test = SourceConfig(val_paths=[write_jsonl(tmp_path / "test.jsonl", texts[:10])])
     data = files(tmp_path, write_jsonl(tmp_path / "all.jsonl", texts), val_fraction=0, sources={"test": test})
-    corpus = prepare_corpus(Preparation(data, lambda _: None), byte_tokenizer(), 512, ["main"], ["test"])
+    corpus = prepare_corpus(DataPreparer(data, lambda _: None), byte_tokenizer(), 512, ["main"], ["test"])
     clean = prepare(files(tmp_path, write_jsonl(tmp_path / "rest.jsonl", texts[10:]), val_fraction=0))
     assert corpus.stream(stage(64), 0).fingerprint == clean.stream(stage(64), 0).fingerprint
     assert corpus.summary()[0].startswith("main: 20 document(s)")

@@ -50,7 +50,7 @@ def test_val_paths_win_over_paths_and_their_copies_are_dropped(tmp_path):
 def trained(corpus, name):
     """The texts that a stage on one source gets, from one row that holds them all."""
     stream = corpus.stream(stage(100_000, 8, **{name: {}}), 0)
-    return {piece.rstrip("\0") for piece in pieces(corpus, [stream.row(0)])}
+    return {piece.rstrip("\0") for piece in pieces(corpus, [stream.sequence(0)])}
 
 
 def test_a_source_never_trains_on_the_held_out_text_of_another(tmp_path, monkeypatch):
@@ -91,7 +91,7 @@ def test_the_tokenizer_learns_nothing_from_held_out_text(tmp_path):
         assert len(corpus.tokenizer.encode("zqxj")) == 4
         assert stored(corpus, "held_out")[0].endswith(secret)
         stream = corpus.stream(stage(64), 0)
-        assert not any("z" in piece for piece in pieces(corpus, map(stream.row, range(200))))
+        assert not any("z" in piece for piece in pieces(corpus, map(stream.sequence, range(200))))
     trained_on_it = files(tmp_path, *one_book.paths, val_fraction=0)
     assert len(prepare(trained_on_it, TokenizerConfig()).tokenizer.encode("zqxj")) < 4
 
@@ -102,9 +102,9 @@ def test_enough_rows_give_all_held_out_text_exactly_once(tmp_path):
         tmp_path, write_jsonl(tmp_path / "a.jsonl", ["x"]), val_paths=[write_jsonl(tmp_path / "b.jsonl", texts)]
     )
     corpus = prepare(data)
-    rows = corpus.held_out(128, 10**9, ["main"])
+    rows = corpus.held_out_sequences(128, 10**9, ["main"])
     assert corpora.predictions(rows) == corpora.expected_predictions(corpus.tokenizer, texts)
-    assert corpus.held_out(128, 0, ["main"]) == []
+    assert corpus.held_out_sequences(128, 0, ["main"]) == []
 
 
 def test_a_few_rows_are_long_spread_over_the_book_and_shared_between_sources(tmp_path):
@@ -113,7 +113,7 @@ def test_a_few_rows_are_long_spread_over_the_book_and_shared_between_sources(tmp
     other = SourceConfig(paths=[train], val_paths=[write_jsonl(tmp_path / "c.jsonl", ["OTHER"])])
     val = write_jsonl(tmp_path / "b.jsonl", [book])
     corpus = prepare(files(tmp_path, train, val_paths=[val], sources={"other": other}))
-    short, *long = pieces(corpus, corpus.held_out(100, 5, ["main", "other"]))
+    short, *long = pieces(corpus, corpus.held_out_sequences(100, 5, ["main", "other"]))
     assert short == "OTHER\0"
     assert [len(piece) for piece in long] == [100] * 4
     assert np.array_equal([book.index(piece) // 2500 for piece in long], range(4))

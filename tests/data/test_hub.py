@@ -20,16 +20,16 @@ import pyarrow.parquet as pq
 import pytest
 from requests import HTTPError
 
-from gptoss_train.cli.app import model_preset
+from gptoss_train.cli.app import load_model_preset
 from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.config.model import RopeScaling
-from gptoss_train.data.pipeline import prepare_corpus, prepare_share
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.slices import Demand
-from gptoss_train.data.sources.hub import HubSource
-from gptoss_train.data.tokenizer import download_tokenizer
+from gptoss_train.data.pipeline import prepare_array_task, prepare_corpus
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.slices import DataDemand
+from gptoss_train.data.sources.hub_source import HubSource
+from gptoss_train.data.tokenizer.core import download_tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.remote.retry import pause_after
+from gptoss_train.remote.retry import backoff_seconds
 from tests.data.chats import conversations, write_rows
 from tests.data.corpora import byte_tokenizer, prepare, prose, stage, stored
 from tests.data.hub_server import DATASET, Hub
@@ -67,10 +67,10 @@ def limit_cases(hub, folder, case):
     """The rate limit sets in at one request after another, and only sleeping lets its window pass."""
     from huggingface_hub import hf_hub_download
 
-    from gptoss_train.checkpoint.formats.hub import download_model
-    from gptoss_train.checkpoint.formats.huggingface import write_config
+    from gptoss_train.convert.hub import download_model
+    from gptoss_train.convert.huggingface import write_config
 
-    settings = write_config(model_preset("tiny"), RopeScaling(256, 256), packed=False)
+    settings = write_config(load_model_preset("tiny"), RopeScaling(256, 256), packed=False)
     model = {"config.json": json.dumps(settings).encode(), "model.safetensors": bytes(5000)}
     byte_tokenizer().save(folder / "tokenizer")
     model |= {path.name: path.read_bytes() for path in (folder / "tokenizer").iterdir()}
@@ -173,19 +173,19 @@ def run_cases(folder):
         hub.statuses = iter(())
     results |= limit_cases(hub, folder, case)
     results["after an outage"] = case(cache="outage")
-    prepare_share(Preparation(config("array"), print), byte_tokenizer(), 512, ["main"], 0, 2)
+    prepare_array_task(DataPreparer(config("array"), print), byte_tokenizer(), 512, ["main"], 0, 2)
     hub.push("main", repository(30))
     results["moved branch"] = case(cache="array")
     for task in range(2):
-        prepare_share(
-            Preparation(config("offline", val_fraction=0.1), print), TokenizerConfig(), 512, ["main"], task, 2
+        prepare_array_task(
+            DataPreparer(config("offline", val_fraction=0.1), print), TokenizerConfig(), 512, ["main"], task, 2
         )
     hub.push("many", {f"train-{n}.parquet": parquet(prose(400, n)) for n in range(4)})
 
     def sampled():
-        preparation, run = Preparation(config("sampled", revision="many"), print), stage(64, steps=100)
-        with patch("gptoss_train.data.slices.LEAST_TOKENS", 4000):
-            return stored(prepare_corpus(preparation, byte_tokenizer(), 512, ["main"], demand=Demand([run])))
+        preparation, run = DataPreparer(config("sampled", revision="many"), print), stage(64, steps=100)
+        with patch("gptoss_train.data.slices.MIN_SLICE_TOKENS", 4000):
+            return stored(prepare_corpus(preparation, byte_tokenizer(), 512, ["main"], demand=DataDemand([run])))
 
     results["sampled"] = [sampled()]
     hub.commits.clear()
@@ -252,7 +252,7 @@ def test_a_rate_limit_is_waited_out_whichever_request_meets_it(results, what):
 
 def test_the_hubs_announced_window_sets_the_pause():
     def pause(status, **headers):
-        return pause_after(1, HTTPError(response=SimpleNamespace(status_code=status, headers=headers)))
+        return backoff_seconds(1, HTTPError(response=SimpleNamespace(status_code=status, headers=headers)))
 
     assert pause(429, RateLimit='"api";r=0;t=287') == 288
     assert pause(429, RateLimit='"pages";r=9;t=280, "resolvers";t=40;r=0') == 41

@@ -43,7 +43,7 @@ def source(tmp_path, path, **settings):
 
 def learnt(data):
     """The pairs of a token and its label in one epoch, which fits one row."""
-    row = prepare(data).stream(stage(128), 0).row(0)
+    row = prepare(data).stream(stage(128), 0).sequence(0)
     assert row.tokens.min() >= 0
     return Counter({pair: count for pair, count in predictions([row]).items() if pair[1] != -100})
 
@@ -123,7 +123,7 @@ def test_labels_that_hide_nothing_leave_the_rows_of_pretraining_as_they_are(tmp_
     plain = [{"input_ids": ids} for ids, _ in DOCUMENTS]
     labelled = [{"input_ids": ids, "labels": labels(ids, 1)} for ids, _ in DOCUMENTS]
     streams = [prepare(table(tmp_path, *given)).stream(stage(4), 0) for given in ([plain], [labelled, "jsonl"])]
-    first, second = ([stream.row(index).labels.tolist() for index in range(14)] for stream in streams)
+    first, second = ([stream.sequence(index).labels.tolist() for index in range(14)] for stream in streams)
     assert first == second
 
 

@@ -15,10 +15,11 @@ import pytest
 
 from gptoss_train.config.data import DataConfig, MixtureEntry, SourceConfig, TokenizerConfig, check_mixture
 from gptoss_train.data.corpus import open_corpus
-from gptoss_train.data.pipeline import prepare_share
-from gptoss_train.data.preparation import batches, encode
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.tokenizer import Tokenizer, train_bpe
+from gptoss_train.data.pipeline import prepare_array_task
+from gptoss_train.data.preparation import batches
+from gptoss_train.data.preparation import shard_builder as encode
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.tokenizer.core import Tokenizer, train_bpe
 from gptoss_train.errors import UserError
 from tests.data.corpora import (
     byte_tokenizer,
@@ -65,7 +66,7 @@ def test_shards_are_the_same_for_any_workers_and_any_array(tmp_path, folder, tok
     prepare(many, BPE)
     tokenized.clear()
     for task in (2, 0, 1):
-        prepare_share(Preparation(array, print), BPE, 512, ["main"], task, 3)
+        prepare_array_task(DataPreparer(array, print), BPE, 512, ["main"], task, 3)
     assert len(tokenized) == 300
     prepare(array, BPE)
     assert len(tokenized) <= 301  # measuring tokens' bytes encodes one letter
@@ -241,7 +242,7 @@ def test_the_default_corpus_has_long_documents_on_both_sides(tmp_path):
     corpus = prepare(DataConfig(kind="stdlib", cache_dir=str(tmp_path)), TokenizerConfig(sample_mb=1), 2048)
     index = corpus.indexes["main"]
     assert index.train.longest > 131_072
-    assert index.held_out.classes["length"].min() > 16_384
+    assert index.held_out.histogram["length"].min() > 16_384
     assert 1e6 < index.train.tokens < 5e6
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gptoss_train.cli import prepare as command
+from gptoss_train.cli.main import run_command
 from gptoss_train.config.data import DataConfig, SourceConfig, TokenizerConfig
-from gptoss_train.data.pipeline import prepare_corpus, scored_sources, verify_corpus
-from gptoss_train.data.preparation.prepare import Preparation
+from gptoss_train.data.pipeline import list_eval_sources, prepare_corpus, verify_corpus
+from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.errors import UserError
 from tests.data import peer_files
 from tests.data.corpora import byte_tokenizer, files, flip, prepare, prose, stored, write_jsonl
@@ -29,7 +29,7 @@ def original(tmp_path_factory):
     root = tmp_path_factory.mktemp("prepared")
     for seed, name in enumerate(["web", "code", "exam"]):
         write_jsonl(root / "raw" / f"{name}.jsonl", prose(100, seed))
-    command.main([*arguments(root), f"out='{root}/out'"])
+    run_command("prepare", [*arguments(root), f"out='{root}/out'"])
     shutil.rmtree(root / "raw")
     return root / "out"
 
@@ -41,8 +41,8 @@ def folder(original, tmp_path):
 
 def opened(path, names=("main",), tokenizer=None, **settings):
     data = DataConfig(kind="tokens", **{"paths": [str(path)], "cache_dir": "/dev/null/none"} | settings)
-    preparation = Preparation(data, print)
-    return prepare_corpus(preparation, tokenizer or TokenizerConfig(), 300, names, scored_sources(preparation, []))
+    preparation = DataPreparer(data, print)
+    return prepare_corpus(preparation, tokenizer or TokenizerConfig(), 300, names, list_eval_sources(preparation, []))
 
 
 def texts(corpus, name):
@@ -69,7 +69,7 @@ def test_a_source_comes_from_the_folder_if_it_is_as_it_was_prepared_or_names_it(
 def test_a_change_to_any_file_is_named(folder):
     def read_all():
         corpus = opened(folder)
-        verify_corpus(Preparation(corpus.data, print), corpus)
+        verify_corpus(DataPreparer(corpus.data, print), corpus)
 
     for path in [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size]:
         content, name = path.read_bytes(), re.escape(path.name.removesuffix(".sums"))
@@ -107,9 +107,9 @@ def test_binary_files_are_copied_into_it_and_it_never_replaces_other_data(tmp_pa
     given += ["tokenizer=hf", f"tokenizer.name='{tokenizer}'"]
     for out, message in ((folder, "holds other prepared data"), (tokenizer / "shards", "is not empty")):
         with pytest.raises(UserError, match=message):
-            command.main([*given, f"out='{out}'"])
+            run_command("prepare", [*given, f"out='{out}'"])
     for _ in range(2):
-        command.main([*given, f"out='{tmp_path}/out'"])
+        run_command("prepare", [*given, f"out='{tmp_path}/out'"])
     assert "The same data is already in" in capsys.readouterr().out
     shutil.rmtree(ids)
     shutil.rmtree(tokenizer)
@@ -122,8 +122,8 @@ def test_a_damaged_copy_of_the_same_data_is_written_again_but_never_from_itself(
     flip(next(folder.rglob("tokens.bin")))
     settings = ["data=tokens", "model.vocab_size=300", "+stages.extend.mixture.code.weight=1", f"out='{folder}'"]
     with pytest.raises(UserError, match=r"tokens\.bin is damaged"):
-        command.main([*settings, f"data.paths=['{folder}']"])
-    command.main([*settings, f"data.paths=['{original}']"])
+        run_command("prepare", [*settings, f"data.paths=['{folder}']"])
+    run_command("prepare", [*settings, f"data.paths=['{original}']"])
     assert [texts(opened(folder, ["main", "code"]), name) for name in ("main", "code")] == [
         sorted(prose(100, n)) for n in (0, 1)
     ]
@@ -133,7 +133,7 @@ def test_it_takes_no_more_of_a_binary_file_than_the_cap(tmp_path):
     tokenizer = peer_files.tokenizer()
     documents = [[*ids, tokenizer.separator] for ids in tokenizer.encode_batch(prose(300))]
     np.save(tmp_path / "a.npy", np.concatenate(documents).astype("<u2"))
-    command.main([
+    run_command("prepare", [
         "data=tokens", f"data.paths=['{tmp_path}/a.npy']", f"data.cache_dir='{tmp_path}/cache'",
         f"data.max_tokens={sum(map(len, documents[:50]))}", "data.val_fraction=0", f"out='{tmp_path}/out'",
         "tokenizer=hf", f"tokenizer.name='{peer_files.FIXTURES / 'prepared_v2'}'",
@@ -147,8 +147,9 @@ def test_it_takes_no_more_of_a_binary_file_than_the_cap(tmp_path):
 
 def test_it_needs_no_source_called_main(original, tmp_path):
     settings = ["data=tokens", "model.vocab_size=300", "+stages.pretrain.mixture.code.weight=1"]
-    command.main(
-        [*settings, "+stages.extend.mixture.code.weight=1", f"data.paths=['{original}']", f"out='{tmp_path}/out'"]
+    run_command(
+        "prepare",
+        [*settings, "+stages.extend.mixture.code.weight=1", f"data.paths=['{original}']", f"out='{tmp_path}/out'"],
     )
     assert texts(opened(tmp_path / "out", ["code"]), "code") == sorted(prose(100, 1))
 

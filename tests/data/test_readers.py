@@ -19,8 +19,8 @@ import zstandard
 
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.data.pipeline import check_sources
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, files, prepare, stored, write_jsonl
 
@@ -195,7 +195,7 @@ def test_a_huge_text_file_is_refused_without_being_read(tmp_path):
     (path := tmp_path / "dump.txt").touch()
     os.truncate(path, 2**36)
     with pytest.raises(UserError, match=r"dump\.txt is one document of more than data\.max_document_mb=16"):
-        check_sources(Preparation(files(tmp_path, path), print), ["main"])
+        check_sources(DataPreparer(files(tmp_path, path), print), ["main"])
 
 
 def test_folders_and_globs_find_each_file_once_and_leave_out_side_files(tmp_path):
@@ -225,7 +225,7 @@ def test_bad_paths_are_refused_before_any_work(tmp_path, monkeypatch, paths, mes
     (tmp_path / "pictures").mkdir()
     (tmp_path / "pictures" / "a.png").touch()
     with pytest.raises(UserError, match=message):
-        check_sources(Preparation(files(tmp_path, *paths), print), ["main"])
+        check_sources(DataPreparer(files(tmp_path, *paths), print), ["main"])
     assert not (tmp_path / "cache").exists()
 
 

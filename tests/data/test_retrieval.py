@@ -5,10 +5,10 @@ from functools import cache
 import numpy as np
 import pytest
 
-from gptoss_train.config.retrieval import RetrievalConfig
-from gptoss_train.data.row import IGNORE, Row
-from gptoss_train.data.sampling.retrieval import retrieval_row
-from gptoss_train.data.tokenizer import train_bpe
+from gptoss_train.config.data import RetrievalConfig
+from gptoss_train.data.sampling.needles import retrieval_sequence
+from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
+from gptoss_train.data.tokenizer.core import train_bpe
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, prose
 
@@ -24,14 +24,14 @@ def filler(tokenizer, seq_len):
     def row(index):
         tokens = [*tokenizer.encode(prose(1, index)[0])[: seq_len - 1], tokenizer.separator]
         padded = np.array(tokens + [tokenizer.encode("#")[0]] * (seq_len - len(tokens)))
-        return Row(padded, np.full(seq_len, IGNORE), (len(tokens),))
+        return PackedSequence(padded, np.full(seq_len, IGNORE_INDEX), (len(tokens),))
 
     return row
 
 
 def make(index=0, seq_len=300, seed=0, tokenizer=None, **settings):
     tokenizer = tokenizer or byte_tokenizer()
-    return retrieval_row(RetrievalConfig(**settings), tokenizer, filler(tokenizer, seq_len), seq_len, seed, index)
+    return retrieval_sequence(RetrievalConfig(**settings), tokenizer, filler(tokenizer, seq_len), seq_len, seed, index)
 
 
 def text(row, tokenizer=None):
@@ -48,7 +48,7 @@ def test_each_needle_is_stated_once_and_asked_for_once_at_the_end(tokenizer, nee
         assert row.lengths == (seq_len,) and len(row.tokens) == seq_len
         assert len(dict(stated)) == needles and sorted(stated) == sorted(asked)
         assert written.endswith("".join(f"\n@{key}={value}" for key, value in asked))
-        predicting = np.flatnonzero(row.labels != IGNORE)
+        predicting = np.flatnonzero(row.labels != IGNORE_INDEX)
         assert predicting.tolist() == list(range(seq_len - 2, 0, -5))[:needles][::-1]
         assert tokenizer().decode(row.labels[predicting]) == "".join(value for _, value in asked)
 
@@ -58,7 +58,7 @@ def test_each_needle_is_stated_once_and_asked_for_once_at_the_end(tokenizer, nee
 def test_the_passkey_question_does_not_contain_its_answer(tokenizer, seq_len):
     for index in range(20):
         row = make(index, seq_len, tokenizer=tokenizer(), task="passkey", answers_only=True)
-        first = np.flatnonzero(row.labels != IGNORE)[0]
+        first = np.flatnonzero(row.labels != IGNORE_INDEX)[0]
         prompt, answer = tokenizer().decode(row.tokens[: first + 1]), tokenizer().decode(row.labels[first:-1])
         assert re.fullmatch(r" \d{5}", answer) and prompt.count(answer) == 1
         assert f"\nThe pass key is{answer}. Remember it.\n" in prompt
@@ -67,7 +67,7 @@ def test_the_passkey_question_does_not_contain_its_answer(tokenizer, seq_len):
 
 def test_every_next_token_is_predicted_by_default():
     row = make()
-    assert row.labels.tolist() == [*row.tokens[1:], IGNORE]
+    assert row.labels.tolist() == [*row.tokens[1:], IGNORE_INDEX]
 
 
 def test_the_filler_goes_in_unbroken_without_padding_or_separators():
@@ -111,7 +111,7 @@ def test_a_copy_row_repeats_a_passage_of_varying_length_and_can_predict_the_repe
     periods = set()
     for index in range(20):
         row = make(index, seq_len, task="copy", answers_only=True)
-        period = seq_len - 1 - int((row.labels != IGNORE).sum())
+        period = seq_len - 1 - int((row.labels != IGNORE_INDEX).sum())
         assert row.lengths == (seq_len,) and 1 <= period <= max(seq_len / 2, 1)
         assert row.labels[period:-1].tolist() == row.tokens[period + 1 :].tolist() == row.tokens[1:-period].tolist()
         periods.add(period)

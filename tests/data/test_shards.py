@@ -12,8 +12,8 @@ import pytest
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.data.pipeline import prepare_corpus
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.sampling.epochs import Epochs
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.sampling.epochs import EpochSampler
 from gptoss_train.data.store.checksums import Remedy
 from gptoss_train.data.store.index import LENGTH_CLASS, DocumentTable
 from gptoss_train.data.store.shards import Shard, ShardState
@@ -27,7 +27,7 @@ FIXTURE = ROOT / "tests" / "fixtures" / "shards_v1"  # the Hub data set example/
 
 def open_fixture(folder=FIXTURE, **options):
     data = DataConfig(kind="hub", dataset="example/notes", cache_dir=str(folder))
-    return prepare_corpus(Preparation(data, print), TokenizerConfig(), 300, ["main"], **options)
+    return prepare_corpus(DataPreparer(data, print), TokenizerConfig(), 300, ["main"], **options)
 
 
 def open_prepared_fixture():
@@ -65,7 +65,7 @@ def test_a_seed_gives_the_rows_that_it_always_gave(tmp_path, which, fingerprint,
     assert all(shard.state.seals for shard in upgraded.indexes["main"].shards)
     for corpus in (open_fixture(), upgraded, open_fixture(FIXTURE.with_name("shards_v2")), open_prepared_fixture()):
         stream = corpus.stream(which, 7)
-        assert (stream.fingerprint, row_digest(stream.row)) == (fingerprint, rows)
+        assert (stream.fingerprint, row_digest(stream.sequence)) == (fingerprint, rows)
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -82,7 +82,7 @@ sys.modules.update(dict.fromkeys(["datasets", "huggingface_hub", "pyarrow", "tor
 from gptoss_train.config.data import DataConfig, TokenizerConfig, TokenizerConfig
 from tests.data.corpora import prepare, stage
 corpus = prepare(DataConfig(kind="hub", dataset="example/notes", cache_dir=sys.argv[1]), TokenizerConfig(), 300)
-print(len(corpus.stream(stage(32), 0).row(0).tokens))
+print(len(corpus.stream(stage(32), 0).sequence(0).tokens))
 """
 
 
@@ -111,7 +111,7 @@ def test_offsets_past_2_to_the_32_read_back(tmp_path):
         file.write(np.array([200_000, 7, 199_999], "<u4").tobytes())
     store = store_of([tmp_path, tmp_path], [start + 3] * 2, "<u4")
     documents = DocumentTable(np.array([(3, 1, 0)], LENGTH_CLASS), all_at(2 * start + 3, 1), store)
-    assert Epochs(documents, 3, False, 0).row(0).tokens.tolist() == [200_000, 7, 199_999]
+    assert EpochSampler(documents, 3, False, 0).sequence(0).tokens.tolist() == [200_000, 7, 199_999]
 
 
 def test_a_shard_that_is_purged_during_training_is_named(tmp_path):
@@ -145,8 +145,8 @@ def test_a_trillion_tokens_need_no_index_of_rows(tmp_path, seq_len, keep_whole, 
     np.arange(2001, dtype="<u2").tofile(tmp_path / "tokens.bin")
     classes = np.array([(length, 500_001, 0) for length in range(2, 2002)], LENGTH_CLASS)
     places = all_at(0, int(classes["count"].sum()))
-    epochs = Epochs(DocumentTable(classes, places, store_of([tmp_path], [2001])), seq_len, keep_whole, 0)
-    assert 0.98 < epochs.documents.tokens / (epochs.rows * seq_len) <= 1
-    lengths = [epochs.row(index).lengths for index in (0, 10**9, 2**50)]
+    epochs = EpochSampler(DocumentTable(classes, places, store_of([tmp_path], [2001])), seq_len, keep_whole, 0)
+    assert 0.98 < epochs.documents.tokens / (epochs.sequences_per_epoch * seq_len) <= 1
+    lengths = [epochs.sequence(index).lengths for index in (0, 10**9, 2**50)]
     assert all(sum(each) > 0.98 * seq_len for each in lengths)
     assert hashlib.sha256(repr(lengths).encode()).hexdigest()[:16] == rows

@@ -11,10 +11,10 @@ import pytest
 
 from gptoss_train.config.data import SourceConfig
 from gptoss_train.data.corpus import open_corpus
-from gptoss_train.data.pipeline import prepare_corpus, prepare_share
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.sampling.stream import first_row
-from gptoss_train.data.slices import Demand
+from gptoss_train.data.pipeline import prepare_array_task, prepare_corpus
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.sampling.stream import first_sequence_index
+from gptoss_train.data.slices import DataDemand
 from gptoss_train.errors import UserError
 from tests.data.chats import conversations, write_rows
 from tests.data.corpora import byte_tokenizer, files, flip, prepare, stage, stored, texts_of_lengths, write_jsonl
@@ -26,8 +26,8 @@ DOCUMENTS = 5000  # of each topic
 
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
-    monkeypatch.setattr("gptoss_train.data.slices.LEAST_TOKENS", 4000)
-    monkeypatch.setattr("gptoss_train.data.preparation.encode.GROUP_BYTES", 1)
+    monkeypatch.setattr("gptoss_train.data.slices.MIN_SLICE_TOKENS", 4000)
+    monkeypatch.setattr("gptoss_train.data.preparation.shard_builder.GROUP_BYTES", 1)
 
 
 @pytest.fixture
@@ -54,19 +54,21 @@ def rows(count, name="first", **mixture):
 
 def prepared(data, *stages, after=None, current=None, report=None, scored=()):
     """As a new run prepares it, or one that has begun the stage `current` on the corpus `after`."""
-    demand = Demand(stages, after.slices if after else {}, current)
+    demand = DataDemand(stages, after.slices if after else {}, current)
     names = {name for each in stages for name in each.sources}
-    preparation = Preparation(data, report or (lambda line: None))
+    preparation = DataPreparer(data, report or (lambda line: None))
     return prepare_corpus(preparation, byte_tokenizer(), 512, names, scored, demand=demand)
 
 
 def trained_on(corpus, one, count=None):
     stream = corpus.stream(one, 0)
-    return [corpus.tokenizer.decode(stream.row(index).tokens[:-1]) for index in range(count or one.steps)]
+    return [corpus.tokenizer.decode(stream.sequence(index).tokens[:-1]) for index in range(count or one.steps)]
 
 
 def held_out(corpus):
-    return sorted(corpus.tokenizer.decode(row.tokens[:-1]) for row in corpus.held_out(LENGTH, 10**6, ["main"]))
+    return sorted(
+        corpus.tokenizer.decode(row.tokens[:-1]) for row in corpus.held_out_sequences(LENGTH, 10**6, ["main"])
+    )
 
 
 def tokenized(data):
@@ -114,7 +116,7 @@ def test_the_rows_depend_neither_on_the_files_nor_on_what_the_cache_held(tmp_pat
         prepare(data)
     elif before == "array":
         for task in range(3):
-            prepare_share(Preparation(data, print), byte_tokenizer(), 512, ["main"], task, 3, Demand([run]))
+            prepare_array_task(DataPreparer(data, print), byte_tokenizer(), 512, ["main"], task, 3, DataDemand([run]))
     elif before != "regrouped":
         prepared(data, rows(150 if before == "shorter" else 2000))
     had = tokenized(data)
@@ -142,13 +144,13 @@ def test_a_lengthened_stage_keeps_its_rows_and_repeats_only_once_the_source_is_u
     data = split_into(tmp_path, texts[::5], inputs)
     corpus = prepared(data, short := rows(200))
     seen, exam = trained_on(corpus, short), held_out(corpus)
-    substitute = corpus.stream(short, 0).row(first_row(short, 3, 1)).tokens.tolist()
+    substitute = corpus.stream(short, 0).sequence(first_sequence_index(short, 3, 1)).tokens.tolist()
     every = stored(prepare(replace(data, cache_dir=str(tmp_path / "whole"))))
     for count in (700, 1500, 5000):
         corpus = prepared(data, longer := rows(count), after=corpus, current="first")
         now = trained_on(corpus, longer)
         assert now[: len(seen)] == seen and held_out(corpus) == exam
-        assert corpus.stream(longer, 0).row(first_row(longer, 3, 1)).tokens.tolist() == substitute
+        assert corpus.stream(longer, 0).sequence(first_sequence_index(longer, 3, 1)).tokens.tolist() == substitute
         distinct = min(count, len(every))
         assert len(set(now[:distinct])) == distinct
         seen = now
@@ -210,7 +212,7 @@ def test_conversations_are_sampled_too(tmp_path):
     corpus = prepared(data, run)
     assert len(corpus.indexes["main"].train) < 300
     parts = [part for index in range(6) for part in corpus.stream(run, 0).origin(index)[1]]
-    assert len({(part.start, part.first) for part in parts}) == len(parts) > 6
+    assert len({(part.document_start, part.offset) for part in parts}) == len(parts) > 6
 
 
 @pytest.mark.parametrize("has_files", [False, True])

@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gptoss_train.config.data import SourceConfig
-from gptoss_train.config.retrieval import RetrievalConfig
-from gptoss_train.data.row import IGNORE
+from gptoss_train.config.data import RetrievalConfig, SourceConfig
 from gptoss_train.data.sampling import epochs
-from gptoss_train.data.sampling.shuffle import permutation, permuted
+from gptoss_train.data.sampling.shuffle import permutation, permuted_index
+from gptoss_train.data.sequence import IGNORE_INDEX
 from gptoss_train.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import (
@@ -47,12 +46,12 @@ def two_sources(tmp_path_factory):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000, 4097])
 def test_shuffles_are_permutations(size):
-    assert sorted(permuted(position, size, 5) for position in range(size)) == list(range(size))
+    assert sorted(permuted_index(position, size, 5) for position in range(size)) == list(range(size))
     assert sorted(permutation(size, 5)) == list(range(size))
 
 
 def test_shuffles_keep_no_trace_of_the_order():
-    for order in ([permuted(position, 5000, 7) for position in range(5000)], permutation(5000, 7)):
+    for order in ([permuted_index(position, 5000, 7) for position in range(5000)], permutation(5000, 7)):
         assert abs(np.corrcoef(order, range(5000))[0, 1]) < 0.05
         assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05
 
@@ -69,19 +68,19 @@ def test_each_epoch_predicts_every_token_once_in_a_new_order(tmp_path, monkeypat
     corpus = corpus_of(tmp_path, texts)
     stream = corpus.stream(stage(seq_len, pretrained), seed)
     first = first_epoch(stream, sum(lengths))
-    later = [stream.row(10**9 * len(first) + index) for index in range(len(first))]
+    later = [stream.sequence(10**9 * len(first) + index) for index in range(len(first))]
     for rows in (first, later):
         assert corpora.predictions(rows) == corpora.expected_predictions(corpus.tokenizer, texts)
-        assert all(min(row.lengths) > 0 and (row.labels[sum(row.lengths) :] == IGNORE).all() for row in rows)
+        assert all(min(row.lengths) > 0 and (row.labels[sum(row.lengths) :] == IGNORE_INDEX).all() for row in rows)
     assert pieces(corpus, first) != pieces(corpus, later)
 
 
 @pytest.mark.parametrize("pretrained", [None, 16], ids=["pretraining", "extension"])
 def test_each_length_in_a_row_is_part_of_one_document(corpus, pretrained):
     whole = "\n".join(text + "\0" for text in prose(300))
-    rows = list(map(corpus.stream(stage(256, pretrained), 0).row, range(50)))
+    rows = list(map(corpus.stream(stage(256, pretrained), 0).sequence, range(50)))
     assert all(piece in whole for piece in pieces(corpus, rows))
-    assert all(((row.labels == IGNORE) == (row.tokens == corpus.tokenizer.separator)).all() for row in rows)
+    assert all(((row.labels == IGNORE_INDEX) == (row.tokens == corpus.tokenizer.separator)).all() for row in rows)
 
 
 def test_pretraining_pads_only_one_row_of_an_epoch(corpus):
@@ -121,7 +120,7 @@ def test_a_small_source_extends_without_padding_and_its_epochs_stay_complete(tmp
     for start in (0, 10**9 * sum(lengths)):  # rows at which an epoch begins
         seen = Counter()
         for count in range(1, 80):
-            row = stream.row(start + count - 1)
+            row = stream.sequence(start + count - 1)
             assert sum(row.lengths) == 64
             assert min(row.lengths) > 0
             seen += corpora.predictions([row])
@@ -134,7 +133,7 @@ def test_a_small_source_keeps_its_long_documents_whole_in_a_new_order(tmp_path):
     texts = texts_of_lengths([2048, 900, 800, 700, 600, *[20] * 150, 300])
     corpus = corpus_of(tmp_path, texts)
     stream = corpus.stream(stage(1024, 64, steps=163), 0)
-    found = [piece for piece in pieces(corpus, map(stream.row, range(163))) if len(piece) >= 600]
+    found = [piece for piece in pieces(corpus, map(stream.sequence, range(163))) if len(piece) >= 600]
     assert set(found) == {texts[0][:1024], texts[0][1024:] + "\0", *(text + "\0" for text in texts[1:5])}
     assert len(found) >= 6 * 19
     assert len({tuple(found[start : start + 6]) for start in range(0, 6 * 19, 6)}) > 10
@@ -149,7 +148,7 @@ def test_weights_are_shares_of_tokens_and_min_length_filters(two_sources):
     }
     stream = two_sources.stream(stage(200, 10, **mixture), 0)
     for start in (0, 2**50):
-        found = pieces(two_sources, map(stream.row, range(start, start + 400)))
+        found = pieces(two_sources, map(stream.sequence, range(start, start + 400)))
         tokens = Counter()
         for piece in found:
             tokens[piece.isupper()] += len(piece)
@@ -159,8 +158,8 @@ def test_weights_are_shares_of_tokens_and_min_length_filters(two_sources):
 
 def test_a_mixture_skips_and_repeats_no_row_of_an_entry(two_sources):
     entries = {"a": {"source": "upper", "weight": 0.37}, "main": {"weight": 1}, "z": {"source": "upper", "weight": 0.2}}
-    mixed = pieces(two_sources, map(two_sources.stream(stage(100, **entries), 0).row, range(150)))
-    alone = pieces(two_sources, map(two_sources.stream(stage(100), 0).row, range(150)))
+    mixed = pieces(two_sources, map(two_sources.stream(stage(100, **entries), 0).sequence, range(150)))
+    alone = pieces(two_sources, map(two_sources.stream(stage(100), 0).sequence, range(150)))
     lower = [piece for piece in mixed if piece.islower()]
     assert len(lower) > 100
     assert lower == [piece for piece in alone if piece.islower()][: len(lower)]
@@ -202,8 +201,8 @@ def test_rows_and_fingerprint_change_together(corpus, tmp_path):
 def test_a_row_does_not_depend_on_those_read_before(corpus):
     forward, backward = (corpus.stream(stage(256, 16), 3) for _ in range(2))
     indices = [0, 1, 500, 10**9, 2**50]
-    expected = [forward.row(index).tokens.tolist() for index in indices]
-    assert [backward.row(index).tokens.tolist() for index in reversed(indices)] == expected[::-1]
+    expected = [forward.sequence(index).tokens.tolist() for index in indices]
+    assert [backward.sequence(index).tokens.tolist() for index in reversed(indices)] == expected[::-1]
 
 
 def test_a_retrieval_source_hides_its_facts_in_the_main_text(corpus):
@@ -214,7 +213,7 @@ def test_a_retrieval_source_hides_its_facts_in_the_main_text(corpus):
         return prepare(data).stream(stage(seq_len, 32, main={}, recall={}), 0)
 
     passkey = stream("passkey")
-    found = [piece for piece in pieces(corpus, map(passkey.row, range(20))) if "pass key" in piece]
+    found = [piece for piece in pieces(corpus, map(passkey.sequence, range(20))) if "pass key" in piece]
     assert len(set(found)) == 10
     assert all(len(piece) == 256 and len(set(piece.split()) & set(corpora.WORDS)) > 5 for piece in found)
     assert passkey.describe()[1] == "recall: 50.0% of the tokens, synthetic"
@@ -242,6 +241,6 @@ def test_a_row_tells_its_lengths_without_reading_tokens(two_sources, monkeypatch
     seq_len, pretrained, mixture = ENTRIES[kind]
     read, asked = (corpus.stream(stage(seq_len, pretrained, **mixture), 0) for _ in range(2))
     indices = [*range(200), *range(2**44, 2**44 + 20)]
-    expected = [read.row(index).lengths for index in indices]
+    expected = [read.sequence(index).lengths for index in indices]
     monkeypatch.delattr(type(corpus.indexes["main"].train.store), "read")
     assert [asked.lengths(index) for index in indices] == expected

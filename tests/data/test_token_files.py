@@ -13,10 +13,11 @@ import pytest
 import tokenizers
 
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.data.conventions import Conventions
-from gptoss_train.data.preparation import encode, scan
-from gptoss_train.data.sources import arrays
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.preparation import shard_builder as encode
+from gptoss_train.data.preparation import token_scan as scan
+from gptoss_train.data.sources import token_arrays as arrays
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.data.tokenizer.hf_files import TokenizerMetadata
 from gptoss_train.errors import UserError
 from tests.data import peer_files
 from tests.data.corpora import files, prepare, prose, stage, stored, write_jsonl
@@ -32,7 +33,9 @@ def tokens(folder, *paths, report=None, **settings):
 def everything(corpus):
     """What training and evaluation would see."""
     streams = [corpus.stream(each, 3) for each in (stage(16), stage(64, 16))]
-    rows = [stream.row(index) for stream in streams for index in range(40)] + corpus.held_out(16, 99, ["main"])
+    rows = [stream.sequence(index) for stream in streams for index in range(40)] + corpus.held_out_sequences(
+        16, 99, ["main"]
+    )
     return [stream.fingerprint for stream in streams], [(r.tokens.tolist(), r.labels.tolist(), r.lengths) for r in rows]
 
 
@@ -121,7 +124,7 @@ def write(form, folder, documents, rng):
 )
 def test_any_documents_in_any_form_train_as_their_text_does(tmp_path, monkeypatch, form, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(scan, "SPAN_IDS", rng.choice([5, 100, 10**6]))
+    monkeypatch.setattr(scan, "SPAN_TOKENS", rng.choice([5, 100, 10**6]))
     monkeypatch.setattr(arrays, "INDEX_CHUNK", rng.choice([1, 3, 1000]))
     texts = [["", " \n", *prose(50, seed), " indented", "twice", "twice"], prose(1, words=(900, 900)), prose(30)][seed]
     settings = [{}, {"val_fraction": 0.2}, {"max_tokens": 900}][seed]
@@ -131,7 +134,7 @@ def test_any_documents_in_any_form_train_as_their_text_does(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("form", ["megatron", "raw"])
 def test_a_binary_file_is_read_only_as_far_as_the_cap_and_goes_on_from_there(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(scan, "SPAN_IDS", 300)
+    monkeypatch.setattr(scan, "SPAN_TOKENS", 300)
     texts = [text for each in prose(200) for text in (each, "")]
     own = write(form, tmp_path / "ids", TOKENIZER.encode_batch(texts), random.Random(0))
     capped = tokens(tmp_path, tmp_path / "ids", max_tokens=5000, **own)
@@ -141,7 +144,7 @@ def test_a_binary_file_is_read_only_as_far_as_the_cap_and_goes_on_from_there(tmp
 
 
 def test_a_moved_file_is_not_worked_on_again_and_one_that_only_looks_alike_is(tmp_path, monkeypatch):
-    monkeypatch.setattr("gptoss_train.data.sources.tokens._END_BYTES", 8)
+    monkeypatch.setattr("gptoss_train.data.sources.token_source._END_BYTES", 8)
     ids, lines = np.array(flat([*ids, END] for ids in TOKENIZER.encode_batch(prose(50))), "<u2"), []
     np.save(tmp_path / "a.npy", ids)
     first = everything(tokens(tmp_path, tmp_path / "a.npy"))
@@ -223,7 +226,7 @@ def with_late_separator():
     """A tokenizer whose id 0 is an ordinary token, as most have. Its separator is 10, and its padding 11."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(9)} | {"a": 9}, "w1"))
     backend.add_special_tokens(["<|endoftext|>", "<pad>"])
-    return Tokenizer(backend, conventions=Conventions(roles={"pad_token": "<pad>"}))
+    return Tokenizer(backend, metadata=TokenizerMetadata(roles={"pad_token": "<pad>"}))
 
 
 @pytest.mark.parametrize(

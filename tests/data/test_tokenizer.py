@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.data.tokenizer import Tokenizer, train_bpe
+from gptoss_train.data.tokenizer.core import Tokenizer, train_bpe
 from gptoss_train.errors import UserError
 from tests.data.corpora import files, prepare, prose, stored, write_jsonl
 
@@ -32,7 +32,7 @@ def gpt2(tmp_path_factory):
 def test_any_text_survives_and_its_bytes_add_up(bpe):
     ids = bpe.encode(TEXT)
     assert bpe.decode(ids) == TEXT
-    assert bpe.token_bytes()[[*ids, bpe.separator]].sum() == len(TEXT.encode())
+    assert bpe.token_byte_lengths()[[*ids, bpe.separator]].sum() == len(TEXT.encode())
 
 
 def test_the_spelling_of_the_separator_stays_text(bpe, tmp_path):
@@ -65,7 +65,7 @@ def test_gpt2_gives_its_published_ids(gpt2):
     tokenizer = gpt2.tokenizer
     assert (tokenizer.encode("Hello world"), tokenizer.separator, tokenizer.size) == ([15496, 995], 50256, 50257)
     assert 50256 not in tokenizer.encode("<|endoftext|>")
-    assert tokenizer.token_bytes()[tokenizer.encode(TEXT)].sum() == len(TEXT.encode())
+    assert tokenizer.token_byte_lengths()[tokenizer.encode(TEXT)].sum() == len(TEXT.encode())
     assert stored(gpt2) == sorted(["Hello world", TEXT])
 
 
@@ -109,7 +109,7 @@ def test_a_foreign_tokenizer_adds_and_cuts_nothing_and_keeps_large_ids(tmp_path)
     data = files(tmp_path, write_jsonl(tmp_path / "a.jsonl", ["a море a"]), val_fraction=0)
     corpus = prepare(data, TokenizerConfig(kind="hf", name=str(tmp_path / "tokenizer.json")), 70_004)
     assert corpus.indexes["main"].train.store.read(0, 4).tolist() == [70_001, 70_002, 70_001, 70_003]
-    assert corpus.tokenizer.token_bytes()[70_001:].tolist() == [2, 9, 0]
+    assert corpus.tokenizer.token_byte_lengths()[70_001:].tolist() == [2, 9, 0]
 
 
 def test_a_tokenizer_with_no_separator_asks_for_one(tmp_path):

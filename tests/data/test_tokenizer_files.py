@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from gptoss_train.data.spelling import Spelling
-from gptoss_train.data.tokenizer import Tokenizer, train_bpe
+from gptoss_train.data.tokenizer.core import Tokenizer, train_bpe
+from gptoss_train.data.tokenizer.decoded_text import FastDecoder
 from gptoss_train.errors import UserError
 from tests.data.corpora import files, prepare, prose, stored, write_jsonl
 
@@ -66,7 +66,7 @@ def test_ids_are_spelt_as_the_text_that_they_came_from(make):
     texts = ["".join(["a", *rng.choices(parts, k=rng.randint(0, 30))]) for _ in range(300)]
     documents = tokenizer.encode_batch(texts)
     ends = np.cumsum([len(ids) for ids in documents])
-    spelt = Spelling(tokenizer).texts(np.concatenate(documents), np.append(0, ends[:-1]), ends)
+    spelt = FastDecoder(tokenizer).decode_ranges(np.concatenate(documents), np.append(0, ends[:-1]), ends)
     assert [bytes(each).decode() for each in spelt] == texts
 
 

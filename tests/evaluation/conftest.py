@@ -1,12 +1,12 @@
 """One small run, trained by the real command, for the commands that read runs."""
 
 import contextlib
-import importlib
 import io
 from types import SimpleNamespace
 
 import pytest
 
+from gptoss_train.cli.main import run_command
 from gptoss_train.errors import UserError
 from tests.data.corpora import prose, write_jsonl
 
@@ -15,7 +15,7 @@ def call(command, arguments):
     """What the command prints, or its refusal."""
     try:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            importlib.import_module(f"gptoss_train.cli.{command}").main(arguments)
+            run_command(command, arguments)
     except UserError as error:
         return f"error: {error}"
     return printed.getvalue()

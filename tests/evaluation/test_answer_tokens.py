@@ -5,9 +5,9 @@ import json
 import pytest
 import tokenizers
 
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.tasks.harness import Catalogue, Exam
+from gptoss_train.evaluation.tasks.harness import TaskRegistry, TaskRunner
 
 CHOICE = "output_type: multiple_choice\ndoc_to_text: '{{start}}'\ndoc_to_choice: rest\ndoc_to_target: 0\n"
 PAGE = "output_type: loglikelihood_rolling\ndoc_to_text: ''\ndoc_to_target: '{{start}}'\n"
@@ -25,7 +25,7 @@ def exam(folder, kind, *documents):
     data = f"{{data_files: {{test: '{folder / 'rows.jsonl'}'}}, cache_dir: '{folder / 'cache'}'}}"
     head = f"task: words\ndataset_path: json\ndataset_kwargs: {data}\ntest_split: test\ntarget_delimiter: ''\n"
     (folder / "words.yaml").write_text(head + kind)
-    return Exam(Catalogue(["words"], folder).loaded["words"], merging_tokenizer(), None, None)
+    return TaskRunner(TaskRegistry(["words"], folder).loaded["words"], merging_tokenizer(), None, None)
 
 
 def test_every_choice_is_scored_from_the_first_token_that_any_of_them_changes(tmp_path):
@@ -35,7 +35,7 @@ def test_every_choice_is_scored_from_the_first_token_that_any_of_them_changes(tm
         {"start": "a", "rest": ["b"]},
         {"start": "xab", "rest": [" c"]},
     ]
-    spell = merging_tokenizer().spellings
+    spell = merging_tokenizer().ids_to_tokens
     requests = exam(tmp_path, CHOICE, *documents).requests
     assert [(spell(each.context), spell(each.continuation)) for each in requests] == [
         (["x"], ["abc"]),

@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gptoss_train.checkpoint.source import load_model, open_source
+from gptoss_train.loading.inference import load_model
+from gptoss_train.loading.sources import open_source
 
 QUICK = ("eval.retrieval.tasks=[needle]", "eval.retrieval.tokens=4096")
 

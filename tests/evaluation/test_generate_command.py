@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from gptoss_train.checkpoint.source import load_model, open_source
 from gptoss_train.evaluation import generation
+from gptoss_train.loading.inference import load_model
+from gptoss_train.loading.sources import open_source
 from tests.evaluation.conftest import call
 
 
@@ -33,7 +34,7 @@ def test_seeds_differ_and_no_prompt_is_needed(run):
 
 def test_the_separator_ends_the_text_unless_it_is_ignored(run, monkeypatch):
     tokenizer = open_source(run.dir).tokenizer
-    monkeypatch.setattr(generation, "sample", lambda *_: tokenizer.separator)
+    monkeypatch.setattr(generation, "sample_token", lambda *_: tokenizer.separator)
     assert sampled(run, "prompt=a") == "a\n"
     assert sampled(run, "prompt=a", "ignore_eos=true") == "a" + "<|endoftext|>" * 8 + "\n"
 

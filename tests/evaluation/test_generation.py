@@ -4,16 +4,16 @@ import pytest
 import tokenizers
 import torch
 
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.generation import generate, sample, spell
+from gptoss_train.evaluation.generation import generate, sample_token, stream_text
 from tests.data.corpora import byte_tokenizer
-from tests.models import YARN, noisy_model, transformers_twin
+from tests.support.models import YARN, noisy_model, transformers_twin
 
 
 def frequencies(probabilities, temperature, top_p, draws=3000):
     generator, logits = torch.Generator().manual_seed(0), torch.tensor(probabilities).log()
-    counts = Counter(sample(logits, temperature, top_p, generator) for _ in range(draws))
+    counts = Counter(sample_token(logits, temperature, top_p, generator) for _ in range(draws))
     return [counts[token] / draws for token in range(len(probabilities))]
 
 
@@ -75,11 +75,11 @@ def test_an_empty_prompt_is_refused():
 def test_streamed_text_holds_back_half_a_character_and_loses_nothing():
     tokenizer = byte_tokenizer()
     tokens = tokenizer.encode("é北a🙂")
-    assert list(spell(tokenizer, tokenizer.encode("北京"), tokens)) == ["é", "北", "a", "🙂"]
-    assert list(spell(tokenizer, [5], tokens[:-1])) == ["é", "北", "a", "\N{REPLACEMENT CHARACTER}"]
+    assert list(stream_text(tokenizer, tokenizer.encode("北京"), tokens)) == ["é", "北", "a", "🙂"]
+    assert list(stream_text(tokenizer, [5], tokens[:-1])) == ["é", "北", "a", "\N{REPLACEMENT CHARACTER}"]
 
 
 def test_streamed_text_keeps_the_spaces_of_a_tokenizer_that_drops_a_leading_one():
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "▁one": 1, "▁two": 2}, "</s>"))
     backend.decoder = tokenizers.decoders.Metaspace()
-    assert list(spell(Tokenizer(backend, "</s>"), [1], [2, 1])) == [" two", " one"]
+    assert list(stream_text(Tokenizer(backend, "</s>"), [1], [2, 1])) == [" two", " one"]

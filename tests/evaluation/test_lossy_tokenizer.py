@@ -8,8 +8,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig
-from gptoss_train.data.tokenizer import Tokenizer
-from gptoss_train.evaluation.suite import evaluate
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.evaluation.evaluator import evaluate
 from tests.data.corpora import byte_tokenizer, files, prepare, write_jsonl
 from tests.evaluation.test_suite import BY_POSITION, NO_RETRIEVAL
 

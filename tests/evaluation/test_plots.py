@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from gptoss_train.reporting import charts, score_charts
-from gptoss_train.reporting.plots import draw_run
+from gptoss_train.tools import charts, score_charts
+from gptoss_train.tools.plots import draw_run
 from tests.evaluation.conftest import call
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from gptoss_train.config.machine import MachineConfig
-from gptoss_train.evaluation.tasks.answers import answer
-from gptoss_train.evaluation.tasks.requests import Generation, Likelihood, Perplexity
-from gptoss_train.runtime.decoding import Decoder
-from gptoss_train.runtime.forward import ModelWithLoss
-from gptoss_train.runtime.machine import set_up
+from gptoss_train.config.parallelism import MachineConfig
+from gptoss_train.engine.decoding import Decoder
+from gptoss_train.engine.forward import ModelWithLoss
+from gptoss_train.engine.machine import set_up_machine
+from gptoss_train.evaluation.tasks.inference import answer_requests
+from gptoss_train.evaluation.tasks.requests import GenerationRequest, LikelihoodRequest, PerplexityRequest
 from tests.data.corpora import byte_tokenizer
-from tests.models import YARN, noisy_model
-from tests.runs import thorough
+from tests.support.models import YARN, noisy_model
+from tests.support.runs import thorough
 
 
 @torch.no_grad()
@@ -22,14 +22,14 @@ def plainly(model, request, seq_len):
     def log_probabilities(tokens):
         return model(torch.tensor(tokens)[None])[0].log_softmax(-1)
 
-    if isinstance(request, Generation):
+    if isinstance(request, GenerationRequest):
         tokens, text, tokenizer = request.prompt.tolist()[-(seq_len - request.max_tokens) :], [], byte_tokenizer()
         while len(text) < request.max_tokens and tokenizer.separator not in text:
             text.append(int(log_probabilities(tokens + text)[-1].argmax()))
         return tokenizer.decode(token for token in text if token != tokenizer.separator).split(request.until[0])[0]
-    if isinstance(request, Perplexity):
+    if isinstance(request, PerplexityRequest):
         cuts = range(1, len(request.tokens), seq_len)
-        parts = (Likelihood(request.tokens[:cut], request.tokens[cut : cut + seq_len]) for cut in cuts)
+        parts = (LikelihoodRequest(request.tokens[:cut], request.tokens[cut : cut + seq_len]) for cut in cuts)
         return sum(plainly(model, part, seq_len)[0] for part in parts)
     labels = torch.tensor(request.continuation).long()
     rows = log_probabilities([*request.context, *request.continuation][-seq_len - 1 : -1])[-len(labels) :]
@@ -37,7 +37,7 @@ def plainly(model, request, seq_len):
 
 
 def decoder_of(model, pass_tokens):
-    machine, sizes = set_up(MachineConfig(device="cpu")), []
+    machine, sizes = set_up_machine(MachineConfig(device="cpu")), []
     module = ModelWithLoss(model, machine)
 
     def forward(work, *arguments):
@@ -56,15 +56,17 @@ def random_requests(seed):
         return np.array([draw.randrange(257) for _ in range(draw.choice(sizes))], np.int32)
 
     contexts = [ids(1, 2, 9, 23, 24, 25, 70) for _ in range(6)]
-    requests = [Likelihood(draw.choice(contexts), ids(1, 1, 2, 5, 24)) for _ in range(24)]
-    requests += [Perplexity(ids(1, 2, 24, 25, 26, 49, 130)) for _ in range(4)]
-    requests += [Generation(draw.choice(contexts), (draw.choice("aeiou"),), draw.choice([1, 4, 9])) for _ in range(7)]
+    requests = [LikelihoodRequest(draw.choice(contexts), ids(1, 1, 2, 5, 24)) for _ in range(24)]
+    requests += [PerplexityRequest(ids(1, 2, 24, 25, 26, 49, 130)) for _ in range(4)]
+    requests += [
+        GenerationRequest(draw.choice(contexts), (draw.choice("aeiou"),), draw.choice([1, 4, 9])) for _ in range(7)
+    ]
     with torch.no_grad():  # one that greedy decoding gives
         likeliest = model(torch.tensor(contexts[0][-9:])[None])[0, -1].argmax()[None].int().numpy()
-    requests.append(Likelihood(contexts[0][-9:], likeliest))
+    requests.append(LikelihoodRequest(contexts[0][-9:], likeliest))
     draw.shuffle(requests)
     decoder, sizes = decoder_of(model, pass_tokens)
-    for request, got in zip(requests, answer(requests, decoder, byte_tokenizer(), seq_len), strict=True):
+    for request, got in zip(requests, answer_requests(requests, decoder, byte_tokenizer(), seq_len), strict=True):
         want = plainly(model, request, seq_len)
         assert got == (want if isinstance(want, str) else pytest.approx(want, rel=1e-5)), request
     assert max(sizes) <= pass_tokens
@@ -73,8 +75,8 @@ def random_requests(seed):
 def shared_context():
     decoder, sizes = decoder_of(noisy_model(YARN, vocab_size=257), 4096)
     contexts = [np.arange(start, start + 100, dtype=np.int32) for start in range(10)]
-    requests = [Likelihood(context, np.full(3, choice, np.int32)) for context in contexts for choice in range(4)]
-    answer(requests, decoder, byte_tokenizer(), 512)
+    requests = [LikelihoodRequest(context, np.full(3, choice, np.int32)) for context in contexts for choice in range(4)]
+    answer_requests(requests, decoder, byte_tokenizer(), 512)
     return sizes
 
 
@@ -85,11 +87,11 @@ def at_full_length():
         rows = model(torch.tensor(tokens[:-1])[None])[0].log_softmax(-1)
     want = rows[range(length), tokens[1:]].double()
     requests = [
-        Perplexity(tokens),
-        *(Likelihood(tokens[:-3], ending) for ending in (tokens[-3:], tokens[-3:-1])),
-        Generation(tokens[:-2], ("no stop",), 1),
+        PerplexityRequest(tokens),
+        *(LikelihoodRequest(tokens[:-3], ending) for ending in (tokens[-3:], tokens[-3:-1])),
+        GenerationRequest(tokens[:-2], ("no stop",), 1),
     ]
-    whole, (three, _), (two, _), text = answer(requests, decoder_of(model, 8192)[0], byte_tokenizer(), length)
+    whole, (three, _), (two, _), text = answer_requests(requests, decoder_of(model, 8192)[0], byte_tokenizer(), length)
     assert [whole, three, two] == pytest.approx(
         [part.sum().item() for part in (want, want[-3:], want[-3:-1])], rel=1e-5
     )

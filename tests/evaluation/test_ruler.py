@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from gptoss_train.data.additions import for_chat
 from gptoss_train.data.chat import harmony
-from gptoss_train.data.conventions import Conventions
-from gptoss_train.data.tokenizer import Tokenizer, train_bpe
+from gptoss_train.data.tokenizer.additions import with_chat_support
+from gptoss_train.data.tokenizer.core import Tokenizer, train_bpe
+from gptoss_train.data.tokenizer.hf_files import TokenizerMetadata
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.report import task_lines
+from gptoss_train.evaluation.eval_record import format_task_lines
 from gptoss_train.evaluation.tasks import ruler
 from tests.data.corpora import byte_tokenizer, prose
-from tests.runs import TinyRun, command, thorough
+from tests.support.runs import TinyRun, command, thorough
 
 NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again.\n"
 
@@ -27,19 +27,19 @@ def tokenizer():
 
 
 def exam(task, length, limit, tokenizer):
-    from gptoss_train.evaluation.tasks.harness import Exam
+    from gptoss_train.evaluation.tasks.harness import TaskRunner
     from gptoss_train.evaluation.tasks.ruler_data import load_ruler
 
     loaded = load_ruler(task, length, tokenizer, limit)
-    return Exam(loaded, tokenizer, limit, 0), list(loaded["tasks"][task].eval_docs)
+    return TaskRunner(loaded, tokenizer, limit, 0), list(loaded["tasks"][task].eval_docs)
 
 
 def test_the_tasks_are_those_of_the_harness():
     from lm_eval.tasks import TaskManager
 
-    from gptoss_train.evaluation.tasks.harness import BUILT_IN
+    from gptoss_train.evaluation.tasks.harness import HARNESS_TASKS_DIR
 
-    index = TaskManager(include_path=BUILT_IN / "ruler", include_defaults=False).task_index
+    index = TaskManager(include_path=HARNESS_TASKS_DIR / "ruler", include_defaults=False).task_index
     assert sorted(ruler.TASKS) == sorted(index["ruler"].cfg["task"]) == sorted(index["longcxt"].tags)
 
 
@@ -50,7 +50,7 @@ def test_offline_tasks_fill_their_length_and_score_right_answers_as_right(task):
     assert len(documents) == 4 and all(1024 < len(each.prompt) < 2200 for each in built.requests)
     assert exam(task, 2048, 1, tokenizer())[1] == documents[:1]
     answers = [" ".join(document["outputs"]) for document in documents[:3]] + ["?"]
-    assert built.judge(answers)[task]["2048,none"] == 0.75
+    assert built.score(answers)[task]["2048,none"] == 0.75
 
 
 @pytest.mark.parametrize(
@@ -59,14 +59,14 @@ def test_offline_tasks_fill_their_length_and_score_right_answers_as_right(task):
 def test_the_texts_are_the_first_that_the_harness_makes_by_itself(task, tmp_path):
     from lm_eval.tasks import TaskManager
 
-    from gptoss_train.evaluation.tasks.harness import BUILT_IN
+    from gptoss_train.evaluation.tasks.harness import HARNESS_TASKS_DIR
 
     # The harness alone never ends if its worked example needs over 500 tokens, so this tokenizer knows its words.
     fitting = train_bpe([each["input"] + each["gen_prefix"] for each in exam(task, 2048, 4, tokenizer())[1]], 600)
     _, ours = exam(task, 1024, 3, fitting)
     fitting.save(tmp_path)
     metadata = {"tokenizer": str(tmp_path), "max_seq_lengths": [1024]}
-    manager = TaskManager(include_path=BUILT_IN / "ruler", include_defaults=False, metadata=metadata)
+    manager = TaskManager(include_path=HARNESS_TASKS_DIR / "ruler", include_defaults=False, metadata=metadata)
     random.seed(0)
     np.random.seed(1234)
     theirs = manager.load([task])["tasks"][task].eval_docs
@@ -74,14 +74,14 @@ def test_the_texts_are_the_first_that_the_harness_makes_by_itself(task, tmp_path
 
 
 def test_under_harmony_a_text_leaves_room_for_the_template_and_is_answered_in_the_final_channel():
-    from gptoss_train.evaluation.tasks.harness import Exam
+    from gptoss_train.evaluation.tasks.harness import TaskRunner
     from gptoss_train.evaluation.tasks.ruler_data import load_ruler
 
     preamble = "<|start|>system<|message|>" + "zq " * 150 + "<|end|>"
-    conventions = Conventions(templates={"default": preamble + harmony.template()})
-    chat = Tokenizer(for_chat(tokenizer()).backend, conventions=conventions)
+    conventions = TokenizerMetadata(templates={"default": preamble + harmony.template()})
+    chat = Tokenizer(with_chat_support(tokenizer()).backend, metadata=conventions)
     loaded = load_ruler("niah_single_1", 2048, chat, 2, as_chat=True)
-    for request in Exam(loaded, chat, 2, 0, as_chat=True).requests:
+    for request in TaskRunner(loaded, chat, 2, 0, as_chat=True).requests:
         assert 1024 < len(request.prompt) <= 2048 - request.max_tokens + 100  # The answer's first words come on top.
         text = chat.decode(request.prompt)
         assert text.startswith(preamble + "<|start|>user<|message|>")
@@ -112,7 +112,7 @@ def test_the_effective_length_is_the_last_before_the_mean_first_fails_to_pass(fi
     lengths = [4096, 8192, 16_384, 32_768]
     found = ruler.summary({"a": dict(zip(lengths, first, strict=True)), "b": dict.fromkeys(lengths, 1.0)})
     assert found["effective_length"] == effective
-    assert f"Effective length: {words}" in list(task_lines({"ruler": found}))[-1]
+    assert f"Effective length: {words}" in list(format_task_lines({"ruler": found}))[-1]
 
 
 def test_the_usual_lengths_are_the_published_ones_and_the_models_own():
@@ -123,15 +123,15 @@ def test_the_usual_lengths_are_the_published_ones_and_the_models_own():
 @contextlib.contextmanager
 def reading_model():
     """The real model generates, and then the needle is read out for it in texts under 1,024 tokens."""
-    from gptoss_train.evaluation.tasks import suite
+    from gptoss_train.evaluation.tasks import task_suite as suite
 
-    real = suite.answer
+    real = suite.answer_requests
 
     def answer(requests, decoder, tokenizer, *rest):
         pairs = zip(requests, real(requests, decoder, tokenizer, *rest), strict=True)
         return [tokenizer.decode(asked.prompt) if len(asked.prompt) < 1024 else text for asked, text in pairs]
 
-    with mock.patch.object(suite, "answer", answer):
+    with mock.patch.object(suite, "answer_requests", answer):
         yield
 
 

@@ -8,18 +8,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gptoss_train.config.evaluation import EvalConfig, GridConfig
-from gptoss_train.data.row import IGNORE
+from gptoss_train.config.evaluation import EvalConfig, RetrievalGridConfig
+from gptoss_train.data.sequence import IGNORE_INDEX
+from gptoss_train.engine.scoring import Scores
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation import documents
-from gptoss_train.evaluation.retrieval import Lift
-from gptoss_train.evaluation.suite import evaluate
-from gptoss_train.runtime.scoring import Scores
+from gptoss_train.evaluation import document_losses as documents
+from gptoss_train.evaluation.evaluator import evaluate
+from gptoss_train.evaluation.retrieval_grid import Lift
 from tests.data.corpora import byte_tokenizer, corpus_of, files, prepare, prose, texts_of_lengths, write_jsonl
 from tests.data.test_retrieval import merging_tokenizer
-from tests.models import noisy_model, transformers_twin
+from tests.support.models import noisy_model, transformers_twin
 
-NO_RETRIEVAL = EvalConfig(tokens=10**6, retrieval=GridConfig(tasks=[]))
+NO_RETRIEVAL = EvalConfig(tokens=10**6, retrieval=RetrievalGridConfig(tasks=[]))
 
 
 def held_out(folder, texts):
@@ -42,7 +42,7 @@ def scorer(score_document):
             for length in row.lengths:
                 span, start = slice(start, start + length), start + length
                 results[:, number, span] = score_document(row.tokens[span], row.labels[span])
-            results[:, number, row.labels == IGNORE] = 0
+            results[:, number, row.labels == IGNORE_INDEX] = 0
         return Scores(results[0], results[1] > 0)
 
     return score
@@ -66,7 +66,7 @@ def reader(reach=math.inf, digits=5):
 
     def score_document(tokens, labels):
         text, hits = byte_tokenizer().decode(tokens), np.zeros(len(tokens))
-        for at in np.flatnonzero(labels != IGNORE)[-30:]:
+        for at in np.flatnonzero(labels != IGNORE_INDEX)[-30:]:
             seen = text[max(0, at + 1 - reach) : at + 1]
             if cue := re.search(rf"(@.=|pass key is( \d{{0,{digits - 1}}})?)\Z", seen[-20:]):
                 guess = seen[seen.index(cue[0]) + len(cue[0]) :][:1]
@@ -77,7 +77,7 @@ def reader(reach=math.inf, digits=5):
 
 
 def grids(score, corpus, seq_len=1024, pretrained=256, **settings):
-    config = EvalConfig(tokens=4096, retrieval=GridConfig(**{"tasks": ["needle", "passkey"], **settings}))
+    config = EvalConfig(tokens=4096, retrieval=RetrievalGridConfig(**{"tasks": ["needle", "passkey"], **settings}))
     return evaluate(score, corpus, ["main"], seq_len, config, pretrained).retrieval
 
 
@@ -152,7 +152,7 @@ def believer(reach=math.inf):
 
     def score_document(tokens, labels):
         text, losses = byte_tokenizer().decode(tokens), np.full(len(tokens), 3.0)
-        for at in np.flatnonzero(labels != IGNORE)[-30:]:
+        for at in np.flatnonzero(labels != IGNORE_INDEX)[-30:]:
             cue = re.search(r"(@.=|pass key is( \d*)?)\Z", text[max(0, at - 20) : at + 1])
             losses[at] -= 2 * bool(cue and cue[0] + text[at + 1] in text[max(0, at - reach) : at])
         return losses, np.zeros(len(tokens))
@@ -199,7 +199,7 @@ def test_unset_trials_follow_the_token_budget_and_lengths_that_cannot_work_are_l
 
 
 def test_the_scorer_gets_bounded_batches_of_full_length_and_the_bound_changes_nothing(book, monkeypatch):
-    config, batches = EvalConfig(tokens=5000, retrieval=GridConfig(tasks=["needle", "passkey"], trials=2)), []
+    config, batches = EvalConfig(tokens=5000, retrieval=RetrievalGridConfig(tasks=["needle", "passkey"], trials=2)), []
     want = evaluate(reader(300), book, ["main"], 1000, config, 100)
 
     def score(rows):
@@ -229,4 +229,4 @@ def test_a_corpus_with_nothing_held_out_has_no_loss_and_does_not_stop_training(t
 )
 def test_bad_settings_are_named(change):
     with pytest.raises(UserError, match=f"eval.retrieval.{next(iter(change))}="):
-        EvalConfig(retrieval=replace(GridConfig(), **change)).check()
+        EvalConfig(retrieval=replace(RetrievalGridConfig(), **change)).check()

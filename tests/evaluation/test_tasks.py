@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.evaluation.local_tasks import write_tasks
 from tests.reporting.test_tracking import wandb_rows
-from tests.runs import TinyRun, thorough
+from tests.support.runs import TinyRun, thorough
 from tests.training.test_divergence import LONG, wrecked_at
 
 GOOD = ["pick", "both", "shots", "last_word", "pages", "write"]
@@ -209,9 +209,12 @@ def test_a_run_resumes_in_a_last_stage_that_is_too_short_for_a_task(tiny, folder
 
 @contextlib.contextmanager
 def removed_and_then_wrecked(folder):
-    from gptoss_train.training.run import Run
+    from gptoss_train.training.trainer import Trainer
 
-    with mock.patch.object(Run, "begin", lambda _: shutil.rmtree(folder, ignore_errors=True)), wrecked_at([6]):
+    with (
+        mock.patch.object(Trainer, "save_branch_point", lambda _: shutil.rmtree(folder, ignore_errors=True)),
+        wrecked_at([6]),
+    ):
         yield
 
 
@@ -268,7 +271,7 @@ def test_a_missing_extra_or_folder_or_too_short_a_context_is_named(tiny, folder)
 def test_a_tasks_data_waits_out_the_hubs_rate_limit(folder):
     from lm_eval.tasks import TaskManager
 
-    from gptoss_train.evaluation.tasks.harness import Catalogue
+    from gptoss_train.evaluation.tasks.harness import TaskRegistry
 
     limited = OSError("Too Many Requests")
     limited.response = mock.Mock(status_code=429, headers={"RateLimit": '"api";r=0;t=240'})
@@ -280,5 +283,5 @@ def test_a_tasks_data_waits_out_the_hubs_rate_limit(folder):
         return real(manager, names)
 
     with mock.patch.object(TaskManager, "load", load), mock.patch("gptoss_train.remote.retry.time") as clock:
-        assert list(Catalogue(["pick"], folder).loaded["pick"]["tasks"]) == ["pick"]
+        assert list(TaskRegistry(["pick"], folder).loaded["pick"]["tasks"]) == ["pick"]
     clock.sleep.assert_called_once_with(241)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.runs import TinyRun
+from tests.support.runs import TinyRun
 
 
 @pytest.fixture

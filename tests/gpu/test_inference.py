@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import gptoss_train
-from gptoss_train.checkpoint import served
-from gptoss_train.checkpoint.formats import reader
+from gptoss_train.convert import reader
 from gptoss_train.kernels.attention import cuda
+from gptoss_train.loading import inference as served
 from tests.evaluation.local_tasks import write_tasks
 from tests.gpu.runs import ON_GPU, SHAPE
-from tests.runs import TinyRun, command
+from tests.support.runs import TinyRun, command
 
 SHARDED = ("parallel.zero_stage=3", "parallel.expert=2", "parallel.sequence=2")
 GREEDY = ("prompt=" + "a stone is no tree " * 8, "temperature=0", "max_tokens=12", "ignore_eos=true")
@@ -125,8 +125,14 @@ def test_a_model_that_cannot_fit_is_refused_with_the_way_out(gpu_ranks, trained,
 
 
 def devices_that_handle_mxfp4(name, arguments):
-    decode, round_to_grid = mock.Mock(side_effect=reader.dequantise), mock.Mock(side_effect=served.on_grid)
-    with mock.patch.object(reader, "dequantise", decode), mock.patch.object(served, "on_grid", round_to_grid):
+    decode, round_to_grid = (
+        mock.Mock(side_effect=reader.unpack_mxfp4),
+        mock.Mock(side_effect=served.fake_quantize_mxfp4),
+    )
+    with (
+        mock.patch.object(reader, "unpack_mxfp4", decode),
+        mock.patch.object(served, "fake_quantize_mxfp4", round_to_grid),
+    ):
         assert command(name, arguments)["error"] is None
     return sorted({call.args[0].device.type for call in decode.call_args_list + round_to_grid.call_args_list})
 

@@ -8,21 +8,21 @@ import torch
 
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.errors import UserError
-from gptoss_train.kernels.attention.choice import choose_backend, verify_backend
+from gptoss_train.kernels.attention.selection import choose_backend, verify_backend
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.kernels.experts.grouped import Grouped
-from gptoss_train.kernels.experts.kernel import Matrices
-from gptoss_train.kernels.experts.operation import mixture, schedule
-from gptoss_train.kernels.experts.route import ExpertExchange
+from gptoss_train.kernels.experts.backends import ExpertWeights, GroupedExperts
+from gptoss_train.kernels.experts.dispatch import TokenDispatcher
+from gptoss_train.kernels.experts.routed import plan_routing, routed_experts
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.loss import cross_entropy
-from gptoss_train.model.execution import Execution, LocalAttention
-from gptoss_train.model.weights import RandomWeights, build_model
+from gptoss_train.model.execution import ExecutionContext, LocalAttention
+from gptoss_train.model.spec import build_model
+from gptoss_train.model.weights import RandomWeights
 from tests.kernels.cases import GPT_OSS, TOLERANCE, Case
 from tests.kernels.test_experts import there_and_back
 from tests.model.test_cache import cached_logits, random_tokens
-from tests.models import PLAIN, SMALL, YARN, noisy_model, relative_error
 from tests.simulated_gpu.settings import VARIABLE
+from tests.support.models import PLAIN, SMALL, YARN, noisy_model, relative_error
 
 pytestmark = pytest.mark.gpu
 SIMULATED = VARIABLE in os.environ  # then no kernel has 32-bit offsets, and tensors past 2^31 would only be slow
@@ -67,8 +67,8 @@ def test_experts_match_float64_and_empty_ones_get_zero_gradients():
 
 
 def test_a_rank_with_no_rows_gets_zero_gradients():
-    matrices = Matrices(*(bf16().noise(*shape) for shape in ((2, 64, 32), (2, 32), (2, 16, 64))))
-    *_, gradients = there_and_back(Grouped, matrices, bf16().noise(0, 64), [0, 0])
+    matrices = ExpertWeights(*(bf16().noise(*shape) for shape in ((2, 64, 32), (2, 32), (2, 16, 64))))
+    *_, gradients = there_and_back(GroupedExperts, matrices, bf16().noise(0, 64), [0, 0])
     assert not any(gradient.any() for gradient in gradients)
 
 
@@ -101,7 +101,9 @@ def test_a_pass_never_waits_for_the_gpu():
         for mode in ("default", "error"):  # the compiler waits while it tunes
             torch.cuda.set_sync_debug_mode(mode)
             documents = Documents((3000, 1096), DEVICE)
-            execution = Execution(LocalAttention(documents, backend), membership=torch.ones(1, 4096, device=DEVICE))
+            execution = ExecutionContext(
+                LocalAttention(documents, backend), membership=torch.ones(1, 4096, device=DEVICE)
+            )
             hidden, routing = model.hidden(tokens, documents.positions, execution)
             (model.head(hidden, tokens, 1024) + routing.z.sum()).backward()
     finally:
@@ -148,8 +150,10 @@ def test_expert_activations_past_2_to_the_31_give_what_a_few_tokens_give():
 
     def last_results(count):
         leaf = x[-count:].requires_grad_()
-        work = schedule(torch.arange(2, device=DEVICE).repeat(count, 1), 2, ExpertExchange(), "grouped", None, True)
-        out = mixture(leaf, weights[-count:], Matrices(*experts), None, GPT_OSS, work)
+        work = plan_routing(
+            torch.arange(2, device=DEVICE).repeat(count, 1), 2, TokenDispatcher(), "grouped", None, True
+        )
+        out = routed_experts(leaf, weights[-count:], ExpertWeights(*experts), None, GPT_OSS, work)
         return out[-64:], torch.autograd.grad(out, leaf, grad[-count:])[0][-64:]
 
     found = last_results(tokens)

@@ -8,18 +8,18 @@ import pytest
 import torch
 
 import gptoss_train
-from benchmarks.tensor_meter import build_learner, take_step
-from gptoss_train.config.machine import MemoryConfig, ParallelConfig
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.optimization import StepConfig
+from gptoss_train.config.parallelism import MemoryConfig, ParallelConfig
 from gptoss_train.config.stages import StageConfig, resolve_stages
-from gptoss_train.config.step import StepConfig
-from gptoss_train.model.moe import MixtureOfExperts
+from gptoss_train.engine.machine import set_up_machine
+from gptoss_train.model.gpt_oss import MixtureOfExperts
 from gptoss_train.model.weights import RandomWeights
-from gptoss_train.planning.job import Job, Pass
-from gptoss_train.planning.memory import memory
-from gptoss_train.runtime.machine import set_up
+from gptoss_train.planning.job_spec import JobSpec, StagePlan
+from gptoss_train.planning.peak_memory import estimate_memory
 from tests.gpu.runs import ON_GPU, SPLIT
-from tests.runs import command, thorough
+from tests.support.runs import command, thorough
+from tests.support.tensor_meter import build_learner, take_step
 
 MODEL = ModelConfig(
     vocab_size=2048,
@@ -36,12 +36,14 @@ MODEL = ModelConfig(
 
 def peak_and_plan(zero_stage, split, seq_len, recompute, offload):
     parallel = ParallelConfig(zero_stage=zero_stage, expert=split, overlap=split > 1)
-    machine = set_up(StepConfig(parallel=parallel, memory=MemoryConfig(offload_optimizer=offload), device="cuda"))
+    machine = set_up_machine(
+        StepConfig(parallel=parallel, memory=MemoryConfig(offload_optimizer=offload), device="cuda")
+    )
     rows = 2 * machine.mesh.size
     (stage,) = resolve_stages(
         {"only": StageConfig(seq_len=seq_len, batch_tokens=rows * seq_len, steps=1, lr=0.0)}, None, split, recompute
     )
-    work = Pass.of(stage, machine.mesh.size, 1)
+    work = StagePlan.for_stage(stage, machine.mesh.size, 1)
     torch.ones(8, 8, device=machine.device).requires_grad_().matrix_power(2).sum().backward()  # cuBLAS's workspaces
     before = torch.cuda.memory_allocated()
     learner = build_learner(RandomWeights(MODEL, stage.rope, 0), machine.config, machine)
@@ -49,7 +51,7 @@ def peak_and_plan(zero_stage, split, seq_len, recompute, offload):
     torch.cuda.reset_peak_memory_stats()
     take_step(learner, work, machine)
     learner.engine.close()
-    planned = memory(Job.of(machine.config, MODEL, machine.mesh.size, on_gpu=True), work).peak
+    planned = estimate_memory(JobSpec.from_config(machine.config, MODEL, machine.mesh.size, on_gpu=True), work).peak
     return torch.cuda.max_memory_allocated() - before, planned
 
 
@@ -75,7 +77,7 @@ def test_the_third_job_of_a_sweep_needs_no_more_than_the_first(gpu_run, count, l
 
 
 def peaks_of_a_sweep_of_evaluations(arguments):
-    from gptoss_train.evaluation import command as evaluation
+    from gptoss_train.evaluation import eval_command as evaluation
 
     peaks, real = [], evaluation.run_evaluation
 
@@ -115,7 +117,7 @@ def bytes_left_by_train(arguments, ending):
     """As in a notebook, the result or the exception and the callback stay alive."""
     callbacks = [KeepsItsView(), Fails()] if ending == "a callback fails" else [KeepsItsView()]
     out_of_memory = mock.patch.object(MixtureOfExperts, "forward", run_out_of_memory)
-    set_up(config := gptoss_train.compose(arguments))
+    set_up_machine(config := gptoss_train.compose(arguments))
     before = torch.cuda.memory_allocated()
     with out_of_memory if ending == "a pass fails" else contextlib.nullcontext():
         try:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.gpu.runs import ON_GPU, SHAPE, SPLIT
-from tests.models import relative_error
-from tests.runs import TinyRun, command, thorough
+from tests.support.models import relative_error
+from tests.support.runs import TinyRun, command, thorough
 from tests.training.test_divergence import LONG, wrecked_at
 
 OFFLOAD = "memory.offload_optimizer=true"

@@ -4,22 +4,19 @@ import random
 
 import torch
 
-from gptoss_train.kernels.attention.operation import attention
-from gptoss_train.kernels.attention.twin import attention_twin
+from gptoss_train.kernels.attention.operation import attention, attention_reference
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.kernels.experts.kernel import Matrices
-from gptoss_train.kernels.experts.operation import mixture, schedule
-from gptoss_train.kernels.experts.route import ExpertExchange
-from gptoss_train.kernels.experts.swiglu import Swiglu
-from gptoss_train.kernels.experts.twin import mixture_twin
-from gptoss_train.kernels.loss import cross_entropy, cross_entropy_twin
-from gptoss_train.kernels.norm import rms_norm, rms_norm_twin
-from gptoss_train.kernels.products import linear_fp32
-from gptoss_train.kernels.rotary import rotate_twin, split_and_rotate
+from gptoss_train.kernels.experts.backends import ExpertWeights, SwigluParams
+from gptoss_train.kernels.experts.dispatch import TokenDispatcher
+from gptoss_train.kernels.experts.routed import plan_routing, routed_experts, routed_experts_reference
+from gptoss_train.kernels.loss import cross_entropy, cross_entropy_reference
+from gptoss_train.kernels.matmul import linear_fp32
+from gptoss_train.kernels.norm import rms_norm, rms_norm_reference
+from gptoss_train.kernels.rotary import rotate_reference, split_and_rotate
 
 # Relative error against float64, from the same rounded inputs.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2}
-GPT_OSS = Swiglu(7.0, 1.702, 1.0)
+GPT_OSS = SwigluParams(7.0, 1.702, 1.0)
 
 
 class Case:
@@ -53,7 +50,7 @@ class Case:
     def norm(self, tokens, hidden=40):
         self.compare(
             lambda x, weight: rms_norm(x, weight, 1e-5),
-            lambda x, weight: rms_norm_twin(x, weight, 1e-5),
+            lambda x, weight: rms_norm_reference(x, weight, 1e-5),
             x=self.noise(tokens, hidden, scale=3),
             weight=self.noise(hidden),
         )
@@ -63,7 +60,7 @@ class Case:
         cos, sin = angles.cos() * 1.3, angles.sin() * 1.3
         self.compare(
             lambda qkv: torch.cat(split_and_rotate(qkv, cos, sin, kv_heads), dim=1),
-            lambda qkv: torch.cat([rotate_twin(qkv[:, :-kv_heads], cos, sin), qkv[:, -kv_heads:]], dim=1),
+            lambda qkv: torch.cat([rotate_reference(qkv[:, :-kv_heads], cos, sin), qkv[:, -kv_heads:]], dim=1),
             qkv=self.noise(tokens, heads + 2 * kv_heads, dim),
         )
 
@@ -81,7 +78,7 @@ class Case:
         labels = labels.masked_fill(torch.rand(tokens, generator=self.generator) < unpredicted, -100).to(self.device)
         self.compare(
             lambda hidden, weight: cross_entropy(hidden, weight, labels, chunk_tokens),
-            lambda hidden, weight: cross_entropy_twin(hidden, weight, labels),
+            lambda hidden, weight: cross_entropy_reference(hidden, weight, labels),
             hidden=self.noise(tokens, hidden),
             weight=self.noise(vocabulary, hidden, scale=2 / hidden**0.5),
         )
@@ -90,7 +87,7 @@ class Case:
         documents = Documents(tuple(lengths), self.device)
         self.compare(
             lambda q, k, v, sinks: attention(q, k, v, sinks, documents, window, backend),
-            lambda q, k, v, sinks: attention_twin(q, k, v, sinks, documents, window),
+            lambda q, k, v, sinks: attention_reference(q, k, v, sinks, documents, window),
             q=self.noise(documents.tokens, heads, dim, scale=2),
             k=self.noise(documents.tokens, kv_heads, dim),
             v=self.noise(documents.tokens, kv_heads, dim),
@@ -107,13 +104,13 @@ class Case:
         chosen = scores.topk(top).indices.to(self.device)
 
         def fast(x, weights, gate_up, gate_up_bias, down, down_bias):
-            work = schedule(chosen, experts, ExpertExchange(), backend, tile, keep)
-            return mixture(x, weights, Matrices(gate_up, gate_up_bias, down), down_bias, form, work)
+            work = plan_routing(chosen, experts, TokenDispatcher(), backend, tile, keep)
+            return routed_experts(x, weights, ExpertWeights(gate_up, gate_up_bias, down), down_bias, form, work)
 
         def twin(x, weights, gate_up, gate_up_bias, down, down_bias):
             if not bias:
                 gate_up_bias, down_bias = gate_up.new_zeros(experts, 2 * width), down.new_zeros(experts, hidden)
-            return mixture_twin(x, weights, chosen, gate_up, gate_up_bias, down, down_bias, form)
+            return routed_experts_reference(x, weights, chosen, gate_up, gate_up_bias, down, down_bias, form)
 
         # A clamp's gradient jumps at its bound, and in bf16 rounding moves values across it. There the bias puts a
         # quarter of the columns far beyond the bounds, and the rest stay well inside.

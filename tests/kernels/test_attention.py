@@ -6,11 +6,11 @@ import torch
 
 from gptoss_train.kernels.attention.operation import attention
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.model.execution import Execution, LocalAttention
+from gptoss_train.model.execution import ExecutionContext, LocalAttention
 from tests.kernels.cases import Case, random_attention_shape
 from tests.kernels.watch import Watch
-from tests.models import noisy_model
 from tests.simulated_gpu.flash_attention import Problem, stand_in_modules
+from tests.support.models import noisy_model
 
 CPU = torch.device("cpu")
 
@@ -68,7 +68,9 @@ def test_even_layers_reach_flash_attn_with_window_127_and_odd_layers_fully_causa
         mock.patch.object(Problem, "forward", autospec=True, side_effect=Problem.forward) as forward,
         mock.patch.object(Problem, "backward", autospec=True, side_effect=Problem.backward) as backward,
     ):
-        hidden, _ = model.hidden(torch.arange(30), documents.positions, Execution(LocalAttention(documents, name)))
+        hidden, _ = model.hidden(
+            torch.arange(30), documents.positions, ExecutionContext(LocalAttention(documents, name))
+        )
         hidden.sum().backward()
     for calls in (forward.call_args_list, reversed(backward.call_args_list)):
         problems = [call.args[0] for call in calls]

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from gptoss_train.kernels.attention.bounds import LogitBounds
+from gptoss_train.kernels.attention.backend import LogitBounds
 from gptoss_train.kernels.attention.operation import attention
 from gptoss_train.kernels.documents import Documents
 

@@ -8,10 +8,10 @@ import torch
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.errors import UserError
 from gptoss_train.kernels.attention import cpu, cuda, operation
-from gptoss_train.kernels.attention.choice import Choice, choose_backend, verify_backend
-from gptoss_train.kernels.attention.kernel import WithSinks
-from tests.models import SMALL
+from gptoss_train.kernels.attention.backend import WithSinks
+from gptoss_train.kernels.attention.selection import BackendChoice, choose_backend, verify_backend
 from tests.simulated_gpu.flash_attention import MODULES, stand_in_modules
+from tests.support.models import SMALL
 
 CPU, GPU, BF16 = torch.device("cpu"), torch.device("cuda"), torch.bfloat16
 both_precisions = pytest.mark.parametrize("dtype", [torch.float32, BF16])
@@ -30,7 +30,7 @@ def gpu(monkeypatch):
 
 
 def test_auto_takes_torch_on_a_cpu_without_a_warning():
-    assert choose_backend("auto", CPU, torch.float32) == Choice("torch")
+    assert choose_backend("auto", CPU, torch.float32) == BackendChoice("torch")
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_auto_takes_torch_on_a_cpu_without_a_warning():
 )  # fmt: skip
 def test_auto_takes_the_newest_flash_attn_that_can_train_on_the_gpu(gpu, generation, installed, chosen):
     gpu(generation, *installed)
-    assert choose_backend("auto", GPU, BF16) == Choice(chosen)
+    assert choose_backend("auto", GPU, BF16) == BackendChoice(chosen)
 
 
 @pytest.mark.parametrize(("generation", "package"), [(9, "flash-attn-4==4.0.0b43"), (8, "flash-attn==2.8.3")])
@@ -88,7 +88,7 @@ def test_the_draft_of_flash4_inside_flash_attn_2_is_not_taken_for_it(gpu, monkey
     gpu(9, "flash2")
     draft = SimpleNamespace(_flash_attn_bwd=lambda q, k, v, out, dout, lse: None)
     monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", draft)
-    assert choose_backend("auto", GPU, BF16) == Choice("flash2")
+    assert choose_backend("auto", GPU, BF16) == BackendChoice("flash2")
     with pytest.raises(UserError, match="too old to train sinks"):
         choose_backend("flash4", GPU, BF16)
 

@@ -4,13 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gptoss_train.kernels.experts.dispatch import sort_by_expert
-from gptoss_train.kernels.experts.grouped import Grouped
-from gptoss_train.kernels.experts.kernel import Matrices
-from gptoss_train.kernels.experts.looped import Looped, LoopedFused
-from gptoss_train.kernels.experts.operation import mixture, schedule
-from gptoss_train.kernels.experts.route import ExpertExchange, Route
-from gptoss_train.kernels.experts.swiglu import Swiglu, swiglu_twin
+from gptoss_train.kernels.experts.backends import (
+    ExpertWeights,
+    FusedLoopedExperts,
+    GroupedExperts,
+    LoopedExperts,
+    SwigluParams,
+    swiglu_reference,
+)
+from gptoss_train.kernels.experts.dispatch import Route, TokenDispatcher, sort_by_expert
+from gptoss_train.kernels.experts.routed import plan_routing, routed_experts
 from tests.kernels.cases import GPT_OSS, Case
 
 CUDA = torch.device("cuda")
@@ -20,12 +23,14 @@ both_paths = pytest.mark.parametrize("backend", ["looped", "grouped"])
 def test_swiglu_clamps_the_gate_from_above_and_the_linear_half_on_both_sides():
     x = torch.tensor([[9.0, -8.0, 1.0, 9.0, 0.0, -9.0]], dtype=torch.float64)
     expected = [7 * 0.99999330 * 8, -8 * 1.2208e-6, 0.84579577 * -6]
-    assert swiglu_twin(x, GPT_OSS)[0].tolist() == pytest.approx(expected, rel=1e-4)
+    assert swiglu_reference(x, GPT_OSS)[0].tolist() == pytest.approx(expected, rel=1e-4)
 
 
 @both_paths
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("options", [{}, {"bias": False, "form": Swiglu()}, {"form": Swiglu(6.9, 1.7, 0.3)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": False, "form": SwigluParams()}, {"form": SwigluParams(6.9, 1.7, 0.3)}]
+)
 def test_output_and_every_gradient_match_float64(backend, dtype, options):
     Case(dtype).mixture(100, backend, **options)
     Case(dtype).mixture(100, backend, tile=34, keep=False, **options)
@@ -47,7 +52,7 @@ def test_any_load_matches_float64_and_unused_experts_get_zero_gradients(backend,
 
 
 def expert_weights(case):
-    return Matrices(*(case.noise(*shape) for shape in ((2, 8, 32), (2, 32), (2, 16, 8))))
+    return ExpertWeights(*(case.noise(*shape) for shape in ((2, 8, 32), (2, 32), (2, 16, 8))))
 
 
 def there_and_back(kernel, matrices, rows, counts):
@@ -57,7 +62,7 @@ def there_and_back(kernel, matrices, rows, counts):
     return results, found.rows, found.matrices()
 
 
-@pytest.mark.parametrize("kernel", [Looped, LoopedFused, Grouped])
+@pytest.mark.parametrize("kernel", [LoopedExperts, FusedLoopedExperts, GroupedExperts])
 def test_a_rank_with_no_rows_returns_nothing_and_zero_gradients(kernel):
     matrices = expert_weights(Case())
     results, grad_rows, gradients = there_and_back(kernel, matrices, torch.empty(0, 8), [0, 0])
@@ -72,7 +77,7 @@ def test_grouped_products_get_aligned_operands_from_weights_in_a_flat_buffer(mon
     monkeypatch.setattr(
         F, "grouped_mm", lambda a, b, offs: addresses.append(b.data_ptr() % 16) or real(a, b, offs=offs)
     )
-    there_and_back(Grouped, Matrices(shifted, bias, down), case.noise(1, 8), [0, 1])
+    there_and_back(GroupedExperts, ExpertWeights(shifted, bias, down), case.noise(1, 8), [0, 1])
     assert addresses == [0] * 6
 
 
@@ -81,9 +86,9 @@ def test_bias_gradients_of_4096_equal_rows_are_not_summed_in_bf16(backend):
     def gradients(tokens):
         matrices = expert_weights(Case(torch.bfloat16))
         biases = matrices.bias.requires_grad_(), torch.zeros(2, 8, dtype=torch.bfloat16, requires_grad=True)
-        work = schedule(torch.zeros(tokens, 1, dtype=torch.long), 2, ExpertExchange(), backend, None, True)
+        work = plan_routing(torch.zeros(tokens, 1, dtype=torch.long), 2, TokenDispatcher(), backend, None, True)
         x = torch.zeros(tokens, 8, dtype=torch.bfloat16)
-        mixture(x, torch.ones(tokens, 1), matrices, biases[1], GPT_OSS, work).sum().backward()
+        routed_experts(x, torch.ones(tokens, 1), matrices, biases[1], GPT_OSS, work).sum().backward()
         return [bias.grad[0] for bias in biases]
 
     first, second = gradients(4096)

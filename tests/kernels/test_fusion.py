@@ -4,12 +4,12 @@ from torch._dynamo.utils import counters
 
 from gptoss_train.errors import UserError
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.kernels.experts.grouped import Grouped
+from gptoss_train.kernels.experts.backends import GroupedExperts
 from gptoss_train.kernels.fusion import fused, fusion
-from gptoss_train.model.execution import Execution, LocalAttention
+from gptoss_train.model.execution import ExecutionContext, LocalAttention
 from tests.kernels.cases import Case
 from tests.kernels.test_experts import expert_weights, there_and_back
-from tests.models import noisy_model
+from tests.support.models import noisy_model
 
 
 def graphs():
@@ -76,7 +76,9 @@ def test_a_model_compiles_nothing_new_for_other_lengths_recomputation_or_evaluat
     def loss(lengths, **options):
         documents = Documents(lengths, torch.device("cpu"))
         tokens = documents.positions % 97
-        hidden, _ = model.hidden(tokens, documents.positions, Execution(LocalAttention(documents, "torch"), **options))
+        hidden, _ = model.hidden(
+            tokens, documents.positions, ExecutionContext(LocalAttention(documents, "torch"), **options)
+        )
         return model.head(hidden, tokens, 64)
 
     loss((56, 56)).backward()
@@ -115,5 +117,5 @@ def test_compiled_regions_match_float64_and_compile_once_for_all_sizes(operation
 
 
 def test_a_rank_with_no_rows_compiles_nothing(traced):
-    there_and_back(Grouped, expert_weights(Case()), torch.empty(0, 8), [0, 0])
+    there_and_back(GroupedExperts, expert_weights(Case()), torch.empty(0, 8), [0, 0])
     assert not traced

@@ -6,10 +6,10 @@ import torch
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.loss import default_chunk_tokens
-from gptoss_train.model.balance import balance_loss
-from gptoss_train.model.cache import KvCache
-from gptoss_train.model.execution import Execution, LocalAttention
-from gptoss_train.model.weights import empty_model
+from gptoss_train.model.execution import ExecutionContext, LocalAttention
+from gptoss_train.model.gpt_oss import balance_loss
+from gptoss_train.model.kv_cache import KvCache
+from gptoss_train.model.weights import build_meta_model
 from tests.kernels.watch import Watch
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch has no meta addmm with out_dtype")
@@ -19,9 +19,9 @@ WAYS = {"kept": {}, "recomputed": {"recompute_layers": 2, "tile_tokens": 16_384}
 
 @pytest.fixture(scope="module", params=WAYS.values(), ids=WAYS)
 def watch(request):
-    model = empty_model(CONFIG, RopeScaling(4096, TOKENS, 8.0)).bfloat16()
+    model = build_meta_model(CONFIG, RopeScaling(4096, TOKENS, 8.0)).bfloat16()
     documents, tokens = Documents((30_000, 2768), META), torch.empty(TOKENS, dtype=torch.long, device=META)
-    execution = Execution(
+    execution = ExecutionContext(
         LocalAttention(documents, "torch"), membership=torch.empty(1, TOKENS, device=META), **request.param
     )
     with Watch() as watch:
@@ -76,11 +76,14 @@ def test_large_products_stay_in_bf16_and_the_head_gradient_is_summed_in_fp32(wat
 
 @torch.no_grad()
 def test_cached_passes_need_no_host_sync_and_no_scores_over_a_long_past():
-    model = empty_model(CONFIG, RopeScaling(4096, 131_072, 32.0)).bfloat16()
+    model = build_meta_model(CONFIG, RopeScaling(4096, 131_072, 32.0)).bfloat16()
     long, many = (KvCache(CONFIG, 131_072 // texts, META, torch.bfloat16, texts, "torch") for texts in (1, 32))
 
     def run(cache, positions):
-        assert model.hidden(positions, positions, Execution(cache))[0].shape == (len(positions), CONFIG.hidden_size)
+        assert model.hidden(positions, positions, ExecutionContext(cache))[0].shape == (
+            len(positions),
+            CONFIG.hidden_size,
+        )
 
     with Watch() as watch:
         for _ in range(15):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.kernels.matmul import linear_fp32
 from gptoss_train.kernels.norm import rms_norm
-from gptoss_train.kernels.products import linear_fp32
 from gptoss_train.model.layers import Embedding
 from tests.kernels.cases import Case
 
@@ -38,7 +38,7 @@ def test_bf16_norm_weight_and_embedding_gradients_are_summed_in_fp32():
 
 REALLOCATE = """
 import resource
-from gptoss_train.runtime.allocator import keep_freed_memory
+from gptoss_train.engine.machine import keep_freed_memory
 keep_freed_memory()
 for _ in range(3):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from gptoss_train.model.balance import balance_loss, sum_routing
+from gptoss_train.model.gpt_oss import balance_loss, sum_routing
 
 EXPERTS, TOP = 8, 2
 

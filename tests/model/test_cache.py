@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from gptoss_train.config.model import ModelConfig
-from gptoss_train.evaluation.generation import next_logits
-from gptoss_train.model import cache as cache_module
-from gptoss_train.model.cache import KvCache
-from gptoss_train.model.execution import Execution
-from tests.models import PLAIN, SMALL, YARN, noisy_model, relative_error, transformers_twin
+from gptoss_train.evaluation.generation import next_token_logits
+from gptoss_train.model import kv_cache as cache_module
+from gptoss_train.model.execution import ExecutionContext
+from gptoss_train.model.kv_cache import KvCache
+from tests.support.models import PLAIN, SMALL, YARN, noisy_model, relative_error, transformers_twin
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -24,7 +24,7 @@ def cached_logits(model, tokens, chunks):
     cache = KvCache(model.config, len(tokens), weight.device, weight.dtype)
     for tensor in (*cache.keys, *cache.values):
         tensor.fill_(torch.nan)  # a row that is read before it is written spoils everything
-    parts = [model.hidden(part, cache.extend([len(part)]), Execution(cache))[0] for part in tokens.split(chunks)]
+    parts = [model.hidden(part, cache.extend([len(part)]), ExecutionContext(cache))[0] for part in tokens.split(chunks)]
     return model.head(torch.cat(parts))
 
 
@@ -62,7 +62,7 @@ def test_texts_and_branches_that_share_a_pass_get_the_logits_that_each_gets_alon
         tokens = [token for own in pieces for piece in own for token in piece]
         padding = draw.choice([0, 3])
         padded = torch.tensor(tokens + [0] * padding), torch.cat([positions, positions[:1].repeat(padding)])
-        got = model.head(model.hidden(*padded, Execution(cache))[0])[: len(tokens)]
+        got = model.head(model.hidden(*padded, ExecutionContext(cache))[0])[: len(tokens)]
         alone = [(text, piece) for text, own in zip(texts, pieces, strict=True) for piece in own if piece]
         want = torch.cat([model(torch.tensor([text + piece]))[0, len(text) :] for text, piece in alone])
         assert relative_error(got, want) < 1e-5
@@ -85,7 +85,7 @@ def test_texts_and_branches_that_share_a_pass_get_the_logits_that_each_gets_alon
 def test_a_device_without_a_flash_kernel_gets_the_same_logits():
     model, tokens = noisy_model(), random_tokens(200)
     cache = KvCache(model.config, 200, CPU, torch.float32, backend="reference")
-    assert relative_error(next_logits(model, cache, tokens.tolist(), 60), model(tokens[None])[0, -1]) < 1e-5
+    assert relative_error(next_token_logits(model, cache, tokens.tolist(), 60), model(tokens[None])[0, -1]) < 1e-5
 
 
 def test_cached_attention_in_bf16_stays_within_rounding_of_float64():

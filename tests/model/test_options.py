@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gptoss_train.model.weights import build_model
-from tests.models import PLAIN, SMALL, YARN, NoisyWeights, relative_error
+from gptoss_train.model.spec import build_model
+from tests.support.models import PLAIN, SMALL, YARN, NoisyWeights, relative_error
 
 OPTIONS = {
     "tie_word_embeddings": True, "attention_bias": False, "mlp_bias": False, "num_shared_experts": 1,

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from gptoss_train.config.model import ModelConfig, RopeScaling
-from gptoss_train.model.rope import rotation, yarn_bounds, yarn_multiplier
+from gptoss_train.config.model import ModelConfig, RopeScaling, yarn_bounds
+from gptoss_train.model.rope import rope_cos_sin, yarn_multiplier
 
 RELEASE = RopeScaling(4096, 131_072, 32.0)
 
@@ -15,7 +15,7 @@ def test_yarn_has_the_releases_unrounded_bounds_and_multiplier():
 
 
 def test_a_bf16_model_gets_exact_angles_at_the_last_position():
-    cos, sin = rotation(ModelConfig(), RELEASE, torch.tensor([131_071]), False, torch.bfloat16)
+    cos, sin = rope_cos_sin(ModelConfig(), RELEASE, torch.tensor([131_071]), False, torch.bfloat16)
     slowest = 131_071 * 150_000 ** (-62 / 64) / 32
     assert cos.dtype == torch.float32
     assert [cos[0, 0], sin[0, -1]] == pytest.approx([1.346574 * math.cos(131_071), 1.346574 * math.sin(slowest)])

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.model.attention import Attention
-from gptoss_train.model.execution import Execution, LocalAttention
-from gptoss_train.model.tally import Tally
-from tests.models import noisy_model
+from gptoss_train.model.execution import ExecutionContext, LocalAttention, MetricAccumulator
+from gptoss_train.model.gpt_oss import Attention
+from tests.support.models import noisy_model
 
 CPU = torch.device("cpu")
 
@@ -26,7 +25,7 @@ def reduced(tallies):
 def test_sums_means_and_maxima_agree_with_plain_python_in_any_order_of_recording(seed):
     rng = random.Random(seed)
     values = [[rng.uniform(-9, -1) for _ in range(rng.randint(1, 4))] for _ in range(rng.randint(1, 5))]
-    tallies = [Tally() for _ in values]
+    tallies = [MetricAccumulator() for _ in values]
     for tally, own in zip(tallies, values, strict=True):
         calls = [(tally.sum, "count", 1), (tally.sum, "total", None), (tally.max, "largest", None)]
         for value in own:
@@ -49,14 +48,14 @@ def test_a_metric_in_a_recomputed_layer_counts_once(recompute_layers):
         execution.tally.sum("rows_seen", len(x))
         return real(self, x, cos, sin, execution, saved)
 
-    execution = Execution(LocalAttention(documents, "torch"), recompute_layers=recompute_layers)
+    execution = ExecutionContext(LocalAttention(documents, "torch"), recompute_layers=recompute_layers)
     with mock.patch.object(Attention, "forward", forward):
         model.hidden(torch.arange(20), documents.positions, execution)[0].sum().backward()
     assert reduced([execution.tally])[0]["rows_seen"] == 2 * 20
 
 
 def test_a_name_that_is_taken_or_a_divisor_that_does_not_exist_is_an_error():
-    ours, theirs = Tally(), Tally()
+    ours, theirs = MetricAccumulator(), MetricAccumulator()
     ours.sum("tokens", 3)
     theirs.max("tokens", 1)
     with pytest.raises(ValueError, match="already has a metric called 'tokens'"):

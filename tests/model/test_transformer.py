@@ -6,13 +6,22 @@ import torch
 import torch.nn.functional as F
 import yaml
 
-from gptoss_train.config.model import FULL, SLIDING, ModelConfig, RopeScaling
+from gptoss_train.config.model import FULL_ATTENTION, SLIDING_ATTENTION, ModelConfig, RopeScaling
 from gptoss_train.kernels.attention import cpu
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.model.counts import Counts
-from gptoss_train.model.execution import Execution, LocalAttention
-from gptoss_train.model.weights import RandomWeights, build_model, declarations, empty_model
-from tests.models import PLAIN, SMALL, YARN, in_transformers_layout, noisy_model, relative_error, transformers_twin
+from gptoss_train.model.counts import ModelCounts
+from gptoss_train.model.execution import ExecutionContext, LocalAttention
+from gptoss_train.model.spec import build_model
+from gptoss_train.model.weights import RandomWeights, build_meta_model, parameter_declarations
+from tests.support.models import (
+    PLAIN,
+    SMALL,
+    YARN,
+    in_transformers_layout,
+    noisy_model,
+    relative_error,
+    transformers_twin,
+)
 
 
 def preset(name):
@@ -25,7 +34,7 @@ def random_tokens(*shape, seed=0):
 
 def packed_logits(model, tokens, lengths, **options):
     documents = Documents(lengths, tokens.device)
-    execution = Execution(LocalAttention(documents, "torch"), **options)
+    execution = ExecutionContext(LocalAttention(documents, "torch"), **options)
     return model.head(model.hidden(tokens, documents.positions, execution)[0])
 
 
@@ -35,7 +44,7 @@ def packed_logits(model, tokens, lengths, **options):
         (PLAIN, {}),
         (YARN, {}),
         (RopeScaling(4096, 131072, 32.0), {"num_hidden_layers": 3, "num_key_value_heads": 1, "num_experts_per_tok": 3}),
-        (YARN, {"intermediate_size": 40, "layer_types": [FULL, SLIDING], "sliding_window": 50}),
+        (YARN, {"intermediate_size": 40, "layer_types": [FULL_ATTENTION, SLIDING_ATTENTION], "sliding_window": 50}),
     ],
 )
 def test_logits_and_every_gradient_match_transformers(rope, changes):
@@ -59,14 +68,14 @@ def test_logits_and_every_gradient_match_transformers(rope, changes):
     ],
 )
 def test_presets_have_the_published_parameter_counts(name, total, active):
-    assert sum(p.numel() for p in empty_model(preset(name), PLAIN).parameters()) == total
-    counts = Counts.of(preset(name))
+    assert sum(p.numel() for p in build_meta_model(preset(name), PLAIN).parameters()) == total
+    counts = ModelCounts.of(preset(name))
     assert (counts.total, counts.active) == (total, active)
 
 
 @pytest.mark.parametrize(("length", "gigaflop"), [(4096, 22.9), (131_072, 60.4)])
 def test_flops_count_only_the_keys_that_are_visible(length, gigaflop):
-    counts = Counts.of(preset("gpt_oss_20b"))
+    counts = ModelCounts.of(preset("gpt_oss_20b"))
     assert round(counts.flops([length]) / length / 1e9, 1) == gigaflop
     assert counts.flops([length // 2] * 2) == 2 * counts.flops([length // 2]) < counts.flops([length])
 
@@ -79,7 +88,7 @@ def test_sliding_layer_cannot_see_128_tokens_back():
     assert gradient.abs().sum(1).nonzero().flatten().tolist() == list(range(73, 201))
 
 
-@pytest.mark.parametrize("kind", [SLIDING, FULL])
+@pytest.mark.parametrize("kind", [SLIDING_ATTENTION, FULL_ATTENTION])
 def test_replacing_a_document_leaves_its_neighbours_unchanged(kind):
     model, lengths = noisy_model(layer_types=[kind] * 2), (150, 70, 200)
     tokens = random_tokens(420)
@@ -110,7 +119,7 @@ def test_initial_weights_depend_only_on_seed_name_and_place():
     config = replace(SMALL, vocab_size=20_000)
     weights = RandomWeights(config, PLAIN, seed=3)
     whole = build_model(weights).state_dict()
-    assert whole.keys() == declarations(config).keys()
+    assert whole.keys() == parameter_declarations(config).keys()
     assert all(value.isfinite().all() for value in whole.values())
     assert torch.equal(weights.read("head.weight", 262_000, 600_001), whole["head.weight"].flatten()[262_000:600_001])
     assert float(whole["head.weight"].std()) == pytest.approx(0.02, rel=0.01)

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from gptoss_train.config.model import ModelConfig
-from gptoss_train.config.step import OptimizerConfig
-from gptoss_train.model.weights import declarations
+from gptoss_train.config.optimization import OptimizerConfig
+from gptoss_train.model.weights import parameter_declarations
 from gptoss_train.optim import muon
-from gptoss_train.optim.ownership import Span, assign
-from gptoss_train.optim.update import Piece, Rescaling, Update
-from tests.models import SMALL, relative_error
-from tests.runs import thorough
+from gptoss_train.optim.muon import RankRange, assign_owners
+from gptoss_train.optim.optimizer import OptimizerUpdate, Rescaling, ShardSlice
+from tests.support.models import SMALL, relative_error
+from tests.support.references import PlainMuon, newton_schulz
+from tests.support.runs import thorough
 from tests.training.test_guard import gradients_scaled
-from tests.twins import PlainMuon, newton_schulz
 
 MUON = "optimizer=muon"
 CPU = torch.device("cpu")
@@ -47,13 +47,13 @@ def test_matrices_of_any_shape_and_stride_are_each_orthogonalised_alone(monkeypa
     matrices = [torch.randn(shape, generator=generator) * 10.0**-power for power, shape in enumerate(shapes)]
     matrices += [*torch.randn(16, 48, generator=generator).chunk(2, dim=1), torch.zeros(24, 40)]
     wanted = [0.2 * max(each.shape) ** 0.5 * newton_schulz(each) for each in matrices]
-    muon.orthogonalise(matrices, CPU, torch.float32)
+    muon.orthogonalize(matrices, CPU, torch.float32)
     assert all(torch.allclose(got, want.float(), atol=1e-4) for got, want in zip(matrices, wanted, strict=True))
     assert 0.17 < matrices[0].square().mean().sqrt() < 0.22
 
 
 def hidden_matrices(model):
-    return {name: each for name, each in declarations(model).items() if each.is_hidden_matrix}
+    return {name: each for name, each in parameter_declarations(model).items() if each.is_hidden_matrix}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -62,9 +62,9 @@ def test_wherever_parameters_are_cut_each_matrix_has_one_owner_that_holds_some_o
     ranks, held = rng.randint(1, 9), {}
     for name, each in declared.items():
         edges = [0, *sorted(rng.choice([0, each.size // 2, rng.randrange(each.size)]) for _ in range(ranks - 1))]
-        held[name] = list(map(Span, edges, [*edges[1:], each.size], rng.sample(range(ranks), ranks)))
+        held[name] = list(map(RankRange, edges, [*edges[1:], each.size], rng.sample(range(ranks), ranks)))
     covered = {name: torch.zeros(each.size) for name, each in declared.items()}
-    for each in assign(declared, held, ranks):
+    for each in assign_owners(declared, held, ranks):
         assert each.owner in [span.rank for span in each.spans]
         assert sum(stop - start for start, stop, _ in each.spans) == each.slab.size
         for start, stop, rank in each.spans:
@@ -77,10 +77,10 @@ def test_wherever_parameters_are_cut_each_matrix_has_one_owner_that_holds_some_o
 def test_the_work_of_20b_is_even_under_zero_3_and_whole_experts_stay_at_home(ranks, travelling):
     declared = hidden_matrices(ModelConfig(num_hidden_layers=8))
     held = {
-        name: [Span(each.size * rank // ranks, each.size * (rank + 1) // ranks, rank) for rank in range(ranks)]
+        name: [RankRange(each.size * rank // ranks, each.size * (rank + 1) // ranks, rank) for rank in range(ranks)]
         for name, each in declared.items()
     }
-    assignments, work = assign(declared, held, ranks), [0] * ranks
+    assignments, work = assign_owners(declared, held, ranks), [0] * ranks
     for each in assignments:
         work[each.owner] += each.slab.flops
     assert sum(len(each.spans) > 1 for each in assignments) <= 8 * travelling
@@ -90,9 +90,11 @@ def test_the_work_of_20b_is_even_under_zero_3_and_whole_experts_stay_at_home(ran
 @pytest.mark.parametrize("seed", range(10))
 def test_a_rescaling_is_the_same_however_the_parameter_is_cut(seed):
     rng, whole, factors = random.Random(seed), torch.arange(1.0, 41), torch.tensor([0.5, 1, 0.25, 0.125])
-    edges, update = sorted({0, 40, *rng.sample(range(40), 4)}), Update(0.0, {"qkv": Rescaling(factors, 7)})
+    edges, update = sorted({0, 40, *rng.sample(range(40), 4)}), OptimizerUpdate(0.0, {"qkv": Rescaling(factors, 7)})
     flat = torch.cat([torch.ones(3), whole])
-    update.rescale(flat, [Piece("other", 0, 3, 0), *map(Piece, ["qkv"] * 9, edges, edges[1:], [3 + e for e in edges])])
+    update.rescale(
+        flat, [ShardSlice("other", 0, 3, 0), *map(ShardSlice, ["qkv"] * 9, edges, edges[1:], [3 + e for e in edges])]
+    )
     assert torch.equal(flat, torch.cat([torch.ones(3), (whole[:28].view(4, 7) * factors[:, None]).ravel(), whole[28:]]))
 
 

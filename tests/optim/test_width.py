@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import gptoss_train
-from gptoss_train.config.step import OptimizerConfig, StepConfig
-from gptoss_train.model.weights import RandomWeights, build_model
-from gptoss_train.optim.rules import update_rules
-from tests.models import PLAIN, SMALL
+from gptoss_train.config.optimization import OptimizerConfig, StepConfig
+from gptoss_train.model.spec import build_model
+from gptoss_train.model.weights import RandomWeights
+from gptoss_train.optim.optimizer import update_rules
+from tests.support.models import PLAIN, SMALL
 from tests.training.test_resume import steps_that_change_nothing
 
 TIED = replace(SMALL, tie_word_embeddings=True)

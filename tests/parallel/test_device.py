@@ -7,10 +7,10 @@ import warnings
 import pytest
 import torch
 
+from gptoss_train.distributed.device import choose_device
 from gptoss_train.errors import UserError
-from gptoss_train.parallel.device import choose_device
-from tests.nvidia import path_with_gpus
-from tests.ranks import ROOT, environment
+from tests.support.nvidia import path_with_gpus
+from tests.support.ranks import ROOT, environment
 
 CPU = torch.device("cpu")
 CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]

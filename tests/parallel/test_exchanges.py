@@ -11,22 +11,21 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gptoss_train.config.machine import MachineConfig, ParallelConfig
-from gptoss_train.kernels.attention.twin import attention_twin
+from gptoss_train.config.parallelism import MachineConfig, ParallelConfig
+from gptoss_train.distributed.sequence_parallel import SequenceParallelAttention
+from gptoss_train.engine.batches import make_micro_batches
+from gptoss_train.engine.forward import Objective, PassLayout
+from gptoss_train.engine.machine import set_up_machine
+from gptoss_train.kernels.attention.operation import attention_reference
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.model.tally import Tally
-from gptoss_train.optim.update import Update
-from gptoss_train.parallel.sequence import SequenceParallelAttention
-from gptoss_train.runtime.batches import micro_batches
-from gptoss_train.runtime.forward import Layout
-from gptoss_train.runtime.machine import set_up
-from gptoss_train.runtime.objective import Objective
-from tests.models import relative_error
-from tests.parity import LOSS, make_learner, row_for, weights_for
+from gptoss_train.model.execution import MetricAccumulator
+from gptoss_train.optim.optimizer import OptimizerUpdate
+from tests.support.models import relative_error
+from tests.support.parity import LOSS, make_learner, row_for, weights_for
 
 
 def sharded_attention_errors(seeds):
-    mesh, worst = set_up(MachineConfig()).mesh, 0.0
+    mesh, worst = set_up_machine(MachineConfig()).mesh, 0.0
     for seed in range(seeds):
         rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         shard, window = rng.choice([1, 5, 40, 130]), rng.choice([None, None, 1, 7, 128])
@@ -38,10 +37,10 @@ def sharded_attention_errors(seeds):
         own = slice(mesh.rank * shard, (mesh.rank + 1) * shard)
 
         inputs = [x.requires_grad_() for x in (*whole, sinks)]
-        want = attention_twin(*inputs, documents, window)
+        want = attention_reference(*inputs, documents, window)
         *want_grads, want_sinks = torch.autograd.grad(want, inputs, grad)
         inputs = [x.detach().float().requires_grad_() for x in (*(x[own] for x in whole), sinks)]
-        got = SequenceParallelAttention(documents, "torch", mesh.neighbours(mesh.size))(0, *inputs, window, None)
+        got = SequenceParallelAttention(documents, "torch", mesh.subgroup(mesh.size))(0, *inputs, window, None)
         *got_grads, got_sinks = torch.autograd.grad(got, inputs, grad[own].float())
         pairs = [*zip([got, *got_grads], [x[own] for x in (want, *want_grads)], strict=True)]
         worst = max(worst, *(relative_error(*pair) for pair in [*pairs, (mesh.sum(got_sinks), want_sinks)]))
@@ -54,8 +53,8 @@ def test_sharded_attention_matches_the_twin_for_any_shard_window_and_documents(r
 
 
 def rows_sent_by_a_windowed_layer():
-    mesh = set_up(MachineConfig()).mesh
-    attend = SequenceParallelAttention(Documents((300 * mesh.size,), mesh.device), "torch", mesh.neighbours(mesh.size))
+    mesh = set_up_machine(MachineConfig()).mesh
+    attend = SequenceParallelAttention(Documents((300 * mesh.size,), mesh.device), "torch", mesh.subgroup(mesh.size))
     q, k, v = (torch.ones(300, heads, 8, requires_grad=True) for heads in (4, 2, 2))
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as collective:
         attend(0, q, k, v, torch.zeros(4), 128, None).sum().backward()
@@ -73,7 +72,7 @@ def syncs_in_the_expert_exchange():
     weights, reads = weights_for("skewed"), []
     learner, mesh = make_learner(weights, zero=2, expert=2)
     learner.engine.load(weights.read)
-    batches = micro_batches(lambda number: row_for("skewed", 0, number), 4, 160, 2, 1, mesh)
+    batches = make_micro_batches(lambda number: row_for("skewed", 0, number), 4, 160, 2, 1, mesh)
 
     def noting(name):
         real = getattr(torch.Tensor, name)
@@ -86,7 +85,7 @@ def syncs_in_the_expert_exchange():
 
     names = ("tolist", "item", "cpu", "numpy", "nonzero", "__int__", "__float__", "__bool__", "__index__")
     with mock.patch.multiple(torch.Tensor, **{name: noting(name) for name in names}):
-        learner.step(batches, Layout(1, 2, recompute_layers=2), weights.rope, 1e-4)
+        learner.step(batches, PassLayout(1, 2, recompute_layers=2), weights.rope, 1e-4)
     learner.engine.close()
     return [Path(file).stem for file in reads if "gptoss_train/parallel/" in file or "gptoss_train/model/" in file]
 
@@ -97,7 +96,7 @@ def test_the_expert_exchange_reads_from_the_device_once_for_each_layer(ranks):
 
 
 def most_whole_elements_while_building():
-    from gptoss_train.runtime.zero import placement
+    from gptoss_train.engine.zero import placement
 
     weights, made, most = weights_for("skewed"), [], [0]
 
@@ -126,12 +125,14 @@ def bf16_sum_of_micro_batches(zero):
     weights, norms = weights_for("skewed"), []
     learner, mesh = make_learner(weights, zero=zero, precision="bf16")
     learner.engine.load(weights.read)
-    (batch,) = micro_batches(lambda number: row_for("skewed", 0, 0), 2, 160, 1, 1, mesh)
-    objective = Objective(LOSS, {}, dict.fromkeys(("predicted", "rows", "tokens"), torch.ones(())), 1, Tally())
+    (batch,) = make_micro_batches(lambda number: row_for("skewed", 0, 0), 2, 160, 1, 1, mesh)
+    objective = Objective(
+        LOSS, {}, dict.fromkeys(("predicted", "rows", "tokens"), torch.ones(())), 1, MetricAccumulator()
+    )
     for scales in ([1], [1] + [2**-10] * 15):
         for scale in scales:
-            learner.engine.backward(scale * learner.engine(batch, Layout(1, 1), weights.rope, objective))
-        norms.append(learner.engine.step(Update(0.0)))
+            learner.engine.backward(scale * learner.engine(batch, PassLayout(1, 1), weights.rope, objective))
+        norms.append(learner.engine.step(OptimizerUpdate(0.0)))
     learner.engine.close()
     return norms[1] / norms[0]
 
@@ -142,12 +143,12 @@ def test_bf16_gradients_accumulate_in_fp32(ranks, zero):
 
 
 def wait_for_slow_work():
-    from gptoss_train.parallel.peers import Peers
+    from gptoss_train.distributed.peers import Peers
 
-    set_up(MachineConfig(parallel=ParallelConfig(timeout_minutes=4 / 60)))
+    set_up_machine(MachineConfig(parallel=ParallelConfig(timeout_minutes=4 / 60)))
     impatient = Peers()
-    set_up(MachineConfig())
-    return impatient.on_first(lambda: time.sleep(5) or "done"), impatient.group._get_backend(
+    set_up_machine(MachineConfig())
+    return impatient.run_on_rank0(lambda: time.sleep(5) or "done"), impatient.group._get_backend(
         torch.device("cpu")
     ).options._timeout.total_seconds()
 

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from benchmarks.trace_real_models import bytes_sent
-from gptoss_train.runtime.batches import micro_batches
-from gptoss_train.runtime.forward import Layout
+from benchmarks.simulation.trace_real_models import bytes_sent
+from gptoss_train.engine.batches import make_micro_batches
+from gptoss_train.engine.forward import PassLayout
 from tests.kernels.watch import Watch
-from tests.models import SMALL
-from tests.parity import make_learner, row_for, weights_for
+from tests.support.models import SMALL
+from tests.support.parity import make_learner, row_for, weights_for
 
 ROWS = 4 * 160 * 2  # of all ranks, in one layer
 
@@ -23,8 +23,8 @@ def stepping(recompute_layers=0, **layout):
     weights = weights_for("skewed")
     learner, mesh = make_learner(weights, backend="grouped", **layout)
     learner.engine.load(weights.read)
-    batches = micro_batches(lambda number: row_for("skewed", 0, number), 4, 160, 2, 1, mesh)
-    yield lambda: learner.step(batches, Layout(1, 2, recompute_layers), weights.rope, 1e-4)
+    batches = make_micro_batches(lambda number: row_for("skewed", 0, number), 4, 160, 2, 1, mesh)
+    yield lambda: learner.step(batches, PassLayout(1, 2, recompute_layers), weights.rope, 1e-4)
     learner.engine.close()
 
 

@@ -8,19 +8,19 @@ import pytest
 import torch
 
 import gptoss_train
-from gptoss_train.parallel.mesh import join
-from tests.ranks import Ranks, environment
+from gptoss_train.distributed.mesh import init_distributed
+from tests.support.ranks import Ranks, environment
 
 
 def refuse_without_a_message(rank):
-    peers = join(torch.device("cpu"), 30).peers
+    peers = init_distributed(torch.device("cpu"), 30).peers
 
     def work():
         if peers.rank == rank:
             raise PermissionError
 
     try:
-        peers.together(work)
+        peers.run_on_all_ranks(work)
     except gptoss_train.UserError as error:
         return str(error)
     except UnboundLocalError:
@@ -35,8 +35,8 @@ def test_an_error_without_a_message_reaches_every_rank(ranks, rank, message):
 def train_and_catch(arguments, failing):
     """Runs on each rank. Those that are `failing` run out of memory in their first step."""
     config = gptoss_train.compose(arguments)
-    rank = join(torch.device("cpu"), config.parallel.timeout_minutes).rank if failing else None
-    failure = mock.patch("gptoss_train.training.run.learning_rate", side_effect=MemoryError)
+    rank = init_distributed(torch.device("cpu"), config.parallel.timeout_minutes).rank if failing else None
+    failure = mock.patch("gptoss_train.training.trainer.learning_rate", side_effect=MemoryError)
     try:
         with failure if rank in failing else contextlib.nullcontext():
             gptoss_train.train(config)

@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
-from tests.ranks import environment
+from tests.support.ranks import environment
 
 JOIN = """
 import os, sys, torch
-from gptoss_train.parallel.mesh import join
+from gptoss_train.distributed.mesh import init_distributed as join
 
 torch.distributed.init_process_group = lambda *_, **__: sys.exit(print(os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"]))
 join(torch.device("cpu"), 1)

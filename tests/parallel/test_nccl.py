@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from tests.gpu.runs import ON_GPU
-from tests.ranks import PATIENCE, TORCHRUN, environment
-from tests.runs import TinyRun, command, thorough
+from tests.support.ranks import PATIENCE, TORCHRUN, environment
+from tests.support.runs import TinyRun, command, thorough
 
 SIMULATE = [sys.executable, "-m", "tests.simulated_gpu"]
 
@@ -21,16 +21,16 @@ def simulate(*arguments, **variables):
 
 def list_late_connections(arguments):
     """Trains, and prints the buffers that NCCL took after the first forward pass had begun."""
-    from gptoss_train.runtime.learner import Learner
+    from gptoss_train.engine.step import TrainStep
     from tests.simulated_gpu.nccl import connections
 
-    real, early = Learner.step, []
+    real, early = TrainStep.step, []
 
     def step(*given):
         early.append(connections())
         return real(*given)
 
-    Learner.step = step
+    TrainStep.step = step
     assert command("train", arguments)["error"] is None
     print(json.dumps({"early": early[0], "late": [each for each in connections() if each not in early[0]]}))
 
@@ -71,7 +71,7 @@ def test_nodes_with_a_spare_gpu_connect_on_their_own_and_before_the_first_step(
 
 LEAVE = """
 import os, sys, time, torch
-from gptoss_train.parallel.mesh import join
+from gptoss_train.distributed.mesh import init_distributed as join
 
 mesh = join(torch.device("cuda", int(os.environ["LOCAL_RANK"])), 30)
 mesh.any(False)
@@ -94,8 +94,8 @@ def test_a_rank_that_ends_alone_does_not_wait_for_the_others(simulated_gpu, tmp_
 
 SET_UP = """
 import os
-from gptoss_train.config.machine import MachineConfig
-from gptoss_train.runtime.machine import set_up
+from gptoss_train.config.parallelism import MachineConfig
+from gptoss_train.engine.machine import set_up_machine as set_up
 
 print(set_up(MachineConfig()).attention.backend, os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT"))
 """

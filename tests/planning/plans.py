@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.runs import command
+from tests.support.runs import command
 
 GIB = 2**30
 

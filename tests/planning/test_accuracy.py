@@ -8,16 +8,16 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import trace_real_models
-from benchmarks.tensor_meter import build_learner, take_step
-from gptoss_train.config.machine import ParallelConfig
+from benchmarks.simulation import trace_real_models
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.optimization import StepConfig
+from gptoss_train.config.parallelism import ParallelConfig
 from gptoss_train.config.stages import StageConfig, resolve_stages
-from gptoss_train.config.step import StepConfig
+from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.model.weights import RandomWeights
-from gptoss_train.planning.job import Job, Pass
-from gptoss_train.planning.memory import memory
-from gptoss_train.runtime.machine import set_up
+from gptoss_train.planning.job_spec import JobSpec, StagePlan
+from gptoss_train.planning.peak_memory import estimate_memory
+from tests.support.tensor_meter import build_learner, take_step
 
 TINY = ModelConfig(
     vocab_size=2048,
@@ -34,11 +34,11 @@ TINY = ModelConfig(
 
 def allocators_peak_and_plan(zero_stage, seq_len, recompute):
     """torch's own record of allocations, which unlike the benchmarks' meter includes the kernels' scratch."""
-    machine = set_up(StepConfig(parallel=ParallelConfig(zero_stage=zero_stage)))
+    machine = set_up_machine(StepConfig(parallel=ParallelConfig(zero_stage=zero_stage)))
     (stage,) = resolve_stages(
         {"only": StageConfig(seq_len=seq_len, batch_tokens=2 * seq_len, steps=1, lr=0.0)}, None, 1, recompute
     )
-    weights, work = RandomWeights(TINY, stage.rope, 0), Pass.of(stage, 1, 1)
+    weights, work = RandomWeights(TINY, stage.rope, 0), StagePlan.for_stage(stage, 1, 1)
     gc.collect()  # an earlier engine, freed while recording, would count against this one
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         learner = build_learner(weights, machine.config, machine)
@@ -46,7 +46,9 @@ def allocators_peak_and_plan(zero_stage, seq_len, recompute):
     learner.engine.close()
     events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")
-    return max(itertools.accumulate(changes)), memory(Job.of(machine.config, TINY, 1, on_gpu=False), work).peak
+    return max(itertools.accumulate(changes)), estimate_memory(
+        JobSpec.from_config(machine.config, TINY, 1, on_gpu=False), work
+    ).peak
 
 
 @pytest.mark.parametrize(("zero_stage", "seq_len", "recompute"), [(1, 1024, False), (2, 32, False), (3, 1024, True)])

@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from gptoss_train.config.layout import check_layout
-from gptoss_train.config.machine import ParallelConfig
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.optimization import StepConfig
+from gptoss_train.config.parallelism import ParallelConfig, check_layout
 from gptoss_train.config.stages import StageConfig, resolve_stages
-from gptoss_train.config.step import StepConfig
-from gptoss_train.planning.fit import fit_warnings, micro_batch_rows
-from gptoss_train.planning.hardware import peak_flops
-from gptoss_train.planning.job import Job, Pass
-from gptoss_train.planning.memory import memory
+from gptoss_train.planning.hardware import rated_peak_flops
+from gptoss_train.planning.job_spec import JobSpec, StagePlan
+from gptoss_train.planning.peak_memory import estimate_memory
+from gptoss_train.planning.search import choose_micro_batch_size, memory_fit_warnings
 from tests.planning.plans import GIB, overrides_in
 
 SHARDED = StepConfig(parallel=ParallelConfig(zero_stage=3))
@@ -41,8 +40,8 @@ def applied(overrides, stages):
 
 @pytest.mark.parametrize(("zero_stage", "gib"), [(1, 146.1), (2, 77.9), (3, 43.8)])
 def test_state_of_20b_on_8_gpus_is_what_zero_arithmetic_gives(zero_stage, gib):
-    job = Job.of(StepConfig(parallel=ParallelConfig(zero_stage=zero_stage)), ModelConfig(), 8, on_gpu=True)
-    found = memory(job, Pass.of(STAGES[0], 8, 1))
+    job = JobSpec.from_config(StepConfig(parallel=ParallelConfig(zero_stage=zero_stage)), ModelConfig(), 8, on_gpu=True)
+    found = estimate_memory(job, StagePlan.for_stage(STAGES[0], 8, 1))
     bf16_gradients = 2 * 20_914_757_184 * (zero_stage == 1)  # kept beside their fp32 sums
     assert (found.weights + found.gradients + found.optimizer - bf16_gradients) / GIB == pytest.approx(gib, abs=0.1)
 
@@ -50,21 +49,21 @@ def test_state_of_20b_on_8_gpus_is_what_zero_arithmetic_gives(zero_stage, gib):
 def test_a_derived_micro_batch_grows_with_the_gpu_and_always_fits():
     counts = []
     for gib in (47, 64, 80, 141, 1000):
-        counts.append(micro_batch_rows(SHARDED, ModelConfig(), STAGES[0], 32, gib * GIB))
+        counts.append(choose_micro_batch_size(SHARDED, ModelConfig(), STAGES[0], 32, gib * GIB))
         fixed = replace(STAGES[0], micro_batch_tokens=counts[-1] * 4096)
-        assert not fit_warnings(SHARDED, ModelConfig(), [fixed], 32, gib * GIB, True)
+        assert not memory_fit_warnings(SHARDED, ModelConfig(), [fixed], 32, gib * GIB, True)
     assert counts == sorted(counts) and counts[0] == 1 and counts[-1] * 4096 == 32_768
 
 
 def test_a_cpu_takes_4096_tokens_and_a_given_micro_batch_is_kept():
     short = replace(STAGES[0], seq_len=256)
-    assert micro_batch_rows(SHARDED, ModelConfig(), short, 2, None) == 16
+    assert choose_micro_batch_size(SHARDED, ModelConfig(), short, 2, None) == 16
     given = replace(short, micro_batch_tokens=65_536, sequence_parallel=2)
-    assert micro_batch_rows(SHARDED, ModelConfig(), given, 2, GIB) == 512
+    assert choose_micro_batch_size(SHARDED, ModelConfig(), given, 2, GIB) == 512
 
 
 def test_only_the_later_stage_that_will_not_fit_gets_a_warning():
-    (warning,) = fit_warnings(SHARDED, ModelConfig(), STAGES, 8, 80 * GIB, True)
+    (warning,) = memory_fit_warnings(SHARDED, ModelConfig(), STAGES, 8, 80 * GIB, True)
     assert warning.startswith("Stage extend is not expected to fit")
     assert re.search(r"stages.extend.sequence_parallel=[248] stages.extend.recompute=true", warning)
 
@@ -76,14 +75,14 @@ def test_a_warnings_overrides_are_a_valid_layout_that_ends_every_warning(seed):
     ranks, capacity = rng.choice([16, 24, 32, 40, 128]), rng.choice([48, 80, 141]) * GIB
     model = ModelConfig(num_hidden_layers=rng.randint(6, 24), num_local_experts=rng.choice([12, 32]))
     stages = [replace(STAGES[0], micro_batch_tokens=rng.choice([None, 2**17])), STAGES[1]]
-    warnings = fit_warnings(StepConfig(), model, stages, ranks, capacity, True)
+    warnings = memory_fit_warnings(StepConfig(), model, stages, ranks, capacity, True)
     machine, stages = applied(overrides_in(warnings[0]), stages)
     check_layout(model, stages, machine.parallel.expert, 1, ranks)
-    assert not fit_warnings(machine, model, stages, ranks, capacity, True)
+    assert not memory_fit_warnings(machine, model, stages, ranks, capacity, True)
 
 
 def test_a_model_too_large_for_any_layout_says_so():
-    assert "No layout fits 2 rank(s)" in fit_warnings(SHARDED, ModelConfig(), STAGES, 2, 16 * GIB, False)[0]
+    assert "No layout fits 2 rank(s)" in memory_fit_warnings(SHARDED, ModelConfig(), STAGES, 2, 16 * GIB, False)[0]
 
 
 @pytest.mark.parametrize(
@@ -99,4 +98,4 @@ def test_a_model_too_large_for_any_layout_says_so():
     ],
 )
 def test_a_gpus_rated_speed_is_found_from_its_cuda_name(name, teraflops):
-    assert peak_flops(name) == (teraflops and teraflops * 1e12)
+    assert rated_peak_flops(name) == (teraflops and teraflops * 1e12)

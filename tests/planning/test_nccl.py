@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.tensor_meter import build_learner, take_step
-from benchmarks.trace_real_models import MetaMeter, pretend_cluster
-from gptoss_train.config.commands.plan import ClusterConfig
-from gptoss_train.config.machine import MemoryConfig, ParallelConfig
+from benchmarks.simulation.trace_real_models import MetaMeter, pretend_cluster
+from gptoss_train.config.commands import ClusterConfig
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.optimization import OptimizerConfig, StepConfig
+from gptoss_train.config.parallelism import MemoryConfig, ParallelConfig
 from gptoss_train.config.stages import StageConfig, resolve_stages
-from gptoss_train.config.step import OptimizerConfig, StepConfig
 from gptoss_train.model.weights import RandomWeights
+from gptoss_train.planning.communication import list_communicators, nccl_bytes
 from gptoss_train.planning.hardware import Cluster
-from gptoss_train.planning.job import Job, Pass
-from gptoss_train.planning.nccl import communicators, nccl_bytes
+from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from tests.planning.plans import GIB, figures, plan
+from tests.support.tensor_meter import build_learner, take_step
 
 SMALL = ModelConfig(
     vocab_size=2048,
@@ -34,7 +34,7 @@ MUON = OptimizerConfig(name="muon")
 
 
 def job_of(config, ranks, *sequence_degrees):
-    return replace(Job.of(config, SMALL, ranks, on_gpu=True), sequence_degrees=frozenset(sequence_degrees))
+    return replace(JobSpec.from_config(config, SMALL, ranks, on_gpu=True), sequence_degrees=frozenset(sequence_degrees))
 
 
 def traced_communicators(config, ranks, sequence):
@@ -42,7 +42,7 @@ def traced_communicators(config, ranks, sequence):
     (stage,) = resolve_stages(
         {"only": StageConfig(seq_len=256, batch_tokens=256 * ranks, steps=1, lr=0.0)}, None, sequence, False
     )
-    work, meter = Pass.of(stage, ranks, 1), MetaMeter()
+    work, meter = StagePlan.for_stage(stage, ranks, 1), MetaMeter()
     with pretend_cluster(config, SMALL, job_of(config, ranks), work, meter) as machine, meter:
         take_step(build_learner(RandomWeights(SMALL, stage.rope, 0), config, machine), work, machine)
     return sorted((size, "alltoall_base_" in names) for (_, size), names in meter.collectives.items())
@@ -73,11 +73,13 @@ def thorough(*values):
 def test_the_plan_counts_the_communicators_that_a_real_step_uses(config, ranks, sequence):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         traced = pool.submit(traced_communicators, config, ranks, sequence).result(600)
-    assert sorted((each.ranks, each.all_to_all) for each in communicators(job_of(config, ranks, sequence))) == traced
+    assert (
+        sorted((each.ranks, each.all_to_all) for each in list_communicators(job_of(config, ranks, sequence))) == traced
+    )
 
 
 def added_by_an_exchange(degree, **cluster):
-    found = Cluster.of(ClusterConfig(**cluster))
+    found = Cluster.from_config(ClusterConfig(**cluster))
     with_it, without = (nccl_bytes(job_of(StepConfig(), found.ranks, each), found) for each in (degree, 1))
     return with_it - without
 

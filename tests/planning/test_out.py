@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.planning.plans import plan, rows
-from tests.runs import command
+from tests.support.runs import command
 
 OLD = '{"parameters": 1, "stages": {}}'
 LONG_20B = ("model=gpt_oss_20b", "recipe=long_131k")

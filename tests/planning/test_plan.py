@@ -7,11 +7,11 @@ import pytest
 import yaml
 from huggingface_hub import constants
 
-from gptoss_train.cli.app import CONF
+from gptoss_train.cli.provenance import CONF_DIR
 from tests.planning.plans import overrides_in, plan, rows
-from tests.runs import command
+from tests.support.runs import command
 
-EXPERIMENTS = sorted(path.stem for path in (CONF / "experiment").glob("*xh100.yaml"))
+EXPERIMENTS = sorted(path.stem for path in (CONF_DIR / "experiment").glob("*xh100.yaml"))
 LONG_20B = ("model=gpt_oss_20b", "recipe=long_131k")
 # Two layers of gpt-oss-120b, pretrained at 8,192 tokens.
 SETTINGS = {

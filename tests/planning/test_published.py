@@ -2,14 +2,14 @@
 
 import pytest
 
-from benchmarks.published_speed import PUBLISHED, planned
-from gptoss_train.config.commands.plan import ClusterConfig
+from benchmarks.simulation.published_speed import PUBLISHED, planned
+from gptoss_train.config.commands import ClusterConfig
 from gptoss_train.planning.hardware import Cluster
 from tests.planning.plans import figures
 
 RUNS = {run.name: run for run in PUBLISHED}
-H100S = Cluster.of(ClusterConfig(gpu="h100"))
-B200S = Cluster.of(ClusterConfig(gpu="b200"))
+H100S = Cluster.from_config(ClusterConfig(gpu="h100"))
+B200S = Cluster.from_config(ClusterConfig(gpu="b200"))
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from gptoss_train.config.machine import MemoryConfig, ParallelConfig
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.optimization import LossConfig
+from gptoss_train.config.parallelism import MemoryConfig, ParallelConfig
 from gptoss_train.config.stages import StageConfig
-from gptoss_train.config.step import LossConfig
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.planning.fit import fit_warnings, micro_batch_rows
-from gptoss_train.planning.job import Job
-from gptoss_train.planning.routing import uneven_imbalance
+from gptoss_train.planning.job_spec import JobSpec, uneven_imbalance
+from gptoss_train.planning.search import choose_micro_batch_size, memory_fit_warnings
 from tests.planning.plans import GIB, figures, overrides_in, plan, rows
 
 MODEL_20B = ModelConfig()
@@ -42,7 +41,7 @@ def config_of(zero_stage=2, expert=8, sequence=1, **settings):
     ],
 )
 def test_a_trained_router_counts_as_uneven_unless_a_balance_loss_keeps_it_even(settings, imbalance):
-    assert Job.of(config_of(**settings), MODEL_20B, 8, on_gpu=True).expert_load == imbalance
+    assert JobSpec.from_config(config_of(**settings), MODEL_20B, 8, on_gpu=True).expert_load == imbalance
 
 
 def test_the_imbalance_grows_with_the_degree_through_the_published_shares():
@@ -68,7 +67,7 @@ def test_plan_and_train_derive_the_same_smaller_micro_batch_and_a_stated_imbalan
 
     uneven, balanced = config_of(sequence=8, **UNBALANCED), config_of(sequence=8)
     fewer, more = (
-        micro_batch_rows(each, MODEL_20B, each.resolved_stages()[0], 8, 76 * GIB) for each in (uneven, balanced)
+        choose_micro_batch_size(each, MODEL_20B, each.resolved_stages()[0], 8, 76 * GIB) for each in (uneven, balanced)
     )
     out = plan(*settings)
     assert fewer < more and rows(out, "micro-batches x tokens")[0][0].endswith(f" x {fewer * 4096:,}")
@@ -77,8 +76,8 @@ def test_plan_and_train_derive_the_same_smaller_micro_batch_and_a_stated_imbalan
 
 def test_train_warns_of_a_stage_that_fits_only_an_even_router():
     uneven, balanced = config_of(sequence=4, **UNBALANCED), config_of(sequence=4)
-    assert not fit_warnings(balanced, MODEL_20B, balanced.resolved_stages(), 8, 74 * GIB, True)
-    (warning,) = fit_warnings(uneven, MODEL_20B, uneven.resolved_stages(), 8, 74 * GIB, True)
+    assert not memory_fit_warnings(balanced, MODEL_20B, balanced.resolved_stages(), 8, 74 * GIB, True)
+    (warning,) = memory_fit_warnings(uneven, MODEL_20B, uneven.resolved_stages(), 8, 74 * GIB, True)
     assert warning.startswith("Stage extend is not expected to fit")
 
 
@@ -93,12 +92,14 @@ def test_train_warns_of_a_stage_that_fits_only_an_even_router():
 def test_a_run_that_has_begun_keeps_the_micro_batches_of_its_release(config, model, ranks, released):
     """The expected rows are those that the release with checkpoint format 3 derives."""
     stages = config.resolved_stages()
-    assert [micro_batch_rows(config, model, stage, ranks, H100, first_defaults=True) for stage in stages] == released
-    assert micro_batch_rows(config, model, stages[0], ranks, H100) < released[0]
+    assert [
+        choose_micro_batch_size(config, model, stage, ranks, H100, first_defaults=True) for stage in stages
+    ] == released
+    assert choose_micro_batch_size(config, model, stages[0], ranks, H100) < released[0]
 
 
 def test_the_way_out_for_a_run_that_has_begun_states_its_micro_batches():
     config = config_of(3, expert=1, sequence=1)
-    (warning,) = fit_warnings(config, MODEL_20B, config.resolved_stages(), 8, H100, True, first_defaults=True)
+    (warning,) = memory_fit_warnings(config, MODEL_20B, config.resolved_stages(), 8, H100, True, first_defaults=True)
     stated = [each.partition("=")[0] for each in overrides_in(warning) if "micro_batch_tokens" in each]
     assert stated == ["stages.pretrain.micro_batch_tokens", "stages.extend.micro_batch_tokens"]

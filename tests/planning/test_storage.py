@@ -3,8 +3,8 @@
 import pytest
 
 from gptoss_train import compose
-from gptoss_train.planning.storage import checkpoint_bytes, describe_storage
-from tests.runs import TinyRun
+from gptoss_train.planning.plan_report import checkpoint_bytes, describe_storage
+from tests.support.runs import TinyRun
 
 
 def described(*overrides):

@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from benchmarks import timeline
-from benchmarks.queues import Device, Stream, holding_up, replay
+from benchmarks.simulation import timeline
+from benchmarks.simulation.queues import Device, Stream, holding_up, replay
 
 SLICES = {
     "20b": ["experiment=gpt_oss_20b_8xh100", "model.num_hidden_layers=10", "stages.pretrain.batch_tokens=524288"],

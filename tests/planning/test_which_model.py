@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.planning.plans import plan, rows
-from tests.runs import command
+from tests.support.runs import command
 
 RELEASE = "init_from=openai/gpt-oss-120b"
 

@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from tests.ranks import wait_until
+from tests.support.ranks import wait_until
 
 KEY, SECRET = "test-access-key", "test-secret-do-not-print"
 
@@ -87,9 +87,9 @@ def as_client(variables, patience=None):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
-        patch.setattr("gptoss_train.training.persistence.lease.SILENCE_SECONDS", 0.5)
+        patch.setattr("gptoss_train.run.lease.SILENCE_SECONDS", 0.5)
         if patience is not None:
-            patch.setattr("gptoss_train.remote.store.PATIENCE_SECONDS", patience)
-            patch.setattr("gptoss_train.training.persistence.upload.LAST_PATIENCE_SECONDS", patience)
+            patch.setattr("gptoss_train.remote.filesystem.PATIENCE_SECONDS", patience)
+            patch.setattr("gptoss_train.run.upload.LAST_PATIENCE_SECONDS", patience)
             patch.setattr("s3fs.S3FileSystem.retries", 1)
         yield

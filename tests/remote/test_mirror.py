@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.runs import TinyRun
+from tests.support.runs import TinyRun
 
 
 @pytest.fixture(scope="module")

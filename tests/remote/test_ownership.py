@@ -11,16 +11,16 @@ from unittest.mock import Mock, patch
 
 import pytest
 
-from gptoss_train.checkpoint.source import open_source
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.errors import UserError
-from gptoss_train.remote.store import Remote, Unreachable
-from gptoss_train.reporting.remote import local_run
-from gptoss_train.training.persistence.folder import RunFolder
-from gptoss_train.training.persistence.mirror import Mirror
-from gptoss_train.training.persistence.restore import restored
+from gptoss_train.loading.sources import open_source
+from gptoss_train.remote.filesystem import RemotePath, StoreUnreachable
+from gptoss_train.run.directory import RunDir
+from gptoss_train.run.download import fetch_run_records
+from gptoss_train.run.mirror import Mirror
+from gptoss_train.run.restore import restored
 from tests.data.corpora import flip
-from tests.runs import TinyRun
+from tests.support.runs import TinyRun
 
 WEIGHTS = "rank-00000.safetensors"
 WRITER = {"format_version": 1, "id": "killed", "host": "node7", "folder": "/scratch/run", "released": False}
@@ -47,26 +47,26 @@ def copy(finished, tmp_path):
 
 @pytest.fixture
 def quick_heartbeat(monkeypatch):
-    monkeypatch.setattr("gptoss_train.training.persistence.lease.HEARTBEAT_SECONDS", 0.05)
-    monkeypatch.setattr("gptoss_train.training.persistence.lease.SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("gptoss_train.run.lease.HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("gptoss_train.run.lease.SILENCE_SECONDS", 0.5)
 
 
 class Alone:
     """The peers of a process that has none."""
 
     rank, size = 0, 1
-    together = on_first = from_first = staticmethod(lambda work: work())
-    broadcast = first_complaint = staticmethod(lambda value: value)
+    run_on_all_ranks = run_on_rank0 = run_and_broadcast = staticmethod(lambda work: work())
+    broadcast = first_error = staticmethod(lambda value: value)
 
 
 def restore(store, folder):
     folder.mkdir(exist_ok=True)
-    with restored(f"file://{store}", RunFolder(folder), Alone, console := Mock()):
+    with restored(f"file://{store}", RunDir(folder), Alone, console := Mock()):
         return str(console.mock_calls)
 
 
 def mirror(store, folder, keep=None):
-    return closing(Mirror(f"file://{store}", keep, RunFolder(folder), Mock(), lambda _: None))
+    return closing(Mirror(f"file://{store}", keep, RunDir(folder), Mock(), lambda _: None))
 
 
 def upload(store, folder, keep=None):
@@ -221,7 +221,7 @@ def test_a_folder_that_has_lost_its_last_checkpoint_fetches_it(copy, is_old):
 @pytest.mark.parametrize("is_old", [False, True])
 def test_a_rollback_that_the_store_missed_sets_its_uploads_aside_at_the_next_launch(copy, is_old):
     store, run = copy("store"), copy("run")
-    RunFolder(run).go_back(5)
+    RunDir(run).roll_back(5)
     if is_old:
         as_an_earlier_release_left_it(store, run)
     restore(store, run)
@@ -232,7 +232,7 @@ def test_a_rollback_that_the_store_missed_sets_its_uploads_aside_at_the_next_lau
 
 def test_a_diverged_checkpoint_that_is_still_kept_never_disables_a_later_upload(copy, finished):
     store, run = copy("store"), copy("run")
-    RunFolder(run).go_back(5)
+    RunDir(run).roll_back(5)
     upload(store, run)
     shutil.copytree(checkpoint(finished / "run", 7), checkpoint(run, 7))
     upload(store, run)
@@ -246,8 +246,8 @@ def test_a_folder_that_has_lost_its_last_checkpoint_neither_trains_nor_uploads_w
     store, run = copy("store"), copy("run")
     shutil.rmtree(checkpoint(run, 7))
     with (
-        patch.object(Remote, "files", side_effect=Unreachable("No answer.")),
-        pytest.raises(Unreachable, match="step 7"),
+        patch.object(RemotePath, "files", side_effect=StoreUnreachable("No answer.")),
+        pytest.raises(StoreUnreachable, match="step 7"),
     ):
         restore(store, run)
     with pytest.raises(UserError, match="has step 7, and this launch went on from step 4"):
@@ -289,9 +289,9 @@ def test_a_list_of_uploads_in_format_1_is_read(copy):
 def test_the_copy_for_inspect_forgets_a_checkpoint_that_was_set_aside(copy, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     store = copy("store")
-    assert steps(local_run(f"file://{store}", with_checkpoints=True)) == [2, 4, 7]
+    assert steps(fetch_run_records(f"file://{store}", with_checkpoints=True)) == [2, 4, 7]
     (checkpoint(store, 7) / "manifest.json").rename(checkpoint(store, 7) / "manifest.json.set-aside")
-    assert steps(local_run(f"file://{store}", with_checkpoints=True)) == [2, 4]
+    assert steps(fetch_run_records(f"file://{store}", with_checkpoints=True)) == [2, 4]
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "run.json", "checkpoints/step-5/model.bin"])
@@ -308,7 +308,7 @@ def test_another_trainers_folder_is_refused_as_run_dir(tmp_path, theirs, name):
     (path := tmp_path / "checkpoints" / theirs).parent.mkdir(parents=True)
     path.write_text("{}")
     (tmp_path / name).write_text('{"format_version": 1}')
-    with pytest.raises(UserError, match=f"{name} would be lost"), RunFolder(tmp_path).claimed(Alone):
+    with pytest.raises(UserError, match=f"{name} would be lost"), RunDir(tmp_path).claimed(Alone):
         pass
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import fsspec
 import pytest
 
-from gptoss_train.remote.store import Remote, RemoteError, RemoteFile, Unreachable
+from gptoss_train.remote.filesystem import RemoteError, RemoteFile, RemotePath, StoreUnreachable
 
 
 def error_of(class_name, **attributes):
@@ -38,14 +38,14 @@ def wrapped(cause):
     ],
 )
 def test_errors_shaped_as_the_clients_raise_them_are_told_apart(error, is_refusal, monkeypatch):
-    monkeypatch.setattr("gptoss_train.remote.store.PATIENCE_SECONDS", 1.5)
-    monkeypatch.setattr("gptoss_train.remote.store.pause_after", lambda failures: 0 if failures < 3 else 2)
+    monkeypatch.setattr("gptoss_train.remote.filesystem.PATIENCE_SECONDS", 1.5)
+    monkeypatch.setattr("gptoss_train.remote.filesystem.backoff_seconds", lambda failures: 0 if failures < 3 else 2)
     with (
         mock.patch("fsspec.implementations.memory.MemoryFileSystem.rm_file", side_effect=error) as request,
         pytest.raises(RemoteError, match="the cause") as raised,
     ):
-        Remote("memory://lab").remove("file")
-    assert (request.call_count, raised.type) == ((1, RemoteError) if is_refusal else (3, Unreachable))
+        RemotePath("memory://lab").remove("file")
+    assert (request.call_count, raised.type) == ((1, RemoteError) if is_refusal else (3, StoreUnreachable))
 
 
 class Refusing(BaseHTTPRequestHandler):
@@ -89,7 +89,7 @@ def test_the_real_clients_refusals_end_with_their_cause(refusing, status, tmp_pa
     server, url = refusing
     server.status, server.message = status, "Not for you"
     (tmp_path / "file").write_text("content")
-    remote = Remote(url)
+    remote = RemotePath(url)
     requests = (
         remote.files,
         lambda: remote.file("file"),
@@ -110,4 +110,4 @@ def test_a_401_that_the_client_itself_repeats_is_not_taken_for_silence(refusing)
     server, url = refusing
     server.status, server.message = 401, "Invalid Credentials"
     with pytest.raises(RemoteError, match=r"Invalid Credentials.*Check the name and the credentials"):
-        Remote(url).file("file")
+        RemotePath(url).file("file")

@@ -15,16 +15,16 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from gptoss_train.checkpoint.source import load_model
 from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.errors import UserError
-from gptoss_train.remote import fetch
-from gptoss_train.remote.store import Remote, Unreachable
+from gptoss_train.loading.inference import load_model
+from gptoss_train.remote import copies as fetch
+from gptoss_train.remote.filesystem import RemotePath, StoreUnreachable
 from tests.data import peer_files
 from tests.data.corpora import flip, prepare, prose, stored, write_jsonl
-from tests.ranks import environment, wait_until
 from tests.remote.s3 import KEY, SECRET, as_client, serving
-from tests.runs import GPTOSS, TinyRun, command, thorough
+from tests.support.ranks import environment, wait_until
+from tests.support.runs import GPTOSS, TinyRun, command, thorough
 
 
 class Store:
@@ -132,9 +132,9 @@ def test_a_download_goes_on_where_it_stopped(store, tmp_path, monkeypatch):
     store.files.pipe(url := store.new_url(), content := uuid.uuid4().hex.encode() * 2000)
     store.relay.drops = lambda data, _: b"bytes=30000-" in data
     with as_client({}, patience=0), pytest.raises(UserError, match="Check the network"):
-        fetch.fetch_all({tmp_path / "copy": Remote(url).file()}, print)
+        fetch.fetch_files({tmp_path / "copy": RemotePath(url).file()}, print)
     store.relay.drops = lambda data, _: b"bytes=0-" in data
-    fetch.fetch_all({tmp_path / "copy": Remote(url).file()}, print)
+    fetch.fetch_files({tmp_path / "copy": RemotePath(url).file()}, print)
     assert (tmp_path / "copy").read_bytes() == content
 
 
@@ -252,9 +252,9 @@ def test_a_wrong_bucket_is_refused_before_a_new_run_trains(store, run):
 
 
 def test_a_store_that_never_answers_is_given_up_on(store, monkeypatch):
-    monkeypatch.setattr("gptoss_train.remote.store._LEAST_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("gptoss_train.remote.filesystem._LEAST_WAIT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
         monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
-        with as_client({}, patience=0), pytest.raises(Unreachable, match="no answer"):
-            Remote("s3://lab/run").files()
+        with as_client({}, patience=0), pytest.raises(StoreUnreachable, match="no answer"):
+            RemotePath("s3://lab/run").files()

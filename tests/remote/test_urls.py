@@ -4,9 +4,9 @@ import pytest
 
 from gptoss_train.cli.overrides import prepare_overrides
 from gptoss_train.errors import UserError
-from gptoss_train.remote.store import Remote
-from gptoss_train.secrets import redacted
-from tests.runs import command
+from gptoss_train.remote.filesystem import RemotePath
+from gptoss_train.secrets import redact
+from tests.support.runs import command
 
 
 @pytest.mark.parametrize(
@@ -44,18 +44,18 @@ def test_a_url_with_credentials_is_refused_without_repeating_them(setting):
 
 def test_only_secrets_are_redacted(monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-long-secret")
-    assert redacted("denied: a-long-secret") == "denied: ***"
+    assert redact("denied: a-long-secret") == "denied: ***"
     for url in ("abfs://container@account.example/a", "http://127.0.0.1:9000/a@b", "s3://bucket/part-??.jsonl"):
-        assert redacted(url) == url
+        assert redact(url) == url
 
 
 def test_a_store_that_is_unknown_or_not_installed_is_named():
     with pytest.raises(UserError, match="s4://bucket cannot be used"):
-        Remote("s4://bucket")
+        RemotePath("s4://bucket")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "adlfs", None)
         with pytest.raises(UserError, match="pip install adlfs"):
-            Remote("az://bucket")
+            RemotePath("az://bucket")
 
 
 def test_a_name_that_looks_like_a_number_stays_as_typed(tmp_path, monkeypatch):

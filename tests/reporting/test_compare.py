@@ -8,9 +8,9 @@ import pytest
 import yaml
 from matplotlib.image import imread
 
-from gptoss_train.reporting.comparison.curves import chart
-from gptoss_train.reporting.comparison.runs import read_runs
-from tests.runs import command
+from gptoss_train.tools.compare import read_runs
+from gptoss_train.tools.compare_charts import comparison_chart
+from tests.support.runs import command
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -55,7 +55,7 @@ def test_a_sweep_gives_the_settings_that_differ_the_results_and_two_pictures(tmp
 def test_a_branch_is_drawn_from_its_fork_with_a_clock_of_its_own(tmp_path):
     runs = read_runs([write_run(tmp_path / "trunk"), write_run(tmp_path / "branch", first=3, last=5)])
     assert runs[1].seconds.tolist() == [2, 4, 6]
-    training, held_out = chart(runs, [run.tokens for run in runs], "tokens").axes
+    training, held_out = comparison_chart(runs, [run.tokens for run in runs], "tokens").axes
     assert np.array_equal(training.lines[1].get_xydata(), [[300, 7], [400, 6], [500, 5]])
     assert [line.get_xydata().tolist() for line in held_out.lines] == [[[400, 2.5]], [[500, 2.5]]]
 

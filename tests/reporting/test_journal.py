@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 
-from gptoss_train.reporting import journal
-from gptoss_train.reporting.console import Console
-from gptoss_train.reporting.journal import Journal, last_record
+from gptoss_train.metrics.console import Console
+from gptoss_train.run import journal
+from gptoss_train.run.journal import Journal, read_last_record
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -18,7 +18,7 @@ def test_a_journal_is_cut_after_the_last_whole_line_that_holds(tmp_path, monkeyp
     lines = [json.dumps({"step": step, "x": "é" * rng.randrange(40)}).encode() + b"\n" for step in range(1, 30)]
     lines = [rng.choice([b"", b"", b"\n", b"\0\0\n", b'{"step": 1\n', b"[1]\n"]) + line for line in lines]
     path.write_bytes(b"".join(lines) + rng.choice([b"", b'{"step": 1}', b'{"st']))
-    assert last_record(path)["step"] == 29
+    assert read_last_record(path)["step"] == 29
     kept = rng.randrange(30)
     Journal(path, lambda record: record["step"] <= kept).close()
     assert path.read_bytes() == b"".join(lines[:kept])
@@ -33,10 +33,10 @@ def test_resuming_parses_only_the_tail_of_the_metrics(tmp_path):
 
 
 def test_the_eta_leaves_out_the_first_step_and_is_steady(capsys, monkeypatch):
-    monkeypatch.setattr("gptoss_train.reporting.console._SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr("gptoss_train.metrics.console._SECONDS_BETWEEN_LINES", -1)
     console, row = Console(True), {"stage": "s", "loss": 1, "tokens_per_second": 1, "grad_norm": 1, "lr": 1, "mfu": 0}
     for step, seconds in enumerate([300, *[1] * 298, 11], 1):
-        console.step(row | {"step": step}, step, 1300, seconds)
+        console.show_step(row | {"step": step}, step, 1300, seconds)
     first, second, *_, last = (re.findall(r"ETA (\S+)", line) for line in capsys.readouterr().out.splitlines())
     assert (first, second, last) == ([], ["0:21:38"], ["0:17:30"])  # 1,298 steps of 1 s, and then 1,000 of 1.05 s
 

@@ -6,12 +6,11 @@ import shutil
 
 import pytest
 
-from gptoss_train.reporting import charts
-from gptoss_train.reporting.comparison.curves import chart
-from gptoss_train.reporting.comparison.runs import read_runs
-from gptoss_train.reporting.comparison.tables import describe
+from gptoss_train.tools import charts
+from gptoss_train.tools.compare import format_comparison, read_runs
+from gptoss_train.tools.compare_charts import comparison_chart
 from tests.reporting.test_compare import write_run
-from tests.runs import TinyRun, write_corpus
+from tests.support.runs import TinyRun, write_corpus
 
 MEASURES = "eval.tokens=256", "eval.retrieval.tasks=[]"
 
@@ -29,7 +28,8 @@ def extended(ranks, corpus_file, tmp_path_factory):
 def tables(*folders):
     """By title, each row's cells."""
     found = [
-        [re.split(r"\s{2,}", line) for line in each.splitlines()] for each in describe(read_runs(folders)).split("\n\n")
+        [re.split(r"\s{2,}", line) for line in each.splitlines()]
+        for each in format_comparison(read_runs(folders)).split("\n\n")
     ]
     return {head[0]: rows for head, *rows in found}
 
@@ -81,7 +81,7 @@ def test_runs_share_a_table_and_a_panel_by_what_their_files_hold_and_not_by_thei
     pretraining = [rows for title, rows in tables(*folders).items() if "pretrain at 32" in title]
     assert [[row[0][0] for row in rows] for rows in pretraining] == [["1", "2"], ["3"]]
     runs = read_runs(folders)
-    panels = chart(runs, [run.tokens for run in runs], "tokens").axes
+    panels = comparison_chart(runs, [run.tokens for run in runs], "tokens").axes
     assert [len(axes.lines) for axes in panels if "at 32" in axes.get_title()] == [2, 1]
 
 

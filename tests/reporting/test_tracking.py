@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.reporting.tracking import Tracker, resolve_mode
+from gptoss_train.metrics.wandb_logger import WandbLogger, resolve_mode
 from tests.training.test_divergence import LONG, wrecked_at
 
 
@@ -87,7 +87,7 @@ def broken_wandb(how):
                 "not installed": lambda: mock.patch.dict("sys.modules", wandb=None),
                 "failing log": lambda: mock.patch.object(wandb.Run, "log", side_effect=BrokenPipeError),
             }[how](),
-            mock.patch("gptoss_train.reporting.tracking._SECONDS_TO_CONNECT", 2),
+            mock.patch("gptoss_train.metrics.wandb_logger._SECONDS_TO_CONNECT", 2),
         ):
             yield
         wandb.teardown()
@@ -130,8 +130,8 @@ def test_a_user_who_is_logged_in_is_told_why_wandb_stays_offline(monkeypatch, ca
     monkeypatch.delenv("WANDB_MODE", raising=False)
     monkeypatch.setenv("WANDB_API_KEY", "secret")
     monkeypatch.delattr("wandb.Settings.update_from_system_settings")  # as before wandb 0.24
-    monkeypatch.setattr(Tracker, "_serve", lambda *_: None)
-    (tracker := Tracker()).start(TrainConfig(), {})
+    monkeypatch.setattr(WandbLogger, "_serve", lambda *_: None)
+    (tracker := WandbLogger()).start(TrainConfig(), {})
     (warning,) = caplog.messages
     assert tracker.mode == "offline" and "logs offline" in warning and "update_from_system_settings" in warning
 

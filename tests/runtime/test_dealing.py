@@ -7,29 +7,30 @@ from unittest import mock
 import pytest
 import torch
 
-from gptoss_train.config.layout import Split
-from gptoss_train.config.machine import ParallelConfig
 from gptoss_train.config.model import ModelConfig
-from gptoss_train.data.row import Row
-from gptoss_train.model.counts import Counts
-from gptoss_train.runtime.batches import Workload, micro_batches
-from gptoss_train.runtime.dealing import deal_by_cost
-from tests import parity
-from tests.models import SMALL
+from gptoss_train.config.parallelism import BatchSplit, ParallelConfig
+from gptoss_train.data.sequence import PackedSequence
+from gptoss_train.engine.balancing import balance_by_cost
+from gptoss_train.engine.batches import CostModel, make_micro_batches
+from gptoss_train.model.counts import ModelCounts
+from tests.support import parity
+from tests.support.models import SMALL
 
 LENGTH = 1024
-NARROW = Counts.of(SMALL)
+NARROW = ModelCounts.of(SMALL)
 LONG, SHORT = (LENGTH,), (128,) * 8
 
 
 def draw_costs(rng, split):
     """Rows of short documents, of one, and in between. Empty rows are the cheapest."""
     kinds = [(290, 310), (290, 310), (790, 790), (300, 790)]
-    return [rng.randint(*rng.choice(kinds)) for _ in range(split.rows)] + [290] * (split.places - split.rows)
+    return [rng.randint(*rng.choice(kinds)) for _ in range(split.num_sequences)] + [290] * (
+        split.num_slots - split.num_sequences
+    )
 
 
 def in_turn(split):
-    return [split.deal(group) for group in range(split.groups)]
+    return [split.round_robin(group) for group in range(split.groups)]
 
 
 def duration(deal, costs, lockstep):
@@ -50,49 +51,53 @@ def every_deal(rows, sizes):
 def test_each_row_is_dealt_once_in_the_same_shapes_and_never_slower_than_in_turn(lockstep):
     rng = random.Random(0)
     for _ in range(400):
-        split = Split(rng.randint(1, 40), rng.randint(1, 9), rng.randint(1, 6))
+        split = BatchSplit(rng.randint(1, 40), rng.randint(1, 9), rng.randint(1, 6))
         costs = draw_costs(rng, split)
-        deal = deal_by_cost(split, costs, lockstep)
+        deal = balance_by_cost(split, costs, lockstep)
         numbers = [number for group in deal for batch in group for number in batch if number is not None]
-        assert sorted(numbers) == list(range(split.rows))
+        assert sorted(numbers) == list(range(split.num_sequences))
         assert [list(map(len, group)) for group in deal] == [list(map(len, group)) for group in in_turn(split)]
         assert duration(deal, costs, lockstep) <= duration(in_turn(split), costs, lockstep)
 
 
 @pytest.mark.parametrize("lockstep", [True, False])
-@pytest.mark.parametrize("split", [Split(6, 2, 1), Split(6, 3, 1), Split(5, 2, 2), Split(8, 2, 2), Split(7, 2, 3)])
+@pytest.mark.parametrize(
+    "split", [BatchSplit(6, 2, 1), BatchSplit(6, 3, 1), BatchSplit(5, 2, 2), BatchSplit(8, 2, 2), BatchSplit(7, 2, 3)]
+)
 def test_the_deal_is_close_to_the_best_of_all(split, lockstep):
-    rng, shape = random.Random(1), list(map(len, split.deal(0)))
-    flat = list(every_deal(range(split.places), shape * split.groups))
+    rng, shape = random.Random(1), list(map(len, split.round_robin(0)))
+    flat = list(every_deal(range(split.num_slots), shape * split.groups))
     deals = [[hands[at : at + len(shape)] for at in range(0, len(hands), len(shape))] for hands in flat]
     for _ in range(6):
         costs = draw_costs(rng, split)
         best = min(duration(deal, costs, lockstep) for deal in deals)
-        allowed = 1 if lockstep and split.micro_rows == 1 else 1.02
-        assert duration(deal_by_cost(split, costs, lockstep), costs, lockstep) <= allowed * best
+        allowed = 1 if lockstep and split.micro_batch_size == 1 else 1.02
+        assert duration(balance_by_cost(split, costs, lockstep), costs, lockstep) <= allowed * best
 
 
 @pytest.mark.parametrize("micro_rows", [1, 2, 3])
 def test_groups_that_meet_at_every_micro_batch_also_get_even_totals(micro_rows):
-    rng, split = random.Random(2), Split(64, 8, micro_rows)
+    rng, split = random.Random(2), BatchSplit(64, 8, micro_rows)
     steps = [draw_costs(rng, split) for _ in range(20)]
-    busiest = sum(duration(deal_by_cost(split, costs, True), costs, False) for costs in steps)
+    busiest = sum(duration(balance_by_cost(split, costs, True), costs, False) for costs in steps)
     assert sum(map(sum, steps)) / split.groups > 0.98 * busiest
 
 
 @pytest.mark.parametrize("lockstep", [True, False])
 def test_rows_of_one_cost_are_dealt_in_turn(lockstep):
-    split = Split(22, 4, 4)
-    assert deal_by_cost(split, [5] * split.places, lockstep) == in_turn(split)
+    split = BatchSplit(22, 4, 4)
+    assert balance_by_cost(split, [5] * split.num_slots, lockstep) == in_turn(split)
 
 
 def numbers_on_each_rank(lengths, ranks, degree=1, **parallel):
     """Also checks that a rank reads its own rows and no others, in the stream's order."""
-    workload, found = Workload(lengths.__getitem__, NARROW, ParallelConfig(**parallel)), []
+    workload, found = CostModel(lengths.__getitem__, NARROW, ParallelConfig(**parallel)), []
     for rank in range(ranks):
-        row = mock.Mock(side_effect=lambda n: Row(*[Row.empty(LENGTH).tokens + n + 1] * 2, lengths[n]))
+        row = mock.Mock(
+            side_effect=lambda n: PackedSequence(*[PackedSequence.empty(LENGTH).tokens + n + 1] * 2, lengths[n])
+        )
         mesh = SimpleNamespace(rank=rank, size=ranks, device=torch.device("cpu"))
-        batches = micro_batches(row, len(lengths), LENGTH, 1, degree, mesh, workload)
+        batches = make_micro_batches(row, len(lengths), LENGTH, 1, degree, mesh, workload)
         found.append([number for batch in batches for number in batch.numbers])
         assert [call.args[0] for call in row.call_args_list] == sorted(set(found[-1]) - {None})
         assert [int(batch.columns[0, 0]) - 1 for batch in batches] == [-1 if n is None else n for n in found[-1]]
@@ -120,14 +125,14 @@ def test_only_totals_count_where_ranks_meet_once_in_a_step(parallel, together):
 
 def test_one_group_asks_for_no_lengths():
     mesh = SimpleNamespace(rank=1, size=2, device=torch.device("cpu"))
-    workload = Workload(mock.Mock(side_effect=AssertionError), NARROW, ParallelConfig())
-    batches = micro_batches(lambda number: Row.empty(8), 3, 8, 2, 2, mesh, workload)
+    workload = CostModel(mock.Mock(side_effect=AssertionError), NARROW, ParallelConfig())
+    batches = make_micro_batches(lambda number: PackedSequence.empty(8), 3, 8, 2, 2, mesh, workload)
     assert [batch.numbers for batch in batches] == [[0, 1], [2]]
 
 
 def test_padding_and_empty_rows_cost_what_short_documents_do():
-    workload = Workload([SHORT, (128,), LONG].__getitem__, Counts.of(ModelConfig()), ParallelConfig())
-    short, padded, long, empty = workload.costs(Split(3, 2, 1), LENGTH)
+    workload = CostModel([SHORT, (128,), LONG].__getitem__, ModelCounts.of(ModelConfig()), ParallelConfig())
+    short, padded, long, empty = workload.costs(BatchSplit(3, 2, 1), LENGTH)
     assert short == padded == empty < long
 
 
@@ -136,14 +141,16 @@ def under_layout_by_cost(**layout):
     moved = []
 
     def by_cost(row, *rest):
-        workload = Workload(
+        workload = CostModel(
             lambda number: () if number % 2 else (160,), NARROW, ParallelConfig(zero_stage=layout["zero"])
         )
-        batches = micro_batches(row, *rest, workload)
-        moved.append([batch.numbers for batch in batches] != [batch.numbers for batch in micro_batches(row, *rest)])
+        batches = make_micro_batches(row, *rest, workload)
+        moved.append(
+            [batch.numbers for batch in batches] != [batch.numbers for batch in make_micro_batches(row, *rest)]
+        )
         return batches
 
-    with mock.patch.object(parity, "micro_batches", by_cost):
+    with mock.patch.object(parity, "make_micro_batches", by_cost):
         return parity.under_layout(**layout) | {"moved": moved}
 
 
@@ -161,9 +168,9 @@ def costs_checked_against_rows():
 
     def checked(row, count, *rest):
         assert [rest[-1].lengths(number) for number in range(count)] == [row(number).lengths for number in range(count)]
-        return micro_batches(row, count, *rest)
+        return make_micro_batches(row, count, *rest)
 
-    with mock.patch.object(stages, "micro_batches", checked):
+    with mock.patch.object(stages, "make_micro_batches", checked):
         yield
 
 

@@ -12,24 +12,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gptoss_train.config.machine import ExpertsConfig, MemoryConfig, ParallelConfig
 from gptoss_train.config.model import RopeScaling
-from gptoss_train.config.step import LossConfig, OptimizerConfig, StepConfig
-from gptoss_train.kernels.attention.twin import attention_twin
+from gptoss_train.config.optimization import LossConfig, OptimizerConfig, StepConfig
+from gptoss_train.config.parallelism import ExpertsConfig, MemoryConfig, ParallelConfig
+from gptoss_train.engine.batches import make_micro_batches
+from gptoss_train.engine.forward import PassLayout
+from gptoss_train.engine.machine import set_up_machine
+from gptoss_train.engine.step import TrainStep
+from gptoss_train.kernels.attention.operation import attention_reference
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.kernels.experts import operation
-from gptoss_train.kernels.experts.twin import mixture_twin
-from gptoss_train.model.execution import Execution
-from gptoss_train.model.moe import MixtureOfExperts
-from gptoss_train.model.transformer import GptOss
-from gptoss_train.model.weights import build_model
-from gptoss_train.runtime.batches import micro_batches
-from gptoss_train.runtime.forward import Layout
-from gptoss_train.runtime.learner import Learner
-from gptoss_train.runtime.machine import set_up
-from tests.models import SMALL, NoisyWeights, relative_error
-from tests.parity import ROLES, is_frozen, row_for
-from tests.runs import thorough
+from gptoss_train.kernels.experts import routed as operation
+from gptoss_train.kernels.experts.routed import routed_experts_reference
+from gptoss_train.model.execution import ExecutionContext
+from gptoss_train.model.gpt_oss import GptOss, MixtureOfExperts
+from gptoss_train.model.spec import build_model
+from tests.support.models import SMALL, NoisyWeights, relative_error
+from tests.support.parity import ROLES, is_frozen, row_for
+from tests.support.runs import thorough
 
 ROWS, LENGTH = 4, 160
 BOUND = 2e-2  # bf16 rounds to 4e-3, and a gradient passes through a few dozen roundings
@@ -71,14 +70,18 @@ def routing_by_token_id():
 @functools.cache
 def float64_gradients():
     def experts(moe, x, weights, work):
-        return mixture_twin(x, weights, work.experts, moe.gate_up, moe.gate_up_bias, moe.down, moe.down_bias, moe.form)
+        return routed_experts_reference(
+            x, weights, work.experts, moe.gate_up, moe.gate_up_bias, moe.down, moe.down_bias, moe.form
+        )
 
     model, rows = build_model(rounded_weights(), dtype=torch.float64), [row_for("", 0, n) for n in range(ROWS)]
     with routing_by_token_id(), mock.patch.object(MixtureOfExperts, "forward", experts):
         for row in rows:
             documents = Documents(row.lengths, torch.device("cpu"))
             tokens, labels = (torch.from_numpy(x[: documents.tokens]) for x in (row.tokens, row.labels))
-            execution = Execution(lambda _, q, k, v, s, window, __, d=documents: attention_twin(q, k, v, s, d, window))
+            execution = ExecutionContext(
+                lambda _, q, k, v, s, window, __, d=documents: attention_reference(q, k, v, s, d, window)
+            )
             logits = model.head(model.hidden(tokens, documents.positions, execution)[0])
             F.cross_entropy(logits, labels, reduction="sum").backward()
     predicted = sum(int((row.labels >= 0).sum()) for row in rows)
@@ -94,10 +97,10 @@ def bf16_gradients(backend, recompute_layers, compiled, lose_bias=False, zero=3,
     # With no momentum and no clipping, Adam's first moment is the gradient.
     config.optimizer = OptimizerConfig(beta1=0.0, clip_norm=0)
     config.loss = LossConfig(balance_coef=0, router_z_coef=0)
-    machine = set_up(config)
-    learner = Learner(weights.config, config, machine)
+    machine = set_up_machine(config)
+    learner = TrainStep(weights.config, config, machine)
     learner.engine.load(weights.read)
-    batches = micro_batches(functools.partial(row_for, "", 0), ROWS, LENGTH, 2, 2, machine.mesh)
+    batches = make_micro_batches(functools.partial(row_for, "", 0), ROWS, LENGTH, 2, 2, machine.mesh)
 
     def through_bias(*arguments, real=operation.gradient_through_bias):
         return real(*arguments) * (not lose_bias)
@@ -108,7 +111,7 @@ def bf16_gradients(backend, recompute_layers, compiled, lose_bias=False, zero=3,
         mock.patch.object(F, "grouped_mm", wraps=F.grouped_mm) as grouped_mm,
     ):
         for _ in range(2):  # by the second step, ZeRO-3 prefetches
-            learner.step(batches, Layout(2, 2, recompute_layers), weights.rope, 0.0)
+            learner.step(batches, PassLayout(2, 2, recompute_layers), weights.rope, 0.0)
     assert grouped_mm.called == (backend == "grouped")
     trained = [share for share in learner.engine.shares if not share.frozen]
     shares = [[share.name, share.start, share.tensors["exp_avg"].tolist()] for share in trained]

@@ -2,11 +2,11 @@ from unittest import mock
 
 import torch
 
-from gptoss_train.config.machine import MachineConfig
-from gptoss_train.runtime.batches import micro_batches
-from gptoss_train.runtime.forward import Layout
-from gptoss_train.runtime.machine import Machine
-from tests.parity import make_learner, row_for, weights_for
+from gptoss_train.config.parallelism import MachineConfig
+from gptoss_train.engine.batches import make_micro_batches
+from gptoss_train.engine.forward import PassLayout
+from gptoss_train.engine.machine import Machine
+from tests.support.parity import make_learner, row_for, weights_for
 
 
 def test_a_gpus_memory_use_is_read_from_its_allocator(monkeypatch):
@@ -20,10 +20,10 @@ def memory_of_a_step():
     weights = weights_for("skewed")
     learner, mesh = make_learner(weights)
     learner.engine.load(weights.read)
-    batches = micro_batches(lambda number: row_for("skewed", 0, number), 2, 160, 1, 1, mesh)
+    batches = make_micro_batches(lambda number: row_for("skewed", 0, number), 2, 160, 1, 1, mesh)
     own = {"reserved_memory_gib": 5.5 - mesh.rank, "allocator_retries": 3 * mesh.rank}
     with mock.patch.object(Machine, "memory_use", lambda _: own):
-        result = learner.step(batches, Layout(1, 1), weights.rope, 0.0)
+        result = learner.step(batches, PassLayout(1, 1), weights.rope, 0.0)
     learner.engine.close()
     return {name: result.metrics[name] for name in own}
 

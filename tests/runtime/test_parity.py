@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.parity import ROLES, errors, plain_process, under_layout
-from tests.runs import thorough
+from tests.support.parity import ROLES, errors, plain_process, under_layout
+from tests.support.runs import thorough
 
 FP32 = {"loss": 1e-5, "norm": 1e-5, "gradients": 1e-4, "weights": 1e-4}
 # A step of 1e-4 on a weight of 1 has only three or four digits in fp32.

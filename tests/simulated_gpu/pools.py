@@ -1,8 +1,8 @@
 """The tests' pools of ranks, on the simulated GPU."""
 
-from tests.ranks import Ranks, environment
 from tests.simulated_gpu.launch import variables
 from tests.simulated_gpu.settings import Settings
+from tests.support.ranks import Ranks, environment
 
 MOST_RANKS = 4
 

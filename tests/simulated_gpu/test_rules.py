@@ -10,12 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gptoss_train.parallel import experts
-from gptoss_train.parallel.mesh import Mesh
+from gptoss_train.distributed import expert_parallel as experts
+from gptoss_train.distributed.mesh import Mesh
 from tests.gpu.runs import ON_GPU, SPLIT
-from tests.ranks import ROOT, environment
-from tests.runs import TinyRun, command
 from tests.simulated_gpu import faults
+from tests.support.ranks import ROOT, environment
+from tests.support.runs import TinyRun, command
 
 SIMULATE = [sys.executable, "-m", "tests.simulated_gpu"]
 
@@ -107,7 +107,7 @@ def test_a_storage_can_be_copied_as_torch_save_does_and_a_missing_device_is_refu
 
 @contextlib.contextmanager
 def save_with_no_sync():
-    from gptoss_train.checkpoint import saver
+    from gptoss_train.run import saver
 
     real = saver.Saver.start
 
@@ -120,7 +120,7 @@ def save_with_no_sync():
 
 
 def overlap_with_no_wait():
-    return mock.patch.object(experts._TripAcrossRanks, "_wait", lambda self: None)
+    return mock.patch.object(experts._AllToAllTransfer, "_wait", lambda self: None)
 
 
 def host_tensor_for_nccl():

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gptoss_train.checkpoint.manifest import MANIFEST, Manifest
+from gptoss_train.checkpoint.manifest import MANIFEST_FILE, Manifest
 
 
 def without_run_settings(run):
@@ -12,7 +12,7 @@ def without_run_settings(run):
         history = manifest.training["history"]
         del history["run_settings"]
         history["settings"] = {key: value for key, value in history["settings"].items() if "reader_version" not in key}
-        (run.checkpoint(step) / MANIFEST).write_text(manifest.to_text())
+        (run.checkpoint(step) / MANIFEST_FILE).write_text(manifest.to_text())
 
 
 def as_of_first_defaults(run):
@@ -24,4 +24,4 @@ def as_of_first_defaults(run):
         settings = {key: value for key, value in history["settings"].items() if not key.endswith(newer)}
         training = {key: manifest.training[key] for key in ("progress", "start")}
         training["history"] = {"settings": settings, "stages": history["stages"], "streams": history["streams"]}
-        (run.checkpoint(step) / MANIFEST).write_text(replace(manifest, training=training).to_text())
+        (run.checkpoint(step) / MANIFEST_FILE).write_text(replace(manifest, training=training).to_text())

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.runs import command, write_corpus
+from tests.support.runs import command, write_corpus
 
 
 def test_with_nothing_changed_a_branch_is_its_parents_continuation_and_leaves_it_alone(run, whole_run):
@@ -66,7 +66,7 @@ def test_weights_without_optimizer_state_are_pointed_to_init_from(run, whole_run
 
 @contextlib.contextmanager
 def removed_after_its_check(folder):
-    from gptoss_train.training import setup
+    from gptoss_train.training import startup as setup
 
     def prepare_data(*arguments, real=setup.prepare_data, **options):
         shutil.rmtree(folder)

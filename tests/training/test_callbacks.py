@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import gptoss_train
-from tests.runs import thorough
+from tests.support.runs import thorough
 
-OWN = "tests.own_code"
+OWN = "tests.support.own_code"
 
 
 def from_python(arguments):
@@ -110,7 +110,7 @@ def test_a_misuse_is_named(run, override, message):
     ("override", "message"),
     [
         ("callbacks.x._target_=no_such_module.Thing", "No module named 'no_such_module'"),
-        (f"callbacks.x._target_={OWN}.Dairy", "tests.own_code has no Dairy"),
+        (f"callbacks.x._target_={OWN}.Dairy", "tests.support.own_code has no Dairy"),
         ("callbacks.x._target_=Diary", "Write module.Class"),
         (f"callbacks.x._target_={OWN}", "is a module"),
         (f"callbacks.x={{_target_:{OWN}.Diary,nte:1}}", "unexpected keyword argument 'nte'"),

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from tests.ranks import ROOT, environment
-from tests.runs import thorough
+from tests.support.ranks import environment
+from tests.support.runs import thorough
 
 
 @pytest.mark.parametrize(
@@ -16,6 +16,6 @@ from tests.runs import thorough
     ],
 )
 def test_a_run_survives_faults_at_random_moments(part, verdict):
-    command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills", "3", "--faults", "8", "--only", part]
+    command = [sys.executable, "-m", "benchmarks.faults.chaos", "--kills", "3", "--faults", "8", "--only", part]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0 and verdict in done.stdout, done.stdout + done.stderr

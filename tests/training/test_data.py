@@ -10,14 +10,14 @@ from unittest import mock
 import pytest
 import torch
 
-from gptoss_train.checkpoint.source import load_model
-from gptoss_train.data.sampling.stream import Stream
-from gptoss_train.data.sources.files import FileSource
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.sampling.stream import SequenceStream
+from gptoss_train.data.sources.file_source import FileSource
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.reporting.charts import loss_chart
+from gptoss_train.loading.inference import load_model
+from gptoss_train.tools.charts import loss_chart
 from tests.data.corpora import prose, write_jsonl
-from tests.runs import TinyRun, command, thorough
+from tests.support.runs import TinyRun, command, thorough
 
 NASTY = "\x1b[31mred\x07 [bold]${oc.env:HOME}\u202e\nRow 9: forged"
 
@@ -40,13 +40,13 @@ def mixture(root):
 
 @contextlib.contextmanager
 def recording_rows(path):
-    def row(self, index, original=Stream.row):
+    def row(self, index, original=SequenceStream.sequence):
         found = original(self, index)
         with open(path, "a") as file:  # noqa: PTH123
             print(json.dumps([found.entry, found.tokens.tolist(), found.labels.tolist(), found.lengths]), file=file)
         return found
 
-    with mock.patch.object(Stream, "row", row):
+    with mock.patch.object(SequenceStream, "sequence", row):
         yield
 
 
@@ -169,12 +169,12 @@ def test_a_run_resumes_on_a_prepared_folder_with_its_text_and_cache_gone(stopped
 
 @contextlib.contextmanager
 def unreadable_from(first_row, rank):
-    def row(self, index, original=Stream.row):
+    def row(self, index, original=SequenceStream.sequence):
         if index >= first_row and os.environ.get("RANK", "0") == str(rank):
             raise UserError("tokens.bin cannot be read")
         return original(self, index)
 
-    with mock.patch.object(Stream, "row", row):
+    with mock.patch.object(SequenceStream, "sequence", row):
         yield
 
 

@@ -12,10 +12,9 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from gptoss_train.training.guards.divergence import LossWatch
-from gptoss_train.training.guards.routers import RouterWatch
-from tests.ranks import wait_until
-from tests.runs import command, thorough
+from gptoss_train.resilience.divergence import DivergenceDetector, RouterCollapseDetector
+from tests.support.ranks import wait_until
+from tests.support.runs import command, thorough
 from tests.training.test_guard import gradients_scaled
 
 VOCABULARY = 50_000
@@ -24,10 +23,12 @@ LONG = ("stages.pretrain.steps=24", "~stages.extend", "guard.divergence_steps=15
 
 def verdict(losses, entries=None):
     """The step at which a run with the default settings stops, and its first suspect step."""
-    watch = LossWatch()
+    watch = DivergenceDetector()
     for step, loss in enumerate(losses, 1):
         watch.observe(step, loss, {entries[step - 1] if entries else "main": loss}, 1.0, VOCABULARY)
-        watch = LossWatch(**json.loads(json.dumps(asdict(watch)))) if step % 97 == 0 else watch  # as in a checkpoint
+        watch = (
+            DivergenceDetector(**json.loads(json.dumps(asdict(watch)))) if step % 97 == 0 else watch
+        )  # as in a checkpoint
         if watch.score >= 100:
             return step, watch.first_suspect
     return None
@@ -70,16 +71,16 @@ def test_a_loss_that_stays_high_is_a_divergence(after, stops_at, first):
 @contextlib.contextmanager
 def wrecked_at(steps, for_good=False):
     """Those steps' own batches make a huge update."""
-    from gptoss_train.training.run import Run
+    from gptoss_train.training.trainer import Trainer
 
-    real = Run.step
+    real = Trainer.step
 
     def step(self, stage, batch):
-        number = self.progress.step + 1
-        own = for_good or not any(first <= number <= last for first, last in self.progress.replaced)
+        number = self.state.step + 1
+        own = for_good or not any(first <= number <= last for first, last in self.state.replaced)
         real(self, replace(stage, lr=5.0) if own and number in steps else stage, batch)
 
-    with mock.patch.object(Run, "step", step):
+    with mock.patch.object(Trainer, "step", step):
         yield
 
 
@@ -164,19 +165,19 @@ def test_a_wreck_in_the_last_steps_of_a_stage_ends_the_run_there(run):
 @contextlib.contextmanager
 def wrecked_and_watched():
     """It fails the run if a model is built while the state of the last one is still in memory."""
-    from gptoss_train.training.run import Run
+    from gptoss_train.training.trainer import Trainer
 
-    real, earlier = Run.__init__, []
+    real, earlier = Trainer.__init__, []
 
     def build(self, *arguments):
         assert all(storage.expired() for storage in earlier)
         real(self, *arguments)
-        learner = self._learner
+        learner = self.train_step
         state = [tensor for share in learner.engine.shares for tensor in share.tensors.values()]
         held = [getattr(each, "ds_tensor", each) for each in learner.model.parameters()]
         earlier.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in (*state, *held))
 
-    with mock.patch.object(Run, "__init__", build), wrecked_at([6]):
+    with mock.patch.object(Trainer, "__init__", build), wrecked_at([6]):
         yield
 
 
@@ -216,11 +217,11 @@ def test_a_rollback_fetches_the_healthy_checkpoint_that_only_the_upload_has(run,
 
 def test_a_collapsed_router_is_named_once_and_an_uneven_one_is_not():
     uneven, collapsed = torch.tensor([0.25, 0.25, 0.2, 0.2, 0.1, 0, 0, 0]), torch.tensor([0.5, 0, 0, 0.5, 0, 0, 0, 0])
-    watch = RouterWatch(experts=8, top=2)
+    watch = RouterCollapseDetector(experts=8, top=2)
     assert not any(watch.observe(torch.stack([uneven, collapsed.roll(step)])) for step in range(100))
     (warning,) = filter(None, [watch.observe(torch.stack([uneven, collapsed])) for _ in range(100)])
     assert "collapsed in layer 1:" in warning
-    every_expert_is_chosen = RouterWatch(experts=2, top=2)
+    every_expert_is_chosen = RouterCollapseDetector(experts=2, top=2)
     assert not any(every_expert_is_chosen.observe(torch.full((1, 2), 0.5)) for _ in range(100))
 
 

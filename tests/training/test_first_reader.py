@@ -4,8 +4,8 @@ import shutil
 
 import yaml
 
-from gptoss_train.checkpoint.manifest import MANIFEST, Manifest
-from tests.runs import TinyRun, command, write_corpus
+from gptoss_train.checkpoint.manifest import MANIFEST_FILE, Manifest
+from tests.support.runs import TinyRun, command, write_corpus
 from tests.training.earlier_release import without_run_settings
 
 NEWER_KEYS = ("reader_version", "ignore_fields", "allow_missing_shards", "allow_unclosed")
@@ -19,7 +19,7 @@ def as_of_the_first_reader(run):
         history = manifest.training["history"]
         older = {key: value for key, value in history["settings"].items() if not key.endswith(NEWER_KEYS)}
         history["settings"] = older | {"data.split": "train"}
-        (run.checkpoint(step) / MANIFEST).write_text(manifest.to_text())
+        (run.checkpoint(step) / MANIFEST_FILE).write_text(manifest.to_text())
     config = yaml.safe_load((run.dir / "config.yaml").read_text())
     config["data"] = {key: value for key, value in config["data"].items() if key not in NEWER_KEYS} | {"split": "train"}
     (run.dir / "config.yaml").write_text(yaml.safe_dump(config))

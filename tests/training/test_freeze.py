@@ -12,10 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gptoss_train
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.model.counts import Counts
-from gptoss_train.model.execution import Execution
-from tests.models import noisy_model
-from tests.parity import ROLES, is_frozen
+from gptoss_train.model.counts import ModelCounts
+from gptoss_train.model.execution import ExecutionContext
+from tests.support.models import noisy_model
+from tests.support.parity import ROLES, is_frozen
 
 FREEZE = ["experts", "router", "embedding"]
 OVERRIDE = f"freeze=[{','.join(FREEZE)}]"
@@ -92,7 +92,7 @@ def test_the_products_that_run_are_those_that_mfu_counts(freeze):
     model, documents = noisy_model(mlp_bias=False), Documents((30,), torch.device("cpu"))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not is_frozen(name, freeze))
-    execution = Execution(lambda layer, q, k, v, sinks, *_: q + (k + v).sum(1, keepdim=True) + sinks[:, None])
+    execution = ExecutionContext(lambda layer, q, k, v, sinks, *_: q + (k + v).sum(1, keepdim=True) + sinks[:, None])
 
     def in_place(_, left, right, **__):
         return 2 * left[0] * left[1] * right[1]
@@ -101,7 +101,7 @@ def test_the_products_that_run_are_those_that_mfu_counts(freeze):
         hidden, _ = model.hidden(torch.arange(30), documents.positions, execution)
         model.head(hidden, torch.arange(30)).backward()
     attention = 2 * 12 * 4 * 16 * (30 * 31 // 2)
-    assert counter.get_total_flops() == Counts.of(model.config, freeze).flops([30]) - attention
+    assert counter.get_total_flops() == ModelCounts.of(model.config, freeze).flops([30]) - attention
 
 
 @pytest.mark.parametrize(

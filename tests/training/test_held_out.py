@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from tests.data.corpora import prose, write_jsonl
-from tests.runs import TinyRun, command
+from tests.support.runs import TinyRun, command
 from tests.training.test_slices import small_slices
 
 TEXTS = prose(40, words=(12, 24))

@@ -8,7 +8,7 @@ import torch
 from gptoss_train import load_model
 from gptoss_train.checkpoint.store import Checkpoint
 from tests.data.corpora import byte_tokenizer, texts_of_lengths, write_jsonl
-from tests.runs import command
+from tests.support.runs import command
 
 
 @pytest.fixture(scope="module")

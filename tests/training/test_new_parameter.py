@@ -11,15 +11,15 @@ import torch.nn.functional as F
 
 import gptoss_train
 from gptoss_train.config.model import Role
-from gptoss_train.model.attention import Attention
-from gptoss_train.model.execution import Execution
+from gptoss_train.model.execution import ExecutionContext
+from gptoss_train.model.gpt_oss import Attention
 from gptoss_train.model.layers import Embedding
 from gptoss_train.model.parameters import ONES, parameter
-from gptoss_train.model.weights import declarations
-from gptoss_train.planning.sizes import Sizes
-from tests.models import SMALL, noisy_model, relative_error
-from tests.ranks import ROOT
-from tests.runs import command
+from gptoss_train.model.weights import parameter_declarations
+from gptoss_train.planning.parameter_sizes import ParameterSizes
+from tests.support.models import SMALL, noisy_model, relative_error
+from tests.support.ranks import ROOT
+from tests.support.runs import command
 from tests.training.test_freeze import LAYOUTS
 
 ON = "model.qk_norm=true"
@@ -33,7 +33,7 @@ def test_qk_norm_is_torchs_rms_norm_of_each_head():
         seen.extend([q, k, v])
         return q
 
-    attention(x, torch.ones(9, 8).double(), torch.zeros(9, 8).double(), Execution(attend), None)
+    attention(x, torch.ones(9, 8).double(), torch.zeros(9, 8).double(), ExecutionContext(attend), None)
     q, k, v = attention.qkv(x).view(9, 8, 16).split([4, 2, 2], dim=1)
     want = [F.rms_norm(q, [16], attention.q_norm.weight, 1e-5), F.rms_norm(k, [16], attention.k_norm.weight, 1e-5), v]
     got, want, probe = torch.cat(seen, 1), torch.cat(want, 1), torch.randn(9, 8, 16, dtype=torch.float64)
@@ -99,9 +99,9 @@ def test_parameters_and_metrics_anywhere_in_the_model_do_not_depend_on_the_layou
 
 
 def test_the_plan_counts_a_parameter_that_only_some_layers_have():
-    stock = Sizes.of(SMALL).total
+    stock = ParameterSizes.of(SMALL).total
     with with_own_parameters():
-        assert Sizes.of(SMALL).total == stock + SMALL.hidden_size + 1
+        assert ParameterSizes.of(SMALL).total == stock + SMALL.hidden_size + 1
 
 
 def test_a_buffer_is_refused_by_name():
@@ -113,4 +113,4 @@ def test_a_buffer_is_refused_by_name():
         mock.patch.object(Embedding, "__init__", init),
         pytest.raises(TypeError, match=r"embedding\.table is a buffer"),
     ):
-        declarations(SMALL)
+        parameter_declarations(SMALL)

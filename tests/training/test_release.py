@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from gptoss_train import compose
-from gptoss_train.training.guards.divergence import LossWatch
-from gptoss_train.training.guards.routers import RouterWatch
+from gptoss_train.resilience.divergence import DivergenceDetector, RouterCollapseDetector
 from tests.checkpoint.formats.published import BLOCKY, save_hf, save_hf_mxfp4, small_tokenizer, stock_model
 from tests.data.chats import conversations, write_rows
-from tests.models import PLAIN
-from tests.runs import TinyRun, command
+from tests.support.models import PLAIN
+from tests.support.runs import TinyRun, command
 from tests.training.earlier_release import as_of_first_defaults
 from tests.training.test_served import SCORED, exported
 
@@ -169,7 +168,7 @@ def test_an_earlier_run_keeps_a_layout_of_its_own_that_equals_todays_default(run
 
 
 def test_a_first_loss_near_5_beside_conversations_near_1_is_no_divergence():
-    watch, noise = LossWatch(), random.Random(0)
+    watch, noise = DivergenceDetector(), random.Random(0)
     margin = compose(["experiment=serve_20b_8xh100"]).guard.divergence_margin
     for step in range(1, 200):
         text = 2.6 + 2.7 * 0.93**step
@@ -182,7 +181,7 @@ def test_a_first_loss_near_5_beside_conversations_near_1_is_no_divergence():
 
 def test_a_router_that_begins_lopsided_has_not_collapsed_but_another_layer_still_can():
     even, lopsided = torch.full((8,), 1 / 8), torch.tensor([0.4, 0.3, 0.2, 0.095, 0.005, 0, 0, 0])
-    watch = RouterWatch(experts=8, top=2, may_begin_uneven=True)
+    watch = RouterCollapseDetector(experts=8, top=2, may_begin_uneven=True)
     assert not any(watch.observe(torch.stack([lopsided, even])) for _ in range(40))
     (warning,) = filter(None, [watch.observe(torch.stack([lopsided, lopsided])) for _ in range(40)])
     assert "collapsed in layer 1:" in warning

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 import gptoss_train
-from gptoss_train.config.flat import flatten
-from gptoss_train.config.resume import RunSettings, continued, training_values
-from gptoss_train.config.stated import concluded
-from gptoss_train.config.step import OptimizerConfig
+from gptoss_train.config.optimization import OptimizerConfig
+from gptoss_train.config.resume import RunSettings, merge_resumed_settings, train_config_to_dict
+from gptoss_train.config.stated import finalize_config
+from gptoss_train.config.tree import flatten
 from tests.training.earlier_release import without_run_settings
 from tests.training.test_stated import goes_on, launch, settings_of, stages_of
 
@@ -24,9 +24,9 @@ def experiment(folder, text):
 
 def resumed(first, second):
     """Returns the flat settings of a run that began with one config and goes on with another."""
-    config, stated = concluded(first)
-    stored = RunSettings(training_values(config), stated.provenance)
-    return dict(flatten(continued(stored, *concluded(second), hardware=None)[1].values))
+    config, stated = finalize_config(first)
+    stored = RunSettings(train_config_to_dict(config), stated.provenance)
+    return dict(flatten(merge_resumed_settings(stored, *finalize_config(second), hardware=None)[1].values))
 
 
 def test_ones_own_file_undoes_an_override_only_where_it_is_edited(tmp_path):
@@ -35,7 +35,7 @@ def test_ones_own_file_undoes_an_override_only_where_it_is_edited(tmp_path):
 
     text = "stages: {a: {steps: 6, lr: 3.0e-3}, b: {steps: 2}, c: {tokens: 9000, lr: '${stages.a.lr}'}}"
     first = composed(text, "stages.a.lr=1e-4", "stages.a.tokens=800", "~stages.b", "stages.c.steps=5")
-    assert resumed(first, composed(text)) == dict(flatten(training_values(first)))
+    assert resumed(first, composed(text)) == dict(flatten(train_config_to_dict(first)))
     now = resumed(first, composed(text.replace("3.0e-3", "2.0e-3").replace("9000", "7000")))
     assert [now[f"stages.{key}"] for key in ("a.lr", "c.lr", "c.tokens", "a.tokens")] == [2e-3, 2e-3, 7000, 800]
     assert "stages.b.steps" not in now
@@ -70,7 +70,7 @@ def test_of_a_copied_section_only_the_changed_fields_are_stated_and_of_a_new_one
     config.optimizer = replace(config.optimizer, beta2=0.98)
     config.loss = copy.deepcopy(config.loss)
     changes = {"stages.pretrain.steps": 9, "optimizer.beta2": 0.98}
-    assert resumed(first, config) == dict(flatten(training_values(first))) | changes
+    assert resumed(first, config) == dict(flatten(train_config_to_dict(first))) | changes
     config.optimizer = OptimizerConfig(beta2=0.98)
     assert resumed(first, config)["optimizer.weight_decay"] == 0.1
 

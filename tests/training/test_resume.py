@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from gptoss_train.checkpoint import store
-from tests.runs import write_corpus
+from gptoss_train.run.directory import committed
+from tests.support.runs import write_corpus
 
 LAYOUTS = [
     (3, ["parallel.zero_stage=3"]),
@@ -60,7 +61,7 @@ def test_a_run_that_changes_layout_at_every_step_keeps_its_curve(run, whole_run)
 
 @contextlib.contextmanager
 def steps_that_change_nothing():
-    with mock.patch("gptoss_train.runtime.zero.engine.ZeroEngine._within_limit", return_value=False):
+    with mock.patch("gptoss_train.engine.zero.engine.ZeroEngine._within_limit", return_value=False):
         yield
 
 
@@ -188,10 +189,13 @@ def test_a_stage_that_has_ended_keeps_its_schedule_unless_it_is_lengthened(stopp
 @contextlib.contextmanager
 def rank_1_sees_an_older_listing():
     """As when the source run commits a save between the ranks' looks. Also, no file may be hashed twice."""
-    listing = store.committed
+    listing = committed
     with (
-        mock.patch.object(store, "committed", lambda path: dict(list(listing(path).items())[: 7 - dist.get_rank()])),
-        mock.patch.object(store, "file_digest", wraps=store.file_digest) as digest,
+        mock.patch(
+            "gptoss_train.run.directory.committed",
+            lambda path: dict(list(listing(path).items())[: 7 - dist.get_rank()]),
+        ),
+        mock.patch.object(store, "file_sha256", wraps=store.file_sha256) as digest,
         steps_that_change_nothing(),
     ):
         yield

@@ -1,7 +1,7 @@
 import pytest
 
 from gptoss_train.config.stages import StageConfig, resolve_stages
-from gptoss_train.training.schedule import learning_rate
+from gptoss_train.training.stages import learning_rate
 
 
 def rates(**fields):

@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from gptoss_train import load_model
-from gptoss_train.checkpoint.formats.export import export
 from gptoss_train.checkpoint.store import Checkpoint
-from gptoss_train.config.commands.export import ExportConfig
-from gptoss_train.data.additions import for_chat
-from gptoss_train.model.weights import declarations
+from gptoss_train.config.commands import ExportConfig
+from gptoss_train.data.tokenizer.additions import with_chat_support
+from gptoss_train.model.weights import parameter_declarations
+from gptoss_train.tools.export import export
 from tests.checkpoint.formats.published import BLOCKY, save_hf, save_hf_mxfp4, small_tokenizer, stock_model
 from tests.data.chats import conversations, in_transformers, write_rows
-from tests.models import PLAIN, in_transformers_layout, relative_error
-from tests.runs import BLOCKS, command, thorough
-from tests.twins import nearest_mxfp4
+from tests.support.models import PLAIN, in_transformers_layout, relative_error
+from tests.support.references import nearest_mxfp4
+from tests.support.runs import BLOCKS, command, thorough
 
 ROWS = conversations(4, turns=1, words=3)
 SCORED = ["eval.tokens=512", "eval.retrieval.tasks=[]"]
@@ -32,7 +32,7 @@ def exported(source, out, format="hf", precision="auto"):
 
 def stored(checkpoint, kind="weight"):
     opened = Checkpoint(checkpoint)
-    declared = declarations(opened.config).items()
+    declared = parameter_declarations(opened.config).items()
     return {name: opened.read(name, 0, each.size, kind).view(each.shape) for name, each in declared}
 
 
@@ -57,7 +57,7 @@ def base(tmp_path_factory):
     ],
 )
 def test_a_step_on_conversations_has_transformers_loss_and_gradients(run, base, tmp_path, count, quantize, layout):
-    for_chat(small_tokenizer()).save(tmp_path / "tokenizer")
+    with_chat_support(small_tokenizer()).save(tmp_path / "tokenizer")
     texts = in_transformers(tmp_path / "tokenizer", ROWS)
     lengths = sorted(len(ids) for ids, _ in texts)
     seq_len = max(lengths[0] + lengths[3], lengths[1] + lengths[2]) // 4 * 4 + 4  # two rows hold them all

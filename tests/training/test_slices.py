@@ -10,10 +10,10 @@ from unittest import mock
 
 import pytest
 
-from gptoss_train.data.preparation.encode import Encoder
-from gptoss_train.runtime.machine import Machine
+from gptoss_train.data.preparation.shard_builder import ShardBuilder
+from gptoss_train.engine.machine import Machine
 from tests.data.corpora import prose, write_jsonl
-from tests.runs import TinyRun, command
+from tests.support.runs import TinyRun, command
 from tests.training.test_data import recording_rows
 
 CONSTANT = ["stages.pretrain.warmup=0", "stages.pretrain.final_lr_ratio=1"]  # so a stage's length changes no step
@@ -22,9 +22,9 @@ CONSTANT = ["stages.pretrain.warmup=0", "stages.pretrain.final_lr_ratio=1"]  # s
 @contextlib.contextmanager
 def small_slices(may_tokenize=True, rows=None):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch("gptoss_train.data.slices.LEAST_TOKENS", 600))
+        stack.enter_context(mock.patch("gptoss_train.data.slices.MIN_SLICE_TOKENS", 600))
         if not may_tokenize:
-            stack.enter_context(mock.patch.object(Encoder, "_fill", side_effect=AssertionError("tokenized")))
+            stack.enter_context(mock.patch.object(ShardBuilder, "_fill", side_effect=AssertionError("tokenized")))
         if rows:
             stack.enter_context(recording_rows(rows))
         yield
@@ -92,7 +92,7 @@ def test_a_sampled_run_goes_on_from_a_prepared_folder_on_two_ranks(run, tmp_path
 
 @contextlib.contextmanager
 def as_before_slices():
-    with mock.patch("gptoss_train.training.setup.Demand", return_value=None):
+    with mock.patch("gptoss_train.training.startup.DataDemand", return_value=None):
         yield
 
 
@@ -122,7 +122,7 @@ def holding_gpus():
     """Only the preparation is told so. Opening any weights fails."""
     with (
         mock.patch.object(Machine, "on_gpu", True),
-        mock.patch("gptoss_train.training.setup._open_init_from", side_effect=RuntimeError("went on")),
+        mock.patch("gptoss_train.training.startup._open_init_from", side_effect=RuntimeError("went on")),
         contextlib.suppress(RuntimeError),
     ):
         yield

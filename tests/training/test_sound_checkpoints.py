@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from gptoss_train import load_model
-from gptoss_train.checkpoint.formats.export import export
-from gptoss_train.config.commands.export import ExportConfig
+from gptoss_train.config.commands import ExportConfig
 from gptoss_train.errors import UserError
-from tests.runs import thorough
+from gptoss_train.tools.export import export
+from tests.support.runs import thorough
 from tests.training.test_divergence import Favour, wrecked_at
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -74,16 +74,16 @@ def test_a_wrecked_end_of_a_stage_is_rolled_back(run):
 @contextlib.contextmanager
 def forgets_everything_at(number):
     """After that step every weight is zero, so the loss is a blind guess's and stays so."""
-    from gptoss_train.training.run import Run
+    from gptoss_train.training.trainer import Trainer
 
-    real = Run.step
+    real = Trainer.step
 
     def step(self, stage, batch):
-        if self.progress.step == number:
-            self._learner.engine.load(lambda name, start, stop: torch.zeros(stop - start), None)
+        if self.state.step == number:
+            self.train_step.engine.load(lambda name, start, stop: torch.zeros(stop - start), None)
         real(self, stage, batch)
 
-    with mock.patch.object(Run, "step", step):
+    with mock.patch.object(Trainer, "step", step):
         yield
 
 

@@ -12,9 +12,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gptoss_train.training.guards.stragglers import slow_ranks
-from tests.ranks import PATIENCE, TORCHRUN, environment
-from tests.runs import thorough
+from gptoss_train.resilience.stragglers import find_slow_ranks
+from tests.support.ranks import PATIENCE, TORCHRUN, environment
+from tests.support.runs import thorough
 
 HOST = socket.gethostname()
 TWO_RANKS = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "gptoss_train"]
@@ -79,7 +79,10 @@ def hanging(where, calls):
             raise OSError("it is over")
         return real(*arguments)
 
-    with mock.patch(where, hang), mock.patch("gptoss_train.config.machine.ParallelConfig.own_timeout_seconds", 2.5):
+    with (
+        mock.patch(where, hang),
+        mock.patch("gptoss_train.config.parallelism.ParallelConfig.disk_timeout_seconds", 2.5),
+    ):
         yield
     over.set()
     for thread in threading.enumerate():
@@ -89,7 +92,7 @@ def hanging(where, calls):
 
 @pytest.mark.usefixtures("whole_run")  # which has imported those modules on the rank
 def test_a_save_that_hangs_warns_and_then_ends_the_run(run):
-    fault = [hanging, "gptoss_train.checkpoint.saver.write_tensor_file", 1]
+    fault = [hanging, "gptoss_train.run.saver.write_tensor_file", 1]
     out, error = run.attempt("checkpoint.every_steps=2", fault=fault)
     assert "warning: The checkpoint of step 4 has stalled" in out
     assert f"rank 0 on {HOST} hangs in writing {run.checkpoint(4)}" in error and f"is {run.checkpoint(2)}" in error
@@ -97,7 +100,7 @@ def test_a_save_that_hangs_warns_and_then_ends_the_run(run):
 
 @pytest.mark.usefixtures("whole_run")
 def test_a_read_that_hangs_saves_and_ends_the_run(run):
-    error = run.refusal(fault=[hanging, "gptoss_train.training.stages.micro_batches", 2])
+    error = run.refusal(fault=[hanging, "gptoss_train.training.stages.make_micro_batches", 2])
     assert f"rank 0 on {HOST} could not read the batch of step 3" in error and run.saved_steps() == [2]
 
 
@@ -127,17 +130,17 @@ def test_long_documents_and_a_passing_delay_make_no_straggler():
     laps[0, :, 1:3] *= 2.5  # more work, at the same speed
     laps[1, :, 1:3] *= [0.6, 0.3]  # little work, at a lower speed
     laps[2, :5, 0] = laps[3, 4:, 1] = 9.0
-    assert not list(slow_ranks(laps))
+    assert not list(find_slow_ranks(laps))
     laps[5, :, 1] *= 1.3
-    assert [(rank, how[:30]) for rank, how in slow_ranks(laps)] == [(5, "it computes for 1.30 times as ")]
+    assert [(rank, how[:30]) for rank, how in find_slow_ranks(laps)] == [(5, "it computes for 1.30 times as ")]
 
 
 def collectives_begun():
     import torch
 
-    from gptoss_train.parallel.mesh import join
+    from gptoss_train.distributed.mesh import init_distributed
 
-    return join(torch.device("cpu"), 30).collectives_begun()
+    return init_distributed(torch.device("cpu"), 30).collective_count()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from gptoss_train import load_model
-from gptoss_train.model import transformer, weights
+from gptoss_train.model import gpt_oss as transformer
+from gptoss_train.model import weights
 from tests.checkpoint.formats.published import (
     TOKENS,
     save_hf,
@@ -18,7 +19,7 @@ from tests.checkpoint.formats.published import (
     small_tokenizer,
     stock_model,
 )
-from tests.models import relative_error
+from tests.support.models import relative_error
 from tests.training.test_resume import steps_that_change_nothing
 
 
@@ -39,8 +40,8 @@ def test_weights_without_a_tokenizer_get_no_newly_trained_one(run, tmp_path):
 @contextlib.contextmanager
 def a_hub_that_gives_only_settings(folder):
     with (
-        mock.patch("gptoss_train.planning.source._hub_folder", return_value=Path(folder)),
-        mock.patch("gptoss_train.checkpoint.source.download_model", side_effect=AssertionError("downloaded")),
+        mock.patch("gptoss_train.loading.resolve._hub_folder", return_value=Path(folder)),
+        mock.patch("gptoss_train.loading.sources.download_model", side_effect=AssertionError("downloaded")),
     ):
         yield
 
@@ -61,7 +62,7 @@ def storage_that_starts_as_nan():
     def allocate(parameter, values, trained):
         weights.allocate(parameter, values.fill_(math.nan), trained)
 
-    with mock.patch("gptoss_train.runtime.zero.placement.allocate", allocate):
+    with mock.patch("gptoss_train.engine.zero.placement.allocate", allocate):
         yield
 
 
@@ -75,10 +76,10 @@ def test_initialisation_reaches_every_value(run, whole_run, zero):
 
 @contextlib.contextmanager
 def exact_angles_at_the_last_position():
-    with mock.patch.object(transformer, "rotation", wraps=transformer.rotation) as rotation:
+    with mock.patch.object(transformer, "rope_cos_sin", wraps=transformer.rope_cos_sin) as rotation:
         yield
     config, rope, _, full, dtype = rotation.call_args.args
-    cos, _ = transformer.rotation(config, rope, torch.tensor([131_071]), full, dtype)
+    cos, _ = transformer.rope_cos_sin(config, rope, torch.tensor([131_071]), full, dtype)
     assert dtype == torch.bfloat16
     assert cos[0].tolist() == pytest.approx([math.cos(131_071 / 10**index) for index in range(4)], abs=1e-6)
 

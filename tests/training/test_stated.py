@@ -13,8 +13,8 @@ import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 
 import gptoss_train
-from gptoss_train.config.flat import flatten
-from tests.runs import command
+from gptoss_train.config.tree import flatten
+from tests.support.runs import command
 from tests.training.earlier_release import without_run_settings
 
 CHOICES = {

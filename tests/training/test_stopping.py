@@ -11,13 +11,13 @@ import pytest
 @contextlib.contextmanager
 def after_step_two(event):
     """On the last rank only."""
-    from gptoss_train.training.run import Run
+    from gptoss_train.training.trainer import Trainer
 
-    real_step, real_clock, late = Run.step, time.monotonic, [0]
+    real_step, real_clock, late = Trainer.step, time.monotonic, [0]
 
     def step(self, *arguments):
         real_step(self, *arguments)
-        if self.progress.step == 2 and os.environ["RANK"] == "1":
+        if self.state.step == 2 and os.environ["RANK"] == "1":
             if event == "file":
                 self._setup.folder.stop_file.touch()
             elif event == "clock":
@@ -26,8 +26,8 @@ def after_step_two(event):
                 os.kill(os.getpid(), getattr(signal, event))
         self._mesh.peers.gather(None)
 
-    clock = mock.patch("gptoss_train.training.stopping.time", mock.Mock(monotonic=lambda: real_clock() + late[0]))
-    with mock.patch.object(Run, "step", step), clock:
+    clock = mock.patch("gptoss_train.resilience.signals.time", mock.Mock(monotonic=lambda: real_clock() + late[0]))
+    with mock.patch.object(Trainer, "step", step), clock:
         yield
 
 
@@ -64,11 +64,11 @@ def test_a_second_job_on_a_live_folder_is_refused(stopped_at):
 
 @contextlib.contextmanager
 def signal_in_the_first_pass_of_an_evaluation():
-    from gptoss_train.runtime import scoring
+    from gptoss_train.engine import scoring
 
-    real = scoring.micro_batches
+    real = scoring.make_micro_batches
     with mock.patch.object(
-        scoring, "micro_batches", lambda *given: signal.raise_signal(signal.SIGTERM) or real(*given)
+        scoring, "make_micro_batches", lambda *given: signal.raise_signal(signal.SIGTERM) or real(*given)
     ):
         yield
 

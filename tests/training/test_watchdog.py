@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from gptoss_train.config.machine import ParallelConfig
-from gptoss_train.launcher import Place
-from gptoss_train.training.failure import Watchdog
+from gptoss_train.config.parallelism import ParallelConfig
+from gptoss_train.launcher import RankInfo
+from gptoss_train.resilience.watchdog import Watchdog
 
 
 class Job:
@@ -21,7 +21,7 @@ class Job:
 
     def watchdog(self, logs, rank):
         mesh = SimpleNamespace(
-            rank=rank, size=3, device=torch.device("cuda"), place=Place(rank, 3), name=lambda rank: f"rank {rank}",
+            rank=rank, size=3, device=torch.device("cuda"), rank_info=RankInfo(rank, 3), describe_rank=lambda rank: f"rank {rank}",
             peers=SimpleNamespace(broadcast=lambda _: "launch"), collectives_begun=lambda: self.collectives[rank],
         )  # fmt: skip
         watchdog = Watchdog(logs, mesh, ParallelConfig(), self.console, SimpleNamespace(signalled=False), None)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gptoss_train.data.chat.messages import Message
-from gptoss_train.data.chat.rows import Chat
+from gptoss_train.data.chat.row_schema import Chat
 
 
 def answer_hashes(chat: Chat, most: int) -> list[int]:

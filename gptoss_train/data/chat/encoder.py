@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from gptoss_train.data.chat.examples import Example, examples_of
 from gptoss_train.data.chat.messages import TOOLS, Conversation, called, with_parsed_arguments
-from gptoss_train.data.chat.rows import Chat, Row, read_row
-from gptoss_train.data.chat.template import BREAK, Template
-from gptoss_train.data.chat.turns import Turns, any_of, unmarked
-from gptoss_train.data.conventions import DEFAULT, FOR_TOOLS
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.chat.row_schema import Chat, ChatRow, parse_chat_row
+from gptoss_train.data.chat.template import BREAK, ChatTemplate, Turns, any_of, strip_generation_tags
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.data.tokenizer.hf_files import DEFAULT_TEMPLATE, FOR_TOOLS
 from gptoss_train.errors import UserError
 
 
@@ -25,29 +24,29 @@ class EncodedChat:
     """One document. If the template leaves something out, a single token stands for it, so that it is counted."""
 
     ids: NDArray[np.int32]
-    predicted: NDArray[np.bool_]  # whether each is learnt
-    left_out: str | None
+    loss_mask: NDArray[np.bool_]  # whether each is learnt
+    dropped: str | None
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, conventions = tokenizer, tokenizer.conventions
-        if DEFAULT not in conventions.templates:
+        self._tokenizer, conventions = tokenizer, tokenizer.metadata
+        if DEFAULT_TEMPLATE not in conventions.templates:
             raise UserError(
                 f"The tokenizer has no default chat template, only {', '.join(conventions.templates)}. Name a file "
                 "that holds one in tokenizer.chat_template."
             )
-        special, stops = (tokenizer.spellings(ids) for ids in (tokenizer.special, tokenizer.stops))
-        sources = {name: text for name, text in conventions.templates.items() if name in (DEFAULT, FOR_TOOLS)}
-        self._templates = {name: Template(text, conventions.roles) for name, text in sources.items()}
+        special, stops = (tokenizer.ids_to_tokens(ids) for ids in (tokenizer.special_ids, tokenizer.stop_ids))
+        sources = {name: text for name, text in conventions.templates.items() if name in (DEFAULT_TEMPLATE, FOR_TOOLS)}
+        self._templates = {name: ChatTemplate(text, conventions.roles) for name, text in sources.items()}
         self._names = {name for template in self._templates.values() for name in template.names}
         self._turns = {name: Turns(template, special, stops) for name, template in self._templates.items()}
         self._marker = re.compile(f"(?={any_of([each for each in special if len(each) > 1])}).", re.DOTALL)
-        self.endings = self._turns[DEFAULT].endings
+        self.endings = self._turns[DEFAULT_TEMPLATE].endings
 
-    def encode(self, row: Row, field: str) -> list[EncodedChat]:
+    def encode(self, row: ChatRow, field: str) -> list[EncodedChat]:
         """Return the documents that teach a row, whose messages are in `field`."""
-        chat = read_row(row, field, self._names)
+        chat = parse_chat_row(row, field, self._names)
         turns, conversation = self._for_template(chat.conversation)
         return [self._encoded(example) for example in examples_of(Chat(conversation, chat.marks), turns)]
 
@@ -56,10 +55,10 @@ class ChatEncoder:
         turns, conversation = self._for_template(conversation)
         return self._encoded(Example(*turns.every(conversation), None))
 
-    def prompt(self, conversation: Conversation) -> list[int]:
+    def encode_prompt(self, conversation: Conversation) -> list[int]:
         """What the assistant's next turn follows."""
         text = self._templates[self._choice(conversation)].render(self._guarded(conversation), True)
-        return self._tokenize(unmarked(text))[0].tolist()
+        return self._tokenize(strip_generation_tags(text))[0].tolist()
 
     def _for_template(self, conversation: Conversation) -> tuple[Turns, Conversation]:
         turns = self._turns[self._choice(conversation)]
@@ -68,8 +67,8 @@ class ChatEncoder:
         return turns, self._guarded(conversation)
 
     def _encoded(self, example: Example) -> EncodedChat:
-        if example.left_out:
-            return EncodedChat(np.array([self._tokenizer.separator], np.int32), np.array([False]), example.left_out)
+        if example.dropped:
+            return EncodedChat(np.array([self._tokenizer.separator], np.int32), np.array([False]), example.dropped)
         ids, offsets = self._tokenize(example.text)
         predicted = np.zeros(len(ids), np.bool_)
         for start, stop in example.spans:
@@ -79,7 +78,7 @@ class ChatEncoder:
         return EncodedChat(ids, predicted, None)
 
     def _choice(self, conversation: Conversation) -> str:
-        return FOR_TOOLS if TOOLS in conversation and FOR_TOOLS in self._templates else DEFAULT
+        return FOR_TOOLS if TOOLS in conversation and FOR_TOOLS in self._templates else DEFAULT_TEMPLATE
 
     def _guarded(self, value: Any) -> Any:
         if isinstance(value, dict):

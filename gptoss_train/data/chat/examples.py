@@ -13,9 +13,8 @@ from typing import Any
 
 from gptoss_train.data.chat.marks import Mark, Span
 from gptoss_train.data.chat.messages import ASSISTANT, TOOLS, Conversation, Message, called
-from gptoss_train.data.chat.rows import Chat
-from gptoss_train.data.chat.template import BREAK
-from gptoss_train.data.chat.turns import Turns
+from gptoss_train.data.chat.row_schema import Chat
+from gptoss_train.data.chat.template import BREAK, Turns
 from gptoss_train.errors import UserError
 
 _MOST_CHARACTERS = 2**27  # in all the texts of one conversation
@@ -26,7 +25,7 @@ _END_OF_THINKING = "</think>"
 class Example:
     text: str
     spans: list[Span]  # the characters that are predicted
-    left_out: str | None  # what the template drops of the conversation so far, if anything
+    dropped: str | None  # what the template drops of the conversation so far, if anything
 
 
 def examples_of(chat: Chat, turns: Turns) -> list[Example]:
@@ -44,7 +43,7 @@ def examples_of(chat: Chat, turns: Turns) -> list[Example]:
         if not own.spans:
             continue
         needed = own.text[: own.spans[-1][1]]
-        if examples and examples[-1].left_out == own.left_out and examples[-1].text.startswith(needed):
+        if examples and examples[-1].dropped == own.dropped and examples[-1].text.startswith(needed):
             examples[-1].spans.extend(own.spans)
             continue
         examples.append(own)

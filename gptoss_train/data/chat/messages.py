@@ -9,8 +9,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from gptoss_train.config.require import either
 from gptoss_train.errors import UserError
+from gptoss_train.formatting import format_choices
 
 ASSISTANT = "assistant"
 FIELDS = ("messages", "conversations", "conversation")
@@ -78,7 +78,7 @@ def _message(given: Any, which: str) -> Message:
     content = rest.pop("content", rest.pop("value", None))
     if (role := role_of(given)) is None:
         fault = "no role" if spelt is None else f"the role {str(spelt)[:40]!r}"
-        raise UserError(f"{which} has {fault}. Use {either(dict.fromkeys(_ROLES.values()))}")
+        raise UserError(f"{which} has {fault}. Use {format_choices(dict.fromkeys(_ROLES.values()))}")
     if role == ASSISTANT and rest.get("channel", "final") != "final" and "tool_calls" not in rest:
         raise UserError(f"{which} has a channel that is not final. Give reasoning as 'thinking', beside its answer")
     calls = parsed(rest.pop("tool_calls", None), list, f"'tool_calls' of {which}") or []

@@ -17,14 +17,14 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.cache import Report, digest
-from gptoss_train.data.preparation.encode import REPORT_SECONDS
+from gptoss_train.data.cache import ProgressFn, digest
 from gptoss_train.data.preparation.holdout import bare_text, text_hash
+from gptoss_train.data.preparation.shard_builder import REPORT_SECONDS
 from gptoss_train.data.preparation.workload import usable_cores
-from gptoss_train.data.spelling import Spelling
 from gptoss_train.data.store.checksums import CheckedFile
-from gptoss_train.data.store.shards import TOKENS_FILE, UNCLOSED, Shard
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.store.shards import NO_SEPARATOR_FLAG, TOKENS_FILE, Shard
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.data.tokenizer.decoded_text import FastDecoder
 
 # `is_part` marks a text that shares its document with others, and `size` counts its bytes.
 ALIAS = np.dtype([("document", "<u8"), ("hash", "<u8"), ("size", "<u4"), ("is_part", "?")])
@@ -36,7 +36,7 @@ _LEAST_CACHED_TOKENS = 2**20  # a smaller shard is read again in a moment
 class AliasFinder:
     """Finds the aliases of shards, and keeps those of large shards in the cache."""
 
-    def __init__(self, tokenizer: Tokenizer, cache: Path, workers: int | None, report: Report) -> None:
+    def __init__(self, tokenizer: Tokenizer, cache: Path, workers: int | None, report: ProgressFn) -> None:
         self._tokenizer = tokenizer
         self._cache = cache
         self._report = report
@@ -73,7 +73,7 @@ class AliasFinder:
         """Yield the aliases of a shard's documents, a batch at a time."""
         file, dtype = CheckedFile(shard.file(TOKENS_FILE)), np.dtype(shard.state.dtype)
         for records, places in shard.documents():
-            starts = places % UNCLOSED
+            starts = places % NO_SEPARATOR_FLAG
             stops = starts + records["length"] - 1  # without the separator
             batch_starts = np.unique(starts // _BATCH_TOKENS, return_index=True)[1]
             for first, end in pairwise([*batch_starts.tolist(), len(starts)]):
@@ -93,12 +93,12 @@ class _BareTexts:
     """Spells out only those documents whose tokens show that they may not be one bare text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        pieces, roles = tokenizer.pieces, tokenizer.roles
-        self._spelling = Spelling(tokenizer)
+        pieces, roles = tokenizer.token_utf8, tokenizer.role_ids
+        self._spelling = FastDecoder(tokenizer)
         self._is_boundary = np.zeros(tokenizer.size, bool)
         self._is_boundary[[tokenizer.separator, *(roles[role] for role in _BOUNDARY_ROLES if role in roles)]] = True
         self._is_marker = np.zeros(tokenizer.size, bool)
-        self._is_marker[tokenizer.special] = True
+        self._is_marker[tokenizer.special_ids] = True
         self._is_marker &= ~self._is_boundary
         self._is_never_bare = self._is_boundary | np.array([b"\r" in piece for piece in pieces])
         self._may_begin_blank = np.array([not b"!" <= piece[:1] <= b"~" for piece in pieces])
@@ -123,7 +123,8 @@ class _BareTexts:
         is_kept = is_chosen[documents] & (text_starts < text_stops)
         documents = documents[is_kept]
         texts = [
-            bare_text(bytes(text)) for text in self._spelling.texts(ids, text_starts[is_kept], text_stops[is_kept])
+            bare_text(bytes(text))
+            for text in self._spelling.decode_ranges(ids, text_starts[is_kept], text_stops[is_kept])
         ]
 
         aliases = np.empty(len(texts), ALIAS)

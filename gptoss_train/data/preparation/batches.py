@@ -13,14 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.config.data import SourceConfig
-from gptoss_train.data.lost_bytes import LostBytesCounter, may_lose_bytes
 from gptoss_train.data.preparation.holdout import text_hash
-from gptoss_train.data.preparation.padding import Padding
-from gptoss_train.data.preparation.scan import Span
-from gptoss_train.data.sources.arrays import TokenArray, check_ids
-from gptoss_train.data.spelling import Spelling
-from gptoss_train.data.store.shards import DOCUMENT, LOSSY_DOCUMENT, PLACED_DOCUMENT, UNCLOSED, token_dtype
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.preparation.token_scan import Padding, TokenSpan
+from gptoss_train.data.sources.token_arrays import TokenArray, check_ids_in_vocabulary
+from gptoss_train.data.store.shards import DOCUMENT, LOSSY_DOCUMENT, NO_SEPARATOR_FLAG, PLACED_DOCUMENT, token_dtype
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.data.tokenizer.decoded_text import FastDecoder, LostBytesCounter, may_lose_bytes
 from gptoss_train.errors import UserError
 
 S = TypeVar("S", bound=Sized)
@@ -61,8 +59,8 @@ class Batches:
         return Padding(self._tokenizer)
 
     @cached_property
-    def spelling(self) -> Spelling:
-        return Spelling(self._tokenizer)
+    def spelling(self) -> FastDecoder:
+        return FastDecoder(self._tokenizer)
 
     @cached_property
     def _lost_bytes(self) -> LostBytesCounter | None:
@@ -77,7 +75,7 @@ class Batches:
         self.spelling  # noqa: B018  (made once, and not by each thread)
         return ((partial(self._copy, batch), size) for batch, size in batched(rows))
 
-    def of_spans(self, array: TokenArray, spans: Iterable[Span]) -> Iterator[Job]:
+    def of_spans(self, array: TokenArray, spans: Iterable[TokenSpan]) -> Iterator[Job]:
         self.spelling  # noqa: B018
         np.empty(2**24, np.uint8)  # once glibc has freed this much at once, it keeps each span's memory for the next
         return ((partial(self._describe, array, span), len(span.ids)) for span in spans)
@@ -90,7 +88,7 @@ class Batches:
         if not self._config.is_first_reader:
             starts, ends = self._padding.trimmed(ids, starts, ends)
         closed = (ends > starts) & (ids[ends - 1] == self._tokenizer.separator) if len(ids) else 0
-        return self.spelling.texts(ids, starts, ends - closed), starts, ends - closed
+        return self.spelling.decode_ranges(ids, starts, ends - closed), starts, ends - closed
 
     def _tokenize(self, rows: list[bytes], round_trip: bool) -> Encoded:
         kept = [number for number, row in enumerate(rows) if row]
@@ -122,7 +120,7 @@ class Batches:
         if len(markers) < max(_LEAST_RENDERED, _RENDERED_SHARE * len(kept)):
             return {}
         marker = markers[0].decode()
-        if self._tokenizer.backend.token_to_id(marker) not in self._tokenizer.special:
+        if self._tokenizer.backend.token_to_id(marker) not in self._tokenizer.special_ids:
             return {}
         fault = (
             f"and those after it are conversations in a chat template. As text, {marker} is split into ordinary "
@@ -174,26 +172,26 @@ class Batches:
         last = int(np.flatnonzero(document >= 0)[-1])
         return document[: last + 1 if last else 0]
 
-    def _describe(self, array: TokenArray, span: Span) -> Encoded:
-        check_ids(ids := span.ids, self._tokenizer.size, array.label, array.hint)
+    def _describe(self, array: TokenArray, span: TokenSpan) -> Encoded:
+        check_ids_in_vocabulary(ids := span.ids, self._tokenizer.size, array.label, array.dtype_hint)
         documents, kept, starts, stops = self._documents(ids, span.ends, PLACED_DOCUMENT)
         is_closed = (stops < span.ends[kept]) & (ids.take(stops, mode="clip") == self._tokenizer.separator)
-        documents["start"] = span.position + starts + np.where(is_closed, 0, UNCLOSED)
+        documents["start"] = span.position + starts + np.where(is_closed, 0, NO_SEPARATOR_FLAG)
         return Encoded(documents, kept, ids, len(span.ends), faults=self.span_faults(array, span))
 
-    def span_faults(self, array: TokenArray, span: Span) -> Remarks:
+    def span_faults(self, array: TokenArray, span: TokenSpan) -> Remarks:
         """Find the signs of a binary file that is damaged, or has another separator."""
         ids = span.ids
         separator = self._tokenizer.separator
         faults = self._holes(ids, span.ends, between=not array.is_padded)
-        if array.ends is not None or ids[-1] == separator or self._config.allow_unclosed:
+        if array.document_ends is not None or ids[-1] == separator or self._config.allow_unclosed:
             return faults
         last = len(span.ends) - 1
         way_out = f"If it is as it should be, set {self._key}.allow_unclosed=true."
         if len(ids) == array.count and not last:
             fault = f"is the whole file, which has no separator (id {separator}). Check tokenizer.separator."
             faults["unclosed"] = last, f"{fault} {way_out}"
-        elif not array.is_counted and array.first_id != separator:  # some writers put the separator first
+        elif not array.has_known_size and array.first_id != separator:  # some writers put the separator first
             starts, stops = self._padding.trimmed(ids, np.append(0, span.ends)[-2:-1], span.ends[-1:])
             if stops[0] - starts[0] > 1:
                 faults["unclosed"] = last, f"ends the file without a separator, so that may be truncated. {way_out}"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.data.preparation.sorting import equal_pairs
-from gptoss_train.data.store.shards import HASHED_ANSWERS
+from gptoss_train.data.store.shards import MAX_ANSWER_HASHES
 from gptoss_train.data.store.tokens import TokenStore
 
 Hashes = NDArray[np.uint64]
@@ -39,7 +39,7 @@ def conversations_among(store: TokenStore, hashes: Iterable[Hashes], below: int 
 
 class HeldOutConversations:
     def __init__(self, held_out: Iterable[Rows]) -> None:
-        chunks = [(_NONE, np.empty((0, HASHED_ANSWERS), np.uint64)), *held_out]
+        chunks = [(_NONE, np.empty((0, MAX_ANSWER_HASHES), np.uint64)), *held_out]
         rows = np.concatenate([rows for rows, _ in chunks])
         answers = np.concatenate([answers for _, answers in chunks])
         self._is_empty = not len(rows)

@@ -12,19 +12,19 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from gptoss_train.config.data import FIRST_READER, READER_VERSION, SourceConfig
+from gptoss_train.config.data import FIRST_READER_VERSION, READER_VERSION, SourceConfig
 from gptoss_train.data.cache import read_record, write_record
 from gptoss_train.data.chat.messages import ASSISTANT
-from gptoss_train.data.chat.rows import Undesirable, read_row
+from gptoss_train.data.chat.row_schema import UndesirableAnswerError, parse_chat_row
 from gptoss_train.data.preparation.inputs import InputReader
-from gptoss_train.data.sources.conversations import ConversationReader, Placed
-from gptoss_train.data.sources.fields import UnheededField
-from gptoss_train.data.sources.file import LocalFile
-from gptoss_train.data.sources.files import FileSource
-from gptoss_train.data.sources.readers import PLAIN_FORMATS, Reader
-from gptoss_train.data.sources.source import TextInput
-from gptoss_train.data.sources.tokens import TokenSource
-from gptoss_train.data.store.prepared import PreparedFolder
+from gptoss_train.data.sources.chat_reader import ConversationJson, ConversationReader
+from gptoss_train.data.sources.file_source import FileSource
+from gptoss_train.data.sources.input_file import LocalFile
+from gptoss_train.data.sources.input_types import TextInput
+from gptoss_train.data.sources.text_reader import PLAIN_FORMATS, TextReader
+from gptoss_train.data.sources.token_fields import UnsupportedFieldError
+from gptoss_train.data.sources.token_source import TokenSource
+from gptoss_train.data.store.prepared_folder import PreparedFolder
 from gptoss_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ _MOST_CONVERSATIONS = 50_000  # of a source
 def check_first_rows(key: str, config: SourceConfig, source: FileSource, cache: Path) -> None:
     """Refuse masks on rows of text, as tokenizing would. The cache may have their tokens from any version."""
     record = cache / "records" / f"checked-{source.stamp}.json"
-    reader = Reader(key, config)
+    reader = TextReader(key, config)
     inputs = [item for side in source.inputs() for item in side if reader.format(item.label) not in PLAIN_FORMATS]
     if not inputs or read_record(record) is not None:
         return
@@ -55,7 +55,11 @@ def check_prepared(key: str, folder: PreparedFolder, source: str, cache: Path) -
     """Refuse a source of a prepared folder whose input files show that it learns what they leave out."""
     settings = folder.sources[source]["settings"]
     kind = settings["kind"]
-    if settings.get("reader_version", FIRST_READER) != FIRST_READER or kind not in ("chat", "files", "tokens"):
+    if settings.get("reader_version", FIRST_READER_VERSION) != FIRST_READER_VERSION or kind not in (
+        "chat",
+        "files",
+        "tokens",
+    ):
         return
     config = SourceConfig(**{each.name: settings[each.name] for each in fields(SourceConfig) if each.name in settings})
     config = replace(config, reader_version=READER_VERSION)
@@ -83,19 +87,19 @@ def _spread(items: list[T]) -> list[T]:
     return items[:: len(items) // _MOST_FILES + 1]
 
 
-def _masked_text(texts: Iterable[bytes]) -> UnheededField | None:
+def _masked_text(texts: Iterable[bytes]) -> UnsupportedFieldError | None:
     """Return the refusal of a mask among the first rows. Other faults are left to the work that meets them."""
     try:
         deque(islice(texts, _FIRST_ROWS), maxlen=0)
     except UserError as error:
-        return error if isinstance(error, UnheededField) else None
+        return error if isinstance(error, UnsupportedFieldError) else None
     return None
 
 
 def _masked_file(key: str, config: SourceConfig, name: str, folder: PreparedFolder, cache: Path) -> str | None:
     """Describe a mask in the first rows of a file of text or of ids."""
     if config.kind == "files":
-        reader = Reader(key, config)
+        reader = TextReader(key, config)
         is_masked = reader.format(name) not in PLAIN_FORMATS and _masked_text(reader.read(LocalFile.at(name)))
         return f"{name} has weights or masks beside its text." if is_masked else None
     with suppress(UserError):  # the file has changed, and is no evidence
@@ -108,7 +112,7 @@ def _masked_file(key: str, config: SourceConfig, name: str, folder: PreparedFold
 
 def _marked_conversation(key: str, config: SourceConfig, names: list[str]) -> tuple[str | None, bool]:
     """Describe the first row with an answer that is not to be learnt. Also returns whether all rows were read."""
-    reader = ConversationReader(key, replace(config, reader_version=FIRST_READER))
+    reader = ConversationReader(key, replace(config, reader_version=FIRST_READER_VERSION))
     at_hand = [name for name in _spread(names) if Path(name).is_file()]
     is_certain = len(at_hand) == len(names)
     for name in at_hand:
@@ -124,10 +128,10 @@ def _marked_conversation(key: str, config: SourceConfig, names: list[str]) -> tu
 
 def _marked(rows: Iterable[bytes]) -> Iterator[str]:
     for row in filter(None, rows):
-        assert isinstance(row, Placed)
+        assert isinstance(row, ConversationJson)
         try:
-            chat = read_row(row.row, row.field, None)
-        except Undesirable:
+            chat = parse_chat_row(row.row, row.field, None)
+        except UndesirableAnswerError:
             yield f"{row.where} has an answer that is labelled as undesirable."
             continue
         for message, mark in zip(chat.conversation["messages"], chat.marks, strict=True):

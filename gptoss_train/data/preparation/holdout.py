@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gptoss_train.data.sources.conversations import Placed
-from gptoss_train.data.sources.source import ChatInput, TextInput
+from gptoss_train.data.sources.chat_reader import ConversationJson
+from gptoss_train.data.sources.input_types import ChatInput, TextInput
 
 SURVEY_BYTES = 32_000_000
 FEWEST_SAMPLED_INPUTS = 16
@@ -52,7 +52,7 @@ class Sample:
     def __iter__(self) -> Iterator[bytes]:
         inputs, left = self._inputs, self._budget
         stored = sum(item.size for item in inputs) or 1
-        for item in inputs if self._capped else sorted(inputs, key=lambda item: (item.content(4096), item.size)):
+        for item in inputs if self._capped else sorted(inputs, key=lambda item: (item.content_digest(4096), item.size)):
             allowance = left if self._capped else self._budget * max(item.size / stored, 1 / FEWEST_SAMPLED_INPUTS)
             for text in filter(None, item.texts()):
                 if min(allowance, left) <= 0:
@@ -77,9 +77,9 @@ class HeldOutHashes:
     def _add(self, texts: Iterable[bytes]) -> None:
         for text in texts:
             self._bare.add(text_hash(bare_text(text)))
-            if isinstance(text, Placed):
-                self._answers.update(text.answers)
-                self._last_answers.update(text.answers[-1:])
+            if isinstance(text, ConversationJson):
+                self._answers.update(text.answer_hashes)
+                self._last_answers.update(text.answer_hashes[-1:])
 
     def _is_copy(self, answers: list[int]) -> bool:
         return not (self._answers.isdisjoint(answers[-1:]) and self._last_answers.isdisjoint(answers))
@@ -104,7 +104,7 @@ class HeldOutHashes:
         hashed = text_hash(text)
         if hashed < self._below or text_hash(bare_text(text)) in self._bare:
             return 0
-        if isinstance(text, Placed) and self._answers and self._is_copy(text.answers):
+        if isinstance(text, ConversationJson) and self._answers and self._is_copy(text.answer_hashes):
             return 0
         return self._first_bytes.get(hashed, len(text))
 

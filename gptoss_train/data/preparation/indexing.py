@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.cache import Report, write_record
+from gptoss_train.data.cache import ProgressFn, write_record
 from gptoss_train.data.preparation.copies import HeldOutConversations, conversations_among
 from gptoss_train.data.preparation.holdout import Holdout
 from gptoss_train.data.preparation.sorting import Chunk, write_sorted
-from gptoss_train.data.store.index import RECORD_FILE, Index, describe_use
-from gptoss_train.data.store.selections import SIDE, Selection, open_selection
-from gptoss_train.data.store.shards import UNCLOSED, Shard
+from gptoss_train.data.store.index import RECORD_FILE, SIDE, Selection, SourceIndex, describe_use, open_selection
+from gptoss_train.data.store.shards import NO_SEPARATOR_FLAG, Shard
 from gptoss_train.data.store.tokens import TokenStore
-from gptoss_train.data.tokenizer import Tokenizer
-from gptoss_train.files import drafting, locked
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.files import atomic_directory, file_lock
 
 Use = tuple[Shard, bool]  # the part of a shard that a source takes, and whether its inputs are held out
 
@@ -25,7 +24,7 @@ Use = tuple[Shard, bool]  # the part of a shard that a source takes, and whether
 def write_index(folder: Path, uses: list[Use], holdout: Holdout, tokenizer: Tokenizer, extent: dict[str, Any]) -> None:
     """`extent` joins the record of an index that has only a part of its source."""
     split = _Split(uses, holdout, tokenizer)
-    with drafting(folder) as draft:
+    with atomic_directory(folder) as draft:
         seals = write_sorted(draft, "held_out", split.held_out) | write_sorted(draft, "train", split.train)
         warnings = {kind: text for shard, _ in reversed(uses) for kind, text in shard.state.warnings.items()}
         shards = [describe_use(*use) for use in uses]
@@ -33,14 +32,16 @@ def write_index(folder: Path, uses: list[Use], holdout: Holdout, tokenizer: Toke
         write_record(draft / RECORD_FILE, record | extent)
 
 
-def make_selection(folder: Path, index: Index, chunks: Callable[[], Iterator[Chunk]], report: Report) -> Selection:
+def make_selection(
+    folder: Path, index: SourceIndex, chunks: Callable[[], Iterator[Chunk]], report: ProgressFn
+) -> Selection:
     """Open a table of some of an index's documents, and first write it if the cache lacks it."""
     if selection := open_selection(folder, index):
         return selection
-    with locked(folder, report, sweep=True):
+    with file_lock(folder, report, remove_stale=True):
         if open_selection(folder, index) is None:
             shutil.rmtree(folder, ignore_errors=True)
-            with drafting(folder) as draft:
+            with atomic_directory(folder) as draft:
                 seals = write_sorted(draft, SIDE, chunks)
                 write_record(draft / RECORD_FILE, {"seals": seals, "index": str(index.location.folder)})
     selection = open_selection(folder, index)
@@ -63,7 +64,9 @@ class _Split:
     def train(self) -> Iterator[Chunk]:
         for hashes, starts, whole in self._chunks(False):
             lengths = np.where(self._is_given(hashes), 0, self._trained_lengths(hashes, whole))
-            starts = np.where(lengths < whole, starts % UNCLOSED, starts)  # the part before a cut has no separator
+            starts = np.where(
+                lengths < whole, starts % NO_SEPARATOR_FLAG, starts
+            )  # the part before a cut has no separator
             yield hashes[lengths > 0], starts[lengths > 0], lengths[lengths > 0]
 
     def held_out(self) -> Iterator[Chunk]:
@@ -89,7 +92,7 @@ class _Split:
         for hashes, starts, lengths in self._chunks(False):
             for found in np.flatnonzero(hashes == np.uint64(self._holdout.cut_hash or 0)):
                 tokens = self._store.read(int(starts[found]), int(lengths[found]))
-                cut = int(np.cumsum(tokenizer.token_bytes()[tokens]).searchsorted(self._holdout.cut_at)) + 1
+                cut = int(np.cumsum(tokenizer.token_byte_lengths()[tokens]).searchsorted(self._holdout.cut_at)) + 1
                 return max(2, min(cut, len(tokens) - 2))
         return 0
 

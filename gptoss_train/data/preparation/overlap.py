@@ -19,8 +19,8 @@ from gptoss_train.data.cache import digest, read_record, write_record
 from gptoss_train.data.preparation.aliases import AliasFinder
 from gptoss_train.data.preparation.copies import HeldOutConversations, conversations_among
 from gptoss_train.data.preparation.sorting import Chunk, equal_pairs
-from gptoss_train.data.store.index import DocumentTable, Index
-from gptoss_train.data.store.shards import CHUNK_DOCUMENTS, UNCLOSED, Shard
+from gptoss_train.data.store.index import DocumentTable, SourceIndex
+from gptoss_train.data.store.shards import CHUNK_DOCUMENTS, NO_SEPARATOR_FLAG, Shard
 
 # A document with this `hash` has the text of the document `held_out`, of the text `owner`, from `first_token` on.
 _ENTRY = np.dtype([("hash", "<u8"), ("held_out", "<u8"), ("first_token", "<i8"), ("owner", "<i4")])
@@ -57,7 +57,7 @@ class HeldOutText:
         return np.where(hashes == np.uint64(self.cut_hash or 0), self.cut_at, 0)
 
 
-def held_out_text(source: str, documents: DocumentTable, index: Index, is_exact: bool) -> HeldOutText:
+def held_out_text(source: str, documents: DocumentTable, index: SourceIndex, is_exact: bool) -> HeldOutText:
     """Describe the held-out `documents` of an index, and find the one that is cut in two, if any is.
 
     A share holds out the lowest hashes, so only the highest of them can be cut. Its shard tells where it begins.
@@ -66,9 +66,9 @@ def held_out_text(source: str, documents: DocumentTable, index: Index, is_exact:
         return HeldOutText(source, documents, is_exact=is_exact)
     highest, start = max((int(hashes.max()), int(starts[hashes.argmax()])) for hashes, starts, _ in documents.chunks())
     shard = documents.store.shard_at(start)
-    offset = start % UNCLOSED - documents.store.starts[shard]
+    offset = start % NO_SEPARATOR_FLAG - documents.store.starts[shard]
     for records, starts in index.shards[shard].documents():
-        tokens_before = offset - starts % UNCLOSED
+        tokens_before = offset - starts % NO_SEPARATOR_FLAG
         is_cut = (tokens_before > 0) & (tokens_before < records["length"])
         if is_cut.any():
             return HeldOutText(source, documents, highest, int(tokens_before[is_cut][0]), True, is_exact)
@@ -110,11 +110,13 @@ class HeldOutSet:
         """Yield the documents of a table without their held-out text."""
         for hashes, starts, whole in table.chunks():
             lengths, _ = self._trainable_lengths(table, hashes, whole)
-            starts = np.where(lengths < whole, starts % UNCLOSED, starts)  # the part before a cut has no separator
+            starts = np.where(
+                lengths < whole, starts % NO_SEPARATOR_FLAG, starts
+            )  # the part before a cut has no separator
             is_kept = lengths > 0
             yield hashes[is_kept], starts[is_kept], lengths[is_kept]
 
-    def found_in(self, table: DocumentTable) -> NDArray[np.uint64]:
+    def find_in_table(self, table: DocumentTable) -> NDArray[np.uint64]:
         """Return the sorted hashes of the held-out documents of which a table holds held-out text."""
         found = [np.empty(0, np.uint64)]
         for hashes, _, whole in table.chunks() if self.texts else ():

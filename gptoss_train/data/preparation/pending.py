@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from gptoss_train.data.preparation.encode import group_inputs
-from gptoss_train.data.preparation.prepare import Preparation
-from gptoss_train.data.preparation.workload import Workload, check_workloads, token_bytes, tokens_in_file
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.preparation.shard_builder import group_inputs
+from gptoss_train.data.preparation.workload import PreparationCost, check_workloads, token_bytes, tokens_in_file
 from gptoss_train.data.slices import count_blocks
-from gptoss_train.data.sources.hub import HubSource
-from gptoss_train.data.sources.source import ArrayInput, Input
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.sources.hub_source import HubSource
+from gptoss_train.data.sources.input_types import ArrayInput, SourceInput
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
 _MOST_PROBED_BYTES = 2 * 10**9  # that are read to tell whether a source has only moved
@@ -18,7 +18,7 @@ _MOST_PROBED_BYTES = 2 * 10**9  # that are read to tell whether a source has onl
 class Pending:
     """The work that is left for one tokenizer. Without one, as before a BPE is trained, the cache has no tokens."""
 
-    def __init__(self, preparation: Preparation, tokenizer: Tokenizer | None, vocabulary: int) -> None:
+    def __init__(self, preparation: DataPreparer, tokenizer: Tokenizer | None, vocabulary: int) -> None:
         self._preparation, self._tokenizer = preparation, tokenizer
         self._vocabulary = tokenizer.size if tokenizer else vocabulary
 
@@ -34,21 +34,23 @@ class Pending:
 
     def source_tokens(self, name: str) -> float:
         """Estimate the tokens in all of a source's training inputs."""
-        train, _ = self._preparation.sources.raw(name).inputs()
+        train, _ = self._preparation.sources.open_raw(name).inputs()
         return self._size_of(name, train, held_out=False)[1]
 
     def is_tokenized(self, name: str) -> bool:
         """Whether the cache has the shards of all of a source's training inputs."""
-        return not self._unfinished(name, self._preparation.sources.raw(name).inputs()[0])[0]
+        return not self._unfinished(name, self._preparation.sources.open_raw(name).inputs()[0])[0]
 
-    def _workload(self, name: str, wanted: float) -> Workload:
+    def _workload(self, name: str, wanted: float) -> PreparationCost:
         preparation, tokenizer = self._preparation, self._tokenizer
-        if preparation.sources.prepared(name) or (tokenizer and preparation.find_index(name, tokenizer)):
-            return Workload(0, 0, 0, 0)
-        config, source = preparation.data.by_name[name], preparation.sources.raw(name)
+        if preparation.sources.find_prepared(name) or (tokenizer and preparation.find_index(name, tokenizer)):
+            return PreparationCost(0, 0, 0, 0)
+        config, source = preparation.data.by_name[name], preparation.sources.open_raw(name)
         if isinstance(source, HubSource) and source.needs_download:
             file, size = source.stored_size(config.split)
-            return Workload.of(min(wanted, tokens_in_file(file, size)), config.kind, self._vocabulary, size)
+            return PreparationCost.estimate(
+                min(wanted, tokens_in_file(file, size)), config.kind, self._vocabulary, size
+            )
         train, held_out = source.inputs()
         tokens = read_bytes = 0.0
         for inputs, limit, is_held_out in ((train, wanted, False), (held_out, config.max_tokens or math.inf, True)):
@@ -64,9 +66,9 @@ class Pending:
                 share_read = max(share_read, 1 / count_blocks(sizes))
             read_bytes += size * share_read
         in_place = all(isinstance(item, ArrayInput) for item in train)
-        return Workload.of(tokens, config.kind, self._vocabulary, read_bytes, in_place and bool(train))
+        return PreparationCost.estimate(tokens, config.kind, self._vocabulary, read_bytes, in_place and bool(train))
 
-    def _unfinished(self, name: str, inputs: Sequence[Input]) -> tuple[list[Input], int, int]:
+    def _unfinished(self, name: str, inputs: Sequence[SourceInput]) -> tuple[list[SourceInput], int, int]:
         """Return the inputs that are not wholly tokenized, the tokens that the cache has of them, and those of all."""
         if self._tokenizer is None:
             return list(inputs), 0, 0
@@ -81,9 +83,9 @@ class Pending:
                 begun += tokens
         return unfinished, begun, done
 
-    def _size_of(self, name: str, inputs: Sequence[Input], held_out: bool) -> tuple[float, float]:
+    def _size_of(self, name: str, inputs: Sequence[SourceInput], held_out: bool) -> tuple[float, float]:
         """Return the stored bytes of some inputs of one side, and their estimated tokens."""
-        config, source = self._preparation.data.by_name[name], self._preparation.sources.raw(name)
+        config, source = self._preparation.data.by_name[name], self._preparation.sources.open_raw(name)
         if isinstance(source, HubSource):  # its inputs have nominal sizes
             file, size = source.stored_size(str(config.val_split) if held_out else config.split)
             size *= len(inputs) / max(len(source.inputs()[held_out]), 1)
@@ -98,7 +100,7 @@ class Pending:
     def _has_moved(self, name: str) -> bool:
         """Whether the files only look new, because they were touched or moved. One group of them is read for this."""
         preparation, tokenizer = self._preparation, self._tokenizer
-        source = preparation.sources.raw(name)
+        source = preparation.sources.open_raw(name)
         if tokenizer is None or isinstance(source, HubSource) or not (preparation.cache / "shards").is_dir():
             return False
         encoder = preparation.encoder(name, tokenizer)

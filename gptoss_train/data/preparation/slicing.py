@@ -12,16 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.data import slices as slicing
-from gptoss_train.data.cache import digest, remember
-from gptoss_train.data.preparation.encode import group_inputs
+from gptoss_train.data.cache import digest, read_or_compute_record
 from gptoss_train.data.preparation.indexing import make_selection
 from gptoss_train.data.preparation.pending import Pending
-from gptoss_train.data.preparation.prepare import Extent, Preparation
+from gptoss_train.data.preparation.preparer import DataPreparer, Extent
+from gptoss_train.data.preparation.shard_builder import group_inputs
 from gptoss_train.data.preparation.sorting import Chunk
-from gptoss_train.data.slices import BLOCK_POSITIONS, Demand, Need, Slice, SourceSlices, count_blocks, positions
-from gptoss_train.data.store.index import DocumentTable, Index
-from gptoss_train.data.store.selections import Selection
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.slices import BLOCK_POSITIONS, DataDemand, Need, Slice, SourceSlices, count_blocks, positions
+from gptoss_train.data.store.index import DocumentTable, Selection, SourceIndex
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
 _MARGIN = 1.1  # over an estimate, since falling short means reading the inputs again
@@ -34,7 +33,7 @@ Rate = Callable[[int], float]  # the tokens at one position, in documents of at 
 
 @dataclass(frozen=True)
 class SlicedSource:
-    index: Index  # of all that is tokenized
+    index: SourceIndex  # of all that is tokenized
     record: SourceSlices
     selections: dict[tuple[int, int], Selection]  # by start and stop, for the stages that are still to train
     held_out: Selection | None  # in place of the index's own
@@ -43,12 +42,12 @@ class SlicedSource:
 
 class Slicer:
     def __init__(
-        self, preparation: Preparation, name: str, tokenizer: Tokenizer, demand: Demand, whole: Index | None
+        self, preparation: DataPreparer, name: str, tokenizer: Tokenizer, demand: DataDemand, whole: SourceIndex | None
     ) -> None:
         """`whole` is the index of the whole source, if that is prepared."""
         self._preparation, self._name, self._tokenizer, self._demand = preparation, name, tokenizer, demand
         self._needs = demand.needs(name, preparation.data)
-        self._taken = demand.taken.get(name) or SourceSlices(count_blocks(self._shard_sizes()))
+        self._taken = demand.assigned.get(name) or SourceSlices(count_blocks(self._shard_sizes()))
         self._blocks, self._end = self._taken.blocks, self._taken.end
         self._index = whole or preparation.find_index(name, tokenizer, self._blocks)
         self._pending = Pending(preparation, tokenizer, tokenizer.size)
@@ -139,8 +138,8 @@ class Slicer:
         """Find where a slice from `start` has enough tokens. None if what is tokenized does not hold them."""
         assert self._index is not None
         stop = start
-        for wanted, length in ((slicing.LEAST_TOKENS, 0), (tokens, min_length)):
-            if start >= self._reach or wanted > self._index.train.at_least(length).tokens:
+        for wanted, length in ((slicing.MIN_SLICE_TOKENS, 0), (tokens, min_length)):
+            if start >= self._reach or wanted > self._index.train.with_min_length(length).tokens:
                 return None
             totals = np.cumsum(self._tokens_by_position(length)[start:])
             stop = max(stop, start + int(totals.searchsorted(wanted)) + 1)
@@ -153,13 +152,15 @@ class Slicer:
 
         def count() -> dict[str, list[int]]:
             counts = np.zeros(self._end, np.int64)
-            for hashes, starts, lengths in index.train.at_least(min_length).chunks():
+            for hashes, starts, lengths in index.train.with_min_length(min_length).chunks():
                 np.add.at(counts, self._positions(hashes, starts), lengths)
             return {"tokens": counts[:reach].tolist()}
 
         if min_length not in self._counts:
             path = self._preparation.cache / "records" / f"positions-{self._key(min_length, reach)}.json"
-            self._counts[min_length] = np.array(remember(path, count, self._preparation.report)["tokens"], np.int64)
+            self._counts[min_length] = np.array(
+                read_or_compute_record(path, count, self._preparation.report)["tokens"], np.int64
+            )
         return self._counts[min_length]
 
     def _positions(self, hashes: NDArray[np.uint64], starts: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -176,7 +177,7 @@ class Slicer:
             return self._end
         shard_sizes = self._shard_sizes()
         total = self._pending.source_tokens(name)
-        wanted = max(self._demand.least_tokens(name, preparation.data), slicing.LEAST_TOKENS)
+        wanted = max(self._demand.min_tokens(name, preparation.data), slicing.MIN_SLICE_TOKENS)
         if not shard_sizes or wanted > _NEARLY_ALL * total:
             return self._end
         if not self._needs:
@@ -184,7 +185,7 @@ class Slicer:
         block = range(0, len(shard_sizes), self._blocks)
         pilots = sorted({block[(2 * step + 1) * len(block) // (2 * _PILOT_SHARDS)] for step in range(_PILOT_SHARDS)})
         share = max(sum(shard_sizes[number] for number in pilots), 1) / sum(shard_sizes)
-        width = min(BLOCK_POSITIONS, math.ceil(BLOCK_POSITIONS * slicing.LEAST_TOKENS / 4 / max(total * share, 1)))
+        width = min(BLOCK_POSITIONS, math.ceil(BLOCK_POSITIONS * slicing.MIN_SLICE_TOKENS / 4 / max(total * share, 1)))
         lengths = preparation.sample_lengths(name, self._tokenizer, pilots, width)
         if not len(lengths):
             return self._end
@@ -214,7 +215,7 @@ class Slicer:
     def _held_out_reach(self) -> int:
         """A block's held-out documents are tokenized with its first position. Held-out inputs need none."""
         sources = self._preparation.sources
-        return 0 if sources.prepared(self._name) or sources.raw(self._name).inputs()[1] else 1
+        return 0 if sources.find_prepared(self._name) or sources.open_raw(self._name).inputs()[1] else 1
 
     def _checked(self, reach: int) -> Extent:
         """Refuse to tokenize up to `reach` if the disk or the time for it is lacking."""
@@ -260,7 +261,7 @@ class Slicer:
         return found
 
     def _shard_sizes(self) -> list[int]:
-        train, _ = self._preparation.sources.raw(self._name).inputs()
+        train, _ = self._preparation.sources.open_raw(self._name).inputs()
         return [sum(item.size for item in group) for group in group_inputs(train)]
 
     def _key(self, *values: object) -> str:
@@ -271,5 +272,5 @@ class Slicer:
 def _positions_for(needs: Sequence[Need], rate: Rate) -> int:
     """Estimate the positions that the needs take. Where no document was long enough, it is only a lower bound."""
     every = max(rate(0), 1.0)
-    widths = (max(slicing.LEAST_TOKENS / every, need.tokens / (rate(need.min_length) or every)) for need in needs)
+    widths = (max(slicing.MIN_SLICE_TOKENS / every, need.tokens / (rate(need.min_length) or every)) for need in needs)
     return sum(math.ceil(_MARGIN * width) for width in widths)

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from gptoss_train.config.data import DataConfig
-from gptoss_train.data.sources.readers import COMPRESSIONS
+from gptoss_train.data.sources.text_reader import COMPRESSIONS
 from gptoss_train.data.store.shards import CONVERSATION_DTYPE, token_dtype
 from gptoss_train.errors import UserError
-from gptoss_train.files import describe_bytes, require_space
+from gptoss_train.files import check_free_space
+from gptoss_train.formatting import format_bytes
 
 # The command line replaces these words with the command itself.
-PREPARE_COMMAND = "gptoss prepare (with the same settings)"
+PREPARE_COMMAND_PLACEHOLDER = "gptoss prepare (with the same settings)"
 
 # docs/data.md says where these estimates come from.
 _TEXT_BYTES_PER_TOKEN, _COMPRESSED_BYTES_PER_TOKEN, _PARQUET_BYTES_PER_TOKEN = 4.4, 1.8, 3.0
@@ -25,7 +26,7 @@ _READ_BYTES_PER_SECOND = 1e8
 
 
 @dataclass(frozen=True)
-class Workload:
+class PreparationCost:
     """The estimated cost of preparing a part of one source."""
 
     tokens: float
@@ -34,26 +35,28 @@ class Workload:
     least_seconds: float  # for one process, however many threads it has
 
     @staticmethod
-    def of(tokens: float, kind: str, vocabulary: int, read_bytes: float = 0.0, in_place: bool = False) -> "Workload":
+    def estimate(
+        tokens: float, kind: str, vocab_size: int, read_bytes: float = 0.0, in_place: bool = False
+    ) -> "PreparationCost":
         """Estimate the cost of `tokens` from `read_bytes` of input. Ids that stay `in_place` are not copied."""
-        disk_bytes = tokens * (_INDEX_BYTES_PER_TOKEN + (0 if in_place else token_bytes(kind, vocabulary)))
+        disk_bytes = tokens * (_INDEX_BYTES_PER_TOKEN + (0 if in_place else token_bytes(kind, vocab_size)))
         if kind == "tokens":
-            return Workload(tokens, disk_bytes, tokens / _IDS_PER_CPU_SECOND, tokens / _IDS_PER_PROCESS_SECOND)
+            return PreparationCost(tokens, disk_bytes, tokens / _IDS_PER_CPU_SECOND, tokens / _IDS_PER_PROCESS_SECOND)
         least_seconds = max(tokens / _TEXT_TOKENS_PER_PROCESS_SECOND, read_bytes / _READ_BYTES_PER_SECOND)
-        return Workload(tokens, disk_bytes, tokens / _TEXT_TOKENS_PER_CPU_SECOND, least_seconds)
+        return PreparationCost(tokens, disk_bytes, tokens / _TEXT_TOKENS_PER_CPU_SECOND, least_seconds)
 
     def seconds(self, threads: int) -> float:
         return max(self.cpu_seconds / threads, self.least_seconds)
 
     def describe(self) -> str:
         return (
-            f"{describe_tokens(self.tokens)} tokens, {describe_bytes(self.disk_bytes)} on disk, "
+            f"{describe_tokens(self.tokens)} tokens, {format_bytes(self.disk_bytes)} on disk, "
             f"{describe_seconds(self.cpu_seconds)} of CPU time"
         )
 
 
-def token_bytes(kind: str, vocabulary: int) -> int:
-    return np.dtype(CONVERSATION_DTYPE if kind == "chat" else token_dtype(vocabulary)).itemsize
+def token_bytes(kind: str, vocab_size: int) -> int:
+    return np.dtype(CONVERSATION_DTYPE if kind == "chat" else token_dtype(vocab_size)).itemsize
 
 
 def tokens_in_file(name: str, size: float) -> float:
@@ -64,13 +67,13 @@ def tokens_in_file(name: str, size: float) -> float:
     return size / (_COMPRESSED_BYTES_PER_TOKEN if suffix in COMPRESSIONS else _TEXT_BYTES_PER_TOKEN)
 
 
-def check_workloads(workloads: Mapping[str, Workload], data: DataConfig, holds_gpus: bool) -> None:
+def check_workloads(workloads: Mapping[str, PreparationCost], data: DataConfig, holds_gpus: bool) -> None:
     """Refuse work that would fill the cache's disk, or keep this job's GPUs waiting. `workloads` are by source."""
     workloads = {name: each for name, each in workloads.items() if each.tokens > 0}
     if not workloads:
         return
     sizes = "; ".join(f"{name}: {each.describe()}" for name, each in workloads.items())
-    require_space(
+    check_free_space(
         data.cache,
         sum(each.disk_bytes for each in workloads.values()),
         f"Preparing the data (by estimate, {sizes})",
@@ -83,7 +86,7 @@ def check_workloads(workloads: Mapping[str, Workload], data: DataConfig, holds_g
             f"Preparing the data would keep the GPUs idle for about {describe_seconds(seconds)} on {threads} "
             f"thread(s), which is over data.max_prepare_minutes={limit:g} (by estimate, {sizes}). Add "
             "data.max_prepare_minutes=null to wait for it here. Or run this first, on CPUs that see the same "
-            f"data.cache_dir and run.dir:\n  {PREPARE_COMMAND}"
+            f"data.cache_dir and run.dir:\n  {PREPARE_COMMAND_PLACEHOLDER}"
         )
 
 

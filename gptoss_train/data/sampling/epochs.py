@@ -3,8 +3,11 @@
 The documents, which are sorted by length, are dealt into blocks like cards. Each block is therefore a fair sample,
 and the histogram of lengths gives its number of rows. An epoch shuffles the blocks, the documents in a block, and
 the rows that they make. Only the block in use is ever laid out.
+
+The rows of an entry that has several slices of its source, as it does once its stage has been lengthened.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -12,7 +15,6 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.row import IGNORE, Row
 from gptoss_train.data.sampling.packing import (
     ConcatAndChunk,
     Layout,
@@ -22,7 +24,8 @@ from gptoss_train.data.sampling.packing import (
     pack,
     shared_rows,
 )
-from gptoss_train.data.sampling.shuffle import derive_key, permutation, permuted
+from gptoss_train.data.sampling.shuffle import derive_key, permutation, permuted_index
+from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.data.store.index import DocumentTable
 
 # These decide which rows a seed gives: changing one breaks the resume of existing runs.
@@ -32,12 +35,12 @@ MOST_PADDING = Fraction(2, 100)
 
 
 @dataclass(frozen=True)
-class Part:
+class DocumentSpan:
     """Of a document, in a row."""
 
-    start: int  # of the document, in the store
-    length: int  # of the document
-    first: int
+    document_start: int  # of the document, in the store
+    document_length: int  # of the document
+    offset: int
     size: int
 
 
@@ -49,36 +52,39 @@ class _Block:
     key: int
 
 
-class Epochs:
+class EpochSampler:
     def __init__(self, documents: DocumentTable, seq_len: int, keep_whole: bool, key: int) -> None:
         self.documents, self._seq_len, self._keep_whole, self._key = documents, seq_len, keep_whole, key
-        self._class_ends = np.cumsum(documents.classes["count"])
+        self._class_ends = np.cumsum(documents.histogram["count"])
         block_tokens = seq_len * (WHOLE_BLOCK_ROWS if keep_whole else RIBBON_BLOCK_ROWS)
         self._blocks = max(1, min(len(documents) // BLOCK_DOCUMENTS, documents.tokens // block_tokens))
         self._block_rows = self._rows_of_blocks()
-        self.rows = int(self._block_rows.sum())  # in each epoch
-        self.fill = Fraction(documents.tokens, self.rows * seq_len)  # the share of a row that is not padding
+        self.sequences_per_epoch = int(self._block_rows.sum())  # in each epoch
+        self.fill = Fraction(
+            documents.tokens, self.sequences_per_epoch * seq_len
+        )  # the share of a row that is not padding
         self._order = lru_cache(maxsize=2)(self._shuffle_blocks)
         self._block = lru_cache(maxsize=2)(self._lay_out)
 
-    def row(self, index: int) -> Row:
+    def sequence(self, index: int) -> PackedSequence:
         return self._read(*self._locate(index))
 
     def lengths(self, index: int) -> tuple[int, ...]:
         """`row(index).lengths`, without reading a token."""
         return tuple(size for *_, size in self._locate(index)[1])
 
-    def parts(self, index: int) -> list[Part]:
+    def parts(self, index: int) -> list[DocumentSpan]:
         """What `row(index)` is made of."""
         block, pieces = self._locate(index)
         start = self.documents.start
         return [
-            Part(start(block.numbers[number]), block.lengths[number], first, size) for number, first, size in pieces
+            DocumentSpan(start(block.numbers[number]), block.lengths[number], first, size)
+            for number, first, size in pieces
         ]
 
-    def spread(self, count: int) -> list[Row]:
+    def evenly_spaced(self, count: int) -> list[PackedSequence]:
         """Up to `count` different rows, at even steps through the documents of as few blocks as have that many."""
-        rows: list[Row] = []
+        rows: list[PackedSequence] = []
         for number in range(self._blocks):
             available = int(self._block_rows[number])
             if not (wanted := min(available, count - len(rows))):
@@ -96,11 +102,11 @@ class Epochs:
         return float(np.maximum(sizes - rope, 0).sum() / sizes.sum())
 
     def _locate(self, index: int) -> tuple[_Block, list[Piece]]:
-        epoch, position = divmod(index, self.rows)
+        epoch, position = divmod(index, self.sequences_per_epoch)
         order, ends = self._order(epoch)
         turn = int(ends.searchsorted(position, "right"))
         block, rows = self._block(epoch, int(order[turn])), int(self._block_rows[order[turn]])
-        return block, block.layout.pieces(permuted(position - int(ends[turn]) + rows, rows, block.key))
+        return block, block.layout.pieces(permuted_index(position - int(ends[turn]) + rows, rows, block.key))
 
     def _typical_rows(self) -> list[list[Piece]]:
         number = (len(self.documents) - self._blocks // 2 - 1) % self._blocks  # its lengths are the most typical
@@ -108,7 +114,7 @@ class Epochs:
         return [block.layout.pieces(row) for row in range(0, rows, -(-rows // 4096))]
 
     def _rows_of_blocks(self) -> NDArray[np.int64]:
-        lengths, seq_len = self.documents.classes["length"], self._seq_len
+        lengths, seq_len = self.documents.histogram["length"], self._seq_len
         if not self._keep_whole:
             return chunked_rows(self._block_sums(lengths), seq_len)
         full, rests = np.divmod(lengths, seq_len)
@@ -118,11 +124,11 @@ class Epochs:
         return (WholeDocuments if self._keep_whole else ConcatAndChunk)(lengths, self._seq_len)
 
     def _lengths_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self.documents.classes["length"][self._class_ends.searchsorted(numbers, "right")]
+        return self.documents.histogram["length"][self._class_ends.searchsorted(numbers, "right")]
 
     def _block_sums(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each block, the sum over its documents of a value that depends on their length alone."""
-        blocks, counts = self._blocks, self.documents.classes["count"]
+        blocks, counts = self._blocks, self.documents.histogram["count"]
         rounds, extra = np.divmod(counts, blocks)
         # The documents of one length go around all blocks `rounds` times, and then to `extra` consecutive ones.
         first, steps = (self._class_ends - counts) % blocks, np.zeros(2 * blocks, np.int64)
@@ -140,8 +146,8 @@ class Epochs:
         layout = self._layout(lengths := self._lengths_of(numbers))
         return _Block(numbers.tolist(), lengths.tolist(), layout, derive_key(self._key, epoch, block, "rows"))
 
-    def _read(self, block: _Block, pieces: list[Piece]) -> Row:
-        row, at = Row.empty(self._seq_len), 0
+    def _read(self, block: _Block, pieces: list[Piece]) -> PackedSequence:
+        row, at = PackedSequence.empty(self._seq_len), 0
         start, read = self.documents.start, self.documents.store.read
         for document, first, size in pieces:
             # Where a document goes on, the token after the cut is still this piece's last label.
@@ -150,11 +156,11 @@ class Epochs:
             row.tokens[at : at + size], row.labels[at : at + count - 1] = tokens[:size], tokens[1:]
             at += size
         # A token that is not predicted is stored as the complement of its id.
-        labels = np.where(row.labels < 0, IGNORE, row.labels)
-        return Row(np.maximum(row.tokens, ~row.tokens), labels, tuple(size for *_, size in pieces))
+        labels = np.where(row.labels < 0, IGNORE_INDEX, row.labels)
+        return PackedSequence(np.maximum(row.tokens, ~row.tokens), labels, tuple(size for *_, size in pieces))
 
 
-class JoinedEpochs(Epochs):
+class JoinedEpochs(EpochSampler):
     """With no padding: each epoch begins in the row where the last one ended. For one block of over a row."""
 
     def __init__(self, documents: DocumentTable, seq_len: int, key: int) -> None:
@@ -188,9 +194,36 @@ class JoinedEpochs(Epochs):
         return [row for row in (first, *(middle[number] for number in order), last) if row]
 
 
-def stage_epochs(documents: DocumentTable, seq_len: int, extends: bool, key: int) -> Epochs:
+def stage_epochs(documents: DocumentTable, seq_len: int, extends: bool, key: int) -> EpochSampler:
     """Only a source of under 50 rows can pad too much, through the last row of each epoch."""
-    epochs = Epochs(documents, seq_len, extends, key)
-    if extends and 1 < epochs.rows < 1 / MOST_PADDING and 1 - epochs.fill >= MOST_PADDING:
+    epochs = EpochSampler(documents, seq_len, extends, key)
+    if extends and 1 < epochs.sequences_per_epoch < 1 / MOST_PADDING and 1 - epochs.fill >= MOST_PADDING:
         return JoinedEpochs(documents, seq_len, key)
     return epochs
+
+
+class Successive:
+    """Gives one epoch of each slice in turn, and then repeats the last. A new slice changes no earlier row."""
+
+    def __init__(self, slices: Sequence[EpochSampler], seq_len: int) -> None:
+        self.first, self._last = slices[0], slices[-1]
+        self._leading = [(each, each.documents.tokens // (each.fill * seq_len)) for each in slices[:-1]]
+
+    def sequence(self, index: int) -> PackedSequence:
+        epochs, own_index = self._locate(index)
+        return epochs.sequence(own_index)
+
+    def lengths(self, index: int) -> tuple[int, ...]:
+        epochs, own_index = self._locate(index)
+        return epochs.lengths(own_index)
+
+    def parts(self, index: int) -> list[DocumentSpan]:
+        epochs, own_index = self._locate(index)
+        return epochs.parts(own_index)
+
+    def _locate(self, index: int) -> tuple[EpochSampler, int]:
+        for epochs, rows in self._leading:
+            if index < rows:
+                return epochs, index
+            index -= rows
+        return self._last, index

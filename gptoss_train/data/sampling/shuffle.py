@@ -23,7 +23,7 @@ def permutation(size: int, key: int) -> NDArray[np.int64]:
     return np.argsort(values ^ (values >> np.uint64(31)))  # the values are distinct, so any sort agrees
 
 
-def permuted(position: int, size: int, key: int) -> int:
+def permuted_index(position: int, size: int, key: int) -> int:
     """One element of a permutation of range(size), without building it: a Feistel network, applied until it lands."""
     bits = max(2, ((size - 1).bit_length() + 1) // 2)
     low = (1 << bits) - 1

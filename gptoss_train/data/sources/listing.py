@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from gptoss_train.data.sources.file import File, LocalFile, unreadable
-from gptoss_train.data.store.prepared import MANIFEST, UNFINISHED
-from gptoss_train.remote.store import Remote, RemoteError, RemoteFile, Unreachable
+from gptoss_train.data.sources.input_file import File, LocalFile, unreadable_file_error
+from gptoss_train.data.store.prepared_folder import PREPARED_MANIFEST, UNFINISHED_MARKER
+from gptoss_train.remote.filesystem import RemoteError, RemoteFile, RemotePath, StoreUnreachable
 from gptoss_train.remote.urls import is_url
 
 # Hidden files, what `datasets` and the Hub put beside a data set's rows (`map` leaves a whole copy of them), and the
@@ -32,7 +32,7 @@ class Listing:
         self._wildcards = ""  # the rest of a glob, or the name of the one file
         self._found: dict[str, str | RemoteFile] = {}  # for each name, the real path or the remote file
         if is_url(pattern):
-            self._list_remote(Remote(pattern))
+            self._list_remote(RemotePath(pattern))
         else:
             self._list_local(pattern)
             self._found = {name: real for name, real in self._found.items() if not str(real).startswith(cached)}
@@ -91,8 +91,8 @@ class Listing:
                 self._found[name := str(match.absolute())] = os.path.realpath(match)
                 self.named.add(name)
 
-    def _list_remote(self, remote: Remote) -> None:
-        matches: list[RemoteFile | Remote] = [remote.file() or remote]
+    def _list_remote(self, remote: RemotePath) -> None:
+        matches: list[RemoteFile | RemotePath] = [remote.file() or remote]
         self.is_one_file = matches != [remote]
         self.root = remote.url
         if self.is_one_file:
@@ -107,7 +107,9 @@ class Listing:
                 self._found[match.name] = match
                 continue
             files = match.files()
-            prepared = tuple(name.removesuffix(MANIFEST) for name in files if name.endswith(f"/{MANIFEST}"))
+            prepared = tuple(
+                name.removesuffix(PREPARED_MANIFEST) for name in files if name.endswith(f"/{PREPARED_MANIFEST}")
+            )
             for name, file in files.items():
                 if not ("/." in f"/{name}" or SIDE_FILE.fullmatch(_last_part(file)) or name.startswith(prepared)):
                     self._found[file.name] = file
@@ -121,14 +123,14 @@ def names_in(folder: str) -> list[str]:
             return [f"{folder}/{path.name}" for path in Path(folder or "/").iterdir()]
         if folder.startswith("http"):
             return []
-        return [each.name for each in Remote(f"{folder}/*").matches() if isinstance(each, RemoteFile)]
-    except Unreachable:
+        return [each.name for each in RemotePath(f"{folder}/*").matches() if isinstance(each, RemoteFile)]
+    except StoreUnreachable:
         raise
     except (OSError, RemoteError):
         return []
 
 
-def _last_part(found: RemoteFile | Remote) -> str:
+def _last_part(found: RemoteFile | RemotePath) -> str:
     return (found.name if isinstance(found, RemoteFile) else found.url).rpartition("/")[2]
 
 
@@ -141,8 +143,8 @@ def _walk(folder: str, seen: set[str]) -> Iterator[tuple[str, str]]:
         with os.scandir(folder) as found:
             entries = list(found)
     except OSError as error:
-        raise unreadable(folder, error) from None
-    if {MANIFEST, UNFINISHED} & {entry.name for entry in entries} and Path(folder, "shards").is_dir():
+        raise unreadable_file_error(folder, error) from None
+    if {PREPARED_MANIFEST, UNFINISHED_MARKER} & {entry.name for entry in entries} and Path(folder, "shards").is_dir():
         return
     folders = []
     for entry in entries:

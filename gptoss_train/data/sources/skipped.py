@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from gptoss_train.errors import UserError
-from gptoss_train.files import describe_bytes
+from gptoss_train.formatting import format_bytes
 
 _MOST_SKIPPED_SHARE = 0.1  # of a folder's bytes
 _NEGLIGIBLE_BYTES = 1024
@@ -47,7 +47,7 @@ def check_skipped(where: str, read: Mapping[str, int], skipped: Mapping[str, int
     largest = max(skipped, key=skipped.__getitem__)
     raise UserError(
         f"{where} has {len(skipped):,} file(s) of unknown formats, such as {largest}. They hold "
-        f"{describe_bytes(sum(skipped.values()))}, beside {describe_bytes(sum(read.values()))} that can be read. "
+        f"{format_bytes(sum(skipped.values()))}, beside {format_bytes(sum(read.values()))} that can be read. "
         f"Unpack or convert them. {advice} To leave them out, give a glob of the others, such as '{glob}'."
     )
 

@@ -13,17 +13,17 @@ from fnmatch import fnmatchcase
 import yaml
 
 CARD = "README.md"
-TRAIN, VALIDATION, TEST, ALL = "train", "validation", "test", "all"
+TRAIN_SPLIT, VALIDATION, TEST, ALL_SPLITS = "train", "validation", "test", "all"
 
 _SPLIT_OF_KEYWORD = {
-    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("train", "training"), TRAIN_SPLIT),
     **dict.fromkeys(("validation", "valid", "dev", "val", "heldout", "held_out", "holdout"), VALIDATION),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
 }
 _WORD = r"(?<![^-._ 0-9=/])({})(?![^-._ 0-9/])"
 _KEYWORD = re.compile(_WORD.format("|".join(_SPLIT_OF_KEYWORD)), re.IGNORECASE)
 _HELD_OUT_KEYWORD = re.compile(
-    _WORD.format("|".join(word for word, split in _SPLIT_OF_KEYWORD.items() if split != TRAIN)), re.IGNORECASE
+    _WORD.format("|".join(word for word, split in _SPLIT_OF_KEYWORD.items() if split != TRAIN_SPLIT)), re.IGNORECASE
 )
 _NUMBERING = re.compile(r"[-_ .]*\d+([-_]of[-_]\d+)?")
 _PROSE = re.compile(r"\.(txt|text|raw|tokens)(\.\w+)?$", re.IGNORECASE)
@@ -59,13 +59,13 @@ def find_splits(paths: Iterable[str], documents: Set[str], card: bytes = b"") ->
     splits = _splits_by_name(paths, documents)
     shards = {path: found["split"] for path in paths if path not in documents and (found := _SHARD.fullmatch(path))}
     meanings = _meanings(set(shards.values()))
-    splits |= {path: meanings[name] for path, name in shards.items() if meanings[name] != TRAIN}
-    precedence = {TRAIN: 1, VALIDATION: 2, TEST: 2}  # a split such as `full` may list the files of the others too
+    splits |= {path: meanings[name] for path, name in shards.items() if meanings[name] != TRAIN_SPLIT}
+    precedence = {TRAIN_SPLIT: 1, VALIDATION: 2, TEST: 2}  # a split such as `full` may list the files of the others too
     patterns = _patterns_in(card)
     matches = {pattern: [path for path in paths if fnmatchcase(path, pattern)] for _, pattern in patterns}
     for split, pattern in sorted(patterns, key=lambda pair: (precedence.get(pair[0], 0), -len(matches[pair[1]]))):
         splits |= dict.fromkeys(matches[pattern], split)
-    return splits if set(splits.values()) - {TRAIN} else {}
+    return splits if set(splits.values()) - {TRAIN_SPLIT} else {}
 
 
 def _meanings(names: Set[str]) -> dict[str, str]:
@@ -75,9 +75,9 @@ def _meanings(names: Set[str]) -> dict[str, str]:
     are for training unless they sound like `devtest`.
     """
     known = {name: split_in(name) for name in names}
-    has_training = TRAIN in known.values()
+    has_training = TRAIN_SPLIT in known.values()
     return {
-        name: split or (name if has_training or _SOUNDS_HELD_OUT.fullmatch(name) else TRAIN)
+        name: split or (name if has_training or _SOUNDS_HELD_OUT.fullmatch(name) else TRAIN_SPLIT)
         for name, split in known.items()
     }
 
@@ -107,7 +107,7 @@ def _splits_by_name(paths: list[str], documents: Set[str]) -> dict[str, str]:
     parts = {path: list(_named_parts(path)) for path in paths}
     evidence = _Evidence(parts, documents)
     folder_splits = {part.split for found in parts.values() for part in found if part.is_folder}
-    folders_decide = TRAIN in folder_splits and len(folder_splits) > 1  # a file's name then needs evidence
+    folders_decide = TRAIN_SPLIT in folder_splits and len(folder_splits) > 1  # a file's name then needs evidence
     splits = {}
     for path, found in parts.items():
         if path in documents:
@@ -115,7 +115,7 @@ def _splits_by_name(paths: list[str], documents: Set[str]) -> dict[str, str]:
         if folders_decide:
             found = [part for part in found if part.is_folder or evidence.marks_file(part)] or found
         if found:
-            splits[path] = next((part.split for part in reversed(found) if part.split != TRAIN), TRAIN)
+            splits[path] = next((part.split for part in reversed(found) if part.split != TRAIN_SPLIT), TRAIN_SPLIT)
     return splits
 
 
@@ -146,11 +146,11 @@ class _Evidence:
 
     def __init__(self, parts: dict[str, list[_Part]], documents: Set[str]) -> None:
         every = [part for found in parts.values() for part in found]
-        self._trained = {part.pattern for part in every if part.split == TRAIN}
+        self._trained = {part.pattern for part in every if part.split == TRAIN_SPLIT}
         self._paths = parts.keys()
         self._has_code = not all(_PROSE.search(path) or _MARKUP.search(path) for path in documents)
         # `training.md` and `evaluation.md` are two pages of a manual.
-        called_train = {part.pattern for part in every if has_word(part.name, TRAIN)}
+        called_train = {part.pattern for part in every if has_word(part.name, TRAIN_SPLIT)}
         self._paired = Counter(part.parent for part in every if not part.is_folder and part.pattern in called_train)
         self._in_split_folders = Counter(part.parent for part in every if part.is_folder)
         self._under: Counter[str] = Counter()
@@ -169,7 +169,7 @@ class _Evidence:
             return self.marks_file(part) or (is_among_texts and is_plain)
         if is_among_texts:
             share = self._paired[part.parent] / self._under[part.parent]
-            is_pair = self._has_counterpart(path) and self._under[part.parent] <= len((TRAIN, VALIDATION, TEST))
+            is_pair = self._has_counterpart(path) and self._under[part.parent] <= len((TRAIN_SPLIT, VALIDATION, TEST))
             return is_pair or (has_training_sibling and share >= _LEAST_SHARE_IN_SPLITS)
         share = self._in_split_folders[part.parent] / self._under[part.parent]
         return part.is_folder and has_training_sibling and share >= _LEAST_SHARE_IN_SPLITS

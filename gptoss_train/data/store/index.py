@@ -2,10 +2,12 @@
 
 That order depends on the texts alone, not on the files that held them. It also lets a histogram of lengths answer
 everything that a stream needs at start-up, so that only the documents of a row are ever looked up.
+
+A part of one of an index's tables, kept as a table of its own over the same shards.
 """
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import count
@@ -19,8 +21,8 @@ from gptoss_train.data.cache import digest, read_record
 from gptoss_train.data.store.checksums import CheckedFile, Remedy, Seal, SealedFile, sums_of
 from gptoss_train.data.store.shards import CHUNK_DOCUMENTS, DAMAGED_FILE, Shard, ShardState, remade
 from gptoss_train.data.store.tokens import TokenStore
-from gptoss_train.data.tokenizer import Tokenizer
-from gptoss_train.remote.fetch import forget
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.remote.copies import invalidate_copies
 
 PLACE = np.dtype([("hash", "<u8"), ("start", "<i8")])
 LENGTH_CLASS = np.dtype([("length", "<i8"), ("count", "<i8"), ("hash_sum", "<u8")])
@@ -49,34 +51,34 @@ class Places:
 
 @dataclass(frozen=True)
 class DocumentTable:
-    classes: NDArray[np.void]  # LENGTH_CLASS, by rising length
+    histogram: NDArray[np.void]  # LENGTH_CLASS, by rising length
     places: Places  # in the same order
     store: TokenStore
     first: int = 0  # among the places
 
     def __len__(self) -> int:
-        return int(self.classes["count"].sum())
+        return int(self.histogram["count"].sum())
 
     @property
     def tokens(self) -> int:
-        return int(self.classes["length"] @ self.classes["count"])
+        return int(self.histogram["length"] @ self.histogram["count"])
 
     @property
     def longest(self) -> int:
-        return int(self.classes["length"].max(initial=0))
+        return int(self.histogram["length"].max(initial=0))
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.classes.tobytes().hex())
+        return digest(self.histogram.tobytes().hex())
 
-    def at_least(self, length: int) -> "DocumentTable":
-        shorter = self.classes["length"] < length
+    def with_min_length(self, length: int) -> "DocumentTable":
+        shorter = self.histogram["length"] < length
         return replace(
-            self, classes=self.classes[~shorter], first=self.first + int(self.classes["count"][shorter].sum())
+            self, histogram=self.histogram[~shorter], first=self.first + int(self.histogram["count"][shorter].sum())
         )
 
-    def at_most(self, length: int) -> "DocumentTable":
-        return replace(self, classes=self.classes[self.classes["length"] <= length])
+    def with_max_length(self, length: int) -> "DocumentTable":
+        return replace(self, histogram=self.histogram[self.histogram["length"] <= length])
 
     def start(self, number: int) -> int:
         return self.places.start(self.first + number)
@@ -86,11 +88,11 @@ class DocumentTable:
 
     def chunks(self) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.int64]]]:
         """Yield the documents' hashes, starts and lengths, a bounded number at a time."""
-        class_ends = np.cumsum(self.classes["count"])
+        class_ends = np.cumsum(self.histogram["count"])
         for done in range(0, len(self), CHUNK_DOCUMENTS):
             places = self.places.read(self.first + done, min(CHUNK_DOCUMENTS, len(self) - done))
             classes = class_ends.searchsorted(done + np.arange(len(places)), "right")
-            yield places["hash"], places["start"], self.classes["length"][classes]
+            yield places["hash"], places["start"], self.histogram["length"][classes]
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,13 @@ class Location:
             return remade(folder)
         if self.kind == "prepared":
             return Remedy(COPY_AGAIN)
-        return Remedy(f"The same command fetches it again. If that does not help: {COPY_AGAIN}", lambda: forget(folder))
+        return Remedy(
+            f"The same command fetches it again. If that does not help: {COPY_AGAIN}", lambda: invalidate_copies(folder)
+        )
 
 
 @dataclass(frozen=True)
-class Index:
+class SourceIndex:
     train: DocumentTable
     held_out: DocumentTable
     location: Location
@@ -164,7 +168,7 @@ def describe_use(shard: Shard, held_out: bool) -> dict[str, Any]:
     return {"name": shard.folder.name, "held_out": held_out, **counts, **stored}
 
 
-def open_index(location: Location, tokenizer: Tokenizer) -> Index | None:
+def open_index(location: Location, tokenizer: Tokenizer) -> SourceIndex | None:
     """None if it is missing, or known to be damaged. Its shards are not looked at."""
     folder, remedy = location.folder, location.remedy(location.folder)
     advice = "Delete it, and it will be prepared again." if location.kind == "cache" else remedy.advice
@@ -174,7 +178,7 @@ def open_index(location: Location, tokenizer: Tokenizer) -> Index | None:
     if not all(file.is_there(1) for file in files.values()):
         return None
     store = TokenStore([_shard(location, record, use) for use in record["shards"]], tokenizer)
-    return Index(open_table(files, "train", store), open_table(files, "held_out", store), location, record, files)
+    return SourceIndex(open_table(files, "train", store), open_table(files, "held_out", store), location, record, files)
 
 
 def table_files(folder: Path, record: dict[str, Any], sides: Iterable[str], remedy: Remedy) -> dict[str, SealedFile]:
@@ -215,3 +219,28 @@ def _shard(location: Location, record: dict[str, Any], use: dict[str, Any]) -> S
 
 def size_of(file: SealedFile) -> int:
     return file.seal.size if file.seal else file.path.stat().st_size
+
+
+SIDE = "selected"
+
+
+@dataclass(frozen=True)
+class Selection:
+    folder: Path
+    documents: DocumentTable
+    verify: Callable[[], int]  # reads every byte against its checksum, and counts them
+
+
+def open_selection(folder: Path, index: SourceIndex) -> Selection | None:
+    """Open a selection of `index`. None if it is missing, or known to be damaged."""
+    record = read_record(folder / RECORD_FILE)
+    if record is None or (folder / DAMAGED_FILE).exists():
+        return None
+    files = table_files(folder, record, [SIDE], remade(folder))
+    if not all(file.is_there(1) for file in files.values()):
+        return None
+
+    def verify() -> int:
+        return sum(len(chunk) for file in files.values() for chunk in file.chunks(size_of(file)))
+
+    return Selection(folder, open_table(files, SIDE, index.train.store), verify)

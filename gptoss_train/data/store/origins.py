@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from gptoss_train.data.store.index import Index
-from gptoss_train.data.store.shards import UNCLOSED
+from gptoss_train.data.store.index import SourceIndex
+from gptoss_train.data.store.shards import NO_SEPARATOR_FLAG
 
 # For the number of one of an index's shards: the label of each of its inputs, and that input's first row in the shard.
 Inputs = Callable[[int], list[tuple[str, int]]]
 
 
-def find_origins(index: Index, inputs: Inputs, starts: Iterable[int]) -> dict[int, tuple[str, int]]:
+def find_document_origins(index: SourceIndex, inputs: Inputs, starts: Iterable[int]) -> dict[int, tuple[str, int]]:
     """For each document's start, its input and its row there, from 1. Each shard's list of documents is read once."""
     store, wanted, found = index.train.store, defaultdict(set), {}
     for start in starts:
@@ -22,10 +22,10 @@ def find_origins(index: Index, inputs: Inputs, starts: Iterable[int]) -> dict[in
         labels, first_rows = zip(*inputs(number), strict=True)
         rows_before = 0
         for records, own_starts in store.shards[number].documents():
-            places = store.starts[number] + own_starts % UNCLOSED
+            places = store.starts[number] + own_starts % NO_SEPARATOR_FLAG
             rows = rows_before + np.cumsum(records["skipped"].astype(np.int64) + 1)
-            for start in [start for start in left if start % UNCLOSED <= places[-1]]:
-                row = int(rows[places.searchsorted(start % UNCLOSED)])
+            for start in [start for start in left if start % NO_SEPARATOR_FLAG <= places[-1]]:
+                row = int(rows[places.searchsorted(start % NO_SEPARATOR_FLAG)])
                 which = bisect_right(first_rows, row - 1) - 1
                 found[start] = labels[which], row - first_rows[which]
                 left.remove(start)

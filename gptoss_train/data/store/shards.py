@@ -28,9 +28,9 @@ from gptoss_train.data.store.checksums import CheckedFile, Remedy, Seal, SealedF
 DOCUMENT = np.dtype([("hash", "<u8"), ("length", "<u4"), ("skipped", "<i4")])
 PLACED_DOCUMENT = np.dtype([*DOCUMENT.descr, ("start", "<i8")])
 LOSSY_DOCUMENT = np.dtype([*DOCUMENT.descr, ("lost_bytes", "<i4")])  # see data/lost_bytes.py
-HASHED_ANSWERS = 16  # of a conversation. One with fewer repeats its last. See data/preparation/copies.py.
-CHAT_DOCUMENT = np.dtype([*DOCUMENT.descr, ("answers", "<u8", (HASHED_ANSWERS,))])
-UNCLOSED = 2**62  # added to the start of a document whose separator is not stored
+MAX_ANSWER_HASHES = 16  # of a conversation. One with fewer repeats its last. See data/preparation/copies.py.
+CHAT_DOCUMENT = np.dtype([*DOCUMENT.descr, ("answers", "<u8", (MAX_ANSWER_HASHES,))])
+NO_SEPARATOR_FLAG = 2**62  # added to the start of a document whose separator is not stored
 TOKENS_FILE, DOCUMENTS_FILE, STATE_FILE = "tokens.bin", "documents.bin", "shard.json"
 DAMAGED_FILE = "damaged"  # in a folder of the cache that the next launch is to make again
 CHUNK_DOCUMENTS = 2**18

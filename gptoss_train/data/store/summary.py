@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gptoss_train.data.store.index import Index
+from gptoss_train.data.store.index import SourceIndex
 
 BAR_WIDTH = 30
 
@@ -11,7 +11,7 @@ def describe_drops(count: int) -> str:
     return f"{count:,} training document(s) were left out or cut short, as other sources hold them out"
 
 
-def summarize(name: str, index: Index, dropped: int) -> list[str]:
+def summarize(name: str, index: SourceIndex, dropped: int) -> list[str]:
     """Describe a source, of whose training documents other sources hold out `dropped`."""
     train, held_out = index.train, index.held_out
     left_out = f"{index.skipped:,} null or empty row(s) skipped"
@@ -28,7 +28,7 @@ def summarize(name: str, index: Index, dropped: int) -> list[str]:
     if not train:
         return lines
     lines.append(f"  {'length in tokens':>23}  {'documents':>13}  share of the tokens")
-    lengths, counts = train.classes["length"], train.classes["count"]
+    lengths, counts = train.histogram["length"], train.histogram["count"]
     powers = np.frexp(lengths)[1] - 1
     for power in range(powers.min(), powers.max() + 1):
         within = powers == power

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.data.store.checksums import CheckedFile
-from gptoss_train.data.store.shards import TOKENS_FILE, UNCLOSED, Shard
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.store.shards import NO_SEPARATOR_FLAG, TOKENS_FILE, Shard
+from gptoss_train.data.tokenizer.core import Tokenizer
 
 MOST_OPEN_SHARDS = 64
 
@@ -25,17 +25,17 @@ class TokenStore:
         self._open = lru_cache(MOST_OPEN_SHARDS)(lambda number: CheckedFile(shards[number].file(TOKENS_FILE)))
 
     def shard_at(self, start: int) -> int:
-        return bisect_right(self.starts, start % UNCLOSED, hi=len(self.shards)) - 1
+        return bisect_right(self.starts, start % NO_SEPARATOR_FLAG, hi=len(self.shards)) - 1
 
     def shards_at(self, starts: NDArray[np.int64]) -> NDArray[np.intp]:
-        return np.searchsorted(self.starts[:-1], starts % UNCLOSED, "right") - 1
+        return np.searchsorted(self.starts[:-1], starts % NO_SEPARATOR_FLAG, "right") - 1
 
     def read(self, start: int, count: int, to_the_end: bool = True) -> NDArray[np.integer]:
         """`count` tokens from within one document. `to_the_end` says whether they reach its last."""
-        closes = to_the_end and start >= UNCLOSED
+        closes = to_the_end and start >= NO_SEPARATOR_FLAG
         number = self.shard_at(start)
         dtype, shard = self._dtypes[number], self.shards[number]
-        offset = (start % UNCLOSED - self.starts[number]) * dtype.itemsize
+        offset = (start % NO_SEPARATOR_FLAG - self.starts[number]) * dtype.itemsize
         ids = np.frombuffer(
             self._open(number).read(offset, (count - closes) * dtype.itemsize) if count > closes else b"", dtype
         )

@@ -28,24 +28,23 @@ from lm_eval.utils import env as templates
 from gptoss_train import terminal
 from gptoss_train.data.cache import digest
 from gptoss_train.data.chat import harmony
-from gptoss_train.data.chat.template import Template
-from gptoss_train.data.chat.turns import unmarked
-from gptoss_train.data.conventions import DEFAULT
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.chat.template import ChatTemplate, strip_generation_tags
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.data.tokenizer.hf_files import DEFAULT_TEMPLATE
 from gptoss_train.errors import UserError, as_user_error
 from gptoss_train.evaluation.tasks import ruler
 from gptoss_train.evaluation.tasks.requests import (
     Answer,
-    Generation,
+    GenerationRequest,
     Ids,
-    Likelihood,
-    Perplexity,
+    LikelihoodRequest,
+    PerplexityRequest,
     Request,
     whole_length,
 )
-from gptoss_train.remote.retry import while_hub_is_busy
+from gptoss_train.remote.retry import retry_hub_request
 
-BUILT_IN = Path(lm_eval.tasks.__file__).parent
+HARNESS_TASKS_DIR = Path(lm_eval.tasks.__file__).parent
 RESAMPLES = 1000  # for the standard errors that have no formula
 _TOP_K = 50  # what transformers samples from, unless told otherwise
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
@@ -53,7 +52,7 @@ _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, 
 Question = tuple[str, int, str]  # a task, the number of its document, and the context that the choices share
 
 
-class Catalogue:
+class TaskRegistry:
     """The named tasks with their data, apart from RULER's, whose texts depend on the tokenizer."""
 
     def __init__(self, names: Sequence[str], folder: Path | None) -> None:
@@ -67,7 +66,7 @@ class Catalogue:
         for name, manager in {name: self._manager(name) for name in names if name not in of_ruler}.items():
             load = contained()(partial(manager.load, [name]))  # so that each attempt begins with the same seeds
             with as_user_error(f"The task {name} in eval.tasks cannot be loaded: "):
-                self.loaded[name] = while_hub_is_busy(load, terminal.aside)
+                self.loaded[name] = retry_hub_request(load, terminal.write_stderr)
             for task in self.loaded[name]["tasks"]:
                 self._check_files(task)
                 if (first := entries.setdefault(task, name)) != name:
@@ -115,7 +114,7 @@ class Catalogue:
                 raise UserError(f"{file} cannot be read as a task: {' '.join(str(error).split())}") from None
 
 
-class Exam:
+class TaskRunner:
     """A task, group or tag, with its requests built once. It can judge any number of sets of answers."""
 
     def __init__(
@@ -147,7 +146,7 @@ class Exam:
         text_id = digest([self._text_ids[task] for task in tasks], seq_len if cut else None)
         return {"text_id": text_id, "requests": len(lengths), "cut": cut}
 
-    def judge(self, answers: Sequence[Answer]) -> dict[str, dict[str, Any]]:
+    def score(self, answers: Sequence[Answer]) -> dict[str, dict[str, Any]]:
         """The harness's `results`: by task or group, its figures under names such as `acc,none`."""
         for instance in self._instances:
             instance.resps, instance.filtered_resps = [], {}
@@ -163,19 +162,19 @@ class Exam:
 
 def chat_template(tokenizer: Tokenizer) -> Callable[..., str]:
     """Return the function with which the harness turns a task's messages into a prompt."""
-    if DEFAULT not in tokenizer.conventions.templates:
+    if DEFAULT_TEMPLATE not in tokenizer.metadata.templates:
         raise UserError(
             "eval.task_chat_template=true needs a chat template, and the tokenizer has none. Set it to false, or name "
             "one in tokenizer.chat_template."
         )
-    template = Template(tokenizer.conventions.templates[DEFAULT], tokenizer.conventions.roles)
+    template = ChatTemplate(tokenizer.metadata.templates[DEFAULT_TEMPLATE], tokenizer.metadata.roles)
 
     def render(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         begun_answer = ""
         if not add_generation_prompt:  # The task gives the first words of the answer.
             begun_answer = messages[-1]["content"]
             messages = messages[:-1]
-        prompt = unmarked(template.render({"messages": messages}, add_generation_prompt=True))
+        prompt = strip_generation_tags(template.render({"messages": messages}, add_generation_prompt=True))
         if prompt.endswith(harmony.OPENING):  # In harmony, only a header may follow that, and never the answer itself.
             prompt += f"{harmony.CHANNEL}final{harmony.MESSAGE}"
         return prompt + begun_answer
@@ -209,24 +208,24 @@ def _tokenized(instances: Sequence[Any], tokenizer: Tokenizer) -> list[Request]:
         part = texts[start : start + 64]
         encoded = backend.encode_batch_fast(part, add_special_tokens=False)
         ids |= {text: np.array(each.ids, np.int32) for text, each in zip(part, encoded, strict=True)}
-    opening = np.array([tokenizer.roles.get("bos_token", tokenizer.roles["eos_token"])], np.int32)
+    opening = np.array([tokenizer.role_ids.get("bos_token", tokenizer.role_ids["eos_token"])], np.int32)
 
     context_lengths = _context_lengths(instances, ids)
 
     def request(instance: Any) -> Request:
         context, whole = (ids[text] for text in _texts(instance))
         if instance.request_type == "generate_until":
-            end = tokenizer.conventions.roles["eos_token"]
+            end = tokenizer.metadata.roles["eos_token"]
             return _generation(whole if len(whole) else opening, instance.args[1], end)
         if instance.request_type == "loglikelihood_rolling":
             _require_tokens(instance, len(whole))
-            return Perplexity(np.concatenate([opening, whole]))
+            return PerplexityRequest(np.concatenate([opening, whole]))
         _require_tokens(instance, len(whole) - _common_length(context, whole))
         if length := context_lengths[_question(instance)]:
-            return Likelihood(whole[:length], whole[length:])
+            return LikelihoodRequest(whole[:length], whole[length:])
         continuation = whole[1:] if whole[0] == opening[0] else whole
         _require_tokens(instance, len(continuation))
-        return Likelihood(opening, continuation)
+        return LikelihoodRequest(opening, continuation)
 
     return [request(instance) for instance in instances]
 
@@ -273,13 +272,13 @@ def _texts(instance: Any) -> tuple[str, str]:
     return "", instance.args[0]
 
 
-def _generation(prompt: Ids, settings: dict[str, Any], end_of_text: str) -> Generation:
+def _generation(prompt: Ids, settings: dict[str, Any], end_of_text: str) -> GenerationRequest:
     rest = dict(normalize_gen_kwargs(settings))
     until = (*(stop for stop in rest.pop("until") if stop), end_of_text)
     if not all(isinstance(stop, str) for stop in until):
         raise UserError(f"its generation_kwargs has until={list(until[:-1])}, and not all of that is text. Quote it.")
     sampling = float(rest.pop("temperature", 1.0)), float(rest.pop("top_p", 1.0)), int(rest.pop("top_k", _TOP_K))
-    request = Generation(prompt, until, rest.pop("max_gen_toks"), *sampling if rest.pop("do_sample") else ())
+    request = GenerationRequest(prompt, until, rest.pop("max_gen_toks"), *sampling if rest.pop("do_sample") else ())
     ranges = {
         "max_gen_toks": (request.max_tokens, 1, math.inf), "temperature": (request.temperature, 0, math.inf),
         "top_p": (request.top_p, 0, 1), "top_k": (request.top_k, 0, math.inf),

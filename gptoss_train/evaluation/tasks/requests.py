@@ -9,7 +9,7 @@ Ids = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class LikelihoodRequest:
     """Its answer is the continuation's log-probability, and whether greedy decoding would give it."""
 
     context: Ids  # never empty
@@ -17,14 +17,14 @@ class Likelihood:
 
 
 @dataclass(frozen=True)
-class Perplexity:
+class PerplexityRequest:
     """Its answer is the log-probability of all tokens but the first."""
 
     tokens: Ids
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationRequest:
     """Its answer is text, which ends before the first of `until`."""
 
     prompt: Ids
@@ -35,21 +35,21 @@ class Generation:
     top_k: int = 0  # 0: no limit
 
 
-Request = Likelihood | Perplexity | Generation
+Request = LikelihoodRequest | PerplexityRequest | GenerationRequest
 Answer = tuple[float, bool] | float | str
 
 
 def least_length(request: Request) -> int:
     """The shortest context in which it can be answered. Whatever else does not fit is cut from the left."""
-    if isinstance(request, Generation):
+    if isinstance(request, GenerationRequest):
         return request.max_tokens + 1
-    return len(request.continuation) if isinstance(request, Likelihood) else 1
+    return len(request.continuation) if isinstance(request, LikelihoodRequest) else 1
 
 
 def whole_length(request: Request) -> int:
     """Return the shortest context in which nothing of a request is cut."""
-    if isinstance(request, Generation):
+    if isinstance(request, GenerationRequest):
         return len(request.prompt) + request.max_tokens
-    if isinstance(request, Likelihood):
+    if isinstance(request, LikelihoodRequest):
         return len(request.context) + len(request.continuation) - 1
     return len(request.tokens) - 1

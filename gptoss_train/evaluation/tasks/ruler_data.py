@@ -13,9 +13,9 @@ import tokenizers
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.tasks.harness import BUILT_IN, chat_template, contained
+from gptoss_train.evaluation.tasks.harness import HARNESS_TASKS_DIR, chat_template, contained
 from gptoss_train.evaluation.tasks.ruler import ESSAYS
 
 _MOST_TRIES = 2000  # to fit one text, each with less filler than the last
@@ -29,7 +29,7 @@ def load_ruler(
     """Make a task's texts. With `as_chat` they leave room for the chat template, or its start would be cut off."""
     frame = _template_ids(tokenizer) if as_chat else []
     manager = TaskManager(
-        include_path=BUILT_IN / "ruler", include_defaults=False, metadata={"max_seq_lengths": [length]}
+        include_path=HARNESS_TASKS_DIR / "ruler", include_defaults=False, metadata={"max_seq_lengths": [length]}
     )
     # Importing the needles' code fetches a sentence splitter, which only the essays need.
     with mock.patch.object(nltk, "download"), mock.patch("builtins.print"):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gptoss_train.kernels.attention.kernel import Inputs, WithSinks
+from gptoss_train.kernels.attention.backend import AttentionInputs, WithSinks
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.fusion import accumulation_dtype
 
@@ -54,7 +54,7 @@ def _strips(documents: Documents, *tensors: Tensor) -> Iterator[tuple[list[Tenso
         start = stop
 
 
-def _full_forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _full_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     out, lse = torch.empty_like(inputs.q), inputs.q.new_empty(inputs.q.shape[:2], dtype=accumulation_dtype(inputs.q))
     for (q, k, v, outs, lses), strip, mask in _strips(inputs.documents, inputs.q, inputs.k, inputs.v, out, lse):
         k, v = k[:, :, : strip.stop], v[:, :, : strip.stop]
@@ -62,7 +62,7 @@ def _full_forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return out, lse.T
 
 
-def _full_backward(inputs: Inputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _full_backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     dq = torch.empty_like(inputs.q)
     dk, dv = (torch.zeros_like(x, dtype=accumulation_dtype(x)) for x in (inputs.k, inputs.v))
     tensors = grad, inputs.q, out, lse.T.contiguous(), dq, inputs.k, inputs.v, dk, dv
@@ -110,12 +110,12 @@ class _Bands:
 _latest_bands = functools.lru_cache(maxsize=1)(_Bands)  # every windowed layer of a pass has the same mask
 
 
-def _bands(inputs: Inputs) -> _Bands | None:
+def _bands(inputs: AttentionInputs) -> _Bands | None:
     documents, window = inputs.documents, inputs.window
     return _latest_bands(documents, window, inputs.q.dtype) if window and window < documents.longest else None
 
 
-def _forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     if not (bands := _bands(inputs)):
         return _full_forward(inputs)
     q, k, v = bands.queries(inputs.q), bands.keys(inputs.k), bands.keys(inputs.v)
@@ -123,7 +123,7 @@ def _forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return bands.unbatch_queries(out), bands.unbatch_queries(lse).T
 
 
-def _backward(inputs: Inputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     if not (bands := _bands(inputs)):
         return _full_backward(inputs, out, lse, grad)
     grad, q, out, lse = (bands.queries(x) for x in (grad, inputs.q, out, lse.T.contiguous()))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptoss_train.kernels.attention.kernel import Inputs, WithSinks
+from gptoss_train.kernels.attention.backend import AttentionInputs, WithSinks
 
 
 def flash_window(window: int) -> tuple[int, int]:
@@ -13,12 +13,12 @@ def flash_window(window: int) -> tuple[int, int]:
     return (window - 1, 0)
 
 
-def _longest(inputs: Inputs) -> int:
+def _longest(inputs: AttentionInputs) -> int:
     # An upper bound will do. At exactly 1, FlashAttention-2 takes a decoding path with its own layout of the lse.
     return max(inputs.documents.longest, 2)
 
 
-def _flash_arguments(inputs: Inputs) -> dict[str, Any]:
+def _flash_arguments(inputs: AttentionInputs) -> dict[str, Any]:
     """What both packages take, forward and backward, under the same names."""
     documents = inputs.documents
     return {
@@ -37,7 +37,7 @@ def _flash_arguments(inputs: Inputs) -> dict[str, Any]:
 class Flash4:
     """It has sinks of its own, and its log-sum-exp counts them."""
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
         from flash_attn.cute.interface import flash_attn_varlen_func
 
         window = flash_window(inputs.window) if inputs.window else (None, None)
@@ -45,7 +45,7 @@ class Flash4:
             **_flash_arguments(inputs), window_size=window, learnable_sink=inputs.sinks, return_lse=True
         )
 
-    def backward(self, inputs: Inputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(self, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
         from flash_attn.cute.interface import _flash_attn_bwd
 
         left, right = flash_window(inputs.window) if inputs.window else (None, None)
@@ -55,7 +55,7 @@ class Flash4:
         )  # fmt: skip
 
 
-def _flash2_forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _flash2_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     from flash_attn.flash_attn_interface import flash_attn_varlen_func
 
     window = flash_window(inputs.window) if inputs.window else (-1, -1)
@@ -63,7 +63,7 @@ def _flash2_forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _flash2_backward(inputs: Inputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _flash2_backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
 
     left, right = flash_window(inputs.window) if inputs.window else (-1, -1)
@@ -75,7 +75,7 @@ def _flash2_backward(inputs: Inputs, out: Tensor, lse: Tensor, grad: Tensor) -> 
     return dq, dk, dv
 
 
-def _torch_arguments(inputs: Inputs) -> dict[str, Any]:
+def _torch_arguments(inputs: AttentionInputs) -> dict[str, Any]:
     documents = inputs.documents
     left, right = flash_window(inputs.window) if inputs.window else (None, None)
     return {
@@ -93,12 +93,12 @@ def _torch_arguments(inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def _torch_forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _torch_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     out, lse, *_ = torch.ops.aten._flash_attention_forward(**_torch_arguments(inputs), return_debug_mask=False)
     return out, lse
 
 
-def _torch_backward(inputs: Inputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _torch_backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     no_dropout_state = torch.empty(2, dtype=torch.uint64, device=out.device)
     return torch.ops.aten._flash_attention_backward(
         **_torch_arguments(inputs), grad_out=grad, out=out, logsumexp=lse,

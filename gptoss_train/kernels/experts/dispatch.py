@@ -1,16 +1,21 @@
-"""Sorting tokens by expert, and summing the experts' results back into tokens. No step needs atomics or the host."""
+"""Sorting tokens by expert, and summing the experts' results back into tokens. No step needs atomics or the host.
+
+How a tile's rows reach their experts. These base classes are for a rank that holds every expert.
+"""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from gptoss_train.kernels.fusion import fused, upcast
-from gptoss_train.kernels.products import matmul_fp32, weight_grad_fp32
+from gptoss_train.kernels.matmul import matmul_fp32, weight_grad_fp32
 
 
 @dataclass(frozen=True)
-class Dispatch:
+class Permutation:
     """Rows are sorted by their expert's place on its rank, and then by that rank."""
 
     experts: Tensor  # [tokens, top]: the expert of each choice
@@ -19,21 +24,21 @@ class Dispatch:
     counts: Tensor  # [experts on a rank, ranks]: rows for each expert
 
 
-def sort_by_expert(experts: Tensor, expert_count: int, ranks: int = 1) -> Dispatch:
+def sort_by_expert(experts: Tensor, expert_count: int, ranks: int = 1) -> Permutation:
     held = expert_count // ranks
     keys = experts if ranks == 1 else experts % held * ranks + experts // held
     ordered, choices = keys.flatten().sort(stable=True)
     rows = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=experts.device))
     edges = torch.searchsorted(ordered, torch.arange(expert_count + 1, device=experts.device))
-    return Dispatch(experts, rows.view_as(experts), choices, edges.diff().view(held, ranks))
+    return Permutation(experts, rows.view_as(experts), choices, edges.diff().view(held, ranks))
 
 
-def gather(x: Tensor, dispatch: Dispatch) -> Tensor:
+def gather(x: Tensor, dispatch: Permutation) -> Tensor:
     """[tokens, hidden] to [rows, hidden]."""
     return x.index_select(0, dispatch.choices // dispatch.rows.shape[1])
 
 
-def combine(results: Tensor, weights: Tensor, bias: Tensor | None, dispatch: Dispatch) -> Tensor:
+def combine(results: Tensor, weights: Tensor, bias: Tensor | None, dispatch: Permutation) -> Tensor:
     """For each token, the sum of weight * (its expert's result + that expert's bias)."""
     return _combine(results, weights, bias, dispatch.rows, dispatch.experts)
 
@@ -69,3 +74,51 @@ def _combine(results: Tensor, weights: Tensor, bias: Tensor | None, rows: Tensor
     for choice in range(1, rows.shape[1]):
         total.addcmul_(_choice(results, bias, rows[:, choice], experts[:, choice]), weights[:, choice, None])
     return total.to(results.dtype)
+
+
+class RowTransfer:
+    """Values on their way to the experts, one for each row, and their answers on the way back."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = [values]
+
+    def wait_dispatch(self) -> Tensor:
+        """Sorted by expert. It can be asked for once."""
+        return self._values.pop()
+
+    def combine(self, values: Tensor) -> None:
+        self._values.append(values)
+
+    def wait_combine(self) -> Tensor:
+        """Waits for this trip's answers. Once all trips of the tile have, the result has every row's."""
+        return self._values.pop()
+
+
+@dataclass(frozen=True)
+class Route:
+    """To some of the experts on each rank."""
+
+    held: slice  # which ones
+    counts: Tensor  # the rows that arrive for each
+    crosses_ranks: ClassVar[bool] = False
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The counts, on the host."""
+        return self.counts.tolist()
+
+    def dispatch(self, values: Tensor) -> RowTransfer:
+        """`values` has all the tile's rows. The answers may overwrite it."""
+        return RowTransfer(values)
+
+
+class TokenDispatcher:
+    overlap: bool = False
+
+    @property
+    def degree(self) -> int:
+        return 1
+
+    def routes(self, counts: Tensor) -> list[list[Route]]:
+        """Each tile's routes. counts: [tiles, experts on a rank, ranks]."""
+        return [[Route(slice(None), tile[:, 0])] for tile in counts]

@@ -5,15 +5,16 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from gptoss_train.checkpoint.generation import GENERATION_KEY, generation_defaults
-from gptoss_train.checkpoint.health import HEALTH_KEY, Health
 from gptoss_train.checkpoint.manifest import Manifest
-from gptoss_train.checkpoint.saver import Saved, Saver, Share
+from gptoss_train.checkpoint.store import ParamShard
 from gptoss_train.config.model import RopeScaling
-from gptoss_train.errors import SharedError, UserError
-from gptoss_train.optim.rules import optimizer_state
-from gptoss_train.reporting.console import Console
-from gptoss_train.training.setup import Setup
+from gptoss_train.errors import AllRanksError, UserError
+from gptoss_train.loading.sources import GENERATION_KEY, generation_defaults
+from gptoss_train.metrics.console import Console
+from gptoss_train.optim.optimizer import optimizer_state
+from gptoss_train.run.saver import SaveOutcome, Saver
+from gptoss_train.run.state import HEALTH_KEY, Health
+from gptoss_train.training.startup import PreparedRun
 
 _SLOW_DISK_BYTES_PER_SECOND = 2e8
 _SECONDS_BEFORE_WARNING = 120
@@ -23,7 +24,9 @@ _FAILED_SAVES_THAT_STOP = 3  # in a row
 class Checkpoints:
     """All ranks call its methods at the same points of the loop."""
 
-    def __init__(self, setup: Setup, shares: list[Share], console: Console, on_saved: Callable[[Path], None]) -> None:
+    def __init__(
+        self, setup: PreparedRun, shares: list[ParamShard], console: Console, on_saved: Callable[[Path], None]
+    ) -> None:
         self._config, self._setup, self._console, self._on_saved = setup.config.checkpoint, setup, console, on_saved
         peers = setup.machine.mesh.background_peers
         self._saver = Saver(setup.folder, shares, setup.corpus.tokenizer, self._config.keep, peers)
@@ -32,9 +35,9 @@ class Checkpoints:
         self._last_step, self._last_time = None if setup.branches else setup.progress.step, time.monotonic()
         self._generation = generation_defaults(setup.weights)
         # A stage that was cut short at an existing checkpoint ended there, which that checkpoint cannot know.
-        evaluated = setup.folder.closing_evaluations() if peers.rank == 0 else {}
+        evaluated = setup.folder.end_evaluations() if peers.rank == 0 else {}
         self._earlier_stage_ends = [step for step in evaluated if step <= setup.progress.step]
-        self._failed: Saved | None = None
+        self._failed: SaveOutcome | None = None
         self._failures_in_a_row = 0
         self._warned = self._hung = False
 
@@ -70,11 +73,13 @@ class Checkpoints:
 
     def check_progress(self) -> None:
         """Of the save in the background, on this rank."""
-        mesh, limit = self._setup.machine.mesh, self._setup.config.parallel.own_timeout_seconds
+        mesh, limit = self._setup.machine.mesh, self._setup.config.parallel.disk_timeout_seconds
         seconds, path = self._saver.silence()
         if seconds < (min(limit / 3, _SECONDS_BEFORE_WARNING) if path else limit / 2):  # another may just be slower
             return
-        where = f"{mesh.name(mesh.rank)} hangs in writing {path}" if path else "it waits for another rank's write"
+        where = (
+            f"{mesh.describe_rank(mesh.rank)} hangs in writing {path}" if path else "it waits for another rank's write"
+        )
         text = f"The checkpoint of step {self._last_step} has stalled for {seconds:.0f} s: {where}."
         # It is asked twice, as the whole process may have been suspended.
         if path and seconds > limit and not self._saver.ends_within(1) and self._saver.silence()[0] > limit:
@@ -98,18 +103,18 @@ class Checkpoints:
         """Wait for a save that the run cannot do without."""
         self.wait()
         if failed := self._failed:
-            raise SharedError(f"Step {failed.step} could not be saved: {failed.error}. {self.describe_newest()}")
+            raise AllRanksError(f"Step {failed.step} could not be saved: {failed.error}. {self.describe_newest()}")
 
     def describe_newest(self) -> str:
         return f"The last good checkpoint is {self.newest}." if self.newest else "There is no checkpoint yet."
 
-    def _report(self, saved: Saved | None) -> None:
+    def _report(self, saved: SaveOutcome | None) -> None:
         if saved is None:
             return
         self._failed = saved if saved.error else None
         self._failures_in_a_row = self._failures_in_a_row + 1 if saved.error else 0
         if self._failures_in_a_row >= _FAILED_SAVES_THAT_STOP:
-            raise SharedError(
+            raise AllRanksError(
                 f"{self._failures_in_a_row} saves in a row have failed, so further training would be lost. Step "
                 f"{saved.step} could not be saved: {saved.error}. {self.describe_newest()} Once the disk can be "
                 "written, run the same command."
@@ -121,7 +126,7 @@ class Checkpoints:
             self.newest, self.save_seconds = saved.folder, saved.total_seconds
             if self._setup.machine.mesh.rank == 0:
                 self._setup.folder.note_save(saved.step)
-            self._console.say(
+            self._console.info(
                 f"Saved {saved.folder} in {saved.total_seconds:.2f} s; training paused {saved.paused_seconds:.2f} s."
             )
             self._on_saved(saved.folder)

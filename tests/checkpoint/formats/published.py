@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from safetensors.torch import load_file, save_file
 
-from gptoss_train.data.tokenizer import train_bpe
-from gptoss_train.model.weights import build_model
-from tests.models import SMALL, YARN, NoisyWeights, transformers_twin
+from gptoss_train.data.tokenizer.core import train_bpe
+from gptoss_train.model.spec import build_model
+from tests.support.models import SMALL, YARN, NoisyWeights, transformers_twin
 
 # MXFP4 needs multiples of 32.
 BLOCKY = replace(SMALL, vocab_size=300, hidden_size=64, intermediate_size=96, sliding_window=16)

@@ -9,14 +9,15 @@ import torch
 import yaml
 
 from gptoss_train import load_model
-from gptoss_train.checkpoint.formats import export as exporting
-from gptoss_train.checkpoint.formats import writer
-from gptoss_train.checkpoint.source import open_source
-from gptoss_train.cli.export import main
-from gptoss_train.config.commands.export import ExportConfig
-from gptoss_train.config.model import FULL, SLIDING, ModelConfig, RopeScaling
+from gptoss_train.cli.main import run_command
+from gptoss_train.config.commands import ExportConfig
+from gptoss_train.config.model import FULL_ATTENTION, SLIDING_ATTENTION, ModelConfig, RopeScaling
+from gptoss_train.convert import writer
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import RandomWeights, build_model
+from gptoss_train.loading.sources import open_source
+from gptoss_train.model.spec import build_model
+from gptoss_train.model.weights import RandomWeights
+from gptoss_train.tools import export as exporting
 from tests.checkpoint.formats.published import (
     BLOCKY,
     SQUARE,
@@ -31,7 +32,7 @@ from tests.checkpoint.formats.published import (
     tensors_in,
     under_original_names,
 )
-from tests.models import PLAIN, YARN, NoisyWeights, relative_error
+from tests.support.models import PLAIN, YARN, NoisyWeights, relative_error
 
 KIB = 2**-20  # in GiB
 LONGER = RopeScaling(256, 2048, 8.0)  # OpenAI's reference code cannot run the shorter YARN
@@ -66,7 +67,17 @@ def contents(folder):
         (BLOCKY, PLAIN, 4),
         (SQUARE, YARN, 100 * KIB),
         (BLOCKY, RopeScaling(64, 256, 8.0, 4.0, 0.5), 4),
-        (replace(BLOCKY, swiglu_alpha=1, swiglu_limit=3, layer_types=[FULL, SLIDING], rms_norm_eps=0.1), YARN, 4),
+        (
+            replace(
+                BLOCKY,
+                swiglu_alpha=1,
+                swiglu_limit=3,
+                layer_types=[FULL_ATTENTION, SLIDING_ATTENTION],
+                rms_norm_eps=0.1,
+            ),
+            YARN,
+            4,
+        ),
     ],
 )
 def test_transformers_gives_the_runs_logits_and_nothing_is_lost(trained, tmp_path, config, rope, shard_gib):
@@ -161,7 +172,7 @@ def test_options_with_an_exact_equivalent_are_rewritten(trained, tmp_path):
         ("hf", {"swiglu_limit": None}, "model.swiglu_limit=null"),
         ("hf_mxfp4", {"swiglu_alpha": 1.0}, "model.swiglu_alpha=1.0. Use format=hf"),
         ("hf_mxfp4", {"intermediate_size": 40}, "model.intermediate_size=40 .*multiple of 32"),
-        ("original", {"layer_types": [FULL, FULL]}, "model.layer_types="),
+        ("original", {"layer_types": [FULL_ATTENTION, FULL_ATTENTION]}, "model.layer_types="),
         ("original", {"rms_norm_eps": 1e-6}, "model.rms_norm_eps=1e-06"),
     ],
 )
@@ -196,8 +207,8 @@ def test_no_export_is_written_without_the_tokenizer_that_the_source_implies(tmp_
         raise UserError("There is no network.")
 
     source = save_original(tmp_path / "original", save_hf_mxfp4(tmp_path / "release"))
-    monkeypatch.setattr("gptoss_train.checkpoint.formats.reader._HARMONY_SIZE", BLOCKY.vocab_size)
-    monkeypatch.setattr("gptoss_train.data.tokenizer.download_tokenizer", offline)
+    monkeypatch.setattr("gptoss_train.convert.reader._HARMONY_SIZE", BLOCKY.vocab_size)
+    monkeypatch.setattr("gptoss_train.data.tokenizer.core.download_tokenizer", offline)
     with pytest.raises(UserError, match="o200k_harmony tokenizer, which could not be fetched"):
         export(source, tmp_path / "out")
 
@@ -310,7 +321,7 @@ def test_a_failed_export_leaves_the_old_one_whole(trained, tmp_path, monkeypatch
 @pytest.mark.parametrize("format", ["hf", "hf_mxfp4"])
 def test_no_more_than_a_shard_is_held_and_parameters_are_read_in_runs(trained, tmp_path, monkeypatch, format):
     weights, alive, held, asked = trained(), [], [], []
-    real_tensors, real_read = writer.Writer.tensors, weights.read
+    real_tensors, real_read = writer.WeightWriter.tensors, weights.read
 
     def watched(self, piece):
         tensors = real_tensors(self, piece)
@@ -320,7 +331,7 @@ def test_no_more_than_a_shard_is_held_and_parameters_are_read_in_runs(trained, t
 
     export("run", tmp_path / "at_once", format=format)
     monkeypatch.setattr(writer, "_RUN", 1000)
-    monkeypatch.setattr(writer.Writer, "tensors", watched)
+    monkeypatch.setattr(writer.WeightWriter, "tensors", watched)
     weights.read = lambda name, start, stop: asked.append(stop - start) or real_read(name, start, stop)
     export("run", tmp_path / "in_runs", format=format, shard_gib=200 * KIB)
     want, got = tensors_in(tmp_path / "at_once"), tensors_in(tmp_path / "in_runs")
@@ -332,7 +343,7 @@ def test_no_more_than_a_shard_is_held_and_parameters_are_read_in_runs(trained, t
 def test_the_command_writes_each_format_of_a_sweep_to_its_own_folder(trained, tmp_path, monkeypatch):
     trained()
     monkeypatch.chdir(tmp_path)
-    main(["source=run", "out=out", "format=hf,original", "--multirun"])
+    run_command("export", ["source=run", "out=out", "format=hf,original", "--multirun"])
     assert "lm_head.weight" in tensors_in(tmp_path / "out/format=hf")
     assert "unembedding.weight" in tensors_in(tmp_path / "out/format=original")
 
@@ -350,5 +361,5 @@ def test_the_command_writes_each_format_of_a_sweep_to_its_own_folder(trained, tm
 def test_the_command_refuses_bad_settings_and_writes_nothing(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
-        main(arguments)
+        run_command("export", arguments)
     assert not contents(tmp_path)

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from gptoss_train.checkpoint.formats.huggingface import write_config
-from gptoss_train.checkpoint.source import open_source
+from gptoss_train.convert.huggingface import write_config
 from gptoss_train.errors import UserError
+from gptoss_train.loading.sources import open_source
 from tests.checkpoint.formats.published import BLOCKY
 from tests.checkpoint.test_source import MODEL, hub  # noqa: F401
-from tests.models import PLAIN
+from tests.support.models import PLAIN
 
 BASE = {"config.json": json.dumps(write_config(BLOCKY, PLAIN, packed=False)).encode(), "model.safetensors": b"large"}
 ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"small"}

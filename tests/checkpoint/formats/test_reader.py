@@ -10,11 +10,11 @@ from huggingface_hub import ModelInfo
 from safetensors.torch import save_file
 
 from gptoss_train import load_model
-from gptoss_train.checkpoint.formats import reader
-from gptoss_train.checkpoint.source import open_source
-from gptoss_train.config.model import FULL, SLIDING, ModelConfig, RopeScaling
+from gptoss_train.config.model import FULL_ATTENTION, SLIDING_ATTENTION, ModelConfig, RopeScaling
+from gptoss_train.convert import reader
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import declarations
+from gptoss_train.loading.sources import open_source
+from gptoss_train.model.weights import parameter_declarations
 from tests.checkpoint.formats.published import (
     BLOCKY,
     SQUARE,
@@ -27,7 +27,7 @@ from tests.checkpoint.formats.published import (
     stock_model,
     tensors_in,
 )
-from tests.models import PLAIN, SMALL, YARN, relative_error
+from tests.support.models import PLAIN, SMALL, YARN, relative_error
 
 YARN_SETTINGS = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "truncate": False}
 
@@ -92,7 +92,10 @@ def test_original_format_with_plain_experts_is_read_transposed(tmp_path):
         ({"rope_scaling": {"rope_type": "yarn", "factor": 1.0}}, RopeScaling(512, 512)),
         ({"rope_scaling": {"rope_type": "default"}}, RopeScaling(512, 512)),
         ({"rope_scaling": None, "rope_theta": 5000}, RopeScaling(4096, 512, 32.0)),
-        ({"layer_types": [FULL, SLIDING], "swiglu_limit": 2.0, "swiglu_alpha": 1.1}, RopeScaling(4096, 512, 32.0)),
+        (
+            {"layer_types": [FULL_ATTENTION, SLIDING_ATTENTION], "swiglu_limit": 2.0, "swiglu_alpha": 1.1},
+            RopeScaling(4096, 512, 32.0),
+        ),
     ],
 )
 def test_settings_mean_what_they_mean_to_transformers(copy_of, changes, rope):
@@ -106,11 +109,11 @@ def test_settings_of_the_release_give_the_20b_preset(tmp_path):
     scaling = YARN_SETTINGS | {"factor": 32.0, "original_max_position_embeddings": 4096, "beta_fast": 32.0}
     in_hf = {
         "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32, "experts_per_token": 4,
-        "layer_types": [SLIDING, FULL] * 12, "rope_scaling": scaling, "rope_theta": 150000, "router_aux_loss_coef": 0.9,
+        "layer_types": [SLIDING_ATTENTION, FULL_ATTENTION] * 12, "rope_scaling": scaling, "rope_theta": 150000, "router_aux_loss_coef": 0.9,
     }  # fmt: skip
     for settings in (in_hf, {"num_hidden_layers": 24, "num_experts": 32, "rope_theta": 150000, "rope_ntk_beta": 32}):
         (tmp_path / "config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
-        assert reader.read_settings(tmp_path)[:2] == (ModelConfig(), RopeScaling(4096, 131_072, 32.0))
+        assert reader.read_architecture(tmp_path)[:2] == (ModelConfig(), RopeScaling(4096, 131_072, 32.0))
 
 
 @pytest.mark.parametrize(
@@ -124,13 +127,13 @@ def test_settings_of_the_release_give_the_20b_preset(tmp_path):
         ("hf", {"rope_scaling": YARN_SETTINGS | {"factor": 0.5}}, "factor=0.5"),
         ("hf", {"rope_scaling": {"factor": 8.0}}, "rope_scaling has a factor but no rope_type"),
         ("hf", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
-        ("hf", {"rope_parameters": {FULL: YARN_SETTINGS}}, "rope_parameters.full_attention"),
+        ("hf", {"rope_parameters": {FULL_ATTENTION: YARN_SETTINGS}}, "rope_parameters.full_attention"),
         ("hf", {"model_type": "llama"}, "model_type=llama"),
         ("hf", {"quantization_config": {"quant_method": "awq"}}, "quant_method=awq"),
         ("hf", {"hidden_size": "64"}, 'hidden_size="64" must be a whole number'),
         ("hf", {"sliding_window": None}, "sliding_window=null"),
         ("hf", {"transformers_weights": "../other.safetensors"}, "must lie in that folder"),
-        ("hf", {"layer_types": [FULL]}, "layer_types has 1 entries"),
+        ("hf", {"layer_types": [FULL_ATTENTION]}, "layer_types has 1 entries"),
         ("hf", {"num_local_experts": 8}, r"Misshapen: .* is \[4, 64, 192\], not \[8, 64, 192\]"),
         ("hf", {"num_hidden_layers": 3, "layer_types": None}, "Missing: model.layers.2.* and 14 more"),
         ("original", {"num_hidden_layers": 1}, "Unused: block.1"),
@@ -279,7 +282,7 @@ def test_damaged_files_are_named(copy_of, damage, message):
 @pytest.mark.parametrize("kind", ["hf", "mxfp4", "original"])
 def test_any_range_equals_that_part_of_the_whole(folders, kind):
     source, chance = open_source(folders[kind]), random.Random(0)
-    for name, declared in declarations(BLOCKY).items():
+    for name, declared in parameter_declarations(BLOCKY).items():
         size = declared.size
         whole = source.read(name, 0, size)
         ranges = [sorted(chance.choices(range(size + 1), k=2)) for _ in range(4)]
@@ -288,8 +291,8 @@ def test_any_range_equals_that_part_of_the_whole(folders, kind):
 
 
 def test_a_range_dequantises_only_the_blocks_that_it_touches(folders, monkeypatch):
-    sizes, real = [], reader.dequantise
-    monkeypatch.setattr(reader, "dequantise", lambda *packed: sizes.append(packed[1].numel() * 32) or real(*packed))
+    sizes, real = [], reader.unpack_mxfp4
+    monkeypatch.setattr(reader, "unpack_mxfp4", lambda *packed: sizes.append(packed[1].numel() * 32) or real(*packed))
     source, expert = open_source(folders["mxfp4"]), 96 * 64
     source.read("layers.0.moe.down", expert, 3 * expert)
     source.read("layers.0.moe.down", expert + 33 * 64, expert + 40 * 64)

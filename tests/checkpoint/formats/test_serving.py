@@ -12,15 +12,15 @@ import tokenizers
 import torch
 
 from gptoss_train import load_model
-from gptoss_train.checkpoint.formats.export import export
-from gptoss_train.checkpoint.formats.gguf_tokenizer import describe_tokenizer
-from gptoss_train.checkpoint.formats.servers import vllm_notes
-from gptoss_train.config.commands.export import ExportConfig
-from gptoss_train.data.additions import for_chat
+from gptoss_train.config.commands import ExportConfig
+from gptoss_train.convert.compatibility import vllm_notes
+from gptoss_train.convert.gguf_tokenizer import describe_tokenizer
 from gptoss_train.data.chat import harmony
-from gptoss_train.data.conventions import Conventions
-from gptoss_train.data.tokenizer import Tokenizer
+from gptoss_train.data.tokenizer.additions import with_chat_support
+from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.data.tokenizer.hf_files import TokenizerMetadata
 from gptoss_train.errors import UserError
+from gptoss_train.tools.export import export
 from tests.checkpoint.formats.published import (
     BLOCKY,
     TOKENS,
@@ -31,7 +31,7 @@ from tests.checkpoint.formats.published import (
     stock_model,
     tensors_in,
 )
-from tests.models import PLAIN
+from tests.support.models import PLAIN
 
 
 def notes_of(source, out, format="hf", precision="auto"):
@@ -68,7 +68,7 @@ def under_gguf_names(model):
     ],
 )
 def test_the_gguf_package_reads_back_transformers_weights(tmp_path, save, settings, twin, kinds):
-    (tokenizer := for_chat(small_tokenizer())).save(source := save(tmp_path / "source"))
+    (tokenizer := with_chat_support(small_tokenizer())).save(source := save(tmp_path / "source"))
     assert "llama.cpp rounds YaRN's bounds" in notes_of(source, tmp_path / "out", *settings)
     notes_of(source, tmp_path / "twin", *twin)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.gguf"]
@@ -81,7 +81,7 @@ def test_the_gguf_package_reads_back_transformers_weights(tmp_path, save, settin
     fields = {key: field.contents() for key, field in file.fields.items()}
     tokens = fields["tokenizer.ggml.tokens"]
     assert len(set(tokens)) == BLOCKY.vocab_size and tokens[fields["tokenizer.ggml.eos_token_id"]] == "<|return|>"
-    assert fields["tokenizer.chat_template"] == tokenizer.conventions.templates["default"]
+    assert fields["tokenizer.chat_template"] == tokenizer.metadata.templates["default"]
     assert (fields["tokenizer.ggml.pre"], fields["gpt-oss.rope.scaling.factor"]) == ("gpt-2", 8)
 
 
@@ -111,7 +111,7 @@ def test_a_normalizer_that_llama_cpp_lacks_is_noted_only_for_gguf(tmp_path, form
 def with_markers(markers, **conventions):
     backend = small_tokenizer().backend
     backend.add_special_tokens(markers)
-    return Tokenizer(backend, conventions=Conventions(**conventions))
+    return Tokenizer(backend, metadata=TokenizerMetadata(**conventions))
 
 
 def test_a_template_gets_the_same_special_tokens_from_llama_cpp_as_in_training():

@@ -1,0 +1,99 @@
+"""Scoring a checkpoint on its run's held-out text in this process, through the code of `gptoss eval`."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptoss_train.config.data import MAIN_SOURCE, DataConfig
+from gptoss_train.config.evaluation import EvalSuiteConfig
+from gptoss_train.data.sequence import PackedSequence
+from gptoss_train.engine.scoring import Scorer, Scores
+from gptoss_train.evaluation.eval_text import choose_eval_text
+from gptoss_train.evaluation.evaluator import evaluate
+from gptoss_train.evaluation.inference_settings import choose_rope
+from gptoss_train.kernels.attention.operation import SavedAttention
+from gptoss_train.kernels.documents import Documents
+from gptoss_train.loading.sources import open_source
+from gptoss_train.model.execution import ExecutionContext, LocalAttention
+from gptoss_train.model.gpt_oss import GptOss
+from gptoss_train.model.spec import build_model
+from gptoss_train.run.journal import Record
+
+
+@dataclass(frozen=True)
+class AnswersOnly:
+    """In the last layer, attends from the scored tokens alone. Nothing reads the others' outputs, so this is exact.
+
+    It makes a trial linear in the length for a model whose only full layer is its last.
+    """
+
+    ordinary: LocalAttention
+    last_layer: int
+    scored: list[int]
+
+    def __call__(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        window: int | None,
+        kept: SavedAttention | None,
+    ) -> Tensor:
+        if window or layer != self.last_layer:
+            return self.ordinary(layer, q, k, v, sinks, window, kept)
+        out = torch.zeros_like(q)
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        for at in self.scored:
+            seen = slice(at - int(self.ordinary.documents.positions[at]), at + 1)
+            scores = torch.einsum("hd,khd->hk", q[at], k[seen]) / math.sqrt(q.shape[-1])
+            out[at] = torch.einsum("hk,khd->hd", torch.cat([scores, sinks[:, None]], 1).softmax(1)[:, :-1], v[seen])
+        return out
+
+
+@torch.no_grad()
+def score_row(model: GptOss, row: PackedSequence, shortcut: bool) -> tuple[Tensor, Tensor]:
+    padding = len(row.tokens) - sum(row.lengths)
+    documents = Documents(row.lengths + (padding,) * bool(padding), torch.device("cpu"))
+    ordinary, scored = LocalAttention(documents, "torch"), np.flatnonzero(row.labels >= 0).tolist()
+    attend = AnswersOnly(ordinary, len(model.layers) - 1, scored) if shortcut else ordinary
+    hidden, _ = model.hidden(torch.tensor(row.tokens), documents.positions, ExecutionContext(attend, tile_tokens=2048))
+    losses, hits = torch.zeros(len(hidden)), torch.zeros(len(hidden), dtype=torch.bool)
+    losses[scored], hits[scored] = model.head(hidden[scored], torch.tensor(row.labels[scored]), 2048, True)
+    return losses, hits
+
+
+def scorer(model: GptOss) -> Scorer:
+    tokens = np.arange(1000) * 7 % 251
+    probe = PackedSequence(tokens, np.where(tokens < 5, tokens, -1), (300, 700))
+    torch.testing.assert_close(*(score_row(model, probe, shortcut) for shortcut in (True, False)), atol=1e-4, rtol=0)
+
+    def score(rows: Any) -> Scores:
+        results = [score_row(model, row, shortcut=(row.labels >= 0).mean() < 0.01) for row in rows]
+        return Scores(*(np.stack(column) for column in zip(*results, strict=True)))
+
+    return score
+
+
+def score(checkpoint: Path, yarn_factor: float, measures: dict[int, EvalSuiteConfig]) -> dict[str, Record]:
+    """A record for each length of row. It is kept beside the run, and not made again."""
+    file = checkpoint.parents[1] / f"scores-{checkpoint.name}-x{yarn_factor}-{max(measures)}.json"
+    if not file.exists():
+        source = open_source(checkpoint)
+        assert source.tokenizer
+        model = build_model(source).eval()
+        model.rope = choose_rope(source, yarn_factor)
+        corpus = choose_eval_text(source, DataConfig(), [MAIN_SOURCE]).open(source.tokenizer, lambda _: None)
+        records = {
+            length: evaluate(scorer(model), corpus, [MAIN_SOURCE], length, config, min(measures)).to_json()
+            for length, config in measures.items()
+        }
+        file.write_text(json.dumps(records, indent=2))
+    return json.loads(file.read_text())

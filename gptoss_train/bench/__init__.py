@@ -1,1 +1,0 @@
-"""`gptoss bench`: what this hardware does, measured with no data. Start reading at command.py."""

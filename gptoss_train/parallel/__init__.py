@@ -1,1 +1,0 @@
-"""Process groups, and the exchanges of sequence and expert parallelism."""

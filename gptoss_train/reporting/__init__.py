@@ -1,1 +1,0 @@
-"""What a run tells people: the console, its journals, W&B and plots."""

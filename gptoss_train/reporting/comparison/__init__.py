@@ -1,1 +1,0 @@
-"""`gptoss compare`: several runs side by side."""

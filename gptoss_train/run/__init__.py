@@ -1,0 +1,1 @@
+"""Describe this package."""

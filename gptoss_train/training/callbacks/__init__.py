@@ -1,1 +1,0 @@
-"""The user's own code in a run: callbacks and loss terms."""

@@ -1,1 +1,0 @@
-"""What watches a run's steps for faults that raise no exception."""
