@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Callback", "Result", "RunView", "Tokens", "TrainConfig", "UserError", "compose", "load_model", "train"]
 
-_HOMES = {
+# Importing torch takes seconds, and `gptoss --help` should not. So each name is imported from its module on first use.
+_MODULES = {
     "Callback": "training.interface",
     "Result": "training.interface",
     "RunView": "training.interface",
@@ -31,10 +32,10 @@ show_warnings()
 
 
 def __getattr__(name: str) -> object:
-    # Importing torch takes seconds, and `gptoss --help` should not.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

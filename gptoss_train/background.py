@@ -1,4 +1,8 @@
-"""Work that a stalled disk or store may never let finish. Its thread does not keep the process alive."""
+"""Running work that a stalled disk or object store may never let finish.
+
+`concurrent.futures.ThreadPoolExecutor` joins its threads at exit, so one stalled write would keep a failed job alive.
+These threads are daemons instead.
+"""
 
 import threading
 from collections.abc import Callable
@@ -9,6 +13,7 @@ R = TypeVar("R")
 
 
 def run_in_background(work: Callable[[], R], name: str) -> Future[R]:
+    """Call `work` on a new daemon thread with this name, and return the future of its result or exception."""
     future: Future[R] = Future()
 
     def run() -> None:
@@ -22,7 +27,10 @@ def run_in_background(work: Callable[[], R], name: str) -> Future[R]:
 
 
 def finishes_within(future: Future[Any], seconds: float) -> bool:
-    """Time in which the whole process was suspended does not count."""
+    """Wait for a future for at most `seconds`, and return whether it is done.
+
+    It waits a second at a time, so that time in which the whole process was suspended does not count.
+    """
     while seconds > 0 and not future.done():
         wait([future], min(seconds, 1))
         seconds -= 1

@@ -1,72 +1,94 @@
-"""The exceptions that users are meant to read, and the exit status that each leads to."""
+"""The exceptions that users are meant to read, and the exit status that each leads to.
+
+A `UserError` is shown as one line with no traceback. Any other exception is a bug, of ours or of the user's own code,
+and keeps its traceback. In a job of several ranks it also matters who knows of an error: if every rank has it, the
+ranks are still in step, and only one on each node needs to report it.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
-# Why a launcher must not start a failed job again.
+# The reasons why a launcher must not restart a failed job. They are shown to the user as they are.
 NO_RESTART_SAME_ERROR = "A restart would end in the same error."
 NO_RESTART_STOPPED = "A restart would go on with a run that was told to stop."
 
+_ON_EVERY_RANK = "_on_every_rank"
+
 
 class ExitStatus(IntEnum):
-    """How a command ends. launch/slurm.sh and the table in docs/launch.md know these numbers."""
+    """The exit statuses of the commands. launch/slurm.sh knows these numbers too."""
 
-    OK = 0  # the work is done or was stopped on request, and all of it is saved and uploaded
+    OK = 0
+    """The work is done, or was stopped on request. The last step is saved, and uploaded if `checkpoint.upload` is
+    set."""
     FAILED = 1
+    """The command refused its input, or failed. The message says what is saved."""
     NOT_UPLOADED = 74  # EX_IOERR of sysexits.h
-    STORE_UNREACHABLE = 75  # EX_TEMPFAIL
+    """The last step is saved in `run.dir`, but the upload lacks some of the run. Keep that disk."""
+    STORE_UNREACHABLE = 75  # EX_TEMPFAIL of sysexits.h
+    """An object store that the command needs does not answer. Run the same command later."""
     INTERRUPTED = 130
+    """Ctrl-C ended the command, where there was no run to save or when it was pressed a second time."""
 
 
 class UserError(Exception):
-    """A fault that the user can mend. Its message names the cause and the way out, and is shown with no traceback."""
+    """An error that the user can mend. Its message names the cause and the way out, and is shown with no traceback."""
 
     status = ExitStatus.FAILED
-    no_restart: str | None = None  # FINAL or STOPPED
+    """The exit status of a command that ends with this error."""
+    no_restart: str | None = None
+    """Why the launcher must not restart the job: `NO_RESTART_SAME_ERROR`, `NO_RESTART_STOPPED`, or None if it may."""
 
 
 class AllRanksError(UserError):
-    """A fault that every rank meets or has been told of, so one rank on each node reports it."""
+    """An error that every rank has met or has been told of, so that only one rank on each node reports it."""
 
 
 class UnrecoverableError(AllRanksError):
-    """A restart would only train its way back to it."""
+    """An error that a restarted job would only train its way back to, such as a divergence."""
 
     no_restart: str | None = NO_RESTART_SAME_ERROR
 
 
 class NotUploadedError(AllRanksError):
-    """The run is saved in its folder, but the store of `checkpoint.upload` lacks some of it."""
+    """The run is saved in its folder, but the object store of `checkpoint.upload` lacks some of it."""
 
     status = ExitStatus.NOT_UPLOADED
-    interrupted = False  # as in `Result`: the rest of a sweep is to end too
+    interrupted = False
+    """Whether a stop was requested, as in `Result`. If so, the rest of a sweep ends too."""
 
 
 class RankFailedError(AllRanksError):
-    """Another rank's failure, after which the ranks cannot work together again."""
+    """Another rank has failed in a way that leaves the ranks unable to work together again."""
 
 
 def exit_status(error: BaseException) -> ExitStatus:
     """Return the status of a command that ends with this exception."""
     if isinstance(error, KeyboardInterrupt):
         return ExitStatus.INTERRUPTED
-    return error.status if isinstance(error, UserError) else ExitStatus.FAILED
-
-
-def convert_error(error: UserError, kind: type[UserError]) -> UserError:
-    """Return an error of another class with the same message and exit status."""
-    new = kind(get_error_message(error))
-    new.status = error.status
-    return new
+    if isinstance(error, UserError):
+        return error.status
+    return ExitStatus.FAILED
 
 
 def most_severe_status(statuses: Iterable[int]) -> ExitStatus:
-    """Return the one status for several failed ranks or jobs. That a folder holds the only copy matters most."""
-    found = set(statuses)
-    return next(
-        (each for each in (ExitStatus.NOT_UPLOADED, ExitStatus.STORE_UNREACHABLE) if each in found), ExitStatus.FAILED
-    )
+    """Return the one status that stands for several failed ranks or jobs.
+
+    A missing upload matters most, because a run folder then holds the only copy.
+    """
+    seen = set(statuses)
+    for status in (ExitStatus.NOT_UPLOADED, ExitStatus.STORE_UNREACHABLE):
+        if status in seen:
+            return status
+    return ExitStatus.FAILED
+
+
+def convert_error(error: UserError, kind: type[UserError]) -> UserError:
+    """Return an error of the class `kind` with the same message and exit status."""
+    converted = kind(get_error_message(error))
+    converted.status = error.status
+    return converted
 
 
 def get_error_message(error: BaseException) -> str:
@@ -75,25 +97,31 @@ def get_error_message(error: BaseException) -> str:
 
 
 def mark_on_every_rank(error: BaseException) -> BaseException:
-    """For a user's own exception, of which the other ranks have been told."""
-    vars(error)["_on_every_rank"] = True
+    """Note on an exception of the user's code that the other ranks have been told of it, and return it."""
+    vars(error)[_ON_EVERY_RANK] = True
     return error
 
 
 def is_on_every_rank(error: BaseException) -> bool:
-    """If so, the ranks are still in step and may go on to another run."""
-    return (isinstance(error, AllRanksError) and not isinstance(error, RankFailedError)) or "_on_every_rank" in vars(
-        error
-    )
+    """Return whether all ranks are raising this error, so that they are in step and may go on to another run."""
+    if _ON_EVERY_RANK in vars(error):
+        return True
+    return isinstance(error, AllRanksError) and not isinstance(error, RankFailedError)
 
 
 @contextlib.contextmanager
 def as_user_error(before: str = "", after: str = "") -> Iterator[None]:
-    """For somebody else's code and data, which may fail in any way."""
+    """Turn any failure of the block into a one-line `UserError`, with the cause between `before` and `after`.
+
+    This is for somebody else's code and data, which may fail in any way.
+    """
     try:
         yield
     except (Exception, SystemExit) as error:
-        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        cause = str(error)
+        if not isinstance(error, UserError):
+            cause = f"{type(error).__name__}: {cause}"
         if error.__cause__ and str(error.__cause__) not in cause:
             cause += f" ({error.__cause__})"
-        raise UserError(f"{before}{' '.join(cause.split()).rstrip('.')}.{after}") from None
+        one_line = " ".join(cause.split()).rstrip(".")
+        raise UserError(f"{before}{one_line}.{after}") from None

@@ -1,4 +1,8 @@
-"""Writes that survive a kill, a power cut or another job, and the check that there is room for them."""
+"""Writes that survive a kill, a power cut or another job, and the check that there is room for them.
+
+A file or a folder is written under a hidden temporary name, flushed to the disk, and then renamed. So a reader finds
+either all of it or none of it.
+"""
 
 import fcntl
 import glob
@@ -12,12 +16,19 @@ from pathlib import Path
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_bytes
 
+_TEMPORARY_SUFFIX = ".draft"
+
 
 def check_free_space(folder: Path, needed: float, work: str, way_out: str) -> None:
-    """Refuse `work` if the disk of `folder`, which need not exist yet, has fewer than `needed` bytes free."""
+    """Refuse if the disk of `folder`, which need not exist yet, has fewer than `needed` bytes free.
+
+    The message begins with `work`, which names what needs the space, and ends with the sentence `way_out`.
+    """
     folder = folder.absolute()
-    usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
-    if usage.total and usage.free < needed:  # some network file systems report no size at all
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    usage = shutil.disk_usage(existing)
+    # Some network file systems report no size at all.
+    if usage.total and usage.free < needed:
         raise UserError(
             f"{work} needs about {format_bytes(needed)} in {folder}, which has {format_bytes(usage.free)} free. "
             f"{way_out}"
@@ -25,7 +36,7 @@ def check_free_space(folder: Path, needed: float, work: str, way_out: str) -> No
 
 
 def fsync_path(path: Path) -> None:
-    """Push a file's bytes, or a folder's entries, to the disk."""
+    """Flush a file's bytes, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -34,56 +45,71 @@ def fsync_path(path: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Afterwards `path` holds either its old content or all of `text`."""
-    draft = _draft_of(path)
+    """Write a text file so that it holds either its old content or all of `text`, whatever happens."""
+    temporary = _temporary_path(path)
     try:
-        draft.write_text(text, encoding="utf-8")
-        fsync_path(draft)
-        draft.replace(path)
+        temporary.write_text(text, encoding="utf-8")
+        fsync_path(temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     fsync_path(path.parent)
+
+
+@contextmanager
+def atomic_directory(folder: Path) -> Iterator[Path]:
+    """Yield an empty temporary folder, and rename it to `folder` if the block succeeds.
+
+    If another job has made `folder` in the meantime, that job's folder stays.
+    """
+    temporary = _temporary_path(folder)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        for file in temporary.iterdir():
+            fsync_path(file)
+        try:
+            temporary.rename(folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
+        fsync_path(folder.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 @contextmanager
 def file_lock(path: Path, report: Callable[[str], None], remove_stale: bool = False) -> Iterator[None]:
     """Keep two jobs from making `path` at once. The system releases the lock of a killed job.
 
-    Some cluster file systems have no locks. That costs only time, as both jobs then write the same bytes.
-    With `remove_stale`, earlier drafts of the folder are removed, if the lock proves that no job is writing one.
+    Some cluster file systems have no locks, and the block then runs without one. That costs only time, as both jobs
+    write the same bytes.
+
+    Args:
+        path: The file or folder to be made. The lock is a hidden file beside it.
+        report: Gets a line to show if the lock has to be waited for.
+        remove_stale: Whether to delete the temporary folders of `path` that killed jobs have left. This happens only
+            under the lock, which proves that no job is writing one.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f".{path.name}.lock").open("a") as file:
+    with path.with_name(f".{path.name}.lock").open("a") as lock_file:
         with suppress(OSError):
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 report(f"Waiting for another job, which is preparing {path}")
-                fcntl.flock(file, fcntl.LOCK_EX)
-            for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*.draft") if remove_stale else ():
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
+                fcntl.flock(lock_file, fcntl.LOCK_EX)
+            if remove_stale:
+                _remove_temporary_folders(path)
         yield
 
 
-@contextmanager
-def atomic_directory(folder: Path) -> Iterator[Path]:
-    """An empty folder that becomes `folder` once it is complete."""
-    draft = _draft_of(folder)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for file in draft.iterdir():
-            fsync_path(file)
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # or else another job was first
-                raise
-        fsync_path(folder.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+def _temporary_path(path: Path) -> Path:
+    # A process id would not do here, since jobs on different nodes may have the same one.
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}{_TEMPORARY_SUFFIX}")
 
 
-def _draft_of(path: Path) -> Path:
-    # Not by process id, which jobs on different nodes may have in common.
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
+def _remove_temporary_folders(path: Path) -> None:
+    pattern = f".{glob.escape(path.name)}.*{_TEMPORARY_SUFFIX}"
+    for temporary in path.parent.glob(pattern):
+        shutil.rmtree(temporary, ignore_errors=True)

@@ -1,6 +1,7 @@
-"""Whether this process is one rank of a job, going by the variables that launchers leave behind.
+"""Decides whether this process is one rank of a job, from the environment variables that launchers leave behind.
 
-Shells, batch scripts and notebooks inherit such variables without being ranks, so no single one proves anything.
+Shells, batch scripts and notebooks inherit such variables without being ranks, so no single variable proves anything.
+torchrun is always believed. Another launcher is believed only if MASTER_ADDR tells the ranks where to meet.
 """
 
 import contextlib
@@ -15,48 +16,84 @@ from pathlib import Path
 from gptoss_train.errors import UserError
 from gptoss_train.files import write_atomically
 
-TORCHRUN, _VARIABLES = "torchrun", "RANK and WORLD_SIZE"
-
-# The variables of the rank, of the number of ranks, and of the rank on its node. The innermost launcher comes first:
-# mpirun starts its own daemons through srun.
-_TASK_LAUNCHERS = (
-    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),  # a batch script has no STEP variables
-)
+# Launchers, as messages name them.
+TORCHRUN = "torchrun"
+_SRUN = "srun"
+_PLAIN_VARIABLES = "RANK and WORLD_SIZE"
 
 
 @dataclass(frozen=True)
 class RankInfo:
+    """This process's place in its job. The defaults describe a process that runs alone."""
+
     rank: int = 0
     size: int = 1
+    """The world size."""
     local_rank: int = 0
-    launcher: str = ""  # as messages name it
-    warning: str = ""  # why a process that is alone may have been meant as a rank
+    launcher: str = ""
+    """What started the process, as messages name it."""
+    warning: str = ""
+    """Why a process that runs alone may have been meant as one rank of several."""
 
     @property
     def is_node_reporter(self) -> bool:
-        """Whether it is the one on its node that shows an error which all ranks have."""
+        """Whether this is the one rank on its node that shows an error which all ranks have."""
         return self.size == 1 or self.local_rank == 0
 
 
+@dataclass(frozen=True)
+class _LauncherVariables:
+    """The names of the environment variables through which a launcher tells a process its place."""
+
+    launcher: str
+    rank: str = "RANK"
+    size: str = "WORLD_SIZE"
+    local_rank: str = "LOCAL_RANK"
+
+    def read(self) -> RankInfo | None:
+        """Return the place that the variables give, or None if they are missing or contradict each other."""
+        rank = _read_number(self.rank)
+        size = _read_number(self.size)
+        if rank is None or size is None or rank >= size:
+            return None
+        return RankInfo(rank, size, _read_number(self.local_rank) or 0, self.launcher)
+
+
+# The innermost launcher comes first, since mpirun starts its own daemons through srun.
+_TASK_LAUNCHERS = (
+    _LauncherVariables("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    _LauncherVariables("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    # A batch script has no STEP variables, so it is not mistaken for a task.
+    _LauncherVariables(_SRUN, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
+
+
 def get_rank_info() -> RankInfo:
-    if "TORCHELASTIC_RUN_ID" in os.environ and (place := _read(TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK")):
-        return place
-    alone = RankInfo(local_rank=_number("LOCAL_RANK") or 0)  # that still chooses its GPU
-    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():  # by a script, or an earlier run
+    """Work out this process's rank, world size and launcher. It imports nothing, and contacts no other process."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from_torchrun = _LauncherVariables(TORCHRUN).read()
+        if from_torchrun:
+            return from_torchrun
+
+    # LOCAL_RANK chooses the GPU even of a process that runs alone.
+    alone = RankInfo(local_rank=_read_number("LOCAL_RANK") or 0)
+
+    # The user's script, or an earlier run in this process, may have joined a group already.
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_initialized():
         return RankInfo(dist.get_rank(), dist.get_world_size(), alone.local_rank, "the process group")
+
     if os.environ.get("WORLD_SIZE") == "1" or _is_notebook():
         return alone
-    # The first come from deepspeed, a Kubernetes operator or the user's own script.
-    candidates = [_read(_VARIABLES, "RANK", "WORLD_SIZE", "LOCAL_RANK")]
-    candidates += [_read(*names) for names in _TASK_LAUNCHERS if names[-1] in os.environ]
-    if (task := next(filter(None, candidates), None)) is None or task.size == 1:
+    task = _read_other_launchers()
+    if task is None or task.size == 1:
         return alone
-    if task.launcher == "srun" and "SLURM_PTY_PORT" in os.environ:  # a shell, which runs as one task alone
+    # `srun --pty` gives an interactive shell, which runs as one task by itself.
+    if task.launcher == _SRUN and "SLURM_PTY_PORT" in os.environ:
         return alone
     if os.environ.get("MASTER_ADDR"):
         return task
+
     warning = (
         f"This process is one of {task.size} tasks according to {task.launcher}, and each trains by itself because "
         "MASTER_ADDR is not set. For one job, set it to the first node's address, or start one torchrun on each node, "
@@ -65,19 +102,24 @@ def get_rank_info() -> RankInfo:
     return replace(alone, launcher=task.launcher, warning=warning)
 
 
-def export_rank_variables(place: RankInfo) -> None:
-    """In the variables that torch and DeepSpeed read."""
-    os.environ |= {"RANK": str(place.rank), "WORLD_SIZE": str(place.size), "LOCAL_RANK": str(place.local_rank)}
-    if place.size > 1:
+def export_rank_variables(rank_info: RankInfo) -> None:
+    """Set the environment variables from which torch and DeepSpeed read this process's place."""
+    os.environ["RANK"] = str(rank_info.rank)
+    os.environ["WORLD_SIZE"] = str(rank_info.size)
+    os.environ["LOCAL_RANK"] = str(rank_info.local_rank)
+    if rank_info.size > 1:
         os.environ.setdefault("MASTER_PORT", "29500")
-    # DeepSpeed refuses one that differs, as that of torchrun's task does.
+    # DeepSpeed refuses a value that differs from LOCAL_RANK, as it does where mpirun has started torchrun.
     if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
-        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(place.local_rank)
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(rank_info.local_rank)
 
 
-def check_master_address(place: RankInfo) -> None:
-    """Tasks of srun or mpirun may each be a run of their own, but a RANK among several has no such meaning."""
-    if place.warning and place.launcher == _VARIABLES:
+def check_master_address(rank_info: RankInfo) -> None:
+    """Refuse RANK and WORLD_SIZE without MASTER_ADDR.
+
+    The tasks of srun or mpirun may each be meant as a separate run, but a RANK among several has no such meaning.
+    """
+    if rank_info.warning and rank_info.launcher == _PLAIN_VARIABLES:
         raise UserError(
             f"RANK={os.environ['RANK']} and WORLD_SIZE={os.environ['WORLD_SIZE']} make this process one rank of a job, "
             "but MASTER_ADDR is not set. Set it to the first node's address, or set WORLD_SIZE=1 to run alone."
@@ -85,31 +127,52 @@ def check_master_address(place: RankInfo) -> None:
 
 
 def forbid_restart(reason: str) -> None:
-    """Leave `reason` in the file where torchrun looks for a rank's error. The agent of launch/torchrun.sh heeds it."""
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        with contextlib.suppress(OSError):
-            write_atomically(Path(path), json.dumps({"message": reason, "timestamp": int(time.time())}))
+    """Tell the elastic agent of launch/torchrun.sh not to restart this job.
+
+    The reason goes into the file where torchrun looks for a rank's error.
+    """
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not error_file:
+        return
+    record = {"message": reason, "timestamp": int(time.time())}
+    with contextlib.suppress(OSError):
+        write_atomically(Path(error_file), json.dumps(record))
 
 
 def without_launcher_flags(arguments: list[str]) -> list[str]:
-    """torch.distributed.launch and deepspeed add --local-rank or --local_rank, and set LOCAL_RANK as well."""
-    flags, kept = ("--local-rank", "--local_rank"), []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        if previous not in flags and argument.partition("=")[0] not in flags:
+    """Drop the --local-rank or --local_rank that torch.distributed.launch and deepspeed add, with its value.
+
+    Both launchers set LOCAL_RANK as well.
+    """
+    flags = ("--local-rank", "--local_rank")
+    kept = []
+    previous = ""
+    for argument in arguments:
+        is_flag = argument.partition("=")[0] in flags
+        is_value_of_flag = previous in flags
+        if not is_flag and not is_value_of_flag:
             kept.append(argument)
+        previous = argument
     return kept
 
 
-def _read(launcher: str, rank_name: str, size_name: str, local_name: str) -> RankInfo | None:
-    rank, size = _number(rank_name), _number(size_name)
-    if rank is None or size is None or rank >= size:
-        return None
-    return RankInfo(rank, size, _number(local_name) or 0, launcher)
+def _read_other_launchers() -> RankInfo | None:
+    """Return the place that the innermost launcher other than torchrun gives, if any does."""
+    # Plain variables come from deepspeed, a Kubernetes operator or the user's own script.
+    candidates = [_LauncherVariables(_PLAIN_VARIABLES)]
+    candidates += [variables for variables in _TASK_LAUNCHERS if variables.local_rank in os.environ]
+    for variables in candidates:
+        rank_info = variables.read()
+        if rank_info:
+            return rank_info
+    return None
 
 
-def _number(name: str) -> int | None:
-    return int(text) if (text := os.environ.get(name, "")).isdecimal() else None
+def _read_number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
 
 
 def _is_notebook() -> bool:
+    """Return whether this is a Jupyter kernel, and not a worker process that one has started."""
     return "ipykernel.kernelapp" in sys.modules and multiprocessing.parent_process() is None

@@ -1,173 +1,240 @@
-"""What counts as a secret, and how messages and stored settings are kept free of them.
+"""What counts as a secret, and how messages and stored settings are kept free of secrets.
 
-A secret is the login or the query of a URL, the value of an environment variable that is named like a credential, or
-an argument of the user's own code that came from the environment or is named like a credential. The trainer's own
-settings, such as paths and learning rates, are stored as they are wherever they came from, since they define the run.
+A secret is any of these:
+
+- the login or the query of a URL;
+- the value of an environment variable that is named like a credential;
+- an argument of a callback or a loss term (the user's code) that came from the environment, or that is named like a
+  credential.
+
+The trainer's own settings, such as paths and learning rates, are stored as they are wherever they came from, since they
+define the run. A stored secret becomes a reference such as `${oc.env:NAME}` if it came from the environment, so that a
+resume can read it again. Any other becomes `***`.
 """
 
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 HIDDEN = "***"
-_SHORTEST = 8  # A shorter value would also match ordinary text.
-_USER_CODE = re.compile(r"(callbacks|loss\.terms)\.[^.]+\.(?!_target_$)")
+
+USER_CODE_SECTIONS = ("callbacks", "loss.terms")
+"""The sections of the settings whose entries name the user's own classes. No schema describes their keys."""
+
+# A shorter value would also match ordinary text.
+_MIN_SECRET_LENGTH = 8
+
+# The dotted key of an argument of the user's code. `_target_` is the class's name, and no argument.
+_USER_CODE_ARGUMENT = re.compile(rf"({'|'.join(map(re.escape, USER_CODE_SECTIONS))})\.[^.]+\.(?!_target_$)")
+
 _CREDENTIAL = "SECRET|PASSWORD|PASSWD|WEBHOOK|CONNECTION_STRING|AUTHORIZATION|(API|ACCESS|ACCOUNT|PRIVATE|S3)[_-]?KEY"
 _CREDENTIAL_VARIABLE = re.compile(f"{_CREDENTIAL}|TOKEN$", re.IGNORECASE)
 _CREDENTIAL_ARGUMENT = re.compile(f"{_CREDENTIAL}|CREDENTIAL|^AUTH$", re.IGNORECASE)
-_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
-_FROM_ENVIRONMENT = "${oc.env:"
+
+# A plain reference to an environment variable, with no default value and nothing nested.
+_ENV_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+_ENV_PREFIX = "${oc.env:"
+
 # A password may hold any character. A name by itself is a secret only over HTTP: Azure and SSH put an account there.
-_LOGIN = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*@|(?:(?<=http://)|(?<=https://))[^\s/@]+@")
+_URL_LOGIN = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*@|(?:(?<=http://)|(?<=https://))[^\s/@]+@")
 # A query runs to the next space, less the punctuation of the sentence around it.
-_QUERY = re.compile(r"(://[^\s?#]*[?#])[\w.%&-]+=\S*?(?=[]'\",.;:)}]*(?:\s|$))")
+_URL_QUERY = re.compile(r"(://[^\s?#]*[?#])[\w.%&-]+=\S*?(?=[]'\",.;:)}]*(?:\s|$))")
+# A password, or a query's parameter, whose value is a reference.
+_REFERENCE_IN_URL = re.compile(r"\$\{oc\.env:\w+\}(?=@)|[\w.%-]+=\$\{oc\.env:\w+\}&?")
+_LOGIN_WITHOUT_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:@")
+# `HIDDEN` in place of a whole value, of a URL's login, or of its query.
+_HIDDEN_PART = re.compile(r"^\*{3}$|://\*{3}@|[?#]\*{3}")
 
-_interpolated: list[tuple[str, Any, str]] = []  # arguments from the environment: key, value, and text as written
-_values: set[str] = set()  # the secrets among the arguments of the user's code
+
+@dataclass(frozen=True)
+class _Interpolation:
+    """An argument of the user's code whose value came from the environment."""
+
+    key: str
+    value: Any
+    written: str
+    """The setting's text before it was resolved, such as `${oc.env:NAME}`."""
 
 
-def redact_urls(text: str) -> str:
-    """Hide the logins and the queries of the URLs in a text."""
-    return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", text))
+# What this process has learned from its settings. Secrets are only ever added.
+_interpolations: list[_Interpolation] = []
+_secret_values: set[str] = set()
 
 
 def redact(text: str) -> str:
     """Hide every secret in a message."""
-    for value in sorted({*_credential_variables().values(), *_values}, key=len, reverse=True):
+    values = {*_credential_variables().values(), *_secret_values}
+    # The longest goes first, since one secret may contain another.
+    for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, HIDDEN)
     return redact_urls(text)
 
 
-def note_interpolation(key: str, value: Any, written: str) -> None:
-    """Record that the setting `key` has `value`, which came from the environment through the text `written`."""
-    if not _USER_CODE.match(key):
-        return
-    if (key, value, written) not in _interpolated:
-        _interpolated.append((key, value, written))
-    for name in re.findall(r"oc\.env:\W*(\w+)", written):
-        _note_value(os.environ.get(name))
-    if not isinstance(value, str):  # as `oc.decode` gives
-        _note_value(value)
-
-
-def note_secrets(settings: dict[str, Any]) -> None:
-    """Keep out of messages the arguments of the user's code that are named like credentials."""
-    redact_settings(settings)
+def redact_urls(text: str) -> str:
+    """Hide the logins and the queries of the URLs in a text."""
+    text = _URL_LOGIN.sub(f"{HIDDEN}@", text)
+    return _URL_QUERY.sub(rf"\1{HIDDEN}", text)
 
 
 def redact_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Return nested or flat settings as they may be stored or sent. Whatever records settings goes through here.
 
-    A secret from the environment becomes its reference, such as `${oc.env:NAME}`, and any other becomes `***`.
+    The secrets that it finds are also kept out of all later messages.
     """
     variables = _credential_variables()
+    return dict(_map_settings(lambda key, value: _redact_setting(key, value, variables), settings))
 
-    def stored(key: str, value: Any) -> Any:
-        written = next((text for *setting, text in _interpolated if setting == [key, value]), None)
-        if written is not None:
-            return _without_written_credentials(written)
-        if not isinstance(value, str):
-            return _hidden(value) if _is_credential(key, value) else value
-        text = _with_references(value, variables)
-        if _is_credential(key, text):
-            return _hidden(text)
-        return _without_written_credentials(text) if _USER_CODE.match(key) else text
 
-    return dict(_map_settings(stored, settings))
+def register_secrets(settings: dict[str, Any]) -> None:
+    """Keep out of all later messages the arguments of the user's code that are named like credentials."""
+    redact_settings(settings)
+
+
+def register_interpolation(key: str, value: Any, written: str) -> None:
+    """Record that the setting `key` has `value`, which came from the environment through the text `written`."""
+    if not _USER_CODE_ARGUMENT.match(key):
+        return
+    interpolation = _Interpolation(key, value, written)
+    if interpolation not in _interpolations:
+        _interpolations.append(interpolation)
+    for variable in re.findall(r"oc\.env:\W*(\w+)", written):
+        _register_value(os.environ.get(variable))
+    # `oc.decode` turns a variable's text into a number, a list or a dict, which messages would quote in that form.
+    if not isinstance(value, str):
+        _register_value(value)
 
 
 def resolve_secrets(settings: dict[str, Any]) -> dict[str, Any]:
     """Read the secrets of stored settings from the environment again. Those that it lacks stay as they were stored."""
-
-    def read(key: str, written: Any) -> Any:
-        if not isinstance(written, str) or "${" in _REFERENCE.sub("", written):
-            return written  # Only plain references are read. Any other interpolation needs its command line.
-        text = _REFERENCE.sub(lambda match: os.environ.get(match[1], match[0]), written)
-        if text != written:
-            note_interpolation(key, text, written)
-        return text
-
-    return dict(_map_settings(read, settings))
+    return dict(_map_settings(_resolve_setting, settings))
 
 
 def describe_missing_secrets(settings: dict[str, Any]) -> list[str]:
-    """For each argument of the user's code that is still as `storable` left it, say how to give it."""
+    """Return a sentence for each argument of the user's code that is still redacted, which says how to give it."""
     advice = []
 
-    def check(key: str, value: Any) -> Any:
-        if not isinstance(value, str) or not _USER_CODE.match(key):
+    def add_advice(key: str, value: Any) -> Any:
+        if not isinstance(value, str) or not _USER_CODE_ARGUMENT.match(key):
             return value
-        unset = [name for name in _REFERENCE.findall(value) if name not in os.environ]
-        needs_command = _FROM_ENVIRONMENT in value and "${" in _REFERENCE.sub("", value)
-        if unset:
-            advice.append(f"Set the environment variable {unset[0]}, or give {key} again.")
-        elif needs_command or re.search(r"^\*{3}$|://\*{3}@|[?#]\*{3}", value):
+        unset_variables = [name for name in _ENV_REFERENCE.findall(value) if name not in os.environ]
+        needs_command_line = _ENV_PREFIX in value and _has_other_interpolation(value)
+        if unset_variables:
+            advice.append(f"Set the environment variable {unset_variables[0]}, or give {key} again.")
+        elif needs_command_line or _HIDDEN_PART.search(value):
             advice.append(f"Give {key} again, best as '${{oc.env:NAME}}'.")
         return value
 
-    _map_settings(check, settings)
+    _map_settings(add_advice, settings)
     return advice
 
 
-def _is_credential(key: str, value: Any) -> bool:
+def _redact_setting(key: str, value: Any, variables: dict[str, str]) -> Any:
+    """Return one setting as it may be stored. `variables` are the credentials in the environment."""
+    for interpolation in _interpolations:
+        if (interpolation.key, interpolation.value) == (key, value):
+            return _redact_literal_urls(interpolation.written)
+
+    if isinstance(value, str):
+        value = _replace_by_references(value, variables)
+    if _is_plain_credential(key, value):
+        _register_value(value)
+        return HIDDEN
+    if isinstance(value, str) and _USER_CODE_ARGUMENT.match(key):
+        return _redact_literal_urls(value)
+    return value
+
+
+def _resolve_setting(key: str, written: Any) -> Any:
+    """Fill in a stored setting's plain references. Any other interpolation needs the command line that gave it."""
+    if not isinstance(written, str) or _has_other_interpolation(written):
+        return written
+    text = _ENV_REFERENCE.sub(lambda match: os.environ.get(match[1], match[0]), written)
+    if text != written:
+        register_interpolation(key, text, written)
+    return text
+
+
+def _has_other_interpolation(text: str) -> bool:
+    """Return whether a text has an interpolation that is not a plain reference to the environment."""
+    return "${" in _ENV_REFERENCE.sub("", text)
+
+
+def _is_plain_credential(key: str, value: Any) -> bool:
     """Return whether an argument of the user's code is named like a credential, and holds one in plain text."""
-    if not _USER_CODE.match(key) or not value or isinstance(value, bool) or _FROM_ENVIRONMENT in str(value):
+    if not _USER_CODE_ARGUMENT.match(key):
+        return False
+    if not value or isinstance(value, bool) or _ENV_PREFIX in str(value):
         return False
     name = key.rpartition(".")[2]
-    if name.lower().endswith("token"):  # which may as well be a token of the vocabulary
-        return isinstance(value, str) and len(value) >= _SHORTEST and not value.startswith("<")
-    return bool(_CREDENTIAL_ARGUMENT.search(name))
+    if name.lower().endswith("token"):
+        # It may as well be a token of the vocabulary, such as an id or `<|return|>`.
+        return isinstance(value, str) and len(value) >= _MIN_SECRET_LENGTH and not value.startswith("<")
+    return _CREDENTIAL_ARGUMENT.search(name) is not None
 
 
-def _hidden(value: Any) -> str:
-    _note_value(value)
-    return HIDDEN
+def _redact_literal_urls(text: str) -> str:
+    """Hide a URL's login and query, unless references to the environment give all their values."""
+    literal = _REFERENCE_IN_URL.sub("", text)
+    literal = _LOGIN_WITHOUT_PASSWORD.sub("", literal)
+    literal = _ENV_REFERENCE.sub("x", literal)
+    if redact_urls(literal) == literal:
+        return text
+    return redact_urls(text)
 
 
-def _without_written_credentials(text: str) -> str:
-    """Hide a URL's login and query, unless references alone give their values."""
-    referred = re.compile(r"\$\{oc\.env:\w+\}(?=@)|[\w.%-]+=\$\{oc\.env:\w+\}&?")
-    plain = _REFERENCE.sub("x", re.sub(r"(?<=://)[^\s/:@]*:@", "", referred.sub("", text)))
-    return text if redact_urls(plain) == plain else redact_urls(text)
-
-
-def _note_value(value: Any) -> None:
-    """Keep a secret out of messages, and also the parts of it that an error may quote."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _note_value(item)
+def _register_value(value: Any) -> None:
+    """Keep a secret out of all later messages, and also the parts of it that an error may quote."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            _register_value(item)
         return
+
     text = str(value)
-    is_a_folder = os.path.isdir(text) and Path(text).is_absolute()  # noqa: PTH112 (Path raises on a long name)
-    if len(text) >= _SHORTEST and not is_a_folder:
-        _values.add(text)
-        if url := re.fullmatch(r"https?://[^/]*(/[^?]*)(?:\?(.*))?", text):
-            _values.update(part for part in url.groups("") if len(part) >= _SHORTEST)
+    is_folder = os.path.isdir(text) and Path(text).is_absolute()  # noqa: PTH112 (Path raises on a long name)
+    if len(text) < _MIN_SECRET_LENGTH or is_folder:
+        return
+    _secret_values.add(text)
+
+    # An HTTP library's errors quote a URL's path and query without its host.
+    url = re.fullmatch(r"https?://[^/]*(/[^?]*)(?:\?(.*))?", text)
+    if url:
+        _secret_values.update(part for part in url.groups("") if len(part) >= _MIN_SECRET_LENGTH)
 
 
 def _credential_variables() -> dict[str, str]:
-    named_so = {name: value for name, value in os.environ.items() if _CREDENTIAL_VARIABLE.search(name)}
-    return {name: value for name, value in named_so.items() if len(value) >= _SHORTEST}
+    """Return the environment variables that are named like credentials, with their values."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if _CREDENTIAL_VARIABLE.search(name) and len(value) >= _MIN_SECRET_LENGTH
+    }
 
 
-def _with_references(text: str, variables: dict[str, str]) -> str:
+def _replace_by_references(text: str, variables: dict[str, str]) -> str:
     """Replace the values of these variables by references to them, in one pass and the longest first."""
-    names = {value: name for name, value in variables.items()}
-    if not names:
+    if not variables:
         return text
-    pattern = "|".join(re.escape(value) for value in sorted(names, key=len, reverse=True))
-    return re.sub(pattern, lambda match: f"${{oc.env:{names[match[0]]}}}", text)
+    name_by_value = {value: name for name, value in variables.items()}
+    longest_first = sorted(name_by_value, key=len, reverse=True)
+    pattern = "|".join(map(re.escape, longest_first))
+    return re.sub(pattern, lambda match: f"${{oc.env:{name_by_value[match[0]]}}}", text)
 
 
 def _map_settings(change: Callable[[str, Any], Any], value: Any, key: str = "") -> Any:
-    """Apply `change` to each dotted key and its value. It goes on into a dict or a list that `change` leaves alone."""
+    """Apply `change` to each dotted key and its value, and go on into each dict or list that it leaves alone."""
     changed = change(key, value)
     if changed is not value:
         return changed
     if isinstance(value, dict):
-        return {name: _map_settings(change, item, f"{key}.{name}" if key else name) for name, item in value.items()}
+        mapped = {}
+        for name, item in value.items():
+            mapped[name] = _map_settings(change, item, f"{key}.{name}" if key else name)
+        return mapped
     if isinstance(value, list | tuple):
         return [_map_settings(change, item, f"{key}.{index}") for index, item in enumerate(value)]
     return value

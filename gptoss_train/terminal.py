@@ -1,7 +1,7 @@
-"""The one way to the terminal. Whatever leaves through it has no secrets and no control characters.
+"""The package's only way to the terminal. Whatever leaves through it has no secrets and no control characters.
 
-Results and progress go through `write` and `aside`. Warnings are ordinary `logging` calls, which this module shows, or
-hands to a running job so that they also reach its log and W&B.
+Results and progress go through `write` and `write_stderr`. Warnings are ordinary `logging` calls. This module shows
+them, or hands them to the running job, so that they also reach its log file and W&B.
 """
 
 import contextlib
@@ -17,35 +17,42 @@ from typing import Any, TextIO
 from gptoss_train.launcher import get_rank_info
 from gptoss_train.secrets import redact
 
-# Control characters but tab and newline, line separators, what reorders the text around it, and halves of a pair.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE_CHARACTERS = re.compile(
+    "["
+    "\x00-\x08\x0b-\x1f\x7f-\x9f"  # control characters, apart from tab and newline
+    "\u2028\u2029"  # line and paragraph separators
+    "\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"  # marks that reorder the text around them
+    "\ud800-\udfff"  # halves of a surrogate pair
+    "]"
+)
 
-_listeners: list[Callable[[str], None]] = []
+# The last one gets the warnings. A job adds one for as long as it runs.
+_warning_listeners: list[Callable[[logging.LogRecord], None]] = []
 
 
 def escape_control_characters(text: str) -> str:
-    """Spell out the characters that a terminal would obey."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Replace the characters that a terminal would obey by their backslash escapes."""
+    return _UNSAFE_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def sanitize(text: str) -> str:
-    """Return a message as it may be shown, logged or sent."""
+    """Return a message without secrets and control characters, so that it may be shown, logged or sent."""
     return escape_control_characters(redact(text))
 
 
 def sanitize_for_stdout(text: str) -> str:
-    """Return a message as `write` would show it, for the progress bar to draw around."""
-    return _in_encoding(sanitize(text), sys.stdout)
+    """Return a message exactly as `write` would show it, for the progress bar, which does its own writing."""
+    return _escape_unencodable(sanitize(text), sys.stdout)
 
 
 def write(text: str) -> None:
     """Show a result or a line of progress on standard output."""
-    _send(sanitize(text) + "\n", sys.stdout)
+    _write_and_flush(sanitize(text) + "\n", sys.stdout)
 
 
 def write_stderr(text: str) -> None:
     """Show a line on standard error, apart from the command's result."""
-    _send(sanitize(text) + "\n", sys.stderr)
+    _write_and_flush(sanitize(text) + "\n", sys.stderr)
 
 
 def write_error(text: str) -> None:
@@ -54,77 +61,42 @@ def write_error(text: str) -> None:
 
 
 def write_content(text: str, stream: TextIO) -> bool:
-    """Pass on a document or a model's output, and return whether anyone still reads it.
+    """Write a document or a model's output, and return whether anyone still reads the stream.
 
     A file or a pipe gets the text as it is, since it is the command's result. Only a terminal gets it escaped.
     """
-    return _send(escape_control_characters(text) if stream.isatty() else text, stream)
+    if stream.isatty():
+        text = escape_control_characters(text)
+    return _write_and_flush(text, stream)
 
 
 def write_in_signal_handler(line: bytes) -> None:
-    """Show a fixed line without Python's buffers, which a signal handler must not enter."""
+    """Show a fixed line on standard error without Python's buffers, which a signal handler must not enter."""
     with contextlib.suppress(OSError):
         os.write(2, line + b"\n")
 
 
 @contextlib.contextmanager
-def redirect_warnings(listener: Callable[[str], None]) -> Iterator[None]:
-    """Hand the package's warnings to `listener`, from any thread, in place of showing them."""
-    _listeners.append(listener)
+def redirect_warning_records(listener: Callable[[logging.LogRecord], None]) -> Iterator[None]:
+    """Hand the log record of each of the package's warnings, from any thread, to `listener` in place of showing it."""
+    _warning_listeners.append(listener)
     try:
         yield
     finally:
-        _listeners.remove(listener)
+        _warning_listeners.remove(listener)
 
 
-def _in_encoding(text: str, stream: TextIO) -> str:
-    """Spell out the characters that the stream's encoding lacks."""
-    encoding = stream.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _send(text: str, stream: TextIO) -> bool:
-    """Write at once, and return whether that worked. A lost reader never ends a job."""
-    try:
-        stream.write(_in_encoding(text, stream))
-        stream.flush()
-    except BrokenPipeError:  # a reader such as `head` has had enough, and Python would try again at exit
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), stream.fileno())
-        return False
-    except OSError:
-        if not _listeners and stream is sys.stdout:  # outside a job, the output is the command's result
-            raise
-        return False
-    return True
+def redirect_warnings(listener: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    """Hand the text of each of the package's warnings, from any thread, to `listener` in place of showing it."""
+    return redirect_warning_records(lambda record: listener(record.getMessage()))
 
 
 class SafeFormatter(logging.Formatter):
-    """Makes the log lines of other libraries safe to show. conf/command.yaml names it."""
+    """Sanitizes the log lines of other libraries. conf/command.yaml names this class."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """Return the record's line without secrets and control characters."""
         return sanitize(super().format(record))
-
-
-class _WarningHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()
-        if _listeners:
-            _listeners[-1](text)
-        elif get_rank_info().is_node_reporter:
-            write_stderr(f"warning: {text}")
-
-
-def take_over_process() -> None:
-    """For a command, which owns its process: make other code's warnings safe, and bear a closed output."""
-    format_warning = warnings.formatwarning
-
-    def format_safely(*details: Any, **named: Any) -> str:
-        return sanitize(format_warning(*details, **named))
-
-    warnings.formatwarning = format_safely
-    sys.stdout = sys.stdout or io.StringIO()
-    sys.stderr = sys.stderr or io.StringIO()
 
 
 def show_warnings() -> None:
@@ -133,3 +105,53 @@ def show_warnings() -> None:
     logger.setLevel(logging.WARNING)
     logger.addHandler(_WarningHandler())
     logger.propagate = False
+
+
+def take_over_process() -> None:
+    """Sanitize the Python warnings of all other code, and tolerate a closed standard output or error.
+
+    Only the `gptoss` command calls this. The Python API leaves its caller's process as it is.
+    """
+    format_warning = warnings.formatwarning
+
+    def format_sanitized(*args: Any, **kwargs: Any) -> str:
+        return sanitize(format_warning(*args, **kwargs))
+
+    warnings.formatwarning = format_sanitized
+    sys.stdout = sys.stdout or io.StringIO()
+    sys.stderr = sys.stderr or io.StringIO()
+
+
+class _WarningHandler(logging.Handler):
+    """Gives each warning to the newest listener. With no listener, one rank on each node shows it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _warning_listeners:
+            _warning_listeners[-1](record)
+        elif get_rank_info().is_node_reporter:
+            write_stderr(f"warning: {record.getMessage()}")
+
+
+def _escape_unencodable(text: str, stream: TextIO) -> str:
+    """Replace the characters that the stream's encoding lacks by their backslash escapes."""
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _write_and_flush(text: str, stream: TextIO) -> bool:
+    """Write to a stream at once, and return whether that worked. A lost reader never ends a training job."""
+    try:
+        stream.write(_escape_unencodable(text, stream))
+        stream.flush()
+    except BrokenPipeError:
+        # A reader such as `head` has had enough. Python would try to flush again at exit, and complain.
+        with open(os.devnull, "w") as devnull:  # noqa: PTH123
+            os.dup2(devnull.fileno(), stream.fileno())
+        return False
+    except OSError:
+        # Outside a job, standard output is the command's result, and losing it is a failure.
+        is_in_job = bool(_warning_listeners)
+        if stream is sys.stdout and not is_in_job:
+            raise
+        return False
+    return True

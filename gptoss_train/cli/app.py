@@ -38,7 +38,7 @@ from gptoss_train.config.stated import note_composed
 from gptoss_train.config.stated_checks import without_default_stages
 from gptoss_train.config.train import TrainConfig, in_subfolder
 from gptoss_train.errors import AllRanksError, UserError, convert_error
-from gptoss_train.secrets import note_interpolation, note_secrets, redact
+from gptoss_train.secrets import redact, register_interpolation, register_secrets
 from gptoss_train.training.settings import check_command
 
 C = TypeVar("C")
@@ -61,11 +61,11 @@ def run_app(name: str, schema: type[C], job: Callable[[C], object], arguments: l
     sweep = Sweep(arguments)
     for argument in arguments:  # before Hydra, or an error about its grammar, shows them
         key, _, value = argument.lstrip("+").partition("=")
-        note_secrets({key: value.strip("'\"")})
+        register_secrets({key: value.strip("'\"")})
 
     def checked_job(composed: DictConfig) -> None:
         config = _checked(composed, name, AllRanksError, arguments)
-        note_secrets(dataclasses.asdict(config))
+        register_secrets(dataclasses.asdict(config))
         sys.argv = [redact(argument) for argument in sys.argv]  # W&B records the command line
         job(config)
 
@@ -134,7 +134,7 @@ def _register(name: str, schema: type) -> None:
 
 def _checked(composed: DictConfig, name: str, refusal: type[UserError], arguments: list[str] | None = None) -> Any:
     try:
-        _note_interpolations(composed)
+        _register_interpolations(composed)
         config = OmegaConf.to_object(composed)
         if isinstance(config, dict):
             raise UserError(
@@ -158,14 +158,14 @@ def _checked(composed: DictConfig, name: str, refusal: type[UserError], argument
     return config
 
 
-def _note_interpolations(composed: DictConfig) -> None:
+def _register_interpolations(composed: DictConfig) -> None:
     """Tell `secrets` which settings came from the environment, while their references can still be seen."""
     written = dict(_leaves(OmegaConf.to_container(composed, resolve=False)))
     for key, text in written.items():
         if isinstance(text, str) and "oc.env:" in (text := _with_arguments_inlined(text, written)):
             value = OmegaConf.select(composed, key)
             plain = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-            note_interpolation(key, plain, text)
+            register_interpolation(key, plain, text)
 
 
 def _with_arguments_inlined(text: str, written: dict[str, Any]) -> str:
