@@ -34,8 +34,8 @@ from gptoss_train.cli.provenance import CONF_DIR, job_overrides, trace
 from gptoss_train.cli.sweep import Sweep, run_subfolder
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.stages import StageConfig
-from gptoss_train.config.stated import note_composed
-from gptoss_train.config.stated_checks import without_default_stages
+from gptoss_train.config.stated import record_composition
+from gptoss_train.config.stated_checks import drop_default_stages
 from gptoss_train.config.train import TrainConfig, in_subfolder
 from gptoss_train.errors import AllRanksError, UserError, convert_error
 from gptoss_train.secrets import redact, register_interpolation, register_secrets
@@ -144,8 +144,8 @@ def _checked(composed: DictConfig, name: str, refusal: type[UserError], argument
         for key in _unknown_keys(config):
             raise UserError(f"There is no setting {key}. `gptoss {name} --help` lists them all.")
         if isinstance(config, TrainConfig):
-            stated = without_default_stages(config, trace())
-            note_composed(config, stated)
+            stated = drop_default_stages(config, trace())
+            record_composition(config, stated)
         if isinstance(config, TrainConfig) and name in _MAY_RESUME:
             subfolder = run_subfolder(arguments, config.run.dir) if arguments else ""
             check_command(in_subfolder(config, subfolder), stated)

@@ -13,8 +13,8 @@ from gptoss_train.cli.plan import layout_typed, named_run
 from gptoss_train.cli.provenance import job_overrides, trace
 from gptoss_train.cli.sweep import file_of_this_job
 from gptoss_train.config.commands import BenchConfig
-from gptoss_train.config.stated import StatedKeys, note_composed, stated_settings
-from gptoss_train.config.stated_checks import without_default_stages
+from gptoss_train.config.stated import StatedKeys, record_composition, stated_settings
+from gptoss_train.config.stated_checks import drop_default_stages
 from gptoss_train.errors import UserError
 
 
@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> None:
 
         def compose(overrides: list[str]) -> BenchConfig:
             changed = cast(BenchConfig, OmegaConf.to_object(hydra.compose("bench", [*own, *overrides])))
-            note_composed(changed, without_default_stages(changed, trace()))  # as the child's own command does
+            record_composition(changed, drop_default_stages(changed, trace()))  # as the child's own command does
             return changed
 
         def child_command(overrides: list[str]) -> list[str]:

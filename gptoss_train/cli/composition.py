@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, IntegerNode, OmegaConf
 
-from gptoss_train.config.stated import entries_of
+from gptoss_train.config.stated import enclosing_entries
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ def _entries_assumed() -> contextlib.AbstractContextManager[object]:
 
     def lenient(overrides: list[Override], composed: DictConfig) -> None:
         for override in overrides:
-            entries = entries_of(override.key_or_group)
+            entries = enclosing_entries(override.key_or_group)
             missing = [entry for entry in entries if OmegaConf.select(composed, entry) is None]
             if missing and override.is_delete():
                 continue

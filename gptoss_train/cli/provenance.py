@@ -15,7 +15,7 @@ from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from gptoss_train.config.stated import USER, ConfigProvenance, StatedKeys, entries_of
+from gptoss_train.config.stated import USER, ConfigProvenance, StatedKeys, enclosing_entries
 from gptoss_train.config.tree import flatten, is_under, with_parent_keys
 from gptoss_train.errors import UserError
 from gptoss_train.secrets import redact_settings
@@ -82,7 +82,7 @@ def trace() -> StatedKeys:
         keys=frozenset(keys | groups),
         whole=frozenset(removed),
         provenance=ConfigProvenance(writers, chosen_by, choices, sorted(own - {USER}), own_values),
-        own_stages=tuple(dict.fromkeys(own_stages)),
+        user_file_stages=tuple(dict.fromkeys(own_stages)),
         assumed=frozenset(assumed),
     )
 
@@ -130,7 +130,7 @@ def _apply(writers: dict[str, str], overrides: list[Override]) -> tuple[set[str]
     for override in overrides:
         key = override.key_or_group
         if not override.is_add() and not override.is_force_add():
-            assumed |= set(entries_of(key)) - with_parent_keys(writers)
+            assumed |= set(enclosing_entries(key)) - with_parent_keys(writers)
         if override.is_delete():
             removed.add(key)
             for each in [each for each in writers if is_under(each, key)]:

@@ -15,7 +15,7 @@ from gptoss_train import terminal
 from gptoss_train.cli.main import show_error
 from gptoss_train.cli.overrides import prepare_overrides
 from gptoss_train.cli.provenance import job_overrides
-from gptoss_train.config.train import LONGEST_NAME
+from gptoss_train.config.train import MAX_FILE_NAME_BYTES
 from gptoss_train.errors import (
     NO_RESTART_SAME_ERROR,
     NO_RESTART_STOPPED,
@@ -41,9 +41,9 @@ def sweep_subfolder(arguments: list[str]) -> str:
     given += [f"{key}={values}" for key, values in (settings.sweeper.get("params") or {}).items()]
     swept = {each.key_or_group for each in parser.parse_overrides(given) if each.is_sweep_override()}
     name = "+".join(part for key, part in _name_parts() if key in swept)
-    if len(encoded := name.encode()) <= LONGEST_NAME:
+    if len(encoded := name.encode()) <= MAX_FILE_NAME_BYTES:
         return name
-    return f"{encoded[: LONGEST_NAME // 2].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:12]}"
+    return f"{encoded[: MAX_FILE_NAME_BYTES // 2].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:12]}"
 
 
 def run_subfolder(arguments: list[str], root: str) -> str:

@@ -1,117 +1,148 @@
 """The settings of each command besides `train`.
 
-Everything that `gptoss prepare` takes: the settings of `train`, and this task's place in a job array.
-
-Everything that `gptoss inspect` takes: a step, and a run or the settings of `train`.
-
-Everything that `gptoss plan` takes: the settings of `train`, and the hardware to plan for.
-
-Everything that `gptoss bench` takes: the settings of `plan`, and how much to measure.
-
-The settings of `gptoss eval`.
-
-The settings of `gptoss generate`.
-
-The settings of `gptoss export`.
-
-The settings of `gptoss plot`.
-
-The settings of `gptoss compare`.
+`prepare`, `inspect`, `plan` and `bench` take all the settings of `train` and a few more, so that the same overrides
+mean the same run in each. The other commands work on weights or on run folders, and have settings of their own.
 """
 
-import math
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from gptoss_train.config import limits
+from annotated_types import Ge, Gt, Interval, Le
+
 from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.config.evaluation import EvalSuiteConfig
-from gptoss_train.config.limits import ROW_TOKENS
 from gptoss_train.config.model import RopeScaling
-from gptoss_train.config.parallelism import AttentionConfig, MachineConfig
+from gptoss_train.config.parallelism import AttentionConfig, DeviceName, MachineConfig, Precision
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.config.validation import check_choice, require_at_most, require_positive, require_range
+from gptoss_train.config.validation import (
+    FINITE,
+    MAX_BATCH_SIZE,
+    MAX_SEQ_LEN,
+    Hint,
+    NonNegativeFloat,
+    NonNegativeInt,
+    OneOf,
+    PositiveFloat,
+    RankCount,
+    Seed,
+    SequenceLength,
+    YarnFactor,
+    check_fields,
+)
 from gptoss_train.errors import UserError
 from gptoss_train.remote.urls import check_local_path, check_no_credentials
 
 
 @dataclass(kw_only=True)
 class ArrayConfig:
-    task: int | None = None  # from 0
+    """This process's place in a job array, whose tasks each tokenize a part of the data."""
+
+    task: int | None = None
+    """This task's number, counted from 0."""
     tasks: int | None = None
-
-
-@dataclass(kw_only=True)
-class PrepareConfig(TrainConfig):
-    array: ArrayConfig = field(default_factory=ArrayConfig)
-    out: str | None = None  # a folder that stands alone, for data=tokens
-    verify: bool = False  # read all prepared data against its checksums
+    """The number of tasks."""
 
     def check(self) -> None:
-        super().check()
-        check_local_path("out", self.out, "Write the folder here, and then copy it to the store.")
-        if self.out == "":
-            raise UserError("out is empty. Name the folder to write, or drop the setting.")
-        task, tasks = self.array.task, self.array.tasks
-        if (task, tasks) != (None, None) and (task is None or tasks is None or not 0 <= task < tasks):
+        """Refuse unless both fields are unset, or together name one task."""
+        if self.task is None and self.tasks is None:
+            return
+        if self.task is None or self.tasks is None or not 0 <= self.task < self.tasks:
             raise UserError(
-                f"array.task={task} and array.tasks={tasks} do not name a task. Set both, and count from 0: "
+                f"array.task={self.task} and array.tasks={self.tasks} do not name a task. Set both, and count from 0: "
                 "with sbatch --array=0-7, array.task=$SLURM_ARRAY_TASK_ID array.tasks=8."
             )
 
 
 @dataclass(kw_only=True)
-class InspectConfig(TrainConfig):
-    source: str | None = None  # a run, whose settings are then used; unset: those given here
-    step: int = 1
-    characters: int | None = None  # the most to print of each document; 0 lists them without their text
+class PrepareConfig(TrainConfig):
+    """The settings of `gptoss prepare`."""
+
+    array: ArrayConfig = field(default_factory=ArrayConfig)
+    out: str | None = None
+    """A new or empty folder to which the prepared data is written so that it stands alone, for `data=tokens`."""
+    verify: bool = False
+    """Whether to read all the prepared data against its checksums."""
 
     def check(self) -> None:
-        """With a source, the settings are checked once they are merged with its own."""
+        """Refuse what `train` would, and a bad `out` or `array`."""
+        super().check()
+        check_local_path("out", self.out, "Write the folder here, and then copy it to the store.")
+        if self.out == "":
+            raise UserError("out is empty. Name the folder to write, or drop the setting.")
+        self.array.check()
+
+
+@dataclass(kw_only=True)
+class InspectConfig(TrainConfig):
+    """The settings of `gptoss inspect`."""
+
+    source: str | None = None
+    """A run, whose own settings are then used. Beside it, only `data` keys may be given, to say where the run's data
+    has moved. If unset, the settings are those of `train` on this command line."""
+    step: Annotated[int, Ge(1)] = 1
+    """The step whose batch is printed, counted from 1 across the stages."""
+    characters: NonNegativeInt | None = None
+    """The most characters to print of each document. 0 lists the documents without their text."""
+
+    def check(self) -> None:
+        """Refuse bad settings. With a source, those of `train` are checked later, once merged with the run's."""
         if self.source is None:
             super().check()
         check_no_credentials("source", self.source)
-        if self.step < 1:
-            raise UserError(f"step={self.step} must be 1 or more.")
-        if self.characters is not None and self.characters < 0:
-            raise UserError(f"characters={self.characters} must be 0 or more.")
+        check_fields(self, only=["step", "characters"])
 
 
 @dataclass(kw_only=True)
 class ClusterConfig:
-    gpus: int | None = None  # unset: the N of an experiment named ..._Nxh100, or else 8, or 1 on a CPU
-    gpu: str | None = None  # unset: h100, or the GPU in the experiment's name, or cpu with device=cpu
-    gpus_per_node: int = 8
-    gpu_memory_gib: float | None = None  # unset: that GPU's
-    host_memory_gib: float | None = None  # of a node; unset: 128 for each GPU, or this machine's with gpu=cpu
-    tflops: float | None = None  # one device's rated matmul speed in bf16; unset: that GPU's
-    memory_gb_per_second: float | None = None  # one device's rated memory speed; unset: that GPU's
-    link_gbps: float | None = None  # within a node, in gigabits a second for each GPU; unset: that GPU's
-    network_gbps: float = 400.0  # between nodes, in gigabits a second for each GPU
-    efficiency: float | None = None  # the share of the rated FLOP/s that kernels reach; unset: one for each kind
-    expert_imbalance: float | None = None  # the busiest rank's expert rows over the mean; unset: by the router
-    days: float | None = None  # given, the plan also says what they would train
-    price_per_gpu_hour: float | None = None  # given, it also gives the cost, in the same currency
+    """The hardware to plan for. `gptoss bench` finds the ranks, the nodes, the GPU and the memory sizes by itself."""
 
-    def check(self) -> None:
-        require_positive(
-            "cluster", self, "gpus", "gpus_per_node", "gpu_memory_gib", "host_memory_gib", "network_gbps", "efficiency"
-        )
-        require_positive("cluster", self, "tflops", "memory_gb_per_second", "link_gbps", "days", "price_per_gpu_hour")
-        require_at_most("cluster", self, limits.RANKS, "gpus", "gpus_per_node")
-        require_range("cluster", self, 0, 1, "efficiency")
-        require_range("cluster", self, 0, 36_500, "days")
-        require_range("cluster", self, 1, math.inf, "expert_imbalance")
+    gpus: RankCount | None = None
+    """The number of ranks in all. If unset, it is the N of an experiment named `..._Nxh100`, or else 8, or 1 on a
+    CPU."""
+    gpu: str | None = None
+    """The kind of GPU: `h100`, `h100_pcie`, `h100_nvl`, `h200`, `h200_nvl`, `b200`, `gb200`, `b300`, `a100`,
+    `a100_40gb`, `l40s`, `rtx_4090` or `cpu`. If unset, it is `cpu` with `device=cpu`, or the GPU in the experiment's
+    name, or else `h100`."""
+    gpus_per_node: RankCount = 8
+    """The number of GPUs that share NVLink. For a GB200 rack, give the rack's."""
+    gpu_memory_gib: PositiveFloat | None = None
+    """The memory of one GPU. If unset, it is that of `gpu`. For a GPU that is not listed, name the nearest and set
+    this."""
+    host_memory_gib: PositiveFloat | None = None
+    """The host memory of one node. If unset, it is 128 for each GPU, or this machine's with `cluster.gpu=cpu`."""
+    tflops: PositiveFloat | None = None
+    """One device's rated matmul speed in bf16. If unset, it is that of `gpu`."""
+    memory_gb_per_second: PositiveFloat | None = None
+    """One device's rated memory bandwidth. If unset, it is that of `gpu`."""
+    link_gbps: PositiveFloat | None = None
+    """The bandwidth within a node, in gigabits a second for each GPU. If unset, it is that of `gpu`."""
+    network_gbps: PositiveFloat = 400.0
+    """The bandwidth between nodes, in gigabits a second for each GPU."""
+    efficiency: Annotated[float, Interval(gt=0, le=1)] | None = None
+    """The share of the rated FLOP/s that all matmuls and attention reach. If unset, each kernel has its own share on
+    each GPU."""
+    expert_imbalance: Annotated[float, Ge(1), FINITE] | None = None
+    """Under expert parallelism, the tokens of the busiest rank's experts over the mean. If unset, it is 1.25, or more
+    for a router that is expected to be uneven."""
+    days: Annotated[float, Gt(0), Le(36_500)] | None = None
+    """A budget of days. If it is set, the plan also says how many tokens they would train."""
+    price_per_gpu_hour: PositiveFloat | None = None
+    """The price of a GPU hour. If it is set, the plan also gives each layout's cost, in the same currency."""
 
 
 @dataclass(kw_only=True)
 class PlanConfig(TrainConfig):
+    """The settings of `gptoss plan`."""
+
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
-    out: str | None = None  # a JSON file for the results
+    out: str | None = None
+    """A JSON file for the results. In a sweep, each job adds its overrides to the file's name."""
 
     def check(self) -> None:
+        """Refuse what `train` would, and a bad `cluster` or `out`."""
         super().check()
-        self.cluster.check()
+        check_fields(self.cluster, "cluster")
         if self.out == "":
             raise UserError("out is empty. Name a file, as in out=result.json, or drop the setting.")
         check_local_path("out", self.out)
@@ -119,47 +150,69 @@ class PlanConfig(TrainConfig):
 
 @dataclass(kw_only=True)
 class TrialConfig:
-    layouts: int = 0  # also try this many of the planner's best layouts
-    fit: bool = False  # if the configured layout cannot run here, take the planner's, on as many layers as fit
-    steps: int = 3  # each stage is timed at least this often
-    seconds: float = 3.0  # and for at least this long
-    micro_batches: int = 4  # a step with more is timed with this many and with one, and scaled
-    timeout_minutes: float = 20.0  # for one layout
+    """How much `gptoss bench` measures."""
 
-    def check(self) -> None:
-        require_range("bench", self, 0, math.inf, "layouts", "seconds")
-        require_positive("bench", self, "steps", "timeout_minutes")
-        require_at_most("bench", self, limits.BATCH_ROWS, "steps", "micro_batches")
-        require_range("bench", self, 2, math.inf, "micro_batches")
+    layouts: NonNegativeInt = 0
+    """The number of the planner's best layouts to try, besides the configured one."""
+    fit: bool = False
+    """Whether to take the planner's best layout if the configured one cannot run on these ranks, or is not expected to
+    fit. If the model is too large as well, as many of its layers as fit are timed."""
+    steps: Annotated[int, Gt(0), Le(MAX_BATCH_SIZE)] = 3
+    """The fewest steps for which each stage is timed."""
+    seconds: NonNegativeFloat = 3.0
+    """The shortest time for which each stage is timed."""
+    micro_batches: Annotated[int, Ge(2), Le(MAX_BATCH_SIZE)] = 4
+    """A step with more micro-batches is timed with this many and with one, and its time is scaled up."""
+    timeout_minutes: PositiveFloat = 20.0
+    """The time limit for one layout."""
 
 
 @dataclass(kw_only=True)
 class BenchConfig(PlanConfig):
+    """The settings of `gptoss bench`."""
+
     bench: TrialConfig = field(default_factory=TrialConfig)
 
     def timed_stages(self, start: RopeScaling | None) -> list[Stage]:
-        """Those that `train` would run."""
+        """Return the stages that `train` would run, which end with that of `run.until`."""
         stages = self.resolved_stages(start)
-        return stages[: list(self.stages).index(self.run.until) + 1] if self.run.until else stages
+        if not self.run.until:
+            return stages
+        last = list(self.stages).index(self.run.until)
+        return stages[: last + 1]
 
     def check(self) -> None:
+        """Refuse what `plan` would, and a bad `bench`."""
         super().check()
-        self.bench.check()
+        check_fields(self.bench, "bench")
 
 
 @dataclass(kw_only=True)
 class EvalCommandConfig(MachineConfig):
+    """The settings of `gptoss eval`."""
+
     source: str | None = None
-    out: str | None = None  # a JSON file; unset: the results are only printed
-    seq_len: int | None = None  # unset: the longest that the source was trained on
-    yarn_factor: float | None = None  # unset: the source's
-    held_out: list[str] = field(default_factory=list)  # names of data sources; empty: those of the source's stage
+    """The weights to score, which must be given: a run folder, a checkpoint, a Hugging Face folder or Hub id, or a
+    folder in OpenAI's original format. A folder may be in an object store."""
+    out: str | None = None
+    """A JSON file for the results, which are always printed. A sweep puts each job's file in a subfolder."""
+    seq_len: SequenceLength | None = None
+    """The number of tokens in a sequence. A longer document is cut into several. If unset, it is the longest length
+    that the source was trained on."""
+    yarn_factor: YarnFactor | None = None
+    """YaRN's scale, where 1 is plain RoPE. If unset, it is the source's. YaRN's original length stays the pretrained
+    one, and weights with plain RoPE get the betas that their extension would."""
+    held_out: list[str] = field(default_factory=list)
+    """The names of the data sources to score, such as `[main,long]`. If empty, they are those of the stage that the
+    weights come from."""
     eval: EvalSuiteConfig = field(default_factory=EvalSuiteConfig)
-    data: DataConfig = field(default_factory=DataConfig)  # naming no text: the run's own
-    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)  # with no name: the source's own
+    data: DataConfig = field(default_factory=DataConfig)
+    """The text to score, with the keys of `train`. If it names no text, the run's own held-out text is scored."""
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    """The tokenizer for weights that came without one, with the keys of `train`."""
 
     def check(self) -> None:
-        """`data` is checked later, once it is merged with the run's."""
+        """Refuse bad settings. `data` is checked later, once it is merged with the run's."""
         if not self.source:
             raise UserError("source is not set. Name the weights to score, as in source=runs/tiny-quickstart.")
         check_no_credentials("source", self.source)
@@ -170,72 +223,90 @@ class EvalCommandConfig(MachineConfig):
         self.tokenizer.check()
         if not self.eval.is_enabled:
             raise UserError("eval.tokens=0 leaves nothing to measure. Raise it, or name some eval.tasks.")
-        if self.seq_len is not None and not 2 <= self.seq_len <= ROW_TOKENS:
-            raise UserError(f"seq_len={self.seq_len} must be 2 or more, and at most {ROW_TOKENS:,}.")
-        check_yarn_factor(self.yarn_factor)
-
-
-def check_yarn_factor(factor: float | None) -> None:
-    if factor is not None and not 1 <= factor < math.inf:
-        raise UserError(f"yarn_factor={factor} must be 1 or more. 1 is plain RoPE.")
 
 
 @dataclass(kw_only=True)
 class GenerateConfig:
+    """The settings of `gptoss generate`."""
+
     source: str | None = None
-    prompt: str = ""  # empty: the model begins a document of its own
-    prompt_file: str | None = None  # UTF-8 text, in place of `prompt`
-    max_tokens: int = 128
-    temperature: float = 0.8  # 0 is greedy
-    top_p: float = 0.95
-    seed: int = 0
-    ignore_eos: bool = False  # go on past the end of a document
-    yarn_factor: float | None = None  # unset: the source's
-    device: str = "auto"
-    precision: str = "auto"
-    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)  # with no name: the source's own
-    message: str = ""  # a user's, which the model answers; in place of `prompt`
-    system: str = ""  # instructions that go before the message
+    """The weights to sample from, which must be given. It takes the same forms as in `eval`."""
+    prompt: str = ""
+    """The text to continue. It needs no quoting for Hydra. If it is empty, the model begins a document."""
+    prompt_file: str | None = None
+    """A UTF-8 file in place of `prompt`, for a prompt that is too long for a command line. It is not echoed."""
+    max_tokens: Annotated[int, Ge(1), Le(MAX_SEQ_LEN)] = 128
+    """The most tokens to generate. The KV cache for the prompt and this many tokens is allocated at the start."""
+    temperature: Annotated[float, Ge(0), FINITE, Hint("0 is greedy.")] = 0.8
+    """The sampling temperature. 0 is greedy."""
+    top_p: Annotated[float, Interval(gt=0, le=1), Hint("For greedy text use temperature=0.")] = 0.95
+    """Sample from the fewest likeliest tokens whose probabilities add up to this."""
+    seed: Seed = 0
+    """The seed of the sampling. The same seed gives the same text."""
+    ignore_eos: bool = False
+    """Whether to go on past the tokens that end a document or an answer."""
+    yarn_factor: YarnFactor | None = None
+    """YaRN's scale, as in `eval`. If unset, it is the source's."""
+    device: DeviceName = "auto"
+    """The kind of device, of which generation uses one. `auto` takes a GPU if there is one."""
+    precision: Precision = "auto"
+    """The type to compute in. `auto` is bf16 on a GPU and fp32 on a CPU."""
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    """The tokenizer for weights that came without one, with the keys of `train`."""
+    message: str = ""
+    """A user's message for the model to answer, in place of `prompt`. It goes through the chat template. In harmony,
+    only the answer goes to standard output, and the reasoning goes to standard error."""
+    system: str = ""
+    """Instructions that go before `message`."""
     attention: AttentionConfig = field(default_factory=AttentionConfig)
 
     def check(self) -> None:
+        """Refuse a missing source, and values that are out of range."""
         if not self.source:
             raise UserError("source is not set. Name the weights to sample, as in source=runs/tiny-quickstart.")
-        if not 1 <= self.max_tokens <= ROW_TOKENS:
-            raise UserError(f"max_tokens={self.max_tokens} must be 1 or more, and at most {ROW_TOKENS:,}.")
-        if not 0 <= self.temperature < math.inf:
-            raise UserError(f"temperature={self.temperature} must be 0 or more. 0 is greedy.")
-        if not 0 < self.top_p <= 1:
-            raise UserError(f"top_p={self.top_p} must be above 0 and at most 1. For greedy text use temperature=0.")
-        if not 0 <= self.seed < 2**63:
-            raise UserError(f"seed={self.seed} must be 0 or more, and below 2^63.")
-        check_yarn_factor(self.yarn_factor)
-        check_choice("device", self.device, ("auto", "cpu", "cuda"))
-        check_choice("precision", self.precision, ("auto", "bf16", "fp32"))
-        self.attention.check()
+        check_fields(self)
+        check_fields(self.attention, "attention")
         self.tokenizer.check()
         check_local_path("prompt_file", self.prompt_file)
 
 
 @dataclass(kw_only=True)
 class ExportConfig:
+    """The settings of `gptoss export`."""
+
     source: str | None = None
+    """The weights to export, which must be given. It takes the same forms as in `eval`."""
     out: str | None = None
-    format: str = "hf"  # hf, hf_mxfp4, original, gguf or gguf_mxfp4
-    precision: str = "auto"  # of all that is not MXFP4; auto: bf16 beside MXFP4, or else lossless
-    shard_gib: float = 4.0  # the most that one file holds, unless a single tensor is larger
+    """The local folder to write, which must be given."""
+    format: Annotated[str, OneOf("hf", "hf_mxfp4", "original", "gguf", "gguf_mxfp4")] = "hf"
+    """The format: Hugging Face's, OpenAI's original one, or llama.cpp's. All but `hf` and `gguf` quantize the experts
+    to MXFP4."""
+    precision: Precision = "auto"
+    """The type of all that is not MXFP4. With `hf` and `gguf`, `auto` loses nothing: it is bf16 if every value fits,
+    and otherwise fp32. With the other formats it is bf16, as in OpenAI's weights. After a quantized stage it is always
+    that stage's precision."""
+    shard_gib: Annotated[float, Gt(0)] = 4.0
+    """The most that one file holds. A larger tensor gets a file to itself."""
     overwrite: bool = False
-    average_with: list[str] = field(default_factory=list)  # further sources, which count as much as the first
+    """Whether `out` may hold files. An earlier export's model and tokenizer files are then replaced, and other files
+    stay. The export is refused if you have added or edited a template, a tokenizer's file or `generation_config.json`
+    there. A GGUF file and a folder's other model do not replace each other. The source, a checkpoint, and a model that
+    another tool saved are never replaced."""
+    average_with: list[str] = field(default_factory=list)
+    """Further sources. The export is then the mean of them all, with equal weights."""
 
     @property
     def is_mxfp4(self) -> bool:
+        """Whether the format stores the experts in MXFP4."""
         return self.format not in ("hf", "gguf")
 
     @property
     def is_gguf(self) -> bool:
+        """Whether the format is one of llama.cpp's."""
         return self.format.startswith("gguf")
 
     def check(self) -> None:
+        """Refuse a missing or misplaced path, and values that are out of range."""
         if not self.source:
             raise UserError("source is not set. Name the weights to export, as in source=runs/tiny-quickstart.")
         if not self.out:
@@ -244,18 +315,20 @@ class ExportConfig:
         check_local_path("out", self.out, "Export to a folder, and then copy that to the store.")
         if not all(self.average_with):
             raise UserError("average_with has an empty name. Write 'average_with=[runs/b,runs/c]'.")
-        check_choice("format", self.format, ("hf", "hf_mxfp4", "original", "gguf", "gguf_mxfp4"))
-        check_choice("precision", self.precision, ("auto", "bf16", "fp32"))
-        if not self.shard_gib > 0:
-            raise UserError(f"shard_gib={self.shard_gib} must be greater than 0.")
+        check_fields(self)
 
 
 @dataclass(kw_only=True)
 class PlotConfig:
-    source: str | None = None  # a run folder, or a JSON file that `eval` wrote
-    out: str | None = None  # a folder; unset: RUN/plots, or NAME-plots beside NAME.json
+    """The settings of `gptoss plot`."""
+
+    source: str | None = None
+    """What to draw, which must be given: a run folder, or a JSON file that `eval` wrote."""
+    out: str | None = None
+    """The folder for the PNG files. If unset, it is `RUN/plots`, or `NAME-plots` beside `NAME.json`."""
 
     def check(self) -> None:
+        """Refuse a missing source, and an `out` in an object store."""
         if not self.source:
             raise UserError("source is not set. Name the run to draw, as in source=runs/tiny-quickstart.")
         check_local_path("out", self.out)
@@ -263,10 +336,15 @@ class PlotConfig:
 
 @dataclass(kw_only=True)
 class CompareConfig:
-    sources: list[str] = field(default_factory=list)  # run folders, or folders of runs such as a sweep's
-    out: str = "comparison"  # the folder for the pictures
+    """The settings of `gptoss compare`."""
+
+    sources: list[str] = field(default_factory=list)
+    """What to compare, which must be given: run folders, or folders of runs such as a sweep's."""
+    out: str = "comparison"
+    """The folder for the PNG files."""
 
     def check(self) -> None:
+        """Refuse missing sources, and an `out` that is empty or in an object store."""
         if not self.sources or not all(self.sources):
             raise UserError("sources names no run. Write 'sources=[runs/a,runs/b]', or 'sources=[FOLDER]' for a sweep.")
         if not self.out:

@@ -1,87 +1,102 @@
-"""What is measured on held-out data. The defaults are cheap, as training uses them; conf/eval.yaml asks for more."""
+"""What an evaluation measures: held-out loss, retrieval, and the tasks of lm-evaluation-harness.
 
-import math
+The defaults are cheap, since training uses them. conf/eval.yaml asks for more on behalf of `gptoss eval`.
+"""
+
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from gptoss_train.config import limits
-from gptoss_train.config.data import MOST_NEEDLES, RETRIEVAL_TASKS, DataConfig
+from annotated_types import Ge, Gt, Interval, Le
+
+from gptoss_train.config.data import RETRIEVAL_TASKS, DataConfig, NeedleCount
 from gptoss_train.config.tree import Section
-from gptoss_train.config.validation import check_choice, require_at_most, require_positive, require_range
+from gptoss_train.config.validation import (
+    MAX_EVAL_TOKENS,
+    MAX_SEQ_LEN,
+    NonNegativeInt,
+    OneOf,
+    PositiveInt,
+    check_fields,
+)
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_choices
 from gptoss_train.remote.urls import check_local_path
 
-MIN_RULER_LENGTH = 1024  # its prompts and answers take up to half of that
+# RULER's prompts and answers take up to half of this length.
+MIN_RULER_LENGTH = 1024
 
 
 @dataclass(kw_only=True)
 class RetrievalGridConfig(Section):
-    """Retrieval by length and depth."""
+    """The retrieval test, which hides facts in held-out text over a grid of lengths and depths."""
 
-    tasks: list[str] = field(default_factory=lambda: ["needle"])  # empty turns retrieval off
-    lengths: list[int] = field(default_factory=list)  # empty: the row's length, halved down to the pretrained one
-    depths: int = 4  # equal bands of the text
-    needles: int = 4  # in each text of the needle task
-    trials: int | None = None  # for each length and depth; unset: what `tokens` pays for, from 1 to 25
-    tokens: int = 4096  # for each task and length
+    tasks: list[Annotated[str, OneOf(*RETRIEVAL_TASKS)]] = field(default_factory=lambda: ["needle"])
+    """The retrieval tasks. `[]` turns retrieval off."""
+    lengths: list[Annotated[int, Gt(0), Le(MAX_SEQ_LEN)]] = field(default_factory=list)
+    """The lengths to test, in tokens. If empty, they are `seq_len`, halved up to five times, down to the pretrained
+    length. A length that is too short for a task is left out."""
+    depths: Annotated[int, Gt(0), Le(MAX_SEQ_LEN)] = 4
+    """The number of equal bands that a text is cut into. A fact goes at a random place in its band."""
+    needles: NeedleCount = 4
+    """The number of needles in each text of the needle task. Each needle is one trial."""
+    trials: Annotated[int, Ge(0), Le(MAX_SEQ_LEN)] | None = None
+    """The number of trials for each length and depth. If unset, it is what `tokens` pays for, from 1 to 25."""
+    tokens: PositiveInt = 4096
+    """The budget of tokens for each task and length. The controls cost as much again."""
 
 
 @dataclass(kw_only=True)
 class EvalSuiteConfig(Section):
-    tokens: int = 16_384  # held-out tokens to score, in whole rows
+    """What each evaluation measures."""
+
+    tokens: Annotated[int, Ge(0), Le(MAX_EVAL_TOKENS)] = 16_384
+    """The most held-out tokens to score. It is rounded up to whole sequences, which are spread evenly over the text.
+    0 turns off everything but `eval.tasks`."""
     retrieval: RetrievalGridConfig = field(default_factory=RetrievalGridConfig)
-    sources: list[str] = field(default_factory=list)  # each is also scored by itself, trained on or not
-    tasks: list[str] = field(default_factory=list)  # of lm-evaluation-harness: tasks, groups or tags
-    task_dir: str | None = None  # a folder of one's own tasks
-    task_limit: int | None = None  # documents of each task; for RULER, at each length
-    task_fewshot: int | None = None  # unset: each task's own number of examples
-    task_chat_template: bool = False  # each prompt is a user's message
-    ruler_lengths: list[int] = field(default_factory=list)  # empty: 4,096, doubled up to the context
+    sources: list[str] = field(default_factory=list)
+    """The names of sources that are also scored each by itself, whether or not they are trained on."""
+    tasks: list[str] = field(default_factory=list)
+    """The names of tasks, groups or tags of lm-evaluation-harness."""
+    task_dir: str | None = None
+    """A folder of your own tasks. They win over the harness's tasks of the same name."""
+    task_limit: PositiveInt | None = None
+    """Use only the first so many documents of each task. For RULER, it is the number at each length."""
+    task_fewshot: NonNegativeInt | None = None
+    """The number of examples in each prompt. If unset, each task has its own number. A task that sets 0 keeps 0."""
+    task_chat_template: bool = False
+    """Whether each task's prompt goes through the chat template, as a user's message."""
+    ruler_lengths: list[Annotated[int, Interval(ge=MIN_RULER_LENGTH, le=MAX_SEQ_LEN)]] = field(default_factory=list)
+    """The lengths at which RULER's tasks run. If empty, they are 4,096, doubled up to the model's context."""
 
     @property
     def is_enabled(self) -> bool:
+        """Whether there is anything to measure."""
         return bool(self.tokens or self.tasks)
 
-    def check_sources(self, data: DataConfig) -> None:
-        for name in self.sources:
-            if not data.may_have_source(name) or data.is_synthetic(name):
-                known = format_choices(each for each in data.by_name if not data.is_synthetic(each))
-                raise UserError(
-                    f"eval.sources has '{name}', which is no source of text. Use {known}, or define it with "
-                    f"+data.sources.{name}.val_paths=[...]"
-                )
-
     def check(self) -> None:
-        require_range("eval", self, 0, math.inf, "tokens")
-        require_positive("eval", self, "task_limit")
-        require_range("eval", self, 0, math.inf, "task_fewshot")
+        """Refuse values that are out of range."""
+        check_fields(self, "eval")
+        check_fields(self.retrieval, "eval.retrieval")
         check_local_path("eval.task_dir", self.task_dir)
-        if not all(MIN_RULER_LENGTH <= length <= limits.ROW_TOKENS for length in self.ruler_lengths):
+
+    def check_sources(self, data: DataConfig) -> None:
+        """Refuse a name in `sources` that is no source of text in `data`."""
+        for name in self.sources:
+            if data.may_have_source(name) and not data.is_synthetic(name):
+                continue
+            text_sources = [source for source in data.by_name if not data.is_synthetic(source)]
             raise UserError(
-                f"eval.ruler_lengths={self.ruler_lengths} must all be from {MIN_RULER_LENGTH:,} to "
-                f"{limits.ROW_TOKENS:,}."
-            )
-        grid = self.retrieval
-        require_positive("eval.retrieval", grid, "depths", "tokens")
-        require_range("eval.retrieval", grid, 0, math.inf, "trials")
-        require_range("eval.retrieval", grid, 1, MOST_NEEDLES, "needles")
-        require_at_most("eval", self, limits.SCORED_TOKENS, "tokens")
-        require_at_most("eval.retrieval", grid, limits.ROW_TOKENS, "depths", "trials")
-        for task in grid.tasks:
-            check_choice("eval.retrieval.tasks", task, RETRIEVAL_TASKS)
-        if not all(0 < length <= limits.ROW_TOKENS for length in grid.lengths):
-            raise UserError(
-                f"eval.retrieval.lengths={grid.lengths} must all be greater than 0, and at most {limits.ROW_TOKENS:,}."
+                f"eval.sources has '{name}', which is no source of text. Use {format_choices(text_sources)}, or "
+                f"define it with +data.sources.{name}.val_paths=[...]"
             )
 
 
 @dataclass(kw_only=True)
 class EvalConfig(EvalSuiteConfig):
-    """During training, where `tokens=0` leaves only the tasks."""
+    """The evaluations during training. Each stage's end has one."""
 
-    every_steps: int | None = None  # training also evaluates at each stage's end
-    task_every_steps: int | None = None  # the tasks also run at each stage's end
-
-    def check(self) -> None:
-        super().check()
-        require_positive("eval", self, "every_steps", "task_every_steps")
+    every_steps: PositiveInt | None = None
+    """Also evaluate every so many steps within a stage."""
+    task_every_steps: PositiveInt | None = None
+    """The tasks run at each stage's end, and also every so many steps. The measures on held-out text then run with
+    them."""

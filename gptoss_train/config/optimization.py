@@ -1,70 +1,106 @@
-"""What an optimizer step depends on, besides the model, the rows and the learning rate."""
+"""What an optimizer step depends on, besides the model, the batch and the learning rate."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Interval
 
 from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.parallelism import MachineConfig
 from gptoss_train.config.tree import Section
-from gptoss_train.config.validation import check_choice, require_positive, require_range, require_targets
+from gptoss_train.config.validation import (
+    NonNegativeFloat,
+    OneOf,
+    PositiveFloat,
+    PositiveInt,
+    check_fields,
+    check_targets,
+)
 from gptoss_train.errors import UserError
 
-ADAMW, MUON = "adamw", "muon"
+ADAMW = "adamw"
+MUON = "muon"
+
+_DecayRate = Annotated[float, Interval(ge=0, le=0.99999)]
 
 
 @dataclass(kw_only=True)
 class OptimizerConfig(Section):
-    name: str = ADAMW  # of what updates the matrices of attention and of the experts; AdamW updates the rest
-    beta1: float = 0.9
-    beta2: float = 0.95
-    eps: float = 1e-8
-    weight_decay: float = 0.1
-    clip_norm: float = 1.0  # 0 turns clipping off
-    momentum: float = 0.95  # Muon's
-    vector_lr_ratio: float = 1.0  # the rate of the embedding, norms, biases and sinks, over the stage's
-    qk_clip: float | None = None  # the largest attention logit allowed
-    base_width: int | None = None  # the hidden_size at which the rates were tuned
+    """The optimizer. Its state carries on from stage to stage, and each stage has its own learning rate."""
+
+    name: Annotated[str, OneOf(ADAMW, MUON)] = ADAMW
+    """The optimizer of the matrices of attention and of the experts. AdamW always updates the rest. Choose it through
+    the group, as in `optimizer=muon`, which also brings its tuned defaults."""
+    beta1: _DecayRate = 0.9
+    """AdamW's decay rate of the first moment. `optimizer=muon` sets 0.8 in the default recipe."""
+    beta2: _DecayRate = 0.95
+    """AdamW's decay rate of the second moment."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Each step shrinks a matrix by this times the stage's learning rate. Norms, biases and sinks get no decay."""
+    clip_norm: NonNegativeFloat = 1.0
+    """The norm to which the gradient is clipped. 0 turns clipping off."""
+    momentum: _DecayRate = 0.95
+    """Muon's momentum."""
+    vector_lr_ratio: PositiveFloat = 1.0
+    """The learning rate of the embedding, norms, biases and sinks, as a multiple of the stage's `lr`. It is 10 with
+    `optimizer=muon` and in the default recipe, and otherwise 1."""
+    qk_clip: PositiveFloat | None = None
+    """The largest attention logit that is allowed. After each step, a head whose logits may exceed it has its query
+    weights scaled down. If unset, there is no limit."""
+    base_width: PositiveInt | None = None
+    """The `model.hidden_size` at which the learning rates were tuned. A model of another width then scales its learning
+    rates and its initialization to match."""
 
     def width_mult(self, model: ModelConfig) -> float:
+        """Return the model's width over `base_width`, or 1 if that is unset."""
         return model.hidden_size / (self.base_width or model.hidden_size)
 
 
 @dataclass(kw_only=True)
 class LossConfig(Section):
-    balance_coef: float = 0.01
-    router_z_coef: float = 0.0
-    terms: dict[str, Any] = field(default_factory=dict)  # the user's own, each a `_target_` and its arguments
+    """The terms that are added to the cross-entropy."""
+
+    balance_coef: NonNegativeFloat = 0.01
+    """The coefficient of the router's load-balancing loss, which is 1 when routing is even."""
+    router_z_coef: NonNegativeFloat = 0.0
+    """The coefficient of the router's z-loss, which is the squared log-sum-exp of its logits."""
+    terms: dict[str, Any] = field(default_factory=dict)
+    """Loss terms of your own, by name. Each has a `_target_` with its arguments beside it, as in
+    `loss.terms.NAME._target_=my_module.MyTerm`."""
 
 
 @dataclass(kw_only=True)
 class StepConfig(MachineConfig):
+    """The settings that one optimizer step needs."""
+
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     loss: LossConfig = field(default_factory=LossConfig)
-    freeze: list[str] = field(default_factory=list)  # the roles that are not trained
+    freeze: list[Annotated[str, OneOf(*map(str, Role))]] = field(default_factory=list)
+    """The roles whose parameters are not trained."""
 
     def check(self) -> None:
+        """Refuse values that are out of range, and settings that leave nothing to train."""
         super().check()
-        require_range("optimizer", self.optimizer, 0, 0.99999, "beta1", "beta2", "momentum")
-        check_choice("optimizer.name", self.optimizer.name, (ADAMW, MUON))
-        require_positive("optimizer", self.optimizer, "eps", "vector_lr_ratio", "qk_clip", "base_width")
-        require_range("optimizer", self.optimizer, 0, math.inf, "weight_decay", "clip_norm")
-        require_range("loss", self.loss, 0, math.inf, "balance_coef", "router_z_coef")
-        require_targets("loss.terms", self.loss.terms)
-        for role in self.freeze:
-            check_choice("freeze", role, list(Role))
+        check_fields(self.optimizer, "optimizer")
+        check_fields(self.loss, "loss")
+        check_targets("loss.terms", self.loss.terms)
         if set(self.freeze) == set(Role):
             raise UserError("freeze names every role, which leaves nothing to train. Take one out.")
 
     def check_freeze(self, model: ModelConfig) -> None:
-        """Against the architecture, which may be that of `init_from`."""
-        if model.tie_word_embeddings and (Role.EMBEDDING in self.freeze) != (Role.HEAD in self.freeze):
+        """Refuse a `freeze` that cannot work with this architecture, which may be that of `init_from`."""
+        freezes_embedding = Role.EMBEDDING in self.freeze
+        freezes_head = Role.HEAD in self.freeze
+        if model.tie_word_embeddings and freezes_embedding != freezes_head:
             raise UserError(
                 f"freeze=[{','.join(self.freeze)}] has only one of embedding and head, which are one matrix in this "
                 "model (model.tie_word_embeddings=true). Name both, or neither."
             )
-        if self.optimizer.qk_clip and (role := Role.NORMS if model.qk_norm else Role.ATTENTION) in self.freeze:
+        clipped_role = Role.NORMS if model.qk_norm else Role.ATTENTION
+        if self.optimizer.qk_clip and clipped_role in self.freeze:
             raise UserError(
-                f"optimizer.qk_clip={self.optimizer.qk_clip:g} rescales the queries' weights, and freeze has {role}. "
-                "Drop one of the two."
+                f"optimizer.qk_clip={self.optimizer.qk_clip:g} rescales the queries' weights, and freeze has "
+                f"{clipped_role}. Drop one of the two."
             )

@@ -1,21 +1,136 @@
-"""How the work is laid on the hardware. Apart from precision, none of it changes the maths.
+"""How the work is laid on the hardware: the settings, which layouts can run, and how a batch is split under one.
 
-Which layouts can run, and how a step's rows are shared out under one.
+A layout is a choice of ZeRO stage, expert-parallel degree, sequence-parallel degree and micro-batch size. Apart from
+`precision`, nothing here changes the maths. The ranks that share one sequence form a sequence group, and the groups are
+data parallel to each other.
 """
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from gptoss_train.config import limits
+from annotated_types import Gt, Le
+
 from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.tree import Section
-from gptoss_train.config.validation import check_choice, divisors, require_at_most, require_positive, require_range
+from gptoss_train.config.validation import (
+    MAX_MINUTES,
+    NonNegativeInt,
+    OneOf,
+    PositiveFloat,
+    PositiveInt,
+    RankCount,
+    check_fields,
+    divisors,
+)
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_choices
 
 ATTENTION_BACKENDS = ("flash4", "flash2", "torch", "reference")
+
+DeviceName = Annotated[str, OneOf("auto", "cpu", "cuda")]
+Precision = Annotated[str, OneOf("auto", "bf16", "fp32")]
+
+# The layout keys whose values may not even run on other hardware.
+_HARDWARE_KEYS = re.compile(
+    r"parallel\.(expert|sequence|overlap)|(attention|experts)\.backend|compile|data\.workers"
+    r"|stages\.[^.]+\.(sequence_parallel|micro_batch_tokens)"
+)
+# The layout keys that save memory, and that run on any hardware.
+_MEMORY_KEYS = re.compile(r"parallel\.zero_stage|memory\..+|stages\.[^.]+\.recompute(_layers)?")
+
+# To overlap with compute, a layer's all-to-all is cut into chunks, of which only the first and the last are waited for.
+_MIN_CHUNKS_PER_LAYER = 4
+_MAX_CHUNKS_PER_TILE = 8
+
+
+@dataclass(kw_only=True)
+class ParallelConfig(Section):
+    """How the ranks divide the work, and how long they wait for each other. None of it changes the maths."""
+
+    zero_stage: Annotated[int, OneOf(1, 2, 3)] = 1
+    """What ZeRO shards among the ranks. Stage 1 shards the optimizer's state, 2 also the gradients, and 3 also the
+    weights."""
+    expert: RankCount = 1
+    """The expert-parallel degree, which is the number of ranks that share a layer's experts. It must divide both the
+    experts and the ranks."""
+    sequence: RankCount = 1
+    """The sequence-parallel (context-parallel) degree, which is the number of ranks that share one sequence. It must
+    divide the ranks, the query heads and `seq_len`."""
+    timeout_minutes: Annotated[float, Gt(0), Le(MAX_MINUTES)] = 30.0
+    """How long the job waits for a rank that is stuck, or for a disk. Preparing data does not count."""
+    overlap: bool = False
+    """Whether, under expert parallelism, some tokens travel to their experts while others are computed."""
+    frozen_minutes: PositiveFloat = 5.0
+    """How long training waits for a rank whose process gives no sign of life."""
+
+    @property
+    def disk_timeout_seconds(self) -> float:
+        """How long a rank waits for its disk. It gives up before the others give up on it, so the cause is named."""
+        return 0.8 * 60 * self.timeout_minutes
+
+
+@dataclass(kw_only=True)
+class MemoryConfig(Section):
+    """Ways to trade time for GPU memory. None of them changes the maths."""
+
+    recompute: bool = False
+    """Whether to use activation checkpointing, which recomputes a layer's activations in the backward pass."""
+    offload_optimizer: bool = False
+    """Whether to keep the master weights and the optimizer's state in host memory."""
+    moe_tile_tokens: PositiveInt = 16_384
+    """With activation checkpointing, the most tokens that go through the experts at a time."""
+    loss_chunk_tokens: PositiveInt | None = None
+    """The number of tokens whose logits exist at once. If unset, it is chosen for the device and the vocabulary."""
+    recompute_layers: NonNegativeInt | None = None
+    """With activation checkpointing, the number of layers that it applies to, counted from the first. If unset, it
+    applies to all. `gptoss plan` gives the fewest that fit."""
+
+
+@dataclass(kw_only=True)
+class AttentionConfig(Section):
+    """The attention kernel."""
+
+    backend: Annotated[str, OneOf("auto", *ATTENTION_BACKENDS)] = "auto"
+    """`auto` takes the first of the others that can run, and a named one never falls back. `reference` takes memory
+    that is quadratic in the length, and is the only one for fp32 on a GPU."""
+
+
+@dataclass(kw_only=True)
+class ExpertsConfig(Section):
+    """The kernel of the routed experts."""
+
+    backend: Annotated[str, OneOf("auto", "grouped", "looped")] = "auto"
+    """`grouped` is one grouped matmul for all experts, and `looped` an ordinary matmul for each. `auto` is `grouped` on
+    a GPU and `looped` on a CPU. A named one runs on any device."""
+
+
+@dataclass(kw_only=True)
+class MachineConfig(Section):
+    """The settings that any pass of a model over several ranks needs, whether it trains or evaluates."""
+
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    attention: AttentionConfig = field(default_factory=AttentionConfig)
+    experts: ExpertsConfig = field(default_factory=ExpertsConfig)
+    device: DeviceName = "auto"
+    """The kind of device. `auto` takes a GPU if there is one. A GPU that torch cannot use is then an error."""
+    precision: Precision = "auto"
+    """The type to compute in. `auto` is bf16 on a GPU and fp32 on a CPU. Training in bf16 keeps fp32 master weights and
+    sums gradients in fp32."""
+    compile: bool | None = None
+    """Whether to fuse small operations with `torch.compile`. If unset, they are fused on a GPU only."""
+
+    def check(self) -> None:
+        """Refuse values that are out of range, in these sections and among a subclass's top-level fields."""
+        check_fields(self.parallel, "parallel")
+        check_fields(self.memory, "memory")
+        check_fields(self.attention, "attention")
+        check_fields(self.experts, "experts")
+        check_fields(self)
 
 
 def uses_bf16(precision: str, on_gpu: bool) -> bool:
@@ -23,166 +138,151 @@ def uses_bf16(precision: str, on_gpu: bool) -> bool:
     return precision == "bf16" or (precision == "auto" and on_gpu)
 
 
-@dataclass(kw_only=True)
-class ParallelConfig(Section):
-    zero_stage: int = 1
-    expert: int = 1
-    sequence: int = 1
-    timeout_minutes: float = 30.0  # how long a rank waits for one that is behind
-    overlap: bool = False  # the experts' rows travel while others are computed
-    frozen_minutes: float = 5.0  # in training, the wait for a rank whose process gives no sign of life
-
-    @property
-    def disk_timeout_seconds(self) -> float:
-        """For a rank's wait on its disk. It ends before the others' wait for that rank, so that the cause is named."""
-        return 0.8 * 60 * self.timeout_minutes
+def is_layout_key(key: str) -> bool:
+    """Return whether a dotted key only says how the work is laid on the hardware."""
+    return is_hardware_key(key) or _MEMORY_KEYS.fullmatch(key) is not None
 
 
-@dataclass(kw_only=True)
-class MemoryConfig(Section):
-    recompute: bool = False
-    offload_optimizer: bool = False
-    moe_tile_tokens: int = 16_384  # with recomputation, the experts take this many tokens at a time
-    loss_chunk_tokens: int | None = None  # unset: sized for the device and the vocabulary
-    recompute_layers: int | None = None  # with recomputation, how many layers it applies to; unset: all
-
-
-@dataclass(kw_only=True)
-class AttentionConfig(Section):
-    backend: str = "auto"
-
-    def check(self) -> None:
-        check_choice("attention.backend", self.backend, ("auto", *ATTENTION_BACKENDS))
-
-
-@dataclass(kw_only=True)
-class ExpertsConfig(Section):
-    backend: str = "auto"
-
-
-@dataclass(kw_only=True)
-class MachineConfig(Section):
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    memory: MemoryConfig = field(default_factory=MemoryConfig)
-    attention: AttentionConfig = field(default_factory=AttentionConfig)
-    experts: ExpertsConfig = field(default_factory=ExpertsConfig)
-    device: str = "auto"
-    precision: str = "auto"
-    compile: bool | None = None  # fuse small operations with torch.compile; unset: on a GPU only
-
-    def check(self) -> None:
-        check_choice("parallel.zero_stage", self.parallel.zero_stage, (1, 2, 3))
-        require_positive("parallel", self.parallel, "expert", "sequence", "timeout_minutes", "frozen_minutes")
-        require_at_most("parallel", self.parallel, limits.RANKS, "expert", "sequence")
-        require_at_most("parallel", self.parallel, limits.MINUTES, "timeout_minutes")
-        require_positive("memory", self.memory, "moe_tile_tokens", "loss_chunk_tokens")
-        require_range("memory", self.memory, 0, math.inf, "recompute_layers")
-        self.attention.check()
-        check_choice("experts.backend", self.experts.backend, ("auto", "grouped", "looped"))
-        check_choice("device", self.device, ("auto", "cpu", "cuda"))
-        check_choice("precision", self.precision, ("auto", "bf16", "fp32"))
-
-
-# To overlap, a layer's exchange is cut into pieces, of which the first and the last are waited for.
-_FEWEST_PIECES, _MOST_PIECES_OF_A_TILE = 4, 8
+def is_hardware_key(key: str) -> bool:
+    """Return whether a dotted key is a part of the layout that suits only the hardware it was chosen for."""
+    return _HARDWARE_KEYS.fullmatch(key) is not None
 
 
 def valid_expert_degrees(model: ModelConfig, ranks: int) -> list[int]:
+    """Return the expert-parallel degrees that divide both the experts and the ranks."""
     return divisors(math.gcd(model.num_local_experts, ranks))
 
 
 def valid_sequence_degrees(model: ModelConfig, seq_len: int, ranks: int) -> list[int]:
-    """A degree splits the ranks, the row and the query heads, and either splits the KV heads or replicates them."""
+    """Return the sequence-parallel degrees that can run.
+
+    A degree divides the ranks, the sequence and the query heads, and either divides the KV heads or replicates them.
+    """
     kv_heads = model.num_key_value_heads
     candidates = divisors(math.gcd(ranks, seq_len, model.num_attention_heads))
     return [degree for degree in candidates if kv_heads % degree == 0 or degree % kv_heads == 0]
 
 
 def check_expert_degree(degree: int, model: ModelConfig, ranks: int) -> None:
-    if degree not in (allowed := valid_expert_degrees(model, ranks)):
+    """Refuse a value of `parallel.expert` that cannot run on this many ranks."""
+    valid = valid_expert_degrees(model, ranks)
+    if degree not in valid:
         raise UserError(
             f"parallel.expert={degree} does not divide both the {model.num_local_experts} experts "
-            f"and the {ranks} rank(s). Use {format_choices(allowed)}."
+            f"and the {ranks} rank(s). Use {format_choices(valid)}."
         )
 
 
 def check_sequence_degree(key: str, degree: int, model: ModelConfig, seq_len: int, ranks: int) -> None:
-    if degree not in (allowed := valid_sequence_degrees(model, seq_len, ranks)):
+    """Refuse a sequence-parallel degree that cannot run on this many ranks. `key` is the setting that gave it."""
+    valid = valid_sequence_degrees(model, seq_len, ranks)
+    if degree not in valid:
         raise UserError(
             f"{key}={degree} must divide the {ranks} rank(s), the {model.num_attention_heads} query heads and "
-            f"the {seq_len} tokens of a row, and divide the {model.num_key_value_heads} KV heads or be a multiple "
-            f"of them. Use {format_choices(allowed)}."
+            f"the {seq_len} tokens of a sequence, and divide the {model.num_key_value_heads} KV heads or be a multiple "
+            f"of them. Use {format_choices(valid)}."
         )
 
 
 def check_layout(model: ModelConfig, stages: list[Stage], expert: int, sequence: int, ranks: int) -> None:
-    """`expert` and `sequence` are the values of `parallel.expert` and `parallel.sequence`."""
+    """Refuse a layout under which any stage cannot run.
+
+    `expert` and `sequence` are the values of `parallel.expert` and `parallel.sequence`.
+    """
     check_expert_degree(expert, model, ranks)
     for stage in stages:
-        key, degree = f"stages.{stage.name}", stage.sequence_parallel
-        degree_key = "parallel.sequence" if degree == sequence else f"{key}.sequence_parallel"
+        degree = stage.sequence_parallel
+        degree_key = "parallel.sequence" if degree == sequence else f"stages.{stage.name}.sequence_parallel"
         check_sequence_degree(degree_key, degree, model, stage.seq_len, ranks)
-        for name in ("hidden_size", "intermediate_size") if stage.quantize else ():
-            if (size := getattr(model, name)) % MXFP4_BLOCK:
-                raise UserError(
-                    f"{key}.quantize needs model.{name} to be a multiple of {MXFP4_BLOCK}, and it is {size}."
-                )
-        allowed = [rows * stage.seq_len // degree for rows in divisors(stage.global_batch_size)]
-        if stage.micro_batch_tokens not in (None, *allowed):
+        if stage.quantize:
+            _check_quantizable(model, stage)
+        _check_micro_batch_tokens(stage)
+
+
+def _check_quantizable(model: ModelConfig, stage: Stage) -> None:
+    """Refuse to quantize experts whose matrices do not divide into MXFP4's blocks."""
+    for name in ("hidden_size", "intermediate_size"):
+        size = getattr(model, name)
+        if size % MXFP4_BLOCK:
             raise UserError(
-                f"{key}.micro_batch_tokens={stage.micro_batch_tokens} does not divide the batch of {stage.global_batch_size} "
-                f"row(s), of which a rank holds {allowed[0]} tokens each. Use {format_choices(allowed)}."
+                f"stages.{stage.name}.quantize needs model.{name} to be a multiple of {MXFP4_BLOCK}, and it is {size}."
             )
+
+
+def _check_micro_batch_tokens(stage: Stage) -> None:
+    """Refuse a micro-batch that is not a rank's part of a whole number of sequences which divides the batch."""
+    valid = [size * stage.seq_len // stage.sequence_parallel for size in divisors(stage.global_batch_size)]
+    if stage.micro_batch_tokens is not None and stage.micro_batch_tokens not in valid:
+        raise UserError(
+            f"stages.{stage.name}.micro_batch_tokens={stage.micro_batch_tokens} does not divide the batch of "
+            f"{stage.global_batch_size} sequence(s), of which a rank holds {valid[0]} tokens each. "
+            f"Use {format_choices(valid)}."
+        )
 
 
 @dataclass(frozen=True)
 class BatchSplit:
-    """How rows are dealt to the sequence groups, each of which works on its own rows.
+    """How a batch's sequences are divided among the sequence groups, and into micro-batches.
 
-    Every group runs the same number of equally large micro-batches, as ZeRO-3 and the expert exchange require.
-    Where the rows do not divide evenly, empty rows fill the gaps, so any number of ranks can run any batch.
+    Every group runs the same number of equally large micro-batches, as ZeRO-3 and the experts' all-to-all require.
+    Where the sequences do not divide evenly, empty ones fill the gaps, so any number of ranks can run any batch.
     """
 
     num_sequences: int
     groups: int
-    micro_batch_size: int  # the most rows in one micro-batch
+    """The number of sequence groups, which is the data-parallel degree."""
+    micro_batch_size: int
+    """The most sequences in one micro-batch."""
 
     @property
     def sequences_per_group(self) -> int:
+        """The number of sequences that each group runs, counting empty ones."""
         return math.ceil(self.num_sequences / self.groups)
 
     @property
     def num_slots(self) -> int:
-        """The rows of all groups, with the empty ones."""
+        """The number of sequences that all groups run, counting empty ones."""
         return self.sequences_per_group * self.groups
 
     @property
     def micro_batches(self) -> int:
+        """The number of micro-batches that each group runs."""
         return math.ceil(self.sequences_per_group / self.micro_batch_size)
 
     @property
     def idle_share(self) -> float:
+        """The share of the slots that hold an empty sequence."""
         return 1 - self.num_sequences / self.num_slots
 
     def round_robin(self, group: int) -> list[list[int | None]]:
-        """The row numbers in each of one group's micro-batches, when rows are dealt in turn. None is an empty row."""
+        """Return one group's micro-batches, as indices of sequences, if the groups take sequences in turn."""
         return self.to_micro_batches(range(group, self.num_slots, self.groups))
 
-    def to_micro_batches(self, numbers: Iterable[int]) -> list[list[int | None]]:
-        """One group's rows as micro-batches. Numbers beyond the last row stand for empty rows, and become None."""
-        mine = [number if number < self.num_sequences else None for number in numbers]
-        return [mine[start : start + self.micro_batch_size] for start in range(0, len(mine), self.micro_batch_size)]
+    def to_micro_batches(self, slots: Iterable[int]) -> list[list[int | None]]:
+        """Cut one group's slots into micro-batches. A slot beyond the last sequence is empty, and becomes None."""
+        indices = [slot if slot < self.num_sequences else None for slot in slots]
+        size = self.micro_batch_size
+        return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
 def choose_experts_per_chunk(held: int, overlap: bool) -> int:
-    """How many of a rank's experts work on a tile together."""
-    return math.ceil(held / _MOST_PIECES_OF_A_TILE) if overlap else held
+    """Return how many of the `held` experts of a rank work on a tile of tokens together."""
+    if not overlap:
+        return held
+    return math.ceil(held / _MAX_CHUNKS_PER_TILE)
 
 
 def choose_tile_tokens(tokens: int, limit: int | None, held: int, overlap: bool) -> int:
-    """How many of a micro-batch's tokens go through the experts at once.
+    """Return how many of a micro-batch's `tokens` go through the experts at once.
 
-    Pieces are cut by expert where that gives enough, since each further tile costs a sum of the experts' gradients.
+    Args:
+        tokens: The tokens of the micro-batch on this rank.
+        limit: The most tokens that memory allows in a tile, or None for any number.
+        held: The number of experts on this rank.
+        overlap: Whether the all-to-all is to overlap with compute, for which it needs several chunks. They are cut by
+            expert where that gives enough, since each further tile costs a sum of the experts' gradients.
     """
-    tiles = max(math.ceil(tokens / (limit or tokens)), math.ceil(_FEWEST_PIECES / held) if overlap else 1)
+    tiles = math.ceil(tokens / (limit or tokens))
+    if overlap:
+        tiles = max(tiles, math.ceil(_MIN_CHUNKS_PER_LAYER / held))
     return math.ceil(tokens / tiles)

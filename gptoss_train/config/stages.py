@@ -1,53 +1,105 @@
-"""A recipe's stages: as the user writes them, and with every default filled in."""
+"""The stages of a recipe, as the user writes them (`StageConfig`) and with every default filled in (`Stage`).
+
+A run trains its stages in order. Each has its own sequence length, batch size, learning-rate schedule and data mixture.
+Context extension is a stage with longer sequences, whose YaRN factor follows from the lengths before it.
+"""
 
 import math
 import sys
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from typing import Annotated, Any
 
-from gptoss_train.config import limits
+from annotated_types import Gt, Le
+
 from gptoss_train.config.data import MAIN_SOURCE, MixtureEntry
 from gptoss_train.config.model import MXFP4, ModelConfig, RopeScaling, with_integer_bounds, yarn_bounds
 from gptoss_train.config.tree import Section
-from gptoss_train.config.validation import check_choice, require_at_most, require_positive, require_range
+from gptoss_train.config.validation import (
+    MAX_BATCH_SIZE,
+    MAX_BATCH_TOKENS,
+    MAX_STEPS,
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    OneOf,
+    PositiveFloat,
+    RankCount,
+    SequenceLength,
+    YarnFactor,
+    check_fields,
+)
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_choices
 
 ALL_LAYERS = sys.maxsize
-NO_QUANTIZATION = "none"  # the value of `quantize` that turns it off
+
+NO_QUANTIZATION = "none"
+"""The value of `quantize` that turns it off. Unset, it would be inherited from the previous stage."""
+
+_BatchTokens = Annotated[int, Gt(0), Le(MAX_BATCH_TOKENS)]
 
 
 @dataclass(kw_only=True)
 class StageConfig(Section):
-    """Unset, `seq_len`, `batch_tokens`, `lr`, `mixture` and `quantize` are the previous stage's."""
+    """One stage of the recipe, as the user writes it."""
 
-    seq_len: int | None = None
-    batch_tokens: int | None = None  # for one optimizer step, over all ranks
-    steps: int | None = None
-    tokens: float | None = None  # in place of steps
-    before: str | None = None  # the stage that this one goes ahead of
-    after: str | None = None  # the stage that this one follows
+    seq_len: SequenceLength | None = None
+    """The number of tokens in a sequence. If unset, it is the previous stage's."""
+    batch_tokens: _BatchTokens | None = None
+    """The number of tokens in one optimizer step, over all ranks. It must be a multiple of `seq_len`. If unset, it is
+    the previous stage's."""
+    steps: Annotated[int, Gt(0), Le(MAX_STEPS)] | None = None
+    """The stage's length in optimizer steps. A stage needs either this or `tokens`."""
+    tokens: PositiveFloat | None = None
+    """The stage's length in tokens, such as `1e9`, in place of `steps`. It is rounded up to whole steps."""
+    before: str | None = None
+    """The name of the stage that this one goes ahead of. With neither this nor `after`, an added stage goes last."""
+    after: str | None = None
+    """The name of the stage that this one follows."""
 
-    lr: float | None = None
-    schedule: str = "cosine"  # cosine, linear or wsd (warm-up, stable, decay)
-    warmup: float = 0.05  # share of the steps
-    warmup_steps: int | None = None  # in place of warmup
-    decay: float = 0.2  # share of the steps over which wsd decays
-    final_lr_ratio: float = 0.1
+    lr: NonNegativeFloat | None = None
+    """The peak learning rate. If unset, it is the previous stage's."""
+    schedule: Annotated[str, OneOf("cosine", "linear", "wsd")] = "cosine"
+    """How the learning rate falls after the warm-up. `wsd` (warm-up, stable, decay) holds it, and then decays it
+    linearly. Each stage has its own schedule."""
+    warmup: Fraction = 0.05
+    """The share of the steps over which the learning rate rises to its peak."""
+    warmup_steps: NonNegativeInt | None = None
+    """The warm-up as a number of steps, in place of `warmup`. It may not exceed the stage's steps."""
+    decay: Fraction = 0.2
+    """The share of the steps over which `wsd` decays. Stating it for a stage with another schedule is refused."""
+    final_lr_ratio: Fraction = 0.1
+    """The learning rate at which the decay ends, as a share of `lr`."""
 
-    yarn_factor: float | None = None  # unset: seq_len over the pretrained length
-    yarn_betas: list[float] | None = None  # [fast, slow]; unset: the weights' own, or those with whole-number bounds
+    yarn_factor: YarnFactor | None = None
+    """YaRN's scale. If unset, it is `seq_len` over the pretrained length: after pretraining at 4,096, a stage at
+    131,072 gets 32, and a shorter stage after that keeps 32. Set 1 to train longer sequences with plain RoPE, whose
+    length then counts as the pretrained one."""
+    yarn_betas: list[float] | None = None
+    """YaRN's betas, as `[fast,slow]`. If unset, weights that have YaRN keep theirs, and a new extension takes the betas
+    nearest to 32 and 1 whose bounds are integers, so that llama.cpp computes the same model."""
     mixture: dict[str, MixtureEntry] = field(default_factory=dict)
-    quantize: str | None = None  # mxfp4: the experts are trained and evaluated as they will be served; none: exactly
+    """The stage's data, as entries by name. If empty, it is the previous stage's, or else the source `main` alone."""
+    quantize: Annotated[str, OneOf(MXFP4, NO_QUANTIZATION)] | None = None
+    """`mxfp4` trains and evaluates the experts fake-quantized, as they will be served, and `none` turns that off. If
+    unset, it is the previous stage's."""
 
-    micro_batch_tokens: int | None = None  # for each rank; unset: a value that fits
-    sequence_parallel: int | None = None  # unset: parallel.sequence
-    recompute: bool | None = None  # unset: memory.recompute
-    recompute_layers: int | None = None  # unset: memory.recompute_layers
+    micro_batch_tokens: _BatchTokens | None = None
+    """The most tokens in one pass on one rank. It must be N x `seq_len` / the sequence-parallel degree, where N divides
+    the batch's sequences. If unset, a value that fits in memory is chosen."""
+    sequence_parallel: RankCount | None = None
+    """The number of ranks that share a sequence in this stage. If unset, it is `parallel.sequence`."""
+    recompute: bool | None = None
+    """Whether this stage uses activation checkpointing. If unset, it is `memory.recompute`."""
+    recompute_layers: NonNegativeInt | None = None
+    """The number of layers that activation checkpointing applies to in this stage. If unset, it is
+    `memory.recompute_layers`."""
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One stage of the recipe with its defaults filled in. `StageConfig` describes the fields of the same names."""
+
     name: str
     seq_len: int
     batch_tokens: int
@@ -58,38 +110,47 @@ class Stage:
     decay: float
     final_lr_ratio: float
     rope: RopeScaling
-    mixture: dict[str, MixtureEntry]  # never empty, and every entry names its source
+    """The RoPE scaling that this stage trains with."""
+    mixture: dict[str, MixtureEntry]
+    """It is never empty, and every entry names its source."""
     micro_batch_tokens: int | None
     sequence_parallel: int
     recompute: bool
-    recompute_layers: int | None = None  # unset: all
+    recompute_layers: int | None = None
+    """None stands for all layers."""
     warmup_steps: int | None = None
-    longest_warmup: int = sys.maxsize  # the most steps that `warmup` may come to
+    longest_warmup: int = sys.maxsize
+    """The most steps that the share `warmup` may come to. A resume sets it when it lengthens a stage."""
     quantize: str | None = None
+    """`mxfp4`, or None for no quantization."""
 
     @property
     def warmup_length(self) -> int:
-        by_share = min(round(self.warmup * self.steps), self.longest_warmup)
-        return by_share if self.warmup_steps is None else self.warmup_steps
+        """The number of warm-up steps, whether it was given as a number or as a share."""
+        if self.warmup_steps is not None:
+            return self.warmup_steps
+        return min(round(self.warmup * self.steps), self.longest_warmup)
 
     @property
     def recomputed_layers(self) -> int:
-        """The first so many layers are recomputed. It may be more than the model has."""
-        return 0 if not self.recompute else ALL_LAYERS if self.recompute_layers is None else self.recompute_layers
+        """How many layers, from the first, use activation checkpointing. It may be more than the model has."""
+        if not self.recompute:
+            return 0
+        return ALL_LAYERS if self.recompute_layers is None else self.recompute_layers
 
     @property
     def global_batch_size(self) -> int:
-        """Rows of `seq_len` tokens in one optimizer step."""
+        """The number of sequences in one optimizer step, over all ranks."""
         return self.batch_tokens // self.seq_len
 
     @property
     def sources(self) -> list[str]:
-        """The names of those that the stage draws on."""
+        """The names of the sources that the stage draws on."""
         return sorted({entry.source for entry in self.mixture.values() if entry.source and entry.weight})
 
     @property
     def extends_context(self) -> bool:
-        """Whether the rows are longer than those of pretraining. The weights may already have been trained on such."""
+        """Whether the sequences are longer than in pretraining. The weights may already have been trained on such."""
         return self.seq_len > self.rope.original_length
 
 
@@ -101,127 +162,94 @@ def resolve_stages(
     recompute_layers: int | None = None,
     model: ModelConfig | None = None,
 ) -> list[Stage]:
-    """Check the stages and fill in their defaults. `start` is the RoPE of the weights that the run begins from.
+    """Check the stages, put them in order, and fill in their defaults.
 
-    A stage that turns YaRN on gets whole-number bounds for the heads of `model`, or with none, betas of 32 and 1.
+    Args:
+        written: The stages by name, as the user wrote them.
+        start: The RoPE scaling of the weights that the run begins from, or None for random weights.
+        sequence_parallel: The value of `parallel.sequence`, for the stages that set none.
+        recompute: The value of `memory.recompute`, likewise.
+        recompute_layers: The value of `memory.recompute_layers`, likewise.
+        model: The architecture, for which a stage that turns YaRN on gets betas with integer bounds. Without it, the
+            betas are 32 and 1.
     """
     if not written:
         raise UserError("The recipe has no stages. Choose one, such as recipe=quickstart.")
+
     stages: list[Stage] = []
-    for name, stage in in_order(written).items():
+    previous = None
+    for name, config in sort_stages(written).items():
         key = f"stages.{name}"
-        _check_values(key, stage)
-        previous = stages[-1] if stages else None
-        seq_len, batch_tokens, lr = (_inherit(key, stage, previous, f) for f in ("seq_len", "batch_tokens", "lr"))
-        seq_len, batch_tokens = int(seq_len), int(batch_tokens)
-        if batch_tokens % seq_len:
-            below = batch_tokens // seq_len * seq_len
-            raise UserError(
-                f"{key}.batch_tokens={batch_tokens} is not a multiple of {key}.seq_len={seq_len}. "
-                f"Use {f'{below} or ' if below else ''}{below + seq_len}."
-            )
-        steps = math.ceil(stage.tokens / batch_tokens) if stage.tokens else stage.steps
-        if steps is None:
-            raise UserError(f"{key} has no length. Set {key}.steps or {key}.tokens.")
-        if steps > limits.STEPS and stage.tokens:
-            raise UserError(
-                f"{key}.tokens={stage.tokens:g} is beyond any real use. The limit is {limits.STEPS:,} steps."
-            )
-        if batch_tokens // seq_len > limits.BATCH_ROWS:
-            raise UserError(
-                f"{key}.batch_tokens={batch_tokens} is {batch_tokens // seq_len:,} rows, which is beyond any real use. "
-                f"The limit is {limits.BATCH_ROWS:,} rows."
-            )
-        mixture = {label: replace(entry, source=entry.source or label) for label, entry in stage.mixture.items()}
-        if not mixture:
-            mixture = previous.mixture if previous else {MAIN_SOURCE: MixtureEntry(source=MAIN_SOURCE)}
-        quantize = previous.quantize if previous and stage.quantize is None else stage.quantize
-        stages.append(
-            Stage(
-                name=name,
-                seq_len=seq_len,
-                batch_tokens=batch_tokens,
-                steps=steps,
-                lr=lr,
-                schedule=stage.schedule,
-                warmup=stage.warmup,
-                decay=stage.decay,
-                final_lr_ratio=stage.final_lr_ratio,
-                rope=next_rope(previous.rope if previous else start, seq_len, stage, model),
-                mixture=mixture,
-                micro_batch_tokens=stage.micro_batch_tokens,
-                sequence_parallel=stage.sequence_parallel or sequence_parallel,
-                recompute=recompute if stage.recompute is None else stage.recompute,
-                recompute_layers=recompute_layers if stage.recompute_layers is None else stage.recompute_layers,
-                warmup_steps=stage.warmup_steps,
-                quantize=None if quantize == NO_QUANTIZATION else quantize,
-            )
+        _check_stage_config(key, config)
+        seq_len = int(_get_or_inherit(key, "seq_len", config, previous))
+        batch_tokens = int(_get_or_inherit(key, "batch_tokens", config, previous))
+        lr = _get_or_inherit(key, "lr", config, previous)
+        _check_batch_size(key, batch_tokens, seq_len)
+
+        stage = Stage(
+            name=name,
+            seq_len=seq_len,
+            batch_tokens=batch_tokens,
+            steps=_resolve_steps(key, config, batch_tokens),
+            lr=lr,
+            schedule=config.schedule,
+            warmup=config.warmup,
+            decay=config.decay,
+            final_lr_ratio=config.final_lr_ratio,
+            rope=_resolve_rope(previous.rope if previous else start, seq_len, config, model),
+            mixture=_resolve_mixture(config, previous),
+            micro_batch_tokens=config.micro_batch_tokens,
+            sequence_parallel=config.sequence_parallel or sequence_parallel,
+            recompute=recompute if config.recompute is None else config.recompute,
+            recompute_layers=recompute_layers if config.recompute_layers is None else config.recompute_layers,
+            warmup_steps=config.warmup_steps,
+            quantize=_resolve_quantize(config, previous),
         )
+        stages.append(stage)
+        previous = stage
     return stages
 
 
-def in_order(written: dict[str, StageConfig], strict: bool = True) -> dict[str, StageConfig]:
+def sort_stages(written: dict[str, StageConfig], strict: bool = True) -> dict[str, StageConfig]:
     """Move the stages that have `before` or `after` to their places. The others keep their order.
 
-    Stages that cannot be placed are refused if `strict`, and otherwise nothing is moved.
+    If a stage cannot be placed, it is refused when `strict`, and otherwise no stage is moved.
     """
+    order = []
 
-    def around(anchor: str) -> list[str]:
-        ahead = [name for name, stage in written.items() if stage.before == anchor and stage.after is None]
-        behind = [name for name, stage in written.items() if stage.after == anchor and stage.before is None]
-        return [*chain(*map(around, ahead)), anchor, *chain(*map(around, behind))]
+    def place(anchor: str) -> None:
+        """Append a stage, between the stages that place themselves before and after it."""
+        for name, stage in written.items():
+            if stage.before == anchor and stage.after is None:
+                place(name)
+        order.append(anchor)
+        for name, stage in written.items():
+            if stage.after == anchor and stage.before is None:
+                place(name)
 
-    unmoved = [name for name, stage in written.items() if stage.before is None and stage.after is None]
-    order = list(chain(*map(around, unmoved)))
+    for name, stage in written.items():
+        if stage.before is None and stage.after is None:
+            place(name)
+
     unplaced = [name for name in written if name not in order]
-    if unplaced and strict:
-        raise UserError(_why_unplaced(written, unplaced))
-    return written if unplaced else {name: written[name] for name in order}
+    if not unplaced:
+        return {name: written[name] for name in order}
+    if strict:
+        raise UserError(_explain_unplaced(written, unplaced))
+    return written
 
 
-def _why_unplaced(written: dict[str, StageConfig], unplaced: list[str]) -> str:
-    for name in unplaced:
-        key, stage = f"stages.{name}", written[name]
-        if stage.before is not None and stage.after is not None:
-            return f"{key} has both before={stage.before} and after={stage.after}. Drop one."
-        side, anchor = ("after", stage.after) if stage.before is None else ("before", stage.before)
-        if anchor not in written or anchor == name:
-            others = [each for each in written if each != name]
-            return f"{key}.{side}={anchor} names no other stage. Use {format_choices([*others, 'null'])}."
-    return f"The stages {', '.join(unplaced)} are placed only by each other. Drop `before` or `after` from one."
-
-
-def next_rope(before: RopeScaling | None, seq_len: int, stage: StageConfig, model: ModelConfig | None) -> RopeScaling:
-    """Return the RoPE scaling of weights that had `before` and go on to `stage`, with rows of `seq_len`."""
-    before = before or RopeScaling(seq_len, seq_len)
-    length = max(before.length, seq_len)
-    yarn_factor = stage.yarn_factor
-    if yarn_factor is None:
-        # A shorter stage after an extension keeps the extension's factor.
-        stretch = seq_len / before.original_length if seq_len > before.length else 1.0
-        yarn_factor = max(before.yarn_factor, stretch)
-    if yarn_factor == 1:
-        length = max(before.original_length, seq_len)
-        return RopeScaling(length, length)
-    rope = replace(before, length=length, yarn_factor=float(yarn_factor))
-    if stage.yarn_betas is not None:
-        fast, slow = stage.yarn_betas
-        return replace(rope, beta_fast=float(fast), beta_slow=float(slow))
-    if before.yarn_factor == 1 and model is not None:
-        return with_integer_bounds(model, rope)
-    return rope
-
-
-def check_betas(written: dict[str, StageConfig], stages: list[Stage], model: ModelConfig) -> None:
+def check_yarn_betas(written: dict[str, StageConfig], stages: list[Stage], model: ModelConfig) -> None:
     """Refuse `yarn_betas` that would do nothing, or that give no rising ramp for the heads of `model`."""
     for stage in stages:
-        key, betas = f"stages.{stage.name}", written[stage.name].yarn_betas
+        key = f"stages.{stage.name}"
+        betas = written[stage.name].yarn_betas
         if betas is None:
             continue
         if stage.rope.yarn_factor == 1:
             raise UserError(
                 f"{key}.yarn_betas={betas} has no effect, since that stage has plain RoPE. Set it on a stage with "
-                f"longer rows, or set {key}.yarn_factor."
+                f"longer sequences, or set {key}.yarn_factor."
             )
         low, high = yarn_bounds(model.head_dim, model.rope_theta, stage.rope)
         if low >= high:
@@ -231,25 +259,104 @@ def check_betas(written: dict[str, StageConfig], stages: list[Stage], model: Mod
             )
 
 
-def _inherit(key: str, stage: StageConfig, previous: Stage | None, name: str) -> float:
-    value = getattr(stage, name)
-    if value is None and previous is None:
-        raise UserError(f"{key}.{name} is not set, and the first stage has no other to take it from.")
-    return getattr(previous, name) if value is None else value
+def _explain_unplaced(written: dict[str, StageConfig], unplaced: list[str]) -> str:
+    """Return the error message for stages whose `before` or `after` gives them no place."""
+    for name in unplaced:
+        key = f"stages.{name}"
+        stage = written[name]
+        if stage.before is not None and stage.after is not None:
+            return f"{key} has both before={stage.before} and after={stage.after}. Drop one."
+        side = "after" if stage.before is None else "before"
+        anchor = getattr(stage, side)
+        others = [other for other in written if other != name]
+        if anchor not in others:
+            return f"{key}.{side}={anchor} names no other stage. Use {format_choices([*others, 'null'])}."
+    return f"The stages {', '.join(unplaced)} are placed only by each other. Drop `before` or `after` from one."
 
 
-def _check_values(key: str, stage: StageConfig) -> None:
-    require_positive(key, stage, "batch_tokens", "steps", "tokens", "micro_batch_tokens", "sequence_parallel")
-    require_at_most(key, stage, limits.ROW_TOKENS, "seq_len")
-    require_at_most(key, stage, limits.BATCH_TOKENS, "batch_tokens", "micro_batch_tokens")
-    require_at_most(key, stage, limits.STEPS, "steps")
-    require_at_most(key, stage, limits.RANKS, "sequence_parallel")
-    require_range(key, stage, 2, math.inf, "seq_len")
-    require_range(key, stage, 0, math.inf, "lr", "recompute_layers", "warmup_steps")
-    require_range(key, stage, 0, 1, "warmup", "decay", "final_lr_ratio")
-    require_range(key, stage, 1, math.inf, "yarn_factor")
-    if (betas := stage.yarn_betas) is not None and not (len(betas) == 2 and 1e-30 < betas[1] < betas[0] < 1e30):
+def _check_stage_config(key: str, config: StageConfig) -> None:
+    """Refuse the values that are wrong whatever the other stages are."""
+    check_fields(config, key)
+    betas = config.yarn_betas
+    if betas is not None and not (len(betas) == 2 and 1e-30 < betas[1] < betas[0] < 1e30):
         raise UserError(f"{key}.yarn_betas={betas} must be [fast,slow], with fast above slow above 0, as in [32,1].")
-    check_choice(f"{key}.schedule", stage.schedule, ("cosine", "linear", "wsd"))
-    if stage.quantize is not None:
-        check_choice(f"{key}.quantize", stage.quantize, (MXFP4, NO_QUANTIZATION))
+
+
+def _check_batch_size(key: str, batch_tokens: int, seq_len: int) -> None:
+    """Refuse a batch that is not a whole and plausible number of sequences."""
+    batch_size = batch_tokens // seq_len
+    if batch_tokens % seq_len:
+        nearest = [size * seq_len for size in (batch_size, batch_size + 1) if size > 0]
+        raise UserError(
+            f"{key}.batch_tokens={batch_tokens} is not a multiple of {key}.seq_len={seq_len}. "
+            f"Use {format_choices(nearest)}."
+        )
+    if batch_size > MAX_BATCH_SIZE:
+        raise UserError(
+            f"{key}.batch_tokens={batch_tokens} is {batch_size:,} sequences, which is beyond any real use. "
+            f"The limit is {MAX_BATCH_SIZE:,} sequences."
+        )
+
+
+def _get_or_inherit(key: str, name: str, config: StageConfig, previous: Stage | None) -> Any:
+    """Return the field `name` of a stage, or the previous stage's if it is unset."""
+    value = getattr(config, name)
+    if value is not None:
+        return value
+    if previous is None:
+        raise UserError(f"{key}.{name} is not set, and the first stage has no other to take it from.")
+    return getattr(previous, name)
+
+
+def _resolve_steps(key: str, config: StageConfig, batch_tokens: int) -> int:
+    """Return a stage's number of steps. `tokens` wins over `steps`."""
+    if config.tokens:
+        steps = math.ceil(config.tokens / batch_tokens)
+        if steps > MAX_STEPS:
+            raise UserError(f"{key}.tokens={config.tokens:g} is beyond any real use. The limit is {MAX_STEPS:,} steps.")
+        return steps
+    if config.steps is None:
+        raise UserError(f"{key} has no length. Set {key}.steps or {key}.tokens.")
+    return config.steps
+
+
+def _resolve_mixture(config: StageConfig, previous: Stage | None) -> dict[str, MixtureEntry]:
+    """Return a stage's mixture, with each entry's source filled in."""
+    if config.mixture:
+        return {label: replace(entry, source=entry.source or label) for label, entry in config.mixture.items()}
+    if previous:
+        return previous.mixture
+    return {MAIN_SOURCE: MixtureEntry(source=MAIN_SOURCE)}
+
+
+def _resolve_quantize(config: StageConfig, previous: Stage | None) -> str | None:
+    """Return the format to which a stage quantizes the experts, or None if it does not."""
+    if config.quantize is None:
+        return previous.quantize if previous else None
+    return None if config.quantize == NO_QUANTIZATION else config.quantize
+
+
+def _resolve_rope(
+    before: RopeScaling | None, seq_len: int, config: StageConfig, model: ModelConfig | None
+) -> RopeScaling:
+    """Return the RoPE scaling of a stage with sequences of `seq_len`, whose weights come to it with `before`."""
+    before = before or RopeScaling(seq_len, seq_len)
+
+    yarn_factor = config.yarn_factor
+    if yarn_factor is None:
+        # A shorter stage after an extension keeps the extension's factor.
+        stretch = seq_len / before.original_length if seq_len > before.length else 1.0
+        yarn_factor = max(before.yarn_factor, stretch)
+    if yarn_factor == 1:
+        # With plain RoPE, longer sequences count as more pretraining.
+        pretrained_length = max(before.original_length, seq_len)
+        return RopeScaling(pretrained_length, pretrained_length)
+
+    rope = replace(before, length=max(before.length, seq_len), yarn_factor=float(yarn_factor))
+    if config.yarn_betas is not None:
+        fast, slow = config.yarn_betas
+        return replace(rope, beta_fast=float(fast), beta_slow=float(slow))
+    turns_yarn_on = before.yarn_factor == 1
+    if turns_yarn_on and model is not None:
+        return with_integer_bounds(model, rope)
+    return rope

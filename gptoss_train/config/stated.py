@@ -1,63 +1,88 @@
-"""Which settings the user stated: on the command line, in a YAML file of their own, or in Python.
+"""Which settings the user stated, and what follows from that.
 
-A value is stated even if it equals the default. What a preset of ours or a default supplies is not stated.
+A setting is *stated* if the user gave it on the command line, in a YAML file of their own, or in Python, even with its
+default value. What a default or a *preset* (a file that we ship in conf/) supplies is not stated. The distinction
+matters in two places. A resume applies only stated settings to the run's own. And where two keys say one thing, such as
+a stage's `steps` and `tokens`, the one that was stated last wins.
 
-Keeping the optimizer settings that were tuned on a recipe from runs that merely start from its file.
+`cli/provenance.py` works out what was stated when Hydra composes a config. This module keeps that with the config,
+and adds what a program assigns afterwards. An *entry* is a section whose name the user chooses, such as a stage.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gptoss_train.config.optimization import OptimizerConfig
-from gptoss_train.config.stages import NO_QUANTIZATION, in_order
+from gptoss_train.config.stages import NO_QUANTIZATION, sort_stages
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.tree import (
     assigned_fields,
-    composition_of,
-    flatten,
+    attach_composition,
+    get_composition,
     is_copy,
     is_under,
-    mark_composed,
-    sections,
+    to_flat_dict,
+    walk_sections,
     with_parent_keys,
 )
 from gptoss_train.config.validation import normalize_settings
 
-USER = "user"  # in place of a file's name: the command line or a program
-ENTRY = re.compile(r"stages\.[^.]+(\.mixture\.[^.]+)?|(data\.sources|callbacks|loss\.terms)\.[^.]+")  # users name these
+USER = "user"
+"""Stands for the command line or a program, where a provenance otherwise has the name of a file."""
 
-# Two ways to say one thing. The second key would win, so it is unset when the first is stated after it.
-_RIVALS = {
-    r"stages\.[^.]+\.": [("steps", "tokens"), ("warmup", "warmup_steps"), ("before", "after"), ("after", "before")],
-    r"eval\.retrieval\.": [("tokens", "trials")],
+# The key of a stage, of an entry of its mixture, of a source, of a callback or of a loss term.
+_ENTRY = re.compile(r"stages\.[^.]+(\.mixture\.[^.]+)?|(data\.sources|callbacks|loss\.terms)\.[^.]+")
+
+# Pairs of keys that say one thing, by the section that has them. When both are set, the second of a pair would win. So
+# it is unset when the first is stated after it.
+_ALTERNATIVES = {
+    r"stages\.[^.]+": {"steps": "tokens", "warmup": "warmup_steps", "before": "after", "after": "before"},
+    r"eval\.retrieval": {"tokens": "trials"},
 }
+
+# The folder of conf/ that has the tuned values for each pair of an optimizer and a recipe.
+_TUNED_PRESETS = "optimizer/tuned/"
 
 
 @dataclass(frozen=True)
 class ConfigProvenance:
-    """Where settings came from. A file is named by its place in the config folder, as `recipe/quickstart` is."""
+    """Where a config's settings came from. Checkpoints store these fields.
 
-    writers: dict[str, str] = field(default_factory=dict)  # each key's last writer, a file or USER; the newest last
-    files: dict[str, str | None] = field(default_factory=dict)  # what chose each: a preset, USER, or None by default
-    choices: dict[str, str | None] = field(default_factory=dict)  # each group's option
-    own_files: list[str] = field(default_factory=list)  # those of the files that are the user's
-    own_values: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each of those says, before any override
-    has_gaps: bool = False  # the run began under a release that recorded none of this
+    A file is named by its place in the config folder, as in `recipe/quickstart`.
+    """
+
+    writers: dict[str, str] = field(default_factory=dict)
+    """For each dotted key, the file that last set it, or `USER`. The keys are in the order in which they were set."""
+    files: dict[str, str | None] = field(default_factory=dict)
+    """For each file that was used, what chose it: another file, `USER`, or None if it is a default."""
+    choices: dict[str, str | None] = field(default_factory=dict)
+    """The option of each config group."""
+    own_files: list[str] = field(default_factory=list)
+    """Those of the files that are the user's, and not presets."""
+    own_values: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What each of the user's files says, before any override."""
+    has_gaps: bool = False
+    """Whether the run began under a release that recorded none of this."""
 
 
 @dataclass(frozen=True, eq=False)
 class StatedKeys(Set[str]):
-    """The set of the dotted keys that the user stated, and of the groups that they chose, such as `recipe`."""
+    """The set of the dotted keys that the user stated, and of the config groups that they chose, such as `recipe`."""
 
     keys: frozenset[str] = frozenset()
-    whole: frozenset[str] = frozenset()  # keys that were removed, or replaced with all that is under them
+    whole: frozenset[str] = frozenset()
+    """The keys that the user removed, or replaced together with everything under them."""
     provenance: ConfigProvenance = field(default_factory=ConfigProvenance)
     orders_stages: bool = False
-    own_stages: tuple[str, ...] = ()  # those that the user's files mention, in the files' order
-    assumed: frozenset[str] = frozenset()  # entries that an override changes or removes, and that only a run can have
-    overruled: dict[str, Any] = field(default_factory=dict)  # the values that were unset for their rivals' sake
+    """Whether a program has put the stages in an order."""
+    user_file_stages: tuple[str, ...] = ()
+    """The stages that the user's files mention, in the files' order."""
+    assumed: frozenset[str] = frozenset()
+    """The entries that an override changes or removes though the config lacks them. A resumed run may have them."""
+    overruled: dict[str, Any] = field(default_factory=dict)
+    """The values that were unset, by key, because their alternatives were stated later."""
 
     def __contains__(self, key: object) -> bool:
         return key in self.keys
@@ -70,6 +95,7 @@ class StatedKeys(Set[str]):
 
     @classmethod
     def _from_iterable(cls, keys: Any) -> frozenset[Any]:
+        # `Set` builds the results of &, | and - through this, and they have no provenance.
         return frozenset(keys)
 
     def mentions(self, section: str) -> bool:
@@ -77,9 +103,11 @@ class StatedKeys(Set[str]):
         return any(is_under(key, section) for key in self.keys)
 
     def is_chosen(self, group: str) -> bool:
-        """Return whether the user or their experiment chose from `group`, which otherwise has our default."""
+        """Return whether the user or their experiment chose from a config group, which otherwise has our default."""
+        if group in self.keys:
+            return True
         file = f"{group}/{self.provenance.choices.get(group)}"
-        return group in self.keys or self.provenance.files.get(file) is not None
+        return self.provenance.files.get(file) is not None
 
 
 NOTHING_STATED = StatedKeys()
@@ -87,144 +115,193 @@ NOTHING_STATED = StatedKeys()
 
 @dataclass(frozen=True)
 class _Composition:
+    """A config as it was when Hydra had composed it, against which a program's later changes are told."""
+
     stated: StatedKeys
-    values: dict[str, Any]  # flat
-    stages: list[str]
+    flat_values: dict[str, Any]
+    stage_order: list[str]
 
     def __deepcopy__(self, _: object) -> "_Composition":
+        # A deep copy of a config must still be recognized as coming from the same composition.
         return self
 
 
-def entries_of(key: str) -> list[str]:
+def is_entry(key: str) -> bool:
+    """Return whether a dotted key is that of a stage, a mixture's entry, a source, a callback or a loss term."""
+    return _ENTRY.fullmatch(key) is not None
+
+
+def enclosing_entries(key: str) -> list[str]:
     """Return the entries that a dotted key names or lies in, outermost first."""
-    return sorted(each for each in with_parent_keys([key]) if ENTRY.fullmatch(each))
+    return sorted(filter(is_entry, with_parent_keys([key])))
 
 
-def note_composed(config: TrainConfig, stated: StatedKeys) -> None:
-    """Carry out what follows from `stated`, and remember it in `config`, so that later changes can be told apart."""
-    stated = _carry_out(config, stated)
-    mark_composed(config, _Composition(stated, dict(flatten(asdict(config))), list(config.stages)))
+def record_composition(config: TrainConfig, stated: StatedKeys) -> None:
+    """Change a newly composed config as follows from `stated`, and attach `stated` to it for `stated_settings`."""
+    stated = _apply_consequences(config, stated)
+    attach_composition(config, _Composition(stated, to_flat_dict(config), list(config.stages)))
 
 
 def stated_settings(config: TrainConfig) -> StatedKeys:
-    """Return what was stated when `config` was composed, and what a program has assigned or changed since."""
-    found = next(filter(None, (composition_of(section) for _, section in sections(config))), None)
-    composition = found or _Composition(NOTHING_STATED, dict(flatten(asdict(TrainConfig()))), [])
-    stated = composition.stated
-    before, now = composition.values, dict(flatten(asdict(config)))
+    """Return what was stated when `config` was composed, together with what a program has assigned or changed since."""
+    composed = _find_composition(config)
+    # A config that a program built from nothing is compared with the schema's defaults.
+    baseline = composed or _Composition(NOTHING_STATED, to_flat_dict(TrainConfig()), [])
+    before = baseline.flat_values
+    now = to_flat_dict(config)
 
-    assigned = [prefix + name for prefix, section in sections(config) for name in assigned_fields(section)]
-    built = [prefix[:-1] for prefix, section in sections(config) if composition_of(section) is None]
-    whole = {key for key in assigned if key not in now}
-    whole |= {key for key in built if ENTRY.fullmatch(key)}
-    if found:
-        whole -= _holders_of_copies(config, found)
-    whole |= (removed := _paths(before) - _paths(now))
-    if found is None:
-        whole |= {"stages", "data"}
+    assigned = []
+    for prefix, section in walk_sections(config):
+        assigned += [prefix + name for name in assigned_fields(section)]
+    removed = _leaves_and_entries(before) - _leaves_and_entries(now)
+    whole = removed | _find_replaced_sections(config, composed, assigned_sections=set(assigned) - now.keys())
 
-    changed = [key for key in now if key not in before or before[key] != now[key]]
-    replaced = [key for key in now if any(is_under(key, each) for each in whole)]
+    # Later writes go last, so the order here decides between alternatives such as `steps` and `tokens`.
+    written = [key for key in now if key not in before or before[key] != now[key]]
+    written += [key for key in now if is_under(key, *whole)]
+    written += [key for key in assigned if key in now]
+
+    stated = baseline.stated
     writers = {key: writer for key, writer in stated.provenance.writers.items() if key not in removed}
-    written = [*changed, *replaced, *(key for key in assigned if key in now)]
     for key in written:
         writers.pop(key, None)
         writers[key] = USER
+
     return replace(
         stated,
         keys=(stated.keys - removed) | set(written),
         whole=stated.whole | whole,
         provenance=replace(stated.provenance, writers=writers),
-        orders_stages="stages" in whole or _is_reordered(composition.stages, list(config.stages)),
+        orders_stages="stages" in whole or _is_reordered(baseline.stage_order, list(config.stages)),
     )
 
 
 def finalize_config(config: TrainConfig) -> tuple[TrainConfig, StatedKeys]:
-    """Return a copy of settings that a program may have changed, as the command line would give them."""
-    plain: TrainConfig = normalize_settings(config, TrainConfig)
-    stated = _carry_out(plain, stated_settings(config))
+    """Return a copy of a program's config, as the command line would give it, and what the program has stated."""
+    finalized: TrainConfig = normalize_settings(config, TrainConfig)
+    stated = _apply_consequences(finalized, stated_settings(config))
     for name, stage in config.stages.items():
+        # Only an assigned None turns quantization off. A stage that was merely built without it inherits it.
         if stage.quantize is None and "quantize" not in assigned_fields(stage):
-            plain.stages[name].quantize = None  # a stage that was built without it inherits it
-    return plain, stated
+            finalized.stages[name].quantize = None
+    return finalized, stated
 
 
-def overruled_keys(values: dict[str, Any], stated: StatedKeys) -> dict[str, str]:
-    """Map each key that must be unset to its rival, which the user stated later. `values` are flat."""
+def find_overruled_keys(flat_values: dict[str, Any], stated: StatedKeys) -> dict[str, str]:
+    """Return the keys that must be unset, each with the alternative that the user stated in its place."""
     writers = stated.provenance.writers
-    order = {key: place for place, key in enumerate(writers)}
+    position = {key: index for index, key in enumerate(writers)}
+
     overruled = {}
-    for key, rival in _rivals(stated):
-        is_later = order.get(key, -1) > order.get(rival, -1)
-        in_one_file = writers.get(key) == writers.get(rival) != USER
-        if values.get(key) is not None and (values.get(rival) is None or (is_later and not in_one_file)):
-            overruled[rival] = key
     for key in stated:
-        split = key.removesuffix("val_fraction") + "val_split"
-        if values.get(key) is not None and values.get(split) is not None and split not in stated:
-            overruled[split] = key
+        alternative = _get_alternative(key)
+        if alternative is None or flat_values.get(key) is None:
+            continue
+        is_later = position.get(key, -1) > position.get(alternative, -1)
+        # Within one file, the order of two keys says nothing.
+        in_one_file = writers.get(key) == writers.get(alternative) != USER
+        if flat_values.get(alternative) is None or (is_later and not in_one_file):
+            overruled[alternative] = key
+
+    # A stated `val_fraction` replaces the `val_split` of a preset.
+    for key in stated:
+        if not key.endswith("val_fraction"):
+            continue
+        split_key = key.removesuffix("val_fraction") + "val_split"
+        has_both = flat_values.get(key) is not None and flat_values.get(split_key) is not None
+        if has_both and split_key not in stated:
+            overruled[split_key] = key
     return overruled
 
 
-def _rivals(stated: StatedKeys) -> Iterator[tuple[str, str]]:
-    for key in stated:
-        prefix = key[: key.rfind(".") + 1]
-        for pattern, pairs in _RIVALS.items():
-            if re.fullmatch(pattern, prefix):
-                yield from ((key, prefix + rival) for name, rival in pairs if key == prefix + name)
+def _get_alternative(key: str) -> str | None:
+    """Return the dotted key that says the same thing as `key` and would win over it, if there is one."""
+    section, _, name = key.rpartition(".")
+    for pattern, alternatives in _ALTERNATIVES.items():
+        if name in alternatives and re.fullmatch(pattern, section):
+            return f"{section}.{alternatives[name]}"
+    return None
 
 
-def _holders_of_copies(config: TrainConfig, composition: _Composition) -> set[str]:
-    """Return the keys of the sections that were copied from composed ones, and of the sections and dicts around them.
+def _find_composition(config: TrainConfig) -> _Composition | None:
+    """Return the composition of the outermost section that has one. `dataclasses.replace` loses that of the top."""
+    for _, section in walk_sections(config):
+        composition = get_composition(section)
+        if composition is not None:
+            return composition
+    return None
 
-    Of a copy, only the values that differ count as stated.
+
+def _find_replaced_sections(
+    config: TrainConfig, composition: _Composition | None, assigned_sections: set[str]
+) -> set[str]:
+    """Return the keys of the sections that a program has replaced whole, so that all their values count as stated.
+
+    These are the sections that it assigned and the entries that it built. Of a mere copy of a composed section, only
+    the values that differ count as stated. So such a copy is left out, and so are the sections and dicts around it.
     """
-    composed = with_parent_keys(composition.values)
-    return with_parent_keys(
-        prefix[:-1]
-        for prefix, section in sections(config)
-        if prefix[:-1] in composed
-        and (is_copy(section) if composition_of(section) is None else composition_of(section) is composition)
-    )
+    sections = {prefix.removesuffix("."): section for prefix, section in walk_sections(config)}
+    built_entries = {key for key, section in sections.items() if is_entry(key) and get_composition(section) is None}
+    replaced = assigned_sections | built_entries
+    if composition is None:
+        return replaced | {"stages", "data"}
+
+    composed_keys = with_parent_keys(composition.flat_values)
+    copies = []
+    for key, section in sections.items():
+        origin = get_composition(section)
+        is_from_composition = is_copy(section) if origin is None else origin is composition
+        if key in composed_keys and is_from_composition:
+            copies.append(key)
+    return replaced - with_parent_keys(copies)
 
 
-def _carry_out(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
-    """Change `config` as follows from `stated`. Returns `stated` with a record of the values that were unset."""
-    by_prefix, values = dict(sections(config)), dict(flatten(asdict(config)))
-    overruled = {key: values[key] for key in overruled_keys(values, stated) if values[key] is not None}
-    for key in overruled:
-        section, _, name = key.rpartition(".")
-        setattr(by_prefix[f"{section}."], name, None)
+def _apply_consequences(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
+    """Change `config` as follows from `stated`, and return `stated` with a record of the values that were unset."""
+    writers = stated.provenance.writers
+    unset = _unset_overruled_keys(config, stated)
     for name, stage in config.stages.items():
-        if stage.quantize is None and stated.provenance.writers.get(f"stages.{name}.quantize") == USER:
+        # A stated `quantize=null` means no quantization, and not the previous stage's.
+        if stage.quantize is None and writers.get(f"stages.{name}.quantize") == USER:
             stage.quantize = NO_QUANTIZATION
-    config.stages = in_order(config.stages, strict=False)
-    drop_unsuited_tuning(config, stated.provenance.writers)
-    return replace(stated, overruled=stated.overruled | overruled)
+    config.stages = sort_stages(config.stages, strict=False)
+    _drop_unsuited_tuning(config, writers)
+    return replace(stated, overruled=stated.overruled | unset)
 
 
-def _paths(flat: dict[str, Any]) -> set[str]:
-    """Return the keys of `flat`, and the entries that hold them."""
-    return {key for key in with_parent_keys(flat) if key in flat or ENTRY.fullmatch(key)}
+def _unset_overruled_keys(config: TrainConfig, stated: StatedKeys) -> dict[str, Any]:
+    """Unset each key whose alternative was stated later, and return the values that those keys had."""
+    sections = dict(walk_sections(config))
+    values = to_flat_dict(config)
+    unset = {key: values[key] for key in find_overruled_keys(values, stated) if values[key] is not None}
+    for key in unset:
+        section_key, _, name = key.rpartition(".")
+        setattr(sections[f"{section_key}."], name, None)
+    return unset
+
+
+def _drop_unsuited_tuning(config: TrainConfig, writers: Mapping[str, str]) -> None:
+    """Undo the optimizer settings that were tuned on a recipe, unless the run trains that recipe from random weights.
+
+    A run may merely start from a recipe's file, and then replace its stages or bring its own weights.
+    """
+    stage_prefixes = tuple(f"stages.{name}." for name in config.stages)
+    trains_recipe = any(
+        key.startswith(stage_prefixes) and writer.startswith("recipe/") for key, writer in writers.items()
+    )
+    if trains_recipe and config.init_from is None:
+        return
+    for name, default in vars(OptimizerConfig()).items():
+        if writers.get(f"optimizer.{name}", "").startswith(_TUNED_PRESETS):
+            setattr(config.optimizer, name, default)
+
+
+def _leaves_and_entries(flat_values: dict[str, Any]) -> set[str]:
+    """Return the keys of flat settings, and those of the entries that hold them."""
+    return {key for key in with_parent_keys(flat_values) if key in flat_values or is_entry(key)}
 
 
 def _is_reordered(before: list[str], now: list[str]) -> bool:
+    """Return whether `now` differs from `before` by more than stages that were removed, or added at the end."""
     kept = [name for name in before if name in now]
     return now[: len(kept)] != kept
-
-
-_TUNED = "optimizer/tuned/"  # in conf/, a file for each optimizer and recipe
-
-
-def drop_unsuited_tuning(config: TrainConfig, writers: Mapping[str, str]) -> None:
-    """Put back the usual values, unless the run trains a stage of the recipe from random weights.
-
-    `writers` has the file that set each dotted key.
-    """
-    stages = tuple(f"stages.{name}." for name in config.stages)
-    uses_recipe = any(key.startswith(stages) and writer.startswith("recipe/") for key, writer in writers.items())
-    if uses_recipe and config.init_from is None:
-        return
-    for name, usual in vars(OptimizerConfig()).items():
-        if writers.get(f"optimizer.{name}", "").startswith(_TUNED):
-            setattr(config.optimizer, name, usual)

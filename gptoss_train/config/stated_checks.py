@@ -1,4 +1,9 @@
-"""Keeping a new run from a stage or a corpus that only our defaults chose, and from settings that would do nothing."""
+"""Checks that a run does what the user said, for which they must know what was stated (see `stated.py`).
+
+The defaults make `gptoss train` work with no arguments: a toy recipe, on Python's standard library. Those defaults must
+never slip into a real run unnoticed. So a new run is refused if it would train a stage or a corpus that only a default
+chose, and any run is refused if a stated setting would have no effect.
+"""
 
 import difflib
 from collections.abc import Collection
@@ -12,100 +17,125 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.tree import flatten, is_under
 from gptoss_train.errors import UserError
 
-_MOST_DEFAULT_TOKENS = 1e8  # The standard library has a few million.
-_OR_SAY_SO = "To train on the standard library, add data=stdlib."
+# The standard library has a few million tokens.
+_MAX_DEFAULT_CORPUS_TOKENS = 1e8
+_STDLIB_HINT = "To train on the standard library, add data=stdlib."
 
 
-def without_default_stages(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
-    """Take the default recipe's stages out of `config`, if the user's own file has stages that stand by themselves."""
-    own = _own_stages(config, stated)
-    if not own or not _stands_alone(own[0], stated):
+def drop_default_stages(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
+    """Take the default recipe's stages out of `config`, if the user's files have stages that stand by themselves.
+
+    Returns `stated` without the provenance of the stages that were dropped.
+    """
+    user_stages = _list_user_stages(config, stated)
+    if not user_stages or not _is_complete_stage(user_stages[0], stated):
         return stated
-    chosen = [name for name in config.stages if stated.mentions(f"stages.{name}")]
-    dropped = [f"stages.{name}" for name in config.stages if name not in chosen]
-    in_file_order = iter(own)
-    order = [next(in_file_order) if name in own else name for name in chosen]
+
+    kept = [name for name in config.stages if stated.mentions(f"stages.{name}")]
+    dropped_keys = [f"stages.{name}" for name in config.stages if name not in kept]
+    # The files' stages take the files' order. A stage that only the command line mentions keeps its place.
+    in_file_order = iter(user_stages)
+    order = [next(in_file_order) if name in user_stages else name for name in kept]
     config.stages = {name: config.stages[name] for name in order}
-    writers = {key: writer for key, writer in stated.provenance.writers.items() if not is_under(key, *dropped)}
+
+    writers = {key: writer for key, writer in stated.provenance.writers.items() if not is_under(key, *dropped_keys)}
     return replace(stated, provenance=replace(stated.provenance, writers=writers))
 
 
 def check_entries_exist(stated: StatedKeys, known: Collection[str], composed: Collection[str]) -> None:
     """Refuse an override of a stage, a source or another entry that neither the config nor the run has.
 
-    `known` are the run's own keys and sections, and `composed` those of the config.
+    Args:
+        stated: What the command states.
+        known: The keys and sections of the run that it resumes, if any.
+        composed: The keys and sections of the command's own config.
     """
-    for entry in sorted(stated.assumed - set(known)):
-        section, _, name = entry.rpartition(".")
-        siblings = {key.rpartition(".")[2] for key in {*known, *composed} if key.rpartition(".")[0] == section}
-        close = difflib.get_close_matches(name, siblings - {name}, n=1)
-        hint = f" Did you mean {section}.{close[0]}?" if close else ""
-        if entry in stated.whole:
-            raise UserError(f"There is no {entry} to remove.{hint}")
-        raise UserError(f"There is no {entry}.{hint} To add it, put + before its first override.")
+    missing = stated.assumed - set(known)
+    if not missing:
+        return
+    entry = min(missing)
+    section, _, name = entry.rpartition(".")
+    siblings = {key.rpartition(".")[2] for key in {*known, *composed} if key.rpartition(".")[0] == section}
+    close = difflib.get_close_matches(name, siblings - {name}, n=1)
+    hint = f" Did you mean {section}.{close[0]}?" if close else ""
+    if entry in stated.whole:
+        raise UserError(f"There is no {entry} to remove.{hint}")
+    raise UserError(f"There is no {entry}.{hint} To add it, put + before its first override.")
 
 
 def check_new_run_settings(config: TrainConfig, stated: StatedKeys) -> None:
-    """Refuse to begin a run on a stage or a corpus that nobody chose, or with a setting that would be passed over."""
-    _check_stages(config, stated)
-    _check_model(stated)
+    """Refuse to begin a run on a stage or a corpus that nobody chose, or with a setting that would have no effect."""
+    _check_no_default_stages(config, stated)
+    _check_model_choice(stated)
     stages = config.resolved_stages()
-    if config.data.kind == "stdlib" and not stated.is_chosen("data") and "data.kind" not in stated:
+    is_corpus_chosen = stated.is_chosen("data") or "data.kind" in stated
+    if config.data.kind == "stdlib" and not is_corpus_chosen:
         _check_default_corpus(config, stages, stated)
     for stage in stages:
-        _check_heeded(config, stage, stated)
+        _check_one_length(config, stage, stated)
+        _check_decay_applies(stage, stated)
 
 
 def check_resume_changes(config: TrainConfig, stated: StatedKeys, stored: RunSettings) -> None:
-    """Refuse a change to a run that has begun, if it would be passed over."""
-    before, then = dict(flatten(stored.values)), stored.provenance
+    """Refuse a change to a run that has begun, if the change would have no effect."""
+    stored_values = dict(flatten(stored.values))
+    provenance = stored.provenance
     stages = config.resolved_stages()
+
     for stage in stages:
         key = f"stages.{stage.name}.decay"
-        was_stated = then.has_gaps or then.writers.get(key) in (USER, *then.own_files)
-        if before.get(key) != stage.decay or not was_stated:
-            _check_decay(stage, stated)
-    used = {entry.source for stage in stages for entry in stage.mixture.values()} | set(config.eval.sources)
-    used |= {name for name, source in config.data.sources.items() if source.val_paths and not source.paths}  # held out
-    for name in config.data.sources:
+        was_stated = provenance.has_gaps or provenance.writers.get(key) in (USER, *provenance.own_files)
+        is_repeated = was_stated and stored_values.get(key) == stage.decay
+        if not is_repeated:
+            _check_decay_applies(stage, stated)
+
+    used = set(config.eval.sources)
+    for stage in stages:
+        used.update(entry.source for entry in stage.mixture.values() if entry.source)
+    for name, source in config.data.sources.items():
         key = f"data.sources.{name}"
-        if name not in used and f"{key}.kind" not in before and stated.mentions(key):
+        is_new = f"{key}.kind" not in stored_values and stated.mentions(key)
+        is_only_held_out = source.val_paths and not source.paths
+        if is_new and name not in used and not is_only_held_out:
             raise UserError(
                 f"{key} would have no effect, since no mixture names it. To train on it, add a stage, as in "
                 f"+stages.more.steps=100 +stages.more.mixture.{name}.weight=1. To score it, add it to eval.sources."
             )
 
 
-def _own_stages(config: TrainConfig, stated: StatedKeys) -> list[str]:
-    """Return the stages that the user's files add to the default recipe or change, in the files' order."""
+def _list_user_stages(config: TrainConfig, stated: StatedKeys) -> list[str]:
+    """Return the stages that the user's files add to the default recipe or change in it, in the files' order."""
     if stated.is_chosen("recipe"):
         return []
-    return [name for name in stated.own_stages if name in config.stages]
+    return [name for name in stated.user_file_stages if name in config.stages]
 
 
-def _stands_alone(name: str, stated: StatedKeys) -> bool:
-    def has(*keys: str) -> bool:
-        return any(f"stages.{name}.{key}" in stated for key in keys)
+def _is_complete_stage(name: str, stated: StatedKeys) -> bool:
+    """Return whether the user stated all that a stage needs in order to be the first."""
+    key = f"stages.{name}"
+    has_length = f"{key}.steps" in stated or f"{key}.tokens" in stated
+    return has_length and all(f"{key}.{field}" in stated for field in ("seq_len", "batch_tokens", "lr"))
 
-    return has("seq_len") and has("batch_tokens") and has("lr") and has("steps", "tokens")
 
-
-def _check_stages(config: TrainConfig, stated: StatedKeys) -> None:
-    own = _own_stages(config, stated)
-    unchosen = [name for name in config.stages if not stated.mentions(f"stages.{name}")]
-    if own and unchosen:
+def _check_no_default_stages(config: TrainConfig, stated: StatedKeys) -> None:
+    """Refuse stages of the default recipe beside those of the user's files."""
+    user_stages = _list_user_stages(config, stated)
+    default_stages = [name for name in config.stages if not stated.mentions(f"stages.{name}")]
+    if user_stages and default_stages:
         recipe = stated.provenance.choices.get("recipe")
         raise UserError(
-            f"Your YAML has the stage(s) {', '.join(own)}, and the run would also train {' and '.join(unchosen)}, "
-            f"from the default recipe. To keep those, add recipe={recipe}, or `- override /recipe: {recipe}` to its "
-            f"defaults list. For your own alone, give stages.{own[0]} its seq_len, batch_tokens, lr and steps."
+            f"Your YAML has the stage(s) {', '.join(user_stages)}, and the run would also train "
+            f"{' and '.join(default_stages)}, from the default recipe. To keep those, add recipe={recipe}, or "
+            f"`- override /recipe: {recipe}` to its defaults list. For your own alone, give stages.{user_stages[0]} "
+            "its seq_len, batch_tokens, lr and steps."
         )
 
 
-def _check_model(stated: StatedKeys) -> None:
-    provenance = stated.provenance
+def _check_model_choice(stated: StatedKeys) -> None:
+    """Refuse `model=` beside an experiment that sets the model's keys itself, since those would win."""
     if "model" not in stated:
         return
+    provenance = stated.provenance
     for key, writer in provenance.writers.items():
         if key.startswith("model.") and writer.startswith("experiment/") and key not in stated:
             raise UserError(
@@ -115,61 +145,81 @@ def _check_model(stated: StatedKeys) -> None:
 
 
 def _check_default_corpus(config: TrainConfig, stages: list[Stage], stated: StatedKeys) -> None:
-    """The standard library may come before the user's own text, as a toy's pretraining, but not in its place."""
-    own = {name for name in config.data.sources if not config.data.is_synthetic(name)}
-    own = {name for name in own if stated.mentions(f"data.sources.{name}") and name not in config.eval.sources}
-    used = {name for stage in stages for name in stage.sources}
-    if MAIN_SOURCE in used and own and own.isdisjoint(used):
-        name = min(own)
+    """Refuse the standard library in place of the user's text. It may come before that text, as a toy's pretraining."""
+    user_sources = {
+        name
+        for name in config.data.sources
+        if stated.mentions(f"data.sources.{name}")
+        and not config.data.is_synthetic(name)
+        and name not in config.eval.sources
+    }
+
+    trained_sources: set[str] = set()
+    for stage in stages:
+        trained_sources.update(stage.sources)
+    if MAIN_SOURCE in trained_sources and user_sources and user_sources.isdisjoint(trained_sources):
+        name = min(user_sources)
         raise UserError(
             f"No mixture names data.sources.{name}, so the run would train on the default corpus, Python's standard "
-            f"library. Add +stages.{stages[0].name}.mixture.{name}.weight=1. {_OR_SAY_SO}"
+            f"library. Add +stages.{stages[0].name}.mixture.{name}.weight=1. {_STDLIB_HINT}"
         )
-    has_met_own_text = False
+
+    has_reached_user_text = False
     for stage in stages:
-        written = config.stages[stage.name].mixture
-        labels = [label for label in written if stage.mixture[label].source == MAIN_SOURCE and written[label].weight]
-        unstated = [label for label in labels if not _names_main(f"stages.{stage.name}.mixture.{label}", stated)]
-        has_met_own_text = has_met_own_text or not own.isdisjoint(stage.sources)
-        if unstated and has_met_own_text:
+        if not user_sources.isdisjoint(stage.sources):
+            has_reached_user_text = True
+        entry = _find_unstated_main_entry(config, stage, stated)
+        if has_reached_user_text and entry:
             raise UserError(
-                f"The recipe's stages.{stage.name}.mixture.{unstated[0]} draws on the default corpus, Python's "
-                f"standard library. Set its source to {min(own)}, or give your text as `data`. {_OR_SAY_SO}"
+                f"The recipe's {entry} draws on the default corpus, Python's standard library. "
+                f"Set its source to {min(user_sources)}, or give your text as `data`. {_STDLIB_HINT}"
             )
+
     tokens = sum(stage.steps * stage.batch_tokens for stage in stages if MAIN_SOURCE in stage.sources)
-    if tokens > _MOST_DEFAULT_TOKENS and stated.is_chosen("recipe"):
+    if tokens > _MAX_DEFAULT_CORPUS_TOKENS and stated.is_chosen("recipe"):
         raise UserError(
             f"No data is chosen, so {tokens:,} tokens would come from the default corpus, Python's standard library. "
-            f"Choose some, as in data=fineweb_edu or data=files 'data.paths=[...]'. {_OR_SAY_SO}"
+            f"Choose some, as in data=fineweb_edu or data=files 'data.paths=[...]'. {_STDLIB_HINT}"
         )
 
 
-def _names_main(entry: str, stated: StatedKeys) -> bool:
-    return f"{entry}.source" in stated or (entry.endswith(f".{MAIN_SOURCE}") and stated.mentions(entry))
+def _find_unstated_main_entry(config: TrainConfig, stage: Stage, stated: StatedKeys) -> str | None:
+    """Return the key of an entry of a stage's mixture that draws on the main source without the user's saying so."""
+    for label, entry in config.stages[stage.name].mixture.items():
+        if stage.mixture[label].source != MAIN_SOURCE or not entry.weight:
+            continue
+        key = f"stages.{stage.name}.mixture.{label}"
+        is_stated = f"{key}.source" in stated or (label == MAIN_SOURCE and stated.mentions(key))
+        if not is_stated:
+            return key
+    return None
 
 
-def _check_heeded(config: TrainConfig, stage: Stage, stated: StatedKeys) -> None:
+def _check_one_length(config: TrainConfig, stage: Stage, stated: StatedKeys) -> None:
+    """Refuse a user's file that gives a stage both `steps` and `tokens`, unless the two agree."""
     key = f"stages.{stage.name}"
     written = config.stages[stage.name]
     writers = stated.provenance.writers
     file = writers.get(f"{key}.steps")
-    in_one_file = file == writers.get(f"{key}.tokens") != USER and f"{key}.steps" in stated
-    if in_one_file and written.steps not in (None, stage.steps):
+    in_one_user_file = f"{key}.steps" in stated and file != USER and file == writers.get(f"{key}.tokens")
+    if in_one_user_file and written.steps not in (None, stage.steps):
         raise UserError(
             f"{file}.yaml gives {key} both steps={written.steps} and tokens={written.tokens:g}, which are "
             f"{stage.steps:,} steps. Drop one."
         )
-    _check_decay(stage, stated)
 
 
-def _check_decay(stage: Stage, stated: StatedKeys) -> None:
-    """A schedule may be stated with `decay` or after it, as in a sweep over schedules."""
+def _check_decay_applies(stage: Stage, stated: StatedKeys) -> None:
+    """Refuse a stated `decay` on a stage whose schedule ignores it.
+
+    It is accepted if the schedule is stated together with it or after it, as in a sweep over schedules.
+    """
     key = f"stages.{stage.name}"
-    writers = stated.provenance.writers
     if f"{key}.decay" not in stated or stage.schedule == "wsd":
         return
-    is_overridden = writers.get(f"{key}.decay") == USER != writers.get(f"{key}.schedule")
-    if is_overridden or f"{key}.schedule" not in stated:
+    writers = stated.provenance.writers
+    is_stated_later = writers.get(f"{key}.decay") == USER and writers.get(f"{key}.schedule") != USER
+    if is_stated_later or f"{key}.schedule" not in stated:
         raise UserError(
             f"{key}.decay={stage.decay:g} has no effect on that stage's {stage.schedule} schedule. "
             f"Add {key}.schedule=wsd, or drop it."

@@ -1,101 +1,162 @@
-"""Everything that `gptoss train` takes.
+"""`TrainConfig`, which holds everything that `gptoss train` takes, and its sections about the run as a job.
 
-The version of the defaults that are worked out in code, and so are not among a run's stored settings.
-
-A run's checkpoints hold the version that it began under, and its branches inherit that. In version 1, a new extension
-had YaRN betas of 32 and 1, and micro-batches were derived otherwise.
+A few defaults are worked out in code, and so are not among a run's stored settings. They have a version. A run's
+checkpoints hold the version that it began under, and its branches inherit that. In version 1, a new extension had YaRN
+betas of 32 and 1, and micro-batch sizes were derived otherwise.
 """
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from gptoss_train.config import limits
+from annotated_types import Ge, Le
+
 from gptoss_train.config.data import DataConfig, TokenizerConfig, check_mixture
 from gptoss_train.config.evaluation import EvalConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.optimization import StepConfig
-from gptoss_train.config.stages import Stage, StageConfig, check_betas, resolve_stages
+from gptoss_train.config.stages import Stage, StageConfig, check_yarn_betas, resolve_stages
 from gptoss_train.config.tree import Section
 from gptoss_train.config.validation import (
+    FINITE,
+    MAX_SEQ_LEN,
+    NonNegativeInt,
+    OneOf,
+    PositiveFloat,
+    PositiveInt,
+    Seed,
     check_choice,
-    require_at_most,
-    require_positive,
-    require_range,
-    require_targets,
+    check_fields,
+    check_targets,
 )
 from gptoss_train.errors import UserError
 from gptoss_train.remote.urls import check_local_path, check_no_credentials, is_url
 
 C = TypeVar("C", bound="TrainConfig")
 
-LONGEST_NAME = 255  # in bytes, of one file or folder
-_LONGEST_PATH = 3800  # Linux allows 4,096 bytes, and the run's own files need some.
+FIRST_DEFAULTS_VERSION = 1
+CURRENT_DEFAULTS_VERSION = 2
+DEFAULTS_VERSION_KEY = "defaults_version"
+
+MAX_FILE_NAME_BYTES = 255
+# Linux allows 4,096 bytes, and the run's own files need some of those.
+_MAX_RUN_DIR_BYTES = 3800
 
 
 @dataclass(kw_only=True)
 class RunConfig(Section):
+    """Where the run lives, and when this launch of it stops."""
+
     dir: str = "runs/default"
-    until: str | None = None  # stop after this stage
-    stop_at_step: int | None = None
-    max_minutes: float | None = None  # wall-clock budget of this launch
-    sample_tokens: int = 64  # length of the sample printed at the end
-    experiment: str | None = None  # its name, for the record
-    based_on: str | None = None  # set by a shipped experiment for OpenAI's release, and inherited by yours
+    """The run folder, which all ranks must see. If it holds a run, that run is resumed. The default is
+    `runs/<model>-<recipe>-<experiment>`, without what is not chosen."""
+    until: str | None = None
+    """The name of the stage after which this launch saves and exits with status 0. No schedule changes."""
+    stop_at_step: PositiveInt | None = None
+    """The step after which this launch saves and exits with status 0. No schedule changes."""
+    max_minutes: PositiveFloat | None = None
+    """The wall-clock budget of this launch. It stops early enough for two steps and a save, going by the last ones."""
+    sample_tokens: Annotated[int, Ge(0), Le(MAX_SEQ_LEN)] = 64
+    """The length of the sample that is printed at the end. A model above 1B parameters prints none: use
+    `gptoss generate`."""
+    experiment: str | None = None
+    """The name of the chosen experiment, for the record."""
+    based_on: str | None = None
+    """Marks an experiment for OpenAI's weights, which refuses weights with plain RoPE. Some shipped experiments set it,
+    and an experiment of yours that is based on one inherits it."""
 
 
 @dataclass(kw_only=True)
 class CheckpointConfig(Section):
-    every_steps: int | None = None
-    every_minutes: float | None = 30.0
-    keep: int = 3  # besides each stage's final one
-    upload: str | None = None  # a URL to which each is also copied
-    upload_keep: int | None = None  # as `keep`, for the copies; unset: all
+    """When checkpoints are saved, and how many are kept. Each stage's end and each stop also save one."""
+
+    every_steps: PositiveInt | None = None
+    """Save every so many steps."""
+    every_minutes: PositiveFloat | None = 30.0
+    """Save every so many minutes. `null` turns that off."""
+    keep: PositiveInt = 3
+    """The number of the newest checkpoints to keep. Each stage's final one and the newest healthy one stay too."""
+    upload: str | None = None
+    """A URL, such as `s3://BUCKET/RUN`, to which each checkpoint is also copied."""
+    upload_keep: PositiveInt | None = None
+    """The number of the newest uploaded checkpoints to keep, by the same rule as `keep`. If unset, all are kept."""
 
 
 @dataclass(kw_only=True)
 class GuardConfig(Section):
-    max_bad_steps: int = 5  # this many skipped steps in a row stop the run
-    spike_factor: float | None = None  # also skip a step whose gradient norm is this many times the recent median
-    skip_batches: list[int] = field(default_factory=list)  # steps that get another batch in place of their own
-    divergence_margin: float | None = 1.0  # a loss this far above its level is high; unset: the run never diverges
-    divergence_steps: int = 100  # so many high steps are a divergence
-    max_rollbacks: int = 0  # how often the run may go back to a healthy checkpoint by itself
+    """What the run does about bad steps and about a divergence. A step whose gradient is not finite is skipped."""
+
+    max_bad_steps: PositiveInt = 5
+    """The number of skipped steps in a row that stop the run, or roll it back."""
+    spike_factor: Annotated[float, Ge(1), FINITE] | None = None
+    """Also skip a step whose gradient norm is more than this many times the median of the stage's last 32."""
+    skip_batches: list[int] = field(default_factory=list)
+    """The steps that get another batch in place of their own. Every other step keeps its batch."""
+    divergence_margin: PositiveFloat | None = 1.0
+    """How far above its recent level the loss must be to count as high. `null` turns the divergence guard off."""
+    divergence_steps: PositiveInt = 100
+    """The number of steps with a high loss that make a divergence."""
+    max_rollbacks: NonNegativeInt = 0
+    """How often, over all its launches, the run may roll back to a healthy checkpoint by itself."""
 
 
 @dataclass(kw_only=True)
 class DiagnosticsConfig(Section):
-    every_steps: int | None = 50  # log the norms of the gradient and of the update, by layer and role
+    """The metrics that cost too much to take at every step."""
+
+    every_steps: PositiveInt | None = 50
+    """How often the norms of the gradient and of the update are logged by layer and role. `null` turns that off."""
 
 
 @dataclass(kw_only=True)
 class WandbConfig(Section):
-    mode: str = "auto"
+    """Logging to Weights & Biases. If it fails, training goes on."""
+
+    mode: Annotated[str, OneOf("auto", "online", "offline", "disabled")] = "auto"
+    """`auto` follows `WANDB_MODE`, and then what `wandb offline` or `wandb disabled` has saved. Failing those, it is
+    online if an API key is set, and otherwise offline."""
     project: str = "gptoss_train"
+    """The project. `WANDB_PROJECT` replaces the default."""
     entity: str | None = None
-    name: str | None = None  # unset: the run folder's name
+    """The user or team. If unset, it is `WANDB_ENTITY`."""
+    name: str | None = None
+    """The run's name. If unset, it is `WANDB_NAME`, or else the run folder's name."""
 
 
 @dataclass(kw_only=True)
 class ProfileConfig(Section):
-    steps: int = 0  # optimizer steps to trace
-    wait: int = 2  # steps of this launch to let pass first
+    """A trace by torch's profiler on rank 0, which is written to `profile/` in the run folder."""
+
+    steps: NonNegativeInt = 0
+    """The number of optimizer steps to trace. 0 turns the profiler off."""
+    wait: NonNegativeInt = 2
+    """The number of this launch's steps to let pass before the trace begins."""
 
 
 @dataclass(kw_only=True)
 class TrainConfig(StepConfig):
+    """All the settings of `gptoss train`."""
+
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     stages: dict[str, StageConfig] = field(default_factory=dict)
-    seed: int = 0
+    """The recipe's stages by name, which are trained in order. `+` adds a stage, as in `+stages.anneal.steps=100`, and
+    `~` removes one, as in `'~stages.extend'`."""
+    seed: Seed = 0
+    """The seed of the initial weights and of the order of the data."""
     init_from: str | None = None
-    resume_from: str | None = None  # a checkpoint of another run, from which this one goes on
+    """Weights to start from, with a fresh optimizer: a run folder, a checkpoint, a Hugging Face folder or Hub id, or a
+    folder in OpenAI's original format. A folder may be in an object store."""
+    resume_from: str | None = None
+    """A checkpoint of another run. This run begins as a branch where that checkpoint left off, with its optimizer state
+    and its place in the data."""
     run: RunConfig = field(default_factory=RunConfig)
-    callbacks: dict[str, Any] = field(default_factory=dict)  # each a `_target_` and its arguments
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    """Callbacks of your own, by name. Each has a `_target_` with its arguments beside it, as in
+    `callbacks.NAME._target_=my_module.MyCallback`."""
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     guard: GuardConfig = field(default_factory=GuardConfig)
     diagnostics: DiagnosticsConfig = field(default_factory=DiagnosticsConfig)
@@ -106,23 +167,34 @@ class TrainConfig(StepConfig):
     def resolved_stages(
         self, start: RopeScaling | None = None, model: ModelConfig | None = None, whole_bounds: bool = True
     ) -> list[Stage]:
-        """Fill in the stages' defaults. `start` and `model` describe the weights of `init_from`.
+        """Check the stages, and return them in order with their defaults filled in.
 
-        Without `whole_bounds`, a stage that turns YaRN on gets betas of 32 and 1.
+        Args:
+            start: The RoPE scaling of the weights of `init_from`.
+            model: The architecture of the weights of `init_from`.
+            whole_bounds: Whether a stage that turns YaRN on gets betas with integer bounds. If not, it gets 32 and 1.
         """
-        knows_weights = self.init_from is None or model is not None
+        knows_architecture = self.init_from is None or model is not None
         model = model or self.model
-        layout = (self.parallel.sequence, self.memory.recompute, self.memory.recompute_layers)
-        stages = resolve_stages(self.stages, start, *layout, model if whole_bounds else None)
-        if knows_weights:
-            check_betas(self.stages, stages, model)
+        stages = resolve_stages(
+            self.stages,
+            start,
+            sequence_parallel=self.parallel.sequence,
+            recompute=self.memory.recompute,
+            recompute_layers=self.memory.recompute_layers,
+            model=model if whole_bounds else None,
+        )
+        if knows_architecture:
+            check_yarn_betas(self.stages, stages, model)
         return stages
 
     def check(self) -> None:
-        """Everything that can be checked without knowing the ranks or reading a file."""
+        """Refuse whatever can be seen to be wrong without knowing the ranks or reading a file."""
         super().check()
-        for section in (self.model, self.data, self.tokenizer, self.eval):
-            section.check()
+        self.model.check()
+        self.data.check()
+        self.tokenizer.check()
+        self.eval.check()
         for stage in self.resolved_stages():
             check_mixture(f"stages.{stage.name}.mixture", stage.mixture, self.data)
         self.eval.check_sources(self.data)
@@ -130,42 +202,40 @@ class TrainConfig(StepConfig):
             self.check_freeze(self.model)
         if self.run.until is not None:
             check_choice("run.until", self.run.until, list(self.stages))
-        require_targets("callbacks", self.callbacks)
+        check_targets("callbacks", self.callbacks)
         self.check_job()
 
     def check_job(self) -> None:
-        """Check the settings that are right or wrong whatever the stages, the data and the model are."""
+        """Refuse the settings that are wrong whatever the stages, the data and the model are.
+
+        A resume can check these before it has read the run's own settings.
+        """
         if self.resume_from == "":
             raise UserError("resume_from is empty. Name a checkpoint or a run folder, or drop the setting.")
-        if not 0 <= self.seed < 2**63:
-            raise UserError(f"seed={self.seed} must be 0 or more, and below 2^63.")
-        require_positive("run", self.run, "stop_at_step", "max_minutes")
-        require_range("run", self.run, 0, math.inf, "sample_tokens")
-        require_at_most("run", self.run, limits.ROW_TOKENS, "sample_tokens")
-        require_positive("checkpoint", self.checkpoint, "every_steps", "every_minutes", "keep", "upload_keep")
-        self._check_places()
-        require_positive("guard", self.guard, "max_bad_steps", "divergence_margin", "divergence_steps")
-        require_range("guard", self.guard, 0, math.inf, "max_rollbacks")
-        require_range("guard", self.guard, 1, math.inf, "spike_factor")
-        require_positive("diagnostics", self.diagnostics, "every_steps")
-        check_choice("wandb.mode", self.wandb.mode, ("auto", "online", "offline", "disabled"))
-        require_range("profile", self.profile, 0, math.inf, "steps", "wait")
+        check_fields(self, only=["seed"])
+        check_fields(self.run, "run")
+        check_fields(self.checkpoint, "checkpoint")
+        self._check_paths()
+        check_fields(self.guard, "guard")
+        check_fields(self.diagnostics, "diagnostics")
+        check_fields(self.wandb, "wandb")
+        check_fields(self.profile, "profile")
 
-    def _check_places(self) -> None:
+    def _check_paths(self) -> None:
+        """Refuse a run folder that the file system could not hold, and a URL that is misplaced or has a secret."""
         check_local_path("run.dir", self.run.dir, "checkpoint.upload copies a run's checkpoints to a store.")
-        folder = os.fsencode(self.run.dir)
-        if len(folder) > _LONGEST_PATH or any(len(name) > LONGEST_NAME for name in folder.split(b"/")):
+        path = os.fsencode(self.run.dir)
+        longest_name = max(map(len, path.split(b"/")))
+        if len(path) > _MAX_RUN_DIR_BYTES or longest_name > MAX_FILE_NAME_BYTES:
             raise UserError(
-                f"run.dir={self.run.dir[:60]}... is too long. Keep each folder's name within {LONGEST_NAME} bytes, "
-                f"and the path within {_LONGEST_PATH:,}."
+                f"run.dir={self.run.dir[:60]}... is too long. Keep each folder's name within {MAX_FILE_NAME_BYTES} "
+                f"bytes, and the path within {_MAX_RUN_DIR_BYTES:,}."
             )
+
         upload = self.checkpoint.upload
-        for key, value in (
-            ("init_from", self.init_from),
-            ("resume_from", self.resume_from),
-            ("checkpoint.upload", upload),
-        ):
-            check_no_credentials(key, value)
+        check_no_credentials("init_from", self.init_from)
+        check_no_credentials("resume_from", self.resume_from)
+        check_no_credentials("checkpoint.upload", upload)
         if upload is not None and not is_url(upload):
             raise UserError(
                 f"checkpoint.upload={upload} is not a URL. Give one such as s3://BUCKET/RUN or file:///PATH."
@@ -173,18 +243,19 @@ class TrainConfig(StepConfig):
 
 
 def in_subfolder(config: C, subfolder: str) -> C:
-    """Return the settings of one job of a sweep, which has a folder of its own, also in the store."""
+    """Return the settings of one job of a sweep, which has its own subfolder of `run.dir` and of the upload."""
     if not subfolder:
         return config
-    upload = config.checkpoint.upload and f"{config.checkpoint.upload.rstrip('/')}/{subfolder}"
-    run = replace(config.run, dir=str(Path(config.run.dir) / subfolder))
-    return replace(config, run=run, checkpoint=replace(config.checkpoint, upload=upload))
-
-
-FIRST_DEFAULTS_VERSION, CURRENT_DEFAULTS_VERSION = 1, 2
-DEFAULTS_VERSION_KEY = "defaults_version"
+    upload = config.checkpoint.upload
+    if upload:
+        upload = f"{upload.rstrip('/')}/{subfolder}"
+    return replace(
+        config,
+        run=replace(config.run, dir=str(Path(config.run.dir) / subfolder)),
+        checkpoint=replace(config.checkpoint, upload=upload),
+    )
 
 
 def defaults_version(settings: Mapping[str, Any]) -> int:
-    """Return the version of the defaults under which the run with these flat settings began."""
+    """Return the version of the defaults under which the run with these flat, stored settings began."""
     return int(settings.get(DEFAULTS_VERSION_KEY, FIRST_DEFAULTS_VERSION))

@@ -1,6 +1,8 @@
-"""Nested settings, under the dotted keys that users type.
+"""The settings as a tree of sections, and the dotted keys by which users name its leaves.
 
-The base of the settings' dataclasses, which notices what a program assigns to them.
+`Section` is the base of the settings' dataclasses. It records what a program assigns to them, because a resume applies
+only what the user has stated, and an assignment states a value even if it equals the default. `stated.py` reads these
+records.
 """
 
 import dataclasses
@@ -9,25 +11,16 @@ from typing import Any, Self
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
+    """Yield the dotted key and the value of each leaf of nested dicts. A list is a leaf, and an empty dict has none."""
+    for name, value in values.items():
         if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{name}.")
         else:
-            yield f"{prefix}{key}", value
-
-
-def is_under(key: str, *sections: str) -> bool:
-    """Return whether the dotted `key` is one of `sections`, or lies in one."""
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)
-
-
-def with_parent_keys(keys: Iterable[str]) -> set[str]:
-    """Return the dotted keys, and all the sections that hold them."""
-    return {key.rsplit(".", cut)[0] for key in keys for cut in range(key.count(".") + 1)}
+            yield f"{prefix}{name}", value
 
 
 def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
-    """Undo `flatten`."""
+    """Turn values under dotted keys into nested dicts."""
     values: dict[str, Any] = {}
     for key, value in flat.items():
         *path, name = key.split(".")
@@ -38,21 +31,55 @@ def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-class Section:
-    """Remembers the fields that were assigned after it was built, even those that got the value they had."""
+def to_flat_dict(config: Any) -> dict[str, Any]:
+    """Return the values of a dataclass of settings under their dotted keys."""
+    return dict(flatten(dataclasses.asdict(config)))
 
-    __slots__ = ("_assigned", "_composition", "_is_copy")  # Slots stay out of vars(), asdict() and comparisons.
+
+def is_under(key: str, *sections: str) -> bool:
+    """Return whether a dotted key is one of `sections`, or lies inside one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def with_parent_keys(keys: Iterable[str]) -> set[str]:
+    """Return the dotted keys and those of all the sections that hold them: `a.b.c` also gives `a.b` and `a`."""
+    result = set()
+    for key in keys:
+        result.add(key)
+        while "." in key:
+            key = key.rpartition(".")[0]
+            result.add(key)
+    return result
+
+
+class Section:
+    """A dataclass of settings that remembers which fields were assigned after it was built."""
+
+    # As slots, the records stay out of vars(), asdict() and comparisons.
+    __slots__ = ("_assigned", "_composition", "_is_copy")
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
         section = super().__new__(cls)
-        object.__setattr__(section, "_is_copy", given.keys() == getattr(cls, "__dataclass_fields__", {}).keys())
+        fields = getattr(cls, "__dataclass_fields__", {})
+        object.__setattr__(section, "_is_copy", given.keys() == fields.keys())
         return section
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # A field's first assignment is the constructor's, and does not count.
         if name in vars(self):
-            earlier = [each for each in assigned_fields(self) if each != name]
-            object.__setattr__(self, "_assigned", (*earlier, name))
+            others = [field for field in assigned_fields(self) if field != name]
+            object.__setattr__(self, "_assigned", (*others, name))
         object.__setattr__(self, name, value)
+
+
+def walk_sections(value: object, prefix: str = "") -> Iterator[tuple[str, Section]]:
+    """Yield each section in a tree of settings, outermost first, after the prefix of its keys, such as `model.`."""
+    if isinstance(value, Section):
+        yield prefix, value
+    children = vars(value) if dataclasses.is_dataclass(value) else value
+    if isinstance(children, dict):
+        for name, child in children.items():
+            yield from walk_sections(child, f"{prefix}{name}.")
 
 
 def assigned_fields(section: object) -> tuple[str, ...]:
@@ -65,23 +92,13 @@ def is_copy(section: object) -> bool:
     return getattr(section, "_is_copy", False)
 
 
-def composition_of(section: object) -> Any:
-    """Return what `mark_composed` left on a section, or None if a program built the section."""
-    return getattr(section, "_composition", None)
-
-
-def mark_composed(config: Section, composition: object) -> None:
-    """Attach `composition` to every section of `config`, and forget the assignments so far."""
-    for _, section in sections(config):
+def attach_composition(config: Section, composition: object) -> None:
+    """Attach a record of how `config` was composed to each of its sections, and forget the assignments so far."""
+    for _, section in walk_sections(config):
         object.__setattr__(section, "_composition", composition)
         object.__setattr__(section, "_assigned", ())
 
 
-def sections(value: object, prefix: str = "") -> Iterator[tuple[str, Section]]:
-    """Yield each section in a tree of settings, outermost first, with the prefix of its keys."""
-    if isinstance(value, Section):
-        yield prefix, value
-    children = vars(value) if dataclasses.is_dataclass(value) else value
-    if isinstance(children, dict):
-        for name, child in children.items():
-            yield from sections(child, f"{prefix}{name}.")
+def get_composition(section: object) -> Any:
+    """Return what `attach_composition` left on a section, or None if a program built the section."""
+    return getattr(section, "_composition", None)

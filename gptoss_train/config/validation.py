@@ -1,112 +1,285 @@
-"""Checks on single values, worded alike everywhere.
+"""Checks of single settings against their annotations.
 
-Settings that were changed from Python, brought to the plain types that the command line would give.
+A field declares its range or its choices with `Annotated`, as in `steps: Annotated[int, Gt(0)]`. pydantic does the
+checking, and `_describe_error` words its errors so that each names the key, the value and the way out.
+
+Types and ranges are checked apart. Hydra has checked the types of what it composes, so `normalize_settings` and
+`settings_from_dict` do that only for what comes from a program or a checkpoint. Ranges are checked by `check_fields`,
+from each section's `check` method, once the values are final: a resume may still replace a stored value.
 """
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import os
-from collections.abc import Mapping, Sequence
-from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from annotated_types import Ge, Gt, Interval, Le, Lt
 
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_choices
 
-
-def divisors(number: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
-
-
-def check_choice(key: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise UserError(f"{key}={value} is not supported. Use {format_choices(choices)}.")
-
-
-def require_positive(prefix: str, section: object, *names: str) -> None:
-    """Each named field of `section` is unset, or finite and above zero."""
-    for name in names:
-        value = getattr(section, name)
-        if value is not None and not 0 < value < math.inf:
-            raise UserError(f"{prefix}.{name}={value} must be greater than 0.")
+# Larger sizes are typing errors, and merely planning for one would take minutes or all memory.
+MAX_LAYERS = 1024
+MAX_WIDTH = 2**18
+MAX_HEADS = 4096
+MAX_EXPERTS = 2**16
+MAX_VOCAB_SIZE = 2**24
+MAX_SEQ_LEN = 2**24
+MAX_BATCH_TOKENS = 2**32
+MAX_BATCH_SIZE = 2**22
+MAX_STEPS = 10**12
+MAX_EVAL_TOKENS = 10**13
+MAX_RANKS = 2**20
+MAX_MINUTES = 10**6
 
 
-def require_range(prefix: str, section: object, low: float, high: float, *names: str) -> None:
-    """Each named field of `section` is unset, or finite and within [low, high]."""
-    for name in names:
-        value = getattr(section, name)
-        if value is not None and not (low <= value <= high and math.isfinite(value)):
-            bounds = f"{low:g} or more" if high == math.inf else f"between {low:g} and {high:g}"
-            raise UserError(f"{prefix}.{name}={value} must be {bounds}.")
+class OneOf:
+    """Annotates a field with the values that it may have. It stands in for `Literal`, which OmegaConf cannot read."""
+
+    def __init__(self, *choices: object) -> None:
+        self.choices = choices
+
+    def __get_pydantic_core_schema__(self, *_: object) -> dict[str, Any]:
+        return {"type": "literal", "expected": list(self.choices)}
 
 
-def require_at_most(prefix: str, section: object, most: int, *names: str) -> None:
-    """Each named field of `section` is unset, or at most `most`."""
-    for name in names:
-        if (value := getattr(section, name)) is not None and value > most:
-            raise UserError(f"{prefix}.{name}={value} is beyond any real use. The limit is {most:,}.")
+@dataclasses.dataclass(frozen=True)
+class Hint:
+    """Annotates a field with a sentence that ends the error for a value out of its range."""
+
+    text: str
 
 
-def require_targets(prefix: str, entries: Mapping[str, object]) -> None:
-    """Each entry is null, which turns it off, or has a `_target_`. Nothing is imported."""
-    for name, entry in entries.items():
-        if entry is not None and not (isinstance(entry, Mapping) and isinstance(entry.get("_target_"), str)):
-            raise UserError(f"{prefix}.{name} names no class. Set {prefix}.{name}._target_=my_module.MyClass.")
+# NaN fails every bound, but infinity passes a lower one.
+FINITE = Lt(math.inf)
 
+PositiveInt = Annotated[int, Gt(0)]
+NonNegativeInt = Annotated[int, Ge(0)]
+PositiveFloat = Annotated[float, Gt(0), FINITE]
+NonNegativeFloat = Annotated[float, Ge(0), FINITE]
+Fraction = Annotated[float, Interval(ge=0, le=1)]
+Seed = Annotated[int, Ge(0), Le(2**63 - 1)]
+RankCount = Annotated[int, Gt(0), Le(MAX_RANKS)]
+SequenceLength = Annotated[int, Ge(2), Le(MAX_SEQ_LEN)]
+YarnFactor = Annotated[float, Ge(1), FINITE, Hint("1 is plain RoPE.")]
 
-_EXPECTED = {
-    bool: "True or False",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    dict: "a dict",
+# What a value should have been, for each of pydantic's errors about a type.
+_EXPECTED_TYPES = {
+    "bool_type": "True or False",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "text",
+    "list_type": "a list",
+    "dict_type": "a dict",
 }
 
 
-def normalize_settings(value: Any, kind: Any, key: str = "config") -> Any:
-    """A deep copy of type `kind`. Paths, tuples and NumPy's values are converted, and anything else is refused."""
-    if isinstance(kind, UnionType):
-        (inner,) = set(get_args(kind)) - {NoneType}
-        return None if value is None else normalize_settings(value, inner, key)
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, kind):
-        kinds = get_type_hints(kind)
-        for name in vars(value).keys() - kinds.keys():
-            close = difflib.get_close_matches(name, kinds, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(kinds)}."
-            raise UserError(f"There is no setting {key}.{name}. {hint}")
-        return kind(
-            **{name: normalize_settings(getattr(value, name), each, f"{key}.{name}") for name, each in kinds.items()}
-        )
+def check_fields(section: object, key: str = "", only: Iterable[str] | None = None) -> None:
+    """Refuse a field of a dataclass that is outside the range or the choices of its annotation.
 
-    value = value.tolist() if hasattr(value, "tolist") else value
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    wanted, item = get_origin(kind) or kind, (Any, *get_args(kind))[-1]
-    if wanted in (list, Any) and isinstance(value, list | tuple):
-        return [normalize_settings(each, item, f"{key}[{index}]") for index, each in enumerate(value)]
-    if wanted in (dict, Any) and isinstance(value, Mapping):
-        return {str(name): normalize_settings(each, item, f"{key}[{name!r}]") for name, each in value.items()}
-    if wanted in (str, Any) and isinstance(value, str):
-        return str(value)
-    if (wanted is Any and isinstance(value, int | float | None)) or (wanted is bool and isinstance(value, bool)):
-        return value
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if is_number and (wanted is float or (wanted is int and value % 1 == 0)):
-        return wanted(value)
-    expected = "text, a number, a list or a dict" if wanted is Any else _EXPECTED.get(wanted, f"a {wanted.__name__}")
-    raise UserError(f"{key} is {value!r}, and must be {expected}.")
+    Args:
+        section: The settings. The sections inside it are left to its `check` method.
+        key: The section's dotted key, as users type it. It is empty for a command's top level.
+        only: The names of the fields to check, if not all.
+    """
+    section_type: type = type(section)
+    annotations = _constrained_fields(section_type)
+    for name in only or annotations:
+        field_key = f"{key}.{name}" if key else name
+        _validate(field_key, getattr(section, name), annotations[name], strict=False)
 
 
-def settings_from_dict(value: Any, kind: Any, key: str = "config") -> Any:
-    """Settings as a run's config.yaml has them. Those that are newer than the run get their defaults."""
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, Mapping):
-        kinds = get_type_hints(kind)
-        for name in value.keys() - kinds.keys():
+def check_choice(key: str, value: object, choices: Sequence[object]) -> None:
+    """Refuse a value that is none of `choices`. This is for choices that an annotation cannot know."""
+    if value not in choices:
+        raise UserError(_describe_bad_choice(key, value, choices))
+
+
+def check_targets(key: str, entries: Mapping[str, object]) -> None:
+    """Refuse a callback or a loss term that has no `_target_`, unless it is null, which turns it off.
+
+    Nothing is imported.
+    """
+    for name, entry in entries.items():
+        has_target = isinstance(entry, Mapping) and isinstance(entry.get("_target_"), str)
+        if entry is not None and not has_target:
+            raise UserError(f"{key}.{name} names no class. Set {key}.{name}._target_=my_module.MyClass.")
+
+
+def divisors(number: int) -> list[int]:
+    """Return the divisors of a positive number in ascending order, for an error to offer as the way out."""
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    large = [number // divisor for divisor in small]
+    return sorted({*small, *large})
+
+
+def normalize_settings(value: Any, annotation: Any, key: str = "config") -> Any:
+    """Return a deep copy of settings that a program made or changed, in the types that the command line would give.
+
+    Paths, tuples, NumPy's values and whole floats are converted. Any other value of the wrong type is refused, and so
+    is an attribute that is no setting. Errors spell `key` as the program would, as in `config.stages['extend'].lr`.
+    """
+    if _is_dataclass_type(annotation):
+        return _normalize_section(value, annotation, key)
+    if annotation is Any:
+        return _normalize_free_form(value, key)
+    if get_origin(annotation) is dict and isinstance(value, Mapping):
+        entry_type = get_args(annotation)[1]
+        return {str(name): normalize_settings(entry, entry_type, f"{key}[{name!r}]") for name, entry in value.items()}
+    return _validate(key, _to_typed_builtin(value), annotation, strict=True)
+
+
+def settings_from_dict(value: Any, annotation: Any, key: str = "config") -> Any:
+    """Build settings from the nested dicts that a run has stored. Keys that are newer than the run get defaults."""
+    if not isinstance(value, Mapping):
+        return normalize_settings(value, annotation, key)
+    if get_origin(annotation) is dict:
+        entry_type = get_args(annotation)[1]
+        return {name: settings_from_dict(entry, entry_type, f"{key}.{name}") for name, entry in value.items()}
+    if not _is_dataclass_type(annotation):
+        return normalize_settings(value, annotation, key)
+
+    field_types = _field_types(annotation)
+    fields = {}
+    for name in value:
+        if name not in field_types:
             raise UserError(f"this release has no setting {key}.{name}. Upgrade gptoss_train.")
-        return kind(**{name: settings_from_dict(each, kinds[name], f"{key}.{name}") for name, each in value.items()})
-    if get_origin(kind) is dict and isinstance(value, Mapping):
-        return {name: settings_from_dict(each, get_args(kind)[1], f"{key}.{name}") for name, each in value.items()}
-    return normalize_settings(value, kind, key)
+        fields[name] = settings_from_dict(value[name], field_types[name], f"{key}.{name}")
+    return annotation(**fields)
+
+
+def get_constraints(annotation: Any) -> list[Any]:
+    """Return all the metadata of `Annotated` in a type, also from inside `X | None` and `list[X]`."""
+    constraints = list(getattr(annotation, "__metadata__", ()))
+    for argument in get_args(annotation):
+        constraints += get_constraints(argument)
+    return constraints
+
+
+def describe_interval(interval: Interval) -> str:
+    """Word a range with two ends, as in "between 0 and 1"."""
+    if interval.gt is not None:
+        return f"above {interval.gt:g} and at most {interval.le:,}"
+    return f"between {interval.ge:,} and {interval.le:,}"
+
+
+def _validate(key: str, value: Any, annotation: Any, strict: bool) -> Any:
+    """Return `value` as pydantic validates it against `annotation`, or raise its first error as a `UserError`."""
+    # Importing pydantic takes a tenth of a second, which `--help` and shell completion need not wait for.
+    from pydantic import ValidationError
+
+    try:
+        return _type_adapter(annotation).validate_python(value, strict=strict)
+    except ValidationError as errors:
+        raise UserError(_describe_error(key, errors.errors()[0], annotation)) from None
+
+
+def _describe_error(key: str, error: Mapping[str, Any], annotation: Any) -> str:
+    """Word one of pydantic's errors so that it names the key, the value and the way out."""
+    value = error["input"]
+    if error["type"] in _EXPECTED_TYPES:
+        indices = "".join(f"[{index}]" for index in error["loc"])
+        return f"{key}{indices} is {value!r}, and must be {_EXPECTED_TYPES[error['type']]}."
+
+    constraints = {type(constraint): constraint for constraint in get_constraints(annotation)}
+    if OneOf in constraints:
+        return _describe_bad_choice(key, value, constraints[OneOf].choices)
+
+    if Interval in constraints:
+        problem = f"must be {describe_interval(constraints[Interval])}."
+    elif error["type"] == "less_than_equal":
+        problem = f"is beyond any real use. The limit is {constraints[Le].le:,}."
+    elif Gt in constraints:
+        problem = f"must be greater than {constraints[Gt].gt:g}."
+    else:
+        problem = f"must be {constraints[Ge].ge:g} or more."
+    if value == math.inf and Lt in constraints:
+        problem += " It must also be finite."
+    if Hint in constraints:
+        problem += f" {constraints[Hint].text}"
+    return f"{key}={value} {problem}"
+
+
+def _describe_bad_choice(key: str, value: object, choices: Sequence[object]) -> str:
+    return f"{key}={value} is not supported. Use {format_choices(choices)}."
+
+
+def _normalize_section(section: Any, section_type: type, key: str) -> Any:
+    """Copy a dataclass field by field, and refuse an attribute that a program has added, such as a misspelt key."""
+    if not isinstance(section, section_type):
+        raise UserError(f"{key} is {section!r}, and must be a {section_type.__name__}.")
+
+    field_types = _field_types(section_type)
+    for name in vars(section):
+        if name not in field_types:
+            close = difflib.get_close_matches(name, field_types, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(field_types)}."
+            raise UserError(f"There is no setting {key}.{name}. {hint}")
+
+    fields = {}
+    for name, field_type in field_types.items():
+        fields[name] = normalize_settings(getattr(section, name), field_type, f"{key}.{name}")
+    return section_type(**fields)
+
+
+def _normalize_free_form(value: Any, key: str) -> Any:
+    """Copy an argument of the user's code, which may be anything that YAML can hold."""
+    value = _to_builtin(value)
+    if isinstance(value, Mapping):
+        return normalize_settings(value, dict[str, Any], key)
+    if isinstance(value, list):
+        return [_normalize_free_form(item, f"{key}[{index}]") for index, item in enumerate(value)]
+    if not isinstance(value, str | int | float | None):
+        raise UserError(f"{key} is {value!r}, and must be text, a number, a list or a dict.")
+    return value
+
+
+def _to_builtin(value: Any) -> Any:
+    """Convert an array or a NumPy number, a path, a tuple or a string enum to the built-in type that it stands for."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, str):
+        return str(value)
+    return value
+
+
+def _to_typed_builtin(value: Any) -> Any:
+    """Convert a typed field's value for pydantic's strict mode, which takes 1 as a float but not 1e3 as an int."""
+    value = _to_builtin(value)
+    if isinstance(value, list):
+        return [_to_typed_builtin(item) for item in value]
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return math.trunc(value) if value % 1 == 0 else float(value)
+    return value
+
+
+def _is_dataclass_type(annotation: Any) -> bool:
+    return isinstance(annotation, type) and dataclasses.is_dataclass(annotation)
+
+
+@functools.cache
+def _field_types(section_type: type) -> dict[str, Any]:
+    """Return the type of each field of a dataclass, without its range."""
+    return get_type_hints(section_type)
+
+
+@functools.cache
+def _constrained_fields(section_type: type) -> dict[str, Any]:
+    """Return the full annotation of each field of a dataclass that has a range or choices."""
+    annotations = get_type_hints(section_type, include_extras=True)
+    return {name: annotation for name, annotation in annotations.items() if get_constraints(annotation)}
+
+
+@functools.cache
+def _type_adapter(annotation: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(annotation)
