@@ -108,7 +108,7 @@ def report_memory(args: argparse.Namespace, scratch: Path) -> None:
     weights, source = RandomWeights(MEMORY_MODEL, RopeScaling(4096, 4096), 0), scratch / "source"
     source.mkdir()
     write_json(source / CONFIG_FILE, huggingface.write_config(weights.config, weights.rope, packed=False))
-    WeightWriter(weights, map_tensors(weights.config, huggingface.NAMING), torch.float32).write(
+    WeightWriter(weights, map_tensors(weights.config, huggingface.TENSOR_NAMES), torch.float32).write(
         source, 2**32, True, print
     )
     train_bpe(["GGUF needs a tokenizer. " * 2], 300).save(source)

@@ -1,8 +1,7 @@
-"""Where llama.cpp would give other ids than our tokenizer does, or stop elsewhere, whatever a GGUF file says.
+"""Describing a tokenizer in GGUF's metadata, and finding where llama.cpp would still tokenize differently.
 
+A GGUF file holds a vocabulary and its merges, but no pre-tokenizer: it only names one that llama.cpp has built in.
 A difference that every prompt or answer would meet is refused. A rare one, or one with a remedy, gets a note.
-
-A tokenizer in GGUF's terms. The format holds no pre-tokenizer, only the name of one that llama.cpp has built in.
 """
 
 import json
@@ -19,74 +18,37 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import DEFAULT_TEMPLATE, SPECIAL_TOKEN_ROLES
 from gptoss_train.errors import UserError
 
-# llama.cpp stops at a token with one of these spellings, whatever the file says.
-STOPS_BY_NAME = {
+# llama.cpp stops at these tokens, whatever the file says.
+_BUILT_IN_STOP_TOKENS = {
     "<|endoftext|>", "<|end_of_text|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|end|>", "<|im_end|>",
     "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<end_of_utterance>", "</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]",
     "<turn|>", "<|tool_response>",
 }  # fmt: skip
 
+# These are GGUF's codes for the types of token.
+_NORMAL = 1
+_CONTROL = 3
+_USER_DEFINED = 4
+_UNUSED = 5
 
-def id_notes(tokenizer: Tokenizer, spec: dict[str, Any], pre_tokenizer: str, is_nfc: bool) -> Iterator[str]:
-    """`spec` is the tokenizer's JSON, and `pre_tokenizer` the built-in one that the file names."""
-    options = ("lstrip", "rstrip", "single_word")
-    if is_nfc:
-        yield "llama.cpp does not normalise text to NFC, as this tokenizer does. Give it text in that form."
-    if odd := [token["content"] for token in spec["added_tokens"] if any(token[key] for key in options)]:
-        fault = f"llama.cpp ignores the options {', '.join(options)}, so it tokenizes text around"
-        if in_prompts := [token for token in odd if token in _templates(tokenizer)]:
-            raise UserError(f"{fault} {in_prompts[0]} differently, and the chat template writes that. Use format=hf.")
-        yield f"{fault} {odd[0]} differently."
-    takes_words_whole = pre_tokenizer == "llama-bpe"
-    if bool(spec["model"].get("ignore_merges")) != takes_words_whole and (words := _beyond_merges(tokenizer, spec)):
-        yield (
-            f"llama.cpp cannot be told this tokenizer's ignore_merges, so it tokenizes {len(words):,} word(s) "
-            f"differently, such as {words[0]!r}."
-        )
-
-
-def stop_notes(tokenizer: Tokenizer, in_file: Iterable[int]) -> Iterator[str]:
-    ours = set(tokenizer.ids_to_tokens(tokenizer.stop_ids))
-    theirs = {token for token in STOPS_BY_NAME if tokenizer.backend.token_to_id(token) is not None}
-    theirs.update(tokenizer.ids_to_tokens(in_file))
-    if {"<|return|>", "<|call|>"} <= theirs:  # it takes the model for one of harmony's
-        theirs.discard("<|end|>")
-    if missed := sorted(ours - theirs):
-        yield f"llama.cpp will not stop at {', '.join(missed)}. Run it with --special, and give it that as a stop word."
-    ends = {*ours, *tokenizer.ids_to_tokens([tokenizer.separator])}
-    if early := sorted(token for token in theirs - ends if token in _templates(tokenizer)):
-        raise UserError(
-            f"llama.cpp always stops at {', '.join(early)}, which the chat template writes and which does not end this "
-            "model's answers. Use format=hf. If it does end them, add its id to eos_token_id in the "
-            "generation_config.json of that export, and convert that."
-        )
-
-
-def _templates(tokenizer: Tokenizer) -> str:
-    return "".join(tokenizer.metadata.templates.values())
-
-
-def _beyond_merges(tokenizer: Tokenizer, spec: dict[str, Any]) -> list[str]:
-    """The words that have a token of their own, at which the merges do not arrive."""
-    merging = tokenizers.Tokenizer.from_str(json.dumps(spec | {"model": spec["model"] | {"ignore_merges": False}}))
-    added = tokenizer.backend.get_added_tokens_decoder()
-    own = sorted((number, token) for token, number in spec["model"]["vocab"].items() if number not in added)
-    words = ((tokenizer.decode([number]), token) for number, token in own if len(merging.model.tokenize(token)) > 1)
-    split = merging.pre_tokenizer.pre_tokenize_str
-    return [word for word, token in words if [each for each, _ in split(word)] == [token]]
-
-
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
-_SUFFIX, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER, _SIGNS = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r" ?[^\s\p{L}\p{N}]+"
-_PATTERNS = {
-    "gpt-4o": rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?|\p{{N}}{{1,3}}|"
-    rf"{_SIGNS}[\r\n/]*|{_SPACES}",
-    "llama-bpe": rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",
-    "qwen2": rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",
+# These are the split patterns of llama.cpp's built-in pre-tokenizers, and the parts that they share.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_PUNCTUATION = r" ?[^\s\p{L}\p{N}]+"
+_SPLIT_PATTERNS = {
+    "gpt-4o": (
+        rf"{_WORD_PREFIX}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_WORD_PREFIX}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
+        rf"\p{{N}}{{1,3}}|{_PUNCTUATION}[\r\n/]*|{_WHITESPACE}"
+    ),
+    "llama-bpe": rf"{_CONTRACTION}|{_WORD_PREFIX}\p{{L}}+|\p{{N}}{{1,3}}|{_PUNCTUATION}[\r\n]*|{_WHITESPACE}",
+    "qwen2": rf"{_CONTRACTION}|{_WORD_PREFIX}\p{{L}}+|\p{{N}}|{_PUNCTUATION}[\r\n]*|{_WHITESPACE}",
 }
-# One pre-tokenizer can be written in many ways, so they are compared by how they split this.
-_PROBE = (
+
+# One pre-tokenizer can be written in many ways, so two are compared by how they split this text.
+_PROBE_TEXT = (
     "It's WE'LL camelCaseHTTPServer x_y(z) 1234567 a1b 3.14,\n/b;\r\n\r\n  two   three \t\n\n    if  (!x)... "
     "Ünï e\u0301te\u0301 Жук 漢字かな한글 नमस्ते ٣٤٥٦ ½ 🙂🙂 \u00a0«a» -- $5 'q' "
 )
@@ -94,83 +56,230 @@ _PROBE = (
 
 @dataclass(frozen=True)
 class GgufTokenizer:
-    fields: dict[str, Any]  # GGUF's keys, each with a flag, a whole number, a text or a list
-    notes: list[str]  # on what they cannot express
+    """A tokenizer in GGUF's terms."""
+
+    fields: dict[str, Any]
+    """GGUF's keys, each with a bool, an int, a string or a list."""
+
+    notes: list[str]
+    """Sentences for the user on what those keys cannot express."""
 
 
 def describe_tokenizer(tokenizer: Tokenizer | None, vocab_size: int) -> GgufTokenizer:
+    """Translate a tokenizer into GGUF's keys, padded to the model's `vocab_size`. Refuse one that llama.cpp lacks."""
     if tokenizer is None:
         raise UserError("A GGUF file holds its tokenizer, and the source has none. Put its tokenizer.json beside it.")
-    spec = json.loads(tokenizer.backend.to_str())
-    pre_tokenizer, added = _built_in(tokenizer, spec), tokenizer.backend.get_added_tokens_decoder()
-    tokens = [tokenizer.backend.id_to_token(number) for number in range(vocab_size)]
-    kinds = {number: _CONTROL if token.special else _USER_DEFINED for number, token in added.items()}
-    # llama.cpp would take the start token of another model for a missing one.
-    ids = {"bos": tokenizer.role_ids.get("bos_token", tokenizer.separator), "padding": tokenizer.role_ids["pad_token"]}
-    stops = _stop_roles(tokenizer)
-    ids |= stops
-    templates = {name: _with_roles(text, tokenizer, ids) for name, text in tokenizer.metadata.templates.items()}
-    fields = {
-        "ggml.model": "gpt2",
-        "ggml.pre": pre_tokenizer,
-        "ggml.tokens": [token or f"[PAD{number}]" for number, token in enumerate(tokens)],
-        "ggml.token_type": [kinds.get(number, _NORMAL if token else _UNUSED) for number, token in enumerate(tokens)],
-        "ggml.merges": [each if isinstance(each, str) else " ".join(each) for each in spec["model"]["merges"]],
-        "ggml.add_bos_token": False,
-        **{f"ggml.{role}_token_id": number for role, number in ids.items()},
-        **{"chat_template" + f".{name}" * (name != DEFAULT_TEMPLATE): text for name, text in templates.items()},
-        "chat_templates": [name for name in templates if name != DEFAULT_TEMPLATE],
+    tokenizer_json = json.loads(tokenizer.backend.to_str())
+    pre_tokenizer = _find_built_in_pre_tokenizer(tokenizer, tokenizer_json)
+    tokens, token_types = _list_vocabulary(tokenizer, vocab_size)
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer_json["model"]["merges"]]
+
+    stop_ids = _assign_stop_roles(tokenizer)
+    role_ids = {
+        # A start token must be named, or else llama.cpp would assume that of another model.
+        "bos": tokenizer.role_ids.get("bos_token", tokenizer.separator),
+        "padding": tokenizer.role_ids["pad_token"],
+        **stop_ids,
     }
+
+    fields = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre_tokenizer,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": token_types,
+        "tokenizer.ggml.merges": merges,
+        "tokenizer.ggml.add_bos_token": False,
+    }
+    for role, token_id in role_ids.items():
+        fields[f"tokenizer.ggml.{role}_token_id"] = token_id
+    fields |= _template_fields(tokenizer, role_ids)
+
     notes = [
-        *id_notes(tokenizer, spec, pre_tokenizer, "NFC" in _normalizers(spec)),
-        *stop_notes(tokenizer, stops.values()),
+        *_tokenization_notes(tokenizer, tokenizer_json, pre_tokenizer),
+        *_stop_notes(tokenizer, stop_ids.values()),
     ]
-    return GgufTokenizer({f"tokenizer.{key}": value for key, value in fields.items() if value != []}, notes)
+    return GgufTokenizer(fields, notes)
 
 
-def _stop_roles(tokenizer: Tokenizer) -> dict[str, int]:
-    """There are three. After the first stop, they go to those that llama.cpp would not know by name."""
+def _list_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> tuple[list[str], list[int]]:
+    """Return the text and the GGUF type of every id. An id that the tokenizer does not have gets a placeholder."""
+    added_tokens = tokenizer.backend.get_added_tokens_decoder()
+    tokens = []
+    token_types = []
+    for token_id in range(vocab_size):
+        token = tokenizer.backend.id_to_token(token_id)
+        tokens.append(token or f"[PAD{token_id}]")
+        if token_id in added_tokens:
+            token_types.append(_CONTROL if added_tokens[token_id].special else _USER_DEFINED)
+        else:
+            token_types.append(_NORMAL if token else _UNUSED)
+    return tokens, token_types
+
+
+def _assign_stop_roles(tokenizer: Tokenizer) -> dict[str, int]:
+    """Assign the tokenizer's stop tokens to the three roles that GGUF has for them.
+
+    The first stop token is `eos`. For the other two roles, tokens that llama.cpp does not know already come first.
+    """
     first, *others = tokenizer.stop_ids
-    others.sort(key=lambda token: tokenizer.backend.id_to_token(token) in STOPS_BY_NAME)
+    others.sort(key=lambda token_id: tokenizer.backend.id_to_token(token_id) in _BUILT_IN_STOP_TOKENS)
     return dict(zip(("eos", "eot", "eom"), (first, *others), strict=False))
 
 
-def _with_roles(template: str, tokenizer: Tokenizer, ids: dict[str, int]) -> str:
-    """llama.cpp gives a template the file's first and last token and no others, so it is told those that differ."""
-    theirs = {f"{role}_token": tokenizer.backend.id_to_token(ids[role]) for role in ("bos", "eos")}
-    ours = {
-        role: tokenizer.metadata.roles.get(role, "")
-        for role in SPECIAL_TOKEN_ROLES
-        if re.search(rf"\b{role}\b", template)
+def _template_fields(tokenizer: Tokenizer, role_ids: dict[str, int]) -> dict[str, Any]:
+    """Return GGUF's keys for the chat templates: one for each template, and a list of the named ones."""
+    fields: dict[str, Any] = {}
+    other_names = []
+    for name, template in tokenizer.metadata.templates.items():
+        key = "tokenizer.chat_template"
+        if name != DEFAULT_TEMPLATE:
+            key += f".{name}"
+            other_names.append(name)
+        fields[key] = _define_special_tokens(template, tokenizer, role_ids)
+    if other_names:
+        fields["tokenizer.chat_templates"] = other_names
+    return fields
+
+
+def _define_special_tokens(template: str, tokenizer: Tokenizer, role_ids: dict[str, int]) -> str:
+    """Prefix a chat template with definitions of the variables, such as `pad_token`, that llama.cpp would get wrong.
+
+    llama.cpp gives a template only `bos_token` and `eos_token`, and takes those from the file's ids.
+    """
+    given_by_llama_cpp = {
+        "bos_token": tokenizer.backend.id_to_token(role_ids["bos"]),
+        "eos_token": tokenizer.backend.id_to_token(role_ids["eos"]),
     }
-    wrong = {role: token for role, token in ours.items() if token != theirs.get(role, "")}
-    settings = "".join(f"{{% set {role} = {json.dumps(token, ensure_ascii=False)} %}}" for role, token in wrong.items())
-    return f'{settings}{{{{ "" }}}}{template}' if wrong else template  # a tag would swallow a first line break
+    definitions = ""
+    for variable in SPECIAL_TOKEN_ROLES:
+        token = tokenizer.metadata.roles.get(variable, "")
+        is_used = re.search(rf"\b{variable}\b", template)
+        if is_used and token != given_by_llama_cpp.get(variable, ""):
+            definitions += f"{{% set {variable} = {json.dumps(token, ensure_ascii=False)} %}}"
+    if not definitions:
+        return template
+    # The empty expression keeps the last tag from swallowing a line break at the template's start.
+    return definitions + '{{ "" }}' + template
 
 
-def _built_in(tokenizer: Tokenizer, spec: dict[str, Any]) -> str:
-    own, model, known = tokenizer.backend.pre_tokenizer, spec["model"], _known()
+def _find_built_in_pre_tokenizer(tokenizer: Tokenizer, tokenizer_json: dict[str, Any]) -> str:
+    """Return the name of llama.cpp's pre-tokenizer that splits text as this tokenizer does, or refuse."""
+
+    def unsupported(reason: str) -> UserError:
+        return UserError(f"llama.cpp would tokenize differently from this tokenizer: {reason}. Use format=hf.")
+
+    model = tokenizer_json["model"]
     if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-        fault = "it is not a plain BPE"
-    elif not model["merges"]:
-        fault = "it has no merges"
-    elif others := _normalizers(spec) - {"NFC"}:
-        fault = f"it has the normalizer {min(others)}"
-    else:
-        pieces = own and [piece for piece, _ in own.pre_tokenize_str(_PROBE)]
-        for name, other in known.items():
-            if pieces == [piece for piece, _ in other.pre_tokenize_str(_PROBE)]:
+        raise unsupported("it is not a plain BPE")
+    if not model["merges"]:
+        raise unsupported("it has no merges")
+    other_normalizers = _normalizer_types(tokenizer_json) - {"NFC"}
+    if other_normalizers:
+        raise unsupported(f"it has the normalizer {min(other_normalizers)}")
+
+    built_in = _built_in_pre_tokenizers()
+    if tokenizer.backend.pre_tokenizer:
+        words = _split(tokenizer.backend.pre_tokenizer, _PROBE_TEXT)
+        for name, pre_tokenizer in built_in.items():
+            if words == _split(pre_tokenizer, _PROBE_TEXT):
                 return name
-        fault = f"it splits text like none of {', '.join(known)}"
-    raise UserError(f"llama.cpp would tokenize differently from this tokenizer: {fault}. Use format=hf.")
+    raise unsupported(f"it splits text like none of {', '.join(built_in)}")
 
 
-def _known() -> dict[str, PreTokenizer]:
-    gpt_2, spelling = ByteLevel(add_prefix_space=False), ByteLevel(add_prefix_space=False, use_regex=False)
-    split = {name: Sequence([Split(Regex(pattern), "isolated"), spelling]) for name, pattern in _PATTERNS.items()}
-    return {"gpt-2": gpt_2, "smollm": Sequence([Digits(individual_digits=True), gpt_2]), **split}
+def _built_in_pre_tokenizers() -> dict[str, PreTokenizer]:
+    """Rebuild, with the tokenizers library, those of llama.cpp's pre-tokenizers that an export can name."""
+    gpt2 = ByteLevel(add_prefix_space=False)
+    pre_tokenizers = {
+        "gpt-2": gpt2,
+        "smollm": Sequence([Digits(individual_digits=True), gpt2]),
+    }
+    map_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
+    for name, pattern in _SPLIT_PATTERNS.items():
+        pre_tokenizers[name] = Sequence([Split(Regex(pattern), "isolated"), map_bytes])
+    return pre_tokenizers
 
 
-def _normalizers(spec: dict[str, Any]) -> set[str]:
-    normalizer = spec["normalizer"] or {"normalizers": []}
-    return {each["type"] for each in normalizer.get("normalizers", [normalizer])}
+def _split(pre_tokenizer: PreTokenizer, text: str) -> list[str]:
+    return [word for word, _offsets in pre_tokenizer.pre_tokenize_str(text)]
+
+
+def _normalizer_types(tokenizer_json: dict[str, Any]) -> set[str]:
+    """Return the types of the tokenizer's normalizers, of which it has none, one or a sequence."""
+    normalizer = tokenizer_json["normalizer"]
+    if not normalizer:
+        return set()
+    return {step["type"] for step in normalizer.get("normalizers", [normalizer])}
+
+
+def _tokenization_notes(tokenizer: Tokenizer, tokenizer_json: dict[str, Any], pre_tokenizer: str) -> Iterator[str]:
+    """Yield a note on each kind of text to which llama.cpp would give other ids than the tokenizer does."""
+    if "NFC" in _normalizer_types(tokenizer_json):
+        yield "llama.cpp does not normalise text to NFC, as this tokenizer does. Give it text in that form."
+
+    ignored_options = ("lstrip", "rstrip", "single_word")
+    affected_tokens = []
+    for token in tokenizer_json["added_tokens"]:
+        if any(token[option] for option in ignored_options):
+            affected_tokens.append(token["content"])
+    if affected_tokens:
+        cause = f"llama.cpp ignores the options {', '.join(ignored_options)}, so it tokenizes text around"
+        for token in affected_tokens:
+            if _is_in_a_template(token, tokenizer):
+                raise UserError(f"{cause} {token} differently, and the chat template writes that. Use format=hf.")
+        yield f"{cause} {affected_tokens[0]} differently."
+
+    # With `ignore_merges`, a word that is in the vocabulary is taken whole. llama.cpp ties that to the pre-tokenizer.
+    ignores_merges = bool(tokenizer_json["model"].get("ignore_merges"))
+    if ignores_merges != (pre_tokenizer == "llama-bpe"):
+        words = _find_words_unreachable_by_merges(tokenizer, tokenizer_json)
+        if words:
+            yield (
+                f"llama.cpp cannot be told this tokenizer's ignore_merges, so it tokenizes {len(words):,} word(s) "
+                f"differently, such as {words[0]!r}."
+            )
+
+
+def _find_words_unreachable_by_merges(tokenizer: Tokenizer, tokenizer_json: dict[str, Any]) -> list[str]:
+    """List the words that have a token of their own, but that the merges alone would split, in the order of ids."""
+    model = tokenizer_json["model"]
+    merging_json = tokenizer_json | {"model": model | {"ignore_merges": False}}
+    merging = tokenizers.Tokenizer.from_str(json.dumps(merging_json))
+    added_tokens = tokenizer.backend.get_added_tokens_decoder()
+
+    words = []
+    for token in sorted(model["vocab"], key=model["vocab"].get):
+        token_id = model["vocab"][token]
+        if token_id in added_tokens or len(merging.model.tokenize(token)) <= 1:
+            continue
+        word = tokenizer.decode([token_id])
+        # A token that the pre-tokenizer would cut in two never reaches the model whole.
+        if _split(merging.pre_tokenizer, word) == [token]:
+            words.append(word)
+    return words
+
+
+def _stop_notes(tokenizer: Tokenizer, stop_ids_in_file: Iterable[int]) -> Iterator[str]:
+    """Yield a note if llama.cpp would miss a stop token, and refuse if it would stop in the middle of an answer."""
+    our_stops = set(tokenizer.ids_to_tokens(tokenizer.stop_ids))
+    llama_cpp_stops = {token for token in _BUILT_IN_STOP_TOKENS if tokenizer.backend.token_to_id(token) is not None}
+    llama_cpp_stops.update(tokenizer.ids_to_tokens(stop_ids_in_file))
+    # llama.cpp recognises the harmony format by these two tokens, and knows that <|end|> ends only a message there.
+    if {"<|return|>", "<|call|>"} <= llama_cpp_stops:
+        llama_cpp_stops.discard("<|end|>")
+
+    missed = sorted(our_stops - llama_cpp_stops)
+    if missed:
+        yield f"llama.cpp will not stop at {', '.join(missed)}. Run it with --special, and give it that as a stop word."
+
+    extra_stops = llama_cpp_stops - our_stops - set(tokenizer.ids_to_tokens([tokenizer.separator]))
+    premature = sorted(token for token in extra_stops if _is_in_a_template(token, tokenizer))
+    if premature:
+        raise UserError(
+            f"llama.cpp always stops at {', '.join(premature)}, which the chat template writes and which does not end "
+            "this model's answers. Use format=hf. If it does end them, add its id to eos_token_id in the "
+            "generation_config.json of that export, and convert that."
+        )
+
+
+def _is_in_a_template(token: str, tokenizer: Tokenizer) -> bool:
+    return any(token in template for template in tokenizer.metadata.templates.values())

@@ -1,4 +1,7 @@
-"""Fetching a model from the Hugging Face Hub into its usual cache."""
+"""Downloading a model from the Hugging Face Hub into the Hub client's usual cache.
+
+Small files come first, so that a model that we cannot read is refused before its weights are downloaded.
+"""
 
 import os
 import re
@@ -25,73 +28,96 @@ from gptoss_train.errors import UserError
 from gptoss_train.files import check_free_space
 from gptoss_train.remote.retry import retry_hub_request
 
-R = TypeVar("R")
+T = TypeVar("T")
 
 
 def is_hub_id(name: str) -> bool:
-    """`owner/model`, unless `owner` is a folder here: `runs/tpyo` is a slip, and should not wait for a network."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not Path(name).parent.exists()
+    """Return whether a name has the form `owner/model`, and `owner` is not a local folder.
+
+    A mistyped path such as `runs/tpyo` has that form too, and should fail without waiting for the network.
+    """
+    has_hub_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) is not None
+    return has_hub_form and not Path(name).parent.exists()
 
 
 def download_model(name: str, with_weights: bool = True) -> Path:
-    """Return the folder of a model's settings, tokenizer and weights, after downloading what the cache lacks."""
-    folder = _snapshot(name, [CONFIG_FILE, ADAPTER_CONFIG_FILE])
+    """Download what the cache lacks of a model's config, tokenizer and weights, and return their folder."""
+    folder = _download_snapshot(name, [CONFIG_FILE, ADAPTER_CONFIG_FILE])
     check_no_adapter(name, list_file_names(folder))
-    read_architecture(folder)  # another architecture is refused before its weights come
+    # This refuses another architecture.
+    read_architecture(folder)
+
     settings = read_json(folder / CONFIG_FILE)
-    sizes = {} if _has_weights(folder, settings) else _file_sizes(name)
-    check_model_files(name, sizes, settings)
+    # A model that is wholly cached needs no listing, and so opens without a network.
+    file_sizes = {} if _has_all_weights(folder, settings) else _list_file_sizes(name)
+    check_model_files(name, file_sizes, settings)
 
     def download(*patterns: str) -> Path:
-        missing = [file for file in match_names(sizes, *patterns) if not (folder / file).exists()]
-        needed = sum(sizes[file] for file in missing)
-        check_free_space(folder, needed, f"Downloading {name}", "Free some space, or set HF_HOME to another folder.")
-        return _snapshot(name, list(patterns), missing)
+        wanted = match_names(file_sizes, *patterns)
+        missing = [file for file in wanted if not (folder / file).exists()]
+        check_free_space(
+            folder,
+            sum(file_sizes[file] for file in missing),
+            f"Downloading {name}",
+            "Free some space, or set HF_HOME to another folder.",
+        )
+        return _download_snapshot(name, list(patterns), required_files=missing)
 
     folder = download(CONFIG_FILE, *SIDECAR_FILES)
     if not with_weights:
         return folder
-    # The release's repository holds the weights twice more, in subfolders.
-    named = settings.get("transformers_weights")
-    folder = download(str(named)) if named else download(INDEX_FILE, WEIGHT_FILES)
-    shards = [os.path.relpath(path, folder) for path in select_weight_files(folder, settings) if not path.exists()]
-    return download(*shards) if shards else folder
+
+    # Only the top level is downloaded, because OpenAI's repositories hold the weights twice more in subfolders.
+    named_file = settings.get("transformers_weights")
+    folder = download(str(named_file)) if named_file else download(INDEX_FILE, WEIGHT_FILES)
+
+    # An index may name shards that the pattern does not match.
+    missing_shards = [path for path in select_weight_files(folder, settings) if not path.exists()]
+    if missing_shards:
+        folder = download(*(os.path.relpath(path, folder) for path in missing_shards))
+    return folder
 
 
-def _has_weights(folder: Path, settings: dict[str, Any]) -> bool:
+def _has_all_weights(folder: Path, settings: dict[str, Any]) -> bool:
+    """Return whether the cache's folder holds every weight file of the model."""
     try:
         files = select_weight_files(folder, settings) or list(folder.glob(WEIGHT_FILES))
     except UserError:
         return False
-    is_unindexed_shard = any("-of-" in path.name for path in files) and not (folder / INDEX_FILE).exists()
-    return bool(files) and not is_unindexed_shard and all(path.exists() for path in files)
+    has_shards = any("-of-" in path.name for path in files)
+    if has_shards and not (folder / INDEX_FILE).exists():
+        return False
+    return bool(files) and all(path.exists() for path in files)
 
 
-def _file_sizes(name: str) -> dict[str, int]:
+def _list_file_sizes(name: str) -> dict[str, int]:
+    """Ask the Hub for the name and the size in bytes of each file of a model."""
     from huggingface_hub import HfApi
 
-    info = _from_hub(name, lambda: HfApi().model_info(name, files_metadata=True))
+    info = _call_hub(name, lambda: HfApi().model_info(name, files_metadata=True))
     return {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
 
-def _snapshot(name: str, patterns: list[str], required: Sequence[str] = ()) -> Path:
+def _download_snapshot(name: str, patterns: list[str], required_files: Sequence[str] = ()) -> Path:
+    """Download the files that match the patterns, and return the snapshot's folder."""
     from huggingface_hub import hf_hub_download, snapshot_download
 
     def download() -> Path:
         folder = Path(snapshot_download(name, allow_patterns=patterns))
-        # Under a rate limit, the client may give whatever part of the snapshot it has, with no error.
-        for file in required:
+        # Under a rate limit, the client may return whatever part of the snapshot it has, and raise no error.
+        for file in required_files:
             if not (folder / file).exists():
                 hf_hub_download(name, file)
         return folder
 
-    return _from_hub(name, download)
+    return _call_hub(name, download)
 
 
-def _from_hub(name: str, request: Callable[[], R]) -> R:
+def _call_hub(name: str, request: Callable[[], T]) -> T:
+    """Make a request about the model `name`. Retry while the Hub is busy, and turn any failure into a UserError."""
     try:
         return retry_hub_request(request, terminal.write_stderr)
-    except Exception as error:  # the client's errors share no base class
+    except Exception as error:  # The client's errors share no base class.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{name} is not a folder here, and the Hub gave no model of that name ({reason}). "

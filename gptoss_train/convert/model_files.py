@@ -1,9 +1,8 @@
-"""The files of a published model: those that are read, and those that would make it another model than the one read.
+"""The files in a published model's folder: their names, their JSON, and which of them hold the weights.
 
-The checks take names alone, so that a model on the Hub or in a store is refused before its weights are fetched. Any
-other file is harmless, since transformers does not load it either: a model card, a trainer's state, a subfolder.
-
-Typed values from a config.json.
+The checks here need only the files' names and config.json, so that a model on the Hub or in an object store is refused
+before its weights are fetched. They refuse a folder from which transformers would load another model than we would.
+A file that transformers does not load either is harmless: a model card, a trainer's state or a subfolder.
 """
 
 import json
@@ -13,8 +12,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from gptoss_train.data.tokenizer import core as tokenizing
-from gptoss_train.data.tokenizer.hf_files import CHAT_TEMPLATE_FILE, CHAT_TEMPLATES_FOLDER
+from gptoss_train.data.tokenizer.hf_files import (
+    CHAT_TEMPLATE_FILE,
+    CHAT_TEMPLATES_FOLDER,
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+)
 from gptoss_train.errors import UserError
 from gptoss_train.files import write_atomically
 
@@ -23,78 +26,34 @@ GENERATION_FILE = "generation_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = "model*.safetensors"
-SIDECAR_FILES = (
-    tokenizing.TOKENIZER_FILE, tokenizing.TOKENIZER_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json",
-    "vocab.json", "merges.txt", "tokenizer.model", CHAT_TEMPLATE_FILE, f"{CHAT_TEMPLATES_FOLDER}/*.jinja", GENERATION_FILE,
-)  # fmt: skip
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 
-_ADAPTER_FILES = (ADAPTER_CONFIG_FILE, "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-_SHARDS = "model-*-of-*.safetensors"
+# Sidecar files lie beside the weights, and describe the tokenizer, the chat templates and how to sample.
+SIDECAR_FILES = (
+    TOKENIZER_FILE,
+    TOKENIZER_CONFIG_FILE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    CHAT_TEMPLATE_FILE,
+    f"{CHAT_TEMPLATES_FOLDER}/*.jinja",
+    GENERATION_FILE,
+)
+
+_ADAPTER_FILES = (
+    ADAPTER_CONFIG_FILE,
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "adapters.safetensors",
+)
+_SHARD_FILES = "model-*-of-*.safetensors"
 _PICKLED_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def match_names(names: Collection[str], *patterns: str) -> list[str]:
-    """Return the names that match one of the patterns, sorted."""
-    return sorted(name for name in names if any(fnmatch(name, pattern) for pattern in patterns))
-
-
-def list_file_names(folder: Path) -> list[str]:
-    return [path.name for path in folder.glob("[!.]*")]
-
-
-def adapter_files(names: Collection[str]) -> list[str]:
-    return match_names(names, *_ADAPTER_FILES)
-
-
-def check_no_adapter(where: str | Path, names: Collection[str]) -> None:
-    """Refuse a model whose files include an adapter, which transformers would apply as it loads."""
-    if found := adapter_files(names):
-        raise adapter_refusal(where, ", ".join(found))
-
-
-def adapter_refusal(where: str | Path, evidence: str) -> UserError:
-    return UserError(
-        f"{where} holds a LoRA or other PEFT adapter ({evidence}), and adapters are not applied. Merge it first, with "
-        "peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(NEW), and put the "
-        "tokenizer's files in NEW. For weights that are already merged, or for the base alone, use a copy without it."
-    )
-
-
-def check_model_files(where: str | Path, names: Collection[str], settings: Mapping[str, Any]) -> None:
-    """Refuse a model whose files leave in doubt which weights are meant. `settings` are those of its config.json."""
-    check_no_adapter(where, names)
-    if "model_type" not in settings or settings.get("transformers_weights"):
-        return
-    # Saving in shards leaves an earlier single file in place, and transformers then loads that one.
-    if SINGLE_FILE in names and (shards := match_names(names, _SHARDS)):
-        raise UserError(
-            f"{where} has two sets of weights: {SINGLE_FILE}, and shards such as {shards[0]}. Remove the stale set, "
-            f'or name the right one in {CONFIG_FILE}, as in "transformers_weights": "{INDEX_FILE}".'
-        )
-    if not match_names(names, SINGLE_FILE, INDEX_FILE) and (pickled := match_names(names, *_PICKLED_FILES)):
-        raise UserError(
-            f"The weights of {where} are in {pickled[0]}. Pickled weights are never read: save them as {SINGLE_FILE}. "
-            "If another .safetensors file holds the ones that you want, give it that name."
-        )
-
-
-def read_field(settings: Mapping[str, Any], key: str, default: Any) -> Any:
-    """The value, of the default's type. Every number in these files is positive."""
-    value = settings.get(key, default)
-    if isinstance(default, bool):
-        valid, wanted = isinstance(value, bool), "true or false"
-    elif isinstance(default, int | float):
-        valid = type(value) in (int, float) and 0 < value < math.inf and value == type(default)(value)
-        wanted = "a whole number above 0" if isinstance(default, int) else "a number above 0"
-    else:
-        valid, wanted = isinstance(value, type(default)), "a list" if isinstance(default, list) else "an object"
-    if not valid:
-        raise UserError(f"{key}={json.dumps(value)} must be {wanted}.")
-    return type(default)(value)
-
-
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -104,25 +63,129 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write a JSON object atomically, indented as transformers indents it."""
+    write_atomically(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_field(settings: Mapping[str, Any], key: str, default: Any) -> Any:
+    """Return a field of config.json, converted to the type of `default`.
+
+    Every number in these files must be positive, so any other number is refused.
+    """
+    value = settings.get(key, default)
+    expected_type = type(default)
+    if isinstance(default, int | float) and not isinstance(default, bool):
+        is_positive = type(value) in (int, float) and 0 < value < math.inf
+        is_valid = is_positive and value == expected_type(value)
+    else:
+        is_valid = isinstance(value, expected_type)
+
+    if not is_valid:
+        descriptions = {
+            bool: "true or false",
+            int: "a whole number above 0",
+            float: "a number above 0",
+            list: "a list",
+            dict: "an object",
+        }
+        raise UserError(f"{key}={json.dumps(value)} must be {descriptions[expected_type]}.")
+    return expected_type(value)
+
+
+def is_huggingface_config(settings: Mapping[str, Any]) -> bool:
+    """Tell Hugging Face's config.json from that of OpenAI's original format, which names no architecture."""
+    return "model_type" in settings
+
+
+def list_file_names(folder: Path) -> list[str]:
+    """List the names in a folder, without the hidden ones."""
+    return [path.name for path in folder.glob("[!.]*")]
+
+
+def match_names(names: Collection[str], *patterns: str) -> list[str]:
+    """Return the names that match one of the glob patterns, sorted."""
+    return sorted(name for name in names if any(fnmatch(name, pattern) for pattern in patterns))
+
+
+def list_adapter_files(names: Collection[str]) -> list[str]:
+    """Return those file names under which peft and MLX save an adapter."""
+    return match_names(names, *_ADAPTER_FILES)
+
+
+def check_no_adapter(where: str | Path, names: Collection[str]) -> None:
+    """Refuse a model whose files include an adapter, which transformers would apply as it loads."""
+    adapter_files = list_adapter_files(names)
+    if adapter_files:
+        raise adapter_error(where, ", ".join(adapter_files))
+
+
+def adapter_error(where: str | Path, evidence: str) -> UserError:
+    """Build the error for a model with an adapter. `evidence` names the file or the tensor that shows it."""
+    return UserError(
+        f"{where} holds a LoRA or other PEFT adapter ({evidence}), and adapters are not applied. Merge it first, with "
+        "peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(NEW), and put the "
+        "tokenizer's files in NEW. For weights that are already merged, or for the base alone, use a copy without it."
+    )
+
+
+def check_model_files(where: str | Path, names: Collection[str], settings: Mapping[str, Any]) -> None:
+    """Refuse a model whose files leave it unclear which weights are meant.
+
+    `names` are the files' names, and `settings` is the content of config.json.
+    """
+    check_no_adapter(where, names)
+    if not is_huggingface_config(settings) or settings.get("transformers_weights"):
+        return
+
+    # Saving in shards leaves an earlier single file in place, and transformers then loads that stale file.
+    shards = match_names(names, _SHARD_FILES)
+    if SINGLE_FILE in names and shards:
+        raise UserError(
+            f"{where} has two sets of weights: {SINGLE_FILE}, and shards such as {shards[0]}. Remove the stale set, "
+            f'or name the right one in {CONFIG_FILE}, as in "transformers_weights": "{INDEX_FILE}".'
+        )
+
+    pickled = match_names(names, *_PICKLED_FILES)
+    if pickled and not match_names(names, SINGLE_FILE, INDEX_FILE):
+        raise UserError(
+            f"The weights of {where} are in {pickled[0]}. Pickled weights are never read: save them as {SINGLE_FILE}. "
+            "If another .safetensors file holds the ones that you want, give it that name."
+        )
+
+
 def select_weight_files(folder: Path, settings: dict[str, Any]) -> list[Path]:
-    """Return the files that transformers loads: what the config names, or else the single file, or else the shards."""
-    single = folder / SINGLE_FILE
-    index = folder / INDEX_FILE
-    named = settings.get("transformers_weights")
-    if "model_type" not in settings and not index.is_file():
+    """Return the weight files that transformers would load, or an empty list if it would find none.
+
+    transformers takes the file that config.json names, or else the single file, or else the shards in the index.
+    """
+    if not is_huggingface_config(settings) and not (folder / INDEX_FILE).is_file():
         return []
-    if not (path := folder / str(named) if named else next(filter(Path.is_file, (single, index)), None)):
+
+    named_file = settings.get("transformers_weights")
+    if named_file:
+        _check_named_weights(folder, str(named_file))
+        path = folder / str(named_file)
+    elif (folder / SINGLE_FILE).is_file():
+        path = folder / SINGLE_FILE
+    elif (folder / INDEX_FILE).is_file():
+        path = folder / INDEX_FILE
+    else:
         return []
-    if not path.name.endswith((".safetensors", ".safetensors.index.json")):
-        raise UserError(f"{folder / CONFIG_FILE} names the weights {named}, and only .safetensors files are read.")
-    if named and (Path(str(named)).is_absolute() or ".." in Path(str(named)).parts):
-        raise UserError(f"{folder / CONFIG_FILE} names the weights {named}, which must lie in that folder.")
+
     if path.suffix == ".safetensors":
         return [path]
-    if not isinstance(weight_map := read_json(path).get("weight_map"), dict):
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict):
         raise UserError(f"{path} has no weight_map. Fetch it again, or delete it.")
     return sorted({folder / str(name) for name in weight_map.values()})
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2) + "\n")
+def _check_named_weights(folder: Path, name: str) -> None:
+    """Refuse a `transformers_weights` field that names a pickle, or a file outside the folder."""
+    config_path = folder / CONFIG_FILE
+    path = Path(name)
+    if not path.name.endswith((".safetensors", ".safetensors.index.json")):
+        raise UserError(f"{config_path} names the weights {name}, and only .safetensors files are read.")
+    if path.is_absolute() or ".." in path.parts:
+        raise UserError(f"{config_path} names the weights {name}, which must lie in that folder.")

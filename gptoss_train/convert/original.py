@@ -1,4 +1,4 @@
-"""The tensor names and config.json of OpenAI's original format."""
+"""The tensor names and the config.json of OpenAI's original format, which its reference code loads."""
 
 from typing import Any
 
@@ -7,8 +7,12 @@ from gptoss_train.convert.model_files import read_field
 from gptoss_train.convert.tensor_mapping import TensorNames
 from gptoss_train.errors import UserError
 
-NAMING = TensorNames(
-    top={"embedding.weight": "embedding.weight", "norm.weight": "norm.scale", "head.weight": "unembedding.weight"},
+TENSOR_NAMES = TensorNames(
+    top={
+        "embedding.weight": "embedding.weight",
+        "norm.weight": "norm.scale",
+        "head.weight": "unembedding.weight",
+    },
     layer_prefix="block.",
     layer={
         "attention_norm.weight": "attn.norm.scale",
@@ -29,7 +33,8 @@ NAMING = TensorNames(
     transposes_experts=True,
 )
 
-# Their names to ours. OpenAI's loader fails on any other key, and fills in gaps from gpt-oss-120b.
+# These two tables map the format's keys to the fields of ModelConfig and of RopeScaling.
+# OpenAI's loader fails on any other key.
 _MODEL_KEYS = {
     "num_hidden_layers": "num_hidden_layers",
     "num_experts": "num_local_experts",
@@ -44,32 +49,49 @@ _MODEL_KEYS = {
     "sliding_window": "sliding_window",
     "rope_theta": "rope_theta",
 }
-_SCALING_KEYS = {
+_ROPE_KEYS = {
     "initial_context_length": "original_length",
     "rope_scaling_factor": "yarn_factor",
     "rope_ntk_alpha": "beta_slow",
     "rope_ntk_beta": "beta_fast",
 }
-_DEFAULTS, _DEFAULT_SCALING = ModelConfig(num_hidden_layers=36, num_local_experts=128), RopeScaling(4096, 131_072, 32.0)
 
-EXPRESSIBLE = frozenset({*_MODEL_KEYS.values(), "initializer_range"})  # which trained weights do not depend on
+# OpenAI's loader takes whatever a file leaves out from gpt-oss-120b.
+_DEFAULT_MODEL = ModelConfig(num_hidden_layers=36, num_local_experts=128)
+_DEFAULT_ROPE = RopeScaling(4096, 131_072, 32.0)
+
+# These fields of ModelConfig may differ from gpt-oss's. Trained weights do not depend on `initializer_range`.
+SUPPORTED_FIELDS = frozenset({*_MODEL_KEYS.values(), "initializer_range"})
 
 
 def read_config(settings: dict[str, Any]) -> tuple[ModelConfig, RopeScaling]:
-    if unknown := sorted(settings.keys() - _MODEL_KEYS.keys() - _SCALING_KEYS.keys()):
+    """Read the architecture and the RoPE scaling from the content of config.json."""
+    unknown_keys = sorted(settings.keys() - _MODEL_KEYS.keys() - _ROPE_KEYS.keys())
+    if unknown_keys:
         raise UserError(
-            f"OpenAI's original format has no setting {', '.join(unknown)}. "
+            f"OpenAI's original format has no setting {', '.join(unknown_keys)}. "
             'If this is a Hugging Face model, add "model_type": "gpt_oss".'
         )
-    config = ModelConfig(
-        **{ours: read_field(settings, key, getattr(_DEFAULTS, ours)) for key, ours in _MODEL_KEYS.items()}
-    )
-    scaling = {ours: read_field(settings, key, getattr(_DEFAULT_SCALING, ours)) for key, ours in _SCALING_KEYS.items()}
-    if scaling["yarn_factor"] <= 1:
-        return config, RopeScaling(scaling["original_length"], scaling["original_length"])
-    return config, RopeScaling(length=round(scaling["original_length"] * scaling["yarn_factor"]), **scaling)
+
+    config = ModelConfig(**_read_fields(settings, _MODEL_KEYS, _DEFAULT_MODEL))
+    rope_fields = _read_fields(settings, _ROPE_KEYS, _DEFAULT_ROPE)
+    original_length = rope_fields["original_length"]
+    yarn_factor = rope_fields["yarn_factor"]
+    if yarn_factor <= 1:
+        return config, RopeScaling(original_length, original_length)
+    return config, RopeScaling(length=round(original_length * yarn_factor), **rope_fields)
+
+
+def _read_fields(settings: dict[str, Any], field_of_key: dict[str, str], defaults: object) -> dict[str, Any]:
+    """Read the given keys, and return their values under our fields' names."""
+    values = {}
+    for key, field in field_of_key.items():
+        values[field] = read_field(settings, key, getattr(defaults, field))
+    return values
 
 
 def write_config(config: ModelConfig, rope: RopeScaling) -> dict[str, Any]:
-    model = {key: getattr(config, ours) for key, ours in _MODEL_KEYS.items()}
-    return model | {key: getattr(rope, ours) for key, ours in _SCALING_KEYS.items()}
+    """Build the content of config.json."""
+    model_settings = {key: getattr(config, field) for key, field in _MODEL_KEYS.items()}
+    rope_settings = {key: getattr(rope, field) for key, field in _ROPE_KEYS.items()}
+    return model_settings | rope_settings

@@ -1,6 +1,8 @@
-"""How our parameters map to a published format's tensors. Import and export both follow this one table.
+"""How our parameters map to the tensors of a published format. Import and export both follow this mapping.
 
-MXFP4 as OpenAI stores it: two values in a byte, and a byte for each block's scale.
+The formats differ from our layout in five ways. They use other names. Some store q, k and v apart, where we hold one
+matrix. They interleave the gate and linear columns of the experts' first matrix, where we hold two halves. Some
+transpose the experts' matrices. And they may pack those matrices in MXFP4, as a tensor of blocks and one of scales.
 """
 
 import math
@@ -17,114 +19,193 @@ from gptoss_train.errors import UserError
 from gptoss_train.kernels.mxfp4 import CPU_CHUNK_VALUES, GRID, find_nearest_grid_points, power_of_two
 from gptoss_train.model.weights import parameter_declarations
 
+# An MXFP4 block has 32 values of 4 bits, two to a byte. Its scale is a further byte, which holds a biased exponent.
+BLOCK_BYTES = MXFP4_BLOCK // 2
+NAN_SCALE = 255
+_EXPONENT_BIAS = 127
+
 
 @dataclass(frozen=True)
 class TensorNames:
-    top: Mapping[str, str]  # our name to theirs
+    """The names that one format gives to our parameters, and how it lays out the experts."""
+
+    top: Mapping[str, str]
+    """Maps our name to the format's, for the parameters outside the layers."""
+
     layer_prefix: str
-    layer: Mapping[str, str]  # likewise, within a layer; a name with {} stands for three tensors: q, k and v
-    packed_separator: str  # between an expert matrix's name and "blocks" or "scales"
-    transposes_experts: bool  # whether plain expert matrices are [experts, out, in], as MXFP4 ones always are
+    """What comes before a layer's number in the format's names."""
+
+    layer: Mapping[str, str]
+    """Maps our name to the format's within a layer. A name with `{}` stands for three tensors: q, k and v."""
+
+    packed_separator: str
+    """What joins the name of a packed matrix to "blocks" or "scales"."""
+
+    transposes_experts: bool
+    """Whether unpacked expert matrices are [experts, outputs, inputs], as packed ones always are."""
+
+    def translate(self, parameter: str) -> str:
+        """Return the format's name for one of our parameters, or refuse a parameter that gpt-oss does not have."""
+        if parameter in self.top:
+            return self.top[parameter]
+        match = re.fullmatch(r"layers\.(\d+)\.(.+)", parameter)
+        if match and match[2] in self.layer:
+            layer_number, name_in_layer = match.groups()
+            return f"{self.layer_prefix}{layer_number}.{self.layer[name_in_layer]}"
+        raise UserError(
+            f"This model has the parameter {parameter}, for which gpt-oss's formats have no place. "
+            "Keep it as a checkpoint, which gptoss_train.load_model opens."
+        )
 
 
 @dataclass(frozen=True)
 class TensorMapping:
-    """A parameter of ours, or a run of its rows, that the format stores under one name."""
+    """One of our parameters, or a range of its rows, that a format stores under one name."""
 
     name: str
+    """The format's name."""
+
     parameter: str
-    start: int  # within the flattened parameter
-    shape: tuple[int, ...]  # as we hold it
-    naming: TensorNames
-    packed: bool = False  # in MXFP4
+    """Our name."""
+
+    start: int
+    """Where the range begins in the flattened parameter."""
+
+    shape: tuple[int, ...]
+    """The range's shape in our layout."""
+
+    names: TensorNames
+
+    packed: bool = False
+    """Whether the format stores the range in MXFP4."""
 
     @property
     def stop(self) -> int:
+        """Where the range ends in the flattened parameter."""
         return self.start + math.prod(self.shape)
 
     @property
     def is_expert_matrix(self) -> bool:
-        """We hold these as [experts, in, out]."""
+        """Whether this is a stack of the experts' matrices, which we hold as [experts, inputs, outputs]."""
         return len(self.shape) == 3
 
     @property
-    def transposed(self) -> bool:
-        return self.is_expert_matrix and (self.packed or self.naming.transposes_experts)
+    def is_transposed(self) -> bool:
+        """Whether the format stores the matrices as [experts, outputs, inputs]."""
+        return self.is_expert_matrix and (self.packed or self.names.transposes_experts)
 
     @property
-    def interleaved(self) -> bool:
+    def is_interleaved(self) -> bool:
+        """Whether the format alternates gate and linear columns here."""
         return self.parameter.endswith(("moe.gate_up", "moe.gate_up_bias"))
 
     @property
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensor in the file, or the blocks and then the scales."""
-        if not self.transposed:
+        """The names and shapes in the file: of one tensor, or of the blocks and then the scales."""
+        if not self.is_transposed:
             return {self.name: self.shape}
         experts, inputs, outputs = self.shape
         if not self.packed:
             return {self.name: (experts, outputs, inputs)}
-        stem, groups = self.name + self.naming.packed_separator, (experts, outputs, math.ceil(inputs / MXFP4_BLOCK))
-        return {stem + "blocks": (*groups, MXFP4_BLOCK // 2), stem + "scales": groups}
+
+        stem = self.name + self.names.packed_separator
+        blocks = math.ceil(inputs / MXFP4_BLOCK)
+        return {
+            stem + "blocks": (experts, outputs, blocks, BLOCK_BYTES),
+            stem + "scales": (experts, outputs, blocks),
+        }
 
     def as_packed(self) -> "TensorMapping":
+        """Return the mapping for a model in MXFP4, in which only the experts' matrices are packed."""
         return replace(self, packed=self.is_expert_matrix)
 
 
-def map_tensors(config: ModelConfig, naming: TensorNames) -> list[TensorMapping]:
-    pieces = []
-    for parameter, declared in parameter_declarations(config).items():
-        name, shape = _their_name(parameter, naming), declared.shape
+def map_tensors(config: ModelConfig, names: TensorNames) -> list[TensorMapping]:
+    """List the unpacked tensors in which a format stores a model, in the order of our parameters."""
+    heads = {
+        "q": config.num_attention_heads,
+        "k": config.num_key_value_heads,
+        "v": config.num_key_value_heads,
+    }
+    mappings = []
+    for parameter, declaration in parameter_declarations(config).items():
+        name = names.translate(parameter)
         if "{}" not in name:
-            pieces.append(TensorMapping(name, parameter, 0, shape, naming))
+            mappings.append(TensorMapping(name, parameter, 0, declaration.shape, names))
             continue
+
         start = 0
-        for letter in "qkv":
-            rows = config.head_dim * (config.num_attention_heads if letter == "q" else config.num_key_value_heads)
-            pieces.append(TensorMapping(name.format(letter), parameter, start, (rows, *shape[1:]), naming))
-            start = pieces[-1].stop
-    return pieces
-
-
-def _their_name(parameter: str, naming: TensorNames) -> str:
-    if parameter in naming.top:
-        return naming.top[parameter]
-    if (match := re.fullmatch(r"layers\.(\d+)\.(.+)", parameter)) and match[2] in naming.layer:
-        return f"{naming.layer_prefix}{match[1]}.{naming.layer[match[2]]}"
-    raise UserError(
-        f"This model has the parameter {parameter}, for which gpt-oss's formats have no place. "
-        "Keep it as a checkpoint, which gptoss_train.load_model opens."
-    )
+        for projection, head_count in heads.items():
+            shape = (head_count * config.head_dim, *declaration.shape[1:])
+            mapping = TensorMapping(name.format(projection), parameter, start, shape, names)
+            mappings.append(mapping)
+            start = mapping.stop
+    return mappings
 
 
 def interleave(rows: Tensor) -> Tensor:
-    """[gate | linear] columns to gate, linear, gate, linear, ..."""
-    return torch.stack(rows.chunk(2, dim=-1), dim=-1).flatten(-2)
+    """Reorder columns from two halves, [gate | linear], to gate, linear, gate, linear and so on."""
+    gate, linear = rows.chunk(2, dim=-1)
+    return torch.stack([gate, linear], dim=-1).flatten(-2)
 
 
 def deinterleave(rows: Tensor) -> Tensor:
-    return torch.cat([rows[..., 0::2], rows[..., 1::2]], dim=-1)
-
-
-NAN_SCALE = 255
+    """Reorder alternating gate and linear columns into two halves, [gate | linear]."""
+    gate = rows[..., 0::2]
+    linear = rows[..., 1::2]
+    return torch.cat([gate, linear], dim=-1)
 
 
 def unpack_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    """uint8 [..., groups, 16] and [..., groups] to fp32 [..., groups * 32]."""
-    values = torch.tensor([*GRID, *(-value for value in GRID)], device=blocks.device)
-    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)  # the low nibble comes first
-    return F.embedding(blocks.int(), pairs).flatten(-2).mul_(power_of_two(scales.int() - 127)[..., None]).flatten(-2)
+    """Decode MXFP4 as OpenAI stores it.
+
+    Args:
+        blocks: uint8 [..., blocks, 16], with the first of each two values in the low nibble.
+        scales: uint8 [..., blocks].
+
+    Returns:
+        fp32 [..., blocks * 32].
+    """
+    negative_grid = [-value for value in GRID]
+    value_of_nibble = torch.tensor([*GRID, *negative_grid], device=blocks.device)
+    low_values = value_of_nibble.repeat(16)
+    high_values = value_of_nibble.repeat_interleave(16)
+    values_of_byte = torch.stack([low_values, high_values], dim=1)
+
+    values = F.embedding(blocks.int(), values_of_byte).flatten(-2)
+    factors = power_of_two(scales.int() - _EXPONENT_BIAS)
+    return values.mul_(factors[..., None]).flatten(-2)
 
 
 def pack_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Finite fp32 [..., groups * 32] to blocks and scales, with the least squared error that the format allows."""
-    chunks = [_quantise(chunk) for chunk in values.reshape(-1, MXFP4_BLOCK).split(CPU_CHUNK_VALUES // MXFP4_BLOCK)]
-    blocks, scales = (torch.cat(field) for field in zip(*chunks, strict=True))
-    return blocks.view(*values.shape[:-1], -1, MXFP4_BLOCK // 2), scales.view(*values.shape[:-1], -1)
+    """Encode finite fp32 values in MXFP4, with the least squared error that the format allows.
+
+    This is the inverse of `unpack_mxfp4`, and returns the blocks and the scales that it takes.
+    """
+    block_chunks = []
+    scale_chunks = []
+    for chunk in values.reshape(-1, MXFP4_BLOCK).split(CPU_CHUNK_VALUES // MXFP4_BLOCK):
+        blocks, scales = _pack_blocks(chunk)
+        block_chunks.append(blocks)
+        scale_chunks.append(scales)
+
+    leading_shape = values.shape[:-1]
+    blocks = torch.cat(block_chunks).view(*leading_shape, -1, BLOCK_BYTES)
+    scales = torch.cat(scale_chunks).view(*leading_shape, -1)
+    return blocks, scales
 
 
-def _quantise(values: Tensor) -> tuple[Tensor, Tensor]:
+def _pack_blocks(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Encode fp32 [blocks, 32] as uint8 blocks [blocks, 16] and scales [blocks]."""
     points, exponents = find_nearest_grid_points(values.abs())
-    halves = points.mul_(2).to(torch.uint8)
-    codes = halves.minimum((halves >> 1) + 2).minimum((halves >> 2) + 4)  # 0, 1, 2, 3, 4, 6, 8, 12 to 0..7
+
+    # Twice the grid's points are 0, 1, 2, 3, 4, 6, 8 and 12. The least of three lines maps those to the codes 0 to 7.
+    doubled = points.mul_(2).to(torch.uint8)
+    codes = doubled.minimum((doubled >> 1) + 2)
+    codes = codes.minimum((doubled >> 2) + 4)
     codes |= values.signbit().view(torch.uint8) << 3
-    return codes[:, 0::2] | codes[:, 1::2] << 4, (exponents + 127).to(torch.uint8)
+
+    low_nibbles = codes[:, 0::2]
+    high_nibbles = codes[:, 1::2] << 4
+    scales = (exponents + _EXPONENT_BIAS).to(torch.uint8)
+    return low_nibbles | high_nibbles, scales

@@ -1,98 +1,159 @@
-"""Writing weights as sharded safetensors files, holding no more than one shard's tensors at a time."""
+"""Writing weights as safetensors files in a published layout.
+
+The weights are converted a chunk of rows at a time, and each tensor is written as soon as it is whole. An export
+therefore needs the memory of its largest tensor, and not that of the model.
+"""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gptoss_train.checkpoint.tensor_file import write_tensor_file
 from gptoss_train.config.model import MXFP4_BLOCK
-from gptoss_train.convert.model_files import INDEX_FILE, write_json
+from gptoss_train.convert.model_files import INDEX_FILE, SINGLE_FILE, write_json
 from gptoss_train.convert.tensor_mapping import TensorMapping, interleave, pack_mxfp4
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.model.weights import Weights
 
-_RUN = 2**20  # about this many values are converted at once
+# About this many values are converted at once.
+_RUN = 2**20
+
+
+class _RowChunk(NamedTuple):
+    """Consecutive rows of a parameter in our layout. `expert` is 0 for a parameter that is not an expert matrix."""
+
+    expert: int
+    first_row: int
+    values: Tensor
 
 
 @dataclass(frozen=True)
 class WeightWriter:
+    """Converts `weights` into the tensors that `mappings` lists. Those that are not packed get the type `dtype`."""
+
     weights: Weights
-    pieces: list[TensorMapping]
-    dtype: torch.dtype  # of all that is not packed
+    mappings: list[TensorMapping]
+    dtype: torch.dtype
 
     @property
-    def size(self) -> int:
-        """The bytes of all tensors."""
-        return sum(map(self._size, self.pieces))
+    def total_bytes(self) -> int:
+        """The size of all tensors together."""
+        return sum(self._stored_bytes(mapping) for mapping in self.mappings)
+
+    @property
+    def has_packed_experts(self) -> bool:
+        """Whether the experts' matrices are written in MXFP4."""
+        return any(mapping.packed for mapping in self.mappings)
 
     def write(
-        self, folder: Path, shard_bytes: float, index: bool, metadata: dict[str, str], report: Callable[[str], None]
+        self,
+        folder: Path,
+        shard_bytes: float,
+        with_index: bool,
+        metadata: dict[str, str],
+        report: Callable[[str], None],
     ) -> None:
-        shards = self._shards(shard_bytes)
-        weight_map: dict[str, str] = {}
-        for number, shard in enumerate(shards, 1):
-            name = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-            report(f"Writing {name}")
-            layout = {key: entry for piece in shard for key, entry in self._layout(piece).items()}
-            tensors = (tensor for piece in shard for tensor in self.tensors(piece))
-            write_tensor_file(folder / name, layout, tensors, metadata)
-            weight_map |= dict.fromkeys(layout, name)
-        if index and len(shards) > 1:
-            write_json(folder / INDEX_FILE, {"metadata": {"total_size": self.size}, "weight_map": weight_map})
+        """Write the weights into `folder`, as files of at most `shard_bytes` each unless one tensor is larger.
 
-    def _layout(self, piece: TensorMapping) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
-        dtype = torch.uint8 if piece.packed else self.dtype
-        return {name: (dtype, shape) for name, shape in piece.stored_shapes.items()}
+        Every file's header gets `metadata`. With `with_index`, several files also get transformers' index.
+        """
+        shards = self._split_into_shards(shard_bytes)
+        weight_map = {}
+        for number, shard in enumerate(shards, start=1):
+            file_name = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+            report(f"Writing {file_name}")
+            header = {}
+            for mapping in shard:
+                header.update(self._header_entries(mapping))
+            # This is a generator, so that only one mapping's tensors are in memory at a time.
+            tensors = (tensor for mapping in shard for tensor in self.convert(mapping))
+            write_tensor_file(folder / file_name, header, tensors, metadata)
+            weight_map.update(dict.fromkeys(header, file_name))
 
-    def _size(self, piece: TensorMapping) -> int:
-        return sum(dtype.itemsize * math.prod(shape) for dtype, shape in self._layout(piece).values())
+        if with_index and len(shards) > 1:
+            index = {
+                "metadata": {"total_size": self.total_bytes},
+                "weight_map": weight_map,
+            }
+            write_json(folder / INDEX_FILE, index)
 
-    def _shards(self, shard_bytes: float) -> list[list[TensorMapping]]:
-        shards: list[list[TensorMapping]] = []
-        room = 0.0
-        for piece in self.pieces:
-            if self._size(piece) > room:
-                shards.append([])
-                room = shard_bytes
-            shards[-1].append(piece)
-            room -= self._size(piece)
-        return shards
+    def convert(self, mapping: TensorMapping) -> list[Tensor]:
+        """Build the stored tensors of one mapping, in the order of `mapping.stored_shapes`."""
+        tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in self._header_entries(mapping).values()]
+        # Our rows are the columns of a transposed matrix.
+        axis = 1 if mapping.is_transposed else 0
+        for expert, first_row, values in _read_row_chunks(self.weights, mapping):
+            if mapping.is_interleaved:
+                values = interleave(values)
+            if mapping.is_transposed:
+                values = values.T
+            parts = pack_mxfp4(values) if mapping.packed else [values]
+            offset = first_row // MXFP4_BLOCK if mapping.packed else first_row
 
-    def tensors(self, piece: TensorMapping) -> list[Tensor]:
-        """Those of `piece.stored_shapes`."""
-        tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in self._layout(piece).values()]
-        for matrix, first, values in _runs(self.weights, piece):
-            values = interleave(values) if piece.interleaved else values
-            values = values.T if piece.transposed else values
-            axis, offset = int(piece.transposed), first // MXFP4_BLOCK if piece.packed else first
-            for tensor, part in zip(tensors, pack_mxfp4(values) if piece.packed else [values], strict=True):
-                target = tensor[matrix] if piece.is_expert_matrix else tensor
+            for tensor, part in zip(tensors, parts, strict=True):
+                target = tensor[expert] if mapping.is_expert_matrix else tensor
                 target.narrow(axis, offset, part.shape[axis]).copy_(part)
         return tensors
 
+    def _header_entries(self, mapping: TensorMapping) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """Return the type and the shape of each stored tensor of a mapping, by name."""
+        dtype = torch.uint8 if mapping.packed else self.dtype
+        return {name: (dtype, shape) for name, shape in mapping.stored_shapes.items()}
 
-def exact_in_bf16(weights: Weights, pieces: list[TensorMapping]) -> bool:
-    return all(values.equal(values.bfloat16().float()) for piece in pieces for *_, values in _runs(weights, piece))
+    def _stored_bytes(self, mapping: TensorMapping) -> int:
+        entries = self._header_entries(mapping).values()
+        return sum(dtype.itemsize * math.prod(shape) for dtype, shape in entries)
+
+    def _split_into_shards(self, shard_bytes: float) -> list[list[TensorMapping]]:
+        """Group the mappings in order, and begin a new file whenever the next one does not fit."""
+        shards: list[list[TensorMapping]] = []
+        free_bytes = 0.0
+        for mapping in self.mappings:
+            size = self._stored_bytes(mapping)
+            if size > free_bytes:
+                shards.append([])
+                free_bytes = shard_bytes
+            shards[-1].append(mapping)
+            free_bytes -= size
+        return shards
 
 
-def exact_in_mxfp4(weights: Weights, pieces: list[TensorMapping]) -> bool:
-    """Of the experts' matrices."""
-    experts = [piece for piece in pieces if piece.is_expert_matrix]
-    return all(not piece.shape[1] % MXFP4_BLOCK for piece in experts) and all(
-        values.equal(fake_quantize_mxfp4(values)) for piece in experts for *_, values in _runs(weights, piece)
-    )
+def is_exact_in_bf16(weights: Weights, mappings: list[TensorMapping]) -> bool:
+    """Return whether casting the given tensors to bf16 would change no value."""
+    for mapping in mappings:
+        for chunk in _read_row_chunks(weights, mapping):
+            if not chunk.values.equal(chunk.values.bfloat16().float()):
+                return False
+    return True
 
 
-def _runs(weights: Weights, piece: TensorMapping) -> Iterator[tuple[int, int, Tensor]]:
-    """The piece in runs of rows: the expert (0 if it has none), the first row and the values. No block is split."""
-    matrices, count, *rest = piece.shape if piece.is_expert_matrix else (1, *piece.shape)
-    width = math.prod(rest)
-    step = max(_RUN // width // MXFP4_BLOCK, 1) * MXFP4_BLOCK
-    for matrix in range(matrices):
-        for first in range(0, count, step):
-            start, rows = piece.start + (matrix * count + first) * width, min(step, count - first)
-            yield matrix, first, weights.read(piece.parameter, start, start + rows * width).view(rows, *rest)
+def is_exact_in_mxfp4(weights: Weights, mappings: list[TensorMapping]) -> bool:
+    """Return whether packing the experts' matrices in MXFP4 is possible and would change no value."""
+    expert_matrices = [mapping for mapping in mappings if mapping.is_expert_matrix]
+    if any(mapping.shape[1] % MXFP4_BLOCK for mapping in expert_matrices):
+        return False
+    for mapping in expert_matrices:
+        for chunk in _read_row_chunks(weights, mapping):
+            if not chunk.values.equal(fake_quantize_mxfp4(chunk.values)):
+                return False
+    return True
+
+
+def _read_row_chunks(weights: Weights, mapping: TensorMapping) -> Iterator[_RowChunk]:
+    """Read a mapping's values in chunks of whole rows. A chunk lies within one expert, and cuts no MXFP4 block."""
+    stacked_shape = mapping.shape if mapping.is_expert_matrix else (1, *mapping.shape)
+    experts, row_count, *row_shape = stacked_shape
+    width = math.prod(row_shape)
+    rows_per_chunk = max(_RUN // width // MXFP4_BLOCK, 1) * MXFP4_BLOCK
+
+    for expert in range(experts):
+        for first_row in range(0, row_count, rows_per_chunk):
+            rows = min(rows_per_chunk, row_count - first_row)
+            start = mapping.start + (expert * row_count + first_row) * width
+            values = weights.read(mapping.parameter, start, start + rows * width)
+            yield _RowChunk(expert, first_row, values.view(rows, *row_shape))

@@ -260,7 +260,7 @@ def test_overwriting_spares_a_file_that_was_added_to_the_export_or_edited(traine
 def test_an_earlier_releases_export_is_replaced_unless_it_has_another_template(trained, tmp_path, monkeypatch):
     trained()
     with monkeypatch.context() as patch:
-        patch.setattr(exporting, "record_companions", lambda folder: {})
+        patch.setattr(exporting, "_sidecar_metadata", lambda folder: {})
         export("run", tmp_path)
     (template := tmp_path / "chat_template.jinja").write_text("precious")
     with pytest.raises(UserError, match=template.name):
@@ -321,7 +321,7 @@ def test_a_failed_export_leaves_the_old_one_whole(trained, tmp_path, monkeypatch
 @pytest.mark.parametrize("format", ["hf", "hf_mxfp4"])
 def test_no_more_than_a_shard_is_held_and_parameters_are_read_in_runs(trained, tmp_path, monkeypatch, format):
     weights, alive, held, asked = trained(), [], [], []
-    real_tensors, real_read = writer.WeightWriter.tensors, weights.read
+    real_tensors, real_read = writer.WeightWriter.convert, weights.read
 
     def watched(self, piece):
         tensors = real_tensors(self, piece)
@@ -331,7 +331,7 @@ def test_no_more_than_a_shard_is_held_and_parameters_are_read_in_runs(trained, t
 
     export("run", tmp_path / "at_once", format=format)
     monkeypatch.setattr(writer, "_RUN", 1000)
-    monkeypatch.setattr(writer.WeightWriter, "tensors", watched)
+    monkeypatch.setattr(writer.WeightWriter, "convert", watched)
     weights.read = lambda name, start, stop: asked.append(stop - start) or real_read(name, start, stop)
     export("run", tmp_path / "in_runs", format=format, shard_gib=200 * KIB)
     want, got = tensors_in(tmp_path / "at_once"), tensors_in(tmp_path / "in_runs")
