@@ -1,6 +1,7 @@
 """Does a small model recall facts at 32 times its pretrained length, and how much of that is the extension's work?
 
-    python -m benchmarks.experiments.long_context [--lengths 8192 131072] [--seeds 3] [overrides of `gptoss train`, such as data]
+    python -m benchmarks.experiments.long_context [--lengths 8192 131072] [--seeds 3]
+        [overrides of `gptoss train`, such as data]
 
 8192    `experiment=retrieval_4_keys`, with four keys in each text.
 131072  `experiment=retrieval` and then `experiment=retrieval_131k`, with one needle, for seed 0.

@@ -1,6 +1,7 @@
 """What does MXFP4 cost a trained model, and what does an export cost the machine?
 
-    python -m benchmarks.experiments.quantization SOURCE HELD_OUT.txt... [--tokens 131072] [--seq-len 256] [--device cpu]
+    python -m benchmarks.experiments.quantization SOURCE HELD_OUT.txt... [--tokens 131072] [--seq-len 256]
+        [--device cpu]
     python -m benchmarks.experiments.quantization --memory [--shard-gib 0.5] [--scratch FOLDER]
 
 The first form scores the same rows with each set of weights, so the error bar is that of the paired differences.

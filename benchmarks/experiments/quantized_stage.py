@@ -1,6 +1,7 @@
 """How much of MXFP4's cost does a quantised stage win back?
 
-    python -m benchmarks.experiments.quantized_stage [--seeds 3] [--steps 600] [--tokens 1638400] [--batches 2048 16384] [overrides]
+    python -m benchmarks.experiments.quantized_stage [--seeds 3] [--steps 600] [--tokens 1638400]
+        [--batches 2048 16384] [overrides]
 
 A model is pretrained for `--steps`. Two branches then go on over the same `--tokens` while the rate decays to zero, one
 of them with `quantize=mxfp4`. Both are exported with MXFP4 experts, and scored beside the exact one on held-out rows.

@@ -1,6 +1,7 @@
 """Where would a step's time go? An estimate, from a replay of one rank's real step at the planner's rates.
 
-    python -m benchmarks.simulation.timeline experiment=gpt_oss_20b_8xh100 [OVERRIDE ...] [--stage NAME] [--trace FOLDER]
+    python -m benchmarks.simulation.timeline experiment=gpt_oss_20b_8xh100 [OVERRIDE ...]
+        [--stage NAME] [--trace FOLDER]
 
 The step runs on meta tensors, as in trace_real_models.py. Its kernels and collectives are then replayed on a compute
 queue and a queue for each kind of link, with the waits that the code issued. Each row is one document, and under expert

@@ -142,7 +142,8 @@ def time_host(overrides: list[str], count: int) -> None:
         workload_of(step, config, stage, stream, counts).deal(split, stage.seq_len)
     seconds = (time.process_time() - began) / count
     print(
-        f"\nDealing pretraining's {stage.global_batch_size:,} rows to 64 groups takes the host {seconds * 1e3:.0f} ms a step.\n"
+        f"\nBalancing pretraining's {stage.global_batch_size:,} sequences over 64 groups takes the host "
+        f"{seconds * 1e3:.0f} ms a step.\n"
     )
 
 

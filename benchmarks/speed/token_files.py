@@ -1,6 +1,7 @@
 """How fast, and in how much memory, is a binary file of ids opened, and a folder of very many files checked?
 
-    python -m benchmarks.speed.token_files [--megabytes 200 2000] [--documents 2000000 20000000] [--files 100000 1000000]
+    python -m benchmarks.speed.token_files [--megabytes 200 2000] [--documents 2000000 20000000]
+        [--files 100000 1000000]
 
 Each size is measured beside a plain pass over the same input: reading the file with the page cache emptied of it,
 or asking for each file's size. Each measurement has a process of its own.

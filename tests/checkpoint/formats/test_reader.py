@@ -109,7 +109,8 @@ def test_settings_of_the_release_give_the_20b_preset(tmp_path):
     scaling = YARN_SETTINGS | {"factor": 32.0, "original_max_position_embeddings": 4096, "beta_fast": 32.0}
     in_hf = {
         "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32, "experts_per_token": 4,
-        "layer_types": [SLIDING_ATTENTION, FULL_ATTENTION] * 12, "rope_scaling": scaling, "rope_theta": 150000, "router_aux_loss_coef": 0.9,
+        "layer_types": [SLIDING_ATTENTION, FULL_ATTENTION] * 12, "rope_scaling": scaling,
+        "rope_theta": 150000, "router_aux_loss_coef": 0.9,
     }  # fmt: skip
     for settings in (in_hf, {"num_hidden_layers": 24, "num_experts": 32, "rope_theta": 150000, "rope_ntk_beta": 32}):
         (tmp_path / "config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
