@@ -1,1 +1,1 @@
-"""Weights on disk: our own store and other tools' formats."""
+"""The checkpoint format: a folder with one safetensors file for each rank, the tokenizer, and a manifest."""

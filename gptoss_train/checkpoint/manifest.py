@@ -1,110 +1,183 @@
-"""The file that makes a folder a checkpoint: what it holds, where, and the checksums."""
+"""The manifest: the JSON file that says what a checkpoint holds, in which files, and with which checksums.
+
+A parameter is stored flattened, in pieces. Each rank's file holds the range of each parameter that this rank owned, so
+a checkpoint can be read under any other parallel layout. The manifest is written last and carries its own checksum.
+
+Importing this module does not import torch.
+"""
 
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gptoss_train.checkpoint.migrate import migrate_manifest
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import parameter_declarations
+
+if TYPE_CHECKING:
+    from gptoss_train.model.weights import Declaration
 
 FORMAT_VERSION = 5
 MANIFEST_FILE = "manifest.json"
-WEIGHT = "weight"  # the kind of tensor that every parameter has, beside those of the optimizer's state
-_STATE_OF_FORMAT_1 = ["exp_avg", "exp_avg_sq"]  # it did not list them, and froze nothing
+RANK_FILE_GLOB = "rank-*.safetensors"
+
+# The kind of tensor that every parameter has. The optimizer's state adds other kinds, such as "exp_avg".
+WEIGHT = "weight"
 
 
 class CheckpointDamaged(UserError):
-    """A checkpoint that is incomplete, or whose bytes have changed."""
+    """A checkpoint is incomplete, or its bytes have changed since it was saved."""
 
 
 @dataclass(frozen=True)
 class StoredFile:
+    """One file of a checkpoint."""
+
     name: str
-    size: int
+    size: int  # in bytes
     sha256: str
-    ranges: dict[str, list[int]]  # for each parameter in the file, its [start, stop] in the flattened whole
+    ranges: dict[str, list[int]]  # for each parameter in the file, its [start, stop] in the flattened parameter
+
+
+class StoredRange(NamedTuple):
+    """A range of a flattened parameter, and the file that holds it."""
+
+    start: int
+    stop: int
+    file_name: str
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of one checkpoint.
+
+    Attributes:
+        model: The architecture.
+        rope: The RoPE settings that the weights were last trained with.
+        optimizer_state: For each trained parameter, the kinds of tensor that are stored beside its weight.
+        training: The state of the run, exactly as it was stored. Read it through `run.state.RunState`.
+        files: Every file of the checkpoint except the manifest itself.
+        quantize: The quantization that the weights were last trained with.
+        precision: The precision in which they were trained, "bf16" or "fp32". Formats 1 and 2 did not record it.
+    """
+
     model: ModelConfig
     rope: RopeScaling
-    optimizer_state: dict[str, list[str]]  # for each trained parameter, the kinds of tensor stored beside its weight
-    training: dict[str, Any]  # what the trainer needs to go on; the store does not look inside
+    optimizer_state: dict[str, list[str]]
+    training: dict[str, Any]
     files: list[StoredFile]
-    quantize: str | None = None  # of the stage that it was saved in; formats 1 and 2 have neither of these
-    precision: str | None = None  # in which that computed
+    quantize: str | None = None
+    precision: str | None = None
 
     def to_text(self) -> str:
+        """Return the content of the manifest's file, in the newest format."""
         content = asdict(self)
         content["context"] = content.pop("rope")
-        return json.dumps({"format_version": FORMAT_VERSION, "sha256": _digest(content), **content})
+        header = {"format_version": FORMAT_VERSION, "sha256": _content_sha256(content)}
+        return json.dumps(header | content)
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
+        """Read and check the manifest of a checkpoint folder."""
         try:
             text = (folder / MANIFEST_FILE).read_bytes()
         except FileNotFoundError as error:
-            raise CheckpointDamaged(f"{folder} is damaged: {MANIFEST_FILE} is missing or unreadable") from error
+            raise _unreadable(folder) from error
         return Manifest.parse(text, folder)
 
     @staticmethod
     def parse(text: bytes, folder: Path | str) -> "Manifest":
-        """Check and decode the bytes of a manifest. `folder` names its checkpoint in errors."""
+        """Check and decode the bytes of a manifest of any format. `folder` names its checkpoint in errors."""
         try:
             content = json.loads(text)
-            version, checksum = int(content.pop("format_version")), content.pop("sha256", None)
+            version = int(content.pop("format_version"))
+            checksum = content.pop("sha256", None)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise CheckpointDamaged(f"{folder} is damaged: {MANIFEST_FILE} is missing or unreadable") from error
+            raise _unreadable(folder) from error
+
         if version > FORMAT_VERSION:
             raise UserError(
                 f"{folder} has checkpoint format {version}, and this release reads formats up to {FORMAT_VERSION}. "
                 "Upgrade gptoss_train."
             )
-        if checksum != _digest(content):
+        if checksum != _content_sha256(content):
             raise CheckpointDamaged(f"{folder} is damaged: {MANIFEST_FILE} does not match its checksum")
-        files = [StoredFile(**file) for file in content["files"]]
-        if unknown := sorted(content["model"].keys() - {option.name for option in fields(ModelConfig)}):
-            raise UserError(
-                f"{folder} has model.{', model.'.join(unknown)}, which this code lacks. Open it with the code that "
-                "trained it."
-            )
-        if version == 1:
-            content["optimizer_state"] = {name: _STATE_OF_FORMAT_1 for file in files for name in file.ranges}
-        model, rope = ModelConfig(**content["model"]), RopeScaling(**content["context"])
-        computed = content.get("quantize"), content.get("precision")
-        return Manifest(model, rope, content["optimizer_state"], content["training"], files, *computed)
+        _check_model_keys(content["model"], folder)
 
-    def pieces(self) -> dict[str, list[tuple[int, int, str]]]:
-        """For each parameter, its (start, stop, file name) in order."""
-        found = defaultdict(list)
+        content = migrate_manifest(content, version)
+        return Manifest(
+            model=ModelConfig(**content["model"]),
+            rope=RopeScaling(**content["context"]),
+            optimizer_state=content["optimizer_state"],
+            training=content["training"],
+            files=[StoredFile(**file) for file in content["files"]],
+            quantize=content["quantize"],
+            precision=content["precision"],
+        )
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that saved the checkpoint."""
+        return sum(file.name.startswith("rank-") for file in self.files)
+
+    def pieces(self) -> dict[str, list[StoredRange]]:
+        """Return the stored ranges of each parameter, in order."""
+        pieces = defaultdict(list)
         for file in self.files:
             for name, (start, stop) in file.ranges.items():
-                found[name].append((start, stop, file.name))
-        return {name: sorted(pieces) for name, pieces in found.items()}
+                pieces[name].append(StoredRange(start, stop, file.name))
+        return {name: sorted(ranges) for name, ranges in pieces.items()}
 
-    def uncovered(self) -> list[str]:
-        """The parameters whose pieces leave a gap or overlap, and those that only the files have."""
+    def uncovered(self, declarations: "Mapping[str, Declaration]") -> list[str]:
+        """Return the declared parameters whose stored ranges leave a gap or overlap."""
         pieces = self.pieces()
+        uncovered = []
+        for name, declaration in declarations.items():
+            if not _cover_exactly(pieces.get(name, []), declaration.size):
+                uncovered.append(name)
+        return uncovered
 
-        def covered(name: str, size: int) -> bool:
-            own = pieces.get(name, [])
-            return [start for start, _, _ in own] + [size] == [0] + [stop for _, stop, _ in own]
 
-        sizes = dict.fromkeys(pieces, 0) | {
-            name: each.size for name, each in parameter_declarations(self.model).items()
-        }
-        return [name for name, size in sizes.items() if not covered(name, size)]
+def rank_file_name(rank: int) -> str:
+    """Return the name of the file that holds one rank's shards."""
+    return f"rank-{rank:05d}.safetensors"
 
 
 def file_sha256(path: Path) -> str:
+    """Return the SHA-256 of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _digest(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+def _content_sha256(content: dict[str, Any]) -> str:
+    text = json.dumps(content, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _cover_exactly(ranges: list[StoredRange], size: int) -> bool:
+    """Return whether sorted ranges follow one another from 0 to `size`."""
+    position = 0
+    for stored in ranges:
+        if stored.start != position:
+            return False
+        position = stored.stop
+    return position == size
+
+
+def _check_model_keys(model: dict[str, Any], folder: Path | str) -> None:
+    """Refuse an architecture with settings that `ModelConfig` does not have, as a modified copy of this code saves."""
+    known = {field.name for field in fields(ModelConfig)}
+    unknown = sorted(model.keys() - known)
+    if unknown:
+        raise UserError(
+            f"{folder} has model.{', model.'.join(unknown)}, which this code lacks. Open it with the code that "
+            "trained it."
+        )
+
+
+def _unreadable(folder: Path | str) -> CheckpointDamaged:
+    return CheckpointDamaged(f"{folder} is damaged: {MANIFEST_FILE} is missing or unreadable")

@@ -1,8 +1,12 @@
-"""Reading our own checkpoints, in any layout, and listing those of a run."""
+"""Reading and verifying a checkpoint.
+
+Any range of any flattened parameter can be read, whichever ranks' files it spans. That is how a checkpoint is loaded
+under a parallel layout other than the one that saved it.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,63 +14,121 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from gptoss_train.checkpoint.manifest import WEIGHT, CheckpointDamaged, Manifest, file_sha256
+from gptoss_train.checkpoint.manifest import WEIGHT, CheckpointDamaged, Manifest, StoredFile, file_sha256
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
+from gptoss_train.model.weights import parameter_declarations
+
+
+@dataclass(frozen=True)
+class ParamShard:
+    """The range of one flattened parameter that this rank owns, with the optimizer's state for it.
+
+    Attributes:
+        name: The parameter's name.
+        start: The first index of the range.
+        stop: The index after its last.
+        tensors: Views of the live state by kind, such as `WEIGHT` and "exp_avg". Each is fp32, [stop - start].
+        frozen: Whether the parameter is not trained. Its one tensor is then on the host, and never changes.
+    """
+
+    name: str
+    start: int
+    stop: int
+    tensors: dict[str, Tensor]
+    frozen: bool = False
 
 
 class Checkpoint:
+    """A checkpoint folder that is open for reading.
+
+    Opening it reads the manifest, and checks that all of the model's parameters are there. Only `verify` checks the
+    content of the other files.
+    """
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, Manifest.read(folder)
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
         self._pieces = self.manifest.pieces()
-        if different := self.manifest.uncovered():
-            raise UserError(
-                f"{folder} and this code's model differ in {len(different)} parameter(s), such as {different[0]}. "
-                "Open it with the code that trained it."
-            )
+
+        declarations = parameter_declarations(self.manifest.model)
+        uncovered = self.manifest.uncovered(declarations)
+        if uncovered:
+            raise self._other_model_error(self._list_undeclared(declarations) + uncovered)
+        self.check_all_declared(declarations)  # OLD API: until loading calls it with the spec's declarations
 
     @property
     def config(self) -> ModelConfig:
+        """The architecture."""
         return self.manifest.model
 
     @property
     def rope(self) -> RopeScaling:
+        """The RoPE settings that the weights were last trained with."""
         return self.manifest.rope
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        with self._in_use(self.folder):
+        """The tokenizer that was saved with the weights."""
+        with self._explain_removal(self.folder):
             return Tokenizer.load(self.folder)
 
+    def check_all_declared(self, declared: Collection[str]) -> None:
+        """Refuse a checkpoint that holds parameters other than those `declared`, since they would be dropped."""
+        undeclared = self._list_undeclared(declared)
+        if undeclared:
+            raise self._other_model_error(undeclared)
+
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> Tensor:
+        """Read a range of a flattened parameter, or of its optimizer state `kind`. Returns fp32 [stop - start]."""
         values = torch.empty(stop - start)
-        for begin, end, file in self._pieces[name]:
-            low, high = max(begin, start), min(end, stop)
-            if low < high:
-                # Opened for each read: a file that stayed mapped would keep all that was read in memory.
-                with self._in_use(self.folder / file), safe_open(self.folder / file, "pt") as opened:
-                    values[low - start : high - start] = opened.get_slice(f"{kind}/{name}")[low - begin : high - begin]
+        for piece in self._pieces[name]:
+            low = max(piece.start, start)
+            high = min(piece.stop, stop)
+            if low >= high:
+                continue
+            path = self.folder / piece.file_name
+            # The file is opened for each read, because a mapping that stayed would keep all that was read in memory.
+            with self._explain_removal(path), safe_open(path, "pt") as file:
+                stored = file.get_slice(f"{kind}/{name}")
+                values[low - start : high - start] = stored[low - piece.start : high - piece.start]
         return values
 
     def verify(self, part: int = 0, parts: int = 1) -> None:
-        """Check every `parts`-th file, so that ranks can share the work."""
+        """Raise `CheckpointDamaged` unless the files match their checksums.
+
+        It checks every `parts`-th file from number `part` on, so that ranks or threads can share the work.
+        """
         for file in self.manifest.files[part::parts]:
-            path = self.folder / file.name
-            with self._in_use(self.folder):
-                if not path.is_file():
-                    raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} is missing")
-                if (size := path.stat().st_size) != file.size:
-                    raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} has {size} bytes, not {file.size}")
-                if file_sha256(path) != file.sha256:
-                    raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} does not match its checksum")
+            with self._explain_removal(self.folder):
+                self._verify_file(file)
+
+    def _verify_file(self, file: StoredFile) -> None:
+        path = self.folder / file.name
+        if not path.is_file():
+            raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} is missing")
+        size = path.stat().st_size
+        if size != file.size:
+            raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} has {size} bytes, not {file.size}")
+        if file_sha256(path) != file.sha256:
+            raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} does not match its checksum")
+
+    def _list_undeclared(self, declared: Collection[str]) -> list[str]:
+        return [name for name in self._pieces if name not in declared]
+
+    def _other_model_error(self, names: list[str]) -> UserError:
+        return UserError(
+            f"{self.folder} and this code's model differ in {len(names)} parameter(s), such as {names[0]}. "
+            "Open it with the code that trained it."
+        )
 
     @contextlib.contextmanager
-    def _in_use(self, path: Path) -> Iterator[None]:
+    def _explain_removal(self, path: Path) -> Iterator[None]:
         """Explain a failure to read `path` if it is gone. A live run may prune it between any two system calls."""
         try:
             yield
-        except Exception:  # safetensors, torch and tokenizers each report a missing file in their own way
+        except Exception:  # safetensors, torch and tokenizers each report a missing file in their own way.
             if path.exists():
                 raise
             raise UserError(
@@ -80,14 +142,3 @@ def open_verified(folder: Path) -> Checkpoint:
     checkpoint = Checkpoint(folder)
     checkpoint.verify()
     return checkpoint
-
-
-@dataclass(frozen=True)
-class ParamShard:
-    """The part of one parameter that this rank owns."""
-
-    name: str
-    start: int  # in the flattened whole
-    stop: int
-    tensors: dict[str, Tensor]  # flat fp32 views of the live state, by kind
-    frozen: bool = False  # then its one tensor is on the host, and never changes

@@ -1,1 +1,1 @@
-"""Object stores and other places that a URL names. fsspec is imported only when one is used."""
+"""Object stores and other places that a URL names. fsspec is imported only when one of them is used."""

@@ -1,4 +1,8 @@
-"""Local copies of remote files. A download goes on where it stopped, and a current copy is not fetched again."""
+"""Local copies of remote files.
+
+A hidden file beside each copy says which version of the remote file it is, so a current copy is not fetched again. A
+download goes into a hidden partial file, so one that is interrupted goes on from where it stopped.
+"""
 
 import hashlib
 import os
@@ -12,89 +16,119 @@ from gptoss_train.errors import UserError
 from gptoss_train.files import check_free_space, file_lock, fsync_path, write_atomically
 from gptoss_train.remote.filesystem import MAX_PARALLEL_FILES, RemoteFile
 
-FETCHED_DIR = "fetched"  # the folder of copies, within a cache
+# The folder of the copies, within a cache.
+FETCHED_DIR = "fetched"
+
 _CHUNK_BYTES = 2**25
+_FREE_SPACE_ADVICE = (
+    "Free some space, or choose another folder: data.cache_dir, or XDG_CACHE_HOME for a command without it."
+)
 
 
 def user_cache() -> Path:
-    """For commands that have no data.cache_dir."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gptoss_train"
+    """Return the cache folder of the commands that have no `data.cache_dir`."""
+    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(root).expanduser() / "gptoss_train"
 
 
 def local_copy_path(url: str, cache: Path) -> Path:
-    """Where a URL's copy belongs. Files that lie side by side in a store do so here too."""
-    parts = [part for part in re.split(r"::|://|/", url) if part]
-    return cache.joinpath(FETCHED_DIR, *(part.replace(".", "_") if part in (".", "..") else part for part in parts))
+    """Return where the copy of a URL belongs. Files that lie side by side in a store do so in the cache too."""
+    path = cache / FETCHED_DIR
+    for part in re.split(r"::|://|/", url):
+        if part in (".", ".."):  # These would lead out of the cache.
+            path /= part.replace(".", "_")
+        elif part:
+            path /= part
+    return path
 
 
-def fetch_files(files: Mapping[Path, RemoteFile], report: Callable[[str], None]) -> None:
-    """Each file to its path. A hidden file beside each copy says which version it is."""
-    if not (stale := {path: file for path, file in files.items() if not _is_current(path, file)}):
+def _report_nothing(text: str) -> None:
+    pass
+
+
+def fetch_files(files: Mapping[Path, RemoteFile], report: Callable[[str], None] = _report_nothing) -> None:
+    """Copy each remote file to its path, several at a time, unless a current copy is there.
+
+    `report` shows a line of progress. Free space is checked before anything is fetched.
+    """
+    stale = {path: file for path, file in files.items() if not _is_current(path, file)}
+    if not stale:
         return
-    size, first = sum(file.size for file in stale.values()), next(iter(stale.values())).name
-    others = f" and {len(stale) - 1:,} more file(s)" if len(stale) > 1 else ""
-    missing = sum(_bytes_to_fetch(path, file) for path, file in stale.items())
-    way_out = "Free some space, or choose another folder: data.cache_dir, or XDG_CACHE_HOME for a command without it."
-    check_free_space(next(iter(stale)).parent, missing, f"Fetching {first}{others}", way_out)
-    report(f"Fetching {first}{others}, {size / 1e6:,.1f} MB")
-    over = Event()
+
+    first_path, first_file = next(iter(stale.items()))
+    action = f"Fetching {first_file.name}"
+    if len(stale) > 1:
+        action += f" and {len(stale) - 1:,} more file(s)"
+    missing_bytes = sum(_count_missing_bytes(path, file) for path, file in stale.items())
+    check_free_space(first_path.parent, missing_bytes, action, _FREE_SPACE_ADVICE)
+    total_bytes = sum(file.size for file in stale.values())
+    report(f"{action}, {total_bytes / 1e6:,.1f} MB")
+
+    cancelled = Event()
     with ThreadPoolExecutor(MAX_PARALLEL_FILES, "fetch") as pool:
         try:
-            for job in [pool.submit(_fetch, path, file, report, over) for path, file in stale.items()]:
+            jobs = [pool.submit(_fetch_file, path, file, report, cancelled) for path, file in stale.items()]
+            for job in jobs:
                 job.result()
         except OSError as error:
             raise UserError(
-                f"The copy of {first} cannot be written: {error}. Free some space. "
+                f"The copy of {first_file.name} cannot be written: {error}. Free some space. "
                 "The same command goes on from where it stopped."
             ) from None
         finally:
-            over.set()
+            cancelled.set()  # After a failure, the pool would otherwise wait for every other download.
 
 
 def invalidate_copies(folder: Path) -> None:
-    """Have the copies in a folder fetched again."""
+    """Make the copies in a folder count as stale, so that they are fetched again."""
     for path in folder.glob(".*.version"):
         path.unlink()
 
 
-def _fetch(path: Path, file: RemoteFile, report: Callable[[str], None], over: Event) -> None:
-    if over.is_set():
+def _fetch_file(path: Path, file: RemoteFile, report: Callable[[str], None], cancelled: Event) -> None:
+    if cancelled.is_set():
         return
     with file_lock(path, report):
-        if _is_current(path, file):
+        if _is_current(path, file):  # Another process has fetched it during the wait for the lock.
             return
-        part = _part_file(path, file)
-        part.touch()
-        with part.open("r+b") as copy:
-            for start in range(copy.seek(0, os.SEEK_END), file.size, _CHUNK_BYTES):
-                if over.is_set():
+        partial = _partial_file(path, file)
+        partial.touch()
+        with partial.open("r+b") as copy:
+            bytes_so_far = copy.seek(0, os.SEEK_END)
+            for start in range(bytes_so_far, file.size, _CHUNK_BYTES):
+                if cancelled.is_set():
                     return
-                copy.write(file.remote.read(file, start, min(start + _CHUNK_BYTES, file.size)))
-        fsync_path(part)
-        part.replace(path)
-        write_atomically(_version_file(path), _version(file))
+                stop = min(start + _CHUNK_BYTES, file.size)
+                copy.write(file.remote.read(file, start, stop))
+        fsync_path(partial)
+        partial.replace(path)
+        write_atomically(_version_file(path), _version_tag(file))
 
 
-def _bytes_to_fetch(path: Path, file: RemoteFile) -> int:
+def _count_missing_bytes(path: Path, file: RemoteFile) -> int:
     try:
-        return file.size - _part_file(path, file).stat().st_size
+        return file.size - _partial_file(path, file).stat().st_size
     except OSError:
         return file.size
 
 
-def _part_file(path: Path, file: RemoteFile) -> Path:
-    return path.with_name(f".{path.name}.{_version(file)}.part")
-
-
 def _is_current(path: Path, file: RemoteFile) -> bool:
     try:
-        return path.stat().st_size == file.size and _version_file(path).read_bytes() == _version(file).encode()
+        if path.stat().st_size != file.size:
+            return False
+        return _version_file(path).read_bytes() == _version_tag(file).encode()
     except OSError:
         return False
 
 
-def _version(file: RemoteFile) -> str:
+def _version_tag(file: RemoteFile) -> str:
+    """Return a short text that changes whenever the remote file does."""
     return hashlib.sha256(f"{file.size} {file.version}".encode()).hexdigest()[:16]
+
+
+def _partial_file(path: Path, file: RemoteFile) -> Path:
+    # The name has the version, so a download never continues one of other content.
+    return path.with_name(f".{path.name}.{_version_tag(file)}.part")
 
 
 def _version_file(path: Path) -> Path:

@@ -1,4 +1,9 @@
-"""Files under a URL, through fsspec. Every failure becomes a `RemoteError` that holds no credential."""
+"""Files under a URL, through fsspec.
+
+Each of fsspec's file systems has errors of its own. Here every failure becomes a `RemoteError` whose message holds no
+credential. A failure that may pass, such as a dropped connection, is retried for a while and then raised as
+`StoreUnreachable`. A refusal or a wrong name is raised at once.
+"""
 
 import io
 import logging
@@ -12,237 +17,316 @@ from typing import Any, BinaryIO, TypeVar
 
 from gptoss_train.background import run_in_background
 from gptoss_train.errors import ExitStatus, UserError
-from gptoss_train.remote.retry import backoff_seconds
+from gptoss_train.remote.retry import backoff_seconds, call_with_retries
 from gptoss_train.secrets import redact
 
 R = TypeVar("R")
 
-PATIENCE_SECONDS = 30.0  # for one request, over all its attempts
-MAX_PARALLEL_FILES = 8  # in a download or an upload
-_S3_PARTS_AT_ONCE = 10  # s3fs's default, for each file
-_GCS_EXTRA_SECONDS = 15.0  # gcsfs repeats a 401 "Invalid Credentials" for up to 36 s before it raises it
-_LEAST_WAIT_SECONDS = 5.0
-_READ_AHEAD_BYTES = 2**23
+# What fsspec tells of one file or folder.
+_Info = dict[str, Any]
+
+# The time for one request, over all of its attempts.
+PATIENCE_SECONDS = 30.0
+
+# In one download or upload.
+MAX_PARALLEL_FILES = 8
+
+# This is s3fs's default for each file.
+_S3_PARALLEL_PARTS = 10
+
+# gcsfs repeats a 401 "Invalid Credentials" for up to 36 s before it raises it.
+_GCS_EXTRA_SECONDS = 15.0
+
+_MIN_WAIT_SECONDS = 5.0
+_MAX_READ_AHEAD_BYTES = 2**23
+_MAX_CAUSE_CHARACTERS = 400
+
+# The stores' names for something that changes with a file's content, best first.
 _VERSION_FIELDS = ("ETag", "etag", "blob_id", "generation", "mtime", "LastModified", "last_modified", "Last-Modified")
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+_PACKAGES_BY_SCHEME = {
+    "s3": "s3fs",
+    "s3a": "s3fs",
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "az": "adlfs",
+    "abfs": "adlfs",
+}
 _REFUSAL_STATUSES = (401, 403, 404)
-_REFUSAL_CLASSES = ("Credential", "ClientAuthentication", "ParamValidation")  # parts of their names
+_REFUSAL_CLASS_NAME_PARTS = ("Credential", "ClientAuthentication", "ParamValidation")
 
 # gcsfs logs a traceback for each error that it goes on to raise.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 class RemoteError(UserError):
-    pass
+    """A store cannot be used as it was asked to be."""
 
 
 class StoreUnreachable(RemoteError):
-    """A failure that may pass, unlike a refusal or a wrong name."""
+    """A store has failed in a way that may pass, unlike a refusal or a wrong name."""
 
     status = ExitStatus.STORE_UNREACHABLE
 
 
 class RemotePath:
-    """A file, a folder or a glob. Its methods take names relative to it."""
+    """A file, a folder or a glob under a URL. Its methods take names relative to it.
 
-    def __init__(self, url: str, patient: bool = True) -> None:
-        """It connects only when it is used. Unless `patient`, a failed request is left to the caller to repeat."""
-        import fsspec
+    It connects only when it is first used. Without `retries`, a request is made once and has no time limit, which suits
+    a caller that has its own loop of attempts.
+    """
 
-        self.url, self._patient = url.rstrip("/"), patient
-        self._package = _PACKAGES.get(url.partition(":")[0])
-        options: dict[str, Any] = {"use_listings_cache": False}
-        if self._package == "s3fs":  # by default all files would share 10 connections
-            configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-            options["config_kwargs"] = {"max_pool_connections": MAX_PARALLEL_FILES * _S3_PARTS_AT_ONCE} | configured
-        try:
-            self._system, path = fsspec.url_to_fs(url, **options)
-        except ImportError as error:
-            package = self._package or ("aiohttp" if url.startswith("http") else None)
-            advice = f"Install it with `pip install {package}`." if package else str(error)
-            raise RemoteError(f"{url} needs a package that is missing. {advice}") from None
-        except Exception as error:  # each of fsspec's file systems has errors of its own
-            raise RemoteError(redact(f"{url} cannot be used: {error}.")) from None
+    def __init__(self, url: str, retries: bool = True) -> None:
+        self.url = url.rstrip("/")
+        self._retries = retries
+        self._package = _PACKAGES_BY_SCHEME.get(url.partition(":")[0])
+        self._system, path = _open_file_system(url, self._package)
         self._path = path.rstrip("/")
 
     @property
-    def files_at_once(self) -> int:
+    def max_parallel_files(self) -> int:
         """How many files may be sent at a time. The clients of FTP and SFTP have one connection for all threads."""
-        return MAX_PARALLEL_FILES if self._system.async_impl or "file" in self._system.protocol else 1
+        if self._system.async_impl or self._is_local:
+            return MAX_PARALLEL_FILES
+        return 1
 
     def file(self, name: str = "") -> "RemoteFile | None":
+        """Look up one file. Returns None if there is nothing of that name, or a folder."""
         path = self._join(name)
-        found: dict[str, Any] = self._attempt(lambda: self._system.info(path), name, missing=dict, is_quick=True)
-        return self._described(path, found) if found.get("type") == "file" else None
+        info: _Info = self._request(lambda: self._system.info(path), name, if_missing=dict, is_quick=True)
+        if info.get("type") != "file":
+            return None
+        return self._make_file(path, info)
 
     def files(self, name: str = "") -> "dict[str, RemoteFile]":
-        """All in a folder, to any depth, by their names within it."""
-        path = self._join(name)
-        if self._patient:
-            self._require_answer(name)
-        found: dict[str, Any] = self._attempt(lambda: self._system.find(path, detail=True), name, missing=dict)
-        return {
-            each.removeprefix(f"{path}/"): self._described(each, info)
-            for each, info in sorted(found.items())
-            if each.startswith(f"{path}/") and not each.endswith("/")  # consoles make an object for each folder
-        }
+        """List all the files in a folder, to any depth, by their names within it."""
+        folder = self._join(name)
+        if self._retries:
+            self._check_reachable(name)
+        infos: dict[str, _Info] = self._request(lambda: self._system.find(folder, detail=True), name, if_missing=dict)
+
+        prefix = f"{folder}/"
+        files = {}
+        for path, info in sorted(infos.items()):
+            # The stores' web consoles make an object for each folder, whose name ends in a slash.
+            if path.startswith(prefix) and not path.endswith("/"):
+                files[path.removeprefix(prefix)] = self._make_file(path, info)
+        return files
 
     def matches(self) -> "list[RemoteFile | RemotePath]":
-        """The files and folders that match this glob."""
-        found: dict[str, Any] = self._attempt(lambda: self._system.glob(self._path, detail=True), missing=dict)
-        return [
-            self._described(path, info) if info["type"] == "file" else RemotePath(self._url_of(path))
-            for path, info in sorted(found.items())
-        ]
+        """List the files and folders that match this glob."""
+        infos: dict[str, _Info] = self._request(lambda: self._system.glob(self._path, detail=True), if_missing=dict)
+        matches: list[RemoteFile | RemotePath] = []
+        for path, info in sorted(infos.items()):
+            if info["type"] == "file":
+                matches.append(self._make_file(path, info))
+            else:
+                matches.append(RemotePath(self._url_of(path)))
+        return matches
 
     def check_bucket(self) -> None:
-        """A listing does not tell a wrong bucket from an empty folder."""
-        if self.url.startswith(("s3:", "s3a:", "gs:", "gcs:")):
-            bucket = self._path.partition("/")[0]
-            if not self._attempt(lambda: self._system.exists(bucket)):
-                raise RemoteError(f"{self.url} cannot be used: there is no bucket {bucket}, or no access to it.")
-
-    def put(self, path: Path, name: str, on_progress: Callable[[], None]) -> None:
-        """Afterwards it has the old content or all of the new."""
-        from fsspec.callbacks import Callback
-
-        target = self._join(name)
-
-        def send() -> None:
-            progress = Callback(hooks={"progress": lambda *_, **__: on_progress()})
-            if self._has_folders:
-                self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
-                self._system.put_file(str(path), f"{target}.part", callback=progress)
-                self._system.mv(f"{target}.part", target)
-            else:
-                self._system.put_file(str(path), target, callback=progress)
-
-        self._attempt(send, name)
-
-    def write(self, name: str, data: bytes) -> None:
-        """Write a small file, so that it has the old content or all of the new even if two jobs write at once."""
-        target = self._join(name)
-
-        def send() -> None:
-            if self._has_folders:
-                self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
-                draft = f"{target}.{uuid.uuid4().hex[:8]}.part"
-                self._system.pipe_file(draft, data)
-                self._system.mv(draft, target)
-            else:
-                self._system.pipe_file(target, data)
-
-        self._attempt(send, name, is_quick=True)
-
-    def content(self, name: str) -> bytes | None:
-        """Read a small file in one request. Returns None if there is no such file."""
-        return self._attempt(lambda: self._system.cat_file(self._join(name)), name, missing=lambda: None, is_quick=True)
+        """Refuse a bucket that does not exist, which a listing does not tell from an empty folder."""
+        if not self.url.startswith(("s3:", "s3a:", "gs:", "gcs:")):
+            return
+        bucket = self._path.partition("/")[0]
+        if not self._request(lambda: self._system.exists(bucket)):
+            raise RemoteError(f"{self.url} cannot be used: there is no bucket {bucket}, or no access to it.")
 
     def is_folder(self, folder: Path) -> bool:
         """Return whether this URL names that local folder."""
-        return "file" in self._system.protocol and Path(self._path).resolve() == folder.resolve()
+        return self._is_local and Path(self._path).resolve() == folder.resolve()
 
-    def rename(self, name: str, new: str) -> None:
-        self._attempt(lambda: self._system.cp_file(self._join(name), self._join(new)), name)
-        self.remove(name)
-
-    def remove(self, name: str) -> None:
-        self._attempt(lambda: self._system.rm_file(self._join(name)), name, missing=lambda: None)
+    def content(self, name: str) -> bytes | None:
+        """Read a small file in one request. Returns None if there is no such file."""
+        path = self._join(name)
+        return self._request(lambda: self._system.cat_file(path), name, if_missing=lambda: None, is_quick=True)
 
     def read(self, file: "RemoteFile", start: int, stop: int) -> bytes:
-        def fetch() -> bytes:
+        """Read a range of a file's bytes."""
+        if start >= stop:
+            return b""
+
+        def read_range() -> bytes:
             data = self._system.cat_file(file.path, start=start, end=stop)
-            if len(data) == file.size:  # a plain web server ignores the range
+            if len(data) == file.size:  # A plain web server ignores the range.
                 return data[start:stop]
             if len(data) != stop - start:
                 raise ConnectionError(f"it sent {len(data):,} bytes in place of {stop - start:,}")
             return data
 
-        return self._attempt(fetch, url=file.name) if start < stop else b""
+        return self._request(read_range, url=file.name)
+
+    def put(self, path: Path, name: str, on_progress: Callable[[], None]) -> None:
+        """Upload a local file. A reader sees either the old content or all of the new."""
+        from fsspec.callbacks import Callback
+
+        target = self._join(name)
+
+        def send() -> None:
+            callback = Callback(hooks={"progress": lambda *_, **__: on_progress()})
+            if self._shows_partial_files:
+                temporary = f"{target}.part"
+                self._make_parent(target)
+                self._system.put_file(str(path), temporary, callback=callback)
+                self._system.mv(temporary, target)
+            else:
+                self._system.put_file(str(path), target, callback=callback)
+
+        self._request(send, name)
+
+    def write(self, name: str, data: bytes) -> None:
+        """Write a small file. A reader sees the old content or all of the new, even if two jobs write at once."""
+        target = self._join(name)
+
+        def send() -> None:
+            if self._shows_partial_files:
+                temporary = f"{target}.{uuid.uuid4().hex[:8]}.part"
+                self._make_parent(target)
+                self._system.pipe_file(temporary, data)
+                self._system.mv(temporary, target)
+            else:
+                self._system.pipe_file(target, data)
+
+        self._request(send, name, is_quick=True)
+
+    def rename(self, name: str, new_name: str) -> None:
+        """Rename a file, by copying it and then removing the original."""
+        self._request(lambda: self._system.cp_file(self._join(name), self._join(new_name)), name)
+        self.remove(name)
+
+    def remove(self, name: str) -> None:
+        """Remove a file, if it exists."""
+        self._request(lambda: self._system.rm_file(self._join(name)), name, if_missing=lambda: None)
 
     @property
-    def _has_folders(self) -> bool:
+    def _is_local(self) -> bool:
+        return "file" in self._system.protocol
+
+    @property
+    def _shows_partial_files(self) -> bool:
         """Whether this is a file system, which unlike an object store shows a file while it is being written."""
-        return "file" in self._system.protocol or "sftp" in self._system.protocol
+        return self._is_local or "sftp" in self._system.protocol
 
     def _join(self, name: str) -> str:
         return f"{self._path}/{name}" if name else self._path
 
-    def _url_of(self, path: str) -> str:
-        return (
-            self.url.removesuffix(self._path) + path
-            if self.url.endswith(self._path)
-            else self._system.unstrip_protocol(path)
-        )
+    def _make_parent(self, path: str) -> None:
+        self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
 
-    def _described(self, path: str, info: dict[str, Any]) -> "RemoteFile":
+    def _url_of(self, path: str) -> str:
+        """Return the URL of one of the file system's paths, spelled like this object's own where that is possible."""
+        if self.url.endswith(self._path):
+            return self.url.removesuffix(self._path) + path
+        return self._system.unstrip_protocol(path)
+
+    def _make_file(self, path: str, info: _Info) -> "RemoteFile":
         url = self._url_of(path)
-        if info.get("size") is None:  # a web server's listing has no sizes
-            info = self._attempt(lambda: self._system.info(path), url=url)
+        if info.get("size") is None:  # A web server's listing has no sizes.
+            info = self._request(lambda: self._system.info(path), url=url)
         if info.get("size") is None:
             raise RemoteError(f"{url} does not tell its size. Download it, and give the local path.")
-        version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
-        return RemoteFile(self, path, url, info["size"], version)
+        versions = (str(info[field]) for field in _VERSION_FIELDS if info.get(field))
+        return RemoteFile(
+            remote=self,
+            path=path,
+            name=url,
+            size=info["size"],
+            version=next(versions, ""),
+        )
 
-    def _require_answer(self, name: str) -> None:
-        """A listing may rightly take long, and this tells sooner whether the store answers."""
+    def _check_reachable(self, name: str) -> None:
+        """Find out with a quick request whether the store answers, since a listing may rightly take long."""
         try:
             self.file(name)
         except StoreUnreachable:
             raise
         except RemoteError:
-            pass  # a policy may allow only what lies under the name
+            pass  # A policy may allow only what lies under the name.
 
-    def _attempt(
+    def _request(
         self,
-        work: Callable[[], R],
+        request: Callable[[], R],
         name: str = "",
-        missing: Callable[[], R] | None = None,
+        *,
+        if_missing: Callable[[], R] | None = None,
         url: str = "",
         is_quick: bool = False,
     ) -> R:
-        began, failures = time.monotonic(), 0
-        deadline = began + PATIENCE_SECONDS + (_GCS_EXTRA_SECONDS if self._package == "gcsfs" else 0)
-        while True:
-            try:
-                return _until(deadline, work) if is_quick and self._patient else work()
-            except RemoteError:  # from the caller's own callback
-                raise
-            except Exception as error:  # each of fsspec's file systems has errors of its own
-                lasting = _is_lasting(error)
-                if missing and lasting and isinstance(error, FileNotFoundError):
-                    return missing()
-                pause = backoff_seconds(failures := failures + 1)
-                if lasting or not self._patient or time.monotonic() + pause - began > PATIENCE_SECONDS:
-                    cause = " ".join(str(error).split())[:400].rstrip(".")
-                    where = url or f"{self.url}/{name}".rstrip("/")
-                    advice = "the name and the credentials" if lasting else "the network and the store"
-                    message = redact(f"{where} failed ({type(error).__name__}: {cause}). Check {advice}.")
-                    raise (RemoteError if lasting else StoreUnreachable)(message) from None
-            time.sleep(pause)
+        """Make a request, with retries, and turn its failure into a `RemoteError`.
+
+        Args:
+            request: Calls the file system.
+            name: The file or folder that it concerns, for the error's message.
+            if_missing: Gives the result for a file that does not exist. Without it, that is an error.
+            url: What the message names in place of `name`.
+            is_quick: Whether the request should never take long, so that silence counts as a failure.
+        """
+        start_time = time.monotonic()
+        deadline = start_time + PATIENCE_SECONDS
+        if self._package == "gcsfs":
+            deadline += _GCS_EXTRA_SECONDS
+
+        def attempt() -> R:
+            if is_quick and self._retries:
+                return _call_with_deadline(request, deadline)
+            return request()
+
+        def choose_pause(error: Exception, failures: int) -> float | None:
+            if not self._retries or isinstance(error, RemoteError) or _is_permanent(error):
+                return None
+            pause = backoff_seconds(failures)
+            if time.monotonic() + pause - start_time > PATIENCE_SECONDS:
+                return None
+            return pause
+
+        try:
+            return call_with_retries(attempt, choose_pause)
+        except RemoteError:  # It comes from the caller's own progress callback.
+            raise
+        except Exception as error:
+            if if_missing and isinstance(error, FileNotFoundError) and _is_permanent(error):
+                return if_missing()
+            raise _to_remote_error(error, url or f"{self.url}/{name}".rstrip("/")) from None
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """One version of a file in a store.
+
+    Attributes:
+        remote: Makes the requests for it.
+        path: Its path, as fsspec's file system has it.
+        name: Its URL.
+        size: Its size in bytes.
+        version: A text that changes with the content. It is empty if the store tells nothing of the kind.
+    """
+
     remote: RemotePath
-    path: str  # as its file system has it
-    name: str  # its URL
+    path: str
+    name: str
     size: int
-    version: str  # changes with the content; empty where the store tells nothing of the kind
+    version: str
 
     def read(self) -> bytes:
+        """Read the whole file in one request."""
         return self.remote.read(self, 0, self.size)
 
     def open(self) -> BinaryIO:
-        return io.BufferedReader(_Ranges(self))
+        """Open the file for reading and seeking."""
+        return io.BufferedReader(_RangeReader(self))
 
 
-class _Ranges(io.RawIOBase):
-    """Each request stands alone, so a dropped connection costs only that request. They grow as reading goes on."""
+class _RangeReader(io.RawIOBase):
+    """Reads a remote file by range requests, which grow as the reading goes on.
+
+    Each request stands alone, so a dropped connection costs only that request.
+    """
 
     def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position = file, 0
-        self._start, self._held = 0, memoryview(b"")
+        self._file = file
+        self._position = 0
+        self._block_start = 0
+        self._block = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -251,57 +335,99 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if not 0 <= self._position - self._start < len(self._held):
-            wanted = max(len(buffer), min(8 * len(self._held), _READ_AHEAD_BYTES))
-            stop = min(self._position + wanted, self._file.size)
-            self._start, self._held = (
-                self._position,
-                memoryview(self._file.remote.read(self._file, self._position, stop)),
-            )
-        part = self._held[self._position - self._start :][: len(buffer)]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)
+        if not 0 <= self._position - self._block_start < len(self._block):
+            self._fetch_block(min_bytes=len(buffer))
+        offset = self._position - self._block_start
+        data = self._block[offset : offset + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch_block(self, min_bytes: int) -> None:
+        read_ahead = min(8 * len(self._block), _MAX_READ_AHEAD_BYTES)
+        stop = min(self._position + max(min_bytes, read_ahead), self._file.size)
+        self._block = memoryview(self._file.remote.read(self._file, self._position, stop))
+        self._block_start = self._position
 
 
-def _until(deadline: float, work: Callable[[], R]) -> R:
-    """With a store that never answers, the clients' own retries take many minutes."""
-    outcome = run_in_background(work, "store")
-    seconds = max(deadline - time.monotonic(), _LEAST_WAIT_SECONDS)
-    if not wait([outcome], seconds).done:
+def _open_file_system(url: str, package: str | None) -> tuple[Any, str]:
+    """Return fsspec's file system for a URL, and the URL's path in it. `package` is the one that provides it."""
+    import fsspec
+
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if package == "s3fs":
+        # By default all files would share 10 connections.
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": MAX_PARALLEL_FILES * _S3_PARALLEL_PARTS} | configured
+
+    try:
+        return fsspec.url_to_fs(url, **options)
+    except ImportError as error:
+        if package is None and url.startswith("http"):
+            package = "aiohttp"
+        advice = f"Install it with `pip install {package}`." if package else str(error)
+        raise RemoteError(f"{url} needs a package that is missing. {advice}") from None
+    except Exception as error:
+        raise RemoteError(redact(f"{url} cannot be used: {error}.")) from None
+
+
+def _call_with_deadline(request: Callable[[], R], deadline: float) -> R:
+    """Raise `TimeoutError` if a request outlasts the deadline. A client's own retries can take many minutes."""
+    future = run_in_background(request, "store")
+    seconds = max(deadline - time.monotonic(), _MIN_WAIT_SECONDS)
+    if not wait([future], seconds).done:
         raise TimeoutError(f"no answer in {seconds:.0f} s")
-    return outcome.result()
+    return future.result()
 
 
-def _is_lasting(error: BaseException) -> bool:
-    """Tell a refusal or a wrong name from a failure that may pass."""
+def _to_remote_error(error: Exception, url: str) -> RemoteError:
+    """Describe a client's error in one line, without credentials."""
+    one_line = " ".join(str(error).split())
+    cause = one_line[:_MAX_CAUSE_CHARACTERS].rstrip(".")
+    failure = f"{url} failed ({type(error).__name__}: {cause})."
+    if _is_permanent(error):
+        return RemoteError(redact(f"{failure} Check the name and the credentials."))
+    return StoreUnreachable(redact(f"{failure} Check the network and the store."))
+
+
+def _is_permanent(error: BaseException) -> bool:
+    """Return whether an error is a refusal or a wrong name, as opposed to a failure that may pass."""
     if isinstance(error, FileNotFoundError):
-        cause = error.__cause__  # fsspec's HTTP raises this for every failure, with the true one as its cause
-        is_network = isinstance(cause, ConnectionError | TimeoutError) or "Connect" in type(cause).__name__
-        status = _status(cause)
-        return not (is_network or status == 429 or status >= 500)
+        # fsspec's HTTP client raises this for every failure, with the true one as its cause.
+        cause = error.__cause__
+        is_network_error = isinstance(cause, ConnectionError | TimeoutError) or "Connect" in type(cause).__name__
+        status = _http_status(cause)
+        is_server_busy = status == 429 or status >= 500
+        return not (is_network_error or is_server_busy)
     if isinstance(error, PermissionError | ValueError | NotADirectoryError | FileExistsError):
         return True
-    if isinstance(error, RuntimeError) and error.__cause__:  # adlfs wraps Azure's errors in some of its methods
+    if isinstance(error, RuntimeError) and error.__cause__:  # adlfs wraps Azure's errors in some of its methods.
         return _is_refusal(error.__cause__)
     return _is_refusal(error)
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """Recognise each client's way to say 401 or 403, or that it has no credentials, without importing the client."""
-    classes = " ".join(kind.__name__ for kind in type(error).__mro__)
-    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs's 403
+    """Recognize each client's way to say 401 or 403, or that it has no credentials, without importing the client."""
+    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # This is gcsfs's 403.
         return True
-    if "RefreshError" in classes:  # Google's login has expired or was revoked, unless its token server was busy
+    class_names = " ".join(base.__name__ for base in type(error).__mro__)
+    if "RefreshError" in class_names:
+        # Google's login has expired or was revoked, unless its token server was just busy.
         return not getattr(error, "retryable", False)
-    return _status(error) in _REFUSAL_STATUSES or any(name in classes for name in _REFUSAL_CLASSES)
+    if _http_status(error) in _REFUSAL_STATUSES:
+        return True
+    return any(part in class_names for part in _REFUSAL_CLASS_NAME_PARTS)
 
 
-def _status(error: BaseException | None) -> int:
+def _http_status(error: BaseException | None) -> int:
     """Return an error's HTTP status, or 0. aiohttp calls it `status`, Azure `status_code` and Google `code`."""
-    values = (getattr(error, name, None) for name in ("status", "status_code", "code"))
-    return next((value for value in values if isinstance(value, int)), 0)
+    for name in ("status", "status_code", "code"):
+        value = getattr(error, name, None)
+        if isinstance(value, int):
+            return value
+    return 0

@@ -1,4 +1,4 @@
-"""Trying again when a server is busy or a connection drops."""
+"""Trying a request again when a server is busy or a connection drops."""
 
 import re
 import time
@@ -7,55 +7,94 @@ from typing import TypeVar
 
 R = TypeVar("R")
 
-HUB_ATTEMPTS, MAX_BACKOFF_SECONDS = 10, 30.0
-_LONGEST_ASKED_PAUSE = 600.0
-_UNANNOUNCED_LIMIT_PAUSE = 60.0  # so that the attempts outlast the Hub's window of 300 s
+HUB_ATTEMPTS = 10
+MAX_BACKOFF_SECONDS = 30.0
+
+_MAX_REQUESTED_PAUSE_SECONDS = 600.0
+
+# For a rate limit that does not say when it ends. With this pause, the attempts outlast the Hub's window of 300 s.
+_DEFAULT_RATE_LIMIT_PAUSE_SECONDS = 60.0
+
+_REQUEST_TIMEOUT = 408
+_TOO_MANY_REQUESTS = 429
+_FIRST_SERVER_ERROR = 500
 
 
-def backoff_seconds(failures: int, error: BaseException | None = None) -> float:
-    """Return the seconds to wait before the next attempt: doubling from 1, or as many as the server asked for."""
-    backoff = min(2.0 ** min(failures - 1, 16), MAX_BACKOFF_SECONDS)
-    asked = max(map(_asked_pause, _responses(error)), default=0.0)
-    return max(backoff, min(asked, _LONGEST_ASKED_PAUSE))
+def call_with_retries(request: Callable[[], R], choose_pause: Callable[[Exception, int], float | None]) -> R:
+    """Call `request` until it returns.
 
-
-def retryable_status(error: BaseException) -> int | None:
-    """The HTTP status behind an error, if it is one that passes."""
-    statuses = (getattr(response, "status_code", 0) for response in _responses(error))
-    return next((status for status in statuses if status in (408, 429) or status >= 500), None)
+    After each failure, `choose_pause` is given the error and the number of failures so far. It returns the seconds to
+    wait before the next attempt, or None to have the error raised.
+    """
+    failures = 0
+    while True:
+        try:
+            return request()
+        except Exception as error:  # The clients of the stores and of the Hub share no base class.
+            failures += 1
+            pause = choose_pause(error, failures)
+            if pause is None:
+                raise
+        time.sleep(pause)
 
 
 def retry_hub_request(work: Callable[[], R], report: Callable[[str], None]) -> R:
-    for failures in range(1, HUB_ATTEMPTS):
-        try:
-            return work()
-        except Exception as error:  # the Hub's client and `datasets` share no base class
-            if not (status := retryable_status(error)):
-                raise
-            pause = backoff_seconds(failures, error)
-            report(f"The Hub answered HTTP {status}. Trying again in {pause:.0f} s.")
-            time.sleep(pause)
-    return work()
+    """Call `work`, which asks the Hugging Face Hub, and try again while the Hub says that it is busy."""
+
+    def choose_pause(error: Exception, failures: int) -> float | None:
+        status = retryable_status(error)
+        if not status or failures >= HUB_ATTEMPTS:
+            return None
+        pause = backoff_seconds(failures, error)
+        report(f"The Hub answered HTTP {status}. Trying again in {pause:.0f} s.")
+        return pause
+
+    return call_with_retries(work, choose_pause)
 
 
-def _asked_pause(response: object) -> float:
-    """Read a response's `Retry-After`, and the Hub's `RateLimit: "api";r=REQUESTS_LEFT;t=SECONDS_TO_RESET`."""
+def backoff_seconds(failures: int, error: BaseException | None = None) -> float:
+    """Return the seconds to wait before the next attempt: doubling from 1, or as many as the server has asked for."""
+    doublings = min(failures - 1, 16)  # An upload may fail for days, and the power must not overflow.
+    backoff = min(2.0**doublings, MAX_BACKOFF_SECONDS)
+    requested = max(map(_requested_pause, _iterate_responses(error)), default=0.0)
+    return max(backoff, min(requested, _MAX_REQUESTED_PAUSE_SECONDS))
+
+
+def retryable_status(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error, if it is one that a later attempt may not meet."""
+    for response in _iterate_responses(error):
+        status = getattr(response, "status_code", 0)
+        if status in (_REQUEST_TIMEOUT, _TOO_MANY_REQUESTS) or status >= _FIRST_SERVER_ERROR:
+            return status
+    return None
+
+
+def _requested_pause(response: object) -> float:
+    """Return the seconds that a response asks the client to wait.
+
+    It reads `Retry-After`, and the Hub's `RateLimit: "api";r=REQUESTS_LEFT;t=SECONDS_TO_RESET`.
+    """
     headers = getattr(response, "headers", {})
+    pauses = []
     retry_after = str(headers.get("Retry-After", "")).strip()
-    pauses = [float(retry_after)] if retry_after.isdecimal() else []
-    if getattr(response, "status_code", None) != 429:
+    if retry_after.isdecimal():
+        pauses.append(float(retry_after))
+    if getattr(response, "status_code", None) != _TOO_MANY_REQUESTS:
         return max(pauses, default=0.0)
+
     for limit in str(headers.get("RateLimit", "")).split(","):
         fields = dict(re.findall(r";\s*(\w+)\s*=\s*(\d+)", limit))
         if fields.get("r") == "0" and "t" in fields:
-            pauses.append(float(fields["t"]) + 1)  # the header has whole seconds
-    return max(pauses, default=_UNANNOUNCED_LIMIT_PAUSE)
+            pauses.append(float(fields["t"]) + 1)  # The header has only whole seconds.
+    return max(pauses, default=_DEFAULT_RATE_LIMIT_PAUSE_SECONDS)
 
 
-def _responses(error: BaseException | None) -> Iterator[object]:
+def _iterate_responses(error: BaseException | None) -> Iterator[object]:
+    """Yield the HTTP response of an error and of each of its causes, where they have one."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        if (response := getattr(error, "response", None)) is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
             yield response
         error = error.__cause__ or error.__context__

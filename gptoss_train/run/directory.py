@@ -1,13 +1,21 @@
-"""rollbacks.jsonl: each time that the run went back by itself, and the steps that got other batches for it.
+"""The layout of a run folder, and `RunDir`, through which all other code reads and changes one.
 
-A run folder's checkpoints, and what its journals say of them. No other code deletes one or sets one aside.
+    run.json            the run's id, its W&B variables, and whether it has ever saved
+    config.yaml         the settings of the last launch
+    metrics.jsonl       a record for each step
+    evaluations.jsonl   a record for each evaluation
+    launches.jsonl      a record for each time that a launch began, stopped or finished
+    rollbacks.jsonl     a record for each rollback
+    uploads.json        what the folder knows of its upload
+    STOP                created by the user, to make the run save and stop
+    logs/  plots/  profile/
+    checkpoints/step-00000100/
 
-The run folder: its files, its identity and its lock.
+A checkpoint that must not be resumed from is "set aside": renamed with a suffix that says why, and kept. A run's
+upload has the same layout, with two files of its own. Importing this module does not import torch.
 """
 
 import contextlib
-import errno
-import fcntl
 import json
 import os
 import re
@@ -20,139 +28,369 @@ from typing import Any
 
 import yaml
 
-from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged, Manifest
+from gptoss_train.checkpoint.manifest import (
+    MANIFEST_FILE,
+    RANK_FILE_GLOB,
+    CheckpointDamaged,
+    Manifest,
+    rank_file_name,
+)
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.distributed.peers import Peers, check_shared_folder
 from gptoss_train.errors import UserError
 from gptoss_train.files import write_atomically
-from gptoss_train.run.retention import prunable, whole_manifest
-from gptoss_train.run.state import Health, stage_ends
+from gptoss_train.run.journal import Record, iterate_records, migrate_eval_record, read_records
+from gptoss_train.run.retention import is_healthy_stage_end, read_complete_manifest, select_prunable
 from gptoss_train.secrets import redact_settings
 
+RUN_FORMAT_VERSION = 1
+
+CHECKPOINTS_DIR = "checkpoints"
+IDENTITY_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
 EVALUATIONS_FILE = "evaluations.jsonl"
-
 ROLLBACKS_FILE = "rollbacks.jsonl"
 
-CHECKPOINTS_DIR = "checkpoints"
-# These follow the name of a folder that is not to be resumed from.
+# The files that are uploaded beside the checkpoints, in the order in which they are sent.
+RECORD_FILES = (IDENTITY_FILE, CONFIG_FILE, METRICS_FILE, EVALUATIONS_FILE, ROLLBACKS_FILE)
+
+# Only an upload has these. The first names its newest checkpoint, and the second the job that writes to it.
+LAST_UPLOAD_FILE = "last-upload.json"
+WRITER_FILE = "writer.json"
+
+# The suffixes of checkpoints that must not be resumed from. A few random characters follow each.
 UNFINISHED_SUFFIX = ".unfinished-"
 DAMAGED_SUFFIX = ".damaged-"
 DIVERGED_SUFFIX = ".diverged-"
+SUPERSEDED_SUFFIX = ".superseded-"  # Another job went on from an earlier step, and the upload holds its course.
 
-
-def checkpoint_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def committed(checkpoints: Path) -> dict[int, Path]:
-    """The folders of finished saves, by step, oldest first."""
-    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in checkpoints.glob("step-*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
-
-
-def list_checkpoints(path: Path) -> list[Path]:
-    """A checkpoint folder itself, or those of a run, oldest first. Empty if `path` is neither."""
-    if (path / MANIFEST_FILE).is_file() or any(path.glob("rank-*.safetensors")):
-        return [path]
-    folders = list((committed(path / CHECKPOINTS_DIR) or committed(path)).values())
-    if not folders and (path / CHECKPOINTS_DIR).is_dir():
-        raise UserError(f"The run in {path} has not saved a checkpoint yet.")
-    return folders
-
-
-LAUNCHES_FILE = "launches.jsonl"
-LAST_UPLOAD_FILE = "last-upload.json"  # in a store
+_REMOVING_SUFFIX = ".removing"
+_UNDONE_PREFIX = ".undone-from-"
 _LAST_UPLOAD_VERSION = 1
-_UNDONE = ".undone-from-"  # and a step: an empty file in the run folder
-_REMOVING = ".removing"
+_WANDB_VARIABLES = ("WANDB_RUN_ID", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_NAME")
+_FORBIDDEN_IN_WANDB_ID = "/\\#?%:;,'"
 
 
-class _CheckpointDir:
-    """A run folder, which need not exist. Making one reads nothing."""
+class RunDir:
+    """A run folder, which need not exist. Creating the object reads nothing.
+
+    Only rank 0 of the job that holds the folder's lock may call the methods that write. See `run.lock`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / CHECKPOINTS_DIR
+        self.logs = path / "logs"
+        self.plots = path / "plots"
+        self.log_file = self.logs / "train.log"
+        self.identity_file = path / IDENTITY_FILE
+        self.config_file = path / CONFIG_FILE
+        self.metrics_file = path / METRICS_FILE
+        self.evaluations_file = path / EVALUATIONS_FILE
+        self.launches_file = path / "launches.jsonl"
+        self.rollbacks_file = path / ROLLBACKS_FILE
+        self.uploads_file = path / "uploads.json"
+        self.stop_file = path / "STOP"
+        self.lock_file = path / ".lock"
+        self.upload_staging = path / ".uploading"
+        self.restore_staging = path / ".restoring"
+        self.evaluations = self.evaluations_file  # OLD API
+        self.rollbacks = self.rollbacks_file  # OLD API
 
-    def saved_checkpoints(self) -> dict[int, Path]:
-        """Return the folders of finished saves by step, oldest first."""
-        return committed(self.checkpoints)
+    def claimed(self, peers: Any, doubt: str = "") -> contextlib.AbstractContextManager[None]:  # OLD API
+        from gptoss_train.run.lock import claim_run_dir
 
-    def end_evaluations(self) -> dict[int, dict[str, Any]]:
-        """Return the evaluations that ended a stage, by step."""
-        return {record["step"]: record for record in self._records(EVALUATIONS_FILE) if record.get("moment") == "end"}
+        return claim_run_dir(self, peers, doubt)
+
+    @staticmethod
+    def containing(checkpoint: Path) -> "RunDir | None":
+        """Return the run that holds a checkpoint folder, or None if the checkpoint lies outside any run."""
+        parent = checkpoint.resolve().parent
+        if parent.name != CHECKPOINTS_DIR:
+            return None
+        return RunDir(parent.parent)
+
+    @property
+    def record_files(self) -> list[Path]:
+        """The paths of `RECORD_FILES` in this folder."""
+        return [self.path / name for name in RECORD_FILES]
+
+    def profile_trace(self, step: int) -> Path:
+        """Return the path for a profiler trace that begins at `step`."""
+        return self.path / "profile" / f"step-{step}.json"
+
+    # Settings
+
+    def prepare(self, config: TrainConfig) -> None:
+        """Create what a launch writes into, and store the launch's settings without their secrets."""
+        self.run_id()
+        self.checkpoints.mkdir(exist_ok=True)
+        self.logs.mkdir(exist_ok=True)
+        settings = redact_settings(asdict(config))
+        write_atomically(self.config_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    def read_config(self) -> Any:
+        """Return the parsed, unchecked settings of the last launch. Raises `OSError` or `yaml.YAMLError`."""
+        return yaml.safe_load(self.config_file.read_bytes())
+
+    # Journals
+
+    def read_steps(self) -> Iterator[Record]:
+        """Yield the record of each step. There may be too many to hold at once."""
+        for record in iterate_records(self.metrics_file):
+            if "stage" in record:
+                yield record
+
+    def read_evaluations(self) -> list[Record]:
+        """Return the record of each evaluation, in the newest format."""
+        path = self.evaluations_file
+        return [migrate_eval_record(record, path) for record in iterate_records(path) if "stage" in record]
+
+    def end_evaluations(self) -> dict[int, Record]:
+        """Return the records of the evaluations that ended a stage, by step and as they were stored."""
+        records = _read_records_if_possible(self.evaluations_file)
+        return {record["step"]: record for record in records if record.get("moment") == "end"}
+
+    def read_rollbacks(self) -> list[Record]:
+        """Return the record of each rollback."""
+        return read_records(self.rollbacks_file)
+
+    def record_rollback(self, record: Record) -> None:
+        """Add a rollback to its journal. The file is replaced atomically, since a torn line would change batches."""
+        lines = [json.dumps(rollback) + "\n" for rollback in (*self.read_rollbacks(), record)]
+        write_atomically(self.rollbacks_file, "".join(lines))
+
+    def replaced_ranges(self, in_checkpoint: list[list[int]]) -> list[list[int]]:
+        """Return each rollback's first and last step with other batches: a checkpoint's, and then the later ones."""
+        ranges = list(in_checkpoint)
+        for record in self.read_rollbacks():
+            if record["number"] > len(in_checkpoint):
+                ranges.append(record["replaced"])
+        return ranges
 
     def expected_step(self) -> int:
         """Return a step that the newest checkpoint must have reached, or 0 if none is known.
 
         It is the step that the last launch saved as it stopped or finished. In an upload it is the last that arrived.
         """
-        if records := self._records(LAUNCHES_FILE):
-            return records[-1]["step"] if records[-1].get("event") in ("stop", "end") else 0
+        launches = _read_records_if_possible(self.launches_file)
+        if launches:
+            last = launches[-1]
+            return last["step"] if last.get("event") in ("stop", "end") else 0
         try:
             return decode_last_upload((self.path / LAST_UPLOAD_FILE).read_bytes())
         except OSError:
             return 0
 
+    # Checkpoints
+
+    def saved_checkpoints(self) -> dict[int, Path]:
+        """Return the folders of the finished saves by step, oldest first."""
+        return _list_saved(self.checkpoints)
+
+    def checkpoints_with_suffix(self, suffix: str) -> list[Path]:
+        """Return the folders that carry a suffix such as `DIVERGED_SUFFIX`, oldest first."""
+        return sorted(self.checkpoints.glob(f"step-*{suffix}*"))
+
+    def unfinished_checkpoints(self) -> list[Path]:
+        """Return the folders of the saves that never finished, oldest first."""
+        return self.checkpoints_with_suffix(UNFINISHED_SUFFIX)
+
     def prune(self, keep: int, upcoming: Manifest | None = None) -> None:
-        """Delete the checkpoints that `prunable` allows.
+        """Delete the checkpoints that the rule in `run.retention` allows.
 
         Unless this makes room for an `upcoming` save, all but the newest of the unfinished and of the diverged
         folders go too. Damaged ones always stay.
         """
-        saves = self.saved_checkpoints()
-        outdated = [
-            saves[step] for step in prunable(saves, keep, lambda step: read_whole_manifest(saves[step]), upcoming)
-        ]
+        saved = self.saved_checkpoints()
+        steps = select_prunable(saved, keep, lambda step: read_complete_manifest(saved[step]), upcoming)
+        outdated = [saved[step] for step in steps]
         if upcoming is None:
-            outdated += self._marked(UNFINISHED_SUFFIX)[:-1]
-            outdated += [folder for folder in self._marked(DIVERGED_SUFFIX)[:-1] if not _is_a_sound_stage_end(folder)]
+            outdated += self.unfinished_checkpoints()[:-1]
+            for folder in self.checkpoints_with_suffix(DIVERGED_SUFFIX)[:-1]:
+                if not is_healthy_stage_end(folder):
+                    outdated.append(folder)
+
+        # Each is renamed first, so that a kill never leaves half a checkpoint under a good name.
         for folder in outdated:
-            # Renamed first, so that a kill never leaves half a checkpoint under a good name.
-            with contextlib.suppress(OSError):  # the next save tries again
-                folder.rename(folder.with_name(f".{uuid.uuid4().hex}{_REMOVING}"))
-        for folder in self.checkpoints.glob(f".*{_REMOVING}"):
+            with contextlib.suppress(OSError):  # The next save tries again.
+                folder.rename(folder.with_name(f".{uuid.uuid4().hex}{_REMOVING_SUFFIX}"))
+        for folder in self.checkpoints.glob(f".*{_REMOVING_SUFFIX}"):
             shutil.rmtree(folder, ignore_errors=True)
 
     def roll_back(self, first_suspect: int) -> Path | None:
-        """Set aside the checkpoints from that step on as diverged. Returns the newest that is left."""
-        set_aside(
-            [folder for step, folder in reversed(self.saved_checkpoints().items()) if step >= first_suspect],
-            DIVERGED_SUFFIX,
-        )
-        saves = self.saved_checkpoints()
-        self.note_undone(max(saves, default=0) + 1)  # last, or the upload could send them again in the meantime
-        return next(reversed(saves.values()), None)
+        """Set aside the checkpoints from step `first_suspect` on as diverged. Returns the newest that is left."""
+        newest_first = reversed(self.saved_checkpoints().items())
+        set_aside([folder for step, folder in newest_first if step >= first_suspect], DIVERGED_SUFFIX)
 
-    def note_undone(self, first: int) -> None:
-        """Record that what has been uploaded from that step on is diverged or damaged, and is to be set aside."""
-        (self.path / f"{_UNDONE}{first}").touch()
+        # The mark comes last, or the upload could act on it and then send those checkpoints again.
+        remaining = self.saved_checkpoints()
+        newest_step = max(remaining, default=0)
+        self.mark_undone(newest_step + 1)
+        return remaining.get(newest_step)
 
-    def undone(self) -> list[int]:
-        """Return the steps given to `note_undone` that the upload has yet to act on."""
-        return [int(path.name.removeprefix(_UNDONE)) for path in self.path.glob(f"{_UNDONE}*")]
+    def mark_undone(self, first_step: int) -> None:
+        """Tell the upload that its checkpoints from `first_step` on are diverged or damaged, and must be set aside.
 
-    def forget_undone(self, steps: Iterable[int]) -> None:
+        The mark is an empty file, so it outlasts this launch if the store cannot be reached.
+        """
+        (self.path / f"{_UNDONE_PREFIX}{first_step}").touch()
+
+    def undone_marks(self) -> list[int]:
+        """Return the steps given to `mark_undone` that the upload has yet to act on."""
+        marks = self.path.glob(f"{_UNDONE_PREFIX}*")
+        return [int(mark.name.removeprefix(_UNDONE_PREFIX)) for mark in marks]
+
+    def clear_undone_marks(self, steps: Iterable[int]) -> None:
+        """Remove the marks that `mark_undone` made for these steps."""
         for step in steps:
-            (self.path / f"{_UNDONE}{step}").unlink(missing_ok=True)
+            (self.path / f"{_UNDONE_PREFIX}{step}").unlink(missing_ok=True)
 
-    def _records(self, name: str) -> list[dict[str, Any]]:
-        """Read a journal, without the lines that a kill has torn."""
-        records = []
-        with contextlib.suppress(OSError):
-            for line in (self.path / name).read_bytes().splitlines():
-                with contextlib.suppress(ValueError):
-                    records.append(json.loads(line))
-        return [record for record in records if isinstance(record, dict) and "step" in record]
+    # The identity, in run.json
 
-    def _marked(self, why: str) -> list[Path]:
-        return sorted(self.checkpoints.glob(f"step-*{why}*"))
+    def run_id(self) -> str:
+        """Return the id that the run keeps for life. The first call creates it."""
+        if not self.identity_file.exists():
+            self._update_identity(format_version=RUN_FORMAT_VERSION, id=uuid.uuid4().hex[:12])
+        return str(self._read_identity()["id"])
+
+    def wandb_variables(self) -> dict[str, str]:
+        """Return the environment variables that tell W&B which of its runs this is.
+
+        Those that the user sets are stored, or a later launch without them would split the run in two.
+        """
+        stored = self._read_identity().get("wandb", {})
+        variables = dict(stored)
+        for name in _WANDB_VARIABLES:
+            if os.environ.get(name):
+                variables[name] = os.environ[name]
+
+        given_id = os.environ.get("WANDB_RUN_ID", "")
+        is_valid_id = set(given_id).isdisjoint(_FORBIDDEN_IN_WANDB_ID)
+        if variables != stored and is_valid_id:
+            self._update_identity(wandb=variables)
+        return {"WANDB_RUN_ID": self.run_id()} | variables
+
+    def has_saved(self) -> bool:
+        """Return whether the run has ever saved, which tells lost checkpoints from a run that never had any."""
+        return bool(self._read_identity().get("has_saved"))
+
+    def has_saved_before(self, step: int) -> bool:
+        """Return whether the run's first save was of a step before `step`."""
+        return self.has_saved() and self._read_identity().get("first_save", 0) < step
+
+    def record_save(self, step: int = 0) -> None:
+        """Record the run's first save. Later calls change nothing."""
+        with contextlib.suppress(OSError):  # The next save tries again.
+            if not self.has_saved():
+                self._update_identity(has_saved=True, first_save=step)
+
+    def forget_saves(self) -> None:
+        """Make the run count as one that has never saved, as it does after a rollback to its start."""
+        self._update_identity(has_saved=False)
+
+    def read_amendment(self, checkpoint_id: str) -> str | None:
+        """Return the settings that `write_amendment` stored for a checkpoint, if those were the last that it stored."""
+        try:
+            amendments = dict(self._read_identity()["amendment"])
+        except (OSError, ValueError, KeyError, TypeError):  # A bad file is refused when the folder is claimed.
+            return None
+        return amendments.get(checkpoint_id)
+
+    def write_amendment(self, checkpoint_id: str, settings: str) -> None:
+        """Store settings that take the place of a checkpoint's own."""
+        self.run_id()
+        self._update_identity(amendment={checkpoint_id: settings})
+
+    def check_usable(self) -> None:
+        """Refuse a folder in which a run would overwrite another program's files, or that a newer release wrote."""
+        if self.identity_file.exists():
+            self._check_identity()
+        elif not self._has_our_checkpoint():
+            for path in (*self.record_files, self.launches_file):
+                if path.exists():
+                    raise self._not_a_run_error(path)
+
+    def _read_identity(self) -> dict[str, Any]:
+        if not self.identity_file.exists():
+            return {}
+        return json.loads(self.identity_file.read_bytes())
+
+    def _update_identity(self, **fields: object) -> None:
+        write_atomically(self.identity_file, json.dumps(self._read_identity() | fields))
+
+    def _check_identity(self) -> None:
+        try:
+            identity = self._read_identity()
+            version = int(identity["format_version"])
+            has_id = "id" in identity
+        except (ValueError, KeyError, TypeError):
+            version = 0
+            has_id = False
+
+        if version > RUN_FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has run folder format {version}, and this release reads formats up to "
+                f"{RUN_FORMAT_VERSION}. Upgrade gptoss_train."
+            )
+        if has_id:
+            return
+        if self._has_our_checkpoint():
+            raise UserError(f"{self.identity_file} is unreadable. Remove it to go on under a new W&B id.")
+        raise self._not_a_run_error(self.identity_file)
+
+    def _has_our_checkpoint(self) -> bool:
+        """Tell this trainer's checkpoints by their files, since other trainers also write `checkpoints/step-N`."""
+        eight_digits = "[0-9]" * 8
+        for folder in self.checkpoints.glob(f"step-{eight_digits}*"):
+            if not folder.is_dir():
+                continue
+            if (folder / rank_file_name(0)).exists():
+                return True
+            with contextlib.suppress(CheckpointDamaged):
+                Manifest.read(folder)
+                return True
+        return False
+
+    def _not_a_run_error(self, path: Path) -> UserError:
+        return UserError(f"run.dir={self.path} is not a run, and {path.name} would be lost. Choose another.")
+
+
+def checkpoint_name(step: int) -> str:
+    """Return the name of the folder of a step's checkpoint."""
+    return f"step-{step:08d}"
+
+
+def checkpoint_step(folder: Path) -> int:
+    """Return the step in the name of a checkpoint's folder, which may carry a suffix."""
+    return int(folder.stem.removeprefix("step-"))
+
+
+def list_checkpoints(path: Path) -> list[Path]:
+    """Return the checkpoint folders that `path` stands for, oldest first.
+
+    `path` may be one checkpoint, a run folder, or a run's folder of checkpoints. For anything else the list is empty.
+    """
+    if (path / MANIFEST_FILE).is_file() or any(path.glob(RANK_FILE_GLOB)):
+        return [path]
+    run_dir = RunDir(path)
+    saved = run_dir.saved_checkpoints() or _list_saved(path)
+    if not saved and run_dir.checkpoints.is_dir():
+        raise UserError(f"The run in {path} has not saved a checkpoint yet.")
+    return list(saved.values())
+
+
+def set_aside(folders: Iterable[Path], suffix: str) -> list[Path]:
+    """Rename checkpoints with a suffix, which frees their names for the saves to come. Returns the new paths."""
+    renamed = []
+    for folder in folders:
+        name = f"{folder.name}{suffix}{uuid.uuid4().hex[:6]}"
+        renamed.append(folder.rename(folder.with_name(name)))
+    return renamed
 
 
 def encode_last_upload(step: int) -> bytes:
-    """Return the content of the file that names a store's newest checkpoint, so that its loss is noticed."""
+    """Return the content of the file that names an upload's newest checkpoint, so that its loss is noticed."""
     return json.dumps({"format_version": _LAST_UPLOAD_VERSION, "step": step}).encode()
 
 
@@ -164,204 +402,18 @@ def decode_last_upload(content: bytes) -> int:
         return 0
 
 
-def set_aside(folders: Iterable[Path], why: str) -> list[Path]:
-    """Rename checkpoints, which frees their names for the saves to come. Returns the new paths."""
-    return [folder.rename(folder.with_name(f"{folder.name}{why}{uuid.uuid4().hex[:6]}")) for folder in folders]
+def _list_saved(parent: Path) -> dict[int, Path]:
+    """Return the finished saves that lie directly in `parent` by step, oldest first."""
+    saved = []
+    for folder in parent.glob("step-*"):
+        if re.fullmatch(r"step-\d+", folder.name):
+            saved.append((checkpoint_step(folder), folder))
+    return dict(sorted(saved))
 
 
-def read_whole_manifest(folder: Path) -> Manifest | None:
-    """Return the `whole_manifest` of a checkpoint's folder."""
+def _read_records_if_possible(path: Path) -> list[Record]:
+    """Read a journal that only serves a cross-check. If it cannot be read, that must not block the checkpoints."""
     try:
-        sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
-        return whole_manifest((folder / MANIFEST_FILE).read_bytes(), sizes)
+        return read_records(path)
     except OSError:
-        return None
-
-
-def _is_a_sound_stage_end(folder: Path) -> bool:
-    manifest = read_whole_manifest(folder)
-    if manifest is None or Health.of(manifest).fault:
-        return False
-    return manifest.training["progress"]["step"] in stage_ends(manifest)
-
-
-FORMAT_VERSION = 1
-_WANDB_VARIABLES = ("WANDB_RUN_ID", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_NAME")
-_FILES_BESIDE_SHARES = 4  # in a checkpoint: its manifest and its tokenizer's
-_OTHER_FILE_SYSTEM = "Put run.dir on an ordinary disk, and let checkpoint.upload=URL copy the checkpoints elsewhere."
-
-
-class RunDir(_CheckpointDir):
-    """A run folder as the job that trains in it holds it."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.logs = path / "logs"
-        self.config, self.identity, self.stop_file = path / CONFIG_FILE, path / "run.json", path / "STOP"
-        self.metrics, self.evaluations = path / METRICS_FILE, path / EVALUATIONS_FILE
-        self.rollbacks = path / ROLLBACKS_FILE
-        self.records = (self.identity, self.config, self.metrics, self.evaluations, self.rollbacks)
-        self._lock_file = path / ".lock"
-
-    @contextlib.contextmanager
-    def claimed(self, peers: Peers, doubt: str = "") -> Iterator[None]:
-        """Hold the folder for this job. A file system that cannot lock it, or commit a checkpoint, is refused.
-
-        The lock is the kernel's, so it goes when rank 0 does, however that happens. `doubt` is a likelier cause of
-        finding it taken than another job.
-        """
-        with contextlib.ExitStack() as stack:
-            peers.run_on_all_ranks(lambda: self._lock(stack, doubt) if peers.rank == 0 else None)
-            peers.run_on_all_ranks(lambda: self._check_renaming(peers.size) if peers.rank == 0 else None)
-            check_shared_folder("run.dir", self.path, peers)
-            yield
-
-    def run_id(self) -> str:
-        """Made on first use, and then the same for the life of the run."""
-        if not self.identity.exists():
-            self._update_identity(format_version=FORMAT_VERSION, id=uuid.uuid4().hex[:12])
-        return str(self._read_identity()["id"])
-
-    def wandb_variables(self) -> dict[str, str]:
-        """Those that say which run in W&B this is. They are remembered, or a launch without them would split it."""
-        stored = self._read_identity().get("wandb", {})
-        given = {name: value for name in _WANDB_VARIABLES if (value := os.environ.get(name))}
-        if stored | given != stored and not set(given.get("WANDB_RUN_ID", "")) & set("/\\#?%:;,'"):  # W&B refuses such
-            self._update_identity(wandb=stored | given)
-        return {"WANDB_RUN_ID": self.run_id()} | stored | given
-
-    def has_saved(self) -> bool:
-        """It tells a run whose checkpoints have gone missing from one that never had any."""
-        return bool(self._read_identity().get("has_saved"))
-
-    def has_saved_before(self, step: int) -> bool:
-        return self.has_saved() and self._read_identity().get("first_save", 0) < step
-
-    def forget_saves(self) -> None:
-        self._update_identity(has_saved=False)
-
-    def note_save(self, step: int = 0) -> None:
-        with contextlib.suppress(OSError):  # the next save tries again
-            if not self.has_saved():
-                self._update_identity(has_saved=True, first_save=step)
-
-    def amendment(self) -> dict[str, str]:
-        """Return the settings of the last launch that changed some and took no step, by its checkpoint's digest."""
-        try:
-            return dict(self._read_identity()["amendment"])
-        except (OSError, ValueError, KeyError, TypeError):  # a bad file is refused when the folder is claimed
-            return {}
-
-    def note_amendment(self, amendment: dict[str, str]) -> None:
-        self.run_id()
-        self._update_identity(amendment=amendment)
-
-    def prepare(self, config: TrainConfig) -> None:
-        self.run_id()
-        self.checkpoints.mkdir(exist_ok=True)
-        self.logs.mkdir(exist_ok=True)
-        write_atomically(
-            self.config, yaml.safe_dump(redact_settings(asdict(config)), sort_keys=False, allow_unicode=True)
-        )
-
-    def _read_identity(self) -> dict[str, Any]:
-        return json.loads(self.identity.read_bytes()) if self.identity.exists() else {}
-
-    def _update_identity(self, **fields: object) -> None:
-        write_atomically(self.identity, json.dumps(self._read_identity() | fields))
-
-    def _lock(self, stack: contextlib.ExitStack, doubt: str) -> None:
-        self._check_ours()
-        try:
-            is_new = not self.path.exists()
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(self._lock_file.open("a"))
-        except OSError as error:
-            raise UserError(f"run.dir={self.path} cannot be written: {error}. Choose another folder.") from None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.fstat(lock.fileno()).st_nlink:  # a refused job has just removed it
-                self._lock(stack, doubt)
-                return
-        except BlockingIOError:
-            if doubt:
-                raise UserError(f"Another process is training in {self.path}. {doubt}") from None
-            raise UserError(
-                f"Another job is training in {self.path}. Wait for it, stop it by creating {self.stop_file}, "
-                "or choose another run.dir."
-            ) from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            if is_new:
-                self._remove_if_unused()
-            raise UserError(
-                f"The file system of run.dir={self.path} has no locks ({error.strerror}), so two jobs could write "
-                f"the same run. {_OTHER_FILE_SYSTEM} On Lustre, mounting with `-o flock` gives locks."
-            ) from None
-        if is_new:
-            stack.callback(self._remove_if_unused)
-
-    def _check_renaming(self, ranks: int) -> None:
-        """Rename a folder of as many files as a checkpoint has, which is how a save is committed."""
-        parent = self.checkpoints if self.checkpoints.is_dir() else self.path  # the former may be a mount of its own
-        draft = parent / f".probe-{uuid.uuid4().hex}"
-        renamed = draft.with_name(f"{draft.name}-renamed")
-        try:
-            draft.mkdir()
-            for number in range(ranks + _FILES_BESIDE_SHARES):  # gcsfuse renames folders up to a number of files
-                (draft / str(number)).touch()
-        except OSError as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise UserError(f"{parent} cannot be written: {error}. Make room, or choose another run.dir.") from None
-        try:
-            draft.rename(renamed)
-        except OSError as error:
-            raise UserError(
-                f"The file system of run.dir={self.path} cannot rename a folder ({error.strerror}), so no checkpoint "
-                f"could be saved there. {_OTHER_FILE_SYSTEM}"
-            ) from None
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-            shutil.rmtree(renamed, ignore_errors=True)
-
-    def _remove_if_unused(self) -> None:
-        """A run that was refused leaves no folder behind."""
-        with contextlib.suppress(OSError):
-            if list(self.path.iterdir()) == [self._lock_file]:
-                self._lock_file.unlink()
-                self.path.rmdir()
-
-    def _check_ours(self) -> None:
-        if self.identity.exists():
-            try:
-                identity = self._read_identity()
-                version = int(identity["format_version"])
-                is_ours = "id" in identity
-            except (ValueError, KeyError, TypeError):
-                version, is_ours = 0, False
-            if not is_ours and version <= FORMAT_VERSION:
-                if not self._has_own_checkpoint():
-                    raise self._not_a_run(self.identity)
-                raise UserError(f"{self.identity} is unreadable. Remove it to go on under a new W&B id.")
-            if version > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.path} has run folder format {version}, and this release reads formats up to "
-                    f"{FORMAT_VERSION}. Upgrade gptoss_train."
-                )
-        elif not self._has_own_checkpoint():
-            for path in (*self.records, self.path / LAUNCHES_FILE):
-                if path.exists():
-                    raise self._not_a_run(path)
-
-    def _has_own_checkpoint(self) -> bool:
-        """Tell this trainer's checkpoints by their files, since other trainers also write `checkpoints/step-N`."""
-        for folder in filter(Path.is_dir, self.checkpoints.glob("step-" + "[0-9]" * 8 + "*")):
-            if (folder / "rank-00000.safetensors").exists():
-                return True
-            with contextlib.suppress(CheckpointDamaged):
-                return bool(Manifest.read(folder))
-        return False
-
-    def _not_a_run(self, path: Path) -> UserError:
-        return UserError(f"run.dir={self.path} is not a run, and {path.name} would be lost. Choose another.")
+        return []

@@ -1,17 +1,18 @@
-"""Weights under a URL: a run's upload, one checkpoint of it, or a published folder. They are read from a local copy.
+"""Reading a run from its upload: listing its checkpoints, and fetching one of them or the run's records.
 
-The records of a run that is under a URL, without its weights.
+An upload has the layout of a run folder. A checkpoint's manifest is sent last, so a folder in the store that has a
+manifest is complete. Everything is read from a local copy, which `remote.copies` keeps up to date.
 """
 
 import re
 import shutil
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gptoss_train import terminal
 from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged, Manifest
-from gptoss_train.checkpoint.store import Checkpoint
-from gptoss_train.data.cache import ProgressFn
 from gptoss_train.errors import UserError
 from gptoss_train.remote.copies import fetch_files, invalidate_copies, local_copy_path, user_cache
 from gptoss_train.remote.filesystem import RemoteFile, RemotePath
@@ -21,139 +22,229 @@ from gptoss_train.run.directory import (
     CONFIG_FILE,
     EVALUATIONS_FILE,
     LAST_UPLOAD_FILE,
-    METRICS_FILE,
+    RECORD_FILES,
     ROLLBACKS_FILE,
-    _CheckpointDir,
+    RunDir,
     checkpoint_name,
     decode_last_upload,
 )
-from gptoss_train.run.retention import whole_manifest
-from gptoss_train.run.selection import describe_alternative, take_newest
+from gptoss_train.run.retention import parse_complete_manifest
 
-SET_ASIDE = f"{MANIFEST_FILE}.set-aside"  # the manifest of an upload that the run has gone back from
-_RUN_SETTINGS = "config.yaml"
-_VERIFYING_THREADS = 8
+if TYPE_CHECKING:  # Fetching a run's records, as `gptoss plot` does, must not import torch.
+    from gptoss_train.checkpoint.store import Checkpoint
 
-Files = dict[str, RemoteFile]  # by their names under one URL
+# All the files under one URL, by their names relative to it.
+Listing = dict[str, RemoteFile]
+
+# A store has no cheap way to rename a folder, so an uploaded checkpoint is set aside by renaming its manifest to this.
+SET_ASIDE_MANIFEST = f"{MANIFEST_FILE}.set-aside"
+
+# The folder of a checkpoint, under the URL of a run or of its folder of checkpoints.
+_CHECKPOINT_FOLDER = rf"(?P<folder>(?:{CHECKPOINTS_DIR}/)?step-(?P<step>\d+))"
+
+_VERIFY_THREADS = 8
+
+# Copies of records are kept apart from copies of weights, which another command may be reading.
+_RECORDS_CACHE = "records"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
-def uploaded(files: Files) -> dict[int, str]:
-    """The folders that have their manifest, and so are whole, by step, oldest first."""
-    matches = (re.fullmatch(rf"((?:{CHECKPOINTS_DIR}/)?step-(\d+))/{MANIFEST_FILE}", name) for name in files)
-    return dict(sorted((int(match[2]), match[1]) for match in matches if match))
+def uploaded_checkpoints(files: Listing) -> dict[int, str]:
+    """Return the names of the checkpoint folders that have their manifest, by step and oldest first."""
+    pattern = re.compile(rf"{_CHECKPOINT_FOLDER}/{MANIFEST_FILE}")
+    checkpoints = []
+    for name in files:
+        match = pattern.fullmatch(name)
+        if match:
+            checkpoints.append((int(match["step"]), match["folder"]))
+    return dict(sorted(checkpoints))
 
 
-def fetch_checkpoint(url: str, files: Files, name: str, root: Path, report: ProgressFn) -> Checkpoint:
-    """Copy the checkpoint in the store's folder `name` to the same name under `root`. Raises `CheckpointDamaged` if it is."""
-    folder = root / name
+def files_under(folder: str, files: Listing) -> Listing:
+    """Return the files in one folder of a listing, by their names within that folder."""
+    prefix = f"{folder}/"
+    return {name.removeprefix(prefix): file for name, file in files.items() if name.startswith(prefix)}
 
-    def remote(file_name: str) -> RemoteFile:
-        if "/" in file_name or (found := files.get(str(Path(name, file_name)))) is None:
-            raise CheckpointDamaged(f"{folder} is damaged: {file_name} is missing")
-        return found
+
+def read_uploaded_manifest(files: Listing, folder: str) -> Manifest | None:
+    """Return the manifest of an uploaded checkpoint, or None if the checkpoint is incomplete."""
+    stored = files_under(folder, files)
+    sizes = {name: file.size for name, file in stored.items()}
+    return parse_complete_manifest(stored[MANIFEST_FILE].read(), sizes)
+
+
+def download_checkpoint(
+    url: str,
+    files: Listing,
+    folder: str,
+    root: Path,
+    info: Callable[[str], None],
+) -> "Checkpoint":
+    """Copy the checkpoint in the store's `folder` to the same name under `root`, and verify it.
+
+    If it is damaged, the `CheckpointDamaged` names its URL, and the next call fetches it anew.
+    """
+    from gptoss_train.checkpoint.store import Checkpoint
+
+    copy = root / folder
+
+    def find_file(name: str) -> RemoteFile:
+        # A name with a slash would let a manifest write outside its own folder.
+        file = None if "/" in name else files.get(str(Path(folder, name)))
+        if file is None:
+            raise CheckpointDamaged(f"{copy} is damaged: {name} is missing")
+        return file
 
     try:
-        fetch_files({folder / MANIFEST_FILE: remote(MANIFEST_FILE)}, lambda _: None)
-        checkpoint = Checkpoint(folder)
-        fetch_files({folder / file.name: remote(file.name) for file in checkpoint.manifest.files}, report)
-        with ThreadPoolExecutor(_VERIFYING_THREADS) as pool:
-            list(pool.map(lambda part: checkpoint.verify(part, _VERIFYING_THREADS), range(_VERIFYING_THREADS)))
-    except CheckpointDamaged as fault:
-        invalidate_copies(folder)
-        raise CheckpointDamaged(str(fault).replace(str(root), url)) from None
+        fetch_files({copy / MANIFEST_FILE: find_file(MANIFEST_FILE)})
+        checkpoint = Checkpoint(copy)
+        fetch_files({copy / file.name: find_file(file.name) for file in checkpoint.manifest.files}, info)
+        with ThreadPoolExecutor(_VERIFY_THREADS) as pool:
+            jobs = [pool.submit(checkpoint.verify, part, _VERIFY_THREADS) for part in range(_VERIFY_THREADS)]
+            for job in jobs:
+                job.result()
+    except CheckpointDamaged as error:
+        invalidate_copies(copy)
+        raise CheckpointDamaged(str(error).replace(str(root), url)) from None
     return checkpoint
 
 
-def files_in(folder: str, files: Files) -> dict[str, RemoteFile]:
-    """Return the files under a folder of the store, by their names within it."""
-    return {name.removeprefix(f"{folder}/"): file for name, file in files.items() if name.startswith(f"{folder}/")}
+def has_checkpoint(files: Listing) -> bool:
+    """Return whether a listing is that of one checkpoint, or of a run with at least one."""
+    return MANIFEST_FILE in files or bool(uploaded_checkpoints(files))
 
 
-def read_uploaded_manifest(files: Files, name: str) -> Manifest | None:
-    """Return the `whole_manifest` of the checkpoint `name`."""
-    stored = files_in(name, files)
-    sizes = {each: file.size for each, file in stored.items()}
-    return whole_manifest(stored[MANIFEST_FILE].read(), sizes)
+def fetch_newest_manifest(files: Listing, root: Path, beside: Iterable[str]) -> Path:
+    """Fetch the newest checkpoint's manifest, and those of the files `beside` it that exist. Returns their folder."""
+    folder = "." if MANIFEST_FILE in files else list(uploaded_checkpoints(files).values())[-1]
+    names = [str(Path(folder, name)) for name in (MANIFEST_FILE, *beside)]
+    fetch_files({root / name: files[name] for name in names if name in files})
+    return root / folder
 
 
-def _fetch_source(url: str, files: Files, root: Path) -> Checkpoint:
-    """Fetch the checkpoint that `url` stands for, by the rule for a run folder."""
+def fetch_newest_checkpoint(url: str, files: Listing, root: Path, cache: Path) -> Path:
+    """Fetch the checkpoint that `url` stands for, by the rule in `run.selection`. Returns the folder of its copy.
+
+    `root` is the place of the URL's copy within `cache`.
+    """
     if MANIFEST_FILE in files:
-        return fetch_checkpoint(url, files, ".", root, terminal.write_stderr)
-    saves = uploaded(files)
-    names = {f"{url}/{name}": name for name in saves.values()}
+        checkpoint = download_checkpoint(url, files, ".", root, terminal.write_stderr)
+    else:
+        checkpoint = _download_newest(url, files, root)
 
-    def read(name: str) -> Manifest | None:
-        return read_uploaded_manifest(files, names[name])
-
-    newest = saves[max(saves)]
-    prefix = newest.rpartition("step-")[0]
-    expected = [step for step in _expected_steps(url, files, root) if step > max(saves)]
-    if lost := [step for step in expected if f"{prefix}{checkpoint_name(step)}/{SET_ASIDE}" not in files]:
-        raise UserError(
-            f"The run saved step {max(lost)}, but {url}/{prefix}{checkpoint_name(max(lost))} is missing or incomplete. "
-            f"Wait for its upload, or run its `gptoss train` command again. {describe_alternative(list(names), read)}"
-        )
-    return take_newest(
-        list(names), lambda name: fetch_checkpoint(url, files, names[name], root, terminal.write_stderr), read
-    )
+    # The run's settings come too, because they name its held-out text.
+    checkpoint_url = f"{url}/{checkpoint.folder.relative_to(root)}"
+    run_url, separator, _ = checkpoint_url.rpartition(f"/{CHECKPOINTS_DIR}/")
+    config = RemotePath(run_url).file(CONFIG_FILE) if separator else None
+    if config:
+        fetch_files({local_copy_path(config.name, cache): config})
+    return checkpoint.folder
 
 
-def _expected_steps(url: str, files: Files, root: Path) -> list[int]:
-    """Return steps whose checkpoints the upload should hold, by its other files. `root` is the folder of its copy."""
-    run, _, last_part = url.rpartition("/")
+def _download_newest(url: str, files: Listing, root: Path) -> "Checkpoint":
+    """Fetch a run's newest checkpoint, unless it is damaged or diverged, or the upload has lost a newer one."""
+    from gptoss_train.run.selection import describe_alternative, open_newest
 
-    def record(name: str) -> RemoteFile | None:
+    checkpoints = uploaded_checkpoints(files)
+    folders_by_url = {f"{url}/{folder}": folder for folder in checkpoints.values()}
+    locations = list(folders_by_url)
+
+    def read_manifest(location: str) -> Manifest | None:
+        return read_uploaded_manifest(files, folders_by_url[location])
+
+    def download(location: str) -> "Checkpoint":
+        return download_checkpoint(url, files, folders_by_url[location], root, terminal.write_stderr)
+
+    newest_step = max(checkpoints)
+    parent = checkpoints[newest_step].rpartition("step-")[0]
+    for step in sorted(_list_expected_steps(url, files, root), reverse=True):
+        folder = f"{parent}{checkpoint_name(step)}"
+        if step > newest_step and f"{folder}/{SET_ASIDE_MANIFEST}" not in files:
+            raise UserError(
+                f"The run saved step {step}, but {url}/{folder} is missing or incomplete. Wait for its upload, or run "
+                f"its `gptoss train` command again. {describe_alternative(locations, read_manifest)}"
+            )
+    return open_newest(locations, download, read_manifest)
+
+
+def _list_expected_steps(url: str, files: Listing, root: Path) -> list[int]:
+    """Return steps whose checkpoints the upload should hold, going by its other files."""
+    run_url, _, last_part = url.rpartition("/")
+
+    def find_record(name: str) -> RemoteFile | None:
         if last_part == CHECKPOINTS_DIR and name not in files:
-            return RemotePath(run).file(name)
+            return RemotePath(run_url).file(name)
         return files.get(name)
 
-    if last_upload := record(LAST_UPLOAD_FILE):
-        steps = [decode_last_upload(last_upload.read())]
-    else:  # earlier releases wrote none, so every checkpoint that has a file there counts
-        matches = (re.match(rf"(?:{CHECKPOINTS_DIR}/)?step-(\d+)/", name) for name in files)
-        steps = [int(match[1]) for match in matches if match]
-    if evaluations := record(EVALUATIONS_FILE):
-        fetch_files({root / EVALUATIONS_FILE: evaluations}, lambda _: None)
-        steps.append(max(_CheckpointDir(root).end_evaluations(), default=0))
+    steps = []
+    last_upload = find_record(LAST_UPLOAD_FILE)
+    if last_upload:
+        steps.append(decode_last_upload(last_upload.read()))
+    else:
+        # Earlier releases wrote no such file, so every checkpoint of which any file has arrived counts.
+        for name in files:
+            match = re.match(rf"{_CHECKPOINT_FOLDER}/", name)
+            if match:
+                steps.append(int(match["step"]))
+
+    evaluations = find_record(EVALUATIONS_FILE)
+    if evaluations:
+        copy = RunDir(root)
+        fetch_files({copy.evaluations_file: evaluations})
+        steps.append(max(copy.end_evaluations(), default=0))
     return steps
 
 
-_RECORDS = (CONFIG_FILE, METRICS_FILE, EVALUATIONS_FILE, "run.json")
-_RECORDS_CACHE = "records"  # apart from copies of weights, which another command may be reading
-_CHECKPOINT = re.compile(r"/checkpoints/step-\d+/*$")
-
-
 def fetch_run_records(source: str, with_checkpoints: bool = False) -> Path:
-    """`source` itself, or the folder of its copy. That has the runs under it too, as of a sweep.
+    """Return a local path with the records of a run, and none of its weights. A local `source` is returned as it is.
 
-    `with_checkpoints` brings each checkpoint's manifest and the newest one's tokenizer, in place of the journals.
+    The copy of a URL includes the records of the runs under it, such as those of a sweep. With `with_checkpoints`, it
+    has each checkpoint's manifest and the newest one's tokenizer in place of the metrics and the evaluations.
     """
     if not is_url(source):
         return Path(source).expanduser()
     check_no_credentials("source", source)
-    source = _CHECKPOINT.sub("", source)
-    files = RemotePath(source).files()
-    root = local_copy_path(source, user_cache() / _RECORDS_CACHE)
-    names = [name for name in files if name.rpartition("/")[2] in _RECORDS and ".." not in name.split("/")]
+    run_url = re.sub(rf"/{CHECKPOINTS_DIR}/step-\d+/*$", "", source)
+    files = RemotePath(run_url).files()
+    root = local_copy_path(run_url, user_cache() / _RECORDS_CACHE)
+
+    names = [name for name in files if _is_record_to_plot(name)]
     if not names:
-        raise UserError(f"{source} holds no run. Give the URL of a run's checkpoint.upload.")
+        raise UserError(f"{run_url} holds no run. Give the URL of a run's checkpoint.upload.")
     if with_checkpoints:
-        manifests = [name for name in files if re.fullmatch(r"checkpoints/step-\d+/manifest\.json", name)]
-        beside = [
-            name.replace("manifest", each) for name in manifests[-1:] for each in ("tokenizer", "tokenizer_config")
-        ]
-        names = [name for name in (CONFIG_FILE, ROLLBACKS_FILE, *manifests, *beside) if name in files]
-    _drop_stale_copies(root, set(files))
+        names = _list_files_to_inspect(files)
+
+    _remove_stale_copies(root, files)
     fetch_files({root / name: files[name] for name in names}, terminal.write_stderr)
     return root
 
 
-def _drop_stale_copies(root: Path, stored: set[str]) -> None:
-    """Remove the copies of what the store no longer has, such as a checkpoint that a rollback has set aside."""
-    for manifest in list(root.glob("checkpoints/step-*/manifest.json")):
-        if str(manifest.relative_to(root)) not in stored:
+def _is_record_to_plot(name: str) -> bool:
+    parts = name.split("/")
+    if ".." in parts:  # Its copy would lie outside the cache.
+        return False
+    return parts[-1] in RECORD_FILES and parts[-1] != ROLLBACKS_FILE
+
+
+def _list_files_to_inspect(files: Listing) -> list[str]:
+    """Return the names of the files that determine which batches a run's steps got."""
+    pattern = re.compile(rf"{CHECKPOINTS_DIR}/step-\d+/{re.escape(MANIFEST_FILE)}")
+    manifests = [name for name in files if pattern.fullmatch(name)]
+    names = [CONFIG_FILE, ROLLBACKS_FILE, *manifests]
+    if manifests:
+        names += [manifests[-1].replace(MANIFEST_FILE, name) for name in _TOKENIZER_FILES]
+    return [name for name in names if name in files]
+
+
+def _remove_stale_copies(root: Path, files: Listing) -> None:
+    """Remove the copies of files that have left the store, such as a checkpoint that a rollback has set aside."""
+
+    def is_stale(copy: Path) -> bool:
+        return str(copy.relative_to(root)) not in files
+
+    for manifest in list(RunDir(root).checkpoints.glob(f"step-*/{MANIFEST_FILE}")):
+        if is_stale(manifest):
             shutil.rmtree(manifest.parent)
     for path in list(root.rglob("*")):
-        if path.name in (*_RECORDS, ROLLBACKS_FILE) and str(path.relative_to(root)) not in stored:
+        if path.name in RECORD_FILES and is_stale(path):
             path.unlink()

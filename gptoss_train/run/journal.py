@@ -1,6 +1,7 @@
-"""Bringing a stored evaluation record to the newest format.
+"""Journals: the append-only JSON Lines files in which a run records its steps, evaluations, launches and rollbacks.
 
-JSON Lines files that have each step once, whatever moment a kill came at.
+Every record has a `step`. A kill or a full disk may leave a torn line, which readers skip. A resumed run first cuts
+each journal back to its checkpoint, so every step appears once.
 """
 
 import io
@@ -12,131 +13,178 @@ from pathlib import Path
 from typing import Any
 
 from gptoss_train.errors import UserError
-from gptoss_train.files import write_atomically
 
-EVAL_RECORD_VERSION = 2  # 1 did not say which text it scored, and may lack the losses by source and the lift
+Record = dict[str, Any]
+
+# In a step's record, this and the name of a mixture entry give the key of that entry's loss.
+ENTRY_LOSS_PREFIX = "loss/entry/"
+
+# Version 1 did not say which text it scored, and may lack the losses by source and the retrieval lift.
+EVAL_RECORD_VERSION = 2
+
+_BLOCK_BYTES = 2**16
 _NO_LIFT = {"mean": None, "interval": None}
-_UNKNOWN_TEXT = {"text_id": None, "requests": None, "cut": None}
+_UNKNOWN_TASK_TEXT = {"text_id": None, "requests": None, "cut": None}
 
 
-def migrate_eval_record(record: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Return a record with every key of the newest format. What was not recorded is null or empty."""
+class Journal:
+    """A journal that is open for appending."""
+
+    def __init__(self, path: Path, keep: Callable[[Record], bool]) -> None:
+        """Open the file, and cut it after the last record that `keep` accepts."""
+        self.path = path
+        self._unwritten = b""
+        self._file = path.open("ab", buffering=0)
+
+        kept_bytes = 0
+        for record, end in _read_backwards(path):
+            if keep(record):
+                kept_bytes = end
+                break
+        self._file.truncate(kept_bytes)
+
+    def append(self, record: Record) -> None:
+        """Write one record. If this raises, as on a full disk, the record is held and goes out with the next one."""
+        line = json.dumps(_replace_non_finite(record)) + "\n"
+        self._unwritten += line.encode()
+        while self._unwritten:
+            written = self._file.write(self._unwritten)
+            self._unwritten = self._unwritten[written:]
+
+    def close(self) -> None:
+        """Close the file."""
+        self._file.close()
+
+
+def iterate_records(path: Path) -> Iterator[Record]:
+    """Yield a journal's records one at a time. A missing file has none."""
+    if not path.is_file():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            record = _parse_line(line)
+            if record:
+                yield record
+
+
+def read_records(path: Path) -> list[Record]:
+    """Return all of a journal's records. A missing file has none."""
+    return list(iterate_records(path))
+
+
+def read_last_record(path: Path) -> Record:
+    """Return a journal's last complete record without reading the rest, or an empty dict if it has none."""
+    for record, _ in _read_backwards(path):
+        return record
+    return {}
+
+
+def _parse_line(line: bytes) -> Record | None:
+    """Decode a line. Returns None if it is torn, or if a live run is halfway through writing it."""
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    if isinstance(record, dict) and "step" in record:
+        return record
+    return None
+
+
+def _read_backwards(path: Path) -> Iterator[tuple[Record, int]]:
+    """Yield each complete line's record and the offset of the line's end, last line first.
+
+    The file is read in blocks from its end, and only as far as the caller asks.
+    """
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        block_start = file.seek(0, os.SEEK_END)
+        partial_line = b""
+        while block_start:
+            # A block is at least as long as the partial line, so a very long line takes only a few reads.
+            block_bytes = min(block_start, max(_BLOCK_BYTES, len(partial_line)))
+            block_start = file.seek(block_start - block_bytes)
+            block = file.read(block_bytes) + partial_line
+            lines = io.BytesIO(block).readlines()
+
+            # The block's first line may begin further back.
+            partial_line = lines.pop(0) if block_start else b""
+            end = block_start + len(block)
+            for line in reversed(lines):
+                record = _parse_line(line) if line.endswith(b"\n") else None
+                if record:
+                    yield record, end
+                end -= len(line)
+
+
+def _replace_non_finite(value: Any) -> Any:
+    """Replace NaN and infinity by None at any depth, since JSON has neither."""
+    if isinstance(value, dict):
+        return {key: _replace_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replace_non_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def migrate_eval_record(record: Record, path: Path) -> Record:
+    """Return an evaluation's record with every key of the newest format. What was not recorded is null or empty.
+
+    `path` names the record's file in errors.
+    """
     version = record.get("version", 1)
     if version > EVAL_RECORD_VERSION:
         raise UserError(
             f"{path} has evaluation format {version}, and this release reads formats up to {EVAL_RECORD_VERSION}. "
             "Upgrade gptoss_train."
         )
-    return _from_version_1(record) if version == 1 else record
+    if version == 1:
+        return _migrate_eval_version_1(record)
+    return record
 
 
-def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
-    sources = {name: {"text_id": None} | figures for name, figures in record.get("sources", {}).items()}
-    # A source that was scored alone has the record's own figures.
-    alone = [name for name, figures in sources.items() if figures.items() - {("text_id", None)} <= record.items()]
-    retrieval = {
-        task: {"lift": _NO_LIFT, "lift_by_length": [_NO_LIFT] * len(grid["correct"])} | grid
-        for task, grid in record.get("retrieval", {}).items()
-    }
-    newer = {
+def _migrate_eval_version_1(record: Record) -> Record:
+    sources = {}
+    pooled: list[str] = []
+    for name, stored in record.get("sources", {}).items():
+        figures = {"text_id": None} | stored
+        sources[name] = figures
+        # A source that was scored alone has the same figures as the record itself.
+        known_figures = figures.items() - {("text_id", None)}
+        if not pooled and known_figures <= record.items():
+            pooled.append(name)
+
+    retrieval = {}
+    for task, grid in record.get("retrieval", {}).items():
+        lift_by_length = [_NO_LIFT] * len(grid["correct"])
+        retrieval[task] = {"lift": _NO_LIFT, "lift_by_length": lift_by_length} | grid
+
+    migrated = record | {
         "version": EVAL_RECORD_VERSION,
         "text_id": None,
-        "pooled": alone[:1],
+        "pooled": pooled,
         "sources": sources,
         "retrieval": retrieval,
     }
     if "tasks" in record:
-        newer["task_texts"] = dict.fromkeys(record["tasks"], _UNKNOWN_TEXT)
-    return record | newer
+        migrated["task_texts"] = dict.fromkeys(record["tasks"], _UNKNOWN_TASK_TEXT)
+    return migrated
 
 
-Record = dict[str, Any]
-ENTRY_LOSS_PREFIX = "loss/entry/"  # and then the entry's name
-_BLOCK_BYTES = 2**16
+def logged_evaluations(path: Path) -> list[Record]:  # OLD API
+    return [migrate_eval_record(record, path) for record in iterate_records(path) if "stage" in record]
 
 
-def _parsed(line: bytes) -> Record | None:
-    """None for a line that a kill or a full disk has torn, or that a live run is half way through."""
-    try:
-        record = json.loads(line)
-    except ValueError:
-        return None
-    return record if isinstance(record, dict) and "step" in record else None
+def logged_steps(path: Path) -> Iterator[Record]:  # OLD API
+    return (record for record in iterate_records(path) if "stage" in record)
 
 
-def _records(path: Path) -> Iterator[Record]:
-    if path.is_file():
-        with path.open("rb") as lines:
-            yield from filter(None, map(_parsed, lines))
+def record_rollback(path: Path, record: Record) -> None:  # OLD API
+    from gptoss_train.files import write_atomically
 
-
-def _from_the_end(path: Path) -> Iterator[tuple[Record, int]]:
-    """Each whole line's record, with the offset of its end. Only as much is read as is asked for."""
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        start, held = file.seek(0, os.SEEK_END), b""
-        while start:
-            size = min(start, max(_BLOCK_BYTES, len(held)))
-            start = file.seek(start - size)
-            lines = io.BytesIO(file.read(size) + held).readlines()
-            held = lines.pop(0) if start else b""  # it may begin further back
-            end = start + len(held) + sum(map(len, lines))
-            for line in reversed(lines):
-                if line.endswith(b"\n") and (record := _parsed(line)):
-                    yield record, end
-                end -= len(line)
-
-
-def read_records(path: Path) -> list[Record]:
-    return list(_records(path))
-
-
-def read_last_record(path: Path) -> Record:
-    """Empty if there is none."""
-    return next((record for record, _ in _from_the_end(path)), {})
-
-
-def logged_steps(path: Path) -> Iterator[Record]:
-    """Yield the rows of a run's metrics one at a time, since they may be too many to hold."""
-    return (record for record in _records(path) if "stage" in record)
-
-
-def logged_evaluations(path: Path) -> list[Record]:
-    """Return a run's evaluations in the newest format, whichever release wrote them."""
-    return [migrate_eval_record(record, path) for record in _records(path) if "stage" in record]
-
-
-class Journal:
-    def __init__(self, path: Path, keep: Callable[[Record], bool]) -> None:
-        """Cuts the file after the last record that `keep` accepts."""
-        self.path, self._unwritten = path, b""
-        self._file = path.open("ab", buffering=0)
-        self._file.truncate(next((end for record, end in _from_the_end(path) if keep(record)), 0))
-
-    def append(self, record: Record) -> None:
-        """If this raises, as on a full disk, the record is held and goes out with the next one."""
-        self._unwritten += json.dumps(_finite(record)).encode() + b"\n"
-        while self._unwritten:
-            self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def record_rollback(path: Path, record: Record) -> None:
     write_atomically(path, "".join(json.dumps(each) + "\n" for each in (*read_records(path), record)))
 
 
-def replaced_ranges(stored: list[list[int]], path: Path) -> list[list[int]]:
-    """Each rollback's first and last step: those that a checkpoint has `stored`, and those that came after it."""
+def replaced_ranges(stored: list[list[int]], path: Path) -> list[list[int]]:  # OLD API
     return stored + [record["replaced"] for record in read_records(path) if record["number"] > len(stored)]

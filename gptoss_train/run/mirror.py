@@ -1,9 +1,11 @@
-"""A run folder's copy in a store. A checkpoint's manifest goes last, so whatever has one is whole.
+"""Bringing a run's upload up to date with its folder.
 
-It writes only while it holds the store's lease, and only to a store whose newest checkpoint the folder knows.
+A checkpoint's manifest is sent after all its other files, so a checkpoint in the store that has a manifest is
+complete. Every write follows the rules in `run.ownership`. `run.upload` calls this from a background thread.
 """
 
 import contextlib
+import logging
 import os
 import re
 import shutil
@@ -16,287 +18,370 @@ from pathlib import Path
 from gptoss_train.background import run_in_background
 from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged, Manifest
 from gptoss_train.checkpoint.store import Checkpoint
-from gptoss_train.metrics.console import Console
 from gptoss_train.remote.filesystem import RemoteError, RemotePath
-from gptoss_train.run.directory import CHECKPOINTS_DIR, LAST_UPLOAD_FILE, RunDir, encode_last_upload
-from gptoss_train.run.download import SET_ASIDE, Files, files_in, read_uploaded_manifest, uploaded
-from gptoss_train.run.lease import Lease, LeaseLost
-from gptoss_train.run.provenance import Conflict, Provenance, is_garbled, standing, stored_id
-from gptoss_train.run.retention import prunable
+from gptoss_train.run.directory import CHECKPOINTS_DIR, LAST_UPLOAD_FILE, RunDir, checkpoint_step, encode_last_upload
+from gptoss_train.run.download import (
+    SET_ASIDE_MANIFEST,
+    Listing,
+    files_under,
+    read_uploaded_manifest,
+    uploaded_checkpoints,
+)
+from gptoss_train.run.ownership import (
+    Lease,
+    LeaseLost,
+    UploadConflict,
+    UploadHistory,
+    is_manifest_damaged,
+    list_valid_steps,
+    read_uploaded_run_id,
+)
+from gptoss_train.run.retention import select_prunable
 
-_HELD = ".uploading"
+logger = logging.getLogger(__name__)
 
 
 class Mirror:
-    """Brings a store up to date with a run folder. What fails is raised, and the next `catch_up` goes on from there."""
+    """Sends a store whatever it lacks of a run folder. A failure is raised, and the next `sync` goes on from there.
+
+    Args:
+        url: The value of `checkpoint.upload`.
+        keep: How many of the newest checkpoints the store keeps. With None, nothing there is deleted.
+        run_dir: The run folder.
+        info: Shows a line of progress.
+        on_progress: Is given the sizes of the files in flight, whenever one of them begins, advances or ends.
+
+    Attributes:
+        files_sent: The number of checkpoints' files that have arrived so far.
+        is_closed: Whether `close` has been called.
+    """
 
     def __init__(
-        self, url: str, keep: int | None, folder: RunDir, console: Console, on_sending: Callable[[list[int]], None]
+        self,
+        url: str,
+        keep: int | None,
+        run_dir: RunDir,
+        info: Callable[[str], None],
+        on_progress: Callable[[list[int]], None],
     ) -> None:
-        """`on_sending` is given the sizes of the files in flight, whenever one of them begins, moves or ends."""
-        self._remote, self._keep, self._folder = RemotePath(url, patient=False), keep, folder
-        self._console, self._on_sending = console, on_sending
-        self._provenance = Provenance(folder, self._remote.url)
-        self._lease = Lease(self._remote, folder, self._provenance)
-        self._held = folder.path / _HELD
-        self._resumed_step: int | None = max(folder.saved_checkpoints(), default=0)  # until the store has answered
-        self._done: set[Path] = set()  # checkpoints that the store has
+        self._remote = RemotePath(url, retries=False)
+        self._keep = keep
+        self._run_dir = run_dir
+        self._info = info
+        self._on_progress = on_progress
+        self._history = UploadHistory(run_dir, self._remote.url)
+        self._lease = Lease(self._remote, run_dir, self._history)
+
+        # This is None once the store has answered, and has turned out not to be ahead of this launch.
+        self._unchecked_resume_step: int | None = max(run_dir.saved_checkpoints(), default=0)
+        self._uploaded: set[Path] = set()
         self._damaged: set[Path] = set()
-        self._sent: set[Path] = set()  # files of a checkpoint that has not got its manifest yet
-        self._in_flight: dict[str, int] = {}  # sizes by name
+        self._files_awaiting_manifest: set[Path] = set()
+        self._sizes_in_flight: dict[str, int] = {}
         self._in_flight_lock = threading.Lock()
-        self._is_failing = self._pruning_has_failed = False
+        self._is_sync_unfinished = False
+        self._has_warned_of_pruning = False
         self.files_sent = 0
-        self.closed = False
+        self.is_closed = False
 
     @property
     def is_behind(self) -> bool:
-        return self._is_failing or not self._lease.held or bool(self.waiting())
+        """Whether `sync` has work to do. Finding that out makes no request to the store."""
+        return self._is_sync_unfinished or not self._lease.was_held or bool(self.pending_checkpoints())
 
-    def waiting(self) -> list[Path]:
-        """Return the checkpoints that are not known to be in the store, oldest first."""
-        return [
-            folder for folder in self._folder.saved_checkpoints().values() if folder not in self._done | self._damaged
-        ]
+    def pending_checkpoints(self) -> list[Path]:
+        """Return the folder's checkpoints that are not known to be in the store, oldest first."""
+        settled = self._uploaded | self._damaged
+        return [folder for folder in self._run_dir.saved_checkpoints().values() if folder not in settled]
 
-    def catch_up(self) -> None:
+    def sync(self) -> None:
         """Send all that the store lacks. The newest checkpoint goes first, since that is what a lost run needs."""
-        self._is_failing = True
+        self._is_sync_unfinished = True
         sent: set[Path] = set()
-        while not self.closed:
-            files = self._claim()
+        while not self.is_closed:
+            files = self._acquire_store()
             self._set_aside_undone_steps(files)
-            self._note_newest(files)
-            self._done = sent | {
-                folder for folder in self._folder.saved_checkpoints().values() if self._is_stored(folder, files)
-            }
-            waiting = self.waiting()
-            if waiting or not sent:  # before a manifest, so that the journals never end earlier than a checkpoint
+            self._write_last_upload(files)
+            local = self._run_dir.saved_checkpoints().values()
+            self._uploaded = sent | {folder for folder in local if self._is_in_store(folder, files)}
+
+            pending = self.pending_checkpoints()
+            # The records go before a checkpoint, so that the store's journals never end earlier than its weights.
+            if pending or not sent:
                 self._send_records(files)
-            if self._keep and (sent or not waiting):
+            if self._keep and (sent or not pending):
                 self._prune_or_warn(self._keep, files)
-            if not waiting:
-                self._is_failing = False
+            if not pending:
+                self._is_sync_unfinished = False
                 return
-            self._send(waiting[-1], files)
-            sent.add(waiting[-1])
+            self._send_checkpoint(pending[-1], files)
+            sent.add(pending[-1])
 
     def close(self) -> None:
-        self.closed = True
+        """Begin no further file, and release the lease."""
+        self.is_closed = True
         self._lease.release()
-        shutil.rmtree(self._held, ignore_errors=True)
+        shutil.rmtree(self._run_dir.upload_staging, ignore_errors=True)
 
-    def _claim(self) -> Files:
-        """Return the store's files once this job may change them, or raise `Conflict`."""
+    def _acquire_store(self) -> Listing:
+        """Return the store's files once this job may change them, or raise `UploadConflict`."""
         if not self._lease.is_held():
-            self._lease.wait_until_free(self._console.info)
-            self._require_ours(self._remote.files())
-            self._lease.take()
-            self._sent.clear()  # another job may have written over them
-        files = self._remote.files()  # listed under the lease, as a store that is away can look empty
-        self._require_ours(files)
-        self._resumed_step = None
+            self._lease.wait_until_free(self._info)
+            self._check_and_adopt(self._remote.files())
+            self._lease.acquire()
+            self._files_awaiting_manifest.clear()  # Another job may have written over them.
+
+        # The store is listed again under the lease, since one that is out of reach can look empty.
+        files = self._remote.files()
+        self._check_and_adopt(files)
+        self._unchecked_resume_step = None
         return files
 
-    def _require_ours(self, files: Files) -> None:
-        self._provenance.require_ours(files)
-        self._require_not_behind(files)
-        if steps := uploaded(files):
-            self._provenance.adopt(max(steps), files)
+    def _check_and_adopt(self, files: Listing) -> None:
+        """Raise `UploadConflict` unless this launch may write to the store, and adopt its newest checkpoint."""
+        self._history.check_may_write(files)
+        self._check_store_not_ahead(files)
+        steps = uploaded_checkpoints(files)
+        if steps:
+            self._history.adopt(max(steps), files)
 
-    def _require_not_behind(self, files: Files) -> None:
-        """Raise `Conflict` if the launch went on from an earlier checkpoint than the store's, as that was away."""
-        newest = max(standing(files, self._folder), default=0)
-        if self._resumed_step is not None and newest > self._resumed_step:
-            raise Conflict(
-                f"checkpoint.upload={self._remote.url} has step {newest}, and this launch went on from step "
-                f"{self._resumed_step}. To go on from the upload, choose an empty run.dir. To go on from "
-                f"{self._folder.path}, give it a URL of its own."
+    def _check_store_not_ahead(self, files: Listing) -> None:
+        """Raise `UploadConflict` if this launch began behind a store that was out of reach at the time."""
+        resume_step = self._unchecked_resume_step
+        newest_step = max(list_valid_steps(files, self._run_dir), default=0)
+        if resume_step is not None and newest_step > resume_step:
+            raise UploadConflict(
+                f"checkpoint.upload={self._remote.url} has step {newest_step}, and this launch went on from step "
+                f"{resume_step}. To go on from the upload, choose an empty run.dir. To go on from "
+                f"{self._run_dir.path}, give it a URL of its own."
             )
 
-    def _set_aside_undone_steps(self, files: Files) -> None:
-        """Keep a restore from taking the steps that the guard has rolled back, or that a restore found damaged."""
-        if not (undone := self._folder.undone()):
+    def _set_aside_undone_steps(self, files: Listing) -> None:
+        """Hide from later restores the checkpoints that were rolled back or found damaged. It updates `files` too."""
+        marks = self._run_dir.undone_marks()
+        if not marks:
             return
-        steps = uploaded(files)
-        if kept := [step for step in steps if step < min(undone)]:
-            self._provenance.adopt(kept[-1], files)  # it becomes the newest
-        for step, name in steps.items():  # the newest goes last, as it is what shows the others to be ours
-            if step >= min(undone):
-                self._lease.require()
-                self._remote.rename(f"{name}/{MANIFEST_FILE}", f"{name}/{SET_ASIDE}")
-                files[f"{name}/{SET_ASIDE}"] = files.pop(f"{name}/{MANIFEST_FILE}")
-                self._console.warn(
-                    f"The run has gone back to before {self._remote.url}/{name}. Its {MANIFEST_FILE} is now {SET_ASIDE}."
-                )
-        self._folder.forget_undone(undone)
+        first_undone = min(marks)
+        checkpoints = uploaded_checkpoints(files)
+        remaining = [step for step in checkpoints if step < first_undone]
+        if remaining:
+            self._history.adopt(remaining[-1], files)  # It is about to become the newest.
 
-    def _note_newest(self, files: Files) -> None:
+        # The newest goes last, since it is what shows that the others are this folder's.
+        for step, folder in checkpoints.items():
+            if step < first_undone:
+                continue
+            manifest = f"{folder}/{MANIFEST_FILE}"
+            renamed = f"{folder}/{SET_ASIDE_MANIFEST}"
+            self._lease.check_held()
+            self._remote.rename(manifest, renamed)
+            files[renamed] = files.pop(manifest)
+            logger.warning(
+                f"The run has gone back to before {self._remote.url}/{folder}. "
+                f"Its {MANIFEST_FILE} is now {SET_ASIDE_MANIFEST}."
+            )
+        self._run_dir.clear_undone_marks(marks)
+
+    def _write_last_upload(self, files: Listing) -> None:
         """Record in the store which checkpoint is its newest, so that no reader takes an older one if that is lost."""
-        if not (steps := uploaded(files)) and LAST_UPLOAD_FILE not in files:
+        steps = uploaded_checkpoints(files)
+        existing = files.get(LAST_UPLOAD_FILE)
+        if not steps and existing is None:
             return
         content = encode_last_upload(max(steps, default=0))
-        if LAST_UPLOAD_FILE not in files or files[LAST_UPLOAD_FILE].read() != content:
-            self._lease.require()
+        if existing is None or existing.read() != content:
+            self._lease.check_held()
             self._remote.write(LAST_UPLOAD_FILE, content)
 
-    def _is_stored(self, folder: Path, files: Files) -> bool:
+    def _is_in_store(self, folder: Path, files: Listing) -> bool:
         """Return whether the store has that checkpoint intact, or has one in its place that must stay."""
-        stored = files_in(f"{CHECKPOINTS_DIR}/{folder.name}", files)
-        if MANIFEST_FILE not in stored:
+        uploaded = files_under(_name_in_store(folder), files)
+        if MANIFEST_FILE not in uploaded:
             return False
         try:
             manifest = (folder / MANIFEST_FILE).read_bytes()
             sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
-        except FileNotFoundError:  # it is damaged, or has just been pruned
+        except FileNotFoundError:  # The local checkpoint is damaged, or has just been pruned.
             return True
-        if not self._provenance.is_copy_of(stored[MANIFEST_FILE], manifest):
-            step = int(folder.name.removeprefix("step-"))
-            return not (self._provenance.knows(step, files) or is_garbled(stored[MANIFEST_FILE]))
-        if any(name not in stored or stored[name].size != size for name, size in sizes.items()):
-            return False
-        return self._provenance.is_untouched(manifest, [stored[name] for name in sizes])
 
-    def _send_records(self, files: Files) -> None:
-        replaced_id = stored_id(files.get(self._folder.identity.name))
-        for path in self._folder.records:
+        if not self._history.is_copy_of(uploaded[MANIFEST_FILE], manifest):
+            is_own = self._history.knows(checkpoint_step(folder), files)
+            may_replace = is_own or is_manifest_damaged(uploaded[MANIFEST_FILE])
+            return not may_replace
+        for name, size in sizes.items():
+            if name not in uploaded or uploaded[name].size != size:
+                return False
+        return self._history.is_untouched(manifest, [uploaded[name] for name in sizes])
+
+    def _send_records(self, files: Listing) -> None:
+        """Send the run's identity, settings and journals."""
+        previous_run_id = read_uploaded_run_id(files)
+        for path in self._run_dir.record_files:
             if path.exists():
                 self._put(path, path.name)
-            elif path.name in files and not uploaded(files) and replaced_id != self._folder.run_id():
-                self._remove(path.name)  # of a run that never saved, and a restore would take it for this run's
+            elif path.name in files and not uploaded_checkpoints(files) and previous_run_id != self._run_dir.run_id():
+                # The file is of another run that never saved, and a restore would take it for this run's.
+                self._remove(path.name)
 
-    def _send(self, folder: Path, files: Files) -> None:
-        name = f"{CHECKPOINTS_DIR}/{folder.name}"
-        stored = files_in(name, files)
-        with self._holding(folder) as held:
-            if (MANIFEST_FILE in stored or not (held / MANIFEST_FILE).exists()) and not self._verify(held, folder):
+    def _send_checkpoint(self, folder: Path, files: Listing) -> None:
+        name = _name_in_store(folder)
+        uploaded = files_under(name, files)
+        uploaded_manifest = uploaded.get(MANIFEST_FILE)
+        with self._link_files(folder) as links:
+            manifest_path = links / MANIFEST_FILE
+            needs_verifying = uploaded_manifest is not None or not manifest_path.exists()
+            if needs_verifying and not self._is_intact(links, folder):
                 return
-            manifest = (held / MANIFEST_FILE).read_bytes()
-            if MANIFEST_FILE in stored and not self._provenance.is_copy_of(stored[MANIFEST_FILE], manifest):
-                self._remove(f"{name}/{MANIFEST_FILE}")
-            self._send_files(
-                [path for path in sorted(held.iterdir()) if path.name != MANIFEST_FILE and path.is_file()], folder
-            )
-            self._provenance.note_sending(manifest)
-            self._send_files([held / MANIFEST_FILE], folder)
-        self._sent = {path for path in self._sent if path.parent != folder}
-        if not self.closed:
-            self._console.info(f"Uploaded {self._remote.url}/{name}")
-            if SET_ASIDE in stored:
-                self._remove(f"{name}/{SET_ASIDE}")
 
-    def _verify(self, held: Path, folder: Path) -> bool:
+            manifest = manifest_path.read_bytes()
+            if uploaded_manifest and not self._history.is_copy_of(uploaded_manifest, manifest):
+                self._remove(f"{name}/{MANIFEST_FILE}")
+            other_files = [path for path in sorted(links.iterdir()) if path != manifest_path and path.is_file()]
+            self._send_files(other_files, folder)
+            self._history.record_sending(manifest)
+            self._send_files([manifest_path], folder)
+
+        self._files_awaiting_manifest = {path for path in self._files_awaiting_manifest if path.parent != folder}
+        if self.is_closed:
+            return
+        self._info(f"Uploaded {self._remote.url}/{name}")
+        if SET_ASIDE_MANIFEST in uploaded:
+            self._remove(f"{name}/{SET_ASIDE_MANIFEST}")
+
+    def _is_intact(self, links: Path, folder: Path) -> bool:
         """Return whether a checkpoint passes its checksums. One that does not must never replace the store's copy."""
         try:
-            checkpoint = Checkpoint(held)
-            for part, file in enumerate(checkpoint.manifest.files):
-                self._on_sending([file.size])
-                checkpoint.verify(part, len(checkpoint.manifest.files))
-        except CheckpointDamaged as fault:
+            checkpoint = Checkpoint(links)
+            files = checkpoint.manifest.files
+            for index, file in enumerate(files):
+                self._on_progress([file.size])
+                checkpoint.verify(part=index, parts=len(files))
+        except CheckpointDamaged as error:
             self._damaged.add(folder)
-            self._console.warn(f"{str(fault).replace(str(held), str(folder))}. It is not uploaded.")
+            damage = str(error).replace(str(links), str(folder))
+            logger.warning(f"{damage}. It is not uploaded.")
             return False
         finally:
-            self._on_sending([])
+            self._on_progress([])
         return True
 
     def _send_files(self, paths: list[Path], folder: Path) -> None:
-        """Send files of the checkpoint `folder`, several at a time. It ends only when none is in flight.
+        """Send files of the checkpoint `folder`, several at a time, except those that an earlier attempt has sent.
 
-        After a failure no further file begins, and the failure is raised.
+        After a failure no further file begins, and the failure is raised once none is in flight.
         """
-        queue = deque(path for path in paths if folder / path.name not in self._sent)
+        queue = deque(path for path in paths if folder / path.name not in self._files_awaiting_manifest)
 
         def send_until_empty() -> None:
-            while not self.closed:
+            while not self.is_closed:
                 try:
                     path = queue.popleft()
                 except IndexError:
                     return
                 try:
-                    self._put(path, f"{CHECKPOINTS_DIR}/{folder.name}/{path.name}")
+                    self._put(path, f"{_name_in_store(folder)}/{path.name}")
                 except BaseException:
                     queue.clear()
                     raise
-                self._sent.add(folder / path.name)
+                self._files_awaiting_manifest.add(folder / path.name)
                 self.files_sent += 1
 
         # A thread pool would keep the process from exiting while a store hangs.
-        senders = [run_in_background(send_until_empty, "upload") for _ in range(self._remote.files_at_once)]
+        senders = [run_in_background(send_until_empty, "upload") for _ in range(self._remote.max_parallel_files)]
         wait(senders)
         for sender in senders:
             sender.result()
 
     @contextlib.contextmanager
-    def _holding(self, folder: Path) -> Iterator[Path]:
-        """Yield hard links to a checkpoint's files, which keep them while the run prunes it."""
-        shutil.rmtree(self._held, ignore_errors=True)
+    def _link_files(self, folder: Path) -> Iterator[Path]:
+        """Yield a folder of hard links to a checkpoint's files, which keep them readable if the run prunes it."""
+        staging = self._run_dir.upload_staging
+        shutil.rmtree(staging, ignore_errors=True)
         try:
-            held = shutil.copytree(folder, self._held, copy_function=os.link)
-        except OSError:  # a file system without links
+            links = shutil.copytree(folder, staging, copy_function=os.link)
+        except OSError:
             if not folder.exists():
                 raise FileNotFoundError(folder) from None
-            held = folder
+            links = folder  # The file system has no hard links.
         try:
-            yield held
+            yield links
         finally:
-            shutil.rmtree(self._held, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
     def _put(self, path: Path, name: str) -> None:
-        self._lease.require()
+        self._lease.check_held()
         size = path.stat().st_size
 
         def on_progress() -> None:
-            if not self._lease.held:  # a large file would otherwise land on another job's
-                raise LeaseLost("Another job has begun to use that URL.")
-            self._note_in_flight(name, size)
+            if not self._lease.was_held:  # A large file would otherwise land on top of another job's.
+                raise LeaseLost
+            self._set_in_flight(name, size)
 
-        self._note_in_flight(name, size)
+        self._set_in_flight(name, size)
         try:
             self._remote.put(path, name, on_progress)
         finally:
-            self._note_in_flight(name, None)
+            self._set_in_flight(name, None)
 
     def _remove(self, name: str) -> None:
-        self._lease.require()
+        self._lease.check_held()
         self._remote.remove(name)
 
-    def _note_in_flight(self, name: str, size: int | None) -> None:
+    def _set_in_flight(self, name: str, size: int | None) -> None:
+        """Report that a file of this size is in flight, or with None that it has ended."""
         with self._in_flight_lock:
             if size is None:
-                del self._in_flight[name]
+                del self._sizes_in_flight[name]
             else:
-                self._in_flight[name] = size
-            self._on_sending(list(self._in_flight.values()))
+                self._sizes_in_flight[name] = size
+            self._on_progress(list(self._sizes_in_flight.values()))
 
-    def _prune_or_warn(self, keep: int, files: Files) -> None:
+    def _prune_or_warn(self, keep: int, files: Listing) -> None:
         """Prune the store. A failure, as under a policy that forbids deleting, must not hold up the upload."""
         try:
-            for name in self._outdated(keep, files):
-                for file in sorted(files_in(name, files), key=lambda file: file != MANIFEST_FILE):
-                    self._remove(f"{name}/{file}")
-                    self._on_sending([])
+            for folder in self._list_prunable(keep, files):
+                # The manifest goes first, so that what is left never passes for a complete checkpoint.
+                names = sorted(files_under(folder, files), key=lambda name: name != MANIFEST_FILE)
+                for name in names:
+                    self._remove(f"{folder}/{name}")
+                    self._on_progress([])
         except LeaseLost:
             raise
         except RemoteError as error:
-            if not self._pruning_has_failed:
-                self._console.warn(f"The store keeps more than checkpoint.upload_keep={keep} for now. {error}")
-            self._pruning_has_failed = True
+            if not self._has_warned_of_pruning:
+                logger.warning(f"The store keeps more than checkpoint.upload_keep={keep} for now. {error}")
+            self._has_warned_of_pruning = True
 
-    def _outdated(self, keep: int, files: Files) -> list[str]:
-        """Return the store's folders that pruning may delete, with those of uploads that never finished.
+    def _list_prunable(self, keep: int, files: Listing) -> list[str]:
+        """Return the store's folders that may be deleted, including those of uploads that never finished.
 
         Checkpoints that the run folder still has stay, as do those that were set aside.
         """
-        whole = uploaded(files)
+        checkpoints = uploaded_checkpoints(files)
 
-        def read(step: int) -> Manifest | None:
-            return read_uploaded_manifest(files, whole[step])
+        def read_manifest(step: int) -> Manifest | None:
+            return read_uploaded_manifest(files, checkpoints[step])
 
-        matches = (re.match(rf"{CHECKPOINTS_DIR}/step-(\d+)(?=/)", name) for name in files)
-        begun = {int(match[1]): match[0] for match in matches if match}
-        unfinished = {step: name for step, name in begun.items() if step not in whole and step < max(whole, default=0)}
-        outdated = {step: whole[step] for step in prunable(whole, keep, read)}
-        outdated |= {step: name for step, name in unfinished.items() if f"{name}/{SET_ASIDE}" not in files}
-        here = self._folder.saved_checkpoints()
-        return [name for step, name in sorted(outdated.items()) if step not in here]
+        prunable = {step: checkpoints[step] for step in select_prunable(checkpoints, keep, read_manifest)}
+        newest_step = max(checkpoints, default=0)
+        for step, folder in _list_checkpoint_folders(files).items():
+            is_abandoned = step not in checkpoints and step < newest_step
+            if is_abandoned and f"{folder}/{SET_ASIDE_MANIFEST}" not in files:
+                prunable[step] = folder
+
+        local = self._run_dir.saved_checkpoints()
+        return [folder for step, folder in sorted(prunable.items()) if step not in local]
+
+
+def _name_in_store(folder: Path) -> str:
+    return f"{CHECKPOINTS_DIR}/{folder.name}"
+
+
+def _list_checkpoint_folders(files: Listing) -> dict[int, str]:
+    """Return the store's checkpoint folders by step, whether or not they are complete."""
+    folders = {}
+    for name in files:
+        match = re.match(rf"({CHECKPOINTS_DIR}/step-(\d+))/", name)
+        if match:
+            folders[int(match[2])] = match[1]
+    return folders

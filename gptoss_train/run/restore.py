@@ -1,260 +1,363 @@
-"""Bringing a run back from `checkpoint.upload`, when its folder is lost, has been left behind or is damaged."""
+"""Bringing a run back from `checkpoint.upload` when its folder is lost, has been left behind, or is damaged.
+
+A checkpoint is downloaded into a staging folder, verified, and only then moved into place. No local checkpoint is ever
+deleted: one that the upload's course did not go through is set aside.
+"""
 
 import contextlib
+import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
-from gptoss_train.metrics.console import Console
 from gptoss_train.remote.copies import fetch_files
 from gptoss_train.remote.filesystem import RemoteError, RemotePath
-from gptoss_train.run.directory import DAMAGED_SUFFIX, DIVERGED_SUFFIX, RunDir, set_aside
-from gptoss_train.run.download import Files, fetch_checkpoint, uploaded
-from gptoss_train.run.lease import Lease
-from gptoss_train.run.provenance import Conflict, Provenance, manifest_of, standing, stored_id
+from gptoss_train.run.directory import (
+    DAMAGED_SUFFIX,
+    DIVERGED_SUFFIX,
+    IDENTITY_FILE,
+    RECORD_FILES,
+    SUPERSEDED_SUFFIX,
+    RunDir,
+    checkpoint_step,
+    set_aside,
+)
+from gptoss_train.run.download import Listing, download_checkpoint, uploaded_checkpoints
+from gptoss_train.run.ownership import (
+    Lease,
+    UploadConflict,
+    UploadHistory,
+    list_valid_steps,
+    read_uploaded_run_id,
+    uploaded_manifest_file,
+)
 from gptoss_train.run.resume import find_newest_intact
 
-_DRAFT = ".restoring"
-_SUPERSEDED = ".superseded-"  # follows the name of a checkpoint from which the upload did not go on
+logger = logging.getLogger(__name__)
+
 _WITHOUT_THE_STORE = "To go on from an earlier checkpoint instead, set checkpoint.upload to another URL or to null."
 
 
 @contextlib.contextmanager
-def restored(url: str | None, folder: RunDir, peers: Peers, console: Console) -> Iterator[Checkpoint | None]:
-    """Give the folder the newest good checkpoint of its upload, or refuse a store that this job may not write to.
+def restore_from_upload(
+    url: str | None,
+    run_dir: RunDir,
+    peers: Peers,
+    info: Callable[[str], None],
+) -> Iterator[Checkpoint | None]:
+    """Give the folder the newest intact checkpoint of its upload, or refuse a store that is not this job's. Collective.
 
-    Yields the folder's newest checkpoint if that has been verified on the way. A refusal within the context says where
-    a restored run came from. Every rank must call it.
+    It yields the folder's newest checkpoint if that has been verified on the way, so that the caller need not verify
+    it again. If the run was restored, a refusal within the context also says where the run came from.
     """
-    brought = url is not None and peers.run_and_broadcast(lambda: _Restore(url, folder, console).catch_up())
-    verified = _verify_or_replace_newest(url, folder, peers, console) if url and not brought else None
+    if url is None:
+        yield None
+        return
+
+    was_restored = peers.run_and_broadcast(lambda: _Restorer(url, run_dir, info).catch_up())
+    if not was_restored:
+        yield _verify_or_replace_newest(url, run_dir, peers, info)
+        return
+
     try:
-        yield verified
-    except AllRanksError as refusal:
-        if brought:
-            refusal.args = (
-                f"{refusal} ({folder.path} now holds the run from checkpoint.upload={url}. If you meant another run, "
-                "give it a folder and a URL of its own.)",
-            )
+        yield None
+    except AllRanksError as error:
+        error.args = (
+            f"{error} ({run_dir.path} now holds the run from checkpoint.upload={url}. If you meant another run, "
+            "give it a folder and a URL of its own.)",
+        )
         raise
 
 
-def fetch_before(first: int, url: str, folder: RunDir, console: Console) -> str | None:
-    """Fetch the upload's newest good checkpoint from before step `first`, unless the folder has one as late.
+def fetch_checkpoint_before(first_step: int, url: str, run_dir: RunDir, info: Callable[[str], None]) -> str | None:
+    """Fetch the upload's newest intact checkpoint from before `first_step`, unless the folder has one as late.
 
-    Returns the error if the store could not be asked. Only rank 0 calls it.
+    Returns the error's message if the store could not be used. Only rank 0 calls it.
     """
     try:
-        _Restore(url, folder, console).fetch_before(first)
+        _Restorer(url, run_dir, info).fetch_before(first_step)
     except UserError as error:
         return str(error)
     return None
 
 
-def _verify_or_replace_newest(url: str, folder: RunDir, peers: Peers, console: Console) -> Checkpoint | None:
-    """Return the folder's newest checkpoint if it is good. If it is damaged, fetch what the store has in its place."""
-    checkpoint, faults = find_newest_intact(folder, peers)
-    if not faults:
+def restored(url: str | None, folder: RunDir, peers: Peers, console: Any) -> Any:  # OLD API
+    return restore_from_upload(url, folder, peers, console.info)
+
+
+def fetch_before(first: int, url: str, folder: RunDir, console: Any) -> str | None:  # OLD API
+    return fetch_checkpoint_before(first, url, folder, console.info)
+
+
+def _verify_or_replace_newest(
+    url: str,
+    run_dir: RunDir,
+    peers: Peers,
+    info: Callable[[str], None],
+) -> Checkpoint | None:
+    """Return the folder's newest checkpoint if it is intact. Otherwise fetch what the store has, and return None."""
+    checkpoint, damaged = find_newest_intact(run_dir, peers)
+    if not damaged:
         return checkpoint
-    damaged = {int(path.name.removeprefix("step-")): fault for path, fault in faults.items()}
-    peers.run_on_rank0(lambda: _Restore(url, folder, console).replace(damaged))
+    errors_by_step = {checkpoint_step(folder): error for folder, error in damaged.items()}
+    peers.run_on_rank0(lambda: _Restorer(url, run_dir, info).replace_damaged(errors_by_step))
     return None
 
 
-class _Restore:
-    """Rank 0's fetching of a run's own checkpoints."""
+@dataclass
+class _Download:
+    """The result of looking for an intact checkpoint in the store."""
 
-    def __init__(self, url: str, folder: RunDir, console: Console) -> None:
-        self._remote, self._folder, self._console = RemotePath(url), folder, console
+    folder: Path | None = None  # of its verified copy, if there is one
+    damaged: dict[int, str] = field(default_factory=dict)  # the error of each later checkpoint, by step, newest first
+
+    def warn_of_damaged(self) -> None:
+        for error in self.damaged.values():
+            logger.warning(f"{error}. It is skipped.")
+
+
+class _Restorer:
+    """Fetches a run's own checkpoints into its folder, on rank 0. Each object serves one call."""
+
+    def __init__(self, url: str, run_dir: RunDir, info: Callable[[str], None]) -> None:
+        self._remote = RemotePath(url)
         self._url = self._remote.url
-        self._provenance = Provenance(folder, self._url)
-        self._draft = folder.path / _DRAFT
-        self._here = folder.saved_checkpoints()
-        # A run that has rolled back to its start has no checkpoint either, and has lost nothing.
-        self._is_empty = not self._here and not any(folder.checkpoints.glob(f"step-*{DIVERGED_SUFFIX}*"))
+        self._run_dir = run_dir
+        self._info = info
+        self._history = UploadHistory(run_dir, self._url)
+        self._staging = run_dir.restore_staging
+        self._local = run_dir.saved_checkpoints()
+        # A run that has rolled back to its start has no checkpoint either, but has lost nothing.
+        self._is_empty = not self._local and not run_dir.checkpoints_with_suffix(DIVERGED_SUFFIX)
 
     def catch_up(self) -> bool:
-        """Fetch the run if the store is ahead of the folder, and return whether it was."""
-        if self._remote.is_folder(self._folder.path):
+        """Fetch the run if the store is ahead of the folder. Returns whether a checkpoint was fetched."""
+        if self._remote.is_folder(self._run_dir.path):
             raise UserError(f"checkpoint.upload={self._url} is run.dir itself. Choose a place on another disk.")
-        self._note_an_earlier_releases_rollback()
+        self._mark_unrecorded_rollback()
         try:
-            files = self._inspect()
-            later = self._later_steps(files)
-        except Conflict:
+            files = self._list_free_store()
+            later_steps = self._list_later_steps(files)
+        except UploadConflict:
             raise
         except RemoteError as error:
-            if self._is_empty:
-                raise type(error)(
-                    f"{self._folder.path} has no checkpoint, and checkpoint.upload may hold the run, so nothing was "
-                    f"trained. {error} Then run the same command."
-                ) from None
-            if (lost := self._folder.expected_step()) > max(self._here, default=0) and not self._folder.undone():
-                raise type(error)(
-                    f"{self._folder.path} has lost step {lost}, and checkpoint.upload may have it, so nothing was "
-                    f"trained. {error} Then run the same command. {_WITHOUT_THE_STORE}"
-                ) from None
-            return False  # the upload warns of it, and makes the same checks once the store is back
-        if not later:
+            self._check_can_train_without_store(error)
+            return False  # The upload warns of the failure, and makes the same checks once the store is back.
+        if not later_steps:
             return False
-        is_own = self._provenance.newest_by_others(files) is None
-        state = "has no checkpoint" if self._is_empty else "is behind its upload"
-        self._console.info(f"{self._folder.path} {state}. Restoring the run from {self._url}.")
-        if is_own and self._here:
-            self._console.info(
-                "To go back on purpose, remove the later checkpoints from both the folder and the upload. To keep "
-                "them, branch: give resume_from= an earlier checkpoint, with a new run.dir and a new URL."
-            )
-        unshared = self._unshared_checkpoints(files)
-        checkpoint, faults = self._fetch_newest_good(later, files)
-        if checkpoint is None and (not self._here or (unshared and not is_own)):
-            raise UserError(
-                f"{'. '.join(faults)}. There is no good checkpoint to restore, and nothing was changed. "
-                "Put a copy of one there, or choose another URL."
-            )
-        for fault in faults:
-            self._console.warn(f"{fault}. It is skipped.")
-        if not is_own:
-            self._folder.forget_undone(self._folder.undone())  # they were steps of another course
-        if checkpoint and self._folder.undone():  # the folder's journals know of a rollback, and the store's do not
-            self._install(checkpoint)
-        elif checkpoint:
-            self._install_run(checkpoint, unshared, files)
-        if faults:
-            self._folder.note_undone(later[-len(faults)])
-        self._provenance.adopt(later[-1], files)
-        return checkpoint is not None
+        return self._restore(later_steps, files)
 
-    def fetch_before(self, first: int) -> None:
+    def fetch_before(self, first_step: int) -> None:
+        """Fetch the newest intact checkpoint from before `first_step`, if it is later than the folder's."""
         files = self._remote.files()
-        self._provenance.require_ours(files)
-        held = max((step for step in self._here if step < first), default=-1)
-        steps = [step for step in standing(files, self._folder) if held < step < first]
-        checkpoint, faults = self._fetch_newest_good(steps, files)
-        for fault in faults:
-            self._console.warn(f"{fault}. It is skipped.")
-        if checkpoint:
-            self._install(checkpoint)
+        self._history.check_may_write(files)
+        local_step = max((step for step in self._local if step < first_step), default=-1)
+        steps = [step for step in list_valid_steps(files, self._run_dir) if local_step < step < first_step]
 
-    def replace(self, damaged: dict[int, str]) -> None:
-        """Fetch the store's newest good checkpoint, if it is later than the folder's. `damaged` are the faults."""
-        good_step = max((step for step in self._here if step not in damaged), default=-1)
+        download = self._download_newest_intact(steps, files)
+        download.warn_of_damaged()
+        if download.folder:
+            self._install_checkpoint(download.folder)
+
+    def replace_damaged(self, errors_by_step: dict[int, str]) -> None:
+        """Fetch the store's newest intact checkpoint in place of the folder's damaged ones."""
+        intact_step = max((step for step in self._local if step not in errors_by_step), default=-1)
+        newest_step = max(errors_by_step)
         try:
             files = self._remote.files()
-            self._provenance.require_ours(files)
-            steps = [step for step in standing(files, self._folder) if good_step < step <= max(damaged)]
-            checkpoint, faults = self._fetch_newest_good(steps, files)
+            self._history.check_may_write(files)
+            steps = [step for step in list_valid_steps(files, self._run_dir) if intact_step < step <= newest_step]
+            download = self._download_newest_intact(steps, files)
         except RemoteError as error:
             raise type(error)(
-                f"{damaged[max(damaged)]}, and checkpoint.upload may have it whole. {error} Then run the same command. "
-                f"{_WITHOUT_THE_STORE}"
+                f"{errors_by_step[newest_step]}, and checkpoint.upload may have it whole. {error} Then run the same "
+                f"command. {_WITHOUT_THE_STORE}"
             ) from None
-        for fault in faults:
-            self._console.warn(f"{fault}. It is skipped.")
-        if faults:
-            self._folder.note_undone(steps[-len(faults)])
-        if checkpoint is None:
+
+        download.warn_of_damaged()
+        if download.damaged:
+            self._run_dir.mark_undone(min(download.damaged))
+        if download.folder is None:
             return
-        for step, fault in damaged.items():
-            if self._here[step].name == checkpoint.name:
-                (kept,) = set_aside([self._here[step]], DAMAGED_SUFFIX)
-                self._console.warn(f"{fault}. It is kept as {kept.name}, and the copy from {self._url} replaces it.")
-        self._install(checkpoint)
+        for step, damage in errors_by_step.items():
+            if self._local[step].name == download.folder.name:
+                (kept,) = set_aside([self._local[step]], DAMAGED_SUFFIX)
+                logger.warning(f"{damage}. It is kept as {kept.name}, and the copy from {self._url} replaces it.")
+        self._install_checkpoint(download.folder)
 
-    def _note_an_earlier_releases_rollback(self) -> None:
-        """Record a rollback that only the diverged checkpoints show, as earlier releases kept no note of it."""
-        newest = max(self._here, default=0)
-        diverged = (
-            int(path.stem.removeprefix("step-")) for path in self._folder.checkpoints.glob(f"step-*{DIVERGED_SUFFIX}*")
-        )
-        if not self._provenance.is_recorded and max(diverged, default=0) > newest:
-            self._folder.note_undone(newest + 1)
+    def _mark_unrecorded_rollback(self) -> None:
+        """Mark a rollback that only the diverged checkpoints show, because an earlier release left no mark."""
+        if self._history.is_recorded:
+            return
+        newest_step = max(self._local, default=0)
+        diverged = self._run_dir.checkpoints_with_suffix(DIVERGED_SUFFIX)
+        if any(checkpoint_step(folder) > newest_step for folder in diverged):
+            self._run_dir.mark_undone(newest_step + 1)
 
-    def _inspect(self) -> Files:
+    def _list_free_store(self) -> Listing:
         """Return the store's files, once it is clear that no other job writes there and that this one can."""
         files = self._remote.files()
         if not files:
             self._remote.check_bucket()
-        self._provenance.require_a_run(files)
-        lease = Lease(self._remote, self._folder, self._provenance)
-        lease.wait_until_free(self._console.info)
-        files = self._remote.files()  # the last job may have sent more in the meantime
-        if not self._is_empty or self._folder.has_saved():
-            self._provenance.require_same_run(files)
+        self._history.check_is_an_upload(files)
+
+        lease = Lease(self._remote, self._run_dir, self._history)
+        lease.wait_until_free(self._info)
+        files = self._remote.files()  # The last job may have sent more during the wait.
+        if not self._is_empty or self._run_dir.has_saved():
+            self._history.check_same_run(files)
         try:
-            lease.try_out()
+            lease.mark_free()
         except RemoteError:
             if self._is_empty:
                 raise
         return files
 
-    def _later_steps(self, files: Files) -> list[int]:
-        """Return the steps that the store has beyond the folder's, or refuse a fork that is behind it."""
-        is_own = self._provenance.newest_by_others(files) is None
-        steps = standing(files, self._folder) if is_own else list(uploaded(files))
-        later = [step for step in steps if step > max(self._here, default=-1)]
-        if not later:
-            self._provenance.require_ours(files)
-        return later
+    def _list_later_steps(self, files: Listing) -> list[int]:
+        """Return the steps that the store has beyond the folder's. It refuses another job's course that is behind."""
+        if self._is_own_course(files):
+            steps = list_valid_steps(files, self._run_dir)
+        else:
+            steps = list(uploaded_checkpoints(files))
+        newest_step = max(self._local, default=-1)
+        later_steps = [step for step in steps if step > newest_step]
+        if not later_steps:
+            self._history.check_may_write(files)
+        return later_steps
 
-    def _unshared_checkpoints(self, files: Files) -> list[Path]:
-        """Return the folder's checkpoints after the last one that the upload has in common with it."""
-        unshared: list[Path] = []
-        for step, path in reversed(self._here.items()):
-            manifest = (path / MANIFEST_FILE).read_bytes() if (path / MANIFEST_FILE).exists() else b""
-            if step in uploaded(files):
-                is_shared = self._provenance.is_copy_of(manifest_of(step, files), manifest)
-            else:
-                was_pruned = not any(f"/{path.name}/" in name for name in files)
-                is_shared = was_pruned and self._provenance.has_uploaded(manifest)
-            if is_shared:
+    def _is_own_course(self, files: Listing) -> bool:
+        """Return whether the store's newest checkpoint came from this folder, and not from another job."""
+        return self._history.find_foreign_newest(files) is None
+
+    def _check_can_train_without_store(self, error: RemoteError) -> None:
+        """Raise the store's `error`, with an explanation, if the store may hold steps that the folder lacks."""
+        path = self._run_dir.path
+        if self._is_empty:
+            raise type(error)(
+                f"{path} has no checkpoint, and checkpoint.upload may hold the run, so nothing was trained. "
+                f"{error} Then run the same command."
+            ) from None
+
+        expected_step = self._run_dir.expected_step()
+        if expected_step > max(self._local, default=0) and not self._run_dir.undone_marks():
+            raise type(error)(
+                f"{path} has lost step {expected_step}, and checkpoint.upload may have it, so nothing was trained. "
+                f"{error} Then run the same command. {_WITHOUT_THE_STORE}"
+            ) from None
+
+    def _restore(self, later_steps: list[int], files: Listing) -> bool:
+        """Put the newest intact checkpoint among `later_steps` into the folder. Returns whether there was one."""
+        run_dir = self._run_dir
+        is_own_course = self._is_own_course(files)
+        self._announce(is_own_course)
+
+        superseded = self._list_superseded(files)
+        download = self._download_newest_intact(later_steps, files)
+        has_left_the_course = bool(superseded) and not is_own_course
+        if download.folder is None and (not self._local or has_left_the_course):
+            raise UserError(
+                f"{'. '.join(download.damaged.values())}. There is no good checkpoint to restore, and nothing was "
+                "changed. Put a copy of one there, or choose another URL."
+            )
+        download.warn_of_damaged()
+
+        if not is_own_course:  # The marks are about steps of a course that the store does not hold.
+            run_dir.clear_undone_marks(run_dir.undone_marks())
+        if download.folder and run_dir.undone_marks():
+            # The folder's journals know of a rollback and the store's do not, so the folder keeps its own.
+            self._install_checkpoint(download.folder)
+        elif download.folder:
+            self._install_run(download.folder, superseded, files)
+
+        if download.damaged:
+            run_dir.mark_undone(min(download.damaged))
+        self._history.adopt(later_steps[-1], files)
+        return download.folder is not None
+
+    def _announce(self, is_own_course: bool) -> None:
+        state = "has no checkpoint" if self._is_empty else "is behind its upload"
+        self._info(f"{self._run_dir.path} {state}. Restoring the run from {self._url}.")
+        if is_own_course and self._local:
+            self._info(
+                "To go back on purpose, remove the later checkpoints from both the folder and the upload. To keep "
+                "them, branch: give resume_from= an earlier checkpoint, with a new run.dir and a new URL."
+            )
+
+    def _list_superseded(self, files: Listing) -> list[Path]:
+        """Return the folder's checkpoints after the last one that it has in common with the upload, newest first."""
+        superseded = []
+        for step, folder in reversed(self._local.items()):
+            if self._is_shared(step, folder, files):
                 break
-            unshared.append(path)
-        return unshared
+            superseded.append(folder)
+        return superseded
 
-    def _fetch_newest_good(self, steps: list[int], files: Files) -> tuple[Path | None, list[str]]:
-        """Return a copy of the last of `steps` that passes its checksums, and the fault of each later one."""
-        faults = []
+    def _is_shared(self, step: int, folder: Path, files: Listing) -> bool:
+        """Return whether the store has a local checkpoint, or had it until it was pruned."""
+        manifest_path = folder / MANIFEST_FILE
+        manifest = manifest_path.read_bytes() if manifest_path.exists() else b""
+        if step in uploaded_checkpoints(files):
+            return self._history.is_copy_of(uploaded_manifest_file(step, files), manifest)
+        has_any_file = any(f"/{folder.name}/" in name for name in files)
+        return not has_any_file and self._history.has_uploaded(manifest)
+
+    def _download_newest_intact(self, steps: list[int], files: Listing) -> _Download:
+        """Download the checkpoints of `steps` from the last one back, until one passes its checksums."""
+        checkpoints = uploaded_checkpoints(files)
+        download = _Download()
         for step in reversed(steps):
             try:
-                fetched = fetch_checkpoint(self._url, files, uploaded(files)[step], self._draft, self._console.info)
-            except CheckpointDamaged as fault:
-                faults.append(str(fault))
+                checkpoint = download_checkpoint(self._url, files, checkpoints[step], self._staging, self._info)
+            except CheckpointDamaged as error:
+                download.damaged[step] = str(error)
             else:
-                return fetched.folder, faults
-        shutil.rmtree(self._draft, ignore_errors=True)
-        return None, faults
+                download.folder = checkpoint.folder
+                return download
+        shutil.rmtree(self._staging, ignore_errors=True)
+        return download
 
-    def _install_run(self, checkpoint: Path, unshared: list[Path], files: Files) -> None:
-        """Put a fetched checkpoint and the store's records in the folder. Its own other course is kept apart."""
-        folder = self._folder
-        usable = [path for path in folder.records if path != folder.identity or stored_id(files.get(path.name))]
-        records = {self._draft / path.name: files[path.name] for path in usable if path.name in files}
-        fetch_files(records, lambda _: None)
-        self._provenance.save()  # from now on, equal journals prove nothing
-        if unshared:
-            kept, *_ = set_aside(unshared, _SUPERSEDED)
-            for path in folder.records:
-                if path.exists():
-                    shutil.copy(path, kept)
-            self._console.warn(
-                f"The upload did not go on from {unshared[0]}, but from an earlier step. "
-                f"That checkpoint is kept as {kept.name}, with the journals that led to it."
-            )
-        folder.rollbacks.unlink(missing_ok=True)
-        for path in records:  # before the checkpoint, so that the journals never end earlier than it
-            path.replace(folder.path / path.name)
-        self._install(checkpoint)
-        folder.run_id()
-        folder.note_save()
+    def _install_run(self, checkpoint: Path, superseded: list[Path], files: Listing) -> None:
+        """Move a downloaded checkpoint into the folder, with the store's records in place of the folder's."""
+        run_dir = self._run_dir
+        names = [name for name in RECORD_FILES if name in files]
+        if IDENTITY_FILE in names and not read_uploaded_run_id(files):
+            names.remove(IDENTITY_FILE)
+        fetch_files({self._staging / name: files[name] for name in names})
 
-    def _install(self, checkpoint: Path) -> None:
-        for path in checkpoint.glob(".*"):  # the download's own notes
+        # The journals are about to be equal, so from here on that must not count as proof of a shared past.
+        self._history.save()
+        if superseded:
+            self._set_aside_superseded(superseded)
+
+        # The records go first, so that the journals never end earlier than the newest checkpoint.
+        run_dir.rollbacks_file.unlink(missing_ok=True)
+        for name in names:
+            (self._staging / name).replace(run_dir.path / name)
+        self._install_checkpoint(checkpoint)
+        run_dir.run_id()
+        run_dir.record_save()
+
+    def _set_aside_superseded(self, superseded: list[Path]) -> None:
+        """Keep the folder's own course apart, with a copy of its records in the newest of its checkpoints."""
+        newest = set_aside(superseded, SUPERSEDED_SUFFIX)[0]
+        for path in self._run_dir.record_files:
+            if path.exists():
+                shutil.copy(path, newest)
+        logger.warning(
+            f"The upload did not go on from {superseded[0]}, but from an earlier step. "
+            f"That checkpoint is kept as {newest.name}, with the journals that led to it."
+        )
+
+    def _install_checkpoint(self, checkpoint: Path) -> None:
+        """Move a downloaded checkpoint from the staging folder into the run's checkpoints."""
+        for path in checkpoint.glob(".*"):  # These are the download's locks and version files.
             path.unlink()
-        self._folder.checkpoints.mkdir(exist_ok=True)
-        checkpoint.replace(self._folder.checkpoints / checkpoint.name)
-        shutil.rmtree(self._draft)
+        self._run_dir.checkpoints.mkdir(exist_ok=True)
+        checkpoint.replace(self._run_dir.checkpoints / checkpoint.name)
+        shutil.rmtree(self._staging)

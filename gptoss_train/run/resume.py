@@ -1,115 +1,258 @@
-"""Finding the checkpoint that a run goes on from."""
+"""Resuming a run: finding its checkpoint, reading its stored settings, and refusing changes to its past.
 
-from dataclasses import dataclass
+A launch resumes from its own folder's newest intact checkpoint. If the folder has none, it may instead branch from the
+checkpoint that `resume_from` names, which is called its parent. Either way, the steps already done must be exactly
+those that the launch's settings would have produced.
+
+A launch that changes settings but takes no step saves no checkpoint that could hold them. It stores them in the run
+folder as an "amendment" to the checkpoint that it resumed.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from gptoss_train.checkpoint.manifest import CheckpointDamaged
+import yaml
+
+from gptoss_train.checkpoint.manifest import CheckpointDamaged, Manifest
+from gptoss_train.checkpoint.migrate import rebuild_run_settings
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.optimization import StepConfig
+from gptoss_train.config.resume import LaunchHardware, RunSettings
+from gptoss_train.config.stated import ConfigProvenance
+from gptoss_train.config.train import TrainConfig
+from gptoss_train.config.validation import settings_from_dict
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.optim.optimizer import optimizer_state
-from gptoss_train.remote.urls import is_url
+from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.run.directory import CHECKPOINTS_DIR, DAMAGED_SUFFIX, RunDir
-from gptoss_train.run.history import _FIXED, _LOGGED, _SCHEDULE, _SHAPE, _TOKENIZER, History
-from gptoss_train.run.selection import verify_checkpoint_collective
+from gptoss_train.run.history import (
+    CHANGEABLE_SECTIONS,
+    FIXED_SECTIONS,
+    STAGE_SCHEDULE_KEYS,
+    STAGE_SHAPE_KEYS,
+    History,
+)
+from gptoss_train.run.selection import SavedManifest, verify_checkpoint_collective
 from gptoss_train.run.state import TrainState
+from gptoss_train.secrets import redact_settings
+
+# The tokenizer's other settings only add to it, and so may change.
+_FIXED_TOKENIZER_KEYS = ("tokenizer.kind", "tokenizer.name", "tokenizer.separator", "tokenizer.sample_mb")
 
 
 @dataclass(frozen=True)
 class ResumeOrigin:
-    """Where the past comes from, as the user wrote it."""
+    """The run that a launch goes on from, for use in messages."""
 
-    path: str
-    is_parent: bool  # that of `resume_from`, and not the run's own folder
-
-
-def check_settings_unchanged(then: History, now: History, progress: TrainState, origin: ResumeOrigin) -> list[str]:
-    """Refuse what would rewrite the past. Returns the changes that are allowed but alter the maths."""
-    begun = then.stages[: then.stages.index(progress.stage) + 1]
-    *left, current = (f"stages.{name}" for name in begun)
-    if now.stages[: len(begun)] != begun:
-        raise _refusal([f"the order of the stages, which must begin {', '.join(begun)}"], progress, origin)
-    length = f"{current}.steps"
-    if progress.stage_step == then.settings[length] == now.settings[length] and begun != then.stages:
-        left.append(current)  # it has ended, and the run is not going back to it
-    # It is named as the group, which sets more than that key.
-    fixed = [change.replace(".name", "") for change in then.changes(now, "optimizer.name")]
-    if fixed := fixed + then.changes(now, *_FIXED, *_TOKENIZER, *left, *(f"{current}.{name}" for name in _SHAPE)):
-        raise _refusal(fixed, progress, origin)
-    if (steps := now.settings[length]) < progress.stage_step:
-        raise _refusal([f"{length} ({progress.stage_step} are done -> {steps})"], progress, origin)
-    return then.changes(now, *_LOGGED, *(f"{current}.{name}" for name in _SCHEDULE))
+    path: str  # as the user wrote it
+    is_parent: bool  # whether that is `resume_from`, and not the launch's own `run.dir`
 
 
-def check_data_unchanged(then: History, now: History, progress: TrainState, origin: ResumeOrigin) -> None:
-    """Data is compared by content, so files and caches may move."""
-    if then.streams[progress.stage] != now.streams[progress.stage]:
-        keys = then.changes(now, "data", "tokenizer")
-        raise _refusal(keys or ["data (its settings are the same, but the text in its files is not)"], progress, origin)
+# Finding the checkpoint
 
 
-def _refusal(changes: list[str], progress: TrainState, origin: ResumeOrigin) -> UserError:
-    path, past = origin.path, f"is at step {progress.step}, and these changes would rewrite its past"
-    if origin.is_parent:
-        return UserError(
-            f"resume_from={path} {past}: {'; '.join(changes)}. Drop them, or use "
-            f"init_from={path} in place of resume_from to keep the weights alone."
-        )
-    return UserError(
-        f"The run in {path} {past}: {'; '.join(changes)}. Undo them, or choose a new run.dir, with init_from={path} "
-        "to keep the weights."
-    )
+def find_resume_point(run_dir: RunDir, peers: Peers) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """Return the folder's newest intact checkpoint, and what is damaged in each newer one. Collective.
 
-
-def find_resume_point(folder: RunDir, peers: Peers) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """Return the folder's newest good checkpoint, and the fault of each newer one. It changes nothing."""
-    checkpoint, faults = find_newest_intact(folder, peers)
+    The checkpoint is None only for a run that has never saved. One that has lost all its checkpoints is refused, so
+    that it does not silently start again. Nothing in the folder is changed.
+    """
+    checkpoint, damaged = find_newest_intact(run_dir, peers)
     if checkpoint:
-        return checkpoint, faults
-    if faults:
+        return checkpoint, damaged
+    if damaged:
         raise AllRanksError(
-            f"{'. '.join(faults.values())}. There is no good checkpoint to use, and nothing was changed. "
+            f"{'. '.join(damaged.values())}. There is no good checkpoint to use, and nothing was changed. "
             "Restore one from a copy. To train from the start, choose another run.dir."
         )
-    if peers.broadcast(folder.has_saved() or any(folder.checkpoints.glob(f"step-*{DAMAGED_SUFFIX}*"))):
+
+    has_saved = run_dir.has_saved() or bool(run_dir.checkpoints_with_suffix(DAMAGED_SUFFIX))
+    if peers.broadcast(has_saved):
         raise AllRanksError(
-            f"The run in {folder.path} has saved before, but {folder.checkpoints} holds no checkpoint now. "
+            f"The run in {run_dir.path} has saved before, but {run_dir.checkpoints} holds no checkpoint now. "
             "Restore one. To start again, choose another run.dir or remove this one."
         )
     return None, {}
 
 
-def find_newest_intact(folder: RunDir, peers: Peers) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """Check the folder's checkpoints from the newest back. Returns the first good one, and the faults until then."""
-    faults: dict[Path, str] = {}
-    for name in reversed(peers.broadcast([str(path) for path in folder.saved_checkpoints().values()])):
+def find_newest_intact(run_dir: RunDir, peers: Peers) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """Verify the folder's checkpoints from the newest back, until one passes. Collective.
+
+    Returns that checkpoint, if there is one, and the error of each that failed, newest first.
+    """
+    names = peers.broadcast([str(folder) for folder in run_dir.saved_checkpoints().values()])
+    damaged: dict[Path, str] = {}
+    for name in reversed(names):
+        folder = Path(name)
         try:
-            return verify_checkpoint_collective(Path(name), peers), faults
-        except CheckpointDamaged as fault:
-            faults[Path(name)] = str(fault)
-    return None, faults
+            return verify_checkpoint_collective(folder, peers), damaged
+        except CheckpointDamaged as error:
+            damaged[folder] = str(error)
+    return None, damaged
+
+
+def check_outside_parent(resume_from: str, run_dir: RunDir) -> None:
+    """Refuse a branch whose folder lies within its parent run, which must only ever be read."""
+    if is_url(resume_from):
+        return
+    parent = Path(resume_from).expanduser().resolve()
+    branch = run_dir.path.resolve()
+
+    # `resume_from` may name a run, its folder of checkpoints, or one checkpoint.
+    protected = [parent]
+    for folder in (parent, parent.parent):
+        if folder.name != CHECKPOINTS_DIR:
+            continue
+        protected.append(folder)
+        if folder.parent == branch or RunDir(folder.parent).identity_file.exists():
+            protected.append(folder.parent)
+
+    if any(branch.is_relative_to(folder) for folder in protected):
+        raise AllRanksError(
+            f"resume_from={resume_from} begins a new run, and run.dir={run_dir.path} would write into its parent. "
+            "Choose a run.dir outside it. To go on with the parent itself, drop resume_from."
+        )
+
+
+# The stored settings
+
+
+def settings_to_yaml(settings: RunSettings) -> str:
+    """Return a run's settings as a checkpoint stores them. Unlike JSON, YAML keeps numbers that are a dict's keys."""
+    values = redact_settings(settings.values)
+    if values["resume_from"]:
+        # A later launch may spell the same place differently.
+        values["resume_from"] = normalize_location(values["resume_from"])
+    stored = replace(settings, values=values)
+    return yaml.safe_dump(asdict(stored), sort_keys=False)
+
+
+def read_run_settings(saved: SavedManifest, given: TrainConfig, amendment: str | None = None) -> RunSettings:
+    """Return the settings that a run's checkpoint was trained under, or those of its `amendment` if there is one.
+
+    `given` is the command's own config. It stands in for whatever an older checkpoint and its run do not have.
+    """
+    state = saved.state
+    assert state is not None, "only a checkpoint that a run wrote has settings"
+    text = amendment or state.history.run_settings
+    if text is None:
+        return rebuild_run_settings(
+            settings=state.settings,
+            stages=state.stages,
+            model=saved.manifest.model,
+            init_rope=state.init_rope,
+            world_size=saved.manifest.world_size,
+            last_launch=_read_last_launch(saved.folder),
+            fallback=given,
+        )
+
+    fields = yaml.safe_load(text)
+    fields["provenance"] = ConfigProvenance(**fields["provenance"])
+    if fields["hardware"]:
+        fields["hardware"] = LaunchHardware(**fields["hardware"])
+    return RunSettings(**fields)
+
+
+def save_amendment(run_dir: RunDir, manifest: Manifest, settings: RunSettings) -> None:
+    """Keep the settings of a launch that saves no checkpoint, for the launches that resume from the same one."""
+    run_dir.write_amendment(_checkpoint_id(manifest), settings_to_yaml(settings))
+
+
+def read_amendment(saved: SavedManifest) -> str | None:
+    """Return the YAML that `save_amendment` has kept for one of a run's own checkpoints."""
+    folder, manifest = saved
+    return RunDir(folder.parent.parent).read_amendment(_checkpoint_id(manifest))
+
+
+def _checkpoint_id(manifest: Manifest) -> str:
+    """Return a hash that tells a checkpoint from the run's others, even from one of the same step before a rollback.
+
+    It is taken over the state as it was stored. The migrated state would give another hash whenever a setting is added.
+    """
+    stored = [manifest.training["progress"], manifest.training["history"]]
+    text = json.dumps(stored, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _read_last_launch(checkpoint: Path) -> dict[str, Any] | None:
+    """Return the config.yaml of a checkpoint's run, or None if it is gone or no longer valid."""
+    try:
+        written = RunDir(checkpoint.resolve().parents[1]).read_config()
+        settings_from_dict(written, TrainConfig)
+        return dict(written)
+    except (OSError, IndexError, yaml.YAMLError, UserError):
+        return None
+
+
+# What a resume may change
+
+
+def check_settings_unchanged(then: History, now: History, progress: TrainState, origin: ResumeOrigin) -> list[str]:
+    """Refuse settings that would have changed the steps already done.
+
+    `then` and `progress` are the checkpoint's, and `now` is this launch's. Returns a description of each change that is
+    allowed, but alters the maths of the steps to come.
+    """
+    begun = then.stages_through(progress.stage)
+    if now.stages[: len(begun)] != begun:
+        order = f"the order of the stages, which must begin {', '.join(begun)}"
+        raise _changed_past_error([order], progress, origin)
+
+    current = f"stages.{progress.stage}"
+    planned_steps = now.stage_steps(progress.stage)
+    finished = [f"stages.{name}" for name in begun[:-1]]
+    has_ended = progress.stage_step == then.stage_steps(progress.stage) == planned_steps
+    if has_ended and begun != then.stages:  # The run is about to leave the stage, and is not going back to it.
+        finished.append(current)
+
+    # Users choose the optimizer as a config group, which sets more than this one key.
+    forbidden = [change.replace(".name", "") for change in then.changes(now, "optimizer.name")]
+    shape = [f"{current}.{key}" for key in STAGE_SHAPE_KEYS]
+    forbidden += then.changes(now, *FIXED_SECTIONS, *_FIXED_TOKENIZER_KEYS, *finished, *shape)
+    if forbidden:
+        raise _changed_past_error(forbidden, progress, origin)
+    if planned_steps < progress.stage_step:
+        too_short = f"{current}.steps ({progress.stage_step} are done -> {planned_steps})"
+        raise _changed_past_error([too_short], progress, origin)
+
+    schedule = [f"{current}.{key}" for key in STAGE_SCHEDULE_KEYS]
+    return then.changes(now, *CHANGEABLE_SECTIONS, *schedule)
+
+
+def check_data_unchanged(then: History, now: History, progress: TrainState, origin: ResumeOrigin) -> None:
+    """Refuse other data for the current stage. Data is compared by content, so files and caches may move."""
+    if then.streams[progress.stage] == now.streams[progress.stage]:
+        return
+    changes = then.changes(now, "data", "tokenizer")
+    if not changes:
+        changes = ["data (its settings are the same, but the text in its files is not)"]
+    raise _changed_past_error(changes, progress, origin)
 
 
 def check_optimizer_state(checkpoint: Checkpoint, config: StepConfig) -> None:
-    """That it holds the state which the optimizer declares."""
-    stored, wanted = checkpoint.manifest.optimizer_state, optimizer_state(config, checkpoint.config)
-    if name := next((name for name in wanted | stored if stored.get(name) != wanted.get(name)), None):
-        raise UserError(
-            f"{checkpoint.folder} has the optimizer state {stored.get(name, [])} for {name}, and this run needs "
-            f"{wanted.get(name, [])}. Choose a new run.dir, with init_from={checkpoint.folder} to keep the weights."
-        )
+    """Refuse a checkpoint that does not hold exactly the optimizer state that this run declares."""
+    stored = checkpoint.manifest.optimizer_state
+    needed = optimizer_state(config, checkpoint.config)
+    for name in needed | stored:
+        if stored.get(name) != needed.get(name):
+            raise UserError(
+                f"{checkpoint.folder} has the optimizer state {stored.get(name, [])} for {name}, and this run needs "
+                f"{needed.get(name, [])}. Choose a new run.dir, with init_from={checkpoint.folder} to keep the weights."
+            )
 
 
-def check_outside_parent(resume_from: str, folder: RunDir) -> None:
-    """That nothing which the new run writes lies in its parent."""
-    if is_url(resume_from):
-        return
-    parent, own = Path(resume_from).expanduser().resolve(), folder.path.resolve()
-    stores = [path for path in (parent, parent.parent) if path.name == CHECKPOINTS_DIR]
-    runs = [store.parent for store in stores if store.parent == own or RunDir(store.parent).identity.exists()]
-    if any(own.is_relative_to(path) for path in (parent, *stores, *runs)):
-        raise AllRanksError(
-            f"resume_from={resume_from} begins a new run, and run.dir={folder.path} would write into its parent. "
-            "Choose a run.dir outside it. To go on with the parent itself, drop resume_from."
+def _changed_past_error(changes: list[str], progress: TrainState, origin: ResumeOrigin) -> UserError:
+    problem = f"is at step {progress.step}, and these changes would rewrite its past: {'; '.join(changes)}"
+    if origin.is_parent:
+        return UserError(
+            f"resume_from={origin.path} {problem}. Drop them, or use init_from={origin.path} in place of resume_from "
+            "to keep the weights alone."
         )
+    return UserError(
+        f"The run in {origin.path} {problem}. Undo them, or choose a new run.dir, with init_from={origin.path} "
+        "to keep the weights."
+    )

@@ -1,138 +1,213 @@
-"""`checkpoint.upload`: a thread of rank 0 that keeps the store's copy up to date. Training never waits for it."""
+"""The background thread of rank 0 that keeps a run's copy under `checkpoint.upload` up to date.
+
+Training never waits for it, and no failure of the store ends training: the thread warns and tries again. Only when
+training is over do the ranks wait for what is left, and only for as long as that makes progress.
+"""
 
 import contextlib
+import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from gptoss_train.config.train import CheckpointConfig
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError
-from gptoss_train.metrics.console import Console
 from gptoss_train.remote.filesystem import RemoteError, StoreUnreachable
 from gptoss_train.remote.retry import backoff_seconds
-from gptoss_train.resilience.signals import StopRequests
 from gptoss_train.run.directory import RunDir
-from gptoss_train.run.lease import LeaseLost
 from gptoss_train.run.mirror import Mirror
-from gptoss_train.run.provenance import Conflict
+from gptoss_train.run.ownership import LeaseLost, UploadConflict
 
-POLL_SECONDS = 0.5
-LAST_PATIENCE_SECONDS = 45.0  # with a store that fails or is silent, once training is over
-_REFUSED_PAUSE_SECONDS, _SECONDS_BETWEEN_WARNINGS = 60.0, 1800.0
-# A client tells nothing of a file until this much of it has gone, which takes a while on the slowest link.
-_UNTOLD_BYTES, _SLOWEST_BYTES_PER_SECOND = 2**29, 2**17
+logger = logging.getLogger(__name__)
+
+# Once training is over, a store that fails or is silent for this long is given up on.
+FINAL_TIMEOUT_SECONDS = 45.0
+
+_POLL_SECONDS = 0.5
+_PAUSE_AFTER_REFUSAL_SECONDS = 60.0
+_SECONDS_BETWEEN_WARNINGS = 1800.0
+_ALERT_TITLE = "An upload failed"
+
+# A store's client may report no progress until it has sent this much of a file, which takes a while on a slow link.
+_UNREPORTED_BYTES = 2**29
+_SLOWEST_BYTES_PER_SECOND = 2**17
 
 
 @dataclass
-class Upload:
+class UploadOutcome:
     """How the upload ended. It is the same on every rank."""
 
-    failure: str | None = None  # what the store lacks, why, and the way out
+    failure: str | None = None  # a message that says what the store lacks, why, and what to do
 
 
 @contextlib.contextmanager
-def uploading(
-    config: CheckpointConfig, folder: RunDir, peers: Peers, console: Console, stop: StopRequests
-) -> Iterator[Upload]:
-    """Upload in the background. At its end all ranks wait for what is left, as long as that moves.
+def upload_in_background(
+    config: CheckpointConfig,
+    run_dir: RunDir,
+    peers: Peers,
+    info: Callable[[str], None],
+    on_conflict: Callable[[], None],
+) -> Iterator[UploadOutcome]:
+    """Upload the run for as long as the context lasts, and wait for the rest when it ends. Collective.
 
-    If the store turns out to be another job's, the run is asked to `stop`.
+    The outcome that it yields is filled in once the context has ended. `on_conflict` is called from the upload's thread
+    if the store turns out to be another job's, and should make the run stop.
     """
-    upload = Upload()
+    outcome = UploadOutcome()
     if config.upload is None:
-        yield upload
+        yield outcome
         return
-    uploader = _Uploader(config, folder, console, stop) if peers.rank == 0 else None
+    uploader = None
+    if peers.rank == 0:
+        uploader = _Uploader(config.upload, config.upload_keep, run_dir, info, on_conflict)
 
     def finish() -> str | None:
         return peers.run_and_broadcast(lambda: uploader.finish() if uploader else None)
 
     try:
-        yield upload
+        yield outcome
     except Exception as error:
-        can_wait = isinstance(error, AllRanksError) or peers.size == 1  # or else the other ranks must learn of it now
-        if can_wait and (failure := finish()):
-            console.alert("An upload failed", failure)
+        # If only this rank has failed, the others must learn of that at once, and cannot join a wait.
+        all_ranks_failed = isinstance(error, AllRanksError) or peers.size == 1
+        failure = finish() if all_ranks_failed else None
+        if failure:
+            logger.warning(failure, extra={"title": _ALERT_TITLE})
         raise
     else:
-        upload.failure = finish()
+        outcome.failure = finish()
     finally:
         if uploader:
-            uploader.abandon()
+            uploader.close()
+
+
+def uploading(config: Any, folder: RunDir, peers: Peers, console: Any, stop: Any) -> Any:  # OLD API
+    return upload_in_background(config, folder, peers, console.info, lambda: setattr(stop, "upload_conflict", True))
 
 
 class _Uploader:
-    def __init__(self, config: CheckpointConfig, folder: RunDir, console: Console, stop: StopRequests) -> None:
-        self._url, self._folder, self._console, self._stop = config.upload, folder, console, stop
-        self._mirror = Mirror(str(config.upload), config.upload_keep, folder, console, self._on_sending)
-        self._ending = threading.Event()
+    """The thread that calls `Mirror.sync` whenever the store is behind. Creating the object starts it."""
+
+    def __init__(
+        self,
+        url: str,
+        keep: int | None,
+        run_dir: RunDir,
+        info: Callable[[str], None],
+        on_conflict: Callable[[], None],
+    ) -> None:
+        self._url = url
+        self._run_dir = run_dir
+        self._info = info
+        self._on_conflict = on_conflict
+        self._mirror = Mirror(url, keep, run_dir, info, self._extend_deadline)
+
+        self._training_is_over = threading.Event()
         self._deadline = 0.0
-        self._fault = "The store does not answer."
-        self._conflict: Conflict | None = None
         self._is_complete = False
-        self._thread = threading.Thread(target=self._serve, name="upload", daemon=True)
+        self._conflict: UploadConflict | None = None
+        self._last_error = "The store does not answer."
+        self._failures_in_a_row = 0
+        self._next_warning_times: dict[type, float] = {}
+
+        # After training, these hold the number of files sent by the last failure, and when that number last rose.
+        self._files_sent = -1
+        self._files_sent_time = 0.0
+
+        self._thread = threading.Thread(target=self._run, name="upload", daemon=True)
         self._thread.start()
 
     def finish(self) -> str | None:
-        """Wait for the rest of the upload. Returns what went wrong, unless the store has all of the run."""
-        self._deadline = max(self._deadline, time.monotonic() + LAST_PATIENCE_SECONDS)
-        self._ending.set()
+        """Wait for the rest of the upload. Returns what went wrong, or None if the store has all of the run."""
+        self._deadline = max(self._deadline, time.monotonic() + FINAL_TIMEOUT_SECONDS)
+        self._training_is_over.set()
         self._thread.join(1)
-        if self._thread.is_alive() and self._mirror.waiting():
-            self._console.info(f"Waiting for the upload to {self._url}.")
+        if self._thread.is_alive() and self._mirror.pending_checkpoints():
+            self._info(f"Waiting for the upload to {self._url}.")
         while self._thread.is_alive() and time.monotonic() < self._deadline:
-            self._thread.join(POLL_SECONDS)
+            self._thread.join(_POLL_SECONDS)
         if self._is_complete:
             return None
-        left = self._mirror.waiting()
-        missing = left[-1] if left else f"The last state of the journals in {self._folder.path}"
+
+        pending = self._mirror.pending_checkpoints()
+        missing = pending[-1] if pending else f"The last state of the journals in {self._run_dir.path}"
         if self._conflict:
             return f"{missing} was not uploaded. {self._conflict}"
         return (
-            f"{missing} was not uploaded to {self._url}. {self._fault} "
-            f"Keep {self._folder.path}. Once that is mended, the same command uploads what is missing."
+            f"{missing} was not uploaded to {self._url}. {self._last_error} "
+            f"Keep {self._run_dir.path}. Once that is mended, the same command uploads what is missing."
         )
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        """Make the thread end, without waiting for it."""
         self._mirror.close()
-        self._ending.set()
+        self._training_is_over.set()
 
-    def _on_sending(self, sizes: list[int]) -> None:
-        untold = sum(min(size, _UNTOLD_BYTES) for size in sizes)  # the files share the link
-        self._deadline = time.monotonic() + LAST_PATIENCE_SECONDS + untold / _SLOWEST_BYTES_PER_SECOND
+    def _extend_deadline(self, sizes_in_flight: list[int]) -> None:
+        """Allow the time that the files in flight, which share the link, may need to show progress again."""
+        unreported_bytes = sum(min(size, _UNREPORTED_BYTES) for size in sizes_in_flight)
+        self._deadline = time.monotonic() + FINAL_TIMEOUT_SECONDS + unreported_bytes / _SLOWEST_BYTES_PER_SECOND
 
-    def _serve(self) -> None:
-        failures, warned = 0, dict[type, float]()
-        sent, moved_at = -1, 0.0  # whole files, and when their number last rose since the end of training
-        while not self._mirror.closed:
-            last = self._ending.is_set()
+    def _run(self) -> None:
+        while not self._mirror.is_closed:
+            is_final = self._training_is_over.is_set()
             try:
-                if last or self._mirror.is_behind:
-                    self._mirror.catch_up()
-            except Conflict as conflict:  # to go on would be to train for a store that will never take the result
+                if is_final or self._mirror.is_behind:
+                    self._mirror.sync()
+            except UploadConflict as conflict:
+                # To go on would be to train for a store that will never take the result.
                 self._conflict = conflict
-                self._stop.upload_conflict = True
+                self._on_conflict()
                 return
-            except Exception as error:  # no failure of the store may end training
-                failures, now = failures + 1, time.monotonic()
-                is_no_fault = isinstance(error, LeaseLost | FileNotFoundError)  # the latter: pruned in the meantime
-                passing = is_no_fault or isinstance(error, StoreUnreachable)
-                self._fault = str(error) if isinstance(error, RemoteError) else f"{error!r}."
-                if last and sent != self._mirror.files_sent:
-                    sent, moved_at = self._mirror.files_sent, now
-                if self._mirror.closed or (last and (not passing or now - moved_at >= LAST_PATIENCE_SECONDS)):
+            except Exception as error:  # No failure of the store may end training.
+                if not self._pause_after_failure(error, is_final):
                     return
-                if now >= warned.get(type(error), now) and (failures > 1 or not is_no_fault):
-                    warned[type(error)] = now + _SECONDS_BETWEEN_WARNINGS
-                    text = f"The upload to {self._url} failed, and will be tried again. {self._fault}"
-                    self._console.alert("An upload failed", text)
-                self._ending.wait(backoff_seconds(failures) if passing else _REFUSED_PAUSE_SECONDS)
-                time.sleep(POLL_SECONDS * last)
-            else:
-                failures = 0
-                if last:
-                    self._is_complete = True
-                    return
-                self._ending.wait(POLL_SECONDS)
+                continue
+
+            self._failures_in_a_row = 0
+            if is_final:
+                self._is_complete = True
+                return
+            self._training_is_over.wait(_POLL_SECONDS)
+
+    def _pause_after_failure(self, error: Exception, is_final: bool) -> bool:
+        """Record a failure, warn of it, and wait before the next attempt. Returns False if there is to be none."""
+        self._failures_in_a_row += 1
+        self._last_error = str(error) if isinstance(error, RemoteError) else f"{error!r}."
+
+        # A file is missing if the run has pruned its checkpoint in the meantime.
+        is_harmless = isinstance(error, LeaseLost | FileNotFoundError)
+        is_transient = is_harmless or isinstance(error, StoreUnreachable)
+        if self._mirror.is_closed:
+            return False
+        if is_final and (not is_transient or self._seconds_without_new_file() >= FINAL_TIMEOUT_SECONDS):
+            return False
+
+        if self._failures_in_a_row > 1 or not is_harmless:
+            self._warn_now_and_then(type(error))
+        pause = backoff_seconds(self._failures_in_a_row) if is_transient else _PAUSE_AFTER_REFUSAL_SECONDS
+        self._training_is_over.wait(pause)
+        if is_final:
+            time.sleep(_POLL_SECONDS)  # The wait above returns at once when training is over.
+        return True
+
+    def _seconds_without_new_file(self) -> float:
+        """Return the time since the first failure that followed the arrival of a whole file."""
+        now = time.monotonic()
+        if self._mirror.files_sent != self._files_sent:
+            self._files_sent = self._mirror.files_sent
+            self._files_sent_time = now
+        return now - self._files_sent_time
+
+    def _warn_now_and_then(self, error_type: type) -> None:
+        """Warn of the last error, unless there has recently been a warning for one of its type."""
+        now = time.monotonic()
+        if now < self._next_warning_times.get(error_type, now):
+            return
+        self._next_warning_times[error_type] = now + _SECONDS_BETWEEN_WARNINGS
+        logger.warning(
+            f"The upload to {self._url} failed, and will be tried again. {self._last_error}",
+            extra={"title": _ALERT_TITLE},
+        )

@@ -63,7 +63,7 @@ class StoredRun:
 
 
 def read_run(source: str) -> StoredRun:
-    from gptoss_train.run.directory import CHECKPOINTS_DIR, committed
+    from gptoss_train.run.directory import CHECKPOINTS_DIR, RunDir
 
     folder = fetch_run_records(source, with_checkpoints=True)
     if folder.resolve().parent.name == CHECKPOINTS_DIR:
@@ -76,7 +76,7 @@ def read_run(source: str) -> StoredRun:
         raise UserError(f"source={source} has no {CONFIG_FILE}. Give a run folder.") from None
     except (OSError, yaml.YAMLError, UserError) as error:
         raise UserError(f"{folder / CONFIG_FILE} cannot be read: {error}") from None
-    return StoredRun(config, committed(folder / CHECKPOINTS_DIR), folder)
+    return StoredRun(config, RunDir(folder).saved_checkpoints(), folder)
 
 
 def describe_step(

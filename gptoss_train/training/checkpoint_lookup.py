@@ -1,4 +1,8 @@
-"""The checkpoint of another run, from which `resume_from` begins a new one. It is only ever read."""
+"""Finding the checkpoint that a command's settings point to: the run's own, or that of `resume_from`.
+
+Either may lie under a URL. A manifest is enough to resolve the settings, so the weights are fetched only when a run
+really branches from them. A parent is only ever read.
+"""
 
 from pathlib import Path
 
@@ -10,42 +14,47 @@ from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.loading.sources import fetch_collective, find_checkpoint_collective
 from gptoss_train.remote.filesystem import StoreUnreachable
 from gptoss_train.remote.urls import is_url
-from gptoss_train.run.directory import CHECKPOINTS_DIR, committed, list_checkpoints
+from gptoss_train.run.directory import CHECKPOINTS_DIR, RunDir, list_checkpoints
 from gptoss_train.run.selection import SavedManifest, find_newest_manifest
 
 
 def find_own_manifest(config: TrainConfig, in_store: bool) -> SavedManifest | None:
-    """Find the run's newest checkpoint in its folder, or else, if `in_store`, among its uploads."""
-    found = find_newest_manifest(list(committed(Path(config.run.dir).expanduser() / CHECKPOINTS_DIR).values()))
-    if found or not in_store or config.checkpoint.upload is None:
-        return found
+    """Find the run's newest checkpoint in its folder. If it has none and `in_store` is set, look in its upload."""
+    run_dir = RunDir(Path(config.run.dir).expanduser())
+    saved = find_newest_manifest(list(run_dir.saved_checkpoints().values()))
+    if saved or not in_store or config.checkpoint.upload is None:
+        return saved
     try:
-        return _newest_under(config.checkpoint.upload, config)
-    except StoreUnreachable:  # the launcher is to try again, as the run's own settings may be there
+        return _fetch_newest_manifest(config.checkpoint.upload, config.data.cache)
+    except StoreUnreachable:  # The run's own settings may be there, so the launcher must try again.
         raise
-    except UserError:  # a new run has no uploads
+    except UserError:  # A new run has uploaded nothing yet.
         return None
 
 
 def find_parent_manifest(config: TrainConfig, in_store: bool) -> SavedManifest | None:
-    """Find the checkpoint of `resume_from`. One under a URL is looked for only if `in_store`."""
-    if not config.resume_from or (is_url(config.resume_from) and not in_store):
+    """Find the checkpoint of `resume_from`. One under a URL is looked for only if `in_store` is set."""
+    if not config.resume_from:
         return None
-    return _newest_under(config.resume_from, config)
-
-
-def _newest_under(name: str, config: TrainConfig) -> SavedManifest | None:
-    path = Path(fetch_source(name, config.data.cache, settings_only=True, with_tokenizer=True)).expanduser()
-    return find_newest_manifest(list_checkpoints(path))
+    if is_url(config.resume_from) and not in_store:
+        return None
+    return _fetch_newest_manifest(config.resume_from, config.data.cache)
 
 
 def open_parent(resume_from: str, cache: Path, peers: Peers) -> Checkpoint:
-    """A run folder stands for its newest checkpoint. Every rank must call it."""
+    """Fetch, verify and open the checkpoint of `resume_from`. A run stands for its newest checkpoint. Collective."""
     path = Path(fetch_collective(resume_from, cache, peers)).expanduser()
-    if (checkpoint := find_checkpoint_collective(path, peers)) is None:
+    checkpoint = find_checkpoint_collective(path, peers)
+    if checkpoint is None:
         problem = "holds no checkpoint" if peers.broadcast(path.exists()) else "does not exist"
         raise AllRanksError(
             f"resume_from={resume_from} {problem}. Give a run folder, or a folder in its {CHECKPOINTS_DIR}/. "
             "Exported and published weights have no optimizer state: use init_from for those."
         )
     return checkpoint
+
+
+def _fetch_newest_manifest(source: str, cache: Path) -> SavedManifest | None:
+    """Return the newest manifest at a path or a URL. The copy of a URL has the tokenizer beside it."""
+    folder = fetch_source(source, cache, settings_only=True, with_tokenizer=True)
+    return find_newest_manifest(list_checkpoints(Path(folder).expanduser()))

@@ -12,13 +12,12 @@ from gptoss_train.checkpoint.store import ParamShard
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.errors import UserError
 from gptoss_train.loading.sources import open_source
-from gptoss_train.metrics.console import Console
 from gptoss_train.model.weights import parameter_declarations
 from gptoss_train.run.directory import DAMAGED_SUFFIX, RunDir, checkpoint_name, set_aside
 from gptoss_train.run.mirror import Mirror
 from gptoss_train.run.resume import find_newest_intact
 from gptoss_train.run.saver import Saver
-from gptoss_train.run.state import HEALTH_KEY, Health
+from gptoss_train.run.state import Health
 from tests.data.corpora import flip
 from tests.support.models import YARN
 
@@ -30,8 +29,8 @@ ALONE = SimpleNamespace(
     size=1,
     broadcast=lambda value: value,
     gather=lambda value: [value],
-    together=lambda work: work(),
-    first_complaint=lambda complaint: complaint,
+    run_on_all_ranks=lambda work: work(),
+    first_error=lambda error: error,
 )
 
 
@@ -86,14 +85,19 @@ class SyntheticRun:
             losses |= {"rising_from": self.wrecked_from + 1, "high_from": self.wrecked_from + 1, "wild_in_a_row": 1}
             health = Health([self.wrecked_from - 1], "the loss is high")
         stage_step = self.step - self.end + self.lengths[stage]
+        settings = {"init_from": None}
+        for name, steps in self.lengths.items():
+            settings |= {f"stages.{name}.steps": steps, f"stages.{name}.warmup": 0, f"stages.{name}.yarn_factor": 1}
         training = {
             "progress": {"step": self.step, "stage": stage, "stage_step": stage_step, "losses": losses},
             "history": {
                 "stages": list(self.lengths),
-                "settings": {f"stages.{name}.steps": steps for name, steps in self.lengths.items()},
+                "settings": settings,
+                "streams": {},
             },
+            "start": None,
         }
-        return training | ({HEALTH_KEY: asdict(health)} if self.stores_health else {})
+        return training | ({"health": asdict(health)} if self.stores_health else {})
 
     def prune(self):
         self.folder.prune(self.keep)
@@ -126,7 +130,7 @@ class SyntheticRun:
         whole = [step for step in self.folder.saved_checkpoints() if self.saved[step].is_whole]
         set_aside(faults, DAMAGED_SUFFIX)
         self.step = max(whole, default=0)
-        self.folder.note_undone(self.step + 1)  # as a restore does if the store's copies are damaged too
+        self.folder.mark_undone(self.step + 1)  # as a restore does if the store's copies are damaged too
         assert self.step == (step_of(checkpoint) if checkpoint else 0)
         self.saved = {step: each for step, each in self.saved.items() if step <= self.step}
         self.lengths = dict(self.saved[self.step].lengths) if checkpoint else {"stage0": 4}
@@ -136,8 +140,8 @@ class SyntheticRun:
         if not all(self.saved[step].is_whole for step in self.folder.saved_checkpoints()):
             return
         before = self.uploaded()
-        mirror = Mirror(f"file://{self.store}", self.upload_keep, self.folder, Console(False), lambda sizes: None)
-        mirror.catch_up()
+        mirror = Mirror(f"file://{self.store}", self.upload_keep, self.folder, lambda text: None, lambda sizes: None)
+        mirror.sync()
         mirror.close()
         wanted = self.must_survive({*before, *self.folder.saved_checkpoints()})
         assert wanted <= self.uploaded()
@@ -199,6 +203,6 @@ def test_a_long_rise_under_the_default_keep_survives_a_changed_byte_in_the_last_
 def test_an_upload_that_lacks_the_end_of_its_run_is_not_taken_for_the_whole(tmp_path):
     run = SyntheticRun(tmp_path, random.Random(0))
     run.save()
-    run.folder.evaluations.write_text('{"step": 9, "moment": "end", "loss": 2.0, "tokens": 5}\n')
+    run.folder.evaluations_file.write_text('{"step": 9, "moment": "end", "loss": 2.0, "tokens": 5}\n')
     with pytest.raises(UserError, match=rf"step-00000009 is missing.*give file://\S+{checkpoint_name(run.step)}"):
         run.upload()

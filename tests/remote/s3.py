@@ -87,9 +87,9 @@ def as_client(variables, patience=None):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
-        patch.setattr("gptoss_train.run.lease.SILENCE_SECONDS", 0.5)
+        patch.setattr("gptoss_train.run.ownership.SILENCE_SECONDS", 0.5)
         if patience is not None:
             patch.setattr("gptoss_train.remote.filesystem.PATIENCE_SECONDS", patience)
-            patch.setattr("gptoss_train.run.upload.LAST_PATIENCE_SECONDS", patience)
+            patch.setattr("gptoss_train.run.upload.FINAL_TIMEOUT_SECONDS", patience)
             patch.setattr("s3fs.S3FileSystem.retries", 1)
         yield

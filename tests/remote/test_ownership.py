@@ -17,8 +17,10 @@ from gptoss_train.loading.sources import open_source
 from gptoss_train.remote.filesystem import RemotePath, StoreUnreachable
 from gptoss_train.run.directory import RunDir
 from gptoss_train.run.download import fetch_run_records
+from gptoss_train.run.lock import claim_run_dir
 from gptoss_train.run.mirror import Mirror
-from gptoss_train.run.restore import restored
+from gptoss_train.run.restore import restore_from_upload
+from gptoss_train.terminal import redirect_warnings
 from tests.data.corpora import flip
 from tests.support.runs import TinyRun
 
@@ -47,8 +49,8 @@ def copy(finished, tmp_path):
 
 @pytest.fixture
 def quick_heartbeat(monkeypatch):
-    monkeypatch.setattr("gptoss_train.run.lease.HEARTBEAT_SECONDS", 0.05)
-    monkeypatch.setattr("gptoss_train.run.lease.SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("gptoss_train.run.ownership.HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("gptoss_train.run.ownership.SILENCE_SECONDS", 0.5)
 
 
 class Alone:
@@ -61,8 +63,12 @@ class Alone:
 
 def restore(store, folder):
     folder.mkdir(exist_ok=True)
-    with restored(f"file://{store}", RunDir(folder), Alone, console := Mock()):
-        return str(console.mock_calls)
+    messages = []
+    with (
+        redirect_warnings(messages.append),
+        restore_from_upload(f"file://{store}", RunDir(folder), Alone, messages.append),
+    ):
+        return str(messages)
 
 
 def mirror(store, folder, keep=None):
@@ -71,7 +77,7 @@ def mirror(store, folder, keep=None):
 
 def upload(store, folder, keep=None):
     with mirror(store, folder, keep) as job:
-        job.catch_up()
+        job.sync()
 
 
 def steps(folder):
@@ -120,12 +126,12 @@ def test_a_job_that_was_suspended_leaves_its_successors_upload_alone(copy, finis
     if is_old:
         as_an_earlier_release_left_it(store, first)
     with mirror(store, first) as job:
-        job.catch_up()
+        job.sync()
         shutil.copytree(finished / "store", store, dirs_exist_ok=True)
         before = content(store)
         shutil.copytree(checkpoint(finished / "fork", 3), checkpoint(first, 4))
         with suppress(UserError):
-            job.catch_up()
+            job.sync()
     assert content(store) == before
 
 
@@ -133,7 +139,7 @@ def test_a_job_that_was_suspended_leaves_its_successors_upload_alone(copy, finis
 def test_a_second_job_is_refused_while_the_first_lives_and_then_takes_over_at_once(copy, tmp_path):
     store = copy("early-store")
     with mirror(store, copy("early")) as first:
-        first.catch_up()
+        first.sync()
         for second in (tmp_path / "empty", shutil.copytree(tmp_path / "early", tmp_path / "copied")):
             with pytest.raises(UserError, match=f"Another job is uploading .* from {tmp_path}/early on"):
                 restore(store, second)
@@ -308,7 +314,7 @@ def test_another_trainers_folder_is_refused_as_run_dir(tmp_path, theirs, name):
     (path := tmp_path / "checkpoints" / theirs).parent.mkdir(parents=True)
     path.write_text("{}")
     (tmp_path / name).write_text('{"format_version": 1}')
-    with pytest.raises(UserError, match=f"{name} would be lost"), RunDir(tmp_path).claimed(Alone):
+    with pytest.raises(UserError, match=f"{name} would be lost"), claim_run_dir(RunDir(tmp_path), Alone):
         pass
 
 
@@ -370,7 +376,7 @@ def test_no_order_of_launches_in_several_folders_loses_the_newest_upload_or_a_st
                 shutil.copytree(whole_run.checkpoint(step), checkpoint(folder, step))
             if rng.random() < 0.8:
                 with suppress(UserError):
-                    job.catch_up()
+                    job.sync()
         assert max(steps(store), default=0) >= newest
         newest = max(steps(store), default=0)
         assert newest < 4 or 4 in steps(store)

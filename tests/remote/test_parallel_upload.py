@@ -40,7 +40,7 @@ def test_a_bounded_number_of_files_is_in_flight_and_the_manifest_follows_them_al
 
     monkeypatch.setattr(RemotePath, "put", put)
     with closing(Mirror(f"file://{tmp_path}/store", None, folder, Mock(), in_flight.append)) as mirror:
-        mirror.catch_up()
+        mirror.sync()
     assert max(map(len, in_flight)) == MAX_PARALLEL_FILES and in_flight[-1] == []
     assert sorted(before_manifest) == [f"rank-{rank:05d}" for rank in range(RANKS)]
     assert in_store(tmp_path) == {path.name: path.name for path in folder.checkpoints.glob("*/*")}
@@ -58,10 +58,10 @@ def test_one_failed_file_holds_back_the_manifest_and_no_other_is_sent_twice(fold
     monkeypatch.setattr(RemotePath, "put", put)
     mirror = Mirror(f"file://{tmp_path}/store", None, folder, Mock(), lambda _: None)
     with pytest.raises(StoreUnreachable):
-        mirror.catch_up()
-    assert "manifest.json" not in in_store(tmp_path) and mirror.waiting()
+        mirror.sync()
+    assert "manifest.json" not in in_store(tmp_path) and mirror.pending_checkpoints()
     failing.clear()
-    mirror.catch_up()
+    mirror.sync()
     mirror.close()
     assert sorted(name for name in sent if name != "run.json") == sorted(in_store(tmp_path))
     assert len(in_store(tmp_path)) == RANKS + 1 and sent[-1] == "manifest.json"

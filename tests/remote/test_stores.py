@@ -252,7 +252,7 @@ def test_a_wrong_bucket_is_refused_before_a_new_run_trains(store, run):
 
 
 def test_a_store_that_never_answers_is_given_up_on(store, monkeypatch):
-    monkeypatch.setattr("gptoss_train.remote.filesystem._LEAST_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("gptoss_train.remote.filesystem._MIN_WAIT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
         monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from gptoss_train.checkpoint import store
-from gptoss_train.run.directory import committed
+from gptoss_train.run import directory
 from tests.support.runs import write_corpus
 
 LAYOUTS = [
@@ -189,10 +189,10 @@ def test_a_stage_that_has_ended_keeps_its_schedule_unless_it_is_lengthened(stopp
 @contextlib.contextmanager
 def rank_1_sees_an_older_listing():
     """As when the source run commits a save between the ranks' looks. Also, no file may be hashed twice."""
-    listing = committed
+    listing = directory._list_saved
     with (
         mock.patch(
-            "gptoss_train.run.directory.committed",
+            "gptoss_train.run.directory._list_saved",
             lambda path: dict(list(listing(path).items())[: 7 - dist.get_rank()]),
         ),
         mock.patch.object(store, "file_sha256", wraps=store.file_sha256) as digest,

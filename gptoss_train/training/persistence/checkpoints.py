@@ -31,7 +31,7 @@ class Checkpoints:
         peers = setup.machine.mesh.background_peers
         self._saver = Saver(setup.folder, shares, setup.corpus.tokenizer, self._config.keep, peers)
         self.newest = setup.resumed.folder if setup.resumed else None
-        self.save_seconds = self._saver.share_bytes / _SLOW_DISK_BYTES_PER_SECOND  # until one has been timed
+        self.save_seconds = self._saver.shard_bytes / _SLOW_DISK_BYTES_PER_SECOND  # until one has been timed
         self._last_step, self._last_time = None if setup.branches else setup.progress.step, time.monotonic()
         self._generation = generation_defaults(setup.weights)
         # A stage that was cut short at an existing checkpoint ended there, which that checkpoint cannot know.
@@ -44,7 +44,7 @@ class Checkpoints:
     @property
     def writing(self) -> bool:
         """On this rank."""
-        return self._saver.busy
+        return self._saver.is_busy
 
     def due(self) -> bool:
         """By this rank's clock: the ranks must still agree."""
@@ -74,7 +74,7 @@ class Checkpoints:
     def check_progress(self) -> None:
         """Of the save in the background, on this rank."""
         mesh, limit = self._setup.machine.mesh, self._setup.config.parallel.disk_timeout_seconds
-        seconds, path = self._saver.silence()
+        seconds, path = self._saver.stalled_seconds, self._saver.current_path
         if seconds < (min(limit / 3, _SECONDS_BEFORE_WARNING) if path else limit / 2):  # another may just be slower
             return
         where = (
@@ -82,7 +82,7 @@ class Checkpoints:
         )
         text = f"The checkpoint of step {self._last_step} has stalled for {seconds:.0f} s: {where}."
         # It is asked twice, as the whole process may have been suspended.
-        if path and seconds > limit and not self._saver.ends_within(1) and self._saver.silence()[0] > limit:
+        if path and seconds > limit and not self._saver.finishes_within(1) and self._saver.stalled_seconds > limit:
             self._hung = True
             raise UserError(f"{text} The limit follows parallel.timeout_minutes. {self.describe_newest()}")
         if not self._warned:
@@ -90,14 +90,14 @@ class Checkpoints:
             self._console.alert("A checkpoint has stalled", text, on_any_rank=bool(path))
 
     def wait(self) -> None:
-        while not self._saver.ends_within(1):
+        while not self._saver.finishes_within(1):
             self.check_progress()
         self._report(self._saver.finish())
 
     def linger(self) -> None:
         """After a failure, a process that is alone still finishes its save, for as long as that moves."""
-        while self._setup.machine.mesh.size == 1 and not self._hung and not self._saver.ends_within(1):
-            self._hung = self._saver.silence()[0] > _SECONDS_BEFORE_WARNING
+        while self._setup.machine.mesh.size == 1 and not self._hung and not self._saver.finishes_within(1):
+            self._hung = self._saver.stalled_seconds > _SECONDS_BEFORE_WARNING
 
     def require(self) -> None:
         """Wait for a save that the run cannot do without."""
@@ -125,7 +125,7 @@ class Checkpoints:
         else:
             self.newest, self.save_seconds = saved.folder, saved.total_seconds
             if self._setup.machine.mesh.rank == 0:
-                self._setup.folder.note_save(saved.step)
+                self._setup.folder.record_save(saved.step)
             self._console.info(
                 f"Saved {saved.folder} in {saved.total_seconds:.2f} s; training paused {saved.paused_seconds:.2f} s."
             )

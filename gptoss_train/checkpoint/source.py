@@ -1,1 +1,0 @@
-"""Opening weights, wherever they come from."""
