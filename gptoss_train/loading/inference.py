@@ -21,7 +21,7 @@ from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.loading.sources import open_source
 from gptoss_train.model.gpt_oss import GptOss
-from gptoss_train.model.spec import GrownWeights, build_model
+from gptoss_train.model.spec import GrownWeights, RestatedWeights, build_model
 from gptoss_train.model.weights import CPU, Weights, parameter_declarations
 
 
@@ -43,7 +43,9 @@ class FiniteWeights:
 
 
 def _refusal(weights: Weights, name: str, index: int) -> UserError:
-    source = weights.original if isinstance(weights, GrownWeights) else weights
+    source = weights
+    while isinstance(source, GrownWeights | RestatedWeights):
+        source = source.original
     if isinstance(source, PublishedModel):
         return UserError(
             f"The weights in {source.folder} cannot be used: {source.stored_name(name, index)} holds NaN or infinity. "

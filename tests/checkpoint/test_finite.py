@@ -43,6 +43,11 @@ def test_training_names_the_weights_on_every_rank_and_takes_no_step(run, spoiled
     assert not run.saved_steps()
 
 
+def test_training_names_the_folder_and_the_tensor_when_a_model_setting_is_restated(run, spoiled):
+    refusal = run.refusal(f"init_from={spoiled}", "model.sliding_window=16")
+    assert f"{spoiled} cannot be used: {TENSOR} holds NaN" in refusal
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_eval_names_the_weights_on_every_rank(run, spoiled, count):
     data = [each for each in run.arguments() if each.startswith("data")]
