@@ -1,1 +1,1 @@
-"""The fast operations, each beside a plain twin that reads like the maths."""
+"""The model's fast operations. Each has a reference implementation in plain torch, which tests compare it with."""

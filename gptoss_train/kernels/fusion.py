@@ -1,4 +1,8 @@
-"""torch.compile for the small pure functions that the kernels are made of."""
+"""torch.compile for the small pure functions that the kernels are made of.
+
+The model as a whole is never compiled. Only the pointwise halves of its autograd Functions are, through the `fused`
+decorator, and each of them once for all token counts. So a new sequence length or routing never compiles again.
+"""
 
 import contextlib
 import functools
@@ -15,7 +19,7 @@ from gptoss_train.errors import UserError
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_OPTIONS: dict[str, Any] = {
+_INDUCTOR_OPTIONS: dict[str, Any] = {
     # Whether it is used depends on the row count, so it would compile again at each of its thresholds.
     "triton.mix_order_reduction": False,
     # These functions wait on memory: no chain of operations is long enough to be worth an fp32 buffer.
@@ -37,25 +41,26 @@ def set_fusion(enabled: bool) -> None:
 
 
 def is_fusing() -> bool:
+    """Return whether `fused` functions are compiled at present."""
     return _enabled
 
 
 @contextlib.contextmanager
 def fusion(enabled: bool) -> Iterator[None]:
-    """`set_fusion`, for the length of a block."""
-    before = _enabled
+    """Turn the compilation of `fused` functions on or off for the length of a block."""
+    was_enabled = _enabled
     set_fusion(enabled)
     try:
         yield
     finally:
-        set_fusion(before)
+        set_fusion(was_enabled)
 
 
-def fused(**varying: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Compile a function once for all token and row counts. `varying` gives the axis of each argument that has one.
+def fused(**dynamic_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Decorate a function so that it is compiled, once for all token and row counts, while fusion is on.
 
-    Every other size is a constant of the compiled code. The result is not differentiable: these functions are the
-    halves of autograd Functions.
+    `dynamic_axes` gives, by an argument's name, the axis whose size varies. Every other size is a constant of the
+    compiled code. The result is not differentiable: these functions are the halves of autograd Functions.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -66,58 +71,73 @@ def fused(**varying: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             if not _enabled:
                 return function(*args, **kwargs)
-            given: dict[str, Any] = dict(zip(names, args, strict=False), **kwargs)
+
+            arguments: dict[str, Any] = dict(zip(names, args, strict=False), **kwargs)
             # The compiler would build special code for sizes 0 and 1, where there is nothing to gain.
-            if any(given[name].shape[axis] < 2 for name, axis in varying.items()):
+            if any(arguments[name].shape[axis] < 2 for name, axis in dynamic_axes.items()):
                 return function(*args, **kwargs)
-            key = tuple(_constants(given[name], varying.get(name)) for name in names)
+
+            key = tuple(_variant_key(arguments[name], dynamic_axes.get(name)) for name in names)
             if key not in variants:
                 variants[key] = _compile(function)
             try:
                 with torch.inference_mode(False), torch.no_grad():
-                    return variants[key](*(_plain(given[name], varying.get(name)) for name in names))
+                    inputs = [_canonicalize(arguments[name], dynamic_axes.get(name)) for name in names]
+                    return variants[key](*inputs)
             except torch._dynamo.exc.TorchDynamoException as error:
-                cause = " ".join(str(error).split("\n\n")[0].split())
-                raise UserError(
-                    f"torch.compile failed ({cause}). It needs a C++ compiler and Python's headers. "
-                    "With compile=false the maths is the same, and slower."
-                ) from error
+                raise _compilation_error(error) from error
 
         return call
 
     return decorate
 
 
-def _constants(value: Any, axis: int | None) -> Hashable:
+def _variant_key(value: Any, dynamic_axis: int | None) -> Hashable:
+    """Return the properties of an argument that are constants of the compiled code."""
     if not isinstance(value, Tensor):
         return value
-    sizes = tuple(size for index, size in enumerate(value.shape) if index != axis)
+    sizes = tuple(size for axis, size in enumerate(value.shape) if axis != dynamic_axis)
     return value.device, value.dtype, sizes, value.is_inference()
 
 
-def _plain(value: Any, axis: int | None) -> Any:
-    """Strides, an offset, `requires_grad` and being a parameter would each be a reason to compile again."""
+def _canonicalize(value: Any, dynamic_axis: int | None) -> Any:
+    """Return an argument in the one form that the compiled code is built for.
+
+    Strides, an offset, `requires_grad` and being a parameter would each be a reason to compile again.
+    """
     if not isinstance(value, Tensor):
         return value
     value = value.detach().contiguous()
-    if axis is not None:
-        value = value.clone() if value.storage_offset() else value
-        torch._dynamo.mark_dynamic(value, axis)
+    if dynamic_axis is not None:
+        if value.storage_offset():
+            value = value.clone()
+        torch._dynamo.mark_dynamic(value, dynamic_axis)
     return value
 
 
 def _compile(function: Callable[..., R]) -> Callable[..., R]:
+    """Compile a copy of the function, for one set of constant sizes."""
     # torch.compile allows a code object 8 variants, and the stages of one run can need more. So each has its own.
     copy = types.FunctionType(function.__code__.replace(), function.__globals__)
-    known = torch._inductor.list_options()
-    options = {name: value for name, value in _OPTIONS.items() if name in known}
+    supported = torch._inductor.list_options()
+    options = {name: value for name, value in _INDUCTOR_OPTIONS.items() if name in supported}
     return torch.compile(copy, fullgraph=True, dynamic=False, options=options)
 
 
+def _compilation_error(error: Exception) -> UserError:
+    first_paragraph = str(error).split("\n\n")[0]
+    cause = " ".join(first_paragraph.split())
+    return UserError(
+        f"torch.compile failed ({cause}). It needs a C++ compiler and Python's headers. "
+        "With compile=false the maths is the same, and slower."
+    )
+
+
 def upcast(x: Tensor) -> Tensor:
-    """`x` in fp32 or better. It is `x` itself where that already holds."""
+    """Return `x` in fp32 or better. That is `x` itself, and no copy, if it already has such a dtype."""
     return x.to(accumulation_dtype(x))
 
 
 def accumulation_dtype(x: Tensor) -> torch.dtype:
+    """Return the dtype in which sums over `x` are taken: fp32, or float64 for float64."""
     return torch.promote_types(x.dtype, torch.float32)

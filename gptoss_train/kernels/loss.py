@@ -1,5 +1,8 @@
 """The output head and cross-entropy as one operation, a chunk of tokens at a time.
 
+The logits of a long sequence would be by far the largest tensor of a step. Here only one chunk's logits exist at once,
+and their gradients are taken before the next chunk's are computed.
+
 Shapes: hidden is [tokens, hidden]; weight is [vocabulary, hidden]; labels are [tokens], negative where nothing is
 predicted.
 """
@@ -13,82 +16,129 @@ from torch import Tensor
 from gptoss_train.kernels.fusion import accumulation_dtype, fused, upcast
 from gptoss_train.kernels.matmul import weight_grad_fp32
 
-Watch = Callable[[Tensor], None]  # is shown each token's loss, which has no gradient
+# Is called with each token's loss, [tokens], which has no gradient.
+LossWatcher = Callable[[Tensor], None]
+
+_CHUNK_MULTIPLE = 256
+# The logits in one chunk. A GPU wants large matmuls, to hide the update of the fp32 weight gradient. A CPU wants to
+# stay in its cache.
+_GPU_CHUNK_LOGITS = 2**30
+_CPU_CHUNK_LOGITS = 2**21
 
 
 def cross_entropy_reference(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """Compute the summed loss from all the logits at once."""
     log_probabilities = (hidden @ weight.T).log_softmax(-1)
-    return -log_probabilities[labels >= 0].gather(1, labels[labels >= 0, None]).sum()
+    is_predicted = labels >= 0
+    return -log_probabilities[is_predicted].gather(1, labels[is_predicted, None]).sum()
 
 
 def default_chunk_tokens(vocab_size: int, on_gpu: bool) -> int:
-    """A GPU wants large products, to hide the update of the fp32 weight gradient. A CPU wants to stay in its cache."""
-    return max(256, (2**30 if on_gpu else 2**21) // vocab_size // 256 * 256)
+    """Return the number of tokens in a chunk, for when `memory.loss_chunk_tokens` is unset."""
+    logits = _GPU_CHUNK_LOGITS if on_gpu else _CPU_CHUNK_LOGITS
+    multiples = logits // vocab_size // _CHUNK_MULTIPLE
+    return max(multiples, 1) * _CHUNK_MULTIPLE
 
 
 def cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, watch: Watch | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    chunk_tokens: int,
+    watch: LossWatcher | None = None,
 ) -> Tensor:
-    """The loss summed over the predicted tokens, in fp32 or better."""
+    """Return the loss summed over the predicted tokens, in fp32 or better."""
     return _CrossEntropy.apply(hidden, weight, labels, chunk_tokens, watch)
 
 
 @torch.no_grad()
 def score_tokens(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether its label was the likeliest token. Both are 0 where nothing is predicted."""
-    losses, hits = [], []
-    for part, wanted in zip(hidden.split(chunk_tokens), labels.split(chunk_tokens), strict=True):
-        logits = upcast(part @ weight.T)
-        losses.append(-logits.log_softmax(-1).gather(1, wanted.clamp(min=0)[:, None])[:, 0] * (wanted >= 0))
-        hits.append(logits.argmax(-1) == wanted)
+    """Return each token's loss, and whether its label was the likeliest token.
+
+    Both are [tokens], and 0 where nothing is predicted.
+    """
+    losses = []
+    hits = []
+    for chunk, targets in zip(hidden.split(chunk_tokens), labels.split(chunk_tokens), strict=True):
+        logits = upcast(chunk @ weight.T)
+        index = targets.clamp(min=0)[:, None]
+        log_probability = logits.log_softmax(-1).gather(1, index)[:, 0]
+        is_predicted = targets >= 0
+        losses.append(-log_probability * is_predicted)
+        hits.append(logits.argmax(-1) == targets)
     return torch.cat(losses), torch.cat(hits)
 
 
-@fused(logits=0, labels=0)
-def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and the gradient of their sum."""
-    exact, index = upcast(logits), labels.clamp(min=0)[:, None]
-    predicted = (labels >= 0)[:, None].to(exact.dtype)
-    top = exact.amax(-1, keepdim=True)
-    shares = (exact - top).exp_()
-    total = shares.sum(-1, keepdim=True)
-    picked = exact.gather(1, index) - top - total.log()
-    # The label's entry is written last, on its own: subtracting 1 from a rounded probability would lose its digits.
-    gradient = shares.mul_(predicted / total).to(logits.dtype)
-    return -picked * predicted, gradient.scatter_(1, index, (picked.expm1() * predicted).to(logits.dtype))
-
-
 class _CrossEntropy(torch.autograd.Function):
-    """The gradients are taken in the forward pass, while each chunk's logits exist, so no product runs twice."""
+    """Takes the gradients in the forward pass, while each chunk's logits exist, so that no matmul runs twice.
+
+    The backward pass only scales them by the gradient of the sum.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, watch: Watch | None
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        chunk_tokens: int,
+        watch: LossWatcher | None,
     ) -> Tensor:
-        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        grad_weight = torch.zeros_like(weight, dtype=accumulation_dtype(weight)) if ctx.needs_input_grad[1] else None
-        losses = []
+        grad_hidden = None
+        if ctx.needs_input_grad[0]:
+            grad_hidden = torch.empty_like(hidden)
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = torch.zeros_like(weight, dtype=accumulation_dtype(weight))
+
+        chunk_losses = []
         for start in range(0, len(hidden), chunk_tokens):
             chunk = slice(start, start + chunk_tokens)
             loss, grad_logits = _loss_and_gradient(hidden[chunk] @ weight.T, labels[chunk])
-            losses.append(loss)
+            chunk_losses.append(loss)
             if grad_hidden is not None:
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk])
             if grad_weight is not None:
                 weight_grad_fp32(grad_logits, hidden[chunk], grad_weight)
-            del grad_logits  # before the next chunk's logits exist
+            del grad_logits  # It must be freed before the next chunk's logits exist.
+
         ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.dtype = hidden.dtype
-        each = torch.cat(losses)
+        losses = torch.cat(chunk_losses)
         if watch:
-            watch(each[:, 0])
-        return each.sum()
+            watch(losses[:, 0])
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if x is None else _scaled(x, grad, ctx.dtype) for x in ctx.saved_tensors), None, None, None
+        grad_hidden, grad_weight = ctx.saved_tensors
+        if grad_hidden is not None:
+            grad_hidden = _scale(grad_hidden, grad, ctx.dtype)
+        if grad_weight is not None:
+            grad_weight = _scale(grad_weight, grad, ctx.dtype)
+        return grad_hidden, grad_weight, None, None, None
+
+
+@fused(logits=0, labels=0)
+def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's loss, [tokens, 1], and the gradient of their sum with respect to the logits."""
+    exact = upcast(logits)
+    index = labels.clamp(min=0)[:, None]
+    mask = (labels >= 0)[:, None].to(exact.dtype)
+
+    largest = exact.amax(-1, keepdim=True)
+    exponentials = (exact - largest).exp_()
+    total = exponentials.sum(-1, keepdim=True)
+    log_probability = exact.gather(1, index) - largest - total.log()
+
+    # The gradient is the softmax, less 1 at the label. The label's entry is written last, on its own, because
+    # subtracting 1 from a rounded probability would lose its digits.
+    gradient = exponentials.mul_(mask / total).to(logits.dtype)
+    loss = -log_probability * mask
+    at_label = (log_probability.expm1() * mask).to(logits.dtype)
+    return loss, gradient.scatter_(1, index, at_label)
 
 
 @fused(x=0)
-def _scaled(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _scale(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (upcast(x) * scale).to(dtype)

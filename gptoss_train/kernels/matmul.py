@@ -1,4 +1,7 @@
-"""Products of bf16 operands whose sums stay in fp32, which only CUDA has built in."""
+"""Matmuls of bf16 operands whose results stay in fp32.
+
+CUDA has these built in. On a CPU the operands are upcast first, which gives the same sums.
+"""
 
 from typing import Any
 
@@ -9,25 +12,33 @@ from gptoss_train.kernels.fusion import accumulation_dtype, upcast
 
 
 def matmul_fp32(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    if rows.is_cpu or rows.dtype == accumulation_dtype(rows):
-        return (
-            upcast(rows) @ upcast(matrix) if bias is None else torch.addmm(upcast(bias), upcast(rows), upcast(matrix))
-        )
-    out = torch.mm(rows, matrix, out_dtype=torch.float32)
-    return out if bias is None else out.add_(bias)
+    """Return rows @ matrix + bias, in fp32 or better."""
+    if _has_mixed_precision_matmul(rows):
+        out = torch.mm(rows, matrix, out_dtype=torch.float32)
+        return out if bias is None else out.add_(bias)
+    if bias is None:
+        return upcast(rows) @ upcast(matrix)
+    return torch.addmm(upcast(bias), upcast(rows), upcast(matrix))
 
 
 def weight_grad_fp32(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    """left.T @ right, in fp32 or better. Given `total`, it is added to that, in place."""
-    if left.is_cpu or left.dtype == accumulation_dtype(left):
-        return upcast(left).T @ upcast(right) if total is None else total.addmm_(upcast(left).T, upcast(right))
+    """Return left.T @ right, in fp32 or better. Given `total`, the result is added to that, in place."""
+    if _has_mixed_precision_matmul(left):
+        if total is None:
+            return torch.mm(left.T, right, out_dtype=torch.float32)
+        return torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
     if total is None:
-        return torch.mm(left.T, right, out_dtype=torch.float32)
-    return torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
+        return upcast(left).T @ upcast(right)
+    return total.addmm_(upcast(left).T, upcast(right))
+
+
+def _has_mixed_precision_matmul(x: Tensor) -> bool:
+    """Return whether `x` is narrower than fp32, and on a device whose matmul takes `out_dtype`."""
+    return not x.is_cpu and x.dtype != accumulation_dtype(x)
 
 
 def linear_fp32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer with an fp32 result, that keeps no fp32 copy of x. x: [tokens, inputs]."""
+    """Apply a linear layer with an fp32 result, without saving an fp32 copy of `x`. x: [tokens, inputs]."""
     return _LinearFp32.apply(x, weight, bias)
 
 
@@ -40,7 +51,11 @@ class _LinearFp32(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        narrow = grad.to(x.dtype)
-        grad_weight = weight_grad_fp32(narrow, x).to(weight.dtype) if ctx.needs_input_grad[1] else None
-        grad_bias = grad.sum(0).to(weight.dtype) if ctx.needs_input_grad[2] else None
-        return narrow @ weight, grad_weight, grad_bias
+        narrow_grad = grad.to(x.dtype)
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = weight_grad_fp32(narrow_grad, x).to(weight.dtype)
+        grad_bias = None
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad.sum(0).to(weight.dtype)
+        return narrow_grad @ weight, grad_weight, grad_bias

@@ -1,8 +1,7 @@
-"""What a back end provides, and exact sinks for kernels that have none.
+"""What an attention back end provides, and two things that follow from any flash kernel's log-sum-exp.
 
-A bound on each head's largest attention logit, from what every kernel returns anyway.
-
-A query's log-sum-exp is at least its largest logit, and exceeds it by at most the logarithm of the keys that it sees.
+`WithSinks` gives exact sinks to a kernel that has none. `LogitBounds` tracks each head's largest attention logit,
+for the metrics and for QK-clip, without forming the logits.
 """
 
 from collections.abc import Callable
@@ -15,9 +14,14 @@ from torch import Tensor
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.fusion import fused, upcast
 
+# Is called with a kernel's log-sum-exp and the sinks.
+LogitWatcher = Callable[[Tensor, Tensor], None]
+
 
 @dataclass(frozen=True)
 class AttentionInputs:
+    """The arguments of one attention call. The tensors are contiguous."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -27,16 +31,18 @@ class AttentionInputs:
 
 
 class AttentionKernel(Protocol):
+    """The two passes of a back end, outside autograd."""
+
     def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
-        """The output and the log-sum-exp, both with the sink counted."""
+        """Return the output and the log-sum-exp, both with the sink counted."""
 
     def backward(self, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-        """The gradients of q, k, v and the sinks."""
+        """Return the gradients of q, k, v and the sinks."""
 
 
 @dataclass(frozen=True)
 class WithSinks:
-    """Adds sinks to a flash kernel.
+    """An `AttentionKernel` made of the two passes of a flash kernel that has no sinks.
 
     A flash backward pass rebuilds each probability as exp(score - lse). Given the output and log-sum-exp that count
     the sink, it therefore yields the exact dq, dk and dv. Rescaling the output under autograd would not: flash kernels
@@ -47,40 +53,55 @@ class WithSinks:
     plain_backward: Callable[[AttentionInputs, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
 
     def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
-        return _count_sinks(*self.plain_forward(inputs), inputs.sinks)
+        """Return the output and the log-sum-exp, both with the sink counted."""
+        out, lse = self.plain_forward(inputs)
+        return _add_sinks(out, lse, inputs.sinks)
 
     def backward(self, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-        return *self.plain_backward(inputs, out, lse, grad), _sink_gradient(grad, out, lse, inputs.sinks)
+        """Return the gradients of q, k, v and the sinks."""
+        dq, dk, dv = self.plain_backward(inputs, out, lse, grad)
+        return dq, dk, dv, _sink_gradient(grad, out, lse, inputs.sinks)
 
 
 @fused(out=0, lse=1)
-def _count_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    total = torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
-    return (out * (lse - total).exp().T[..., None]).to(out.dtype), total.contiguous()
+def _add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """Add the sinks to the softmax denominator, and rescale the output to match."""
+    lse_with_sinks = torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
+    out = (out * (lse - lse_with_sinks).exp().T[..., None]).to(out.dtype)
+    return out, lse_with_sinks.contiguous()
 
 
 @fused(grad=0, out=0, lse=1)
 def _sink_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    share = (sinks[:, None] - lse).exp()
-    return -(share * (upcast(grad) * out).sum(-1).T).sum(1).to(sinks.dtype)
-
-
-LogitWatcher = Callable[[Tensor, Tensor], None]  # is shown the log-sum-exp and the sinks
+    """Return -sum over tokens of (the sink's probability * <grad, out>), for each head."""
+    sink_probability = (sinks[:, None] - lse).exp()
+    grad_dot_out = (upcast(grad) * out).sum(-1).T
+    return -(sink_probability * grad_dot_out).sum(1).to(sinks.dtype)
 
 
 @dataclass(frozen=True)
 class LogitBounds:
-    values: Tensor  # [layers, heads]: it starts at zero, and is raised in place
-    is_text: Tensor  # [tokens], of all the documents. The amount of padding depends on the layout, so it is left out.
+    """A running upper bound on each head's largest attention logit.
+
+    A query's log-sum-exp is at least its largest logit, and exceeds it by at most the logarithm of the number of keys
+    that it sees. Every kernel returns the log-sum-exp anyway.
+    """
+
+    # [layers, heads]. It starts at zero, and is raised in place.
+    values: Tensor
+    # [tokens], of all the documents. The amount of padding depends on the layout, so padding is left out.
+    is_text: Tensor
 
     def watcher(self, layer: int, heads: slice = slice(None), tokens: slice = slice(None)) -> LogitWatcher:
-        """For a kernel that works on these heads, and whose last queries are these tokens."""
-        values, is_text = self.values[layer, heads], self.is_text[tokens]
+        """Return the callback for a kernel that works on these heads, and whose last queries are these tokens."""
+        values = self.values[layer, heads]
+        is_text = self.is_text[tokens]
 
         def watch(lse: Tensor, sinks: Tensor) -> None:
             largest = lse[:, -len(is_text) :].where(is_text, -torch.inf).amax(1)
-            # The sink is no logit of a query and a key, and rescaling those would never lower it.
-            without_sink = largest + (-(sinks - largest).clamp(max=0).expm1()).log()
+            # The sink is no logit of a query and a key, and rescaling those would never lower it. So it is taken out.
+            keys_probability = -(sinks - largest).clamp(max=0).expm1()
+            without_sink = largest + keys_probability.log()
             torch.maximum(values, without_sink.to(values.dtype), out=values)
 
         return watch

@@ -1,4 +1,10 @@
-"""The three CUDA kernels: flash-attn-4, flash-attn 2, and the copy of the latter inside torch."""
+"""The three CUDA attention kernels: flash-attn-4, flash-attn 2, and the copy of the latter inside torch.
+
+All take packed documents and a window as they are. Only flash-attn-4 has sinks, and `WithSinks` adds them to the
+others. The backward passes are called directly, because they must be given our own output and log-sum-exp.
+
+The two packages are optional, so each is imported where it is used.
+"""
 
 from typing import Any
 
@@ -9,17 +15,24 @@ from gptoss_train.kernels.attention.backend import AttentionInputs, WithSinks
 
 
 def flash_window(window: int) -> tuple[int, int]:
-    # flash-attn counts the keys to the left of the query; our window includes the query itself.
+    """Convert our window, which includes the query itself, to flash-attn's counts of keys to its left and right."""
     return (window - 1, 0)
 
 
-def _longest(inputs: AttentionInputs) -> int:
+def _window_size(inputs: AttentionInputs, unlimited: int | None) -> tuple[int | None, int | None]:
+    """Return a kernel's left and right window. `unlimited` is how that kernel spells a full layer."""
+    if inputs.window:
+        return flash_window(inputs.window)
+    return (unlimited, unlimited)
+
+
+def _max_seqlen(inputs: AttentionInputs) -> int:
     # An upper bound will do. At exactly 1, FlashAttention-2 takes a decoding path with its own layout of the lse.
     return max(inputs.documents.longest, 2)
 
 
 def _flash_arguments(inputs: AttentionInputs) -> dict[str, Any]:
-    """What both packages take, forward and backward, under the same names."""
+    """Return the arguments that both packages take, forward and backward, under the same names."""
     documents = inputs.documents
     return {
         "q": inputs.q,
@@ -27,65 +40,91 @@ def _flash_arguments(inputs: AttentionInputs) -> dict[str, Any]:
         "v": inputs.v,
         "cu_seqlens_q": documents.cu_seqlens,
         "cu_seqlens_k": documents.cu_seqlens,
-        "max_seqlen_q": _longest(inputs),
-        "max_seqlen_k": _longest(inputs),
+        "max_seqlen_q": _max_seqlen(inputs),
+        "max_seqlen_k": _max_seqlen(inputs),
         "softmax_scale": inputs.q.shape[-1] ** -0.5,
         "causal": True,
     }
 
 
 class Flash4:
-    """It has sinks of its own, and its log-sum-exp counts them."""
+    """flash-attn-4 as an `AttentionKernel`. It has sinks of its own, and its log-sum-exp counts them."""
 
     def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+        """Return the output and the log-sum-exp."""
         from flash_attn.cute.interface import flash_attn_varlen_func
 
-        window = flash_window(inputs.window) if inputs.window else (None, None)
         return flash_attn_varlen_func(
-            **_flash_arguments(inputs), window_size=window, learnable_sink=inputs.sinks, return_lse=True
+            **_flash_arguments(inputs),
+            window_size=_window_size(inputs, unlimited=None),
+            learnable_sink=inputs.sinks,
+            return_lse=True,
         )
 
     def backward(self, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+        """Return the gradients of q, k, v and the sinks."""
         from flash_attn.cute.interface import _flash_attn_bwd
 
-        left, right = flash_window(inputs.window) if inputs.window else (None, None)
+        left, right = _window_size(inputs, unlimited=None)
         return _flash_attn_bwd(
-            **_flash_arguments(inputs), out=out, dout=grad, lse=lse,
-            window_size_left=left, window_size_right=right, learnable_sink=inputs.sinks,
-        )  # fmt: skip
+            **_flash_arguments(inputs),
+            out=out,
+            dout=grad,
+            lse=lse,
+            window_size_left=left,
+            window_size_right=right,
+            learnable_sink=inputs.sinks,
+        )
 
 
 def _flash2_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     from flash_attn.flash_attn_interface import flash_attn_varlen_func
 
-    window = flash_window(inputs.window) if inputs.window else (-1, -1)
-    out, lse, _ = flash_attn_varlen_func(**_flash_arguments(inputs), window_size=window, return_attn_probs=True)
+    out, lse, _ = flash_attn_varlen_func(
+        **_flash_arguments(inputs),
+        window_size=_window_size(inputs, unlimited=-1),
+        return_attn_probs=True,
+    )
     return out, lse
 
 
 def _flash2_backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
 
-    left, right = flash_window(inputs.window) if inputs.window else (-1, -1)
-    dq, dk, dv = (torch.empty_like(x) for x in (inputs.q, inputs.k, inputs.v))
+    left, right = _window_size(inputs, unlimited=-1)
+    dq = torch.empty_like(inputs.q)
+    dk = torch.empty_like(inputs.k)
+    dv = torch.empty_like(inputs.v)
     _flash_attn_varlen_backward(
-        **_flash_arguments(inputs), dout=grad, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, dropout_p=0.0,
-        window_size_left=left, window_size_right=right, softcap=0.0, alibi_slopes=None, deterministic=False,
-    )  # fmt: skip
+        **_flash_arguments(inputs),
+        dout=grad,
+        out=out,
+        softmax_lse=lse,
+        dq=dq,
+        dk=dk,
+        dv=dv,
+        dropout_p=0.0,
+        window_size_left=left,
+        window_size_right=right,
+        softcap=0.0,
+        alibi_slopes=None,
+        deterministic=False,
+    )
     return dq, dk, dv
 
 
 def _torch_arguments(inputs: AttentionInputs) -> dict[str, Any]:
+    """Return the arguments that both passes of torch's own kernel take."""
     documents = inputs.documents
-    left, right = flash_window(inputs.window) if inputs.window else (None, None)
+    left, right = _window_size(inputs, unlimited=None)
     return {
         "query": inputs.q,
         "key": inputs.k,
         "value": inputs.v,
         "cum_seq_q": documents.cu_seqlens,
         "cum_seq_k": documents.cu_seqlens,
-        "max_q": _longest(inputs),
-        "max_k": _longest(inputs),
+        "max_q": _max_seqlen(inputs),
+        "max_k": _max_seqlen(inputs),
         "dropout_p": 0.0,
         "is_causal": True,
         "window_size_left": left,
@@ -94,16 +133,23 @@ def _torch_arguments(inputs: AttentionInputs) -> dict[str, Any]:
 
 
 def _torch_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = torch.ops.aten._flash_attention_forward(**_torch_arguments(inputs), return_debug_mask=False)
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        **_torch_arguments(inputs),
+        return_debug_mask=False,
+    )
     return out, lse
 
 
 def _torch_backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     no_dropout_state = torch.empty(2, dtype=torch.uint64, device=out.device)
     return torch.ops.aten._flash_attention_backward(
-        **_torch_arguments(inputs), grad_out=grad, out=out, logsumexp=lse,
-        rng_state=no_dropout_state, unused=no_dropout_state,
-    )  # fmt: skip
+        **_torch_arguments(inputs),
+        grad_out=grad,
+        out=out,
+        logsumexp=lse,
+        rng_state=no_dropout_state,
+        unused=no_dropout_state,
+    )
 
 
 FLASH4 = Flash4()

@@ -1,7 +1,4 @@
-"""Attention as the definition states it, with a tokens x tokens matrix for each document.
-
-The one differentiable attention operation, over any back end.
-"""
+"""The one differentiable attention operation, over any back end, and its reference implementation."""
 
 import math
 from dataclasses import dataclass
@@ -18,36 +15,60 @@ from gptoss_train.kernels.fusion import upcast
 
 
 def attention_reference(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, documents: Documents, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor,
+    documents: Documents,
+    window: int | None,
 ) -> Tensor:
-    pieces = zip(*(upcast(x).split(list(documents.lengths)) for x in (q, k, v)), strict=True)
-    return torch.cat([_one_document(q, k, v, upcast(sinks), window) for q, k, v in pieces]).to(q.dtype)
+    """Compute attention from its definition, with a tokens x tokens matrix for each document."""
+    by_document = zip(_split(q, documents), _split(k, documents), _split(v, documents), strict=True)
+    outputs = []
+    for queries, keys, values in by_document:
+        outputs.append(_attend_document(queries, keys, values, upcast(sinks), window))
+    return torch.cat(outputs).to(q.dtype)
 
 
 def lse_reference(q: Tensor, k: Tensor, sinks: Tensor, documents: Documents, window: int | None) -> Tensor:
-    pieces = zip(*(upcast(x).split(list(documents.lengths)) for x in (q, k)), strict=True)
-    return torch.cat([_logits(q, k, upcast(sinks), window).logsumexp(-1) for q, k in pieces], dim=1)
+    """Compute each query's log-sum-exp, with the sink counted, from its definition."""
+    results = []
+    for queries, keys in zip(_split(q, documents), _split(k, documents), strict=True):
+        results.append(_document_logits(queries, keys, upcast(sinks), window).logsumexp(-1))
+    return torch.cat(results, dim=1)
 
 
-def _one_document(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, window: int | None) -> Tensor:
+def _split(x: Tensor, documents: Documents) -> tuple[Tensor, ...]:
+    """Return each document's part of `x`, in fp32 or better."""
+    return upcast(x).split(list(documents.lengths))
+
+
+def _attend_document(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, window: int | None) -> Tensor:
     v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-    return torch.einsum("hqk,khd->qhd", _logits(q, k, sinks, window).softmax(-1)[..., :-1], v)
+    probabilities = _document_logits(q, k, sinks, window).softmax(-1)
+    # The last column is the sink's, which has no value.
+    return torch.einsum("hqk,khd->qhd", probabilities[..., :-1], v)
 
 
-def _logits(q: Tensor, k: Tensor, sinks: Tensor, window: int | None) -> Tensor:
-    """[heads, queries, keys and then the sink]."""
+def _document_logits(q: Tensor, k: Tensor, sinks: Tensor, window: int | None) -> Tensor:
+    """Return one document's masked logits: [heads, queries, keys + 1], with the sink in the last column."""
     tokens, heads, dim = q.shape
     k = k.repeat_interleave(heads // k.shape[1], dim=1)
-    place = torch.arange(tokens, device=q.device)
-    distance = place[:, None] - place
+    position = torch.arange(tokens, device=q.device)
+    distance = position[:, None] - position
     visible = (distance >= 0) & (distance < (window or tokens))
-    scores = (torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(dim)).masked_fill(~visible, -math.inf)
-    return torch.cat([scores, sinks[:, None, None].expand(heads, tokens, 1)], dim=-1)
+    scores = torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(dim)
+    scores = scores.masked_fill(~visible, -math.inf)
+    sink_column = sinks[:, None, None].expand(heads, tokens, 1)
+    return torch.cat([scores, sink_column], dim=-1)
 
 
 @dataclass
 class SavedAttention:
-    """Carries the kernel's result from the forward pass to its recomputation, so that the kernel runs once."""
+    """Carries the kernel's output and log-sum-exp from the forward pass to its recomputation.
+
+    Under activation checkpointing the quadratic part of a layer then runs only once.
+    """
 
     result: tuple[Tensor, Tensor] | None = None
 
@@ -63,29 +84,51 @@ def attention(
     saved: SavedAttention | None = None,
     watch: LogitWatcher | None = None,
 ) -> Tensor:
+    """Attend causally within each document, on the named back end.
+
+    The first call with a `saved` leaves its result there, and the second takes it in place of running the kernel.
+    `watch` is called with the log-sum-exp whenever the kernel runs.
+    """
     if backend == "reference":
         if watch:
             with torch.no_grad():
                 watch(lse_reference(q, k, sinks, documents, window), sinks)
         return attention_reference(q, k, v, sinks, documents, window)
+
     kernel = get_kernel(backend, q.device)
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    q = q.contiguous()
+    k = k.contiguous()
+    v = v.contiguous()
     return _Attention.apply(q, k, v, sinks, documents, window, kernel, saved, watch)
 
 
 def attention_and_lse(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, documents: Documents, window: int | None, backend: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor,
+    documents: Documents,
+    window: int | None,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
-    """Without gradients. The log-sum-exp, [heads, tokens], counts the sink, and lets a caller add further keys."""
+    """Return the output and the log-sum-exp, without gradients.
+
+    The log-sum-exp counts the sink, and lets the caller merge in the attention over further keys.
+    """
     if backend == "reference":
-        return attention_reference(q, k, v, sinks, documents, window), lse_reference(q, k, sinks, documents, window)
+        out = attention_reference(q, k, v, sinks, documents, window)
+        return out, lse_reference(q, k, sinks, documents, window)
     inputs = AttentionInputs(q.contiguous(), k.contiguous(), v.contiguous(), sinks, documents, window)
     return get_kernel(backend, q.device).forward(inputs)
 
 
 def get_kernel(backend: str, device: torch.device) -> AttentionKernel:
-    built_in = TORCH_CPU if device.type == "cpu" else TORCH_CUDA
-    kernels: dict[str, AttentionKernel] = {"flash4": FLASH4, "flash2": FLASH2, "torch": built_in}
+    """Return the kernel that a back end's name stands for on this device. "reference" has none."""
+    kernels: dict[str, AttentionKernel] = {
+        "flash4": FLASH4,
+        "flash2": FLASH2,
+        "torch": TORCH_CPU if device.type == "cpu" else TORCH_CUDA,
+    }
     return kernels[backend]
 
 
@@ -104,20 +147,25 @@ class _Attention(torch.autograd.Function):
         watch: LogitWatcher | None,
     ) -> Tensor:
         if saved and saved.result:
-            (out, lse), saved.result = saved.result, None
+            out, lse = saved.result
+            saved.result = None
         else:
             out, lse = kernel.forward(AttentionInputs(q, k, v, sinks, documents, window))
             out = out.contiguous()
             if watch:
                 watch(lse, sinks)
             if saved:
-                saved.result = out.detach(), lse
+                saved.result = (out.detach(), lse)
+
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.documents, ctx.window, ctx.kernel = documents, window, kernel
+        ctx.documents = documents
+        ctx.window = window
+        ctx.kernel = kernel
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
         inputs = AttentionInputs(q, k, v, sinks, ctx.documents, ctx.window)
-        return *ctx.kernel.backward(inputs, out, lse, grad.contiguous()), None, None, None, None, None
+        dq, dk, dv, dsinks = ctx.kernel.backward(inputs, out, lse, grad.contiguous())
+        return dq, dk, dv, dsinks, None, None, None, None, None

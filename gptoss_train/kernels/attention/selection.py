@@ -1,4 +1,8 @@
-"""Choosing a back end, and proving it right on the real device before a run depends on it."""
+"""Choosing an attention back end, and proving it right on the real device before a run depends on it.
+
+A flash kernel that was built for another torch or CUDA, or that counts its window differently, may run and give wrong
+gradients. So at start-up the chosen kernel is compared with the float64 reference, at the model's own head shapes.
+"""
 
 import importlib
 import inspect
@@ -14,7 +18,11 @@ from gptoss_train.kernels.attention.operation import attention
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.fusion import fusion
 
-_MODULES = {"flash4": "flash_attn.cute.interface", "flash2": "flash_attn.flash_attn_interface"}
+# The back ends that are separate packages.
+_MODULES = {
+    "flash4": "flash_attn.cute.interface",
+    "flash2": "flash_attn.flash_attn_interface",
+}
 _INSTALL = {
     "flash4": (
         "pip install flash-attn-4==4.0.0b43 'nvidia-cutlass-dsl[cu13]==4.9.0' quack-kernels==0.6.5 "
@@ -22,62 +30,72 @@ _INSTALL = {
     ),
     "flash2": "pip install --no-build-isolation flash-attn==2.8.3",
 }
-_FLASH4_GENERATIONS = (9, 10)  # elsewhere it has no backward pass with sinks
+# The compute capabilities on which flash-attn-4 has a backward pass with sinks.
+_FLASH4_GENERATIONS = (9, 10)
 
 # Relative error against float64. Rounding stays well below these, and a misplaced sink or window lands far above.
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+_CHECKED_TENSORS = ("output", "dq", "dk", "dv", "dsink")
+_LARGEST_CHECKED_WINDOW = 256
 
 
 @dataclass(frozen=True)
 class BackendChoice:
+    """The attention back end that a run uses, with a warning if a faster one could not be used."""
+
     backend: str
     warning: str | None = None
 
 
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> BackendChoice:
-    """A named back end never falls back. `auto` takes the fastest that can run."""
+    """Resolve `attention.backend`. `auto` takes the fastest that can run, and a named back end never falls back."""
     if requested != "auto":
-        if obstacle := _obstacle(requested, device, dtype):
-            raise UserError(f"attention.backend={requested} {obstacle}. Or use attention.backend=auto.")
+        reason = _why_unusable(requested, device, dtype)
+        if reason:
+            raise UserError(f"attention.backend={requested} {reason}. Or use attention.backend=auto.")
         return BackendChoice(requested)
-    backend = next(name for name in ATTENTION_BACKENDS if not _obstacle(name, device, dtype))
+
+    backend = next(name for name in ATTENTION_BACKENDS if not _why_unusable(name, device, dtype))
     if device.type != "cuda" or backend in _MODULES:
         return BackendChoice(backend)
     if backend == "reference":
-        why = _obstacle("torch", device, dtype)
-        return BackendChoice(backend, f"Attention will take memory quadratic in the length: a flash kernel {why}.")
-    best = "flash2" if _flash4_obstacle(device) else "flash4"
-    return BackendChoice(
-        backend, f"Using torch's own attention kernel, because {best} {_obstacle(best, device, dtype)}"
-    )
+        reason = _why_unusable("torch", device, dtype)
+        return BackendChoice(backend, f"Attention will take memory quadratic in the length: a flash kernel {reason}.")
+    fastest = "flash2" if _why_gpu_lacks_flash4(device) else "flash4"
+    reason = _why_unusable(fastest, device, dtype)
+    return BackendChoice(backend, f"Using torch's own attention kernel, because {fastest} {reason}")
 
 
-def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    if backend == "reference" or (backend == "torch" and device.type != "cuda"):
+def _why_unusable(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why a back end cannot run, as words that follow its name. None if it can."""
+    if backend == "reference":
         return None
     if device.type != "cuda":
-        return "needs a CUDA GPU, and this run is on the CPU"
+        return None if backend == "torch" else "needs a CUDA GPU, and this run is on the CPU"
     if dtype not in (torch.bfloat16, torch.float16):
         return "needs precision=bf16 on a GPU"
     if torch.cuda.get_device_capability(device)[0] < 8:
         return "needs an Ampere GPU or a later one"
-    if backend == "flash4" and (obstacle := _flash4_obstacle(device)):
-        return obstacle
-    return _import_obstacle(backend) if backend in _MODULES else None
+    if backend == "flash4":
+        return _why_gpu_lacks_flash4(device) or _why_not_importable(backend)
+    if backend == "flash2":
+        return _why_not_importable(backend)
+    return None
 
 
-def _flash4_obstacle(device: torch.device) -> str | None:
-    if torch.version.hip:  # ROCm calls AMD's GPUs `cuda`, and gives them generations like NVIDIA's
+def _why_gpu_lacks_flash4(device: torch.device) -> str | None:
+    # ROCm calls AMD's GPUs `cuda`, and gives them generations like NVIDIA's.
+    if torch.version.hip:
         return "needs an NVIDIA GPU"
     if torch.cuda.get_device_capability(device)[0] not in _FLASH4_GENERATIONS:
         return "trains on Hopper and data-centre Blackwell GPUs only"
     return None
 
 
-def _import_obstacle(backend: str) -> str | None:
+def _why_not_importable(backend: str) -> str | None:
     try:
         module = importlib.import_module(_MODULES[backend])
-    except Exception as error:  # a build for another torch, CUDA or CUTLASS fails in many ways
+    except Exception as error:  # A build for another torch, CUDA or CUTLASS fails in many ways.
         return f"cannot be imported ({error}). Install it with: {_INSTALL[backend]}"
     # flash-attn 2.8.3 holds an early draft of flash-attn-4, under the same module name.
     if backend == "flash4" and "learnable_sink" not in inspect.signature(module._flash_attn_bwd).parameters:
@@ -85,49 +103,63 @@ def _import_obstacle(backend: str) -> str | None:
     return None
 
 
-def _telling_inputs(model: ModelConfig, tokens: int, window: int) -> tuple[Tensor, ...]:
-    """q, k, v, sinks and the output's gradient, such that a fault shows far above bf16's rounding."""
-    generator = torch.Generator().manual_seed(0)
-    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
-    q, k, v, grad = (
-        torch.randn(tokens, count, model.head_dim, generator=generator) for count in (heads, kv_heads, kv_heads, heads)
-    )
-    # Some queries score about 8 on the first key outside their window, and some on the last key inside it.
-    aimed = k[:32].repeat_interleave(heads // kv_heads, dim=1) * 8 / model.head_dim**0.5
-    q[window : window + 16], q[window + 16 : window + 31] = aimed[:16], aimed[17:]
-    return q, k, v, torch.linspace(3, 7, heads), grad
-
-
 # The compiler tunes a kernel for the first sizes that it sees, and these are far too small.
 @fusion(False)
 def verify_backend(backend: str, model: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-    """Compare the output and every gradient with the float64 twin, at the model's head shapes."""
-    reach = min(model.sliding_window, 256)
-    lengths = (reach + 75, 1, 52)
-    *inputs, grad = (x.to(dtype) for x in _telling_inputs(model, sum(lengths), reach))
+    """Refuse a back end whose output or gradients differ from the float64 reference, at the model's head shapes."""
+    test_window = min(model.sliding_window, _LARGEST_CHECKED_WINDOW)
+    lengths = (test_window + 75, 1, 52)
+    *inputs, grad = (x.to(dtype) for x in _make_test_inputs(model, sum(lengths), test_window))
 
-    def run(name: str, window: int | None, where: torch.device, precision: torch.dtype) -> tuple[Tensor, ...]:
-        q, k, v, sinks = (x.detach().to(where, precision).requires_grad_() for x in inputs)
-        return attention(q, k, v, sinks, Documents(lengths, where), window, name), q, k, v, sinks
+    # Each kind of layer that the model has is checked once.
+    for window in dict.fromkeys(test_window if layer_window else None for layer_window in model.windows):
+        exact_leaves = _make_leaves(inputs, torch.device("cpu"), torch.float64)
+        exact = _attend(exact_leaves, lengths, window, "reference")
+        # A sink's gradient sums <grad, out> over tokens. With mixed signs, rounding could be all that is left of it.
+        aligned_grad = grad * (grad * exact.detach()).sum(-1, keepdim=True).sign()
+        expected = (exact.detach(), *torch.autograd.grad(exact, exact_leaves, aligned_grad))
 
-    for window in dict.fromkeys(window and reach for window in model.windows):
-        exact, *exact_leaves = run("reference", window, torch.device("cpu"), torch.float64)
-        # A sink's gradient sums grad . out over tokens. With mixed signs, rounding could be all that is left of it.
-        aligned = grad * (grad * exact.detach()).sum(-1, keepdim=True).sign()
-        expected = exact.detach(), *torch.autograd.grad(exact, exact_leaves, aligned)
         try:
-            out, *leaves = run(backend, window, device, dtype)
-            found = out.detach(), *torch.autograd.grad(out, leaves, aligned.to(device, dtype))
-        except (RuntimeError, AssertionError, ValueError) as refusal:
+            leaves = _make_leaves(inputs, device, dtype)
+            out = _attend(leaves, lengths, window, backend)
+            actual = (out.detach(), *torch.autograd.grad(out, leaves, aligned_grad.to(device, dtype)))
+        except (RuntimeError, AssertionError, ValueError) as failure:
             raise UserError(
                 f"The {backend} attention back end cannot run {model.num_attention_heads} heads of model.head_dim="
-                f"{model.head_dim} on {device} ({refusal}). Choose another attention.backend."
-            ) from refusal
-        for name, got, want in zip(("output", "dq", "dk", "dv", "dsink"), found, expected, strict=True):
+                f"{model.head_dim} on {device} ({failure}). Choose another attention.backend."
+            ) from failure
+
+        for name, got, want in zip(_CHECKED_TENSORS, actual, expected, strict=True):
             error = float((got.cpu() - want).norm() / want.norm().clamp(min=1e-30))
-            if not error <= _TOLERANCE[dtype]:
+            if not error <= _TOLERANCE[dtype]:  # This also catches a NaN.
                 raise UserError(
                     f"The {backend} attention back end failed its start-up check on {device}: on a "
                     f"{'windowed' if window else 'full'} layer its {name} is off by {error:.2g} "
                     f"(limit {_TOLERANCE[dtype]:g}). Reinstall it, or choose another attention.backend."
                 )
+
+
+def _make_test_inputs(model: ModelConfig, tokens: int, window: int) -> tuple[Tensor, ...]:
+    """Return q, k, v, sinks and the output's gradient, such that a fault shows far above bf16's rounding."""
+    generator = torch.Generator().manual_seed(0)
+    heads = model.num_attention_heads
+    kv_heads = model.num_key_value_heads
+    q = torch.randn(tokens, heads, model.head_dim, generator=generator)
+    k = torch.randn(tokens, kv_heads, model.head_dim, generator=generator)
+    v = torch.randn(tokens, kv_heads, model.head_dim, generator=generator)
+    grad = torch.randn(tokens, heads, model.head_dim, generator=generator)
+
+    # Some queries score about 8 on the first key outside their window, and some on the last key inside it.
+    aimed = k[:32].repeat_interleave(heads // kv_heads, dim=1) * 8 / model.head_dim**0.5
+    q[window : window + 16] = aimed[:16]
+    q[window + 16 : window + 31] = aimed[17:]
+    return q, k, v, torch.linspace(3, 7, heads), grad
+
+
+def _make_leaves(inputs: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    return [x.detach().to(device, dtype).requires_grad_() for x in inputs]
+
+
+def _attend(leaves: list[Tensor], lengths: tuple[int, ...], window: int | None, backend: str) -> Tensor:
+    q, k, v, sinks = leaves
+    return attention(q, k, v, sinks, Documents(lengths, q.device), window, backend)

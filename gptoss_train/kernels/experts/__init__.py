@@ -1,5 +1,8 @@
-"""The routed experts: rows sorted by expert, taken to the ranks that hold them, and summed back into tokens.
+"""The routed experts: tokens are sorted by expert, taken to the ranks that hold those, and summed back.
 
-Shapes: a token has one row for each of its `top` choices. rows are [rows, hidden]; gate_up is [experts, hidden,
-2 * width]; its bias is [experts, 2 * width]; down is [experts, width, hidden]; its bias is [experts, hidden].
+`routed` is the operation that the model calls, `dispatch` moves the tokens, and `backends` has the experts' matmuls.
+
+A *row* is one token's copy for one of the `top` experts that it chose. Shapes: rows are [rows, hidden]; gate_up is
+[experts, hidden, 2 * width]; its bias is [experts, 2 * width]; down is [experts, width, hidden]; its bias is
+[experts, hidden].
 """

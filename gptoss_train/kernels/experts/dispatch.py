@@ -1,6 +1,10 @@
-"""Sorting tokens by expert, and summing the experts' results back into tokens. No step needs atomics or the host.
+"""Taking tokens to their experts, and the experts' results back to the tokens.
 
-How a tile's rows reach their experts. These base classes are for a rank that holds every expert.
+The first half of this file permutes within a rank: it sorts the rows (a token's copy for each expert that it chose) by
+expert, and sums the results back into tokens. No step of that needs atomics or the host.
+
+The second half is the interface by which sorted rows reach the ranks that hold their experts. Its base classes are for
+a rank that holds every expert, so they move nothing. Expert parallelism overrides them with all-to-alls.
 """
 
 from dataclasses import dataclass
@@ -16,90 +20,120 @@ from gptoss_train.kernels.matmul import matmul_fp32, weight_grad_fp32
 
 @dataclass(frozen=True)
 class Permutation:
-    """Rows are sorted by their expert's place on its rank, and then by that rank."""
+    """Where each of the tokens' choices lies among the sorted rows.
+
+    Rows are sorted by their expert's index on its rank, and then by that rank.
+    """
 
     experts: Tensor  # [tokens, top]: the expert of each choice
     rows: Tensor  # [tokens, top]: the row of each choice
     choices: Tensor  # [rows]: the flat index of each row's choice
-    counts: Tensor  # [experts on a rank, ranks]: rows for each expert
+    counts: Tensor  # [experts on a rank, ranks]: the rows for each expert
 
 
 def sort_by_expert(experts: Tensor, expert_count: int, ranks: int = 1) -> Permutation:
-    held = expert_count // ranks
-    keys = experts if ranks == 1 else experts % held * ranks + experts // held
-    ordered, choices = keys.flatten().sort(stable=True)
+    """Sort the choices, [tokens, top], for experts that are split over `ranks`. Tokens keep their order."""
+    experts_per_rank = expert_count // ranks
+    keys = experts
+    if ranks > 1:
+        # This is the expert's index on its rank, times `ranks`, plus that rank.
+        keys = experts % experts_per_rank * ranks + experts // experts_per_rank
+    sorted_keys, choices = keys.flatten().sort(stable=True)
     rows = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=experts.device))
-    edges = torch.searchsorted(ordered, torch.arange(expert_count + 1, device=experts.device))
-    return Permutation(experts, rows.view_as(experts), choices, edges.diff().view(held, ranks))
+    edges = torch.searchsorted(sorted_keys, torch.arange(expert_count + 1, device=experts.device))
+    return Permutation(
+        experts=experts,
+        rows=rows.view_as(experts),
+        choices=choices,
+        counts=edges.diff().view(experts_per_rank, ranks),
+    )
 
 
-def gather(x: Tensor, dispatch: Permutation) -> Tensor:
-    """[tokens, hidden] to [rows, hidden]."""
-    return x.index_select(0, dispatch.choices // dispatch.rows.shape[1])
-
-
-def combine(results: Tensor, weights: Tensor, bias: Tensor | None, dispatch: Permutation) -> Tensor:
-    """For each token, the sum of weight * (its expert's result + that expert's bias)."""
-    return _combine(results, weights, bias, dispatch.rows, dispatch.experts)
-
-
-def gradient_through_bias(grad: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
-    """The part of the routing weights' gradient that comes through `combine`'s bias."""
-    return matmul_fp32(grad, bias.T).gather(1, experts)
-
-
-def gradient_of_bias(grad: Tensor, weights: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
-    # As a matrix product the sum over tokens is taken in fp32, which the backward of bias[experts] is not.
-    dense = grad.new_zeros(len(grad), len(bias)).scatter_(1, experts, weights.to(grad.dtype))
-    return weight_grad_fp32(dense, grad).to(bias.dtype)
+def permute(x: Tensor, permutation: Permutation) -> Tensor:
+    """Copy each token to its rows: [tokens, hidden] to [rows, hidden]."""
+    top = permutation.rows.shape[1]
+    return x.index_select(0, permutation.choices // top)
 
 
 @fused(x=0, rows=0)
 def sum_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """The backward pass of `gather`."""
+    """Add up each token's rows of `x`, in fp32. This is the backward pass of `permute`. rows: [tokens, top]."""
     total = upcast(x.index_select(0, rows[:, 0]))
     for choice in range(1, rows.shape[1]):
         total += x.index_select(0, rows[:, choice])
     return total.to(x.dtype)
 
 
-def _choice(results: Tensor, bias: Tensor | None, rows: Tensor, experts: Tensor) -> Tensor:
-    picked = upcast(results.index_select(0, rows))
-    return picked if bias is None else picked.add_(bias.index_select(0, experts))
+def unpermute(results: Tensor, weights: Tensor, bias: Tensor | None, permutation: Permutation) -> Tensor:
+    """Return, for each token, the sum of routing weight * (its expert's result + that expert's bias)."""
+    return _weighted_sum(results, weights, bias, permutation.rows, permutation.experts)
 
 
 @fused(results=0, weights=0, rows=0, experts=0)
-def _combine(results: Tensor, weights: Tensor, bias: Tensor | None, rows: Tensor, experts: Tensor) -> Tensor:
-    total = _choice(results, bias, rows[:, 0], experts[:, 0]).mul_(weights[:, :1])
+def _weighted_sum(results: Tensor, weights: Tensor, bias: Tensor | None, rows: Tensor, experts: Tensor) -> Tensor:
+    total = _pick_results(results, bias, rows[:, 0], experts[:, 0]).mul_(weights[:, :1])
     for choice in range(1, rows.shape[1]):
-        total.addcmul_(_choice(results, bias, rows[:, choice], experts[:, choice]), weights[:, choice, None])
+        total.addcmul_(
+            _pick_results(results, bias, rows[:, choice], experts[:, choice]),
+            weights[:, choice, None],
+        )
     return total.to(results.dtype)
 
 
+def _pick_results(results: Tensor, bias: Tensor | None, rows: Tensor, experts: Tensor) -> Tensor:
+    """Return the result of one choice of each token, with its expert's bias, in fp32 or better."""
+    picked = upcast(results.index_select(0, rows))
+    if bias is None:
+        return picked
+    return picked.add_(bias.index_select(0, experts))
+
+
+def gradient_through_bias(grad: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
+    """Return the part of the routing weights' gradient that comes through the bias of `unpermute`: [tokens, top]."""
+    return matmul_fp32(grad, bias.T).gather(1, experts)
+
+
+def gradient_of_bias(grad: Tensor, weights: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
+    """Return the gradient of the bias of `unpermute`: [experts, hidden]."""
+    # As a matmul, the sum over tokens is taken in fp32. In the backward pass of bias[experts] it is not.
+    dense_weights = grad.new_zeros(len(grad), len(bias)).scatter_(1, experts, weights.to(grad.dtype))
+    return weight_grad_fp32(dense_weights, grad).to(bias.dtype)
+
+
 class RowTransfer:
-    """Values on their way to the experts, one for each row, and their answers on the way back."""
+    """One round trip: values go out to the experts, one for each row, and as many results come back.
+
+    Call `wait_dispatch`, `combine` and `wait_combine`, once each and in that order. A transfer lets go of a tensor
+    when it hands it over, so that the caller decides when the memory is freed.
+    """
 
     def __init__(self, values: Tensor) -> None:
         self._values = [values]
 
     def wait_dispatch(self) -> Tensor:
-        """Sorted by expert. It can be asked for once."""
+        """Return the values for this rank's experts, sorted by expert, once they have arrived."""
         return self._values.pop()
 
     def combine(self, values: Tensor) -> None:
+        """Start to send a result for each of those values back to the rank that it came from."""
         self._values.append(values)
 
     def wait_combine(self) -> Tensor:
-        """Waits for this trip's answers. Once all trips of the tile have, the result has every row's."""
+        """Wait for this transfer's results. Once all transfers of a tile have, the tensor holds every row's."""
         return self._values.pop()
 
 
 @dataclass(frozen=True)
 class Route:
-    """To some of the experts on each rank."""
+    """The part of a tile's rows that goes to one range of the experts on each rank.
 
-    held: slice  # which ones
-    counts: Tensor  # the rows that arrive for each
+    A tile has several routes when the first experts are to start while the rows of the others are on their way.
+    """
+
+    # Which of each rank's experts these are.
+    held: slice
+    # The rows that arrive at this rank for each of them.
+    counts: Tensor
     crosses_ranks: ClassVar[bool] = False
 
     @cached_property
@@ -108,17 +142,21 @@ class Route:
         return self.counts.tolist()
 
     def dispatch(self, values: Tensor) -> RowTransfer:
-        """`values` has all the tile's rows. The answers may overwrite it."""
+        """Start to send this route's part of `values`, which has all the tile's rows. The results may overwrite it."""
         return RowTransfer(values)
 
 
 class TokenDispatcher:
+    """Plans how the rows of a layer reach their experts. This base class is for a rank that holds them all."""
+
+    # Whether transfers travel while the experts compute.
     overlap: bool = False
 
     @property
     def degree(self) -> int:
+        """The number of ranks over which the experts are split."""
         return 1
 
     def routes(self, counts: Tensor) -> list[list[Route]]:
-        """Each tile's routes. counts: [tiles, experts on a rank, ranks]."""
-        return [[Route(slice(None), tile[:, 0])] for tile in counts]
+        """Return each tile's routes. counts: [tiles, experts on a rank, ranks]."""
+        return [[Route(slice(None), tile_counts[:, 0])] for tile_counts in counts]

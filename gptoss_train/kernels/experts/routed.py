@@ -1,10 +1,14 @@
-"""The mixture as it reads on paper.
+"""The routed experts as one differentiable operation, over any back end and any token dispatcher.
 
-The one differentiable operation of the routed experts, over any back end and any exchange.
+Sorting the tokens, sending them to their experts' ranks, the experts' MLP and the weighted sum are a single autograd
+Function. It works through a micro-batch in *tiles* of tokens, which bounds its memory. And it orders its own
+transfers, so that in both passes one tile's rows can travel while another tile computes.
+
+The work on a tile is a generator with three phases, between which it pauses: start to dispatch the rows; compute and
+start to send the results back; wait for the results and sum them into tokens.
 """
 
-import collections
-import itertools
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,15 +30,17 @@ from gptoss_train.kernels.experts.dispatch import (
     Route,
     RowTransfer,
     TokenDispatcher,
-    combine,
-    gather,
     gradient_of_bias,
     gradient_through_bias,
+    permute,
     sort_by_expert,
     sum_rows,
+    unpermute,
 )
 from gptoss_train.kernels.fusion import is_fusing
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
+
+_PAUSES_PER_TILE = 2
 
 
 def routed_experts_reference(
@@ -45,195 +51,359 @@ def routed_experts_reference(
     gate_up_bias: Tensor,
     down: Tensor,
     down_bias: Tensor,
-    form: SwigluParams,
+    swiglu: SwigluParams,
 ) -> Tensor:
-    """weights, experts: [tokens, top]."""
-    hidden = swiglu_reference(torch.einsum("th,tchw->tcw", x, gate_up[experts]) + gate_up_bias[experts], form)
+    """Compute the mixture from its definition, with a copy of the matrices for each choice.
+
+    weights, experts: [tokens, top].
+    """
+    projected = torch.einsum("th,tchw->tcw", x, gate_up[experts]) + gate_up_bias[experts]
+    hidden = swiglu_reference(projected, swiglu)
     results = torch.einsum("tcw,tcwh->tch", hidden, down[experts]) + down_bias[experts]
     return torch.einsum("tc,tch->th", weights, results)
 
 
 @dataclass(frozen=True)
 class Tile:
+    """The tokens that go through the experts at once, with how they are sorted and sent."""
+
     tokens: slice
-    dispatch: Permutation
+    permutation: Permutation
     routes: list[Route]
 
 
 @dataclass
 class RoutingPlan:
-    """A layer's work for one micro-batch. Recomputation uses the forward pass's again."""
+    """How one layer takes one micro-batch through its experts. Recomputation uses the forward pass's plan again."""
 
-    experts: Tensor  # [tokens, top]
+    # [tokens, top]: the experts that each token chose.
+    experts: Tensor
     tiles: list[Tile]
     kernel: type[ExpertKernel]
+    # Whether transfers travel while other tiles compute.
     overlap: bool
-    keep: bool  # whether the backward pass gets the first product, or works it out again
-    quantize: bool  # whether both passes use the matrices rounded to MXFP4
-    done: bool = False
+    # Whether the first matmul's output is kept for the backward pass, which otherwise computes it again.
+    keep: bool
+    # Whether both passes use the matrices rounded to MXFP4.
+    quantize: bool
+    # Whether the forward pass has run, which makes a further one a recomputation.
+    has_run: bool = False
 
 
 def plan_routing(
     experts: Tensor,
     expert_count: int,
-    exchange: TokenDispatcher,
+    dispatcher: TokenDispatcher,
     backend: str,
     tile_tokens: int | None,
     keep: bool,
     quantize: bool = False,
 ) -> RoutingPlan:
-    size = tile_tokens or len(experts)
-    spans = [slice(start, start + size) for start in range(0, len(experts), size)]
-    dispatches = [sort_by_expert(experts[span], expert_count, exchange.degree) for span in spans]
-    # All tiles are planned together, so the exchange asks the device only once.
-    routes = exchange.routes(torch.stack([dispatch.counts for dispatch in dispatches]))
-    tiles = [Tile(*tile) for tile in zip(spans, dispatches, routes, strict=True)]
+    """Cut the tokens into tiles, and sort each by expert. Collective under expert parallelism.
+
+    experts: [tokens, top]. With no `tile_tokens`, there is one tile.
+    """
+    tile_size = tile_tokens or len(experts)
+    token_ranges = [slice(start, start + tile_size) for start in range(0, len(experts), tile_size)]
+    permutations = [sort_by_expert(experts[tokens], expert_count, dispatcher.degree) for tokens in token_ranges]
+    # All tiles are planned together, so the dispatcher waits for the device only once.
+    routes = dispatcher.routes(torch.stack([permutation.counts for permutation in permutations]))
+    return RoutingPlan(
+        experts=experts,
+        tiles=[Tile(*parts) for parts in zip(token_ranges, permutations, routes, strict=True)],
+        kernel=_get_kernel(choose_experts_backend(backend, experts.is_cpu)),
+        overlap=dispatcher.overlap,
+        keep=keep,
+        quantize=quantize,
+    )
+
+
+def choose_experts_backend(backend: str, on_cpu: bool) -> str:
+    """Resolve `experts.backend` to "grouped" or "looped"."""
+    if backend != "auto":
+        return backend
+    return "looped" if on_cpu else "grouped"
+
+
+def _get_kernel(backend: str) -> type[ExpertKernel]:
     kernels: dict[str, type[ExpertKernel]] = {
         "grouped": GroupedExperts,
         "looped": FusedLoopedExperts if is_fusing() else LoopedExperts,
     }
-    kernel = kernels[choose_experts_backend(backend, experts.is_cpu)]
-    return RoutingPlan(experts, tiles, kernel, exchange.overlap, keep, quantize)
-
-
-def choose_experts_backend(backend: str, on_cpu: bool) -> str:
-    return backend if backend != "auto" else "looped" if on_cpu else "grouped"
+    return kernels[backend]
 
 
 def routed_experts(
-    x: Tensor, weights: Tensor, matrices: ExpertWeights, down_bias: Tensor | None, form: SwigluParams, work: RoutingPlan
+    x: Tensor,
+    weights: Tensor,
+    matrices: ExpertWeights,
+    down_bias: Tensor | None,
+    swiglu: SwigluParams,
+    plan: RoutingPlan,
 ) -> Tensor:
-    """For each token, the sum of weight * its expert's result. weights: [tokens, top], in fp32 or better.
+    """Return, for each token, the sum of routing weight * its expert's result. Collective under expert parallelism.
 
-    A second call with the same `work` is a recomputation. That only hands its arguments to the backward pass, and its
+    x: [tokens, hidden]. weights: [tokens, top], in fp32 or better.
+
+    A second call with the same `plan` is a recomputation. That only hands its arguments to the backward pass, and its
     result is uninitialised, so it must be the last operation of what is recomputed.
     """
-    return _Mixture.apply(x, weights, *matrices, down_bias, form, work)
+    return _RoutedExperts.apply(x, weights, *matrices, down_bias, swiglu, plan)
 
 
-def _in_turns(tiles: list[Iterator[None]], overlap: bool) -> None:
-    """A tile pauses after it has sent its rows, and after it has sent the answers.
-
-    With `overlap`, the next tile's rows and the last one's answers travel while a tile computes.
-    """
-    if not overlap:
-        for tile in tiles:
-            collections.deque(tile, maxlen=0)
-        return
-    for newest in range(len(tiles) + 2):
-        for tile in reversed(tiles[max(newest - 2, 0) : newest + 1]):
-            next(tile, None)
-
-
-def _in_use(matrices: ExpertWeights, work: RoutingPlan) -> ExpertWeights:
-    """Each pass rounds them anew, so that no layer keeps a copy. Their gradients pass straight through."""
-    return (
-        ExpertWeights(fake_quantize_mxfp4(matrices.gate_up), matrices.bias, fake_quantize_mxfp4(matrices.down))
-        if work.quantize
-        else matrices
-    )
-
-
-def _returned(trips: list[RowTransfer]) -> Tensor:
-    return [trip.wait_combine() for trip in trips][-1]
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-class _Sums:
-    """The gradients of the matrices, over tiles."""
-
-    def __init__(self, like: ExpertWeights) -> None:
-        self._like, self._begun = like, set[int | None]()
-        self.total: ExpertWeights | None = None
-
-    def add(self, held: slice, gradients: ExpertWeights) -> None:
-        if self.total is None and len(gradients.down) == len(self._like.down):
-            self.total = gradients
-        else:
-            self.total = self.total or ExpertWeights._make(x if x is None else torch.empty_like(x) for x in self._like)
-            for total, part in zip(self.total.of(held), gradients, strict=True):
-                if total is not None and part is not None:
-                    (total.add_ if held.start in self._begun else total.copy_)(part)
-        self._begun.add(held.start)
-
-
-class _Mixture(torch.autograd.Function):
+class _RoutedExperts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-        *parameters, form, work = rest
-        matrices, down_bias = ExpertWeights(*parameters[:3]), parameters[3]
-        outs: list[Tensor] = []
-        kept: list[Tensor | None] = []
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        gate_up: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        down_bias: Tensor | None,
+        swiglu: SwigluParams,
+        plan: RoutingPlan,
+    ) -> Tensor:
+        ctx.swiglu = swiglu
+        ctx.plan = plan
+        if plan.has_run:
+            ctx.save_for_backward(x, weights, gate_up, bias, down, down_bias)
+            return torch.empty_like(x)
 
-        def compute(route: Route, trip: RowTransfer) -> None:
-            rows = trip.wait_dispatch()
-            results, projected = work.kernel(matrices.of(route.held), form, rows, route).forward()
-            trip.combine(results)
-            if work.keep:  # rows that did not travel are cheaper to gather again than to keep
-                kept.extend([rows if route.crosses_ranks else None, projected])
-
-        def run(tile: Tile) -> Iterator[None]:
-            rows = gather(x[tile.tokens], tile.dispatch)
-            trips = [route.dispatch(rows) for route in tile.routes]
-            del rows
-            yield
-            for route, trip in zip(tile.routes, trips, strict=True):
-                compute(route, trip)
-            yield
-            outs.append(combine(_returned(trips), weights[tile.tokens], down_bias, tile.dispatch))
-
-        if not work.done:
-            matrices = _in_use(matrices, work)
-            _in_turns([run(tile) for tile in work.tiles], work.overlap)
-        ctx.save_for_backward(x, weights, *parameters, *kept)
-        ctx.form, ctx.work, work.done = form, work, True
-        return _joined(outs) if outs else torch.empty_like(x)
+        matrices = _quantize_if_planned(ExpertWeights(gate_up, bias, down), plan)
+        forward = _ForwardPass(x, weights, matrices, down_bias, swiglu, plan)
+        _run_tiles([forward.run_tile(tile) for tile in plan.tiles], plan.overlap)
+        ctx.save_for_backward(x, weights, gate_up, bias, down, down_bias, *forward.kept)
+        plan.has_run = True
+        return _concatenate(forward.outputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, gate_up, bias, down, down_bias, *saved = ctx.saved_tensors
-        work: RoutingPlan = ctx.work
-        matrices, trained = _in_use(ExpertWeights(gate_up, bias, down), work), any(ctx.needs_input_grad[2:5])
-        kept: Iterator[Any] = iter(saved) if work.keep else itertools.repeat(None)
-        sums, grad_x, grad_weights = _Sums(matrices), list[Tensor](), list[Tensor]()
+        x, weights, gate_up, bias, down, down_bias, *kept = ctx.saved_tensors
+        plan: RoutingPlan = ctx.plan
+        backward = _BackwardPass(
+            grad=grad,
+            x=x,
+            weights=weights,
+            matrices=_quantize_if_planned(ExpertWeights(gate_up, bias, down), plan),
+            swiglu=ctx.swiglu,
+            plan=plan,
+            kept=kept,
+            is_trained=any(ctx.needs_input_grad[2:5]),
+        )
+        _run_tiles([backward.run_tile(tile) for tile in plan.tiles], plan.overlap)
 
-        def compute(route: Route, again: RowTransfer | None, grads: RowTransfer, shares: RowTransfer) -> None:
-            rows, projected = next(kept), next(kept)
-            kernel = work.kernel(matrices.of(route.held), ctx.form, again.wait_dispatch() if again else rows, route)
-            projected = kernel.project() if projected is None else projected
-            found = kernel.backward(projected, grads.wait_dispatch(), shares.wait_dispatch(), trained)
-            del projected
-            grads.combine(found.rows)
-            shares.combine(found.weights)
-            if trained:
-                sums.add(route.held, found.matrices())
-
-        def send_tile(tile: Tile) -> list[tuple[RowTransfer | None, RowTransfer, RowTransfer]]:
-            dispatch, at_hand = tile.dispatch, work.keep and tile.routes[0].crosses_ranks
-            rows = None if at_hand else gather(x[tile.tokens], dispatch)
-            grads, shares = gather(grad[tile.tokens], dispatch), weights[tile.tokens].flatten()[dispatch.choices]
-            return [
-                (None if rows is None else route.dispatch(rows), route.dispatch(grads), route.dispatch(shares))
-                for route in tile.routes
-            ]
-
-        def run(tile: Tile) -> Iterator[None]:
-            trips = send_tile(tile)
-            yield
-            for route, each in zip(tile.routes, trips, strict=True):
-                compute(route, *each)
-            grads, shares = [each[1] for each in trips], [each[2] for each in trips]
-            del trips, each
-            yield
-            grad_x.append(sum_rows(_returned(grads), tile.dispatch.rows))
-            grad_weights.append(_returned(shares)[tile.dispatch.rows])
-
-        _in_turns([run(tile) for tile in work.tiles], work.overlap)
-        by_weight, by_bias = _joined(grad_weights), None
+        grad_weights = _concatenate(backward.grad_weights)
+        grad_down_bias = None
         if down_bias is not None:
-            by_weight += gradient_through_bias(grad, down_bias, work.experts)
-            by_bias = gradient_of_bias(grad, weights, down_bias, work.experts) if ctx.needs_input_grad[5] else None
-        return _joined(grad_x), by_weight, *(sums.total or [None] * 3), by_bias, None, None
+            grad_weights += gradient_through_bias(grad, down_bias, plan.experts)
+            if ctx.needs_input_grad[5]:
+                grad_down_bias = gradient_of_bias(grad, weights, down_bias, plan.experts)
+        grad_matrices = backward.grad_matrices or (None, None, None)
+        return _concatenate(backward.grad_x), grad_weights, *grad_matrices, grad_down_bias, None, None
+
+
+class _ForwardPass:
+    """One forward pass over the tiles, which collects their outputs and what the backward pass is to keep."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        matrices: ExpertWeights,
+        down_bias: Tensor | None,
+        swiglu: SwigluParams,
+        plan: RoutingPlan,
+    ) -> None:
+        self._x = x
+        self._weights = weights
+        self._matrices = matrices
+        self._down_bias = down_bias
+        self._swiglu = swiglu
+        self._plan = plan
+        # One for each tile.
+        self.outputs: list[Tensor] = []
+        # If the plan keeps them, two for each route of each tile: its rows or None, and its first matmul's output.
+        self.kept: list[Tensor | None] = []
+
+    def run_tile(self, tile: Tile) -> Iterator[None]:
+        """Compute a tile's output, with a pause after each of its two transfers has been started."""
+        rows = permute(self._x[tile.tokens], tile.permutation)
+        transfers = [route.dispatch(rows) for route in tile.routes]
+        del rows
+        yield
+
+        for route, transfer in zip(tile.routes, transfers, strict=True):
+            self._run_route(route, transfer)
+        yield
+
+        weights = self._weights[tile.tokens]
+        self.outputs.append(unpermute(_wait_for_results(transfers), weights, self._down_bias, tile.permutation))
+
+    def _run_route(self, route: Route, transfer: RowTransfer) -> None:
+        rows = transfer.wait_dispatch()
+        matrices = self._matrices.select(route.held)
+        results, projected = self._plan.kernel(matrices, self._swiglu, rows, route).forward()
+        transfer.combine(results)
+        if self._plan.keep:
+            # Rows that did not leave this rank are cheaper to permute again than to keep.
+            self.kept.append(rows if route.crosses_ranks else None)
+            self.kept.append(projected)
+
+
+@dataclass(frozen=True)
+class _BackwardTransfers:
+    """What the backward pass sends along one route."""
+
+    # The rows, unless the forward pass kept them. Nothing comes back.
+    rows: RowTransfer | None
+    # The output's gradient for each row. The rows' gradient comes back.
+    grads: RowTransfer
+    # Each row's routing weight. Its gradient comes back.
+    weights: RowTransfer
+
+
+class _BackwardPass:
+    """One backward pass over the tiles, which collects their gradients and sums those of the parameters."""
+
+    def __init__(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weights: Tensor,
+        matrices: ExpertWeights,
+        swiglu: SwigluParams,
+        plan: RoutingPlan,
+        kept: list[Any],
+        is_trained: bool,
+    ) -> None:
+        self._grad = grad
+        self._x = x
+        self._weights = weights
+        self._matrices = matrices
+        self._swiglu = swiglu
+        self._plan = plan
+        self._kept = iter(kept)
+        self._is_trained = is_trained
+        # The first expert of each route whose part of `grad_matrices` has been written.
+        self._summed_routes: set[int | None] = set()
+
+        # One of each for each tile.
+        self.grad_x: list[Tensor] = []
+        self.grad_weights: list[Tensor] = []
+        # It stays None if the experts are frozen.
+        self.grad_matrices: ExpertWeights | None = None
+
+    def run_tile(self, tile: Tile) -> Iterator[None]:
+        """Compute a tile's gradients, with a pause after each of its two transfers has been started."""
+        transfers = self._dispatch(tile)
+        yield
+
+        for route, route_transfers in zip(tile.routes, transfers, strict=True):
+            self._run_route(route, route_transfers)
+        grad_transfers = [route_transfers.grads for route_transfers in transfers]
+        weight_transfers = [route_transfers.weights for route_transfers in transfers]
+        # This frees the rows that were sent.
+        del transfers, route_transfers
+        yield
+
+        self.grad_x.append(sum_rows(_wait_for_results(grad_transfers), tile.permutation.rows))
+        self.grad_weights.append(_wait_for_results(weight_transfers)[tile.permutation.rows])
+
+    def _dispatch(self, tile: Tile) -> list[_BackwardTransfers]:
+        """Start the transfers of each of the tile's routes."""
+        permutation = tile.permutation
+        were_rows_kept = self._plan.keep and tile.routes[0].crosses_ranks
+        rows = None if were_rows_kept else permute(self._x[tile.tokens], permutation)
+        grads = permute(self._grad[tile.tokens], permutation)
+        weights = self._weights[tile.tokens].flatten()[permutation.choices]
+        return [
+            _BackwardTransfers(
+                rows=None if rows is None else route.dispatch(rows),
+                grads=route.dispatch(grads),
+                weights=route.dispatch(weights),
+            )
+            for route in tile.routes
+        ]
+
+    def _run_route(self, route: Route, transfers: _BackwardTransfers) -> None:
+        rows: Any = next(self._kept, None)
+        projected = next(self._kept, None)
+        if transfers.rows:
+            rows = transfers.rows.wait_dispatch()
+        kernel = self._plan.kernel(self._matrices.select(route.held), self._swiglu, rows, route)
+        del rows
+        if projected is None:
+            projected = kernel.project()
+
+        gradients = kernel.backward(
+            projected,
+            transfers.grads.wait_dispatch(),
+            transfers.weights.wait_dispatch(),
+            self._is_trained,
+        )
+        del projected
+        transfers.grads.combine(gradients.rows)
+        transfers.weights.combine(gradients.weights)
+        if self._is_trained:
+            self._accumulate(route.held, gradients.matrices())
+
+    def _accumulate(self, experts: slice, gradients: ExpertWeights) -> None:
+        """Add one route's gradients of these experts' parameters to the sum over tiles."""
+        is_first_of_route = experts.start not in self._summed_routes
+        self._summed_routes.add(experts.start)
+        if self.grad_matrices is None:
+            if len(gradients.down) == len(self._matrices.down):
+                # The route has every expert, so its gradients can become the sum without a copy.
+                self.grad_matrices = gradients
+                return
+            self.grad_matrices = ExpertWeights._make(None if x is None else torch.empty_like(x) for x in self._matrices)
+
+        for total, part in zip(self.grad_matrices.select(experts), gradients, strict=True):
+            if total is None or part is None:
+                continue
+            if is_first_of_route:
+                total.copy_(part)
+            else:
+                total.add_(part)
+
+
+def _run_tiles(tiles: list[Iterator[None]], overlap: bool) -> None:
+    """Run the tiles' generators to their ends: one after another, or with `overlap` as a pipeline.
+
+    In the pipeline, the next tile's rows and the last tile's results travel while a tile computes.
+    """
+    if not overlap:
+        for tile in tiles:
+            deque(tile, maxlen=0)
+        return
+    for newest in range(len(tiles) + _PAUSES_PER_TILE):
+        oldest = max(newest - _PAUSES_PER_TILE, 0)
+        for tile in reversed(tiles[oldest : newest + 1]):
+            next(tile, None)
+
+
+def _quantize_if_planned(matrices: ExpertWeights, plan: RoutingPlan) -> ExpertWeights:
+    """Return the matrices that a pass computes with.
+
+    Each pass rounds them anew, so that no layer keeps a copy. Their gradients pass straight through the rounding.
+    """
+    if not plan.quantize:
+        return matrices
+    return ExpertWeights(
+        gate_up=fake_quantize_mxfp4(matrices.gate_up),
+        bias=matrices.bias,
+        down=fake_quantize_mxfp4(matrices.down),
+    )
+
+
+def _wait_for_results(transfers: list[RowTransfer]) -> Tensor:
+    """Wait for all of a tile's transfers, and return the one tensor in which their results have landed."""
+    for transfer in transfers:
+        results = transfer.wait_combine()
+    return results
+
+
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    """Join the tiles' tensors, without a copy if there is only one."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
