@@ -1,7 +1,12 @@
-"""Dealing a step's rows by cost, so that no sequence group waits long for another.
+"""Spreading a step's sequences over the data-parallel groups by cost, so that no group waits long for another.
 
-A row of one long document costs several times a row of short ones. Each rank works out the whole deal by itself, so
-the arithmetic is in integers and every tie is broken by order.
+Attention is quadratic, so a sequence that is one long document costs several times one that packs short documents.
+
+The ranks wait for each other at *sync points*: after every micro-batch, or only at the end of the step. A *bin* is the
+sequences that one group works on between two sync points, and a *plan* has a bin for each sync point and group. The
+aim is that the bins of each sync point cost the same.
+
+Each rank works out the whole plan by itself, so the arithmetic is in integers and every tie is broken by order.
 """
 
 import heapq
@@ -10,92 +15,139 @@ from collections.abc import Sequence
 
 from gptoss_train.config.parallelism import BatchSplit
 
-Hand = list[int]  # the rows that one group works on between two meetings of the ranks
-Deal = list[list[Hand]]  # [meeting][group]
+# The indices of some sequences in their batch.
+Bin = list[int]
+# The bins by sync point, and then by group.
+BinPlan = list[list[Bin]]
 
-_CLOSE_ENOUGH = 1000  # hands count as even within one part in so many
-_MOST_SWAPS = 64  # bounds the host's time
+# A swap must gain more than one part in so many of the costliest bin.
+_SMALLEST_GAIN_DIVISOR = 1000
+# This bounds the host's time.
+_MAX_SWAPS = 64
 
 
 def balance_by_cost(split: BatchSplit, costs: Sequence[int], lockstep: bool) -> list[list[list[int | None]]]:
-    """What `split.round_robin` gives each group, but with even work. It never takes longer than dealing in turn.
+    """Return each group's micro-batches, with even work. The step never takes longer than with round-robin.
 
-    `costs` has an entry for each row, and then for each empty row that fills a gap. With `lockstep` the ranks meet at
-    every micro-batch, and without it only at the end of the step.
+    `costs` has an entry for each sequence, and then for each empty one that fills a gap. With `lockstep` there is a
+    sync point after every micro-batch, and without it only at the end of the step.
     """
-    groups, each = split.groups, split.sequences_per_group
-    stretch = split.micro_batch_size if lockstep else each
-    starts = range(0, each, stretch)
-    sizes = [min(stretch, each - start) for start in starts]
-    runs = [range(start * groups, (start + size) * groups) for start, size in zip(starts, sizes, strict=True)]
-    rows = sorted(range(len(costs)), key=lambda row: -costs[row])
+    groups = split.groups
+    per_group = split.sequences_per_group
+    bin_size = split.micro_batch_size if lockstep else per_group
+    # The size of the bins at each sync point. The last may be smaller.
+    bin_sizes = [min(bin_size, per_group - start) for start in range(0, per_group, bin_size)]
+    costliest_first = sorted(range(len(costs)), key=lambda sequence: -costs[sequence])
 
-    in_turn = [[list(run[group::groups]) for group in range(groups)] for run in runs]
-    # With one row in a hand, nothing beats giving each meeting rows of like cost.
-    alike = [_even_hands(rows[run.start : run.stop], [len(run) // groups] * groups, costs) for run in runs]
-    deals = [in_turn, _seat(alike, costs)]
-    if 1 < stretch < each:
-        # With more, a cheap row can also make up for a dear one.
-        hands = _even_hands(rows, sizes * groups, costs)
-        hands.sort(key=lambda hand: (-len(hand), -_cost(hand, costs)))
-        deals.append(_seat([hands[at : at + groups] for at in range(0, len(hands), groups)], costs))
-    best = min(deals, key=lambda deal: _durations(deal, costs))
-    return [split.to_micro_batches([row for hand in hands for row in hand]) for hands in zip(*best, strict=True)]
+    # With one sequence in a bin, nothing beats giving each sync point sequences of like cost.
+    round_robin = []
+    like_costs = []
+    start = 0
+    for size in bin_sizes:
+        stop = start + size * groups
+        round_robin.append([list(range(start + group, stop, groups)) for group in range(groups)])
+        like_costs.append(_fill_bins(costliest_first[start:stop], [size] * groups, costs))
+        start = stop
+    plans = [round_robin, _assign_to_groups(like_costs, costs)]
+
+    if 1 < bin_size < per_group:
+        # With more in a bin, a cheap sequence can also make up for a costly one.
+        bins = _fill_bins(costliest_first, bin_sizes * groups, costs)
+        bins.sort(key=lambda members: (-len(members), -_total_cost(members, costs)))
+        by_sync_point = [bins[first : first + groups] for first in range(0, len(bins), groups)]
+        plans.append(_assign_to_groups(by_sync_point, costs))
+
+    best = min(plans, key=lambda plan: _estimate_durations(plan, costs))
+    micro_batches = []
+    for group_bins in zip(*best, strict=True):
+        sequences = [sequence for members in group_bins for sequence in members]
+        micro_batches.append(split.to_micro_batches(sequences))
+    return micro_batches
 
 
-def _even_hands(dearest_first: list[int], sizes: list[int], costs: Sequence[int]) -> list[Hand]:
-    """Each row goes to the cheapest hand that has room. Swaps then lighten the dearest hand, while any can."""
-    hands: list[Hand] = [[] for _ in sizes]
-    # A place that is still free will hold at least the cheapest row.
-    least = costs[dearest_first[-1]]
-    heap = sorted((size * least, number) for number, size in enumerate(sizes))
-    for row in dearest_first:
-        load, number = heapq.heappop(heap)
-        hands[number].append(row)
-        if len(hands[number]) < sizes[number]:
-            heapq.heappush(heap, (load + costs[row] - least, number))
-    for _ in range(_MOST_SWAPS):
-        if not _swap(hands, costs):
+def _fill_bins(costliest_first: list[int], sizes: list[int], costs: Sequence[int]) -> list[Bin]:
+    """Put the sequences into bins of these sizes, with costs as even as can quickly be found.
+
+    Each sequence goes to the cheapest bin that has room. Swaps then lighten the costliest bin, while any can.
+    """
+    bins: list[Bin] = [[] for _ in sizes]
+    # A place that is still free will hold at least the cheapest sequence, so it counts as that.
+    smallest_cost = costs[costliest_first[-1]]
+    open_bins = sorted((size * smallest_cost, index) for index, size in enumerate(sizes))
+    for sequence in costliest_first:
+        load, index = heapq.heappop(open_bins)
+        bins[index].append(sequence)
+        if len(bins[index]) < sizes[index]:
+            heapq.heappush(open_bins, (load + costs[sequence] - smallest_cost, index))
+
+    for _ in range(_MAX_SWAPS):
+        if not _swap_once(bins, costs):
             break
-    return hands
+    return bins
 
 
-def _swap(hands: list[Hand], costs: Sequence[int]) -> bool:
-    """Trade a row of the dearest hand for one of the cheapest hand that has a useful one. False if none has."""
-    *others, (top, dearest) = sorted((_cost(hand, costs), number) for number, hand in enumerate(hands))
-    own = sorted(hands[dearest], key=costs.__getitem__)
-    for load, number in others:
-        gap, trades = top - load, []
-        for theirs in hands[number]:
-            at = bisect_left(own, costs[theirs] + gap // 2, key=costs.__getitem__)
-            for mine in own[max(at - 1, 0) : at + 1]:
-                moved = costs[mine] - costs[theirs]
-                trades.append((min(moved, gap - moved), mine, theirs))
-        gain, mine, theirs = max(trades)
-        if gain * _CLOSE_ENOUGH > top:
-            hands[dearest][hands[dearest].index(mine)] = theirs
-            hands[number][hands[number].index(theirs)] = mine
+def _swap_once(bins: list[Bin], costs: Sequence[int]) -> bool:
+    """Swap a sequence of the costliest bin for one of the cheapest bin that has a useful one. False if none has."""
+    by_load = sorted((_total_cost(members, costs), index) for index, members in enumerate(bins))
+    heaviest_load, heaviest_index = by_load.pop()
+    heavy = bins[heaviest_index]
+    heavy_by_cost = sorted(heavy, key=costs.__getitem__)
+
+    for load, index in by_load:
+        light = bins[index]
+        gain, from_heavy, from_light = _find_best_swap(heavy_by_cost, light, heaviest_load - load, costs)
+        if gain * _SMALLEST_GAIN_DIVISOR > heaviest_load:
+            heavy[heavy.index(from_heavy)] = from_light
+            light[light.index(from_light)] = from_heavy
             return True
     return False
 
 
-def _seat(meetings: list[list[Hand]], costs: Sequence[int]) -> Deal:
-    """Give each meeting's dearest hand to the group with the least work so far, which evens the totals too."""
-    ranked = [sorted(((_cost(hand, costs), hand) for hand in hands), reverse=True) for hands in meetings]
-    totals, deal = [0] * len(meetings[0]), [list(hands) for hands in meetings]
-    for meeting in sorted(range(len(ranked)), key=lambda at: ranked[at][-1][0] - ranked[at][0][0]):  # most uneven first
+def _find_best_swap(heavy_by_cost: Bin, light: Bin, gap: int, costs: Sequence[int]) -> tuple[int, int, int]:
+    """Find the swap between two bins, whose costs differ by `gap`, that lowers the larger cost most.
+
+    Returns that gain, the heavy bin's sequence, and the light bin's. The ideal swap moves half of the gap.
+    """
+    swaps = []
+    for from_light in light:
+        ideal = bisect_left(heavy_by_cost, costs[from_light] + gap // 2, key=costs.__getitem__)
+        for from_heavy in heavy_by_cost[max(ideal - 1, 0) : ideal + 1]:
+            moved = costs[from_heavy] - costs[from_light]
+            gain = min(moved, gap - moved)
+            swaps.append((gain, from_heavy, from_light))
+    return max(swaps)
+
+
+def _assign_to_groups(bins_by_sync_point: list[list[Bin]], costs: Sequence[int]) -> BinPlan:
+    """Give each sync point's costliest bin to the group with the least work so far, which evens the totals too."""
+    # For each sync point, its (cost, bin) pairs with the costliest first.
+    ranked = []
+    for bins in bins_by_sync_point:
+        ranked.append(sorted(((_total_cost(members, costs), members) for members in bins), reverse=True))
+
+    def spread(sync_point: int) -> int:
+        largest_cost, _ = ranked[sync_point][0]
+        smallest_cost, _ = ranked[sync_point][-1]
+        return largest_cost - smallest_cost
+
+    plan = [list(bins) for bins in bins_by_sync_point]
+    totals = [0] * len(plan[0])
+    most_uneven_first = sorted(range(len(plan)), key=spread, reverse=True)
+    for sync_point in most_uneven_first:
         idlest_first = sorted(range(len(totals)), key=totals.__getitem__)
-        for group, (cost, hand) in zip(idlest_first, ranked[meeting], strict=True):
-            deal[meeting][group] = hand
+        for group, (cost, members) in zip(idlest_first, ranked[sync_point], strict=True):
+            plan[sync_point][group] = members
             totals[group] += cost
-    return deal
+    return plan
 
 
-def _durations(deal: Deal, costs: Sequence[int]) -> tuple[int, int]:
-    """Of the step if the groups wait for each other at every meeting, and if they only do at its end."""
-    loads = [[_cost(hand, costs) for hand in hands] for hands in deal]
-    return sum(map(max, loads)), max(map(sum, zip(*loads, strict=True)))
+def _estimate_durations(plan: BinPlan, costs: Sequence[int]) -> tuple[int, int]:
+    """Return the step's cost if the groups wait for each other at every sync point, and if they do only at its end."""
+    loads = [[_total_cost(members, costs) for members in bins] for bins in plan]
+    in_lockstep = sum(max(sync_point_loads) for sync_point_loads in loads)
+    independently = max(sum(group_loads) for group_loads in zip(*loads, strict=True))
+    return in_lockstep, independently
 
 
-def _cost(hand: Hand, costs: Sequence[int]) -> int:
-    return sum(map(costs.__getitem__, hand))
+def _total_cost(members: Bin, costs: Sequence[int]) -> int:
+    return sum(map(costs.__getitem__, members))

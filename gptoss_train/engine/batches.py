@@ -1,5 +1,10 @@
-"""From rows to this rank's flat micro-batches, made ahead of the step that needs them."""
+"""From a step's sequences to this rank's flat micro-batches, made ahead of the step that needs them.
 
+The ranks form *groups* of `sequence_degree` neighbours. Each group takes some of the step's sequences, lays a few of
+them end to end as a micro-batch, and gives each of its ranks one shard of those tokens.
+"""
+
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,98 +23,158 @@ from gptoss_train.model.counts import ModelCounts
 
 R = TypeVar("R")
 
-_PADDING_LENGTH = 128  # padding is cut into short documents, so that attention over it is cheap
-_SECONDS_TO_END = 10
+# Padding is cut into documents of this length, so that attention over it is cheap.
+_PADDING_DOCUMENT_LENGTH = 128
+# How long an abandoned prefetch is waited for.
+_PREFETCH_EXIT_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Some rows, laid end to end. The ranks of a sequence group each hold one shard of them."""
+    """Some sequences, laid end to end, of which this rank holds one shard. Its tensors are on the host."""
 
-    numbers: list[int | None]  # of the rows in their batch; None is an empty row
-    lengths: tuple[int, ...]  # of every document in the rows, padding included
-    text_lengths: tuple[int, ...]  # the same without padding
+    # Each sequence's index in its batch. None is an empty sequence, which fills a gap.
+    numbers: list[int | None]
+    # The length of every document in the sequences, padding included.
+    lengths: tuple[int, ...]
+    # The same without padding.
+    text_lengths: tuple[int, ...]
+    # This rank's tokens.
     shard: slice
-    columns: Tensor  # [4, shard tokens], on the host: tokens, labels, positions, and the row (-1 in padding)
-    is_text: Tensor  # [tokens] of all shards, on the host: false in padding
-    entries: tuple[str | None, ...]  # of the mixture, for each row
+    # [4, shard tokens]: each token's id, its label, its position in its document, and its sequence (-1 in padding).
+    columns: Tensor
+    # [tokens], of all the shards: false in padding.
+    is_text: Tensor
+    # The entry of the data mixture that each sequence comes from.
+    entries: tuple[str | None, ...]
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """What it takes to deal rows by cost. It must be the same on every rank."""
+    """What it takes to spread sequences over the groups by their FLOPs. It must be the same on every rank."""
 
-    lengths: Callable[[int], tuple[int, ...]]  # of the documents in a row; asked of every row, so it reads no tokens
+    # Gives the lengths of a sequence's documents. It is asked about every sequence, so it must read no tokens.
+    lengths: Callable[[int], tuple[int, ...]]
     counts: ModelCounts
     parallel: ParallelConfig
 
     def costs(self, split: BatchSplit, seq_len: int) -> list[int]:
-        """The FLOPs of each row, and then of each empty one. Padding goes through the model like text."""
-        lengths = (self.lengths(number) if number < split.num_sequences else () for number in range(split.num_slots))
-        return [self.counts.flops(_with_padding(each, seq_len)) for each in lengths]
+        """Return the FLOPs of each sequence, and then of each empty one. Padding goes through the model like text."""
+        costs = []
+        for number in range(split.num_slots):
+            lengths = self.lengths(number) if number < split.num_sequences else ()
+            costs.append(self.counts.flops(_add_padding(lengths, seq_len)))
+        return costs
 
-    def deal(self, split: BatchSplit, seq_len: int) -> list[list[list[int | None]]]:
-        """Each group's micro-batches."""
-        # ZeRO-1 reduces gradients once in a step. Its other stages and the expert exchange talk in every pass.
+    def balance(self, split: BatchSplit, seq_len: int) -> list[list[list[int | None]]]:
+        """Return each group's micro-batches, as the indices of their sequences."""
+        # ZeRO-1 reduces gradients once in a step. Its other stages and expert parallelism communicate in every pass.
         lockstep = self.parallel.zero_stage > 1 or self.parallel.expert > 1
         return balance_by_cost(split, self.costs(split, seq_len), lockstep)
 
+    deal = balance  # TRANSITIONAL
+
 
 def make_micro_batches(
-    row: Callable[[int], PackedSequence],
+    read_sequence: Callable[[int], PackedSequence],
     count: int,
     seq_len: int,
-    micro_rows: int,
+    micro_batch_size: int,
     sequence_degree: int,
     mesh: Mesh,
-    workload: CostModel | None = None,
+    cost_model: CostModel | None = None,
 ) -> list[MicroBatch]:
-    """This rank's part of rows 0..count. They are dealt by cost if there is a `workload`, and otherwise in turn."""
-    group, place = divmod(mesh.rank, sequence_degree)
-    split = BatchSplit(count, mesh.size // sequence_degree, micro_rows)
-    dealt = workload.deal(split, seq_len)[group] if workload and split.groups > 1 else split.round_robin(group)
-    # Read in the stream's order, as it keeps only the latest blocks of documents laid out.
-    own = {number: row(number) for number in sorted(n for numbers in dealt for n in numbers if n is not None)}
+    """Read this rank's part of sequences 0..count, and make its micro-batches.
+
+    The groups get the sequences by cost if there is a `cost_model`, and otherwise round-robin.
+    """
+    group, rank_in_group = divmod(mesh.rank, sequence_degree)
+    split = BatchSplit(count, mesh.size // sequence_degree, micro_batch_size)
+    if cost_model and split.groups > 1:
+        assigned = cost_model.balance(split, seq_len)[group]
+    else:
+        assigned = split.round_robin(group)
+
+    # They are read in the stream's order, as it keeps only the latest blocks of documents laid out.
+    wanted = sorted(number for number in itertools.chain(*assigned) if number is not None)
+    unused = {number: read_sequence(number) for number in wanted}
+
     batches = []
-    for numbers in dealt:
-        rows = [PackedSequence.empty(seq_len) if number is None else own.pop(number) for number in numbers]
-        lengths = np.array([length for each in rows for length in _with_padding(each.lengths, seq_len)])
-        total = len(rows) * seq_len
-        is_text = np.arange(seq_len) < np.array([[sum(each.lengths)] for each in rows])
-        shard = slice(place * total // sequence_degree, (place + 1) * total // sequence_degree)
-        whole = (
-            np.concatenate([each.tokens for each in rows]),
-            np.concatenate([each.labels for each in rows]),
-            np.arange(total) - np.repeat(lengths.cumsum() - lengths, lengths),
-            np.where(is_text, np.arange(len(rows))[:, None], -1).ravel(),
-        )
-        columns = torch.from_numpy(np.stack([column[shard] for column in whole]))
-        text = torch.from_numpy(is_text.ravel())
-        if mesh.device.type == "cuda":
-            with torch.cuda.device(mesh.device):  # a new thread starts on GPU 0
-                columns, text = columns.pin_memory(), text.pin_memory()
-        text_lengths = tuple(length for each in rows for length in each.lengths)
-        entries = tuple(each.entry for each in rows)
-        batches.append(MicroBatch(numbers, tuple(lengths.tolist()), text_lengths, shard, columns, text, entries))
+    for numbers in assigned:
+        sequences = [PackedSequence.empty(seq_len) if number is None else unused.pop(number) for number in numbers]
+        tokens = len(sequences) * seq_len
+        shard = slice(rank_in_group * tokens // sequence_degree, (rank_in_group + 1) * tokens // sequence_degree)
+        batches.append(_flatten(numbers, sequences, seq_len, shard, mesh.device))
     return batches
 
 
-def _with_padding(lengths: tuple[int, ...], seq_len: int) -> tuple[int, ...]:
-    whole, rest = divmod(seq_len - sum(lengths), _PADDING_LENGTH)
-    return lengths + (_PADDING_LENGTH,) * whole + (rest,) * (rest > 0)
+def _flatten(
+    numbers: list[int | None],
+    sequences: list[PackedSequence],
+    seq_len: int,
+    shard: slice,
+    device: torch.device,
+) -> MicroBatch:
+    """Lay the sequences end to end, and keep one shard of their tokens."""
+    lengths: list[int] = []
+    text_lengths: list[int] = []
+    for sequence in sequences:
+        lengths.extend(_add_padding(sequence.lengths, seq_len))
+        text_lengths.extend(sequence.lengths)
+
+    document_lengths = np.array(lengths)
+    document_starts = np.repeat(document_lengths.cumsum() - document_lengths, document_lengths)
+    positions = np.arange(len(sequences) * seq_len) - document_starts
+    text_tokens = np.array([sum(sequence.lengths) for sequence in sequences])
+    is_text = np.arange(seq_len) < text_tokens[:, None]
+    sequence_indices = np.where(is_text, np.arange(len(sequences))[:, None], -1).ravel()
+    token_ids = np.concatenate([sequence.tokens for sequence in sequences])
+    labels = np.concatenate([sequence.labels for sequence in sequences])
+
+    columns = np.stack([token_ids[shard], labels[shard], positions[shard], sequence_indices[shard]])
+    return MicroBatch(
+        numbers=numbers,
+        lengths=tuple(document_lengths.tolist()),
+        text_lengths=tuple(text_lengths),
+        shard=shard,
+        columns=_pin(torch.from_numpy(columns), device),
+        is_text=_pin(torch.from_numpy(is_text.ravel()), device),
+        entries=tuple(sequence.entry for sequence in sequences),
+    )
+
+
+def _pin(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor in pinned memory if it is bound for a GPU."""
+    if device.type != "cuda":
+        return tensor
+    # This runs on the prefetching thread, and a new thread starts on GPU 0.
+    with torch.cuda.device(device):
+        return tensor.pin_memory()
+
+
+def _add_padding(lengths: tuple[int, ...], seq_len: int) -> tuple[int, ...]:
+    """Append the short documents of padding that fill a sequence."""
+    whole_documents, rest = divmod(seq_len - sum(lengths), _PADDING_DOCUMENT_LENGTH)
+    padded = lengths + (_PADDING_DOCUMENT_LENGTH,) * whole_documents
+    return (*padded, rest) if rest else padded
 
 
 def prefetch(make: Callable[[int], R], numbers: Iterable[int], seconds: float) -> Iterator[R]:
-    """`make` of each number, with the next one being made while the last is in use. `TimeoutError` after `seconds`."""
-    begun = (run_in_background(partial(make, number), "prefetch") for number in numbers)
-    ready = next(begun, None)
-    while ready:
-        if not finishes_within(ready, seconds):
+    """Yield `make` of each number, with the next one being made on a thread while the last is in use.
+
+    It raises `TimeoutError` if it has to wait longer than `seconds` for one.
+    """
+    futures = (run_in_background(partial(make, number), "prefetch") for number in numbers)
+    pending = next(futures, None)
+    while pending:
+        if not finishes_within(pending, seconds):
             raise TimeoutError
-        result, ready = ready.result(), next(begun, None)
+        result = pending.result()
+        pending = next(futures, None)
         try:
             yield result
         except GeneratorExit:
-            if ready:  # a thread that is in torch when Python ends would abort the process
-                finishes_within(ready, _SECONDS_TO_END)
+            # A thread that is in torch when Python ends would abort the process.
+            if pending:
+                finishes_within(pending, _PREFETCH_EXIT_SECONDS)
             raise

@@ -1,72 +1,134 @@
-"""Forward passes over cached texts, under training's layouts. Each rank has texts of its own."""
+"""Forward passes over cached texts, under training's layouts. Each rank has texts of its own.
+
+Sharded weights need every rank in every pass, although one rank's texts may take more passes than another's. So the
+work on a batch of texts is written as a generator of passes, and `Decoder.run` keeps the ranks' generators in step.
+"""
 
 import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.model import ModelConfig
 from gptoss_train.engine.forward import CachedPass, PassLayout
 from gptoss_train.engine.machine import Machine
 from gptoss_train.model.kv_cache import KvCache
+from gptoss_train.model.spec import ModelSpec
 
 R = TypeVar("R")
 
 # Yields the passes that it needs, is sent what the model gives for each, and returns its result.
 PassGenerator = Generator[CachedPass, Any, R]
 
+# A cached pass has no use for the layout, but the model's forward takes one.
+_NO_LAYOUT = PassLayout(sequence_degree=1, micro_rows=1)
 
-@dataclass(frozen=True)
+
 class Decoder:
-    """`forward` is a `ModelWithLoss`, or the engine around one. All ranks call `between` before each pass."""
+    """Runs passes through a model with a key-value cache, on all ranks at once."""
 
-    forward: Callable[..., Any]
-    model: ModelConfig
-    rope: RopeScaling
-    machine: Machine
-    pass_tokens: int  # the most that a rank puts through the model at once
-    between: Callable[[], object] = lambda: None
+    def __init__(
+        self,
+        forward: Callable[..., Any],
+        spec: ModelSpec,
+        machine: Machine,
+        pass_tokens: int,
+        between: Callable[[], object] = lambda: None,
+        *old: Any,  # TRANSITIONAL
+    ) -> None:
+        """Wrap a model that is already on its devices.
+
+        Args:
+            forward: A `ModelWithLoss`, or the engine around one.
+            spec: That model as the passes are to use it, with their RoPE and quantization.
+            machine: This rank's device.
+            pass_tokens: The most tokens that a rank puts through the model at once.
+            between: All ranks call it before each pass. It may raise, to stop them all.
+        """
+        if isinstance(spec, ModelConfig):  # TRANSITIONAL
+            spec, machine, pass_tokens = ModelSpec.from_config(spec, machine), pass_tokens, between  # TRANSITIONAL
+            between = old[0] if old else lambda: None  # TRANSITIONAL
+        self.machine = machine
+        self.pass_tokens = pass_tokens
+        self._forward = forward
+        self._spec = spec
+        self._between = between
 
     def cache(self, capacity: int, texts: int) -> KvCache:
-        machine = self.machine
-        return KvCache(self.model, capacity, machine.device, machine.dtype, texts, machine.attention.backend)
+        """Make an empty cache for so many texts of up to `capacity` tokens."""
+        return KvCache(
+            self._spec.config,
+            capacity,
+            device=self.machine.device,
+            dtype=self.machine.dtype,
+            texts=texts,
+            backend=self.machine.attention.backend,
+        )
 
     def prefill(
-        self, cache: KvCache, texts: Sequence[Sequence[int]], picks: Sequence[Sequence[int]]
+        self,
+        cache: KvCache,
+        texts: Sequence[Sequence[int]],
+        picks: Sequence[Sequence[int]],
     ) -> Iterator[tuple[CachedPass, list[tuple[int, int]]]]:
-        """The passes that put the texts into an empty cache, packed. `picks` has rising positions in each text.
+        """Yield the passes that put the texts, packed end to end, into an empty cache.
 
-        With each pass come its picks, as the number of the text and the index in `picks[text]`.
+        `picks` has, for each text, the rising positions whose outputs are wanted. With each pass comes the origin of
+        each of its picks: the number of the text, and the index in `picks[text]`.
         """
-        flat, edges = list(itertools.chain(*texts)), np.cumsum([0, *map(len, texts)])
-        places = [int(edges[text]) + position for text, own in enumerate(picks) for position in own]
-        origins = [(text, index) for text, own in enumerate(picks) for index in range(len(own))]
-        for start in range(0, len(flat), self.pass_tokens):
+        tokens = list(itertools.chain(*texts))
+        text_edges = np.cumsum([0, *map(len, texts)])
+        flat_picks = []
+        origins = []
+        for text, positions in enumerate(picks):
+            for index, position in enumerate(positions):
+                flat_picks.append(int(text_edges[text]) + position)
+                origins.append((text, index))
+
+        for start in range(0, len(tokens), self.pass_tokens):
             stop = start + self.pass_tokens
-            positions = cache.extend(np.diff(edges.clip(start, stop)).tolist())
-            inside = slice(bisect_left(places, start), bisect_left(places, stop))
-            yield CachedPass(cache, flat[start:stop], positions, [at - start for at in places[inside]]), origins[inside]
+            tokens_per_text = np.diff(text_edges.clip(start, stop)).tolist()
+            inside = slice(bisect_left(flat_picks, start), bisect_left(flat_picks, stop))
+            cached = CachedPass(
+                cache=cache,
+                tokens=tokens[start:stop],
+                positions=cache.extend(tokens_per_text),
+                picks=[pick - start for pick in flat_picks[inside]],
+            )
+            yield cached, origins[inside]
 
     @torch.no_grad()
     def run(self, work: PassGenerator[R] | None) -> R | None:
-        """All ranks must call. Sharded weights need every rank in every pass, so one that is done runs empty ones."""
-        machine, output, result = self.machine, None, None
+        """Run this rank's passes, and return its generator's result. Collective.
+
+        A rank that has no work, or is done with it, runs idle passes until all are done.
+        """
+        output = None
+        result = None
         while True:
-            try:
-                wanted = work.send(output) if work else None
-            except StopIteration as end:
-                wanted, work, result = None, None, end.value
-            self.between()
-            (most,) = machine.mesh.peers.max([len(wanted.tokens) if wanted else 0])
-            if not most:
+            cached = None
+            if work is not None:
+                try:
+                    cached = work.send(output)
+                except StopIteration as end:
+                    work = None
+                    result = end.value
+
+            self._between()
+            (most_tokens,) = self.machine.mesh.peers.max([len(cached.tokens) if cached else 0])
+            if not most_tokens:
                 return result
-            if wanted is None:
-                cache = self.cache(1, 1)
-                wanted = CachedPass(cache, [0], cache.extend([1]), picks=[])
-            # The experts' exchange needs as many tiles on every rank.
-            padded = wanted.padded(most) if machine.config.parallel.expert > 1 else wanted
-            output = self.forward(padded, PassLayout(1, 1), self.rope)
+
+            if cached is None:
+                cached = self._make_idle_pass()
+            if self.machine.config.parallel.expert > 1:
+                # Expert parallelism needs as many tiles on every rank.
+                cached = cached.padded(most_tokens)
+            output = self._forward(cached, _NO_LAYOUT, self._spec)
+
+    def _make_idle_pass(self) -> CachedPass:
+        cache = self.cache(capacity=1, texts=1)
+        return CachedPass(cache, tokens=[0], positions=cache.extend([1]), picks=[])

@@ -1,6 +1,7 @@
-"""What a step minimises: cross-entropy, the routers' auxiliary losses, and the user's own terms.
+"""One micro-batch through the model under a layout, and the objective that a training step minimises.
 
-One micro-batch through the model, under a layout.
+The objective is the cross-entropy, the routers' auxiliary losses and the user's own terms. Each rank differentiates
+its own *sum* of each, divided by the whole batch's count. So no way of spreading the batch changes the gradient.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,17 +27,21 @@ from gptoss_train.kernels.fusion import upcast
 from gptoss_train.model.execution import Attend, ExecutionContext, LocalAttention, MetricAccumulator
 from gptoss_train.model.gpt_oss import GptOss, balance_loss
 from gptoss_train.model.kv_cache import KvCache
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.planning.job_spec import StagePlan
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """This rank's shard of a micro-batch, flat. It may begin and end anywhere in a document, and it has padding."""
+    """What a loss term is given: this rank's shard of a micro-batch, flat.
+
+    It may begin and end anywhere in a document, and it has padding.
+    """
 
     hidden: Tensor  # [tokens, hidden]: what the head takes, in the model's precision
     router_logits: Tensor  # [layers, tokens, experts], in fp32
     labels: Tensor  # [tokens]: the next token, or a negative number where none is predicted
-    positions: Tensor  # [tokens]: the place in the token's document
+    positions: Tensor  # [tokens]: the position in the token's document
 
 
 # Gives one value for each token. Their mean over the whole batch's predicted tokens joins the loss.
@@ -45,43 +50,52 @@ LossTerm = Callable[[Tokens], Tensor]
 
 @dataclass(frozen=True)
 class Objective:
-    """Of one step. Its methods take this rank's sums, log them, and give their part in what the rank differentiates."""
+    """The loss of one step. Its methods take this rank's sums, log them, and weight them for the backward pass."""
 
     config: LossConfig
     terms: Mapping[str, LossTerm]
-    totals: Mapping[str, Tensor]  # the whole batch's "predicted", "tokens" and "rows"
+    # The whole batch's counts of "predicted" tokens, "tokens" and "rows", which are its sequences.
+    totals: Mapping[str, Tensor]
     ranks: int
-    tally: MetricAccumulator
-    logit_bounds: Tensor | None = None  # [layers, heads], which the passes raise
-    modules_tally: MetricAccumulator = field(
-        default_factory=MetricAccumulator
-    )  # apart, so that no module can add to a figure of the run's
-    entries: Sequence[str] = ()  # of the mixture, if each is to have its own loss
+    # The run's own metrics.
+    metrics: MetricAccumulator
+    # [layers, heads]: the bounds on the attention logits, which the passes raise.
+    logit_bounds: Tensor | None = None
+    # What modules record. It is kept apart, so that no module can add to one of the run's own metrics.
+    module_metrics: MetricAccumulator = field(default_factory=MetricAccumulator)
+    # The entries of the data mixture, if each is to have its own loss.
+    entries: Sequence[str] = ()
 
-    def built_in(self, cross_entropy: Tensor, balance: Tensor, z: Tensor) -> Tensor:
+    def built_in_loss(self, cross_entropy: Tensor, balance: Tensor, z: Tensor) -> Tensor:
+        """Return this rank's part of the cross-entropy and the routers' two losses, from its sums of them."""
         return (
-            self._part("loss", cross_entropy, "predicted")
-            + self._part("balance_loss", balance, "rows", self.config.balance_coef)
-            + self._part("router_z_loss", z, "tokens", self.config.router_z_coef)
+            self._log_and_weight("loss", cross_entropy, per="predicted")
+            + self._log_and_weight("balance_loss", balance, per="rows", coefficient=self.config.balance_coef)
+            + self._log_and_weight("router_z_loss", z, per="tokens", coefficient=self.config.router_z_coef)
         )
 
-    def by_entry(self, entries: Sequence[str | None], membership: Tensor, losses: Tensor) -> None:
-        """entries: [rows]; membership: [rows, tokens]; losses: [tokens]."""
-        for entry, loss in zip(entries, (membership * losses).sum(1), strict=True):
-            if entry is not None:
-                self.tally.sum(f"loss/entry/{entry}", loss)
-
-    def users(self, tokens: Tokens) -> Tensor:
+    def user_loss(self, tokens: Tokens) -> Tensor:
+        """Call the user's terms, and return this rank's part of their sum."""
         # ZeRO-3 needs the same backward pass on every rank, even if a term reads the logits on some ranks only.
         total = tokens.router_logits[:0].sum()
         for name, term in self.terms.items():
             values = upcast(term(tokens)).where(tokens.labels >= 0, 0)
-            total = total + self._part(f"loss/{name}", values.sum(), "predicted")
+            total = total + self._log_and_weight(f"loss/{name}", values.sum(), per="predicted")
         return total
 
-    def _part(self, name: str, value: Tensor, per: str, coefficient: float = 1.0) -> Tensor:
-        self.tally.sum(name, value, per)
-        # ZeRO averages gradients over the ranks. Undo that, and divide by the whole batch's count instead.
+    def log_loss_by_entry(self, entries: Sequence[str | None], membership: Tensor, losses: Tensor) -> None:
+        """Add each sequence's loss to that of its mixture entry.
+
+        entries: [sequences]. membership: [sequences, tokens]. losses: [tokens].
+        """
+        sequence_losses = (membership * losses).sum(1)
+        for entry, loss in zip(entries, sequence_losses, strict=True):
+            if entry is not None:
+                self.metrics.sum(f"loss/entry/{entry}", loss)
+
+    def _log_and_weight(self, name: str, value: Tensor, per: str, coefficient: float = 1.0) -> Tensor:
+        self.metrics.sum(name, value, per)
+        # ZeRO averages gradients over the ranks. This undoes that, and divides by the whole batch's count instead.
         return coefficient * self.ranks / self.totals[per] * value
 
 
@@ -90,106 +104,147 @@ class PassLayout:
     """The part of the layout that may change between stages."""
 
     sequence_degree: int
+    # The sequences in a micro-batch.
     micro_rows: int
+    # So many of the first layers use activation checkpointing.
     recompute_layers: int = 0
 
     @staticmethod
-    def of(work: StagePlan) -> "PassLayout":
-        return PassLayout(work.stage.sequence_parallel, work.split.micro_batch_size, work.stage.recomputed_layers)
+    def of(plan: StagePlan) -> "PassLayout":
+        """Return the layout that the planner has worked out for a stage."""
+        return PassLayout(
+            sequence_degree=plan.stage.sequence_parallel,
+            micro_rows=plan.split.micro_batch_size,
+            recompute_layers=plan.stage.recomputed_layers,
+        )
 
 
 @dataclass(frozen=True)
 class CachedPass:
-    """Flat tokens that `cache` has been told of. It gives the picks' logits, or with labels their losses and hits."""
+    """A forward pass over flat tokens that have been announced to a key-value cache.
+
+    It gives the logits at the `picks`, or with `labels` their losses and hits.
+    """
 
     cache: KvCache
     tokens: Sequence[int]
     positions: Tensor
-    picks: Sequence[int]  # places among the tokens; one may come several times
-    labels: Sequence[int] | None = None  # for each pick
+    # The indices of the tokens whose outputs are wanted. One may come several times.
+    picks: Sequence[int]
+    # One for each pick.
+    labels: Sequence[int] | None = None
 
     def padded(self, tokens: int) -> "CachedPass":
-        more = tokens - len(self.tokens)
-        return replace(self, tokens=[*self.tokens, *[0] * more], positions=F.pad(self.positions, (0, more)))
+        """Return the same pass, with padding up to so many tokens."""
+        padding = tokens - len(self.tokens)
+        return replace(
+            self,
+            tokens=list(self.tokens) + [0] * padding,
+            positions=F.pad(self.positions, (0, padding)),
+        )
 
 
 class ModelWithLoss(nn.Module):
-    """The module that ZeRO wraps."""
+    """The module that ZeRO wraps. It gives the model what it needs of the layout, and computes the loss."""
 
     def __init__(self, model: GptOss, machine: Machine) -> None:
         super().__init__()
-        self.model, self._machine = model, machine
-        self.quantize = False  # whether passes round the routed experts to MXFP4
-        self._chunk_tokens = machine.loss_chunk_tokens(model.config)
+        self.model = model
+        self._machine = machine
+        self.quantize = False  # TRANSITIONAL
+        self._loss_chunk_tokens = machine.loss_chunk_tokens(model.config)
         parallel = machine.config.parallel
-        self._exchange = TokenDispatcher()
+        self._dispatcher = TokenDispatcher()
         if parallel.expert > 1:
-            self._exchange = ExpertParallelExchange(machine.mesh.subgroup(parallel.expert), parallel.overlap)
+            self._dispatcher = ExpertParallelExchange(machine.mesh.subgroup(parallel.expert), parallel.overlap)
 
     def forward(
-        self, batch: MicroBatch | CachedPass, layout: PassLayout, rope: RopeScaling, objective: Objective | None = None
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """This rank's part of the objective. Without one, each token's loss and hit."""
-        if isinstance(batch, CachedPass):
-            return self._cached(batch, rope)
-        tokens, labels, positions, rows = batch.columns.to(self._machine.device, non_blocking=True)
-        group = self._machine.mesh.subgroup(layout.sequence_degree) if layout.sequence_degree > 1 else None
-        execution = self._execution(batch, layout, rope, group, objective)
-        if objective:
-            membership = (rows == torch.arange(len(batch.numbers), device=rows.device)[:, None]).float()
-            execution = replace(
-                execution, membership=membership, router_logits=bool(objective.terms), tally=objective.modules_tally
-            )
-        hidden, routing = self.model.hidden(tokens, positions, execution)
-        if objective is None or routing is None:
-            return self.model.head(hidden, labels, self._chunk_tokens, True)
-
-        watch = partial(objective.by_entry, batch.entries, membership) if objective.entries else None
-        cross_entropy = self.model.head(hidden, labels, self._chunk_tokens, False, watch)
-        objective.tally.sum("expert_load", routing.counts.sum(1))
-        whole_rows = routing.counts.detach().clone()
-        if group:
-            dist.all_reduce(whole_rows, group=group)
-        balance = balance_loss(whole_rows, routing.probabilities, self.model.config.num_experts_per_tok)
-        total = objective.built_in(cross_entropy, balance, routing.z.mean())
-        if routing.logits is None:
-            return total
-        return total + objective.users(Tokens(hidden, routing.logits, labels, positions))
-
-    def _cached(self, work: CachedPass, rope: RopeScaling) -> Tensor | tuple[Tensor, Tensor]:
-        def sent(values: Sequence[int]) -> Tensor:
-            return to_device(torch.tensor(values, dtype=torch.int64), self._machine.device)
-
-        config = self._machine.config
-        tile = self._tile(len(work.tokens), config.memory.moe_tile_tokens)
-        execution = ExecutionContext(
-            work.cache, rope, self._exchange, config.experts.backend, 0, tile, quantize=self.quantize
-        )
-        hidden, _ = self.model.hidden(sent(work.tokens), work.positions, execution)
-        labels = None if work.labels is None else sent(work.labels)
-        return self.model.head(hidden[sent(work.picks)], labels, self._chunk_tokens, True)
-
-    def _tile(self, tokens: int, limit: int | None) -> int:
-        held = self.model.config.num_local_experts // self._exchange.degree
-        return choose_tile_tokens(tokens, limit, held, self._exchange.overlap)
-
-    def _execution(
         self,
-        batch: MicroBatch,
+        batch: MicroBatch | CachedPass,
         layout: PassLayout,
-        rope: RopeScaling,
-        group: dist.ProcessGroup | None,
-        objective: Objective | None,
-    ) -> ExecutionContext:
-        config, exchange, backend = self._machine.config, self._exchange, self._machine.attention.backend
-        documents = Documents(batch.lengths, self._machine.device)
+        spec: ModelSpec,
+        objective: Objective | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Return this rank's part of the objective. Without one, return each token's loss and hit. Collective.
+
+        `spec` is this model as the pass is to use it, such as `for_stage` gives: it has the RoPE and the quantization.
+        """
+        if isinstance(batch, CachedPass):
+            return self._run_cached(batch, spec)
+        if objective is None:
+            return self._score(batch, layout, spec)
+        return self._compute_loss(batch, layout, spec, objective)
+
+    def _compute_loss(self, batch: MicroBatch, layout: PassLayout, spec: ModelSpec, objective: Objective) -> Tensor:
+        device = self._machine.device
+        tokens, labels, positions, sequence_indices = batch.columns.to(device, non_blocking=True)
         bounds = None
-        if objective and objective.logit_bounds is not None:
-            bounds = LogitBounds(objective.logit_bounds, batch.is_text.to(self._machine.device, non_blocking=True))
-        attend: Attend = LocalAttention(documents, backend, bounds)
-        if group:
-            attend = SequenceParallelAttention(documents, backend, group, bounds)
-        limit = config.memory.moe_tile_tokens if layout.recompute_layers or objective is None else None
-        tile = self._tile(batch.columns.shape[1], limit)
-        experts = config.experts.backend
-        return ExecutionContext(attend, rope, exchange, experts, layout.recompute_layers, tile, quantize=self.quantize)
+        if objective.logit_bounds is not None:
+            bounds = LogitBounds(objective.logit_bounds, batch.is_text.to(device, non_blocking=True))
+        membership = (sequence_indices == torch.arange(len(batch.numbers), device=device)[:, None]).float()
+        execution = replace(
+            # Without recomputation every tile's activations are kept, so small tiles would save nothing.
+            self._make_context(
+                spec, self._make_attend(batch, layout, bounds), len(tokens), layout.recompute_layers > 0
+            ),
+            recompute_layers=layout.recompute_layers,
+            membership=membership,
+            router_logits=bool(objective.terms),
+            tally=objective.module_metrics,
+        )
+        hidden, routing = self.model.hidden(tokens, positions, execution)
+        assert routing is not None
+
+        watch = partial(objective.log_loss_by_entry, batch.entries, membership) if objective.entries else None
+        cross_entropy = self.model.head(hidden, labels, self._loss_chunk_tokens, watch=watch)
+
+        objective.metrics.sum("expert_load", routing.counts.sum(1))
+        # The balance loss needs the counts of whole sequences.
+        counts = routing.counts.detach().clone()
+        if layout.sequence_degree > 1:
+            dist.all_reduce(counts, group=self._machine.mesh.subgroup(layout.sequence_degree))
+        balance = balance_loss(counts, routing.probabilities, self.model.config.num_experts_per_tok)
+
+        loss = objective.built_in_loss(cross_entropy, balance, routing.z.mean())
+        if routing.logits is None:
+            return loss
+        return loss + objective.user_loss(Tokens(hidden, routing.logits, labels, positions))
+
+    def _score(self, batch: MicroBatch, layout: PassLayout, spec: ModelSpec) -> tuple[Tensor, Tensor]:
+        tokens, labels, positions, _ = batch.columns.to(self._machine.device, non_blocking=True)
+        execution = self._make_context(spec, self._make_attend(batch, layout, bounds=None), len(tokens))
+        hidden, _ = self.model.hidden(tokens, positions, execution)
+        return self.model.head(hidden, labels, self._loss_chunk_tokens, per_token=True)
+
+    def _run_cached(self, cached: CachedPass, spec: ModelSpec) -> Tensor | tuple[Tensor, Tensor]:
+        execution = self._make_context(spec, cached.cache, len(cached.tokens))
+        hidden, _ = self.model.hidden(self._to_device(cached.tokens), cached.positions, execution)
+        labels = None if cached.labels is None else self._to_device(cached.labels)
+        return self.model.head(hidden[self._to_device(cached.picks)], labels, self._loss_chunk_tokens, per_token=True)
+
+    def _make_attend(self, batch: MicroBatch, layout: PassLayout, bounds: LogitBounds | None) -> Attend:
+        documents = Documents(batch.lengths, self._machine.device)
+        backend = self._machine.attention.backend
+        if layout.sequence_degree == 1:
+            return LocalAttention(documents, backend, bounds)
+        group = self._machine.mesh.subgroup(layout.sequence_degree)
+        return SequenceParallelAttention(documents, backend, group, bounds)
+
+    def _make_context(self, spec: ModelSpec, attend: Attend, tokens: int, limit_tiles: bool = True) -> ExecutionContext:
+        """Return the context of a pass over so many tokens. `limit_tiles` applies `memory.moe_tile_tokens`."""
+        config = self._machine.config
+        tile_limit = config.memory.moe_tile_tokens if limit_tiles else None
+        experts_held = self.model.config.num_local_experts // self._dispatcher.degree
+        if isinstance(spec, RopeScaling):  # TRANSITIONAL
+            spec = type("Old", (), {"rope": spec, "quantize": None})  # TRANSITIONAL
+        return ExecutionContext(
+            attend=attend,
+            rope=spec.rope,
+            dispatcher=self._dispatcher,
+            experts_backend=config.experts.backend,
+            tile_tokens=choose_tile_tokens(tokens, tile_limit, experts_held, self._dispatcher.overlap),
+            quantize=spec.quantize is not None or self.quantize,
+        )
+
+    def _to_device(self, values: Sequence[int]) -> Tensor:
+        return to_device(torch.tensor(values, dtype=torch.int64), self._machine.device)

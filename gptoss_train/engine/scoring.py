@@ -1,6 +1,8 @@
-"""Refusing to load a model for inference where it cannot fit. Only what is certain to be needed counts.
+"""Loading a model for inference under training's layouts, and scoring sequences with it.
 
-Scoring rows under training's layouts: the one thing that evaluation asks of a model.
+A `Scorer` is the one thing that the held-out evaluations ask of a model, so they run the same on a model that is being
+trained and on one that was loaded for them. Before loading, a model that cannot fit is refused. Only the memory that is
+certain to be needed counts for that.
 """
 
 import contextlib
@@ -10,8 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import Module
+from torch import Tensor, nn
 
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.parallelism import check_expert_degree, check_sequence_degree
@@ -22,92 +23,52 @@ from gptoss_train.engine.forward import ModelWithLoss, PassLayout
 from gptoss_train.engine.machine import Machine, host_bytes
 from gptoss_train.errors import UserError
 from gptoss_train.loading.inference import defer_read_errors
+from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.kv_cache import KvCache
-from gptoss_train.model.spec import build_model
-from gptoss_train.model.weights import Weights, build_meta_model
+from gptoss_train.model.spec import ModelSpec, build_model
+from gptoss_train.model.weights import Weights
 from gptoss_train.planning.hardware import GIB
-from gptoss_train.planning.parameter_sizes import ParameterSizes
 
-
-def check_memory_to_generate(model: ModelConfig, tokens: int, device: torch.device, dtype: torch.dtype) -> None:
-    """Refuse unless one device holds the whole model and the key-value cache of so many tokens."""
-    weights = ParameterSizes.of(model).total * dtype.itemsize
-    cache = KvCache(model, tokens, torch.device("meta"), dtype).nbytes
-    room = _free_bytes(device, ranks_on_node=1)
-    if weights + cache <= room:
-        return
-    if weights <= room:
-        way_out = "Lower max_tokens, or shorten the prompt."
-    elif dtype == torch.float32 and weights / 2 <= room:
-        way_out = "Use precision=bf16."
-    else:
-        way_out = "Use a device with more memory, or `gptoss export` it in MXFP4 for llama.cpp or vLLM."
-    raise UserError(
-        f"The model does not fit: its weights take {_in_gib(weights)} and the cache of {tokens:,} tokens "
-        f"{_in_gib(cache)}, and {device} has {_in_gib(room)} for them. {way_out}"
-    )
-
-
-def check_memory_to_score(model: ModelConfig, machine: Machine) -> None:
-    """Refuse unless this rank's device holds its share of the weights."""
-    sizes, parallel = ParameterSizes.of(model), machine.config.parallel
-    if parallel.zero_stage == 3:
-        parameters = sizes.total / machine.mesh.size
-    else:
-        parameters = sizes.dense + sizes.experts / parallel.expert
-    weights = parameters * machine.dtype.itemsize
-    room = _free_bytes(machine.device, machine.mesh.local_size)
-    if weights > room:
-        narrower = ", or use precision=bf16" if machine.dtype == torch.float32 else ""
-        raise UserError(
-            f"The model does not fit: a rank's weights take {_in_gib(weights)}, and {machine.device} has "
-            f"{_in_gib(room)} for them. Spread them over more devices with parallel.zero_stage=3{narrower}."
-        )
-
-
-def _free_bytes(device: torch.device, ranks_on_node: int) -> int:
-    """Return what other processes have left of a GPU, or a rank's share of all the host's memory."""
-    if device.type == "cpu":
-        return host_bytes() // ranks_on_node
-    free, _ = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return free + cached
-
-
-def _in_gib(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB"
-
-
-INFERENCE_TOKENS = 8192  # for each rank and pass, or one row if that is more
+# The tokens for each rank and pass, unless one sequence has more.
+INFERENCE_TOKENS = 8192
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Both are [rows, seq_len], and 0 where a token has no label."""
+    """Each token's score. Both arrays are [sequences, seq_len], and 0 where a token has no label."""
 
     losses: NDArray[np.float32]  # in nats
     hits: NDArray[np.bool_]  # whether the label was the likeliest token
 
 
-# Takes rows of one length. Every rank calls it with the same rows, and every rank gets all the scores.
+# Scores sequences of one length. Every rank calls it with the same sequences, and every rank gets all the scores.
 Scorer = Callable[[Sequence[PackedSequence]], Scores]
 
 
-def make_scorer(
-    forward: Callable[..., tuple[Tensor, ...]], layout: PassLayout, rope: RopeScaling, mesh: Mesh
-) -> Scorer:
-    """`forward` is a `ModelWithLoss`, or the engine around one."""
+def make_scorer(forward: Callable[..., tuple[Tensor, ...]], layout: PassLayout, spec: ModelSpec, mesh: Mesh) -> Scorer:
+    """Return a scorer for a model that is already on its devices.
+
+    `forward` is a `ModelWithLoss`, or the engine around one. `spec` has the RoPE and the quantization to score with.
+    """
 
     @torch.no_grad()
-    def score(rows: Sequence[PackedSequence]) -> Scores:
-        count, seq_len = len(rows), len(rows[0].tokens)
+    def score(sequences: Sequence[PackedSequence]) -> Scores:
+        count = len(sequences)
+        seq_len = len(sequences[0].tokens)
+        # The losses, and then the hits. Each rank fills in its own tokens, so the sum over ranks has them all.
         results = torch.zeros(2, count, seq_len, device=mesh.device)
-        for batch in make_micro_batches(
-            rows.__getitem__, count, seq_len, layout.micro_rows, layout.sequence_degree, mesh
-        ):
-            own = torch.zeros(2, len(batch.numbers) * seq_len, device=mesh.device)
-            own[0, batch.shard], own[1, batch.shard] = forward(batch, layout, rope)
-            for number, values in zip(batch.numbers, own.split(seq_len, dim=1), strict=True):
+        batches = make_micro_batches(
+            sequences.__getitem__,
+            count=count,
+            seq_len=seq_len,
+            micro_batch_size=layout.micro_rows,
+            sequence_degree=layout.sequence_degree,
+            mesh=mesh,
+        )
+        for batch in batches:
+            flat = torch.zeros(2, len(batch.numbers) * seq_len, device=mesh.device)
+            flat[0, batch.shard], flat[1, batch.shard] = forward(batch, layout, spec)
+            for number, values in zip(batch.numbers, flat.split(seq_len, dim=1), strict=True):
                 if number is not None:
                     results[:, number] = values
         losses, hits = mesh.sum(results).cpu().numpy()
@@ -118,29 +79,91 @@ def make_scorer(
 
 @contextlib.contextmanager
 def open_for_inference(
-    weights: Weights, rope: RopeScaling, machine: Machine, seq_len: int
-) -> Iterator[tuple[Module, PassLayout]]:
-    """Load `weights` with no optimizer, on all ranks. Gives what to call, and its layout for rows of `seq_len`."""
-    parallel, mesh = machine.config.parallel, machine.mesh
+    weights: Weights,
+    rope: RopeScaling,
+    machine: Machine,
+    seq_len: int,
+) -> Iterator[tuple[nn.Module, PassLayout]]:
+    """Load weights with no optimizer. Yields the module to call, and its layout for `seq_len`. Collective."""
+    spec = ModelSpec.of(weights).with_rope(rope)
+    parallel = machine.config.parallel
+    mesh = machine.mesh
 
     def check() -> None:
-        check_expert_degree(parallel.expert, weights.config, mesh.size)
-        check_sequence_degree("parallel.sequence", parallel.sequence, weights.config, seq_len, mesh.size)
-        check_memory_to_score(weights.config, machine)
+        check_expert_degree(parallel.expert, spec.config, mesh.size)
+        check_sequence_degree("parallel.sequence", parallel.sequence, spec.config, seq_len, mesh.size)
+        check_memory_to_score(spec, machine)
 
     mesh.peers.run_on_all_ranks(check)
-    machine.verify_attention(weights.config)
-    layout = PassLayout(parallel.sequence, max(1, INFERENCE_TOKENS * parallel.sequence // seq_len))
+    machine.verify_attention(spec.config)
+    layout = PassLayout(
+        sequence_degree=parallel.sequence,
+        micro_rows=max(1, INFERENCE_TOKENS * parallel.sequence // seq_len),
+    )
     if mesh.size == 1:
-        yield ModelWithLoss(build_model(weights, machine.device, machine.dtype), machine), layout
+        yield ModelWithLoss(build_model(spec, machine.device, machine.dtype), machine), layout
         return
 
-    from gptoss_train.engine.zero.engine import sharded_for_inference
+    # DeepSpeed takes seconds to import, and one rank does not need it.
+    from gptoss_train.engine.zero.engine import shard_for_inference
 
-    model = build_meta_model(weights.config, rope, parallel.expert)
+    model = spec.build_meta_model(parallel.expert)
     module = ModelWithLoss(model, machine)
     with contextlib.ExitStack() as stack:
-        with defer_read_errors(weights, mesh.peers) as held:
-            sharded = sharded_for_inference(module, model, held, machine.config, machine.device, machine.dtype)
+        with defer_read_errors(spec, mesh.peers) as checked:
+            sharded = shard_for_inference(module, model, checked, machine.config, machine.device, machine.dtype)
             forward = stack.enter_context(sharded)
         yield forward, layout
+
+
+def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
+    """Refuse unless this rank's device holds its share of the weights."""
+    parallel = machine.config.parallel
+    total = sum(declared.size for declared in spec.declarations.values())
+    if parallel.zero_stage == 3:
+        parameters = total / machine.mesh.size
+    else:
+        experts = sum(declared.size for declared in spec.declarations.values() if declared.split_by_expert)
+        parameters = total - experts + experts / parallel.expert
+
+    weight_bytes = parameters * machine.dtype.itemsize
+    free_bytes = _measure_free_bytes(machine.device, machine.mesh.local_size)
+    if weight_bytes > free_bytes:
+        narrower = ", or use precision=bf16" if machine.dtype == torch.float32 else ""
+        raise UserError(
+            f"The model does not fit: a rank's weights take {_format_gib(weight_bytes)}, and {machine.device} has "
+            f"{_format_gib(free_bytes)} for them. Spread them over more devices with parallel.zero_stage=3{narrower}."
+        )
+
+
+def check_memory_to_generate(model: ModelConfig, tokens: int, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuse unless one device holds the whole model and the key-value cache of so many tokens."""
+    weight_bytes = ModelCounts.of(model).total * dtype.itemsize
+    cache_bytes = KvCache(model, tokens, torch.device("meta"), dtype).nbytes
+    free_bytes = _measure_free_bytes(device, ranks_on_node=1)
+    if weight_bytes + cache_bytes <= free_bytes:
+        return
+
+    if weight_bytes <= free_bytes:
+        way_out = "Lower max_tokens, or shorten the prompt."
+    elif dtype == torch.float32 and weight_bytes / 2 <= free_bytes:
+        way_out = "Use precision=bf16."
+    else:
+        way_out = "Use a device with more memory, or `gptoss export` it in MXFP4 for llama.cpp or vLLM."
+    raise UserError(
+        f"The model does not fit: its weights take {_format_gib(weight_bytes)} and the cache of {tokens:,} tokens "
+        f"{_format_gib(cache_bytes)}, and {device} has {_format_gib(free_bytes)} for them. {way_out}"
+    )
+
+
+def _measure_free_bytes(device: torch.device, ranks_on_node: int) -> int:
+    """Return what other processes have left of a GPU, or a rank's share of all the host's memory."""
+    if device.type == "cpu":
+        return host_bytes() // ranks_on_node
+    free, _ = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + cached
+
+
+def _format_gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"

@@ -1,207 +1,361 @@
-"""The norms of a step's gradient and update, by layer and role.
+"""One optimizer step, with the same maths under every layout.
 
-QK-clip: a head whose attention logits passed the limit has its queries scaled down after the step.
-
-One optimizer step, with the same maths under every layout.
+`TrainStep` owns the model on its devices and the optimizer. A step counts the whole batch's tokens, runs the forward
+and backward pass of each micro-batch, updates the weights, and reduces all its metrics in one collective.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gptoss_train.checkpoint.manifest import WEIGHT
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.checkpoint.store import ParamShard
+from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.optimization import MUON, StepConfig
 from gptoss_train.engine.batches import MicroBatch
 from gptoss_train.engine.forward import LossTerm, ModelWithLoss, Objective, PassLayout
 from gptoss_train.engine.machine import Machine
-from gptoss_train.engine.step_timer import StepTimer
+from gptoss_train.engine.step_timer import StepTimer, StepTiming
 from gptoss_train.kernels.documents import to_device
+from gptoss_train.loading.inference import defer_read_errors
+from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.execution import MetricAccumulator, check_metric_names_unused
 from gptoss_train.model.gpt_oss import Attention, GptOss
-from gptoss_train.model.weights import build_meta_model, parameter_declarations
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.optimizer import OptimizerUpdate, Rescaling
-
-
-class NormGroups:
-    """The trained parameters, in groups such as layer_03/experts. Those outside the layers go by their role alone."""
-
-    def __init__(self, model: GptOss, freeze: Collection[str]) -> None:
-        layers = {id(each): index for index, block in enumerate(model.layers) for each in block.parameters()}
-        declared, groups = parameter_declarations(model.config), {}
-        for name, parameter in model.named_parameters():
-            if (role := declared[name].role) not in freeze:
-                groups[name] = f"layer_{layers[id(parameter)]:02d}/{role}" if id(parameter) in layers else str(role)
-        self._labels = list(dict.fromkeys(groups.values()))
-        self._places = {name: self._labels.index(label) for name, label in groups.items()}
-
-    def squares(self, norms: Mapping[str, Tensor]) -> Tensor:
-        """For each group, from the norms of this rank's pieces. They add up over the ranks."""
-        if not norms:
-            return torch.zeros(len(self._labels), dtype=torch.float64)
-        own = torch.stack(list(norms.values())).double().square()
-        places = to_device(torch.tensor([self._places[name] for name in norms]), own.device)
-        return own.new_zeros(len(self._labels)).index_add_(0, places, own)
-
-    def named(self, prefix: str, squares: Tensor) -> dict[str, Tensor]:
-        return {f"{prefix}/{label}": norm for label, norm in zip(self._labels, squares.sqrt(), strict=True)}
-
-
-def query_rescalings(model: GptOss, bounds: Tensor, limit: float) -> dict[str, Rescaling]:
-    """bounds: [layers, heads], over the whole batch. Keys are left alone, because several heads share them."""
-    names = {id(each): name for name, each in model.named_parameters()}
-    layers = (each for each in model.modules() if isinstance(each, Attention))
-    return {
-        names[id(parameter)]: Rescaling(factors, length)
-        for layer, wanted in zip(layers, limit / bounds.clamp(min=limit), strict=True)
-        for parameter, factors, length in layer.logit_scalers(wanted)
-    }
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Over all ranks, and the same on each."""
+    """What a step did, over all ranks. It is the same on each."""
 
-    grad_norm: float  # before clipping
+    # The gradient's norm before clipping.
+    grad_norm: float
+    # False if the weights were left alone, because that norm was not finite or passed its limit.
     applied: bool
     flops: float
-    metrics: dict[str, float]  # what was tallied, under the names of metrics.jsonl
-    tables: dict[str, Tensor]  # likewise, where that is more than one number
-    predicted: int  # tokens; with none, the losses are empty sums and mean nothing
+    # The metrics that are one number, under their names in metrics.jsonl.
+    metrics: dict[str, float]
+    # The metrics that are more, such as each layer's load on each expert.
+    tables: dict[str, Tensor]
+    # The number of predicted tokens. With none, the losses are empty sums and mean nothing.
+    predicted: int
 
 
 class TrainStep:
-    """Its weights are zeros until `engine.load` fills them."""
+    """A model and its optimizer, sharded over the ranks, and the step that trains them."""
 
     def __init__(
-        self, model: ModelConfig, config: StepConfig, machine: Machine, terms: Mapping[str, LossTerm] | None = None
+        self,
+        spec: ModelSpec,
+        config: StepConfig,
+        machine: Machine,
+        loss_terms: Mapping[str, LossTerm] | None = None,
+        *,
+        updates_done: int | None = None,
+        on_forward: Callable[..., None] | None = None,
     ) -> None:
+        """Build the model, and load this rank's shard of its weights. Collective.
+
+        Args:
+            spec: The model. If it has no weights, they are zeros until `engine.load` fills them.
+            config: The layout, the optimizer and the loss.
+            machine: This rank's device.
+            loss_terms: The user's additions to the loss, by name.
+            updates_done: For a resume, the optimizer's steps so far. Its state is then loaded too.
+            on_forward: A forward hook for the head, which is therefore called once in every pass.
+        """
         # DeepSpeed takes seconds to import, which a refused or finished run should not pay.
         from gptoss_train.engine.zero.engine import ZeroEngine
 
-        # Muon's all-to-alls come only at the end of the first step.
-        if config.optimizer.name == MUON and machine.mesh.size > 1:
-            machine.mesh.warm_up_group(machine.mesh.world)
-        self.model = build_meta_model(model, expert_degree=config.parallel.expert)
-        self._module = ModelWithLoss(self.model, machine)
-        self.engine = ZeroEngine(self._module, self.model, config, machine.device, machine.dtype)
-        self._machine, self._mesh, self._loss, self._parallel = machine, machine.mesh, config.loss, config.parallel
-        # The head's work is the same on every rank, and has no collective once ZeRO's own hooks are over.
-        self.pace = StepTimer(machine.mesh)
-        self.model.head.register_forward_pre_hook(self.pace.start)
-        self.model.head.register_forward_hook(self.pace.stop, prepend=True)
-        self._terms = {name: self.pace.section()(term) for name, term in (terms or {}).items()}
-        self._optimizer, self._counts = config.optimizer, ModelCounts.of(model, config.freeze)
-        self._norm_groups = NormGroups(self.model, config.freeze)
-        names = {id(each): name for name, each in self.model.named_parameters()}
-        blocks = (each for each in self.model.modules() if isinstance(each, Attention))
-        self._sinks = {names[id(each.sinks)]: model.num_attention_heads for each in blocks}
+        if isinstance(spec, ModelConfig):  # TRANSITIONAL
+            spec = build_spec(spec, config)  # TRANSITIONAL
+        self._config = config
+        self._machine = machine
+        self._mesh = machine.mesh
+        if config.optimizer.name == MUON and self._mesh.size > 1:
+            # Muon's all-to-alls come only at the end of the first step, when the device may be full.
+            self._mesh.warm_up_group(self._mesh.world)
 
+        self.model = spec.build_meta_model(config.parallel.expert)
+        self._module = ModelWithLoss(self.model, machine)
+        self.engine = ZeroEngine(self._module, self.model, spec, config, machine.device, machine.dtype)
+        self._counts = ModelCounts.of(spec)
+        self._parameter_names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        self._attention_layers = [module for module in self.model.modules() if isinstance(module, Attention)]
+        self._norm_groups = _NormGroups(self.model, spec)
+
+        # The head's work is the same on every rank, and has no collective once ZeRO's own hooks are over.
+        self._timer = StepTimer(self._mesh)
+        self.pace = self._timer  # TRANSITIONAL
+        self.model.head.register_forward_pre_hook(self._timer.start_section)
+        self.model.head.register_forward_hook(self._timer.stop_section, prepend=True)
+        if on_forward is not None:
+            self.model.head.register_forward_hook(on_forward)
+        self._loss_terms = {name: self._timer.section()(term) for name, term in (loss_terms or {}).items()}
+
+        if spec.has_weights:
+            self._load(spec, updates_done)
+
+    def _load(self, spec: ModelSpec, updates_done: int | None) -> None:
+        try:
+            with defer_read_errors(spec, self._mesh.peers) as weights:
+                self.engine.load(weights.read, updates_done)
+        except BaseException:
+            # The caller never gets this object, and so cannot close it.
+            self.close()
+            raise
+
+    @property
+    def shards(self) -> list[ParamShard]:
+        """This rank's parts of the fp32 weights and the optimizer's state, as live views."""
+        return self.engine.shards
+
+    @property
+    def timing(self) -> StepTiming:
+        """How long this rank took over its own part of the last step."""
+        return self._timer.last_step
+
+    def close(self) -> None:
+        """Let go of the model, so that its memory can be freed."""
+        self.engine.close()
+
+    # TRANSITIONAL: the old API, until its last user has moved.
     def quantize(self, kind: str | None) -> None:
-        """As a stage's setting of that name, for every later pass through `engine`."""
         self._module.quantize = kind is not None
 
-    def step(
+    def step(self, batches: Any, layout: Any, rope: Any, lr: float, *rest: Any, **options: Any) -> StepResult:
+        names = ("norm_limit", "before_update", "measure", "entries")
+        return self.run(batches, layout, rope, lr, **dict(zip(names, rest, strict=False)), **options)
+
+    # END TRANSITIONAL
+    def run(
         self,
         batches: list[MicroBatch],
         layout: PassLayout,
-        rope: RopeScaling,
+        spec: ModelSpec,
         lr: float,
+        *,
         norm_limit: float = math.inf,
-        before_update: Callable[[], None] = lambda: None,
+        before_update: Callable[[], None] | None = None,
         measure: bool = False,
         entries: Sequence[str] = (),
     ) -> StepResult:
-        """If `before_update` raises, the weights and the optimizer's state are still those of the last step.
+        """Take one optimizer step. Collective.
 
-        With `measure`, and for a spike that is refused, the metrics have the norms by layer and role.
-        Each of the mixture's `entries` that has a token to predict gets its own loss.
+        Args:
+            batches: This rank's micro-batches.
+            layout: The layout that they were made for.
+            spec: The model as this stage uses it, from `ModelSpec.for_stage`.
+            lr: The stage's learning rate at this step.
+            norm_limit: The update is skipped if the gradient's norm is above this.
+            before_update: Is called after the last backward pass. If it raises, the weights and the optimizer's state
+                are still those of the last step.
+            measure: Whether the metrics have the norms by layer and role. A skipped spike has the gradient's anyway.
+            entries: The entries of the data mixture. Each that has a token to predict gets its own loss.
         """
-        self.pace.begin_step()
-        mesh, tally, counts = self._mesh, MetricAccumulator(), self._own_counts(batches, layout)
-        totals = mesh.sum(to_device(torch.tensor(list(counts.values()), dtype=torch.float64), mesh.device))
-        divisors = dict(zip(counts, totals.clamp(min=1).float(), strict=True))
-        bounds = torch.zeros(len(self.model.layers), self.model.config.num_attention_heads, device=mesh.device)
-        objective = Objective(
-            self._loss, self._terms, divisors, mesh.size, tally, bounds, entries=entries if len(entries) > 1 else ()
-        )
-        apart = self._parallel.zero_stage == self._parallel.expert == layout.sequence_degree == 1
-        with self.pace.section() if apart else contextlib.nullcontext():
+        self._timer.begin_step()
+        local_counts = self._count_local(batches, layout)
+        objective = self._make_objective(local_counts, entries)
+        logit_bounds = objective.logit_bounds
+        assert logit_bounds is not None
+
+        # Passes that have no collective are all this rank's own work, so they can be timed whole.
+        parallel = self._config.parallel
+        is_independent = parallel.zero_stage == 1 and parallel.expert == 1 and layout.sequence_degree == 1
+        with self._timer.section() if is_independent else contextlib.nullcontext():
             for batch in batches:
-                self.engine.backward(self.engine(batch, layout, rope, objective))
-        before_update()
-        limit = self._optimizer.qk_clip
-        update = OptimizerUpdate(lr, query_rescalings(self.model, mesh.max(bounds), limit) if limit else {}, measure)
+                self.engine.backward(self.engine(batch, layout, spec, objective))
+        if before_update is not None:
+            before_update()
+
+        update = OptimizerUpdate(lr, rescalings=self._plan_qk_clip(logit_bounds), measures=measure)
         grad_norm = self.engine.step(update, norm_limit)
         applied = grad_norm <= norm_limit
 
-        squares = self._own_squares(update, grad_norm, applied)
-        for name, own in squares.items():
-            tally.sum(name, own)
-        tally.max("attention_logit_bounds", bounds.amax(1))
-        tally.max("max_attention_logit", bounds.amax())
-        for name, count in counts.items():
-            tally.sum(name, count)
-        for name, value in self._machine.memory_use().items():
-            tally.max(name, value)
-        for entry in objective.entries:
-            tally.sum(f"loss/entry/{entry}", 0.0, per=f"predicted/{entry}")  # this rank may have none of its rows
-            tally.sum(f"predicted/{entry}", sum(_predicted(batch, entry) for batch in batches))
-        tally.sum("sinks", self._own_sinks())
-        tally.join(objective.modules_tally)
-        found = tally.reduce(mesh.sum, mesh.device, mesh.rank, mesh.size)
-        self.pace.end_step(self._counts.flops([length for each in batches for length in each.lengths]) if apart else 1)
-        for entry in objective.entries:
-            if not found.pop(f"predicted/{entry}"):
-                del found[f"loss/entry/{entry}"]
-        if len(entries) == 1 and found["predicted"]:
-            found[f"loss/entry/{entries[0]}"] = found["loss"]
-        figures = {"idle_experts": (found["expert_load"] == 0).sum()}
-        for name in squares:
-            figures |= self._norm_groups.named(name, found.pop(name))
-        check_metric_names_unused(figures.keys(), taken=found.keys())
-        found |= figures
-        found["expert_load"] = found["expert_load"] / found["expert_load"].sum(1, keepdim=True).clamp(min=1)
-        metrics = {name: float(value) for name, value in found.items() if not value.ndim and name not in counts}
-        tables = {name: value for name, value in found.items() if value.ndim}
-        return StepResult(grad_norm, applied, float(found["flops"]), metrics, tables, int(found["predicted"]))
+        squared_norms = self._sum_squared_norms(update, grad_norm, applied)
+        self._record_metrics(objective, logit_bounds, batches, squared_norms | local_counts)
+        mesh = self._mesh
+        reduced = objective.metrics.reduce(mesh.sum, mesh.device, mesh.rank, mesh.size)
+        self._timer.end_step(self._count_padded_flops(batches) if is_independent else 1)
 
-    def _own_counts(self, batches: list[MicroBatch], layout: PassLayout) -> dict[str, int]:
-        """They add up to the whole batch's. Where a sequence group shares a count, its first rank has it."""
-        counted = batches if self._mesh.rank % layout.sequence_degree == 0 else []
-        lengths = [length for batch in counted for length in batch.text_lengths]
+        _finish_entry_losses(reduced, entries)
+        self._derive_metrics(reduced, list(squared_norms))
+        return StepResult(
+            grad_norm=grad_norm,
+            applied=applied,
+            flops=float(reduced["flops"]),
+            metrics={
+                name: float(value) for name, value in reduced.items() if not value.ndim and name not in local_counts
+            },
+            tables={name: value for name, value in reduced.items() if value.ndim},
+            predicted=int(reduced["predicted"]),
+        )
+
+    def _count_local(self, batches: list[MicroBatch], layout: PassLayout) -> dict[str, int]:
+        """Count this rank's part of the batch, so that the ranks' counts add up to the whole batch's."""
+        # The ranks of a sequence group have the same sequences, which only the first of them counts.
+        is_first_of_group = self._mesh.rank % layout.sequence_degree == 0
+        predicted = 0
+        sequences = 0
+        lengths: list[int] = []
+        for batch in batches:
+            labels = batch.columns[1]
+            predicted += int((labels >= 0).sum())
+            if is_first_of_group:
+                sequences += len(batch.numbers) - batch.numbers.count(None)
+                lengths.extend(batch.text_lengths)
         return {
-            "predicted": sum(int((batch.columns[1] >= 0).sum()) for batch in batches),
+            "predicted": predicted,
             "tokens": sum(lengths),
-            "rows": sum(number is not None for batch in counted for number in batch.numbers),
+            "rows": sequences,
             "flops": self._counts.flops(lengths),
         }
 
-    def _own_squares(self, update: OptimizerUpdate, grad_norm: float, applied: bool) -> dict[str, Tensor]:
-        """Of whatever the optimizer measured, which is the same on every rank."""
+    def _count_padded_flops(self, batches: list[MicroBatch]) -> int:
+        """Count the FLOPs that this rank has really spent, which includes those on padding."""
+        return self._counts.flops(length for batch in batches for length in batch.lengths)
+
+    def _make_objective(self, local_counts: dict[str, int], entries: Sequence[str]) -> Objective:
+        """Sum the counts over the ranks, and return the objective that divides by them. Collective."""
+        mesh = self._mesh
+        counts = torch.tensor(list(local_counts.values()), dtype=torch.float64)
+        totals = mesh.sum(to_device(counts, mesh.device)).clamp(min=1).float()
+        return Objective(
+            config=self._config.loss,
+            terms=self._loss_terms,
+            totals=dict(zip(local_counts, totals, strict=True)),
+            ranks=mesh.size,
+            metrics=MetricAccumulator(),
+            logit_bounds=torch.zeros(len(self.model.layers), self.model.config.num_attention_heads, device=mesh.device),
+            # The loss of a lone entry is the run's loss.
+            entries=entries if len(entries) > 1 else (),
+        )
+
+    def _plan_qk_clip(self, logit_bounds: Tensor) -> dict[str, Rescaling]:
+        """Return how to scale down the queries of each head whose logits passed `optimizer.qk_clip`. Collective.
+
+        Keys are left alone, because several heads share them. logit_bounds: [layers, heads].
+        """
+        limit = self._config.optimizer.qk_clip
+        if not limit:
+            return {}
+        factors = limit / self._mesh.max(logit_bounds).clamp(min=limit)
+        rescalings = {}
+        for attention, head_factors in zip(self._attention_layers, factors, strict=True):
+            for parameter, parameter_factors, length in attention.logit_scalers(head_factors):
+                rescalings[self._parameter_names[id(parameter)]] = Rescaling(parameter_factors, length)
+        return rescalings
+
+    def _sum_squared_norms(self, update: OptimizerUpdate, grad_norm: float, applied: bool) -> dict[str, Tensor]:
+        """Return this rank's part of each group's squared norms, for what the optimizer measured on every rank."""
         if not math.isfinite(grad_norm) or (applied and not update.measures):
             return {}
-        clip_norm = self._optimizer.clip_norm or math.inf
-        clipped_by = max(1.0, (grad_norm + 1e-6) / clip_norm)  # as DeepSpeed has it
-        gradients = {"grad_norm": self._norm_groups.squares(update.gradient_norms) * clipped_by**2}
-        return gradients | ({"update_norm": self._norm_groups.squares(update.step_norms)} if applied else {})
+        # The optimizer saw the gradient after clipping. This is the factor by which DeepSpeed divided it.
+        clip_norm = self._config.optimizer.clip_norm or math.inf
+        clipped_by = max(1.0, (grad_norm + 1e-6) / clip_norm)
+        squares = {"grad_norm": self._norm_groups.sum_squares(update.gradient_norms) * clipped_by**2}
+        if applied:
+            squares["update_norm"] = self._norm_groups.sum_squares(update.step_norms)
+        return squares
 
-    def _own_sinks(self) -> Tensor:
-        """[layers, heads], with zeros where other ranks own them."""
-        sinks = {name: torch.zeros(size, device=self._mesh.device) for name, size in self._sinks.items()}
-        for share in self.engine.shares:
-            if share.name in sinks:
-                sinks[share.name][share.start : share.stop].copy_(share.tensors[WEIGHT], non_blocking=True)
+    def _record_metrics(
+        self,
+        objective: Objective,
+        logit_bounds: Tensor,
+        batches: list[MicroBatch],
+        sums: Mapping[str, Tensor | int],
+    ) -> None:
+        """Add the given `sums`, and all else that is logged of a step, to what the passes have recorded."""
+        metrics = objective.metrics
+        for name, value in sums.items():
+            metrics.sum(name, value)
+        metrics.max("attention_logit_bounds", logit_bounds.amax(1))
+        metrics.max("max_attention_logit", logit_bounds.amax())
+        for name, use in self._machine.memory_use().items():
+            metrics.max(name, use)
+        for entry in objective.entries:
+            # Every rank must record the name, and this one may have had none of the entry's sequences.
+            metrics.sum(f"loss/entry/{entry}", 0.0, per=f"predicted/{entry}")
+            metrics.sum(f"predicted/{entry}", sum(_count_predicted(batch, entry) for batch in batches))
+        metrics.sum("sinks", self._collect_local_sinks())
+        metrics.merge(objective.module_metrics)
+
+    def _collect_local_sinks(self) -> Tensor:
+        """Return the sinks, [layers, heads], with zeros where other ranks own them."""
+        heads = self.model.config.num_attention_heads
+        sinks = {}
+        for attention in self._attention_layers:
+            sinks[self._parameter_names[id(attention.sinks)]] = torch.zeros(heads, device=self._mesh.device)
+        for shard in self.shards:
+            if shard.name in sinks:
+                sinks[shard.name][shard.start : shard.stop].copy_(shard.tensors[WEIGHT], non_blocking=True)
         return torch.stack(list(sinks.values()))
 
+    def _derive_metrics(self, reduced: dict[str, Tensor], norm_names: list[str]) -> None:
+        """Turn the reduced squared norms into norms, and the experts' counts into shares, in place."""
+        expert_load = reduced["expert_load"]
+        derived = {"idle_experts": (expert_load == 0).sum()}
+        for name in norm_names:
+            derived |= self._norm_groups.name_norms(name, reduced.pop(name))
+        check_metric_names_unused(derived.keys(), taken=reduced.keys())
+        reduced.update(derived)
+        reduced["expert_load"] = expert_load / expert_load.sum(1, keepdim=True).clamp(min=1)
 
-def _predicted(batch: MicroBatch, entry: str) -> int:
-    """Of the tokens of this rank's shard, in that entry's rows."""
-    _, labels, _, rows = batch.columns.numpy()
-    return int(np.array([each == entry for each in batch.entries])[rows[labels >= 0]].sum())
+
+def _count_predicted(batch: MicroBatch, entry: str) -> int:
+    """Count the predicted tokens of this rank's shard that lie in the sequences of one mixture entry."""
+    _, labels, _, sequence_indices = batch.columns.numpy()
+    is_of_entry = np.array([sequence_entry == entry for sequence_entry in batch.entries])
+    return int(is_of_entry[sequence_indices[labels >= 0]].sum())
+
+
+def _finish_entry_losses(reduced: dict[str, Tensor], entries: Sequence[str]) -> None:
+    """Leave a loss for exactly those mixture entries that had a token to predict, in place."""
+    if len(entries) == 1:
+        if reduced["predicted"]:
+            reduced[f"loss/entry/{entries[0]}"] = reduced["loss"]
+        return
+    for entry in entries:
+        if not reduced.pop(f"predicted/{entry}"):
+            del reduced[f"loss/entry/{entry}"]
+
+
+class _NormGroups:
+    """The groups of trained parameters whose norms are logged, such as layer_03/experts.
+
+    A parameter outside the layers goes by its role alone.
+    """
+
+    def __init__(self, model: GptOss, spec: ModelSpec) -> None:
+        prefixes = {}
+        for index, block in enumerate(model.layers):
+            for parameter in block.parameters():
+                prefixes[id(parameter)] = f"layer_{index:02d}/"
+
+        labels = {}
+        for name, parameter in model.named_parameters():
+            declared = spec.declarations[name]
+            if not declared.frozen:
+                labels[name] = prefixes.get(id(parameter), "") + str(declared.role)
+        self._labels = list(dict.fromkeys(labels.values()))
+        self._group_indices = {name: self._labels.index(label) for name, label in labels.items()}
+
+    def sum_squares(self, norms: Mapping[str, Tensor]) -> Tensor:
+        """Return each group's squared norm from those of this rank's slices, by parameter. They add up over ranks."""
+        if not norms:
+            return torch.zeros(len(self._labels), dtype=torch.float64)
+        squares = torch.stack(list(norms.values())).double().square()
+        groups = to_device(torch.tensor([self._group_indices[name] for name in norms]), squares.device)
+        return squares.new_zeros(len(self._labels)).index_add_(0, groups, squares)
+
+    def name_norms(self, prefix: str, squares: Tensor) -> dict[str, Tensor]:
+        """Return each group's norm as a metric, from the squares that have been summed over the ranks."""
+        return {f"{prefix}/{label}": norm for label, norm in zip(self._labels, squares.sqrt(), strict=True)}

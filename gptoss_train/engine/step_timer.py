@@ -1,4 +1,8 @@
-"""How long this rank takes over work that is its own. A step's time cannot tell, as all wait for the slowest."""
+"""Timing the work that is a rank's own, to find stragglers.
+
+A step's wall time cannot tell which rank is slow, because all wait for the slowest. So only *sections* that have no
+collective are timed, and the host's time between steps, less what it spent waiting for other ranks.
+"""
 
 import contextlib
 import time
@@ -11,51 +15,75 @@ from gptoss_train.distributed.mesh import Mesh
 
 
 class StepTiming(NamedTuple):
-    between_steps: float  # seconds on the host: reading the batch, callbacks, logging
-    computing: float  # seconds on the device, in sections that have no collective
-    work: float  # in those sections, in a unit that all ranks share
+    """How long one rank took over its own part of a step."""
+
+    between_steps: float  # seconds on the host before the step: reading the batch, callbacks, logging
+    computing: float  # seconds on the device, in the timed sections
+    work: float  # done in those sections, in a unit that all ranks share
 
 
 class StepTimer:
+    """Adds up the timed sections of each step. On a GPU it uses events, so the host never waits for it."""
+
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._on_gpu = mesh, mesh.device.type == "cuda"
+        self._mesh = mesh
+        self._on_gpu = mesh.device.type == "cuda"
+        # The start and the end of each section, in turn: CUDA events on a GPU, and seconds on a CPU.
         self._marks: list[Any] = []
-        self._open = 0
-        self._between, self._left_at = 0.0, self._own_clock()
-        self.lap = StepTiming(0.0, 0.0, 1.0)  # of the last step
+        self._open_sections = 0
+        self._seconds_between_steps = 0.0
+        self._last_step_end = self._read_busy_clock()
+        self.last_step = StepTiming(between_steps=0.0, computing=0.0, work=1.0)
 
     def begin_step(self) -> None:
-        self._marks, self._open, self._between = [], 0, self._own_clock() - self._left_at
+        """Forget the last step's sections, and note the time since it ended."""
+        self._marks = []
+        self._open_sections = 0
+        self._seconds_between_steps = self._read_busy_clock() - self._last_step_end
 
     def end_step(self, work: float) -> None:
-        """Once the host has waited for the step's metrics, so that reading the device's clock costs no wait."""
-        pairs = zip(self._marks[::2], self._marks[1::2], strict=True)
-        seconds = sum(begin.elapsed_time(end) / 1000 if self._on_gpu else end - begin for begin, end in pairs)
-        self.lap, self._left_at = StepTiming(self._between, seconds, work), self._own_clock()
+        """Set `last_step`. Call it once the host has the step's metrics, so that reading the events costs no wait."""
+        seconds = 0.0
+        for begin, end in zip(self._marks[::2], self._marks[1::2], strict=True):
+            seconds += begin.elapsed_time(end) / 1000 if self._on_gpu else end - begin
+        self.last_step = StepTiming(self._seconds_between_steps, seconds, work)
+        self._last_step_end = self._read_busy_clock()
 
-    def start(self, *_: object) -> None:
-        """A section within another adds nothing."""
-        self._open += 1
-        if self._open == 1:
+    def start_section(self, *_hook_arguments: object) -> None:
+        """Begin a timed section. One that lies within another adds nothing. It can be a module's hook."""
+        self._open_sections += 1
+        if self._open_sections == 1:
             self._mark()
 
-    def stop(self, *_: object) -> None:
-        self._open -= 1
-        if self._open == 0:
+    def stop_section(self, *_hook_arguments: object) -> None:
+        """End the innermost timed section. It can be a module's hook."""
+        self._open_sections -= 1
+        if self._open_sections == 0:
             self._mark()
 
     @contextlib.contextmanager
     def section(self) -> Iterator[None]:
-        self.start()
+        """Time a block, or as a decorator a function."""
+        self.start_section()
         try:
             yield
         finally:
-            self.stop()
+            self.stop_section()
+
+    @property
+    def lap(self) -> StepTiming:  # TRANSITIONAL
+        return self.last_step
 
     def _mark(self) -> None:
-        if self._mesh.size > 1:
-            stream = torch.cuda.current_stream() if self._on_gpu else None
-            self._marks.append(stream.record_event(torch.cuda.Event(True)) if stream else time.perf_counter())
+        # A lone rank has no other to be compared with.
+        if self._mesh.size == 1:
+            return
+        if self._on_gpu:
+            event = torch.cuda.Event(enable_timing=True)
+            self._marks.append(torch.cuda.current_stream().record_event(event))
+        else:
+            self._marks.append(time.perf_counter())
 
-    def _own_clock(self) -> float:
+    def _read_busy_clock(self) -> float:
+        """Return the seconds on a clock that stands still while this rank waits for others."""
         return time.perf_counter() - self._mesh.peers.wait_seconds

@@ -1,19 +1,22 @@
-"""Naming weights that hold NaN or infinity, as they are read. That takes no second pass over them.
+"""Reading weights for use: checked for NaN and infinity, and rounded as their last stage of training rounded them.
 
-A checkpoint holds the exact weights that the optimizer updates. A quantised stage computed with rounded ones.
+Both happen as each range is read, so neither takes a second pass over the weights.
+
+A checkpoint holds the exact weights that the optimizer updates, but a quantized stage computed with rounded ones. Those
+are the model that was trained, so evaluation, generation and export all take them.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from gptoss_train.checkpoint.manifest import WEIGHT
 from gptoss_train.checkpoint.store import Checkpoint
-from gptoss_train.config.model import MXFP4_BLOCK
+from gptoss_train.config.model import MXFP4, MXFP4_BLOCK
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
@@ -21,31 +24,93 @@ from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.loading.sources import open_source
 from gptoss_train.model.gpt_oss import GptOss
-from gptoss_train.model.spec import GrownWeights, RestatedWeights, build_model
-from gptoss_train.model.weights import CPU, Weights, parameter_declarations
+from gptoss_train.model.spec import ModelSpec, Quantize, Transform, build_model
+from gptoss_train.model.weights import CPU, Weights
 
 
-class FiniteWeights:
-    """The same weights, whose `read` refuses a range that is not finite."""
+def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> GptOss:
+    """Load a run, a checkpoint or a published model, in eval mode.
 
-    def __init__(self, weights: Weights) -> None:
-        self.config = weights.config
-        self.rope = weights.rope
-        self._weights = weights
-
-    def read(self, name: str, start: int, stop: int, *kind: str) -> Tensor:
-        values = self._weights.read(name, start, stop, *kind)
-        is_weight = kind in ((), (WEIGHT,))
-        if is_weight and stop > start and not all(map(math.isfinite, values.aminmax())):
-            index = start + int(values.isfinite().byte().argmin())
-            raise _refusal(self._weights, name, index)
-        return values
+    `model(input_ids)` maps [batch, tokens] to logits. A checkpoint of a quantized stage comes with its experts rounded.
+    """
+    device = torch.device(device)
+    spec = inference_spec(open_source(source, device=device), device=device)
+    return build_model(spec, device, dtype).eval()
 
 
-def _refusal(weights: Weights, name: str, index: int) -> UserError:
-    source = weights
-    while isinstance(source, GrownWeights | RestatedWeights):
-        source = source.original
+def inference_spec(weights: Weights, like: Weights | None = None, device: torch.device = CPU) -> ModelSpec:
+    """Return the weights as inference takes them: finite, and rounded as their last stage, or that of `like`, did.
+
+    `device` does the rounding.
+    """
+    # The check comes first, because rounding could hide a NaN.
+    spec = refuse_non_finite(weights)
+    dtype = quantized_dtype(like or weights)
+    if dtype is None:
+        return spec
+    return spec.with_transforms(Quantize(MXFP4), _RoundOnRead(dtype, device))
+
+
+def quantized_dtype(weights: Weights) -> torch.dtype | None:
+    """Return the dtype in which a checkpoint's quantized stage computed. None for any other weights."""
+    source = ModelSpec.of(weights).base
+    if not isinstance(source, Checkpoint) or not source.manifest.quantize:
+        return None
+    return torch.bfloat16 if source.manifest.precision == "bf16" else torch.float32
+
+
+@dataclass(frozen=True)
+class _RoundOnRead(Transform):
+    """Rounds the quantized parameters once, as they are read, so that the forward pass no longer has to."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+    def edit_model(self, model: GptOss) -> None:
+        Quantize(None).edit_model(model)
+
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        declared = inner.declarations[name]
+        if not declared.quantize or state is not None or start == stop:
+            return inner.read(name, start, stop, state)
+
+        # A block runs down a column, so the range is widened to whole bands of 32 rows.
+        columns = declared.shape[-1]
+        band_values = MXFP4_BLOCK * columns
+        bands_start = start // band_values * band_values
+        bands_stop = math.ceil(stop / band_values) * band_values
+        rows = inner.read(name, bands_start, bands_stop).view(-1, columns)
+        # Every range has another size, and would be compiled anew.
+        with fusion(False):
+            rounded = fake_quantize_mxfp4(rows.to(self.device, self.dtype))
+        return rounded.flatten()[start - bands_start : stop - bands_start].float()
+
+
+def refuse_non_finite(weights: Weights) -> ModelSpec:
+    """Return the same model, whose `read` refuses a range of weights that holds NaN or infinity."""
+    return ModelSpec.of(weights).with_transforms(_RefuseNonFinite())
+
+
+FiniteWeights = refuse_non_finite  # TRANSITIONAL
+
+
+class _RefuseNonFinite(Transform):
+    """Checks each range of weights as it is read. The optimizer's state is not checked."""
+
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        values = inner.read(name, start, stop, state)
+        if state is not None or start == stop:
+            return values
+        # A NaN anywhere makes both of these NaN.
+        smallest, largest = values.aminmax()
+        if math.isfinite(smallest) and math.isfinite(largest):
+            return values
+        first_bad = start + int(values.isfinite().byte().argmin())
+        raise _non_finite_error(inner.base, name, first_bad)
+
+
+def _non_finite_error(source: Weights, name: str, index: int) -> UserError:
+    """Name the folder and the tensor, as the files spell it, that hold element `index` of a parameter."""
     if isinstance(source, PublishedModel):
         return UserError(
             f"The weights in {source.folder} cannot be used: {source.stored_name(name, index)} holds NaN or infinity. "
@@ -55,77 +120,30 @@ def _refusal(weights: Weights, name: str, index: int) -> UserError:
     return UserError(f"The weights{where} cannot be used: {name} holds NaN or infinity. Name an earlier checkpoint.")
 
 
-class _HeldRefusal:
-    """The same weights, which give zeros from the first refusal on, and keep that refusal."""
-
-    def __init__(self, weights: Weights) -> None:
-        self.config = weights.config
-        self.rope = weights.rope
-        self.refusal: str | None = None
-        self._weights = weights
-
-    def read(self, name: str, start: int, stop: int, *kind: str) -> Tensor:
-        if self.refusal is None:
-            try:
-                return self._weights.read(name, start, stop, *kind)
-            except UserError as error:
-                self.refusal = str(error)
-        return torch.zeros(stop - start)
-
-
 @contextmanager
-def defer_read_errors(weights: Weights, peers: Peers) -> Iterator[Weights]:
-    """Yield weights to load from. If any rank's range is refused, every rank raises that once the block has ended.
+def defer_read_errors(weights: Weights, peers: Peers) -> Iterator[ModelSpec]:
+    """Yield the model to load from. If any rank's read is refused, every rank raises that when the block ends.
 
-    Each rank reads only its own ranges, and loading ends in collectives, so a rank that raised at once would leave
-    the others waiting. Every rank must call it.
+    Each rank reads only its own ranges, and loading ends in collectives, so a rank that raised at once would leave the
+    others waiting. Collective.
     """
-    held = _HeldRefusal(weights)
-    yield held
-    if refusal := peers.first_error(held.refusal):
-        raise AllRanksError(refusal)
+    deferred = _DeferErrors()
+    yield ModelSpec.of(weights).with_transforms(deferred)
+    error = peers.first_error(deferred.error)
+    if error:
+        raise AllRanksError(error)
 
 
-def quantized_dtype(source: Weights) -> torch.dtype | None:
-    """If it was saved in a quantised stage, the type in which that computed."""
-    if not (isinstance(source, Checkpoint) and source.manifest.quantize):
-        return None
-    return torch.bfloat16 if source.manifest.precision == "bf16" else torch.float32
+class _DeferErrors(Transform):
+    """Keeps the first refusal of a read, and gives zeros from then on."""
 
+    def __init__(self) -> None:
+        self.error: str | None = None
 
-def inference_spec(weights: Weights, like: Weights | None = None, device: torch.device = CPU) -> Weights:
-    """Return the weights as inference takes them: finite, and rounded as their last stage, or that of `like`, did.
-
-    `device` does the rounding.
-    """
-    finite = FiniteWeights(weights)  # Rounding could hide a NaN.
-    dtype = quantized_dtype(like or weights)
-    return _Rounded(finite, dtype, device) if dtype else finite
-
-
-class _Rounded:
-    def __init__(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
-        self.config = weights.config
-        self.rope = weights.rope
-        self._weights = weights
-        self._dtype = dtype
-        self._device = device
-        declared = parameter_declarations(weights.config).items()
-        self._outputs = {name: each.shape[-1] for name, each in declared if each.split_by_expert and each.matrices}
-
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        if name not in self._outputs or start == stop:
-            return self._weights.read(name, start, stop)
-        band = MXFP4_BLOCK * self._outputs[name]  # the rows that make whole blocks
-        first, last = start // band * band, math.ceil(stop / band) * band
-        rows = self._weights.read(name, first, last).view(-1, self._outputs[name])
-        with fusion(False):  # every range has another size, and would be compiled anew
-            rounded = fake_quantize_mxfp4(rows.to(self._device, self._dtype))
-        return rounded.flatten()[start - first : stop - first].float()
-
-
-def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> GptOss:
-    """The model in eval mode. `model(input_ids)` maps [batch, tokens] to logits."""
-    device = torch.device(device)
-    weights = inference_spec(open_source(source, device=device), device=device)
-    return build_model(weights, device, dtype).eval()
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        if self.error is None:
+            try:
+                return inner.read(name, start, stop, state)
+            except UserError as error:
+                self.error = str(error)
+        return torch.zeros(stop - start)

@@ -1,135 +1,364 @@
-"""The architecture and context of `init_from`, found without reading or downloading any weights."""
+"""Resolving a config into the model that it means: the one place that knows `init_from`, `freeze` and the tokenizer.
 
+Training, `plan`, `bench` and `prepare` all call `resolve_model`, so they agree on the model. They differ only in how
+much of `init_from` they are willing to download.
+
+Weights bring their own architecture, RoPE and tokenizer. A `model.*` setting that the user states beside them is
+*restated*: it is applied if it changes no parameter's shape, and refused otherwise.
+"""
+
+import enum
 from collections.abc import Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from gptoss_train.checkpoint.manifest import MANIFEST_FILE, Manifest
+from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.optimization import StepConfig
 from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.convert.fetch import fetch_source
-from gptoss_train.convert.hub import is_hub_id
+from gptoss_train.convert.hub import download_model, is_hub_id
 from gptoss_train.convert.model_files import CONFIG_FILE
 from gptoss_train.convert.reader import read_architecture
 from gptoss_train.data.tokenizer.additions import apply_tokenizer_config
 from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.data.tokenizer.hf_files import TOKENIZER_FILE
+from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import UserError
-from gptoss_train.loading.sources import ModelSource, open_source
+from gptoss_train.loading.sources import (
+    ModelSource,
+    check_parameters_are_known,
+    list_stored_parameters,
+    open_source,
+    open_source_collective,
+)
+from gptoss_train.model.spec import Freeze, ModelSpec, NoWeights, Quantize, Reconfigure
+from gptoss_train.model.weights import CPU, RandomWeights, Weights
 from gptoss_train.remote.urls import is_url
+from gptoss_train.run.directory import list_checkpoints
+from gptoss_train.run.selection import find_newest_manifest
 
 # The settings that change what a model computes, and the shape of none of its parameters.
-_SHAPELESS = (
-    "num_experts_per_tok", "sliding_window", "layer_types", "rope_theta", "rms_norm_eps", "initializer_range",
-    "swiglu_limit", "swiglu_alpha", "swiglu_offset", "sink_range", "unrotated_fraction",
-)  # fmt: skip
+_RESTATABLE = (
+    "num_experts_per_tok",
+    "sliding_window",
+    "layer_types",
+    "rope_theta",
+    "rms_norm_eps",
+    "initializer_range",
+    "swiglu_limit",
+    "swiglu_alpha",
+    "swiglu_offset",
+    "sink_range",
+    "unrotated_fraction",
+)
+_PRESETS_OF_RELEASES = {
+    "openai/gpt-oss-20b": "gpt_oss_20b",
+    "openai/gpt-oss-120b": "gpt_oss_120b",
+}
+_HUB_TIMEOUT_SECONDS = 3
 
 
-def differences(found: ModelConfig, asked: ModelConfig) -> list[str]:
-    """Return the names of the settings in which two models differ."""
-    names = [name for name, value in vars(asked).items() if value != getattr(found, name)]
-    if "layer_types" in names and replace(found, layer_types=asked.layer_types).windows == found.windows:
-        names.remove("layer_types")
-    return names
+class Fetch(enum.Enum):
+    """How much of `init_from` is downloaded and opened."""
 
-
-def restated_model(found: ModelConfig, asked: ModelConfig, stated: Set[str], source: str) -> ModelConfig:
-    """Return the architecture of the weights at `source`, with the stated settings that change no shape.
-
-    A preset that was chosen with `model=` describes the weights, so it has to agree with them.
-    """
-    applied, refused = {}, []
-    for name in differences(found, asked):
-        is_stated = f"model.{name}" in stated
-        if is_stated and name in _SHAPELESS:
-            applied[name] = getattr(asked, name)
-        elif is_stated or ("model" in stated and name != "initializer_range"):
-            refused.append(f"model.{name}={getattr(asked, name)} (they have {getattr(found, name)})")
-    if refused:
-        way_out = "Drop model=, since" if "model" in stated else "Drop these settings, since"
-        raise UserError(
-            f"The weights of init_from={source} do not have {', '.join(refused)}. {way_out} the weights bring their "
-            "own architecture, or drop init_from."
-        )
-    model = replace(found, **applied)
-    model.check()
-    return model
-
-
-def tokenizer_for(source: ModelSource | None, configured: TokenizerConfig) -> Tokenizer | TokenizerConfig:
-    """Weights bring their own tokenizer. The configured one serves a new model, and weights that came without."""
-    if source is None:
-        return configured
-    if source.tokenizer is None and configured.kind == "bpe":
-        raise UserError(
-            "The weights of init_from have no tokenizer, and a newly trained one would not match them. "
-            "Name theirs, with tokenizer=o200k_harmony or tokenizer=hf tokenizer.name=..."
-        )
-    return apply_tokenizer_config(source.tokenizer, configured) if source.tokenizer else configured
-
-
-_HUB_SECONDS = 3
-_PRESETS_OF_RELEASES = {"openai/gpt-oss-20b": "gpt_oss_20b", "openai/gpt-oss-120b": "gpt_oss_120b"}
+    # The architecture and the RoPE. If the Hub is out of reach, a `model=` that the user chose stands in.
+    SETTINGS = enum.auto()
+    # The tokenizer too. Weights that have none are opened after all.
+    TOKENIZER = enum.auto()
+    # Everything, with the tensors' names and shapes checked.
+    WEIGHTS = enum.auto()
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """The model that `plan` and `bench` work with."""
+class ResolvedModel:
+    """The model that a config means, and what is known of the weights that it starts from."""
 
-    model: ModelConfig
-    rope: RopeScaling | None  # of the starting weights, where that is known
-    origin: str  # says where it comes from, unless that is simply `model.*`
+    # It has the RoPE and the quantization with which the weights were last trained. A new model has its first stage's.
+    spec: ModelSpec
+    tokenizer_config: TokenizerConfig
+    # The RoPE of the starting weights. None for a new model, and for weights that are out of reach.
+    start_rope: RopeScaling | None = None
+    # The starting weights, if they were opened.
+    source: ModelSource | None = None
+    # Their folder and manifest, if they are a checkpoint of ours. `Fetch.SETTINGS` leaves this out.
+    checkpoint: tuple[Path, Manifest] | None = None
+    # The folder with their tokenizer, if only that was fetched.
+    tokenizer_folder: Path | None = None
+    # A sentence on where the architecture comes from. Only `Fetch.SETTINGS` gives one, and only for `init_from`.
+    note: str = ""
+
+    def choose_tokenizer(self) -> Tokenizer | TokenizerConfig:
+        """Return the weights' own tokenizer, with the tokens and the template that the config adds.
+
+        A new model, and weights that came without one, get the configured tokenizer, which has yet to be made.
+        `Fetch.SETTINGS` does not look for the weights' tokenizer.
+        """
+        if self.tokenizer_folder is not None:
+            return apply_tokenizer_config(Tokenizer.load(self.tokenizer_folder), self.tokenizer_config)
+        if self.source is None:
+            return self.tokenizer_config
+        if self.source.tokenizer is not None:
+            return apply_tokenizer_config(self.source.tokenizer, self.tokenizer_config)
+        if self.tokenizer_config.kind == "bpe":
+            raise UserError(
+                "The weights of init_from have no tokenizer, and a newly trained one would not match them. "
+                "Name theirs, with tokenizer=o200k_harmony or tokenizer=hf tokenizer.name=..."
+            )
+        return self.tokenizer_config
 
 
-def find_architecture(config: TrainConfig, stated: StatedKeys) -> Architecture:
-    """Return the model that `train` would build. Only a chosen `model=` stands in for weights that are out of reach."""
-    name = config.init_from
-    if name is None:
-        return Architecture(config.model, None, "")
-    if found := describe_source(name):
-        stored, rope = found
-        model = restated_model(stored, config.model, stated, name)
-        return Architecture(model, rope, f"The architecture and context are those of init_from={name}.")
-    unknown = f"init_from={name} is not a folder here, and the Hub did not give its settings."
-    of_release = _PRESETS_OF_RELEASES.get(name.lower())
-    preset = stated.provenance.choices.get("model")
-    suits_experiment = stated.is_chosen("model") and of_release in (None, preset)
-    if "model" not in stated and not suits_experiment:
-        raise UserError(
-            f"{unknown} Check the name, give a folder that has its {CONFIG_FILE}, or name its architecture, as in "
-            f"model={of_release or 'gpt_oss_20b'}."
-        )
-    origin = (
-        f"{unknown} This assumes the architecture of model.*, from model={preset}, and that the weights were "
-        "pretrained at the first stage's length."
+def resolve_model(
+    config: TrainConfig,
+    stated: StatedKeys | None,
+    *,
+    fetch: Fetch = Fetch.WEIGHTS,
+    resumed: Checkpoint | None = None,
+    peers: Peers | None = None,
+    device: torch.device = CPU,
+) -> ResolvedModel:
+    """Find the weights that a config starts from, and apply its settings to them.
+
+    Args:
+        config: The settings.
+        stated: The keys that the user stated. With None, no `model.*` setting is applied or refused.
+        fetch: How much of `init_from` to download and open.
+        resumed: The checkpoint from which the run goes on. It takes the place of `init_from`, and nothing is restated.
+        peers: Makes `Fetch.WEIGHTS` collective: all ranks open the same weights, and raise the same refusal.
+        device: Where experts in MXFP4 will be decoded.
+    """
+    if resumed is not None:
+        start = _from_opened(config, resumed)
+    elif config.init_from is None:
+        start = _from_scratch(config)
+    else:
+        start = _find_init_from(config, config.init_from, stated, fetch, peers, device)
+        start = _restate(start, config, stated, peers)
+
+    spec = build_spec(replace(start.spec, seed=config.seed), config)
+    if resumed is not None:
+        check_parameters_are_known(resumed, spec.declarations, on_all_ranks=peers is not None)
+    return replace(start, spec=spec)
+
+
+def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
+    """Apply the transforms that the settings ask for, to some weights or to a bare architecture. It reads no file."""
+    spec = ModelSpec.from_config(base) if isinstance(base, ModelConfig) else ModelSpec.of(base)
+    if config.freeze:
+        spec = spec.with_transforms(Freeze(tuple(config.freeze)))
+    return spec
+
+
+def _from_scratch(config: TrainConfig) -> ResolvedModel:
+    """Describe a new model, with random weights."""
+    first_stage = config.resolved_stages(None, config.model)[0]
+    weights = RandomWeights(
+        config.model,
+        first_stage.rope,
+        config.seed,
+        config.optimizer.width_mult(config.model),
     )
-    return Architecture(config.model, None, origin)
+    return ResolvedModel(ModelSpec(weights).for_stage(first_stage), config.tokenizer)
+
+
+def _from_opened(config: TrainConfig, source: ModelSource) -> ResolvedModel:
+    """Describe weights that have been opened, as they were last trained."""
+    spec = ModelSpec(source)
+    checkpoint = None
+    if isinstance(source, Checkpoint):
+        checkpoint = (source.folder, source.manifest)
+        spec = replace(spec, stored_parameters=frozenset(list_stored_parameters(source)))
+        if source.manifest.quantize:
+            spec = spec.with_transforms(Quantize(source.manifest.quantize))
+    return ResolvedModel(spec, config.tokenizer, start_rope=source.rope, source=source, checkpoint=checkpoint)
+
+
+def _find_init_from(
+    config: TrainConfig,
+    name: str,
+    stated: StatedKeys | None,
+    fetch: Fetch,
+    peers: Peers | None,
+    device: torch.device,
+) -> ResolvedModel:
+    """Describe the weights of `init_from` as they are stored, with no more of a download than `fetch` allows."""
+    if fetch is Fetch.SETTINGS:
+        return _from_settings(config, name, stated)
+    if fetch is Fetch.TOKENIZER:
+        start = _from_settings_and_tokenizer(config, name)
+        if start is not None:
+            return start
+    if peers is None:
+        return _from_opened(config, open_source(name, config.data.cache, device))
+    return _from_opened(config, open_source_collective(name, config.data.cache, peers, device))
+
+
+def _from_settings(config: TrainConfig, name: str, stated: StatedKeys | None) -> ResolvedModel:
+    """Describe `init_from` by its settings alone. Only a chosen `model=` stands in for an unreachable Hub id."""
+    description = describe_source(name)
+    if description is not None:
+        model, rope = description
+        return ResolvedModel(
+            spec=ModelSpec.from_config(model, rope),
+            tokenizer_config=config.tokenizer,
+            start_rope=rope,
+            note=f"The architecture and context are those of init_from={name}.",
+        )
+
+    problem = f"init_from={name} is not a folder here, and the Hub did not give its settings."
+    release_preset = _PRESETS_OF_RELEASES.get(name.lower())
+    if stated is None or not _can_preset_stand_in(stated, release_preset):
+        raise UserError(
+            f"{problem} Check the name, give a folder that has its {CONFIG_FILE}, or name its architecture, as in "
+            f"model={release_preset or 'gpt_oss_20b'}."
+        )
+    note = (
+        f"{problem} This assumes the architecture of model.*, from model={stated.provenance.choices.get('model')}, "
+        "and that the weights were pretrained at the first stage's length."
+    )
+    return ResolvedModel(ModelSpec.from_config(config.model), config.tokenizer, note=note)
+
+
+def _can_preset_stand_in(stated: StatedKeys, release_preset: str | None) -> bool:
+    """Return whether the user typed `model=`, or chose an experiment whose preset does not contradict the Hub id."""
+    if "model" in stated:
+        return True
+    return stated.is_chosen("model") and release_preset in (None, stated.provenance.choices.get("model"))
 
 
 def describe_source(name: str) -> tuple[ModelConfig, RopeScaling] | None:
-    """Read a source's settings. Returns None for a Hub id that can be neither fetched nor found in the Hub's cache."""
-    path = Path(fetch_source(name, settings_only=True)).expanduser()
-    if is_url(name) and (path / MANIFEST_FILE).is_file():
-        manifest = Manifest.read(path)
+    """Read a source's architecture and RoPE, without downloading its weights.
+
+    Returns None for a Hub id that can be neither fetched nor found in the Hub's cache.
+    """
+    folder = Path(fetch_source(name, settings_only=True)).expanduser()
+    if is_url(name) and (folder / MANIFEST_FILE).is_file():
+        manifest = Manifest.read(folder)
         return manifest.model, manifest.rope
-    folder = _hub_folder(name) if not path.exists() and is_hub_id(name) else path
-    if folder is None:
-        return None
+
+    if not folder.exists() and is_hub_id(name):
+        hub_folder = _hub_folder(name)
+        if hub_folder is None:
+            return None
+        folder = hub_folder
     if (folder / CONFIG_FILE).is_file():
         return read_architecture(folder)[:2]
     source = open_source(folder)
     return source.config, source.rope
 
 
-def _hub_folder(name: str) -> Path | None:
+def _hub_folder(hub_id: str) -> Path | None:
+    """Return the folder in the Hub's cache that has a model's config.json. None if the Hub does not give it."""
     import huggingface_hub as hub
 
-    if isinstance(cached := hub.try_to_load_from_cache(name, CONFIG_FILE), str):
+    cached = hub.try_to_load_from_cache(hub_id, CONFIG_FILE)
+    if isinstance(cached, str):
         return Path(cached).parent
     try:
         # This asks once. A download would keep trying for half a minute on a machine with no network.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG_FILE), timeout=_HUB_SECONDS)
-        return Path(hub.hf_hub_download(name, CONFIG_FILE)).parent
-    except Exception:  # the client's errors share no base class
+        hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, CONFIG_FILE), timeout=_HUB_TIMEOUT_SECONDS)
+        return Path(hub.hf_hub_download(hub_id, CONFIG_FILE)).parent
+    except Exception:  # The client's errors share no base class.
         return None
+
+
+def _from_settings_and_tokenizer(config: TrainConfig, name: str) -> ResolvedModel | None:
+    """Describe `init_from` without downloading or checking its weights. None if it lacks settings or a tokenizer."""
+    if not Path(name).expanduser().exists() and is_hub_id(name):
+        folder = download_model(name, with_weights=False)
+    else:
+        local = fetch_source(name, config.data.cache, settings_only=True, with_tokenizer=True)
+        folder = Path(local).expanduser()
+    if not folder.is_dir():
+        return None
+
+    checkpoint = find_newest_manifest(list_checkpoints(folder))
+    if checkpoint is not None:
+        folder, manifest = checkpoint
+        base = NoWeights(manifest.model, manifest.rope)
+    elif (folder / CONFIG_FILE).is_file() and (folder / TOKENIZER_FILE).is_file():
+        base = NoWeights(*read_architecture(folder)[:2])
+    else:
+        return None
+    return ResolvedModel(
+        spec=ModelSpec(base),
+        tokenizer_config=config.tokenizer,
+        start_rope=base.rope,
+        checkpoint=checkpoint,
+        tokenizer_folder=folder,
+    )
+
+
+def _restate(
+    start: ResolvedModel, config: TrainConfig, stated: StatedKeys | None, peers: Peers | None
+) -> ResolvedModel:
+    """Apply the stated `model.*` settings to the weights of `init_from`."""
+    is_out_of_reach = start.start_rope is None
+    if stated is None or is_out_of_reach:
+        return start
+
+    def restate() -> ModelConfig:
+        return restated_model(start.spec.config, config.model, stated, str(config.init_from))
+
+    model = restate() if peers is None else peers.run_on_all_ranks(restate)
+    if model == start.spec.config:
+        return start
+    return replace(start, spec=start.spec.with_transforms(Reconfigure(model)))
+
+
+def restated_model(stored: ModelConfig, configured: ModelConfig, stated: Set[str], source: str) -> ModelConfig:
+    """Return the architecture of the weights at `source`, with the stated settings that change no shape.
+
+    Any other stated setting that differs is refused. A preset that was chosen with `model=` describes the weights, so
+    it has to agree with them.
+    """
+    is_preset_stated = "model" in stated
+    applied = {}
+    refused = []
+    for name in _list_differences(stored, configured):
+        is_stated = f"model.{name}" in stated
+        if is_stated and name in _RESTATABLE:
+            applied[name] = getattr(configured, name)
+        elif is_stated or (is_preset_stated and name != "initializer_range"):
+            refused.append(f"model.{name}={getattr(configured, name)} (they have {getattr(stored, name)})")
+
+    if refused:
+        way_out = "Drop model=, since" if is_preset_stated else "Drop these settings, since"
+        raise UserError(
+            f"The weights of init_from={source} do not have {', '.join(refused)}. {way_out} the weights bring their "
+            "own architecture, or drop init_from."
+        )
+    model = replace(stored, **applied)
+    model.check()
+    return model
+
+
+def _list_differences(stored: ModelConfig, configured: ModelConfig) -> list[str]:
+    """Return the names of the settings in which two architectures differ."""
+    names = [name for name, value in vars(configured).items() if value != getattr(stored, name)]
+    # Which layers slide may be written out or left unset.
+    if "layer_types" in names and replace(stored, layer_types=configured.layer_types).windows == stored.windows:
+        names.remove("layer_types")
+    return names
+
+
+# TRANSITIONAL: the old API, until its last user has moved.
+def tokenizer_for(source: ModelSource | None, configured: TokenizerConfig) -> Tokenizer | TokenizerConfig:
+    return ResolvedModel(ModelSpec.from_config(ModelConfig()), configured, source=source).choose_tokenizer()
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model: ModelConfig
+    rope: RopeScaling | None
+    origin: str
+
+
+def find_architecture(config: TrainConfig, stated: StatedKeys) -> Architecture:
+    resolved = resolve_model(config, stated, fetch=Fetch.SETTINGS)
+    return Architecture(resolved.spec.config, resolved.start_rope, resolved.note)

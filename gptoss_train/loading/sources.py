@@ -1,5 +1,11 @@
-"""The sampling defaults that weights bring in generation_config.json. They pass through a run and into its exports."""
+"""Opening weights, wherever they come from, in one process or on all ranks.
 
+A *source* is what a user gives as `init_from=` or `source=`: a run folder, a checkpoint, a published model in a folder
+or on the Hub, or a URL of one of those. Opening it checks its settings and its tensors' names and shapes, and reads no
+weights yet.
+"""
+
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,9 +18,9 @@ from gptoss_train.convert.model_files import CONFIG_FILE, GENERATION_FILE, check
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.distributed.peers import Peers, check_shared_folder
-from gptoss_train.errors import UserError
-from gptoss_train.model.spec import GrownWeights, RestatedWeights
-from gptoss_train.model.weights import CPU, Weights
+from gptoss_train.errors import AllRanksError, UserError
+from gptoss_train.model.spec import ModelSpec
+from gptoss_train.model.weights import CPU, Weights, parameter_declarations
 from gptoss_train.remote.urls import is_url
 from gptoss_train.run.selection import (
     announce_checkpoint,
@@ -24,81 +30,129 @@ from gptoss_train.run.selection import (
     verify_checkpoint_collective,
 )
 
-_KINDS = "a run folder, a checkpoint folder, a Hugging Face folder or Hub id, or a folder in OpenAI's original format"
+_SOURCE_KINDS = (
+    "a run folder, a checkpoint folder, a Hugging Face folder or Hub id, or a folder in OpenAI's original format"
+)
+
+GENERATION_KEY = "generation"  # in a manifest's `training`
+# The fields of generation_config.json that are no sampling defaults.
+_NOT_SAMPLING_DEFAULTS = (
+    # The special ids come from the run's tokenizer.
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    # These describe the file, and not the model.
+    "transformers_version",
+    "_from_model_config",
+)
 
 
 class ModelSource(Weights, Protocol):
+    """Opened weights, with the tokenizer that they came with."""
+
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """None when the weights came without one."""
+        """The weights' own tokenizer. None if they came without one."""
 
 
 def open_source(source: str | Path, cache: Path | None = None, device: torch.device = CPU) -> ModelSource:
-    """Checks the settings and every tensor's name and shape, and reads no weights yet. A `Path` is never a Hub id.
+    """Open the weights that `source` names. A `Path` is never taken for a Hub id.
 
     What a URL names is first fetched into `cache`. Experts in MXFP4 will be decoded on `device`.
     """
-    path = Path(fetch_source(source, cache) if isinstance(source, str) else source).expanduser()
+    local = fetch_source(source, cache) if isinstance(source, str) else source
+    path = Path(local).expanduser()
     if not path.exists():
         if isinstance(source, str) and is_hub_id(source):
             return PublishedModel(download_model(source), device)
-        raise UserError(f"{source} does not exist. Give {_KINDS}.")
+        raise UserError(f"{source} does not exist. Give {_SOURCE_KINDS}.")
     if not path.is_dir():
         raise UserError(f"{source} is a file. Give the folder that holds it: {path.parent}")
-    if (checkpoint := find_checkpoint(path)) is not None:
+
+    checkpoint = find_checkpoint(path)
+    if checkpoint is not None:
+        check_parameters_are_known(checkpoint, parameter_declarations(checkpoint.config))
         return checkpoint
+
     check_no_adapter(source, list_file_names(path))
     if not (path / CONFIG_FILE).is_file():
-        raise UserError(f"{source} holds no checkpoint and no {CONFIG_FILE}. Give {_KINDS}.")
+        raise UserError(f"{source} holds no checkpoint and no {CONFIG_FILE}. Give {_SOURCE_KINDS}.")
     return PublishedModel(path, device)
 
 
-def find_checkpoint_collective(path: Path, peers: Peers) -> Checkpoint | None:
-    """`find_checkpoint`. Every rank must call it."""
-    names = peers.run_and_broadcast(lambda: [str(folder) for folder in list_candidates(path)])
-    if not names:
-        return None
-    checkpoint = peers.run_on_all_ranks(
-        lambda: open_candidate(
-            path, [Path(name) for name in names], lambda folder: verify_checkpoint_collective(folder, peers)
-        )
-    )
-    if peers.rank == 0:
-        announce_checkpoint(checkpoint)
-    return checkpoint
+def open_source_collective(source: str, cache: Path, peers: Peers, device: torch.device) -> ModelSource:
+    """Open the weights that `source` names on every rank, with one download at most. Collective."""
+    source = fetch_collective(source, cache, peers)
+    checkpoint = find_checkpoint_collective(Path(source).expanduser(), peers)
+    if checkpoint is not None:
+        check_parameters_are_known(checkpoint, parameter_declarations(checkpoint.config), on_all_ranks=True)
+        return checkpoint
+
+    # Rank 0 goes first, so that the others find a model from the Hub in its cache.
+    opened_on_rank0 = peers.run_on_rank0(lambda: open_source(source, device=device))
+    return peers.run_on_all_ranks(lambda: opened_on_rank0 or open_source(source, device=device))
 
 
 def fetch_collective(source: str, cache: Path, peers: Peers) -> str:
-    """`local_source`, into a `cache` that all ranks see. Every rank must call it."""
+    """Return a local path for `source`. Rank 0 fetches a URL into `cache`, which all ranks must see. Collective."""
     if not is_url(source):
         return source
     check_shared_folder("data.cache_dir", cache, peers)
     return peers.run_and_broadcast(lambda: fetch_source(source, cache))
 
 
-def open_source_collective(source: str, cache: Path, peers: Peers, device: torch.device) -> ModelSource:
-    """`open_source`. Every rank must call it."""
-    source = fetch_collective(source, cache, peers)
-    if checkpoint := find_checkpoint_collective(Path(source).expanduser(), peers):
-        return checkpoint
-    first = peers.run_on_rank0(lambda: open_source(source, device=device))  # a download happens once
-    return peers.run_on_all_ranks(lambda: first or open_source(source, device=device))
+def find_checkpoint_collective(path: Path, peers: Peers) -> Checkpoint | None:
+    """Open the checkpoint that `path` stands for. None if it is neither a checkpoint nor a run. Collective.
+
+    Only rank 0 lists the folder, so all ranks get the same checkpoint even of a live run. They share the checksums.
+    """
+    names = peers.run_and_broadcast(lambda: [str(folder) for folder in list_candidates(path)])
+    if not names:
+        return None
+
+    def verify(folder: Path) -> Checkpoint:
+        return verify_checkpoint_collective(folder, peers)
+
+    folders = [Path(name) for name in names]
+    checkpoint = peers.run_on_all_ranks(lambda: open_candidate(path, folders, verify))
+    if peers.rank == 0:
+        announce_checkpoint(checkpoint)
+    return checkpoint
 
 
-GENERATION_KEY = "generation"  # in a manifest's `training`
-# The special ids come from the run's tokenizer. The other two describe the file, and not the model.
-_LEFT_OUT = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "_from_model_config")
+def list_stored_parameters(checkpoint: Checkpoint) -> list[str]:
+    """Return the names of the parameters in a checkpoint's files."""
+    return list(dict.fromkeys(name for file in checkpoint.manifest.files for name in file.ranges))
+
+
+def check_parameters_are_known(checkpoint: Checkpoint, declared: Collection[str], on_all_ranks: bool = False) -> None:
+    """Refuse a checkpoint that holds a parameter which the model lacks, and would therefore silently drop.
+
+    `on_all_ranks` says that every rank makes this check, and so raises the same error.
+    """
+    unknown = [name for name in list_stored_parameters(checkpoint) if name not in declared]
+    if not unknown:
+        return
+    error_type = AllRanksError if on_all_ranks else UserError
+    raise error_type(
+        f"{checkpoint.folder} and this code's model differ in {len(unknown)} parameter(s), such as {unknown[0]}. "
+        "Open it with the code that trained it."
+    )
 
 
 def generation_defaults(weights: Weights) -> dict[str, Any]:
-    """Return the fields such as `do_sample` and `temperature` of the published model that `weights` descend from."""
-    if isinstance(weights, GrownWeights | RestatedWeights):
-        return generation_defaults(weights.original)
-    if isinstance(weights, Checkpoint):
-        return dict(weights.manifest.training.get(GENERATION_KEY, {}))
-    if not isinstance(weights, PublishedModel) or not (weights.folder / GENERATION_FILE).is_file():
+    """Return the sampling defaults, such as `temperature`, of the published model that `weights` descend from.
+
+    They come from its generation_config.json, and pass through a run's checkpoints into the run's exports.
+    """
+    source = ModelSpec.of(weights).base
+    if isinstance(source, Checkpoint):
+        return dict(source.manifest.training.get(GENERATION_KEY, {}))
+    if not isinstance(source, PublishedModel) or not (source.folder / GENERATION_FILE).is_file():
         return {}
-    fields = read_json(weights.folder / GENERATION_FILE)
-    if fields.get("max_length") == weights.rope.length:  # It only repeats the context, which a run may extend.
+
+    fields = read_json(source.folder / GENERATION_FILE)
+    if fields.get("max_length") == source.rope.length:
+        # It only repeats the context, which a run may extend.
         del fields["max_length"]
-    return {key: value for key, value in fields.items() if key not in _LEFT_OUT}
+    return {key: value for key, value in fields.items() if key not in _NOT_SAMPLING_DEFAULTS}

@@ -1,54 +1,90 @@
-"""Parameter and FLOP counts."""
+"""A model's parameter and FLOP counts, from its declarations. MFU and the balancing of sequences both use them."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from gptoss_train.config.model import ModelConfig, Role
-from gptoss_train.model.weights import parameter_declarations
+from gptoss_train.model.parameters import Declaration
+from gptoss_train.model.spec import Freeze, ModelSpec
 
 
 @dataclass(frozen=True)
 class ModelCounts:
+    """How many parameters a model has, trains and uses for one token."""
+
     config: ModelConfig
     total: int
     trained: int
-    active: int  # that one token uses, without the input embedding
+    # Those that one token uses, without the input embedding.
+    active: int
+    # Of the active ones, those in matrices, and those in matrices that are trained.
     active_in_matmuls: int
-    trained_in_matmuls: int  # of those
-    backpropagates: bool  # whether the backward pass goes on beyond the head
+    trained_in_matmuls: int
+    # Whether the backward pass goes on beyond the head.
+    backpropagates: bool
 
     @staticmethod
-    def of(config: ModelConfig, freeze: Collection[str] = ()) -> "ModelCounts":
-        total = trained = active = in_matmuls = trained_in_matmuls = 0
-        for declared in parameter_declarations(config).values():
-            used, trains = declared.size, declared.role not in freeze
-            if declared.per_expert:
-                used = used // config.num_local_experts * config.num_experts_per_tok
-            elif declared.role is Role.EMBEDDING and not config.tie_word_embeddings:
-                used = 0
-            total, trained, active = total + declared.size, trained + declared.size * trains, active + used
-            if declared.matrices:
-                in_matmuls, trained_in_matmuls = in_matmuls + used, trained_in_matmuls + used * trains
-        backpropagates = any(role not in freeze for role in Role if role is not Role.HEAD)
-        return ModelCounts(config, total, trained, active, in_matmuls, trained_in_matmuls, backpropagates)
+    def of(model: ModelSpec | ModelConfig, freeze: Collection[str] = ()) -> "ModelCounts":
+        """Count a model. A bare architecture has nothing frozen."""
+        spec = model if isinstance(model, ModelSpec) else ModelSpec.from_config(model)
+        if freeze:  # TRANSITIONAL
+            spec = spec.with_transforms(Freeze(freeze))
+        config = spec.config
+        everything = list(spec.declarations.values())
+        trained = [declared for declared in everything if not declared.frozen]
+        return ModelCounts(
+            config=config,
+            total=sum(declared.size for declared in everything),
+            trained=sum(declared.size for declared in trained),
+            active=sum(_count_active(declared, config) for declared in everything),
+            active_in_matmuls=_count_active_in_matmuls(everything, config),
+            trained_in_matmuls=_count_active_in_matmuls(trained, config),
+            backpropagates=any(declared.role is not Role.HEAD for declared in trained),
+        )
 
     def describe(self) -> str:
-        trained = f", {self.trained:,} trained" if self.trained < self.total else ""
-        return f"{self.total:,} parameters, {self.active:,} active{trained}"
+        """Return the counts as a phrase for the console."""
+        text = f"{self.total:,} parameters, {self.active:,} active"
+        if self.trained < self.total:
+            text += f", {self.trained:,} trained"
+        return text
 
     def flops(self, lengths: Iterable[int]) -> int:
-        """Forward and backward over documents of these lengths. Only visible keys count, and no recomputation.
+        """Return the FLOPs of a forward and a backward pass over documents of these lengths.
 
-        A matrix costs one product forward, one for its input's gradient, and one for its own unless it is frozen.
+        Only visible keys count, and no recomputation. A matrix costs one matmul forward, one for its input's gradient,
+        and one for its own unless it is frozen. Attention's backward pass costs twice its forward pass.
         """
-        lengths, config = list(lengths), self.config
-        pairs = {window: sum(count_attention_pairs(n, window) for n in lengths) for window in set(config.windows)}
-        attention = 4 * config.num_attention_heads * config.head_dim * sum(pairs[w] for w in config.windows)
-        products = self.active_in_matmuls * (1 + self.backpropagates) + self.trained_in_matmuls
-        return 2 * products * sum(lengths) + attention * (1 + 2 * self.backpropagates)
+        lengths = list(lengths)
+        config = self.config
+        pairs_by_window = {}
+        for window in set(config.windows):
+            pairs_by_window[window] = sum(count_attention_pairs(length, window) for length in lengths)
+        pairs = sum(pairs_by_window[window] for window in config.windows)
+
+        attention_flops = 4 * config.num_attention_heads * config.head_dim * pairs
+        multiply_adds = self.active_in_matmuls + self.trained_in_matmuls
+        if self.backpropagates:
+            attention_flops *= 3
+            multiply_adds += self.active_in_matmuls
+        return 2 * multiply_adds * sum(lengths) + attention_flops
+
+
+def _count_active(declared: Declaration, config: ModelConfig) -> int:
+    """Count the elements of a parameter that one token computes with."""
+    if declared.per_expert:
+        return declared.size // config.num_local_experts * config.num_experts_per_tok
+    if declared.role is Role.EMBEDDING and not config.tie_word_embeddings:
+        return 0
+    return declared.size
+
+
+def _count_active_in_matmuls(declarations: list[Declaration], config: ModelConfig) -> int:
+    return sum(_count_active(declared, config) for declared in declarations if declared.matrices)
 
 
 def count_attention_pairs(length: int, window: int | None) -> int:
-    """The (query, key) pairs in one document."""
+    """Count the (query, key) pairs of causal attention in one document."""
+    # The first queries see one key more each, until the window is full.
     ramp = min(length, window or length)
     return ramp * (ramp + 1) // 2 + (length - ramp) * ramp

@@ -1,6 +1,7 @@
-"""A step's metrics, as named sums and maxima. They stay on the device until one collective reduces them all.
+"""How one forward pass is carried out, and the metrics that modules record during it.
 
-How a forward pass is carried out. The caller passes this in, so the model knows no process group and no cache.
+The caller passes an `ExecutionContext` down through the model. It has all that depends on the layout or on the kind of
+pass, so the modules know no process group and no key-value cache, and the same ones train, evaluate and generate.
 """
 
 from collections import defaultdict
@@ -18,66 +19,11 @@ from gptoss_train.kernels.documents import Documents, to_device
 from gptoss_train.kernels.experts.dispatch import TokenDispatcher
 
 
-class MetricAccumulator:
-    """Every rank must record the same names, each always with the same shape."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, list[Tensor]] = defaultdict(list)
-        self._maxima: dict[str, list[Tensor]] = defaultdict(list)
-        self._per: dict[str, str] = {}
-
-    def sum(self, name: str, value: Tensor | float, per: str | None = None) -> None:
-        """Add up over calls and ranks. `per` names another sum to divide by: "predicted", "tokens" or "rows"."""
-        self._sums[name].append(_detached(value))
-        if per:
-            self._per[name] = per
-
-    def max(self, name: str, value: Tensor | float) -> None:
-        """Keep the largest over calls and ranks, element by element."""
-        self._maxima[name].append(_detached(value))
-
-    def join(self, other: "MetricAccumulator") -> None:
-        """Take over its records, which must have names of their own."""
-        check_metric_names_unused({*other._sums, *other._maxima}, taken={*self._sums, *self._maxima})
-        self._sums |= other._sums
-        self._maxima |= other._maxima
-        self._per |= other._per
-
-    def reduce(
-        self, all_reduce: Callable[[Tensor], Tensor], device: torch.device, rank: int, ranks: int
-    ) -> dict[str, Tensor]:
-        """The same on every rank, in float64 on the host. `all_reduce` sums over the ranks, and is called once."""
-
-        def stacked(values: list[Tensor]) -> Tensor:
-            return torch.stack([x if x.device == device else to_device(x, device) for x in values]).double()
-
-        for name, per in self._per.items():
-            if per not in self._sums:
-                raise ValueError(f"The metric {name!r} has per={per!r}. Use one of: {', '.join(self._sums)}.")
-        own = {name: stacked(values).sum(0) for name, values in self._sums.items()}
-        for name, values in self._maxima.items():
-            # Each rank has a place of its own, so that a maximum can ride on the sum.
-            own[name] = torch.zeros(ranks, *values[0].shape, dtype=torch.float64, device=device)
-            own[name][rank] = stacked(values).amax(0)
-        names = sorted(own)
-        flat = all_reduce(torch.cat([own[name].flatten() for name in names])).cpu()
-        parts = dict(zip(names, flat.split([own[name].numel() for name in names]), strict=True))
-        totals = {name: parts[name].view(value.shape) for name, value in own.items()}
-        means = {name: totals[name] / totals[per].clamp(min=1) for name, per in self._per.items()}
-        return totals | means | {name: totals[name].amax(0) for name in self._maxima}
-
-
-def check_metric_names_unused(names: Set[str], taken: Set[str]) -> None:
-    if both := names & taken:
-        raise ValueError(f"The run already has a metric called {min(both)!r}. Give yours another name.")
-
-
-def _detached(value: Tensor | float) -> Tensor:
-    return value.detach() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-
-
 class Attend(Protocol):
-    """Finds the keys that this rank's queries may see, and attends to them. Shapes are those of `attention`."""
+    """Finds the keys that this rank's queries may see, and attends to them. Shapes are those of `attention`.
+
+    The keys may be at hand (`LocalAttention`), on other ranks (sequence parallelism) or in a key-value cache.
+    """
 
     def __call__(
         self,
@@ -93,10 +39,11 @@ class Attend(Protocol):
 
 @dataclass(frozen=True)
 class LocalAttention:
-    """Every token of the documents is at hand."""
+    """The `Attend` of a rank that holds every token of its documents."""
 
     documents: Documents
     backend: str
+    # If given, it is raised to each head's largest logit.
     bounds: LogitBounds | None = None
 
     def __call__(
@@ -113,18 +60,119 @@ class LocalAttention:
         return attention(q, k, v, sinks, self.documents, window, self.backend, saved, watch)
 
 
+class MetricAccumulator:
+    """A step's metrics, as named sums and maxima. They stay on the device until one collective reduces them all.
+
+    Every rank must record the same names, each always with the same shape.
+    """
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[Tensor]] = defaultdict(list)
+        self._maxima: dict[str, list[Tensor]] = defaultdict(list)
+        # For each sum that is to become a mean, the name of the sum to divide it by.
+        self._divisors: dict[str, str] = {}
+
+    def sum(self, name: str, value: Tensor | float, per: str | None = None) -> None:
+        """Add to a sum over calls and ranks. `per` names another sum to divide by: "predicted", "tokens" or "rows"."""
+        self._sums[name].append(_to_detached_tensor(value))
+        if per:
+            self._divisors[name] = per
+
+    def max(self, name: str, value: Tensor | float) -> None:
+        """Keep the largest value over calls and ranks, element by element."""
+        self._maxima[name].append(_to_detached_tensor(value))
+
+    def merge(self, other: "MetricAccumulator") -> None:
+        """Take over another accumulator's metrics, none of which may have the name of one here."""
+        check_metric_names_unused(other._names(), taken=self._names())
+        self._sums |= other._sums
+        self._maxima |= other._maxima
+        self._divisors |= other._divisors
+
+    def reduce(
+        self,
+        all_reduce: Callable[[Tensor], Tensor],
+        device: torch.device,
+        rank: int,
+        ranks: int,
+    ) -> dict[str, Tensor]:
+        """Return every metric over all ranks, in float64 on the host. Collective.
+
+        `all_reduce` sums a tensor over the ranks, and is called once.
+        """
+        for name, per in self._divisors.items():
+            if per not in self._sums:
+                raise ValueError(f"The metric {name!r} has per={per!r}. Use one of: {', '.join(self._sums)}.")
+
+        local = {}
+        for name, values in self._sums.items():
+            local[name] = _stack(values, device).sum(0)
+        for name, values in self._maxima.items():
+            # Each rank writes to a slot of its own, so that a maximum can ride on the sum.
+            local[name] = torch.zeros(ranks, *values[0].shape, dtype=torch.float64, device=device)
+            local[name][rank] = _stack(values, device).amax(0)
+        totals = _all_reduce_as_one(local, all_reduce)
+
+        results = dict(totals)
+        for name, per in self._divisors.items():
+            results[name] = totals[name] / totals[per].clamp(min=1)
+        for name in self._maxima:
+            results[name] = totals[name].amax(0)
+        return results
+
+    def _names(self) -> set[str]:
+        return {*self._sums, *self._maxima}
+
+
+def check_metric_names_unused(names: Set[str], taken: Set[str]) -> None:
+    """Refuse metrics of the user's that have the name of one of the run's own."""
+    clashes = names & taken
+    if clashes:
+        raise ValueError(f"The run already has a metric called {min(clashes)!r}. Give yours another name.")
+
+
+def _to_detached_tensor(value: Tensor | float) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    return torch.tensor(value, dtype=torch.float64)
+
+
+def _stack(values: list[Tensor], device: torch.device) -> Tensor:
+    """Stack tensors, some of which may be on the host, in float64 on the device."""
+    on_device = [value if value.device == device else to_device(value, device) for value in values]
+    return torch.stack(on_device).double()
+
+
+def _all_reduce_as_one(tensors: dict[str, Tensor], all_reduce: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    """Sum each tensor over the ranks, with one collective, and bring the results to the host."""
+    # Ranks may have recorded their metrics in different orders.
+    names = sorted(tensors)
+    flat = all_reduce(torch.cat([tensors[name].flatten() for name in names])).cpu()
+    sizes = [tensors[name].numel() for name in names]
+    parts = dict(zip(names, flat.split(sizes), strict=True))
+    return {name: parts[name].view(tensor.shape) for name, tensor in tensors.items()}
+
+
 @dataclass(frozen=True)
 class ExecutionContext:
+    """All that a forward pass needs beside the tokens and the weights."""
+
     attend: Attend
-    rope: RopeScaling | None = None  # unset: the model's own
-    exchange: TokenDispatcher = field(default_factory=TokenDispatcher)
+    # The RoPE scaling to use in place of the model's own.
+    rope: RopeScaling | None = None
+    # Takes tokens to the ranks that hold their experts.
+    dispatcher: TokenDispatcher = field(default_factory=TokenDispatcher)
     experts_backend: str = "auto"
-    recompute_layers: int = 0  # the first so many
-    tile_tokens: int | None = None  # the most tokens that go through the experts at once
-    # [rows, tokens]: 1 where a token belongs to a row and is not padding. Given, the pass sums up the routing.
+    # So many of the first layers use activation checkpointing.
+    recompute_layers: int = 0
+    # The most tokens that go through the experts at once.
+    tile_tokens: int | None = None
+    # [sequences, tokens]: 1 where a token belongs to a sequence and is not padding. It is given in a training step,
+    # and the pass then returns the routers' statistics.
     membership: Tensor | None = None
-    router_logits: bool = False  # whether it also returns those
-    tally: MetricAccumulator = field(
-        default_factory=MetricAccumulator
-    )  # what a module records here in a training step is logged
-    quantize: bool = False  # whether the routed experts are rounded to MXFP4
+    # Whether those statistics include the routers' logits.
+    router_logits: bool = False
+    # What a module records here in a training step is logged.
+    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
+    # Whether the routed experts are rounded to MXFP4.
+    quantize: bool = False

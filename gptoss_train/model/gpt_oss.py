@@ -1,13 +1,19 @@
-"""Grouped-query attention with learned sinks.
+"""The gpt-oss architecture: attention with sinks, a mixture of experts, the block, and the whole model.
 
-What the routers did in one pass, and the auxiliary losses on it.
+Each block is
 
-The dropless mixture of experts.
+    x = x + attention(norm(x))
+    x = x + mixture_of_experts(norm(x))
 
-The whole model.
+Layers alternate between a sliding window and full causal attention. Activations have no batch axis: they are
+[tokens, hidden], with documents laid end to end. Nothing here is sharded. Whatever depends on the layout comes in
+through the `ExecutionContext`.
+
+Three things differ from the published code, and none changes the function. q, k and v are one matrix. The experts'
+first matrix holds the gate's columns and then the linear ones, because interleaved columns do not vectorise. And the
+router runs in fp32.
 """
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -30,126 +36,220 @@ from gptoss_train.model.rope import rope_cos_sin
 
 
 class Attention(nn.Module):
+    """Grouped-query attention with RoPE. Each query head has a learned sink, which joins the softmax denominator."""
+
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.config, self.layer, self.window = config, layer, config.windows[layer]
-        hidden, bias, role = config.hidden_size, config.attention_bias, Role.ATTENTION
-        q, kv = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.qkv = Linear(hidden, q, kv, kv, bias=bias, role=role, init=normal(config))
-        self.out = Linear(q, hidden, bias=bias, role=role, init=residual(config))
+        self.config = config
+        self.layer = layer
+        self.window = config.windows[layer]
+
+        hidden = config.hidden_size
+        q_width = config.num_attention_heads * config.head_dim
+        kv_width = config.num_key_value_heads * config.head_dim
+        bias = config.attention_bias
+        self.qkv = Linear(hidden, q_width, kv_width, kv_width, bias=bias, role=Role.ATTENTION, init=normal(config))
+        self.out = Linear(q_width, hidden, bias=bias, role=Role.ATTENTION, init=residual(config))
         self.sinks = parameter(config.num_attention_heads, role=Role.SINKS, init=ZEROS)
         if config.qk_norm:
             self.q_norm = RmsNorm(config.head_dim, config.rms_norm_eps)
             self.k_norm = RmsNorm(config.head_dim, config.rms_norm_eps)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, execution: ExecutionContext, saved: SavedAttention | None
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        execution: ExecutionContext,
+        saved: SavedAttention | None,
     ) -> Tensor:
+        """Map [tokens, hidden] to [tokens, hidden]. cos, sin: [tokens, head_dim / 2]."""
+        heads = self.config.num_attention_heads
+        kv_heads = self.config.num_key_value_heads
+
+        # [tokens, heads + 2 * kv_heads, head_dim]
         qkv = self.qkv(x).unflatten(1, (-1, self.config.head_dim))
         if self.config.qk_norm:
-            q, k, v = qkv.split([self.config.num_attention_heads, *[self.config.num_key_value_heads] * 2], dim=1)
-            q, k = self.q_norm(q.flatten(0, 1)).view_as(q), self.k_norm(k.flatten(0, 1)).view_as(k)
+            q, k, v = qkv.split([heads, kv_heads, kv_heads], dim=1)
+            q = self.q_norm(q.flatten(0, 1)).view_as(q)
+            k = self.k_norm(k.flatten(0, 1)).view_as(k)
             qkv = torch.cat([q, k, v], dim=1)
-        q, k, v = split_and_rotate(qkv, cos, sin, self.config.num_key_value_heads)
-        sinks = self.sinks.clamp(*self.config.sink_range) if self.config.sink_range else self.sinks
-        return self.out(execution.attend(self.layer, q, k, v, sinks, self.window, saved).flatten(1))
+        q, k, v = split_and_rotate(qkv, cos, sin, kv_heads)
+
+        sinks: Tensor = self.sinks
+        if self.config.sink_range:
+            sinks = sinks.clamp(*self.config.sink_range)
+        out = execution.attend(self.layer, q, k, v, sinks, self.window, saved)
+        return self.out(out.flatten(1))
 
     def logit_scalers(self, factors: Tensor) -> list[tuple[Tensor, Tensor, int]]:
-        """How to multiply each head's logits by its factor, or by less: parameters, each with the factors for its
-        first runs of values, and the length of a run."""
-        size = self.config.head_dim
-        if self.config.qk_norm:  # it would undo a change of q, and all heads share its gain
-            return [(self.q_norm.weight, factors.amin(0, keepdim=True), size)]
-        bias = [] if self.qkv.bias is None else [(self.qkv.bias, factors, size)]
-        return [(self.qkv.weight, factors, size * self.config.hidden_size), *bias]
+        """Say how QK-clip can multiply each head's logits by its factor, or by less. factors: [heads].
+
+        Each entry is a parameter, the factors for its first runs of values, and the length of a run.
+        """
+        head_dim = self.config.head_dim
+        if self.config.qk_norm:
+            # The norm would undo a change of q, and all heads share its gain.
+            return [(self.q_norm.weight, factors.amin(0, keepdim=True), head_dim)]
+        scalers: list[tuple[Tensor, Tensor, int]] = [(self.qkv.weight, factors, head_dim * self.config.hidden_size)]
+        if self.qkv.bias is not None:
+            scalers.append((self.qkv.bias, factors, head_dim))
+        return scalers
+
+
+class SharedExpert(nn.Module):
+    """An expert that every token goes through. OpenAI's models have none."""
+
+    def __init__(self, config: ModelConfig, swiglu: SwigluParams) -> None:
+        super().__init__()
+        hidden = config.hidden_size
+        width = config.num_shared_experts * config.intermediate_size
+        self.gate_up = Linear(hidden, width, width, bias=config.mlp_bias, role=Role.EXPERTS, init=normal(config))
+        self.down = Linear(width, hidden, bias=config.mlp_bias, role=Role.EXPERTS, init=residual(config))
+        self.swiglu = swiglu
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map [tokens, hidden] to [tokens, hidden]."""
+        return self.down(swiglu_reference(self.gate_up(x), self.swiglu))
+
+
+class MixtureOfExperts(nn.Module):
+    """The dropless mixture of experts. For each token it computes
+
+        the sum, over the token's top experts e, of weight[e] * (swiglu(x @ gate_up[e] + bias) @ down[e] + bias)
+
+    Use it in three steps: `route`, `plan`, and the call itself. They are apart so that recomputation can skip `plan`.
+    Under expert parallelism it holds only this rank's `1 / expert_degree` of the experts.
+    """
+
+    def __init__(self, config: ModelConfig, expert_degree: int) -> None:
+        super().__init__()
+        self.expert_count = config.num_local_experts
+        self.top = config.num_experts_per_tok
+        self.swiglu = SwigluParams(
+            limit=config.swiglu_limit or math.inf,
+            alpha=config.swiglu_alpha,
+            offset=config.swiglu_offset,
+        )
+
+        hidden = config.hidden_size
+        width = config.intermediate_size
+        held = self.expert_count // expert_degree
+        self.router = Router(hidden, self.expert_count, bias=config.mlp_bias, role=Role.ROUTER, init=normal(config))
+        self.gate_up = parameter(
+            held,
+            hidden,
+            2 * width,
+            role=Role.EXPERTS,
+            init=normal(config),
+            matrices=(width, width),
+            split_by_expert=True,
+        )
+        self.gate_up_bias = (
+            parameter(held, 2 * width, role=Role.EXPERTS, init=ZEROS, split_by_expert=True) if config.mlp_bias else None
+        )
+        self.down = parameter(
+            held,
+            width,
+            hidden,
+            role=Role.EXPERTS,
+            init=residual(config),
+            matrices=(hidden,),
+            split_by_expert=True,
+        )
+        # The second bias is added on the token's own rank, so every rank holds all of it.
+        self.down_bias = (
+            parameter(self.expert_count, hidden, role=Role.EXPERTS, init=ZEROS, per_expert=True)
+            if config.mlp_bias
+            else None
+        )
+        self.shared = SharedExpert(config, self.swiglu) if config.num_shared_experts else None
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Choose each token's experts: the top k logits, and then a softmax over those k.
+
+        Returns the logits, [tokens, experts], and then the weights and the chosen experts, both [tokens, top].
+        """
+        logits = self.router(x)
+        top_logits, experts = logits.topk(self.top, dim=-1)
+        return logits, top_logits.softmax(-1), experts
+
+    def plan(self, experts: Tensor, execution: ExecutionContext, keep: bool) -> RoutingPlan:
+        """Sort the tokens by their chosen experts. With `keep`, the first matmul is kept for the backward pass."""
+        return plan_routing(
+            experts,
+            self.expert_count,
+            dispatcher=execution.dispatcher,
+            backend=execution.experts_backend,
+            tile_tokens=execution.tile_tokens,
+            keep=keep,
+            quantize=execution.quantize,
+        )
+
+    schedule = plan  # TRANSITIONAL
+
+    def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
+        """Map [tokens, hidden] to [tokens, hidden]."""
+        # The shared expert comes first, because the routed ones must be the last operation that is recomputed.
+        shared = None if self.shared is None else self.shared(x)
+        matrices = ExpertWeights(self.gate_up, self.gate_up_bias, self.down)
+        routed = routed_experts(x, weights, matrices, self.down_bias, self.swiglu, plan)
+        return routed if shared is None else routed + shared
 
 
 class RoutingStats(NamedTuple):
-    """Sums over the real tokens of each row that this rank holds. The model stacks them along a first, layer axis."""
+    """What a router did, summed over this rank's tokens of each sequence, without padding.
 
-    counts: Tensor  # [rows, experts]: how often each expert was chosen
-    probabilities: Tensor  # [rows, experts]: the softmax over all experts
-    z: Tensor  # []: the squared log-sum-exp of the logits
+    The model stacks the layers' statistics along a further, first axis.
+    """
+
+    counts: Tensor  # [sequences, experts]: how often each expert was chosen
+    probabilities: Tensor  # [sequences, experts]: the softmax over all experts
+    z: Tensor  # []: the squared log-sum-exp of the logits, for the z-loss
     logits: Tensor | None = None  # [tokens, experts], not summed; only if the pass asks for them
 
 
 def sum_routing(logits: Tensor, experts: Tensor, membership: Tensor) -> RoutingStats:
-    """logits: [tokens, experts]. experts: [tokens, top]. membership: [rows, tokens]."""
+    """Sum up one router's choices.
+
+    logits: [tokens, experts]. experts: [tokens, top]. membership: [sequences, tokens].
+    """
     membership = membership.to(logits.dtype)
     chosen = torch.zeros_like(logits).scatter_(1, experts, 1.0)
     z = (membership.sum(0) * logits.logsumexp(-1).square()).sum()
-    return RoutingStats(membership @ chosen, membership @ logits.softmax(-1), z)
+    return RoutingStats(
+        counts=membership @ chosen,
+        probabilities=membership @ logits.softmax(-1),
+        z=z,
+    )
 
 
 def balance_loss(counts: Tensor, probabilities: Tensor, top: int) -> Tensor:
-    """Summed over rows and averaged over layers. A row scores 1 when routing is even, experts / top when collapsed.
+    """Return the load-balancing loss, summed over sequences and averaged over layers.
 
-    Both are [layers, rows, experts]. `counts` must cover whole rows. `probabilities` may cover a part of each, since
-    the loss is linear in them: the parts' losses add up to the whole's.
+    For one layer and sequence it is experts * the sum over experts of (share of the choices * mean probability). That
+    is 1 when routing is even, and experts / top when it has collapsed.
+
+    Both tensors are [layers, sequences, experts]. `counts` must cover whole sequences. `probabilities` may cover a part
+    of each, since the loss is linear in them: the parts' losses add up to the whole's.
     """
+    expert_count = counts.shape[-1]
     tokens = (counts.sum(-1, keepdim=True) / top).clamp(min=1)
-    return counts.shape[-1] * (counts / (top * tokens) * probabilities / tokens).sum((1, 2)).mean()
-
-
-class SharedExpert(nn.Module):
-    def __init__(self, config: ModelConfig, form: SwigluParams) -> None:
-        super().__init__()
-        hidden, width = config.hidden_size, config.num_shared_experts * config.intermediate_size
-        self.gate_up = Linear(hidden, width, width, bias=config.mlp_bias, role=Role.EXPERTS, init=normal(config))
-        self.down = Linear(width, hidden, bias=config.mlp_bias, role=Role.EXPERTS, init=residual(config))
-        self.form = form
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(swiglu_reference(self.gate_up(x), self.form))
-
-
-class MixtureOfExperts(nn.Module):
-    """`gate_up` holds the gate's columns, then the linear ones. The published formats interleave the two."""
-
-    def __init__(self, config: ModelConfig, expert_degree: int) -> None:
-        super().__init__()
-        hidden, width, self.top = config.hidden_size, config.intermediate_size, config.num_experts_per_tok
-        self.expert_count = config.num_local_experts
-        held = self.expert_count // expert_degree
-        self.form = SwigluParams(config.swiglu_limit or math.inf, config.swiglu_alpha, config.swiglu_offset)
-        self.router = Router(hidden, self.expert_count, bias=config.mlp_bias, role=Role.ROUTER, init=normal(config))
-        split = functools.partial(parameter, held, role=Role.EXPERTS, split_by_expert=True)
-        self.gate_up = split(hidden, 2 * width, init=normal(config), matrices=(width, width))
-        self.gate_up_bias = split(2 * width, init=ZEROS) if config.mlp_bias else None
-        self.down = split(width, hidden, init=residual(config), matrices=(hidden,))
-        # The second bias is added on the token's own rank, so every rank holds all of it.
-        whole = functools.partial(parameter, self.expert_count, role=Role.EXPERTS, per_expert=True)
-        self.down_bias = whole(hidden, init=ZEROS) if config.mlp_bias else None
-        self.shared = SharedExpert(config, self.form) if config.num_shared_experts else None
-
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, [tokens, experts], then the weights and the chosen experts, both [tokens, top]."""
-        logits = self.router(x)
-        best, experts = logits.topk(self.top, dim=-1)
-        return logits, best.softmax(-1), experts
-
-    def schedule(self, experts: Tensor, execution: ExecutionContext, keep: bool) -> RoutingPlan:
-        exchange, backend = execution.exchange, execution.experts_backend
-        return plan_routing(
-            experts, self.expert_count, exchange, backend, execution.tile_tokens, keep, execution.quantize
-        )
-
-    def forward(self, x: Tensor, weights: Tensor, work: RoutingPlan) -> Tensor:
-        shared = None if self.shared is None else self.shared(x)
-        matrices = ExpertWeights(self.gate_up, self.gate_up_bias, self.down)
-        routed = routed_experts(x, weights, matrices, self.down_bias, self.form, work)
-        return routed if shared is None else routed + shared
+    share_of_choices = counts / (top * tokens)
+    return expert_count * (share_of_choices * probabilities / tokens).sum((1, 2)).mean()
 
 
 @dataclass
-class _Carried:
+class _RecomputeCache:
     """What a block hands from its forward pass to its recomputation, besides its input."""
 
     attention: SavedAttention | None = None
-    experts: RoutingPlan | None = None
+    plan: RoutingPlan | None = None
 
 
 class Block(nn.Module):
+    """One pre-norm transformer layer."""
+
     def __init__(self, config: ModelConfig, layer: int, expert_degree: int) -> None:
         super().__init__()
         self.attention_norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
@@ -158,35 +258,69 @@ class Block(nn.Module):
         self.moe = MixtureOfExperts(config, expert_degree)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, execution: ExecutionContext) -> tuple[Tensor, ...]:
-        """The new x, then the fields of `RoutingStats` that the pass asks for."""
-        if self.attention.layer < execution.recompute_layers and torch.is_grad_enabled():
-            carried = _Carried(SavedAttention() if self.attention.window is None else None)
-            return checkpoint(self._run, x, cos, sin, execution, carried, use_reentrant=False, preserve_rng_state=False)
-        return self._run(x, cos, sin, execution, None)
+        """Return the new x, followed by the fields of `RoutingStats` that the pass asks for."""
+        needs_backward = torch.is_grad_enabled()
+        if not needs_backward or self.attention.layer >= execution.recompute_layers:
+            return self._compute(x, cos, sin, execution, _RecomputeCache(), keep=needs_backward)
 
-    def _run(
-        self, x: Tensor, cos: Tensor, sin: Tensor, execution: ExecutionContext, carried: _Carried | None
+        # Only a full layer's attention is costly enough to keep.
+        is_full = self.attention.window is None
+        cache = _RecomputeCache(attention=SavedAttention() if is_full else None)
+        return checkpoint(
+            self._compute,
+            x,
+            cos,
+            sin,
+            execution,
+            cache,
+            keep=False,
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
+
+    def _compute(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        execution: ExecutionContext,
+        cache: _RecomputeCache,
+        keep: bool,
     ) -> tuple[Tensor, ...]:
-        keep, carried = carried is None and torch.is_grad_enabled(), carried or _Carried()
-        if carried.experts:  # this is the recomputation, whose metrics would count twice
+        """Run the layer. Under activation checkpointing this is called a second time, with the same `cache`."""
+        if cache.plan is not None:
+            # This is the recomputation, whose metrics would count twice.
             execution = replace(execution, tally=MetricAccumulator())
-        x = x + self.attention(self.attention_norm(x), cos, sin, execution, carried.attention)
+
+        x = x + self.attention(self.attention_norm(x), cos, sin, execution, cache.attention)
+
         normed = self.moe_norm(x)
         logits, weights, experts = self.moe.route(normed)
-        routing: tuple[Tensor, ...] = ()
-        if execution.membership is not None:
-            sums = sum_routing(logits, experts, execution.membership)
-            routing = sums.counts, sums.probabilities, sums.z, *[logits] * execution.router_logits
-        carried.experts = carried.experts or self.moe.schedule(experts, execution, keep)
-        return x + self.moe(normed, weights, carried.experts), *routing
+        stats = _routing_outputs(logits, experts, execution)
+        if cache.plan is None:
+            cache.plan = self.moe.plan(experts, execution, keep)
+        x = x + self.moe(normed, weights, cache.plan)
+        return x, *stats
+
+
+def _routing_outputs(logits: Tensor, experts: Tensor, execution: ExecutionContext) -> list[Tensor]:
+    """Return the fields of `RoutingStats` that the pass asks for. ZeRO-3 needs a block's outputs as plain tensors."""
+    if execution.membership is None:
+        return []
+    stats = sum_routing(logits, experts, execution.membership)
+    outputs = [stats.counts, stats.probabilities, stats.z]
+    if execution.router_logits:
+        outputs.append(logits)
+    return outputs
 
 
 class GptOss(nn.Module):
-    """Its parameters start empty; `weights.build_model` gives a filled one. A pass may override `rope`."""
+    """The whole model. Its parameters start empty, and `gptoss_train.model.spec.build_model` gives a filled one."""
 
     def __init__(self, config: ModelConfig, rope: RopeScaling, expert_degree: int = 1) -> None:
         super().__init__()
-        self.config, self.rope = config, rope
+        self.config = config
+        self.rope = rope
         self.embedding = Embedding(config)
         self.layers = nn.ModuleList(Block(config, layer, expert_degree) for layer in range(config.num_hidden_layers))
         # A tied head must keep the embedding's size at any width, so this norm shrinks in its place.
@@ -194,28 +328,43 @@ class GptOss(nn.Module):
         self.head = Head(config, self.embedding)
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        """[batch, tokens] to logits, [batch, tokens, vocabulary]. Each row is one document."""
+        """Map [batch, tokens] to logits, [batch, tokens, vocabulary]. Each sequence is one document.
+
+        This is for users of `load_model`. Training calls `hidden` and the head, and never forms all the logits.
+        """
         if input_ids.ndim != 2:
             raise ValueError(f"input_ids must be [batch, tokens], not {list(input_ids.shape)}.")
         batch, length = input_ids.shape
         documents = Documents((length,) * batch, input_ids.device)
         backend = choose_backend("auto", input_ids.device, self.norm.weight.dtype).backend
-        hidden, _ = self.hidden(
-            input_ids.flatten(), documents.positions, ExecutionContext(LocalAttention(documents, backend))
-        )
+        execution = ExecutionContext(LocalAttention(documents, backend))
+        hidden, _ = self.hidden(input_ids.flatten(), documents.positions, execution)
         return self.head(hidden).unflatten(0, (batch, length))
 
     def hidden(
-        self, tokens: Tensor, positions: Tensor, execution: ExecutionContext
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        execution: ExecutionContext,
     ) -> tuple[Tensor, RoutingStats | None]:
-        """Flat [tokens] to what the head takes, [tokens, hidden]."""
-        x, rope = self.embedding(tokens), execution.rope or self.rope
-        windowed = full = rope_cos_sin(self.config, rope, positions, False, x.dtype)
+        """Map flat [tokens] to what the head takes, [tokens, hidden]. positions: [tokens], within each document.
+
+        The routers' statistics come too, if `execution.membership` is given.
+        """
+        x = self.embedding(tokens)
+
+        rope = execution.rope or self.rope
+        windowed_angles = rope_cos_sin(self.config, rope, positions, False, x.dtype)
+        full_angles = windowed_angles
         if self.config.unrotated_fraction:
-            full = rope_cos_sin(self.config, rope, positions, True, x.dtype)
-        routings = []
+            full_angles = rope_cos_sin(self.config, rope, positions, True, x.dtype)
+
+        stats_by_layer = []
         for block, window in zip(self.layers, self.config.windows, strict=True):
-            x, *routing = block(x, *(windowed if window else full), execution)
-            routings.append(routing)
-        stacked = [torch.stack(field) for field in zip(*routings, strict=True)]
-        return self.norm(x), RoutingStats(*stacked) if stacked else None
+            cos, sin = windowed_angles if window else full_angles
+            x, *stats = block(x, cos, sin, execution)
+            stats_by_layer.append(stats)
+
+        stacked = [torch.stack(field) for field in zip(*stats_by_layer, strict=True)]
+        routing = RoutingStats(*stacked) if stacked else None
+        return self.norm(x), routing

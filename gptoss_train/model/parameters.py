@@ -1,36 +1,49 @@
-"""A module declares each parameter where it makes it. Everything else reads the declaration, and never the name."""
+"""Declaring parameters.
+
+A module declares each parameter where it makes it: its role, its initialisation and how it is laid out. The optimizer,
+the sharding, the checkpoints, the counts and the planner all read that `Declaration`, and never the parameter's name.
+So a new parameter needs no change anywhere else.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gptoss_train.config.model import ModelConfig, Role
+
+# The attribute of an empty parameter that holds its declaration.
+_DECLARATION = "declared"
 
 
 @dataclass(frozen=True)
 class Init:
-    """A normal distribution, or with no spread a constant."""
+    """The normal distribution that a parameter is drawn from. With a `std` of 0 it is a constant."""
 
     mean: float = 0.0
     std: float = 0.0
 
 
-ZEROS, ONES = Init(), Init(mean=1.0)
+ZEROS = Init()
+ONES = Init(mean=1.0)
 
 
 def normal(config: ModelConfig) -> Init:
+    """Return the initialisation of an ordinary matrix."""
     return Init(std=config.initializer_range)
 
 
 def residual(config: ModelConfig) -> Init:
-    """For a matrix that adds to the residual stream, whose variance would otherwise grow with depth."""
+    """Return the initialisation of a matrix that adds to the residual stream, whose variance would grow with depth."""
     return Init(std=config.initializer_range / math.sqrt(2 * config.num_hidden_layers))
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """All that the rest of the package knows about a parameter. `parameter` explains the fields that a module gives."""
+
     shape: tuple[int, ...]
     role: Role
     init: Init
@@ -39,18 +52,30 @@ class Declaration:
     split_by_expert: bool
     makes_logits: bool
 
+    # The transforms of a `ModelSpec` set the rest.
+    # A frozen parameter has no gradient and no optimizer state.
+    frozen: bool = False
+    # The format to which the forward pass rounds it, such as "mxfp4".
+    quantize: str | None = None
+
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def is_hidden_matrix(self) -> bool:
-        """Both its sides grow with the model's width. These are Muon's."""
+        """Whether it is a matrix both of whose sides grow with the model's width. Muon updates only these."""
         return bool(self.matrices) and self.role in (Role.ATTENTION, Role.EXPERTS)
 
-    def init_at(self, widening: float) -> Init:
-        """In a model so many times as wide as the one for which `init` was chosen."""
-        divisor = widening if self.makes_logits else math.sqrt(widening) if self.is_hidden_matrix else 1
+    def init_at(self, width_mult: float) -> Init:
+        """Return the initialisation in a model `width_mult` times as wide as the one for which `init` was chosen."""
+        if self.makes_logits:
+            divisor = width_mult
+        elif self.is_hidden_matrix:
+            divisor = math.sqrt(width_mult)
+        else:
+            divisor = 1
         return Init(self.init.mean / divisor, self.init.std / divisor)
 
 
@@ -63,31 +88,47 @@ def parameter(
     split_by_expert: bool = False,
     makes_logits: bool = False,
 ) -> nn.Parameter:
-    """An empty parameter, which `weights.py` fills.
+    """Make an empty parameter that carries its declaration. It gets its values when the model is loaded.
 
-    role: what `freeze` calls it.
-    matrices: the output widths of the matrices that it holds side by side, such as q, k and v. Only a parameter that
-        has some gets weight decay, and counts in the FLOPs. It is [outputs, inputs], or with `per_expert`
-        [experts, inputs, outputs].
-    per_expert: its first axis is the experts, of which a token uses a few.
-    split_by_expert: moreover, expert parallelism gives each rank a block of that axis.
-    makes_logits: sums over the hidden size, of which there are as many at any width, are proportional to it. That
-        goes without saying for the head's and the router's matrices. `optimizer.base_width` shrinks it most.
+    Args:
+        shape: Its shape on this rank.
+        role: What `freeze` calls it.
+        init: What a new model draws it from.
+        matrices: The output widths of the matrices that it holds side by side, such as q, k and v. Only a parameter
+            that has some gets weight decay, and counts in the FLOPs. It is [outputs, inputs], or with `per_expert`
+            [experts, inputs, outputs].
+        per_expert: Whether its first axis is the experts, of which a token uses a few.
+        split_by_expert: Whether, moreover, expert parallelism gives each rank a block of that axis.
+        makes_logits: Whether it scales sums over the hidden size of which there are as many at any width.
+            `optimizer.base_width` shrinks such a parameter most. The head's and the router's matrices need not say so.
     """
+    is_logit_matrix = bool(matrices) and role in (Role.HEAD, Role.ROUTER)
     empty = nn.Parameter(torch.empty(shape))
-    per_expert |= split_by_expert
-    makes_logits |= bool(matrices) and role in (Role.HEAD, Role.ROUTER)
-    vars(empty)["declared"] = Declaration(shape, Role(role), init, matrices, per_expert, split_by_expert, makes_logits)
+    vars(empty)[_DECLARATION] = Declaration(
+        shape=shape,
+        role=Role(role),
+        init=init,
+        matrices=matrices,
+        per_expert=per_expert or split_by_expert,
+        split_by_expert=split_by_expert,
+        makes_logits=makes_logits or is_logit_matrix,
+    )
     return empty
 
 
+def redeclare(empty: Tensor, **changes: Any) -> None:
+    """Change fields of an empty parameter's declaration, as in `redeclare(weight, frozen=True)`."""
+    vars(empty)[_DECLARATION] = replace(vars(empty)[_DECLARATION], **changes)
+
+
 def collect_declarations(module: nn.Module) -> dict[str, Declaration]:
-    """Of a module that is still empty. A tied parameter appears once."""
+    """Return the declarations of a module that is still empty, by name. A tied parameter appears once."""
     for name, _ in module.named_buffers():
         raise TypeError(f"{name} is a buffer, and those are neither filled nor saved. Work it out in `forward`.")
-    found = {}
+
+    declarations = {}
     for name, empty in module.named_parameters():
-        if "declared" not in vars(empty):
+        if _DECLARATION not in vars(empty):
             raise TypeError(f"{name} has no role. Make it with `parameter` from {__name__}, not with nn.Parameter.")
-        found[name] = vars(empty)["declared"]
-    return found
+        declarations[name] = vars(empty)[_DECLARATION]
+    return declarations

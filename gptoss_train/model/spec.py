@@ -1,75 +1,303 @@
-"""Weights with a larger vocabulary, for tokens that a run adds."""
+"""The one description of the model that a command works with: base weights, and a list of transforms.
 
-from dataclasses import replace
+A transform may change the architecture's settings, edit the empty model (add a parameter, freeze one, mark one to be
+rounded in the forward pass), and change what reading a parameter gives. Restated `model.*` settings, `freeze`,
+a stage's `quantize` and added tokens are all transforms.
+
+The engine, the saver, the planner, the counts and the exporter read only the result: `config`, `rope`, `declarations`,
+`read` and `build_meta_model`. So a new way to adapt a model is one `Transform`, and a line in
+`gptoss_train.loading.resolve.build_spec` that turns its settings into it.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from gptoss_train.checkpoint.manifest import WEIGHT
-from gptoss_train.config.model import ModelConfig, Role
-from gptoss_train.model.gpt_oss import GptOss
-from gptoss_train.model.weights import RandomWeights, Weights, allocate, build_meta_model, fill, parameter_declarations
+from gptoss_train.config.model import ModelConfig, Role, RopeScaling
+from gptoss_train.config.stages import Stage
+from gptoss_train.model.gpt_oss import GptOss, MixtureOfExperts
+from gptoss_train.model.parameters import Declaration, collect_declarations, redeclare
+from gptoss_train.model.weights import (
+    PLAIN_ROPE,
+    RandomWeights,
+    Weights,
+    allocate,
+    build_meta_model,
+    draw_initial_values,
+    fill,
+)
+
+# A grown vocabulary is a multiple of this, for the head's matmuls.
+_VOCABULARY_MULTIPLE = 64
+# The rows of an embedding that are read at once to take their mean.
+_MEAN_CHUNK_ROWS = 4096
+
+
+class Transform:
+    """One change to a model. A subclass overrides only the methods that it needs."""
+
+    def edit_config(self, config: ModelConfig) -> ModelConfig:
+        """Return the architecture's settings as this transform leaves them."""
+        return config
+
+    def edit_model(self, model: GptOss) -> None:
+        """Change an empty model in place. This runs on the meta device, each time that the model is built.
+
+        Add a parameter with `parameter`, and put it to use by replacing a module or hooking its `forward`. Unless the
+        base weights hold it, it is drawn from its `init`. Change an existing declaration with `redeclare`.
+        """
+
+    def read(self, inner: "ModelSpec", name: str, start: int, stop: int, state: str | None) -> Tensor:
+        """Return what `ModelSpec.read` is to give. `inner` is the model as it is before this transform."""
+        return inner.read(name, start, stop, state)
+
+
+@dataclass(frozen=True)
+class NoWeights:
+    """The base of a model that is only planned or counted: an architecture with no values."""
+
+    config: ModelConfig
+    rope: RopeScaling = PLAIN_ROPE
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        """Raise, since there is nothing to read."""
+        raise TypeError(f"{name} cannot be read, because this model was described by its settings alone.")
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    """Base weights under a list of transforms. It is itself a `Weights`, and deriving another never changes it."""
+
+    base: Weights
+    # They apply in order, so the last one sees the work of all the others.
+    transforms: tuple[Transform, ...] = ()
+    # The seed of the values that the base lacks.
+    seed: int = 0
+    # The RoPE to use in place of the base's.
+    rope_override: RopeScaling | None = None
+    # The names in a checkpoint, which may hold parameters that a transform adds. Those are then read, and not drawn.
+    stored_parameters: frozenset[str] = frozenset()
+
+    @staticmethod
+    def from_config(config: ModelConfig, rope: RopeScaling | None = None) -> "ModelSpec":
+        """Describe an architecture that has no weights. Everything but `read` works."""
+        return ModelSpec(NoWeights(config, rope or PLAIN_ROPE))
+
+    @staticmethod
+    def of(weights: Weights) -> "ModelSpec":
+        """Describe weights as they are. A `ModelSpec` is returned unchanged."""
+        return weights if isinstance(weights, ModelSpec) else ModelSpec(weights)
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        """The architecture."""
+        config = self.base.config
+        for transform in self.transforms:
+            config = transform.edit_config(config)
+        return config
+
+    @property
+    def rope(self) -> RopeScaling:
+        """The RoPE scaling of the forward pass."""
+        return self.rope_override or self.base.rope
+
+    @cached_property
+    def declarations(self) -> dict[str, Declaration]:
+        """Every parameter of the whole model, by name and in order. A tied head has no entry of its own."""
+        return collect_declarations(self.build_meta_model())
+
+    @cached_property
+    def quantize(self) -> str | None:
+        """The format to which the forward pass rounds some parameters. None if it rounds none."""
+        for declared in self.declarations.values():
+            if declared.quantize:
+                return declared.quantize
+        return None
+
+    @cached_property
+    def frozen_roles(self) -> frozenset[Role]:
+        """The roles that have a frozen parameter."""
+        return frozenset(declared.role for declared in self.declarations.values() if declared.frozen)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether `read` works."""
+        return not isinstance(self.base, NoWeights)
+
+    def build_meta_model(self, expert_degree: int = 1) -> GptOss:
+        """Build the transformed model on the meta device, with one rank's share of the experts."""
+        model = build_meta_model(self.config, self.rope, expert_degree)
+        with torch.device("meta"):
+            for transform in self.transforms:
+                transform.edit_model(model)
+        return model
+
+    def read(self, name: str, start: int, stop: int, state: str | None = None) -> Tensor:
+        """Return elements start..stop of a flattened parameter, in fp32.
+
+        Given `state`, such as "exp_avg", they are of that optimizer state. Only a checkpoint has any.
+        """
+        if not self.transforms:
+            read_base: Callable[..., Tensor] = self.base.read
+            return read_base(name, start, stop) if state is None else read_base(name, start, stop, state)
+        if name not in self._new_parameters:
+            return self.transforms[-1].read(self._inner, name, start, stop, state)
+        if state is not None:
+            return torch.zeros(stop - start)
+        return draw_initial_values(name, self.declarations[name].init, self.seed, start, stop)
+
+    def with_transforms(self, *transforms: Transform) -> "ModelSpec":
+        """Return this model with further transforms, which apply after its own."""
+        return replace(self, transforms=(*self.transforms, *transforms))
+
+    def with_rope(self, rope: RopeScaling) -> "ModelSpec":
+        """Return this model with another RoPE scaling."""
+        return replace(self, rope_override=rope)
+
+    def with_vocabulary(self, tokens: int) -> "ModelSpec":
+        """Return this model with room for so many tokens. That is `self` if they already fit."""
+        if tokens <= self.config.vocab_size:
+            return self
+        vocab_size = tokens + -tokens % _VOCABULARY_MULTIPLE
+        if isinstance(self.base, RandomWeights):
+            # A new model has learnt nothing, so its new rows are drawn like the others.
+            config = replace(self.base.config, vocab_size=vocab_size)
+            return replace(self, base=replace(self.base, config=config))
+        return self.with_transforms(ResizeEmbeddings(vocab_size))
+
+    def for_stage(self, stage: Stage) -> "ModelSpec":
+        """Return this model as a stage computes with it: with that stage's RoPE and quantization. It is cached."""
+        key = (stage.rope, stage.quantize)
+        if key not in self._stage_specs:
+            transforms = [transform for transform in self.transforms if not isinstance(transform, Quantize)]
+            if stage.quantize:
+                transforms.append(Quantize(stage.quantize))
+            self._stage_specs[key] = replace(self, transforms=tuple(transforms), rope_override=stage.rope)
+        return self._stage_specs[key]
+
+    @cached_property
+    def _stage_specs(self) -> dict[tuple[RopeScaling, str | None], "ModelSpec"]:
+        return {}
+
+    @cached_property
+    def _inner(self) -> "ModelSpec":
+        """This model without its last transform."""
+        return replace(self, transforms=self.transforms[:-1])
+
+    @cached_property
+    def _new_parameters(self) -> set[str]:
+        """The parameters that the last transform adds, and that the base does not hold."""
+        return self.declarations.keys() - self._inner.declarations.keys() - self.stored_parameters
+
+
+@dataclass(frozen=True)
+class Reconfigure(Transform):
+    """Uses the same tensors under other settings, which must change no parameter's shape."""
+
+    config: ModelConfig
+
+    def edit_config(self, config: ModelConfig) -> ModelConfig:
+        return self.config
+
+
+@dataclass(frozen=True)
+class Freeze(Transform):
+    """Freezes the parameters that have one of these roles. Those that later transforms add stay trained."""
+
+    roles: Collection[str]
+
+    def edit_model(self, model: GptOss) -> None:
+        for name, declared in collect_declarations(model).items():
+            if declared.role in self.roles:
+                redeclare(model.get_parameter(name), frozen=True)
+
+
+@dataclass(frozen=True)
+class Quantize(Transform):
+    """Has the forward pass round the routed experts' two matrices to this format. With None it rounds nothing.
+
+    The weights themselves stay exact, and their gradients pass straight through the rounding.
+    """
+
+    format: str | None
+
+    def edit_model(self, model: GptOss) -> None:
+        for module in model.modules():
+            if isinstance(module, MixtureOfExperts):
+                redeclare(module.gate_up, quantize=self.format)
+                redeclare(module.down, quantize=self.format)
+
+
+@dataclass(frozen=True)
+class ResizeEmbeddings(Transform):
+    """Adds rows to the embedding and the head, for tokens that a run adds.
+
+    A new row is the mean of the old ones, so its logit is the mean logit and takes almost no probability. An embedding
+    that is not also the head gets a random row added, so that the new tokens differ from the start. The optimizer's
+    state goes on with zeros.
+    """
+
+    vocab_size: int
+    # The mean old row of each matrix, by name. It takes a pass over the whole matrix, so it is kept.
+    _mean_rows: dict[str, Tensor] = field(default_factory=dict, init=False, compare=False)
+
+    def edit_config(self, config: ModelConfig) -> ModelConfig:
+        return replace(config, vocab_size=self.vocab_size)
+
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        declared = inner.declarations.get(name)
+        if declared is None or stop <= declared.size:
+            return inner.read(name, start, stop, state)
+
+        first_new = max(declared.size, start)
+        new = torch.zeros(stop - first_new) if state else self._read_new_rows(inner, name, first_new, stop)
+        if start == first_new:
+            return new
+        return torch.cat([inner.read(name, start, first_new, state), new])
+
+    def _read_new_rows(self, inner: ModelSpec, name: str, start: int, stop: int) -> Tensor:
+        declared = inner.declarations[name]
+        if name not in self._mean_rows:
+            self._mean_rows[name] = _compute_mean_row(inner, name)
+        columns = torch.arange(start, stop) % declared.shape[1]
+        values = self._mean_rows[name][columns]
+        if declared.role is Role.EMBEDDING and not inner.config.tie_word_embeddings:
+            return values + draw_initial_values(name, declared.init, inner.seed, start, stop)
+        return values
+
+
+def _compute_mean_row(spec: ModelSpec, name: str) -> Tensor:
+    """Return the mean of a matrix's rows, summed in float64 a chunk at a time."""
+    declared = spec.declarations[name]
+    rows, width = declared.shape
+    chunk_values = _MEAN_CHUNK_ROWS * width
+    sums = []
+    for start in range(0, declared.size, chunk_values):
+        chunk = spec.read(name, start, min(start + chunk_values, declared.size))
+        sums.append(chunk.view(-1, width).double().sum(0))
+    return torch.stack(sums).sum(0).div_(rows).float()
 
 
 def build_model(weights: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> GptOss:
-    model = build_meta_model(weights.config, weights.rope)
+    """Build the whole model on one device, and fill it from plain weights or a `ModelSpec`."""
+    spec = ModelSpec.of(weights)
+    model = spec.build_meta_model()
     for name, parameter in model.named_parameters():
         values = torch.empty(parameter.shape, device=device, dtype=dtype)
-        fill(values.view(-1), weights.read, name, 0, values.numel())
-        allocate(parameter, values)
+        fill(values.view(-1), spec.read, name, 0, values.numel())
+        allocate(parameter, values, trained=not spec.declarations[name].frozen)
     return model
 
 
-_MULTIPLE = 64  # of a grown vocabulary, for the head's products
-_ROWS_AT_ONCE = 4096
-
-
+# TRANSITIONAL: the old API, until its last user has moved.
 def with_room_for(tokens: int, weights: Weights, seed: int) -> Weights:
     if tokens <= weights.config.vocab_size:
         return weights
-    config = replace(weights.config, vocab_size=tokens + -tokens % _MULTIPLE)
-    if isinstance(weights, RandomWeights):
-        return replace(weights, config=config)
-    return GrownWeights(weights, RandomWeights(config, weights.rope, seed))
+    return replace(ModelSpec.of(weights), seed=seed).with_vocabulary(tokens)
 
 
-class GrownWeights:
-    """A new row is the mean of the old ones, so its logit is the mean logit and takes almost no probability.
-
-    An embedding that is not also the head gets a fresh row added, so that the new tokens differ from the start.
-    """
-
-    def __init__(self, weights: Weights, fresh: RandomWeights) -> None:
-        self.config, self.rope, self.original, self._fresh = fresh.config, weights.rope, weights, fresh
-        self._old, self._means = parameter_declarations(weights.config), dict[str, Tensor]()
-
-    def read(self, name: str, start: int, stop: int, *kind: str) -> Tensor:
-        """A checkpoint's optimizer state, which `kind` names, goes on with zeros."""
-        edge = min(max(self._old[name].size, start), stop)
-        old = self.original.read(name, start, edge, *kind) if edge > start else torch.empty(0)
-        if edge == stop:
-            return old
-        return torch.cat([old, self._new(name, edge, stop) if kind in ((), (WEIGHT,)) else torch.zeros(stop - edge)])
-
-    def _new(self, name: str, start: int, stop: int) -> Tensor:
-        declared = self._old[name]
-        (rows, width), size = declared.shape, declared.size
-        if name not in self._means:
-            edges = range(0, size, step := _ROWS_AT_ONCE * width)
-            parts = (self.original.read(name, edge, min(edge + step, size)).view(-1, width) for edge in edges)
-            self._means[name] = torch.stack([part.double().sum(0) for part in parts]).sum(0).div_(rows).float()
-        values = self._means[name][torch.arange(start, stop) % width]
-        is_input_alone = declared.role is Role.EMBEDDING and not self.config.tie_word_embeddings
-        return values + self._fresh.read(name, start, stop) if is_input_alone else values
-
-
-class RestatedWeights:
-    """The same tensors as the weights of a model with other settings."""
-
-    def __init__(self, original: Weights, config: ModelConfig) -> None:
-        self.original = original
-        self.config = config
-        self.rope = original.rope
-
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        return self.original.read(name, start, stop)
+def RestatedWeights(weights: Weights, config: ModelConfig) -> Weights:
+    return ModelSpec.of(weights).with_transforms(Reconfigure(config))

@@ -1,5 +1,8 @@
-"""Filling a model. Random initialisation, checkpoints and imported models are all read the same way, range by range,
-so a rank only ever asks for its own share.
+"""Where a model's values come from.
+
+Random initialisation, our checkpoints and published models are all `Weights`: they give any range of a flattened
+parameter. A model is built empty on the meta device and then filled range by range, so a rank only ever reads its own
+shard, and initialising, resuming and importing are one code path.
 """
 
 import hashlib
@@ -14,70 +17,97 @@ from torch import Tensor
 
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.model.gpt_oss import GptOss
-from gptoss_train.model.parameters import Declaration, collect_declarations
+from gptoss_train.model.parameters import Declaration, Init, collect_declarations
 
-_BLOCK = 2**18  # random values that share a seed
-_READ_VALUES = 2**26  # loading holds no more than this at once, beside the model
 CPU = torch.device("cpu")
+# The RoPE of a model that is given none. With no YaRN factor, the lengths have no effect.
+PLAIN_ROPE = RopeScaling(1, 1)
+
+# The random values that share a seed.
+_SEED_BLOCK_VALUES = 2**18
+# Loading holds no more than this many values at once, beside the model.
+_READ_CHUNK_VALUES = 2**26
 
 
 class Weights(Protocol):
-    @property
-    def config(self) -> ModelConfig: ...
+    """The values of a model's parameters, with the architecture and the RoPE that they are meant for."""
 
     @property
-    def rope(self) -> RopeScaling: ...
+    def config(self) -> ModelConfig:
+        """The architecture."""
+
+    @property
+    def rope(self) -> RopeScaling:
+        """The RoPE scaling with which the weights were last trained."""
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Elements start..stop of the whole parameter, flattened, in fp32.
+        """Return elements start..stop of the whole parameter, flattened, in fp32.
 
         They are on the CPU, unless the weights were opened for a device and MXFP4 was decoded or rounded there.
+        A checkpoint also takes a fourth argument, which names a kind of optimizer state to read in their place.
         """
 
 
 @dataclass(frozen=True)
 class RandomWeights:
-    """Each value depends on the seed, the parameter's name and its place, and on nothing else."""
+    """The initial weights of a new model. They are the same under every layout."""
 
     config: ModelConfig
     rope: RopeScaling
     seed: int
-    widening: float = 1.0  # the model's width over `optimizer.base_width`
+    # The model's width over `optimizer.base_width`.
+    width_mult: float = 1.0
 
     @cached_property
     def _declarations(self) -> dict[str, Declaration]:
         return parameter_declarations(self.config)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        init = self._declarations[name].init_at(self.widening)
-        if not init.std or start == stop:
-            return torch.full((stop - start,), init.mean, dtype=torch.float32)
-        first = start // _BLOCK
-        values = torch.empty(math.ceil(stop / _BLOCK) - first, _BLOCK)
-        for number, block in enumerate(values, first):
-            digest = hashlib.sha256(f"{self.seed}/{name}/{number}".encode()).digest()
-            block.normal_(init.mean, init.std, generator=torch.Generator().manual_seed(int.from_bytes(digest[:8])))
-        return values.flatten()[start - first * _BLOCK : stop - first * _BLOCK]
+        """Draw elements start..stop of a parameter."""
+        init = self._declarations[name].init_at(self.width_mult)
+        return draw_initial_values(name, init, self.seed, start, stop)
+
+
+def draw_initial_values(name: str, init: Init, seed: int, start: int, stop: int) -> Tensor:
+    """Draw elements start..stop of a parameter. Each depends on the seed, the name and its index, and nothing else."""
+    if not init.std or start == stop:
+        return torch.full((stop - start,), init.mean, dtype=torch.float32)
+
+    first_block = start // _SEED_BLOCK_VALUES
+    block_count = math.ceil(stop / _SEED_BLOCK_VALUES) - first_block
+    blocks = torch.empty(block_count, _SEED_BLOCK_VALUES)
+    for index, block in enumerate(blocks, first_block):
+        digest = hashlib.sha256(f"{seed}/{name}/{index}".encode()).digest()
+        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
+        block.normal_(init.mean, init.std, generator=generator)
+    offset = first_block * _SEED_BLOCK_VALUES
+    return blocks.flatten()[start - offset : stop - offset]
 
 
 def build_meta_model(config: ModelConfig, rope: RopeScaling | None = None, expert_degree: int = 1) -> GptOss:
-    """A model on the meta device, which takes no memory. Unless given another, its own RoPE is plain."""
+    """Build a model on the meta device, where it takes no memory. Its RoPE is plain unless another is given."""
     with torch.device("meta"):
-        return GptOss(config, rope or RopeScaling(1, 1), expert_degree)
+        return GptOss(config, rope or PLAIN_ROPE, expert_degree)
 
 
 def parameter_declarations(config: ModelConfig) -> dict[str, Declaration]:
-    """Every parameter of the whole model, in order. A tied head has no entry of its own."""
+    """Return every parameter of an architecture, in order, with no transform applied. A tied head has no entry."""
     return collect_declarations(build_meta_model(config))
 
 
 def allocate(parameter: torch.nn.Parameter, values: Tensor, trained: bool = True) -> None:
     """Give a meta parameter real storage. It stays the same object, so a tied head stays tied."""
-    torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, trained))
+    torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, requires_grad=trained))
 
 
-def fill(target: Tensor, read: Callable[..., Tensor], name: str, start: int, stop: int, *kind: str) -> None:
-    """Copy elements start..stop of a parameter, or of its optimizer state of that `kind`, into a flat tensor."""
-    for begin in range(start, stop, _READ_VALUES):
-        end = min(begin + _READ_VALUES, stop)
-        target[begin - start : end - start].copy_(read(name, begin, end, *kind))
+def fill(
+    target: Tensor, read: Callable[..., Tensor], name: str, start: int, stop: int, state: str | None = None
+) -> None:
+    """Copy elements start..stop of a parameter, or of that kind of its optimizer `state`, into a flat tensor."""
+    for begin in range(start, stop, _READ_CHUNK_VALUES):
+        end = min(begin + _READ_CHUNK_VALUES, stop)
+        chunk = target[begin - start : end - start]
+        if state is None:
+            chunk.copy_(read(name, begin, end))
+        else:
+            chunk.copy_(read(name, begin, end, state))

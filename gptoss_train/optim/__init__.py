@@ -1,1 +1,1 @@
-"""The optimizer, and the state that it keeps for each parameter."""
+"""AdamW and Muon on a rank's flat tensors, and the learning rate, decay and state of each parameter."""

@@ -1,8 +1,9 @@
-"""Muon's orthogonalisation, of whole matrices.
+"""Muon's orthogonalization, of matrices that ZeRO has sharded.
 
-Which rank orthogonalises which matrix. ZeRO cuts parameters anywhere, and Muon needs them whole.
-
-Orthogonalising matrices whose parts lie on several ranks. Each goes to its owner, and comes back.
+ZeRO cuts parameters anywhere, and Muon needs each matrix whole. So the parameters are divided into *blocks* that cut no
+matrix, and each block gets one *owner* among the ranks that hold some of it. Every rank works out the same owners, with
+no communication. In a step, one all-to-all brings the blocks that are cut to their owners, the owners run
+Newton-Schulz, and a second all-to-all takes the results back. A block that one rank holds whole never travels.
 """
 
 import bisect
@@ -20,45 +21,58 @@ from gptoss_train.model.parameters import Declaration
 from gptoss_train.optim.optimizer import ShardSlice
 
 # Keller Jordan's quintic, as in torch.optim.Muon. Five rounds leave the singular values between about 0.7 and 1.2.
-_LINEAR, _CUBIC, _QUINTIC, _ROUNDS = 3.4445, -4.7750, 2.0315, 5
-_SMALLEST_NORM = 1e-7  # an expert that no token has reached stays where it is
-_ADAM_RMS = 0.2  # of a typical step of Adam, for each unit of its rate
-BATCH_ELEMENTS = 2**25  # matrices of one shape are worked on together, up to this many values
-BATCH_COPIES = 4  # that a round holds of them
+_LINEAR = 3.4445
+_CUBIC = -4.7750
+_QUINTIC = 2.0315
+_ROUNDS = 5
+
+# With this floor, an expert that no token has reached stays where it is.
+_SMALLEST_NORM = 1e-7
+# The RMS of a typical step of Adam, for each unit of its learning rate.
+_ADAM_RMS = 0.2
+
+# Matrices of one shape are worked on together, up to this many values.
+BATCH_ELEMENTS = 2**25
+# The copies of such a batch that a round holds. The planner counts them.
+BATCH_COPIES = 4
 
 
 def orthogonalize(matrices: Iterable[Tensor], device: torch.device, dtype: torch.dtype) -> None:
-    """Replace each with Muon's step in its direction, which is as large as Adam's. `device` does the work."""
+    """Replace each matrix with Muon's step in its direction, which is as large as Adam's. `device` does the work."""
     by_shape = defaultdict(list)
     for matrix in matrices:
-        wide = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T  # for the smaller Gram matrix
+        # A wide matrix has the smaller Gram matrix.
+        wide = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
         by_shape[wide.shape].append(wide)
+
     for (rows, columns), alike in by_shape.items():
-        count = max(1, BATCH_ELEMENTS // (rows * columns))
-        for first in range(0, len(alike), count):
-            batch = alike[first : first + count]
-            steps = _newton_schulz(torch.stack([each.to(device, dtype) for each in batch]))
-            for matrix, step in zip(batch, steps.mul_(_ADAM_RMS * math.sqrt(columns)), strict=True):
+        batch_size = max(1, BATCH_ELEMENTS // (rows * columns))
+        for first in range(0, len(alike), batch_size):
+            batch = alike[first : first + batch_size]
+            steps = _newton_schulz(torch.stack([matrix.to(device, dtype) for matrix in batch]))
+            steps.mul_(_ADAM_RMS * math.sqrt(columns))
+            for matrix, step in zip(batch, steps, strict=True):
                 matrix.copy_(step)
 
 
-def flops(rows: int, columns: int) -> int:
-    """Of orthogonalising one matrix."""
-    short, long = sorted((rows, columns))
-    return _ROUNDS * 2 * short**2 * (2 * long + short)
-
-
 def _newton_schulz(x: Tensor) -> Tensor:
-    """x: [matrices, rows, columns], which is overwritten."""
+    """Bring the singular values of [matrices, rows, columns] near 1. It overwrites `x`."""
     x /= torch.linalg.matrix_norm(x, keepdim=True).clamp(min=_SMALLEST_NORM)
     for _ in range(_ROUNDS):
+        # x = linear * x + (cubic * gram + quintic * gram @ gram) @ x
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR)
     return x
 
 
+def count_newton_schulz_flops(rows: int, columns: int) -> int:
+    """Count the FLOPs of orthogonalizing one matrix."""
+    short, long = sorted((rows, columns))
+    return _ROUNDS * 2 * short**2 * (2 * long + short)
+
+
 class RankRange(NamedTuple):
-    """What one rank has of a parameter, in the flattened whole."""
+    """The range of a flattened parameter that one rank holds."""
 
     start: int
     stop: int
@@ -67,128 +81,199 @@ class RankRange(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixBlock:
-    """The shortest run of a flattened parameter that cuts no matrix: q, say, or one expert's gate and up."""
+    """A shortest run of a flattened parameter that cuts no matrix: q, say, or one expert's gate and up."""
 
     start: int
     rows: int
-    columns: tuple[int, ...]  # of each matrix, side by side
+    # The columns of each of its matrices, which lie side by side.
+    columns: tuple[int, ...]
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.rows * sum(self.columns)
 
     @property
     def flops(self) -> int:
-        return sum(flops(self.rows, columns) for columns in self.columns)
+        """The cost of orthogonalizing its matrices."""
+        return sum(count_newton_schulz_flops(self.rows, columns) for columns in self.columns)
 
-    def matrices(self, flat: Tensor) -> tuple[Tensor, ...]:
-        """As views of the slab's values."""
-        return flat.view(self.rows, -1).split(list(self.columns), dim=1)
-
-
-@dataclass(frozen=True)
-class Assignment:
-    name: str  # of the parameter
-    slab: MatrixBlock
-    spans: list[RankRange]  # that make up the slab, in order
-    owner: int
+    def matrices(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Return its matrices, as views of the block's flat values."""
+        return values.view(self.rows, -1).split(list(self.columns), dim=1)
 
 
 def matrix_blocks(declared: Declaration) -> Iterator[MatrixBlock]:
-    """A plain weight is [outputs, inputs], and the experts' are [experts, inputs, outputs]."""
+    """Yield the blocks of a parameter, in order."""
     if declared.per_expert:
         experts, inputs, outputs = declared.shape
-        yield from (MatrixBlock(expert * inputs * outputs, inputs, declared.matrices) for expert in range(experts))
-    else:
-        inputs = declared.shape[1]
-        for index, outputs in enumerate(declared.matrices):
-            yield MatrixBlock(sum(declared.matrices[:index]) * inputs, outputs, (inputs,))
+        for expert in range(experts):
+            yield MatrixBlock(start=expert * inputs * outputs, rows=inputs, columns=declared.matrices)
+        return
+
+    # A plain weight is [outputs, inputs], so its matrices lie one after another.
+    inputs = declared.shape[1]
+    start = 0
+    for outputs in declared.matrices:
+        yield MatrixBlock(start=start, rows=outputs, columns=(inputs,))
+        start += outputs * inputs
+
+
+@dataclass(frozen=True)
+class BlockAssignment:
+    """A block of a parameter, with the ranks that hold it and the one that orthogonalizes it."""
+
+    name: str
+    block: MatrixBlock
+    # The ranges that make up the block, in order.
+    ranges: list[RankRange]
+    owner: int
 
 
 def assign_owners(
-    declared: Mapping[str, Declaration], held: Mapping[str, Sequence[RankRange]], ranks: int
-) -> list[Assignment]:
-    """An owner for every slab of the parameters in `held`: of the ranks that hold some of it, the least busy.
+    declarations: Mapping[str, Declaration],
+    held: Mapping[str, Sequence[RankRange]],
+    ranks: int,
+) -> list[BlockAssignment]:
+    """Give every block of the parameters in `held` an owner: the least busy of the ranks that hold some of it."""
+    blocks = []
+    for name, all_ranges in held.items():
+        ranges = sorted(part for part in all_ranges if part.stop > part.start)
+        starts = [part.start for part in ranges]
+        for block in matrix_blocks(declarations[name]):
+            blocks.append((name, block, _clip_ranges(ranges, starts, block)))
 
-    So a slab that one rank holds whole never travels.
-    """
-    found = []
-    for name, spans in held.items():
-        spans = sorted(span for span in spans if span.stop > span.start)
-        starts = [span.start for span in spans]
-        for slab in matrix_blocks(declared[name]):
-            stop = slab.start + slab.size
-            touching = spans[bisect.bisect_right(starts, slab.start) - 1 : bisect.bisect_left(starts, stop)]
-            found.append((name, slab, [RankRange(max(a, slab.start), min(b, stop), rank) for a, b, rank in touching]))
-    work, assignments = [0] * ranks, []
-    # Those with the least choice go first, and among them the dearest.
-    for name, slab, parts in sorted(found, key=lambda each: (len(each[2]), -each[1].flops)):
-        owner = min((part.rank for part in parts), key=work.__getitem__)
-        work[owner] += slab.flops
-        assignments.append(Assignment(name, slab, parts, owner))
+    def priority(entry: tuple[str, MatrixBlock, list[RankRange]]) -> tuple[int, int]:
+        """Put the blocks with the fewest possible owners first, and among them the costliest."""
+        _, block, parts = entry
+        return len(parts), -block.flops
+
+    load = [0] * ranks
+    assignments = []
+    for name, block, parts in sorted(blocks, key=priority):
+        owner = min((part.rank for part in parts), key=load.__getitem__)
+        load[owner] += block.flops
+        assignments.append(BlockAssignment(name, block, parts, owner))
     return assignments
 
 
+def _clip_ranges(ranges: list[RankRange], starts: list[int], block: MatrixBlock) -> list[RankRange]:
+    """Return the parts of the sorted `ranges`, which begin at `starts`, that lie in a block."""
+    block_stop = block.start + block.size
+    first = bisect.bisect_right(starts, block.start) - 1
+    end = bisect.bisect_left(starts, block_stop)
+    parts = []
+    for start, stop, rank in ranges[first:end]:
+        parts.append(RankRange(max(start, block.start), min(stop, block_stop), rank))
+    return parts
+
+
 class ShardedOrthogonalizer:
-    """For one of ZeRO's flat tensors. Every rank calls it at the same point of a step."""
+    """Orthogonalizes all the matrices in one of ZeRO's flat tensors, whichever ranks hold their parts.
+
+    The blocks that are cut and that this rank owns are put together in a *gathered* buffer, end to end.
+    """
 
     def __init__(
-        self, assignments: Sequence[Assignment], pieces: Sequence[ShardSlice], device: torch.device, dtype: torch.dtype
+        self,
+        assignments: Sequence[BlockAssignment],
+        slices: Sequence[ShardSlice],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        rank, ranks = dist.get_rank(), range(dist.get_world_size())
-        self._device, self._dtype = device, dtype
-        origins = {piece.name: piece.offset - piece.start for piece in pieces}  # where its first value would lie
-        cut = [each for each in assignments if len(each.spans) > 1]
-        self._exchanges = bool(cut)
-        self._whole = [
-            (each.slab, origins[each.name] + each.slab.start)
-            for each in assignments
-            if len(each.spans) == 1 and each.owner == rank
-        ]
-        # For each other rank: the places in the flat tensor that go to it, and those in the owned slabs that it fills.
-        sent: list[list[slice]] = [[] for _ in ranks]
-        received: list[list[slice]] = [[] for _ in ranks]
-        self._owned, self._owned_size = [], 0
-        for each in cut:
-            for start, stop, holder in each.spans:
-                if holder == rank:
-                    sent[each.owner].append(slice(origins[each.name] + start, origins[each.name] + stop))
-                if each.owner == rank:
-                    origin = self._owned_size - each.slab.start
-                    received[holder].append(slice(origin + start, origin + stop))
-            if each.owner == rank:
-                self._owned.append((each.slab, self._owned_size))
-                self._owned_size += each.slab.size
-        self._sent, self._received = sent, received
+        self._device = device
+        self._dtype = dtype
+        self._rank = dist.get_rank()
+        # Where each parameter's first value would lie in the flat tensor, if this rank held it.
+        self._origins = {shard.name: shard.offset - shard.start for shard in slices}
+
+        # This rank's blocks, each with its start: in the flat tensor if it is whole, or else in the gathered buffer.
+        self._whole_blocks: list[tuple[MatrixBlock, int]] = []
+        self._gathered_blocks: list[tuple[MatrixBlock, int]] = []
+        self._gathered_size = 0
+        # For each rank: the parts of the flat tensor that go to it, and the parts of the gathered buffer that it fills.
+        self._sent: list[list[slice]] = [[] for _ in range(dist.get_world_size())]
+        self._received: list[list[slice]] = [[] for _ in range(dist.get_world_size())]
+        # This is the same on every rank, so all of them skip the all-to-alls, or none does.
+        self._has_cut_blocks = False
+
+        for assignment in assignments:
+            if len(assignment.ranges) > 1:
+                self._plan_cut_block(assignment)
+            elif assignment.owner == self._rank:
+                start = self._origins[assignment.name] + assignment.block.start
+                self._whole_blocks.append((assignment.block, start))
+
+    def _plan_cut_block(self, assignment: BlockAssignment) -> None:
+        """Note what this rank sends and receives of a block that several ranks hold."""
+        self._has_cut_blocks = True
+        for start, stop, holder in assignment.ranges:
+            if holder == self._rank:
+                origin = self._origins[assignment.name]
+                self._sent[assignment.owner].append(slice(origin + start, origin + stop))
+        if assignment.owner != self._rank:
+            return
+
+        block = assignment.block
+        origin = self._gathered_size - block.start
+        for start, stop, holder in assignment.ranges:
+            self._received[holder].append(slice(origin + start, origin + stop))
+        self._gathered_blocks.append((block, self._gathered_size))
+        self._gathered_size += block.size
 
     def __call__(self, flat: Tensor) -> None:
-        """In place. Under offload `flat` is on the host, and the work is still the device's."""
-        owned = torch.empty(self._owned_size, device=self._device, dtype=self._dtype)
-        if self._exchanges:
-            self._move(flat, self._sent, owned, self._received)
-        matrices = [
-            matrix
-            for values, places in ((flat, self._whole), (owned, self._owned))
-            for slab, start in places
-            for matrix in slab.matrices(values[start : start + slab.size])
-        ]
+        """Orthogonalize the matrices in `flat`, in place. Collective.
+
+        Under offload `flat` is on the host, and the device still does the work.
+        """
+        gathered = torch.empty(self._gathered_size, device=self._device, dtype=self._dtype)
+        if self._has_cut_blocks:
+            self._all_to_all(flat, self._sent, gathered, self._received)
+
+        matrices = _view_matrices(flat, self._whole_blocks) + _view_matrices(gathered, self._gathered_blocks)
         orthogonalize(matrices, self._device, self._dtype)
-        if self._exchanges:
-            self._move(owned, self._received, flat, self._sent)
 
-    def _move(self, source: Tensor, taken: list[list[slice]], target: Tensor, filled: list[list[slice]]) -> None:
-        outgoing, send, parts = self._buffer(taken)
-        for place, part in parts:
-            part.copy_(source[place])
-        incoming, receive, parts = self._buffer(filled)
-        dist.all_to_all_single(incoming, outgoing, receive, send)
-        for place, part in parts:
-            target[place].copy_(part)
+        if self._has_cut_blocks:
+            self._all_to_all(gathered, self._received, flat, self._sent)
 
-    def _buffer(self, by_rank: list[list[slice]]) -> tuple[Tensor, list[int], list[tuple[slice, Tensor]]]:
-        """Room for these places end to end, each rank's count of values, and each place with its part of the room."""
-        counts = [sum(place.stop - place.start for place in places) for places in by_rank]
-        buffer = torch.empty(sum(counts), device=self._device, dtype=self._dtype)
-        places = [place for places in by_rank for place in places]
-        parts = buffer.split([place.stop - place.start for place in places]) if places else ()
-        return buffer, counts, list(zip(places, parts, strict=True))
+    def _all_to_all(
+        self,
+        source: Tensor,
+        source_parts: list[list[slice]],
+        target: Tensor,
+        target_parts: list[list[slice]],
+    ) -> None:
+        """Send each rank its parts of `source`, and fill each rank's parts of `target` with what it sends."""
+        send_counts = _count_values(source_parts)
+        outgoing = torch.empty(sum(send_counts), device=self._device, dtype=self._dtype)
+        for part, packed in _pair_with_buffer(source_parts, outgoing):
+            packed.copy_(source[part])
+
+        receive_counts = _count_values(target_parts)
+        incoming = torch.empty(sum(receive_counts), device=self._device, dtype=self._dtype)
+        dist.all_to_all_single(incoming, outgoing, receive_counts, send_counts)
+        for part, packed in _pair_with_buffer(target_parts, incoming):
+            target[part].copy_(packed)
+
+
+def _view_matrices(values: Tensor, blocks: list[tuple[MatrixBlock, int]]) -> list[Tensor]:
+    """Return the matrices of blocks that lie in `values`, each at its given start."""
+    matrices: list[Tensor] = []
+    for block, start in blocks:
+        matrices.extend(block.matrices(values[start : start + block.size]))
+    return matrices
+
+
+def _count_values(parts_by_rank: list[list[slice]]) -> list[int]:
+    """Count the values in each rank's parts."""
+    return [sum(part.stop - part.start for part in parts) for parts in parts_by_rank]
+
+
+def _pair_with_buffer(parts_by_rank: list[list[slice]], buffer: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each part with its place in a buffer that holds all of them end to end."""
+    offset = 0
+    for parts in parts_by_rank:
+        for part in parts:
+            size = part.stop - part.start
+            yield part, buffer[offset : offset + size]
+            offset += size

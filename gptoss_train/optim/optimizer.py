@@ -1,12 +1,14 @@
-"""How each parameter is updated. The engine, the checkpoints and the planner all follow this.
+"""The optimizer: which algorithm, learning rate and decay each parameter gets, and the step itself.
 
-What the optimizer is told for one step, and what it tells of it.
+A parameter's `UpdateRule` follows from its declaration. The engine, the checkpoints and the planner all follow the
+rules, so they agree on what state exists.
 
-AdamW and Muon, on the flat fp32 tensors that ZeRO gives each rank.
+ZeRO joins the parameters that share a rule into flat fp32 tensors, and gives each rank a shard of those. So
+`ShardedOptimizer` steps flat tensors, in which a `ShardSlice` locates this rank's part of each parameter.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,61 +20,100 @@ from torch.optim.adamw import adamw
 from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.optimization import ADAMW, MUON, OptimizerConfig, StepConfig
 from gptoss_train.model.parameters import Declaration
-from gptoss_train.model.weights import parameter_declarations
+from gptoss_train.model.spec import Freeze, ModelSpec
 
 # The names of the fp32 tensors, each of the parameter's shape, that an algorithm keeps.
-STATE = {ADAMW: ("exp_avg", "exp_avg_sq"), MUON: ("momentum",)}
+_STATE_NAMES = {
+    ADAMW: ("exp_avg", "exp_avg_sq"),
+    MUON: ("momentum",),
+}
+# A step is measured this many elements at a time, so that measuring takes little memory.
+_MEASURE_CHUNK_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """Parameters with equal rules form one group of the optimizer."""
+    """How a parameter is updated. Parameters with equal rules form one group of the optimizer."""
 
     algorithm: str
-    lr_ratio: float  # to the stage's rate
-    weight_decay: float  # for each unit of the stage's rate, so that no `lr_ratio` changes how fast a weight shrinks
+    # Its learning rate over the stage's.
+    lr_ratio: float
+    # For each unit of the stage's learning rate, so that no `lr_ratio` changes how fast a weight shrinks.
+    weight_decay: float
 
     @property
     def state(self) -> tuple[str, ...]:
-        return STATE[self.algorithm]
+        """The names of the tensors that the optimizer keeps for the parameter."""
+        return _STATE_NAMES[self.algorithm]
 
 
+def make_update_rules(spec: ModelSpec, config: OptimizerConfig) -> dict[str, UpdateRule]:
+    """Return each trained parameter's rule, by name. A frozen parameter has no entry."""
+    rules = {}
+    for name, declared in spec.declarations.items():
+        if not declared.frozen:
+            rules[name] = _choose_rule(declared, config, spec.config)
+    return rules
+
+
+def list_optimizer_state(spec: ModelSpec, config: OptimizerConfig) -> dict[str, list[str]]:
+    """Return the names of each trained parameter's state, as a checkpoint's manifest lists them."""
+    return {name: list(rule.state) for name, rule in make_update_rules(spec, config).items()}
+
+
+def _choose_rule(declared: Declaration, config: OptimizerConfig, model: ModelConfig) -> UpdateRule:
+    """Give hidden matrices the configured algorithm and all else AdamW, with learning rates scaled for the width."""
+    width_mult = config.width_mult(model)
+    weight_decay = config.weight_decay if declared.matrices else 0.0
+    if declared.is_hidden_matrix:
+        # What a step does to a matrix's output grows with the width under Adam, and with its square root under Muon.
+        growth = math.sqrt(width_mult) if config.name == MUON else width_mult
+        return UpdateRule(config.name, 1 / growth, weight_decay)
+
+    # An embedding is a table of vectors, unless it is the head too.
+    is_lookup_table = declared.role is Role.EMBEDDING and not model.tie_word_embeddings
+    lr_ratio = 1.0
+    if is_lookup_table or not declared.matrices:
+        lr_ratio = config.vector_lr_ratio
+    if declared.makes_logits:
+        lr_ratio /= width_mult
+    return UpdateRule(ADAMW, lr_ratio, weight_decay)
+
+
+# TRANSITIONAL: the old API, until its last user has moved.
 def update_rules(config: StepConfig, model: ModelConfig) -> dict[str, UpdateRule]:
-    """By parameter. A frozen one has no entry."""
-    return {
-        name: _rule(declared, config.optimizer, model)
-        for name, declared in parameter_declarations(model).items()
-        if declared.role not in config.freeze
-    }
+    return make_update_rules(ModelSpec.from_config(model).with_transforms(Freeze(config.freeze)), config.optimizer)
 
 
 def optimizer_state(config: StepConfig, model: ModelConfig) -> dict[str, list[str]]:
-    """As a checkpoint lists it."""
     return {name: list(rule.state) for name, rule in update_rules(config, model).items()}
 
 
-def _rule(declared: Declaration, config: OptimizerConfig, model: ModelConfig) -> UpdateRule:
-    widening, decay = config.width_mult(model), config.weight_decay * bool(declared.matrices)
-    if declared.is_hidden_matrix:
-        # What a step does to a matrix's output grows with the width under Adam, and with its square root under Muon.
-        return UpdateRule(config.name, 1 / (math.sqrt(widening) if config.name == MUON else widening), decay)
-    # An embedding is a table of vectors, unless it is the head too.
-    is_vectors = not declared.matrices or (declared.role is Role.EMBEDDING and not model.tie_word_embeddings)
-    return UpdateRule(
-        ADAMW, (config.vector_lr_ratio if is_vectors else 1) / (widening if declared.makes_logits else 1), decay
-    )
-
-
-class ShardSlice(NamedTuple):
+# END TRANSITIONAL
+@dataclass(frozen=True)
+class ShardSlice:
     """The part of one parameter that this rank updates."""
 
     name: str
-    start: int  # in the flattened whole
+    # Its range in the flattened whole parameter.
+    start: int
     stop: int
-    offset: int  # in its flat tensor
+    # Where that range begins in this rank's flat tensor.
+    offset: int
 
-    def of(self, flat: Tensor) -> Tensor:
+    def view(self, flat: Tensor) -> Tensor:
+        """Return this part of a flat tensor: the weights, their gradient or some state."""
         return flat.narrow(0, self.offset, self.stop - self.start)
+
+
+@dataclass(frozen=True)
+class FlatGroup:
+    """What one of ZeRO's flat tensors holds on this rank."""
+
+    rule: UpdateRule
+    slices: list[ShardSlice]
+    # Under Muon, it replaces a flat direction with the orthogonalized step, in place. Collective.
+    orthogonalize: Callable[[Tensor], None] | None
 
 
 class Rescaling(NamedTuple):
@@ -84,85 +125,132 @@ class Rescaling(NamedTuple):
 
 @dataclass
 class OptimizerUpdate:
+    """What the optimizer is told for one step, and what it reports of that step."""
+
     lr: float
-    rescalings: Mapping[str, Rescaling] = field(default_factory=dict)  # by parameter, after the step
+    # Applied after the step, by parameter. QK-clip uses them.
+    rescalings: Mapping[str, Rescaling] = field(default_factory=dict)
+    # Whether to report the norms below. The gradient's are also reported for a step that is refused.
     measures: bool = False
-    # Of this rank's pieces, by parameter. They are filled if it `measures`, and the first also for a refused spike.
-    gradient_norms: dict[str, Tensor] = field(default_factory=dict)  # after clipping
-    step_norms: dict[str, Tensor] = field(default_factory=dict)  # without weight decay and rescaling
 
-    def rescale(self, flat: Tensor, pieces: Iterable[ShardSlice]) -> None:
-        for piece in (piece for piece in pieces if piece.name in self.rescalings):
-            factors, length = self.rescalings[piece.name]
-            if (count := min(piece.stop, len(factors) * length) - piece.start) > 0:
-                first, skipped = divmod(piece.start, length)
-                reached = factors[first : first + math.ceil((skipped + count) / length)].to(flat.device)
-                piece.of(flat)[:count] *= reached.repeat_interleave(length)[skipped : skipped + count]
+    # The norms of this rank's slices, by parameter. The gradient's are after clipping, and the step's leave out weight
+    # decay and rescaling.
+    gradient_norms: dict[str, Tensor] = field(default_factory=dict)
+    step_norms: dict[str, Tensor] = field(default_factory=dict)
 
-
-_MEASURED_ELEMENTS = 2**24  # at a time, so that measuring a step takes little memory
-
-
-class FlatGroup(NamedTuple):
-    """What one of ZeRO's flat tensors holds."""
-
-    rule: UpdateRule
-    pieces: list[ShardSlice]
-    orthogonalise: Callable[[Tensor], None] | None  # under Muon
+    def rescale(self, flat: Tensor, slices: list[ShardSlice]) -> None:
+        """Apply the rescalings to those parts of their parameters that lie in `flat`."""
+        for shard in slices:
+            if shard.name not in self.rescalings:
+                continue
+            factors, length = self.rescalings[shard.name]
+            count = min(shard.stop, len(factors) * length) - shard.start
+            if count <= 0:
+                continue
+            # The shard may begin in the middle of a factor's run of values.
+            first_factor, skipped = divmod(shard.start, length)
+            factor_count = math.ceil((skipped + count) / length)
+            shard_factors = factors[first_factor : first_factor + factor_count].to(flat.device)
+            shard.view(flat)[:count] *= shard_factors.repeat_interleave(length)[skipped : skipped + count]
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
-    """ZeRO replaces each group's parameters by flat tensors, and steps them in the same order on every rank.
+    """AdamW and Muon on the flat fp32 master weights that ZeRO gives each rank.
 
-    DeepSpeed learns the gradient norm inside its own step, so `allowed` is the only place to refuse a spike.
+    ZeRO replaces each group's parameters by flat tensors, and steps them in the same order on every rank. It calls
+    `step` with no arguments, so the engine leaves them in `update` first. It also learns the gradient norm only inside
+    its own step, so `is_step_allowed` is the only place to refuse a spike.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig, allowed: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        config: OptimizerConfig,
+        is_step_allowed: Callable[[], bool],
+    ) -> None:
         super().__init__(groups, {"lr": 0.0})
-        self._config, self._allowed = config, allowed
-        self._parts: dict[Tensor, FlatGroup] = {}
-        self.update = OptimizerUpdate(lr=0.0)  # for the step to come
+        self._config = config
+        self._is_step_allowed = is_step_allowed
+        self._flat_groups: dict[Tensor, FlatGroup] = {}
+        self.update = OptimizerUpdate(lr=0.0)
 
-    def adopt(self, master: Tensor, part: FlatGroup, updates: int) -> None:
-        """Makes the state at once, so that a checkpoint has somewhere to go."""
-        self._parts[master] = part
-        self.state[master] = {kind: torch.zeros_like(master) for kind in part.rule.state}
-        self.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+    def register(self, master: Tensor, group: FlatGroup, updates_done: int) -> None:
+        """Take on one of ZeRO's flat tensors. Its state is made at once, so that a checkpoint has somewhere to go."""
+        self._flat_groups[master] = group
+        self.state[master] = {name: torch.zeros_like(master) for name in group.rule.state}
+        self.state[master]["step"] = torch.tensor(float(updates_done), device=master.device)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        update, allowed = self.update, self._allowed()
-        for master in (master for group in self.param_groups for master in group["params"]):
-            part = self._parts[master]
-            if update.measures or not allowed:
-                update.gradient_norms |= {piece.name: vector_norm(piece.of(master.grad)) for piece in part.pieces}
-            if allowed:
-                (self._muon if part.rule.algorithm == MUON else self._adamw)(master, master.grad, part)
-                update.rescale(master, part.pieces)
+        """Update the flat tensors that ZeRO has put into the groups, unless the step is refused."""
+        is_allowed = self._is_step_allowed()
+        for param_group in self.param_groups:
+            for master in param_group["params"]:
+                self._step_flat_tensor(master, master.grad, is_allowed)
 
-    def _adamw(self, master: Tensor, gradient: Tensor, part: FlatGroup) -> None:
-        config, state, update, ratio = self._config, self.state[master], self.update, part.rule.lr_ratio
-        first, second, lr = state["exp_avg"], state["exp_avg_sq"], update.lr * ratio
+    def _step_flat_tensor(self, master: Tensor, gradient: Tensor, is_allowed: bool) -> None:
+        group = self._flat_groups[master]
+        if self.update.measures or not is_allowed:
+            for shard in group.slices:
+                self.update.gradient_norms[shard.name] = vector_norm(shard.view(gradient))
+        if not is_allowed:
+            return
+
+        if group.rule.algorithm == MUON:
+            self._step_muon(master, gradient, group)
+        else:
+            self._step_adamw(master, gradient, group)
+        self.update.rescale(master, group.slices)
+
+    def _step_adamw(self, master: Tensor, gradient: Tensor, group: FlatGroup) -> None:
+        state = self.state[master]
+        lr = self.update.lr * group.rule.lr_ratio
         adamw(
-            [master], [gradient], [first], [second], [], [state["step"]], fused=True, amsgrad=False, maximize=False,
-            beta1=config.beta1, beta2=config.beta2, eps=config.eps, lr=lr, weight_decay=part.rule.weight_decay / ratio,
-        )  # fmt: skip
-        if update.measures:
-            # The fused step keeps nothing, so it is worked out again from the moments.
-            correction = (1 - config.beta2 ** state["step"]).sqrt()
-            size, eps = lr * correction / (1 - config.beta1 ** state["step"]), config.eps * correction
-            for piece in part.pieces:
-                moments = zip(*(piece.of(each).split(_MEASURED_ELEMENTS) for each in (first, second)), strict=True)
-                norms = [vector_norm(mean / square.sqrt().add_(eps)) for mean, square in moments]
-                update.step_norms[piece.name] = size * vector_norm(torch.stack(norms))
+            params=[master],
+            grads=[gradient],
+            exp_avgs=[state["exp_avg"]],
+            exp_avg_sqs=[state["exp_avg_sq"]],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"]],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=self._config.beta1,
+            beta2=self._config.beta2,
+            eps=self._config.eps,
+            lr=lr,
+            # torch multiplies the decay by `lr`, which has the ratio in it.
+            weight_decay=group.rule.weight_decay / group.rule.lr_ratio,
+        )
+        if self.update.measures:
+            self._measure_adamw_step(state, group, lr)
 
-    def _muon(self, master: Tensor, gradient: Tensor, part: FlatGroup) -> None:
-        """The gradient's memory becomes the step's."""
-        assert part.orthogonalise
-        update, momentum, beta = self.update, self.state[master]["momentum"], self._config.momentum
+    def _measure_adamw_step(self, state: dict[str, Tensor], group: FlatGroup, lr: float) -> None:
+        """Record the norms of the step just taken. The fused step keeps nothing, so they come from the moments."""
+        config = self._config
+        second_correction = (1 - config.beta2 ** state["step"]).sqrt()
+        step_size = lr * second_correction / (1 - config.beta1 ** state["step"])
+        eps = config.eps * second_correction
+        for shard in group.slices:
+            means = shard.view(state["exp_avg"]).split(_MEASURE_CHUNK_ELEMENTS)
+            squares = shard.view(state["exp_avg_sq"]).split(_MEASURE_CHUNK_ELEMENTS)
+            norms = []
+            for mean, square in zip(means, squares, strict=True):
+                norms.append(vector_norm(mean / square.sqrt().add_(eps)))
+            self.update.step_norms[shard.name] = step_size * vector_norm(torch.stack(norms))
+
+    def _step_muon(self, master: Tensor, gradient: Tensor, group: FlatGroup) -> None:
+        """Take Muon's step, with Nesterov momentum. The gradient's memory becomes the step's."""
+        assert group.orthogonalize
+        beta = self._config.momentum
+        momentum = self.state[master]["momentum"]
         momentum.lerp_(gradient, 1 - beta)
-        step, lr = gradient.lerp_(momentum, beta), update.lr * part.rule.lr_ratio  # Nesterov's
-        part.orthogonalise(step)
-        master.mul_(1 - update.lr * part.rule.weight_decay).sub_(step, alpha=lr)
-        if update.measures:
-            update.step_norms |= {piece.name: lr * vector_norm(piece.of(step)) for piece in part.pieces}
+        step = gradient.lerp_(momentum, beta)
+        group.orthogonalize(step)
+
+        lr = self.update.lr * group.rule.lr_ratio
+        master.mul_(1 - self.update.lr * group.rule.weight_decay)
+        master.sub_(step, alpha=lr)
+        if self.update.measures:
+            for shard in group.slices:
+                self.update.step_norms[shard.name] = lr * vector_norm(shard.view(step))

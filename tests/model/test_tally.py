@@ -59,7 +59,7 @@ def test_a_name_that_is_taken_or_a_divisor_that_does_not_exist_is_an_error():
     ours.sum("tokens", 3)
     theirs.max("tokens", 1)
     with pytest.raises(ValueError, match="already has a metric called 'tokens'"):
-        ours.join(theirs)
+        ours.merge(theirs)
     ours.sum("mean", 1, per="token")
     with pytest.raises(ValueError, match="per='token'"):
         reduced([ours])

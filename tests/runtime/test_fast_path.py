@@ -71,7 +71,7 @@ def routing_by_token_id():
 def float64_gradients():
     def experts(moe, x, weights, work):
         return routed_experts_reference(
-            x, weights, work.experts, moe.gate_up, moe.gate_up_bias, moe.down, moe.down_bias, moe.form
+            x, weights, work.experts, moe.gate_up, moe.gate_up_bias, moe.down, moe.down_bias, moe.swiglu
         )
 
     model, rows = build_model(rounded_weights(), dtype=torch.float64), [row_for("", 0, n) for n in range(ROWS)]

@@ -1,4 +1,7 @@
-"""The DeepSpeed adapter. Every use of DeepSpeed, and of its private names, is in this package."""
+"""The DeepSpeed adapter. Every use of DeepSpeed, and of its private names, is in this package.
+
+Importing it also quietens DeepSpeed and shortens its start, in ways for which it has no setting.
+"""
 
 import logging
 import warnings
@@ -12,10 +15,10 @@ logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 # Its barriers name no device. The groups have been used by then, so torch takes the right one.
 warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context", UserWarning)
-# DeepSpeed has no setting for any of the following.
+
 # It prints memory reports, past the logger.
 deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda message, force=False: None
-# Otherwise the first start on a CPU spends two minutes compiling a shared-memory collective.
+# Without this, the first start on a CPU spends two minutes compiling a shared-memory collective.
 deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 # Every step imports its Muon optimizer, which we never use, and whose decorators spend seconds importing a compiler.
 deepspeed.runtime.compiler.compile = lambda: lambda function: function

@@ -1,11 +1,13 @@
-"""DeepSpeed's configuration.
+"""A model and its optimizer under DeepSpeed's ZeRO, behind plain tensors.
 
-A model and its optimizer under ZeRO, behind plain tensors.
+DeepSpeed shards, gathers and reduces. Accumulation over micro-batches, the optimizer, loading and saving are ours.
+`ZeroEngine` finds this rank's part of each parameter in DeepSpeed's flat tensors and offers it as a `ParamShard`, so
+that nothing else has to know which of DeepSpeed's three optimizer classes is at work.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import deepspeed
@@ -18,12 +20,18 @@ from torch import Tensor, nn
 
 from gptoss_train.checkpoint.manifest import WEIGHT
 from gptoss_train.checkpoint.store import ParamShard
-from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.optimization import MUON, StepConfig
 from gptoss_train.config.parallelism import MachineConfig
-from gptoss_train.engine.zero.placement import LocalRange, expert_group_name, held_ranges, place, updated_spans
+from gptoss_train.engine.zero.placement import (
+    LocalRange,
+    allocate_model,
+    expert_group_name,
+    list_local_ranges,
+    list_updated_ranges,
+)
 from gptoss_train.model.gpt_oss import GptOss
-from gptoss_train.model.weights import Weights, fill, parameter_declarations
+from gptoss_train.model.spec import ModelSpec
+from gptoss_train.model.weights import fill
 from gptoss_train.optim.muon import RankRange, ShardedOrthogonalizer, assign_owners
 from gptoss_train.optim.optimizer import (
     FlatGroup,
@@ -31,7 +39,7 @@ from gptoss_train.optim.optimizer import (
     ShardedOptimizer,
     ShardSlice,
     UpdateRule,
-    update_rules,
+    make_update_rules,
 )
 from gptoss_train.planning.parameter_sizes import ParameterSizes, ZeroBuckets
 
@@ -40,37 +48,14 @@ def deepspeed_settings(
     machine: MachineConfig,
     device: torch.device,
     dtype: torch.dtype,
-    model: ModelConfig,
+    spec: ModelSpec,
     clip_norm: float,
-    freeze: Collection[str],
 ) -> dict[str, Any]:
-    buckets = ZeroBuckets.of(
-        ParameterSizes.of(model), ParameterSizes.of(model, without=freeze), machine.parallel.expert
-    )
-    stage, bucket, on_gpu = machine.parallel.zero_stage, buckets.size, device.type == "cuda"
-    zero: dict[str, Any] = {
-        "stage": stage,
-        "overlap_comm": on_gpu and stage > 1,  # stage 1 forbids it when accumulation is ours
-        "reduce_bucket_size": bucket,
-        "allgather_bucket_size": bucket - bucket % 8,
-        # Stage 2, and stage 1 in fp32 or with offload, then reduce each gradient to its owner, for half the bytes of an
-        # all-reduce. With overlap_comm, the price is that the host waits for the device before each reduction.
-        "use_multi_rank_bucket_allreduce": False,
-    }
-    if stage == 3:
-        zero |= {
-            "reduce_bucket_size": buckets.stage3_reduce_size,
-            "stage3_prefetch_bucket_size": buckets.prefetch_size,
-            "stage3_max_live_parameters": buckets.max_live_parameters,
-            "stage3_max_reuse_distance": 0,  # release each layer after use, so that the peak is predictable
-            "stage3_param_persistence_threshold": buckets.persistence_threshold,
-            "sub_group_size": bucket,
-        }
-    if machine.memory.offload_optimizer:
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
+    """Return DeepSpeed's configuration. A `clip_norm` of 0 turns clipping off."""
     return {
-        "zero_optimization": zero,
-        "zero_allow_untested_optimizer": True,  # its list lacks subclasses
+        "zero_optimization": _zero_settings(machine, spec, on_gpu=device.type == "cuda"),
+        # Its list of tested optimizers lacks subclasses.
+        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         # DeepSpeed scales gradients wrongly once its own accumulation count changes, so it is never told of one.
         "train_micro_batch_size_per_gpu": 1,
@@ -81,27 +66,81 @@ def deepspeed_settings(
         # By default both the sum over micro-batches and the sum over ranks are taken in bf16.
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "timers": {"throughput": {"enabled": False}},  # it synchronises the device at every pass
+        # This timer would synchronise the device at every pass.
+        "timers": {"throughput": {"enabled": False}},
     }
 
 
+def _zero_settings(machine: MachineConfig, spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
+    """Return the `zero_optimization` section, with the bucket sizes whose memory the planner counts."""
+    stage = machine.parallel.zero_stage
+    sizes = ParameterSizes.of(spec.config)
+    trained_sizes = ParameterSizes.of(spec.config, without=spec.frozen_roles)
+    buckets = ZeroBuckets.of(sizes, trained_sizes, machine.parallel.expert)
+    settings: dict[str, Any] = {
+        "stage": stage,
+        # Stage 1 forbids it when accumulation is ours.
+        "overlap_comm": on_gpu and stage > 1,
+        "reduce_bucket_size": buckets.size,
+        "allgather_bucket_size": buckets.size - buckets.size % 8,
+        # Stage 2, and stage 1 in fp32 or with offload, then reduce each gradient to its owner, for half the bytes of an
+        # all-reduce. With overlap_comm, the price is that the host waits for the device before each reduction.
+        "use_multi_rank_bucket_allreduce": False,
+    }
+    if stage == 3:
+        settings |= {
+            "reduce_bucket_size": buckets.stage3_reduce_size,
+            "stage3_prefetch_bucket_size": buckets.prefetch_size,
+            "stage3_max_live_parameters": buckets.max_live_parameters,
+            # Each layer is released after use, so that the peak is predictable.
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": buckets.persistence_threshold,
+            "sub_group_size": buckets.size,
+        }
+    if machine.memory.offload_optimizer:
+        settings["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
+    return settings
+
+
 class ZeroEngine:
-    """`module` is what gets called, and `model`, on the meta device, is the part of it that has the parameters."""
+    """DeepSpeed's engine around our model and optimizer. All its methods are collective."""
 
     def __init__(
-        self, module: nn.Module, model: GptOss, config: StepConfig, device: torch.device, dtype: torch.dtype
+        self,
+        module: nn.Module,
+        model: GptOss,
+        spec: ModelSpec,
+        config: StepConfig,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        self._model, self._parallel, self._norm_limit = model, config.parallel, math.inf
-        self._device, self._dtype = device, dtype
-        self._declared, self._rules = parameter_declarations(model.config), update_rules(config, model.config)
-        settings = deepspeed_settings(config, device, dtype, model.config, config.optimizer.clip_norm, config.freeze)
-        place(model, config.parallel, device, dtype, settings, config.freeze)
-        self._optimizer = ShardedOptimizer(self._groups(), config.optimizer, self._within_limit)
+        """Allocate and shard the model, with weights of zero until `load` fills them.
+
+        `module` is what gets called. `model` is the part of it that has the parameters, as `spec` built it on the meta
+        device.
+        """
+        self._model = model
+        self._spec = spec
+        self._parallel = config.parallel
+        self._device = device
+        self._dtype = dtype
+        self._rules = make_update_rules(spec, config.optimizer)
+        self._norm_limit = math.inf
+        # This rank's parts of the fp32 weights and the optimizer's state. `load` lists them.
+        self.shards: list[ParamShard] = []
+
+        settings = deepspeed_settings(config, device, dtype, spec, config.optimizer.clip_norm)
+        allocate_model(model, spec, config.parallel, device, dtype, settings)
+        self._optimizer = ShardedOptimizer(self._make_param_groups(), config.optimizer, self._within_limit)
         self._engine, self._zero, *_ = deepspeed.initialize(model=module, optimizer=self._optimizer, config=settings)
-        self._connect_expert_groups()
-        self.shares: list[ParamShard] = []  # filled by `load`
+        self._warm_up_expert_groups()
+
+    @property
+    def shares(self) -> list[ParamShard]:  # TRANSITIONAL
+        return self.shards
 
     def __call__(self, *args: Any) -> Any:
+        """Run the module's forward pass."""
         result = self._engine(*args)
         if self._parallel.zero_stage == 3 and not torch.is_grad_enabled():
             # DeepSpeed has prefetched for a backward pass. A gather that nothing waits for would keep its buffers.
@@ -109,140 +148,192 @@ class ZeroEngine:
         return result
 
     def backward(self, loss: Tensor) -> None:
-        """Adds to the gradients. They are averaged over all ranks, and not divided by anything else."""
+        """Add to the gradients. They are averaged over all ranks, and not divided by anything else."""
         self._engine.backward(loss, scale_wrt_gas=False)
 
     def step(self, update: OptimizerUpdate, norm_limit: float = math.inf) -> float:
-        """Returns the gradient norm before clipping. Nothing changes if that is not finite or passes the limit."""
-        self._optimizer.update, self._norm_limit = update, norm_limit
-        self._engine.step()
-        return math.nan if self._zero.overflow else float(self._zero._global_grad_norm)
+        """Update the weights, and return the gradient norm before clipping.
 
-    def load(self, read: Callable[..., Tensor], updates: int | None = None) -> None:
-        """Fill this rank's share from `Weights.read`. Given the count of `updates` so far, the state too."""
-        self.shares, trained = [], {share.name: share for share in self._trained_shares(updates or 0)}
-        for held in held_ranges(self._model, self._parallel):
-            share = trained.get(held.name) if held.name in self._rules else _frozen_share(held)
-            if share and share.frozen:
-                fill(held.storage, read, held.name, held.start, held.stop)
-            if share and share.stop > share.start:
-                self.shares.append(share)
-                for kind, tensor in share.tensors.items():
-                    if kind == WEIGHT:
-                        fill(tensor, read, share.name, share.start, share.stop)
-                    elif updates is not None:
-                        fill(tensor, read, share.name, share.start, share.stop, kind)
-        if self._parallel.zero_stage < 3:
-            self._zero.update_lp_params()
-        else:
-            self._zero._partition_all_parameters()
-            for index in range(len(self._masters())):
-                self._zero._reassign_or_swap_out_partitioned_parameters(index)
+        Nothing changes if that norm is not finite or passes the limit.
+        """
+        self._optimizer.update = update
+        self._norm_limit = norm_limit
+        self._engine.step()
+        if self._zero.overflow:
+            return math.nan
+        return float(self._zero._global_grad_norm)
+
+    def load(self, read: Callable[..., Tensor], updates_done: int | None = None) -> None:
+        """Fill this rank's shards from a `Weights.read`. Given the `updates_done` so far, fill the state too."""
+        trained_shards = {shard.name: shard for shard in self._register_masters(updates_done or 0)}
+        self.shards = []
+        for local in list_local_ranges(self._model, self._spec, self._parallel):
+            if local.name in self._rules:
+                shard = trained_shards.get(local.name)
+            else:
+                # A frozen parameter has no master copy from which DeepSpeed could fill the device's.
+                fill(local.storage, read, local.name, local.start, local.stop)
+                shard = _make_frozen_shard(local)
+            if shard is not None and shard.stop > shard.start:
+                _fill_shard(shard, read, with_state=updates_done is not None)
+                self.shards.append(shard)
+        self._copy_masters_to_model()
 
     def close(self) -> None:
-        self.shares.clear()  # a user's callback may keep its view of the run, and so this list
+        """Let go of the model, so that its memory can be freed."""
+        # A user's callback may keep its view of the run, and so this list.
+        self.shards.clear()
         _destroy(self._engine)
 
-    def _connect_expert_groups(self) -> None:
-        """Have NCCL take the buffers now that it would take in the first step, when the device may be full."""
-        if not any(group.get("moe") for group in self._groups()):
-            return
-        name = expert_group_name(self._parallel.expert)
-        probe = torch.zeros(1, device=self._device)
-        dist.all_reduce(probe, group=process_groups._get_expert_data_parallel_group(name))
-        if self._parallel.zero_stage == 3 or isinstance(self._zero, BF16_Optimizer):  # these sum the norm over it
-            dist.all_reduce(probe, group=process_groups._get_expert_parallel_group(name))
-
-    def _within_limit(self) -> bool:
-        return self._norm_limit == math.inf or float(self._zero._global_grad_norm) <= self._norm_limit
-
-    def _masters(self) -> list[Tensor]:
-        """The flat fp32 tensors that the optimizer updates."""
-        if self._parallel.zero_stage == 3:
-            return self._zero.fp32_partitioned_groups_flat
-        if isinstance(self._zero, BF16_Optimizer):
-            return self._zero.fp32_groups_flat_partition
-        return self._zero.single_partition_of_fp32_groups
-
-    def _groups(self) -> list[dict[str, Any]]:
+    def _make_param_groups(self) -> list[dict[str, Any]]:
+        """Group the trained parameters by their rule, and by whether expert parallelism splits them."""
         degree = self._parallel.expert
         groups: dict[tuple[bool, UpdateRule], dict[str, Any]] = {}
         for name, rule in self._rules.items():
-            group: dict[str, Any] = {"params": [], "names": []}
-            if split := degree > 1 and self._declared[name].split_by_expert:
-                group |= {"moe": True, "name": expert_group_name(degree)}
-            group = groups.setdefault((split, rule), group)
+            is_split = degree > 1 and self._spec.declarations[name].split_by_expert
+            group = groups.setdefault((is_split, rule), {"params": [], "names": []})
+            if is_split:
+                group.update(moe=True, name=expert_group_name(degree))
             group["params"].append(self._model.get_parameter(name))
             group["names"].append(name)
         # Stage 3 reduces a block's gradients in this order, and holds the last bucket back until the next block's come.
         # With the experts first, their long reduction starts at once, and no other is left queuing behind it.
         return sorted(groups.values(), key=lambda group: "moe" not in group)
 
-    def _contents(self) -> list[list[str]]:
-        """The parameters that each of the flat tensors is a part of. It is the same on every rank."""
-        groups = [group["names"] for group in self._optimizer.param_groups]
+    def _warm_up_expert_groups(self) -> None:
+        """Have NCCL take the buffers at once that it would take in the first step, when the device may be full."""
+        trains_experts = any(self._spec.declarations[name].split_by_expert for name in self._rules)
+        if self._parallel.expert == 1 or not trains_experts:
+            return
+        group_name = expert_group_name(self._parallel.expert)
+        probe = torch.zeros(1, device=self._device)
+        dist.all_reduce(probe, group=process_groups._get_expert_data_parallel_group(group_name))
+        # These two optimizers also sum the gradient's norm over the expert-parallel group.
+        if self._parallel.zero_stage == 3 or isinstance(self._zero, BF16_Optimizer):
+            dist.all_reduce(probe, group=process_groups._get_expert_parallel_group(group_name))
+
+    def _within_limit(self) -> bool:
+        """Return whether the gradient norm of the step in progress allows the update."""
+        # Reading the norm waits for the device, so it is not read unless there is a limit.
+        return self._norm_limit == math.inf or float(self._zero._global_grad_norm) <= self._norm_limit
+
+    def _get_masters(self) -> list[Tensor]:
+        """Return this rank's flat fp32 tensors, which the optimizer updates."""
+        if self._parallel.zero_stage == 3:
+            return self._zero.fp32_partitioned_groups_flat
+        if isinstance(self._zero, BF16_Optimizer):
+            return self._zero.fp32_groups_flat_partition
+        return self._zero.single_partition_of_fp32_groups
+
+    def _list_names_by_master(self) -> list[list[str]]:
+        """Return the parameters that each of the flat tensors is a shard of. It is the same on every rank."""
         if self._parallel.zero_stage < 3:
-            return groups
+            return [group["names"] for group in self._optimizer.param_groups]
+        # Stage 3 cuts each group into smaller ones.
         names = {id(parameter): name for name, parameter in self._model.named_parameters()}
         return [[names[id(parameter)] for parameter in group] for group in self._zero.fp16_groups]
 
-    def _part(self, master: Tensor, names: list[str]) -> FlatGroup:
-        held, pieces, rule = {}, [], self._rules[names[0]]
+    def _register_masters(self, updates_done: int) -> Iterator[ParamShard]:
+        """Tell the optimizer what each flat tensor holds, and yield this rank's shard of each trained parameter."""
+        for master, names in zip(self._get_masters(), self._list_names_by_master(), strict=True):
+            group = self._describe_master(master, names)
+            self._optimizer.register(master, group, updates_done)
+            flat_tensors = {WEIGHT: master.detach()}
+            for state in group.rule.state:
+                flat_tensors[state] = self._optimizer.state[master][state]
+            for part in group.slices:
+                views = {kind: part.view(flat) for kind, flat in flat_tensors.items()}
+                yield ParamShard(part.name, part.start, part.stop, views)
+
+    def _describe_master(self, master: Tensor, names: list[str]) -> FlatGroup:
+        """Work out which parts of the named parameters a flat tensor holds, and under Muon who owns each matrix."""
+        ranges_by_name = {}
+        slices = []
         for name in names:
-            held[name], offset = self._locate(name, master)
-            start, stop, _ = held[name][dist.get_rank()]
-            if stop > start:
-                pieces.append(ShardSlice(name, start, stop, offset))
+            ranges, offset = self._locate(name, master)
+            ranges_by_name[name] = ranges
+            local = ranges[dist.get_rank()]
+            if local.stop > local.start:
+                slices.append(ShardSlice(name, local.start, local.stop, offset))
+
+        rule = self._rules[names[0]]
         if rule.algorithm != MUON:
-            return FlatGroup(rule, pieces, None)
-        assignments = assign_owners(self._declared, held, dist.get_world_size())
-        return FlatGroup(rule, pieces, ShardedOrthogonalizer(assignments, pieces, self._device, self._dtype))
+            return FlatGroup(rule, slices, orthogonalize=None)
+        assignments = assign_owners(self._spec.declarations, ranges_by_name, dist.get_world_size())
+        return FlatGroup(rule, slices, ShardedOrthogonalizer(assignments, slices, self._device, self._dtype))
 
     def _locate(self, name: str, master: Tensor) -> tuple[list[RankRange], int]:
-        """What every rank updates of a parameter, and where this rank's span begins in `master`."""
+        """Return the range of a parameter that each rank updates, and where this rank's begins in `master`."""
         parameter: Any = self._model.get_parameter(name)
-        declared, degree = self._declared[name], self._parallel.expert
-        if self._parallel.zero_stage == 3:  # each parameter is cut by itself
+        declared = self._spec.declarations[name]
+        degree = self._parallel.expert
+        if self._parallel.zero_stage == 3:
+            # Each parameter is cut by itself.
             _, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            return updated_spans(declared, degree, 0, parameter.ds_tensor.ds_numel), offset
+            return list_updated_ranges(declared, degree, 0, parameter.ds_tensor.ds_numel), offset
+
         # The parameter is a view of its group's flat weights, which are cut as a whole.
-        spans = updated_spans(declared, degree, parameter.storage_offset(), master.numel())
-        mapping, own = parameter._hp_mapping, spans[dist.get_rank()]
-        assert own.stop - own.start == (mapping.lp_fragment_address.numel if mapping else 0)
-        return spans, mapping.hp_fragment_address.start if mapping else 0
+        ranges = list_updated_ranges(declared, degree, parameter.storage_offset(), master.numel())
+        local = ranges[dist.get_rank()]
+        # DeepSpeed knows only this rank's range, and has no mapping if that is empty.
+        mapping = parameter._hp_mapping
+        if not mapping:
+            assert local.stop == local.start
+            return ranges, 0
+        assert local.stop - local.start == mapping.lp_fragment_address.numel
+        return ranges, mapping.hp_fragment_address.start
 
-    def _trained_shares(self, updates: int) -> Iterator[ParamShard]:
-        for master, names in zip(self._masters(), self._contents(), strict=True):
-            part = self._part(master, names)
-            self._optimizer.adopt(master, part, updates)
-            flat = {WEIGHT: master.detach()} | {kind: self._optimizer.state[master][kind] for kind in part.rule.state}
-            for piece in part.pieces:
-                yield ParamShard(
-                    piece.name, piece.start, piece.stop, {kind: piece.of(each) for kind, each in flat.items()}
-                )
+    def _copy_masters_to_model(self) -> None:
+        """Give the model the fp32 weights in its own dtype, as DeepSpeed does after each step."""
+        if self._parallel.zero_stage < 3:
+            self._zero.update_lp_params()
+            return
+        self._zero._partition_all_parameters()
+        for index in range(len(self._get_masters())):
+            self._zero._reassign_or_swap_out_partitioned_parameters(index)
 
 
-def _frozen_share(held: LocalRange) -> ParamShard:
-    """The device may have rounded its copy, so the host keeps the exact values for checkpoints."""
-    start, stop = (held.start + (held.stop - held.start) * part // held.copies for part in (held.copy, held.copy + 1))
-    return ParamShard(held.name, start, stop, {WEIGHT: torch.empty(stop - start)}, frozen=True)
+def _make_frozen_shard(local: LocalRange) -> ParamShard:
+    """Make room on the host for a frozen parameter's exact values, since the device may have rounded its copy.
+
+    Checkpoints are written from there. The ranks that keep the same range each take an equal part of it.
+    """
+    size = local.stop - local.start
+    start = local.start + size * local.replica // local.replicas
+    stop = local.start + size * (local.replica + 1) // local.replicas
+    return ParamShard(local.name, start, stop, {WEIGHT: torch.empty(stop - start)}, frozen=True)
+
+
+def _fill_shard(shard: ParamShard, read: Callable[..., Tensor], with_state: bool) -> None:
+    for kind, tensor in shard.tensors.items():
+        if kind == WEIGHT:
+            fill(tensor, read, shard.name, shard.start, shard.stop)
+        elif with_state:
+            fill(tensor, read, shard.name, shard.start, shard.stop, kind)
 
 
 @contextlib.contextmanager
-def sharded_for_inference(
-    module: nn.Module, model: GptOss, weights: Weights, machine: MachineConfig, device: torch.device, dtype: torch.dtype
+def shard_for_inference(
+    module: nn.Module,
+    model: GptOss,
+    spec: ModelSpec,
+    machine: MachineConfig,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Iterator[nn.Module]:
-    """Lay the weights out as in training, with no optimizer. It gives what to call in place of `module`."""
-    settings = deepspeed_settings(machine, device, dtype, model.config, 0.0, ())
+    """Lay the weights out as in training, with no optimizer. Yields what to call in place of `module`. Collective."""
+    settings = deepspeed_settings(machine, device, dtype, spec, 0.0)
     settings["zero_optimization"].pop("offload_optimizer", None)
-    place(model, machine.parallel, device, dtype, settings, ())
-    for held in held_ranges(model, machine.parallel):
-        fill(held.storage, weights.read, held.name, held.start, held.stop)
+    allocate_model(model, spec, machine.parallel, device, dtype, settings)
+    for local in list_local_ranges(model, spec, machine.parallel):
+        fill(local.storage, spec.read, local.name, local.start, local.stop)
     if machine.parallel.zero_stage < 3:
+        # These stages shard nothing but the optimizer's state and the gradients.
         yield module
         return
+
     del settings["managed_gradient_accumulation"]
-    engine = deepspeed.initialize(model=module, config=settings)[0]
+    engine, *_ = deepspeed.initialize(model=module, config=settings)
     try:
         yield engine
     finally:
@@ -250,7 +341,8 @@ def sharded_for_inference(
 
 
 def _destroy(engine: Any) -> None:
+    """Remove all that DeepSpeed keeps of an engine."""
     engine.destroy()
     # A forward pass that has raised leaves its modules on this global stack, where they would keep their weights.
-    own = set(engine.module.modules())
-    FWD_MODULE_STACK[:] = [module for module in FWD_MODULE_STACK if module not in own]
+    modules = set(engine.module.modules())
+    FWD_MODULE_STACK[:] = [module for module in FWD_MODULE_STACK if module not in modules]

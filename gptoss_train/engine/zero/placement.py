@@ -1,12 +1,17 @@
-"""Keeping the host from running far ahead of the device under ZeRO-3.
+"""Giving a meta model its storage, in the form that ZeRO and expert parallelism need, and finding each rank's part.
 
-Giving a meta model its storage, in the form that ZeRO and expert parallelism need.
+To ZeRO every rank is data parallel. Expert parallelism comes on top: rank r holds block `r % degree` of the experts,
+and ZeRO shards that block among the ranks that hold the same one.
+
+Ranges here are always those of the flattened whole parameter, with all its experts, since that is how weights are read
+and saved under any layout.
 """
 
 import functools
 from collections import deque
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import deepspeed
 import torch
@@ -18,12 +23,134 @@ from deepspeed.utils import groups, set_z3_leaf_modules
 from gptoss_train.config.parallelism import ParallelConfig
 from gptoss_train.model.gpt_oss import Block, GptOss
 from gptoss_train.model.parameters import Declaration
-from gptoss_train.model.weights import allocate, parameter_declarations
+from gptoss_train.model.spec import ModelSpec
+from gptoss_train.model.weights import allocate
 from gptoss_train.optim.muon import RankRange
 
+# Under ZeRO-3 the host may be so many blocks ahead of the device.
+_BLOCKS_IN_FLIGHT = 2
 
-def hold_host_back(model: GptOss) -> None:
-    """A block's weights are gathered only once the device has finished the block two before it.
+
+def expert_group_name(degree: int) -> str:
+    """Return the name under which DeepSpeed keeps the process groups of this expert degree."""
+    return f"ep_size_{degree}"
+
+
+def allocate_model(
+    model: GptOss,
+    spec: ModelSpec,
+    parallel: ParallelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    settings: dict[str, Any],
+) -> None:
+    """Fill a meta model with zeros, and mark its parameters for DeepSpeed, whose `settings` these are. Collective.
+
+    At stage 3 each parameter is partitioned before the next one exists, so no rank ever holds the whole model.
+    """
+    deepspeed.init_distributed(dist.get_backend())
+    degree = parallel.expert
+    if degree > 1:
+        groups._create_expert_and_data_parallel(degree)
+    is_stage3 = parallel.zero_stage == 3
+    partitioner = _make_partitioner(settings, dtype, degree) if is_stage3 else None
+
+    has_marked_experts = False
+    for name, parameter in model.named_parameters():
+        declared = spec.declarations[name]
+        allocate(parameter, torch.zeros(parameter.shape, device=device, dtype=dtype), not declared.frozen)
+        # Stages 1 and 2 ignore a frozen parameter.
+        is_handled_by_zero = is_stage3 or not declared.frozen
+        if degree > 1 and declared.split_by_expert and is_handled_by_zero:
+            _mark_as_expert(parameter, degree, is_stage3)
+            has_marked_experts = True
+        if partitioner:
+            partitioner._convert_to_zero_parameters([parameter])
+
+    if is_stage3:
+        _prepare_blocks_for_stage3(model)
+    elif has_marked_experts:
+        model.add_module("expert_marker", _ExpertMarker(model.config.num_local_experts, degree))
+
+
+def _mark_as_expert(parameter: Any, degree: int, is_stage3: bool) -> None:
+    """Tell DeepSpeed to reduce and shard a parameter only among the ranks that hold the same experts."""
+    group_name = expert_group_name(degree)
+    parameter.allreduce = False
+    parameter.group_name = group_name
+    # Without these, stage 3 would average different experts' gradients, and say nothing.
+    parameter.ds_zero_placement_family = "autoep_expert" if is_stage3 else None
+    parameter.ds_zero_partition_group_name = group_name
+    parameter.ds_zero_partition_process_group = groups._get_expert_data_parallel_group(group_name)
+
+
+class _ExpertMarker(MoE):
+    """An empty module that passes for DeepSpeed's `MoE`.
+
+    Stages 1 and 2 reduce expert gradients over the right ranks only if the model holds an instance of that class.
+    """
+
+    def __init__(self, experts: int, degree: int) -> None:
+        torch.nn.Module.__init__(self)
+        self.num_experts = experts
+        self.num_local_experts = experts // degree
+        self.expert_group_name = expert_group_name(degree)
+
+    def set_deepspeed_parallelism(self, *_: object) -> None:
+        """Do nothing, since the process groups exist already."""
+
+
+class _Partitioner(deepspeed.zero.Init):
+    """ZeRO-3's partitioner, with communicators of their own for the gathers of weights.
+
+    NCCL launches collectives in the order they were issued, over all communicators. A gather that queued behind a
+    reduction of gradients would hold up every all-to-all issued after it.
+    """
+
+    def get_partition_dp_group(self, param: Any) -> dist.ProcessGroup:
+        """Return a second process group of the ranks that share this parameter."""
+        stride = dist.get_world_size() // param.ds_process_group.size()
+        return _get_gather_group(stride)
+
+
+@functools.cache
+def _get_gather_group(stride: int) -> dist.ProcessGroup:
+    """Return this rank's group of every `stride`-th rank. Collective, the first time."""
+    ranks = range(dist.get_world_size())
+    members = [list(ranks[first::stride]) for first in range(stride)]
+    group, _ = dist.new_subgroups_by_enumeration(members)
+    return group
+
+
+def _make_partitioner(settings: dict[str, Any], dtype: torch.dtype, expert_degree: int) -> _Partitioner:
+    # Gathered one by one, weights need no copy out of a common buffer. But they queue, which an all-to-all of tokens
+    # would wait for. Only the partitioner is told, since the engine would stop prefetching.
+    zero = settings["zero_optimization"] | {"stage3_allgather_sequential": expert_degree == 1}
+    return _Partitioner(config_dict_or_path=settings | {"zero_optimization": zero}, dtype=dtype)
+
+
+def _prepare_blocks_for_stage3(model: GptOss) -> None:
+    # A block is gathered whole, so that the same collectives run on every rank and recomputation finds its weights.
+    set_z3_leaf_modules(model, [Block])
+    _hold_host_back(model)
+    trains_layers = any(parameter.requires_grad for parameter in model.layers.parameters())
+    if trains_layers and not model.embedding.weight.requires_grad:
+        model.layers[0].register_forward_pre_hook(_require_input_grad)
+
+
+def _require_input_grad(_: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Give a block's input a gradient.
+
+    Stage 3 reduces a block's gradients when its input's is ready. If the input has none, that is before they exist.
+    """
+    x, *rest = arguments
+    if not x.requires_grad:
+        x = x.detach().requires_grad_()
+    return x, *rest
+
+
+def _hold_host_back(model: GptOss) -> None:
+    """Let a block's weights be gathered only once the device has finished the block two before it.
 
     The host allocates them when it issues the gather, and their memory is not reused until the device is done with
     them. In the forward pass DeepSpeed waits only for the gathers themselves, so the host could take memory for many
@@ -31,141 +158,84 @@ def hold_host_back(model: GptOss) -> None:
     """
     if get_accelerator().is_synchronized_device():
         return
-    finished: deque[Any] = deque(maxlen=2)
+    block_ends: deque[Any] = deque(maxlen=_BLOCKS_IN_FLIGHT)
 
-    def before(*_: object) -> None:
-        if len(finished) == 2:
-            finished[0].synchronize()
+    def wait_for_device(*_: object) -> None:
+        if len(block_ends) == _BLOCKS_IN_FLIGHT:
+            block_ends[0].synchronize()
 
-    def after(*_: object) -> None:
-        finished.append(get_accelerator().Event())
-        finished[-1].record()
+    def record_end(*_: object) -> None:
+        event = get_accelerator().Event()
+        event.record()
+        block_ends.append(event)
 
     for block in model.layers:
-        block.register_forward_pre_hook(before, prepend=True)
-        block.register_forward_hook(after)
+        block.register_forward_pre_hook(wait_for_device, prepend=True)
+        block.register_forward_hook(record_end)
 
 
-class _ExpertMarker(MoE):
-    """Stages 1 and 2 reduce expert gradients over the right ranks only if the model holds an instance of `MoE`."""
-
-    def __init__(self, experts: int, degree: int) -> None:
-        torch.nn.Module.__init__(self)
-        self.num_experts, self.num_local_experts = experts, experts // degree
-        self.expert_group_name = expert_group_name(degree)
-
-    def set_deepspeed_parallelism(self, *_: object) -> None:
-        pass
-
-
-class _Partitioner(deepspeed.zero.Init):
-    """Gives the gathers of weights communicators of their own.
-
-    NCCL launches collectives in the order they were issued, over all communicators. A gather that queued behind a
-    reduction of gradients would hold up every exchange issued after it.
-    """
-
-    def get_partition_dp_group(self, param: Any) -> dist.ProcessGroup:
-        return _gathering_group(dist.get_world_size() // param.ds_process_group.size())
-
-
-@functools.cache
-def _gathering_group(stride: int) -> dist.ProcessGroup:
-    ranks = range(dist.get_world_size())
-    return dist.new_subgroups_by_enumeration([list(ranks[first::stride]) for first in range(stride)])[0]
-
-
-def expert_group_name(degree: int) -> str:
-    return f"ep_size_{degree}"
-
-
-def place(
-    model: GptOss,
-    parallel: ParallelConfig,
-    device: torch.device,
-    dtype: torch.dtype,
-    settings: dict[str, Any],
-    freeze: Collection[str],
-) -> None:
-    """Allocate zeros. At stage 3 each parameter is partitioned before the next one exists."""
-    deepspeed.init_distributed(dist.get_backend())
-    degree, group_name, partitioned = parallel.expert, expert_group_name(parallel.expert), parallel.zero_stage == 3
-    if degree > 1:
-        groups._create_expert_and_data_parallel(degree)
-    # Gathered one by one, weights need no copy out of a common buffer. But they queue, which an exchange of rows would
-    # wait for. Only the partitioner is told, since the engine would stop prefetching.
-    zero = settings["zero_optimization"] | {"stage3_allgather_sequential": degree == 1}
-    own = settings | {"zero_optimization": zero}
-    partitioner = _Partitioner(config_dict_or_path=own, dtype=dtype) if partitioned else None
-    for _, parameter, declared in _parameters(model):
-        trained = declared.role not in freeze
-        allocate(parameter, torch.zeros(parameter.shape, device=device, dtype=dtype), trained)
-        if degree > 1 and declared.split_by_expert and (trained or partitioned):  # stages 1 and 2 ignore the frozen
-            parameter.allreduce, parameter.group_name = False, group_name
-            # Without these, stage 3 would average different experts' gradients, and say nothing.
-            parameter.ds_zero_placement_family = "autoep_expert" if partitioned else None
-            parameter.ds_zero_partition_group_name = group_name
-            parameter.ds_zero_partition_process_group = groups._get_expert_data_parallel_group(group_name)
-        if partitioner:
-            partitioner._convert_to_zero_parameters([parameter])
-    if partitioned:
-        # A block is gathered whole, so that the same collectives run on every rank and recomputation finds its weights.
-        set_z3_leaf_modules(model, [Block])
-        hold_host_back(model)
-        if not model.embedding.weight.requires_grad and any(each.requires_grad for each in model.layers.parameters()):
-            model.layers[0].register_forward_pre_hook(_differentiate_input)
-    elif any(hasattr(parameter, "group_name") for parameter in model.parameters()):
-        model.add_module("expert_marker", _ExpertMarker(model.config.num_local_experts, degree))
-
-
-def _differentiate_input(_: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Stage 3 reduces a block's gradients when its input's is ready. If it has none, that is before they exist."""
-    x, *rest = arguments
-    return x if x.requires_grad else x.detach().requires_grad_(), *rest
-
-
-class LocalRange(NamedTuple):
-    """The range, in the flattened whole, of the weights that this rank keeps of one parameter."""
+@dataclass(frozen=True)
+class LocalRange:
+    """The range of one parameter's weights that this rank keeps on its device, in the model's dtype."""
 
     name: str
     parameter: Any
     start: int
     stop: int
-    copy: int  # which of the ranks that keep this range it is
-    copies: int
+    # Below stage 3 several ranks keep the same range. This rank is number `replica` of those `replicas`.
+    replica: int = 0
+    replicas: int = 1
 
     @property
     def storage(self) -> torch.Tensor:
+        """The flat tensor that holds the range. At stage 3 it may end in padding."""
         return getattr(self.parameter, "ds_tensor", self.parameter).detach().view(-1)
 
 
-def held_ranges(model: GptOss, parallel: ParallelConfig) -> Iterator[LocalRange]:
-    for name, parameter, declared in _parameters(model):
+def list_local_ranges(model: GptOss, spec: ModelSpec, parallel: ParallelConfig) -> Iterator[LocalRange]:
+    """Yield what this rank keeps of each parameter of an allocated model."""
+    # DeepSpeed keeps its state in attributes that it adds to the parameters.
+    parameter: Any
+    for name, parameter in model.named_parameters():
+        declared = spec.declarations[name]
         degree = parallel.expert if declared.split_by_expert else 1
-        size, (copy, block) = declared.size // degree, divmod(dist.get_rank(), degree)
+        replica, block = divmod(dist.get_rank(), degree)
+        block_size = declared.size // degree
+        block_start = block * block_size
         if parallel.zero_stage < 3:
-            yield LocalRange(name, parameter, block * size, (block + 1) * size, copy, dist.get_world_size() // degree)
-        else:
-            each = parameter.ds_tensor.ds_numel  # the last ranks' partitions end in padding
-            start = min(each * dist.get_rank(parameter.ds_process_group), size)
-            yield LocalRange(name, parameter, block * size + start, block * size + min(start + each, size), 0, 1)
+            replicas = dist.get_world_size() // degree
+            yield LocalRange(name, parameter, block_start, block_start + block_size, replica, replicas)
+            continue
+
+        # The last ranks' partitions end in padding.
+        partition_size = parameter.ds_tensor.ds_numel
+        start = min(partition_size * dist.get_rank(parameter.ds_process_group), block_size)
+        stop = min(start + partition_size, block_size)
+        yield LocalRange(name, parameter, block_start + start, block_start + stop)
 
 
-def updated_spans(declared: Declaration, degree: int, before: int, each: int) -> list[RankRange]:
-    """What every rank updates of a parameter, in the order of the ranks. Some of the spans may be empty.
+def list_updated_ranges(
+    declared: Declaration,
+    expert_degree: int,
+    offset: int,
+    partition_size: int,
+) -> list[RankRange]:
+    """Return the range of a parameter that each rank updates, in the order of the ranks. Some may be empty.
 
-    The ranks that hold the same values take `each` in turn, from a run in which `before` values precede them.
+    The parameter begins at `offset` in a flat tensor, of which the ranks that hold the same values each take
+    `partition_size` values in turn.
     """
-    degree = degree if declared.split_by_expert else 1
-    size, spans = declared.size // degree, []
+    degree = expert_degree if declared.split_by_expert else 1
+    block_size = declared.size // degree
+
+    def clip(flat_index: int) -> int:
+        """Convert an index in the flat tensor to the nearest one in this parameter's block."""
+        return min(max(flat_index - offset, 0), block_size)
+
+    ranges = []
     for rank in range(dist.get_world_size()):
-        turn, block = divmod(rank, degree)
-        start, stop = (block * size + min(max(each * edge - before, 0), size) for edge in (turn, turn + 1))
-        spans.append(RankRange(start, stop, rank))
-    return spans
-
-
-def _parameters(model: GptOss) -> Iterator[tuple[str, Any, Declaration]]:
-    """Untyped, because DeepSpeed keeps its state in attributes that it adds to them."""
-    declared = parameter_declarations(model.config)
-    return ((name, parameter, declared[name]) for name, parameter in model.named_parameters())
+        partition, block = divmod(rank, degree)
+        start = block * block_size + clip(partition * partition_size)
+        stop = block * block_size + clip((partition + 1) * partition_size)
+        ranges.append(RankRange(start, stop, rank))
+    return ranges
