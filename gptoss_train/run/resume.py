@@ -26,7 +26,8 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.validation import settings_from_dict
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
-from gptoss_train.optim.optimizer import optimizer_state
+from gptoss_train.model.spec import Freeze, ModelSpec
+from gptoss_train.optim.optimizer import list_optimizer_state
 from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.run.directory import CHECKPOINTS_DIR, DAMAGED_SUFFIX, RunDir
 from gptoss_train.run.history import (
@@ -37,7 +38,7 @@ from gptoss_train.run.history import (
     History,
 )
 from gptoss_train.run.selection import SavedManifest, verify_checkpoint_collective
-from gptoss_train.run.state import TrainState
+from gptoss_train.run.state import RunState, TrainState
 from gptoss_train.secrets import redact_settings
 
 # The tokenizer's other settings only add to it, and so may change.
@@ -136,17 +137,18 @@ def read_run_settings(saved: SavedManifest, given: TrainConfig, amendment: str |
 
     `given` is the command's own config. It stands in for whatever an older checkpoint and its run do not have.
     """
-    state = saved.state
+    folder, manifest = saved
+    state = RunState.from_manifest(manifest)
     assert state is not None, "only a checkpoint that a run wrote has settings"
     text = amendment or state.history.run_settings
     if text is None:
         return rebuild_run_settings(
             settings=state.settings,
             stages=state.stages,
-            model=saved.manifest.model,
+            model=manifest.model,
             init_rope=state.init_rope,
-            world_size=saved.manifest.world_size,
-            last_launch=_read_last_launch(saved.folder),
+            world_size=manifest.world_size,
+            last_launch=_read_last_launch(folder),
             fallback=given,
         )
 
@@ -233,10 +235,11 @@ def check_data_unchanged(then: History, now: History, progress: TrainState, orig
     raise _changed_past_error(changes, progress, origin)
 
 
-def check_optimizer_state(checkpoint: Checkpoint, config: StepConfig) -> None:
+def check_optimizer_state(checkpoint: Checkpoint, config: StepConfig, spec: ModelSpec | None = None) -> None:
     """Refuse a checkpoint that does not hold exactly the optimizer state that this run declares."""
     stored = checkpoint.manifest.optimizer_state
-    needed = optimizer_state(config, checkpoint.config)
+    spec = spec or ModelSpec.of(checkpoint).with_transforms(Freeze(config.freeze))  # OLD API
+    needed = list_optimizer_state(spec, config.optimizer)
     for name in needed | stored:
         if stored.get(name) != needed.get(name):
             raise UserError(

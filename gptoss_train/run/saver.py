@@ -32,12 +32,13 @@ from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.files import fsync_path, write_atomically
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import Declaration, parameter_declarations
+from gptoss_train.optim.optimizer import list_optimizer_state
 from gptoss_train.run.directory import UNFINISHED_SUFFIX, RunDir, checkpoint_name
 from gptoss_train.run.state import Health, RunState
 
 logger = logging.getLogger(__name__)
-ModelSpec = Any  # OLD API
 
 _SLOW_DISK_BYTES_PER_SECOND = 2e8
 _STALL_WARNING_SECONDS = 120
@@ -322,8 +323,6 @@ class CheckpointManager:
 
         `trained_spec` has the RoPE settings and the quantization that the weights were last trained with.
         """
-        from gptoss_train.optim.optimizer import list_optimizer_state  # OLD API
-
         self._last_save_step = self._state.step
         self._last_save_time = time.monotonic()
         health = replace(health, stage_ends=self._earlier_stage_ends)
