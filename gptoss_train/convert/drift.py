@@ -1,7 +1,9 @@
-"""How much of the experts' training survives rounding to MXFP4, judged from a sample of their values.
+"""Estimating how much of the experts' training survives rounding to MXFP4, from a sample of their values.
 
-The grid's points lie at least a twelfth of a block's largest value apart. An expert that begins on it, as those of
-OpenAI's release do, is rounded back to where it began unless training has moved it by half of that.
+The points of MXFP4's grid lie at least a twelfth of a block's largest value apart. An expert that begins on the grid,
+as those of OpenAI's release do, is rounded back to where it began unless training has moved it by half of that.
+
+The sample consists of bands. A band is 32 whole rows of a matrix, so it cuts no block of values that share a scale.
 """
 
 import torch
@@ -12,42 +14,59 @@ from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.model.weights import Weights, parameter_declarations
 
-_BANDS = 8  # of each parameter, spread over its experts. A band is 32 whole rows, so it cuts no block.
+_BANDS_PER_PARAMETER = 8
 
 
 def sample_mxfp4_experts(weights: Weights) -> list[Tensor] | None:
-    """Return a fixed sample of the routed experts' matrices, or None unless all of it is on MXFP4's grid."""
+    """Return a fixed sample of the routed experts' matrices, or None unless all of it lies on MXFP4's grid.
+
+    Each tensor is one band, [32, output features], on the CPU.
+    """
     if weights.config.hidden_size % MXFP4_BLOCK or weights.config.intermediate_size % MXFP4_BLOCK:
         return None
     sample = []
-    for name, start, stop in _ranges(weights):
+    for name, start, stop in _list_bands(weights):
         band = weights.read(name, start, stop).cpu().view(MXFP4_BLOCK, -1)
-        if not band.equal(_rounded(band)):
+        if not band.equal(_round_to_grid(band)):
             return None
         sample.append(band)
     return sample
 
 
 def changed_fraction(sample: list[Tensor], trained: Weights) -> float:
-    """Return the share of the sample's values for which an MXFP4 export of `trained` has another value."""
+    """Return the fraction of the sample's values for which an MXFP4 export of `trained` has another value."""
     changed = 0
-    for before, (name, start, stop) in zip(sample, _ranges(trained), strict=True):
-        after = _rounded(trained.read(name, start, stop).view_as(before))
+    total = 0
+    for before, (name, start, stop) in zip(sample, _list_bands(trained), strict=True):
+        band = trained.read(name, start, stop).view_as(before)
+        after = _round_to_grid(band)
         changed += int(torch.count_nonzero(after != before))
-    return changed / sum(band.numel() for band in sample)
+        total += before.numel()
+    return changed / total
 
 
-def _ranges(weights: Weights) -> list[tuple[str, int, int]]:
-    ranges = []
-    for name, declared in parameter_declarations(weights.config).items():
-        if declared.split_by_expert and declared.matrices:
-            band_size = MXFP4_BLOCK * declared.shape[-1]
-            bands = declared.size // band_size
-            chosen = sorted({(number * bands // _BANDS + number) % bands for number in range(_BANDS)})
-            ranges += [(name, band * band_size, (band + 1) * band_size) for band in chosen]
-    return ranges
+def _list_bands(weights: Weights) -> list[tuple[str, int, int]]:
+    """Return the parameter's name and the flat range of each band of the sample."""
+    bands = []
+    for name, declaration in parameter_declarations(weights.config).items():
+        if not (declaration.split_by_expert and declaration.matrices):
+            continue
+        band_size = MXFP4_BLOCK * declaration.shape[-1]
+        for index in _spread_indices(declaration.size // band_size):
+            start = index * band_size
+            bands.append((name, start, start + band_size))
+    return bands
+
+
+def _spread_indices(band_count: int) -> list[int]:
+    """Choose bands evenly over a parameter's experts, each shifted by one more so that they lie in different rows."""
+    indices = set()
+    for number in range(_BANDS_PER_PARAMETER):
+        evenly_spaced = number * band_count // _BANDS_PER_PARAMETER
+        indices.add((evenly_spaced + number) % band_count)
+    return sorted(indices)
 
 
 @fusion(False)
-def _rounded(band: Tensor) -> Tensor:
+def _round_to_grid(band: Tensor) -> Tensor:
     return fake_quantize_mxfp4(band)

@@ -176,10 +176,6 @@ def logged_evaluations(path: Path) -> list[Record]:  # OLD API
     return [migrate_eval_record(record, path) for record in iterate_records(path) if "stage" in record]
 
 
-def logged_steps(path: Path) -> Iterator[Record]:  # OLD API
-    return (record for record in iterate_records(path) if "stage" in record)
-
-
 def record_rollback(path: Path, record: Record) -> None:  # OLD API
     from gptoss_train.files import write_atomically
 

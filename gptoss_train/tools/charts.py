@@ -1,9 +1,11 @@
-"""Single pictures, each drawn from the records that training and `eval` write."""
+"""The figures of a run's losses and of its experts' load, drawn from the records of its steps and evaluations.
+
+They use matplotlib's `Figure` directly and never `pyplot`, so they need no display and keep no global state.
+"""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -13,153 +15,256 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from gptoss_train.run.journal import ENTRY_LOSS_PREFIX
-from gptoss_train.run.scored_texts import Text, group_scores_by_text
+from gptoss_train.run.scored_texts import RecordView, ScoredText, group_scores_by_text
 
-Record = Mapping[str, Any]
+# A longer curve is drawn as means over neighbouring steps.
+MAX_POINTS = 1000
 
-MOST_POINTS = 1000  # a longer curve is drawn as means over neighbouring steps
-_MARKERS = "osD^vP*X"  # for the texts of one source
-THOUSANDS = FuncFormatter(lambda value, _: f"{value:,.0f}")
+THOUSANDS_FORMATTER = FuncFormatter(lambda value, _: f"{value:,.0f}")
+
+_LOSS_LABEL = "loss (nats per token)"
+_LOAD_LABEL = "load over an even share"
+
+# The texts of one source share a colour, and differ in their markers.
+_TEXT_MARKERS = "osD^vP*X"
+
+# A curve with fewer points than this marks each of them.
+_FEW_POINTS = 30
 
 
-def loss_chart(steps: Sequence[Record], evaluations: Sequence[Record]) -> Figure:
-    """Draw the training loss, and a curve for each held-out text. Several entries or sources get a second row."""
-    entries = sorted({key for step in steps for key in step if key.startswith(ENTRY_LOSS_PREFIX)})
+def loss_chart(steps: Sequence[RecordView], evaluations: Sequence[RecordView]) -> Figure:
+    """Draw the training loss, and a curve for each held-out text.
+
+    If the mixture has several entries, or sources were scored apart, a second row shows each of them.
+    """
+    entry_keys = sorted({key for step in steps for key in step if key.startswith(ENTRY_LOSS_PREFIX)})
     texts = group_scores_by_text([evaluations])
-    of_sources = [text for text in texts if text.scores[0].source]
-    apart = len(entries) > 1 or not all(text.is_pooled for text in texts)
-    first_step = min([steps[0]["step"], *(record["step"] for record in evaluations)])
-    figure = Figure((9, 8.5 if apart else 4.5), layout="constrained")
-    grid = figure.add_gridspec(1 + apart, 2)
-    axes = figure.add_subplot(grid[0, :])
-    stride = math.ceil(len(steps) / MOST_POINTS)
-    curve = windowed_means(np.array([[step["step"], step["loss"]] for step in steps], float), stride)
-    label = "training" if stride == 1 else f"training, mean of {stride:,} steps"
-    axes.plot(*curve.T, linewidth=1, marker="." if len(steps) < 30 else None, label=label)
-    for text in texts:
-        if text.is_pooled:
-            axes.plot(*_held_out_curve(text).T, "o-", linewidth=1, label=literal(f"held out, {text.label}"))
-    if skipped := [step["step"] for step in steps if step.get("skipped")]:
-        axes.plot(
-            skipped, [0.02] * len(skipped), "x", color="C3", transform=axes.get_xaxis_transform(), label="skipped"
-        )
-    _mark_stages(axes, steps, first_step)
-    axes.set(xlabel="step", ylabel="loss (nats per token)")
-    axes.grid(axis="y", alpha=0.3)
+    pooled_texts = [text for text in texts if text.is_pooled]
+    has_second_row = len(entry_keys) > 1 or len(pooled_texts) < len(texts)
+    first_step = min(record["step"] for record in (steps[0], *evaluations))
+
+    figure = Figure((9, 8.5 if has_second_row else 4.5), layout="constrained")
+    grid = figure.add_gridspec(2 if has_second_row else 1, 2)
+    _draw_overall_loss(figure.add_subplot(grid[0, :]), steps, pooled_texts, first_step)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
-    if apart:
-        training = figure.add_subplot(grid[1, 0])
-        _draw_sources(training, figure.add_subplot(grid[1, 1], sharey=training), steps, entries, of_sources, first_step)
+    if not has_second_row:
+        return figure
+
+    training = figure.add_subplot(grid[1, 0])
+    held_out = figure.add_subplot(grid[1, 1], sharey=training)
+    _draw_entries_and_sources(training, held_out, steps, entry_keys, texts)
+    _finish_panel(training, "Training, by entry of the mixture", steps, first_step)
+    _finish_panel(held_out, "Held out, by source", steps, first_step)
+    training.set(ylabel=_LOSS_LABEL)
     return figure
 
 
-def _held_out_curve(text: Text) -> NDArray[np.float64]:
-    """Return a text's steps and losses, from before its stage's first step on."""
+def _draw_overall_loss(axes: Axes, steps: Sequence[RecordView], texts: Sequence[ScoredText], first_step: int) -> None:
+    """Draw the training loss, the pooled held-out losses, and a mark for each skipped step."""
+    window = math.ceil(len(steps) / MAX_POINTS)
+    points = np.array([[step["step"], step["loss"]] for step in steps], float)
+    axes.plot(
+        *windowed_means(points, window).T,
+        linewidth=1,
+        marker=_marker_if_few(len(steps)),
+        label="training" if window == 1 else f"training, mean of {window:,} steps",
+    )
+    for text in texts:
+        label = escape_math(f"held out, {text.label}")
+        axes.plot(*_held_out_points(text).T, "o-", linewidth=1, label=label)
+
+    skipped = [step["step"] for step in steps if step.get("skipped")]
+    if skipped:
+        just_above_the_axis = [0.02] * len(skipped)
+        axes.plot(
+            skipped,
+            just_above_the_axis,
+            "x",
+            color="C3",
+            transform=axes.get_xaxis_transform(),
+            label="skipped",
+        )
+    _mark_stages(axes, steps, first_step)
+    axes.set(xlabel="step", ylabel=_LOSS_LABEL)
+    axes.grid(axis="y", alpha=0.3)
+
+
+def _draw_entries_and_sources(
+    training: Axes,
+    held_out: Axes,
+    steps: Sequence[RecordView],
+    entry_keys: Sequence[str],
+    texts: Sequence[ScoredText],
+) -> None:
+    """Draw each entry's training loss and each source's held-out loss. Those of one name share a colour."""
+    entries = [key.removeprefix(ENTRY_LOSS_PREFIX) for key in entry_keys]
+    sources = sorted({text.source for text in texts if text.source})
+    names = sorted({*sources, *entries})
+    colors = {name: f"C{index}" for index, name in enumerate(names)}
+
+    for entry, key in zip(entries, entry_keys, strict=True):
+        points = np.array([[step["step"], step[key]] for step in steps if key in step], float)
+        window = math.ceil(len(points) / (MAX_POINTS / 4))
+        curve = windowed_means(points, window)
+        training.plot(
+            *curve.T,
+            linewidth=1,
+            marker=_marker_if_few(len(curve)),
+            color=colors[entry],
+            label=escape_math(entry),
+        )
+
+    for source in sources:
+        source_texts = [text for text in texts if text.source == source]
+        source_texts.sort(key=lambda text: text.seq_len)
+        for text, marker in zip(source_texts, itertools.cycle(_TEXT_MARKERS)):
+            held_out.plot(
+                *_held_out_points(text).T,
+                marker=marker,
+                markersize=4,
+                color=colors[source],
+                label=escape_math(text.label),
+            )
+
+
+def _finish_panel(axes: Axes, title: str, steps: Sequence[RecordView], first_step: int) -> None:
+    """Give a panel of the second row its stages, its title and its legend."""
+    _mark_stages(axes, steps, first_step)
+    axes.set(xlabel="step", title=title)
+    axes.grid(axis="y", alpha=0.3)
+    # The labels are passed by hand, since matplotlib leaves out any that begin with an underscore.
+    curves = [line for line in axes.lines if line.get_linestyle() == "-"]
+    if curves:
+        labels = [str(curve.get_label()) for curve in curves]
+        axes.legend(curves, labels, loc="lower left", frameon=False)
+
+
+def _held_out_points(text: ScoredText) -> NDArray[np.float64]:
+    """Return the step and the loss of each of a text's scores, as [scores, 2]."""
     return np.array([[score.record["step"], score.figures["loss"]] for score in text.scores], float)
 
 
-def _draw_sources(
-    training: Axes,
-    held_out: Axes,
-    steps: Sequence[Record],
-    entries: Sequence[str],
-    texts: Sequence[Text],
-    first_step: int,
-) -> None:
-    """`entries` are keys of the steps. An entry and a source of one name share a colour."""
-    sources = sorted({str(text.scores[0].source) for text in texts})
-    names = sorted({*sources, *(key.removeprefix(ENTRY_LOSS_PREFIX) for key in entries)})
-    for key in entries:
-        curve = np.array([[step["step"], step[key]] for step in steps if key in step], float)
-        name, curve = (
-            key.removeprefix(ENTRY_LOSS_PREFIX),
-            windowed_means(curve, math.ceil(len(curve) / (MOST_POINTS / 4))),
-        )
-        marker = "." if len(curve) < 30 else None
-        training.plot(*curve.T, linewidth=1, marker=marker, color=f"C{names.index(name)}", label=literal(name))
-    for name in sources:
-        own = [text for text in texts if text.scores[0].source == name]
-        own.sort(key=lambda text: text.seq_len)
-        for text, marker in zip(own, itertools.cycle(_MARKERS)):
-            color = f"C{names.index(name)}"
-            held_out.plot(*_held_out_curve(text).T, marker=marker, markersize=4, color=color, label=literal(text.label))
-    for axes, title in ((training, "Training, by entry of the mixture"), (held_out, "Held out, by source")):
-        _mark_stages(axes, steps, first_step)
-        axes.set(xlabel="step", title=title)
-        axes.grid(axis="y", alpha=0.3)
-        if lines := [line for line in axes.lines if line.get_linestyle() == "-"]:
-            axes.legend(lines, [str(line.get_label()) for line in lines], loc="lower left", frameon=False)
-    training.set(ylabel="loss (nats per token)")
+def expert_chart(steps: Sequence[RecordView]) -> Figure:
+    """Draw each expert's recent load, and the load of each layer's busiest expert over the run.
 
-
-def expert_chart(steps: Sequence[Record]) -> Figure:
-    """Each step needs an `expert_load`: [layers, experts], as shares."""
+    Each step must have an `expert_load` of shape [layers, experts], whose rows sum to 1.
+    """
     figure = Figure((11, 4.5), layout="constrained")
-    latest, history = figure.subplots(1, 2)
-    recent = steps[-math.ceil(len(steps) / 20) :]
-    load = np.mean([step["expert_load"] for step in recent], axis=0)
-    layers, experts = load.shape
-    image = latest.imshow(load * experts, cmap="RdBu_r", vmin=0, vmax=2, aspect="auto", interpolation="nearest")
-    if layers <= 12 and experts <= 8:
-        for (layer, expert), share in np.ndenumerate(load):
-            color = "white" if abs(share * experts - 1) > 0.6 else "black"
-            latest.text(expert, layer, f"{share:.0%}", ha="center", va="center", color=color)
-    figure.colorbar(image, label="load over an even share", extend="max")
-    latest.set(xlabel="expert", ylabel="layer", title=f"Load in steps {recent[0]['step']:,} to {recent[-1]['step']:,}")
-    busiest = np.array([[step["step"], *np.max(step["expert_load"], axis=1) * experts] for step in steps])
-    busiest = windowed_means(busiest, math.ceil(len(steps) / 200))
-    for layer in range(layers):
-        color = f"C{layer}" if layers <= 10 else colormaps["viridis"](layer / (layers - 1))
-        label = f"layer {layer}" if layers <= 10 or layer in (0, layers // 2, layers - 1) else None
-        marker = "." if len(steps) < 30 else None
-        history.plot(busiest[:, 0], busiest[:, layer + 1], linewidth=1, marker=marker, color=color, label=label)
-    _mark_stages(history, steps, steps[0]["step"])
-    history.set(xlabel="step", ylabel="load over an even share", title="The busiest expert", ylim=(1, None))
-    history.legend(loc="lower left", bbox_to_anchor=(1, 0), frameon=False)
-    for axis in (latest.xaxis, latest.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    recent, over_time = figure.subplots(1, 2)
+    last_twentieth = steps[-math.ceil(len(steps) / 20) :]
+    _draw_recent_load(figure, recent, last_twentieth)
+    _draw_busiest_experts(over_time, steps)
     return figure
 
 
-def position_chart(evaluations: Mapping[str, Record]) -> Figure:
-    """A curve for each evaluation, under its label."""
+def _draw_recent_load(figure: Figure, axes: Axes, steps: Sequence[RecordView]) -> None:
+    """Draw a heat map of the mean load in `steps`. A small one also has the percentages written in."""
+    load = np.mean([step["expert_load"] for step in steps], axis=0)
+    layers, experts = load.shape
+    image = axes.imshow(
+        load * experts,
+        cmap="RdBu_r",
+        vmin=0,
+        vmax=2,
+        aspect="auto",
+        interpolation="nearest",
+    )
+    if layers <= 12 and experts <= 8:
+        for (layer, expert), share in np.ndenumerate(load):
+            is_dark = abs(share * experts - 1) > 0.6
+            color = "white" if is_dark else "black"
+            axes.text(expert, layer, f"{share:.0%}", ha="center", va="center", color=color)
+
+    figure.colorbar(image, label=_LOAD_LABEL, extend="max")
+    title = f"Load in steps {steps[0]['step']:,} to {steps[-1]['step']:,}"
+    axes.set(xlabel="expert", ylabel="layer", title=title)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _draw_busiest_experts(axes: Axes, steps: Sequence[RecordView]) -> None:
+    """Draw a curve for each layer. With many layers, they take a colour scale and only three are in the legend."""
+    layers, experts = np.shape(steps[-1]["expert_load"])
+    rows = []
+    for step in steps:
+        busiest = np.max(step["expert_load"], axis=1) * experts
+        rows.append([step["step"], *busiest])
+    curves = windowed_means(np.array(rows), math.ceil(len(steps) / 200))  # [points, 1 + layers]
+
+    has_few_layers = layers <= 10
+    for layer in range(layers):
+        is_in_legend = has_few_layers or layer in (0, layers // 2, layers - 1)
+        axes.plot(
+            curves[:, 0],
+            curves[:, layer + 1],
+            linewidth=1,
+            marker=_marker_if_few(len(steps)),
+            color=f"C{layer}" if has_few_layers else colormaps["viridis"](layer / (layers - 1)),
+            label=f"layer {layer}" if is_in_legend else None,
+        )
+    _mark_stages(axes, steps, steps[0]["step"])
+    axes.set(xlabel="step", ylabel=_LOAD_LABEL, title="The busiest expert", ylim=(1, None))
+    axes.legend(loc="lower left", bbox_to_anchor=(1, 0), frameon=False)
+
+
+def position_chart(evaluations: Mapping[str, RecordView]) -> Figure:
+    """Draw the held-out loss by position in the document, with a curve for each evaluation under its label."""
     figure = Figure((9, 4.5), layout="constrained")
     axes = figure.subplots()
     for label, record in evaluations.items():
         points = np.array([[band["stop"], band["loss"]] for band in record["loss_by_position"]], float)
-        axes.plot(*points.T, marker="o", markersize=4, label=literal(label))
+        axes.plot(*points.T, marker="o", markersize=4, label=escape_math(label))
+
     axes.set_xscale("log", base=2)
-    axes.xaxis.set(major_formatter=THOUSANDS, minor_locator=NullLocator())
-    axes.set(xlabel="position in the document (end of each band)", ylabel="held-out loss (nats per token)")
+    axes.xaxis.set(major_formatter=THOUSANDS_FORMATTER, minor_locator=NullLocator())
+    axes.set(xlabel="position in the document (end of each band)", ylabel=f"held-out {_LOSS_LABEL}")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 
-def windowed_means(table: NDArray[np.float64], stride: int) -> NDArray[np.float64]:
-    """The mean of every `stride` rows, without the values that are missing."""
-    starts = np.arange(0, len(table), stride)
-    sums, counts = (np.add.reduceat(x, starts) for x in (np.nan_to_num(table), np.isfinite(table).astype(int)))
+def windowed_means(table: NDArray[np.float64], window: int) -> NDArray[np.float64]:
+    """Return the mean of every `window` consecutive rows, leaving out the values that are NaN."""
+    starts = np.arange(0, len(table), window)
+    sums = np.add.reduceat(np.nan_to_num(table), starts)
+    counts = np.add.reduceat(np.isfinite(table).astype(int), starts)
     return np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
 
 
-def _mark_stages(axes: Axes, steps: Sequence[Record], first_step: int) -> None:
-    """Mark where each stage begins, on an axis of steps that starts at `first_step`."""
-    for number, (name, records) in enumerate(itertools.groupby(steps, lambda step: step["stage"])):
-        first = next(records)["step"]
-        if number:
-            axes.axvline(first - 0.5, color="gray", linestyle="--", linewidth=1)
-        # Neighbouring labels stand at different heights, as a stage may be very short.
-        place = (first - 0.5 * bool(number), 0.98 - 0.06 * (number % 4))
-        label = axes.annotate(literal(name), place, (4, 0), axes.get_xaxis_transform(), "offset points", va="top")
-        label.set(color="dimgray", bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1.5})
-    margin = 0.5 + (steps[-1]["step"] - first_step) / 50
-    axes.set_xlim(first_step - margin, steps[-1]["step"] + margin)
-    axes.xaxis.set(
-        major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1), major_formatter=THOUSANDS
-    )
-
-
-def literal(text: str) -> str:
-    """matplotlib reads what lies between dollar signs as a formula."""
+def escape_math(text: str) -> str:
+    """Escape dollar signs, since matplotlib reads what lies between two of them as a formula."""
     return text.replace("$", r"\$")
+
+
+def _marker_if_few(points: int) -> str | None:
+    return "." if points < _FEW_POINTS else None
+
+
+def _mark_stages(axes: Axes, steps: Sequence[RecordView], first_step: int) -> None:
+    """Mark and name the start of each stage, and lay out an axis of steps that begins at `first_step`."""
+    stages = itertools.groupby(steps, lambda step: step["stage"])
+    for index, (name, stage_steps) in enumerate(stages):
+        start = next(stage_steps)["step"]
+        if index > 0:
+            start -= 0.5
+            axes.axvline(start, color="gray", linestyle="--", linewidth=1)
+        # Neighbouring names stand at different heights, since a stage may be very short.
+        height = 0.98 - 0.06 * (index % 4)
+        axes.annotate(
+            escape_math(name),
+            xy=(start, height),
+            xytext=(4, 0),
+            xycoords=axes.get_xaxis_transform(),
+            textcoords="offset points",
+            va="top",
+            color="dimgray",
+            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1.5},
+        )
+
+    last_step = steps[-1]["step"]
+    margin = 0.5 + (last_step - first_step) / 50
+    axes.set_xlim(first_step - margin, last_step + margin)
+    axes.xaxis.set(
+        major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1),
+        major_formatter=THOUSANDS_FORMATTER,
+    )

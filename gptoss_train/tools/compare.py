@@ -1,12 +1,11 @@
-"""Finding runs, and reading what each has logged so far.
+"""`gptoss compare`: reading what several runs have logged so far, and laying it out side by side in tables.
 
-What `gptoss compare` prints.
+The runs are numbered, so that the tables with a column for each run stay narrow. `compare_charts` draws the pictures.
 """
 
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -23,213 +22,325 @@ from gptoss_train.config.tree import flatten
 from gptoss_train.data.cache import digest
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation.eval_record import task_metrics
-from gptoss_train.run.directory import CONFIG_FILE, EVALUATIONS_FILE, METRICS_FILE
-from gptoss_train.run.journal import Record, logged_evaluations, logged_steps
-from gptoss_train.run.scored_texts import Score, Text, differ_in_tokens, group_scores_by_text, with_id
+from gptoss_train.formatting import format_table
+from gptoss_train.run.directory import METRICS_FILE, RunDir
+from gptoss_train.run.journal import Record
+from gptoss_train.run.scored_texts import (
+    RecordView,
+    ScoredText,
+    TextScore,
+    group_scores_by_text,
+    has_several_tokenizations,
+    name_with_id,
+)
 
 # The last parts of the `data.*` keys that say which text is held out.
-_DATA_ORIGINS = ("kind", "paths", "val_paths", "val_fraction", "dataset", "name", "split", "val_split")
+_HELD_OUT_KEYS = ("kind", "paths", "val_paths", "val_fraction", "dataset", "name", "split", "val_split")
+
+# The settings that change a task's prompts.
+_PROMPT_KEYS = ("eval.task_limit", "eval.task_fewshot", "eval.task_chat_template")
+
+# The training loss is a mean over this many steps, since one step's depends more on its batch than on the run.
+_LAST_STEPS = 20
+
+_NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d+)?)")
+_ABSENT = "-"
 
 
 @dataclass(frozen=True)
 class LoggedRun:
-    """The arrays have an entry for each step in its own log, which for a branch begins after the fork."""
+    """What one run has logged. Each array has an entry for each logged step, which for a branch begin after the fork.
+
+    Attributes:
+        label: The run's folder, relative to the one that all the compared runs share.
+        settings: Its flat settings, under the keys that users type.
+        steps: The steps' numbers.
+        tokens: The tokens trained on so far.
+        seconds: The time spent in steps so far.
+        losses: The training losses. One that was not finite is NaN.
+        skipped: The number of skipped steps.
+        evaluations: The records of its evaluations.
+        tasks: The last of them that ran any tasks, or an empty dict.
+    """
 
     label: str
-    settings: dict[str, Any]  # flat, under the keys that users type
+    settings: dict[str, Any]
     steps: NDArray[np.float64]
-    tokens: NDArray[np.float64]  # so far
-    seconds: NDArray[np.float64]  # so far, of the steps alone
+    tokens: NDArray[np.float64]
+    seconds: NDArray[np.float64]
     losses: NDArray[np.float64]
     skipped: int
     evaluations: list[Record]
-    tasks: Record  # the last evaluation that ran any
+    tasks: Record
 
-    def at(self, values: NDArray[np.float64], step: int) -> float:
-        """One of the arrays at a step, or at the nearest that the log has."""
-        return float(np.interp(step, self.steps, values)) if len(values) else np.nan
+    def value_at(self, values: NDArray[np.float64], step: int) -> float:
+        """Return the entry of a per-step array at `step`, or at the nearest step that is logged."""
+        if len(values) == 0:
+            return np.nan
+        return float(np.interp(step, self.steps, values))
+
+
+# Reading the runs
 
 
 def read_runs(sources: Sequence[Path]) -> list[LoggedRun]:
-    """A run that is named twice appears once."""
-    folders = {folder.resolve(): folder for source in sources for folder in _run_folders(source)}
-    common = os.path.commonpath([path.parent for path in folders])
-    return [_read(folder, str(path.relative_to(common))) for path, folder in folders.items()]
+    """Read the runs in `sources`, each of which is a run folder or a sweep's folder. No run appears twice."""
+    folders = {}
+    for source in sources:
+        for folder in _find_run_folders(source):
+            folders[folder.resolve()] = folder
+
+    common_parent = os.path.commonpath([resolved.parent for resolved in folders])
+    runs = []
+    for resolved, folder in folders.items():
+        label = str(resolved.relative_to(common_parent))
+        runs.append(_read_run(RunDir(folder), label))
+    return runs
 
 
-def texts_of(runs: Sequence[LoggedRun]) -> list[Text]:
+def list_scored_texts(runs: Sequence[LoggedRun]) -> list[ScoredText]:
     """Return every held-out text that any of the runs has scored."""
-
-    def origin(run: LoggedRun) -> str:
-        keys = sorted(key for key in run.settings if key.startswith("data.") and key.split(".")[-1] in _DATA_ORIGINS)
-        return repr([(key, run.settings[key]) for key in keys])
-
-    return group_scores_by_text([run.evaluations for run in runs], [origin(run) for run in runs])
+    evaluations = [run.evaluations for run in runs]
+    origins = [_describe_held_out_settings(run) for run in runs]
+    return group_scores_by_text(evaluations, origins)
 
 
-def _run_folders(source: Path) -> list[Path]:
-    """A folder may be a run and hold a sweep's runs too, as the default run.dir does after both."""
+def _describe_held_out_settings(run: LoggedRun) -> str:
+    """Return a text that is equal for two runs if their settings hold out the same data."""
+    items = []
+    for key in sorted(run.settings):
+        if key.startswith("data.") and key.split(".")[-1] in _HELD_OUT_KEYS:
+            items.append((key, run.settings[key]))
+    return repr(items)
+
+
+def _find_run_folders(source: Path) -> list[Path]:
+    """Return `source` if it is a run, and the runs directly in it. The default run.dir can be both."""
     if not source.is_dir():
         raise UserError(f"sources has {source}, which is not a folder. Give run folders, or the folder of a sweep.")
-    found = [source] * (source / METRICS_FILE).is_file()
-    found += sorted((path.parent for path in source.glob(f"*/{METRICS_FILE}")), key=_natural_order)
-    if not found:
+    folders = []
+    if RunDir(source).metrics_file.is_file():
+        folders.append(source)
+    subfolders = [path.parent for path in source.glob(f"*/{METRICS_FILE}")]
+    folders += sorted(subfolders, key=_natural_sort_key)
+    if not folders:
         raise UserError(
             f"sources has {source}, and neither it nor a folder in it has a {METRICS_FILE}. Give run folders, or the "
             "folder of a sweep."
         )
-    return found
+    return folders
 
 
-def _natural_order(folder: Path) -> list[str | float]:
-    """So that lr=0.0003 comes before lr=1e-2, and seed=2 before seed=10."""
-    parts = re.split(r"(\d+(?:\.\d+)?(?:e-?\d+)?)", folder.name)
+def _natural_sort_key(folder: Path) -> list[str | float]:
+    """Compare the numbers in a name by value, so that lr=0.0003 comes before lr=1e-2, and seed=2 before seed=10."""
+    parts = _NUMBER.split(folder.name)  # Every second part is a number.
     return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _read(folder: Path, label: str) -> LoggedRun:
+def _read_run(run_dir: RunDir, label: str) -> LoggedRun:
     keys = ("step", "tokens", "tokens_per_second", "loss", "skipped_steps")
-    rows = [[record.get(key) for key in keys] for record in logged_steps(folder / METRICS_FILE)]
-    steps, tokens, speeds, losses, skipped = np.array(rows, float).reshape(-1, len(keys)).T
-    batches = np.diff(tokens, prepend=0)
-    if len(steps) and steps[0] > 1:  # a branch does not log the count that it began with
-        batches[0] = batches[1] if len(steps) > 1 else tokens[0] / steps[0]
-    evaluations = logged_evaluations(folder / EVALUATIONS_FILE)
-    tasks = next((record for record in reversed(evaluations) if record.get("tasks")), {})
-    seconds, skips = np.nancumsum(batches / speeds), int(np.nanmax(skipped, initial=0))
-    return LoggedRun(label, _settings(folder / CONFIG_FILE), steps, tokens, seconds, losses, skips, evaluations, tasks)
+    rows = []
+    for record in run_dir.read_steps():
+        rows.append([record.get(key) for key in keys])
+    table = np.array(rows, float).reshape(-1, len(keys))
+    steps, tokens, tokens_per_second, losses, skipped = table.T
+
+    batch_tokens = np.diff(tokens, prepend=0)
+    if len(steps) and steps[0] > 1:
+        # A branch does not log the token count that it began with, so its first batch is estimated.
+        batch_tokens[0] = batch_tokens[1] if len(steps) > 1 else tokens[0] / steps[0]
+
+    evaluations = run_dir.read_evaluations()
+    with_tasks = [record for record in evaluations if record.get("tasks")]
+    return LoggedRun(
+        label=label,
+        settings=_read_settings(run_dir),
+        steps=steps,
+        tokens=tokens,
+        seconds=np.nancumsum(batch_tokens / tokens_per_second),
+        losses=losses,
+        skipped=int(np.nanmax(skipped, initial=0)),
+        evaluations=evaluations,
+        tasks=with_tasks[-1] if with_tasks else {},
+    )
 
 
-def _settings(file: Path) -> dict[str, Any]:
-    """A setting that is newer than the run had its default then."""
+def _read_settings(run_dir: RunDir) -> dict[str, Any]:
+    """Return a run's flat settings. One that is newer than the run gets its default, so that it does not differ."""
     try:
-        stored = yaml.safe_load(file.read_bytes())
-        defaults = asdict(TrainConfig(stages={name: StageConfig() for name in stored["stages"]}))
+        stored = run_dir.read_config()
+        default_stages = {name: StageConfig() for name in stored["stages"]}
+        defaults = asdict(TrainConfig(stages=default_stages))
     except (OSError, yaml.YAMLError, KeyError, TypeError):
-        raise UserError(f"{file} is missing or unreadable, so that run's settings are not known.") from None
+        raise UserError(
+            f"{run_dir.config_file} is missing or unreadable, so that run's settings are not known."
+        ) from None
     return dict(flatten(defaults)) | dict(flatten(stored))
 
 
-_LAST_STEPS = 20  # one step's loss depends more on its batch than on the run
-_ABSENT = "-"
+# The tables
 
 
 def format_comparison(runs: Sequence[LoggedRun]) -> str:
-    """The runs are numbered, so that the table of settings stays narrow."""
-    return "\n\n".join(filter(None, [_results(runs), _held_out(runs), _tasks(runs), _settings_table(runs)]))
-
-
-def _results(runs: Sequence[LoggedRun]) -> str:
-    rows = [["Run", "steps", "tokens", "time in steps", "skipped", f"training loss, last {_LAST_STEPS}"]]
-    for number, run in enumerate(runs, 1):
-        figures = [_ABSENT] * 5
-        if len(run.steps):
-            last = run.losses[-_LAST_STEPS:]
-            first = f"{run.steps[0]:,.0f} to " * int(run.steps[0] > 1)
-            figures = [
-                f"{first}{run.steps[-1]:,.0f}",
-                f"{run.tokens[-1]:,.0f}",
-                str(timedelta(seconds=round(run.seconds[-1]))),
-                str(run.skipped),
-                f"{np.nanmean(last):.4f}" if np.isfinite(last).any() else "not finite",
-            ]
-        rows.append([f"{number} {run.label}", *figures])
-    return _table(rows)
-
-
-def _held_out(runs: Sequence[LoggedRun]) -> str:
-    """Show each stage's latest evaluation, in a table for each stage and text."""
-    latest = [
-        {record["stage"]: record for record in run.evaluations if record["moment"] in ("during", "end")} for run in runs
+    """Return the tables of the runs' progress, their held-out losses, their tasks, and the settings that differ."""
+    tables = [
+        _progress_table(runs),
+        *_held_out_tables(runs),
+        _task_table(runs),
+        _settings_table(runs),
     ]
-    tables: dict[str, dict[str, list[Score]]] = {}  # by stage and length, and then by text
-    for text in texts_of(runs):
+    return "\n\n".join(table for table in tables if table)
+
+
+def _progress_table(runs: Sequence[LoggedRun]) -> str:
+    header = ["Run", "steps", "tokens", "time in steps", "skipped", f"training loss, last {_LAST_STEPS}"]
+    rows = [header]
+    for number, run in enumerate(runs, 1):
+        cells = _progress_cells(run) if len(run.steps) else [_ABSENT] * (len(header) - 1)
+        rows.append([f"{number} {run.label}", *cells])
+    return _format_rows(rows)
+
+
+def _progress_cells(run: LoggedRun) -> list[str]:
+    steps = f"{run.steps[-1]:,.0f}"
+    if run.steps[0] > 1:
+        steps = f"{run.steps[0]:,.0f} to {steps}"
+    last_losses = run.losses[-_LAST_STEPS:]
+    has_loss = np.isfinite(last_losses).any()
+    return [
+        steps,
+        f"{run.tokens[-1]:,.0f}",
+        str(timedelta(seconds=round(run.seconds[-1]))),
+        str(run.skipped),
+        f"{np.nanmean(last_losses):.4f}" if has_loss else "not finite",
+    ]
+
+
+def _held_out_tables(runs: Sequence[LoggedRun]) -> Iterator[str]:
+    """Yield a table for each stage and text, with each run's latest evaluation in that stage."""
+    latest = [_latest_by_stage(run) for run in runs]
+    scores_by_title: dict[str, dict[str, list[TextScore]]] = {}
+    for text in list_scored_texts(runs):
         for score in text.scores:
             stage = score.record["stage"]
             if score.record is latest[score.run].get(stage):
                 title = f"Held out, {stage} at {text.seq_len:,} tokens"
-                tables.setdefault(title, {}).setdefault(text.name, []).append(score)
-    return "\n\n".join(
-        _text_table(f"{title}: {name}" if len(by_text) > 1 else title, scores, runs)
-        for title, by_text in tables.items()
-        for name, scores in by_text.items()
-    )
+                scores_by_text = scores_by_title.setdefault(title, {})
+                scores_by_text.setdefault(text.name, []).append(score)
+
+    for title, scores_by_text in scores_by_title.items():
+        for name, scores in scores_by_text.items():
+            full_title = f"{title}: {name}" if len(scores_by_text) > 1 else title
+            yield _held_out_table(full_title, scores, runs)
 
 
-def _text_table(title: str, scores: list[Score], runs: Sequence[LoggedRun]) -> str:
+def _latest_by_stage(run: LoggedRun) -> dict[str, Record]:
+    """Return each stage's last evaluation, of those that came after some of its training."""
+    return {record["stage"]: record for record in run.evaluations if record["moment"] in ("during", "end")}
+
+
+def _held_out_table(title: str, scores: list[TextScore], runs: Sequence[LoggedRun]) -> str:
     rows = [[title, "step", "loss", "bits per byte", "retrieval"]]
     for score in scores:
-        record, figures = score.record, score.figures
-        rows.append(
-            [
-                f"{score.run + 1} {runs[score.run].label}",
-                f"{record['step']:,}{'' if record['moment'] == 'end' else ', unfinished'}",
-                "not finite" if figures["loss"] is None else f"{figures['loss']:.4f}",
-                _figure(figures["bits_per_byte"]),
-                _retrieval(record) if score.is_pooled else _ABSENT,
-            ]
-        )
-    if differ_in_tokens(scores):
-        return _table(rows) + "\nThese runs split the text into different tokens, so compare bits per byte."
-    return _table(rows)
+        step = f"{score.record['step']:,}"
+        if score.record["moment"] != "end":
+            step += ", unfinished"
+        loss = score.figures["loss"]
+        row = [
+            f"{score.run + 1} {runs[score.run].label}",
+            step,
+            "not finite" if loss is None else f"{loss:.4f}",
+            _format_score(score.figures["bits_per_byte"]),
+            _format_retrieval(score.record) if score.is_pooled else _ABSENT,
+        ]
+        rows.append(row)
+
+    table = _format_rows(rows)
+    if has_several_tokenizations(scores):
+        table += "\nThese runs split the text into different tokens, so compare bits per byte."
+    return table
 
 
-def _tasks(runs: Sequence[LoggedRun]) -> str:
-    """Show a row for each metric and set of prompts. A limit, examples, a template or a cut changes the prompts."""
-    cells: dict[tuple[str, str], list[str]] = {}
-    for place, run in enumerate(runs):
-        for label, prompts, value in _task_figures(run):
-            cells.setdefault((label, prompts), [_ABSENT] * len(runs))[place] = _figure(value)
-    uses = Counter(label for label, _ in cells)
-    rows = []
-    for label in uses:
-        variants = [(prompts, row) for (each, prompts), row in cells.items() if each == label]
-        rows += [[with_id(label, prompts) if uses[label] > 1 else label, *row] for prompts, row in variants]
-    head = ["Tasks, as last run", *(f"run {number}" for number in range(1, len(runs) + 1))]
-    return _table([head, *rows]) if rows else ""
-
-
-def _task_figures(run: LoggedRun) -> Iterator[tuple[str, str, float | None]]:
-    """Yield each figure's label, a digest of its prompts, and its value."""
-    by_settings = digest([run.settings[f"eval.task_{key}"] for key in ("limit", "fewshot", "chat_template")])
-    for (task, metric), (value, _) in task_metrics(run.tasks).items():
-        yield f"{task} {metric}", run.tasks["task_texts"][task]["text_id"] or by_settings, value
-    if ruler := run.tasks.get("ruler"):
-        for length, mean in zip(ruler["lengths"], ruler["mean"], strict=True):
-            yield f"RULER at {length:,}", digest(sorted(ruler["scores"]), by_settings), mean
-
-
-def _figure(value: float | None) -> str:
-    return _ABSENT if value is None else f"{value:.4f}"
-
-
-def _retrieval(record: Record) -> str:
-    """Over all tasks, lengths and depths."""
-    correct, trials = (sum(np.sum(grid[key]) for grid in record["retrieval"].values()) for key in ("correct", "trials"))
+def _format_retrieval(record: RecordView) -> str:
+    """Return the correct retrieval trials and all trials, summed over tasks, lengths and depths."""
+    grids = record["retrieval"].values()
+    correct = sum(np.sum(grid["correct"]) for grid in grids)
+    trials = sum(np.sum(grid["trials"]) for grid in grids)
     return f"{correct}/{trials}" if trials else _ABSENT
 
 
+def _task_table(runs: Sequence[LoggedRun]) -> str:
+    """Return a table with a row for each metric and set of prompts, or an empty text if no run has tasks.
+
+    A limit, few-shot examples, a chat template or a truncation changes the prompts.
+    """
+    cells_by_label: dict[str, dict[str, list[str]]] = {}
+    for index, run in enumerate(runs):
+        for label, prompts_id, value in _iterate_task_scores(run):
+            cells_by_prompts = cells_by_label.setdefault(label, {})
+            cells = cells_by_prompts.setdefault(prompts_id, [_ABSENT] * len(runs))
+            cells[index] = _format_score(value)
+    if not cells_by_label:
+        return ""
+
+    rows = [_run_header("Tasks, as last run", runs)]
+    for label, cells_by_prompts in cells_by_label.items():
+        for prompts_id, cells in cells_by_prompts.items():
+            name = name_with_id(label, prompts_id) if len(cells_by_prompts) > 1 else label
+            rows.append([name, *cells])
+    return _format_rows(rows)
+
+
+def _iterate_task_scores(run: LoggedRun) -> Iterator[tuple[str, str, float | None]]:
+    """Yield each score's label, an id of its prompts, and its value. Where none was recorded, the settings give one."""
+    settings_id = digest([run.settings[key] for key in _PROMPT_KEYS])
+    for (task, metric), (value, _) in task_metrics(run.tasks).items():
+        prompts_id = run.tasks["task_texts"][task]["text_id"] or settings_id
+        yield f"{task} {metric}", prompts_id, value
+
+    ruler = run.tasks.get("ruler")
+    if ruler:
+        prompts_id = digest(sorted(ruler["scores"]), settings_id)
+        for length, mean in zip(ruler["lengths"], ruler["mean"], strict=True):
+            yield f"RULER at {length:,}", prompts_id, mean
+
+
 def _settings_table(runs: Sequence[LoggedRun]) -> str:
-    if not (rows := list(_differences(runs))):
-        return "No setting differs, apart from run.dir."
-    return _table([["Settings that differ", *(f"run {number}" for number in range(1, len(runs) + 1))], *rows])
+    all_settings: dict[str, Any] = {}
+    for run in runs:
+        all_settings |= run.settings
 
-
-def _differences(runs: Sequence[LoggedRun]) -> Iterator[list[str]]:
-    for key in dict.fromkeys(key for run in runs for key in run.settings if key != "run.dir"):
+    rows = []
+    for key in all_settings:
         values = [run.settings.get(key) for run in runs]
-        if any(value != values[0] for value in values):
-            yield [key, *(_shown(run.settings[key]) if key in run.settings else _ABSENT for run in runs)]
+        if key != "run.dir" and any(value != values[0] for value in values):
+            rows.append([key, *(_format_setting(run, key) for run in runs)])
+    if not rows:
+        return "No setting differs, apart from run.dir."
+    return _format_rows([_run_header("Settings that differ", runs), *rows])
 
 
-def _shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _format_setting(run: LoggedRun, key: str) -> str:
+    if key not in run.settings:
+        return _ABSENT
+    value = run.settings[key]
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _table(rows: list[list[str]]) -> str:
-    rows = [["".join(char if char.isprintable() else "?" for char in cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        label.ljust(first) + "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths, strict=True))
-        for label, *cells in rows
-    )
+def _format_score(value: float | None) -> str:
+    return _ABSENT if value is None else f"{value:.4f}"
+
+
+def _run_header(title: str, runs: Sequence[LoggedRun]) -> list[str]:
+    return [title, *(f"run {index + 1}" for index in range(len(runs)))]
+
+
+def _format_rows(rows: list[list[str]]) -> str:
+    """Lay out a table. A folder's name or a setting may hold characters that would break its lines."""
+    return format_table([[_replace_unprintable(cell) for cell in row] for row in rows])
+
+
+def _replace_unprintable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)

@@ -1,4 +1,4 @@
-"""The runs' losses on shared axes, against tokens and against time."""
+"""The pictures of `gptoss compare`: the runs' losses on shared axes, against tokens and against time."""
 
 import math
 from collections.abc import Sequence
@@ -12,85 +12,142 @@ from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
 from gptoss_train.outputs import save_figures
-from gptoss_train.run.scored_texts import Text, differ_in_tokens
-from gptoss_train.tools.charts import literal, windowed_means
-from gptoss_train.tools.compare import LoggedRun, texts_of
+from gptoss_train.run.scored_texts import ScoredText, has_several_tokenizations
+from gptoss_train.tools.charts import escape_math, windowed_means
+from gptoss_train.tools.compare import LoggedRun, list_scored_texts
 
-_POINTS = 50  # on the longest run's curve: runs differ by less than their steps' noise
-_LINES = ("-", "--", ":", "-.")  # once the ten colours are used up
-_MOST_TEXTS = 11
-_MOST_COLUMNS = 3
-_UNITS = {"loss": "loss (nats per token)", "bits_per_byte": "bits per byte"}
-_TIME_UNITS = (("days", 86_400), ("hours", 3600), ("minutes", 60))
+# For each run, the place of each of its steps on the horizontal axis.
+Positions = Sequence[NDArray[np.float64]]
+
+# The longest run's curve is averaged down to this many points, since runs differ by less than their steps' noise.
+_TRAINING_POINTS = 50
+
+# Each further ten runs take the same ten colours with the next line style.
+_LINE_STYLES = ("-", "--", ":", "-.")
+
+_MAX_TEXTS = 11
+_MAX_COLUMNS = 3
+_MAX_LABEL_CHARACTERS = 100
+_AXIS_LABELS = {"loss": "loss (nats per token)", "bits_per_byte": "bits per byte"}
+_SECONDS_PER_UNIT = {"days": 86_400, "hours": 3600, "minutes": 60}
 
 
 def draw_comparison(runs: Sequence[LoggedRun], out: Path) -> list[Path]:
-    longest = max(run.seconds.max(initial=0) for run in runs)
-    unit, seconds = next(((name, size) for name, size in _TIME_UNITS if longest >= 3 * size), ("seconds", 1))
+    """Draw the runs' losses against tokens and against time into the folder `out`. Returns the pictures' paths."""
     by_tokens = comparison_chart(runs, [run.tokens for run in runs], "tokens")
     for axes in by_tokens.axes:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    by_time = comparison_chart(runs, [run.seconds / seconds for run in runs], f"{unit} in the run's own steps")
-    return save_figures("compare", {out / "loss_by_tokens.png": by_tokens, out / "loss_by_time.png": by_time})
+
+    unit, unit_seconds = _choose_time_unit(runs)
+    times = [run.seconds / unit_seconds for run in runs]
+    by_time = comparison_chart(runs, times, f"{unit} in the run's own steps")
+
+    figures = {
+        out / "loss_by_tokens.png": by_tokens,
+        out / "loss_by_time.png": by_time,
+    }
+    return save_figures("compare", figures)
 
 
-def comparison_chart(runs: Sequence[LoggedRun], positions: Sequence[NDArray[np.float64]], label: str) -> Figure:
-    """Draw a panel for training, and one for each held-out text.
+def comparison_chart(runs: Sequence[LoggedRun], positions: Positions, label: str) -> Figure:
+    """Draw a panel for the training loss, and one for each held-out text. `label` names the horizontal axis."""
+    all_texts = list_scored_texts(runs)
+    texts = all_texts[:_MAX_TEXTS]
+    panels = 1 + len(texts)
+    columns = min(panels, _MAX_COLUMNS)
+    rows = math.ceil(panels / columns)
+    legend_columns = _count_legend_columns(runs)
+    legend_rows = math.ceil(len(runs) / legend_columns)
+    figure = Figure((11, 0.8 + 3.5 * rows + 0.22 * legend_rows), layout="constrained")
 
-    `positions` has, for each run, the place of every step on the horizontal axis.
-    """
-    texts = texts_of(runs)
-    shown = texts[:_MOST_TEXTS]
-    legend_columns = max(1, min(4, 120 // (10 + max(len(_short(run.label)) for run in runs))))
-    columns = min(1 + len(shown), _MOST_COLUMNS)
-    rows = math.ceil((1 + len(shown)) / columns)
-    figure = Figure((11, 0.8 + 3.5 * rows + 0.22 * math.ceil(len(runs) / legend_columns)), layout="constrained")
     training = figure.add_subplot(rows, columns, 1)
-    _draw_training(training, runs, positions)
-    for number, text in enumerate(shown, 2):
-        _draw_text(figure.add_subplot(rows, columns, number, sharex=training), text, runs, positions)
+    _draw_training_loss(training, runs, positions)
+    for number, text in enumerate(texts, 2):
+        axes = figure.add_subplot(rows, columns, number, sharex=training)
+        _draw_held_out_loss(axes, text, runs, positions)
+
     for axes in figure.axes:
         axes.set(xlabel=label)
         axes.grid(alpha=0.3)
-    if len(shown) < len(texts):
-        figure.suptitle(f"The first {len(shown)} of {len(texts):,} held-out texts", fontsize=10)
+    if len(texts) < len(all_texts):
+        figure.suptitle(f"The first {len(texts)} of {len(all_texts):,} held-out texts", fontsize=10)
     figure.legend(loc="outside lower center", ncols=legend_columns, frameon=False)
     return figure
 
 
-def _draw_training(axes: Axes, runs: Sequence[LoggedRun], positions: Sequence[NDArray[np.float64]]) -> None:
-    stride = max(1, max(len(run.steps) for run in runs) // _POINTS)
-    for index, (run, x) in enumerate(zip(runs, positions, strict=True)):
-        curve = windowed_means(np.stack([x, run.losses], 1), stride) if len(x) else np.empty((0, 2))
-        marker = "." if len(curve) < 10 else None
-        axes.plot(*curve.T, marker=marker, label=literal(f"{index + 1} {_short(run.label)}"), **_style(index))
-    _leave_out_the_first_drop(axes)
-    axes.set_title("Training" if stride == 1 else f"Training, mean of {stride:,} steps", fontsize=10)
-    axes.set(ylabel=_UNITS["loss"])
+def _choose_time_unit(runs: Sequence[LoggedRun]) -> tuple[str, int]:
+    """Return the largest unit of which the longest run took at least three, and its length in seconds."""
+    longest = max(run.seconds.max(initial=0) for run in runs)
+    for unit, seconds in _SECONDS_PER_UNIT.items():
+        if longest >= 3 * seconds:
+            return unit, seconds
+    return "seconds", 1
 
 
-def _draw_text(axes: Axes, text: Text, runs: Sequence[LoggedRun], positions: Sequence[NDArray[np.float64]]) -> None:
-    measure = "bits_per_byte" if differ_in_tokens(text.scores) else "loss"
-    for index, (run, x) in enumerate(zip(runs, positions, strict=True)):
-        scores = [score for score in text.scores if score.run == index]
-        if points := [(run.at(x, score.record["step"]), score.figures[measure]) for score in scores]:
-            axes.plot(*np.array(points, float).T, marker="o", markersize=5, **_style(index))
-    axes.set_title(literal(f"Held out, {text.label}"), fontsize=10)
-    axes.set(ylabel=_UNITS[measure])
+def _count_legend_columns(runs: Sequence[LoggedRun]) -> int:
+    """Return how many labels fit side by side. The figure is about 120 characters wide, and a line's sample 10."""
+    longest_label = max(len(_shorten(run.label)) for run in runs)
+    fitting = 120 // (10 + longest_label)
+    return max(1, min(4, fitting))
 
 
-def _style(run: int) -> dict[str, Any]:
-    return {"color": f"C{run % 10}", "linestyle": _LINES[run // 10 % len(_LINES)], "linewidth": 1.3}
+def _draw_training_loss(axes: Axes, runs: Sequence[LoggedRun], positions: Positions) -> None:
+    most_steps = max(len(run.steps) for run in runs)
+    window = max(1, most_steps // _TRAINING_POINTS)
+    for index, (run, run_positions) in enumerate(zip(runs, positions, strict=True)):
+        curve = np.stack([run_positions, run.losses], 1)
+        if len(curve):
+            curve = windowed_means(curve, window)
+        axes.plot(
+            *curve.T,
+            marker="." if len(curve) < 10 else None,
+            label=escape_math(f"{index + 1} {_shorten(run.label)}"),
+            **_line_style(index),
+        )
+    _zoom_past_first_drop(axes)
+    axes.set_title("Training" if window == 1 else f"Training, mean of {window:,} steps", fontsize=10)
+    axes.set(ylabel=_AXIS_LABELS["loss"])
 
 
-def _short(label: str) -> str:
-    """The tables give the whole name, under the same number."""
-    return label if len(label) <= 100 else f"{label[:30]}...{label[-67:]}"
+def _draw_held_out_loss(axes: Axes, text: ScoredText, runs: Sequence[LoggedRun], positions: Positions) -> None:
+    measure = "bits_per_byte" if has_several_tokenizations(text.scores) else "loss"
+    for index, (run, run_positions) in enumerate(zip(runs, positions, strict=True)):
+        points = []
+        for score in text.scores:
+            if score.run == index:
+                position = run.value_at(run_positions, score.record["step"])
+                points.append((position, score.figures[measure]))
+        if points:
+            axes.plot(*np.array(points, float).T, marker="o", markersize=5, **_line_style(index))
+    axes.set_title(escape_math(f"Held out, {text.label}"), fontsize=10)
+    axes.set(ylabel=_AXIS_LABELS[measure])
 
 
-def _leave_out_the_first_drop(axes: Axes) -> None:
-    """It would take most of the height."""
-    curves = [np.asarray(line.get_ydata(), float) for line in axes.lines]
-    later = np.concatenate([curve[len(curve) // 8 :] for curve in curves])
-    if len(later := later[np.isfinite(later)]) and (spread := np.ptp(later)):
-        axes.set_ylim(later.min() - 0.05 * spread, later.max() + 0.1 * spread)
+def _line_style(run_index: int) -> dict[str, Any]:
+    decade, color = divmod(run_index, 10)
+    return {
+        "color": f"C{color}",
+        "linestyle": _LINE_STYLES[decade % len(_LINE_STYLES)],
+        "linewidth": 1.3,
+    }
+
+
+def _shorten(label: str) -> str:
+    """Cut the middle out of a long label. The tables give the whole of it, under the same number."""
+    if len(label) <= _MAX_LABEL_CHARACTERS:
+        return label
+    return f"{label[:30]}...{label[-67:]}"
+
+
+def _zoom_past_first_drop(axes: Axes) -> None:
+    """Fit the vertical axis to the curves without their first eighth, whose drop would take most of the height."""
+    tails = []
+    for line in axes.lines:
+        losses = np.asarray(line.get_ydata(), float)
+        tails.append(losses[len(losses) // 8 :])
+    losses = np.concatenate(tails)
+    losses = losses[np.isfinite(losses)]
+
+    spread = np.ptp(losses) if len(losses) else 0
+    if spread:
+        axes.set_ylim(losses.min() - 0.05 * spread, losses.max() + 0.1 * spread)

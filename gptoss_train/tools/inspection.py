@@ -1,82 +1,102 @@
-"""What one step trains on: its rows, and the entry, file, document and text of each part."""
+"""`gptoss inspect`: showing what one step trains on.
+
+A step's batch depends only on the settings, the data and the step's number, so it is rebuilt here without a model.
+Each sequence is shown with its entry of the mixture, and each of its parts with its file, its document and its text.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from pathlib import Path
 
 import yaml
 
+from gptoss_train.checkpoint.manifest import Manifest
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.validation import settings_from_dict
 from gptoss_train.data.cache import ProgressFn
+from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.history import DataStart, restore_data_config
 from gptoss_train.data.pipeline import list_eval_sources
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.run_corpus import prepare_run_corpus, rebuild_stage_corpus
+from gptoss_train.data.sampling.epochs import DocumentSpan
 from gptoss_train.data.sampling.stream import first_sequence_index
+from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.store.origins import find_document_origins
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.run.directory import CONFIG_FILE, ROLLBACKS_FILE
+from gptoss_train.run.directory import CONFIG_FILE, RunDir
 from gptoss_train.run.download import fetch_run_records
-from gptoss_train.run.journal import replaced_ranges
-from gptoss_train.run.state import count_substitutions
+from gptoss_train.run.state import RunState, count_substitutions
 from gptoss_train.terminal import escape_control_characters
+
+# For each source, and for each of its documents by the place of its first token: the file, and the document's number.
+_Origins = dict[str, dict[int, tuple[str, int]]]
 
 
 @dataclass(frozen=True)
 class StoredRun:
-    config: TrainConfig
-    checkpoints: dict[int, Path]  # only their manifests and tokenizers are read
-    folder: Path
+    """A run that has begun. Of its checkpoints, only the manifests and the tokenizers are read."""
+
+    config: TrainConfig  # of its last launch
+    checkpoints: dict[int, Path]  # by step
+    run_dir: RunDir
 
     def replaced(self) -> list[list[int]]:
-        """The ranges of steps that rollbacks gave other batches."""
-        from gptoss_train.checkpoint.manifest import Manifest
-
-        newest = Manifest.read(self.checkpoints[max(self.checkpoints)]).training["progress"] if self.checkpoints else {}
-        return replaced_ranges(newest.get("replaced", []), self.folder / ROLLBACKS_FILE)
+        """Return the first and the last step of each range that a rollback gave other batches."""
+        in_checkpoint = []
+        if self.checkpoints:
+            _, state = self._read_checkpoint(max(self.checkpoints))
+            in_checkpoint = state.progress.replaced
+        return self.run_dir.replaced_ranges(in_checkpoint)
 
     def starting_point(self, config: TrainConfig) -> DataStart | None:
-        """Return the start after the newest checkpoint. None if the run has not saved."""
-        from gptoss_train.checkpoint.manifest import Manifest
-
+        """Return what the run's data depends on after its newest checkpoint, or None if the run has not saved."""
         if not self.checkpoints:
             return None
-        folder = self.checkpoints[max(self.checkpoints)]
-        manifest = Manifest.read(folder)
-        return DataStart.from_checkpoint(config, folder, manifest.model, manifest.training)
+        step = max(self.checkpoints)
+        manifest, _ = self._read_checkpoint(step)
+        return DataStart.from_checkpoint(config, self.checkpoints[step], manifest.model, manifest.training)  # OLD API
 
     def fingerprints(self, step: int) -> dict[str, str]:
-        """Of the stages' data, as the first checkpoint from `step` on has them."""
-        from gptoss_train.checkpoint.manifest import Manifest
-
+        """Return the fingerprint of the data that the first checkpoint from `step` on was saved on, by its stage."""
         if not self.checkpoints:
             return {}
-        later = min((each for each in self.checkpoints if each >= step), default=max(self.checkpoints))
-        training = Manifest.read(self.checkpoints[later]).training
-        stage = training["progress"]["stage"]
-        return {stage: training["history"]["streams"][stage]}
+        later_steps = [saved_step for saved_step in self.checkpoints if saved_step >= step]
+        _, state = self._read_checkpoint(min(later_steps, default=max(self.checkpoints)))
+        return {state.stage: state.history.streams[state.stage]}
+
+    def _read_checkpoint(self, step: int) -> tuple[Manifest, RunState]:
+        manifest = Manifest.read(self.checkpoints[step])
+        state = RunState.from_manifest(manifest)
+        assert state is not None, "a checkpoint in a run folder has that run's state"
+        return manifest, state
+
+
+@dataclass(frozen=True)
+class _BatchItem:
+    """One sequence of a batch, and where it comes from."""
+
+    sequence: PackedSequence
+    source: str
+    spans: list[DocumentSpan]  # one for each of its parts; none if it is synthetic
 
 
 def read_run(source: str) -> StoredRun:
-    from gptoss_train.run.directory import CHECKPOINTS_DIR, RunDir
-
+    """Open the run at a path or a URL, which may also name one of its checkpoints."""
     folder = fetch_run_records(source, with_checkpoints=True)
-    if folder.resolve().parent.name == CHECKPOINTS_DIR:
-        folder = folder.resolve().parents[1]
+    run_dir = RunDir.containing(folder) or RunDir(folder)
     try:
-        written = yaml.safe_load((folder / CONFIG_FILE).read_bytes())
+        written = run_dir.read_config()
         config = settings_from_dict(written, TrainConfig)
         config.data = restore_data_config(written.get("data", {}))
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"source={source} has no {CONFIG_FILE}. Give a run folder.") from None
     except (OSError, yaml.YAMLError, UserError) as error:
-        raise UserError(f"{folder / CONFIG_FILE} cannot be read: {error}") from None
-    return StoredRun(config, RunDir(folder).saved_checkpoints(), folder)
+        raise UserError(f"{run_dir.config_file} cannot be read: {error}") from None
+    return StoredRun(config, run_dir.saved_checkpoints(), run_dir)
 
 
 def describe_step(
@@ -87,76 +107,133 @@ def describe_step(
     fingerprints: dict[str, str] | None = None,
     replaced: Sequence[Sequence[int]] = (),
 ) -> Iterator[str]:
-    """Every line is safe for a terminal, and those of a document's text begin with a bar."""
-    config, vocab_size = start.config, start.model.vocab_size
-    stage, done = _stage_of(step, start.stages)
-    preparation = DataPreparer(config.data, report)
-    if start.history and stage.name in start.history.mixtures:
-        assert isinstance(start.tokenizer, Tokenizer)
-        corpus = rebuild_stage_corpus(preparation, start.tokenizer, vocab_size, stage, start.demand, start.history)
-    else:
-        scored = list_eval_sources(preparation, config.eval.sources, start.stages)
-        corpus = prepare_run_corpus(
-            preparation, start.tokenizer, vocab_size, start.remaining, scored, start.demand, start.history, start.parent
-        )
+    """Yield the lines that describe a step's batch. Each is safe for a terminal, and those of a text begin with a bar.
+
+    Args:
+        start: The run's settings, tokenizer and stages.
+        step: The step, counted from 1 over all stages.
+        characters: How much to show of each part's text. None shows all of it.
+        report: Shows progress, in case the data has to be prepared.
+        fingerprints: The fingerprints that the stages' data had when it was trained on, where they are known.
+        replaced: The ranges of steps that rollbacks gave other batches.
+    """
+    config = start.config
+    stage, steps_before = _locate_step(step, start.stages)
+    preparer = DataPreparer(config.data, report)
+    corpus = _open_corpus(start, stage, preparer)
     stream = corpus.stream(stage, config.seed)
-    if (fingerprints or {}).get(stage.name, stream.fingerprint) != stream.fingerprint:
+    trained_fingerprint = (fingerprints or {}).get(stage.name, stream.fingerprint)
+    if trained_fingerprint != stream.fingerprint:
         raise UserError(
             f"The data of stage {stage.name} has changed since the run trained on it, so its rows would be others. "
             "Put it back, or say where it is now with data.paths=[...]."
         )
-    substituted = count_substitutions(step, config.guard.skip_batches, replaced)
-    first = first_sequence_index(stage, done, substituted)
-    rows = [
-        (stream.sequence(first + number), *stream.origin(first + number)) for number in range(stage.global_batch_size)
-    ]
-    origins = {}
-    for name in {name for _, name, parts in rows if parts}:
-        starts = (part.document_start for _, each, parts in rows if each == name for part in parts)
-        origins[name] = find_document_origins(
-            corpus.indexes[name], preparation.shard_inputs(name, corpus.indexes[name]), starts
-        )
 
-    counts = ", ".join(
-        f"{count:,} of {label}" for label, count in sorted(Counter(row.entry for row, *_ in rows).items())
-    )
-    yield _line(
-        f"Step {step:,} (stage {stage.name}, {done + 1:,} of {stage.steps:,}): {stage.global_batch_size:,} row(s) of "
-        f"{stage.seq_len:,} tokens, {counts}"
-    )
-    if substituted:
-        who = "guard.skip_batches" if step in config.guard.skip_batches else "A rollback"
-        yield f"{who} has put this batch in place of the step's own."
-    for number, (row, name, parts) in enumerate(rows, 1):
-        padding = stage.seq_len - sum(row.lengths)
+    substitutions = count_substitutions(step, config.guard.skip_batches, replaced)
+    first = first_sequence_index(stage, steps_before, substitutions)
+    batch = []
+    for index in range(first, first + stage.global_batch_size):
+        batch.append(_BatchItem(stream.sequence(index), *stream.origin(index)))
+    origins = _find_origins(batch, corpus, preparer)
+
+    yield _describe_batch(batch, step, stage, steps_before)
+    if substitutions:
+        cause = "guard.skip_batches" if step in config.guard.skip_batches else "A rollback"
+        yield f"{cause} has put this batch in place of the step's own."
+    for number, item in enumerate(batch, 1):
         yield ""
-        yield _line(
-            f"Row {number:,}: entry {row.entry}, source {name}" + f", {padding:,} tokens of padding" * bool(padding)
-        )
-        for at, (begin, end) in enumerate(pairwise((0, *accumulate(row.lengths)))):
-            if parts:
-                part, (label, document) = parts[at], origins[name][parts[at].document_start]
-                yield _line(
-                    f"  {label}, document {document:,}, tokens {part.offset + 1:,} to "
-                    f"{part.offset + part.size:,} of {part.document_length:,}"
-                )
-            else:
-                yield "  synthetic"
-            if characters != 0:
-                text = corpus.tokenizer.decode(row.tokens[begin:end])
-                shown = text if characters is None or len(text) <= characters else f"{text[:characters]}[...]"
-                yield from (f"    | {line}" for line in escape_control_characters(shown).split("\n"))
+        yield _describe_sequence(item, number, stage.seq_len)
+        yield from _describe_parts(item, origins, corpus.tokenizer, characters)
 
 
-def _stage_of(step: int, stages: list[Stage]) -> tuple[Stage, int]:
-    """And the steps that it has done before that one."""
-    done = step - 1
+def _locate_step(step: int, stages: list[Stage]) -> tuple[Stage, int]:
+    """Return a step's stage, and the number of that stage's steps before it."""
+    steps_before = step - 1
     for stage in stages:
-        if done < stage.steps:
-            return stage, done
-        done -= stage.steps
-    raise UserError(f"step={step} is beyond the recipe, which has steps 1 to {sum(stage.steps for stage in stages)}.")
+        if steps_before < stage.steps:
+            return stage, steps_before
+        steps_before -= stage.steps
+    total_steps = sum(stage.steps for stage in stages)
+    raise UserError(f"step={step} is beyond the recipe, which has steps 1 to {total_steps}.")
 
 
-def _line(text: str) -> str:
+def _open_corpus(start: DataStart, stage: Stage, preparer: DataPreparer) -> Corpus:
+    """Open a stage's data as the run had it if the stage has begun, and otherwise as the run will have it."""
+    vocab_size = start.model.vocab_size
+    if start.history and stage.name in start.history.mixtures:
+        assert isinstance(start.tokenizer, Tokenizer)
+        return rebuild_stage_corpus(preparer, start.tokenizer, vocab_size, stage, start.demand, start.history)
+
+    eval_sources = list_eval_sources(preparer, start.config.eval.sources, start.stages)
+    return prepare_run_corpus(
+        preparer,
+        start.tokenizer,
+        vocab_size,
+        start.remaining,
+        eval_sources,
+        start.demand,
+        start.history,
+        start.parent,
+    )
+
+
+def _find_origins(batch: list[_BatchItem], corpus: Corpus, preparer: DataPreparer) -> _Origins:
+    """Look up the file of every document in the batch, with one pass for each source."""
+    document_starts: dict[str, list[int]] = {}
+    for item in batch:
+        for span in item.spans:
+            document_starts.setdefault(item.source, []).append(span.document_start)
+
+    origins = {}
+    for source, starts in document_starts.items():
+        index = corpus.indexes[source]
+        origins[source] = find_document_origins(index, preparer.shard_inputs(source, index), starts)
+    return origins
+
+
+def _describe_batch(batch: list[_BatchItem], step: int, stage: Stage, steps_before: int) -> str:
+    entry_counts = Counter(item.sequence.entry for item in batch)
+    by_entry = ", ".join(f"{count:,} of {entry}" for entry, count in sorted(entry_counts.items()))
+    return _as_one_line(
+        f"Step {step:,} (stage {stage.name}, {steps_before + 1:,} of {stage.steps:,}): {len(batch):,} row(s) of "
+        f"{stage.seq_len:,} tokens, {by_entry}"
+    )
+
+
+def _describe_sequence(item: _BatchItem, number: int, seq_len: int) -> str:
+    line = f"Row {number:,}: entry {item.sequence.entry}, source {item.source}"
+    padding = seq_len - sum(item.sequence.lengths)
+    if padding:
+        line += f", {padding:,} tokens of padding"
+    return _as_one_line(line)
+
+
+def _describe_parts(item: _BatchItem, origins: _Origins, tokenizer: Tokenizer, characters: int | None) -> Iterator[str]:
+    """Yield, for each document or part of one in a sequence, where it comes from and how it begins."""
+    position = 0
+    for index, length in enumerate(item.sequence.lengths):
+        if item.spans:
+            span = item.spans[index]
+            file, document = origins[item.source][span.document_start]
+            yield _as_one_line(
+                f"  {file}, document {document:,}, tokens {span.offset + 1:,} to "
+                f"{span.offset + span.size:,} of {span.document_length:,}"
+            )
+        else:
+            yield "  synthetic"
+
+        if characters != 0:
+            text = tokenizer.decode(item.sequence.tokens[position : position + length])
+            yield from _quote(text, characters)
+        position += length
+
+
+def _quote(text: str, characters: int | None) -> Iterator[str]:
+    if characters is not None and len(text) > characters:
+        text = f"{text[:characters]}[...]"
+    for line in escape_control_characters(text).split("\n"):
+        yield f"    | {line}"
+
+
+def _as_one_line(text: str) -> str:
     return escape_control_characters(text).replace("\n", "\\n")
