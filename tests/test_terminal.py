@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import gptoss_train
-from gptoss_train.cli import generate, prepare
+from gptoss_train.cli.main import run_command
 from tests.data.corpora import prose, write_jsonl
 from tests.reporting.test_tracking import wandb_launch
 from tests.support.runs import GPTOSS
@@ -29,7 +29,7 @@ def test_control_characters_in_a_file_name_are_spelled_out(tmp_path, capsys):
     write_jsonl(tmp_path / "texts/a.jsonl", prose(200))
     (tmp_path / f"texts/{CLEAR_SCREEN}.txt").touch()
     data = ["data=files", f"data.paths=['{tmp_path}/texts']", f"data.cache_dir='{tmp_path}/cache'"]
-    prepare.main([*data, "~stages.extend"])
+    run_command("prepare", [*data, "~stages.extend"])
     shown = "".join(capsys.readouterr())
     assert r"\x1b[2J" in shown and CLEAR_SCREEN not in shown
 
@@ -49,7 +49,7 @@ def latin_1_output():
 
 def test_generate_spells_out_what_latin_1_lacks(whole_run):
     with latin_1_output() as written:
-        generate.main([f"source={whole_run.dir}", "prompt=café 北", "max_tokens=2"])
+        run_command("generate", [f"source={whole_run.dir}", "prompt=café 北", "max_tokens=2"])
         assert written.getvalue().startswith(b"caf\xe9 \\u5317")
 
 

@@ -1,1 +1,5 @@
-"""The commands, from a shell or from Python. This is the only package that knows Hydra."""
+"""The commands, from a shell (`main.py`) or from Python (`api.py`). This is the only package that imports Hydra.
+
+`app.py` turns a command line into a checked config, and the `*_commands.py` modules act on it. They import torch only
+once they have a config, so that `--help` and a refusal of a bad setting come at once.
+"""

@@ -1,18 +1,17 @@
-"""`gptoss train`, from Python."""
+"""The Python API for training, `compose` and `train`, and the launch that it shares with `gptoss train`."""
 
 import copy
 import functools
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gptoss_train.cli.app import composing
-from gptoss_train.cli.targets import build_all
-from gptoss_train.cli.terms import describe_term
+from gptoss_train.cli.app import compose_config
+from gptoss_train.cli.targets import describe_loss_term, instantiate_all
 from gptoss_train.config.resume import LaunchHardware
 from gptoss_train.config.stated import StatedKeys, finalize_config
 from gptoss_train.config.train import TrainConfig, in_subfolder
@@ -27,14 +26,18 @@ if TYPE_CHECKING:
 
 
 def compose(overrides: Iterable[str] = (), config_dir: str | Path | None = None) -> TrainConfig:
-    """The settings that `gptoss train` would take from these overrides, as a dataclass that may be changed further.
+    """Return the settings that `gptoss train` would take from these overrides, as a dataclass that may be changed.
 
-    `config_dir` is the command's `--config-dir`. Bad settings raise `UserError`.
+    Args:
+        overrides: The words of the command line, such as `["model=lite_502m", "seed=1"]`.
+        config_dir: A folder of your own config files, as `--config-dir` takes it.
+
+    Raises:
+        UserError: If a setting is bad.
     """
     if isinstance(overrides, str):
         raise UserError(f"compose takes a list of overrides, as in compose({overrides.split()!r}).")
-    with composing("train", TrainConfig, list(overrides), config_dir) as config:
-        return config
+    return compose_config("train", TrainConfig, list(overrides), config_dir)
 
 
 def train(
@@ -42,72 +45,113 @@ def train(
     callbacks: "Iterable[Callback]" = (),
     loss_terms: "Mapping[str, LossTerm] | None" = None,
 ) -> "Result":
-    """Run or resume the recipe. Under torchrun, every rank calls it.
+    """Run or resume a recipe. Collective: under torchrun, every rank calls it.
 
-    `callbacks` and `loss_terms` join those that `config` names. It never exits the process: bad input raises
-    `UserError`, and an exception in a callback or a term comes out as it is, once the run has saved.
+    It never exits the process. An exception in a callback or a loss term comes out as it is, once the run has saved.
+
+    Args:
+        config: The settings, as `compose` returns them. They are not changed.
+        callbacks: Callbacks to call besides those that `config` names.
+        loss_terms: Loss terms, by name, to add besides those that `config` names.
+
+    Raises:
+        UserError: Where the command would print an error and fail.
     """
     if not isinstance(config, TrainConfig):
         raise UserError(f"train takes what gptoss_train.compose returns, not a {type(config).__name__}.")
-    if not isinstance(callbacks, Iterable) or not isinstance(loss_terms or {}, Mapping):
+    loss_terms = loss_terms or {}
+    if not isinstance(callbacks, Iterable) or not isinstance(loss_terms, Mapping):
         raise UserError("train takes a list and a dict, as in callbacks=[MyCallback()], loss_terms={'mine': my_term}.")
-    return run_training(*finalize_config(config), list(callbacks), loss_terms or {}, may_exit=False)
+    config, stated = finalize_config(config)
+    return launch_training(config, stated, list(callbacks), loss_terms, from_shell=False)
 
 
-def run_training(
+def launch_training(
     config: TrainConfig,
     stated: StatedKeys,
     callbacks: "list[Callback]",
-    terms: "Mapping[str, LossTerm]",
-    may_exit: bool,
+    loss_terms: "Mapping[str, LossTerm]",
+    from_shell: bool,
 ) -> "Result":
-    """Settle the launch's settings, and train. Only the `gptoss` command `may_exit`."""
-    if twice := [name for name in terms if config.loss.terms.get(name)]:
-        raise UserError(f"loss_terms and loss.terms both have {twice[0]}. Give one of them another name.")
-    given = copy.deepcopy(config)
-    given.run.dir = str(Path(config.run.dir).expanduser())
-    # A term changes the maths, so the run's settings describe it too.
-    given.loss.terms |= {name: describe_term(term) for name, term in terms.items()}
-    stated = replace(stated, whole=stated.whole | {f"loss.terms.{name}" for name in terms})
-    if os.environ.get("WANDB_SWEEP_ID") and (job := os.environ.get("WANDB_RUN_ID")) and job not in given.run.dir:
-        given = in_subfolder(given, job)  # `wandb agent` gives every job the same command
-    if not may_exit:
-        check_command(given, stated)
+    """Merge a command's settings with those of its run, if that has begun, and train. Collective.
+
+    `from_shell` says that this is the `gptoss` command, which has checked `config` already and which owns the process.
+    Another rank's failure may then end the process, and the user's code is also looked for in the current folder.
+    """
+    config, stated = _with_launch_details(config, stated, loss_terms)
+    if not from_shell:
+        check_command(config, stated)
 
     from gptoss_train.distributed.device import choose_device
     from gptoss_train.training.job import run_job
 
     def launch(settings: LaunchSettings) -> "Result":
-        load_code = functools.partial(_load_code, settings, callbacks, terms, from_cwd=may_exit)
-        return run_job(settings, load_code, may_exit)
+        load_code = functools.partial(_load_user_code, settings, callbacks, loss_terms, search_cwd=from_shell)
+        return run_job(settings, load_code, from_shell)
 
-    request = LaunchRequest(given, stated, LaunchHardware(get_rank_info().size, choose_device(given.device).type))
+    hardware = LaunchHardware(get_rank_info().size, choose_device(config.device).type)
     try:
-        settings = resolve_settings(request)
+        settings = resolve_settings(LaunchRequest(config, stated, hardware))
     except UserError as error:
         raise convert_error(error, AllRanksError) from None
-    began = time.monotonic()
+
+    start_time = time.monotonic()
     try:
         return launch(settings)
-    except RestartLaunch as again:
-        settings = again.settings
-    if budget := settings.config.run.max_minutes:
-        settings.config.run.max_minutes = max(budget - (time.monotonic() - began) / 60, sys.float_info.min)
+    except RestartLaunch as restart:
+        # The run turned out to have stored settings, as when it was restored from its upload.
+        settings = restart.settings
+    run = settings.config.run
+    if run.max_minutes:
+        spent_minutes = (time.monotonic() - start_time) / 60
+        # A budget of 0 would mean no limit.
+        run.max_minutes = max(run.max_minutes - spent_minutes, sys.float_info.min)
     return launch(settings)
 
 
-def _load_code(
-    settings: LaunchSettings, callbacks: "list[Callback]", terms: "Mapping[str, LossTerm]", from_cwd: bool
+def _with_launch_details(
+    config: TrainConfig, stated: StatedKeys, loss_terms: "Mapping[str, LossTerm]"
+) -> tuple[TrainConfig, StatedKeys]:
+    """Return a copy of the settings that has the run's actual folder, and the loss terms passed as objects."""
+    for name in loss_terms:
+        if config.loss.terms.get(name):
+            raise UserError(f"loss_terms and loss.terms both have {name}. Give one of them another name.")
+
+    config = copy.deepcopy(config)
+    config.run.dir = str(Path(config.run.dir).expanduser())
+    # A term changes the maths, so the run's settings describe it too.
+    config.loss.terms |= {name: describe_loss_term(term) for name, term in loss_terms.items()}
+    stated = replace(stated, whole=stated.whole | {f"loss.terms.{name}" for name in loss_terms})
+
+    # `wandb agent` gives every job of its sweep the same command, so each needs a subfolder.
+    wandb_run_id = os.environ.get("WANDB_RUN_ID")
+    if os.environ.get("WANDB_SWEEP_ID") and wandb_run_id and wandb_run_id not in config.run.dir:
+        config = in_subfolder(config, wandb_run_id)
+    return config, stated
+
+
+def _load_user_code(
+    settings: LaunchSettings, callbacks: "list[Callback]", loss_terms: "Mapping[str, LossTerm]", search_cwd: bool
 ) -> "UserCode":
+    """Build the callbacks and loss terms that the settings name, and join them with those passed as objects."""
     from gptoss_train.training.user_code import UserCode
 
-    def build(prefix: str, entries: dict[str, Any], but: Iterable[str] = ()) -> dict[str, Any]:
-        skipped = {*settings.unnamed_code, *(f"{prefix}.{name}" for name in but)}
-        return build_all(prefix, {name: entry for name, entry in entries.items() if f"{prefix}.{name}" not in skipped})
-
     config = settings.config
-    if from_cwd and (config.callbacks or config.loss.terms):
-        sys.path.append(str(Path.cwd()))  # as `python -m gptoss_train` has it, but last, so that it hides nothing
-    named = {f"callbacks.{name}": each for name, each in build("callbacks", config.callbacks).items()}
-    listed = {f"callbacks[{index}]": each for index, each in enumerate(callbacks)}
-    return UserCode(named | listed, build("loss.terms", config.loss.terms, but=terms) | dict(terms))
+    if search_cwd and (config.callbacks or config.loss.terms):
+        # `python -m gptoss_train` has the current folder on its path too. Here it goes last, so that it hides nothing.
+        sys.path.append(str(Path.cwd()))
+
+    # Code that only a checkpoint names is never imported, since the checkpoint may be a stranger's.
+    skipped = {*settings.unnamed_code, *(f"loss.terms.{name}" for name in loss_terms)}
+    named_callbacks = _instantiate_except("callbacks", config.callbacks, skipped)
+    named_terms = _instantiate_except("loss.terms", config.loss.terms, skipped)
+
+    # A callback's label is what an error in it is reported under.
+    labelled = {f"callbacks.{name}": callback for name, callback in named_callbacks.items()}
+    labelled |= {f"callbacks[{index}]": callback for index, callback in enumerate(callbacks)}
+    return UserCode(labelled, named_terms | dict(loss_terms))
+
+
+def _instantiate_except(key: str, entries: dict[str, Any], skipped: Collection[str]) -> dict[str, Any]:
+    """Build the entries of the section at `key`, apart from those whose dotted keys are in `skipped`."""
+    return instantiate_all(key, {name: entry for name, entry in entries.items() if f"{key}.{name}" not in skipped})

@@ -1,86 +1,126 @@
-"""`gptoss COMMAND ...`. This module imports nothing heavy, so that `--help` answers at once."""
+"""The `gptoss` program: it picks the command, reports its error, and sets the exit status.
 
+This module imports nothing heavy, not even Hydra, so that `gptoss --help` answers at once. It also does shell
+completion, because Hydra completes the settings of one app and knows nothing of `gptoss COMMAND`.
+"""
+
+import contextlib
 import gc
 import importlib
 import os
+import re
 import sys
 import time
 import traceback
+from dataclasses import dataclass
 from typing import NoReturn
 
 from gptoss_train import terminal
-from gptoss_train.cli.completion import asks_for_completion, complete
 from gptoss_train.errors import AllRanksError, UserError, exit_status
 from gptoss_train.launcher import forbid_restart, get_rank_info, without_launcher_flags
 
+
+@dataclass(frozen=True)
+class Command:
+    """One subcommand of `gptoss`."""
+
+    module: str
+    """The module of this package that has the function `NAME_command(arguments)`."""
+    summary: str
+
+
 COMMANDS = {
-    "train": "Run a recipe's stages in order. The same command resumes.",
-    "prepare": "Tokenize a corpus ahead of time. out=FOLDER writes it so that it stands alone.",
-    "inspect": "Print the documents of step=N, for source=RUN or for train's settings.",
-    "plan": "Estimate memory, traffic and time, and find the best layout.",
-    "bench": "Measure this hardware and time real steps, beside the plan. It needs no data.",
-    "eval": "Score source=MODEL: held-out loss, retrieval, standard tasks, RULER.",
-    "generate": "Sample text from source=MODEL, after prompt=TEXT.",
-    "export": "Write source=MODEL to out=FOLDER for other tools.",
-    "plot": "Draw the curves of source=RUN as PNG files.",
-    "compare": "Put sources=[RUN,RUN], or a sweep's folder, side by side: settings, results and curves.",
+    "train": Command("train_commands", "Run a recipe's stages in order. The same command resumes."),
+    "prepare": Command(
+        "train_commands", "Tokenize a corpus ahead of time. out=FOLDER writes it so that it stands alone."
+    ),
+    "inspect": Command("train_commands", "Print the documents of step=N, for source=RUN or for train's settings."),
+    "plan": Command("plan_commands", "Estimate memory, traffic and time, and find the best layout."),
+    "bench": Command("plan_commands", "Measure this hardware and time real steps, beside the plan. It needs no data."),
+    "eval": Command("result_commands", "Score source=MODEL: held-out loss, retrieval, standard tasks, RULER."),
+    "generate": Command("result_commands", "Sample text from source=MODEL, after prompt=TEXT."),
+    "export": Command("result_commands", "Write source=MODEL to out=FOLDER for other tools."),
+    "plot": Command("result_commands", "Draw the curves of source=RUN as PNG files."),
+    "compare": Command(
+        "result_commands", "Put sources=[RUN,RUN], or a sweep's folder, side by side: settings, results and curves."
+    ),
 }
 
-USAGE = "\n".join(
-    [
-        "usage: gptoss COMMAND [key=value ...]",
-        "",
-        "Pretrain a gpt-oss model and extend its context.",
-        "",
-        *(f"  {name:<10}{job}" for name, job in COMMANDS.items()),
-        "",
-        "`gptoss COMMAND --help` lists a command's settings.",
-    ]
-)
+_HELP_FLAGS = ("-h", "--help")
+_COMPLETION_FLAGS = ("-sc", "--shell-completion")
+
+# A line that is being completed, once it has the program and a whole command. The groups are the command and the rest.
+_LINE_WITH_COMMAND = re.compile(r"\s*\S+\s+(\S+)\s(.*)", re.DOTALL)
+
+# torchrun ends every rank as soon as one exits, so the ranks that report nothing wait for the one that does.
+_WAIT_FOR_REPORTER_SECONDS = 10
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its status."""
     terminal.take_over_process()
-    command, *arguments = without_launcher_flags(sys.argv[1:]) or ["--help"]
-    if command in ("-h", "--help"):
-        terminal.write(USAGE)
-        return
-    if command == "--version":
-        terminal.write(importlib.import_module("importlib.metadata").version("gptoss-train"))
-        return
-    if asks_for_completion([command, *arguments]):
-        complete([command, *arguments], COMMANDS)
-        return
+    words = without_launcher_flags(sys.argv[1:]) or ["--help"]
+    command, *arguments = words
+
+    if command in _HELP_FLAGS:
+        terminal.write(_format_usage())
+    elif command == "--version":
+        from importlib.metadata import version
+
+        terminal.write(version("gptoss-train"))
+    elif is_completion_request(words):
+        _complete(words)
+    else:
+        _run_and_exit_on_error(command, arguments)
+
+
+def run_command(command: str, arguments: list[str]) -> None:
+    """Run `gptoss COMMAND ARGUMENTS` in this process, and let its errors out."""
+    if command not in COMMANDS:
+        raise AllRanksError(f"'{command}' is not a command. Use one of: {', '.join(COMMANDS)}.")
+    module = importlib.import_module(f"gptoss_train.cli.{COMMANDS[command].module}")
+    getattr(module, f"{command}_command")(arguments)
+
+
+def show_error(error: BaseException) -> None:
+    """Show a `UserError` as its message alone, and any other exception with its traceback."""
+    if isinstance(error, UserError):
+        terminal.write_error(str(error))
+    else:
+        terminal.write_stderr("".join(traceback.format_exception(error)).rstrip())
+
+
+def is_completion_request(arguments: list[str]) -> bool:
+    """Return whether the arguments ask to install shell completion, to remove it, or to complete a line."""
+    return any(flag in arguments for flag in _COMPLETION_FLAGS)
+
+
+def _format_usage() -> str:
+    lines = ["usage: gptoss COMMAND [key=value ...]", "", "Pretrain a gpt-oss model and extend its context.", ""]
+    lines += [f"  {name:<10}{command.summary}" for name, command in COMMANDS.items()]
+    lines += ["", "`gptoss COMMAND --help` lists a command's settings."]
+    return "\n".join(lines)
+
+
+def _run_and_exit_on_error(command: str, arguments: list[str]) -> None:
+    """Run a command. If it fails, report that once on each node, and exit with the error's status."""
     try:
-        if command not in COMMANDS:
-            raise AllRanksError(f"'{command}' is not a command. Use one of: {', '.join(COMMANDS)}.")
-        if {"-h", "--help"} & set(arguments):
-            terminal.write(f"gptoss {command}: {COMMANDS[command]}\n")
-        importlib.import_module(f"gptoss_train.cli.{command}").main(arguments)
+        if command in COMMANDS and any(flag in arguments for flag in _HELP_FLAGS):
+            terminal.write(f"gptoss {command}: {COMMANDS[command].summary}\n")
+        run_command(command, arguments)
     except KeyboardInterrupt as interrupt:
         _exit(exit_status(interrupt))
     except Exception as error:
         if isinstance(error, UserError) and error.no_restart:
             forbid_restart(error.no_restart)
         if isinstance(error, AllRanksError) and not get_rank_info().is_node_reporter:
-            time.sleep(10)  # torchrun ends every rank as soon as one exits, so the one that reports goes first
+            time.sleep(_WAIT_FOR_REPORTER_SECONDS)
         else:
             show_error(error)
         _exit(exit_status(error))
     finally:
-        gc.freeze()  # or Python spends a second at exit, collecting torch's modules
-
-
-def run_command(command: str, arguments: list[str]) -> None:
-    """Run `gptoss COMMAND ARGUMENTS` in this process, and let its errors out."""
-    importlib.import_module(f"gptoss_train.cli.{command}").main(arguments)
-
-
-def show_error(error: BaseException) -> None:
-    if isinstance(error, UserError):
-        terminal.write_error(str(error))
-    else:
-        terminal.write_stderr("".join(traceback.format_exception(error)).rstrip())
+        # Python would otherwise spend a second at exit on collecting torch's modules.
+        gc.freeze()
 
 
 def _exit(status: int) -> NoReturn:
@@ -90,3 +130,34 @@ def _exit(status: int) -> NoReturn:
         sys.stderr.flush()
         os._exit(status)
     sys.exit(int(status))
+
+
+def _complete(words: list[str]) -> None:
+    """Install or remove completion for all commands, or answer the shell's query about the line in COMP_LINE."""
+    request = [word for word in words if word not in COMMANDS]
+    if not any(word.startswith("query=") for word in request):
+        # Hydra prints the same script for every command.
+        run_command("train", request)
+        return
+
+    line = os.environ.get("COMP_LINE", "")
+    cursor = int(os.environ.get("COMP_POINT") or len(line))
+    line = line[:cursor]
+    match = _LINE_WITH_COMMAND.fullmatch(line)
+    if match is None:
+        typed = "".join(line.split()[1:])
+        terminal.write("\n".join(name for name in COMMANDS if name.startswith(typed)))
+    elif match[1] in COMMANDS:
+        _complete_setting(match[1], match[2], request)
+
+
+def _complete_setting(command: str, typed: str, request: list[str]) -> None:
+    """Let Hydra complete the last word of what is `typed` after a command, as if the command were the program."""
+    from gptoss_train.cli.overrides import prepare_overrides
+
+    *finished_words, last_word = typed.split(" ")
+    # A line that is half typed may not compose.
+    with contextlib.suppress(Exception):
+        overrides = prepare_overrides([word for word in finished_words if word])
+        os.environ["COMP_LINE"] = " ".join(["gptoss", *overrides, last_word])
+        run_command(command, request)

@@ -1,94 +1,177 @@
-"""Mending and checking command-line overrides before Hydra applies them."""
+"""Prepares a command line for Hydra: it checks the flags, and rewrites the overrides that Hydra would get wrong.
+
+Three things are rewritten, each because a plain command would otherwise fail or silently mean something else:
+
+- A value that can only be text is quoted. Our own sweeps make such paths, as in `run.dir=runs/sweep/seed=1`.
+- A name that looks like a number is quoted. Hydra would turn the folder `2026_01_05` into `20260105`.
+- A new entry is created before its fields. Hydra cannot apply `+stages.anneal.steps=100` to a typed config by itself.
+"""
 
 import argparse
-import contextlib
 import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
+from gptoss_train.cli.hydra_patches import argparse_help_as_text
 from gptoss_train.config.tree import is_under
 from gptoss_train.errors import AllRanksError
+from gptoss_train.secrets import USER_CODE_SECTIONS
 
-# Mappings whose entries users name. Each pattern matches the key of one entry.
-_ENTRIES = (r"stages\.[^.=]+", r"stages\.[^.=]+\.mixture\.[^.=]+", r"data\.sources\.[^.=]+")
-_FREE_FORM = ("callbacks.", "loss.terms.")  # no key under these exists beforehand, so none needs a +
-_NAMES = re.compile(
+MULTIRUN_FLAGS = ("-m", "--multirun")
+USER_CODE_PREFIXES = tuple(f"{section}." for section in USER_CODE_SECTIONS)
+
+# Each pattern matches the key of one typed entry, which is a stage, an entry of its mixture, or a source.
+_TYPED_ENTRIES = (r"stages\.[^.=]+", r"stages\.[^.=]+\.mixture\.[^.=]+", r"data\.sources\.[^.=]+")
+
+# The keys whose values are paths and names, even where they look like numbers.
+_NAME_KEYS = re.compile(
     r"\+*(out|sources?|init_from|resume_from|average_with|prompt_file|run\.dir|wandb\.(name|project|entity)"
     r"|tokenizer\.(name|chat_template)|data\.(.+\.)?(cache_dir|paths|val_paths|text_field|name|revision))"
 )
+# A whole value, or one item of a list or a sweep, that Hydra might read as a number.
+_BARE_ITEM = re.compile(r"(?<![^,[])[-+.0-9A-Za-z_]+(?=[],]|$)")
+
+
+def parse_overrides(overrides: list[str]) -> list[Override]:
+    """Parse overrides with Hydra's grammar."""
+    return OverridesParser.create().parse_overrides(overrides)
 
 
 def prepare_overrides(arguments: list[str]) -> list[str]:
-    """The overrides, and then the flags: argparse takes the former only as one unbroken run."""
-    overrides: list[str] = []
-    flags: list[str] = []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        if argument.startswith("-") or (previous.startswith("-") and "=" not in argument and argument[:1] != "~"):
+    """Return a command's arguments as Hydra needs them: first the rewritten overrides, and then the checked flags.
+
+    The order matters, because argparse takes the overrides only as one unbroken run.
+    """
+    overrides = []
+    flags = []
+    previous = ""
+    for argument in arguments:
+        is_value_of_flag = previous.startswith("-") and "=" not in argument and not argument.startswith("~")
+        if argument.startswith("-") or is_value_of_flag:
             flags.append(argument)
         else:
-            overrides.append(_as_typed(_readable(argument)))
-    return _with_new_entries(overrides) + _checked_flags(flags)
+            overrides.append(_quote_numeric_names(_quote_plain_text(argument)))
+        previous = argument
+    _check_flags(flags)
+    return _with_new_entries(overrides) + flags
 
 
-def hydra_command_lines(prepared: list[str]) -> list[list[str]]:
-    """Return what Hydra is called with. It cannot show a sweep's settings, so it is then called once for each job."""
-    options = parse_flags(prepared)
-    if not (options.multirun and (options.cfg or options.info)):
-        return [prepared]
-    flags = [flag for flag in prepared[len(options.overrides) :] if flag not in ("-m", "--multirun")]
-    (jobs,) = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(options.overrides), None)
-    return [[*job, *flags] for job in jobs]
-
-
-def parse_flags(flags: list[str]) -> argparse.Namespace:
-    """Read Hydra's own options, and refuse any other."""
-    with help_as_text():
-        options, unknown = get_args_parser().parse_known_args(flags)
+def parse_flags(arguments: list[str]) -> argparse.Namespace:
+    """Read Hydra's own flags, and refuse any other."""
+    with argparse_help_as_text():
+        flags, unknown = get_args_parser().parse_known_args(arguments)
     if unknown:
         raise AllRanksError(f"There is no option {unknown[0]}. Settings are written key=value.")
-    return options
-
-
-def _checked_flags(flags: list[str]) -> list[str]:
-    """Refuse the options over which Hydra would give a traceback."""
-    options = parse_flags(flags)
-    if options.experimental_rerun is not None:
-        raise AllRanksError("--experimental-rerun would load a pickle. To go on with a run, give its run.dir.")
-    if options.resolve and not (options.cfg or options.help):
-        raise AllRanksError("--resolve changes what --cfg shows. Add --cfg job, or drop it.")
-    if sum(map(bool, (options.cfg, options.info, options.run))) > 1:
-        raise AllRanksError("--cfg, --info and --run exclude each other. Give one of them.")
-    if options.run and options.multirun:
-        raise AllRanksError("--run starts one job, and --multirun a sweep. Give one of them.")
     return flags
 
 
-@contextlib.contextmanager
-def help_as_text() -> Iterator[None]:
-    """Let Hydra build its parser on Python 3.14, whose argparse refuses the object that is one option's help."""
-    add_argument = argparse.ArgumentParser.add_argument
+def single_job_flags(prepared: list[str]) -> list[str]:
+    """Return the flags of a prepared command line, such as `--config-dir DIR`, without the one that makes a sweep."""
+    for index, argument in enumerate(prepared):
+        if argument.startswith("-"):
+            return [flag for flag in prepared[index:] if flag not in MULTIRUN_FLAGS]
+    return []
 
-    def with_text(parser: argparse.ArgumentParser, *names: str, **options: Any) -> argparse.Action:
-        if options.get("help") is not None:
-            options["help"] = str(options["help"])
-        return add_argument(parser, *names, **options)
 
-    with mock.patch.object(argparse.ArgumentParser, "add_argument", with_text):
-        yield
+def hydra_command_lines(prepared: list[str]) -> list[list[str]]:
+    """Return the command lines to call Hydra with.
+
+    That is just `prepared`, unless it asks to show a sweep's settings. Hydra cannot do that, so it is then called once
+    for each of the sweep's jobs.
+    """
+    flags = parse_flags(prepared)
+    shows_sweep = flags.multirun and (flags.cfg or flags.info)
+    if not shows_sweep:
+        return [prepared]
+    (jobs,) = BasicSweeper.split_arguments(parse_overrides(flags.overrides), None)
+    return [[*job, *single_job_flags(prepared)] for job in jobs]
+
+
+def _check_flags(arguments: list[str]) -> None:
+    """Refuse the flags over which Hydra would give a traceback."""
+    flags = parse_flags(arguments)
+    if flags.experimental_rerun is not None:
+        raise AllRanksError("--experimental-rerun would load a pickle. To go on with a run, give its run.dir.")
+    if flags.resolve and not (flags.cfg or flags.help):
+        raise AllRanksError("--resolve changes what --cfg shows. Add --cfg job, or drop it.")
+    modes = [mode for mode in (flags.cfg, flags.info, flags.run) if mode]
+    if len(modes) > 1:
+        raise AllRanksError("--cfg, --info and --run exclude each other. Give one of them.")
+    if flags.run and flags.multirun:
+        raise AllRanksError("--run starts one job, and --multirun a sweep. Give one of them.")
+
+
+def _quote_plain_text(override: str) -> str:
+    """Quote a value that Hydra cannot parse and that can only be meant as text. Otherwise show how to quote it."""
+    if _is_parsable(override):
+        return override
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise AllRanksError(
+            f"'{override}' is not a setting. Write key=value, as in source=runs/tiny-quickstart, "
+            "and put quotes around one that holds spaces."
+        )
+
+    quoted = f"{key}={_quote(value)}"
+    has_hydra_syntax = any(character in value for character in ",[]{}()'\"$\\")
+    if not has_hydra_syntax and _is_parsable(quoted):
+        return quoted
+
+    if value.startswith("[") and value.endswith("]"):
+        items = [_quote(item.strip()) for item in value[1:-1].split(",")]
+        quoted = f"{key}=[{','.join(items)}]"
+    raise AllRanksError(
+        f"Hydra cannot read {override}. If the value is text or a path, quote it: {shlex.quote(quoted)}"
+    )
+
+
+def _quote_numeric_names(override: str) -> str:
+    """Quote each path or name in an override that Hydra would read as a number and then spell differently."""
+    key, _, value = override.partition("=")
+    has_quoting = any(character in value for character in "'\"(){}\\")
+    if not _NAME_KEYS.fullmatch(key) or has_quoting:
+        return override
+
+    def quote_if_numeric(match: re.Match[str]) -> str:
+        name = match[0]
+        parsed = parse_overrides([f"name={name}"])[0].value()
+        if not isinstance(parsed, int | float) or str(parsed) == name:
+            return name
+        # A run that was begun under the number's spelling must not be begun anew beside it.
+        if Path(str(parsed)).exists() and not Path(name).exists():
+            raise AllRanksError(
+                f"{key}={name} looks like the number {parsed}, and a path of that name exists. Quote the one that "
+                f"you mean, as in {shlex.quote(f'{key}={_quote(name)}')}."
+            )
+        return _quote(name)
+
+    return f"{key}={_BARE_ITEM.sub(quote_if_numeric, value)}"
+
+
+def _is_parsable(override: str) -> bool:
+    try:
+        parse_overrides([override])
+    except HydraException:
+        return False
+    return True
+
+
+def _quote(text: str) -> str:
+    """Quote a text for Hydra's grammar, so that it is neither parsed nor interpolated."""
+    escaped = text.replace('"', '\\"').replace("${", "\\${")
+    return f'"{escaped}"'
 
 
 @dataclass
 class _NewEntries:
-    """An override that adds empty entries to a mapping."""
+    """An override that adds empty entries to a mapping, such as `++stages={anneal:{}}`."""
 
     mapping: str
     names: list[str] = field(default_factory=list)
@@ -99,97 +182,51 @@ class _NewEntries:
 
 
 def _with_new_entries(overrides: list[str]) -> list[str]:
-    """Add each new entry before its fields, since Hydra cannot add a field to a typed entry that does not exist.
+    """Put an override that creates each new entry before the overrides that set its fields.
 
-    A sweep keeps only the last override of a key, so the entries of one mapping are added together. They stay apart
-    only around an override that deletes from the mapping or sets all of it, which has to keep its place.
+    A sweep keeps only the last override of a key, so all the new entries of one mapping are created by one override.
+    They stay apart only around an override that deletes from the mapping or sets all of it, which must keep its place.
     """
     result: list[str | _NewEntries] = []
-    open_mappings: dict[str, _NewEntries] = {}
+    open_additions: dict[str, _NewEntries] = {}
     for override in overrides:
-        entries, override = _entries_of(override)
-        for mapping, name in entries:
-            if mapping not in open_mappings:
-                open_mappings[mapping] = _NewEntries(mapping)
-                result.append(open_mappings[mapping])
-            if name not in open_mappings[mapping].names:
-                open_mappings[mapping].names.append(name)
-        result.append(override)
-        for mapping in list(open_mappings):
+        for entry in _added_entries(override):
+            mapping, _, name = entry.rpartition(".")
+            if mapping not in open_additions:
+                open_additions[mapping] = _NewEntries(mapping)
+                result.append(open_additions[mapping])
+            if name not in open_additions[mapping].names:
+                open_additions[mapping].names.append(name)
+        result.append(_with_right_plus_signs(override))
+        for mapping in list(open_additions):
             if _rearranges(override, mapping):
-                del open_mappings[mapping]
-    return [str(each) for each in result]
+                del open_additions[mapping]
+    return [str(override) for override in result]
 
 
-def _entries_of(override: str) -> tuple[list[tuple[str, str]], str]:
-    """Return the mapping and the name of each entry that an override may add, and the override as Hydra needs it."""
+def _added_entries(override: str) -> list[str]:
+    """Return the keys of the typed entries that an override with a `+` may have to create, outermost first."""
+    if not override.startswith("+"):
+        return []
+    matches = [re.match(rf"{pattern}(?=[.=])", override.lstrip("+")) for pattern in _TYPED_ENTRIES]
+    return [match[0] for match in matches if match]
+
+
+def _with_right_plus_signs(override: str) -> str:
+    """Return an override with the prefix that Hydra needs, where `++` sets a key whether or not it exists."""
     bare = override.lstrip("+")
-    if re.match(r"optimizer=(?!\{)", bare):  # a user's own group of this name may be chosen with a +
-        return [], bare
-    if bare.startswith(_FREE_FORM):
-        return [], f"++{bare}"
-    entries = [match[0].rpartition(".") for pattern in _ENTRIES if (match := re.match(rf"{pattern}(?=[.=])", bare))]
-    if not entries or bare == override:
-        return [], override
-    return [(mapping, name) for mapping, _, name in entries], f"++{bare}"
+    # Hydra refuses a + on a group that has a default. Commands that choose a user's own `optimizer` file may have one.
+    if re.match(r"optimizer=(?!\{)", bare):
+        return bare
+    # No key of the user's code exists beforehand, so the user need not write a + there.
+    if bare.startswith(USER_CODE_PREFIXES) or _added_entries(override):
+        return f"++{bare}"
+    return override
 
 
 def _rearranges(override: str, mapping: str) -> bool:
-    """Whether the override sets or deletes the whole mapping, or deletes one of its entries."""
+    """Return whether an override sets or deletes the whole of a mapping, or deletes one of its entries."""
     key = override.lstrip("+~").partition("=")[0]
     if is_under(mapping, key):
         return True
     return override.startswith("~") and key.rpartition(".")[0] == mapping
-
-
-def _as_typed(override: str) -> str:
-    """Hydra would read the name 2026_01_05 as a number, and give back 20260105."""
-    key, _, value = override.partition("=")
-    if not _NAMES.fullmatch(key) or set(value) & set("'\"(){}\\"):
-        return override
-
-    def quoted(item: re.Match[str]) -> str:
-        read = OverridesParser.create().parse_overrides([f"name={item[0]}"])[0].value()
-        if not isinstance(read, int | float) or str(read) == item[0]:
-            return item[0]
-        if Path(str(read)).exists() and not Path(item[0]).exists():
-            raise AllRanksError(
-                f"{key}={item[0]} looks like the number {read}, and a path of that name exists. Quote the one that "
-                f"you mean, as in {shlex.quote(f'{key}={_quoted(item[0])}')}."
-            )
-        return _quoted(item[0])
-
-    return f"{key}={re.sub(r'(?<![^,[])[-+.0-9A-Za-z_]+(?=[],]|$)', quoted, value)}"
-
-
-def _readable(override: str) -> str:
-    """Quoted where the value can only be meant as text. Otherwise a refusal shows the quoting."""
-    if _parses(override):
-        return override
-    key, equals, value = override.partition("=")
-    if not equals:
-        raise AllRanksError(
-            f"'{override}' is not a setting. Write key=value, as in source=runs/tiny-quickstart, "
-            "and put quotes around one that holds spaces."
-        )
-    if not set(value) & set(",[]{}()'\"$\\") and _parses(as_text := f"{key}={_quoted(value)}"):
-        return as_text
-    if value.startswith("[") and value.endswith("]"):
-        quoted = f"[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]"
-    else:
-        quoted = _quoted(value)
-    raise AllRanksError(
-        f"Hydra cannot read {override}. If the value is text or a path, quote it: {shlex.quote(f'{key}={quoted}')}"
-    )
-
-
-def _parses(override: str) -> bool:
-    try:
-        OverridesParser.create().parse_overrides([override])
-    except HydraException:
-        return False
-    return True
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace('"', '\\"').replace("${", "\\${") + '"'

@@ -1,6 +1,11 @@
-"""Tracing each setting of the running Hydra job to the file or the override that wrote it."""
+"""Traces each setting of the running Hydra job to the file or the override that wrote it.
+
+Hydra hands over only the merged values. To tell what the user stated (see `config/stated.py`), we go through the job's
+defaults list again: first its files in the order in which Hydra merges them, and then the command line's overrides.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,98 +15,170 @@ from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.default_element import GroupDefault, ResultDefault
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
+from gptoss_train.cli.overrides import parse_overrides
 from gptoss_train.config.stated import USER, ConfigProvenance, StatedKeys, enclosing_entries
 from gptoss_train.config.tree import flatten, is_under, with_parent_keys
 from gptoss_train.errors import UserError
 from gptoss_train.secrets import redact_settings
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+# conf/ lies inside the package in a wheel, and beside it in a checkout.
+_PACKAGE_DIR = Path(__file__).resolve().parents[1]
+CONF_DIR = _PACKAGE_DIR / "conf" if (_PACKAGE_DIR / "conf").is_dir() else _PACKAGE_DIR.parent / "conf"
 
-# Any other file in these folders is the user's own, who has put it into a checkout.
 PRESETS = {
     "data": {"chat", "files", "fineweb_edu", "hub", "pg19", "stdlib", "tokens"},
     "experiment": {
-        "extend_20b_8xh100", "extend_base_20b", "gpt_oss_120b_64xh100", "gpt_oss_20b_32xh100", "gpt_oss_20b_8xh100",
-        "gpt_oss_20b_muon_8xh100", "lite_502m_1xh100", "retrieval", "retrieval_131k", "retrieval_4_keys",
+        "extend_20b_8xh100",
+        "extend_base_20b",
+        "gpt_oss_120b_64xh100",
+        "gpt_oss_20b_32xh100",
+        "gpt_oss_20b_8xh100",
+        "gpt_oss_20b_muon_8xh100",
+        "lite_502m_1xh100",
+        "retrieval",
+        "retrieval_131k",
+        "retrieval_4_keys",
         "serve_20b_8xh100",
     },
     "model": {"gpt_oss_120b", "gpt_oss_20b", "lite_502m", "tiny"},
     "optimizer": {"adamw", "muon", "tuned/adamw_quickstart", "tuned/muon_quickstart"},
     "recipe": {"extend_131k", "long_131k", "quickstart"},
     "tokenizer": {"bpe", "hf", "o200k_harmony"},
-}  # fmt: skip
+}
+"""The options that we ship in each config group. Any other file in conf/ was put there by the user."""
+
+
+@dataclass(frozen=True)
+class _ConfigFile:
+    """One entry of a job's defaults list, with what Hydra loaded for it."""
+
+    default: ResultDefault
+    loaded: ConfigResult
+
+    @property
+    def name(self) -> str:
+        """The file's place in its config folder, such as `recipe/quickstart`."""
+        return str(self.default.config_path)
+
+    def is_schema(self) -> bool:
+        """Return whether this is a command's dataclass, and no file at all."""
+        return self.loaded.is_schema_source and self.name.endswith("_schema")
+
+    def is_preset(self) -> bool:
+        """Return whether we ship this file, as an option of a group or as a command's top-level config."""
+        group, _, option = self.name.removesuffix(".yaml").partition("/")
+        folder = Path(self.loaded.path.removeprefix("file://"))
+        is_in_conf_dir = folder.resolve() == CONF_DIR.resolve()
+        return is_in_conf_dir and (not option or option in PRESETS.get(group, ()))
+
+    def content(self) -> dict[str, Any]:
+        """Return the file's nested values under their full keys, with interpolations as they are written."""
+        embedded = ConfigLoaderImpl._embed_result_config(self.loaded, self.default.package).config
+        return cast(dict[str, Any], OmegaConf.to_container(embedded, resolve=False))
+
+    def overridden_groups(self) -> list[str]:
+        """Return the config groups from which the file chooses with `- override /GROUP: OPTION`."""
+        defaults = self.loaded.defaults_list or []
+        return [
+            str(entry.group).lstrip("/") for entry in defaults if isinstance(entry, GroupDefault) and entry.override
+        ]
 
 
 def job_overrides() -> list[str]:
-    """Return the running job's overrides as they were typed. Once interpolated, they may no longer parse."""
+    """Return the running job's overrides as they were typed. Once interpolated, they might not parse."""
     return cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False))
 
 
-def trace() -> StatedKeys:
+def typed_keys() -> set[str]:
+    """Return the keys and the config groups on the running job's command line."""
+    return {override.key_or_group for override in parse_overrides(job_overrides())}
+
+
+def trace_stated_keys() -> StatedKeys:
     """Return what the user stated for the running job, and where all its settings came from."""
+    overrides = parse_overrides(job_overrides())
+    files, value_overrides = _load_defaults_list(overrides)
+    user_files = {file.name for file in files if not file.is_preset()}
+    user_writers = user_files | {USER}
+
+    # Hydra merges the files in this order, and then applies the overrides.
+    writers: dict[str, str] = {}
+    user_values = {}
+    for file in files:
+        content = file.content()
+        _record_writes(writers, content, file.name)
+        if file.name in user_files:
+            user_values[file.name] = redact_settings({key: value for key, value in flatten(content) if key in writers})
+    user_file_stages = _list_stages_written_by(writers, user_files)
+    removed, assumed = _record_overrides(writers, value_overrides)
+
+    group_choosers: dict[str, str] = {}
+    for file in files:
+        group_choosers |= dict.fromkeys(file.overridden_groups(), file.name)
+    group_choosers |= {override.key_or_group: USER for override in overrides if override not in value_overrides}
+
+    all_choices = HydraConfig.get().runtime.choices
+    choices = {group: option for group, option in all_choices.items() if not group.startswith("hydra/")}
+    file_choosers = {}
+    for file in files:
+        chooser = _find_chooser(file, group_choosers, choices)
+        file_choosers[file.name] = USER if chooser in user_writers else chooser
+
+    stated_keys = {key for key, writer in writers.items() if writer in user_writers}
+    stated_groups = {group for group, chooser in group_choosers.items() if chooser in user_writers}
+    return StatedKeys(
+        keys=frozenset(stated_keys | stated_groups),
+        whole=frozenset(removed),
+        provenance=ConfigProvenance(
+            writers=writers,
+            files=file_choosers,
+            choices=choices,
+            own_files=sorted(user_files),
+            own_values=user_values,
+        ),
+        user_file_stages=user_file_stages,
+        assumed=frozenset(assumed),
+    )
+
+
+def _load_defaults_list(overrides: list[Override]) -> tuple[list[_ConfigFile], list[Override]]:
+    """Return the running job's files in the order of merging, and the overrides that set values and choose no group."""
     job = HydraConfig.get()
     search_path = ConfigSearchPathImpl()
     for source in job.runtime.config_sources:
         search_path.append(source.provider, f"{source.schema}://{source.path}")
     repository = CachingConfigRepository(ConfigRepository(search_path))
-    overrides = OverridesParser.create().parse_overrides(job_overrides())
-    listed = create_defaults_list(repository, job.job.config_name, overrides, prepend_hydra=False, skip_missing=False)
-    loaded = [(each, repository.load_config(str(each.config_path))) for each in listed.defaults]
-    files = [(each, result) for each, result in loaded if result and not _is_schema(each, result)]
-    own = {USER, *(str(each.config_path) for each, result in files if not _is_ours(each, result))}
-    for each, result in files:
-        if _is_ours(each, result):
-            _check_hides_nothing(str(each.config_path), repository)
-
-    choosers = {group: str(each.config_path) for each, result in files for group in _overridden_groups(result)}
-    choosers |= {each.key_or_group: USER for each in overrides if each not in listed.config_overrides}
-    writers: dict[str, str] = {}
-    own_values = {}
-    for each, result in files:
-        file = str(each.config_path)
-        embedded = ConfigLoaderImpl._embed_result_config(result, each.package).config
-        content = cast(dict[str, Any], OmegaConf.to_container(embedded, resolve=False))
-        _write(writers, content, file)
-        if file in own:
-            own_values[file] = redact_settings({key: value for key, value in flatten(content) if key in writers})
-    own_stages = [key.split(".")[1] for key, writer in writers.items() if writer in own and key.startswith("stages.")]
-    removed, assumed = _apply(writers, listed.config_overrides)
-
-    choices = {group: option for group, option in job.runtime.choices.items() if not group.startswith("hydra/")}
-    chosen_by = {str(each.config_path): _chooser(each, choosers, choices) for each, _ in files}
-    chosen_by = {file: USER if chooser in own else chooser for file, chooser in chosen_by.items()}
-    keys = {key for key, writer in writers.items() if writer in own}
-    groups = {group for group, chooser in choosers.items() if chooser in own}
-    return StatedKeys(
-        keys=frozenset(keys | groups),
-        whole=frozenset(removed),
-        provenance=ConfigProvenance(writers, chosen_by, choices, sorted(own - {USER}), own_values),
-        user_file_stages=tuple(dict.fromkeys(own_stages)),
-        assumed=frozenset(assumed),
+    defaults_list = create_defaults_list(
+        repository,
+        job.job.config_name,
+        overrides,
+        prepend_hydra=False,
+        skip_missing=False,
     )
 
+    files = []
+    for default in defaults_list.defaults:
+        loaded = repository.load_config(str(default.config_path))
+        if not loaded:
+            continue
+        file = _ConfigFile(default, loaded)
+        if file.is_schema():
+            continue
+        if file.is_preset():
+            _check_shadows_nothing(file.name, repository)
+        files.append(file)
+    return files, defaults_list.config_overrides
 
-def _is_schema(default: ResultDefault, result: ConfigResult) -> bool:
-    return result.is_schema_source and str(default.config_path).endswith("_schema")
 
-
-def _is_ours(default: ResultDefault, result: ConfigResult) -> bool:
-    group, _, option = str(default.config_path).removesuffix(".yaml").partition("/")
-    in_our_folder = Path(result.path.removeprefix("file://")).resolve() == CONF_DIR.resolve()
-    return in_our_folder and (not option or option in PRESETS.get(group, ()))
-
-
-def _check_hides_nothing(preset: str, repository: CachingConfigRepository) -> None:
+def _check_shadows_nothing(preset: str, repository: CachingConfigRepository) -> None:
     """Refuse a file of the user's that differs from our preset of the same name, which Hydra takes in its place."""
     if "/" not in preset:
         return
-    ours, *others = (each for each in repository.get_sources() if each.is_config(preset))
+    ours, *others = [source for source in repository.get_sources() if source.is_config(preset)]
     for source in others:
         if source.load_config(preset).config != ours.load_config(preset).config:
             raise UserError(
@@ -110,47 +187,56 @@ def _check_hides_nothing(preset: str, repository: CachingConfigRepository) -> No
             )
 
 
-def _overridden_groups(result: ConfigResult) -> list[str]:
-    defaults = [each for each in result.defaults_list or () if isinstance(each, GroupDefault)]
-    return [str(each.group).lstrip("/") for each in defaults if each.override]
-
-
-def _chooser(default: ResultDefault, choosers: dict[str, str], choices: dict[str, Any]) -> str | None:
-    """Return the file or the user that brought a file in, or None if a command's own defaults did."""
-    group, _, option = str(default.config_path).partition("/")
+def _find_chooser(file: _ConfigFile, group_choosers: dict[str, str], choices: dict[str, Any]) -> str | None:
+    """Return the file or the user that brought a file in, or None if a command's own defaults list did."""
+    group, _, option = file.name.partition("/")
     if choices.get(group) == option:
-        return choosers.get(group)
-    return default.parent if default.parent and "/" in default.parent else None
+        return group_choosers.get(group)
+    # Another file's defaults list includes this one, as when an experiment is based on another.
+    parent = file.default.parent
+    return parent if parent and "/" in parent else None
 
 
-def _apply(writers: dict[str, str], overrides: list[Override]) -> tuple[set[str], set[str]]:
-    """Note the overrides in `writers`. Returns the keys that they remove, and the entries that they assume."""
+def _list_stages_written_by(writers: dict[str, str], files: set[str]) -> tuple[str, ...]:
+    """Return the names of the stages that have a key from one of `files`, in the order of those keys."""
+    names = [key.split(".")[1] for key, writer in writers.items() if writer in files and key.startswith("stages.")]
+    return tuple(dict.fromkeys(names))
+
+
+def _record_overrides(writers: dict[str, str], overrides: list[Override]) -> tuple[set[str], set[str]]:
+    """Record the command line's overrides in `writers`.
+
+    Returns the keys that they remove, and the entries that they change or remove though no file has them.
+    """
     removed: set[str] = set()
     assumed: set[str] = set()
     for override in overrides:
         key = override.key_or_group
         if not override.is_add() and not override.is_force_add():
             assumed |= set(enclosing_entries(key)) - with_parent_keys(writers)
-        if override.is_delete():
-            removed.add(key)
-            for each in [each for each in writers if is_under(each, key)]:
-                del writers[each]
-        else:
-            _write(writers, {key: override.value()}, USER)
+        if not override.is_delete():
+            _record_writes(writers, {key: override.value()}, USER)
+            continue
+        removed.add(key)
+        for written_key in list(writers):
+            if is_under(written_key, key):
+                del writers[written_key]
     return removed, assumed
 
 
-def _write(writers: dict[str, str], content: Any, writer: str) -> None:
-    for key in _keys(content):
-        if not is_under(key, "hydra") and "defaults" not in key.split(".")[:2]:
+def _record_writes(writers: dict[str, str], content: dict[str, Any], writer: str) -> None:
+    """Make `writer` the newest writer of each setting in nested `content`."""
+    for key in _written_keys(content):
+        belongs_to_hydra = is_under(key, "hydra") or "defaults" in key.split(".")[:2]
+        if not belongs_to_hydra:
             writers.pop(key, None)
             writers[key] = writer
 
 
-def _keys(content: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    """Yield the dotted key of each value, and of each empty entry."""
+def _written_keys(content: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted key of each value in nested dicts. Unlike `flatten`, it counts an empty entry too."""
     for name, value in content.items():
         if isinstance(value, dict) and value:
-            yield from _keys(value, f"{prefix}{name}.")
+            yield from _written_keys(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}"

@@ -1,19 +1,23 @@
-"""The jobs of a `--multirun`: what tells them apart, and going on when one fails."""
+"""The jobs of a `--multirun` sweep: the folder or file name that tells each apart, and going on when one fails.
+
+A job is named by the overrides that vary, as in `seed=1+stages.pretrain.lr=0.01`. Hydra's own numbering would give a
+job another's folder as soon as the sweep is widened or narrowed.
+"""
 
 import contextlib
 import hashlib
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf.errors import OmegaConfBaseException
 
 from gptoss_train import terminal
 from gptoss_train.cli.main import show_error
-from gptoss_train.cli.overrides import prepare_overrides
+from gptoss_train.cli.overrides import USER_CODE_PREFIXES, parse_overrides, prepare_overrides
 from gptoss_train.cli.provenance import job_overrides
 from gptoss_train.config.train import MAX_FILE_NAME_BYTES
 from gptoss_train.errors import (
@@ -28,78 +32,89 @@ from gptoss_train.errors import (
 )
 from gptoss_train.launcher import get_rank_info
 
-_DONE = "done"
-_CAUSE_CHARACTERS = 100
+_MAX_CAUSE_CHARACTERS = 100
 
 
-def sweep_subfolder(arguments: list[str]) -> str:
-    """In a sweep, a folder name made of the overrides that vary. Otherwise empty."""
-    settings, parser = HydraConfig.get(), OverridesParser.create()
-    if settings.mode != RunMode.MULTIRUN:
+def sweep_job_name(arguments: list[str]) -> str:
+    """Return the running job's name, which is fit for a folder. Outside a sweep it is empty.
+
+    `arguments` are those of the whole command, from which it tells the overrides that vary.
+    """
+    if not _is_sweep():
         return ""
-    given = [each for each in prepare_overrides(arguments) if "=" in each and not each.startswith("-")]
-    given += [f"{key}={values}" for key, values in (settings.sweeper.get("params") or {}).items()]
-    swept = {each.key_or_group for each in parser.parse_overrides(given) if each.is_sweep_override()}
-    name = "+".join(part for key, part in _name_parts() if key in swept)
-    if len(encoded := name.encode()) <= MAX_FILE_NAME_BYTES:
+    overrides = [word for word in prepare_overrides(arguments) if "=" in word and not word.startswith("-")]
+    swept_in_file = HydraConfig.get().sweeper.get("params") or {}
+    overrides += [f"{key}={values}" for key, values in swept_in_file.items()]
+    swept_keys = {override.key_or_group for override in parse_overrides(overrides) if override.is_sweep_override()}
+
+    name = "+".join(part for key, part in _overrides_as_name_parts() if key in swept_keys)
+    encoded = name.encode()
+    if len(encoded) <= MAX_FILE_NAME_BYTES:
         return name
-    return f"{encoded[: MAX_FILE_NAME_BYTES // 2].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:12]}"
+    head = encoded[: MAX_FILE_NAME_BYTES // 2].decode(errors="ignore")
+    return f"{head}-{hashlib.sha256(encoded).hexdigest()[:12]}"
 
 
-def run_subfolder(arguments: list[str], root: str) -> str:
-    """Return the folder under `root` of this job's run. A sweep that is narrowed to some of its jobs finds theirs."""
-    own = sweep_subfolder(arguments)
-    if HydraConfig.get().mode != RunMode.MULTIRUN:
-        return own
-    begun: list[str] = []
-    with contextlib.suppress(OSError):  # a folder that cannot be used is refused later
-        begun = [path.parent.name for path in Path(root).expanduser().glob("*=*/run.json")]
-    if own in begun:
-        return own
-    parts = {part for _, part in _name_parts()}
-    found = sorted(name for name in begun if _parts_of(own) <= _parts_of(name) <= parts)
-    if len(found) > 1:
-        raise AllRanksError(f"This job could be any of {', '.join(found)} in {root}. Give the run.dir of one of them.")
-    return found[0] if found else own
+def find_run_subfolder(arguments: list[str], root: str) -> str:
+    """Return the folder under `root` of the running job's run. Outside a sweep it is empty.
+
+    A sweep that is narrowed to some of its jobs varies fewer keys, so their names get shorter. Such a job goes on in
+    the existing folder whose name has the job's own name and, beyond that, only overrides that the job has too.
+    """
+    if not _is_sweep():
+        return ""
+    name = sweep_job_name(arguments)
+    existing: list[str] = []
+    # A folder that cannot be read is refused later, with a better message.
+    with contextlib.suppress(OSError):
+        existing = [path.parent.name for path in Path(root).expanduser().glob("*=*/run.json")]
+    if name in existing:
+        return name
+
+    all_parts = {part for _, part in _overrides_as_name_parts()}
+    matches = sorted(folder for folder in existing if _split_name(name) <= _split_name(folder) <= all_parts)
+    if len(matches) > 1:
+        raise AllRanksError(
+            f"This job could be any of {', '.join(matches)} in {root}. Give the run.dir of one of them."
+        )
+    return matches[0] if matches else name
 
 
-def _name_parts() -> list[tuple[str, str]]:
-    """Return the key of each of the job's overrides, and the override as it would stand in a folder's name."""
-    parts = []
-    for place, override in enumerate(OverridesParser.create().parse_overrides(job_overrides())):
-        key, value = override.key_or_group, override.get_value_element_as_str()
-        if "${" in value and not key.startswith(("callbacks.", "loss.terms.")):  # which may be given secrets
-            with contextlib.suppress(OmegaConfBaseException):
-                value = HydraConfig.get().overrides.task[place].partition("=")[2]
-        parts.append((key, re.sub(r"[^\w.=+-]", "_", f"{key}={value}")))
-    return parts
-
-
-def _parts_of(name: str) -> set[str]:
-    return set(re.split(r"\+(?=[\w.-]+=)", name)) - {""}
-
-
-def file_of_this_job(out: str, arguments: list[str]) -> str:
-    """Return the name of an output file, to which a sweep's job adds the overrides that vary."""
-    if not (varied := sweep_subfolder(arguments)):
+def with_sweep_job_name(out: str, arguments: list[str]) -> str:
+    """Return the path of an output file, to whose name a sweep's job adds its own."""
+    name = sweep_job_name(arguments)
+    if not name:
         return out
     path = Path(out)
-    return str(path.parent / f"{path.stem}-{varied}{path.suffix}")
+    return str(path.parent / f"{path.stem}-{name}{path.suffix}")
+
+
+@dataclass(frozen=True)
+class _JobOutcome:
+    """How one job of a sweep ended. It holds no exception, whose traceback would keep the job's tensors alive."""
+
+    name: str
+    cause: str | None = None
+    """A short line on why the job failed, or None if it is done."""
+    status: int = 0
+    is_worth_restart: bool = False
 
 
 class Sweep:
+    """Runs the jobs that Hydra starts for one command, and reports their failures together at the end."""
+
     def __init__(self, arguments: list[str]) -> None:
         self._arguments = arguments
-        self._outcomes: list[tuple[str, str]] = []
-        self._statuses: list[int] = []  # of the jobs that failed
-        self._worth_a_restart = False
+        self._outcomes: list[_JobOutcome] = []
 
     def run(self, job: Callable[[], object]) -> None:
-        """A failure is shown and kept for `finish`, unless it has left the ranks out of step."""
+        """Run one job. In a sweep, a failure is shown and kept for `finish`, unless it left the ranks out of step."""
+        name = sweep_job_name(self._arguments)
         # Hydra's other launchers run a job in another process, where nothing that is kept here would be seen.
-        if not (name := sweep_subfolder(self._arguments)) or "BasicLauncher" not in HydraConfig.get().launcher._target_:
+        if not name or "BasicLauncher" not in HydraConfig.get().launcher._target_:
             job()
             return
+
         try:
             job()
         except Exception as error:
@@ -107,30 +122,67 @@ class Sweep:
                 raise
             if get_rank_info().is_node_reporter or not isinstance(error, UserError):
                 show_error(error)
-            self._statuses.append(exit_status(error))
-            self._worth_a_restart |= not (isinstance(error, UserError) and error.no_restart)
-            cause = str(error) if isinstance(error, UserError) else repr(error)
-            cause = terminal.sanitize(" ".join(cause.split()))  # before it is cut, which could hide a secret's shape
-            self._outcomes.append(
-                (name, f"failed: {cause[:_CAUSE_CHARACTERS]}{'...' * (len(cause) > _CAUSE_CHARACTERS)}")
-            )
+            self._outcomes.append(_describe_failure(name, error))
             if isinstance(error, NotUploadedError) and error.interrupted:
-                raise SystemExit from None  # `finish` gives the status
+                # A request to stop ends the sweep, and `finish` then gives the exit status.
+                raise SystemExit from None
         else:
-            self._outcomes.append((name, _DONE))
+            self._outcomes.append(_JobOutcome(name))
 
     def finish(self, stopped: bool = False) -> None:
-        """Raise if any job failed. A sweep that was `stopped` on request is not to be restarted."""
-        if not (failed := [name for name, outcome in self._outcomes if outcome != _DONE]):
+        """If any job failed, show a table of all jobs and raise. A sweep that was `stopped` must not be restarted."""
+        failures = [outcome for outcome in self._outcomes if outcome.cause is not None]
+        if not failures:
             return
-        width = max(len(name) for name, _ in self._outcomes)
         if get_rank_info().rank == 0:
-            for name, outcome in [("Job", "Result"), *self._outcomes]:
-                terminal.write(f"{name:<{width}}  {outcome}")
-        error = AllRanksError(f"{len(failed)} of the sweep's {len(self._outcomes)} job(s) failed: {', '.join(failed)}.")
-        error.status = most_severe_status(self._statuses)
+            self._show_outcomes()
+
+        names = ", ".join(failure.name for failure in failures)
+        error = AllRanksError(f"{len(failures)} of the sweep's {len(self._outcomes)} job(s) failed: {names}.")
+        error.status = most_severe_status(failure.status for failure in failures)
         if stopped:
             error.no_restart = NO_RESTART_STOPPED
-        elif not self._worth_a_restart:
+        elif not any(failure.is_worth_restart for failure in failures):
             error.no_restart = NO_RESTART_SAME_ERROR
         raise error
+
+    def _show_outcomes(self) -> None:
+        width = max(len(outcome.name) for outcome in self._outcomes)
+        terminal.write(f"{'Job':<{width}}  Result")
+        for outcome in self._outcomes:
+            result = "done" if outcome.cause is None else f"failed: {outcome.cause}"
+            terminal.write(f"{outcome.name:<{width}}  {result}")
+
+
+def _describe_failure(name: str, error: Exception) -> _JobOutcome:
+    """Return the outcome of the job `name`, which raised `error`."""
+    cause = str(error) if isinstance(error, UserError) else repr(error)
+    # Secrets go first, since cutting the text could leave a part of one that is no longer recognized.
+    cause = terminal.sanitize(" ".join(cause.split()))
+    if len(cause) > _MAX_CAUSE_CHARACTERS:
+        cause = cause[:_MAX_CAUSE_CHARACTERS] + "..."
+    forbids_restart = isinstance(error, UserError) and error.no_restart
+    return _JobOutcome(name, cause, exit_status(error), is_worth_restart=not forbids_restart)
+
+
+def _is_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def _overrides_as_name_parts() -> list[tuple[str, str]]:
+    """Return the key of each of the job's overrides, with the override as it would stand in a folder's name."""
+    parts = []
+    for index, override in enumerate(parse_overrides(job_overrides())):
+        key = override.key_or_group
+        value = override.get_value_element_as_str()
+        # An interpolation is named by its value, except in the user's code, which may be given secrets that way.
+        if "${" in value and not key.startswith(USER_CODE_PREFIXES):
+            with contextlib.suppress(OmegaConfBaseException):
+                value = HydraConfig.get().overrides.task[index].partition("=")[2]
+        parts.append((key, re.sub(r"[^\w.=+-]", "_", f"{key}={value}")))
+    return parts
+
+
+def _split_name(name: str) -> set[str]:
+    """Return the `key=value` parts of a job's name. A `+` inside a value, as in `1e+20`, does not split it."""
+    return set(re.split(r"\+(?=[\w.-]+=)", name)) - {""}

@@ -178,9 +178,10 @@ def test_the_command_ends_with_the_users_traceback_and_no_other_command_imports_
         "train": run.arguments(f"init_from={run.dir}", "run.dir=other", "run.stop_at_step=1"),
     }
     code = """
-        import importlib, json, sys
+        import json, sys
+        from gptoss_train.cli.main import run_command
         for name, arguments in json.loads(sys.argv[1]).items():
-            importlib.import_module(f"gptoss_train.cli.{name}").main(arguments)
+            run_command(name, arguments)
     """
     python(code, json.dumps(commands), cwd=tmp_path)
     assert (tmp_path / "exported/config.json").exists() and not (tmp_path / "imported").exists()

@@ -1,12 +1,12 @@
 """Settings that once went wrong in silence: default folders, sweeps, sizes and spellings."""
 
 import argparse
-import importlib
 import re
 
 import pytest
 
 from gptoss_train import UserError, compose
+from gptoss_train.cli.main import run_command
 from tests.support.runs import command
 
 
@@ -99,5 +99,5 @@ def test_hydras_parser_passes_the_check_of_help_texts_that_python_3_14_makes(mon
 
     monkeypatch.setattr(argparse.ArgumentParser, "add_argument", checked)
     with pytest.raises(SystemExit):
-        importlib.import_module("gptoss_train.cli.generate").main(["--hydra-help"])
+        run_command("generate", ["--hydra-help"])
     assert "Install or Uninstall shell completion" in capsys.readouterr().out

@@ -7,14 +7,14 @@ import sys
 import pytest
 import yaml
 
-from gptoss_train.cli import train
+from gptoss_train.cli.main import run_command
 from gptoss_train.errors import UserError
 from tests.support.ranks import PATIENCE, environment
 from tests.support.runs import GPTOSS
 
 
 def composed(capsys, *arguments):
-    train.main([*arguments, "--cfg", "job", "--resolve"])
+    run_command("train", [*arguments, "--cfg", "job", "--resolve"])
     return yaml.safe_load(capsys.readouterr().out)
 
 
@@ -114,7 +114,7 @@ def test_a_recipe_may_come_from_the_users_own_folder(capsys, tmp_path):
 @pytest.mark.parametrize("path", ["bücher/a.txt", "it's (new).txt", "a=${b}.txt"])
 def test_a_path_that_hydra_cannot_read_gets_quoting_that_works(capsys, path):
     with pytest.raises(UserError, match="quote it") as refusal:
-        train.main([f"data.paths=[{path}]"])
+        run_command("train", [f"data.paths=[{path}]"])
     (advice,) = shlex.split(str(refusal.value).partition("quote it: ")[2])
     assert composed(capsys, "data=files", advice)["data"]["paths"] == [path]
 
@@ -125,7 +125,7 @@ def test_a_path_that_can_only_be_text_needs_no_quoting(capsys, path):
 
 
 def test_flags_may_come_before_the_overrides(capsys):
-    train.main(["--cfg", "job", "seed=1", "--resolve", "~stages.extend"])
+    run_command("train", ["--cfg", "job", "seed=1", "--resolve", "~stages.extend"])
     assert list(yaml.safe_load(capsys.readouterr().out)["stages"]) == ["pretrain"]
 
 
