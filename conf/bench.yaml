@@ -1,4 +1,5 @@
-# All that `train` composes. The command gives it a schema that also has `cluster`, `bench` and `out`.
+# `gptoss bench` composes all that `train` does. The command gives it a schema that also has `cluster`, `bench` and
+# `out`.
 defaults:
   - train
   - _self_

@@ -1,4 +1,5 @@
-# Shared by every command. Hydra keeps no folder or log of its own: they would differ between ranks and restarts.
+# Hydra's own settings, which every command shares. Hydra keeps no output folder or log file, since they would differ
+# between ranks and between restarts.
 defaults:
   - _self_
 
@@ -9,7 +10,7 @@ hydra:
   sweep:
     dir: runs
     subdir: .
-  # Hydra would print every library's INFO lines as its own, and in among the text of `generate`.
+  # By default Hydra would print every library's INFO lines, and on standard output, among the text of `generate`.
   hydra_logging:
     formatters: {simple: {class: gptoss_train.terminal.SafeFormatter, format: "%(message)s"}}
     handlers: {console: {stream: "ext://sys.stderr"}}

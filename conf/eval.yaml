@@ -5,7 +5,7 @@ defaults:
   - data: null
   - tokenizer: null
 
-# More than training's own evaluations take: a whole book, and both retrieval tasks.
+# This is more than the evaluations during training take: enough tokens for a whole book, and both retrieval tasks.
 eval:
   tokens: 2097152
   retrieval:

@@ -1,4 +1,5 @@
-# The same choices as train.yaml, so that the same overrides give the same data.
+# The top-level config of `gptoss inspect`. It makes the same choices as train.yaml, so that the same overrides give the
+# same data.
 defaults:
   - inspect_schema
   - command

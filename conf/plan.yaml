@@ -1,4 +1,4 @@
-# All that `train` composes. The command gives it a schema that also has `cluster` and `out`.
+# `gptoss plan` composes all that `train` does. The command gives it a schema that also has `cluster` and `out`.
 defaults:
   - train
   - _self_

@@ -1,4 +1,5 @@
-# The same choices as train.yaml, so that the same overrides give the same data.
+# The top-level config of `gptoss prepare`. It makes the same choices as train.yaml, so that the same overrides give the
+# same data.
 defaults:
   - prepare_schema
   - command

@@ -1,3 +1,5 @@
+# The top-level config of `gptoss train`: its schema, and the default option of each group.
+# A group later in the list may override the values of an earlier one.
 defaults:
   - train_schema
   - command

@@ -1,4 +1,4 @@
-# Your own files, folders or globs: data=files data.paths=[books,web/*.jsonl.gz]
+# Your own text, in files, folders or globs: `data=files 'data.paths=[books,web/*.jsonl.gz]'`.
 kind: files
 paths: []
 val_paths: []

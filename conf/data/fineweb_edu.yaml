@@ -1,13 +1,14 @@
 # FineWeb-Edu's 100-billion-token sample of educational web pages (Hugging Face, ODC-By).
 # A run tokenizes a random sample of the size that it needs, for which it reads at least 16 shards.
-# Other subsets: data.name=sample-10BT, sample-350BT or default. For a quick trial: data.max_tokens=1e8
+# For another subset, set `data.name` to `sample-10BT`, `sample-350BT` or `default`.
+# For a quick trial, set `data.max_tokens=1e8`.
 kind: hub
 dataset: HuggingFaceFW/fineweb-edu
 name: sample-100BT
 split: train
 val_fraction: 0.001
 sources:
-  # Whole books, as in data=pg19. They are downloaded only if a stage's mixture names `books`.
+  # These are whole books, as in data=pg19. They are downloaded only if a stage's mixture names `books`.
   books:
     kind: hub
     dataset: emozilla/pg19

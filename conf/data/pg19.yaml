@@ -1,4 +1,4 @@
-# Long documents: DeepMind's PG-19, about 28,000 Project Gutenberg books from before 1919, in a Parquet copy.
+# Long documents from DeepMind's PG-19, in a Parquet copy. It has about 28,000 Project Gutenberg books from before 1919.
 kind: hub
 dataset: emozilla/pg19
 split: train

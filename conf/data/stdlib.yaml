@@ -1,2 +1,2 @@
-# The source of the running Python's standard library: real text, with nothing to download.
+# The source code of the running Python's standard library, which is real text that needs no download.
 kind: stdlib

@@ -1,5 +1,5 @@
-# Ids that another tool made, or a folder from `prepare out=`:
-# data=tokens data.paths=[corpus_text_document] tokenizer=hf tokenizer.name=ID_OR_FOLDER
+# Token ids that another tool made, or a folder from `gptoss prepare out=`:
+# `data=tokens 'data.paths=[corpus_text_document]' tokenizer=hf tokenizer.name=ID_OR_FOLDER`.
 kind: tokens
 paths: []
 val_paths: []

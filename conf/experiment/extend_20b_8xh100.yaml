@@ -1,7 +1,7 @@
 # @package _global_
-# Fine-tunes OpenAI's release on long text, on one node. The release has its 131,072 tokens already, so the stage named
-# `extend` adds no context. To extend your own pretrained weights, use extend_base_20b.
-# The release is a chat model: on raw text a first loss near 5 is normal. See docs/serving.md.
+# Fine-tunes OpenAI's weights on long text, on one node. They have their context of 131,072 tokens already, so the stage
+# named `extend` adds none. To extend your own pretrained weights, use `extend_base_20b`.
+# OpenAI's weights are a chat model, so a first loss near 5 on raw text is normal.
 defaults:
   - extend_base_20b
   - _self_
@@ -14,13 +14,13 @@ init_from: openai/gpt-oss-20b
 # At this learning rate, an MXFP4 export would round the experts back to where they began.
 freeze: [experts]
 
-# The release's router is far from even, and either loss would pull it away from what it was trained to do.
+# The router of OpenAI's weights is far from balanced. Either loss would pull it away from what it was trained to do.
 loss:
   balance_coef: 0.0
   router_z_coef: 0.0
 
-# With the experts frozen, a GPU has room for half a row. An uneven router would leave most GPUs waiting under expert
-# parallelism, so there is none.
+# With the experts frozen, a GPU has room for half a sequence. There is no expert parallelism, under which an unbalanced
+# router would leave most GPUs waiting.
 parallel:
   sequence: 2
 
@@ -31,7 +31,7 @@ data:
       kind: chat
       dataset: HuggingFaceH4/Multilingual-Thinking
 
-# 17M tokens, which go through these 1,000 conversations about three times. A longer stage needs more of them.
+# These 17M tokens go through the 1,000 conversations about three times. A longer stage needs more conversations.
 stages:
   extend:
     batch_tokens: 1048576

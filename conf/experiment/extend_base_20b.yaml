@@ -1,6 +1,7 @@
 # @package _global_
-# Extends your own pretrained 20b weights to 131,072 tokens on 8 H100s. The architecture, RoPE and tokenizer come from
-# init_from. `model` only names the run folder, and stands in when `plan` cannot reach the weights.
+# Extends your own pretrained 20b weights to 131,072 tokens on 8 H100s. The architecture, the RoPE scaling and the
+# tokenizer come from `init_from`. `model` only names the run folder, and stands in when `plan` cannot reach the
+# weights.
 defaults:
   - override /model: gpt_oss_20b
   - override /data: fineweb_edu

@@ -1,5 +1,6 @@
 # @package _global_
-# gpt-oss-120b from scratch on eight nodes: long_131k on FineWeb-Edu, with whole books as the long documents.
+# Trains gpt-oss-120b from scratch on eight nodes, with the recipe `long_131k` on FineWeb-Edu. Whole books are the long
+# documents.
 defaults:
   - override /model: gpt_oss_120b
   - override /data: fineweb_edu
@@ -7,14 +8,14 @@ defaults:
   - override /recipe: long_131k
   - _self_
 
-# The experts are split within a node, so that their rows stay on NVLink.
+# Expert parallelism stays within a node, so that the tokens travel to their experts over NVLink.
 parallel:
   expert: 8
   sequence: 4
   overlap: true
 
-# The exchange has the counts on the host anyway, so each expert can have an ordinary matrix product. Published timings
-# do not tell the two apart at these sizes: compare it with experts.backend=grouped in `gptoss bench`.
+# The all-to-all needs the token counts on the host anyway, so each expert can have an ordinary matmul. Published timings
+# do not tell that from a grouped matmul at these sizes, so compare with experts.backend=grouped in `gptoss bench`.
 experts:
   backend: looped
 

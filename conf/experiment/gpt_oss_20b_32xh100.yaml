@@ -1,11 +1,12 @@
 # @package _global_
-# The run of gpt_oss_20b_8xh100 on four nodes. Either experiment resumes the other's run folder.
+# Trains the run of `gpt_oss_20b_8xh100` on four nodes. Either experiment resumes the other's run folder.
 defaults:
   - gpt_oss_20b_8xh100
   - _self_
 
-# With the state spread over 32 GPUs, each has room for half a row of 131,072 tokens, and at 4,096 for the activations of
-# most layers. A whole row would fit too, but two rows for each GPU are too few to even out long and short documents.
+# With the state sharded over 32 GPUs, each has room for half a sequence of 131,072 tokens, and at 4,096 for the
+# activations of most layers. A whole sequence would fit too, but two sequences for each GPU are too few to balance the
+# work between long and short documents.
 parallel:
   sequence: 2
 

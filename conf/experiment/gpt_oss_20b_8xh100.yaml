@@ -1,5 +1,6 @@
 # @package _global_
-# gpt-oss-20b from scratch on one node: long_131k on FineWeb-Edu, with whole books as the long documents.
+# Trains gpt-oss-20b from scratch on one node, with the recipe `long_131k` on FineWeb-Edu. Whole books are the long
+# documents.
 defaults:
   - override /model: gpt_oss_20b
   - override /data: fineweb_edu
@@ -7,7 +8,7 @@ defaults:
   - override /recipe: long_131k
   - _self_
 
-# Groups of 8 would take 1.5 GiB more for NCCL, and leave no room for micro-batches of 32,768 tokens.
+# A degree of 8 would take 1.5 GiB more for NCCL, and leave no room for micro-batches of 32,768 tokens.
 parallel:
   sequence: 4
 

@@ -1,5 +1,6 @@
 # @package _global_
-# The run of gpt_oss_20b_8xh100 with Muon. Its values are starting points: none has been tuned at this size.
+# Trains the run of `gpt_oss_20b_8xh100` with Muon. Its values are starting points, and none has been tuned at this
+# size.
 defaults:
   - gpt_oss_20b_8xh100
   - override /optimizer: muon
@@ -11,5 +12,5 @@ optimizer:
 
 stages:
   pretrain:
-    # A number of steps, so that the stage can be lengthened, shortened or branched and still start alike.
+    # As a number of steps, the warm-up stays the same when the stage is lengthened, shortened or branched.
     warmup_steps: 480

@@ -1,6 +1,7 @@
 # @package _global_
-# lite_502m on one GPU: 10B tokens of FineWeb-Edu at 4,096, then 0.5B at 131,072, with a BPE trained on the corpus.
-# For a smaller GPU, take the overrides from: gptoss plan experiment=lite_502m_1xh100 cluster.gpu=rtx_4090
+# Trains `lite_502m` on one GPU, for 10B tokens of FineWeb-Edu at 4,096 and then 0.5B at 131,072. Its tokenizer is a BPE
+# that is trained on the corpus.
+# For a smaller GPU, take the overrides from `gptoss plan experiment=lite_502m_1xh100 cluster.gpu=rtx_4090`.
 defaults:
   - override /model: lite_502m
   - override /data: fineweb_edu

@@ -1,6 +1,6 @@
 # @package _global_
-# A very small model learns to recall one needle at 256 tokens, and is extended 32x. A few minutes on one CPU core.
-# retrieval_131k goes on from it. See docs/long-context.md.
+# A very small model learns to recall one needle at 256 tokens, and is extended 32x. It takes a few minutes on one CPU
+# core. `retrieval_131k` goes on from it.
 defaults:
   - override /recipe: null
   - _self_
@@ -28,7 +28,7 @@ eval:
   retrieval: {needles: 1}
 
 stages:
-  # In rows this short the needle is most of the text, so recall is learned in a few hundred steps.
+  # In sequences this short the needle is most of the text, so recall is learned in a few hundred steps.
   recall:
     seq_len: 32
     batch_tokens: 640
@@ -44,7 +44,7 @@ stages:
     lr: 4.0e-3
     schedule: wsd
     mixture: {main: {weight: 1}, needles: {weight: 1}}
-  # One row in each step: beside a row of text, a needle's single answer would carry 1/8,192 of the loss.
+  # Each step has one sequence. Beside a sequence of text, a needle's single answer would carry 1/8,192 of the loss.
   extend:
     seq_len: 8192
     batch_tokens: 8192

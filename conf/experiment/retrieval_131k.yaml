@@ -1,6 +1,6 @@
 # @package _global_
-# Takes the model of experiment=retrieval on to 4,096 tokens with plain RoPE, and extends it 32x to 131,072.
-# Set init_from to that run's checkpoint at the end of `pretrain`. See docs/long-context.md.
+# Trains the model of `experiment=retrieval` on to 4,096 tokens with plain RoPE, and extends it 32x to 131,072.
+# Set `init_from` to that run's checkpoint at the end of its stage `pretrain`.
 defaults:
   - override /recipe: null
   - _self_
@@ -36,7 +36,7 @@ stages:
     schedule: wsd
     decay: 0.5
     mixture: {main: {weight: 1}, needles: {weight: 1}}
-  # Most of the steps that adapt it to YaRN x32 are taken on rows that cost 1/64 as much attention.
+  # Most of the steps that adapt it to YaRN x32 are taken on sequences that cost 1/64 as much attention.
   adapt:
     seq_len: 16384
     yarn_factor: 32

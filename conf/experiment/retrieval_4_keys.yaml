@@ -1,6 +1,5 @@
 # @package _global_
-# Learns to tell four keys apart at 256 tokens, and is extended 32x. Give it any prose as `data`.
-# See docs/long-context.md.
+# A very small model learns to tell four keys apart at 256 tokens, and is extended 32x. Give it any prose as `data`.
 defaults:
   - override /recipe: null
   - override /optimizer: muon
@@ -58,7 +57,7 @@ stages:
     steps: 1600
     schedule: wsd
     mixture: {main: {weight: 2}, needles: {weight: 1}, many_needles: {weight: 3}}
-  # One row in each step: beside a row of text, the few answers would carry almost none of the loss.
+  # Each step has one sequence. Beside a sequence of text, the few answers would carry almost none of the loss.
   extend:
     seq_len: 8192
     batch_tokens: 8192

@@ -1,8 +1,8 @@
 # @package _global_
-# From OpenAI's release to weights that are served as it is: fine-tuning on long text, with conversations mixed in, and
-# then a short stage of mostly conversations. As in extend_20b_8xh100, the stage named `extend` adds no context, and on
-# raw text a first loss near 5 is normal.
-# Name your own text in `data`, and your own conversations in data.sources.chats. See docs/serving.md.
+# Fine-tunes OpenAI's weights into weights that can be served in the same way. The first stage has long text with
+# conversations mixed in, and a short second one has mostly conversations. As in `extend_20b_8xh100`, the stage named
+# `extend` adds no context, and a first loss near 5 on raw text is normal.
+# Name your own text in `data`, and your own conversations in `data.sources.chats`.
 defaults:
   - extend_base_20b
   - _self_
@@ -15,7 +15,7 @@ init_from: openai/gpt-oss-20b
 # At these learning rates, MXFP4 would round the experts back to where they began. Frozen, they are exported unchanged.
 freeze: [experts]
 
-# The release's router is far from even, and either loss would pull it away from what it was trained to do.
+# The router of OpenAI's weights is far from balanced. Either loss would pull it away from what it was trained to do.
 loss:
   balance_coef: 0.0
   router_z_coef: 0.0
@@ -26,13 +26,13 @@ data:
       kind: chat
       dataset: HuggingFaceH4/Multilingual-Thinking
 
-# With the experts frozen, a GPU has room for half a row. An uneven router would leave most GPUs waiting under expert
-# parallelism, so there is none.
+# With the experts frozen, a GPU has room for half a sequence. There is no expert parallelism, under which an unbalanced
+# router would leave most GPUs waiting.
 parallel:
   sequence: 2
 
 stages:
-  # 17M tokens, which go through these 1,000 conversations about three times. A longer stage needs more of them.
+  # These 17M tokens go through the 1,000 conversations about three times. A longer stage needs more conversations.
   extend:
     batch_tokens: 1048576
     steps: 16

@@ -1,3 +1,4 @@
+# The architecture of OpenAI's gpt-oss-20b.
 vocab_size: 201088
 hidden_size: 2880
 intermediate_size: 2880

@@ -1,4 +1,5 @@
-# After GPT-OSS-Lite. Other tools' gpt-oss formats cannot express several of the options in the second group.
+# A model of 502M parameters, after GPT-OSS-Lite. It departs from gpt-oss in ways that other tools' formats cannot
+# express, so it cannot be exported.
 vocab_size: 128000
 hidden_size: 768
 intermediate_size: 1536
@@ -10,6 +11,7 @@ num_local_experts: 8
 num_experts_per_tok: 2
 rope_theta: 100000.0
 
+# These are the departures from gpt-oss.
 tie_word_embeddings: true
 attention_bias: false
 mlp_bias: false

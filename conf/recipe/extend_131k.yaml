@@ -1,6 +1,7 @@
 # @package _global_
-# One stage for the weights of init_from: 2B tokens at 131,072. Weights pretrained at 4,096 are extended with YaRN x32.
-# Weights that have that context already keep their YaRN, and are only fine-tuned. The layout is that of long_131k.
+# Trains the weights of `init_from` in one stage of 2B tokens at 131,072. Weights that were pretrained at 4,096 are
+# extended with YaRN x32. Weights that have that context already keep their YaRN, and are only fine-tuned.
+# The layout is that of `long_131k`.
 init_from: ???
 parallel:
   zero_stage: 3

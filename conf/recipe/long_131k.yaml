@@ -1,6 +1,6 @@
 # @package _global_
-# Pretrains for 100B tokens at 4,096, then extends to 131,072 with YaRN x32 for 10B more.
-# The layout fits gpt_oss_20b on any number of nodes of 8 x 80 GB. On fewer ranks, lower parallel.sequence.
+# Pretrains for 100B tokens at 4,096, and then extends the context to 131,072 with YaRN x32 for 10B more.
+# The layout fits `gpt_oss_20b` on any number of nodes of 8 x 80 GB. On fewer ranks, lower `parallel.sequence`.
 # `gptoss plan`, with the same overrides, says what fits and what is fastest.
 parallel:
   zero_stage: 3

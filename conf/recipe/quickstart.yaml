@@ -1,5 +1,6 @@
 # @package _global_
-# Pretrains for 0.82M tokens and extends 8x for 0.18M: a few minutes on two CPU cores with model=tiny.
+# Pretrains for 0.82M tokens, and extends the context 8x for 0.18M more. With `model=tiny` it takes a few minutes on two
+# CPU cores.
 stages:
   pretrain:
     seq_len: 256

@@ -1,2 +1,2 @@
-# Measured on the default recipe, from random weights. See docs/optimizers.md.
+# This value was tuned on the default recipe, from random weights. See docs/reference/optimizers.md.
 vector_lr_ratio: 10.0
