@@ -14,8 +14,8 @@ parallel:
   sequence: 4
   overlap: true
 
-# The all-to-all needs the token counts on the host anyway, so each expert can have an ordinary matmul. Published timings
-# do not tell that from a grouped matmul at these sizes, so compare with experts.backend=grouped in `gptoss bench`.
+# The all-to-all needs the token counts on the host anyway, so each expert can have an ordinary matmul. Published
+# timings do not tell that from a grouped matmul at these sizes, so try experts.backend=grouped in `gptoss bench`.
 experts:
   backend: looped
 

@@ -107,16 +107,16 @@ class ClusterConfig:
     gpus_per_node: RankCount = 8
     """The number of GPUs that share NVLink. For a GB200 rack, give the rack's."""
     gpu_memory_gib: PositiveFloat | None = None
-    """The memory of one GPU. If unset, it is that of `gpu`. For a GPU that is not listed, name the nearest and set
-    this."""
+    """The memory of one GPU. If unset, it is that of `cluster.gpu`. For a GPU that is not listed, name the nearest
+    and set this."""
     host_memory_gib: PositiveFloat | None = None
     """The host memory of one node. If unset, it is 128 for each GPU, or this machine's with `cluster.gpu=cpu`."""
     tflops: PositiveFloat | None = None
-    """One device's rated matmul speed in bf16. If unset, it is that of `gpu`."""
+    """One device's rated matmul speed in bf16. If unset, it is that of `cluster.gpu`."""
     memory_gb_per_second: PositiveFloat | None = None
-    """One device's rated memory bandwidth. If unset, it is that of `gpu`."""
+    """One device's rated memory bandwidth. If unset, it is that of `cluster.gpu`."""
     link_gbps: PositiveFloat | None = None
-    """The bandwidth within a node, in gigabits a second for each GPU. If unset, it is that of `gpu`."""
+    """The bandwidth within a node, in gigabits a second for each GPU. If unset, it is that of `cluster.gpu`."""
     network_gbps: PositiveFloat = 400.0
     """The bandwidth between nodes, in gigabits a second for each GPU."""
     efficiency: Annotated[float, Interval(gt=0, le=1)] | None = None
