@@ -1,108 +1,147 @@
-"""A run's prepared sources, from which training and held-out rows are drawn."""
+"""A run's prepared sources, from which its training sequences and its held-out sequences are drawn.
+
+Rank 0 prepares a `Corpus` and sends it to the other ranks as JSON, and they open it with `open_corpus`.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gptoss_train.config.data import DataConfig, source_key
 from gptoss_train.config.stages import Stage
-from gptoss_train.data.preparation.overlap import HeldOutText, held_out_text
+from gptoss_train.data.preparation.overlap import HeldOutText, make_held_out_text
 from gptoss_train.data.record import RECORD_KEY, DataRecord
 from gptoss_train.data.sampling.chat_packing import long_held_out_warning, make_sampler
 from gptoss_train.data.sampling.stream import SequenceStream
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.slices import SlicesBySource, slices_from_json, slices_to_json
-from gptoss_train.data.store.index import DocumentTable, Location, Selection, SourceIndex, open_index, open_selection
-from gptoss_train.data.store.summary import summarize
+from gptoss_train.data.store.index import (
+    DocumentTable,
+    IndexLocation,
+    Selection,
+    SourceIndex,
+    open_index,
+    open_selection,
+)
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
-# The keys of a source's selections, besides those of its slices.
-HELD_OUT = "held out"
-WHOLE = "whole"  # all its training documents, where other sources hold out some of them
+# A source's selections are under the keys of its slices, and under these two, which replace the tables of its index.
+HELD_OUT_KEY = "held out"
+WHOLE_KEY = "whole"  # All its training documents, without those that other sources hold out.
+
+_HISTOGRAM_BAR_WIDTH = 30
+
+
+class EntryTables(NamedTuple):
+    """The source that one mixture entry trains on, and the tables of its slices in their order."""
+
+    source: str
+    tables: list[DocumentTable]
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The open indexes of a launch's sources, with the parts of them that are trained on and held out."""
+
     data: DataConfig
     tokenizer: Tokenizer
     indexes: dict[str, SourceIndex]
-    scored: Sequence[str] = ()  # the sources that every evaluation scores, whatever the stage trains on
-    slices: SlicesBySource | None = (
-        None  # what the entries take of each source; those that are not listed are taken whole
-    )
-    selections: dict[str, dict[str, Selection]] = field(default_factory=dict)  # by source: its slices and held-out text
-    dropped: dict[str, int] = field(default_factory=dict)  # by source: its documents that other sources hold out
-    record: DataRecord | None = None  # of the run that it was prepared for
+    scored: Sequence[str] = ()  # The sources that every evaluation scores, whatever the stage trains on.
+    slices: SlicesBySource | None = None  # A source that is not listed is taken whole.
+    selections: dict[str, dict[str, Selection]] = field(default_factory=dict)  # By source, and then by key.
+    dropped: dict[str, int] = field(default_factory=dict)  # By source, its documents that other sources hold out.
+    record: DataRecord | None = None  # It is set if the corpus was prepared for a run.
 
     def stream(self, stage: Stage, seed: int) -> SequenceStream:
+        """Return the training sequences of a stage."""
         entries = self.entry_tables(stage)
-        indexes = {name: self._trained_index(name) for name, _ in entries.values()}
-        tables = {label: tables for label, (_, tables) in entries.items()}
+        indexes = {entry.source: self._index_without_dropped(entry.source) for entry in entries.values()}
+        tables = {label: entry.tables for label, entry in entries.items()}
         return SequenceStream(stage, seed, self.data, indexes, self.tokenizer, tables)
 
-    def entry_tables(self, stage: Stage) -> dict[str, tuple[str, list[DocumentTable]]]:
-        """Return the source and the training tables of each entry that a stage draws on."""
+    def entry_tables(self, stage: Stage) -> dict[str, EntryTables]:
+        """Return the training tables of each entry of a stage's mixture that has a weight, by its label."""
         entries = {}
         for label, entry in stage.mixture.items():
             if entry.weight:
                 (name,) = self.data.text_sources([entry.source or label])
-                entries[label] = name, self.tables(name, stage.name, label)
+                entries[label] = EntryTables(name, self.tables(name, stage.name, label))
         return entries
 
-    def held_out_text(self, name: str) -> HeldOutText:
-        is_exact = self.data.settings_of(name).is_first_reader
-        return held_out_text(name, self.held_out_table(name), self.indexes[name], is_exact)
-
-    def held_out_table(self, name: str) -> DocumentTable:
-        selection = self.selections.get(name, {}).get(HELD_OUT)
-        return selection.documents if selection else self.indexes[name].held_out
-
     def tables(self, name: str, stage: str, entry: str) -> list[DocumentTable]:
-        """Return the slices of its source that one entry takes, in their order."""
-        source, whole = (self.slices or {}).get(name), self._whole_table(name)
-        if source is None or stage not in source.stages:
-            return [whole]
-        return [
-            whole if source.is_whole(part) else self.selections[name][slice_key(part.start, part.stop)].documents
-            for part in source.stages[stage][entry]
-        ]
-
-    def trained_tables(self, name: str) -> dict[str, DocumentTable]:
-        """Return every table of a source that a stage may draw on, under the key of its selection."""
-        source = (self.slices or {}).get(name)
-        tables = {key: each.documents for key, each in self.selections.get(name, {}).items() if key != HELD_OUT}
-        if source is None or any(map(source.is_whole, source.slices)):
-            tables[WHOLE] = self._whole_table(name)
+        """Return the tables of the slices that one entry takes of the source `name`, in their order."""
+        source_slices = (self.slices or {}).get(name)
+        if source_slices is None or stage not in source_slices.stages:
+            return [self._whole_table(name)]
+        tables = []
+        for part in source_slices.stages[stage][entry]:
+            if source_slices.is_whole(part):
+                tables.append(self._whole_table(name))
+            else:
+                tables.append(self.selections[name][part.key].documents)
         return tables
 
-    def _whole_table(self, name: str) -> DocumentTable:
-        selection = self.selections.get(name, {}).get(WHOLE)
-        return selection.documents if selection else self.indexes[name].train
+    def trained_tables(self, name: str) -> dict[str, DocumentTable]:
+        """Return every table of a source that some stage may train on, under the key of its selection."""
+        selections = self.selections.get(name, {})
+        tables = {key: selection.documents for key, selection in selections.items() if key != HELD_OUT_KEY}
+        source_slices = (self.slices or {}).get(name)
+        if source_slices is None or any(map(source_slices.is_whole, source_slices.slices)):
+            tables[WHOLE_KEY] = self._whole_table(name)
+        return tables
 
-    def _trained_index(self, name: str) -> SourceIndex:
-        return replace(self.indexes[name], train=self._whole_table(name))
+    def held_out_table(self, name: str) -> DocumentTable:
+        """Return the documents of a source that evaluations score."""
+        selection = self.selections.get(name, {}).get(HELD_OUT_KEY)
+        return selection.documents if selection else self.indexes[name].held_out
+
+    def held_out_text(self, name: str) -> HeldOutText:
+        """Return a source's held-out documents in the form in which training tables are compared with them."""
+        return make_held_out_text(
+            source=name,
+            documents=self.held_out_table(name),
+            index=self.indexes[name],
+            is_exact=self.data.settings_of(name).is_first_reader,
+        )
 
     def held_out_sequences(self, seq_len: int, count: int, names: Iterable[str]) -> list[PackedSequence]:
-        """Up to `rows` rows, shared evenly between the sources. With enough, every held-out token appears once."""
-        tables = {name: self.held_out_table(name) for name in self.data.text_sources(names)}
-        cuts = {name: self.data.settings_of(name).is_first_reader for name in tables}
-        epochs = {name: make_sampler(table, seq_len, True, 0, cuts[name]) for name, table in tables.items() if table}
-        chosen: list[PackedSequence] = []
-        for done, name in enumerate(sorted(epochs, key=lambda name: epochs[name].sequences_per_epoch)):
-            own = epochs[name].evenly_spaced((count - len(chosen)) // (len(epochs) - done))
-            chosen += [replace(row, entry=name) for row in own]
-        return chosen
+        """Return up to `count` held-out sequences, shared evenly between the named sources.
+
+        If `count` is large enough, every held-out token appears once.
+        """
+        samplers = {}
+        for name in self.data.text_sources(names):
+            table = self.held_out_table(name)
+            if table:
+                cuts_conversations = self.data.settings_of(name).is_first_reader
+                samplers[name] = make_sampler(table, seq_len, True, 0, cuts_conversations)
+
+        # The smallest source goes first, so that the larger ones make up for what it lacks.
+        smallest_first = sorted(samplers, key=lambda name: samplers[name].sequences_per_epoch)
+        sequences: list[PackedSequence] = []
+        for number, name in enumerate(smallest_first):
+            quota = (count - len(sequences)) // (len(samplers) - number)
+            sequences += [replace(sequence, entry=name) for sequence in samplers[name].evenly_spaced(quota)]
+        return sequences
 
     def held_out_warnings(self, seq_len: int, names: Iterable[str]) -> list[str]:
-        """Count the conversations that are scored only in part, of the named sources and of those always scored."""
-        names = [name for name in dict.fromkeys(self.data.text_sources([*names, *self.scored])) if name in self.indexes]
-        whole = {name for name in names if self.data.settings_of(name).is_first_reader}
-        found = (long_held_out_warning(name, self.held_out_table(name), seq_len) for name in names if name not in whole)
-        return list(filter(None, found))
+        """Warn of held-out conversations that are too long to score whole, in the named and the scored sources."""
+        warnings = []
+        for name in self.data.text_sources([*names, *self.scored]):
+            # Reader version 1 splits a long conversation, and so scores all of it.
+            if name not in self.indexes or self.data.settings_of(name).is_first_reader:
+                continue
+            warning = long_held_out_warning(name, self.held_out_table(name), seq_len)
+            if warning:
+                warnings.append(warning)
+        return warnings
 
     def check_has_held_out(self, names: Iterable[str]) -> None:
+        """Refuse a source that is to be evaluated on but holds nothing out."""
         for name in self.data.text_sources(names):
             if not self.held_out_table(name):
                 key = source_key(name)
@@ -110,11 +149,18 @@ class Corpus:
                     f"eval.sources has '{name}', which holds nothing out. Set {key}.val_paths or {key}.val_fraction."
                 )
 
+    def with_selection(self, name: str, key: str, selection: Selection) -> "Corpus":
+        """Return the corpus with one selection of the source `name` added or replaced."""
+        source_selections = self.selections.get(name, {}) | {key: selection}
+        return replace(self, selections=self.selections | {name: source_selections})
+
     def summary(self, names: Iterable[str] | None = None) -> list[str]:
-        """Describe the documents, tokens, skipped rows and lengths of the named sources, or of all."""
+        """Return lines that describe the documents, tokens and lengths of the named sources, or of all."""
+        if names is None:
+            names = self.indexes
         lines = []
-        for name in self.indexes if names is None else names:
-            lines += summarize(name, self._trained_index(name), self.dropped.get(name, 0))
+        for name in names:
+            lines += _summarize_source(name, self._index_without_dropped(name), self.dropped.get(name, 0))
         return lines
 
     def for_checkpoint(self) -> dict[str, Any]:
@@ -122,7 +168,10 @@ class Corpus:
         return {RECORD_KEY: self.record.to_json()} if self.record else {}
 
     def to_json(self) -> dict[str, Any]:
-        """What `open_corpus` takes."""
+        """Describe the corpus by its paths, for `open_corpus` on another rank."""
+        selection_folders = {}
+        for name, selections in self.selections.items():
+            selection_folders[name] = {key: str(selection.folder) for key, selection in selections.items()}
         return {
             "tokenizer": self.tokenizer.to_json(),
             "indexes": {name: asdict(index.location) for name, index in self.indexes.items()},
@@ -130,39 +179,104 @@ class Corpus:
             "slices": slices_to_json(self.slices),
             "dropped": self.dropped,
             "record": self.record.to_json() if self.record else None,
-            "selections": {
-                name: {key: str(selection.folder) for key, selection in selections.items()}
-                for name, selections in self.selections.items()
-            },
+            "selections": selection_folders,
         }
+
+    def _whole_table(self, name: str) -> DocumentTable:
+        """Return all training documents of a source, without those that other sources hold out."""
+        selection = self.selections.get(name, {}).get(WHOLE_KEY)
+        return selection.documents if selection else self.indexes[name].train
+
+    def _index_without_dropped(self, name: str) -> SourceIndex:
+        return replace(self.indexes[name], train=self._whole_table(name))
 
 
 def open_corpus(data: DataConfig, described: dict[str, Any]) -> Corpus:
-    """What another rank has prepared. This one looks at no input, and writes nothing."""
-    tokenizer, indexes = Tokenizer.from_json(described["tokenizer"]), {}
-    for name, fields in described["indexes"].items():
-        index = open_index(location := Location(**fields), tokenizer)
-        in_place = next((shard for shard in index.shards if shard.users_file), None) if index else None
-        if index is None or (in_place and not in_place.is_whole()):
-            raise _not_shared(in_place.users_file if in_place else location.folder)
-        indexes[name] = index
-    selections: dict[str, dict[str, Selection]] = {name: {} for name in described["selections"]}
+    """Open the corpus that another rank has described with `to_json`. This reads no input and writes nothing."""
+    tokenizer = Tokenizer.from_json(described["tokenizer"])
+    indexes = {}
+    for name, location in described["indexes"].items():
+        indexes[name] = _open_shared_index(IndexLocation(**location), tokenizer)
+
+    selections: dict[str, dict[str, Selection]] = {}
     for name, folders in described["selections"].items():
+        selections[name] = {}
         for key, folder in folders.items():
-            if (selection := open_selection(Path(folder), indexes[name])) is None:
-                raise _not_shared(folder)
+            selection = open_selection(Path(folder), indexes[name])
+            if selection is None:
+                raise _not_shared_error(folder)
             selections[name][key] = selection
-    slices = slices_from_json(described["slices"])
-    record = DataRecord.from_json(described["record"]) if described["record"] else None
-    return Corpus(data, tokenizer, indexes, described["scored"], slices, selections, described["dropped"], record)
+
+    return Corpus(
+        data=data,
+        tokenizer=tokenizer,
+        indexes=indexes,
+        scored=described["scored"],
+        slices=slices_from_json(described["slices"]),
+        selections=selections,
+        dropped=described["dropped"],
+        record=DataRecord.from_json(described["record"]) if described["record"] else None,
+    )
 
 
-def _not_shared(path: object) -> UserError:
+def _open_shared_index(location: IndexLocation, tokenizer: Tokenizer) -> SourceIndex:
+    """Open an index that another rank has prepared, and refuse it if this rank cannot see its files."""
+    index = open_index(location, tokenizer)
+    if index is None:
+        raise _not_shared_error(location.folder)
+    # The user's binary files may lie on another file system than the index. The first of them stands for all.
+    external_shard = next((shard for shard in index.shards if shard.external_path), None)
+    if external_shard and not external_shard.is_intact():
+        raise _not_shared_error(external_shard.external_path)
+    return index
+
+
+def _not_shared_error(path: object) -> UserError:
     return UserError(
         f"This rank cannot see {path}. Put data.cache_dir, prepared folders and binary files of ids on a file system "
         "that all nodes share under the same path."
     )
 
 
-def slice_key(start: int, stop: int) -> str:
-    return f"{start}-{stop}"
+def describe_dropped(count: int) -> str:
+    """Say that `count` documents of a source were dropped from training because other sources hold them out."""
+    return f"{count:,} training document(s) were left out or cut short, as other sources hold them out"
+
+
+def _summarize_source(name: str, index: SourceIndex, dropped: int) -> list[str]:
+    """Describe a source, of whose training documents other sources hold out `dropped`."""
+    train = index.train
+    held_out = index.held_out
+    if index.share is None:
+        left_out = f"{index.skipped:,} null or empty row(s) skipped"
+    else:
+        # The shards of a random part also count the documents outside it as skipped, so that count means nothing.
+        left_out = f"{index.share:.2%} of the source is tokenized, chosen at random"
+    lines = [
+        f"{name}: {len(train):,} document(s) and {train.tokens:,} tokens to train on; {len(held_out):,} document(s) "
+        f"and {held_out.tokens:,} tokens held out; {left_out}"
+    ]
+    if index.copies:
+        lines.append(f"  {index.copies:,} training documents were left out, as they are held-out ones too")
+    if dropped:
+        lines.append(f"  {describe_dropped(dropped)}")
+    if train:
+        lines += _format_length_histogram(train)
+    return lines
+
+
+def _format_length_histogram(table: DocumentTable) -> list[str]:
+    """Return a heading, and a line for each power of two that the lengths of a table's documents span."""
+    lengths = table.histogram["length"]
+    counts = table.histogram["count"]
+    _, exponents = np.frexp(lengths)
+    powers = exponents - 1  # This is floor(log2(length)), with no rounding error.
+
+    lines = [f"  {'length in tokens':>23}  {'documents':>13}  share of the tokens"]
+    for power in range(powers.min(), powers.max() + 1):
+        in_bin = powers == power
+        share = int(lengths[in_bin] @ counts[in_bin]) / table.tokens
+        bounds = f"{2**power:,} - {2 ** (power + 1) - 1:,}"
+        bar = "#" * round(share * _HISTOGRAM_BAR_WIDTH)
+        lines.append(f"  {bounds:>23}  {counts[in_bin].sum():>13,}  {share:6.1%} {bar}".rstrip())
+    return lines

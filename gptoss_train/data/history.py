@@ -1,113 +1,176 @@
-"""All that a run's data depends on: its settings, its tokenizer, its stages and the slices that it is bound to."""
+"""What a checkpoint tells about its run's data, and the point from which a launch's data starts.
 
+`gptoss train`, `prepare`, `eval` and `inspect` all go through these, so they agree on a run's data without loading any
+weights.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from gptoss_train.config.data import FIRST_READER_VERSION, MAIN_SOURCE, DataConfig, MixtureEntry, TokenizerConfig
+from gptoss_train.config.data import MAIN_SOURCE, DataConfig, MixtureEntry, TokenizerConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.tree import unflatten
 from gptoss_train.config.validation import settings_from_dict
-from gptoss_train.data.record import RECORD_KEY, DataRecord
-from gptoss_train.data.slices import DataDemand, SlicesBySource, slices_in
+from gptoss_train.data import migrate
+from gptoss_train.data.manifest_state import as_state
+from gptoss_train.data.record import DataRecord
+from gptoss_train.data.slices import DataDemand, SlicesBySource, read_slices
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.secrets import resolve_secrets
 
 
-@dataclass(frozen=True)
-class DataHistory:
-    """What a checkpoint tells of the data that its weights have seen."""
+class RunStateView(Protocol):
+    """The part of a checkpoint's training state that the data depends on. `run.state.RunState` provides it."""
 
-    checkpoint: Path
-    step: int
-    mixtures: dict[str, dict[str, MixtureEntry]]  # of the stages that have begun, without entries of weight 0
-    settings: dict[str, Any]  # flat
-    slices: SlicesBySource | None
-    record: DataRecord | None  # checkpoint formats 1 to 4 have none
-
-    @staticmethod
-    def from_checkpoint(checkpoint: Path, training: dict[str, Any]) -> "DataHistory | None":
-        """Read the `training` section of a manifest. Returns None for a checkpoint that no run wrote."""
-        if "history" not in training:
-            return None
-        history, progress = training["history"], training["progress"]
-        begun = history["stages"][: history["stages"].index(progress["stage"]) + 1]
-        mixtures = {stage: _stored_mixture(history["settings"], stage) for stage in begun}
-        record = DataRecord.from_json(training[RECORD_KEY]) if training.get(RECORD_KEY) else None
-        return DataHistory(checkpoint, progress["step"], mixtures, history["settings"], slices_in(training), record)
+    @property
+    def step(self) -> int:
+        """The steps that the run has done."""
 
     @property
     def stage(self) -> str:
-        """The stage that the checkpoint was saved in."""
+        """The name of the stage in which the checkpoint was saved."""
+
+    @property
+    def begun_stages(self) -> Sequence[str]:
+        """The names of the stages up to and including that one."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The run's settings, under dotted keys."""
+
+    @property
+    def init_rope(self) -> RopeScaling | None:
+        """The RoPE scaling of the weights from which the run began."""
+
+    @property
+    def data_record(self) -> dict[str, Any] | None:
+        """The run's `DataRecord` as JSON, if the checkpoint has one."""
+
+
+@dataclass(frozen=True)
+class DataHistory:
+    """What a checkpoint tells about the data that its weights have seen."""
+
+    checkpoint: Path
+    step: int
+    mixtures: dict[str, dict[str, MixtureEntry]]  # For each stage that has begun, its entries that have a weight.
+    settings: dict[str, Any]  # The run's settings, under dotted keys.
+    slices: SlicesBySource | None
+    record: DataRecord | None  # Checkpoints of formats 1 to 4 have none.
+
+    @staticmethod
+    def from_checkpoint(checkpoint: Path, state: RunStateView | dict[str, Any] | None) -> "DataHistory | None":
+        """Read the history from a checkpoint's state. A checkpoint that no run wrote has no state, and gives None."""
+        if state is None or (isinstance(state, dict) and "history" not in state):
+            return None
+        state = as_state(state)
+        return DataHistory(
+            checkpoint=checkpoint,
+            step=state.step,
+            mixtures={stage: _read_text_mixture(state.settings, stage) for stage in state.begun_stages},
+            settings=state.settings,
+            slices=read_slices(state),
+            record=DataRecord.from_json(state.data_record) if state.data_record else None,
+        )
+
+    @property
+    def stage(self) -> str:
+        """The name of the stage in which the checkpoint was saved."""
         return list(self.mixtures)[-1]
 
     def sources(self, stage: str | None = None) -> list[str]:
-        """List the sources with documents that one stage has drawn on, or that any has."""
-        mixtures = [self.mixtures[stage]] if stage else self.mixtures.values()
-        return sorted({str(entry.source) for mixture in mixtures for entry in mixture.values()})
+        """List the sources whose documents one stage has trained on, or that any stage has."""
+        stages = [stage] if stage else list(self.mixtures)
+        names: set[str] = set()
+        for name in stages:
+            names.update(str(entry.source) for entry in self.mixtures[name].values())
+        return sorted(names)
 
     def data(self) -> DataConfig:
         """Return the data settings of the launch that wrote the checkpoint."""
-        flat = {key: value for key, value in resolve_secrets(self.settings).items() if key.startswith("data.")}
-        return restore_data_config(unflatten(flat).get("data", {}))
-
-
-def restore_data_config(values: dict[str, Any]) -> DataConfig:
-    """Return the data settings that a run has stored. A source with no reader_version is older than that key."""
-    first = {"reader_version": FIRST_READER_VERSION}
-    sources = {name: first | source for name, source in values.get("sources", {}).items()}
-    data: DataConfig = settings_from_dict(first | values | {"sources": sources}, DataConfig, "data")
-    return data
-
-
-def read_stage_mixture(settings: dict[str, Any], stage: str) -> dict[str, MixtureEntry]:
-    """Read the entries that a stage draws on from flat settings. Those of weight 0 are left out."""
-    prefix, mixture = f"stages.{stage}.mixture.", {}
-    for key, source in settings.items():
-        entry = key.removesuffix(".source")
-        if key.startswith(prefix) and key.endswith(".source") and (weight := settings[f"{entry}.weight"]):
-            min_length = settings[f"{entry}.min_length"]
-            mixture[entry.removeprefix(prefix)] = MixtureEntry(source=source, weight=weight, min_length=min_length)
-    return mixture
-
-
-def _stored_mixture(settings: dict[str, Any], stage: str) -> dict[str, MixtureEntry]:
-    """Return a stage's entries, with a synthetic source replaced by the main one, which fills its rows."""
-    mixture = read_stage_mixture(settings, stage)
-    for entry in mixture.values():
-        if settings.get(f"data.sources.{entry.source}.kind") == "retrieval":
-            entry.source = MAIN_SOURCE
-    return mixture
+        settings = resolve_secrets(self.settings)
+        data_settings = {key: value for key, value in settings.items() if key.startswith("data.")}
+        return restore_data_config(unflatten(data_settings).get("data", {}))
 
 
 @dataclass(frozen=True)
 class DataStart:
+    """Everything that decides the data of a launch."""
+
     config: TrainConfig
     model: ModelConfig
-    tokenizer: Tokenizer | TokenizerConfig
+    tokenizer: Tokenizer | TokenizerConfig  # That of the weights, or else the settings for making one.
     stages: list[Stage]
-    remaining: list[Stage]  # from the current stage on
+    remaining: list[Stage]  # The stages from the current one on.
     demand: DataDemand | None
-    checkpoint: Path | None = None  # from which the run goes on
-    history: DataHistory | None = None  # what that checkpoint tells of the run's data
-    parent: DataHistory | None = None  # and what the checkpoint of init_from tells, for a new run
+    checkpoint: Path | None = None  # The checkpoint from which the run resumes.
+    history: DataHistory | None = None  # What that checkpoint tells about the run's data.
+    parent: DataHistory | None = None  # For a new run, what the checkpoint of init_from tells.
 
     @staticmethod
     def for_new_run(
         config: TrainConfig, model: ModelConfig, tokenizer: Tokenizer | TokenizerConfig, rope: RopeScaling | None
     ) -> "DataStart":
+        """Return the start of a run that has done no step. `rope` is the scaling of the weights that it begins from."""
         stages = config.resolved_stages(rope)
-        return DataStart(config, model, tokenizer, stages, stages, DataDemand(stages))
+        return DataStart(
+            config=config,
+            model=model,
+            tokenizer=tokenizer,
+            stages=stages,
+            remaining=stages,
+            demand=DataDemand(stages),
+        )
 
     @staticmethod
     def from_checkpoint(
-        config: TrainConfig, checkpoint: Path, model: ModelConfig, training: dict[str, Any]
+        config: TrainConfig, checkpoint: Path, model: ModelConfig, state: RunStateView | dict[str, Any]
     ) -> "DataStart":
-        """Return the start after a checkpoint, from the `model` and `training` of its manifest."""
-        stages = config.resolved_stages(RopeScaling(**training["start"]) if training["start"] else None)
-        left = training["history"]["stages"].index(training["progress"]["stage"])
-        demand = DataDemand.from_checkpoint(stages, training)
-        past = DataHistory.from_checkpoint(checkpoint, training)
-        return DataStart(config, model, Tokenizer.load(checkpoint), stages, stages[left:], demand, checkpoint, past)
+        """Return the start of a run that resumes from `checkpoint`, whose manifest has this model and this state."""
+        state = as_state(state)
+        stages = config.resolved_stages(state.init_rope)
+        finished_count = len(state.begun_stages) - 1
+        return DataStart(
+            config=config,
+            model=model,
+            tokenizer=Tokenizer.load(checkpoint),
+            stages=stages,
+            remaining=stages[finished_count:],
+            demand=DataDemand.from_checkpoint(stages, state),
+            checkpoint=checkpoint,
+            history=DataHistory.from_checkpoint(checkpoint, state),
+        )
+
+
+def restore_data_config(values: dict[str, Any]) -> DataConfig:
+    """Rebuild the `data` section of the settings that a run has stored, as nested dicts."""
+    data: DataConfig = settings_from_dict(migrate.upgrade_data_settings(values), DataConfig, "data")
+    return data
+
+
+def read_stage_mixture(settings: dict[str, Any], stage: str) -> dict[str, MixtureEntry]:
+    """Read a stage's mixture from settings under dotted keys. Entries of weight 0 are left out."""
+    prefix = f"stages.{stage}.mixture."
+    mixture = {}
+    for key, source in settings.items():
+        if not key.startswith(prefix) or not key.endswith(".source"):
+            continue
+        entry_key = key.removesuffix(".source")
+        weight = settings[f"{entry_key}.weight"]
+        if weight:
+            label = entry_key.removeprefix(prefix)
+            mixture[label] = MixtureEntry(source=source, weight=weight, min_length=settings[f"{entry_key}.min_length"])
+    return mixture
+
+
+def _read_text_mixture(settings: dict[str, Any], stage: str) -> dict[str, MixtureEntry]:
+    """Read a stage's mixture, with each synthetic source replaced by the main one, whose text fills its sequences."""
+    mixture = read_stage_mixture(settings, stage)
+    for entry in mixture.values():
+        if settings.get(f"data.sources.{entry.source}.kind") == "retrieval":
+            entry.source = MAIN_SOURCE
+    return mixture

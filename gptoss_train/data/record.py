@@ -1,52 +1,63 @@
-"""What a checkpoint records of its run's data: the text that is held out, and the text that was trained on.
+"""The record of a run's data that each checkpoint stores: the text that is held out, and the text that was trained on.
 
-The record holds fingerprints and the places of tables, and no documents. It therefore stays small, and a table can be
-checked against it wherever the table is found or made again.
+It holds the fingerprints and paths of tables, and no documents. So it stays small, and a table can be checked against
+it wherever the table is found or made again. It also counts the epochs over each source, to warn of repeated text.
 
-How often a whole run goes through the text of each source.
+The field names of these classes are part of the checkpoint format.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gptoss_train.data.cache import read_record
 from gptoss_train.data.sampling.stream import SequenceStream
-from gptoss_train.data.store.checksums import Remedy
-from gptoss_train.data.store.index import RECORD_FILE, DocumentTable, Location, open_index, open_table, table_files
+from gptoss_train.data.store.checksums import RepairHint
+from gptoss_train.data.store.index import (
+    INDEX_FILE,
+    DocumentTable,
+    IndexLocation,
+    SourceIndex,
+    open_index,
+    open_table,
+    table_files,
+)
 from gptoss_train.data.store.prepared_folder import PREPARED_MANIFEST
-from gptoss_train.data.store.tokens import TokenStore
+from gptoss_train.data.store.shards import TokenStore
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
-RECORD_KEY = "data"  # in the `training` section of a manifest
+RECORD_KEY = "data"  # The record's key in the `training` section of a manifest.
+MANY_EPOCHS = 4  # A run that sees some text more often than this gets a warning.
 
 
 @dataclass(frozen=True)
 class TableRecord:
-    """A table of documents, by its content and by the place where it was."""
+    """Identifies a table of documents by its content, and says where it was."""
 
     source: str
-    fingerprint: str
-    path: str  # of the file that lists its documents
-    min_length: int = 0  # shorter documents were not used
+    fingerprint: str  # It is empty if only the source is known.
+    path: str  # The table's places file.
+    min_length: int = 0  # Shorter documents were not used.
 
     @staticmethod
-    def of(source: str, table: DocumentTable, min_length: int = 0) -> "TableRecord":
+    def from_table(source: str, table: DocumentTable, min_length: int = 0) -> "TableRecord":
+        """Return the record of an open table."""
         return TableRecord(source, table.fingerprint, str(table.places.path), min_length)
 
-    def find(self, cache: Path, tokenizer: Tokenizer) -> DocumentTable | None:
-        """Open the table where it was, or else in `cache`. Its store is empty if its tokens are gone."""
+    def find(self, cache_dir: Path, tokenizer: Tokenizer) -> DocumentTable | None:
+        """Open the table where it was, or else in `cache_dir`. Its store is empty if its tokens are gone."""
         path = Path(self.path)
-        side = path.name.partition(".")[0]
-        for folder in (path.parent, cache / "indexes" / path.parent.name):
+        side, _, _ = path.name.partition(".")
+        for folder in (path.parent, cache_dir / "indexes" / path.parent.name):
             try:
-                record = read_record(folder / RECORD_FILE) or {}
-                files = table_files(folder, record, [side], Remedy(f"Delete {folder}."))
-                store = _store_of(Path(record.get("index", folder)), cache, tokenizer)
-                table = open_table(files, side, store)
+                record = read_record(folder / INDEX_FILE) or {}
+                files = table_files(folder, record, [side], RepairHint(f"Delete {folder}."))
+                # A selection names the index whose shards it uses.
+                index_folder = Path(record.get("index", folder))
+                table = open_table(files, side, _find_token_store(index_folder, cache_dir, tokenizer))
             except (OSError, UserError):
                 continue
             if table.fingerprint == self.fingerprint:
@@ -54,112 +65,136 @@ class TableRecord:
         return None
 
 
-def _store_of(index_folder: Path, cache: Path, tokenizer: Tokenizer) -> TokenStore:
-    """Open the tokens of an index, where it was or else in `cache`."""
-    for root in (index_folder.parents[1], cache):
-        location = Location(
-            str(root), index_folder.name, kind="prepared" if (root / PREPARED_MANIFEST).exists() else "cache"
-        )
-        index = open_index(location, tokenizer)
-        if index and any(shard.state.offset is not None for shard in index.shards):
-            # Only the records that point to an index know the user's files that it stands for.
-            for pointer in map(read_record, (root / "records").glob("index-*.json")):
-                if pointer and pointer["name"] == location.name:
-                    index = open_index(replace(location, users_files=pointer["users_files"]), tokenizer)
-                    if index and all(shard.is_whole() for shard in index.shards):
-                        break
-        if index and all(shard.is_whole() for shard in index.shards):
-            return index.train.store
-    return TokenStore([], tokenizer)
-
-
 @dataclass(frozen=True)
 class HeldOutRecord:
-    """The text that one source holds out."""
+    """The text that one source holds out. `cut_hash`, `cut_at`, `is_share` and `is_exact` are as in `HeldOutText`."""
 
-    table: TableRecord  # without the `skipped` documents
-    fingerprint: str  # with them
-    choice: str  # a digest of the settings and the tokenizer that gave this text
+    table: TableRecord  # The text without the `skipped` documents.
+    fingerprint: str  # That of the text with them.
+    choice: str  # A digest of the settings and the tokenizer that gave this text.
     cut_hash: int | None = None
     cut_at: int = 0
-    skipped: list[int] = field(default_factory=list)  # the hashes of documents that were already trained on
-    has_dropped: bool = False  # whether another source has lost documents to it
-    was_scored: bool = False  # before the launch that wrote this record
-    is_share: bool = False  # these two are as in HeldOutText
+    skipped: list[int] = field(default_factory=list)  # The hashes of the documents that were already trained on.
+    has_dropped: bool = False  # Whether documents were dropped from a training table because of this text.
+    was_scored: bool = False  # Whether it was evaluated on before the launch that wrote this record.
+    is_share: bool = False
     is_exact: bool = False
-    unchecked: list[str] = field(default_factory=list)  # trained sources that it could not be compared with
+    unchecked: list[str] = field(default_factory=list)  # The trained sources that it could not be compared with.
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "HeldOutRecord":
+        """Undo `asdict`."""
+        return replace(HeldOutRecord(**stored), table=TableRecord(**stored["table"]))
 
 
 @dataclass(frozen=True)
 class StageRecord:
     """The text that one stage trains on."""
 
-    tables: list[TableRecord]  # empty if it is not known
-    inputs: str = ""  # a digest of its documents before any are dropped
-    rows: str = ""  # and of those that its rows are made from
-    whole_epochs: dict[str, float] = field(default_factory=dict)  # by source, summed over entries that take all of it
-    sample_epochs: dict[str, float] = field(default_factory=dict)  # by source, the most of any entry with a sample
+    tables: list[TableRecord]  # It is empty if they are not known.
+    inputs: str = ""  # A digest of the stage's documents, before any are dropped as held out.
+    rows: str = ""  # A digest of the documents that its sequences are made from.
+    whole_epochs: dict[str, float] = field(default_factory=dict)  # By source, the sum over entries that take all of it.
+    sample_epochs: dict[str, float] = field(default_factory=dict)  # By source, the most of any entry with a slice.
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "StageRecord":
+        """Undo `asdict`."""
+        tables = [TableRecord(**table) for table in stored["tables"]]
+        return replace(StageRecord(**stored), tables=tables)
 
 
 @dataclass(frozen=True)
 class DataRecord:
-    tokenizer: str  # its fingerprint
-    held_out: dict[str, HeldOutRecord]  # by source, also for the sources of finished stages
-    replaced: list[HeldOutRecord]  # what sources held out before they were changed; it is still never trained on
-    scored: list[str]  # the sources that every evaluation scores
-    stages: dict[str, StageRecord]  # also those that have not begun
-    inherited: list[TableRecord]  # what the weights of init_from were trained on
+    """All that a run holds out, and all that its weights are trained on."""
+
+    tokenizer: str  # The tokenizer's fingerprint.
+    held_out: dict[str, HeldOutRecord]  # By source, including the sources of finished stages.
+    replaced: list[HeldOutRecord]  # What sources held out before they were changed. It is still never trained on.
+    scored: list[str]  # The sources that every evaluation scores.
+    stages: dict[str, StageRecord]  # By name, including the stages that have not begun.
+    inherited: list[TableRecord]  # What the weights of init_from were trained on.
+
+    def list_dropping_texts(self) -> list[HeldOutRecord]:
+        """List the held-out texts because of which documents were dropped from training tables."""
+        return [record for record in (*self.held_out.values(), *self.replaced) if record.has_dropped]
 
     def to_json(self) -> dict[str, Any]:
+        """Return the form in which a checkpoint stores the record."""
         return asdict(self)
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "DataRecord":
-        def held_out(fields: dict[str, Any]) -> HeldOutRecord:
-            return replace(HeldOutRecord(**fields), table=TableRecord(**fields["table"]))
-
-        def stage(fields: dict[str, Any]) -> StageRecord:
-            return replace(StageRecord(**fields), tables=[TableRecord(**table) for table in fields["tables"]])
-
+        """Undo `to_json`."""
         return DataRecord(
-            stored["tokenizer"],
-            {name: held_out(fields) for name, fields in stored["held_out"].items()},
-            [held_out(fields) for fields in stored["replaced"]],
-            stored["scored"],
-            {name: stage(fields) for name, fields in stored["stages"].items()},
-            [TableRecord(**table) for table in stored["inherited"]],
+            tokenizer=stored["tokenizer"],
+            held_out={name: HeldOutRecord.from_json(fields) for name, fields in stored["held_out"].items()},
+            replaced=[HeldOutRecord.from_json(fields) for fields in stored["replaced"]],
+            scored=stored["scored"],
+            stages={name: StageRecord.from_json(fields) for name, fields in stored["stages"].items()},
+            inherited=[TableRecord(**table) for table in stored["inherited"]],
         )
 
 
-MANY_EPOCHS = 4
-
-
 def record_epochs(record: DataRecord, streams: Mapping[str, SequenceStream]) -> DataRecord:
-    """Add the epochs of the stages that are left to a record, which has those of the finished ones."""
+    """Add the epochs of the stages that are left, whose `streams` are given by name, to a record."""
     stages = dict(record.stages)
     for name, stream in streams.items():
-        whole: dict[str, float] = defaultdict(float)
-        sampled: dict[str, float] = defaultdict(float)
+        whole_epochs: dict[str, float] = defaultdict(float)
+        sample_epochs: dict[str, float] = defaultdict(float)
         for source, epochs, is_sample in stream.epochs_per_entry():
-            if is_sample:  # no two samples share a document
-                sampled[source] = max(sampled[source], epochs)
+            if is_sample:
+                # No two slices share a document, so their epochs do not add up.
+                sample_epochs[source] = max(sample_epochs[source], epochs)
             else:
-                whole[source] += epochs
-        stages[name] = replace(stages[name], whole_epochs=dict(whole), sample_epochs=dict(sampled))
+                whole_epochs[source] += epochs
+        stages[name] = replace(stages[name], whole_epochs=dict(whole_epochs), sample_epochs=dict(sample_epochs))
     return replace(record, stages=stages)
 
 
 def repetition_warnings(record: DataRecord) -> list[str]:
-    """Name each source of which the run sees some document more than `MANY_EPOCHS` times."""
+    """Return a warning for each source of which the whole run sees some document more than `MANY_EPOCHS` times."""
+    stages_by_source = defaultdict(list)
+    for name, stage in record.stages.items():
+        for source in stage.whole_epochs | stage.sample_epochs:
+            stages_by_source[source].append(name)
+
     warnings = []
-    stages = record.stages
-    for source in sorted({name for stage in stages.values() for name in (*stage.whole_epochs, *stage.sample_epochs)}):
-        total = sum(stage.whole_epochs.get(source, 0) for stage in stages.values())
-        total += max(stage.sample_epochs.get(source, 0) for stage in stages.values())
-        if total > MANY_EPOCHS:
-            users = [name for name, stage in stages.items() if source in stage.whole_epochs | stage.sample_epochs]
+    for source, stage_names in sorted(stages_by_source.items()):
+        stages = [record.stages[name] for name in stage_names]
+        epochs = sum(stage.whole_epochs.get(source, 0) for stage in stages)
+        epochs += max(stage.sample_epochs.get(source, 0) for stage in stages)
+        if epochs > MANY_EPOCHS:
             warnings.append(
-                f"The run repeats text of the source '{source}' {total:,.1f} times (in {', '.join(users)}), and may "
-                "memorise it. Add text, lower its weight or shorten the stages."
+                f"The run repeats text of the source '{source}' {epochs:,.1f} times (in {', '.join(stage_names)}), "
+                "and may memorise it. Add text, lower its weight or shorten the stages."
             )
     return warnings
+
+
+def _find_token_store(index_folder: Path, cache_dir: Path, tokenizer: Tokenizer) -> TokenStore:
+    """Open the tokens of an index, where it was or else in `cache_dir`. The store is empty if they are gone."""
+    for root in (index_folder.parents[1], cache_dir):
+        kind = "prepared" if (root / PREPARED_MANIFEST).exists() else "cache"
+        location = IndexLocation(str(root), index_folder.name, kind=kind)
+        for index in _open_index_variants(location, tokenizer):
+            if all(shard.is_intact() for shard in index.shards):
+                return index.train.store
+    return TokenStore([], tokenizer)
+
+
+def _open_index_variants(location: IndexLocation, tokenizer: Tokenizer) -> Iterator[SourceIndex]:
+    """Yield an index with each set of user's files that its in-place shards may stand for, and then with none."""
+    index = open_index(location, tokenizer)
+    if index is None:
+        return
+    if any(shard.is_in_place for shard in index.shards):
+        # Only the pointers to an index know the paths of those files.
+        root = Path(location.root)
+        for pointer in map(read_record, (root / "records").glob("index-*.json")):
+            if pointer and pointer["name"] == location.name:
+                external_paths = IndexLocation.from_pointer(root, pointer).external_paths
+                variant = open_index(replace(location, external_paths=external_paths), tokenizer)
+                if variant:
+                    yield variant
+    yield index

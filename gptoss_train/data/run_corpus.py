@@ -1,7 +1,8 @@
-"""The data of a run, under the rule that held-out text is never trained on.
+"""Prepares the data of a training run, under the rule that held-out text is never trained on.
 
 Whatever any source of any stage holds out is dropped from the stages that are left, and stays held out for the rest of
-the run. Text that is newly held out is first compared with all that the weights were already trained on.
+the run, even if the source is later changed or removed. Text that is newly held out is first compared with all that the
+weights were already trained on. The result is written into a `DataRecord`, from which the next launch continues.
 """
 
 import logging
@@ -9,24 +10,29 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gptoss_train.config.data import MAIN_SOURCE, TokenizerConfig, source_key
+from gptoss_train.config.data import TokenizerConfig, source_key
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.cache import digest
 from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.history import DataHistory
-from gptoss_train.data.pipeline import drop_held_out, exclude_from_held_out, open_sources, report_sources
+from gptoss_train.data.pipeline import (
+    drop_held_out,
+    exclude_from_held_out,
+    list_stage_sources,
+    open_sources,
+    report_sources,
+)
+from gptoss_train.data.preparation.duplicates import concatenate_hashes
 from gptoss_train.data.preparation.overlap import HeldOutSet, HeldOutText
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.record import DataRecord, HeldOutRecord, StageRecord, TableRecord
 from gptoss_train.data.slices import DataDemand
-from gptoss_train.data.store.index import DocumentTable
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.trained_text import (
     TrainedText,
     find_dropping_texts,
-    find_held_out,
+    find_held_out_text,
     find_trained_text,
     reopen_source,
 )
@@ -34,16 +40,18 @@ from gptoss_train.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# The settings of a source with which a user chooses its held-out text.
-_CHOOSING = ("paths", "val_paths", "val_fraction", "max_tokens", "text_field", "dataset", "name", "val_split", "split")
-
-
-@dataclass(frozen=True)
-class _Held:
-    """A held-out text and its record. The text is None where it cannot be found."""
-
-    record: HeldOutRecord
-    text: HeldOutText | None
+# With these settings of a source, a user chooses its held-out text. Their order is part of a stored digest.
+_HELD_OUT_SETTINGS = (
+    "paths",
+    "val_paths",
+    "val_fraction",
+    "max_tokens",
+    "text_field",
+    "dataset",
+    "name",
+    "val_split",
+    "split",
+)
 
 
 def prepare_run_corpus(
@@ -60,33 +68,29 @@ def prepare_run_corpus(
 ) -> Corpus:
     """Prepare the `stages` that a run has left, and return their corpus with the run's record.
 
-    `history` is the checkpoint that the run goes on from, and `parent` is that of init_from.
+    `history` is that of the checkpoint from which the run resumes, and `parent` is that of init_from. The other
+    arguments are as for `prepare_corpus`.
     """
-    trained = [name for stage in stages for name in stage.sources]
-    corpus, new = open_sources(preparer, tokenizer, vocab_size, trained, scored, add_checksums, demand)
-    corpus.check_has_held_out(corpus.scored)
+    opened, new_sources = open_sources(
+        preparer,
+        tokenizer,
+        vocab_size,
+        trained=list_stage_sources(stages),
+        scored=scored,
+        add_checksums=add_checksums,
+        demand=demand,
+    )
+    opened.check_has_held_out(opened.scored)
     try:
-        corpus = _Recorder(preparer, corpus, stages, history, parent, checks=True).record()
+        corpus = _HeldOutTracker(preparer, opened, stages, history, parent, run_checks=True).apply()
     except UserError:
-        if history is None or (changed := _with_changed_rows(preparer, corpus, stages, history)) is None:
+        unchecked = _apply_unchecked_if_stage_changed(preparer, opened, stages, history)
+        if unchecked is None:
             raise
-        corpus = changed
+        corpus = unchecked
     if summaries:
-        report_sources(corpus, new, preparer.report)
+        report_sources(corpus, new_sources, preparer.report)
     return corpus
-
-
-def _with_changed_rows(
-    preparer: DataPreparer, corpus: Corpus, stages: Sequence[Stage], history: DataHistory
-) -> Corpus | None:
-    """Return the corpus unchecked if the current stage's own text has changed, and its rows with it.
-
-    Its held-out text has then changed too, but the cause is the other change, which a resume refuses by name.
-    """
-    if history.record is None or (then := history.record.stages[history.stage]).inputs == _digest_of(corpus, stages[0]):
-        return None
-    corpus = _Recorder(preparer, corpus, stages, history, None, checks=False).record()
-    return None if _digest_of(corpus, stages[0]) == then.rows else corpus
 
 
 def rebuild_stage_corpus(
@@ -97,15 +101,43 @@ def rebuild_stage_corpus(
     demand: DataDemand | None,
     history: DataHistory,
 ) -> Corpus:
-    """Return the corpus of a stage that has begun, as its run trained on it."""
-    demand = demand and replace(demand, stages=[stage], current=stage.name)
-    corpus, _ = open_sources(preparer, tokenizer, vocab_size, stage.sources, (), False, demand)
+    """Return the corpus of a stage that has begun, exactly as its run trained on it."""
+    if demand:
+        demand = replace(demand, stages=[stage], current_stage=stage.name)
+    corpus, _ = open_sources(preparer, tokenizer, vocab_size, trained=stage.sources, demand=demand)
     held_out = find_dropping_texts(preparer, tokenizer, history)
-    return drop_held_out(preparer, corpus, corpus.indexes, held_out)[0]
+    corpus, _ = drop_held_out(preparer, corpus, corpus.indexes, held_out)
+    return corpus
 
 
-class _Recorder:
-    """Settles what one launch holds out. `corpus` has the sources of this launch, with nothing dropped yet."""
+def _apply_unchecked_if_stage_changed(
+    preparer: DataPreparer, opened: Corpus, stages: Sequence[Stage], history: DataHistory | None
+) -> Corpus | None:
+    """Return the corpus without the checks if the current stage's training text has changed, and None otherwise.
+
+    The held-out text has then changed too, but only as a consequence. The resume goes on to refuse the real cause.
+    """
+    if history is None or history.record is None:
+        return None
+    recorded = history.record.stages[history.stage]
+    if recorded.inputs == _stage_digest(opened, stages[0]):
+        return None
+    corpus = _HeldOutTracker(preparer, opened, stages, history, parent=None, run_checks=False).apply()
+    if _stage_digest(corpus, stages[0]) == recorded.rows:
+        return None
+    return corpus
+
+
+@dataclass
+class _TrackedText:
+    """A held-out text with its record. `text` is None if its documents cannot be found."""
+
+    record: HeldOutRecord
+    text: HeldOutText | None
+
+
+class _HeldOutTracker:
+    """Works out what one launch holds out. `corpus` has the sources of this launch, with nothing dropped yet."""
 
     def __init__(
         self,
@@ -114,192 +146,210 @@ class _Recorder:
         stages: Sequence[Stage],
         history: DataHistory | None,
         parent: DataHistory | None,
-        checks: bool,
+        run_checks: bool,
     ) -> None:
-        self._preparation = preparer
+        self._preparer = preparer
         self._corpus = corpus
+        self._tokenizer = corpus.tokenizer
         self._stages = stages
-        self._history, self._parent = history, parent
-        self._inputs = {stage.name: _digest_of(corpus, stage) for stage in stages}
-        self._held: dict[str, _Held] = {}
-        self._replaced: list[_Held] = []
-        self._finished: dict[str, StageRecord] = {}
+        self._history = history
+        self._parent = parent
+        self._run_checks = run_checks
+        self._input_digests = {stage.name: _stage_digest(corpus, stage) for stage in stages}
+
+        self._held_out: dict[str, _TrackedText] = {}  # By source.
+        self._replaced: list[_TrackedText] = []  # What sources held out before they were changed.
+        self._begun_stages: dict[str, StageRecord] = {}
         self._inherited: list[TableRecord] = []
-        self._reopened: dict[str, Corpus] = {}  # the sources of finished stages, for a run with no record
-        self._checks = checks
-        self._notes: list[str] = []  # reported once every check has passed
+        self._reopened: dict[str, Corpus] = {}  # For a run with no record, the sources that only finished stages use.
+        self._notes: list[str] = []  # They are reported once every check has passed.
         if history and history.record:
-            self._finished = {name: history.record.stages[name] for name in history.mixtures}
+            self._begun_stages = {name: history.record.stages[name] for name in history.mixtures}
             self._inherited = history.record.inherited
 
-    def record(self) -> Corpus:
+    def apply(self) -> Corpus:
         """Return the corpus without any held-out text in its training tables, and with its record."""
-        earlier = self._earlier_records()
-        unchecked = self._hold_out_own_sources(earlier)
-        if self._history and self._history.record:
-            self._keep_earlier(earlier)
-        elif self._history:
-            unchecked += self._hold_out_finished_sources(self._history)
-        is_first_record = self._history is None or self._history.record is None
-        if self._checks and (self._history or self._parent) and (unchecked or is_first_record):
-            self._check_not_trained(unchecked)
-        corpus, owners = self._drop()
-        if self._find_missing(corpus):
-            corpus, owners = self._drop()
+        history = self._history
+        has_record = history is not None and history.record is not None
+        earlier_records = self._list_earlier_records()
+        newly_held_out = self._track_current_sources(earlier_records)
+        if has_record:
+            self._track_earlier_texts(earlier_records)
+        elif history:
+            newly_held_out += self._track_finished_sources(history)
 
-        for note in self._notes:
-            self._preparation.report(note)
-        for source in sorted({source for held in self._held.values() for source in held.record.unchecked}):
-            logger.warning(
-                f"The weights were trained on a source '{source}' that is not prepared here, so it is not known "
-                "whether that had any of the held-out text. If it had, the held-out losses are too good."
-            )
+        # A run's first record must list what its weights have seen, even if nothing is newly held out.
+        has_trained_weights = history is not None or self._parent is not None
+        if self._run_checks and has_trained_weights and (newly_held_out or not has_record):
+            self._check_not_trained(newly_held_out)
 
-        def final(held: _Held) -> HeldOutRecord:
-            has_dropped = held.record.has_dropped or (held.text is not None and held.text.key in owners)
-            return replace(held.record, has_dropped=has_dropped)
+        corpus, overlapping_texts = self._drop_held_out()
+        if self._rebuild_missing_texts(corpus):
+            corpus, overlapping_texts = self._drop_held_out()
+        self._report()
+        return replace(corpus, record=self._make_record(corpus, overlapping_texts))
 
-        stages = {
-            stage.name: StageRecord(_tables_of(corpus, stage), self._inputs[stage.name], _digest_of(corpus, stage))
-            for stage in self._stages
-        }
-        record = DataRecord(
-            tokenizer=corpus.tokenizer.fingerprint,
-            held_out={name: final(held) for name, held in self._held.items()},
-            replaced=[final(held) for held in self._replaced],
-            scored=list(corpus.scored),
-            stages=self._finished | stages,
-            inherited=self._inherited,
-        )
-        return replace(corpus, record=record)
-
-    def _earlier_records(self) -> list[HeldOutRecord]:
-        """List what the run has held out so far, and mark what it has scored."""
-        if self._history is None or (record := self._history.record) is None:
+    def _list_earlier_records(self) -> list[HeldOutRecord]:
+        """List what the run has held out so far, oldest first, with `was_scored` brought up to date."""
+        if self._history is None or self._history.record is None:
             return []
-        scored = {*self._history.sources(), *record.scored}
-        current = [
-            replace(each, was_scored=each.was_scored or name in scored) for name, each in record.held_out.items()
-        ]
-        return [*record.replaced, *current]
+        data_record = self._history.record
+        scored_sources = {*self._history.sources(), *data_record.scored}
+        records = list(data_record.replaced)
+        for name, record in data_record.held_out.items():
+            records.append(replace(record, was_scored=record.was_scored or name in scored_sources))
+        return records
 
-    def _hold_out_own_sources(self, earlier: list[HeldOutRecord]) -> list[str]:
+    def _track_current_sources(self, earlier_records: list[HeldOutRecord]) -> list[str]:
         """Hold out the text of this launch's sources. Returns those whose held-out text is new to the run."""
-        by_content = {each.fingerprint: each for each in earlier}
-        by_source = {each.table.source: each for each in earlier}
-        unchecked = []
+        earlier_by_content = {record.fingerprint: record for record in earlier_records}
+        earlier_by_source = {record.table.source: record for record in earlier_records}
+        newly_held_out = []
         for name in self._corpus.indexes:
-            held = self._describe(self._corpus, name)
-            before = by_source.get(name)
-            is_same = before is not None and before.fingerprint == held.record.fingerprint
-            if before and before.was_scored and not is_same and self._checks:
-                self._accept_change(name, before, held.record)
-            if same := before if is_same else by_content.get(held.record.fingerprint):
-                record = replace(
-                    held.record, has_dropped=same.has_dropped, was_scored=same.was_scored, unchecked=same.unchecked
+            tracked = self._make_tracked_text(self._corpus, name)
+            self._held_out[name] = tracked
+            fingerprint = tracked.record.fingerprint
+
+            previous = earlier_by_source.get(name)
+            if previous is None or previous.fingerprint != fingerprint:
+                if previous and previous.was_scored and self._run_checks:
+                    self._check_change_was_asked_for(name, previous, tracked.record)
+                # The run may have held out the same text under another name.
+                previous = earlier_by_content.get(fingerprint)
+
+            if previous:
+                tracked.record = replace(
+                    tracked.record,
+                    has_dropped=previous.has_dropped,
+                    was_scored=previous.was_scored,
+                    unchecked=previous.unchecked,
                 )
-                self._held[name] = _Held(record, held.text)
-                self._skip(name, same.skipped)
-            else:
-                self._held[name] = held
-                if self._corpus.held_out_table(name):
-                    unchecked.append(name)
-        return unchecked
+                self._exclude_documents(name, previous.skipped)
+            elif self._corpus.held_out_table(name):
+                newly_held_out.append(name)
+        return newly_held_out
 
-    def _describe(self, corpus: Corpus, name: str) -> _Held:
+    def _make_tracked_text(self, corpus: Corpus, name: str) -> _TrackedText:
+        """Describe what a source of `corpus` holds out."""
         text = corpus.held_out_text(name)
-        config = corpus.data.by_name.get(name) or corpus.data.by_name[MAIN_SOURCE]
-        tokenizer = corpus.tokenizer.fingerprint_for(self._preparation.sources.kind(name))
-        is_whole = text.documents is corpus.indexes[name].held_out
-        choice = digest([getattr(config, key) for key in _CHOOSING], config.revision, tokenizer, is_whole)
-        table = TableRecord.of(name, text.documents)
-        record = HeldOutRecord(table, table.fingerprint, choice, text.cut_hash, text.cut_at)
-        return _Held(replace(record, is_share=text.is_share, is_exact=text.is_exact), text)
+        config = corpus.data.settings_of(name)
+        settings = [getattr(config, key) for key in _HELD_OUT_SETTINGS]
+        tokenizer_fingerprint = corpus.tokenizer.fingerprint_for(self._preparer.sources.kind(name))
+        is_whole_table = text.documents is corpus.indexes[name].held_out
+        record = HeldOutRecord(
+            table=TableRecord.from_table(name, text.documents),
+            fingerprint=text.documents.fingerprint,
+            choice=digest(settings, config.revision, tokenizer_fingerprint, is_whole_table),
+            cut_hash=text.cut_hash,
+            cut_at=text.cut_at,
+            is_share=text.is_share,
+            is_exact=text.is_exact,
+        )
+        return _TrackedText(record, text)
 
-    def _accept_change(self, name: str, before: HeldOutRecord, now: HeldOutRecord) -> None:
-        """Let a scored source hold out other text only if its settings ask for that."""
+    def _check_change_was_asked_for(self, name: str, previous: HeldOutRecord, current: HeldOutRecord) -> None:
+        """Let a source that has been scored hold out other text only if its settings have changed too."""
         assert self._history is not None
-        if before.choice == now.choice:
+        step = self._history.step
+        if previous.choice == current.choice:
             raise UserError(
-                f"The held-out text of the source '{name}' has changed since step {self._history.step}: its settings are "
+                f"The held-out text of the source '{name}' has changed since step {step}: its settings are "
                 "the same, but the text in its files is not. Put it back. To score other text from here on, give that "
                 f"text another path and name it in {source_key(name)}.val_paths."
             )
         self._notes.append(
-            f"Changed from step {self._history.step + 1} on: the held-out text of '{name}'. Its scores cannot be "
+            f"Changed from step {step + 1} on: the held-out text of '{name}'. Its scores cannot be "
             "compared with the earlier ones."
         )
 
-    def _keep_earlier(self, earlier: list[HeldOutRecord]) -> None:
+    def _track_earlier_texts(self, earlier_records: list[HeldOutRecord]) -> None:
         """Go on holding out what the run has scored or dropped, whatever has become of its source."""
         assert self._history is not None
-        present = {held.record.fingerprint for held in self._held.values()}
-        for record in reversed(earlier):
+        current_fingerprints = {tracked.record.fingerprint for tracked in self._held_out.values()}
+        for record in reversed(earlier_records):
             if not record.was_scored and not record.has_dropped:
                 continue
             name = record.table.source
-            if name in self._held and record.fingerprint in present:
+            if name in self._held_out and record.fingerprint in current_fingerprints:
                 continue
-            held = _Held(record, find_held_out(record, self._preparation, self._corpus.tokenizer, self._history))
-            if name in self._held:
-                self._replaced.insert(0, held)
+            text = find_held_out_text(record, self._preparer, self._tokenizer, self._history)
+            if name in self._held_out:
+                self._replaced.insert(0, _TrackedText(record, text))
             else:
-                self._held[name] = held
+                self._held_out[name] = _TrackedText(record, text)
 
-    def _hold_out_finished_sources(self, history: DataHistory) -> list[str]:
+    def _track_finished_sources(self, history: DataHistory) -> list[str]:
         """For a run with no record, hold out the text of the sources that only finished stages use, and list them."""
-        found = []
         for name in history.sources():
-            if name not in self._held and (
-                corpus := reopen_source(self._preparation, self._corpus.tokenizer, history, name)
-            ):
-                self._held[name] = self._describe(corpus, name)
+            if name in self._held_out:
+                continue
+            corpus = reopen_source(self._preparer, self._tokenizer, history, name)
+            if corpus:
+                self._held_out[name] = self._make_tracked_text(corpus, name)
                 self._reopened[name] = corpus
-                found.append(name)
-        return found
+        return list(self._reopened)
 
     def _check_not_trained(self, names: list[str]) -> None:
-        """Refuse held-out text that the weights were trained on, unless data.val_skip_trained leaves it out."""
-        trained = self._trained_text()
-        texts = [text for name in names if (text := self._held[name].text)]
-        held_out = self._set_of(texts)
-        seen: list[tuple[TrainedText, DocumentTable]] = []
-        for each in trained:
-            if each.documents is None:
-                self._cannot_check(each, names)
-            elif len(held_out.find_in_table(each.documents)):
-                seen.append((each, each.documents))
-        for text in texts if seen else []:
-            alone = self._set_of([text])
-            found = [(each, hashes) for each, documents in seen if len(hashes := alone.find_in_table(documents))]
-            if not found:
-                continue
-            hashes = np.unique(np.concatenate([hashes for _, hashes in found]))
-            count = int(np.isin(text.hashes(), hashes).sum())
-            if not self._corpus.data.val_skip_trained:
-                raise self._already_trained(text, count, found[0][0])
-            self._skip(text.source, hashes.tolist())
-            self._notes.append(
-                f"{count:,} of the {len(text.documents):,} held-out document(s) of '{text.source}' were already "
-                "trained on, and are never scored."
-            )
+        """Refuse these sources' held-out text if it was trained on, unless data.val_skip_trained leaves that out."""
+        trained_texts = self._find_and_record_trained_text()
+        texts = _available_texts(self._held_out[name] for name in names)
 
-    def _trained_text(self) -> list[TrainedText]:
-        """Find what the weights were trained on, and add it to the record."""
-        tokenizer = self._corpus.tokenizer
-        if parent := self._parent:
-            trained = find_trained_text(parent, tokenizer, self._preparation, is_own_run=False)
-            self._inherited = list(dict.fromkeys(each.record for each in trained))
-            return trained
+        # One pass with all texts together finds the few tables against which each must be compared by itself.
+        all_held_out = self._make_set(texts)
+        overlapping = []
+        for trained in trained_texts:
+            if trained.documents is None:
+                self._handle_missing_trained_text(trained, names)
+            elif len(all_held_out.find_in_table(trained.documents)):
+                overlapping.append(trained)
+        if overlapping:
+            for text in texts:
+                self._check_text_not_trained(text, overlapping)
+
+    def _check_text_not_trained(self, text: HeldOutText, trained_texts: list[TrainedText]) -> None:
+        held_out = self._make_set([text])
+        matching_texts = []
+        hash_arrays = []
+        for trained in trained_texts:
+            assert trained.documents is not None
+            hashes = held_out.find_in_table(trained.documents)
+            if len(hashes):
+                matching_texts.append(trained)
+                hash_arrays.append(hashes)
+        if not matching_texts:
+            return
+
+        trained_hashes = np.unique(concatenate_hashes(hash_arrays))
+        count = int(np.isin(text.hashes(), trained_hashes).sum())
+        if not self._corpus.data.val_skip_trained:
+            raise self._already_trained_error(text, count, matching_texts[0])
+        self._exclude_documents(text.source, trained_hashes.tolist())
+        self._notes.append(
+            f"{count:,} of the {len(text.documents):,} held-out document(s) of '{text.source}' were already "
+            "trained on, and are never scored."
+        )
+
+    def _find_and_record_trained_text(self) -> list[TrainedText]:
+        """Find what the weights were trained on. If the run's record does not have that yet, it is added."""
+        if self._parent:
+            trained_texts = find_trained_text(self._parent, self._tokenizer, self._preparer, is_own_run=False)
+            self._inherited = list(dict.fromkeys(trained.record for trained in trained_texts))
+            return trained_texts
+
         assert self._history is not None
-        trained = find_trained_text(self._history, tokenizer, self._preparation, is_own_run=True)
+        trained_texts = find_trained_text(self._history, self._tokenizer, self._preparer, is_own_run=True)
         if self._history.record is None:
             for stage in self._history.mixtures:
-                self._finished[stage] = StageRecord([each.record for each in trained if each.stage == stage])
-        return trained
+                tables = [trained.record for trained in trained_texts if trained.stage == stage]
+                self._begun_stages[stage] = StageRecord(tables)
+        return trained_texts
 
-    def _cannot_check(self, trained: TrainedText, names: list[str]) -> None:
-        """A run answers for its own record. Older checkpoints and other runs' weights may come without their data."""
+    def _handle_missing_trained_text(self, trained: TrainedText, names: list[str]) -> None:
+        """Deal with a trained table that is gone, so that the held-out text of `names` cannot be compared with it.
+
+        A run must keep the tables of its own record, so that is an error. Older checkpoints and the weights of other
+        runs may come without their data, so that is noted in the record and warned of.
+        """
         source = trained.record.source
         if self._history and trained.stage and trained.record.fingerprint:
             key = source_key(names[0])
@@ -309,77 +359,130 @@ class _Recorder:
                 f"out nothing new: {key}.val_fraction=0, with no {key}.val_paths."
             )
         for name in names:
-            held = self._held[name]
-            unchecked = sorted({*held.record.unchecked, source})
-            self._held[name] = replace(held, record=replace(held.record, unchecked=unchecked))
+            tracked = self._held_out[name]
+            tracked.record = replace(tracked.record, unchecked=sorted({*tracked.record.unchecked, source}))
 
-    def _already_trained(self, text: HeldOutText, count: int, trained: TrainedText) -> UserError:
+    def _already_trained_error(self, text: HeldOutText, count: int, trained: TrainedText) -> UserError:
         history = self._history or self._parent
         assert history is not None
-        trainer = f"stage {trained.stage}" if trained.stage else "the run that its weights came from"
+        trained_by = f"stage {trained.stage}" if trained.stage else "the run that its weights came from"
         return UserError(
             f"{count:,} of the {len(text.documents):,} held-out document(s) of the source '{text.source}' were already "
-            f"trained on: {history.checkpoint} had them in the source '{trained.record.source}' of {trainer}. A score on "
-            "them would be too good. Add data.val_skip_trained=true to go on and score only the others, or hold out "
-            f"other text with {source_key(text.source)}.val_paths, or train new weights, which never see them."
+            f"trained on: {history.checkpoint} had them in the source '{trained.record.source}' of {trained_by}. A "
+            "score on them would be too good. Add data.val_skip_trained=true to go on and score only the others, or "
+            f"hold out other text with {source_key(text.source)}.val_paths, or train new weights, which never see them."
         )
 
-    def _skip(self, name: str, hashes: list[int]) -> None:
-        """Take documents out of a source's held-out text."""
+    def _exclude_documents(self, name: str, hashes: list[int]) -> None:
+        """Take the documents with these hashes out of a source's held-out text, and note them in its record."""
         if not hashes:
             return
-        skipped: NDArray[np.uint64] = np.array(hashes, np.uint64)
+        hash_array = np.array(hashes, np.uint64)
         if name in self._corpus.indexes:
-            corpus = self._corpus = exclude_from_held_out(self._preparation, self._corpus, name, skipped)
+            self._corpus = exclude_from_held_out(self._preparer, self._corpus, name, hash_array)
+            corpus = self._corpus
         else:
-            corpus = exclude_from_held_out(self._preparation, self._reopened[name], name, skipped)
-        held, documents = self._held[name], corpus.held_out_table(name)
-        assert held.text is not None
-        record = replace(held.record, table=TableRecord.of(name, documents), skipped=hashes)
-        self._held[name] = _Held(record, replace(held.text, documents=documents))
+            corpus = exclude_from_held_out(self._preparer, self._reopened[name], name, hash_array)
 
-    def _drop(self) -> tuple[Corpus, set[str]]:
-        texts = [held.text for held in (*self._held.values(), *self._replaced) if held.text]
-        trained = [name for stage in self._stages for name in stage.sources]
-        return drop_held_out(self._preparation, self._corpus, trained, self._set_of(texts))
+        documents = corpus.held_out_table(name)
+        tracked = self._held_out[name]
+        assert tracked.text is not None
+        tracked.record = replace(tracked.record, table=TableRecord.from_table(name, documents), skipped=hashes)
+        tracked.text = replace(tracked.text, documents=documents)
 
-    def _set_of(self, texts: list[HeldOutText]) -> HeldOutSet:
-        return self._preparation.make_held_out_set(texts, self._corpus.tokenizer)
+    def _drop_held_out(self) -> tuple[Corpus, set[str]]:
+        texts = _available_texts([*self._held_out.values(), *self._replaced])
+        return drop_held_out(self._preparer, self._corpus, list_stage_sources(self._stages), self._make_set(texts))
 
-    def _find_missing(self, corpus: Corpus) -> bool:
-        """Prepare again the held-out text that the cache has lost, if the stages left may hold any of it."""
-        missing = [name for name, held in self._held.items() if held.text is None]
-        if not missing or self._history is None or self._history.record is None or not self._checks:
+    def _make_set(self, texts: list[HeldOutText]) -> HeldOutSet:
+        return self._preparer.make_held_out_set(texts, self._tokenizer)
+
+    def _rebuild_missing_texts(self, corpus: Corpus) -> bool:
+        """Prepare again the held-out texts that the cache has lost, if needed. Returns whether that was done.
+
+        It is not needed if all training tables of `corpus` are in the record, as those have no held-out text.
+        """
+        history = self._history
+        missing = {name: tracked for name, tracked in self._held_out.items() if tracked.text is None}
+        if not missing or history is None or history.record is None or not self._run_checks:
             return False
-        known = {table.fingerprint for stage in self._history.record.stages.values() for table in stage.tables}
-        if all(table.fingerprint in known for stage in self._stages for table in _tables_of(corpus, stage)):
+        recorded = _table_fingerprints(stage.tables for stage in history.record.stages.values())
+        current = _table_fingerprints(_stage_tables(corpus, stage) for stage in self._stages)
+        if current <= recorded:
             return False
-        for name in missing:
-            record = self._held[name].record
-            text = find_held_out(record, self._preparation, corpus.tokenizer, self._history, reopen=True)
-            if text is None and name in self._history.sources():
+
+        for name, tracked in missing.items():
+            tracked.text = find_held_out_text(
+                tracked.record, self._preparer, self._tokenizer, history, may_rebuild=True
+            )
+            if tracked.text is None and name in history.sources():
                 raise UserError(
                     f"The held-out text of the source '{name}' is gone or has changed, so it cannot be kept out of "
                     "the stages that are left. Put it back, or choose a new run.dir, with "
-                    f"init_from={self._history.checkpoint} to keep the weights."
+                    f"init_from={history.checkpoint} to keep the weights."
                 )
-            self._held[name] = _Held(record, text)
         return True
 
+    def _report(self) -> None:
+        """Report the notes, and warn of each trained source with which held-out text could not be compared."""
+        for note in self._notes:
+            self._preparer.report(note)
+        unchecked_sources: set[str] = set()
+        for tracked in self._held_out.values():
+            unchecked_sources.update(tracked.record.unchecked)
+        for source in sorted(unchecked_sources):
+            logger.warning(
+                f"The weights were trained on a source '{source}' that is not prepared here, so it is not known "
+                "whether that had any of the held-out text. If it had, the held-out losses are too good."
+            )
 
-def _tables_of(corpus: Corpus, stage: Stage) -> list[TableRecord]:
-    """Describe the tables that a stage draws on."""
-    records = [
-        TableRecord.of(name, table, stage.mixture[label].min_length)
-        for label, (name, tables) in corpus.entry_tables(stage).items()
-        for table in tables
-    ]
+    def _make_record(self, corpus: Corpus, overlapping_texts: set[str]) -> DataRecord:
+        """Return the run's record. `overlapping_texts` has the keys of the texts for which documents were dropped."""
+
+        def final_record(tracked: _TrackedText) -> HeldOutRecord:
+            if tracked.text is not None and tracked.text.key in overlapping_texts:
+                return replace(tracked.record, has_dropped=True)
+            return tracked.record
+
+        stages = dict(self._begun_stages)
+        for stage in self._stages:
+            stages[stage.name] = StageRecord(
+                tables=_stage_tables(corpus, stage),
+                inputs=self._input_digests[stage.name],
+                rows=_stage_digest(corpus, stage),
+            )
+        return DataRecord(
+            tokenizer=self._tokenizer.fingerprint,
+            held_out={name: final_record(tracked) for name, tracked in self._held_out.items()},
+            replaced=[final_record(tracked) for tracked in self._replaced],
+            scored=list(corpus.scored),
+            stages=stages,
+            inherited=self._inherited,
+        )
+
+
+def _available_texts(tracked_texts: Iterable[_TrackedText]) -> list[HeldOutText]:
+    return [tracked.text for tracked in tracked_texts if tracked.text]
+
+
+def _table_fingerprints(table_lists: Iterable[list[TableRecord]]) -> set[str]:
+    return {table.fingerprint for tables in table_lists for table in tables}
+
+
+def _stage_tables(corpus: Corpus, stage: Stage) -> list[TableRecord]:
+    """Describe the distinct tables that a stage trains on."""
+    records = []
+    for label, entry in corpus.entry_tables(stage).items():
+        min_length = stage.mixture[label].min_length
+        records += [TableRecord.from_table(entry.source, table, min_length) for table in entry.tables]
     return list(dict.fromkeys(records))
 
 
-def _digest_of(corpus: Corpus, stage: Stage) -> str:
-    """Return a digest of the documents that each entry of a stage begins with."""
-    entries = sorted(corpus.entry_tables(stage).items())
-    return digest(
-        [tables[0].with_min_length(stage.mixture[label].min_length).fingerprint for label, (_, tables) in entries]
-    )
+def _stage_digest(corpus: Corpus, stage: Stage) -> str:
+    """Return a digest of the documents in the first slice of each entry of a stage."""
+    entries = corpus.entry_tables(stage)
+    fingerprints = []
+    for label in sorted(entries):
+        first_table = entries[label].tables[0]
+        fingerprints.append(first_table.with_min_length(stage.mixture[label].min_length).fingerprint)
+    return digest(fingerprints)

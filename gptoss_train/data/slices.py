@@ -1,154 +1,207 @@
-"""The random part of a large source that each mixture entry trains on.
+"""Slices: the random part of a large source that each mixture entry trains on, so that only that part is tokenized.
 
-Every document has a position, and a slice is a range of positions. The position follows from a hash of the text, so a
-slice is a uniform sample however the source is sorted. To bound what must be read, the shards of a very large source
-are first dealt into blocks like cards, and the positions run through one block after another.
+Every document has a *position*, and a *slice* is a range of positions. The position follows from a hash of the text, so
+a slice is a uniform sample however the source is sorted. To bound what must be read, the shards of a very large source
+are first assigned round-robin to *blocks*, and the positions run through one block after another.
 
-The entries of a run take consecutive slices, in the order of the stages, so none repeats another's text. An entry that
-finds too little left takes the whole source.
+The entries of a run take consecutive slices, in the order of the stages, so that none repeats another's text. An entry
+that finds too little left takes the whole source. preparation/slicing.py assigns slices, and checkpoints store them.
 """
 
 import math
 from collections.abc import Sequence, Set
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.config.data import DataConfig, SourceConfig
 from gptoss_train.config.stages import Stage
+from gptoss_train.data.manifest_state import as_state
 
-# These decide which documents a stage gets: changing one changes the later stages of existing runs.
+if TYPE_CHECKING:
+    from gptoss_train.data.history import RunStateView
+
+# These decide which documents a stage gets. Changing one changes the later stages of runs that have begun.
 BLOCK_POSITIONS = 1024
-BLOCK_SHARDS, BLOCK_BYTES = 16, 4 * 10**9  # a block has at least this much of the source
-MIN_SLICE_TOKENS = 2**24  # in a slice, so that a small source is always taken whole
-_SPARE = 1.02  # for rows that are packed more tightly than those of the entry's first slice
+BLOCK_SHARDS = 16  # A block has at least so many shards,
+BLOCK_BYTES = 4 * 10**9  # and so many bytes of the source.
+MIN_SLICE_TOKENS = 2**24  # Because of this minimum, a small source is always taken whole.
+_PACKING_MARGIN = 1.02  # This allows for sequences that are packed more tightly than those of an entry's first slice.
 
 
 @dataclass(frozen=True)
 class Slice:
+    """The documents at the positions from `start` up to `stop`. The field names are stored."""
+
     start: int
     stop: int
-    fingerprint: str = ""  # of its documents
+    fingerprint: str = ""  # That of the table of its documents, once that is known.
+
+    @property
+    def key(self) -> str:
+        """The name of the slice's table among the selections of its source."""
+        return f"{self.start}-{self.stop}"
 
 
 @dataclass(frozen=True)
 class SourceSlices:
-    """What a run takes of one source. An entry has more than one slice if its stage has been lengthened."""
+    """The slices that a run takes of one source. The field names are stored."""
 
     blocks: int
-    stages: dict[str, dict[str, list[Slice]]] = field(default_factory=dict)  # by stage, and then by entry
+    # By stage and then by mixture entry. An entry has more than one slice if its stage has been lengthened.
+    stages: dict[str, dict[str, list[Slice]]] = field(default_factory=dict)
 
     @property
     def end(self) -> int:
+        """The number of positions in the source."""
         return self.blocks * BLOCK_POSITIONS
 
     @property
     def slices(self) -> list[Slice]:
-        return [each for entries in self.stages.values() for slices in entries.values() for each in slices]
-
-    def is_whole(self, part: Slice) -> bool:
-        return (part.start, part.stop) == (0, self.end)
+        """The slices of all entries of all stages."""
+        parts = []
+        for entries in self.stages.values():
+            for entry_slices in entries.values():
+                parts += entry_slices
+        return parts
 
     @property
     def is_sampled(self) -> bool:
-        """Whether any entry takes less than the whole source, or the source is only scored."""
+        """Whether any entry takes less than the whole source, or the source is only evaluated on."""
         return not self.slices or not all(map(self.is_whole, self.slices))
 
+    def is_whole(self, part: Slice) -> bool:
+        """Return whether a slice covers the whole source."""
+        return part.start == 0 and part.stop == self.end
 
-SlicesBySource = dict[str, SourceSlices]  # by source
+
+SlicesBySource = dict[str, SourceSlices]
 
 
 @dataclass(frozen=True)
-class Need:
-    """The text that one mixture entry needs for its whole stage, in order to repeat none."""
+class EntryDemand:
+    """The tokens that one mixture entry needs in order to repeat no text in its whole stage."""
 
     stage: str
     entry: str
     source: str
     tokens: float
-    min_length: int
+    min_length: int  # Only documents of at least so many tokens count.
 
 
 @dataclass(frozen=True)
 class DataDemand:
-    """The stages that a run has yet to finish, and the slices that it is bound to. Without one, sources are whole."""
+    """What a run needs of its sources: the stages that it has yet to finish, and the slices that it is bound to.
+
+    Where a function takes None in place of a demand, it prepares whole sources.
+    """
 
     stages: Sequence[Stage]
-    assigned: SlicesBySource = field(default_factory=dict)  # by the stages that have begun
-    current: str | None = None  # the stage that has begun and is not left yet
-    whole: Set[str] = frozenset()  # sources that are needed whole, whatever the stages say
-    with_taken: bool = False  # whether all the slices in `taken` are needed too
+    assigned: SlicesBySource = field(default_factory=dict)  # The slices of the stages that have begun.
+    current_stage: str | None = None  # The stage that has begun and that the run has not left yet.
+    whole: Set[str] = frozenset()  # The sources that are needed whole, whatever the stages say.
+    needs_all_assigned: bool = False  # Whether the slices of finished stages must be opened too.
 
     @staticmethod
-    def from_checkpoint(stages: Sequence[Stage], training: dict[str, Any]) -> "DataDemand | None":
-        """Return the demand of a run that goes on from a checkpoint. None if the run began before slices existed."""
-        history, current = training["history"], training["progress"]["stage"]
-        if (stored := slices_in(training)) is None:
+    def from_checkpoint(stages: Sequence[Stage], state: "RunStateView | dict[str, Any]") -> "DataDemand | None":
+        """Return the demand of a run that resumes from `state`. It is None for a run that stores no slices."""
+        state = as_state(state)
+        stored = read_slices(state)
+        if stored is None:
             return None
-        begun = history["stages"][: history["stages"].index(current) + 1]
-        taken = {}
-        for name, source in stored.items():
-            kept = {stage: entries for stage, entries in source.stages.items() if stage in begun}
-            if kept or not source.stages:
-                taken[name] = replace(source, stages=kept)
-        return DataDemand([stage for stage in stages if stage.name not in begun[:-1]], taken, current)
 
-    def needs(self, source: str, data: DataConfig) -> list[Need]:
-        """List what is needed of one source, in the order in which slices are handed out."""
-        return [need for stage in self.stages for need in _needs_of(stage, data) if need.source == source]
+        begun = state.begun_stages
+        assigned = {}
+        for name, source in stored.items():
+            begun_slices = {stage: entries for stage, entries in source.stages.items() if stage in begun}
+            # A source with no stages at all is only evaluated on. Its blocks still decide its held-out text.
+            if begun_slices or not source.stages:
+                assigned[name] = replace(source, stages=begun_slices)
+        unfinished = [stage for stage in stages if stage.name not in begun[:-1]]
+        return DataDemand(unfinished, assigned, current_stage=state.stage)
+
+    def needs(self, source: str, data: DataConfig) -> list[EntryDemand]:
+        """List what each entry needs of one source, in the order in which slices are assigned."""
+        needs = []
+        for stage in self.stages:
+            needs += [need for need in _list_entry_demands(stage, data) if need.source == source]
+        return needs
 
     def min_tokens(self, source: str, data: DataConfig) -> float:
-        """Return a lower bound on the tokens to prepare of a source that never runs out."""
-        config, needs = data.by_name[source], self.needs(source, data)
-        if not may_be_sampled(config) or data.prepare_all or source in self.whole:
+        """Return a lower bound on the tokens to prepare of a source, supposing that it never runs out."""
+        config = data.by_name[source]
+        if not may_be_sliced(config) or data.prepare_all or source in self.whole:
             return config.max_tokens or math.inf
-        return sum(max(need.tokens, MIN_SLICE_TOKENS) for need in needs)
+        return sum(max(need.tokens, MIN_SLICE_TOKENS) for need in self.needs(source, data))
 
 
-def may_be_sampled(config: SourceConfig) -> bool:
-    """Ids need no tokenizing, and `max_tokens` is the user's own choice of a part."""
+def may_be_sliced(config: SourceConfig) -> bool:
+    """Return whether a new run slices a source. Ids need no tokenizing, and `max_tokens` already chooses a part."""
     return config.kind in ("files", "hub", "chat") and config.max_tokens is None
 
 
 def count_blocks(shard_sizes: Sequence[int]) -> int:
+    """Return the number of blocks of a source, given the bytes of input in each of its shards."""
     return max(1, min(len(shard_sizes) // BLOCK_SHARDS, sum(shard_sizes) // BLOCK_BYTES))
 
 
-def positions(hashes: NDArray[np.uint64], shards: NDArray[np.int64], blocks: int) -> NDArray[np.int64]:
-    """Place documents by their shards and the low bits of their hashes. The high bits decide what is held out."""
-    return shards % blocks * BLOCK_POSITIONS + (hashes % np.uint64(BLOCK_POSITIONS)).astype(np.int64)
+def document_positions(hashes: NDArray[np.uint64], shards: NDArray[np.int64], blocks: int) -> NDArray[np.int64]:
+    """Return the position of each document, from the number of its shard and the low bits of its hash.
+
+    The high bits decide what is held out, so the two choices are independent.
+    """
+    position_in_block = (hashes % np.uint64(BLOCK_POSITIONS)).astype(np.int64)
+    return shards % blocks * BLOCK_POSITIONS + position_in_block
 
 
 def slices_to_json(slices: SlicesBySource | None) -> dict[str, Any] | None:
-    return None if slices is None else {name: asdict(source) for name, source in slices.items()}
+    """Convert slices to the form in which a checkpoint stores them."""
+    if slices is None:
+        return None
+    return {name: asdict(source) for name, source in slices.items()}
 
 
 def slices_from_json(stored: dict[str, Any] | None) -> SlicesBySource | None:
-    def source(blocks: int, stages: dict[str, Any]) -> SourceSlices:
-        parsed = {
-            stage: {entry: [Slice(**each) for each in slices] for entry, slices in entries.items()}
-            for stage, entries in stages.items()
-        }
-        return SourceSlices(blocks, parsed)
-
-    return None if stored is None else {name: source(**fields) for name, fields in stored.items()}
-
-
-def slices_in(training: dict[str, Any]) -> SlicesBySource | None:
-    """Read the slices from the `training` section of a checkpoint's manifest."""
-    return slices_from_json(training["history"]["settings"].get("slices"))
+    """Undo `slices_to_json`."""
+    if stored is None:
+        return None
+    slices = {}
+    for name, source in stored.items():
+        stages = {stage: _parse_entries(entries) for stage, entries in source["stages"].items()}
+        slices[name] = SourceSlices(source["blocks"], stages)
+    return slices
 
 
-def _needs_of(stage: Stage, data: DataConfig) -> list[Need]:
+def read_slices(state: "RunStateView") -> SlicesBySource | None:
+    """Return the slices that a checkpoint stores, or None if its run takes whole sources."""
+    return slices_from_json(state.settings.get("slices"))
+
+
+def _parse_entries(entries: dict[str, Any]) -> dict[str, list[Slice]]:
+    parsed = {}
+    for entry, entry_slices in entries.items():
+        parsed[entry] = [Slice(**fields) for fields in entry_slices]
+    return parsed
+
+
+def _list_entry_demands(stage: Stage, data: DataConfig) -> list[EntryDemand]:
     entries = {label: entry for label, entry in sorted(stage.mixture.items()) if entry.weight}
     total_weight = sum(entry.weight for entry in entries.values())
-    rounding = (len(entries) + 1) * stage.seq_len  # entries take turns in whole rows
+    # Entries take turns in whole sequences, so each may get a few more than its share.
+    rounding_tokens = (len(entries) + 1) * stage.seq_len
+
     needs = []
     for label, entry in entries.items():
-        source = entry.source or label
         tokens = stage.steps * stage.batch_tokens * entry.weight / total_weight
-        (stored_source,) = data.text_sources([source])
-        needs.append(Need(stage.name, label, stored_source, math.ceil(_SPARE * tokens + rounding), entry.min_length))
+        (source,) = data.text_sources([entry.source or label])
+        need = EntryDemand(
+            stage=stage.name,
+            entry=label,
+            source=source,
+            tokens=math.ceil(_PACKING_MARGIN * tokens + rounding_tokens),
+            min_length=entry.min_length,
+        )
+        needs.append(need)
     return needs

@@ -1,4 +1,9 @@
-"""Finding the text that a checkpoint's run trained on or held out, from its record or else from its settings."""
+"""Finds again the text that a checkpoint's run trained on or held out, so that new text can be compared with it.
+
+A checkpoint's `DataRecord` names those tables. A table that the cache has lost is prepared again from the run's
+settings, and is accepted if it has the recorded fingerprint. For a checkpoint with no record, the settings are all
+there is.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,67 +17,88 @@ from gptoss_train.data.history import DataHistory
 from gptoss_train.data.pipeline import drop_held_out, exclude_from_held_out, open_sources
 from gptoss_train.data.preparation.overlap import HeldOutSet, HeldOutText
 from gptoss_train.data.preparation.preparer import DataPreparer
-from gptoss_train.data.record import HeldOutRecord, TableRecord
+from gptoss_train.data.preparation.shard_builder import total_size
+from gptoss_train.data.record import DataRecord, HeldOutRecord, TableRecord
 from gptoss_train.data.slices import DataDemand
 from gptoss_train.data.store.index import DocumentTable
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.remote.urls import is_url
 
-_CHEAP_BYTES = 64 * 10**6  # of another run's files, which are tokenized again in about a minute of CPU time
+# Another run's files are tokenized again only up to this size, which takes about a minute of CPU time.
+_MAX_RETOKENIZED_BYTES = 64 * 10**6
 
 
 @dataclass(frozen=True)
 class TrainedText:
     """One table of documents that some weights were trained on."""
 
-    stage: str | None  # None for what came before the run, through init_from
-    record: TableRecord  # with no fingerprint if only its source is known
-    documents: DocumentTable | None  # None if it cannot be found
+    stage: str | None  # It is None for what the weights saw before the run, and brought through init_from.
+    record: TableRecord
+    documents: DocumentTable | None  # It is None if the table cannot be found.
 
 
 def find_trained_text(
     history: DataHistory, tokenizer: Tokenizer, preparer: DataPreparer, is_own_run: bool
 ) -> list[TrainedText]:
-    """Find the tables of every stage that has begun, and those of the run's ancestors.
+    """Find the tables of every stage of a run that has begun, and those of the runs that its weights came from.
 
-    A recorded table that the cache has lost is prepared again if `preparation` is the run's own, or if that is cheap.
+    `is_own_run` says that `preparer` has the settings of that same run. A recorded table that the cache has lost is
+    then prepared again. For another run, that is done only if it is cheap.
     """
     if history.record is None:
-        return list(_from_settings(history, tokenizer, preparer, is_own_run))
+        corpora = _reopen_unrecorded_sources(history, tokenizer, preparer, is_own_run)
+        return list(_list_unrecorded_tables(history, corpora))
 
     @cache
-    def made_again(source: str) -> dict[str, DocumentTable]:
-        maker = preparer if is_own_run else _cheap_preparation(history, preparer)
-        return _make_again(maker, tokenizer, history, source) if maker else {}
+    def rebuild_tables(source: str) -> dict[str, DocumentTable]:
+        rebuilder = preparer if is_own_run else _make_preparer_if_cheap(history, preparer)
+        return _rebuild_training_tables(rebuilder, tokenizer, history, source) if rebuilder else {}
 
-    listed: dict[TableRecord, str | None] = {}
-    for stage in history.mixtures:
-        listed |= {table: stage for table in history.record.stages[stage].tables if table not in listed}
-    listed |= {table: None for table in history.record.inherited if table not in listed}
-    found = []
-    for record, trainer in listed.items():
-        table = record.find(preparer.cache, tokenizer) if record.fingerprint else None
-        if table is None and trainer and record.fingerprint:
-            table = made_again(record.source).get(record.fingerprint)
-        found.append(TrainedText(trainer, record, None if table is None else table.with_min_length(record.min_length)))
-    return found
+    texts = []
+    for record, stage in _list_recorded_tables(history, history.record).items():
+        table = None
+        if record.fingerprint:
+            table = record.find(preparer.cache.root, tokenizer)
+            if table is None and stage:
+                table = rebuild_tables(record.source).get(record.fingerprint)
+        documents = None if table is None else table.with_min_length(record.min_length)
+        texts.append(TrainedText(stage, record, documents))
+    return texts
 
 
-def find_held_out(
-    record: HeldOutRecord, preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory, reopen: bool = False
+def find_held_out_text(
+    record: HeldOutRecord,
+    preparer: DataPreparer,
+    tokenizer: Tokenizer,
+    history: DataHistory,
+    may_rebuild: bool = False,
 ) -> HeldOutText | None:
-    """Find a recorded held-out text. With `reopen`, its source is prepared again if the cache has lost it."""
+    """Find a recorded held-out text. With `may_rebuild`, its source is prepared again if the cache has lost it."""
     name = record.table.source
-    documents = record.table.find(preparer.cache, tokenizer)
-    if documents is None and reopen:
+    documents = record.table.find(preparer.cache.root, tokenizer)
+    if documents is None and may_rebuild:
         corpus = reopen_source(preparer, tokenizer, history, name, may_tokenize=True, with_slices=False)
         if corpus and corpus.held_out_table(name).fingerprint == record.fingerprint:
             skipped = np.array(record.skipped, np.uint64)
             documents = exclude_from_held_out(preparer, corpus, name, skipped).held_out_table(name)
     if documents is None:
         return None
-    return HeldOutText(name, documents, record.cut_hash, record.cut_at, record.is_share, record.is_exact)
+    return HeldOutText(
+        source=name,
+        documents=documents,
+        cut_hash=record.cut_hash,
+        cut_at=record.cut_at,
+        is_share=record.is_share,
+        is_exact=record.is_exact,
+    )
+
+
+def find_dropping_texts(preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory) -> HeldOutSet:
+    """Find the held-out texts because of which a run has dropped documents from its training tables."""
+    records = history.record.list_dropping_texts() if history.record else []
+    texts = [find_held_out_text(record, preparer, tokenizer, history, may_rebuild=True) for record in records]
+    return preparer.make_held_out_set([text for text in texts if text], tokenizer)
 
 
 def reopen_source(
@@ -83,91 +109,117 @@ def reopen_source(
     may_tokenize: bool = False,
     with_slices: bool = True,
 ) -> Corpus | None:
-    """Open one source as a run took it. Returns None if its inputs are gone, or are not tokenized and may not be."""
+    """Open one source as a run took it. Without `with_slices`, only its held-out text is sure to be there.
+
+    Returns None if its inputs are gone, or if they are not tokenized and `may_tokenize` is off.
+    """
     slices = (history.slices or {}).get(name)
-    demand = DataDemand([], {name: slices}, with_taken=with_slices) if slices else None
+    demand = None
+    if slices:
+        demand = DataDemand(stages=[], assigned={name: slices}, needs_all_assigned=with_slices)
     try:
         if not may_tokenize and not preparer.sources.find_prepared(name):
-            has_sample = slices and preparer.find_index(name, tokenizer, slices.blocks)
-            if not has_sample and not preparer.find_index(name, tokenizer):
+            has_partial_index = slices and preparer.find_index(name, tokenizer, slices.blocks)
+            if not has_partial_index and not preparer.find_index(name, tokenizer):
                 return None
-        return open_sources(preparer, tokenizer, tokenizer.size, [], [name], False, demand)[0]
+        corpus, _ = open_sources(preparer, tokenizer, tokenizer.size, trained=[], scored=[name], demand=demand)
     except UserError:
         return None
+    return corpus
 
 
-def _cheap_preparation(history: DataHistory, current: DataPreparer) -> DataPreparer | None:
-    """Return a preparer of another run's sources in the current cache, if their files are local and small."""
+def _list_recorded_tables(history: DataHistory, record: DataRecord) -> dict[TableRecord, str | None]:
+    """Map each table that the weights have seen to the first stage that trained on it, or to None if inherited."""
+    stage_by_table: dict[TableRecord, str | None] = {}
+    for stage in history.mixtures:
+        for table in record.stages[stage].tables:
+            stage_by_table.setdefault(table, stage)
+    for table in record.inherited:
+        stage_by_table.setdefault(table, None)
+    return stage_by_table
+
+
+def _rebuild_training_tables(
+    preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory, name: str
+) -> dict[str, DocumentTable]:
+    """Prepare a source's training tables again, without what the run dropped. Returns them by their fingerprints."""
+    corpus = reopen_source(preparer, tokenizer, history, name, may_tokenize=True)
+    if corpus is None:
+        return {}
+    held_out = find_dropping_texts(preparer, tokenizer, history)
+    corpus, _ = drop_held_out(preparer, corpus, [name], held_out)
+    return {table.fingerprint: table for table in corpus.trained_tables(name).values()}
+
+
+def _make_preparer_if_cheap(history: DataHistory, current: DataPreparer) -> DataPreparer | None:
+    """Return a silent preparer of another run's sources in the current cache, if their files are local and small."""
     names = set(history.sources())
     if history.record:
-        held_out = [*history.record.held_out.values(), *history.record.replaced]
-        names.update(each.table.source for each in held_out if each.has_dropped)
+        names.update(record.table.source for record in history.record.list_dropping_texts())
     try:
         data = replace(history.data(), cache_dir=current.data.cache_dir, workers=current.data.workers)
     except UserError:
         return None
-    preparer = DataPreparer(data, lambda _: None)
+    preparer = DataPreparer(data, report=lambda _: None)
     if not all(_is_local(preparer, name) for name in names):
         return None
+
     size = 0
     for name in names:
-        with suppress(UserError):  # a source that is gone costs nothing
+        # A source that is gone costs nothing.
+        with suppress(UserError):
             if not preparer.sources.find_prepared(name):
-                size += sum(item.size for side in preparer.sources.open_raw(name).inputs() for item in side)
-    return preparer if size <= _CHEAP_BYTES else None
-
-
-def _from_settings(
-    history: DataHistory, tokenizer: Tokenizer, current: DataPreparer, is_own_run: bool
-) -> Iterator[TrainedText]:
-    """Yield what a checkpoint with no record was trained on, as far as its sources are prepared or cheap."""
-    corpora: dict[str, Corpus | None] = {}
-    with suppress(UserError):
-        preparer = current if is_own_run else DataPreparer(history.data(), lambda _: None)
-        for name in history.sources():
-            if is_own_run or _is_local(preparer, name):
-                corpora[name] = reopen_source(preparer, tokenizer, history, name)
-        missing = [name for name, corpus in corpora.items() if corpus is None]
-        if missing and not is_own_run and (cheap := _cheap_preparation(history, current)):
-            corpora |= {name: reopen_source(cheap, tokenizer, history, name, may_tokenize=True) for name in missing}
-    for stage, mixture in history.mixtures.items():
-        for label, entry in mixture.items():
-            name = str(entry.source)
-            tables = corpus.tables(name, stage, label) if (corpus := corpora.get(name)) else []
-            if not tables or _has_changed(tables, history, stage, label):
-                yield TrainedText(stage, TableRecord(name, "", ""), None)
-                continue
-            for table in tables:
-                record = TableRecord.of(name, table, entry.min_length)
-                yield TrainedText(stage, record, table.with_min_length(entry.min_length))
+                size += sum(map(total_size, preparer.sources.open_raw(name).inputs()))
+    return preparer if size <= _MAX_RETOKENIZED_BYTES else None
 
 
 def _is_local(preparer: DataPreparer, name: str) -> bool:
     """Return whether a source can be looked at without the network."""
     config = preparer.data.settings_of(name)
-    return not config.dataset and not any(map(is_url, [*config.paths, *config.val_paths, *preparer.data.paths]))
+    # The main source's paths count too, as a prepared folder there may bring this source.
+    paths = [*config.paths, *config.val_paths, *preparer.data.paths]
+    return not config.dataset and not any(map(is_url, paths))
 
 
-def _has_changed(tables: list[DocumentTable], history: DataHistory, stage: str, label: str) -> bool:
-    """Compare an entry's tables with its slices, whose fingerprints checkpoints have from format 4 on."""
-    source = (history.slices or {}).get(str(history.mixtures[stage][label].source))
-    parts = source.stages.get(stage, {}).get(label, []) if source else []
-    return any(part.fingerprint != table.fingerprint for part, table in zip(parts, tables, strict=False))
+def _reopen_unrecorded_sources(
+    history: DataHistory, tokenizer: Tokenizer, current: DataPreparer, is_own_run: bool
+) -> dict[str, Corpus | None]:
+    """Open the sources of a checkpoint that has no record, as far as they are already prepared or cheap."""
+    corpora: dict[str, Corpus | None] = {}
+    with suppress(UserError):
+        preparer = current if is_own_run else DataPreparer(history.data(), report=lambda _: None)
+        for name in history.sources():
+            if is_own_run or _is_local(preparer, name):
+                corpora[name] = reopen_source(preparer, tokenizer, history, name)
+
+        missing = [name for name, corpus in corpora.items() if corpus is None]
+        if missing and not is_own_run:
+            rebuilder = _make_preparer_if_cheap(history, current)
+            if rebuilder:
+                for name in missing:
+                    corpora[name] = reopen_source(rebuilder, tokenizer, history, name, may_tokenize=True)
+    return corpora
 
 
-def _make_again(
-    preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory, name: str
-) -> dict[str, DocumentTable]:
-    """Prepare a source's training tables again, without what the run dropped. Returns them by their fingerprints."""
-    if (corpus := reopen_source(preparer, tokenizer, history, name, may_tokenize=True)) is None:
-        return {}
-    texts = find_dropping_texts(preparer, tokenizer, history)
-    corpus, _ = drop_held_out(preparer, corpus, [name], texts)
-    return {table.fingerprint: table for table in corpus.trained_tables(name).values()}
+def _list_unrecorded_tables(history: DataHistory, corpora: dict[str, Corpus | None]) -> Iterator[TrainedText]:
+    """Yield what each entry of a checkpoint with no record trained on. `corpora` has one source each, by name."""
+    for stage, mixture in history.mixtures.items():
+        for label, entry in mixture.items():
+            name = str(entry.source)
+            corpus = corpora.get(name)
+            tables = corpus.tables(name, stage, label) if corpus else []
+            if not tables or _have_slices_changed(tables, history, name, stage, label):
+                yield TrainedText(stage, TableRecord(name, fingerprint="", path=""), documents=None)
+                continue
+            for table in tables:
+                record = TableRecord.from_table(name, table, entry.min_length)
+                yield TrainedText(stage, record, table.with_min_length(entry.min_length))
 
 
-def find_dropping_texts(preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory) -> HeldOutSet:
-    """Find the held-out texts to which a run's training tables have lost documents."""
-    records = [*history.record.held_out.values(), *history.record.replaced] if history.record else []
-    found = [find_held_out(each, preparer, tokenizer, history, reopen=True) for each in records if each.has_dropped]
-    return preparer.make_held_out_set([text for text in found if text], tokenizer)
+def _have_slices_changed(tables: list[DocumentTable], history: DataHistory, name: str, stage: str, label: str) -> bool:
+    """Compare an entry's tables with the fingerprints of its slices, which checkpoints have from format 4 on."""
+    source_slices = (history.slices or {}).get(name)
+    if source_slices is None:
+        return False
+    entry_slices = source_slices.stages.get(stage, {}).get(label, [])
+    return any(part.fingerprint != table.fingerprint for part, table in zip(entry_slices, tables, strict=False))

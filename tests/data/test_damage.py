@@ -12,7 +12,14 @@ import pytest
 from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.data.preparation import sorting
 from gptoss_train.data.store import checksums
-from gptoss_train.data.store.checksums import BLOCK, CheckedFile, Remedy, SealedFile, SealingWriter, sums_of
+from gptoss_train.data.store.checksums import (
+    BLOCK_BYTES,
+    EMPTY_CHECKSUM,
+    ChecksummedFile,
+    ChecksummingWriter,
+    RepairHint,
+    sums_path_of,
+)
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, files, flip, prepare, prose, stage, stored, write_jsonl
@@ -22,22 +29,22 @@ from tests.data.test_shards import FIXTURE, open_fixture
 @pytest.mark.parametrize("seed", range(4))
 def test_every_read_of_a_growing_file_is_right_or_refused(tmp_path, seed):
     rng, path = random.Random(seed), tmp_path / "file"
-    file, content, earlier = SealedFile(path, sums_of(path), None, Remedy("Mend it.")), b"", []
-    for size in rng.choices([1, 100, BLOCK - 1, BLOCK, 3 * BLOCK + 5], k=6):
-        with SealingWriter(file) as writer:
+    file, content, earlier = ChecksummedFile(path, sums_path_of(path), EMPTY_CHECKSUM, RepairHint("Mend it.")), b"", []
+    for size in rng.choices([1, 100, BLOCK_BYTES - 1, BLOCK_BYTES, 3 * BLOCK_BYTES + 5], k=6):
+        with ChecksummingWriter(file) as writer:
             writer.write(data := rng.randbytes(size))
-            file, content = replace(file, seal=writer.commit()), content + data
+            file, content = replace(file, checksum=writer.commit()), content + data
         earlier.append(file)
     for each in earlier:
-        assert b"".join(each.chunks(each.seal.size)) == content[: each.seal.size]
+        assert b"".join(each.chunks(each.size)) == content[: each.size]
     flip(path, bad := rng.randrange(len(content)))
     for _ in range(200):
         start, stop = sorted(rng.sample(range(len(content) + 1), 2))
-        if start // BLOCK <= bad // BLOCK <= (stop - 1) // BLOCK:
+        if start // BLOCK_BYTES <= bad // BLOCK_BYTES <= (stop - 1) // BLOCK_BYTES:
             with pytest.raises(UserError, match=r"file is damaged.*Mend it"):
-                CheckedFile(file).read(start, stop - start)
+                file.open().read(start, stop - start)
         else:
-            assert CheckedFile(file).read(start, stop - start) == content[start:stop]
+            assert file.open().read(start, stop - start) == content[start:stop]
 
 
 @pytest.fixture
@@ -137,7 +144,7 @@ def test_sorting_in_buckets_gives_the_order_of_one_sort(tmp_path, monkeypatch, l
     monkeypatch.setattr(sorting, "BUCKET_DOCUMENTS", 200)
     monkeypatch.setattr(np, "lexsort", lambda keys: sizes.append(len(keys[0])) or lexsort(keys))
     parts = [(hashes[part], part, lengths[part]) for part in np.array_split(np.arange(5000), 37)]
-    sorting.write_sorted(tmp_path, "train", lambda: iter(parts))
+    sorting.write_sorted_table(tmp_path, "train", lambda: iter(parts))
     assert np.load(tmp_path / "train.places.npy").tolist() == [each[1:] for each in expected]
     for length, count, total in np.load(tmp_path / "train.lengths.npy").tolist():
         assert (count, total) == ((lengths == length).sum(), sum(hashes[lengths == length].tolist()) % 2**64)

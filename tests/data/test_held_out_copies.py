@@ -7,8 +7,7 @@ import pytest
 
 from gptoss_train.config.data import SourceConfig, TokenizerConfig
 from gptoss_train.data.pipeline import prepare_corpus
-from gptoss_train.data.preparation import aliases
-from gptoss_train.data.preparation import preparer as preparing
+from gptoss_train.data.preparation import duplicates, tokenizer_cache
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.record import TableRecord
 from gptoss_train.errors import UserError
@@ -45,7 +44,7 @@ def with_exam(tmp_path, trained_form, exam_form, exam_texts, **settings):
 @pytest.mark.parametrize("exam_form", FORMS)
 @pytest.mark.parametrize("trained_form", FORMS)
 def test_held_out_text_is_dropped_in_any_form(tmp_path, monkeypatch, trained_form, exam_form):
-    monkeypatch.setattr(aliases, "_BATCH_TOKENS", 300)
+    monkeypatch.setattr(duplicates, "_BATCH_TOKENS", 300)
     corpus = with_exam(tmp_path, trained_form, exam_form, TEXTS[:4])
     (table,) = corpus.trained_tables("main").values()
     places = [place for _, *columns in table.chunks() for place in zip(*columns, strict=True)]
@@ -63,22 +62,22 @@ def test_rows_stay_as_they_are(tmp_path, texts, version):
 @pytest.mark.parametrize("form", ["newline", "binary"])
 def test_a_recorded_table_is_searched_for_copies_too(tmp_path, form):
     corpus = with_exam(tmp_path, form, "bare", TEXTS[:4])
-    table = TableRecord.of("main", corpus.indexes["main"].train).find(corpus.data.cache, corpus.tokenizer)
+    table = TableRecord.from_table("main", corpus.indexes["main"].train).find(corpus.data.cache, corpus.tokenizer)
     held_out = DataPreparer(corpus.data, print).make_held_out_set([corpus.held_out_text("exam")], corpus.tokenizer)
     assert held_out.find_in_table(table).tolist() == sorted(corpus.held_out_text("exam").hashes().tolist())
 
 
 def test_a_large_shard_is_read_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(aliases, "_LEAST_CACHED_TOKENS", 0)
+    monkeypatch.setattr(duplicates, "_MIN_CACHED_TOKENS", 0)
     data = with_exam(tmp_path, "newline", "bare", TEXTS[:4]).data
-    monkeypatch.delattr(aliases.AliasFinder, "_read")
+    monkeypatch.delattr(duplicates.AliasFinder, "_compute")
     assert prepare_corpus(DataPreparer(data, print), byte_tokenizer(), 512, ["main"], ["exam"]).dropped == {"main": 4}
 
 
 def test_plain_files_in_val_paths_reach_neither_training_nor_the_tokenizer(tmp_path, monkeypatch):
     (exam := tmp_path / "exam.txt").write_text(f"{TEXTS[0]}\n")
     sample = []
-    monkeypatch.setattr(preparing, "train_bpe", lambda texts, _: sample.extend(texts) or byte_tokenizer())
+    monkeypatch.setattr(tokenizer_cache, "train_bpe", lambda texts, _: sample.extend(texts) or byte_tokenizer())
     data = files(tmp_path, written(tmp_path / "train", TEXTS, "newline")[1], val_paths=[str(exam)])
     corpus = prepare_corpus(DataPreparer(data, print), TokenizerConfig(), 512, ["main"])
     assert corpus.dropped == {"main": 1} and sample == [f"{text}\n" for text in TEXTS[1:]]

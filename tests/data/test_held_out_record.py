@@ -10,10 +10,10 @@ import pytest
 from gptoss_train.config.data import SourceConfig, TokenizerConfig
 from gptoss_train.data.corpus import open_corpus
 from gptoss_train.data.pipeline import prepare_corpus
-from gptoss_train.data.preparation import preparer as preparing
+from gptoss_train.data.preparation import tokenizer_cache
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.slices import DataDemand
-from gptoss_train.data.store.index import Places
+from gptoss_train.data.store.index import PlacesReader
 from tests.data.corpora import byte_tokenizer, files, pieces, prepare, prose, stage, write_jsonl
 from tests.support.runs import command
 
@@ -82,7 +82,7 @@ def test_no_held_out_text_reaches_a_batch_or_the_tokenizer(tmp_path, monkeypatch
     if seed % 2:
         monkeypatch.setattr("gptoss_train.data.slices.MIN_SLICE_TOKENS", 1500)
     sample = []
-    monkeypatch.setattr(preparing, "train_bpe", lambda texts, _: sample.extend(texts) or byte_tokenizer())
+    monkeypatch.setattr(tokenizer_cache, "train_bpe", lambda texts, _: sample.extend(texts) or byte_tokenizer())
 
     tokenizer = TokenizerConfig() if learns_tokenizer else byte_tokenizer()
     used = {name for each in stages for name in each.sources}
@@ -115,7 +115,9 @@ def test_each_source_is_read_a_fixed_number_of_times_however_many_there_are(tmp_
             folder, paths[0], sources={str(number): SourceConfig(paths=[paths[number]]) for number in range(1, count)}
         )
         with monkeypatch.context() as patched:
-            patched.setattr(Places, "read", lambda *arguments, real=Places.read: reads.append(1) or real(*arguments))
+            patched.setattr(
+                PlacesReader, "read", lambda *arguments, real=PlacesReader.read: reads.append(1) or real(*arguments)
+            )
             prepare(data)
         return len(reads), len(list(data.cache.glob("records/*")))
 

@@ -14,10 +14,10 @@ from unittest import mock
 import pytest
 
 from gptoss_train.config.data import DataConfig, MixtureEntry, SourceConfig, TokenizerConfig, check_mixture
+from gptoss_train.data import cache
 from gptoss_train.data.corpus import open_corpus
 from gptoss_train.data.pipeline import prepare_array_task
-from gptoss_train.data.preparation import batches
-from gptoss_train.data.preparation import shard_builder as encode
+from gptoss_train.data.preparation import batches, shard_builder
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.tokenizer.core import Tokenizer, train_bpe
 from gptoss_train.errors import UserError
@@ -40,7 +40,7 @@ BPE = TokenizerConfig()
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Five files, each of which makes a shard in many batches."""
-    monkeypatch.setattr(encode, "GROUP_BYTES", 1)
+    monkeypatch.setattr(shard_builder, "GROUP_BYTES", 1)
     monkeypatch.setattr(batches, "BATCH_BYTES", 1000)
     for number in range(5):
         write_jsonl(tmp_path / "texts" / f"{number}.jsonl", [None, *prose(60, number), ""])
@@ -77,11 +77,11 @@ def test_shards_are_the_same_for_any_workers_and_any_array(tmp_path, folder, tok
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from gptoss_train.data.preparation import batches, encode
+from gptoss_train.data.preparation import batches, shard_builder
 from gptoss_train.data.store import shards
 from tests.data.corpora import files, prepare
 
-encode.GROUP_BYTES, batches.BATCH_BYTES, encode.COMMIT_SECONDS = 1, 1000, 0
+shard_builder.GROUP_BYTES, batches.BATCH_BYTES, shard_builder.COMMIT_SECONDS = 1, 1000, 0
 write_record, folders = shards.write_record, set()
 
 def die_before_a_commit(path, state):
@@ -107,7 +107,7 @@ def test_a_killed_preparation_goes_on_within_the_file_where_it_stopped(tmp_path,
 
 def prepare_as_a_job(data, locks, start):
     """In a process of its own: the texts that it is left with, and how many it tokenized."""
-    encode.GROUP_BYTES, batches.BATCH_BYTES = 1, 1000
+    shard_builder.GROUP_BYTES, batches.BATCH_BYTES = 1, 1000
     if not locks:
         fcntl.flock = mock.Mock(side_effect=OSError("no locks available"))
     with mock.patch.object(Tokenizer, "encode_batch", autospec=True, side_effect=Tokenizer.encode_batch) as encoded:
@@ -220,7 +220,7 @@ def test_a_token_cap_takes_the_first_documents_and_can_be_raised(tmp_path, folde
 
 
 def test_preparing_reports_progress_and_ends_with_a_histogram(tmp_path, monkeypatch):
-    monkeypatch.setattr(encode, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(cache, "REPORT_SECONDS", 0)
     path, lines = write_jsonl(tmp_path / "a.jsonl", [*texts_of_lengths([4, 7, 7, 32]), None]), []
     prepare(files(tmp_path, path, val_fraction=0), report=lines.append)
     assert lines[1].startswith("main, shard 1 of 1: 4 documents, 50 tokens")

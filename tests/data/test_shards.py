@@ -14,10 +14,9 @@ from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.data.pipeline import prepare_corpus
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.sampling.epochs import EpochSampler
-from gptoss_train.data.store.checksums import Remedy
-from gptoss_train.data.store.index import LENGTH_CLASS, DocumentTable
-from gptoss_train.data.store.shards import Shard, ShardState
-from gptoss_train.data.store.tokens import TokenStore
+from gptoss_train.data.store.checksums import RepairHint
+from gptoss_train.data.store.index import HISTOGRAM_DTYPE, DocumentTable
+from gptoss_train.data.store.shards import Shard, ShardState, TokenStore
 from gptoss_train.errors import UserError
 from tests.data.corpora import prepare, prose, stage, stored
 
@@ -94,7 +93,7 @@ def test_prepared_hub_shards_need_no_hub_client_datasets_or_torch():
 def store_of(folders, counts, dtype="<u2"):
     """Of format 1, so that the files need no checksums."""
     shards = [
-        Shard(folder, ShardState(dtype, tokens=count), Remedy(""))
+        Shard(folder, ShardState(dtype, tokens=count), RepairHint(""))
         for folder, count in zip(folders, counts, strict=True)
     ]
     return TokenStore(shards, SimpleNamespace(separator=0, size=2**20))
@@ -110,7 +109,7 @@ def test_offsets_past_2_to_the_32_read_back(tmp_path):
         file.seek(start * 4)
         file.write(np.array([200_000, 7, 199_999], "<u4").tobytes())
     store = store_of([tmp_path, tmp_path], [start + 3] * 2, "<u4")
-    documents = DocumentTable(np.array([(3, 1, 0)], LENGTH_CLASS), all_at(2 * start + 3, 1), store)
+    documents = DocumentTable(np.array([(3, 1, 0)], HISTOGRAM_DTYPE), all_at(2 * start + 3, 1), store)
     assert EpochSampler(documents, 3, False, 0).sequence(0).tokens.tolist() == [200_000, 7, 199_999]
 
 
@@ -143,7 +142,7 @@ def test_thousands_of_shards_keep_few_files_open(tmp_path):
 def test_a_trillion_tokens_need_no_index_of_rows(tmp_path, seq_len, keep_whole, rows):
     """A billion documents that all start at one place, and so take no memory. Their rows are pinned too."""
     np.arange(2001, dtype="<u2").tofile(tmp_path / "tokens.bin")
-    classes = np.array([(length, 500_001, 0) for length in range(2, 2002)], LENGTH_CLASS)
+    classes = np.array([(length, 500_001, 0) for length in range(2, 2002)], HISTOGRAM_DTYPE)
     places = all_at(0, int(classes["count"].sum()))
     epochs = EpochSampler(DocumentTable(classes, places, store_of([tmp_path], [2001])), seq_len, keep_whole, 0)
     assert 0.98 < epochs.documents.tokens / (epochs.sequences_per_epoch * seq_len) <= 1

@@ -1,1 +1,1 @@
-"""From sources to tokens at rest: tokenizing, holding out and indexing, each done once."""
+"""Tokenizing sources, choosing their held-out text and indexing them. Each result is cached, so it is made once."""

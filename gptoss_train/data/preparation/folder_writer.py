@@ -1,52 +1,48 @@
-"""Writing a prepared folder: all that training needs of a corpus, and nothing that points outside it."""
+"""Writes a prepared folder for `gptoss prepare out=`: all that training needs, and nothing that points outside it.
+
+Every byte is checked against its checksum as it is copied. store/prepared_folder.py reads the result.
+"""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.data.cache import digest, read_record, write_record
+from gptoss_train.data.cache import ProgressFn, digest, read_record, write_record
 from gptoss_train.data.preparation.preparer import DataPreparer
-from gptoss_train.data.preparation.source_resolver import settings_of
-from gptoss_train.data.store.checksums import Seal, SealedFile, write_sealed
-from gptoss_train.data.store.index import RECORD_FILE, SourceIndex, describe_use, size_of
+from gptoss_train.data.preparation.source_resolver import source_settings
+from gptoss_train.data.store.checksums import Checksum, ChecksummedFile, write_checksummed
+from gptoss_train.data.store.index import INDEX_FILE, SourceIndex
 from gptoss_train.data.store.prepared_folder import (
     PREPARED_MANIFEST,
     UNFINISHED_MARKER,
     PreparedFolder,
-    origins_file,
     shard_name,
+    tokenizer_checksums,
 )
-from gptoss_train.data.store.shards import CONVERSATION_DTYPE, Shard
-from gptoss_train.data.store.tokenizers import tokenizer_checksums
+from gptoss_train.data.store.shards import MASKED_TOKEN_DTYPE, Shard
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from gptoss_train.errors import UserError
 from gptoss_train.files import check_free_space, file_lock
 
-_WRITTEN = ("shards", "indexes", "origins", TOKENIZER_FILE, TOKENIZER_CONFIG_FILE)
+# This is all that is written before the manifest, and so all that is ever deleted.
+_CONTENT_ENTRIES = ("shards", "indexes", "origins", TOKENIZER_FILE, TOKENIZER_CONFIG_FILE)
 
 
 def check_destination(out: Path, cache: Path) -> None:
+    """Refuse an `out` that is a file, that contains the cache, or that has files which this command did not write."""
     if out.exists() and not out.is_dir():
         raise UserError(f"out={out} is a file. Name a folder.")
     if cache.resolve().is_relative_to(out.resolve()):
         raise UserError(f"out={out} holds data.cache_dir, and a prepared folder stands alone. Name another folder.")
     names = {path.name for path in out.glob("*")} - {"lost+found"}
-    if any(not name.startswith(".") for name in names) and not _is_own_output(out, names):
+    has_visible_files = any(not name.startswith(".") for name in names)
+    if has_visible_files and not _is_earlier_output(out, names):
         raise UserError(f"out={out} is not empty, and `gptoss prepare` did not write it. Name a new or empty folder.")
-
-
-def _is_own_output(out: Path, names: set[str]) -> bool:
-    """Recognise a prepared folder by its checksummed manifest, and an unfinished one by its marker and its files."""
-    if PREPARED_MANIFEST in names:
-        try:
-            manifest = read_record(out / PREPARED_MANIFEST)
-        except UserError:  # `write_prepared` refuses it too, and says that it is damaged
-            return (out / "indexes" / "0" / RECORD_FILE).is_file()
-        return manifest is not None and manifest.keys() >= {"content", "tokenizer", "sources"}
-    return UNFINISHED_MARKER in names and all(name in _WRITTEN or name.startswith(".") for name in names)
 
 
 def write_prepared_folder(
@@ -56,99 +52,154 @@ def write_prepared_folder(
     tokenizer: Tokenizer,
     tokenizer_config: TokenizerConfig,
 ) -> bool:
-    """False if `out` already holds the same data, undamaged. Every byte is checked as it is copied."""
-    tables = {name: (index.train.fingerprint, index.held_out.fingerprint) for name, index in indexes.items()}
-    has_chat = any(index.train.store.has_conversations for index in indexes.values())
-    copied = [shard.state for index in indexes.values() for shard in index.shards if shard.state.offset is None]
-    may_mask = any(state.dtype == CONVERSATION_DTYPE for state in copied)
-    version = [preparer.data.reader_version] if may_mask else []  # it decides which tokens are predicted
-    content = digest(tokenizer.fingerprint_for("chat" if has_chat else "tokens"), tables, *version)
-
-    def is_there() -> bool:
-        manifest = read_record(out / PREPARED_MANIFEST, f"Remove {out}, and it will be written again.")
-        if manifest and manifest["content"] != content:
-            raise UserError(f"out={out} holds other prepared data, which a run may need. Remove it, or name another.")
-        return bool(manifest)
-
-    def is_whole() -> bool:
-        try:
-            PreparedFolder(str(out), out, None, preparer.report).verify()
-        except UserError:
-            if any(out.samefile(index.location.root) for index in indexes.values()):
-                raise  # it is what would be copied
-            preparer.report(f"{out} is damaged, and is written again.")
-            return False
-        return True
-
-    check_destination(out, preparer.cache)  # files may have appeared while the data was prepared
-    if (was_there := is_there()) and is_whole():
+    """Copy the indexed sources and the tokenizer to `out`. Returns False if it already holds them, undamaged."""
+    content = _content_digest(indexes, tokenizer, preparer.data.reader_version)
+    # Files may have appeared there while the data was being prepared.
+    check_destination(out, preparer.cache.root)
+    was_written = _has_manifest_for(out, content)
+    if was_written and _is_intact(out, indexes, preparer.report):
         return False
+
     try:
         with file_lock(out / PREPARED_MANIFEST, preparer.report):
-            if not was_there and is_there():
-                return False
-            (out / UNFINISHED_MARKER).touch()
-            (out / PREPARED_MANIFEST).unlink(missing_ok=True)
-            try:
-                _clear(out)
-                needed = sum(map(_stored_bytes, indexes.values()))
-                check_free_space(out, needed, f"Writing out={out}", "Free some space or choose another folder.")
+            if not was_written and _has_manifest_for(out, content):
+                return False  # Another job wrote it while this one waited for the lock.
+            with _replacing_content(out):
+                needed_bytes = sum(map(_count_stored_bytes, indexes.values()))
+                check_free_space(out, needed_bytes, f"Writing out={out}", "Free some space or choose another folder.")
                 tokenizer.save(out)
-                sources = {
-                    name: _write_source(out, number, name, preparer, indexes[name])
-                    for number, name in enumerate(indexes)
+                sources = {}
+                for number, (name, index) in enumerate(indexes.items()):
+                    sources[name] = _write_source(out, number, name, index, preparer)
+                manifest = {
+                    "content": content,
+                    "tokenizer": {"settings": asdict(tokenizer_config), "files": tokenizer_checksums(out)},
+                    "sources": sources,
                 }
-                described = {"settings": asdict(tokenizer_config), "files": tokenizer_checksums(out)}
-                write_record(out / PREPARED_MANIFEST, {"content": content, "tokenizer": described, "sources": sources})
-            except BaseException:
-                _clear(out)
-                raise
-            finally:
-                (out / UNFINISHED_MARKER).unlink()
-                (out / f".{PREPARED_MANIFEST}.lock").unlink(missing_ok=True)
+                write_record(out / PREPARED_MANIFEST, manifest)
     except OSError as error:
         raise UserError(f"out={out} cannot be written: {error}. Free some space or choose another folder.") from None
     return True
 
 
-def _stored_bytes(index: SourceIndex) -> int:
-    shards = sum(size for shard in index.shards for size in shard.sizes.values())
-    return shards + sum(map(size_of, index.files.values()))
+def _is_earlier_output(out: Path, names: set[str]) -> bool:
+    """Recognize a prepared folder by its checksummed manifest, and an unfinished one by its marker and its files."""
+    if PREPARED_MANIFEST not in names:
+        has_only_expected_files = all(name in _CONTENT_ENTRIES or name.startswith(".") for name in names)
+        return UNFINISHED_MARKER in names and has_only_expected_files
+    try:
+        manifest = read_record(out / PREPARED_MANIFEST)
+    except UserError:
+        # `write_prepared_folder` refuses such a folder too, and says that its manifest is damaged.
+        return (out / "indexes" / "0" / INDEX_FILE).is_file()
+    return manifest is not None and manifest.keys() >= {"content", "tokenizer", "sources"}
 
 
-def _write_source(out: Path, number: int, name: str, preparer: DataPreparer, index: SourceIndex) -> dict[str, Any]:
-    folder = out / "indexes" / str(number)
-    shards = [_copy_shard(shard, out / "shards" / shard_name(number, at)) for at, shard in enumerate(index.shards)]
-    seals = {each: _copy(file, size_of(file), folder / each) for each, file in index.files.items()}
-    uses = [describe_use(shard, use["held_out"]) for shard, use in zip(shards, index.record["shards"], strict=True)]
-    warnings = index.record.get("warnings", {})
-    write_record(folder / RECORD_FILE, {"copies": index.copies, "seals": seals, "warnings": warnings, "shards": uses})
-    inputs, origins = preparer.shard_inputs(name, index), out / origins_file(number)
-    write_record(origins, {"shards": [inputs(at) for at in range(len(shards))]})
-    paths = [
-        origins,
-        *(path for each in (folder, *(shard.folder for shard in shards)) for path in sorted(each.iterdir())),
-    ]
-    part = preparer.sources.find_prepared(name)
+def _content_digest(indexes: dict[str, SourceIndex], tokenizer: Tokenizer, reader_version: int) -> str:
+    """Return a digest of all in a prepared folder that affects training."""
+    tables = {name: (index.train.fingerprint, index.held_out.fingerprint) for name, index in indexes.items()}
+    shards = [shard for index in indexes.values() for shard in index.shards]
+    has_conversations = any(shard.state.conversations for shard in shards)
+    fingerprint = tokenizer.fingerprint_for("chat" if has_conversations else "tokens")
+    # Where there may be loss masks, the version of the readers decides which tokens take a loss.
+    if any(shard.state.dtype == MASKED_TOKEN_DTYPE and not shard.is_in_place for shard in shards):
+        return digest(fingerprint, tables, reader_version)
+    return digest(fingerprint, tables)
+
+
+def _has_manifest_for(out: Path, content: str) -> bool:
+    """Return whether `out` is a finished prepared folder of this content. One of other content is refused."""
+    manifest = read_record(out / PREPARED_MANIFEST, f"Remove {out}, and it will be written again.")
+    if manifest and manifest["content"] != content:
+        raise UserError(f"out={out} holds other prepared data, which a run may need. Remove it, or name another.")
+    return bool(manifest)
+
+
+def _is_intact(out: Path, indexes: dict[str, SourceIndex], report: ProgressFn) -> bool:
+    """Read all of `out`, and return whether it matches its checksums."""
+    try:
+        PreparedFolder(str(out), out, remote=None, report=report).verify()
+    except UserError:
+        # A folder that is itself the source of the copy cannot be mended from it.
+        if any(out.samefile(index.location.root) for index in indexes.values()):
+            raise
+        report(f"{out} is damaged, and is written again.")
+        return False
+    return True
+
+
+@contextmanager
+def _replacing_content(out: Path) -> Iterator[None]:
+    """Empty `out` and mark it as unfinished while the body runs. If the body fails, its files are deleted."""
+    (out / UNFINISHED_MARKER).touch()
+    (out / PREPARED_MANIFEST).unlink(missing_ok=True)
+    try:
+        _delete_content(out)
+        yield
+    except BaseException:
+        _delete_content(out)
+        raise
+    finally:
+        (out / UNFINISHED_MARKER).unlink()
+        (out / f".{PREPARED_MANIFEST}.lock").unlink(missing_ok=True)
+
+
+def _delete_content(out: Path) -> None:
+    for name in _CONTENT_ENTRIES:
+        path = out / name
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _count_stored_bytes(index: SourceIndex) -> int:
+    shard_bytes = sum(sum(shard.file_sizes.values()) for shard in index.shards)
+    return shard_bytes + sum(file.size for file in index.files.values())
+
+
+def _write_source(out: Path, number: int, name: str, index: SourceIndex, preparer: DataPreparer) -> dict[str, Any]:
+    """Copy the shards and the index of one source, and record its origins. Returns its entry in the manifest."""
+    copies = []
+    for shard_number, indexed in enumerate(index.indexed_shards):
+        shard = _copy_shard(indexed.shard, out / "shards" / shard_name(number, shard_number))
+        copies.append(indexed._replace(shard=shard))
+
+    index_folder = out / "indexes" / str(number)
+    checksums = {
+        file_name: _copy_file(file, file.size, index_folder / file_name) for file_name, file in index.files.items()
+    }
+    index_record = {
+        "copies": index.copies,
+        "seals": checksums,
+        "warnings": index.warnings,
+        "shards": [copy.to_json() for copy in copies],
+    }
+    write_record(index_folder / INDEX_FILE, index_record)
+
+    origins_name = f"origins/{number}.json"
+    list_inputs = preparer.shard_inputs(name, index)
+    write_record(out / origins_name, {"shards": [list_inputs(shard_number) for shard_number in range(len(copies))]})
+
+    paths = [out / origins_name, *sorted(index_folder.iterdir())]
+    for copy in copies:
+        paths += sorted(copy.shard.folder.iterdir())
+    prepared = preparer.sources.find_prepared(name)
     return {
-        "settings": part[0].sources[part[1]]["settings"] if part else settings_of(preparer.data.by_name[name]),
-        "index": folder.name,
-        "origins": origins_file(number),
+        "settings": prepared.stored_settings if prepared else source_settings(preparer.data.by_name[name]),
+        "index": index_folder.name,
+        "origins": origins_name,
         "files": {str(path.relative_to(out)): path.stat().st_size for path in paths},
     }
 
 
 def _copy_shard(shard: Shard, folder: Path) -> Shard:
-    seals = {name: _copy(shard.file(name), size, folder / name) for name, size in shard.sizes.items()}
-    state = replace(shard.state, seals=seals, offset=None if shard.state.offset is None else 0)
-    return Shard(folder, state, shard.remedy)
+    """Copy the valid part of a shard. An in-place shard gets the ids of the user's file, without its header."""
+    checksums = {name: _copy_file(shard.file(name), size, folder / name) for name, size in shard.file_sizes.items()}
+    state = replace(shard.state, seals=checksums, offset=0 if shard.is_in_place else None)
+    return Shard(folder, state, shard.repair)
 
 
-def _copy(file: SealedFile, size: int, path: Path) -> Seal:
+def _copy_file(file: ChecksummedFile, size: int, path: Path) -> Checksum:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return write_sealed(path, file.chunks(size))
-
-
-def _clear(out: Path) -> None:
-    for path in (out / name for name in _WRITTEN):
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    return write_checksummed(path, file.chunks(size))

@@ -1,150 +1,252 @@
-"""Which text is held out, and the sample from which a tokenizer learns.
+"""Chooses the share of a source that is held out, and samples the text from which a tokenizer learns.
 
-The choice rests on a digest of each text, so copies of a document fall on the same side, whatever their files.
+The choice rests on a hash of each text: the documents with the lowest hashes are held out. Copies of a document
+therefore fall on the same side, whatever files they are in.
 """
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from gptoss_train.config.data import SourceConfig
+from gptoss_train.data.cache import DataCache
 from gptoss_train.data.sources.chat_reader import ConversationJson
-from gptoss_train.data.sources.input_types import ChatInput, TextInput
+from gptoss_train.data.sources.input_types import ChatInput, SourceInput, TextInput
 
-SURVEY_BYTES = 32_000_000
-FEWEST_SAMPLED_INPUTS = 16
-USUAL_SHARE, SMALL_SOURCE_SHARE, WANTED_BYTES = 0.01, 0.05, 256_000
+SURVEY_BYTES = 32_000_000  # The text that is read in order to choose what a source holds out.
+
+# With no val_fraction, a small source holds out more than the default share, to reach this much text.
+_DEFAULT_SHARE = 0.01
+_MAX_DEFAULT_SHARE = 0.05
+_TARGET_HELD_OUT_BYTES = 256_000
+
+_MIN_INPUT_SHARE = 1 / 16  # Each sampled input may give this share of a sample, so that few inputs need opening.
+_ORDERING_BYTES = 4096  # A digest of so many leading bytes decides the order in which inputs are sampled.
 
 
 def text_hash(text: bytes) -> int:
+    """Return the 64-bit hash by which a document is known."""
     return int.from_bytes(hashlib.sha256(text).digest()[:8], "little")
 
 
-def bare_text(text: bytes) -> bytes:
-    """Return a text without what depends on its format: the white space around it, and the kind of its line ends."""
-    bare = text.decode(errors="surrogateescape").lstrip("\ufeff").strip()
-    return bare.replace("\r\n", "\n").replace("\r", "\n").encode(errors="surrogateescape")
+def normalize_text(text: bytes) -> bytes:
+    """Return a text without what depends on its file format: a BOM, the white space around it, and CR line ends."""
+    decoded = text.decode(errors="surrogateescape").lstrip("\ufeff").strip()
+    decoded = decoded.replace("\r\n", "\n").replace("\r", "\n")
+    return decoded.encode(errors="surrogateescape")
+
+
+def text_inputs(inputs: Sequence[SourceInput]) -> list[TextInput]:
+    """Return the inputs that hold text or conversations, and not token ids."""
+    return [source_input for source_input in inputs if isinstance(source_input, TextInput)]
 
 
 @dataclass(frozen=True)
-class Holdout:
-    below: int = 0  # documents whose hash is lower are held out whole
-    cut_hash: int | None = None  # a document too large for that, such as a corpus's only book,
-    cut_at: int = 0  # is held out from this byte on
+class HoldoutRule:
+    """Says which documents of a source are held out. By default none is. The field names are stored.
+
+    Documents whose hash is less than `below` are held out whole. One further document may be *cut*: if it is too large
+    to hold out whole, as a corpus's only book is, it is held out from byte `cut_at` on.
+    """
+
+    below: int = 0
+    cut_hash: int | None = None
+    cut_at: int = 0
 
     def training_part(self, text: bytes) -> bytes:
-        hashed = text_hash(text)
-        return b"" if hashed < self.below else text[: self.cut_at] if hashed == self.cut_hash else text
+        """Return the part of a document that is not held out."""
+        document_hash = text_hash(text)
+        if document_hash < self.below:
+            return b""
+        if document_hash == self.cut_hash:
+            return text[: self.cut_at]
+        return text
 
 
-class Sample:
-    """About `budget` bytes of text, from inputs picked by their content and not by their names.
+class TextSample:
+    """Iterates over about `budget` bytes of text, from inputs that are ordered by their content and not their names.
 
-    Under a token cap it is the source's beginning instead, as the rest is never read. A token is at least a byte.
+    Under `max_tokens` the sample is the source's beginning instead, as the rest is never read. A token is at least a
+    byte, so no more than `max_tokens` bytes are taken.
     """
 
     def __init__(self, inputs: list[TextInput], budget: int, max_tokens: float | None) -> None:
-        self._inputs, self._budget, self._capped = inputs, min(budget, max_tokens or budget), bool(max_tokens)
-        self.complete = True  # known after the iteration: whether that was all the text
+        self._inputs = inputs
+        self._budget = min(budget, max_tokens or budget)
+        self._takes_beginning = bool(max_tokens)
+        self.is_complete = True  # Whether the sample was all the text. It is known only after the iteration.
 
     def __iter__(self) -> Iterator[bytes]:
-        inputs, left = self._inputs, self._budget
-        stored = sum(item.size for item in inputs) or 1
-        for item in inputs if self._capped else sorted(inputs, key=lambda item: (item.content_digest(4096), item.size)):
-            allowance = left if self._capped else self._budget * max(item.size / stored, 1 / FEWEST_SAMPLED_INPUTS)
-            for text in filter(None, item.texts()):
-                if min(allowance, left) <= 0:
-                    self.complete = False
+        inputs = self._inputs
+        if not self._takes_beginning:
+            inputs = sorted(inputs, key=lambda entry: (entry.content_digest(_ORDERING_BYTES), entry.size))
+        total_size = sum(text_input.size for text_input in inputs) or 1
+
+        remaining = self._budget
+        for text_input in inputs:
+            allowance = remaining
+            if not self._takes_beginning:
+                allowance = self._budget * max(text_input.size / total_size, _MIN_INPUT_SHARE)
+            for text in filter(None, text_input.texts()):
+                if min(allowance, remaining) <= 0:
+                    self.is_complete = False
                     break
                 yield text
-                allowance, left = allowance - len(text), left - len(text)
-            if left <= 0 and not self.complete:
+                allowance -= len(text)
+                remaining -= len(text)
+            if remaining <= 0 and not self.is_complete:
                 return
 
 
-class HeldOutHashes:
-    """The text that several sources hold out, as far as that is known before they are tokenized."""
+class HeldOutFilter:
+    """Recognizes the text that several sources hold out, as far as that can be known before they are tokenized."""
 
     def __init__(self) -> None:
-        self._first_bytes: dict[int, int] = {}  # for a cut document's hash, the byte from which it is held out
-        self._bare: set[int] = set()  # the hashes of the bare texts that are held out whole
-        self._answers: set[int] = set()  # the hashes of conversations' answers, which copies.py explains
+        self._below = 0  # Every document with a lower hash counts as held out.
+        self._normalized_hashes: set[int] = set()  # The documents that are held out whole.
+        self._cut_at: dict[int, int] = {}  # For the hash of a cut document, the byte from which it is held out.
+        # The hashes of the answers of held-out conversations. duplicates.py explains how they show copies.
+        self._answers: set[int] = set()
         self._last_answers: set[int] = set()
-        self._below = 0
 
-    def _add(self, texts: Iterable[bytes]) -> None:
+    def add_inputs(self, inputs: list[TextInput]) -> None:
+        """Hold out all the text of these inputs."""
+        for text_input in inputs:
+            self._add_texts(text_input.texts())
+
+    def add_share(self, rule: HoldoutRule, inputs: list[TextInput], max_tokens: float | None) -> None:
+        """Hold out the share that `rule` takes of a source's training inputs."""
+        if rule.cut_hash is not None:
+            earlier_cut = self._cut_at.get(rule.cut_hash, rule.cut_at)
+            self._cut_at[rule.cut_hash] = min(earlier_cut, rule.cut_at)
+        if not rule.below:
+            return
+        sample = TextSample(inputs, SURVEY_BYTES, max_tokens)
+        self._add_texts(text for text in sample if text_hash(text) < rule.below)
+        if not sample.is_complete:
+            # A large source is not read to its end, so every document that it might hold out counts.
+            self._below = max(self._below, rule.below)
+
+    def trainable_bytes(self, text: bytes) -> int:
+        """Return how many bytes of a document come before any that is held out."""
+        document_hash = text_hash(text)
+        if document_hash < self._below or text_hash(normalize_text(text)) in self._normalized_hashes:
+            return 0
+        if isinstance(text, ConversationJson) and self._answers and self._is_copy(text.answer_hashes):
+            return 0
+        return self._cut_at.get(document_hash, len(text))
+
+    def _add_texts(self, texts: Iterable[bytes]) -> None:
         for text in texts:
-            self._bare.add(text_hash(bare_text(text)))
+            self._normalized_hashes.add(text_hash(normalize_text(text)))
             if isinstance(text, ConversationJson):
                 self._answers.update(text.answer_hashes)
                 self._last_answers.update(text.answer_hashes[-1:])
 
     def _is_copy(self, answers: list[int]) -> bool:
-        return not (self._answers.isdisjoint(answers[-1:]) and self._last_answers.isdisjoint(answers))
-
-    def add_inputs(self, inputs: list[TextInput]) -> None:
-        """Hold out all the text of these inputs."""
-        self._add(text for item in inputs for text in item.texts())
-
-    def add_share(self, holdout: Holdout, inputs: list[TextInput], max_tokens: float | None) -> None:
-        """Hold out a source's share. A large source is not read to its end: any document that it might hold out is."""
-        if holdout.cut_hash is not None:
-            before = self._first_bytes.get(holdout.cut_hash, holdout.cut_at)
-            self._first_bytes[holdout.cut_hash] = min(before, holdout.cut_at)
-        if holdout.below:
-            sample = Sample(inputs, SURVEY_BYTES, max_tokens)
-            self._add(text for text in sample if text_hash(text) < holdout.below)
-            if not sample.complete:
-                self._below = max(self._below, holdout.below)
-
-    def trainable_bytes(self, text: bytes) -> int:
-        """Return how many bytes of a document come before any that is held out."""
-        hashed = text_hash(text)
-        if hashed < self._below or text_hash(bare_text(text)) in self._bare:
-            return 0
-        if isinstance(text, ConversationJson) and self._answers and self._is_copy(text.answer_hashes):
-            return 0
-        return self._first_bytes.get(hashed, len(text))
+        """Return whether a conversation's last answer is held out, or it has the last answer of a held-out one."""
+        return not self._answers.isdisjoint(answers[-1:]) or not self._last_answers.isdisjoint(answers)
 
 
-def choose_holdout(inputs: list[TextInput], share: float | None, max_tokens: float | None, spelt: bool) -> Holdout:
-    """The documents with the lowest hashes, to about `share` of the text: never nothing, and never everything.
+@dataclass(frozen=True)
+class _Survey:
+    """The distinct documents in a sample of a source, by rising hash."""
 
-    The sizes of `spelt` inputs are those of ids, and say little of their shares of the text. A conversation is never
-    cut in two, so nothing is held out of a single one.
+    hashes: list[int]
+    sizes: NDArray[np.int64]  # In bytes.
+    counts: NDArray[np.intp]  # How often each occurs.
+    is_complete: bool  # Whether the sample was the whole source.
+
+
+def make_holdout_rule(cache: DataCache, key: str, inputs: list[TextInput], config: SourceConfig) -> HoldoutRule:
+    """Return the rule that the cache has under `key`, and choose it first if it has none."""
+    path = cache.record_path("holdout", key)
+    record = cache.read_or_compute(path, lambda: asdict(_choose_rule(inputs, config)))
+    return HoldoutRule(**record)
+
+
+def _choose_rule(inputs: list[TextInput], config: SourceConfig) -> HoldoutRule:
+    """Hold out the documents with the lowest hashes, up to about `val_fraction` of the text.
+
+    The rule never takes nothing and never everything. The exception is a source of one conversation, which cannot be
+    cut in two and so holds nothing out.
     """
+    share = config.val_fraction
     if share == 0:
-        return Holdout()
-    samples = [Sample(inputs, SURVEY_BYTES, max_tokens)]
-    if spelt and not max_tokens:
-        samples.insert(0, Sample(inputs, SURVEY_BYTES, SURVEY_BYTES))  # all of it, if it is small
-    for sample in samples:
-        pairs = array("Q", (number for text in sample for number in (text_hash(text), len(text))))
-        if sample.complete:
-            break
-    if not pairs:
-        return Holdout()
-    surveyed = np.array(pairs, np.uint64).reshape(-1, 2)
-    distinct, first, copies = np.unique(surveyed[:, 0], return_index=True, return_counts=True)
-    hashes, sizes = distinct.tolist(), surveyed[first, 1].astype(np.int64)
-    ends = np.cumsum(sizes * copies)
+        return HoldoutRule()
+    survey = _survey(inputs, config)
+    if survey is None:
+        return HoldoutRule()
+
+    total_bytes = int(survey.sizes @ survey.counts)
     if share is None:
-        share = min(max(WANTED_BYTES / int(ends[-1]), USUAL_SHARE), SMALL_SOURCE_SHARE)
-    wanted = share * int(ends[-1])
-    uncut = isinstance(inputs[0], ChatInput) or inputs[0].has_masks()
-    if not sample.complete:
-        below = int(share * 2**64)
-        if uncut:
-            return Holdout(max(below, hashes[0] + 1))
-        if hashes[0] < below <= hashes[-1]:
-            return Holdout(below)
-        return Holdout(min(below, hashes[0]), hashes[0], int(sizes[0] - min(wanted, sizes[0] / 2)))
-    last = int(np.searchsorted(ends, wanted))  # the document that reaches the share
-    if uncut:
-        return Holdout(min(hashes[last] + 1, hashes[-1]))
-    excess = int(ends[last]) - wanted
-    if excess <= wanted / 2 and last + 1 < len(hashes):
-        return Holdout(hashes[last] + 1)
-    return Holdout(hashes[last], hashes[last], int(excess / copies[last]))
+        share = min(max(_TARGET_HELD_OUT_BYTES / total_bytes, _DEFAULT_SHARE), _MAX_DEFAULT_SHARE)
+    target_bytes = share * total_bytes
+    may_cut = not isinstance(inputs[0], ChatInput) and not inputs[0].has_masks()
+    if survey.is_complete:
+        return _rule_for_small_source(survey, target_bytes, may_cut)
+    return _rule_for_large_source(survey, share, target_bytes, may_cut)
+
+
+def _survey(inputs: list[TextInput], config: SourceConfig) -> _Survey | None:
+    """Hash a sample of a source's documents. Returns None if it has none."""
+    samples = [TextSample(inputs, SURVEY_BYTES, config.max_tokens)]
+    if config.kind == "tokens" and not config.max_tokens:
+        # The sizes of files of ids say little about their shares of the text. So first try to read them all, which
+        # succeeds for a small source.
+        samples.insert(0, TextSample(inputs, SURVEY_BYTES, max_tokens=SURVEY_BYTES))
+
+    for sample in samples:
+        hashes = array("Q")
+        sizes = array("q")
+        for text in sample:
+            hashes.append(text_hash(text))
+            sizes.append(len(text))
+        if sample.is_complete:
+            break
+    if not hashes:
+        return None
+
+    distinct, first_occurrences, counts = np.unique(np.array(hashes, np.uint64), return_index=True, return_counts=True)
+    return _Survey(
+        hashes=distinct.tolist(),
+        sizes=np.array(sizes, np.int64)[first_occurrences],
+        counts=counts,
+        is_complete=sample.is_complete,
+    )
+
+
+def _rule_for_large_source(survey: _Survey, share: float, target_bytes: float, may_cut: bool) -> HoldoutRule:
+    """Take `share` of the range of hashes. The sample only proves that neither side is empty."""
+    below = int(share * 2**64)
+    lowest_hash = survey.hashes[0]
+    if not may_cut:
+        return HoldoutRule(below=max(below, lowest_hash + 1))
+    if lowest_hash < below <= survey.hashes[-1]:
+        return HoldoutRule(below=below)
+    # One side has none of the sampled documents, so a document is cut to give it some text.
+    size = survey.sizes[0]
+    return HoldoutRule(
+        below=min(below, lowest_hash),
+        cut_hash=lowest_hash,
+        cut_at=int(size - min(target_bytes, size / 2)),
+    )
+
+
+def _rule_for_small_source(survey: _Survey, target_bytes: float, may_cut: bool) -> HoldoutRule:
+    """Take documents by rising hash until they reach `target_bytes`, and cut the last if it overshoots by much."""
+    cumulative_bytes = np.cumsum(survey.sizes * survey.counts)
+    last = int(np.searchsorted(cumulative_bytes, target_bytes))
+    last_hash = survey.hashes[last]
+    if not may_cut:
+        return HoldoutRule(below=min(last_hash + 1, survey.hashes[-1]))
+
+    excess_bytes = int(cumulative_bytes[last]) - target_bytes
+    leaves_training_text = last + 1 < len(survey.hashes)
+    if excess_bytes <= target_bytes / 2 and leaves_training_text:
+        return HoldoutRule(below=last_hash + 1)
+    return HoldoutRule(below=last_hash, cut_hash=last_hash, cut_at=int(excess_bytes / survey.counts[last]))

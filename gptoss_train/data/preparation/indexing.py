@@ -1,102 +1,162 @@
-"""Dividing a source's documents between training and held out, and writing its index and selections of it."""
+"""Divides a source's documents between training and held out, and writes its index and selections from it."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.cache import ProgressFn, write_record
-from gptoss_train.data.preparation.copies import HeldOutConversations, conversations_among
-from gptoss_train.data.preparation.holdout import Holdout
-from gptoss_train.data.preparation.sorting import Chunk, write_sorted
-from gptoss_train.data.store.index import RECORD_FILE, SIDE, Selection, SourceIndex, describe_use, open_selection
-from gptoss_train.data.store.shards import NO_SEPARATOR_FLAG, Shard
-from gptoss_train.data.store.tokens import TokenStore
+from gptoss_train.data.cache import DataCache, write_record
+from gptoss_train.data.preparation.duplicates import HeldOutConversations, concatenate_hashes, select_conversations
+from gptoss_train.data.preparation.holdout import HoldoutRule
+from gptoss_train.data.preparation.sorting import ReadChunksFn, write_sorted_table
+from gptoss_train.data.store.index import (
+    HELD_OUT_SIDE,
+    INDEX_FILE,
+    SELECTED_SIDE,
+    TRAIN_SIDE,
+    DocumentChunk,
+    IndexedShard,
+    Selection,
+    SourceIndex,
+    open_selection,
+)
+from gptoss_train.data.store.shards import TokenStore
 from gptoss_train.data.tokenizer.core import Tokenizer
-from gptoss_train.files import atomic_directory, file_lock
-
-Use = tuple[Shard, bool]  # the part of a shard that a source takes, and whether its inputs are held out
+from gptoss_train.files import atomic_directory
 
 
-def write_index(folder: Path, uses: list[Use], holdout: Holdout, tokenizer: Tokenizer, extent: dict[str, Any]) -> None:
-    """`extent` joins the record of an index that has only a part of its source."""
-    split = _Split(uses, holdout, tokenizer)
-    with atomic_directory(folder) as draft:
-        seals = write_sorted(draft, "held_out", split.held_out) | write_sorted(draft, "train", split.train)
-        warnings = {kind: text for shard, _ in reversed(uses) for kind, text in shard.state.warnings.items()}
-        shards = [describe_use(*use) for use in uses]
-        record = {"copies": split.copies(), "seals": seals, "warnings": warnings, "shards": shards}
-        write_record(draft / RECORD_FILE, record | extent)
+def write_index(
+    folder: Path,
+    shards: list[IndexedShard],
+    holdout: HoldoutRule,
+    tokenizer: Tokenizer,
+    extent_fields: dict[str, Any],
+) -> None:
+    """Write the index of `shards` atomically.
+
+    `extent_fields` join its record. They are empty unless the index has only a random part of its source.
+    """
+    splitter = _TrainHeldOutSplitter(shards, holdout, tokenizer)
+    # Of each kind, the warning of the first shard is kept.
+    warnings: dict[str, str] = {}
+    for indexed in reversed(shards):
+        warnings.update(indexed.shard.state.warnings)
+
+    with atomic_directory(folder) as temporary:
+        checksums = write_sorted_table(temporary, HELD_OUT_SIDE, splitter.held_out_chunks)
+        checksums |= write_sorted_table(temporary, TRAIN_SIDE, splitter.train_chunks)
+        record = {
+            "copies": splitter.count_copies(),
+            "seals": checksums,
+            "warnings": warnings,
+            "shards": [indexed.to_json() for indexed in shards],
+            **extent_fields,
+        }
+        write_record(temporary / INDEX_FILE, record)
 
 
-def make_selection(
-    folder: Path, index: SourceIndex, chunks: Callable[[], Iterator[Chunk]], report: ProgressFn
-) -> Selection:
-    """Open a table of some of an index's documents, and first write it if the cache lacks it."""
-    if selection := open_selection(folder, index):
+def make_selection(cache: DataCache, key: str, index: SourceIndex, read_chunks: ReadChunksFn) -> Selection:
+    """Open the selection from `index` that the cache has under `key`, and first write it if the cache lacks it."""
+    folder = cache.index_folder(key)
+    selection = open_selection(folder, index)
+    if selection is not None:
         return selection
-    with file_lock(folder, report, remove_stale=True):
+
+    with cache.lock(folder, remove_stale=True):
         if open_selection(folder, index) is None:
             shutil.rmtree(folder, ignore_errors=True)
-            with atomic_directory(folder) as draft:
-                seals = write_sorted(draft, SIDE, chunks)
-                write_record(draft / RECORD_FILE, {"seals": seals, "index": str(index.location.folder)})
+            with atomic_directory(folder) as temporary:
+                checksums = write_sorted_table(temporary, SELECTED_SIDE, read_chunks)
+                write_record(temporary / INDEX_FILE, {"seals": checksums, "index": str(index.location.folder)})
     selection = open_selection(folder, index)
     assert selection is not None
     return selection
 
 
-class _Split:
-    """Passes over the shards' documents, divided between training and held out."""
+class _TrainHeldOutSplitter:
+    """Makes passes over the documents of some shards, for training or for the held-out side.
 
-    def __init__(self, uses: list[Use], holdout: Holdout, tokenizer: Tokenizer) -> None:
-        self._uses, self._holdout = uses, holdout
-        self._store = TokenStore([shard for shard, _ in uses], tokenizer)
-        self._given = np.unique(np.concatenate([np.empty(0, np.uint64), *(chunk[0] for chunk in self._chunks(True))]))
-        held_out = HeldOutConversations(conversations_among(self._store, [self._given], holdout.below))
-        copies, _ = held_out.copies_in(self._store)
-        self._given = np.union1d(self._given, copies[copies >= np.uint64(holdout.below)])
-        self._cut = 0 if holdout.cut_hash is None else self._cut_token(tokenizer)
+    The held-out side has the documents of the held-out inputs, and what `holdout` takes of the training inputs. A copy
+    of one of those among the training inputs goes to neither side.
+    """
 
-    def train(self) -> Iterator[Chunk]:
-        for hashes, starts, whole in self._chunks(False):
-            lengths = np.where(self._is_given(hashes), 0, self._trained_lengths(hashes, whole))
-            starts = np.where(
-                lengths < whole, starts % NO_SEPARATOR_FLAG, starts
-            )  # the part before a cut has no separator
-            yield hashes[lengths > 0], starts[lengths > 0], lengths[lengths > 0]
+    def __init__(self, shards: list[IndexedShard], holdout: HoldoutRule, tokenizer: Tokenizer) -> None:
+        self._shards = shards
+        self._holdout = holdout
+        self._store = TokenStore([indexed.shard for indexed in shards], tokenizer)
+        self._excluded_hashes = self._find_excluded_hashes()
+        self._cut_token = self._find_cut_token(tokenizer)
 
-    def held_out(self) -> Iterator[Chunk]:
-        yield from self._chunks(True)
-        for hashes, starts, lengths in self._chunks(False):
-            trained = self._trained_lengths(hashes, lengths)
-            rest = trained < lengths
-            yield hashes[rest], (starts + trained)[rest], (lengths - trained)[rest]
+    def train_chunks(self) -> Iterator[DocumentChunk]:
+        """Yield the training documents."""
+        for chunk in self._read_chunks(from_held_out_inputs=False):
+            lengths = np.where(self._is_excluded(chunk.hashes), 0, self._training_lengths(chunk))
+            yield chunk.shortened(lengths)
 
-    def copies(self) -> int:
-        return sum(int(self._is_given(hashes).sum()) for hashes, _, _ in self._chunks(False)) if len(self._given) else 0
+    def held_out_chunks(self) -> Iterator[DocumentChunk]:
+        """Yield the held-out documents. Of the one that is cut, that is the end."""
+        yield from self._read_chunks(from_held_out_inputs=True)
+        for chunk in self._read_chunks(from_held_out_inputs=False):
+            training_lengths = self._training_lengths(chunk)
+            remainders = DocumentChunk(
+                hashes=chunk.hashes,
+                starts=chunk.starts + training_lengths,
+                lengths=chunk.lengths - training_lengths,
+            )
+            yield remainders.select(remainders.lengths > 0)
 
-    def _is_given(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        return self._given.searchsorted(hashes, "right") > self._given.searchsorted(hashes)
+    def count_copies(self) -> int:
+        """Count the documents of the training inputs that are dropped as copies of held-out ones."""
+        if not len(self._excluded_hashes):
+            return 0
+        chunks = self._read_chunks(from_held_out_inputs=False)
+        return sum(int(self._is_excluded(chunk.hashes).sum()) for chunk in chunks)
 
-    def _trained_lengths(self, hashes: NDArray[np.uint64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-        if self._holdout.cut_hash is not None:
-            lengths = np.where(hashes == np.uint64(self._holdout.cut_hash), np.minimum(self._cut, lengths), lengths)
-        return np.where(hashes < np.uint64(self._holdout.below), 0, lengths)
+    def _read_chunks(self, from_held_out_inputs: bool) -> Iterator[DocumentChunk]:
+        for indexed, shard_address in zip(self._shards, self._store.starts, strict=False):
+            if indexed.is_held_out != from_held_out_inputs:
+                continue
+            for records, offsets in indexed.shard.documents():
+                yield DocumentChunk(
+                    hashes=records["hash"].copy(),
+                    starts=shard_address + offsets,
+                    lengths=records["length"].astype(np.int64),
+                )
 
-    def _cut_token(self, tokenizer: Tokenizer) -> int:
-        """The first token of the cut document that is held out. Where it can, each side keeps one to predict."""
-        for hashes, starts, lengths in self._chunks(False):
-            for found in np.flatnonzero(hashes == np.uint64(self._holdout.cut_hash or 0)):
-                tokens = self._store.read(int(starts[found]), int(lengths[found]))
-                cut = int(np.cumsum(tokenizer.token_byte_lengths()[tokens]).searchsorted(self._holdout.cut_at)) + 1
-                return max(2, min(cut, len(tokens) - 2))
+    def _find_excluded_hashes(self) -> NDArray[np.uint64]:
+        """Return the sorted hashes of the held-out inputs' documents, and of the copies of held-out conversations."""
+        chunks = self._read_chunks(from_held_out_inputs=True)
+        held_out_hashes = np.unique(concatenate_hashes(chunk.hashes for chunk in chunks))
+        below = self._holdout.below
+        conversations = HeldOutConversations(select_conversations(self._store, [held_out_hashes], below))
+        copies, _ = conversations.find_copies(self._store)
+        # A copy with a lower hash is held out itself.
+        return np.union1d(held_out_hashes, copies[copies >= np.uint64(below)])
+
+    def _find_cut_token(self, tokenizer: Tokenizer) -> int:
+        """Return the first held-out token of the cut document, or 0 if there is no such document."""
+        if self._holdout.cut_hash is None:
+            return 0
+        for chunk in self._read_chunks(from_held_out_inputs=False):
+            matches = chunk.select(chunk.hashes == np.uint64(self._holdout.cut_hash))
+            if len(matches.hashes):
+                ids = self._store.read(int(matches.starts[0]), int(matches.lengths[0]))
+                byte_ends = np.cumsum(tokenizer.token_byte_lengths()[ids])
+                cut_token = int(byte_ends.searchsorted(self._holdout.cut_at)) + 1
+                # Where it can, each side keeps two tokens, so that it has one to predict.
+                return max(2, min(cut_token, len(ids) - 2))
         return 0
 
-    def _chunks(self, held_out: bool) -> Iterator[Chunk]:
-        for (shard, side), shard_start in zip(self._uses, self._store.starts, strict=False):
-            for records, starts in shard.documents() if side == held_out else ():
-                yield records["hash"].copy(), shard_start + starts, records["length"].astype(np.int64)
+    def _is_excluded(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        return self._excluded_hashes.searchsorted(hashes, "right") > self._excluded_hashes.searchsorted(hashes)
+
+    def _training_lengths(self, chunk: DocumentChunk) -> NDArray[np.int64]:
+        """Return how many tokens of each document the holdout rule leaves for training."""
+        lengths = chunk.lengths
+        if self._holdout.cut_hash is not None:
+            is_cut = chunk.hashes == np.uint64(self._holdout.cut_hash)
+            lengths = np.where(is_cut, np.minimum(self._cut_token, lengths), lengths)
+        return np.where(chunk.hashes < np.uint64(self._holdout.below), 0, lengths)

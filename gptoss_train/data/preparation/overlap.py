@@ -1,8 +1,7 @@
-"""Finding and dropping the text that any source holds out.
+"""Finds, in any table of training documents, the text that any source holds out.
 
 Each source chooses its own held-out text, so sources that share documents can disagree. All held-out documents go into
-one sorted set, and each table of training documents is read once against it. aliases.py finds the same text in other
-forms.
+one sorted set, and each training table is read once against it. duplicates.py finds the same text in other forms.
 """
 
 import hashlib
@@ -15,16 +14,23 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.cache import digest, read_record, write_record
-from gptoss_train.data.preparation.aliases import AliasFinder
-from gptoss_train.data.preparation.copies import HeldOutConversations, conversations_among
-from gptoss_train.data.preparation.sorting import Chunk, equal_pairs
-from gptoss_train.data.store.index import DocumentTable, SourceIndex
+from gptoss_train.data.cache import DataCache, digest, read_record, write_record
+from gptoss_train.data.preparation.duplicates import (
+    AliasFinder,
+    Hashes,
+    HeldOutConversations,
+    concatenate_hashes,
+    find_equal_pairs,
+    select_conversations,
+)
+from gptoss_train.data.store.index import DocumentChunk, DocumentTable, SourceIndex
 from gptoss_train.data.store.shards import CHUNK_DOCUMENTS, NO_SEPARATOR_FLAG, Shard
 
-# A document with this `hash` has the text of the document `held_out`, of the text `owner`, from `first_token` on.
-_ENTRY = np.dtype([("hash", "<u8"), ("held_out", "<u8"), ("first_token", "<i8"), ("owner", "<i4")])
-_LEAST_PART_BYTES = 32  # a packed row begins and ends in mid-text, and a shorter piece says nothing of its document
+# An entry says that a document with this `hash` has, from `first_token` on, the text of the held-out document whose
+# hash is `held_out`. `owner` is the number of the `HeldOutText` that this document belongs to.
+_ENTRY_DTYPE = np.dtype([("hash", "<u8"), ("held_out", "<u8"), ("first_token", "<i8"), ("owner", "<i4")])
+# A packed row begins and ends in mid-text, and a shorter piece says nothing about the document that it came from.
+_MIN_PART_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -33,204 +39,264 @@ class HeldOutText:
 
     source: str
     documents: DocumentTable
-    cut_hash: int | None = None  # of the one document whose end alone is held out
-    cut_at: int = 0  # the tokens before that end
-    is_share: bool = False  # whether it was chosen among the source's training inputs
-    is_exact: bool = False  # whether only documents with the same hash count as copies, as under the first reader
+    cut_hash: int | None = None  # The hash of the one document of which only the end is held out.
+    cut_at: int = 0  # The tokens before that end.
+    is_share: bool = False  # Whether it was chosen among the source's training inputs.
+    is_exact: bool = False  # Whether only documents with the same hash count as copies, as under reader version 1.
 
     @property
     def key(self) -> str:
+        """A digest of the text."""
         return digest(self.documents.fingerprint, self.cut_hash, self.cut_at)
 
-    def hashes(self) -> NDArray[np.uint64]:
-        return np.concatenate([np.empty(0, np.uint64), *self.documents.hashes()])
+    def hashes(self) -> Hashes:
+        """Return the hashes of all its documents."""
+        return concatenate_hashes(self.documents.hashes())
 
     def shards(self) -> list[Shard]:
-        """List the shards that hold its documents."""
-        store, numbers = self.documents.store, set[int]()
-        for _, starts, _ in self.documents.chunks() if store.shards else ():
-            numbers.update(np.unique(store.shards_at(starts)).tolist())
-        return [store.shards[number] for number in sorted(numbers)]
+        """List the shards that hold its documents. The list is empty if the tokens are gone."""
+        store = self.documents.store
+        if not store.shards:
+            return []
+        shard_numbers: set[int] = set()
+        for chunk in self.documents.chunks():
+            shard_numbers.update(np.unique(store.shards_at(chunk.starts)).tolist())
+        return [store.shards[number] for number in sorted(shard_numbers)]
 
-    def first_tokens(self, hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
+    def first_held_out_tokens(self, hashes: Hashes) -> NDArray[np.int64]:
         """Return the token from which each of these documents is held out."""
         return np.where(hashes == np.uint64(self.cut_hash or 0), self.cut_at, 0)
 
 
-def held_out_text(source: str, documents: DocumentTable, index: SourceIndex, is_exact: bool) -> HeldOutText:
-    """Describe the held-out `documents` of an index, and find the one that is cut in two, if any is.
-
-    A share holds out the lowest hashes, so only the highest of them can be cut. Its shard tells where it begins.
-    """
-    if not documents or any(use["held_out"] for use in index.record["shards"]):
+def make_held_out_text(source: str, documents: DocumentTable, index: SourceIndex, is_exact: bool) -> HeldOutText:
+    """Describe the held-out `documents` of an index, and find the one that is cut in two, if any is."""
+    if not documents or index.has_held_out_inputs:
         return HeldOutText(source, documents, is_exact=is_exact)
-    highest, start = max((int(hashes.max()), int(starts[hashes.argmax()])) for hashes, starts, _ in documents.chunks())
-    shard = documents.store.shard_at(start)
-    offset = start % NO_SEPARATOR_FLAG - documents.store.starts[shard]
-    for records, starts in index.shards[shard].documents():
-        tokens_before = offset - starts % NO_SEPARATOR_FLAG
+
+    # A share holds out the lowest hashes, so only the highest of them can be cut.
+    highest_hash, start = max(map(_find_highest_hash, documents.chunks()))
+    shard_number = documents.store.shard_at(start)
+    offset = start % NO_SEPARATOR_FLAG - documents.store.starts[shard_number]
+    # It is cut if it begins within one of the documents that its shard lists.
+    for records, document_offsets in index.shards[shard_number].documents():
+        tokens_before = offset - document_offsets % NO_SEPARATOR_FLAG
         is_cut = (tokens_before > 0) & (tokens_before < records["length"])
         if is_cut.any():
-            return HeldOutText(source, documents, highest, int(tokens_before[is_cut][0]), True, is_exact)
+            return HeldOutText(
+                source=source,
+                documents=documents,
+                cut_hash=highest_hash,
+                cut_at=int(tokens_before[is_cut][0]),
+                is_share=True,
+                is_exact=is_exact,
+            )
     return HeldOutText(source, documents, is_share=True, is_exact=is_exact)
+
+
+def _find_highest_hash(chunk: DocumentChunk) -> tuple[int, int]:
+    """Return the highest hash in a chunk, and the start of its document."""
+    number = chunk.hashes.argmax()
+    return int(chunk.hashes[number]), int(chunk.starts[number])
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """The training documents of one table that hold held-out text."""
+    """How a training table overlaps with held-out text. The field names are stored."""
 
-    documents: int
-    key: str  # a digest of what is left of them
-    owners: list[str]  # the keys of the held-out texts that they belong to
+    documents: int  # The training documents that have held-out text.
+    key: str  # A digest of what is left of them.
+    owners: list[str]  # The keys of the held-out texts that they overlap with.
+
+
+class _SortedEntries:
+    """Entries of `_ENTRY_DTYPE`, sorted by hash. Among equal hashes, the one that holds out the most comes first."""
+
+    def __init__(self, parts: list[NDArray[np.void]]) -> None:
+        entries = np.concatenate([np.empty(0, _ENTRY_DTYPE), *parts])
+        order = np.lexsort((entries["held_out"], entries["owner"], entries["first_token"], entries["hash"]))
+        entries = entries[order]
+        is_distinct = np.ones(len(entries), bool)
+        is_distinct[1:] = entries[1:] != entries[:-1]
+        self._entries = entries[is_distinct]
+        self._hashes = self._entries["hash"].copy()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def first_matches(self, hashes: Hashes) -> tuple[NDArray[np.intp], NDArray[np.void]]:
+        """Return the indices of the `hashes` that have an entry, and the first entry of each."""
+        if not len(self):
+            return np.empty(0, np.intp), np.empty(0, _ENTRY_DTYPE)
+        # Leaving out the last hash keeps every slot within the array.
+        slots = self._hashes[:-1].searchsorted(hashes)
+        indices = np.flatnonzero(self._hashes[slots] == hashes)
+        return indices, self._entries[slots[indices]]
+
+    def all_matches(self, hashes: Hashes) -> tuple[NDArray[np.intp], NDArray[np.void]]:
+        """Return a copy of every entry that has one of `hashes`, after the index of that hash."""
+        indices, _ = self.first_matches(hashes)
+        matched, slots = find_equal_pairs(hashes[indices], self._hashes)
+        return indices[matched], self._entries[slots]
 
 
 class HeldOutSet:
     """The documents that any of several sources holds out. It takes 36 bytes for each, and as many for each alias."""
 
-    def __init__(self, texts: Sequence[HeldOutText], finder: AliasFinder) -> None:
+    def __init__(self, texts: Sequence[HeldOutText], alias_finder: AliasFinder, cache: DataCache) -> None:
         self.texts = [text for text in texts if text.documents]
-        self._finder = finder
-        self._keys = [text.key for text in self.texts]
-        self._key = digest(self._keys, [[text.is_share, text.is_exact] for text in self.texts])
-        self._copies: dict[tuple[Path, str], _Known] = {}
+        self._alias_finder = alias_finder
+        self._cache = cache
+        self._text_keys = [text.key for text in self.texts]
+        self._key = digest(self._text_keys, [[text.is_share, text.is_exact] for text in self.texts])
+        self._copies_by_table: dict[tuple[Path, str], _SortedEntries] = {}
 
-    def overlap(self, table: DocumentTable, cache: Path) -> Overlap:
-        """Compare a table with the set. The cache remembers the result for a large one."""
+    def find_overlap(self, table: DocumentTable) -> Overlap:
+        """Compare a training table with the set. The cache keeps the result for a large table."""
         if len(table) < CHUNK_DOCUMENTS:
-            return self._compare(table)
-        path = cache / "records" / f"overlap-{digest(self._key, table.fingerprint)}.json"
-        if record := read_record(path):
+            return self._compute_overlap(table)
+        path = self._cache.record_path("overlap", digest(self._key, table.fingerprint))
+        record = read_record(path)
+        if record:
             return Overlap(**record)
-        overlap = self._compare(table)
-        with suppress(OSError):  # prepared folders need no cache
+        overlap = self._compute_overlap(table)
+        # A run on prepared folders needs no cache that it can write to.
+        with suppress(OSError):
             write_record(path, asdict(overlap))
         return overlap
 
-    def trainable(self, table: DocumentTable) -> Iterator[Chunk]:
+    def trainable_chunks(self, table: DocumentTable) -> Iterator[DocumentChunk]:
         """Yield the documents of a table without their held-out text."""
-        for hashes, starts, whole in table.chunks():
-            lengths, _ = self._trainable_lengths(table, hashes, whole)
-            starts = np.where(
-                lengths < whole, starts % NO_SEPARATOR_FLAG, starts
-            )  # the part before a cut has no separator
-            is_kept = lengths > 0
-            yield hashes[is_kept], starts[is_kept], lengths[is_kept]
+        for chunk in table.chunks():
+            lengths, _ = self._trainable_lengths(table, chunk)
+            yield chunk.shortened(lengths)
 
-    def find_in_table(self, table: DocumentTable) -> NDArray[np.uint64]:
-        """Return the sorted hashes of the held-out documents of which a table holds held-out text."""
-        found = [np.empty(0, np.uint64)]
-        for hashes, _, whole in table.chunks() if self.texts else ():
-            for known in (self._documents, self._copies_in(table)):
-                places, matches = known.all_matches(hashes)
-                found.append(matches["held_out"][matches["first_token"] < whole[places]])
-        return np.unique(np.concatenate(found))
+    def find_in_table(self, table: DocumentTable) -> Hashes:
+        """Return the sorted hashes of the held-out documents whose held-out text also occurs in `table`."""
+        held_out_hashes = []
+        if self.texts:
+            for chunk in table.chunks():
+                for entries in self._entries_for(table):
+                    indices, matches = entries.all_matches(chunk.hashes)
+                    reaches_held_out_text = matches["first_token"] < chunk.lengths[indices]
+                    held_out_hashes.append(matches["held_out"][reaches_held_out_text])
+        return np.unique(concatenate_hashes(held_out_hashes))
 
-    def _compare(self, table: DocumentTable) -> Overlap:
-        count = 0
-        content = hashlib.sha256()
+    def _compute_overlap(self, table: DocumentTable) -> Overlap:
+        document_count = 0
+        remainder = hashlib.sha256()
         owners: set[int] = set()
-        for hashes, _, whole in table.chunks():
-            lengths, chunk_owners = self._trainable_lengths(table, hashes, whole)
-            is_held_out = lengths < whole
-            count += int(is_held_out.sum())
-            content.update(hashes[is_held_out].tobytes() + lengths[is_held_out].tobytes())
-            owners.update(np.unique(chunk_owners[is_held_out]).tolist())
-        return Overlap(count, content.hexdigest(), [self._keys[owner] for owner in sorted(owners)])
+        for chunk in table.chunks():
+            lengths, chunk_owners = self._trainable_lengths(table, chunk)
+            overlaps = lengths < chunk.lengths
+            document_count += int(overlaps.sum())
+            remainder.update(chunk.hashes[overlaps].tobytes() + lengths[overlaps].tobytes())
+            owners.update(np.unique(chunk_owners[overlaps]).tolist())
+        return Overlap(
+            documents=document_count,
+            key=remainder.hexdigest(),
+            owners=[self._text_keys[owner] for owner in sorted(owners)],
+        )
 
     def _trainable_lengths(
-        self, table: DocumentTable, hashes: NDArray[np.uint64], whole: NDArray[np.int64]
+        self, table: DocumentTable, chunk: DocumentChunk
     ) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-        """Return how many tokens of each document come before any held-out one, and the text that decides that."""
-        lengths, owners = whole.copy(), np.zeros(len(hashes), np.int32)
-        for known in (self._documents, self._copies_in(table)):
-            places, matches = known.first_matches(hashes)
-            is_shorter = matches["first_token"] < lengths[places]
-            lengths[places[is_shorter]] = matches["first_token"][is_shorter]
-            owners[places[is_shorter]] = matches["owner"][is_shorter]
+        """Return how many tokens of each document come before any held-out one, and the owner that decides that."""
+        lengths = chunk.lengths.copy()
+        owners = np.zeros(len(lengths), np.int32)
+        for entries in self._entries_for(table):
+            indices, matches = entries.first_matches(chunk.hashes)
+            is_shorter = matches["first_token"] < lengths[indices]
+            lengths[indices[is_shorter]] = matches["first_token"][is_shorter]
+            owners[indices[is_shorter]] = matches["owner"][is_shorter]
         return lengths, owners
 
-    @cached_property
-    def _documents(self) -> "_Known":
-        """The held-out documents under their own hashes."""
-        hashes = (text.hashes() for text in self.texts)
-        return _Known([self._entries(owner, each, each) for owner, each in enumerate(hashes)])
+    def _entries_for(self, table: DocumentTable) -> tuple[_SortedEntries, _SortedEntries]:
+        """Return the held-out documents under their own hashes, and under those of their copies in `table`."""
+        key = (table.places.path, table.fingerprint)
+        if key not in self._copies_by_table:
+            self._copies_by_table[key] = _SortedEntries(list(self._find_copies(table)))
+        return self._by_hash, self._copies_by_table[key]
+
+    def _find_copies(self, table: DocumentTable) -> Iterator[NDArray[np.void]]:
+        """Yield entries for the documents of `table` that have held-out text under another hash."""
+        is_searched = self._select_texts_to_search(table)
+        if not is_searched.any():
+            return
+
+        # Conversations that share an answer with a held-out one.
+        copies, originals = self._conversations.find_copies(table.store)
+        indices, matches = self._by_hash.all_matches(originals)
+        matches["hash"] = copies[indices]
+        yield matches
+
+        # Documents that are the normalized form of a held-out text.
+        if len(self._by_alias):
+            for hashes in table.hashes():
+                _, matches = self._by_alias.all_matches(hashes)
+                yield matches[is_searched[matches["owner"]]]
+
+        # Documents that have a held-out text once they are normalized themselves.
+        for aliases in self._alias_finder.find(table.store.shards):
+            for entries in (self._by_hash, self._by_alias):
+                indices, matches = entries.all_matches(aliases["hash"])
+                matches["hash"] = aliases["document"][indices]
+                matches["first_token"][aliases["is_part"][indices]] = 0
+                yield matches[is_searched[matches["owner"]] & (matches["hash"] != matches["held_out"])]
+
+    def _select_texts_to_search(self, table: DocumentTable) -> NDArray[np.bool_]:
+        """Return, for each held-out text, whether `table` is searched for other forms of it.
+
+        A source's own share is known by its hashes alone, so that its sequences do not depend on what else is held out.
+        """
+        table_folders = {shard.folder for shard in table.store.shards}
+        flags = []
+        for text, text_folders in zip(self.texts, self._shard_folders, strict=True):
+            is_share_of_table = text.is_share and not table_folders.isdisjoint(text_folders)
+            flags.append(not text.is_exact and not is_share_of_table)
+        return np.array(flags, bool)
 
     @cached_property
-    def _aliases(self) -> "_Known":
-        """The held-out documents under the hashes of their bare texts, where those are others."""
-        entries = []
+    def _shard_folders(self) -> list[set[Path]]:
+        """The folders of the shards of each text's source."""
+        stores = [text.documents.store for text in self.texts]
+        return [{shard.folder for shard in store.shards} for store in stores]
+
+    @cached_property
+    def _by_hash(self) -> _SortedEntries:
+        """The held-out documents under their own hashes."""
+        parts = []
         for owner, text in enumerate(self.texts):
+            hashes = text.hashes()
+            parts.append(self._make_entries(owner, hashes, held_out=hashes))
+        return _SortedEntries(parts)
+
+    @cached_property
+    def _by_alias(self) -> _SortedEntries:
+        """The held-out documents under the hashes of their normalized texts, where those differ from their own."""
+        parts = []
+        for owner, text in enumerate(self.texts):
+            if text.is_exact:
+                continue
             hashes = np.unique(text.hashes())
-            for aliases in self._finder.of_shards([] if text.is_exact else text.shards()):
-                is_fragment = aliases["is_part"] & (aliases["size"] < _LEAST_PART_BYTES)
-                own = aliases[np.isin(aliases["document"], hashes) & ~is_fragment]
-                entries.append(self._entries(owner, own["hash"], own["document"]))
-                entries[-1]["first_token"][own["is_part"]] = 0
-        return _Known(entries)
+            for shard_aliases in self._alias_finder.find(text.shards()):
+                is_fragment = shard_aliases["is_part"] & (shard_aliases["size"] < _MIN_PART_BYTES)
+                aliases = shard_aliases[np.isin(shard_aliases["document"], hashes) & ~is_fragment]
+                entries = self._make_entries(owner, aliases["hash"], held_out=aliases["document"])
+                entries["first_token"][aliases["is_part"]] = 0
+                parts.append(entries)
+        return _SortedEntries(parts)
 
     @cached_property
     def _conversations(self) -> HeldOutConversations:
-        tables = [text.documents for text in self.texts]
-        return HeldOutConversations(rows for each in tables for rows in conversations_among(each.store, each.hashes()))
+        chunks = []
+        for text in self.texts:
+            chunks += list(select_conversations(text.documents.store, text.documents.hashes()))
+        return HeldOutConversations(chunks)
 
-    def _copies_in(self, table: DocumentTable) -> "_Known":
-        """Return the hashes under which a table has held-out text in another form."""
-        key = table.places.path, table.fingerprint
-        if key not in self._copies:
-            self._copies[key] = _Known(list(self._find_copies(table)))
-        return self._copies[key]
-
-    def _find_copies(self, table: DocumentTable) -> Iterator[NDArray[np.void]]:
-        """A source's own share is known by its hashes alone, so its rows do not depend on what else is held out."""
-        folders = {shard.folder for shard in table.store.shards}
-        pairs = zip(self.texts, self._folders, strict=True)
-        counts = np.array([not text.is_exact and not (text.is_share and folders & own) for text, own in pairs], bool)
-        if not counts.any():
-            return
-        copies, originals = self._conversations.copies_in(table.store)
-        places, matches = self._documents.all_matches(originals)
-        matches["hash"] = copies[places]
-        yield matches
-        for hashes in table.hashes() if len(self._aliases.entries) else ():
-            _, matches = self._aliases.all_matches(hashes)
-            yield matches[counts[matches["owner"]]]
-        for aliases in self._finder.of_shards(table.store.shards):
-            for known in (self._documents, self._aliases):
-                places, matches = known.all_matches(aliases["hash"])
-                matches["hash"] = aliases["document"][places]
-                matches["first_token"][aliases["is_part"][places]] = 0
-                yield matches[counts[matches["owner"]] & (matches["hash"] != matches["held_out"])]
-
-    @cached_property
-    def _folders(self) -> list[set[Path]]:
-        return [{shard.folder for shard in text.documents.store.shards} for text in self.texts]
-
-    def _entries(self, owner: int, hashes: NDArray[np.uint64], held_out: NDArray[np.uint64]) -> NDArray[np.void]:
-        entries = np.empty(len(hashes), _ENTRY)
-        entries["hash"], entries["held_out"], entries["owner"] = hashes, held_out, owner
-        entries["first_token"] = self.texts[owner].first_tokens(held_out)
+    def _make_entries(self, owner: int, hashes: Hashes, held_out: Hashes) -> NDArray[np.void]:
+        entries = np.empty(len(hashes), _ENTRY_DTYPE)
+        entries["hash"] = hashes
+        entries["held_out"] = held_out
+        entries["first_token"] = self.texts[owner].first_held_out_tokens(held_out)
+        entries["owner"] = owner
         return entries
-
-
-class _Known:
-    """Entries that are sorted by hash. Among equal hashes, the one that holds out the most comes first."""
-
-    def __init__(self, parts: list[NDArray[np.void]]) -> None:
-        entries = np.concatenate([np.empty(0, _ENTRY), *parts])
-        entries = entries[np.lexsort((entries["held_out"], entries["owner"], entries["first_token"], entries["hash"]))]
-        is_new = np.ones(len(entries), bool)
-        is_new[1:] = entries[1:] != entries[:-1]
-        self.entries = entries[is_new]
-        self._hashes = self.entries["hash"].copy()
-
-    def first_matches(self, hashes: NDArray[np.uint64]) -> tuple[NDArray[np.intp], NDArray[np.void]]:
-        """Return the places of the hashes that are known, and the first entry of each."""
-        slots = self._hashes[:-1].searchsorted(hashes)
-        places = np.flatnonzero(self._hashes[slots] == hashes) if len(self._hashes) else slots[:0]
-        return places, self.entries[slots[places]]
-
-    def all_matches(self, hashes: NDArray[np.uint64]) -> tuple[NDArray[np.intp], NDArray[np.void]]:
-        """Return every entry that has one of the hashes, with the place of that hash."""
-        places, _ = self.first_matches(hashes)
-        among_places, slots = equal_pairs(hashes[places], self._hashes)
-        return places[among_places], self.entries[slots]

@@ -1,343 +1,346 @@
-"""From a source's settings to its tokenizer, shards and index in the cache. Each step is done once.
+"""Takes a source from its settings to its shards and its index in the cache. Each step is done once.
 
-Results are stored under their content. A record under the inputs' sizes and dates points to each, so that an unchanged
-source is not read, and one that was only touched or moved is read but not worked on.
+Results are stored under digests of their content. A *pointer* record, under the sizes and dates of the inputs, names
+each result. So an unchanged source is not read, and one that was only touched or moved is read but not tokenized.
 """
 
-import json
 import math
+import os
 import shutil
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from itertools import accumulate
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.config.data import MAIN_SOURCE, DataConfig, TokenizerConfig, source_key
-from gptoss_train.data.cache import ProgressFn, digest, read_or_compute_record, read_record, write_record
-from gptoss_train.data.chat.messages import plain_text
-from gptoss_train.data.preparation.aliases import AliasFinder
-from gptoss_train.data.preparation.holdout import HeldOutHashes, Holdout, Sample, choose_holdout, text_hash
-from gptoss_train.data.preparation.indexing import Use, write_index
-from gptoss_train.data.preparation.inputs import InputReader
+from gptoss_train.config.data import DataConfig, TokenizerConfig, source_key
+from gptoss_train.data import migrate
+from gptoss_train.data.cache import DataCache, ProgressFn, digest, read_record, write_record
+from gptoss_train.data.preparation.duplicates import AliasFinder
+from gptoss_train.data.preparation.holdout import HoldoutRule, make_holdout_rule, text_inputs
+from gptoss_train.data.preparation.indexing import write_index
+from gptoss_train.data.preparation.input_reader import InputReader
 from gptoss_train.data.preparation.overlap import HeldOutSet, HeldOutText
-from gptoss_train.data.preparation.shard_builder import REPORT_SECONDS, ShardBuilder, group_inputs
-from gptoss_train.data.preparation.source_resolver import Sources
+from gptoss_train.data.preparation.shard_builder import InputGroup, ShardBuilder, group_inputs
+from gptoss_train.data.preparation.source_resolver import SourceResolver
+from gptoss_train.data.preparation.tokenizer_cache import TokenizerCache
 from gptoss_train.data.slices import BLOCK_POSITIONS
-from gptoss_train.data.sources.input_types import SourceInput, TextInput
-from gptoss_train.data.store.index import Location, SourceIndex, describe_use, open_index
-from gptoss_train.data.store.origins import Inputs
-from gptoss_train.data.store.shards import NO_SEPARATOR_FLAG, Shard, find_shard
-from gptoss_train.data.store.tokenizers import find_tokenizer, keep_tokenizer
-from gptoss_train.data.tokenizer.core import MIN_BPE_VOCAB_SIZE, Tokenizer, download_tokenizer, train_bpe
+from gptoss_train.data.store.index import IndexedShard, IndexLocation, SourceIndex, open_index
+from gptoss_train.data.store.origins import ShardInputsFn
+from gptoss_train.data.store.shards import find_shard
+from gptoss_train.data.tokenizer.core import MIN_BPE_VOCAB_SIZE, Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.files import file_lock
 
 
 @dataclass(frozen=True)
 class Extent:
-    """The documents of a source at the positions below `reach`, as data/slices.py places them."""
+    """The random part of a source that is tokenized: the documents at the positions below `reach`.
+
+    slices.py defines positions, and the blocks that they run through.
+    """
 
     blocks: int
     reach: int
 
     @property
     def share(self) -> float:
+        """The fraction of the source that it covers."""
         return self.reach / (self.blocks * BLOCK_POSITIONS)
 
-    def stop_in(self, group: int) -> int:
-        """Return how many of its block's positions are taken of a group of inputs."""
-        return min(max(self.reach - group % self.blocks * BLOCK_POSITIONS, 0), BLOCK_POSITIONS)
+    def positions_in_group(self, group_number: int) -> int:
+        """Return how many of its block's positions the extent takes of a group of inputs."""
+        block_start = group_number % self.blocks * BLOCK_POSITIONS
+        return min(max(self.reach - block_start, 0), BLOCK_POSITIONS)
 
 
 class DataPreparer:
-    """The `find_` methods only read the cache, and give None for what is not there. The `make_` methods fill it."""
+    """Prepares the sources of one `DataConfig` in its cache.
+
+    The `find_` methods only read the cache, and return None for what is not there. The `make_` methods fill it.
+    `report` gets every line of progress. With `holds_gpus`, work of more than data.max_prepare_minutes is refused.
+    """
 
     def __init__(self, data: DataConfig, report: ProgressFn, holds_gpus: bool = False) -> None:
-        """With `holds_gpus`, work of more than data.max_prepare_minutes is refused."""
+        self.data = data
+        self.report = report
         self.holds_gpus = holds_gpus
-        self.data, self.report, self.cache = data, report, data.cache
-        self.sources = Sources(data, self.cache, report)
-        self._found: dict[Path, SourceIndex] = {}  # by pointer, since opening one looks at all of its shards
+        self.workers = data.workers or _count_usable_cores()
+        self.cache = DataCache(data.cache, report)
+        self.sources = SourceResolver(data, self.cache)
+        self.tokenizers = TokenizerCache(data, self.cache, self.sources)
+        # Finding an index looks at all of its shards, so each is kept under the path of its pointer.
+        self._open_indexes: dict[Path, SourceIndex] = {}
 
     def make_tokenizer(
         self, config: TokenizerConfig, vocab_size: int, names: Sequence[str] = (), for_chat: bool = False
     ) -> Tokenizer:
-        """Train or fetch the tokenizer. A BPE learns from nothing that any of the named sources holds out."""
+        """Train or download the tokenizer. A BPE learns from nothing that any of the named sources holds out."""
         if config.kind == "bpe":
-            return self._make_bpe(config, vocab_size, names)
-        return self.find_local_tokenizer(config, for_chat) or keep_tokenizer(
-            download_tokenizer(str(config.name), config.separator, self.report), self._tokenizer_folder(config)
-        )
-
-    def find_bpe(self, config: TokenizerConfig, vocab_size: int, names: Sequence[str]) -> Tokenizer | None:
-        pointer = self._bpe_pointer(config, vocab_size, names)
-        record = read_record(pointer) or {"name": pointer.stem.removeprefix("tokenizer-")}  # format 1 had no pointer
-        return find_tokenizer(self.cache / "tokenizers" / record["name"])
-
-    def _bpe_pointer(self, config: TokenizerConfig, vocab_size: int, names: Sequence[str]) -> Path:
-        others = sorted(self._split_key(name) for name in names if name != MAIN_SOURCE)
-        key = digest(self._split_key(MAIN_SOURCE), vocab_size, config.sample_mb, *others)
-        return self.cache / "records" / f"tokenizer-{key}.json"
+            check_bpe_size(vocab_size)
+            return self.tokenizers.make_bpe(config, vocab_size, names)
+        return self.tokenizers.make_named(config, for_chat)
 
     def find_local_tokenizer(self, config: TokenizerConfig, for_chat: bool = False) -> Tokenizer | None:
-        """A named one, if that takes no download."""
-        if (path := Path(str(config.name)).expanduser()).exists():
-            return Tokenizer.load(path, config.separator)
-        former = self.cache / "tokenizers" / digest(config.name, config.separator)  # format 2 kept no chat template
-        return find_tokenizer(self._tokenizer_folder(config)) or (None if for_chat else find_tokenizer(former))
+        """Load the tokenizer `config.name`, if that takes no download."""
+        return self.tokenizers.find_named(config, for_chat)
 
-    def _tokenizer_folder(self, config: TokenizerConfig) -> Path:
-        return self.cache / "tokenizers" / digest(config.name, config.separator, "with its conventions")
+    def find_holdout_rule(self, name: str, tokenizer: Tokenizer) -> HoldoutRule | None:
+        """Return the rule by which a source holds out a share of its training inputs, if one has been chosen."""
+        _, held_out_inputs = self.sources.open_raw(name).inputs()
+        if held_out_inputs:
+            return HoldoutRule()
+        record = read_record(self.cache.record_path("holdout", self._holdout_key(name, tokenizer)))
+        return HoldoutRule(**record) if record else None
+
+    def make_holdout_rule(self, name: str, tokenizer: Tokenizer) -> HoldoutRule:
+        """Return the rule by which a source holds out a share. It takes nothing if there are held-out inputs."""
+        train_inputs, held_out_inputs = self.sources.open_raw(name).inputs()
+        if held_out_inputs:
+            return HoldoutRule()
+        reader = self._make_reader(name, tokenizer)
+        return make_holdout_rule(
+            self.cache,
+            key=self._holdout_key(name, tokenizer),
+            inputs=[reader.as_text(source_input) for source_input in train_inputs],
+            config=self.data.by_name[name],
+        )
 
     def find_index(self, name: str, tokenizer: Tokenizer, blocks: int | None = None) -> SourceIndex | None:
-        """Find the index of the whole source, or with `blocks` the newest index of an extent of it."""
+        """Open the index of a whole source. With `blocks`, open the latest index of an extent of it instead."""
         key = self._index_key(name, tokenizer)
-        path = self._index_pointer(key, blocks)
-        if path in self._found:
-            return self._found[path]
-        pointer = read_record(path)
+        pointer_path = self._index_pointer_path(key, blocks)
+        if pointer_path in self._open_indexes:
+            return self._open_indexes[pointer_path]
+        pointer = read_record(pointer_path)
         if pointer is None and blocks:
             return None
-        index = open_index(Location(str(self.cache), **pointer or {"name": key}), tokenizer)  # format 1 had no pointer
-        if index is None or not all(shard.is_whole() for shard in index.shards):
+
+        location = IndexLocation.from_pointer(self.cache.root, migrate.upgrade_pointer(pointer, key))
+        index = open_index(location, tokenizer)
+        if index is None or not all(shard.is_intact() for shard in index.shards):
             return None
-        self._found[path] = index
+        self._open_indexes[pointer_path] = index
         return index
 
     def make_index(self, name: str, tokenizer: Tokenizer, extent: Extent | None = None) -> tuple[SourceIndex, bool]:
-        """Tokenize the source, or an extent of it, and build its index. Returns it, and whether this call built it."""
-        train, held_out = self.sources.open_raw(name).inputs()
-        holdout = self.make_holdout(name, tokenizer)
-        verb = "Reading the ids of" if self.data.by_name[name].kind == "tokens" else "Tokenizing"
-        part = f"{extent.share:.2%} of " if extent and extent.share < 1 else ""
-        opening = f"{verb} {part}{name}: {len(train) + len(held_out):,} input(s), into {self.cache}"
-        encoder = self.encoder(name, tokenizer, opening)
+        """Tokenize a source, or an extent of it, and index it. Returns the index, and whether this call built it."""
+        train_groups, held_out_groups = self.input_groups(name)
+        holdout = self.make_holdout_rule(name, tokenizer)
+        builder = self.make_shard_builder(name, tokenizer, announcement=self._describe_work(name, extent))
         if extent:
-            numbered = list(self._uses_up_to(name, encoder, group_inputs(train), extent, holdout))
+            train_shards = _build_extent(builder, name, train_groups, extent, holdout)
         else:
-            numbered = list(enumerate(self._uses(name, encoder, train, False)))
-        is_whole = extent is None or (extent.share == 1 and len(numbered) == len(group_inputs(train)))
-        numbered += enumerate(self._uses(name, encoder, held_out, True))
-        uses = [use for _, use in numbered]
-        self._require_text(name, [use for use in uses if use[1] or extent is None or extent.share == 1])
-        described: dict[str, object] = {}
+            train_shards = self._build_side(builder, name, train_groups, is_held_out=False)
+        held_out_shards = self._build_side(builder, name, held_out_groups, is_held_out=True)
+        shards = train_shards + held_out_shards
+        # A small random part of a sound source may well be empty.
+        has_every_document = extent is None or extent.share == 1
+        self._check_has_text(name, shards if has_every_document else held_out_shards)
+
+        # An extent that has become the whole source, with one shard for each group, is indexed as the whole source.
+        is_whole = has_every_document and len(train_shards) == len(train_groups)
+        extent_fields: dict[str, Any] = {}
+        pointer_blocks = None
         if extent and not is_whole:
-            described = {"reach": extent.reach, "share": extent.share, "groups": [number for number, _ in numbered]}
-        users_files = {shard.folder.name: shard.users_file for shard, _ in uses if shard.users_file}
-        content = digest([describe_use(*use) for use in uses], asdict(holdout), *described.values())
-        location = Location(str(self.cache), content, users_files)
-        with file_lock(location.folder, self.report, remove_stale=True):
-            if is_new := open_index(location, tokenizer) is None:
-                if location.folder.exists() and open_index(location, tokenizer) is None:
-                    shutil.rmtree(location.folder)
-                write_index(location.folder, uses, holdout, tokenizer, described)
-        pointer = self._index_pointer(self._index_key(name, tokenizer), extent.blocks if extent and described else None)
-        write_record(pointer, {"name": content, "users_files": users_files})
-        self._found.pop(pointer, None)
+            extent_fields = {
+                "reach": extent.reach,
+                "share": extent.share,
+                "groups": [indexed.group for indexed in shards],
+            }
+            pointer_blocks = extent.blocks
+
+        location, is_new = self._write_index_once(shards, holdout, tokenizer, extent_fields)
+        pointer_path = self._index_pointer_path(self._index_key(name, tokenizer), pointer_blocks)
+        write_record(pointer_path, location.to_pointer())
+        self._open_indexes.pop(pointer_path, None)
         index = open_index(location, tokenizer)
         assert index is not None
         return index, is_new
 
-    def make_shards(self, name: str, tokenizer: Tokenizer, task: int, tasks: int, extent: Extent | None = None) -> None:
-        """One array task's share of the tokenizing. `make_index` then finds it done, and need not read the source."""
-        holdout, encoder = self.make_holdout(name, tokenizer), self.encoder(name, tokenizer)
-        cap = self.data.by_name[name].max_tokens or math.inf
-        for inputs, part in zip(self.sources.open_raw(name).inputs(), (extent, None), strict=True):
-            groups, tokens = group_inputs(inputs), 0
-            numbers = [number for number in range(len(groups)) if part is None or part.stop_in(number)]
+    def make_task_shards(
+        self, name: str, tokenizer: Tokenizer, task: int, tasks: int, extent: Extent | None = None
+    ) -> None:
+        """Tokenize the share of one task of a job array. `make_index` later finds it done, and reads no input."""
+        holdout = self.make_holdout_rule(name, tokenizer)
+        builder = self.make_shard_builder(name, tokenizer)
+        max_tokens = self.data.by_name[name].max_tokens or math.inf
+        train_groups, held_out_groups = self.input_groups(name)
+
+        # Held-out inputs are always tokenized whole.
+        for groups, side_extent in ((train_groups, extent), (held_out_groups, None)):
+            numbers = list(range(len(groups)))
+            if side_extent:
+                numbers = [number for number in numbers if side_extent.positions_in_group(number)]
+            task_tokens = 0
             for number in numbers[task::tasks]:
-                if tokens >= cap / tasks:
+                if task_tokens >= max_tokens / tasks:
                     break
                 title = f"{name}, shard {number + 1} of {len(groups)}"
-                if part:
-                    shards = encoder.shards_up_to(groups[number], part.stop_in(number), holdout, title)
+                if side_extent:
+                    stop = side_extent.positions_in_group(number)
+                    shards = builder.build_positions(groups[number], title, stop, holdout)
                 else:
-                    shards = [encoder.shard(groups[number], cap, title)]
-                documents, made = (
-                    sum(each.state.documents for each in shards),
-                    sum(each.state.tokens for each in shards),
-                )
-                self.report(f"{title}: done, with {documents:,} document(s) and {made:,} tokens")
-                tokens += made
+                    shards = [builder.build(groups[number], title, max_tokens)]
+                documents = sum(shard.state.documents for shard in shards)
+                tokens = sum(shard.state.tokens for shard in shards)
+                self.report(f"{title}: done, with {documents:,} document(s) and {tokens:,} tokens")
+                task_tokens += tokens
 
-    def sample_lengths(self, name: str, tokenizer: Tokenizer, numbers: list[int], stop: int) -> NDArray[np.int64]:
-        """Tokenize some groups of inputs at the positions below `stop`. Returns their training documents' lengths."""
-        holdout = self.make_holdout(name, tokenizer)
-        encoder = self.encoder(name, tokenizer, f"Tokenizing a little of {name}, to learn how much of it the run needs")
-        groups, shards = group_inputs(self.sources.open_raw(name).inputs()[0]), []
-        for number in numbers:
-            shards += encoder.shards_up_to(groups[number], stop, holdout, f"{name}, shard {number + 1}")
+    def sample_document_lengths(
+        self, name: str, tokenizer: Tokenizer, group_numbers: list[int], stop: int
+    ) -> NDArray[np.int64]:
+        """Tokenize some groups at the positions below `stop`, and return the lengths of those training documents."""
+        holdout = self.make_holdout_rule(name, tokenizer)
+        announcement = f"Tokenizing a little of {name}, to learn how much of it the run needs"
+        builder = self.make_shard_builder(name, tokenizer, announcement)
+        groups, _ = self.input_groups(name)
+        shards = []
+        for number in group_numbers:
+            shards += builder.build_positions(groups[number], f"{name}, shard {number + 1}", stop, holdout)
+
         lengths = [np.empty(0, np.int64)]
         for shard in shards:
             for records, _ in shard.documents():
-                hashes = records["hash"]
-                is_sampled = (hashes >= np.uint64(holdout.below)) & (hashes % np.uint64(BLOCK_POSITIONS) < stop)
-                lengths.append(records["length"][is_sampled].astype(np.int64))
+                # The shards also have the held-out documents, and may reach beyond `stop`.
+                is_training = records["hash"] >= np.uint64(holdout.below)
+                is_in_range = records["hash"] % np.uint64(BLOCK_POSITIONS) < stop
+                lengths.append(records["length"][is_training & is_in_range].astype(np.int64))
         return np.concatenate(lengths)
 
-    def encoder(self, name: str, tokenizer: Tokenizer, opening: str = "") -> ShardBuilder:
-        return ShardBuilder(self._reader(name, tokenizer), self.cache, self.data.workers, self.report, opening)
+    def make_shard_builder(self, name: str, tokenizer: Tokenizer, announcement: str = "") -> ShardBuilder:
+        """Return a builder for the shards of a raw source, which reports `announcement` before any real work."""
+        return ShardBuilder(self._make_reader(name, tokenizer), self.cache, self.workers, announcement)
 
     def make_held_out_set(self, texts: Sequence[HeldOutText], tokenizer: Tokenizer) -> HeldOutSet:
-        return HeldOutSet(texts, AliasFinder(tokenizer, self.cache, self.data.workers, self.report))
+        """Join held-out texts into a set with which training tables can be compared."""
+        return HeldOutSet(texts, AliasFinder(tokenizer, self.cache, self.workers), self.cache)
 
-    def find_holdout(self, name: str, tokenizer: Tokenizer) -> Holdout | None:
-        if self.sources.open_raw(name).inputs()[1]:
-            return Holdout()
-        record = read_record(self._holdout_record(name, self._reader(name, tokenizer)))
-        return Holdout(**record) if record else None
+    def input_groups(self, name: str) -> tuple[list[InputGroup], list[InputGroup]]:
+        """Return the training inputs and the held-out inputs of a raw source, in the groups that each make a shard."""
+        train_inputs, held_out_inputs = self.sources.open_raw(name).inputs()
+        return group_inputs(train_inputs), group_inputs(held_out_inputs)
 
-    def make_holdout(self, name: str, tokenizer: Tokenizer) -> Holdout:
-        return self._holdout(name, self._reader(name, tokenizer))
+    def shard_inputs(self, name: str, index: SourceIndex) -> ShardInputsFn:
+        """Return the function that lists the inputs from which each shard of a source's index was made."""
+        prepared = self.sources.find_prepared(name)
+        if prepared:
+            return prepared.folder.shard_inputs(prepared.name)
+        train_groups, held_out_groups = self.input_groups(name)
 
-    def _index_pointer(self, key: str, blocks: int | None) -> Path:
-        return self.cache / "records" / (f"extent-{digest(key, blocks)}.json" if blocks else f"index-{key}.json")
+        def list_inputs(shard_number: int) -> list[tuple[str, int]]:
+            indexed = index.indexed_shards[shard_number]
+            groups = held_out_groups if indexed.is_held_out else train_groups
+            group = groups[indexed.group]
+            if len(group) == 1:
+                return [(group[0].label, 0)]
+            # Only the shard's own state has the first rows. The index does not repeat them.
+            shard = find_shard(indexed.shard.folder)
+            first_rows = migrate.upgrade_first_rows(shard.state.first_rows if shard else [], text_inputs(group))
+            return [(source_input.label, row) for source_input, row in zip(group, first_rows, strict=False)]
 
-    def _require_text(self, name: str, uses: Sequence[Use]) -> None:
-        key = source_key(name)
-        for side in {side for _, side in uses}:
-            if not any(shard.state.documents for shard, each in uses if each == side):
-                chats = uses[0][0].state.conversations
-                fault = "no row has a message of the assistant to learn" if chats else "every row is null or empty"
-                raise UserError(
-                    f"The {'held-out' if side else 'training'} inputs of {key} have no text: {fault}. "
-                    f"Check {self.sources.open_raw(name).inputs()[side][0].label} and {key}.text_field."
-                )
+        return list_inputs
 
-    def _uses_up_to(
-        self, name: str, encoder: ShardBuilder, groups: list[list[SourceInput]], extent: Extent, holdout: Holdout
-    ) -> Iterator[tuple[int, Use]]:
-        """Yield the training shards of an extent, each with the number of its group."""
-        for number, group in enumerate(groups):
-            if stop := extent.stop_in(number):
-                for shard in encoder.shards_up_to(group, stop, holdout, f"{name}, shard {number + 1} of {len(groups)}"):
-                    yield number, (shard, False)
-
-    def shard_inputs(self, name: str, index: SourceIndex) -> Inputs:
-        if part := self.sources.find_prepared(name):
-            return part[0].inputs(part[1])
-        sides = [group_inputs(inputs) for inputs in self.sources.open_raw(name).inputs()]
-        uses = zip(index.record["shards"], index.groups, strict=True)
-        groups = [sides[use["held_out"]][number] for use, number in uses]
-
-        def inputs(number: int) -> list[tuple[str, int]]:
-            shard = find_shard(index.shards[number].folder) if len(groups[number]) > 1 else None
-            # Format 1 did not keep them.
-            counts = (sum(1 for _ in item.texts()) for item in _texts(groups[number][:-1]))
-            first_rows = (shard and shard.state.first_rows) or [0, *accumulate(counts)]
-            return [(item.label, row) for item, row in zip(groups[number], first_rows, strict=False)]
-
-        return inputs
-
-    def _reader(self, name: str, tokenizer: Tokenizer) -> InputReader:
+    def _make_reader(self, name: str, tokenizer: Tokenizer) -> InputReader:
         return InputReader(source_key(name), self.data.by_name[name], tokenizer)
 
-    def _uses(self, name: str, encoder: ShardBuilder, inputs: Sequence[SourceInput], held_out: bool) -> Iterator[Use]:
-        groups, left = group_inputs(inputs), self.data.by_name[name].max_tokens or math.inf
-        for number, group in enumerate(groups, 1):
-            if left <= 0:
-                return
-            title = f"{name}, {'held-out ' if held_out else ''}shard {number} of {len(groups)}"
-            yield (shard := _leading_part(encoder.shard(group, left, title), left)), held_out
-            left -= shard.state.tokens
+    def _describe_work(self, name: str, extent: Extent | None) -> str:
+        train_inputs, held_out_inputs = self.sources.open_raw(name).inputs()
+        input_count = len(train_inputs) + len(held_out_inputs)
+        verb = "Reading the ids of" if self.data.by_name[name].kind == "tokens" else "Tokenizing"
+        share = f"{extent.share:.2%} of " if extent and extent.share < 1 else ""
+        return f"{verb} {share}{name}: {input_count:,} input(s), into {self.cache.root}"
 
-    def _holdout(self, name: str, reader: InputReader | None) -> Holdout:
-        """Text needs no `reader`."""
-        config, (train, held_out) = self.data.by_name[name], self.sources.open_raw(name).inputs()
-        if held_out:
-            return Holdout()
-        texts = [reader.as_text(item) for item in train] if reader else _texts(train)
-        spelt = config.kind == "tokens"
-        record = self._holdout_record(name, reader)
-        choice = read_or_compute_record(
-            record, lambda: asdict(choose_holdout(texts, config.val_fraction, config.max_tokens, spelt)), self.report
-        )
-        return Holdout(**choice)
+    def _build_side(
+        self, builder: ShardBuilder, name: str, groups: list[InputGroup], is_held_out: bool
+    ) -> list[IndexedShard]:
+        """Tokenize the training groups or the held-out groups of a source in order, up to its `max_tokens`."""
+        remaining_tokens = self.data.by_name[name].max_tokens or math.inf
+        noun = "held-out shard" if is_held_out else "shard"
+        shards = []
+        for number, group in enumerate(groups):
+            if remaining_tokens <= 0:
+                break
+            title = f"{name}, {noun} {number + 1} of {len(groups)}"
+            shard = builder.build(group, title, remaining_tokens).truncated(remaining_tokens)
+            shards.append(IndexedShard(shard, is_held_out, number))
+            remaining_tokens -= shard.state.tokens
+        return shards
 
-    def _holdout_record(self, name: str, reader: InputReader | None) -> Path:
-        spelt = self.data.by_name[name].kind == "tokens"
-        key = self._index_key(name, reader.tokenizer) if reader and spelt else self._split_key(name)
-        return self.cache / "records" / f"holdout-{key}.json"
-
-    def _make_bpe(self, config: TokenizerConfig, vocab_size: int, names: Sequence[str]) -> Tokenizer:
-        check_bpe_size(vocab_size)
-        if found := self.find_bpe(config, vocab_size, names):
-            return found
-        holdout, train = self._holdout(MAIN_SOURCE, None), self.sources.open_raw(MAIN_SOURCE).inputs()[0]
-        if not train:
+    def _check_has_text(self, name: str, shards: list[IndexedShard]) -> None:
+        """Refuse a side whose shards have no document."""
+        key = source_key(name)
+        for is_held_out, inputs in zip((False, True), self.sources.open_raw(name).inputs(), strict=True):
+            states = [indexed.shard.state for indexed in shards if indexed.is_held_out == is_held_out]
+            if not states or any(state.documents for state in states):
+                continue
+            side = "held-out" if is_held_out else "training"
+            reason = "every row is null or empty"
+            if shards[0].shard.state.conversations:
+                reason = "no row has a message of the assistant to learn"
             raise UserError(
-                "data.paths is empty, and tokenizer=bpe learns from that text. Give one of the training sources "
-                "there, or name a tokenizer: tokenizer=hf tokenizer.name=ID_OR_FOLDER."
+                f"The {side} inputs of {key} have no text: {reason}. Check {inputs[0].label} and {key}.text_field."
             )
-        held_out = self._held_out_hashes(names)
-        sample = Sample(_texts(train), int(config.sample_mb * 1e6), self.data.max_tokens)
-        texts = []
-        for text in sample:
-            if (size := held_out.trainable_bytes(text)) > 0:
-                texts.append(holdout.training_part(text)[:size])
-        if self.data.kind == "chat":
-            texts = [plain_text(json.loads(text)).encode() for text in texts if text]
-        folder = self.cache / "tokenizers" / digest(sorted(map(text_hash, texts)), vocab_size)
-        with file_lock(folder, self.report, remove_stale=True):
-            if (tokenizer := find_tokenizer(folder)) is None:
-                self.report(f"Training a tokenizer of up to {vocab_size:,} tokens")
-                decoded = (text.decode(errors="ignore") for text in texts)  # a cut may split a character
-                tokenizer = keep_tokenizer(train_bpe(decoded, vocab_size), folder)
-        write_record(self._bpe_pointer(config, vocab_size, names), {"name": folder.name})
-        return tokenizer
 
-    def _held_out_hashes(self, names: Sequence[str]) -> HeldOutHashes:
-        """Read what the named sources hold out, besides the main source's own share. No tokenizer is needed."""
-        found = HeldOutHashes()
-        reported_at = time.monotonic()
-        for number, name in enumerate(sorted({MAIN_SOURCE, *names}), 1):
-            if time.monotonic() - reported_at > REPORT_SECONDS:
-                self.report(f"Keeping the held-out text of {name}, source {number:,}, out of the tokenizer's sample")
-                reported_at = time.monotonic()
-            train, held_out = self.sources.open_raw(name).inputs()
-            found.add_inputs(_texts(held_out))
-            if (name != MAIN_SOURCE or self.data.kind == "chat") and not held_out:  # a conversation has copies
-                found.add_share(self._holdout(name, None), _texts(train), self.data.by_name[name].max_tokens)
-        return found
+    def _write_index_once(
+        self, shards: list[IndexedShard], holdout: HoldoutRule, tokenizer: Tokenizer, extent_fields: dict[str, Any]
+    ) -> tuple[IndexLocation, bool]:
+        """Write the index of `shards` unless the cache has it. Returns its location, and whether it was written."""
+        external_paths = {}
+        for indexed in shards:
+            if indexed.shard.external_path:
+                external_paths[indexed.shard.folder.name] = indexed.shard.external_path
+        key = digest([indexed.to_json() for indexed in shards], asdict(holdout), *extent_fields.values())
+        location = IndexLocation(str(self.cache.root), key, external_paths)
 
-    def _split_key(self, name: str) -> str:
-        config = self.data.by_name[name]
-        return digest(self.sources.open_raw(name).stamp, config.val_fraction, config.max_tokens)
+        with self.cache.lock(location.folder, remove_stale=True):
+            if open_index(location, tokenizer) is not None:
+                return location, False
+            # On a file system without locks, another job may just have finished the folder, so it is opened again.
+            if location.folder.exists() and open_index(location, tokenizer) is None:
+                shutil.rmtree(location.folder)
+            write_index(location.folder, shards, holdout, tokenizer, extent_fields)
+        return location, True
+
+    def _holdout_key(self, name: str, tokenizer: Tokenizer) -> str:
+        # Ids are decoded for the choice, so it depends on the tokenizer. For text it does not.
+        if self.data.by_name[name].kind == "tokens":
+            return self._index_key(name, tokenizer)
+        return self.sources.split_key(name)
 
     def _index_key(self, name: str, tokenizer: Tokenizer) -> str:
-        return digest(self._split_key(name), tokenizer.fingerprint_for(self.data.by_name[name].kind))
+        return digest(self.sources.split_key(name), tokenizer.fingerprint_for(self.data.by_name[name].kind))
+
+    def _index_pointer_path(self, index_key: str, blocks: int | None) -> Path:
+        if blocks:
+            return self.cache.record_path("extent", digest(index_key, blocks))
+        return self.cache.record_path("index", index_key)
 
 
-def _texts(inputs: Sequence[SourceInput]) -> list[TextInput]:
-    return [item for item in inputs if isinstance(item, TextInput)]
+def _build_extent(
+    builder: ShardBuilder, name: str, groups: list[InputGroup], extent: Extent, holdout: HoldoutRule
+) -> list[IndexedShard]:
+    """Tokenize the training documents of an extent. A group may give no shard, or several."""
+    shards = []
+    for number, group in enumerate(groups):
+        stop = extent.positions_in_group(number)
+        if not stop:
+            continue
+        title = f"{name}, shard {number + 1} of {len(groups)}"
+        for shard in builder.build_positions(group, title, stop, holdout):
+            shards.append(IndexedShard(shard, is_held_out=False, group=number))
+    return shards
 
 
-def _leading_part(shard: Shard, cap: float) -> Shard:
-    """A shard's documents, up to the one that reaches `cap` tokens."""
-    if shard.state.tokens < cap:
-        return shard
-    documents = tokens = skipped = further = 0
-    span = None
-    for chunk, _ in shard.documents():
-        taken = chunk[tokens + np.cumsum(chunk["length"], dtype=np.int64) - chunk["length"] < cap]
-        documents, tokens = documents + len(taken), tokens + int(taken["length"].sum())
-        skipped += int(taken["skipped"].sum())
-        further += int((taken["skipped"] < 0).sum())
-        if len(taken) and shard.state.offset is not None:
-            unclosed, start = divmod(int(taken["start"][-1]), NO_SEPARATOR_FLAG)
-            span = start + int(taken["length"][-1]) - unclosed
-    state = replace(
-        shard.state, rows=documents + skipped, documents=documents, tokens=tokens, span=span, further=further
-    )
-    state.mask_sum = 0  # it covers whatever was tokenized beyond the cap
-    return replace(shard, state=state)
+def _count_usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def check_bpe_size(vocab_size: int) -> None:
+    """Refuse a vocabulary that is too small for a byte-level BPE."""
     if vocab_size < MIN_BPE_VOCAB_SIZE:
         raise UserError(
             f"model.vocab_size={vocab_size} is too small for tokenizer=bpe, which needs a token for every byte "

@@ -1,4 +1,7 @@
-"""The one tokenizer of a run, from its weights, its prepared folders or its settings."""
+"""Chooses the one tokenizer of a run from its weights, its prepared folders and its settings, which must agree.
+
+`given` is the tokenizer that came with the weights, or else the `tokenizer` section of the settings.
+"""
 
 from gptoss_train.config.data import MAIN_SOURCE, TokenizerConfig, source_key
 from gptoss_train.data.preparation.preparer import DataPreparer
@@ -7,47 +10,78 @@ from gptoss_train.data.tokenizer.additions import apply_tokenizer_config, match_
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
+_VOCAB_SIZE_MULTIPLE = 128  # A suggested size is rounded up to this, which suits matmul kernels.
+
 
 def prepare_run_tokenizer(
     preparer: DataPreparer, given: TokenizerConfig | Tokenizer, vocab_size: int, names: list[str]
 ) -> Tokenizer:
-    """For the named sources. Only added tokens may lie beyond `vocab_size`."""
-    sources, of_weights = preparer.sources, isinstance(given, Tokenizer)
-    folders = {name: part[0] for name in names if (part := sources.find_prepared(name))}
-    chats = [name for name in names if sources.kind(name) == "chat"]
+    """Return the tokenizer for the named sources, training or downloading it if that is needed.
+
+    Only its added tokens may lie beyond `vocab_size`.
+    """
+    sources = preparer.sources
+    is_from_weights = isinstance(given, Tokenizer)
+    folders = {}
+    for name in names:
+        prepared = sources.find_prepared(name)
+        if prepared:
+            folders[name] = prepared.folder
+    has_chat = any(sources.kind(name) == "chat" for name in names)
+
     if isinstance(given, Tokenizer):
         tokenizer = given
     else:
-        first = next(iter(folders.values()), None)
-        tokenizer = apply_tokenizer_config(_base(preparer, given, vocab_size, names, first, bool(chats)), given)
+        first_folder = next(iter(folders.values()), None)
+        base = _make_base_tokenizer(preparer, given, vocab_size, names, first_folder, has_chat)
+        tokenizer = apply_tokenizer_config(base, given)
+
     for folder in folders.values():
         if folder.tokenizer.fingerprint != tokenizer.fingerprint:
-            raise _mismatch(folder, "tokenizer", of_weights)
+            raise _mismatch_error(folder, "tokenizer", is_from_weights)
         tokenizer = match_prepared_tokenizer(tokenizer, folder.tokenizer)
-    tokenizer = with_chat_support(tokenizer) if chats else tokenizer
+    if has_chat:
+        tokenizer = with_chat_support(tokenizer)
+
     for name, folder in folders.items():
-        added = folder.tokenizer.metadata.added
-        if name in chats and folder.tokenizer.fingerprint_for("chat") != tokenizer.fingerprint_for("chat"):
-            raise _mismatch(folder, "chat template, or other ids for its markers,", of_weights)
-        if sources.kind(name) == "tokens" and tokenizer.metadata.added[: len(added)] != added:
-            raise _mismatch(folder, "list of added tokens", of_weights)
-    check_vocab_size(tokenizer.base_size, vocab_size, with_weights=of_weights)
+        _check_additions_match(folder, sources.kind(name), tokenizer, is_from_weights)
+    check_vocab_size(tokenizer.base_size, vocab_size, with_weights=is_from_weights)
     return tokenizer
 
 
-def find_settled_tokenizer(
+def find_run_tokenizer(
     preparer: DataPreparer, given: TokenizerConfig | Tokenizer, vocab_size: int, names: list[str]
 ) -> Tokenizer | None:
-    """Do as `settle_tokenizer` does, but return None in place of training a BPE."""
-    sources = preparer.sources
-    if isinstance(given, TokenizerConfig) and given.kind == "bpe" and not any(map(sources.find_prepared, names)):
-        has_ids = any(preparer.data.by_name[name].kind == "tokens" for name in {*names, MAIN_SOURCE})
-        if not has_ids and preparer.find_bpe(given, vocab_size, names) is None:
+    """Do as `prepare_run_tokenizer` does, but return None where that would train a BPE."""
+    if isinstance(given, TokenizerConfig) and given.kind == "bpe":
+        # With a prepared folder or with ids, a BPE is never trained.
+        may_train = not any(map(preparer.sources.find_prepared, names)) and not _list_id_sources(preparer, names)
+        if may_train and preparer.tokenizers.find_bpe(given, vocab_size, names) is None:
             return None
     return prepare_run_tokenizer(preparer, given, vocab_size, names)
 
 
-def _base(
+def check_vocab_size(tokens: int, vocab_size: int, with_weights: bool = False) -> None:
+    """Refuse a tokenizer that has more `tokens` than the embedding has rows.
+
+    `with_weights` says that the tokenizer came with trained weights, whose vocab_size the user cannot set.
+    """
+    if tokens <= vocab_size:
+        return
+    if with_weights:
+        raise UserError(
+            f"The tokenizer has {tokens} tokens, and the embedding of the weights that it came with has only "
+            f"{vocab_size}. Put back the tokenizer that they were trained with, and name the new tokens in "
+            "tokenizer.add_tokens."
+        )
+    padded_size = tokens + -tokens % _VOCAB_SIZE_MULTIPLE
+    raise UserError(
+        f"The tokenizer has {tokens} tokens, more than model.vocab_size={vocab_size}. "
+        f"Set model.vocab_size={padded_size}."
+    )
+
+
+def _make_base_tokenizer(
     preparer: DataPreparer,
     config: TokenizerConfig,
     vocab_size: int,
@@ -55,33 +89,37 @@ def _base(
     folder: PreparedFolder | None,
     has_chat: bool,
 ) -> Tokenizer:
+    """Return the tokenizer before the settings add to it. A prepared folder's is taken unless they name another."""
     if folder and (config.kind == "bpe" or config.base == TokenizerConfig(**folder.tokenizer_settings).base):
         return folder.tokenizer
-    for name in {*names, MAIN_SOURCE} if config.kind == "bpe" else ():
-        if (source := preparer.data.by_name[name]).kind == "tokens":
+    if config.kind == "bpe":
+        for name in _list_id_sources(preparer, names):
+            source = preparer.data.by_name[name]
+            paths = source.paths or source.val_paths or [source_key(name)]
             raise UserError(
-                f"{(source.paths or source.val_paths or [source_key(name)])[0]} holds ids, and only the tokenizer "
-                "that made them tells what they mean. Name it: tokenizer=hf tokenizer.name=ID_OR_FOLDER, or "
-                "tokenizer=o200k_harmony."
+                f"{paths[0]} holds ids, and only the tokenizer that made them tells what they mean. Name it: "
+                "tokenizer=hf tokenizer.name=ID_OR_FOLDER, or tokenizer=o200k_harmony."
             )
-    return preparer.make_tokenizer(config, vocab_size, names, has_chat)
+    return preparer.make_tokenizer(config, vocab_size, names, for_chat=has_chat)
 
 
-def _mismatch(folder: PreparedFolder, what: str, of_weights: bool) -> UserError:
-    whose = "that of the weights" if of_weights else "the one in use"
+def _list_id_sources(preparer: DataPreparer, names: list[str]) -> list[str]:
+    """List the raw sources of token ids among the named ones and the main one."""
+    return [name for name in sorted({*names, MAIN_SOURCE}) if preparer.data.by_name[name].kind == "tokens"]
+
+
+def _check_additions_match(folder: PreparedFolder, kind: str, tokenizer: Tokenizer, is_from_weights: bool) -> None:
+    """Refuse a prepared source whose ids depend on a chat template or on added tokens that `tokenizer` lacks."""
+    if kind == "chat" and folder.tokenizer.fingerprint_for("chat") != tokenizer.fingerprint_for("chat"):
+        raise _mismatch_error(folder, "chat template, or other ids for its markers,", is_from_weights)
+    added_tokens = folder.tokenizer.metadata.added
+    if kind == "tokens" and tokenizer.metadata.added[: len(added_tokens)] != added_tokens:
+        raise _mismatch_error(folder, "list of added tokens", is_from_weights)
+
+
+def _mismatch_error(folder: PreparedFolder, difference: str, is_from_weights: bool) -> UserError:
+    other = "that of the weights" if is_from_weights else "the one in use"
     return UserError(
-        f"{folder.name} was prepared with another {what} than {whose}. Prepare it again with that one: "
+        f"{folder.name} was prepared with another {difference} than {other}. Prepare it again with that one: "
         "`gptoss prepare` takes init_from=, and tokenizer=hf tokenizer.name= takes a checkpoint's folder."
     )
-
-
-def check_vocab_size(tokens: int, vocab_size: int, with_weights: bool = False) -> None:
-    if tokens <= vocab_size:
-        return
-    advice = f"more than model.vocab_size={vocab_size}. Set model.vocab_size={tokens + -tokens % 128}."
-    if with_weights:
-        advice = (
-            f"and the embedding of the weights that it came with has only {vocab_size}. Put back the tokenizer "
-            "that they were trained with, and name the new tokens in tokenizer.add_tokens."
-        )
-    raise UserError(f"The tokenizer has {tokens} tokens, {advice}")

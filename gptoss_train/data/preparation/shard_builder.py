@@ -1,191 +1,275 @@
-"""Making shards on all cores, in bounded memory, so that a kill costs seconds."""
+"""Tokenizes inputs into the shards of the cache, on all cores and in bounded memory.
+
+A *group* is the list of inputs that make one shard: one large file, or several small ones. A shard is named by the
+content of its group, and is committed every few seconds, so a killed job loses only those.
+
+A run that needs only a random part of a source tokenizes only the documents in a range of *positions*, which slices.py
+defines. A group then has one shard for each such range.
+"""
 
 import math
 import os
 import time
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gptoss_train.data.cache import ProgressFn, digest, read_or_compute_record, read_record, write_record
-from gptoss_train.data.preparation.batches import Encoded, Job
-from gptoss_train.data.preparation.holdout import Holdout, text_hash
-from gptoss_train.data.preparation.inputs import InputReader
-from gptoss_train.data.preparation.workload import usable_cores
+from gptoss_train.data.cache import DataCache, ReportTimer, digest, read_record
+from gptoss_train.data.preparation.batches import EncodedBatch, EncodeJob
+from gptoss_train.data.preparation.holdout import HoldoutRule, text_hash
+from gptoss_train.data.preparation.input_reader import InputReader
 from gptoss_train.data.slices import BLOCK_POSITIONS
 from gptoss_train.data.sources.input_types import ArrayInput, ChatInput, SourceInput, TextInput
 from gptoss_train.data.sources.token_arrays import TokenArray
-from gptoss_train.data.store.checksums import write_sealed
 from gptoss_train.data.store.shards import (
-    CONVERSATION_DTYPE,
-    DAMAGED_FILE,
+    DAMAGED_MARKER,
+    MASKED_TOKEN_DTYPE,
     STATE_FILE,
     TOKENS_FILE,
     Shard,
     ShardState,
     ShardWriter,
+    count_rows,
     find_shard,
-    remade,
+    rebuild_hint,
     token_dtype,
 )
 from gptoss_train.data.tokenizer.decoded_text import may_lose_bytes
 from gptoss_train.errors import UserError
-from gptoss_train.files import file_lock
 
-GROUP_BYTES = 16_000_000  # smaller inputs share a shard
-BUSY_BYTES_PER_WORKER = 2_000_000  # the tokenizer needs nearly 200 times the text that it works on
+GROUP_BYTES = 16_000_000  # Smaller inputs share a shard.
 COMMIT_SECONDS = 5.0
-REPORT_SECONDS = 10.0
+# This bounds the text that is being tokenized at once, as the tokenizer needs nearly 200 times as much memory.
+_IN_FLIGHT_BYTES_PER_WORKER = 2_000_000
+
+InputGroup = list[SourceInput]
 
 
-def group_inputs(inputs: Sequence[SourceInput]) -> list[list[SourceInput]]:
-    """The inputs of each shard."""
-    groups: list[list[SourceInput]] = []
+def group_inputs(inputs: Sequence[SourceInput]) -> list[InputGroup]:
+    """Divide consecutive inputs into the groups that each make a shard. A binary file of ids is a group by itself."""
+    groups: list[InputGroup] = []
     size = 0
-    for item in inputs:
-        if not groups or size + item.size > GROUP_BYTES or ArrayInput in (type(item), type(groups[-1][-1])):
+    for source_input in inputs:
+        starts_group = (
+            not groups
+            or size + source_input.size > GROUP_BYTES
+            or isinstance(source_input, ArrayInput)
+            or isinstance(groups[-1][-1], ArrayInput)
+        )
+        if starts_group:
             groups.append([])
             size = 0
-        groups[-1].append(item)
-        size += item.size
+        groups[-1].append(source_input)
+        size += source_input.size
     return groups
 
 
+def total_size(inputs: Iterable[SourceInput]) -> int:
+    """Return the stored bytes of some inputs."""
+    return sum(source_input.size for source_input in inputs)
+
+
+class CachedTokens(NamedTuple):
+    """How many tokens the cache has of a group, and whether that is all of the group."""
+
+    tokens: int = 0
+    is_complete: bool = False
+
+
 @dataclass(frozen=True)
-class _Range:
-    """The documents at some positions of a block. The range that begins at 0 has all the held-out ones too."""
+class _PositionRange:
+    """The documents at some positions of a block. The field names are part of a cache key.
+
+    The range that starts at 0 also has all held-out documents, so that they do not depend on how much is tokenized.
+    """
 
     start: int
     stop: int
-    holdout: Holdout
+    holdout: HoldoutRule
 
-    def filtered(self, text: bytes) -> bytes:
-        hashed = text_hash(text)
-        is_held_out = hashed < self.holdout.below or hashed == self.holdout.cut_hash
-        position = 0 if is_held_out else hashed % BLOCK_POSITIONS
+    def keep_or_blank(self, text: bytes) -> bytes:
+        """Return `text` if it lies in the range, and an empty row otherwise."""
+        document_hash = text_hash(text)
+        is_held_out = document_hash < self.holdout.below or document_hash == self.holdout.cut_hash
+        position = 0 if is_held_out else document_hash % BLOCK_POSITIONS
         return text if self.start <= position < self.stop else b""
 
 
 class ShardBuilder:
-    """Works with threads, as the tokenizer releases the interpreter's lock: nothing forks under torch or gloo."""
+    """Makes the shards of one source, and tells what the cache already has of them.
 
-    def __init__(
-        self, reader: InputReader, cache: Path, workers: int | None, report: ProgressFn, opening: str = ""
-    ) -> None:
-        """`opening` is reported before the first real work."""
-        self._reader, self._cache, self._report, self._opening = reader, cache, report, opening
-        self._tokenizer, self._workers = reader.tokenizer, workers or usable_cores()
-        self._reported_at, self._unreported_tokens = time.monotonic(), 0
+    It uses threads, as the tokenizer releases the interpreter's lock, and nothing may fork under torch or gloo.
+    `announcement` is reported once, before the first real work. The `title` of each call begins its lines of progress.
+    """
 
-    def shards_up_to(self, group: list[SourceInput], stop: int, holdout: Holdout, title: str) -> list[Shard]:
-        """Return shards that hold, once each, at least the documents of `group` at the positions below `stop`.
+    def __init__(self, reader: InputReader, cache: DataCache, workers: int, announcement: str = "") -> None:
+        self._reader = reader
+        self._cache = cache
+        self._workers = workers
+        self._announcement = announcement
+        self._report_timer = ReportTimer()
+        self._tokens_since_report = 0
 
-        Ranges that are already tokenized are kept, and one more is added for the rest.
+    def build(self, group: InputGroup, title: str, max_tokens: float = math.inf) -> Shard:
+        """Return the shard of a group, tokenized to its end or past `max_tokens`. Earlier work on it is continued."""
+        if not isinstance(group[0], ArrayInput):
+            folder = self._shard_folder(self._content_digest(group))
+            return self._build(folder, group, title, max_tokens)
+        array = self._reader.open_array(group[0])
+        folder = self._array_folder(group[0], array)
+        # Ids with a loss mask cannot stay in place. They are copied, as the rows of a table are.
+        return self._build(folder, group, title, max_tokens, in_place_array=None if array.masks else array)
+
+    def build_positions(self, group: InputGroup, title: str, stop: int, holdout: HoldoutRule) -> list[Shard]:
+        """Return shards that hold, once each, at least the documents of a group at the positions below `stop`.
+
+        The ranges that are already tokenized are kept, and one more is added for the rest.
         """
-        content = self._content(group)
-        whole = find_shard(self._folder(content))
-        ranges = self._ranges(content, holdout)
-        if (whole and whole.state.complete) or (stop == BLOCK_POSITIONS and not ranges):
-            return [self.shard(group, math.inf, title)]
-        while (start := ranges[-1].stop if ranges else 0) < stop:
-            read_or_compute_record(self._range_record(content, holdout, start), lambda: {"stop": stop}, self._report)
-            ranges = self._ranges(content, holdout)
-        return [self.shard(group, math.inf, title, each) for each in ranges if each.start < stop]
+        content = self._content_digest(group)
+        whole = find_shard(self._shard_folder(content))
+        ranges = self._read_ranges(content, holdout)
+        has_whole_shard = whole is not None and whole.state.complete
+        if has_whole_shard or (stop == BLOCK_POSITIONS and not ranges):
+            return [self.build(group, title)]
 
-    def progress(self, group: list[SourceInput], holdout: Holdout | None) -> tuple[int, bool]:
-        """Return the tokens that the cache has of `group`, and whether they are all. No input is read."""
+        # Another job may claim the next range first, and with a lower stop.
+        while not ranges or ranges[-1].stop < stop:
+            start = ranges[-1].stop if ranges else 0
+            self._cache.read_or_compute(self._range_record(content, holdout, start), lambda: {"stop": stop})
+            ranges = self._read_ranges(content, holdout)
+        return [
+            self._build(self._shard_folder(content, positions), group, title, math.inf, positions=positions)
+            for positions in ranges
+            if positions.start < stop
+        ]
+
+    def count_cached_tokens(self, group: InputGroup, holdout: HoldoutRule | None) -> CachedTokens:
+        """Tell how much of a group is tokenized, without reading any input."""
         if isinstance(group[0], ArrayInput):
-            record = read_record(self._array_record(group[0]))
-            state = record and read_record(self._cache / "shards" / record["shard"] / STATE_FILE)
-            return (state["tokens"], state["complete"]) if state else (0, False)
-        if (record := read_record(self._content_record(group))) is None:
-            return 0, False
-        content = record["digest"]
-        whole = find_shard(self._folder(content))
-        ranges = self._ranges(content, holdout) if holdout else []
-        if not ranges or (whole and whole.state.complete):
-            return (whole.state.tokens, whole.state.complete) if whole else (0, False)
-        states = [shard.state for each in ranges if (shard := find_shard(self._folder(content, each)))]
-        is_all = ranges[-1].stop == BLOCK_POSITIONS and sum(state.complete for state in states) == len(ranges)
-        return sum(state.tokens for state in states), is_all
+            return self._count_cached_array_tokens(group[0])
+        content_record = read_record(self._content_record(group))
+        if content_record is None:
+            return CachedTokens()
 
-    def knows(self, group: list[SourceInput]) -> bool:
-        """Whether the cache has seen these inputs as they are now."""
+        content = content_record["digest"]
+        whole = find_shard(self._shard_folder(content))
+        ranges = self._read_ranges(content, holdout) if holdout else []
+        if whole and (whole.state.complete or not ranges):
+            return CachedTokens(whole.state.tokens, whole.state.complete)
+        if not ranges:
+            return CachedTokens()
+
+        shards = [find_shard(self._shard_folder(content, positions)) for positions in ranges]
+        are_complete = all(shard is not None and shard.state.complete for shard in shards)
+        return CachedTokens(
+            tokens=sum(shard.state.tokens for shard in shards if shard),
+            is_complete=are_complete and ranges[-1].stop == BLOCK_POSITIONS,
+        )
+
+    def has_seen(self, group: InputGroup) -> bool:
+        """Return whether the cache knows these inputs with their present paths, sizes and dates."""
         return self._content_record(group).exists()
 
-    def has_moved(self, group: list[SourceInput], holdout: Holdout | None) -> bool:
-        """Read `group` to tell whether the cache has its tokens from before it was touched or moved."""
-        content = digest([item.content_digest(None) for item in group])
-        return bool(find_shard(self._folder(content)) or (holdout and self._ranges(content, holdout)))
+    def has_content(self, group: InputGroup, holdout: HoldoutRule) -> bool:
+        """Read a group to tell whether the cache has its tokens from before its files were touched or moved."""
+        content = _read_content_digest(group)
+        return bool(find_shard(self._shard_folder(content)) or self._read_ranges(content, holdout))
 
-    def shard(self, group: list[SourceInput], enough_tokens: float, title: str, only: _Range | None = None) -> Shard:
-        """Take `group` to its end or past `enough_tokens`, going on from what is already there."""
-        array = self._reader.array(group[0]) if isinstance(group[0], ArrayInput) else None
-        folder = self._array_folder(group[0], array) if array else self._folder(self._content(group), only)
-        array = None if array and array.masks else array  # masked ids are copied, as the rows of a table are
-
-        def finished(state: ShardState) -> bool:
-            return state.complete or state.tokens >= enough_tokens
-
-        with file_lock(folder, self._report):
-            path = array.path if array else None
-            shard = find_shard(folder, path) or Shard(folder, self._fresh(group, array), remade(folder), path)
+    def _build(
+        self,
+        folder: Path,
+        group: InputGroup,
+        title: str,
+        max_tokens: float,
+        in_place_array: TokenArray | None = None,
+        positions: _PositionRange | None = None,
+    ) -> Shard:
+        """Open or begin the shard in `folder`, and fill it under its lock."""
+        external_path = in_place_array.path if in_place_array else None
+        with self._cache.lock(folder):
+            shard = find_shard(folder, external_path)
+            if shard is None:
+                shard = Shard(folder, self._new_state(group, in_place_array), rebuild_hint(folder), external_path)
+            shard.ensure_checksums(self._reader.tokenizer.size)
             state = shard.state
-            if state.rows and not state.seals:
-                self._add_checksums(shard)
-            if finished(state):
+            if state.complete or state.tokens >= max_tokens:
                 return shard
-            if self._opening:
-                self._report(self._opening)
-                self._opening = ""
+
+            if self._announcement:
+                self._cache.report(self._announcement)
+                self._announcement = ""
             if state.rows:
-                self._report(f"{title}: going on after {state.documents:,} documents")
-            self._fill(shard, group, self._jobs(group, array, shard, only), finished, title)
-            (folder / DAMAGED_FILE).unlink(missing_ok=True)
+                self._cache.report(f"{title}: going on after {state.documents:,} documents")
+            if in_place_array:
+                state.first_rows = [0]
+                jobs = self._reader.jobs_for_array(in_place_array, position=shard.span, documents_before=state.rows)
+            else:
+                jobs = self._jobs_for_remaining_rows(group, state, positions)
+            self._fill(shard, group, jobs, max_tokens, title)
+            (folder / DAMAGED_MARKER).unlink(missing_ok=True)
         return shard
 
-    def _fresh(self, group: list[SourceInput], array: TokenArray | None) -> ShardState:
+    def _new_state(self, group: InputGroup, in_place_array: TokenArray | None) -> ShardState:
+        """Choose the format of a new shard from the kind of its inputs."""
+        reader = self._reader
         if isinstance(group[0], ChatInput):
-            return ShardState(CONVERSATION_DTYPE, conversations=True, has_answers=not self._reader.is_first_reader)
-        if any(map(self._reader.may_mask, group)):
-            return ShardState(CONVERSATION_DTYPE)
-        if array:
-            return ShardState(array.dtype, offset=array.offset)
-        is_lossy = isinstance(group[0], TextInput) and may_lose_bytes(self._tokenizer)
-        return ShardState(token_dtype(self._tokenizer.size), counts_lost_bytes=is_lossy)
+            return ShardState(MASKED_TOKEN_DTYPE, conversations=True, has_answers=not reader.is_first_reader)
+        if any(map(reader.may_have_mask, group)):
+            return ShardState(MASKED_TOKEN_DTYPE)
+        if in_place_array:
+            return ShardState(in_place_array.dtype, offset=in_place_array.offset)
+        is_lossy = isinstance(group[0], TextInput) and may_lose_bytes(reader.tokenizer)
+        return ShardState(token_dtype(reader.tokenizer.size), counts_lost_bytes=is_lossy)
 
-    def _fill(
-        self,
-        shard: Shard,
-        group: list[SourceInput],
-        jobs: Iterator[Job],
-        finished: Callable[[ShardState], bool],
-        title: str,
-    ) -> None:
-        state, committed_at = shard.state, time.monotonic()
-        # The rows that were skipped after the last document are counted with the next.
-        last_row = (
-            sum(int(records["skipped"].sum()) + len(records) for records, _ in shard.documents()) if state.rows else 0
-        )
-        with ShardWriter(shard) as writer, self._pool() as pool:
-            for done in self._in_order(pool, jobs):
-                rows = state.rows + done.kept + 1
-                done.documents["skipped"] = np.diff(rows, prepend=last_row) - 1
-                last_row = int(rows[-1]) if len(rows) else last_row
-                self._heed_remarks(done, state, group)
-                if not state.conversations and state.dtype == CONVERSATION_DTYPE and done.ids.min(initial=0) < 0:
-                    state.conversations = self._reader.masks_prompts(group[0])
-                writer.append(done.documents, done.ids, done.rows)
-                self._progress(title, state, len(done.ids))
-                if finished(state):
+    def _jobs_for_remaining_rows(
+        self, group: InputGroup, state: ShardState, positions: _PositionRange | None
+    ) -> Iterator[EncodeJob]:
+        rows: Iterator[Any] = islice(self._read_rows(group, state), state.rows, None)
+        if positions:
+            rows = map(positions.keep_or_blank, rows)
+        return self._reader.jobs_for_rows(group[0], rows)
+
+    def _read_rows(self, group: InputGroup, state: ShardState) -> Iterator[Any]:
+        """Yield all rows of a group, and note in `state` the row at which each input begins."""
+        state.first_rows = []
+        row_count = 0
+        for source_input in group:
+            state.first_rows.append(row_count)
+            for row in self._reader.rows(source_input):
+                row_count += 1
+                yield row
+
+    def _fill(self, shard: Shard, group: InputGroup, jobs: Iterator[EncodeJob], max_tokens: float, title: str) -> None:
+        """Run the jobs and append their batches to the shard, until they end or it has `max_tokens`."""
+        state = shard.state
+        committed_at = time.monotonic()
+        # The row of the latest document, counted from 1. Any empty rows after it are counted with the next document.
+        previous_row = 0
+        if state.rows:
+            previous_row = sum(count_rows(records) for records, _ in shard.documents())
+
+        with ShardWriter(shard) as writer, _tokenizer_threads(self._workers) as pool:
+            for batch in self._run_in_order(pool, jobs):
+                rows = state.rows + batch.document_rows + 1
+                batch.documents["skipped"] = np.diff(rows, prepend=previous_row) - 1
+                if len(rows):
+                    previous_row = int(rows[-1])
+                self._handle_problems(batch, state, group)
+                # Ids count as conversations only once a batch shows that they really mask something.
+                if not state.conversations and state.dtype == MASKED_TOKEN_DTYPE and batch.ids.min(initial=0) < 0:
+                    state.conversations = self._reader.has_prompt_masks(group[0])
+
+                writer.append(batch.documents, batch.ids, batch.row_count)
+                self._report_progress(title, state, new_tokens=len(batch.ids))
+                if state.tokens >= max_tokens:
                     break
                 if time.monotonic() - committed_at >= COMMIT_SECONDS:
                     writer.commit()
@@ -194,126 +278,122 @@ class ShardBuilder:
                 state.complete = True
             writer.commit()
 
-    def _heed_remarks(self, done: Encoded, state: ShardState, group: list[SourceInput]) -> None:
-        """Stop at a batch's fault, and keep its warnings. A run of the first reader has begun, and is only warned."""
-        for kind, (row, text) in (done.warnings | done.faults).items():
-            which = bisect_right(state.first_rows, state.rows + row) - 1
-            number = state.rows + row - state.first_rows[which] + 1
-            remark = f"Document {number:,} of {group[which].label} {text}"
-            if kind in done.faults and not self._reader.is_first_reader:
-                raise UserError(remark)
-            state.warnings.setdefault(kind, remark)
+    def _run_in_order(self, pool: ThreadPoolExecutor, jobs: Iterable[EncodeJob]) -> Iterator[EncodedBatch]:
+        """Yield the results in the order of the jobs, whichever worker finishes first."""
+        max_in_flight = self._workers * _IN_FLIGHT_BYTES_PER_WORKER
+        in_flight = 0
+        submitted: deque[tuple[Future[EncodedBatch], int]] = deque()
+        for job in jobs:
+            while submitted:
+                oldest, oldest_size = submitted[0]
+                if not oldest.done() and in_flight + job.size <= max_in_flight:
+                    break
+                submitted.popleft()
+                in_flight -= oldest_size
+                yield oldest.result()
+            submitted.append((pool.submit(job.run), job.size))
+            in_flight += job.size
+        for future, _ in submitted:
+            yield future.result()
 
-    def _jobs(
-        self, group: list[SourceInput], array: TokenArray | None, shard: Shard, only: _Range | None
-    ) -> Iterator[Job]:
-        state, reader = shard.state, self._reader
-        if array:
-            state.first_rows = [0]
-            return reader.batches.of_spans(array, reader.spans(array, shard.span, state.rows))
+    def _handle_problems(self, batch: EncodedBatch, state: ShardState, group: InputGroup) -> None:
+        """Raise a batch's error, and keep its warnings. A run under reader version 1 has begun, and is only warned."""
+        for kind, problem in (batch.warnings | batch.errors).items():
+            shard_row = state.rows + problem.row
+            input_number = bisect_right(state.first_rows, shard_row) - 1
+            input_row = shard_row - state.first_rows[input_number] + 1
+            message = f"Document {input_row:,} of {group[input_number].label} {problem.text}"
+            if kind in batch.errors and not self._reader.is_first_reader:
+                raise UserError(message)
+            state.warnings.setdefault(kind, message)
 
-        def rows() -> Iterator[Any]:
-            state.first_rows, number = [], 0
-            for item in group:
-                state.first_rows.append(number)
-                for row in reader.rows(item):
-                    number += 1
-                    yield row
+    def _report_progress(self, title: str, state: ShardState, new_tokens: int) -> None:
+        self._tokens_since_report += new_tokens
+        if not self._report_timer.is_due():
+            return
+        speed = self._tokens_since_report / self._report_timer.elapsed
+        self._cache.report(f"{title}: {state.documents:,} documents, {state.tokens:,} tokens, {speed:,.0f} tokens/s")
+        self._report_timer.restart()
+        self._tokens_since_report = 0
 
-        remaining = islice(rows(), state.rows, None)
-        return reader.jobs(group[0], map(only.filtered, remaining) if only else remaining)
+    def _shard_folder(self, content: str, positions: _PositionRange | None = None) -> Path:
+        if positions is None:
+            return self._cache.shard_folder(digest(self._reader.fingerprint, content))
+        return self._cache.shard_folder(digest(self._reader.fingerprint, content, asdict(positions)))
 
-    def _folder(self, content: str, only: _Range | None = None) -> Path:
-        part = [asdict(only)] if only else []
-        return self._cache / "shards" / digest(self._reader.fingerprint, content, *part)
+    def _content_digest(self, group: InputGroup) -> str:
+        """Return a digest of a group's content. Its files are read for this only if they are new, touched or moved."""
+        path = self._content_record(group)
+        return self._cache.read_or_compute(path, lambda: {"digest": _read_content_digest(group)})["digest"]
 
-    def _content(self, group: list[SourceInput]) -> str:
-        """Files are read for this only when they have been touched or moved, which then costs no tokenizing."""
-        record = self._content_record(group)
-        return read_or_compute_record(
-            record, lambda: {"digest": digest([i.content_digest(None) for i in group])}, self._report
-        )["digest"]
+    def _content_record(self, group: InputGroup) -> Path:
+        stamps = [source_input.stamp for source_input in group]
+        return self._cache.record_path("content", digest(stamps))
 
-    def _content_record(self, group: list[SourceInput]) -> Path:
-        return self._cache / "records" / f"content-{digest([item.stamp for item in group])}.json"
-
-    def _ranges(self, content: str, holdout: Holdout) -> list[_Range]:
-        """List a group's consecutive ranges. The first job to need one has chosen where it stops."""
-        ranges, start = [], 0
+    def _read_ranges(self, content: str, holdout: HoldoutRule) -> list[_PositionRange]:
+        """List a group's consecutive ranges. The first job to need a range has chosen where it stops."""
+        ranges = []
+        start = 0
         while record := read_record(self._range_record(content, holdout, start)):
-            ranges.append(_Range(start, record["stop"], holdout))
+            ranges.append(_PositionRange(start, record["stop"], holdout))
             start = record["stop"]
         return ranges
 
-    def _range_record(self, content: str, holdout: Holdout, start: int) -> Path:
-        key = digest(self._reader.fingerprint, content, asdict(holdout), start)
-        return self._cache / "records" / f"range-{key}.json"
+    def _range_record(self, content: str, holdout: HoldoutRule, start: int) -> Path:
+        return self._cache.record_path("range", digest(self._reader.fingerprint, content, asdict(holdout), start))
 
-    def _array_folder(self, item: SourceInput, array: TokenArray) -> Path:
-        """A new file is read once, not first for a digest. One that looks like an old one must match its checksums."""
+    def _array_folder(self, array_input: ArrayInput, array: TokenArray) -> Path:
+        """Return the folder of the shard for a binary file, choosing it first if the file is new."""
+        path = self._array_record(array_input)
+        record = self._cache.read_or_compute(path, lambda: {"shard": self._choose_folder(array_input, array).name})
+        return self._cache.shard_folder(record["shard"])
 
-        def choose() -> dict[str, str]:
-            if array.masks:
-                return {"shard": self._folder(item.stamp).name}
-            content = item.content_digest(None)
-            folders = (self._folder(digest(content, array.dtype, attempt)) for attempt in count())
-            return {"shard": next(folder.name for folder in folders if _claim(folder) or _stands_for(folder, array))}
+    def _choose_folder(self, array_input: ArrayInput, array: TokenArray) -> Path:
+        """Choose the shard for a binary file that the cache has not seen with this path, size and date.
 
-        return self._cache / "shards" / read_or_compute_record(self._array_record(item), choose, self._report)["shard"]
+        A new file should be read once, and not first for a digest, so its digest covers only its index and its two
+        ends. A file with the digest of an earlier one must therefore also match the checksums of that one's shard.
+        """
+        if array.masks:
+            return self._shard_folder(array_input.stamp)
+        content = array_input.content_digest(None)
+        folders = (self._shard_folder(digest(content, array.dtype, attempt)) for attempt in count())
+        return next(folder for folder in folders if _try_to_create(folder) or _is_shard_of(folder, array))
 
-    def _array_record(self, item: SourceInput) -> Path:
-        return self._cache / "records" / f"array-{digest(item.stamp, self._reader.fingerprint)}.json"
+    def _array_record(self, array_input: ArrayInput) -> Path:
+        return self._cache.record_path("array", digest(array_input.stamp, self._reader.fingerprint))
 
-    def _add_checksums(self, shard: Shard) -> None:
-        """To a shard of format 1."""
-
-        def checked(name: str, size: int) -> Iterator[bytes]:
-            for chunk in shard.file(name).chunks(size):
-                if name == TOKENS_FILE and np.frombuffer(chunk, shard.state.dtype).max() >= self._tokenizer.size:
-                    raise shard.file(name).damaged("is damaged: it has an id that no text gives")
-                yield chunk
-
-        sizes = shard.sizes.items()
-        shard.state.seals = {name: write_sealed(shard.folder / name, checked(name, size), True) for name, size in sizes}
-        write_record(shard.folder / STATE_FILE, asdict(shard.state))
-
-    @contextmanager
-    def _pool(self) -> Iterator[ThreadPoolExecutor]:
-        # The library's own threads would ignore data.workers.
-        name = "TOKENIZERS_PARALLELISM"
-        before, os.environ[name] = os.environ.get(name), "false"
-        pool = ThreadPoolExecutor(self._workers, "tokenize")
-        try:
-            yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
-            if before is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = before
-
-    def _in_order(self, pool: ThreadPoolExecutor, jobs: Iterable[Job]) -> Iterator[Encoded]:
-        """Whichever worker finishes first."""
-        pending: deque[tuple[Future[Encoded], int]] = deque()
-        busy = 0
-        for job, size in jobs:
-            while pending and (pending[0][0].done() or busy + size > self._workers * BUSY_BYTES_PER_WORKER):
-                future, done = pending.popleft()
-                busy -= done
-                yield future.result()
-            pending.append((pool.submit(job), size))
-            busy += size
-        yield from (future.result() for future, _ in pending)
-
-    def _progress(self, title: str, state: ShardState, tokens: int) -> None:
-        self._unreported_tokens += tokens
-        if (elapsed := time.monotonic() - self._reported_at) >= REPORT_SECONDS:
-            rate = self._unreported_tokens / elapsed
-            self._report(f"{title}: {state.documents:,} documents, {state.tokens:,} tokens, {rate:,.0f} tokens/s")
-            self._reported_at, self._unreported_tokens = time.monotonic(), 0
+    def _count_cached_array_tokens(self, array_input: ArrayInput) -> CachedTokens:
+        pointer = read_record(self._array_record(array_input))
+        if not pointer:
+            return CachedTokens()
+        state = read_record(self._cache.shard_folder(pointer["shard"]) / STATE_FILE)
+        return CachedTokens(state["tokens"], state["complete"]) if state else CachedTokens()
 
 
-def _claim(folder: Path) -> bool:
+def _read_content_digest(group: InputGroup) -> str:
+    return digest([source_input.content_digest(None) for source_input in group])
+
+
+@contextmanager
+def _tokenizer_threads(workers: int) -> Iterator[ThreadPoolExecutor]:
+    """Start a pool of threads, and meanwhile turn off the tokenizers library's own, which would ignore data.workers."""
+    variable = "TOKENIZERS_PARALLELISM"
+    previous = os.environ.get(variable)
+    os.environ[variable] = "false"
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="tokenize")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        if previous is None:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = previous
+
+
+def _try_to_create(folder: Path) -> bool:
+    """Create a folder. Returns False if it is there already."""
     try:
         folder.mkdir(parents=True)
     except FileExistsError:
@@ -321,12 +401,14 @@ def _claim(folder: Path) -> bool:
     return True
 
 
-def _stands_for(folder: Path, array: TokenArray) -> bool:
-    """Not if it is unfinished, since two files may differ in the part that it has not read."""
-    if (shard := find_shard(folder, array.path)) is None or not shard.state.complete:
+def _is_shard_of(folder: Path, array: TokenArray) -> bool:
+    """Return whether a binary file matches all the checksums of the in-place shard in `folder`."""
+    shard = find_shard(folder, array.path)
+    # An unfinished shard proves nothing, since two files may differ in the part that it has not read.
+    if shard is None or not shard.state.complete:
         return False
     try:
-        deque(shard.file(TOKENS_FILE).chunks(shard.sizes[TOKENS_FILE]), maxlen=0)
+        shard.file(TOKENS_FILE).verify(shard.file_sizes[TOKENS_FILE])
     except UserError:
         return False
     return True

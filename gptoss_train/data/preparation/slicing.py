@@ -1,7 +1,9 @@
-"""Handing out the slices of one source, and tokenizing only as far as they reach.
+"""Assigns slices of one source to the mixture entries of a run, and tokenizes only as far as they reach.
 
-Estimates decide how much is tokenized. Exact counts decide where a slice ends, so the rows never depend on an estimate,
-on what the cache already held, or on how the work was shared.
+slices.py defines slices and positions. The *reach* is the first position that is not tokenized yet.
+
+Estimates decide how much is tokenized. Exact counts decide where a slice ends. So the sequences never depend on an
+estimate, on what the cache already held, or on how the work was shared between jobs.
 """
 
 import math
@@ -11,266 +13,329 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data import slices as slicing
-from gptoss_train.data.cache import digest, read_or_compute_record
+from gptoss_train.data import slices
+from gptoss_train.data.cache import digest
 from gptoss_train.data.preparation.indexing import make_selection
-from gptoss_train.data.preparation.pending import Pending
 from gptoss_train.data.preparation.preparer import DataPreparer, Extent
-from gptoss_train.data.preparation.shard_builder import group_inputs
-from gptoss_train.data.preparation.sorting import Chunk
-from gptoss_train.data.slices import BLOCK_POSITIONS, DataDemand, Need, Slice, SourceSlices, count_blocks, positions
-from gptoss_train.data.store.index import DocumentTable, Selection, SourceIndex
+from gptoss_train.data.preparation.shard_builder import total_size
+from gptoss_train.data.preparation.workload import WorkEstimator
+from gptoss_train.data.slices import (
+    BLOCK_POSITIONS,
+    DataDemand,
+    EntryDemand,
+    Slice,
+    SourceSlices,
+    count_blocks,
+    document_positions,
+)
+from gptoss_train.data.store.index import HELD_OUT_SIDE, TRAIN_SIDE, DocumentChunk, Selection, SourceIndex
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
-_MARGIN = 1.1  # over an estimate, since falling short means reading the inputs again
-_PILOT_SHARDS = 3  # evenly spaced, from which the first estimate is made
-_NEARLY_ALL = 0.8  # of a source: beyond this it is tokenized whole, which serves every other run too
-_LEAST_GROWTH, _BLIND_GROWTH = 1.05, 4  # of what is tokenized; the latter while it has no document that is long enough
+_PILOT_SHARDS = 3  # The first estimate is made from a little of so many evenly spaced shards.
+_ESTIMATE_MARGIN = 1.1  # Estimates are raised by this factor, since falling short means reading the inputs again.
+_WHOLE_SOURCE_SHARE = 0.8  # Beyond this share a source is tokenized whole, which serves every other run too.
+# A reach that proved too short grows at least by these factors. The second holds while no document is long enough.
+_MIN_GROWTH = 1.05
+_MIN_BLIND_GROWTH = 4
 
-Rate = Callable[[int], float]  # the tokens at one position, in documents of at least a given length
+# Takes a length, and estimates the tokens at one position that are in documents of at least that length.
+DensityFn = Callable[[int], float]
 
 
 @dataclass(frozen=True)
 class SlicedSource:
-    index: SourceIndex  # of all that is tokenized
-    record: SourceSlices
-    selections: dict[tuple[int, int], Selection]  # by start and stop, for the stages that are still to train
-    held_out: Selection | None  # in place of the index's own
-    is_new: bool  # whether the index was built just now
+    """A source that is tokenized far enough for a run, with the tables of its slices."""
+
+    index: SourceIndex  # It lists all that is tokenized.
+    slices: SourceSlices
+    selections: dict[str, Selection]  # By `Slice.key`, for the slices that are still to be trained on.
+    held_out: Selection | None  # If it is set, it replaces the held-out table of the index.
+    is_new: bool  # Whether the index was built just now.
 
 
-class Slicer:
+@dataclass(frozen=True)
+class _TokenizeMore:
+    """Says that slices cannot be assigned before the source is tokenized up to `reach`."""
+
+    reach: int
+
+
+class SourceSlicer:
+    """Slices one source for one run. `whole_index` is the index of the whole source, if that is prepared."""
+
     def __init__(
-        self, preparation: DataPreparer, name: str, tokenizer: Tokenizer, demand: DataDemand, whole: SourceIndex | None
+        self,
+        preparer: DataPreparer,
+        name: str,
+        tokenizer: Tokenizer,
+        demand: DataDemand,
+        whole_index: SourceIndex | None,
     ) -> None:
-        """`whole` is the index of the whole source, if that is prepared."""
-        self._preparation, self._name, self._tokenizer, self._demand = preparation, name, tokenizer, demand
-        self._needs = demand.needs(name, preparation.data)
-        self._taken = demand.assigned.get(name) or SourceSlices(count_blocks(self._shard_sizes()))
-        self._blocks, self._end = self._taken.blocks, self._taken.end
-        self._index = whole or preparation.find_index(name, tokenizer, self._blocks)
-        self._pending = Pending(preparation, tokenizer, tokenizer.size)
-        self._counts: dict[int, NDArray[np.int64]] = {}
+        self._preparer = preparer
+        self._name = name
+        self._tokenizer = tokenizer
+        self._demand = demand
+        self._needs = demand.needs(name, preparer.data)
+        self._assigned = demand.assigned.get(name) or SourceSlices(count_blocks(self._group_sizes()))
+        self._blocks = self._assigned.blocks
+        self._end = self._assigned.end
+        self._latest_index = whole_index or preparer.find_index(name, tokenizer, self._blocks)
+        self._estimator = WorkEstimator(preparer, tokenizer, tokenizer.size)
+        self._token_counts: dict[int, NDArray[np.int64]] = {}  # The results of `_tokens_by_position`.
 
     def prepare(self) -> SlicedSource:
         """Tokenize what the cache lacks, and open the slices of the stages that are still to train."""
         is_new = False
-        while isinstance(plan := self._plan(), int):
-            self._index, is_new = self._preparation.make_index(self._name, self._tokenizer, self._checked(plan))
-            self._counts.clear()
-        index = self._index
-        assert index is not None
-        selections: dict[tuple[int, int], Selection] = {}
+        plan = self._assign_slices()
+        while isinstance(plan, _TokenizeMore):
+            extent = self._check_extent(plan.reach)
+            self._latest_index, is_new = self._preparer.make_index(self._name, self._tokenizer, extent)
+            self._token_counts.clear()
+            plan = self._assign_slices()
+
+        selections: dict[str, Selection] = {}
         for need in self._needs:
-            parts = plan.stages[need.stage][need.entry]
-            for part in parts:
-                if not plan.is_whole(part):
-                    selections[part.start, part.stop] = self._select("train", part)
-            plan.stages[need.stage][need.entry] = self._fingerprinted(parts, selections)
-        for part in plan.slices if self._demand.with_taken else []:
-            if not plan.is_whole(part):
-                selections[part.start, part.stop] = self._select("train", part)
+            entry_slices = plan.stages[need.stage][need.entry]
+            selections |= self._select_slices(entry_slices)
+            plan.stages[need.stage][need.entry] = self._add_fingerprints(entry_slices, selections)
+        if self._demand.needs_all_assigned:
+            selections |= self._select_slices(plan.slices)
+
         held_out = None
-        if plan.is_sampled and self._blocks > 1:  # the same text, however many blocks are tokenized later
-            held_out = self._select("held_out", Slice(0, BLOCK_POSITIONS))
-        return SlicedSource(index, plan, selections, held_out, is_new)
+        if plan.is_sampled and self._blocks > 1:
+            # Only the first block's share is held out, so the text stays the same when more blocks are tokenized.
+            held_out = self._select(HELD_OUT_SIDE, Slice(0, BLOCK_POSITIONS))
+        return SlicedSource(self._index, plan, selections, held_out, is_new)
 
     def next_extent(self) -> Extent | None:
-        """Return what is to be tokenized next. None if the cache has enough."""
-        plan = self._plan()
-        return self._checked(plan) if isinstance(plan, int) else None
+        """Return what is to be tokenized next, or None if the cache has enough."""
+        plan = self._assign_slices()
+        return self._check_extent(plan.reach) if isinstance(plan, _TokenizeMore) else None
+
+    @property
+    def _index(self) -> SourceIndex:
+        """The index of all that is tokenized, for code that runs only once there is one."""
+        assert self._latest_index is not None
+        return self._latest_index
 
     @property
     def _reach(self) -> int:
-        """The first position that is not tokenized."""
-        return self._index.record.get("reach", self._end) if self._index else 0
+        if self._latest_index is None:
+            return 0
+        return self._end if self._index.reach is None else self._index.reach
 
-    def _plan(self) -> SourceSlices | int:
-        """Return every entry's slices, or else the position up to which the source should be tokenized first."""
-        stages = {stage: dict(entries) for stage, entries in self._taken.stages.items()}
-        cursor = max((each.stop for each in self._taken.slices), default=0)
-        if not self._needs and self._taken.is_sampled and not self._demand.with_taken:
-            cursor = 0  # only its held-out text is needed
-        if self._index is None or cursor > self._reach:
-            return self._first_estimate(cursor)
+    def _assign_slices(self) -> SourceSlices | _TokenizeMore:
+        """Give each entry consecutive slices, after those that are already assigned, until it has its tokens."""
+        stages = {stage: dict(entries) for stage, entries in self._assigned.stages.items()}
+        first_free = max((part.stop for part in self._assigned.slices), default=0)
+        if not self._needs and self._assigned.is_sampled and not self._demand.needs_all_assigned:
+            first_free = 0  # Only the source's held-out text is needed.
+        if self._latest_index is None or first_free > self._reach:
+            return _TokenizeMore(self._estimate_first_reach(first_free))
+
         for number, need in enumerate(self._needs):
-            parts = stages.setdefault(need.stage, {}).setdefault(need.entry, [])
-            if not (missing := self._missing_tokens(need, parts)):
+            entry_slices = stages.setdefault(need.stage, {}).setdefault(need.entry, [])
+            missing_tokens = self._count_missing_tokens(need, entry_slices)
+            if not missing_tokens:
                 continue
-            if stop := self._stop_for(cursor, missing, need.min_length):
-                added = [Slice(cursor, stop)]
+            stop = self._find_slice_stop(first_free, missing_tokens, need.min_length)
+            if stop:
+                new_slices = [Slice(first_free, stop)]
             elif self._reach < self._end:
-                return self._next_estimate(cursor, [replace(need, tokens=missing), *self._needs[number + 1 :]])
-            elif parts:
-                added = [*self._unseen_by(parts, cursor), Slice(0, self._end)]
+                unmet_needs = [replace(need, tokens=missing_tokens), *self._needs[number + 1 :]]
+                return _TokenizeMore(self._estimate_next_reach(first_free, unmet_needs))
             else:
-                added = [Slice(0, self._end)]
-            stages[need.stage][need.entry] = [*parts, *added]
-            cursor = added[-1].stop
+                # The source has too little left, so the entry gets all of it, and first what it has not seen.
+                new_slices = self._list_unseen_slices(entry_slices, first_free) if entry_slices else []
+                new_slices.append(Slice(0, self._end))
+            stages[need.stage][need.entry] = [*entry_slices, *new_slices]
+            first_free = new_slices[-1].stop
+
         if not self._needs and self._reach < self._held_out_reach():
-            return self._held_out_reach()
+            return _TokenizeMore(self._held_out_reach())
         return SourceSlices(self._blocks, stages)
 
-    def _unseen_by(self, parts: list[Slice], cursor: int) -> list[Slice]:
+    def _list_unseen_slices(self, entry_slices: list[Slice], first_free: int) -> list[Slice]:
         """Return the rest of the source for a lengthened stage: what no entry has, and then what only others have."""
-        starts = [0, *(part.stop for part in parts)]
-        stops = [*(part.start for part in parts), cursor]
-        ranges = [(cursor, self._end), *zip(starts, stops, strict=True)]
+        gap_starts = [0, *(part.stop for part in entry_slices)]
+        gap_stops = [*(part.start for part in entry_slices), first_free]
+        ranges = [(first_free, self._end), *zip(gap_starts, gap_stops, strict=True)]
         return [Slice(start, stop) for start, stop in ranges if start < stop]
 
-    def _missing_tokens(self, need: Need, parts: list[Slice]) -> float:
-        """Return what an entry needs beyond the slices that it has. It is infinite if it must take the whole source."""
-        if any(map(self._taken.is_whole, parts)):
+    def _count_missing_tokens(self, need: EntryDemand, entry_slices: list[Slice]) -> float:
+        """Return what an entry needs beyond its slices. That is infinite if it must take the whole source."""
+        if any(map(self._assigned.is_whole, entry_slices)):
             return 0
-        if not parts:
-            return math.inf if self._takes_whole(need) else need.tokens
+        if not entry_slices:
+            return math.inf if self._must_take_whole(need) else need.tokens
         counts = self._tokens_by_position(need.min_length)
-        return max(0, need.tokens - sum(int(counts[part.start : part.stop].sum()) for part in parts))
+        assigned_tokens = sum(int(counts[part.start : part.stop].sum()) for part in entry_slices)
+        return max(0, need.tokens - assigned_tokens)
 
-    def _takes_whole(self, need: Need) -> bool:
-        """A stage that has begun with no slice has begun on the whole source."""
-        if need.entry in self._taken.stages.get(need.stage, {}):
+    def _must_take_whole(self, need: EntryDemand) -> bool:
+        if need.entry in self._assigned.stages.get(need.stage, {}):
             return False
-        return self._preparation.data.prepare_all or need.stage == self._demand.current
+        # A stage that has begun without a slice has begun on the whole source.
+        return self._preparer.data.prepare_all or need.stage == self._demand.current_stage
 
-    def _stop_for(self, start: int, tokens: float, min_length: int) -> int | None:
-        """Find where a slice from `start` has enough tokens. None if what is tokenized does not hold them."""
-        assert self._index is not None
+    def _find_slice_stop(self, start: int, tokens: float, min_length: int) -> int | None:
+        """Find where a slice from `start` has enough tokens. Returns None if too little is tokenized for that."""
         stop = start
-        for wanted, length in ((slicing.MIN_SLICE_TOKENS, 0), (tokens, min_length)):
-            if start >= self._reach or wanted > self._index.train.with_min_length(length).tokens:
+        # A slice must have the minimum of all slices, and also `tokens` in documents that are long enough.
+        for wanted_tokens, length in ((slices.MIN_SLICE_TOKENS, 0), (tokens, min_length)):
+            if start >= self._reach or wanted_tokens > self._index.train.with_min_length(length).tokens:
                 return None
-            totals = np.cumsum(self._tokens_by_position(length)[start:])
-            stop = max(stop, start + int(totals.searchsorted(wanted)) + 1)
+            cumulative_tokens = np.cumsum(self._tokens_by_position(length)[start:])
+            width = int(cumulative_tokens.searchsorted(wanted_tokens)) + 1
+            stop = max(stop, start + width)
         return stop if stop <= self._reach else None
 
     def _tokens_by_position(self, min_length: int) -> NDArray[np.int64]:
         """Count the training tokens at each tokenized position, in documents of at least `min_length`."""
-        index, reach = self._index, self._reach
-        assert index is not None
 
-        def count() -> dict[str, list[int]]:
+        def count_tokens() -> dict[str, list[int]]:
             counts = np.zeros(self._end, np.int64)
-            for hashes, starts, lengths in index.train.with_min_length(min_length).chunks():
-                np.add.at(counts, self._positions(hashes, starts), lengths)
-            return {"tokens": counts[:reach].tolist()}
+            for chunk in self._index.train.with_min_length(min_length).chunks():
+                np.add.at(counts, self._positions(chunk), chunk.lengths)
+            return {"tokens": counts[: self._reach].tolist()}
 
-        if min_length not in self._counts:
-            path = self._preparation.cache / "records" / f"positions-{self._key(min_length, reach)}.json"
-            self._counts[min_length] = np.array(
-                read_or_compute_record(path, count, self._preparation.report)["tokens"], np.int64
-            )
-        return self._counts[min_length]
+        if min_length not in self._token_counts:
+            cache = self._preparer.cache
+            path = cache.record_path("positions", self._cache_key(min_length, self._reach))
+            record = cache.read_or_compute(path, count_tokens)
+            self._token_counts[min_length] = np.array(record["tokens"], np.int64)
+        return self._token_counts[min_length]
 
-    def _positions(self, hashes: NDArray[np.uint64], starts: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The source's own held-out inputs count as part of the first block."""
-        assert self._index is not None
-        uses = zip(self._index.groups, self._index.record["shards"], strict=True)
-        groups = np.array([0 if use["held_out"] else group for group, use in uses])
-        return positions(hashes, groups[self._index.train.store.shards_at(starts)], self._blocks)
+    def _positions(self, chunk: DocumentChunk) -> NDArray[np.int64]:
+        """Return the position of each document. The source's held-out inputs count as part of the first block."""
+        group_of_shard = np.array(
+            [0 if indexed.is_held_out else indexed.group for indexed in self._index.indexed_shards]
+        )
+        shard_numbers = self._index.train.store.shards_at(chunk.starts)
+        return document_positions(chunk.hashes, group_of_shard[shard_numbers], self._blocks)
 
-    def _first_estimate(self, cursor: int) -> int:
-        """Estimate the reach from a thin slice of a few shards, unless the source is clearly needed whole."""
-        preparation, name = self._preparation, self._name
-        if cursor == self._end or any(map(self._takes_whole, self._needs)) or self._pending.is_tokenized(name):
+    def _estimate_first_reach(self, first_free: int) -> int:
+        """Estimate the reach that the run needs from a pilot, unless the source is clearly needed whole."""
+        needs_whole = first_free == self._end or any(map(self._must_take_whole, self._needs))
+        if needs_whole or self._estimator.is_tokenized(self._name):
             return self._end
-        shard_sizes = self._shard_sizes()
-        total = self._pending.source_tokens(name)
-        wanted = max(self._demand.min_tokens(name, preparation.data), slicing.MIN_SLICE_TOKENS)
-        if not shard_sizes or wanted > _NEARLY_ALL * total:
+        group_sizes = self._group_sizes()
+        source_tokens = self._estimator.estimate_source_tokens(self._name)
+        wanted_tokens = max(self._demand.min_tokens(self._name, self._preparer.data), slices.MIN_SLICE_TOKENS)
+        if not group_sizes or wanted_tokens > _WHOLE_SOURCE_SHARE * source_tokens:
             return self._end
         if not self._needs:
-            return max(cursor, self._held_out_reach())
-        block = range(0, len(shard_sizes), self._blocks)
-        pilots = sorted({block[(2 * step + 1) * len(block) // (2 * _PILOT_SHARDS)] for step in range(_PILOT_SHARDS)})
-        share = max(sum(shard_sizes[number] for number in pilots), 1) / sum(shard_sizes)
-        width = min(BLOCK_POSITIONS, math.ceil(BLOCK_POSITIONS * slicing.MIN_SLICE_TOKENS / 4 / max(total * share, 1)))
-        lengths = preparation.sample_lengths(name, self._tokenizer, pilots, width)
-        if not len(lengths):
+            return max(first_free, self._held_out_reach())
+
+        density = self._run_pilot(group_sizes, source_tokens)
+        if density is None:
             return self._end
+        # The slices that the current stage already has are taken to be enough for it.
+        new_needs = [need for need in self._needs if need.stage != self._demand.current_stage]
+        reach = max(1, first_free + _estimate_positions(new_needs, density))
+        return self._end if reach > _WHOLE_SOURCE_SHARE * self._end else reach
 
-        def rate(min_length: int) -> float:
-            return int(lengths[lengths >= min_length].sum()) / width / (share * self._blocks)
+    def _run_pilot(self, group_sizes: list[int], source_tokens: float) -> DensityFn | None:
+        """Tokenize a thin slice of a few groups of the first block. Returns None if it has no document."""
+        first_block = range(0, len(group_sizes), self._blocks)
+        midpoints = {(2 * step + 1) * len(first_block) // (2 * _PILOT_SHARDS) for step in range(_PILOT_SHARDS)}
+        pilot_groups = sorted(first_block[midpoint] for midpoint in midpoints)
+        pilot_share = max(sum(group_sizes[number] for number in pilot_groups), 1) / sum(group_sizes)
 
-        # The slices that the current stage has already are taken to be enough for it.
-        new = [need for need in self._needs if need.stage != self._demand.current]
-        reach = max(1, cursor + _positions_for(new, rate))
-        return self._end if reach > _NEARLY_ALL * self._end else reach
+        # The slice is just wide enough for about a quarter of the smallest slice's tokens.
+        pilot_tokens = max(source_tokens * pilot_share, 1)
+        width = min(BLOCK_POSITIONS, math.ceil(BLOCK_POSITIONS * slices.MIN_SLICE_TOKENS / 4 / pilot_tokens))
+        lengths = self._preparer.sample_document_lengths(self._name, self._tokenizer, pilot_groups, width)
+        if not len(lengths):
+            return None
 
-    def _next_estimate(self, cursor: int, needs: Sequence[Need]) -> int:
+        def density(min_length: int) -> float:
+            return int(lengths[lengths >= min_length].sum()) / width / (pilot_share * self._blocks)
+
+        return density
+
+    def _estimate_next_reach(self, first_free: int, needs: Sequence[EntryDemand]) -> int:
         """Estimate the reach from all that is tokenized, which has proved too little for the first of `needs`."""
         reach = self._reach
         if math.isinf(needs[0].tokens):
             return self._end
         if not reach:
-            return self._first_estimate(cursor)
+            return self._estimate_first_reach(first_free)
 
-        def rate(min_length: int) -> float:
+        def density(min_length: int) -> float:
             return int(self._tokens_by_position(min_length).sum()) / reach
 
-        growth = _LEAST_GROWTH if rate(needs[0].min_length) else _BLIND_GROWTH
-        return min(self._end, max(cursor + _positions_for(needs, rate), math.ceil(growth * reach)))
+        min_growth = _MIN_GROWTH if density(needs[0].min_length) else _MIN_BLIND_GROWTH
+        estimate = first_free + _estimate_positions(needs, density)
+        return min(self._end, max(estimate, math.ceil(min_growth * reach)))
 
     def _held_out_reach(self) -> int:
-        """A block's held-out documents are tokenized with its first position. Held-out inputs need none."""
-        sources = self._preparation.sources
-        return 0 if sources.find_prepared(self._name) or sources.open_raw(self._name).inputs()[1] else 1
+        """Return the reach that gives the held-out text. A block's share is tokenized with its first position."""
+        sources = self._preparer.sources
+        if sources.find_prepared(self._name):
+            return 0
+        _, held_out_inputs = sources.open_raw(self._name).inputs()
+        return 0 if held_out_inputs else 1
 
-    def _checked(self, reach: int) -> Extent:
-        """Refuse to tokenize up to `reach` if the disk or the time for it is lacking."""
+    def _check_extent(self, reach: int) -> Extent:
+        """Return the extent up to `reach`, or refuse it if the disk or the time for tokenizing it is lacking."""
         if reach == self._end:
-            wanted = math.inf
+            wanted_tokens = math.inf
         elif self._reach:
-            wanted = int(self._tokens_by_position(0).sum()) * reach / self._reach
+            wanted_tokens = int(self._tokens_by_position(0).sum()) * reach / self._reach
         else:
-            wanted = self._pending.source_tokens(self._name) * reach / self._end
-        self._pending.check({self._name: wanted})
+            wanted_tokens = self._estimator.estimate_source_tokens(self._name) * reach / self._end
+        self._estimator.check({self._name: wanted_tokens})
         return Extent(self._blocks, reach)
+
+    def _select_slices(self, parts: list[Slice]) -> dict[str, Selection]:
+        """Open the training table of each slice, by its key. A slice of the whole source needs none."""
+        return {part.key: self._select(TRAIN_SIDE, part) for part in parts if not self._assigned.is_whole(part)}
 
     def _select(self, side: str, part: Slice) -> Selection:
         """Open the table of one side's documents within a slice, and first write it if the cache lacks it."""
-        index = self._index
-        assert index is not None
-        documents: DocumentTable = getattr(index, side)
+        documents = self._index.train if side == TRAIN_SIDE else self._index.held_out
 
-        def chunks() -> Iterator[Chunk]:
-            for hashes, starts, lengths in documents.chunks():
-                found = self._positions(hashes, starts)
-                within = (part.start <= found) & (found < part.stop)
-                yield hashes[within], starts[within], lengths[within]
+        def read_chunks() -> Iterator[DocumentChunk]:
+            for chunk in documents.chunks():
+                positions = self._positions(chunk)
+                yield chunk.select((part.start <= positions) & (positions < part.stop))
 
-        folder = self._preparation.cache / "indexes" / self._key(side, part.start, part.stop)
-        return make_selection(folder, index, chunks, self._preparation.report)
+        key = self._cache_key(side, part.start, part.stop)
+        return make_selection(self._preparer.cache, key, self._index, read_chunks)
 
-    def _fingerprinted(self, parts: list[Slice], selections: dict[tuple[int, int], Selection]) -> list[Slice]:
-        """Record each slice's documents. A stream's own fingerprint covers only an entry's first slice."""
-        assert self._index is not None
-        found = []
-        for part in parts:
-            selection = selections.get((part.start, part.stop))
-            found.append(
-                replace(part, fingerprint=(selection.documents if selection else self._index.train).fingerprint)
-            )
-        changed = [then.fingerprint not in ("", now.fingerprint) for then, now in zip(parts, found, strict=True)]
-        if any(changed) and not changed[0]:
+    def _add_fingerprints(self, entry_slices: list[Slice], selections: dict[str, Selection]) -> list[Slice]:
+        """Note the documents of each slice of an entry, and refuse a later slice whose documents have changed."""
+        fingerprinted = []
+        has_changed = []
+        for part in entry_slices:
+            documents = selections[part.key].documents if part.key in selections else self._index.train
+            fingerprinted.append(replace(part, fingerprint=documents.fingerprint))
+            has_changed.append(part.fingerprint not in ("", documents.fingerprint))
+        # A stream's own fingerprint covers an entry's first slice, so a resume reports a change in that one itself.
+        if any(has_changed) and not has_changed[0]:
             raise UserError(
-                f"The text of the source '{self._name}' has changed since stage {self._demand.current} was lengthened. "
-                "Put it back, or choose a new run.dir, with init_from to keep the weights."
+                f"The text of the source '{self._name}' has changed since stage {self._demand.current_stage} was "
+                "lengthened. Put it back, or choose a new run.dir, with init_from to keep the weights."
             )
-        return found
+        return fingerprinted
 
-    def _shard_sizes(self) -> list[int]:
-        train, _ = self._preparation.sources.open_raw(self._name).inputs()
-        return [sum(item.size for item in group) for group in group_inputs(train)]
+    def _group_sizes(self) -> list[int]:
+        """Return the stored bytes of each group of training inputs."""
+        train_groups, _ = self._preparer.input_groups(self._name)
+        return [total_size(group) for group in train_groups]
 
-    def _key(self, *values: object) -> str:
-        assert self._index is not None
+    def _cache_key(self, *values: object) -> str:
         return digest(self._index.record, self._index.train.fingerprint, self._blocks, *values)
 
 
-def _positions_for(needs: Sequence[Need], rate: Rate) -> int:
-    """Estimate the positions that the needs take. Where no document was long enough, it is only a lower bound."""
-    every = max(rate(0), 1.0)
-    widths = (max(slicing.MIN_SLICE_TOKENS / every, need.tokens / (rate(need.min_length) or every)) for need in needs)
-    return sum(math.ceil(_MARGIN * width) for width in widths)
+def _estimate_positions(needs: Sequence[EntryDemand], density: DensityFn) -> int:
+    """Estimate how many positions the needs take. Where no document was long enough, it is only a lower bound."""
+    overall_density = max(density(0), 1.0)
+    min_width = slices.MIN_SLICE_TOKENS / overall_density
+    total = 0
+    for need in needs:
+        width = need.tokens / (density(need.min_length) or overall_density)
+        total += math.ceil(_ESTIMATE_MARGIN * max(min_width, width))
+    return total

@@ -1,85 +1,123 @@
-"""Sorting any number of documents by length and hash, in bounded memory.
+"""Writes a table of any number of documents, sorted by length and then by hash, in bounded memory.
 
-Hashes are spread evenly, so a histogram of lengths tells about where each document will stand. That deals them into
-files of about `BUCKET_DOCUMENTS`, which are in order among themselves and are sorted one at a time.
+This is an external bucket sort. Hashes are spread evenly, so a histogram of lengths tells about where each document
+will stand. That estimate sends it to one of several files of about `BUCKET_DOCUMENTS`. The files are in order among
+themselves, and are sorted one at a time.
 """
 
 import io
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.store.checksums import Seal, write_sealed
-from gptoss_train.data.store.index import LENGTH_CLASS, PLACE
+from gptoss_train.data.store.checksums import Checksum, write_checksummed
+from gptoss_train.data.store.index import HISTOGRAM_DTYPE, PLACE_DTYPE, DocumentChunk
 
 BUCKET_DOCUMENTS = 2**19
-_ENTRY = np.dtype([("hash", "<u8"), ("start", "<i8"), ("length", "<u4")])
+_BUCKET_DTYPE = np.dtype([("hash", "<u8"), ("start", "<i8"), ("length", "<u4")])
 
-Chunk = tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.int64]]  # hashes, starts, lengths
+ReadChunksFn = Callable[[], Iterator[DocumentChunk]]  # Each call starts a new pass over the same documents.
 
 
-def write_sorted(folder: Path, side: str, chunks: Callable[[], Iterator[Chunk]]) -> dict[str, Seal]:
+@dataclass(frozen=True)
+class _Distribution:
+    """The lengths of all documents, and the range of their hashes."""
+
+    histogram: NDArray[np.void]  # `hash_sum` is zero until the buckets are sorted.
+    lowest_hash: float
+    highest_hash: float
+
+
+def write_sorted_table(folder: Path, side: str, read_chunks: ReadChunksFn) -> dict[str, Checksum]:
+    """Write the two files of one side's table into `folder`. Returns their checksums, by name."""
+    distribution = _measure(read_chunks())
+    bucket_paths = _distribute(read_chunks(), distribution, folder)
+
+    histogram = distribution.histogram
+    places_name = f"{side}.places.npy"
+    lengths_name = f"{side}.lengths.npy"
+    places_checksum = write_checksummed(folder / places_name, _sort_buckets(bucket_paths, histogram))
+    lengths_content = [_npy_header(HISTOGRAM_DTYPE, len(histogram)), histogram.tobytes()]
+    lengths_checksum = write_checksummed(folder / lengths_name, lengths_content)
+    return {places_name: places_checksum, lengths_name: lengths_checksum}
+
+
+def _measure(chunks: Iterator[DocumentChunk]) -> _Distribution:
+    """The first pass: count the documents of each length."""
     counts: Counter[int] = Counter()
-    lowest, highest = float(2**64), 0.0
-    for hashes, _, lengths in chunks():
-        counts.update(dict(zip(*(column.tolist() for column in np.unique(lengths, return_counts=True)), strict=True)))
+    lowest_hash = float(2**64)
+    highest_hash = 0.0
+    for hashes, _, lengths in chunks:
+        distinct_lengths, chunk_counts = np.unique(lengths, return_counts=True)
+        counts.update(dict(zip(distinct_lengths.tolist(), chunk_counts.tolist(), strict=True)))
         if len(hashes):
-            lowest, highest = min(lowest, float(hashes.min())), max(highest, float(hashes.max()))
-    classes = np.array([(length, counts[length], 0) for length in sorted(counts)], LENGTH_CLASS)
-    known, sizes = classes["length"].copy(), classes["count"].copy()
-    firsts, buckets = np.cumsum(sizes) - sizes, set()
-    for entries in _gathered(chunks()):
-        kinds = known.searchsorted(entries["length"])
-        within = (entries["hash"] - lowest) / max(highest - lowest, 1) * (sizes[kinds] - 1)
-        targets = (firsts[kinds] + within.astype(np.int64)) // BUCKET_DOCUMENTS
-        order = np.argsort(targets, kind="stable")
-        numbers, edges = np.unique(targets[order], return_index=True)
-        for number, part in zip(numbers.tolist(), np.split(entries[order], edges[1:]), strict=True):
-            buckets.add(number)
-            with (folder / f"bucket-{number}").open("ab") as file:
+            lowest_hash = min(lowest_hash, float(hashes.min()))
+            highest_hash = max(highest_hash, float(hashes.max()))
+    histogram = np.array([(length, counts[length], 0) for length in sorted(counts)], HISTOGRAM_DTYPE)
+    return _Distribution(histogram, lowest_hash, highest_hash)
+
+
+def _distribute(chunks: Iterator[DocumentChunk], distribution: _Distribution, folder: Path) -> list[Path]:
+    """The second pass: append each document to the bucket of its estimated rank. Returns the buckets in order."""
+    bin_lengths = distribution.histogram["length"].copy()
+    bin_counts = distribution.histogram["count"].copy()
+    bin_firsts = np.cumsum(bin_counts) - bin_counts
+    hash_range = max(distribution.highest_hash - distribution.lowest_hash, 1)
+
+    paths: dict[int, Path] = {}
+    for entries in _gather(chunks):
+        bins = bin_lengths.searchsorted(entries["length"])
+        rank_in_bin = (entries["hash"] - distribution.lowest_hash) / hash_range * (bin_counts[bins] - 1)
+        buckets = (bin_firsts[bins] + rank_in_bin.astype(np.int64)) // BUCKET_DOCUMENTS
+
+        order = np.argsort(buckets, kind="stable")
+        distinct_buckets, bucket_starts = np.unique(buckets[order], return_index=True)
+        parts = np.split(entries[order], bucket_starts[1:])
+        for bucket, part in zip(distinct_buckets.tolist(), parts, strict=True):
+            paths[bucket] = folder / f"bucket-{bucket}"
+            with paths[bucket].open("ab") as file:
                 file.write(part.tobytes())
-
-    def places() -> Iterator[bytes]:
-        yield _header(PLACE, counts.total())
-        for path in (folder / f"bucket-{number}" for number in sorted(buckets)):
-            entries = np.fromfile(path, _ENTRY)
-            path.unlink()
-            entries = entries[np.lexsort((entries["hash"], entries["length"]))]
-            lengths, edges = np.unique(entries["length"], return_index=True)
-            classes["hash_sum"][known.searchsorted(lengths)] += np.add.reduceat(entries["hash"], edges)
-            yield entries[["hash", "start"]].astype(PLACE).tobytes()
-
-    seals = {f"{side}.places.npy": write_sealed(folder / f"{side}.places.npy", places())}
-    histogram = iter([_header(LENGTH_CLASS, len(classes)), classes.tobytes()])
-    return seals | {f"{side}.lengths.npy": write_sealed(folder / f"{side}.lengths.npy", histogram)}
+    return [paths[bucket] for bucket in sorted(paths)]
 
 
-def _gathered(chunks: Iterator[Chunk]) -> Iterator[NDArray[np.void]]:
-    """In batches that are large enough to be worth a write to every bucket."""
-    held: list[NDArray[np.void]] = []
-    count = 0
-    for columns in chunks:
-        held.append(entries := np.empty(len(columns[0]), _ENTRY))
-        entries["hash"], entries["start"], entries["length"] = columns
-        if (count := count + len(entries)) >= BUCKET_DOCUMENTS:
-            yield np.concatenate(held)
-            held, count = [], 0
-    if count:
-        yield np.concatenate(held)
+def _gather(chunks: Iterator[DocumentChunk]) -> Iterator[NDArray[np.void]]:
+    """Join chunks into batches that are large enough to be worth a write to every bucket."""
+    pending: list[NDArray[np.void]] = []
+    pending_count = 0
+    for hashes, starts, lengths in chunks:
+        entries = np.empty(len(hashes), _BUCKET_DTYPE)
+        entries["hash"] = hashes
+        entries["start"] = starts
+        entries["length"] = lengths
+        pending.append(entries)
+        pending_count += len(entries)
+        if pending_count >= BUCKET_DOCUMENTS:
+            yield np.concatenate(pending)
+            pending = []
+            pending_count = 0
+    if pending_count:
+        yield np.concatenate(pending)
 
 
-def _header(kind: np.dtype, count: int) -> bytes:
+def _sort_buckets(bucket_paths: list[Path], histogram: NDArray[np.void]) -> Iterator[bytes]:
+    """Yield the content of the places file. This deletes the buckets, and fills in `hash_sum` of `histogram`."""
+    bin_lengths = histogram["length"].copy()
+    yield _npy_header(PLACE_DTYPE, int(histogram["count"].sum()))
+    for path in bucket_paths:
+        entries = np.fromfile(path, _BUCKET_DTYPE)
+        path.unlink()
+        entries = entries[np.lexsort((entries["hash"], entries["length"]))]
+        lengths, length_starts = np.unique(entries["length"], return_index=True)
+        histogram["hash_sum"][bin_lengths.searchsorted(lengths)] += np.add.reduceat(entries["hash"], length_starts)
+        yield entries[["hash", "start"]].astype(PLACE_DTYPE).tobytes()
+
+
+def _npy_header(dtype: np.dtype, count: int) -> bytes:
+    """Return the header of a .npy file of `count` records."""
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": kind.descr, "fortran_order": False, "shape": (count,)})
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype.descr, "fortran_order": False, "shape": (count,)})
     return header.getvalue()
-
-
-def equal_pairs(wanted: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return the places in `wanted`, and in the sorted array `ordered`, of every pair of equal values."""
-    firsts = ordered.searchsorted(wanted)
-    counts = ordered.searchsorted(wanted, "right") - firsts
-    within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    return np.arange(len(wanted)).repeat(counts), firsts.repeat(counts) + within

@@ -1,6 +1,6 @@
-"""One pass through a binary file of ids, in runs of whole documents.
+"""Finds the documents, the padding and the signs of damage in token ids that another tool wrote.
 
-Padding, and the zeros of an unfinished download, among ids that another tool made.
+A binary file of ids may be huge, so it is read once from front to back, in *spans* of whole documents.
 """
 
 from collections.abc import Iterator
@@ -18,125 +18,177 @@ from gptoss_train.errors import UserError
 
 SPAN_TOKENS = 2**19
 
-
-@dataclass(frozen=True)
-class TokenSpan:
-    position: int  # of its first id in the file
-    ids: NDArray[np.integer]
-    ends: NDArray[np.int64]  # of its documents, among its ids; the last is their number
-
-
-def scan(
-    array: TokenArray, separator: int, limit: int, key: str, position: int = 0, rows: int = 0
-) -> Iterator[TokenSpan]:
-    """From `position` on, which is after `rows` documents. One of more than `limit` ids is refused unread."""
-
-    def too_long(start: int) -> UserError:
-        advice = (
-            ""
-            if array.document_ends
-            else f" It has no separator (id {separator}): check the tokenizer, tokenizer.separator{array.dtype_hint}."
-        )
-        return UserError(
-            f"{array.label} has a document of more than {limit:,} tokens, from id number {start:,} on.{advice} "
-            f"If it is meant, raise {key}.max_document_mb."
-        )
-
-    def read(file: BinaryIO, count: int) -> NDArray[np.integer]:
-        if len(data := file.read(count * width)) < count * width:
-            raise UserError(f"{array.label} has been cut short while it was read. Let it be written to its end first.")
-        return np.frombuffer(data, array.dtype)
-
-    def by_index(file: BinaryIO, chunks: Iterator[NDArray[np.int64]], position: int, rows: int) -> Iterator[TokenSpan]:
-        for chunk in chunks:
-            ends, rows = chunk[rows:], max(0, rows - len(chunk))
-            while len(ends):
-                count = max(1, int(ends.searchsorted(position + SPAN_TOKENS, "right")))
-                taken, ends = ends[:count] - position, ends[count:]
-                if np.diff(taken, prepend=0).max() > limit + 1:
-                    raise too_long(position)
-                yield TokenSpan(position, read(file, int(taken[-1])), taken)
-                position += int(taken[-1])
-
-    def by_separator(file: BinaryIO, position: int) -> Iterator[TokenSpan]:
-        held: list[NDArray[np.integer]] = []  # the beginning of a document
-        for start in range(position, array.count, SPAN_TOKENS):
-            ids = read(file, min(SPAN_TOKENS, array.count - start))
-            ends = np.flatnonzero(ids == separator) + 1
-            if start + len(ids) == array.count and ids[-1] != separator:
-                ends = np.append(ends, len(ids))
-            if start - position + (ends[0] if len(ends) else len(ids)) > limit + 1:
-                raise too_long(position)
-            if len(ends):
-                whole = np.concatenate([*held, ids[: ends[-1]]], dtype=array.dtype)
-                yield TokenSpan(position, whole, ends + (start - position))
-                position, held, ids = position + len(whole), [], ids[ends[-1] :]
-            held.append(ids)
-
-    width = np.dtype(array.dtype).itemsize
-    try:
-        with Path(array.path).open("rb") as file:
-            file.seek(array.offset + position * width)
-            yield from (
-                by_index(file, array.document_ends(), position, rows)
-                if array.document_ends
-                else by_separator(file, position)
-            )
-    except OSError as error:
-        raise unreadable_file_error(array.label, error) from None
-
-
-_LEAST_RUN = 3  # of a special token that is neither the pad token nor the end of a text
-_HOLE_IDS = 512
-_HOLE_IDS_AMONG_PADDING = 4096  # where id 0 is a special token, a shorter run between documents is padding
+# A special token other than the pad token and the stop tokens is padding only in a run of at least this length.
+_MIN_PADDING_RUN = 3
+# A hole is a run of so many zeros, as an unfinished download leaves them.
+_HOLE_TOKENS = 512
+# Where id 0 is a special token, a shorter run of zeros between documents is padding.
+_HOLE_TOKENS_BETWEEN_DOCUMENTS = 4096
 
 Offsets = NDArray[np.int64]
 
 
-class Padding:
+@dataclass(frozen=True)
+class TokenSpan:
+    """Consecutive whole documents of a binary file."""
+
+    position: int  # The offset of the first id in the file, in ids.
+    ids: NDArray[np.integer]
+    ends: Offsets  # The end of each document in `ids`. The last is `len(ids)`.
+
+
+class ArrayScanner:
+    """Splits a binary file into spans, by its index of documents if it has one and by its separators otherwise.
+
+    A document of more than `max_document_tokens` is refused before it is read. `key` is the source's key in the
+    settings, for that error.
+    """
+
+    def __init__(self, array: TokenArray, separator: int, max_document_tokens: int, key: str) -> None:
+        self._array = array
+        self._separator = separator
+        self._max_document_tokens = max_document_tokens
+        self._key = key
+        self._id_bytes = np.dtype(array.dtype).itemsize
+
+    def spans(self, position: int = 0, documents_before: int = 0) -> Iterator[TokenSpan]:
+        """Yield the spans from id `position` on, which lies after `documents_before` documents."""
+        array = self._array
+        try:
+            with Path(array.path).open("rb") as file:
+                file.seek(array.offset + position * self._id_bytes)
+                if array.document_ends:
+                    yield from self._split_by_index(file, array.document_ends(), position, documents_before)
+                else:
+                    yield from self._split_by_separator(file, position)
+        except OSError as error:
+            raise unreadable_file_error(array.label, error) from None
+
+    def _split_by_index(
+        self, file: BinaryIO, end_chunks: Iterator[Offsets], position: int, documents_to_skip: int
+    ) -> Iterator[TokenSpan]:
+        for chunk in end_chunks:
+            ends = chunk[documents_to_skip:]
+            documents_to_skip = max(0, documents_to_skip - len(chunk))
+            while len(ends):
+                count = max(1, int(ends.searchsorted(position + SPAN_TOKENS, "right")))
+                span_ends = ends[:count] - position
+                self._check_length(np.diff(span_ends, prepend=0).max(), position)
+                span_length = int(span_ends[-1])
+                yield TokenSpan(position, self._read(file, span_length), span_ends)
+                position += span_length
+                ends = ends[count:]
+
+    def _split_by_separator(self, file: BinaryIO, position: int) -> Iterator[TokenSpan]:
+        total = self._array.count
+        unfinished: list[NDArray[np.integer]] = []  # The beginning of the document at `position`.
+        for start in range(position, total, SPAN_TOKENS):
+            ids = self._read(file, min(SPAN_TOKENS, total - start))
+            ends = np.flatnonzero(ids == self._separator) + 1
+            if start + len(ids) == total and ids[-1] != self._separator:
+                ends = np.append(ends, len(ids))
+
+            unfinished_length = start - position
+            first_end = ends[0] if len(ends) else len(ids)
+            self._check_length(unfinished_length + first_end, position)
+            if len(ends):
+                span_ids = np.concatenate([*unfinished, ids[: ends[-1]]], dtype=self._array.dtype)
+                yield TokenSpan(position, span_ids, ends + unfinished_length)
+                position += len(span_ids)
+                unfinished = [ids[ends[-1] :]]
+            else:
+                unfinished.append(ids)
+
+    def _read(self, file: BinaryIO, count: int) -> NDArray[np.integer]:
+        size = count * self._id_bytes
+        data = file.read(size)
+        if len(data) < size:
+            raise UserError(
+                f"{self._array.label} has been cut short while it was read. Let it be written to its end first."
+            )
+        return np.frombuffer(data, self._array.dtype)
+
+    def _check_length(self, length_with_separator: int, position: int) -> None:
+        if length_with_separator <= self._max_document_tokens + 1:
+            return
+        array = self._array
+        advice = ""
+        if not array.document_ends:
+            advice = (
+                f" It has no separator (id {self._separator}): check the tokenizer, "
+                f"tokenizer.separator{array.dtype_hint}."
+            )
+        raise UserError(
+            f"{array.label} has a document of more than {self._max_document_tokens:,} tokens, from id number "
+            f"{position:,} on.{advice} If it is meant, raise {self._key}.max_document_mb."
+        )
+
+
+class PaddingDetector:
+    """Tells padding, and the zeros of an unfinished download, from the tokens of documents."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._is_special = np.zeros(tokenizer.size, bool)
         self._is_special[tokenizer.special_ids] = True
-        self._stops = tokenizer.stop_ids
-        pad = tokenizer.role_ids["pad_token"]
-        self._pad = pad if pad not in tokenizer.stop_ids else -1
+        self._stop_ids = tokenizer.stop_ids
+        # A pad token that also ends a text does not count as padding where it stands alone.
+        pad_id = tokenizer.role_ids["pad_token"]
+        self._pad_id = -1 if pad_id in tokenizer.stop_ids else pad_id
 
-    def trimmed(self, ids: NDArray[np.integer], starts: Offsets, stops: Offsets) -> tuple[Offsets, Offsets]:
-        """Return the starts and stops of documents without the runs of a special token at either end."""
-        longer = np.flatnonzero(stops - starts >= 2)
-        begins_padded = self._is_run(ids[starts[longer]], ids[starts[longer] + 1])
-        ends_padded = self._is_run(ids[stops[longer] - 1], ids[stops[longer] - 2])
-        starts, stops = starts.copy(), stops.copy()
-        for number in longer[ends_padded].tolist():
+    def trim(self, ids: NDArray[np.integer], starts: Offsets, stops: Offsets) -> tuple[Offsets, Offsets]:
+        """Return the bounds of the documents `ids[start:stop]` without a run of a special token at either end."""
+        candidates = np.flatnonzero(stops - starts >= 2)
+        firsts = starts[candidates]
+        lasts = stops[candidates] - 1
+        left_padded = candidates[self._may_be_padding(ids[firsts], neighbors=ids[firsts + 1])]
+        right_padded = candidates[self._may_be_padding(ids[lasts], neighbors=ids[lasts - 1])]
+
+        starts = starts.copy()
+        stops = stops.copy()
+        for number in right_padded.tolist():
             backwards = ids[starts[number] : stops[number]][::-1]
-            stops[number] -= self._padding(backwards, keeps_one=backwards[0] in self._stops)
-        for number in longer[begins_padded].tolist():
-            if len(document := ids[starts[number] : stops[number]]):
-                is_beginning_of_text = document[0] not in (self._pad, *self._stops)
-                starts[number] += self._padding(document, keeps_one=is_beginning_of_text)
+            is_stop_token = backwards[0] in self._stop_ids
+            stops[number] -= self._count_leading_padding(backwards, keep_one=is_stop_token)
+        for number in left_padded.tolist():
+            document = ids[starts[number] : stops[number]]
+            if len(document):
+                is_beginning_of_text = not self._is_pad_or_stop(document[0])
+                starts[number] += self._count_leading_padding(document, keep_one=is_beginning_of_text)
         return starts, stops
 
-    def find_hole(self, ids: NDArray[np.integer], ends: Offsets, between: bool) -> int | None:
-        """Return the place of a long run of zeros within the documents that have these ends, or also `between` them."""
-        holes = _zero_blocks(ids, _HOLE_IDS)
+    def find_hole(self, ids: NDArray[np.integer], ends: Offsets, between_documents: bool) -> int | None:
+        """Return the offset of a long run of zeros in the documents that have these `ends`, or None.
+
+        Where id 0 may be padding, the gaps between documents are searched only with `between_documents`.
+        """
+        holes = _find_zero_blocks(ids, _HOLE_TOKENS)
         if len(holes) and self._is_special[0]:
-            starts, stops = self.trimmed(ids, np.append(0, ends[:-1]), ends)
-            document = starts.searchsorted(holes, "right") - 1
-            holes = holes[(document >= 0) & (holes + _HOLE_IDS <= stops[document])]
-            if between and not len(holes):
-                holes = _zero_blocks(ids, _HOLE_IDS_AMONG_PADDING)
+            starts, stops = self.trim(ids, np.append(0, ends[:-1]), ends)
+            documents = starts.searchsorted(holes, "right") - 1
+            is_within_document = (documents >= 0) & (holes + _HOLE_TOKENS <= stops[documents])
+            holes = holes[is_within_document]
+            if between_documents and not len(holes):
+                holes = _find_zero_blocks(ids, _HOLE_TOKENS_BETWEEN_DOCUMENTS)
         return int(holes[0]) if len(holes) else None
 
-    def _is_run(self, outer: NDArray[np.integer], inner: NDArray[np.integer]) -> NDArray[np.bool_]:
-        return self._is_special[outer] & ((outer == inner) | (outer.astype(np.int64) == self._pad))
+    def _may_be_padding(self, outermost: NDArray[np.integer], neighbors: NDArray[np.integer]) -> NDArray[np.bool_]:
+        """Return, for the outermost id of each document, whether it is the pad token or a repeated special token."""
+        is_pad = outermost.astype(np.int64) == self._pad_id
+        return self._is_special[outermost] & ((outermost == neighbors) | is_pad)
 
-    def _padding(self, ids: NDArray[np.integer], keeps_one: bool) -> int:
-        """Count the padding with which `ids` begin."""
-        run = int(np.append(ids != ids[0], True).argmax())
-        if run < _LEAST_RUN and ids[0] not in (self._pad, *self._stops):
+    def _is_pad_or_stop(self, token: int) -> bool:
+        return token in (self._pad_id, *self._stop_ids)
+
+    def _count_leading_padding(self, ids: NDArray[np.integer], keep_one: bool) -> int:
+        """Count the padding with which `ids` begin. With `keep_one`, one token of the run belongs to the document."""
+        run_length = int(np.append(ids != ids[0], True).argmax())
+        if run_length < _MIN_PADDING_RUN and not self._is_pad_or_stop(ids[0]):
             return 0
-        return run - 1 if keeps_one else run
+        return run_length - 1 if keep_one else run_length
 
 
-def _zero_blocks(ids: NDArray[np.integer], size: int) -> NDArray[np.intp]:
-    return np.flatnonzero(~ids[: len(ids) // size * size].reshape(-1, size).any(1)) * size
+def _find_zero_blocks(ids: NDArray[np.integer], block_size: int) -> NDArray[np.intp]:
+    """Return the offsets of the aligned blocks of `block_size` ids that are all zero."""
+    block_count = len(ids) // block_size
+    blocks = ids[: block_count * block_size].reshape(-1, block_size)
+    return np.flatnonzero(~blocks.any(axis=1)) * block_size

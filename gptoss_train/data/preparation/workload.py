@@ -1,15 +1,24 @@
-"""What preparing will cost, estimated before it begins, and the refusals of too little disk and too much time."""
+"""Estimates what preparing will cost before it begins, and refuses work that lacks the disk or the time.
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+The estimates rest on the sizes of the input files and on what the cache already holds, so almost no input is read.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from gptoss_train.config.data import DataConfig
+from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.preparation.shard_builder import group_inputs, total_size
+from gptoss_train.data.slices import count_blocks
+from gptoss_train.data.sources.hub_source import HubSource
+from gptoss_train.data.sources.input_types import ArrayInput, SourceInput
 from gptoss_train.data.sources.text_reader import COMPRESSIONS
-from gptoss_train.data.store.shards import CONVERSATION_DTYPE, token_dtype
+from gptoss_train.data.store.shards import MASKED_TOKEN_DTYPE, token_dtype
+from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.files import check_free_space
 from gptoss_train.formatting import format_bytes
@@ -17,12 +26,18 @@ from gptoss_train.formatting import format_bytes
 # The command line replaces these words with the command itself.
 PREPARE_COMMAND_PLACEHOLDER = "gptoss prepare (with the same settings)"
 
-# docs/data.md says where these estimates come from.
-_TEXT_BYTES_PER_TOKEN, _COMPRESSED_BYTES_PER_TOKEN, _PARQUET_BYTES_PER_TOKEN = 4.4, 1.8, 3.0
-_INDEX_BYTES_PER_TOKEN = 52 / 1000  # a document's records, with those of the sort, at 1,000 tokens to a document
-_TEXT_TOKENS_PER_CPU_SECOND, _TEXT_TOKENS_PER_PROCESS_SECOND = 3e5, 1e7
-_IDS_PER_CPU_SECOND, _IDS_PER_PROCESS_SECOND = 2e7, 1e8
+# The manual's page on the data pipeline says where these figures come from.
+_TEXT_BYTES_PER_TOKEN = 4.4
+_COMPRESSED_BYTES_PER_TOKEN = 1.8
+_PARQUET_BYTES_PER_TOKEN = 3.0
+_INDEX_BYTES_PER_TOKEN = 52 / 1000  # A document's records, with those of the sort, at 1,000 tokens to a document.
+_TEXT_TOKENS_PER_CPU_SECOND = 3e5
+_TEXT_TOKENS_PER_PROCESS_SECOND = 1e7
+_IDS_PER_CPU_SECOND = 2e7
+_IDS_PER_PROCESS_SECOND = 1e8
 _READ_BYTES_PER_SECOND = 1e8
+
+_MAX_PROBED_BYTES = 2 * 10**9  # The most that is read to tell whether a source has only been moved.
 
 
 @dataclass(frozen=True)
@@ -32,76 +47,225 @@ class PreparationCost:
     tokens: float
     disk_bytes: float
     cpu_seconds: float
-    least_seconds: float  # for one process, however many threads it has
+    min_seconds: float  # The time that one process needs, however many threads it has.
 
     @staticmethod
     def estimate(
         tokens: float, kind: str, vocab_size: int, read_bytes: float = 0.0, in_place: bool = False
     ) -> "PreparationCost":
-        """Estimate the cost of `tokens` from `read_bytes` of input. Ids that stay `in_place` are not copied."""
-        disk_bytes = tokens * (_INDEX_BYTES_PER_TOKEN + (0 if in_place else token_bytes(kind, vocab_size)))
+        """Estimate the cost of making `tokens` from `read_bytes` of input. Ids that stay `in_place` are not copied."""
+        copied_bytes_per_token = 0 if in_place else _stored_bytes_per_token(kind, vocab_size)
+        disk_bytes = tokens * (_INDEX_BYTES_PER_TOKEN + copied_bytes_per_token)
         if kind == "tokens":
-            return PreparationCost(tokens, disk_bytes, tokens / _IDS_PER_CPU_SECOND, tokens / _IDS_PER_PROCESS_SECOND)
-        least_seconds = max(tokens / _TEXT_TOKENS_PER_PROCESS_SECOND, read_bytes / _READ_BYTES_PER_SECOND)
-        return PreparationCost(tokens, disk_bytes, tokens / _TEXT_TOKENS_PER_CPU_SECOND, least_seconds)
+            cpu_seconds = tokens / _IDS_PER_CPU_SECOND
+            min_seconds = tokens / _IDS_PER_PROCESS_SECOND
+        else:
+            cpu_seconds = tokens / _TEXT_TOKENS_PER_CPU_SECOND
+            min_seconds = max(tokens / _TEXT_TOKENS_PER_PROCESS_SECOND, read_bytes / _READ_BYTES_PER_SECOND)
+        return PreparationCost(tokens, disk_bytes, cpu_seconds, min_seconds)
 
     def seconds(self, threads: int) -> float:
-        return max(self.cpu_seconds / threads, self.least_seconds)
+        """Return the wall-clock time for one process with so many threads."""
+        return max(self.cpu_seconds / threads, self.min_seconds)
 
     def describe(self) -> str:
+        """Return the tokens, the disk space and the CPU time as a phrase."""
         return (
-            f"{describe_tokens(self.tokens)} tokens, {format_bytes(self.disk_bytes)} on disk, "
-            f"{describe_seconds(self.cpu_seconds)} of CPU time"
+            f"{_format_tokens(self.tokens)} tokens, {format_bytes(self.disk_bytes)} on disk, "
+            f"{_format_rough_time(self.cpu_seconds)} of CPU time"
         )
 
 
-def token_bytes(kind: str, vocab_size: int) -> int:
-    return np.dtype(CONVERSATION_DTYPE if kind == "chat" else token_dtype(vocab_size)).itemsize
+_NO_COST = PreparationCost(tokens=0, disk_bytes=0, cpu_seconds=0, min_seconds=0)
 
 
-def tokens_in_file(name: str, size: float) -> float:
-    """Guess the tokens in a file of text from its extension and its size."""
-    suffix = Path(name).suffix.lower()
+class _InputSize(NamedTuple):
+    """The stored bytes of some inputs, and the estimated tokens in them."""
+
+    stored_bytes: float
+    tokens: float
+
+
+@dataclass
+class _CacheStatus:
+    """How far the cache has got with some inputs."""
+
+    unfinished_inputs: list[SourceInput] = field(default_factory=list)
+    unfinished_tokens: int = 0  # The tokens that the cache already has of those.
+    total_tokens: int = 0  # The tokens that it has of all the inputs.
+
+
+class WorkEstimator:
+    """Estimates the work that is left for one tokenizer.
+
+    Without a tokenizer, as before a BPE is trained, the cache counts as empty and `vocab_size` gives the size of an id.
+    """
+
+    def __init__(self, preparer: DataPreparer, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        self._preparer = preparer
+        self._tokenizer = tokenizer
+        self._vocab_size = tokenizer.size if tokenizer else vocab_size
+
+    def check(self, wanted_tokens: Mapping[str, float]) -> None:
+        """Refuse if the disk or the time is lacking to have so many training tokens of each source in the cache."""
+        costs = {name: self._estimate_cost(name, tokens) for name, tokens in wanted_tokens.items()}
+        try:
+            self._check_costs(costs)
+        except UserError:
+            # Recognizing moved files means reading some, which is worth it only in order to avoid a refusal.
+            real_costs = {name: cost for name, cost in costs.items() if cost.tokens and not self._has_moved(name)}
+            self._check_costs(real_costs)
+
+    def estimate_source_tokens(self, name: str) -> float:
+        """Estimate the tokens in all of a source's training inputs."""
+        train_inputs, _ = self._preparer.sources.open_raw(name).inputs()
+        return self._estimate_size(name, train_inputs, is_held_out=False).tokens
+
+    def is_tokenized(self, name: str) -> bool:
+        """Return whether the cache has complete shards for all of a source's training inputs."""
+        train_inputs, _ = self._preparer.sources.open_raw(name).inputs()
+        return not self._read_cache_status(name, train_inputs).unfinished_inputs
+
+    def _check_costs(self, costs: Mapping[str, PreparationCost]) -> None:
+        """Refuse work that would fill the cache's disk, or keep this job's GPUs waiting. `costs` are by source."""
+        costs = {name: cost for name, cost in costs.items() if cost.tokens > 0}
+        if not costs:
+            return
+        breakdown = "; ".join(f"{name}: {cost.describe()}" for name, cost in costs.items())
+        check_free_space(
+            self._preparer.cache.root,
+            sum(cost.disk_bytes for cost in costs.values()),
+            f"Preparing the data (by estimate, {breakdown})",
+            "Free some space, choose another data.cache_dir, or take less of a source with its max_tokens.",
+        )
+
+        threads = self._preparer.workers
+        max_minutes = self._preparer.data.max_prepare_minutes
+        seconds = sum(cost.seconds(threads) for cost in costs.values())
+        if self._preparer.holds_gpus and max_minutes is not None and seconds > 60 * max_minutes:
+            raise UserError(
+                f"Preparing the data would keep the GPUs idle for about {_format_rough_time(seconds)} on {threads} "
+                f"thread(s), which is over data.max_prepare_minutes={max_minutes:g} (by estimate, {breakdown}). Add "
+                "data.max_prepare_minutes=null to wait for it here. Or run this first, on CPUs that see the same "
+                f"data.cache_dir and run.dir:\n  {PREPARE_COMMAND_PLACEHOLDER}"
+            )
+
+    def _estimate_cost(self, name: str, wanted_tokens: float) -> PreparationCost:
+        """Estimate what it costs to have `wanted_tokens` for training, and all held-out inputs, in the cache."""
+        preparer = self._preparer
+        if preparer.sources.find_prepared(name):
+            return _NO_COST
+        if self._tokenizer and preparer.find_index(name, self._tokenizer):
+            return _NO_COST
+
+        config = preparer.data.by_name[name]
+        source = preparer.sources.open_raw(name)
+        if isinstance(source, HubSource) and source.needs_download:
+            file_name, size = source.stored_size(config.split)
+            tokens = min(wanted_tokens, _estimate_text_tokens(file_name, size))
+            return PreparationCost.estimate(tokens, config.kind, self._vocab_size, read_bytes=size)
+
+        train_inputs, held_out_inputs = source.inputs()
+        train = self._estimate_remaining(name, train_inputs, wanted_tokens, is_held_out=False)
+        held_out = self._estimate_remaining(name, held_out_inputs, config.max_tokens or math.inf, is_held_out=True)
+        return PreparationCost.estimate(
+            tokens=train.tokens + held_out.tokens,
+            kind=config.kind,
+            vocab_size=self._vocab_size,
+            read_bytes=train.stored_bytes + held_out.stored_bytes,
+            in_place=bool(train_inputs) and all(isinstance(entry, ArrayInput) for entry in train_inputs),
+        )
+
+    def _estimate_remaining(
+        self, name: str, inputs: Sequence[SourceInput], wanted_tokens: float, is_held_out: bool
+    ) -> _InputSize:
+        """Estimate the bytes that are still to be read of one side's inputs, and the tokens still to be made."""
+        status = self._read_cache_status(name, inputs)
+        if not status.unfinished_inputs or status.total_tokens >= wanted_tokens:
+            return _InputSize(stored_bytes=0.0, tokens=0.0)
+
+        size = self._estimate_size(name, status.unfinished_inputs, is_held_out)
+        tokens = max(0.0, min(size.tokens - status.unfinished_tokens, wanted_tokens - status.total_tokens))
+        share_read = tokens / max(size.tokens, 1)
+        if self._preparer.data.by_name[name].max_tokens is None:
+            # A random slice reads at least one block of the inputs to its end.
+            blocks = count_blocks([total_size(group) for group in group_inputs(inputs)])
+            share_read = max(share_read, 1 / blocks)
+        return _InputSize(stored_bytes=size.stored_bytes * share_read, tokens=tokens)
+
+    def _read_cache_status(self, name: str, inputs: Sequence[SourceInput]) -> _CacheStatus:
+        if self._tokenizer is None:
+            return _CacheStatus(unfinished_inputs=list(inputs))
+        builder = self._preparer.make_shard_builder(name, self._tokenizer)
+        holdout = self._preparer.find_holdout_rule(name, self._tokenizer)
+        status = _CacheStatus()
+        for group in group_inputs(inputs):
+            cached = builder.count_cached_tokens(group, holdout)
+            status.total_tokens += cached.tokens
+            if not cached.is_complete:
+                status.unfinished_inputs += group
+                status.unfinished_tokens += cached.tokens
+        return status
+
+    def _estimate_size(self, name: str, inputs: Sequence[SourceInput], is_held_out: bool) -> _InputSize:
+        """Estimate the size of some of the inputs of one side."""
+        config = self._preparer.data.by_name[name]
+        source = self._preparer.sources.open_raw(name)
+        if isinstance(source, HubSource):
+            # Its inputs have only nominal sizes, so they get equal shares of their split.
+            train_inputs, held_out_inputs = source.inputs()
+            side_inputs = held_out_inputs if is_held_out else train_inputs
+            file_name, split_size = source.stored_size(str(config.val_split) if is_held_out else config.split)
+            size = split_size * (len(inputs) / max(len(side_inputs), 1))
+            return _InputSize(size, _estimate_text_tokens(file_name, size))
+
+        tokens = 0.0
+        for source_input in inputs:
+            if isinstance(source_input, ArrayInput):
+                tokens += source_input.size / _stored_bytes_per_token(config.kind, self._vocab_size)
+            else:
+                tokens += _estimate_text_tokens(source_input.label, source_input.size)
+        return _InputSize(total_size(inputs), tokens)
+
+    def _has_moved(self, name: str) -> bool:
+        """Return whether a source's files only look new, because they were touched or moved. One group is read."""
+        preparer = self._preparer
+        is_from_hub = isinstance(preparer.sources.open_raw(name), HubSource)
+        if self._tokenizer is None or is_from_hub or not (preparer.cache.root / "shards").is_dir():
+            return False
+        builder = preparer.make_shard_builder(name, self._tokenizer)
+        groups, _ = preparer.input_groups(name)
+        if not groups or builder.has_seen(groups[0]) or total_size(groups[0]) > _MAX_PROBED_BYTES:
+            return False
+        return builder.has_content(groups[0], preparer.make_holdout_rule(name, self._tokenizer))
+
+
+def _stored_bytes_per_token(kind: str, vocab_size: int) -> int:
+    dtype = MASKED_TOKEN_DTYPE if kind == "chat" else token_dtype(vocab_size)
+    return np.dtype(dtype).itemsize
+
+
+def _estimate_text_tokens(file_name: str, size: float) -> float:
+    """Guess the tokens in a file of text from its extension and its size in bytes."""
+    suffix = Path(file_name).suffix.lower()
     if suffix == ".parquet":
         return size / _PARQUET_BYTES_PER_TOKEN
-    return size / (_COMPRESSED_BYTES_PER_TOKEN if suffix in COMPRESSIONS else _TEXT_BYTES_PER_TOKEN)
+    if suffix in COMPRESSIONS:
+        return size / _COMPRESSED_BYTES_PER_TOKEN
+    return size / _TEXT_BYTES_PER_TOKEN
 
 
-def check_workloads(workloads: Mapping[str, PreparationCost], data: DataConfig, holds_gpus: bool) -> None:
-    """Refuse work that would fill the cache's disk, or keep this job's GPUs waiting. `workloads` are by source."""
-    workloads = {name: each for name, each in workloads.items() if each.tokens > 0}
-    if not workloads:
-        return
-    sizes = "; ".join(f"{name}: {each.describe()}" for name, each in workloads.items())
-    check_free_space(
-        data.cache,
-        sum(each.disk_bytes for each in workloads.values()),
-        f"Preparing the data (by estimate, {sizes})",
-        "Free some space, choose another data.cache_dir, or take less of a source with its max_tokens.",
-    )
-    threads, limit = data.workers or usable_cores(), data.max_prepare_minutes
-    seconds = sum(each.seconds(threads) for each in workloads.values())
-    if holds_gpus and limit is not None and seconds > 60 * limit:
-        raise UserError(
-            f"Preparing the data would keep the GPUs idle for about {describe_seconds(seconds)} on {threads} "
-            f"thread(s), which is over data.max_prepare_minutes={limit:g} (by estimate, {sizes}). Add "
-            "data.max_prepare_minutes=null to wait for it here. Or run this first, on CPUs that see the same "
-            f"data.cache_dir and run.dir:\n  {PREPARE_COMMAND_PLACEHOLDER}"
-        )
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def describe_tokens(count: float) -> str:
+def _format_tokens(count: float) -> str:
     for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
         if count >= size:
             return f"{count / size:,.1f}{unit}"
     return f"{count:,.0f}"
 
 
-def describe_seconds(seconds: float) -> str:
+def _format_rough_time(seconds: float) -> str:
+    """Format an estimate of time. It stays in hours however long it is, as CPU time is counted in those."""
     if seconds >= 7200:
         return f"{seconds / 3600:,.1f} hours"
-    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s"

@@ -1,1 +1,1 @@
-"""Tokens at rest: the formats of shards, indexes and prepared folders, and reading them."""
+"""The on-disk formats of tokenized data (shards, indexes and prepared folders), and their readers."""

@@ -1,12 +1,13 @@
-"""Files with a checksum for each block, so that every read is checked and no read needs the whole file.
+"""Files with a checksum for each block, so that every read is verified and no read needs the whole file.
 
-The checksums of whole blocks are in a second file. That of the last, partial block is in the `Seal`, which a record
-keeps. A file can therefore grow while other jobs read its beginning under an older seal.
+The checksums of whole blocks are in a second file, NAME.sums. That of the last, partial block is in the `Checksum`,
+which a JSON record keeps under the key "seals". A file can therefore grow while other jobs read its beginning under an
+older `Checksum`.
 """
 
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,144 +17,219 @@ from xxhash import xxh3_64_digest
 
 from gptoss_train.errors import UserError
 
-BLOCK, _SUM = 2**13, 8
-_CHUNK_BYTES = 2**22
+BLOCK_BYTES = 2**13
+_SUM_BYTES = 8  # The size of one block's checksum.
+_CHUNK_BYTES = 2**22  # How much is read at a time on a pass over a whole file.
 
 
-class Seal(NamedTuple):
+class Checksum(NamedTuple):
+    """The valid size of a file in bytes, and the hex digest of its last, partial block."""
+
     size: int
     tail: str
 
 
-def sums_of(path: Path) -> Path:
+EMPTY_CHECKSUM = Checksum(size=0, tail=xxh3_64_digest(b"").hex())
+
+
+@dataclass(frozen=True)
+class RepairHint:
+    """What to do about a file that turns out to be damaged."""
+
+    advice: str  # The last sentence of the error.
+    on_damage: Callable[[], object] = lambda: None  # Makes the next launch replace the file.
+
+
+def sums_path_of(path: Path) -> Path:
+    """Return the path of the file that holds the block checksums of `path`."""
     return path.with_name(f"{path.name}.sums")
 
 
-def has_bytes(path: Path | str, size: int) -> bool:
-    with suppress(OSError):
-        return Path(path).stat().st_size >= size
-    return False
+def has_bytes(path: Path, size: int) -> bool:
+    """Return whether a file exists and has at least `size` bytes."""
+    try:
+        return path.stat().st_size >= size
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)
-class Remedy:
-    advice: str
-    arrange: Callable[[], object] = lambda: None  # makes the next launch replace what is damaged
+class ChecksummedFile:
+    """Describes a file and its checksums. Making one opens nothing."""
 
-
-@dataclass(frozen=True)
-class SealedFile:
     path: Path
-    sums: Path
-    seal: Seal | None  # None in format 1, which is read unchecked
-    remedy: Remedy
-    offset: int = 0  # the bytes before those that count
+    sums_path: Path
+    checksum: Checksum
+    repair: RepairHint
+    offset: int = 0  # The bytes of a header, which the checksums do not cover and reads skip.
 
-    def is_there(self, size: int) -> bool:
-        if self.seal is None:
-            return has_bytes(self.path, size)
-        return has_bytes(self.path, self.offset + self.seal.size) and has_bytes(
-            self.sums, self.seal.size // BLOCK * _SUM
-        )
+    @property
+    def size(self) -> int:
+        """The valid bytes, without the header."""
+        return self.checksum.size
 
-    def chunks(self, size: int) -> Iterator[bytes]:
-        """Its first `size` bytes."""
-        file = CheckedFile(self)
-        return (file.read(start, min(_CHUNK_BYTES, size - start)) for start in range(0, size, _CHUNK_BYTES))
+    def is_present(self) -> bool:
+        """Return whether the file and its block checksums exist and are long enough. Neither is read."""
+        sums_size = self.size // BLOCK_BYTES * _SUM_BYTES
+        return has_bytes(self.path, self.offset + self.size) and has_bytes(self.sums_path, sums_size)
 
-    def damaged(self, fault: str) -> UserError:
+    def open(self) -> "FileReader":
+        """Open the file for verified reads."""
+        return _VerifyingReader(self)
+
+    def chunks(self, size: int | None = None) -> Iterator[bytes]:
+        """Yield the first `size` bytes, or all, in verified chunks of a few megabytes."""
+        return self.open().chunks(self.size if size is None else size)
+
+    def verify(self, size: int | None = None) -> int:
+        """Check the first `size` bytes, or all, against their checksums. Returns the number of bytes."""
+        return sum(len(chunk) for chunk in self.chunks(size))
+
+    def damage_error(self, problem: str) -> UserError:
+        """Arrange for the next launch to replace the file, and return the error that reports `problem`."""
         with suppress(OSError):
-            self.remedy.arrange()
-        return UserError(f"{self.path} {fault}. {self.remedy.advice}")
+            self.repair.on_damage()
+        return UserError(f"{self.path} {problem}. {self.repair.advice}")
 
 
-class CheckedFile:
-    """Open until no thread refers to it. Not mapped: a page fault fetches too much, and a failed one is a signal."""
+class FileReader:
+    """Reads byte ranges of a file from any thread. The file stays open until nothing refers to the reader.
 
-    def __init__(self, file: SealedFile) -> None:
-        self._file, self._seal, self._offset = file, file.seal, file.offset
-        self._data = self._open(file.path)
-        self._sums = self._open(file.sums) if file.seal else -1
-        self._tail = bytes.fromhex(file.seal.tail) if file.seal else b""
+    It is not memory-mapped: a page fault fetches too much, and a failed one is a signal and not an exception.
+    """
+
+    def __init__(self, file: ChecksummedFile) -> None:
+        self.file = file
+        self._data_fd = self._open(file.path)
 
     def read(self, start: int, size: int) -> bytes:
+        """Return exactly `size` bytes from byte `start` on."""
         try:
-            if self._seal is None:
-                return self._whole(os.pread(self._data, size, start), size)
-            first, skipped = divmod(start, BLOCK)
-            span = min(-(-(skipped + size) // BLOCK) * BLOCK, self._seal.size - first * BLOCK)
-            data = self._whole(os.pread(self._data, max(span, 0), self._offset + first * BLOCK), skipped + size)
-            sums = os.pread(self._sums, span // BLOCK * _SUM, first * _SUM)
+            data = os.pread(self._data_fd, size, start)
         except OSError as error:
-            raise self._unreadable(self._file.path, error) from None
-        if (xxh3_64_digest(data) if span <= BLOCK else _sums(data)) != (sums + self._tail if span % BLOCK else sums):
-            raise self._file.damaged(f"is damaged: it does not match its checksum near byte {self._offset + start:,}")
-        return data[skipped : skipped + size]
-
-    def _whole(self, data: bytes, size: int) -> bytes:
+            raise self._unreadable_error(self.file.path, error) from None
         if len(data) < size:
-            raise self._file.damaged("has been cut short")
+            raise self.file.damage_error("has been cut short")
         return data
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        """Yield the first `size` bytes in chunks of a few megabytes."""
+        for start in range(0, size, _CHUNK_BYTES):
+            yield self.read(start, min(_CHUNK_BYTES, size - start))
 
     def _open(self, path: Path) -> int:
         try:
             descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
-            raise self._unreadable(path, error) from None
+            raise self._unreadable_error(path, error) from None
         weakref.finalize(self, os.close, descriptor)
         return descriptor
 
-    def _unreadable(self, path: Path, error: OSError) -> UserError:
-        return UserError(f"{path} cannot be read: {error.strerror}. If it is lost: {self._file.remedy.advice}")
+    def _unreadable_error(self, path: Path, error: OSError) -> UserError:
+        return UserError(f"{path} cannot be read: {error.strerror}. If it is lost: {self.file.repair.advice}")
 
 
-class SealingWriter:
-    """Goes on after `file.seal`. It overwrites and never truncates, so it cannot harm a job that is reading."""
+class _VerifyingReader(FileReader):
+    """Widens each read to whole blocks, and checks those against their checksums."""
 
-    def __init__(self, file: SealedFile, only_sums: bool = False) -> None:
-        self._size = file.seal.size if file.seal else 0
-        blocks, partial = divmod(self._size, BLOCK)
-        self._tail = CheckedFile(file).read(blocks * BLOCK, partial) if partial else b""
-        self._sums = _open_at(file.sums, blocks * _SUM)
-        self._data = [] if only_sums else [_open_at(file.path, self._size)]
+    def __init__(self, file: ChecksummedFile) -> None:
+        super().__init__(file)
+        self._sums_fd = self._open(file.sums_path)
+        self._tail_sum = bytes.fromhex(file.checksum.tail)
+        self._size = file.size
+        self._offset = file.offset
+
+    def read(self, start: int, size: int) -> bytes:
+        first_block, skip = divmod(start, BLOCK_BYTES)
+        aligned_start = start - skip
+        end = skip + size
+        # The end is rounded up to a block, except in the file's last block, which is partial.
+        aligned_size = min(end + -end % BLOCK_BYTES, self._size - aligned_start)
+        try:
+            data = os.pread(self._data_fd, max(aligned_size, 0), self._offset + aligned_start)
+            if len(data) < end:
+                raise self.file.damage_error("has been cut short")
+            expected = os.pread(self._sums_fd, aligned_size // BLOCK_BYTES * _SUM_BYTES, first_block * _SUM_BYTES)
+        except OSError as error:
+            raise self._unreadable_error(self.file.path, error) from None
+
+        if aligned_size % BLOCK_BYTES:
+            expected += self._tail_sum
+        # Most documents lie within one block, so that case skips the loop over blocks.
+        actual = xxh3_64_digest(data) if aligned_size <= BLOCK_BYTES else _block_sums(data)
+        if actual != expected:
+            raise self.file.damage_error(
+                f"is damaged: it does not match its checksum near byte {self._offset + start:,}"
+            )
+        return data[skip:end]
+
+
+class ChecksummingWriter:
+    """Appends to a file and to its block checksums, after the bytes that `file.checksum` covers.
+
+    It overwrites and never truncates, so it cannot harm a job that is reading. With `only_sums`, the data is taken to
+    be in the file already, and only the checksums are written.
+    """
+
+    def __init__(self, file: ChecksummedFile, only_sums: bool = False) -> None:
+        self._size = file.checksum.size
+        whole_blocks, tail_size = divmod(self._size, BLOCK_BYTES)
+        self._tail = b""
+        if tail_size:
+            self._tail = file.open().read(whole_blocks * BLOCK_BYTES, tail_size)
+
+        self._sums_file = _open_for_writing(file.sums_path, whole_blocks * _SUM_BYTES)
+        self._open_files = [self._sums_file]
+        self._data_file: BinaryIO | None = None
+        if not only_sums:
+            self._data_file = _open_for_writing(file.path, self._size)
+            self._open_files.append(self._data_file)
 
     def write(self, data: Any) -> None:
-        """`data` is bytes, or an array that lies in one piece."""
-        for file in self._data:
-            file.write(data)
-        joined = b"".join((self._tail, data))
-        whole = len(joined) // BLOCK * BLOCK
-        self._sums.write(_sums(memoryview(joined)[:whole]))
-        self._size, self._tail = self._size + len(joined) - len(self._tail), joined[whole:]
+        """Append `data`, which is bytes or a contiguous array."""
+        if self._data_file is not None:
+            self._data_file.write(data)
+        unsummed = b"".join((self._tail, data))
+        whole_bytes = len(unsummed) // BLOCK_BYTES * BLOCK_BYTES
+        self._sums_file.write(_block_sums(memoryview(unsummed)[:whole_bytes]))
+        self._size += len(unsummed) - len(self._tail)
+        self._tail = unsummed[whole_bytes:]
 
-    def commit(self) -> Seal:
-        for file in (self._sums, *self._data):
+    def commit(self) -> Checksum:
+        """Flush everything to the disk, and return the checksum that covers it."""
+        for file in self._open_files:
             file.flush()
             os.fsync(file.fileno())
-        return Seal(self._size, xxh3_64_digest(self._tail).hex())
+        return Checksum(self._size, xxh3_64_digest(self._tail).hex())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for file in (self._sums, *self._data):
-            with suppress(OSError):  # what counts has been committed
+        for file in self._open_files:
+            # Whatever matters has been committed, so a failure to flush the rest is harmless.
+            with suppress(OSError):
                 file.close()
 
 
-def write_sealed(path: Path, chunks: Iterator[Any], only_sums: bool = False) -> Seal:
-    with SealingWriter(SealedFile(path, sums_of(path), None, Remedy("")), only_sums) as writer:
+def write_checksummed(path: Path, chunks: Iterable[Any], only_sums: bool = False) -> Checksum:
+    """Write a whole file and its block checksums. With `only_sums`, the file is there and `chunks` is its content."""
+    file = ChecksummedFile(path, sums_path_of(path), EMPTY_CHECKSUM, RepairHint(""))
+    with ChecksummingWriter(file, only_sums) as writer:
         for chunk in chunks:
             writer.write(chunk)
         return writer.commit()
 
 
-def _sums(data: bytes | memoryview) -> bytes:
+def _block_sums(data: bytes | memoryview) -> bytes:
+    """Return the checksums of consecutive blocks, joined."""
     view = memoryview(data)
-    return b"".join([xxh3_64_digest(view[start : start + BLOCK]) for start in range(0, len(view), BLOCK)])
+    starts = range(0, len(view), BLOCK_BYTES)
+    return b"".join([xxh3_64_digest(view[start : start + BLOCK_BYTES]) for start in starts])
 
 
-def _open_at(path: Path, offset: int) -> BinaryIO:
+def _open_for_writing(path: Path, offset: int) -> BinaryIO:
+    """Open or create a file at byte `offset`, without truncating it."""
     path.touch()
     file = path.open("r+b")
     file.seek(offset)

@@ -1,246 +1,379 @@
-"""A source's documents, sorted by length and then by hash, for training and held out.
+"""A source's index, which lists its training documents and its held-out documents.
 
-That order depends on the texts alone, not on the files that held them. It also lets a histogram of lengths answer
-everything that a stream needs at start-up, so that only the documents of a row are ever looked up.
+Each of these two *sides* is a `DocumentTable`, sorted by length and then by hash. That order depends on the texts
+alone, and not on the files that held them. It also lets a histogram of lengths answer everything that sampling needs
+at start-up, so a document is looked up only when a sequence takes it.
 
-A part of one of an index's tables, kept as a table of its own over the same shards.
+An index is a folder with these files:
+
+    index.json          the shards that hold the tokens, and the checksums of the other files
+    SIDE.lengths.npy    the histogram of lengths
+    SIDE.places.npy     the hash and the start of each document
+
+A *selection* is a subset of one table, such as a random slice. It is stored in the same way, over the same shards.
 """
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.cache import digest, read_record
-from gptoss_train.data.store.checksums import CheckedFile, Remedy, Seal, SealedFile, sums_of
-from gptoss_train.data.store.shards import CHUNK_DOCUMENTS, DAMAGED_FILE, Shard, ShardState, remade
-from gptoss_train.data.store.tokens import TokenStore
+from gptoss_train.data import migrate
+from gptoss_train.data.cache import DELETE_AND_RETRY, digest, read_record
+from gptoss_train.data.store.checksums import ChecksummedFile, RepairHint
+from gptoss_train.data.store.shards import (
+    CHUNK_DOCUMENTS,
+    DAMAGED_MARKER,
+    NO_SEPARATOR_FLAG,
+    Shard,
+    ShardState,
+    TokenStore,
+    rebuild_hint,
+)
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.remote.copies import invalidate_copies
 
-PLACE = np.dtype([("hash", "<u8"), ("start", "<i8")])
-LENGTH_CLASS = np.dtype([("length", "<i8"), ("count", "<i8"), ("hash_sum", "<u8")])
-RECORD_FILE = "index.json"
-SIDES = ("train", "held_out")
+INDEX_FILE = "index.json"
+TRAIN_SIDE = "train"
+HELD_OUT_SIDE = "held_out"
+SELECTED_SIDE = "selected"  # The only side of a selection.
 COPY_AGAIN = "Copy the prepared folder again, or write it anew with `gptoss prepare out=`."
-_PAGE_PLACES, _KEPT_PAGES = 256, 1024
+
+PLACE_DTYPE = np.dtype([("hash", "<u8"), ("start", "<i8")])
+# `hash_sum` adds up the hashes of the documents of one length, so the histogram identifies the table's content.
+HISTOGRAM_DTYPE = np.dtype([("length", "<i8"), ("count", "<i8"), ("hash_sum", "<u8")])
+
+_PLACES_PER_PAGE = 256
+_CACHED_PAGES = 1024
+# These fields of `ShardState` appear in index.json only where they are set.
+_OPTIONAL_SHARD_FIELDS = ("conversations", "counts_lost_bytes", "has_answers", "mask_sum")
 
 
-class Places:
-    """The PLACE of each document, read as it is needed."""
+class DocumentChunk(NamedTuple):
+    """Some documents, as three arrays of one length. `starts` are addresses in a `TokenStore`."""
 
-    def __init__(self, file: SealedFile, documents: int) -> None:
-        self._file, self.count = CheckedFile(file), documents
+    hashes: NDArray[np.uint64]
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+
+    def select(self, mask: NDArray[np.bool_]) -> "DocumentChunk":
+        """Return the documents for which `mask` is true."""
+        return DocumentChunk(self.hashes[mask], self.starts[mask], self.lengths[mask])
+
+    def shortened(self, lengths: NDArray[np.int64]) -> "DocumentChunk":
+        """Return the first `lengths` tokens of each document, without the documents of which nothing is left."""
+        # A document that is cut short does not end in a separator, so reading it must not add one.
+        starts = np.where(lengths < self.lengths, self.starts % NO_SEPARATOR_FLAG, self.starts)
+        return DocumentChunk(self.hashes, starts, lengths).select(lengths > 0)
+
+
+class PlacesReader:
+    """Reads the hashes and starts of documents from a places file, as they are needed."""
+
+    def __init__(self, file: ChecksummedFile, count: int) -> None:
         self.path = file.path
-        self._header = 10 + int.from_bytes(self._file.read(8, 2), "little")  # as NumPy's format 1.0 has it
-        self._page = lru_cache(_KEPT_PAGES)(lambda page: self.read(page * _PAGE_PLACES, _PAGE_PLACES)["start"])
+        self.count = count
+        self._reader = file.open()
+        # In NumPy's format 1.0, bytes 8 and 9 give the size of the rest of the header.
+        self._header_bytes = 10 + int.from_bytes(self._reader.read(8, 2), "little")
+        self._page_starts = lru_cache(_CACHED_PAGES)(self._read_page_starts)
 
-    def read(self, first: int, most: int) -> NDArray[np.void]:
-        size = min(most, self.count - first) * PLACE.itemsize
-        return np.frombuffer(self._file.read(self._header + first * PLACE.itemsize, size), PLACE)
+    def read(self, first: int, max_count: int) -> NDArray[np.void]:
+        """Return up to `max_count` records of `PLACE_DTYPE`, from document `first` on."""
+        offset = self._header_bytes + first * PLACE_DTYPE.itemsize
+        size = min(max_count, self.count - first) * PLACE_DTYPE.itemsize
+        return np.frombuffer(self._reader.read(offset, size), PLACE_DTYPE)
 
     def start(self, number: int) -> int:
-        return self._page(number // _PAGE_PLACES).item(number % _PAGE_PLACES)
+        """Return the start of one document."""
+        return self._page_starts(number // _PLACES_PER_PAGE).item(number % _PLACES_PER_PAGE)
+
+    def _read_page_starts(self, page: int) -> NDArray[np.int64]:
+        return self.read(page * _PLACES_PER_PAGE, _PLACES_PER_PAGE)["start"]
 
 
 @dataclass(frozen=True)
 class DocumentTable:
-    histogram: NDArray[np.void]  # LENGTH_CLASS, by rising length
-    places: Places  # in the same order
+    """Documents sorted by length and then by hash. Only the histogram of their lengths is in memory."""
+
+    histogram: NDArray[np.void]  # Records of `HISTOGRAM_DTYPE`, by rising length.
+    places: PlacesReader
     store: TokenStore
-    first: int = 0  # among the places
+    first: int = 0  # The number of the table's first document in `places`.
 
     def __len__(self) -> int:
         return int(self.histogram["count"].sum())
 
     @property
     def tokens(self) -> int:
+        """The tokens of all documents."""
         return int(self.histogram["length"] @ self.histogram["count"])
 
     @property
     def longest(self) -> int:
+        """The length of the longest document, or 0 if there is none."""
         return int(self.histogram["length"].max(initial=0))
 
     @property
     def fingerprint(self) -> str:
+        """A digest of the documents' texts and lengths, which does not depend on where they are stored."""
         return digest(self.histogram.tobytes().hex())
 
     def with_min_length(self, length: int) -> "DocumentTable":
-        shorter = self.histogram["length"] < length
-        return replace(
-            self, histogram=self.histogram[~shorter], first=self.first + int(self.histogram["count"][shorter].sum())
-        )
+        """Return a view of the documents that have at least `length` tokens."""
+        is_shorter = self.histogram["length"] < length
+        shorter_count = int(self.histogram["count"][is_shorter].sum())
+        return replace(self, histogram=self.histogram[~is_shorter], first=self.first + shorter_count)
 
     def with_max_length(self, length: int) -> "DocumentTable":
+        """Return a view of the documents that have at most `length` tokens."""
         return replace(self, histogram=self.histogram[self.histogram["length"] <= length])
 
     def start(self, number: int) -> int:
+        """Return the start, in `store`, of the table's document `number`."""
         return self.places.start(self.first + number)
 
     def hashes(self) -> Iterator[NDArray[np.uint64]]:
-        return (hashes for hashes, _, _ in self.chunks())
+        """Yield the hashes of all documents, a bounded number at a time."""
+        return (chunk.hashes for chunk in self.chunks())
 
-    def chunks(self) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.int64], NDArray[np.int64]]]:
-        """Yield the documents' hashes, starts and lengths, a bounded number at a time."""
-        class_ends = np.cumsum(self.histogram["count"])
-        for done in range(0, len(self), CHUNK_DOCUMENTS):
-            places = self.places.read(self.first + done, min(CHUNK_DOCUMENTS, len(self) - done))
-            classes = class_ends.searchsorted(done + np.arange(len(places)), "right")
-            yield places["hash"], places["start"], self.histogram["length"][classes]
+    def chunks(self) -> Iterator[DocumentChunk]:
+        """Yield all documents in order, a bounded number at a time."""
+        total = len(self)
+        bin_ends = np.cumsum(self.histogram["count"])
+        for first in range(0, total, CHUNK_DOCUMENTS):
+            places = self.places.read(self.first + first, min(CHUNK_DOCUMENTS, total - first))
+            bins = bin_ends.searchsorted(first + np.arange(len(places)), "right")
+            yield DocumentChunk(places["hash"], places["start"], self.histogram["length"][bins])
 
 
 @dataclass(frozen=True)
-class Location:
-    """All that a rank needs to open an index. It travels as JSON."""
+class IndexLocation:
+    """Everything that a rank needs in order to open an index. Rank 0 sends it to the others as JSON."""
 
-    root: str  # holds shards/ and indexes/
+    root: str  # The folder that holds shards/ and indexes/.
     name: str
-    users_files: dict[str, str] = field(default_factory=dict)  # for each shard that is in place
-    kind: str = "cache"  # or prepared, or fetched for the copy of a prepared folder
+    external_paths: dict[str, str] = field(default_factory=dict)  # The user's file for each in-place shard, by name.
+    kind: str = "cache"  # Or "prepared", or "fetched" for the local copy of a prepared folder in an object store.
+
+    @staticmethod
+    def from_pointer(root: Path, pointer: dict[str, Any]) -> "IndexLocation":
+        """Return the location that a pointer record of the cache `root` names."""
+        return IndexLocation(str(root), pointer["name"], pointer.get("users_files", {}))
+
+    def to_pointer(self) -> dict[str, Any]:
+        """Return the record by which the cache points to this index."""
+        return {"name": self.name, "users_files": self.external_paths}
 
     @property
     def folder(self) -> Path:
+        """The folder of the index."""
         return Path(self.root, "indexes", self.name)
 
-    def remedy(self, folder: Path) -> Remedy:
+    def repair_hint(self, folder: Path) -> RepairHint:
+        """Return what to do about damage in `folder`, which holds the index or one of its shards."""
         if self.kind == "cache":
-            return remade(folder)
+            return rebuild_hint(folder)
         if self.kind == "prepared":
-            return Remedy(COPY_AGAIN)
-        return Remedy(
-            f"The same command fetches it again. If that does not help: {COPY_AGAIN}", lambda: invalidate_copies(folder)
+            return RepairHint(COPY_AGAIN)
+        return RepairHint(
+            f"The same command fetches it again. If that does not help: {COPY_AGAIN}",
+            on_damage=lambda: invalidate_copies(folder),
         )
+
+
+class IndexedShard(NamedTuple):
+    """A shard as an index uses it. Under `max_tokens`, `shard` is only the leading part of what is stored."""
+
+    shard: Shard
+    is_held_out: bool  # Whether it was made from held-out inputs, such as val_paths.
+    group: int  # The number of the group of inputs that it was made from, among the groups of its side.
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the shard's entry in index.json."""
+        state = self.shard.state
+        entry = {
+            "name": self.shard.folder.name,
+            "held_out": self.is_held_out,
+            "documents": state.documents,
+            "tokens": state.tokens,
+            "skipped": _count_empty_rows(state),
+        }
+        if state.further:
+            entry["further"] = state.further
+        entry.update(dtype=state.dtype, seals=state.seals, offset=state.offset, span=state.span)
+        for name in _OPTIONAL_SHARD_FIELDS:
+            if getattr(state, name):
+                entry[name] = getattr(state, name)
+        return entry
 
 
 @dataclass(frozen=True)
 class SourceIndex:
+    """An open index: the two tables of a source, and what was noted while it was tokenized."""
+
     train: DocumentTable
     held_out: DocumentTable
-    location: Location
-    record: dict[str, Any]
-    files: dict[str, SealedFile]  # its own
+    location: IndexLocation
+    indexed_shards: list[IndexedShard]
+    files: dict[str, ChecksummedFile]  # The index's own files, by name.
+    copies: int  # The training documents that were dropped because the source also holds them out.
+    warnings: dict[str, str]  # The first warning of each kind.
+    reach: int | None  # If only a random part of the source is tokenized, the position at which that part ends.
+    share: float | None  # The fraction of the source in that part.
+    record: dict[str, Any]  # index.json as it is stored. Only cache keys are made from it.
 
     @property
     def shards(self) -> list[Shard]:
-        """The leading part of each that the source takes."""
+        """The shards of both sides, in the order of their addresses."""
         return self.train.store.shards
 
     @property
-    def groups(self) -> list[int]:
-        """For each shard, the number of its group among the training inputs, or among the held-out ones."""
-        numbers = {False: count(), True: count()}
-        return self.record.get("groups") or [next(numbers[use["held_out"]]) for use in self.record["shards"]]
+    def has_held_out_inputs(self) -> bool:
+        """Whether the held-out text comes from inputs of its own, and is not a share of the training inputs."""
+        return any(indexed.is_held_out for indexed in self.indexed_shards)
 
     @property
     def skipped(self) -> int:
-        """Null or empty rows."""
-        return sum(use["skipped"] for use in self.record["shards"])
+        """The input rows that were null or empty."""
+        return sum(_count_empty_rows(shard.state) for shard in self.shards)
 
     @property
-    def copies(self) -> int:
-        """Training documents that were dropped for being held-out ones too."""
-        return self.record["copies"]
+    def train_mask_sum(self) -> int:
+        """A number that changes with the loss masks of the training inputs, or 0 if they have none."""
+        sums = [indexed.shard.state.mask_sum for indexed in self.indexed_shards if not indexed.is_held_out]
+        return sum(sums) % 2**64
 
     def verify(self) -> int:
-        """Read every byte against its checksum, and count them."""
-        files = [(file, size_of(file)) for file in self.files.values()]
-        files += [(shard.file(name), size) for shard in self.shards for name, size in shard.sizes.items()]
-        return sum(len(chunk) for file, size in files for chunk in file.chunks(size))
-
-
-def describe_use(shard: Shard, held_out: bool) -> dict[str, Any]:
-    """A shard in an index's record."""
-    state = shard.state
-    skipped = state.rows - state.documents + state.further
-    counts = {"documents": state.documents, "tokens": state.tokens, "skipped": skipped}
-    counts |= {"further": state.further} if state.further else {}
-    stored = {"dtype": state.dtype, "seals": state.seals, "offset": state.offset, "span": state.span}
-    stored |= {"conversations": True} if state.conversations else {}
-    stored |= {"counts_lost_bytes": True} if state.counts_lost_bytes else {}
-    stored |= {"has_answers": True} if state.has_answers else {}
-    stored |= {"mask_sum": state.mask_sum} if state.mask_sum else {}
-    return {"name": shard.folder.name, "held_out": held_out, **counts, **stored}
-
-
-def open_index(location: Location, tokenizer: Tokenizer) -> SourceIndex | None:
-    """None if it is missing, or known to be damaged. Its shards are not looked at."""
-    folder, remedy = location.folder, location.remedy(location.folder)
-    advice = "Delete it, and it will be prepared again." if location.kind == "cache" else remedy.advice
-    if (record := read_record(folder / RECORD_FILE, advice)) is None or (folder / DAMAGED_FILE).exists():
-        return None
-    files = table_files(folder, record, SIDES, remedy)
-    if not all(file.is_there(1) for file in files.values()):
-        return None
-    store = TokenStore([_shard(location, record, use) for use in record["shards"]], tokenizer)
-    return SourceIndex(open_table(files, "train", store), open_table(files, "held_out", store), location, record, files)
-
-
-def table_files(folder: Path, record: dict[str, Any], sides: Iterable[str], remedy: Remedy) -> dict[str, SealedFile]:
-    seals = {name: Seal(*seal) for name, seal in record.get("seals", {}).items()}
-    names = (f"{side}.{kind}.npy" for side in sides for kind in ("lengths", "places"))
-    return {name: SealedFile(folder / name, sums_of(folder / name), seals.get(name), remedy) for name in names}
-
-
-def open_table(files: dict[str, SealedFile], side: str, store: TokenStore) -> DocumentTable:
-    lengths = files[f"{side}.lengths.npy"]
-    try:
-        classes = np.load(io.BytesIO(b"".join(lengths.chunks(size_of(lengths)))))
-    except (EOFError, ValueError):
-        raise lengths.damaged("is damaged") from None
-    return DocumentTable(classes, Places(files[f"{side}.places.npy"], int(classes["count"].sum())), store)
-
-
-def _shard(location: Location, record: dict[str, Any], use: dict[str, Any]) -> Shard:
-    folder = Path(location.root, "shards", use["name"])
-    rows = use["documents"] + use["skipped"] - use.get("further", 0)
-    dtype = use.get("dtype") or record["dtype"]  # format 1 has one for all
-    state = ShardState(
-        dtype,
-        rows,
-        use["documents"],
-        use["tokens"],
-        seals=use.get("seals", {}),
-        offset=use.get("offset"),
-        span=use.get("span"),
-        conversations=use.get("conversations", False),
-        further=use.get("further", 0),
-        counts_lost_bytes=use.get("counts_lost_bytes", False),
-        has_answers=use.get("has_answers", False),
-        mask_sum=use.get("mask_sum", 0),
-    )
-    return Shard(folder, state, location.remedy(folder), location.users_files.get(use["name"]))
-
-
-def size_of(file: SealedFile) -> int:
-    return file.seal.size if file.seal else file.path.stat().st_size
-
-
-SIDE = "selected"
+        """Check the index and its shards against their checksums. Returns the number of bytes."""
+        total = sum(file.verify() for file in self.files.values())
+        for shard in self.shards:
+            for name, size in shard.file_sizes.items():
+                total += shard.file(name).verify(size)
+        return total
 
 
 @dataclass(frozen=True)
 class Selection:
+    """A subset of one of an index's tables, stored in the cache as a table of its own."""
+
     folder: Path
     documents: DocumentTable
-    verify: Callable[[], int]  # reads every byte against its checksum, and counts them
+    files: dict[str, ChecksummedFile]
+
+    def verify(self) -> int:
+        """Check the selection's files against their checksums. Returns the number of bytes."""
+        return sum(file.verify() for file in self.files.values())
+
+
+def open_index(location: IndexLocation, tokenizer: Tokenizer) -> SourceIndex | None:
+    """Open an index. Returns None if it is missing or known to be damaged. Its shards are not looked at."""
+    folder = location.folder
+    repair = location.repair_hint(folder)
+    advice = DELETE_AND_RETRY if location.kind == "cache" else repair.advice
+    stored_record = read_record(folder / INDEX_FILE, advice)
+    if stored_record is None:
+        return None
+    files = table_files(folder, stored_record, [TRAIN_SIDE, HELD_OUT_SIDE], repair)
+    if not _is_intact(folder, files):
+        return None
+
+    record = migrate.upgrade_index_record(stored_record)
+    indexed_shards = _parse_shards(location, record)
+    store = TokenStore([indexed.shard for indexed in indexed_shards], tokenizer)
+    return SourceIndex(
+        train=open_table(files, TRAIN_SIDE, store),
+        held_out=open_table(files, HELD_OUT_SIDE, store),
+        location=location,
+        indexed_shards=indexed_shards,
+        files=files,
+        copies=record["copies"],
+        warnings=record["warnings"],
+        reach=record.get("reach"),
+        share=record.get("share"),
+        record=stored_record,
+    )
 
 
 def open_selection(folder: Path, index: SourceIndex) -> Selection | None:
-    """Open a selection of `index`. None if it is missing, or known to be damaged."""
-    record = read_record(folder / RECORD_FILE)
-    if record is None or (folder / DAMAGED_FILE).exists():
+    """Open a selection from `index`. Returns None if it is missing or known to be damaged."""
+    record = read_record(folder / INDEX_FILE)
+    if record is None:
         return None
-    files = table_files(folder, record, [SIDE], remade(folder))
-    if not all(file.is_there(1) for file in files.values()):
+    files = table_files(folder, record, [SELECTED_SIDE], rebuild_hint(folder))
+    if not _is_intact(folder, files):
         return None
+    return Selection(folder, open_table(files, SELECTED_SIDE, index.train.store), files)
 
-    def verify() -> int:
-        return sum(len(chunk) for file in files.values() for chunk in file.chunks(size_of(file)))
 
-    return Selection(folder, open_table(files, SIDE, index.train.store), verify)
+def table_files(
+    folder: Path, stored_record: dict[str, Any], sides: Iterable[str], repair: RepairHint
+) -> dict[str, ChecksummedFile]:
+    """Describe the two files of each side's table, by name. `stored_record` is the folder's index.json."""
+    checksums = migrate.upgrade_index_record(stored_record)["seals"]
+    files = {}
+    for side in sides:
+        for name in (f"{side}.lengths.npy", f"{side}.places.npy"):
+            files[name] = migrate.stored_file(folder / name, checksums.get(name), repair, min_size=1)
+    return files
+
+
+def open_table(files: dict[str, ChecksummedFile], side: str, store: TokenStore) -> DocumentTable:
+    """Read the histogram of one side, and open its places file."""
+    lengths_file = files[f"{side}.lengths.npy"]
+    content = b"".join(lengths_file.chunks())
+    try:
+        histogram = np.load(io.BytesIO(content))
+    except (EOFError, ValueError):
+        raise lengths_file.damage_error("is damaged") from None
+    places = PlacesReader(files[f"{side}.places.npy"], count=int(histogram["count"].sum()))
+    return DocumentTable(histogram, places, store)
+
+
+def _is_intact(folder: Path, files: dict[str, ChecksummedFile]) -> bool:
+    if (folder / DAMAGED_MARKER).exists():
+        return False
+    return all(file.is_present() for file in files.values())
+
+
+def _count_empty_rows(state: ShardState) -> int:
+    return state.rows - state.documents + state.further
+
+
+def _parse_shards(location: IndexLocation, record: dict[str, Any]) -> list[IndexedShard]:
+    """Rebuild the shards that index.json lists."""
+    # The index of a whole source has one shard for each group of inputs, in order, and so does not list the groups.
+    groups = record.get("groups")
+    if not groups:
+        counters = {False: count(), True: count()}
+        groups = [next(counters[entry["held_out"]]) for entry in record["shards"]]
+
+    indexed_shards = []
+    for entry, group in zip(record["shards"], groups, strict=True):
+        further = entry.get("further", 0)
+        state = ShardState(
+            dtype=entry["dtype"],
+            rows=entry["documents"] + entry["skipped"] - further,
+            documents=entry["documents"],
+            tokens=entry["tokens"],
+            seals=entry["seals"],
+            offset=entry["offset"],
+            span=entry["span"],
+            further=further,
+            **{name: entry[name] for name in _OPTIONAL_SHARD_FIELDS if name in entry},
+        )
+        folder = Path(location.root, "shards", entry["name"])
+        shard = Shard(
+            folder=folder,
+            state=state,
+            repair=location.repair_hint(folder),
+            external_path=location.external_paths.get(entry["name"]),
+        )
+        indexed_shards.append(IndexedShard(shard, entry["held_out"], group))
+    return indexed_shards

@@ -1,35 +1,52 @@
-"""From a document's place in the store back to the file and the row that it came from."""
+"""Traces a stored document back to the input file and the row that it came from, for `gptoss inspect`."""
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from gptoss_train.data.store.index import SourceIndex
-from gptoss_train.data.store.shards import NO_SEPARATOR_FLAG
+from gptoss_train.data.store.shards import NO_SEPARATOR_FLAG, TokenStore
 
-# For the number of one of an index's shards: the label of each of its inputs, and that input's first row in the shard.
-Inputs = Callable[[int], list[tuple[str, int]]]
+# Takes the number of a shard of an index. Returns the label of each of the shard's inputs, with the row of the shard at
+# which that input begins.
+ShardInputsFn = Callable[[int], list[tuple[str, int]]]
 
 
-def find_document_origins(index: SourceIndex, inputs: Inputs, starts: Iterable[int]) -> dict[int, tuple[str, int]]:
-    """For each document's start, its input and its row there, from 1. Each shard's list of documents is read once."""
-    store, wanted, found = index.train.store, defaultdict(set), {}
+def find_document_origins(
+    index: SourceIndex, inputs: ShardInputsFn, starts: Iterable[int]
+) -> dict[int, tuple[str, int]]:
+    """Map the start of each document to the label of its input and its row there, counted from 1.
+
+    Each shard's list of documents is read at most once.
+    """
+    store = index.train.store
+    starts_by_shard = defaultdict(set)
     for start in starts:
-        wanted[store.shard_at(start)].add(start)
-    for number, left in wanted.items():
-        labels, first_rows = zip(*inputs(number), strict=True)
-        rows_before = 0
-        for records, own_starts in store.shards[number].documents():
-            places = store.starts[number] + own_starts % NO_SEPARATOR_FLAG
-            rows = rows_before + np.cumsum(records["skipped"].astype(np.int64) + 1)
-            for start in [start for start in left if start % NO_SEPARATOR_FLAG <= places[-1]]:
-                row = int(rows[places.searchsorted(start % NO_SEPARATOR_FLAG)])
-                which = bisect_right(first_rows, row - 1) - 1
-                found[start] = labels[which], row - first_rows[which]
-                left.remove(start)
-            if not left:
-                break
-            rows_before = int(rows[-1])
-    return found
+        starts_by_shard[store.shard_at(start)].add(start)
+
+    origins = {}
+    for shard_number, shard_starts in starts_by_shard.items():
+        labels, first_rows = zip(*inputs(shard_number), strict=True)
+        for start, row in _find_rows(store, shard_number, shard_starts):
+            input_number = bisect_right(first_rows, row - 1) - 1
+            origins[start] = (labels[input_number], row - first_rows[input_number])
+    return origins
+
+
+def _find_rows(store: TokenStore, shard_number: int, starts: set[int]) -> Iterator[tuple[int, int]]:
+    """Yield each of `starts`, which lie in one shard, with the row of that shard, counted from 1."""
+    remaining = set(starts)
+    rows_before = 0
+    for records, offsets in store.shards[shard_number].documents():
+        addresses = store.starts[shard_number] + offsets % NO_SEPARATOR_FLAG
+        rows = rows_before + np.cumsum(records["skipped"].astype(np.int64) + 1)
+        in_chunk = [start for start in remaining if start % NO_SEPARATOR_FLAG <= addresses[-1]]
+        for start in in_chunk:
+            document_number = addresses.searchsorted(start % NO_SEPARATOR_FLAG)
+            yield start, int(rows[document_number])
+        remaining.difference_update(in_chunk)
+        if not remaining:
+            return
+        rows_before = int(rows[-1])

@@ -1,167 +1,337 @@
-"""Tokens on disk.
+"""Shards, in which token ids are stored on disk, with their writer and their reader.
 
-A shard is a folder. `tokens.bin` has the ids of its documents end to end, each closed by the separator, and
-`documents.bin` has a hash and a length for each. `shard.json` says how much of both is valid.
+A shard is a folder. `tokens.bin` has the ids of its documents end to end, each closed by the separator token.
+`documents.bin` has a hash and a length for each document. `shard.json` says how much of both files is valid.
 
-A shard that is *in place* stands for a user's binary file, and has no `tokens.bin`. Its documents may have gaps
-between them and may lack the separator, so each also has its start.
+An *in-place* shard stands for a binary file of ids that the user has, and so has no `tokens.bin`. Its documents may
+have gaps between them and may lack the separator, so each also has its start.
 
-In a shard of conversations no separator is stored, and a token that is not predicted is the complement of its id.
+A shard of conversations stores no separator, and stores a token that takes no loss as the complement of its id, `~id`.
 Ids that come with a loss mask are stored in the same way.
+
+A *row* is a row of an input file. It usually gives one document. An empty row gives none, and a conversation may give
+several.
 """
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gptoss_train.data import migrate
 from gptoss_train.data.cache import read_record, write_record
-from gptoss_train.data.store.checksums import CheckedFile, Remedy, Seal, SealedFile, SealingWriter, sums_of
+from gptoss_train.data.store.checksums import ChecksummedFile, ChecksummingWriter, FileReader, RepairHint
 
-# `skipped` counts the empty rows just before the document, and is -1 if the last document came from the same row.
-# `length` counts the separator, stored or not.
-DOCUMENT = np.dtype([("hash", "<u8"), ("length", "<u4"), ("skipped", "<i4")])
-PLACED_DOCUMENT = np.dtype([*DOCUMENT.descr, ("start", "<i8")])
-LOSSY_DOCUMENT = np.dtype([*DOCUMENT.descr, ("lost_bytes", "<i4")])  # see data/lost_bytes.py
-MAX_ANSWER_HASHES = 16  # of a conversation. One with fewer repeats its last. See data/preparation/copies.py.
-CHAT_DOCUMENT = np.dtype([*DOCUMENT.descr, ("answers", "<u8", (MAX_ANSWER_HASHES,))])
-NO_SEPARATOR_FLAG = 2**62  # added to the start of a document whose separator is not stored
-TOKENS_FILE, DOCUMENTS_FILE, STATE_FILE = "tokens.bin", "documents.bin", "shard.json"
-DAMAGED_FILE = "damaged"  # in a folder of the cache that the next launch is to make again
-CHUNK_DOCUMENTS = 2**18
-CONVERSATION_DTYPE = "<i4"
+if TYPE_CHECKING:
+    from gptoss_train.data.tokenizer.core import Tokenizer
+
+TOKENS_FILE = "tokens.bin"
+DOCUMENTS_FILE = "documents.bin"
+STATE_FILE = "shard.json"
+DAMAGED_MARKER = "damaged"  # A file of this name makes the next launch rebuild its folder of the cache.
+
+# The record of a document in documents.bin. `length` counts the separator, whether that is stored or not. `skipped`
+# counts the empty rows just before the document, and is -1 if the previous document came from the same row.
+DOCUMENT_DTYPE = np.dtype([("hash", "<u8"), ("length", "<u4"), ("skipped", "<i4")])
+# An in-place shard adds the offset of the document's first id in the user's file.
+IN_PLACE_DOCUMENT_DTYPE = np.dtype([*DOCUMENT_DTYPE.descr, ("start", "<i8")])
+# A tokenizer that can lose text adds the bytes that the ids do not decode to, which bits per byte must count.
+LOSSY_DOCUMENT_DTYPE = np.dtype([*DOCUMENT_DTYPE.descr, ("lost_bytes", "<i4")])
+# A conversation adds the hashes of its answers, for preparation/duplicates.py. One with fewer repeats its last.
+MAX_ANSWER_HASHES = 16
+CHAT_DOCUMENT_DTYPE = np.dtype([*DOCUMENT_DTYPE.descr, ("answers", "<u8", (MAX_ANSWER_HASHES,))])
+
+MASKED_TOKEN_DTYPE = "<i4"  # It is signed, so that it can hold the complement of an id.
+NO_SEPARATOR_FLAG = 2**62  # It is added to the start of a document whose separator is not stored.
+CHUNK_DOCUMENTS = 2**18  # How many documents a pass holds in memory at a time.
+MAX_OPEN_SHARDS = 64
 
 
-def token_dtype(vocabulary: int) -> str:
-    return "<u2" if vocabulary <= 2**16 else "<u4"
+def token_dtype(vocab_size: int) -> str:
+    """Return the narrowest dtype that holds every id of a vocabulary."""
+    return "<u2" if vocab_size <= 2**16 else "<u4"
 
 
-def remade(folder: Path) -> Remedy:
-    return Remedy("The same command prepares it again.", (folder / DAMAGED_FILE).touch)
+def rebuild_hint(folder: Path) -> RepairHint:
+    """Return the hint for a folder of the cache, which the next launch rebuilds if it is damaged."""
+    return RepairHint("The same command prepares it again.", on_damage=(folder / DAMAGED_MARKER).touch)
 
 
 @dataclass
 class ShardState:
+    """The content of `shard.json`. The names and the order of the fields are part of the stored format."""
+
     dtype: str
-    rows: int = 0  # read from the inputs: documents and skipped rows
+    rows: int = 0  # The rows that have been read from the inputs, including the empty ones.
     documents: int = 0
     tokens: int = 0
-    complete: bool = False
-    seals: dict[str, Any] = field(default_factory=dict)  # by file; format 1 has none
-    offset: int | None = None  # in place: the bytes before the file's first id
-    first_rows: list[int] = field(default_factory=list)  # of each input that has been begun; format 1 has none
-    warnings: dict[str, str] = field(default_factory=dict)  # the first of each kind
-    span: int | None = None  # in place: the ids that a capped source takes, where more have been read
-    conversations: bool = False
-    further: int = 0  # documents after the first of their row, as a conversation of several turns gives
-    counts_lost_bytes: bool = False  # for text under a tokenizer that may lose some
-    has_answers: bool = False  # whether its documents have the hashes of their answers
-    mask_sum: int = 0  # of the hashes of its masked documents' ids, so that a resume notices another mask
+    complete: bool = False  # Whether the inputs have been read to their end.
+    seals: dict[str, Any] = field(default_factory=dict)  # The `Checksum` of each file, by its name.
+    offset: int | None = None  # For an in-place shard, the bytes before the first id of the user's file.
+    first_rows: list[int] = field(default_factory=list)  # The row at which each input that has been begun starts.
+    warnings: dict[str, str] = field(default_factory=dict)  # The first warning of each kind.
+    span: int | None = None  # For an in-place shard that was read beyond `max_tokens`, the ids that are taken.
+    conversations: bool = False  # Whether the documents are conversations, which packing must not split.
+    further: int = 0  # The documents that are not the first of their row.
+    counts_lost_bytes: bool = False  # Whether the document records have `lost_bytes`.
+    has_answers: bool = False  # Whether the document records have `answers`.
+    mask_sum: int = 0  # A sum of hashes of the masked documents' ids, by which a resume notices another loss mask.
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A shard's folder, and how much of it is valid."""
+
     folder: Path
     state: ShardState
-    remedy: Remedy
-    users_file: str | None = None  # where its ids are, if not in the folder
+    repair: RepairHint
+    external_path: str | None = None  # The user's file that holds the ids, if they are not in the folder.
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the ids are laid out as in a user's file. That also holds for its copy in a prepared folder."""
+        return self.state.offset is not None
 
     @property
     def span(self) -> int:
-        """The ids that are stored."""
-        if self.state.offset is None:
+        """The number of stored ids. For an in-place shard it includes the gaps between documents."""
+        if not self.is_in_place:
             return self.state.tokens
-        return self.state.span or self.state.seals.get(TOKENS_FILE, [0])[0] // np.dtype(self.state.dtype).itemsize
+        if self.state.span:
+            return self.state.span
+        checksum = self.state.seals.get(TOKENS_FILE)
+        stored_bytes = checksum[0] if checksum else 0
+        return stored_bytes // np.dtype(self.state.dtype).itemsize
 
     @property
     def document_dtype(self) -> np.dtype:
-        if self.state.offset is not None:
-            return PLACED_DOCUMENT
+        """The dtype of the records in documents.bin."""
+        if self.is_in_place:
+            return IN_PLACE_DOCUMENT_DTYPE
         if self.state.has_answers:
-            return CHAT_DOCUMENT
-        return LOSSY_DOCUMENT if self.state.counts_lost_bytes else DOCUMENT
+            return CHAT_DOCUMENT_DTYPE
+        if self.state.counts_lost_bytes:
+            return LOSSY_DOCUMENT_DTYPE
+        return DOCUMENT_DTYPE
 
     @property
-    def sizes(self) -> dict[str, int]:
-        width, count = np.dtype(self.state.dtype).itemsize, self.state.documents
-        return {TOKENS_FILE: self.span * width, DOCUMENTS_FILE: count * self.document_dtype.itemsize}
+    def file_sizes(self) -> dict[str, int]:
+        """The valid bytes of each file, by its name."""
+        return {
+            TOKENS_FILE: self.span * np.dtype(self.state.dtype).itemsize,
+            DOCUMENTS_FILE: self.state.documents * self.document_dtype.itemsize,
+        }
 
-    def file(self, name: str) -> SealedFile:
-        path, seal = self.folder / name, Seal(*self.state.seals[name]) if self.state.seals else None
-        if name == DOCUMENTS_FILE or self.users_file is None:
-            return SealedFile(path, sums_of(path), seal, self.remedy)
-        advice = "It has changed since it was first read. Restore it. If it is as it should be, `touch` it."
-        if self.users_file.startswith(f"{self.folder.parents[1]}/"):
+    def file(self, name: str) -> ChecksummedFile:
+        """Describe `TOKENS_FILE` or `DOCUMENTS_FILE`. The block checksums of a user's file are in the shard."""
+        file = migrate.stored_file(
+            self.folder / name,
+            checksum=self.state.seals.get(name),
+            repair=self.repair,
+            min_size=self.file_sizes[name],
+        )
+        if name == DOCUMENTS_FILE or self.external_path is None:
+            return file
+
+        cache_dir = self.folder.parents[1]
+        if self.external_path.startswith(f"{cache_dir}/"):
             advice = "Delete this copy, and the same command fetches it again."
-        return SealedFile(Path(self.users_file), sums_of(path), seal, Remedy(advice), self.state.offset or 0)
+        else:
+            advice = "It has changed since it was first read. Restore it. If it is as it should be, `touch` it."
+        return replace(
+            file,
+            path=Path(self.external_path),
+            repair=RepairHint(advice),
+            offset=self.state.offset or 0,
+        )
 
-    def is_whole(self) -> bool:
-        """As far as sizes tell, and no read has shown otherwise."""
-        there = all(self.file(name).is_there(size) for name, size in self.sizes.items())
-        return there and not (self.folder / DAMAGED_FILE).exists()
+    def open_tokens(self, vocab_size: int) -> FileReader:
+        """Open the file of ids for verified reads."""
+        return migrate.open_token_file(self.file(TOKENS_FILE), self.state.dtype, vocab_size)
+
+    def is_intact(self) -> bool:
+        """Return whether the files have their sizes, and no earlier read has found them damaged."""
+        has_files = self.file(TOKENS_FILE).is_present() and self.file(DOCUMENTS_FILE).is_present()
+        return has_files and not (self.folder / DAMAGED_MARKER).exists()
 
     def documents(self) -> Iterator[tuple[NDArray[np.void], NDArray[np.int64]]]:
-        """Records and their starts, a bounded number at a time."""
-        file, kind, end = CheckedFile(self.file(DOCUMENTS_FILE)), self.document_dtype, 0
+        """Yield chunks of document records, each with the offsets at which its documents start in the shard."""
+        reader = self.file(DOCUMENTS_FILE).open()
+        dtype = self.document_dtype
+        tokens_before = 0
         for first in range(0, self.state.documents, CHUNK_DOCUMENTS):
             count = min(CHUNK_DOCUMENTS, self.state.documents - first)
-            records = np.frombuffer(file.read(first * kind.itemsize, count * kind.itemsize), kind)
-            ends = end + np.cumsum(records["length"], dtype=np.int64)
-            yield records, records["start"] if kind == PLACED_DOCUMENT else ends - records["length"]
-            end = int(ends[-1])
+            data = reader.read(first * dtype.itemsize, count * dtype.itemsize)
+            records = np.frombuffer(data, dtype)
+            if self.is_in_place:
+                yield records, records["start"]
+            else:
+                ends = tokens_before + np.cumsum(records["length"], dtype=np.int64)
+                yield records, ends - records["length"]
+                tokens_before = int(ends[-1])
+
+    def truncated(self, max_tokens: float) -> "Shard":
+        """Return a view of the first documents, up to and including the one that reaches `max_tokens`."""
+        if self.state.tokens < max_tokens:
+            return self
+        # The sum of the masks is dropped, as it covers whatever was tokenized beyond the limit.
+        state = replace(self.state, rows=0, documents=0, tokens=0, further=0, span=None, mask_sum=0)
+        for records, _ in self.documents():
+            ends = state.tokens + np.cumsum(records["length"], dtype=np.int64)
+            kept = records[ends - records["length"] < max_tokens]
+            _count_documents(state, kept)
+            state.rows += count_rows(kept)
+            if len(kept) and self.is_in_place:
+                last_start = int(kept["start"][-1])
+                state.span = last_start % NO_SEPARATOR_FLAG + int(kept["length"][-1])
+                if last_start >= NO_SEPARATOR_FLAG:
+                    state.span -= 1
+        return replace(self, state=state)
+
+    def save_state(self) -> None:
+        """Write `shard.json`, which makes the bytes that the state counts valid for other jobs."""
+        write_record(self.folder / STATE_FILE, asdict(self.state))
+
+    def ensure_checksums(self, vocab_size: int) -> None:
+        """Add checksums on disk if the shard has content without any. The caller holds the shard's lock."""
+        if self.state.seals or not self.state.rows:
+            return
+        sizes = self.file_sizes
+        self.state.seals = {
+            TOKENS_FILE: migrate.add_checksums(self.open_tokens(vocab_size), sizes[TOKENS_FILE]),
+            DOCUMENTS_FILE: migrate.add_checksums(self.file(DOCUMENTS_FILE).open(), sizes[DOCUMENTS_FILE]),
+        }
+        self.save_state()
 
 
-def find_shard(folder: Path, users_file: str | None = None) -> Shard | None:
-    """In the cache. None if it is missing or known to be damaged."""
-    if (record := read_record(folder / STATE_FILE)) is None:
+def find_shard(folder: Path, external_path: str | None = None) -> Shard | None:
+    """Open a shard of the cache. Returns None if it is missing or known to be damaged."""
+    record = read_record(folder / STATE_FILE)
+    if record is None:
         return None
-    shard = Shard(folder, ShardState(**record), remade(folder), users_file)
-    return shard if shard.is_whole() else None
+    shard = Shard(folder, ShardState(**record), rebuild_hint(folder), external_path)
+    return shard if shard.is_intact() else None
 
 
-def _mask_sum(documents: NDArray[np.void], ids: NDArray[np.integer]) -> int:
-    """Add up the hashes of the documents that have a mask. A sum does not depend on their order or their files."""
+def count_rows(documents: NDArray[np.void]) -> int:
+    """Count the input rows that consecutive document records span, with the empty rows before each."""
+    return len(documents) + int(documents["skipped"].sum())
+
+
+def _count_documents(state: ShardState, documents: NDArray[np.void]) -> None:
+    """Add document records to the counts of a shard."""
+    state.documents += len(documents)
+    state.further += int((documents["skipped"] < 0).sum())
+    state.tokens += int(documents["length"].sum())
+
+
+def _sum_mask_hashes(documents: NDArray[np.void], ids: NDArray[np.integer]) -> int:
+    """Add up the hashes of the documents that have a loss mask. A sum does not depend on their order or files."""
     if ids.min(initial=0) >= 0:
         return 0
-    parts = np.split(ids.astype(CONVERSATION_DTYPE), np.cumsum(documents["length"], dtype=np.int64)[:-1])
-    digests = (hashlib.sha256(part.tobytes()).digest() for part in parts if part.min() < 0)
-    return sum(int.from_bytes(digest[:8], "little") for digest in digests)
+    ends = np.cumsum(documents["length"], dtype=np.int64)
+    total = 0
+    for document in np.split(ids.astype(MASKED_TOKEN_DTYPE), ends[:-1]):
+        if document.min() < 0:
+            document_hash = hashlib.sha256(document.tobytes()).digest()
+            total += int.from_bytes(document_hash[:8], "little")
+    return total
 
 
 class ShardWriter:
-    """Goes on from the shard's state, and keeps that up to date."""
+    """Appends documents to a shard, after those that its state counts, and keeps that state up to date."""
 
     def __init__(self, shard: Shard) -> None:
         shard.folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._state = shard.folder, shard.state
+        self._shard = shard
         self._document_dtype = shard.document_dtype
         with ExitStack() as stack:
-            self._tokens = stack.enter_context(SealingWriter(shard.file(TOKENS_FILE), bool(shard.users_file)))
-            self._documents = stack.enter_context(SealingWriter(shard.file(DOCUMENTS_FILE)))
+            token_writer = ChecksummingWriter(shard.file(TOKENS_FILE), only_sums=bool(shard.external_path))
+            self._token_writer = stack.enter_context(token_writer)
+            self._document_writer = stack.enter_context(ChecksummingWriter(shard.file(DOCUMENTS_FILE)))
             self._stack = stack.pop_all()
 
     def append(self, documents: NDArray[np.void], ids: NDArray[np.integer], rows: int) -> None:
-        self._tokens.write(ids.astype(self._state.dtype, copy=False))  # added tokens may have widened them since
-        fields = [name for name, *_ in self._document_dtype.descr]  # a shard that format 3 began has no lost bytes
-        self._documents.write(documents[fields].astype(self._document_dtype).tobytes())
-        self._state.rows += rows
-        self._state.documents += len(documents)
-        self._state.further += int((documents["skipped"] < 0).sum())
-        self._state.tokens += int(documents["length"].sum())
-        if self._state.dtype == CONVERSATION_DTYPE:
-            self._state.mask_sum = (self._state.mask_sum + _mask_sum(documents, ids)) % 2**64
+        """Append document records and their ids, which were made from `rows` input rows."""
+        state = self._shard.state
+        # A shard keeps the dtypes that it began with. Added tokens may have widened the ids since, and the records
+        # may have a field that the shard does not store.
+        self._token_writer.write(ids.astype(state.dtype, copy=False))
+        stored_fields = [name for name, *_ in self._document_dtype.descr]
+        self._document_writer.write(documents[stored_fields].astype(self._document_dtype).tobytes())
+
+        state.rows += rows
+        _count_documents(state, documents)
+        if state.dtype == MASKED_TOKEN_DTYPE:
+            state.mask_sum = (state.mask_sum + _sum_mask_hashes(documents, ids)) % 2**64
 
     def commit(self) -> None:
-        self._state.seals = {TOKENS_FILE: self._tokens.commit(), DOCUMENTS_FILE: self._documents.commit()}
-        write_record(self._folder / STATE_FILE, asdict(self._state))
+        """Make everything that has been appended survive a kill."""
+        self._shard.state.seals = {
+            TOKENS_FILE: self._token_writer.commit(),
+            DOCUMENTS_FILE: self._document_writer.commit(),
+        }
+        self._shard.save_state()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+
+class TokenStore:
+    """Reads the ids of several shards, addressed as if the shards lay end to end.
+
+    The *start* of a document is its address here, plus `NO_SEPARATOR_FLAG` if its separator is not stored.
+    """
+
+    def __init__(self, shards: list[Shard], tokenizer: "Tokenizer") -> None:
+        self.shards = shards
+        self.starts = [0, *accumulate(shard.span for shard in shards)]  # Each shard's address, and then the end.
+        self.has_conversations = any(shard.state.conversations for shard in shards)
+        self._separator = tokenizer.separator
+        self._dtypes = [np.dtype(shard.state.dtype) for shard in shards]
+        vocab_size = tokenizer.size
+
+        # This closure does not refer to `self`, so dropping the store closes its files at once.
+        @lru_cache(MAX_OPEN_SHARDS)
+        def open_shard(shard_number: int) -> FileReader:
+            return shards[shard_number].open_tokens(vocab_size)
+
+        self._open_shard = open_shard
+
+    def shard_at(self, start: int) -> int:
+        """Return the number of the shard that holds the document at `start`."""
+        return bisect_right(self.starts, start % NO_SEPARATOR_FLAG, hi=len(self.shards)) - 1
+
+    def shards_at(self, starts: NDArray[np.int64]) -> NDArray[np.intp]:
+        """Return the number of the shard that holds each of the documents at `starts`."""
+        return np.searchsorted(self.starts[:-1], starts % NO_SEPARATOR_FLAG, "right") - 1
+
+    def read(self, start: int, count: int, to_the_end: bool = True) -> NDArray[np.integer]:
+        """Read `count` tokens from within one document.
+
+        `to_the_end` says that they include the document's last token, which is a separator that may not be stored.
+        """
+        shard_number = self.shard_at(start)
+        dtype = self._dtypes[shard_number]
+        adds_separator = to_the_end and start >= NO_SEPARATOR_FLAG
+        stored_count = count - 1 if adds_separator else count
+
+        data = b""
+        if stored_count > 0:
+            offset = start % NO_SEPARATOR_FLAG - self.starts[shard_number]
+            data = self._open_shard(shard_number).read(offset * dtype.itemsize, stored_count * dtype.itemsize)
+        ids = np.frombuffer(data, dtype)
+        if adds_separator:
+            return np.append(ids.astype(np.int64), self._separator)
+        return ids
