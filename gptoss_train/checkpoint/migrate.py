@@ -28,6 +28,9 @@ from gptoss_train.config.tree import flatten, is_under, unflatten
 from gptoss_train.config.validation import settings_from_dict
 from gptoss_train.secrets import redact_settings
 
+# A JSON object of a manifest, or settings as flat or nested dicts.
+_Json = dict[str, Any]
+
 # Format 1 always trained every parameter, and always with AdamW.
 _FORMAT_1_OPTIMIZER_STATE = ["exp_avg", "exp_avg_sq"]
 
@@ -56,7 +59,7 @@ _INHERITED_STAGE_KEYS = ("seq_len", "batch_tokens", "lr", "mixture")
 _SCHEDULE_KEYS = ("schedule", "warmup", "warmup_steps", "decay", "final_lr_ratio")
 
 
-def migrate_manifest(content: dict[str, Any], version: int) -> dict[str, Any]:
+def migrate_manifest(content: _Json, version: int) -> _Json:
     """Return the content of a manifest with every top-level key of the newest format."""
     content = {"quantize": None, "precision": None} | content
     if version == 1:
@@ -67,7 +70,7 @@ def migrate_manifest(content: dict[str, Any], version: int) -> dict[str, Any]:
     return content
 
 
-def migrate_training(training: dict[str, Any]) -> dict[str, Any]:
+def migrate_training(training: _Json) -> _Json:
     """Return the `training` section of a manifest with every key of the newest format. The argument is not changed.
 
     This goes by the keys that are present, since settings are added without a new format. The result has one further
@@ -87,7 +90,7 @@ def migrate_training(training: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _infer_health(progress: dict[str, Any]) -> dict[str, Any]:
+def _infer_health(progress: _Json) -> _Json:
     """Work out which steps were healthy from the divergence detector's state, as far as that was stored."""
     losses = progress.get("losses", {})
     first_suspect = progress["step"]
@@ -100,7 +103,7 @@ def _infer_health(progress: dict[str, Any]) -> dict[str, Any]:
     return {"sound_steps": [first_suspect - 1], "fault": fault}
 
 
-def _complete_settings(history: dict[str, Any], init_rope: dict[str, Any] | None) -> dict[str, Any]:
+def _complete_settings(history: _Json, init_rope: _Json | None) -> _Json:
     """Return a history's flat settings, with those that are newer than the checkpoint."""
     stored = history["settings"]
     sections = ["freeze", "resume_from", "optimizer", "loss", "precision"]
@@ -115,7 +118,7 @@ def _complete_settings(history: dict[str, Any], init_rope: dict[str, Any] | None
     return settings | redact_settings(stored)
 
 
-def _source_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+def _source_defaults(stored: _Json) -> _Json:
     """Return the flat defaults of every data source. A source with no `reader_version` is older than that key."""
     defaults = asdict(SourceConfig(reader_version=FIRST_READER_VERSION))
     sources = {}
@@ -125,9 +128,9 @@ def _source_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     return dict(flatten(sources))
 
 
-def _stage_defaults(stored: dict[str, Any], stages: list[str], init_rope: dict[str, Any] | None) -> dict[str, Any]:
+def _stage_defaults(stored: _Json, stages: list[str], init_rope: _Json | None) -> _Json:
     """Return the flat settings that every stage had before they were stored."""
-    defaults: dict[str, Any] = {}
+    defaults: _Json = {}
     for name in stages:
         defaults[f"stages.{name}.warmup_steps"] = None
         defaults[f"stages.{name}.quantize"] = None
@@ -149,12 +152,12 @@ def _stage_defaults(stored: dict[str, Any], stages: list[str], init_rope: dict[s
 
 def rebuild_run_settings(
     *,
-    settings: dict[str, Any],
+    settings: _Json,
     stages: list[str],
     model: ModelConfig,
     init_rope: RopeScaling | None,
     world_size: int,
-    last_launch: dict[str, Any] | None,
+    last_launch: _Json | None,
     fallback: TrainConfig,
 ) -> RunSettings:
     """Recover all the settings of a checkpoint of formats 1 to 4, which stored only those that affect the maths.
@@ -193,19 +196,19 @@ def rebuild_run_settings(
     )
 
 
-def _nest_sections(settings: dict[str, Any], *sections: str) -> dict[str, Any]:
+def _nest_sections(settings: _Json, *sections: str) -> _Json:
     """Return the flat settings that lie in these sections, as nested dicts."""
     selected = {key: value for key, value in settings.items() if is_under(key, *sections)}
     return unflatten(selected)
 
 
-def _rebuild_stages(settings: dict[str, Any], names: list[str], written: dict[str, Any]) -> dict[str, Any]:
+def _rebuild_stages(settings: _Json, names: list[str], written: _Json) -> _Json:
     """Return stage configs that resolve to the stages of the history, starting from those `written` in config.yaml.
 
     A value that was inherited from the previous stage, and still would be, stays unset.
     """
     trained_stages = _nest_sections(settings, "stages")["stages"]
-    previous: dict[str, Any] = {
+    previous: _Json = {
         "mixture": {MAIN_SOURCE: asdict(MixtureEntry(source=MAIN_SOURCE))},
         "quantize": None,
     }
@@ -216,7 +219,7 @@ def _rebuild_stages(settings: dict[str, Any], names: list[str], written: dict[st
     return stages
 
 
-def _rebuild_stage(written: dict[str, Any], trained: dict[str, Any], previous: dict[str, Any]) -> dict[str, Any]:
+def _rebuild_stage(written: _Json, trained: _Json, previous: _Json) -> _Json:
     """Return the config of one stage that resolves to `trained` when it follows the stage `previous`."""
     stage = dict(written)
     for key in _SCHEDULE_KEYS:
@@ -239,8 +242,8 @@ def _rebuild_stage(written: dict[str, Any], trained: dict[str, Any], previous: d
 
 
 def _pin_yarn(
-    stages: dict[str, Any],
-    settings: dict[str, Any],
+    stages: _Json,
+    settings: _Json,
     model: ModelConfig,
     init_rope: RopeScaling | None,
 ) -> None:

@@ -92,7 +92,8 @@ class Checkpoint:
             # The file is opened for each read, because a mapping that stayed would keep all that was read in memory.
             with self._explain_removal(path), safe_open(path, "pt") as file:
                 stored = file.get_slice(f"{kind}/{name}")
-                values[low - start : high - start] = stored[low - piece.start : high - piece.start]
+                overlap = stored[low - piece.start : high - piece.start]
+                values[low - start : high - start] = overlap
         return values
 
     def verify(self, part: int = 0, parts: int = 1) -> None:

@@ -85,7 +85,12 @@ def invalidate_copies(folder: Path) -> None:
         path.unlink()
 
 
-def _fetch_file(path: Path, file: RemoteFile, report: Callable[[str], None], cancelled: Event) -> None:
+def _fetch_file(
+    path: Path,
+    file: RemoteFile,
+    report: Callable[[str], None],
+    cancelled: Event,
+) -> None:
     if cancelled.is_set():
         return
     with file_lock(path, report):

@@ -93,7 +93,12 @@ class RemotePath:
     def file(self, name: str = "") -> "RemoteFile | None":
         """Look up one file. Returns None if there is nothing of that name, or a folder."""
         path = self._join(name)
-        info: _Info = self._request(lambda: self._system.info(path), name, if_missing=dict, is_quick=True)
+        info: _Info = self._request(
+            lambda: self._system.info(path),
+            name,
+            if_missing=dict,
+            is_quick=True,
+        )
         if info.get("type") != "file":
             return None
         return self._make_file(path, info)
@@ -103,7 +108,11 @@ class RemotePath:
         folder = self._join(name)
         if self._retries:
             self._check_reachable(name)
-        infos: dict[str, _Info] = self._request(lambda: self._system.find(folder, detail=True), name, if_missing=dict)
+        infos: dict[str, _Info] = self._request(
+            lambda: self._system.find(folder, detail=True),
+            name,
+            if_missing=dict,
+        )
 
         prefix = f"{folder}/"
         files = {}
@@ -115,7 +124,10 @@ class RemotePath:
 
     def matches(self) -> "list[RemoteFile | RemotePath]":
         """List the files and folders that match this glob."""
-        infos: dict[str, _Info] = self._request(lambda: self._system.glob(self._path, detail=True), if_missing=dict)
+        infos: dict[str, _Info] = self._request(
+            lambda: self._system.glob(self._path, detail=True),
+            if_missing=dict,
+        )
         matches: list[RemoteFile | RemotePath] = []
         for path, info in sorted(infos.items()):
             if info["type"] == "file":
@@ -139,7 +151,12 @@ class RemotePath:
     def content(self, name: str) -> bytes | None:
         """Read a small file in one request. Returns None if there is no such file."""
         path = self._join(name)
-        return self._request(lambda: self._system.cat_file(path), name, if_missing=lambda: None, is_quick=True)
+        return self._request(
+            lambda: self._system.cat_file(path),
+            name,
+            if_missing=lambda: None,
+            is_quick=True,
+        )
 
     def read(self, file: "RemoteFile", start: int, stop: int) -> bytes:
         """Read a range of a file's bytes."""
@@ -191,12 +208,15 @@ class RemotePath:
 
     def rename(self, name: str, new_name: str) -> None:
         """Rename a file, by copying it and then removing the original."""
-        self._request(lambda: self._system.cp_file(self._join(name), self._join(new_name)), name)
+        source = self._join(name)
+        target = self._join(new_name)
+        self._request(lambda: self._system.cp_file(source, target), name)
         self.remove(name)
 
     def remove(self, name: str) -> None:
         """Remove a file, if it exists."""
-        self._request(lambda: self._system.rm_file(self._join(name)), name, if_missing=lambda: None)
+        path = self._join(name)
+        self._request(lambda: self._system.rm_file(path), name, if_missing=lambda: None)
 
     @property
     def _is_local(self) -> bool:
@@ -286,7 +306,8 @@ class RemotePath:
         except Exception as error:
             if if_missing and isinstance(error, FileNotFoundError) and _is_permanent(error):
                 return if_missing()
-            raise _to_remote_error(error, url or f"{self.url}/{name}".rstrip("/")) from None
+            url = url or f"{self.url}/{name}".rstrip("/")
+            raise _to_remote_error(error, url) from None
 
 
 @dataclass(frozen=True)
@@ -335,7 +356,11 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        origins = {
+            io.SEEK_SET: 0,
+            io.SEEK_CUR: self._position,
+            io.SEEK_END: self._file.size,
+        }
         self._position = origins[whence] + offset
         return self._position
 
@@ -350,8 +375,10 @@ class _RangeReader(io.RawIOBase):
 
     def _fetch_block(self, min_bytes: int) -> None:
         read_ahead = min(8 * len(self._block), _MAX_READ_AHEAD_BYTES)
-        stop = min(self._position + max(min_bytes, read_ahead), self._file.size)
-        self._block = memoryview(self._file.remote.read(self._file, self._position, stop))
+        block_bytes = max(min_bytes, read_ahead)
+        stop = min(self._position + block_bytes, self._file.size)
+        data = self._file.remote.read(self._file, self._position, stop)
+        self._block = memoryview(data)
         self._block_start = self._position
 
 

@@ -75,7 +75,12 @@ def restore_from_upload(
         raise
 
 
-def fetch_checkpoint_before(first_step: int, url: str, run_dir: RunDir, info: Callable[[str], None]) -> str | None:
+def fetch_checkpoint_before(
+    first_step: int,
+    url: str,
+    run_dir: RunDir,
+    info: Callable[[str], None],
+) -> str | None:
     """Fetch the upload's newest intact checkpoint from before `first_step`, unless the folder has one as late.
 
     Returns the error's message if the store could not be used. Only rank 0 calls it.

@@ -193,7 +193,12 @@ def _read_last_launch(checkpoint: Path) -> dict[str, Any] | None:
 # What a resume may change
 
 
-def check_settings_unchanged(then: History, now: History, progress: TrainState, origin: ResumeOrigin) -> list[str]:
+def check_settings_unchanged(
+    then: History,
+    now: History,
+    progress: TrainState,
+    origin: ResumeOrigin,
+) -> list[str]:
     """Refuse settings that would have changed the steps already done.
 
     `then` and `progress` are the checkpoint's, and `now` is this launch's. Returns a description of each change that is
@@ -225,7 +230,12 @@ def check_settings_unchanged(then: History, now: History, progress: TrainState, 
     return then.changes(now, *CHANGEABLE_SECTIONS, *schedule)
 
 
-def check_data_unchanged(then: History, now: History, progress: TrainState, origin: ResumeOrigin) -> None:
+def check_data_unchanged(
+    then: History,
+    now: History,
+    progress: TrainState,
+    origin: ResumeOrigin,
+) -> None:
     """Refuse other data for the current stage. Data is compared by content, so files and caches may move."""
     if then.streams[progress.stage] == now.streams[progress.stage]:
         return

@@ -94,7 +94,12 @@ class Saver:
         self._last_progress_time = 0.0
         self._current_path = ""
 
-    def start(self, step: int, header: Manifest, declarations: Mapping[str, Declaration] | None = None) -> None:
+    def start(
+        self,
+        step: int,
+        header: Manifest,
+        declarations: Mapping[str, Declaration] | None = None,
+    ) -> None:
         """Copy the state to host memory, and return while it is written. Collective.
 
         Call `finish` before starting again.
@@ -158,7 +163,12 @@ class Saver:
         self._last_progress_time = time.monotonic()
         self._current_path = str(path or "")
 
-    def _write(self, folder: Path, header: Manifest, declarations: Mapping[str, Declaration] | None) -> str | None:
+    def _write(
+        self,
+        folder: Path,
+        header: Manifest,
+        declarations: Mapping[str, Declaration] | None,
+    ) -> str | None:
         """Write and commit the checkpoint. Returns the error on every rank if that failed. Collective."""
         rank = self._peers.rank
         temporary = folder.with_name(f"{folder.name}{UNFINISHED_SUFFIX}{self._launch_id}")

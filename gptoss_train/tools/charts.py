@@ -12,6 +12,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.typing import ColorType
 from numpy.typing import NDArray
 
 from gptoss_train.run.journal import ENTRY_LOSS_PREFIX
@@ -19,6 +20,10 @@ from gptoss_train.run.scored_texts import RecordView, ScoredText, group_scores_b
 
 # A longer curve is drawn as means over neighbouring steps.
 MAX_POINTS = 1000
+_MAX_LOAD_POINTS = 200
+
+# matplotlib has this many, named "C0" to "C9".
+_DEFAULT_COLORS = 10
 
 THOUSANDS_FORMATTER = FuncFormatter(lambda value, _: f"{value:,.0f}")
 
@@ -37,15 +42,17 @@ def loss_chart(steps: Sequence[RecordView], evaluations: Sequence[RecordView]) -
 
     If the mixture has several entries, or sources were scored apart, a second row shows each of them.
     """
-    entry_keys = sorted({key for step in steps for key in step if key.startswith(ENTRY_LOSS_PREFIX)})
+    entry_keys = _list_entry_keys(steps)
     texts = group_scores_by_text([evaluations])
     pooled_texts = [text for text in texts if text.is_pooled]
     has_second_row = len(entry_keys) > 1 or len(pooled_texts) < len(texts)
     first_step = min(record["step"] for record in (steps[0], *evaluations))
 
-    figure = Figure((9, 8.5 if has_second_row else 4.5), layout="constrained")
-    grid = figure.add_gridspec(2 if has_second_row else 1, 2)
-    _draw_overall_loss(figure.add_subplot(grid[0, :]), steps, pooled_texts, first_step)
+    rows = 2 if has_second_row else 1
+    figure = new_figure(width=9, height=0.5 + 4 * rows)
+    grid = figure.add_gridspec(rows, 2)
+    overall = figure.add_subplot(grid[0, :])
+    _draw_overall_loss(overall, steps, pooled_texts, first_step)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     if not has_second_row:
         return figure
@@ -59,10 +66,32 @@ def loss_chart(steps: Sequence[RecordView], evaluations: Sequence[RecordView]) -
     return figure
 
 
-def _draw_overall_loss(axes: Axes, steps: Sequence[RecordView], texts: Sequence[ScoredText], first_step: int) -> None:
+def _list_entry_keys(steps: Sequence[RecordView]) -> list[str]:
+    """Return the keys of the losses of the mixture's entries. A step has only those of the entries in its batch."""
+    keys = set()
+    for step in steps:
+        keys.update(key for key in step if key.startswith(ENTRY_LOSS_PREFIX))
+    return sorted(keys)
+
+
+def _step_points(steps: Sequence[RecordView], key: str) -> NDArray[np.float64]:
+    """Return the number and the value of `key` of each step that has it, as [steps, 2]. A null becomes NaN."""
+    points = []
+    for step in steps:
+        if key in step:
+            points.append((step["step"], step[key]))
+    return np.array(points, float)
+
+
+def _draw_overall_loss(
+    axes: Axes,
+    steps: Sequence[RecordView],
+    texts: Sequence[ScoredText],
+    first_step: int,
+) -> None:
     """Draw the training loss, the pooled held-out losses, and a mark for each skipped step."""
     window = math.ceil(len(steps) / MAX_POINTS)
-    points = np.array([[step["step"], step["loss"]] for step in steps], float)
+    points = _step_points(steps, "loss")
     axes.plot(
         *windowed_means(points, window).T,
         linewidth=1,
@@ -103,7 +132,7 @@ def _draw_entries_and_sources(
     colors = {name: f"C{index}" for index, name in enumerate(names)}
 
     for entry, key in zip(entries, entry_keys, strict=True):
-        points = np.array([[step["step"], step[key]] for step in steps if key in step], float)
+        points = _step_points(steps, key)
         window = math.ceil(len(points) / (MAX_POINTS / 4))
         curve = windowed_means(points, window)
         training.plot(
@@ -127,7 +156,12 @@ def _draw_entries_and_sources(
             )
 
 
-def _finish_panel(axes: Axes, title: str, steps: Sequence[RecordView], first_step: int) -> None:
+def _finish_panel(
+    axes: Axes,
+    title: str,
+    steps: Sequence[RecordView],
+    first_step: int,
+) -> None:
     """Give a panel of the second row its stages, its title and its legend."""
     _mark_stages(axes, steps, first_step)
     axes.set(xlabel="step", title=title)
@@ -141,7 +175,10 @@ def _finish_panel(axes: Axes, title: str, steps: Sequence[RecordView], first_ste
 
 def _held_out_points(text: ScoredText) -> NDArray[np.float64]:
     """Return the step and the loss of each of a text's scores, as [scores, 2]."""
-    return np.array([[score.record["step"], score.figures["loss"]] for score in text.scores], float)
+    points = []
+    for score in text.scores:
+        points.append((score.record["step"], score.figures["loss"]))
+    return np.array(points, float)
 
 
 def expert_chart(steps: Sequence[RecordView]) -> Figure:
@@ -149,10 +186,10 @@ def expert_chart(steps: Sequence[RecordView]) -> Figure:
 
     Each step must have an `expert_load` of shape [layers, experts], whose rows sum to 1.
     """
-    figure = Figure((11, 4.5), layout="constrained")
+    figure = new_figure(width=11, height=4.5)
     recent, over_time = figure.subplots(1, 2)
-    last_twentieth = steps[-math.ceil(len(steps) / 20) :]
-    _draw_recent_load(figure, recent, last_twentieth)
+    recent_count = math.ceil(len(steps) / 20)
+    _draw_recent_load(figure, recent, steps[-recent_count:])
     _draw_busiest_experts(over_time, steps)
     return figure
 
@@ -173,47 +210,84 @@ def _draw_recent_load(figure: Figure, axes: Axes, steps: Sequence[RecordView]) -
         for (layer, expert), share in np.ndenumerate(load):
             is_dark = abs(share * experts - 1) > 0.6
             color = "white" if is_dark else "black"
-            axes.text(expert, layer, f"{share:.0%}", ha="center", va="center", color=color)
+            axes.text(
+                expert,
+                layer,
+                f"{share:.0%}",
+                ha="center",
+                va="center",
+                color=color,
+            )
 
     figure.colorbar(image, label=_LOAD_LABEL, extend="max")
-    title = f"Load in steps {steps[0]['step']:,} to {steps[-1]['step']:,}"
+    first_step = steps[0]["step"]
+    last_step = steps[-1]["step"]
+    title = f"Load in steps {first_step:,} to {last_step:,}"
     axes.set(xlabel="expert", ylabel="layer", title=title)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
 def _draw_busiest_experts(axes: Axes, steps: Sequence[RecordView]) -> None:
-    """Draw a curve for each layer. With many layers, they take a colour scale and only three are in the legend."""
+    """Draw a curve for each layer, of the load of whichever of its experts is the busiest."""
     layers, experts = np.shape(steps[-1]["expert_load"])
     rows = []
     for step in steps:
         busiest = np.max(step["expert_load"], axis=1) * experts
         rows.append([step["step"], *busiest])
-    curves = windowed_means(np.array(rows), math.ceil(len(steps) / 200))  # [points, 1 + layers]
+    window = math.ceil(len(steps) / _MAX_LOAD_POINTS)
+    curves = windowed_means(np.array(rows), window)  # [points, 1 + layers]
 
-    has_few_layers = layers <= 10
     for layer in range(layers):
-        is_in_legend = has_few_layers or layer in (0, layers // 2, layers - 1)
         axes.plot(
             curves[:, 0],
             curves[:, layer + 1],
             linewidth=1,
             marker=_marker_if_few(len(steps)),
-            color=f"C{layer}" if has_few_layers else colormaps["viridis"](layer / (layers - 1)),
-            label=f"layer {layer}" if is_in_legend else None,
+            color=_layer_color(layer, layers),
+            label=_layer_label(layer, layers),
         )
     _mark_stages(axes, steps, steps[0]["step"])
-    axes.set(xlabel="step", ylabel=_LOAD_LABEL, title="The busiest expert", ylim=(1, None))
+    axes.set(
+        xlabel="step",
+        ylabel=_LOAD_LABEL,
+        title="The busiest expert",
+        ylim=(1, None),
+    )
     axes.legend(loc="lower left", bbox_to_anchor=(1, 0), frameon=False)
+
+
+def _layer_color(layer: int, layers: int) -> ColorType:
+    """Return one of the default colours, or a place on a colour scale if there are too few of those."""
+    if layers <= _DEFAULT_COLORS:
+        return f"C{layer}"
+    depth = layer / (layers - 1)
+    return colormaps["viridis"](depth)
+
+
+def _layer_label(layer: int, layers: int) -> str | None:
+    """Return a layer's entry in the legend. On a colour scale, only the first, middle and last layers have one."""
+    landmarks = (0, layers // 2, layers - 1)
+    if layers <= _DEFAULT_COLORS or layer in landmarks:
+        return f"layer {layer}"
+    return None
 
 
 def position_chart(evaluations: Mapping[str, RecordView]) -> Figure:
     """Draw the held-out loss by position in the document, with a curve for each evaluation under its label."""
-    figure = Figure((9, 4.5), layout="constrained")
+    figure = new_figure(width=9, height=4.5)
     axes = figure.subplots()
     for label, record in evaluations.items():
-        points = np.array([[band["stop"], band["loss"]] for band in record["loss_by_position"]], float)
-        axes.plot(*points.T, marker="o", markersize=4, label=escape_math(label))
+        bands = record["loss_by_position"]
+        positions = read_column(bands, "stop")
+        losses = read_column(bands, "loss")
+        axes.plot(
+            positions,
+            losses,
+            marker="o",
+            markersize=4,
+            label=escape_math(label),
+        )
 
     axes.set_xscale("log", base=2)
     axes.xaxis.set(major_formatter=THOUSANDS_FORMATTER, minor_locator=NullLocator())
@@ -223,12 +297,24 @@ def position_chart(evaluations: Mapping[str, RecordView]) -> Figure:
     return figure
 
 
+def new_figure(width: float, height: float) -> Figure:
+    """Return an empty figure of that size in inches, whose layout makes room for labels and legends."""
+    return Figure((width, height), layout="constrained")
+
+
+def read_column(records: Sequence[RecordView], key: str) -> NDArray[np.float64]:
+    """Return each record's value of `key`. A null becomes NaN, which matplotlib draws as a gap."""
+    return np.array([record[key] for record in records], float)
+
+
 def windowed_means(table: NDArray[np.float64], window: int) -> NDArray[np.float64]:
     """Return the mean of every `window` consecutive rows, leaving out the values that are NaN."""
     starts = np.arange(0, len(table), window)
     sums = np.add.reduceat(np.nan_to_num(table), starts)
-    counts = np.add.reduceat(np.isfinite(table).astype(int), starts)
-    return np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+    is_present = np.isfinite(table).astype(int)
+    counts = np.add.reduceat(is_present, starts)
+    means = sums / np.maximum(counts, 1)
+    return np.where(counts > 0, means, np.nan)
 
 
 def escape_math(text: str) -> str:
@@ -265,6 +351,11 @@ def _mark_stages(axes: Axes, steps: Sequence[RecordView], first_step: int) -> No
     margin = 0.5 + (last_step - first_step) / 50
     axes.set_xlim(first_step - margin, last_step + margin)
     axes.xaxis.set(
-        major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1),
+        major_locator=MaxNLocator(
+            "auto",
+            steps=[1, 2, 5, 10],
+            integer=True,
+            min_n_ticks=1,
+        ),
         major_formatter=THOUSANDS_FORMATTER,
     )

@@ -109,7 +109,8 @@ def _describe_held_out_settings(run: LoggedRun) -> str:
     """Return a text that is equal for two runs if their settings hold out the same data."""
     items = []
     for key in sorted(run.settings):
-        if key.startswith("data.") and key.split(".")[-1] in _HELD_OUT_KEYS:
+        last_part = key.split(".")[-1]
+        if key.startswith("data.") and last_part in _HELD_OUT_KEYS:
             items.append((key, run.settings[key]))
     return repr(items)
 
@@ -144,11 +145,7 @@ def _read_run(run_dir: RunDir, label: str) -> LoggedRun:
         rows.append([record.get(key) for key in keys])
     table = np.array(rows, float).reshape(-1, len(keys))
     steps, tokens, tokens_per_second, losses, skipped = table.T
-
-    batch_tokens = np.diff(tokens, prepend=0)
-    if len(steps) and steps[0] > 1:
-        # A branch does not log the token count that it began with, so its first batch is estimated.
-        batch_tokens[0] = batch_tokens[1] if len(steps) > 1 else tokens[0] / steps[0]
+    step_seconds = _tokens_per_step(steps, tokens) / tokens_per_second
 
     evaluations = run_dir.read_evaluations()
     with_tasks = [record for record in evaluations if record.get("tasks")]
@@ -157,12 +154,24 @@ def _read_run(run_dir: RunDir, label: str) -> LoggedRun:
         settings=_read_settings(run_dir),
         steps=steps,
         tokens=tokens,
-        seconds=np.nancumsum(batch_tokens / tokens_per_second),
+        seconds=np.nancumsum(step_seconds),
         losses=losses,
         skipped=int(np.nanmax(skipped, initial=0)),
         evaluations=evaluations,
         tasks=with_tasks[-1] if with_tasks else {},
     )
+
+
+def _tokens_per_step(steps: NDArray[np.float64], tokens: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the size of each logged step's batch, from the running count of tokens."""
+    batch_tokens = np.diff(tokens, prepend=0)
+    is_branch = len(steps) > 0 and steps[0] > 1
+    # A branch does not log the count that it began with, so its first batch is estimated.
+    if is_branch and len(steps) > 1:
+        batch_tokens[0] = batch_tokens[1]
+    elif is_branch:
+        batch_tokens[0] = tokens[0] / steps[0]
+    return batch_tokens
 
 
 def _read_settings(run_dir: RunDir) -> dict[str, Any]:
@@ -193,15 +202,25 @@ def format_comparison(runs: Sequence[LoggedRun]) -> str:
 
 
 def _progress_table(runs: Sequence[LoggedRun]) -> str:
-    header = ["Run", "steps", "tokens", "time in steps", "skipped", f"training loss, last {_LAST_STEPS}"]
+    """Return a table with a row for each run, of how far it has come."""
+    header = [
+        "Run",
+        "steps",
+        "tokens",
+        "time in steps",
+        "skipped",
+        f"training loss, last {_LAST_STEPS}",
+    ]
     rows = [header]
     for number, run in enumerate(runs, 1):
-        cells = _progress_cells(run) if len(run.steps) else [_ABSENT] * (len(header) - 1)
-        rows.append([f"{number} {run.label}", *cells])
+        rows.append([f"{number} {run.label}", *_progress_cells(run)])
     return _format_rows(rows)
 
 
 def _progress_cells(run: LoggedRun) -> list[str]:
+    """Return a run's five cells in that table. A branch shows its first step too."""
+    if len(run.steps) == 0:
+        return [_ABSENT] * 5
     steps = f"{run.steps[-1]:,.0f}"
     if run.steps[0] > 1:
         steps = f"{run.steps[0]:,.0f} to {steps}"
@@ -236,10 +255,15 @@ def _held_out_tables(runs: Sequence[LoggedRun]) -> Iterator[str]:
 
 def _latest_by_stage(run: LoggedRun) -> dict[str, Record]:
     """Return each stage's last evaluation, of those that came after some of its training."""
-    return {record["stage"]: record for record in run.evaluations if record["moment"] in ("during", "end")}
+    latest = {}
+    for record in run.evaluations:
+        if record["moment"] in ("during", "end"):
+            latest[record["stage"]] = record
+    return latest
 
 
 def _held_out_table(title: str, scores: list[TextScore], runs: Sequence[LoggedRun]) -> str:
+    """Return a table with a row for each run that has scored one text."""
     rows = [[title, "step", "loss", "bits per byte", "retrieval"]]
     for score in scores:
         step = f"{score.record['step']:,}"
@@ -306,6 +330,7 @@ def _iterate_task_scores(run: LoggedRun) -> Iterator[tuple[str, str, float | Non
 
 
 def _settings_table(runs: Sequence[LoggedRun]) -> str:
+    """Return a table with a row for each setting in which the runs differ. A missing setting counts as null."""
     all_settings: dict[str, Any] = {}
     for run in runs:
         all_settings |= run.settings
@@ -313,8 +338,10 @@ def _settings_table(runs: Sequence[LoggedRun]) -> str:
     rows = []
     for key in all_settings:
         values = [run.settings.get(key) for run in runs]
-        if key != "run.dir" and any(value != values[0] for value in values):
-            rows.append([key, *(_format_setting(run, key) for run in runs)])
+        differs = any(value != values[0] for value in values)
+        if differs and key != "run.dir":
+            cells = [_format_setting(run, key) for run in runs]
+            rows.append([key, *cells])
     if not rows:
         return "No setting differs, apart from run.dir."
     return _format_rows([_run_header("Settings that differ", runs), *rows])
@@ -334,12 +361,17 @@ def _format_score(value: float | None) -> str:
 
 
 def _run_header(title: str, runs: Sequence[LoggedRun]) -> list[str]:
-    return [title, *(f"run {index + 1}" for index in range(len(runs)))]
+    """Return the header of a table that has a column for each run."""
+    numbers = range(1, len(runs) + 1)
+    return [title] + [f"run {number}" for number in numbers]
 
 
 def _format_rows(rows: list[list[str]]) -> str:
     """Lay out a table. A folder's name or a setting may hold characters that would break its lines."""
-    return format_table([[_replace_unprintable(cell) for cell in row] for row in rows])
+    printable_rows = []
+    for row in rows:
+        printable_rows.append([_replace_unprintable(cell) for cell in row])
+    return format_table(printable_rows)
 
 
 def _replace_unprintable(text: str) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gptoss_train.outputs import save_figures
 from gptoss_train.run.scored_texts import ScoredText, has_several_tokenizations
-from gptoss_train.tools.charts import escape_math, windowed_means
+from gptoss_train.tools.charts import escape_math, new_figure, windowed_means
 from gptoss_train.tools.compare import LoggedRun, list_scored_texts
 
 # For each run, the place of each of its steps on the horizontal axis.
@@ -58,7 +58,8 @@ def comparison_chart(runs: Sequence[LoggedRun], positions: Positions, label: str
     rows = math.ceil(panels / columns)
     legend_columns = _count_legend_columns(runs)
     legend_rows = math.ceil(len(runs) / legend_columns)
-    figure = Figure((11, 0.8 + 3.5 * rows + 0.22 * legend_rows), layout="constrained")
+    height = 0.8 + 3.5 * rows + 0.22 * legend_rows
+    figure = new_figure(width=11, height=height)
 
     training = figure.add_subplot(rows, columns, 1)
     _draw_training_loss(training, runs, positions)
@@ -70,7 +71,8 @@ def comparison_chart(runs: Sequence[LoggedRun], positions: Positions, label: str
         axes.set(xlabel=label)
         axes.grid(alpha=0.3)
     if len(texts) < len(all_texts):
-        figure.suptitle(f"The first {len(texts)} of {len(all_texts):,} held-out texts", fontsize=10)
+        title = f"The first {_MAX_TEXTS} of {len(all_texts):,} held-out texts"
+        figure.suptitle(title, fontsize=10)
     figure.legend(loc="outside lower center", ncols=legend_columns, frameon=False)
     return figure
 
@@ -92,10 +94,11 @@ def _count_legend_columns(runs: Sequence[LoggedRun]) -> int:
 
 
 def _draw_training_loss(axes: Axes, runs: Sequence[LoggedRun], positions: Positions) -> None:
+    """Draw each run's training loss, averaged over windows of one length for all runs."""
     most_steps = max(len(run.steps) for run in runs)
     window = max(1, most_steps // _TRAINING_POINTS)
-    for index, (run, run_positions) in enumerate(zip(runs, positions, strict=True)):
-        curve = np.stack([run_positions, run.losses], 1)
+    for index, run in enumerate(runs):
+        curve = np.stack([positions[index], run.losses], 1)
         if len(curve):
             curve = windowed_means(curve, window)
         axes.plot(
@@ -105,25 +108,37 @@ def _draw_training_loss(axes: Axes, runs: Sequence[LoggedRun], positions: Positi
             **_line_style(index),
         )
     _zoom_past_first_drop(axes)
-    axes.set_title("Training" if window == 1 else f"Training, mean of {window:,} steps", fontsize=10)
+
+    title = "Training"
+    if window > 1:
+        title += f", mean of {window:,} steps"
+    axes.set_title(title, fontsize=10)
     axes.set(ylabel=_AXIS_LABELS["loss"])
 
 
-def _draw_held_out_loss(axes: Axes, text: ScoredText, runs: Sequence[LoggedRun], positions: Positions) -> None:
+def _draw_held_out_loss(
+    axes: Axes,
+    text: ScoredText,
+    runs: Sequence[LoggedRun],
+    positions: Positions,
+) -> None:
+    """Draw each run's loss on one text. It is in bits per byte if the runs' tokenizers differ."""
     measure = "bits_per_byte" if has_several_tokenizations(text.scores) else "loss"
-    for index, (run, run_positions) in enumerate(zip(runs, positions, strict=True)):
+    for index, run in enumerate(runs):
         points = []
         for score in text.scores:
             if score.run == index:
-                position = run.value_at(run_positions, score.record["step"])
+                position = run.value_at(positions[index], score.record["step"])
                 points.append((position, score.figures[measure]))
         if points:
-            axes.plot(*np.array(points, float).T, marker="o", markersize=5, **_line_style(index))
+            curve = np.array(points, float)
+            axes.plot(*curve.T, marker="o", markersize=5, **_line_style(index))
     axes.set_title(escape_math(f"Held out, {text.label}"), fontsize=10)
     axes.set(ylabel=_AXIS_LABELS[measure])
 
 
 def _line_style(run_index: int) -> dict[str, Any]:
+    """Return the style that a run has in every panel."""
     decade, color = divmod(run_index, 10)
     return {
         "color": f"C{color}",
@@ -147,7 +162,12 @@ def _zoom_past_first_drop(axes: Axes) -> None:
         tails.append(losses[len(losses) // 8 :])
     losses = np.concatenate(tails)
     losses = losses[np.isfinite(losses)]
+    if len(losses) == 0:
+        return
 
-    spread = np.ptp(losses) if len(losses) else 0
+    spread = np.ptp(losses)
     if spread:
-        axes.set_ylim(losses.min() - 0.05 * spread, losses.max() + 0.1 * spread)
+        axes.set_ylim(
+            bottom=losses.min() - 0.05 * spread,
+            top=losses.max() + 0.1 * spread,
+        )

@@ -64,8 +64,9 @@ class StoredRun:
         """Return the fingerprint of the data that the first checkpoint from `step` on was saved on, by its stage."""
         if not self.checkpoints:
             return {}
-        later_steps = [saved_step for saved_step in self.checkpoints if saved_step >= step]
-        _, state = self._read_checkpoint(min(later_steps, default=max(self.checkpoints)))
+        later_steps = [saved for saved in self.checkpoints if saved >= step]
+        saved_step = min(later_steps, default=max(self.checkpoints))
+        _, state = self._read_checkpoint(saved_step)
         return {state.stage: state.history.streams[state.stage]}
 
     def _read_checkpoint(self, step: int) -> tuple[Manifest, RunState]:
@@ -133,7 +134,9 @@ def describe_step(
     first = first_sequence_index(stage, steps_before, substitutions)
     batch = []
     for index in range(first, first + stage.global_batch_size):
-        batch.append(_BatchItem(stream.sequence(index), *stream.origin(index)))
+        sequence = stream.sequence(index)
+        source, spans = stream.origin(index)
+        batch.append(_BatchItem(sequence, source, spans))
     origins = _find_origins(batch, corpus, preparer)
 
     yield _describe_batch(batch, step, stage, steps_before)
@@ -187,17 +190,24 @@ def _find_origins(batch: list[_BatchItem], corpus: Corpus, preparer: DataPrepare
     origins = {}
     for source, starts in document_starts.items():
         index = corpus.indexes[source]
-        origins[source] = find_document_origins(index, preparer.shard_inputs(source, index), starts)
+        inputs = preparer.shard_inputs(source, index)
+        origins[source] = find_document_origins(index, inputs, starts)
     return origins
 
 
-def _describe_batch(batch: list[_BatchItem], step: int, stage: Stage, steps_before: int) -> str:
+def _describe_batch(
+    batch: list[_BatchItem],
+    step: int,
+    stage: Stage,
+    steps_before: int,
+) -> str:
+    """Return the heading: the step's place in its stage, and how many sequences each entry of the mixture gave."""
+    place = f"stage {stage.name}, {steps_before + 1:,} of {stage.steps:,}"
+    line = f"Step {step:,} ({place}): {len(batch):,} row(s) of {stage.seq_len:,} tokens"
     entry_counts = Counter(item.sequence.entry for item in batch)
-    by_entry = ", ".join(f"{count:,} of {entry}" for entry, count in sorted(entry_counts.items()))
-    return _as_one_line(
-        f"Step {step:,} (stage {stage.name}, {steps_before + 1:,} of {stage.steps:,}): {len(batch):,} row(s) of "
-        f"{stage.seq_len:,} tokens, {by_entry}"
-    )
+    for entry, count in sorted(entry_counts.items()):
+        line += f", {count:,} of {entry}"
+    return _as_one_line(line)
 
 
 def _describe_sequence(item: _BatchItem, number: int, seq_len: int) -> str:
@@ -208,27 +218,33 @@ def _describe_sequence(item: _BatchItem, number: int, seq_len: int) -> str:
     return _as_one_line(line)
 
 
-def _describe_parts(item: _BatchItem, origins: _Origins, tokenizer: Tokenizer, characters: int | None) -> Iterator[str]:
+def _describe_parts(
+    item: _BatchItem,
+    origins: _Origins,
+    tokenizer: Tokenizer,
+    characters: int | None,
+) -> Iterator[str]:
     """Yield, for each document or part of one in a sequence, where it comes from and how it begins."""
     position = 0
     for index, length in enumerate(item.sequence.lengths):
         if item.spans:
             span = item.spans[index]
             file, document = origins[item.source][span.document_start]
-            yield _as_one_line(
-                f"  {file}, document {document:,}, tokens {span.offset + 1:,} to "
-                f"{span.offset + span.size:,} of {span.document_length:,}"
-            )
+            first_token = span.offset + 1
+            last_token = span.offset + span.size
+            extent = f"tokens {first_token:,} to {last_token:,} of {span.document_length:,}"
+            yield _as_one_line(f"  {file}, document {document:,}, {extent}")
         else:
             yield "  synthetic"
 
         if characters != 0:
-            text = tokenizer.decode(item.sequence.tokens[position : position + length])
-            yield from _quote(text, characters)
+            tokens = item.sequence.tokens[position : position + length]
+            yield from _quote(tokenizer.decode(tokens), characters)
         position += length
 
 
 def _quote(text: str, characters: int | None) -> Iterator[str]:
+    """Yield the start of a text, with a bar before each line, so that no document can pass for this tool's output."""
     if characters is not None and len(text) > characters:
         text = f"{text[:characters]}[...]"
     for line in escape_control_characters(text).split("\n"):

@@ -75,9 +75,14 @@ def _choose_featured(evaluations: list[Record]) -> dict[str, Record]:
     featured = {_label(record): record for record in chosen[-_MAX_EVALUATIONS_PER_PICTURE:]}
 
     text_names = {pooled_name(record) for record in featured.values()}
-    if len(text_names) > 1:
-        return {f"{label}, on {pooled_name(record)}": record for label, record in featured.items()}
-    return featured
+    if len(text_names) <= 1:
+        return featured
+
+    # Losses of different texts share the picture, so each label says which text it is of.
+    relabelled = {}
+    for label, record in featured.items():
+        relabelled[f"{label}, on {pooled_name(record)}"] = record
+    return relabelled
 
 
 def _draw_pictures(
@@ -121,11 +126,16 @@ def _draw_pictures(
     if with_metrics:
         figures["tasks"] = score_charts.task_chart(with_metrics)
 
-    rulers = [(label, record["ruler"]) for label, record in with_tasks.items() if record.get("ruler")]
+    rulers = []
+    for label, record in with_tasks.items():
+        if record.get("ruler"):
+            rulers.append((label, record["ruler"]))
     if rulers:
-        figures["ruler"] = score_charts.ruler_chart(dict(rulers[-_MAX_EVALUATIONS_PER_PICTURE:]))
+        latest_rulers = dict(rulers[-_MAX_EVALUATIONS_PER_PICTURE:])
+        figures["ruler"] = score_charts.ruler_chart(latest_rulers)
 
-    return save_figures("plot", {out_dir / f"{name}.png": figure for name, figure in figures.items()})
+    figures_by_path = {out_dir / f"{name}.png": figure for name, figure in figures.items()}
+    return save_figures("plot", figures_by_path)
 
 
 def _compact_step(record: Record) -> Record:
