@@ -57,8 +57,8 @@ class StoredRun:
         if not self.checkpoints:
             return None
         step = max(self.checkpoints)
-        manifest, _ = self._read_checkpoint(step)
-        return DataStart.from_checkpoint(config, self.checkpoints[step], manifest.model, manifest.training)  # OLD API
+        manifest, state = self._read_checkpoint(step)
+        return DataStart.from_checkpoint(config, self.checkpoints[step], manifest.model, state)
 
     def fingerprints(self, step: int) -> dict[str, str]:
         """Return the fingerprint of the data that the first checkpoint from `step` on was saved on, by its stage."""
