@@ -1,6 +1,8 @@
-"""Pretrain, then extend the context with the experts frozen. `freeze` holds for a whole run, so that makes two runs.
+"""Pretrain a tiny model, and then extend its context with the experts frozen.
 
-python examples/extend_frozen.py [overrides]
+    python examples/extend_frozen.py [overrides]
+
+`freeze` applies to a whole run, so this takes two runs. The second starts from the first one's weights.
 """
 
 import sys
@@ -22,6 +24,8 @@ if __name__ == "__main__":
     del config.stages["pretrain"]
     extended = gptoss_train.train(config)
 
-    before, after = (gptoss_train.load_model(each.dir).state_dict() for each in (pretrained, extended))
-    moved = sum(weight.numel() for name, weight in after.items() if not weight.equal(before[name]))
-    print(f"The extension changed {moved:,} of {sum(weight.numel() for weight in after.values()):,} parameters.")
+    before = gptoss_train.load_model(pretrained.dir).state_dict()
+    after = gptoss_train.load_model(extended.dir).state_dict()
+    changed = sum(weight.numel() for name, weight in after.items() if not weight.equal(before[name]))
+    total = sum(weight.numel() for weight in after.values())
+    print(f"The extension changed {changed:,} of {total:,} parameters.")

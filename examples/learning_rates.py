@@ -1,6 +1,8 @@
-"""Pretrain at three learning rates, and compare the held-out losses. Run it again, and it goes on where it was.
+"""Pretrain at three learning rates in one process, and print each run's held-out loss.
 
-python examples/learning_rates.py [overrides]
+    python examples/learning_rates.py [overrides]
+
+Each learning rate has its own run folder, so running the script again resumes the unfinished runs.
 """
 
 import json
@@ -17,7 +19,7 @@ if __name__ == "__main__":
         result = gptoss_train.train(config)
         if result.interrupted:
             sys.exit()
-        last = (result.dir / "evaluations.jsonl").read_text().splitlines()[-1]
-        losses[lr] = json.loads(last)["loss"]
+        last_evaluation = (result.dir / "evaluations.jsonl").read_text().splitlines()[-1]
+        losses[lr] = json.loads(last_evaluation)["loss"]
     for lr, loss in losses.items():
         print(f"lr {lr:<6g} held-out loss {loss:.4f}")

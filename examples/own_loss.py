@@ -1,7 +1,10 @@
-"""Add a term to the loss. Its value is logged as loss/decisive.
+"""Add the routers' entropy to the training loss, as an example of a custom loss term.
 
-python examples/own_loss.py [overrides]
-gptoss train loss.terms.decisive._target_=examples.own_loss.RouterEntropy loss.terms.decisive.scale=0.01
+    python examples/own_loss.py [overrides]
+
+The term is logged as `loss/decisive`. The command line can name the same class:
+
+    gptoss train loss.terms.decisive._target_=examples.own_loss.RouterEntropy loss.terms.decisive.scale=0.01
 """
 
 import sys
@@ -12,14 +15,16 @@ import gptoss_train
 
 
 class RouterEntropy:
-    """Makes each router surer of its choice for each token."""
+    """Penalizes the entropy of each token's routing, which makes the routers more decisive."""
 
     def __init__(self, scale: float) -> None:
         self.scale = scale
 
     def __call__(self, tokens: gptoss_train.Tokens) -> Tensor:
+        """Return one value for each token, averaged over the layers."""
         log_p = tokens.router_logits.log_softmax(-1)  # [layers, tokens, experts]
-        return self.scale * -(log_p.exp() * log_p).sum(-1).mean(0)
+        entropy = -(log_p.exp() * log_p).sum(-1)
+        return self.scale * entropy.mean(0)
 
 
 if __name__ == "__main__":

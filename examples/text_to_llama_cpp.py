@@ -1,11 +1,14 @@
-"""From text to an answer from llama.cpp, in one run: pretraining, extension, conversations, and then MXFP4.
+"""Take a tiny model from raw text to an answer from llama.cpp.
 
-python examples/text_to_llama_cpp.py [overrides]
+    python examples/text_to_llama_cpp.py [overrides]
 
-It needs the `gguf` extra, and `llama-completion` on the PATH. The conversations are made up here, about the calendar.
+One run pretrains the model, extends its context, fine-tunes it on generated conversations about the calendar, and
+trains it in MXFP4. The script then exports it to GGUF, which needs the `gguf` extra. If `llama-completion` is on the
+PATH, it asks the model a question.
 """
 
 import calendar
+import importlib.util
 import json
 import shlex
 import shutil
@@ -24,9 +27,11 @@ STAGES = [
 
 
 def conversations() -> Iterator[list[dict[str, str]]]:
+    """Yield a question and its answer about the neighbours of each day and each month."""
     for unit, names in (("day", list(calendar.day_name)), ("month", calendar.month_name[1:])):
         for number, name in enumerate(names):
-            for side, other in (("before", names[number - 1]), ("after", names[(number + 1) % len(names)])):
+            neighbours = {"before": names[number - 1], "after": names[(number + 1) % len(names)]}
+            for side, other in neighbours.items():
                 for question in QUESTIONS:
                     yield [
                         {"role": "user", "content": question.format(unit=unit, side=side, name=name)},
@@ -35,6 +40,9 @@ def conversations() -> Iterator[list[dict[str, str]]]:
 
 
 if __name__ == "__main__":
+    if importlib.util.find_spec("gguf") is None:
+        sys.exit("The export at the end needs the gguf extra. Install it with: launch/setup.sh gguf")
+
     config = gptoss_train.compose(
         [
             "run.dir=runs/text_to_llama_cpp",
@@ -43,16 +51,19 @@ if __name__ == "__main__":
             *sys.argv[1:],
         ]
     )
-    chats, served = Path(f"{config.run.dir}-chats.jsonl"), Path(f"{config.run.dir}-gguf")
+    chats = Path(f"{config.run.dir}-chats.jsonl")
+    served = Path(f"{config.run.dir}-gguf")
     chats.parent.mkdir(parents=True, exist_ok=True)
-    chats.write_text("".join(json.dumps({"messages": each}) + "\n" for each in conversations()))
+    chats.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations()))
     config.data.sources["chats"].paths = [str(chats)]
-    if not (result := gptoss_train.train(config)).finished:
+    result = gptoss_train.train(config)
+    if not result.finished:
         sys.exit()
 
-    places = [f"{key}={json.dumps(str(path))}" for key, path in (("source", result.dir), ("out", served))]
+    # JSON's quotes keep Hydra from parsing the characters of a path.
+    paths = [f"source={json.dumps(str(result.dir))}", f"out={json.dumps(str(served))}"]
     subprocess.run(
-        [sys.executable, "-m", "gptoss_train", "export", *places, "format=gguf", "overwrite=true"], check=True
+        [sys.executable, "-m", "gptoss_train", "export", *paths, "format=gguf", "overwrite=true"], check=True
     )
 
     ask = ["llama-completion", "-m", str(served / "model.gguf"), "--jinja", "--single-turn", "--temp", "0", "-n", "64"]

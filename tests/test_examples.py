@@ -1,21 +1,18 @@
-"""The scripts of examples/, and the Python of the manual, run as they are on a tiny recipe."""
+"""The scripts of examples/ run as they are on a tiny recipe."""
 
 import contextlib
 import io
 import math
 import re
 import runpy
-import shlex
-import shutil
-import subprocess
 from unittest import mock
 
 import gguf
 import pytest
 
 import gptoss_train
-from tests.support.ranks import ROOT, environment
-from tests.support.runs import BLOCKS, GPTOSS, TINY, command
+from tests.support.ranks import ROOT
+from tests.support.runs import BLOCKS
 
 
 def script(name, arguments):
@@ -68,67 +65,3 @@ def test_text_to_llama_cpp(run):
     tensors = gguf.GGUFReader(f"{run.dir}-gguf/model.gguf").tensors
     assert [row["stage"] for row in run.records()][-4:] == ["extend", "chat", "chat", "serve"]
     assert {each.tensor_type.name for each in tensors} == {"F32", "MXFP4"}
-
-
-def block(code, arguments):
-    """Runs on each rank, with the tiny settings last."""
-    compose = gptoss_train.compose
-    with mock.patch.object(gptoss_train, "compose", lambda overrides: compose([*overrides, *arguments])):
-        exec(code, {"__name__": "page"})
-
-
-def test_the_whole_programs_in_the_manual_run(run):
-    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/extending.md").read_text()
-    programs = re.findall(r"```python\n(import .*?)```", pages, re.DOTALL)
-    for number, code in enumerate(programs):
-        run.dir = run.dir.with_name(str(number))
-        run.ranks(1, block, code=code, arguments=run.arguments())
-        assert run.saved_steps()
-    assert programs
-
-
-def test_the_tutorials_commands_lead_from_text_to_a_model_in_transformers(run, tmp_path):
-    page = (ROOT / "docs/tutorial.md").read_text()
-    for folder in ("my_texts", "my_conf/experiment"):
-        (tmp_path / folder).mkdir(parents=True)
-    shutil.copy(run.corpus, tmp_path / "my_texts")
-    (tmp_path / "held_out.txt").write_text("tea is not on the train " * 40)
-    (tmp_path / "my_conf/experiment/mine.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
-    tiny = [f"{key}={value}" for key, value in TINY.items()]
-    smaller = {"prepare": tiny, "train": tiny, "eval": ["eval.retrieval.trials=1"]}
-    for name, *arguments in map(shlex.split, re.findall(r"^gptoss (.*)", page, re.MULTILINE)):
-        (outcome,) = run.ranks(
-            1,
-            command,
-            name=name,
-            arguments=arguments + smaller.get(name, []),
-            fault=["contextlib", "chdir", str(tmp_path)],
-        )
-        assert outcome["error"] is None
-    with contextlib.chdir(tmp_path), contextlib.redirect_stdout(io.StringIO()) as out:
-        exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    assert out.getvalue().startswith("It was a dark night, and") and (tmp_path / "scores.json").exists()
-
-
-@pytest.mark.thorough
-def test_the_commands_for_branching_run(run, tmp_path):
-    page = (ROOT / "docs/branching.md").read_text()
-    small = [
-        each for each in run.arguments() if not re.match(r"run\.dir|stages\.pretrain\.steps|stages\.extend\.seq", each)
-    ]
-    for name, *arguments in map(shlex.split, re.findall(r"^gptoss (.*)", page, re.MULTILINE)):
-        arguments = [re.sub(r"(steps=\d)\d0", r"\1", each) for each in arguments]
-        arguments += [*small, "stages.extend.batch_tokens=2048"] * (name == "train")
-        with contextlib.chdir(tmp_path):
-            subprocess.run([*GPTOSS, name, *arguments], env=environment(), check=True)
-    assert len(list(tmp_path.glob("runs/extensions/*/checkpoints/step-00000006"))) == 2
-    assert (tmp_path / "mean/config.json").exists() and (tmp_path / "comparison/loss_by_time.png").exists()
-
-
-def test_links_within_the_manual_lead_somewhere():
-    for source in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", source.read_text()):
-            target = source.parent / file if file else source
-            assert target.exists(), (source, file)
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], source

@@ -78,7 +78,7 @@ def test_the_install_command_in_an_error_names_what_the_extra_does(extra):
     assert [word for word in shlex.split(_INSTALL[extra]) if "==" in word] == EXTRAS[extra]
 
 
-@pytest.mark.parametrize("page", ["docs/launch.md", "docs/performance.md"])
+@pytest.mark.parametrize("page", ["docs/start/install.md", "docs/evidence/speed.md"])
 def test_the_docs_install_flash_attn_4_with_the_extras_pins(page):
     commands = re.findall(r"pip install .*flash-attn-4.*", (ROOT / page).read_text())
     assert commands and all(set(EXTRAS["flash4"]) <= set(shlex.split(command)) for command in commands)

@@ -59,7 +59,7 @@ def test_it_starts_at_one_trains_and_resumes_under_every_layout_and_is_not_expor
 def with_own_parameters():
     """A scale before the first layer, and a gain on the full layers alone. The manual's tally is in each layer."""
     (snippet,) = re.findall(
-        r"```python\n(if execution.membership.*?)```", (ROOT / "docs/extending.md").read_text(), re.S
+        r"```python\n(if execution.membership.*?)```", (ROOT / "docs/how-to/customize.md").read_text(), re.S
     )
     real = {each: (each.__init__, each.forward) for each in (Embedding, Attention)}
 
