@@ -75,8 +75,13 @@ def launch_training(
 ) -> "Result":
     """Merge a command's settings with those of its run, if that has begun, and train. Collective.
 
-    `from_shell` says that this is the `gptoss` command, which has checked `config` already and which owns the process.
-    Another rank's failure may then end the process, and the user's code is also looked for in the current folder.
+    Args:
+        config: The command's settings. They are not changed.
+        stated: Which of them the user stated.
+        callbacks: Callbacks that were passed as objects.
+        loss_terms: Loss terms that were passed as objects, by name.
+        from_shell: Whether this is the `gptoss` command, which has checked `config` already and owns the process.
+            Another rank's failure may then end the process, and the user's code is looked for in the current folder.
     """
     config, stated = _with_launch_details(config, stated, loss_terms)
     if not from_shell:
@@ -86,7 +91,13 @@ def launch_training(
     from gptoss_train.training.job import run_job
 
     def launch(settings: LaunchSettings) -> "Result":
-        load_code = functools.partial(_load_user_code, settings, callbacks, loss_terms, search_cwd=from_shell)
+        load_code = functools.partial(
+            _load_user_code,
+            settings=settings,
+            callbacks=callbacks,
+            loss_terms=loss_terms,
+            search_cwd=from_shell,
+        )
         return run_job(settings, load_code, from_shell)
 
     hardware = LaunchHardware(get_rank_info().size, choose_device(config.device).type)
@@ -154,4 +165,8 @@ def _load_user_code(
 
 def _instantiate_except(key: str, entries: dict[str, Any], skipped: Collection[str]) -> dict[str, Any]:
     """Build the entries of the section at `key`, apart from those whose dotted keys are in `skipped`."""
-    return instantiate_all(key, {name: entry for name, entry in entries.items() if f"{key}.{name}" not in skipped})
+    wanted = {}
+    for name, entry in entries.items():
+        if f"{key}.{name}" not in skipped:
+            wanted[name] = entry
+    return instantiate_all(key, wanted)

@@ -106,7 +106,17 @@ def run_app(name: str, schema: type[C], job: Callable[[C], object], arguments: l
 
 
 def compose_config(name: str, schema: type[C], arguments: list[str], config_dir: str | Path | None) -> C:
-    """Return the config that `run_app` would give its job. A Hydra app of the caller's own is left as it was."""
+    """Return the config that `run_app` would give its job.
+
+    `hydra.compose` would need Hydra's global state, which the caller's own Hydra app may be using. This loads the
+    config directly, and leaves such an app as it was.
+
+    Args:
+        name: The command, as in `run_app`.
+        schema: The dataclass of the command's settings.
+        arguments: The overrides. Flags are refused.
+        config_dir: A folder of the user's own config files, if any.
+    """
     _register_schema(name, schema)
     for argument in arguments:
         if argument.startswith("-"):
@@ -196,7 +206,13 @@ def _call_hydra(name: str, task: Callable[[DictConfig], None], arguments: list[s
 
 
 def _to_checked_config(composed: DictConfig, name: str, arguments: list[str] | None = None) -> Any:
-    """Turn what Hydra composed into the command's dataclass, and check it. `arguments` may make it a sweep's job."""
+    """Turn what Hydra composed into the command's dataclass, and check it.
+
+    Args:
+        composed: The config of the running Hydra job.
+        name: The command.
+        arguments: The whole command line, from which a sweep's job finds its run folder. Python has none.
+    """
     _register_interpolations(composed)
     config = OmegaConf.to_object(composed)
     if isinstance(config, dict):
@@ -261,7 +277,11 @@ def _inline_user_code_references(text: str, written: dict[str, Any]) -> str:
         key = reference[1]
         if not key.startswith(USER_CODE_PREFIXES):
             return reference[0]
-        texts_inside = [str(value) for inner_key, value in written.items() if inner_key.startswith(f"{key}.")]
+        # A reference to a whole list or dict stands for every text inside it.
+        texts_inside = []
+        for inner_key, value in written.items():
+            if inner_key.startswith(f"{key}."):
+                texts_inside.append(str(value))
         if texts_inside:
             return f"{reference[0]} of {', '.join(texts_inside)}"
         return str(written.get(key, reference[0]))
@@ -315,7 +335,10 @@ def _explain_hydra_error(error: BaseException, command: str) -> str:
 
 
 def _explain_bad_value(error: OmegaConfBaseException, outer_message: str, command: str) -> str:
-    """Return one line for OmegaConf's error about one key. `outer_message` is that of the error that wraps it."""
+    """Return one line for OmegaConf's error about one key.
+
+    `outer_message` is that of Hydra's error around it, which names the override where OmegaConf knows no key.
+    """
     key = str(error.full_key)
     problem = str(error).splitlines()[0].rstrip(".")
     error_class = type(error).__name__

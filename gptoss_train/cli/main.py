@@ -30,19 +30,45 @@ class Command:
 
 
 COMMANDS = {
-    "train": Command("train_commands", "Run a recipe's stages in order. The same command resumes."),
-    "prepare": Command(
-        "train_commands", "Tokenize a corpus ahead of time. out=FOLDER writes it so that it stands alone."
+    "train": Command(
+        module="train_commands",
+        summary="Run a recipe's stages in order. The same command resumes.",
     ),
-    "inspect": Command("train_commands", "Print the documents of step=N, for source=RUN or for train's settings."),
-    "plan": Command("plan_commands", "Estimate memory, traffic and time, and find the best layout."),
-    "bench": Command("plan_commands", "Measure this hardware and time real steps, beside the plan. It needs no data."),
-    "eval": Command("result_commands", "Score source=MODEL: held-out loss, retrieval, standard tasks, RULER."),
-    "generate": Command("result_commands", "Sample text from source=MODEL, after prompt=TEXT."),
-    "export": Command("result_commands", "Write source=MODEL to out=FOLDER for other tools."),
-    "plot": Command("result_commands", "Draw the curves of source=RUN as PNG files."),
+    "prepare": Command(
+        module="train_commands",
+        summary="Tokenize a corpus ahead of time. out=FOLDER writes it so that it stands alone.",
+    ),
+    "inspect": Command(
+        module="train_commands",
+        summary="Print the documents of step=N, for source=RUN or for train's settings.",
+    ),
+    "plan": Command(
+        module="plan_commands",
+        summary="Estimate memory, traffic and time, and find the best layout.",
+    ),
+    "bench": Command(
+        module="plan_commands",
+        summary="Measure this hardware and time real steps, beside the plan. It needs no data.",
+    ),
+    "eval": Command(
+        module="result_commands",
+        summary="Score source=MODEL: held-out loss, retrieval, standard tasks, RULER.",
+    ),
+    "generate": Command(
+        module="result_commands",
+        summary="Sample text from source=MODEL, after prompt=TEXT.",
+    ),
+    "export": Command(
+        module="result_commands",
+        summary="Write source=MODEL to out=FOLDER for other tools.",
+    ),
+    "plot": Command(
+        module="result_commands",
+        summary="Draw the curves of source=RUN as PNG files.",
+    ),
     "compare": Command(
-        "result_commands", "Put sources=[RUN,RUN], or a sweep's folder, side by side: settings, results and curves."
+        module="result_commands",
+        summary="Put sources=[RUN,RUN], or a sweep's folder, side by side: settings, results and curves.",
     ),
 }
 

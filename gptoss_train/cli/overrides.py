@@ -186,6 +186,9 @@ def _with_new_entries(overrides: list[str]) -> list[str]:
 
     A sweep keeps only the last override of a key, so all the new entries of one mapping are created by one override.
     They stay apart only around an override that deletes from the mapping or sets all of it, which must keep its place.
+    For example, `+stages.a.steps=1 +stages.b.steps=2` becomes:
+
+        ++stages={a:{},b:{}} ++stages.a.steps=1 ++stages.b.steps=2
     """
     result: list[str | _NewEntries] = []
     open_additions: dict[str, _NewEntries] = {}

@@ -82,10 +82,11 @@ class _ConfigFile:
 
     def overridden_groups(self) -> list[str]:
         """Return the config groups from which the file chooses with `- override /GROUP: OPTION`."""
-        defaults = self.loaded.defaults_list or []
-        return [
-            str(entry.group).lstrip("/") for entry in defaults if isinstance(entry, GroupDefault) and entry.override
-        ]
+        groups = []
+        for entry in self.loaded.defaults_list or []:
+            if isinstance(entry, GroupDefault) and entry.override:
+                groups.append(str(entry.group).lstrip("/"))
+        return groups
 
 
 def job_overrides() -> list[str]:
@@ -112,15 +113,13 @@ def trace_stated_keys() -> StatedKeys:
         content = file.content()
         _record_writes(writers, content, file.name)
         if file.name in user_files:
-            user_values[file.name] = redact_settings({key: value for key, value in flatten(content) if key in writers})
+            settings = {key: value for key, value in flatten(content) if key in writers}
+            user_values[file.name] = redact_settings(settings)
     user_file_stages = _list_stages_written_by(writers, user_files)
     removed, assumed = _record_overrides(writers, value_overrides)
 
-    group_choosers: dict[str, str] = {}
-    for file in files:
-        group_choosers |= dict.fromkeys(file.overridden_groups(), file.name)
-    group_choosers |= {override.key_or_group: USER for override in overrides if override not in value_overrides}
-
+    group_overrides = [override for override in overrides if override not in value_overrides]
+    group_choosers = _find_group_choosers(files, group_overrides)
     all_choices = HydraConfig.get().runtime.choices
     choices = {group: option for group, option in all_choices.items() if not group.startswith("hydra/")}
     file_choosers = {}
@@ -187,6 +186,20 @@ def _check_shadows_nothing(preset: str, repository: CachingConfigRepository) -> 
             )
 
 
+def _find_group_choosers(files: list[_ConfigFile], group_overrides: list[Override]) -> dict[str, str]:
+    """Return, for each config group whose default was overridden, the file that did so, or `USER`.
+
+    The command line wins over a file, and a later file over an earlier one.
+    """
+    choosers = {}
+    for file in files:
+        for group in file.overridden_groups():
+            choosers[group] = file.name
+    for override in group_overrides:
+        choosers[override.key_or_group] = USER
+    return choosers
+
+
 def _find_chooser(file: _ConfigFile, group_choosers: dict[str, str], choices: dict[str, Any]) -> str | None:
     """Return the file or the user that brought a file in, or None if a command's own defaults list did."""
     group, _, option = file.name.partition("/")
@@ -199,8 +212,14 @@ def _find_chooser(file: _ConfigFile, group_choosers: dict[str, str], choices: di
 
 def _list_stages_written_by(writers: dict[str, str], files: set[str]) -> tuple[str, ...]:
     """Return the names of the stages that have a key from one of `files`, in the order of those keys."""
-    names = [key.split(".")[1] for key, writer in writers.items() if writer in files and key.startswith("stages.")]
-    return tuple(dict.fromkeys(names))
+    names = []
+    for key, writer in writers.items():
+        if writer not in files or not key.startswith("stages."):
+            continue
+        name = key.split(".")[1]
+        if name not in names:
+            names.append(name)
+    return tuple(names)
 
 
 def _record_overrides(writers: dict[str, str], overrides: list[Override]) -> tuple[set[str], set[str]]:
@@ -225,7 +244,10 @@ def _record_overrides(writers: dict[str, str], overrides: list[Override]) -> tup
 
 
 def _record_writes(writers: dict[str, str], content: dict[str, Any], writer: str) -> None:
-    """Make `writer` the newest writer of each setting in nested `content`."""
+    """Make `writer` the newest writer of each setting in nested `content`.
+
+    A key that is written again moves to the end of `writers`, whose order is that of the last writes.
+    """
     for key in _written_keys(content):
         belongs_to_hydra = is_under(key, "hydra") or "defaults" in key.split(".")[:2]
         if not belongs_to_hydra:

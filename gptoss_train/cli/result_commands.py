@@ -92,7 +92,8 @@ def _evaluate(config: EvalCommandConfig, arguments: list[str]) -> None:
     # A failed task is reported last, so that the other results are kept.
     task_errors = record.get("task_errors")
     if task_errors:
-        raise AllRanksError("\n".join(f"The task {task} failed: {error}" for task, error in task_errors.items()))
+        lines = [f"The task {task} failed: {error}" for task, error in task_errors.items()]
+        raise AllRanksError("\n".join(lines))
 
 
 def _plot_task_results(result_file: Path, console: "Console") -> None:

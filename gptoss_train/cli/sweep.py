@@ -42,24 +42,24 @@ def sweep_job_name(arguments: list[str]) -> str:
     """
     if not _is_sweep():
         return ""
-    overrides = [word for word in prepare_overrides(arguments) if "=" in word and not word.startswith("-")]
-    swept_in_file = HydraConfig.get().sweeper.get("params") or {}
-    overrides += [f"{key}={values}" for key, values in swept_in_file.items()]
-    swept_keys = {override.key_or_group for override in parse_overrides(overrides) if override.is_sweep_override()}
-
+    swept_keys = _find_swept_keys(arguments)
     name = "+".join(part for key, part in _overrides_as_name_parts() if key in swept_keys)
     encoded = name.encode()
     if len(encoded) <= MAX_FILE_NAME_BYTES:
         return name
+    # The digest keeps apart long names that begin alike.
+    digest = hashlib.sha256(encoded).hexdigest()
     head = encoded[: MAX_FILE_NAME_BYTES // 2].decode(errors="ignore")
-    return f"{head}-{hashlib.sha256(encoded).hexdigest()[:12]}"
+    return f"{head}-{digest[:12]}"
 
 
 def find_run_subfolder(arguments: list[str], root: str) -> str:
     """Return the folder under `root` of the running job's run. Outside a sweep it is empty.
 
     A sweep that is narrowed to some of its jobs varies fewer keys, so their names get shorter. Such a job goes on in
-    the existing folder whose name has the job's own name and, beyond that, only overrides that the job has too.
+    the existing folder whose name has the job's own name and, beyond that, only overrides that the job has too. For
+    example, `--multirun seed=1,2 optimizer=muon` finds the folders `seed=1+optimizer=muon` and `seed=2+optimizer=muon`
+    of an earlier sweep over both keys.
     """
     if not _is_sweep():
         return ""
@@ -162,11 +162,28 @@ def _describe_failure(name: str, error: Exception) -> _JobOutcome:
     if len(cause) > _MAX_CAUSE_CHARACTERS:
         cause = cause[:_MAX_CAUSE_CHARACTERS] + "..."
     forbids_restart = isinstance(error, UserError) and error.no_restart
-    return _JobOutcome(name, cause, exit_status(error), is_worth_restart=not forbids_restart)
+    return _JobOutcome(
+        name=name,
+        cause=cause,
+        status=exit_status(error),
+        is_worth_restart=not forbids_restart,
+    )
 
 
 def _is_sweep() -> bool:
     return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def _find_swept_keys(arguments: list[str]) -> set[str]:
+    """Return the keys that the sweep varies, on the command line or in a file's `hydra.sweeper.params`."""
+    overrides = []
+    for argument in prepare_overrides(arguments):
+        if "=" in argument and not argument.startswith("-"):
+            overrides.append(argument)
+    swept_in_file = HydraConfig.get().sweeper.get("params") or {}
+    for key, values in swept_in_file.items():
+        overrides.append(f"{key}={values}")
+    return {override.key_or_group for override in parse_overrides(overrides) if override.is_sweep_override()}
 
 
 def _overrides_as_name_parts() -> list[tuple[str, str]]:

@@ -32,16 +32,29 @@ def instantiate_all(key: str, entries: Mapping[str, Any]) -> dict[str, Any]:
     advice = describe_missing_secrets({key: dict(entries)})
     if advice:
         raise UserError(f"A run does not store secrets, so this launch lacks one. {' '.join(advice)}")
-    return {name: _instantiate(f"{key}.{name}", entry) for name, entry in entries.items() if entry is not None}
+    instances = {}
+    for name, entry in entries.items():
+        if entry is not None:
+            instances[name] = _instantiate(f"{key}.{name}", entry)
+    return instances
 
 
 def describe_loss_term(term: object) -> dict[str, Any]:
-    """Return a term's name and the values that it was made with, in the form of an entry of `loss.terms`."""
+    """Return a term's name and the values that it was made with, in the form of an entry of `loss.terms`.
+
+    For example, `my_module.Penalty(scale=0.5)` gives
+    `{"_target_": "my_module.Penalty", "scale": 0.5, "_in_python_": True}`.
+    """
     return {**_describe_object(term), IN_PYTHON_KEY: True}
 
 
 def _instantiate(key: str, value: Any) -> Any:
-    """Return the setting at `key` with each dict in it that has a `_target_` replaced by the object that it names."""
+    """Return the setting at `key` with each dict in it that has a `_target_` replaced by the object that it names.
+
+    As in Hydra, `_args_` holds positional arguments, `_partial_: true` binds the arguments without calling the target,
+    and `_recursive_: false` passes nested dicts on as they are. `_convert_` is ignored, since the values are plain
+    Python already.
+    """
     if isinstance(value, list):
         return [_instantiate(f"{key}.{index}", item) for index, item in enumerate(value)]
     if not isinstance(value, dict):
@@ -58,7 +71,14 @@ def _instantiate(key: str, value: Any) -> Any:
         kwargs = _instantiate(key, kwargs)
 
     is_partial = bool(value.get("_partial_"))
-    _check_arguments(setting, key, target, args, kwargs, is_partial)
+    _check_arguments(
+        setting=setting,
+        key=key,
+        target=target,
+        args=args,
+        kwargs=kwargs,
+        is_partial=is_partial,
+    )
     if is_partial:
         return functools.partial(target, *args, **kwargs)
     return target(*args, **kwargs)
@@ -95,7 +115,16 @@ def _explain_import_failure(setting: str, cause: BaseException) -> BaseException
 def _check_arguments(
     setting: str, key: str, target: Any, args: list[Any], kwargs: dict[str, Any], is_partial: bool
 ) -> None:
-    """Refuse arguments that do not fit the target's signature, so that a typing error gives no traceback."""
+    """Refuse arguments that do not fit the target's signature, so that a typing error gives no traceback.
+
+    Args:
+        setting: The override that names the target, for the error to quote.
+        key: The dotted key of the entry.
+        target: The class or function.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        is_partial: Whether further arguments will follow, so that some may be missing.
+    """
     try:
         signature = inspect.signature(target)
     except ValueError:
@@ -117,7 +146,9 @@ def _describe_object(value: Any) -> dict[str, Any]:
         description = _describe_object(value.func)
         if value.args:
             description["_args_"] = _to_storable(value.args)
-        return description | {name: _to_storable(argument) for name, argument in value.keywords.items()}
+        for keyword, argument in value.keywords.items():
+            description[keyword] = _to_storable(argument)
+        return description
 
     module = getattr(value, "__module__", None)
     name = getattr(value, "__qualname__", type(value).__qualname__)
@@ -147,8 +178,11 @@ def _recover_arguments(value: Any) -> dict[str, Any]:
 
 def _constant_closure_variables(function: Any) -> dict[str, Any]:
     """Return a function's closure variables, apart from those that it assigns, such as a count of its calls."""
-    instructions = dis.get_instructions(function)
-    assigned = {instruction.argval for instruction in instructions if instruction.opname == "STORE_DEREF"}
+    assigned = set()
+    for instruction in dis.get_instructions(function):
+        # This is the bytecode of an assignment to a `nonlocal` name.
+        if instruction.opname == "STORE_DEREF":
+            assigned.add(instruction.argval)
     try:
         variables = inspect.getclosurevars(function).nonlocals
     except ValueError:
@@ -168,7 +202,8 @@ def _to_storable(value: Any) -> Any:
         items = value.tolist()
         if _is_scalar(items):
             return items
-        return f"sha256:{hashlib.sha256(repr(items).encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(repr(items).encode()).hexdigest()
+        return f"sha256:{digest[:16]}"
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, numbers.Integral):

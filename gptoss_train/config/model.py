@@ -150,8 +150,9 @@ class ModelConfig(Section):
                 f"model.layer_types has {len(self.layer_types)} entries for model.num_hidden_layers="
                 f"{self.num_hidden_layers}. Give one for each layer, or null to alternate."
             )
-        if self.sink_range is not None and (len(self.sink_range) != 2 or self.sink_range[0] >= self.sink_range[1]):
-            raise UserError(f"model.sink_range={self.sink_range} must be [low, high].")
+        bounds = self.sink_range
+        if bounds is not None and (len(bounds) != 2 or bounds[0] >= bounds[1]):
+            raise UserError(f"model.sink_range={bounds} must be [low, high].")
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,9 @@ def yarn_bounds(head_dim: int, theta: float, rope: RopeScaling) -> tuple[float, 
     """Return the frequency indices between which YaRN's ramp rises. They are not rounded."""
 
     def bound(turns: float) -> float:
-        return head_dim / 2 * math.log(rope.original_length / (2 * math.pi * turns)) / math.log(theta)
+        # Frequency i is theta ** (-2 * i / head_dim) radians for each position. This solves for i.
+        positions_per_radian = rope.original_length / (2 * math.pi * turns)
+        return head_dim / 2 * math.log(positions_per_radian) / math.log(theta)
 
     low = max(bound(rope.beta_fast), 0)
     high = min(bound(rope.beta_slow), head_dim - 1)
@@ -215,7 +218,9 @@ def with_integer_bounds(model: ModelConfig, rope: RopeScaling) -> RopeScaling:
     def beta_at(index: int, inwards: int) -> float:
         """Invert `yarn_bounds`, for a bound just above `index` if `inwards` is 1, and just below it if -1."""
         margin = _FP32_ERROR * (index + indices_per_log)
-        turns = rope.original_length / (2 * math.pi) * math.exp(-(index + inwards * margin) / indices_per_log)
+        bound = index + inwards * margin
+        frequency = math.exp(-bound / indices_per_log)
+        turns = rope.original_length / (2 * math.pi) * frequency
         # A resume compares the beta, perhaps on a machine whose exp has another last bit.
         return float(f"{turns:.8g}")
 

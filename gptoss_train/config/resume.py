@@ -106,7 +106,13 @@ def merge_resumed_settings(
     )
     changes = find_changes(inputs)
 
-    values = _merge_section(stored.values, command_values, "", inputs, changes)
+    values = _merge_section(
+        run=stored.values,
+        command=command_values,
+        prefix="",
+        inputs=inputs,
+        changes=changes,
+    )
     stage_order = _merge_stage_order(list(values["stages"]), inputs, changes)
     values["stages"] = {name: values["stages"][name] for name in stage_order}
     merged = _build_config(values, stated)
@@ -139,7 +145,15 @@ def _make_side(values: dict[str, Any], provenance: ConfigProvenance) -> ResumeSi
 def _merge_section(
     run: dict[str, Any], command: dict[str, Any], prefix: str, inputs: ResumeInputs, changes: ResumeChanges
 ) -> dict[str, Any]:
-    """Merge the run's and the command's values of one section, whose keys begin with `prefix`."""
+    """Merge the two sides of one section, and of the sections inside it.
+
+    Args:
+        run: The run's nested values in this section.
+        command: The command's nested values in this section.
+        prefix: What the section's keys begin with, such as `stages.extend.`. It is empty at the top level.
+        inputs: Both sides in full.
+        changes: What the command changes.
+    """
     redefined = _find_redefined_names(run, command, prefix, changes)
     is_user_code = _is_user_code(prefix)
 
@@ -158,7 +172,13 @@ def _merge_section(
             if key in changes.keys:
                 merged[name] = command[name]
         elif isinstance(command[name], dict) and isinstance(run.get(name, {}), dict):
-            merged[name] = _merge_section(run.get(name, {}), command[name], f"{key}.", inputs, changes)
+            merged[name] = _merge_section(
+                run=run.get(name, {}),
+                command=command[name],
+                prefix=f"{key}.",
+                inputs=inputs,
+                changes=changes,
+            )
         elif key in changes.keys or inputs.is_layout_for_new_hardware(key):
             merged[name] = command[name]
         elif name in run:
@@ -181,7 +201,8 @@ def _find_redefined_names(
     """
 
     def is_changed(name: str) -> bool:
-        return f"{prefix}{name}" in changes.keys and run.get(name) != command.get(name)
+        applies = f"{prefix}{name}" in changes.keys
+        return applies and run.get(name) != command.get(name)
 
     if _is_user_code(prefix):
         moves_into_settings = IN_PYTHON_KEY in run and f"{prefix}_target_" in changes.keys
@@ -207,8 +228,8 @@ def _is_abandoned_entry(key: str, inputs: ResumeInputs, changes: ResumeChanges) 
     if not is_entry(key):
         return False
     files = changes.files.replaced_files | set(inputs.command.provenance.own_files)
-    run_writers = inputs.run.provenance.writers
-    return any(writer in files for written_key, writer in run_writers.items() if is_under(written_key, key))
+    keys_from_files = inputs.run.provenance.keys_written_by(*files)
+    return any(is_under(written_key, key) for written_key in keys_from_files)
 
 
 def _merge_stage_order(names: list[str], inputs: ResumeInputs, changes: ResumeChanges) -> list[str]:
@@ -221,7 +242,7 @@ def _merge_stage_order(names: list[str], inputs: ResumeInputs, changes: ResumeCh
 
     provenance = inputs.command.provenance
     chosen_files = changes.files.new_files | set(provenance.own_files)
-    keys_in_files = with_parent_keys(key for key, writer in provenance.writers.items() if writer in chosen_files)
+    keys_in_files = with_parent_keys(provenance.keys_written_by(*chosen_files))
     is_order_stated = inputs.stated.orders_stages or all(f"stages.{name}" in keys_in_files for name in names)
     if is_order_stated and len(command_order) == len(names):
         return command_order
@@ -239,7 +260,9 @@ def _merge_stage_order(names: list[str], inputs: ResumeInputs, changes: ResumeCh
 def _build_config(values: dict[str, Any], stated: StatedKeys) -> TrainConfig:
     """Turn merged values into a config, with its stages in their places."""
     # The arguments of the user's code have no schema, and are taken as they are.
-    typed_values: dict[str, Any] = values | {"callbacks": {}, "loss": values["loss"] | {"terms": {}}}
+    typed_values = dict(values)
+    typed_values["callbacks"] = {}
+    typed_values["loss"] = values["loss"] | {"terms": {}}
     config: TrainConfig = settings_from_dict(typed_values, TrainConfig)
     config.callbacks = values["callbacks"]
     config.loss.terms = values["loss"]["terms"]
@@ -258,21 +281,36 @@ def _merge_provenance(values: dict[str, Any], inputs: ResumeInputs, changes: Res
     run = inputs.run.provenance
     command = inputs.command.provenance
 
-    writers = {key: writer for key, writer in run.writers.items() if key not in changes.keys}
-    writers |= {key: writer for key, writer in command.writers.items() if key in changes.keys}
+    # The keys that this command changes become the most recently written.
     present = with_parent_keys(key for key, _ in flatten(values))
+    writers = {}
+    for key, writer in run.writers.items():
+        if key in present and key not in changes.keys:
+            writers[key] = writer
+    for key, writer in command.writers.items():
+        if key in present and key in changes.keys:
+            writers[key] = writer
 
-    # The command's choice is recorded where it is new, and where the run has no record of one.
-    chosen_groups = {group for group in command.choices if inputs.stated.is_chosen(group)}
-    recorded_groups = changes.files.new_groups | (chosen_groups - run.choices.keys())
-    files = {file: chooser for file, chooser in run.files.items() if file not in changes.files.replaced_files}
-    files |= {file: chooser for file, chooser in command.files.items() if group_of(file) in recorded_groups}
-    choices = {group: option for group, option in command.choices.items() if group in recorded_groups}
+    # The command's choice from a group is recorded where it is new, and where the run has no record of one.
+    recorded_groups = set(changes.files.new_groups)
+    choices = dict(run.choices)
+    for group, option in command.choices.items():
+        if group not in run.choices and inputs.stated.is_chosen(group):
+            recorded_groups.add(group)
+        if group in recorded_groups:
+            choices[group] = option
+
+    files = dict(run.files)
+    for file in changes.files.replaced_files:
+        del files[file]
+    for file, chooser in command.files.items():
+        if group_of(file) in recorded_groups:
+            files[file] = chooser
 
     return ConfigProvenance(
-        writers={key: writer for key, writer in writers.items() if key in present},
+        writers=writers,
         files=files,
-        choices=run.choices | choices,
+        choices=choices,
         own_files=sorted({*run.own_files, *command.own_files}),
         own_values=run.own_values | command.own_values,
         has_gaps=run.has_gaps,

@@ -107,8 +107,8 @@ def find_changes(inputs: ResumeInputs) -> ResumeChanges:
         _check_unrecorded_files(inputs, files)
 
     keys = {key for key in inputs.stated if not _is_repeated(key, inputs, files)}
-    keys |= {key for key, writer in command.provenance.writers.items() if writer in files.new_files}
-    keys |= {key for key, writer in run.provenance.writers.items() if writer in files.replaced_files}
+    keys.update(command.provenance.keys_written_by(*files.new_files))
+    keys.update(run.provenance.keys_written_by(*files.replaced_files))
     keys = _with_overruled_keys(keys, inputs)
     if _is_same_location(run.flat["init_from"], command.flat["init_from"]):
         keys.discard("init_from")
@@ -167,7 +167,7 @@ def _looks_new(file: str, inputs: ResumeInputs) -> bool:
 
     first_stage = inputs.run.stage_names[0]
     if first_stage not in inputs.command.stage_names:
-        return bool(_keys_written_by(file, r"stages\..+", inputs))
+        return bool(_matching_keys(file, r"stages\..+", inputs))
 
     # Another length alone proves nothing, since it may come from an override that this command leaves out.
     schedule_key = f"stages.{first_stage}.schedule"
@@ -177,7 +177,7 @@ def _looks_new(file: str, inputs: ResumeInputs) -> bool:
 
 def _differs_from_run(file: str, pattern: str, inputs: ResumeInputs) -> bool:
     """Return whether a file of the command gives a key that matches `pattern` another value than the run has set."""
-    for key in _keys_written_by(file, pattern, inputs):
+    for key in _matching_keys(file, pattern, inputs):
         run_value = inputs.run.flat.get(key)
         command_value = inputs.command.flat.get(key)
         if run_value is not None and command_value is not None and run_value != command_value:
@@ -185,14 +185,18 @@ def _differs_from_run(file: str, pattern: str, inputs: ResumeInputs) -> bool:
     return False
 
 
-def _keys_written_by(file: str, pattern: str, inputs: ResumeInputs) -> list[str]:
+def _matching_keys(file: str, pattern: str, inputs: ResumeInputs) -> list[str]:
     """Return the keys that match `pattern` and that have their value in the command from this file."""
-    writers = inputs.command.provenance.writers
-    return [key for key, writer in writers.items() if writer == file and re.fullmatch(pattern, key)]
+    keys = inputs.command.provenance.keys_written_by(file)
+    return [key for key in keys if re.fullmatch(pattern, key)]
 
 
 def _is_repeated(key: str, inputs: ResumeInputs, files: FileChanges) -> bool:
-    """Return whether a stated key comes from a file of the user's that said the same at the last launch."""
+    """Return whether a stated key comes from a file of the user's that said the same at the last launch.
+
+    Suppose that a file says `lr: 1e-3`, and that one launch overrode it with `lr=1e-4`. The next launch gives the file
+    alone. If the file still says `1e-3`, the run goes on at 1e-4. If it has been edited, its new value applies.
+    """
     run = inputs.run.provenance
     command = inputs.command.provenance
     file = command.writers.get(key)
@@ -282,7 +286,7 @@ def _find_disagreements(inputs: ResumeInputs, files: FileChanges) -> list[_Disag
     command = inputs.command
     unrecorded_files = command.provenance.own_values.keys() - run.provenance.own_values.keys() - files.new_files
     run_keys = with_parent_keys(run.flat)
-    overridden_keys = with_parent_keys(key for key, writer in command.provenance.writers.items() if writer == USER)
+    overridden_keys = with_parent_keys(command.provenance.keys_written_by(USER))
 
     by_key: dict[str, _Disagreement] = {}
     for key, file in command.provenance.writers.items():
@@ -305,7 +309,9 @@ def _find_disagreements(inputs: ResumeInputs, files: FileChanges) -> list[_Disag
 
 def _is_comparable(key: str, inputs: ResumeInputs) -> bool:
     """Return whether an earlier release has stored a key's value in the form in which a file would give it."""
-    if key not in inputs.run.flat or key in inputs.stated.overruled or _RESPELLED_KEYS.fullmatch(key):
+    if key not in inputs.run.flat:
+        return False
+    if key in inputs.stated.overruled or _RESPELLED_KEYS.fullmatch(key):
         return False
     stored = str(inputs.run.flat[key])
     is_secret = HIDDEN in stored or "${" in stored

@@ -278,7 +278,10 @@ def _check_stage_config(key: str, config: StageConfig) -> None:
     """Refuse the values that are wrong whatever the other stages are."""
     check_fields(config, key)
     betas = config.yarn_betas
-    if betas is not None and not (len(betas) == 2 and 1e-30 < betas[1] < betas[0] < 1e30):
+    if betas is None:
+        return
+    is_descending_pair = len(betas) == 2 and 1e-30 < betas[1] < betas[0] < 1e30
+    if not is_descending_pair:
         raise UserError(f"{key}.yarn_betas={betas} must be [fast,slow], with fast above slow above 0, as in [32,1].")
 
 

@@ -66,6 +66,10 @@ class ConfigProvenance:
     has_gaps: bool = False
     """Whether the run began under a release that recorded none of this."""
 
+    def keys_written_by(self, *writers: str) -> list[str]:
+        """Return the keys that have their values from any of these files, or from `USER`, in the order of writing."""
+        return [key for key, writer in self.writers.items() if writer in writers]
+
 
 @dataclass(frozen=True, eq=False)
 class StatedKeys(Set[str]):
@@ -143,7 +147,11 @@ def record_composition(config: TrainConfig, stated: StatedKeys) -> None:
 
 
 def stated_settings(config: TrainConfig) -> StatedKeys:
-    """Return what was stated when `config` was composed, together with what a program has assigned or changed since."""
+    """Return what was stated when `config` was composed, together with what a program has assigned or changed since.
+
+    A program states a key by assigning to it, by changing its value in place, as when it appends to a list, or by
+    replacing a section that holds it.
+    """
     composed = _find_composition(config)
     # A config that a program built from nothing is compared with the schema's defaults.
     baseline = composed or _Composition(NOTHING_STATED, to_flat_dict(TrainConfig()), [])
@@ -157,7 +165,7 @@ def stated_settings(config: TrainConfig) -> StatedKeys:
     whole = removed | _find_replaced_sections(config, composed, assigned_sections=set(assigned) - now.keys())
 
     # Later writes go last, so the order here decides between alternatives such as `steps` and `tokens`.
-    written = [key for key in now if key not in before or before[key] != now[key]]
+    written = _find_changed_keys(before, now)
     written += [key for key in now if is_under(key, *whole)]
     written += [key for key in assigned if key in now]
 
@@ -188,7 +196,11 @@ def finalize_config(config: TrainConfig) -> tuple[TrainConfig, StatedKeys]:
 
 
 def find_overruled_keys(flat_values: dict[str, Any], stated: StatedKeys) -> dict[str, str]:
-    """Return the keys that must be unset, each with the alternative that the user stated in its place."""
+    """Return the keys that must be unset, each with the alternative that the user stated in its place.
+
+    For example, if a recipe gives a stage `tokens` and the command line gives it `steps`, the result is
+    `{"stages.NAME.tokens": "stages.NAME.steps"}`. Left set, the recipe's `tokens` would win.
+    """
     writers = stated.provenance.writers
     position = {key: index for index, key in enumerate(writers)}
 
@@ -241,8 +253,10 @@ def _find_replaced_sections(
     the values that differ count as stated. So such a copy is left out, and so are the sections and dicts around it.
     """
     sections = {prefix.removesuffix("."): section for prefix, section in walk_sections(config)}
-    built_entries = {key for key, section in sections.items() if is_entry(key) and get_composition(section) is None}
-    replaced = assigned_sections | built_entries
+    replaced = set(assigned_sections)
+    for key, section in sections.items():
+        if is_entry(key) and get_composition(section) is None:
+            replaced.add(key)
     if composition is None:
         return replaced | {"stages", "data"}
 
@@ -273,8 +287,11 @@ def _unset_overruled_keys(config: TrainConfig, stated: StatedKeys) -> dict[str, 
     """Unset each key whose alternative was stated later, and return the values that those keys had."""
     sections = dict(walk_sections(config))
     values = to_flat_dict(config)
-    unset = {key: values[key] for key in find_overruled_keys(values, stated) if values[key] is not None}
-    for key in unset:
+    unset = {}
+    for key in find_overruled_keys(values, stated):
+        if values[key] is None:
+            continue
+        unset[key] = values[key]
         section_key, _, name = key.rpartition(".")
         setattr(sections[f"{section_key}."], name, None)
     return unset
@@ -294,6 +311,15 @@ def _drop_unsuited_tuning(config: TrainConfig, writers: Mapping[str, str]) -> No
     for name, default in vars(OptimizerConfig()).items():
         if writers.get(f"optimizer.{name}", "").startswith(_TUNED_PRESETS):
             setattr(config.optimizer, name, default)
+
+
+def _find_changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Return the keys of the flat settings `now` that are new, or that have another value than `before`."""
+    changed = []
+    for key, value in now.items():
+        if key not in before or before[key] != value:
+            changed.append(key)
+    return changed
 
 
 def _leaves_and_entries(flat_values: dict[str, Any]) -> set[str]:

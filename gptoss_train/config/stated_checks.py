@@ -38,7 +38,10 @@ def drop_default_stages(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
     order = [next(in_file_order) if name in user_stages else name for name in kept]
     config.stages = {name: config.stages[name] for name in order}
 
-    writers = {key: writer for key, writer in stated.provenance.writers.items() if not is_under(key, *dropped_keys)}
+    writers = {}
+    for key, writer in stated.provenance.writers.items():
+        if not is_under(key, *dropped_keys):
+            writers[key] = writer
     return replace(stated, provenance=replace(stated.provenance, writers=writers))
 
 
@@ -55,8 +58,12 @@ def check_entries_exist(stated: StatedKeys, known: Collection[str], composed: Co
         return
     entry = min(missing)
     section, _, name = entry.rpartition(".")
-    siblings = {key.rpartition(".")[2] for key in {*known, *composed} if key.rpartition(".")[0] == section}
-    close = difflib.get_close_matches(name, siblings - {name}, n=1)
+    siblings = set()
+    for key in (*known, *composed):
+        key_section, _, key_name = key.rpartition(".")
+        if key_section == section and key_name != name:
+            siblings.add(key_name)
+    close = difflib.get_close_matches(name, siblings, n=1)
     hint = f" Did you mean {section}.{close[0]}?" if close else ""
     if entry in stated.whole:
         raise UserError(f"There is no {entry} to remove.{hint}")
@@ -79,12 +86,14 @@ def check_new_run_settings(config: TrainConfig, stated: StatedKeys) -> None:
 def check_resume_changes(config: TrainConfig, stated: StatedKeys, stored: RunSettings) -> None:
     """Refuse a change to a run that has begun, if the change would have no effect."""
     stored_values = dict(flatten(stored.values))
-    provenance = stored.provenance
     stages = config.resolved_stages()
 
+    # A `decay` that the run was begun with is not refused now, since the same command must go on working.
+    provenance = stored.provenance
+    stated_before = provenance.keys_written_by(USER, *provenance.own_files)
     for stage in stages:
         key = f"stages.{stage.name}.decay"
-        was_stated = provenance.has_gaps or provenance.writers.get(key) in (USER, *provenance.own_files)
+        was_stated = provenance.has_gaps or key in stated_before
         is_repeated = was_stated and stored_values.get(key) == stage.decay
         if not is_repeated:
             _check_decay_applies(stage, stated)
@@ -145,7 +154,11 @@ def _check_model_choice(stated: StatedKeys) -> None:
 
 
 def _check_default_corpus(config: TrainConfig, stages: list[Stage], stated: StatedKeys) -> None:
-    """Refuse the standard library in place of the user's text. It may come before that text, as a toy's pretraining."""
+    """Refuse the standard library in place of the user's text. It may come before that text, as a toy's pretraining.
+
+    There are three ways to get there by mistake: the user defines sources that no mixture names, a recipe leads from
+    the user's text back to the main source, or a large recipe is chosen with no data at all.
+    """
     user_sources = {
         name
         for name in config.data.sources
@@ -201,8 +214,10 @@ def _check_one_length(config: TrainConfig, stage: Stage, stated: StatedKeys) -> 
     written = config.stages[stage.name]
     writers = stated.provenance.writers
     file = writers.get(f"{key}.steps")
-    in_one_user_file = f"{key}.steps" in stated and file != USER and file == writers.get(f"{key}.tokens")
-    if in_one_user_file and written.steps not in (None, stage.steps):
+    if f"{key}.steps" not in stated or file == USER:
+        return
+    has_tokens_too = writers.get(f"{key}.tokens") == file
+    if has_tokens_too and written.steps not in (None, stage.steps):
         raise UserError(
             f"{file}.yaml gives {key} both steps={written.steps} and tokens={written.tokens:g}, which are "
             f"{stage.steps:,} steps. Drop one."
@@ -218,7 +233,9 @@ def _check_decay_applies(stage: Stage, stated: StatedKeys) -> None:
     if f"{key}.decay" not in stated or stage.schedule == "wsd":
         return
     writers = stated.provenance.writers
-    is_stated_later = writers.get(f"{key}.decay") == USER and writers.get(f"{key}.schedule") != USER
+    decay_writer = writers.get(f"{key}.decay")
+    schedule_writer = writers.get(f"{key}.schedule")
+    is_stated_later = decay_writer == USER and schedule_writer != USER
     if is_stated_later or f"{key}.schedule" not in stated:
         raise UserError(
             f"{key}.decay={stage.decay:g} has no effect on that stage's {stage.schedule} schedule. "

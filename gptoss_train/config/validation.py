@@ -112,16 +112,24 @@ def check_targets(key: str, entries: Mapping[str, object]) -> None:
 
 def divisors(number: int) -> list[int]:
     """Return the divisors of a positive number in ascending order, for an error to offer as the way out."""
-    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
-    large = [number // divisor for divisor in small]
-    return sorted({*small, *large})
+    result = set()
+    for divisor in range(1, math.isqrt(number) + 1):
+        if number % divisor == 0:
+            result.add(divisor)
+            result.add(number // divisor)
+    return sorted(result)
 
 
 def normalize_settings(value: Any, annotation: Any, key: str = "config") -> Any:
     """Return a deep copy of settings that a program made or changed, in the types that the command line would give.
 
     Paths, tuples, NumPy's values and whole floats are converted. Any other value of the wrong type is refused, and so
-    is an attribute that is no setting. Errors spell `key` as the program would, as in `config.stages['extend'].lr`.
+    is an attribute that is no setting.
+
+    Args:
+        value: A section, or any value in one.
+        annotation: The type that `value` should have.
+        key: Where `value` is, as the program would spell it, such as `config.stages['extend'].lr`.
     """
     if _is_dataclass_type(annotation):
         return _normalize_section(value, annotation, key)
@@ -129,12 +137,23 @@ def normalize_settings(value: Any, annotation: Any, key: str = "config") -> Any:
         return _normalize_free_form(value, key)
     if get_origin(annotation) is dict and isinstance(value, Mapping):
         entry_type = get_args(annotation)[1]
-        return {str(name): normalize_settings(entry, entry_type, f"{key}[{name!r}]") for name, entry in value.items()}
+        entries = {}
+        for name, entry in value.items():
+            entries[str(name)] = normalize_settings(entry, entry_type, f"{key}[{name!r}]")
+        return entries
     return _validate(key, _to_typed_builtin(value), annotation, strict=True)
 
 
 def settings_from_dict(value: Any, annotation: Any, key: str = "config") -> Any:
-    """Build settings from the nested dicts that a run has stored. Keys that are newer than the run get defaults."""
+    """Build settings from the nested dicts that a run has stored.
+
+    A key that is newer than the run gets its default, and a key that is newer than this release is refused.
+
+    Args:
+        value: The stored form of a section, or of any value in one.
+        annotation: The type to build, such as `TrainConfig` or `dict[str, StageConfig]`.
+        key: Where `value` is, for errors to name.
+    """
     if not isinstance(value, Mapping):
         return normalize_settings(value, annotation, key)
     if get_origin(annotation) is dict:
@@ -179,7 +198,16 @@ def _validate(key: str, value: Any, annotation: Any, strict: bool) -> Any:
 
 
 def _describe_error(key: str, error: Mapping[str, Any], annotation: Any) -> str:
-    """Word one of pydantic's errors so that it names the key, the value and the way out."""
+    """Word one of pydantic's errors so that it names the key, the value and the way out.
+
+    For example:
+
+        config.seed is 1.5, and must be a whole number.
+        experts.backend=fused is not supported. Use auto, grouped or looped.
+        stages.pretrain.warmup=2.0 must be between 0 and 1.
+
+    An error in a list names the offending item as the value.
+    """
     value = error["input"]
     if error["type"] in _EXPECTED_TYPES:
         indices = "".join(f"[{index}]" for index in error["loc"])
