@@ -35,8 +35,14 @@ from gptoss_train.cli.hydra_patches import (
     without_multirun_file,
 )
 from gptoss_train.cli.main import is_completion_request
-from gptoss_train.cli.overrides import USER_CODE_PREFIXES, hydra_command_lines, parse_flags, prepare_overrides
-from gptoss_train.cli.provenance import CONF_DIR, trace_stated_keys
+from gptoss_train.cli.overrides import (
+    USER_CODE_PREFIXES,
+    hydra_command_lines,
+    parse_flags,
+    parse_overrides,
+    prepare_overrides,
+)
+from gptoss_train.cli.provenance import CONF_DIR, PRESETS, trace_stated_keys
 from gptoss_train.cli.sweep import Sweep, find_run_subfolder
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.stages import StageConfig
@@ -124,6 +130,7 @@ def compose_config(name: str, schema: type[C], arguments: list[str], config_dir:
                 f"{argument} is for the command line. compose takes key=value, and config_dir= as an argument."
             )
     overrides = prepare_overrides(arguments)
+    _check_group_options(overrides)
     loader = ConfigLoaderImpl(_make_search_path(config_dir))
 
     callers_config = HydraConfig.instance().cfg
@@ -179,11 +186,30 @@ def _make_search_path(config_dir: str | Path | None) -> ConfigSearchPath:
     return search_path
 
 
+def _check_group_options(overrides: list[str]) -> None:
+    """Refuse an option of a config group that is no name, as in `experiment=null`. Hydra would give a traceback."""
+    for override in parse_overrides(overrides):
+        group = override.key_or_group
+        if group not in PRESETS or override.is_delete():
+            continue
+        options = override.sweep_iterator() if override.is_choice_sweep() else [override.value()]
+        for option in options:
+            if option is None:
+                raise AllRanksError(f"{group}=null is not an option. Name one, or drop the override.")
+            if isinstance(option, int | float):
+                raise AllRanksError(
+                    f"{group}={option} is not a name. If you have such a file, quote it: '{group}=\"{option}\"'"
+                )
+
+
 def _call_hydra(name: str, task: Callable[[DictConfig], None], arguments: list[str]) -> None:
     """Run `task` under `hydra.main`, which takes its command line from `sys.argv`."""
     # With this, Hydra raises its errors and does not print them.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     prepared = prepare_overrides(arguments)
+    flags = parse_flags(prepared)
+    if not flags.shell_completion:
+        _check_group_options(flags.overrides)
     # A shell registers completion for a command's first word alone.
     program = "gptoss" if is_completion_request(arguments) else f"gptoss {name}"
 
@@ -193,7 +219,7 @@ def _call_hydra(name: str, task: Callable[[DictConfig], None], arguments: list[s
             lenient_composition(may_resume=name in _RESUMING_COMMANDS),
             argparse_help_as_text(),
             without_multirun_file(),
-            output_through_terminal(parse_flags(prepared)),
+            output_through_terminal(flags),
         ):
             for index, command_line in enumerate(hydra_command_lines(prepared)):
                 if index > 0:

@@ -51,6 +51,18 @@ def test_options_that_cannot_work_are_refused_by_name(flags):
     assert flags[0] in command("train", flags)["error"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["experiment=null"], "experiment=null is not an option"),
+        (["--multirun", "recipe=quickstart,null"], "recipe=null is not an option"),
+        (["experiment=7"], """quote it: 'experiment="7"'"""),
+    ],
+)
+def test_a_groups_option_that_is_no_name_is_refused(arguments, message):
+    assert message in command("train", arguments)["error"]
+
+
 def test_bash_completes_commands_keys_and_groups(tmp_path):
     (program := tmp_path / "gptoss").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m gptoss_train "$@"\n')
     program.chmod(0o755)
