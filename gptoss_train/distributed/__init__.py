@@ -1,1 +1,1 @@
-"""Describe this package."""
+"""Process groups, agreement between ranks, and the collectives of sequence and expert parallelism."""

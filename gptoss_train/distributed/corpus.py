@@ -1,4 +1,4 @@
-"""One rank prepares the data, and tells the others where it is."""
+"""Preparing the data on rank 0, and opening the result on all other ranks."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,10 @@ from gptoss_train.distributed.peers import Peers
 
 
 def prepare_corpus_collective(prepare: Callable[[], Corpus], data: DataConfig, peers: Peers) -> Corpus:
-    prepared = peers.run_on_rank0(prepare)
-    described = peers.broadcast(prepared.to_json() if prepared and peers.size > 1 else None)
-    return peers.run_on_all_ranks(lambda: prepared or open_corpus(data, described))
+    """Call `prepare` on rank 0, and return its corpus on every rank. Collective."""
+    corpus = peers.run_on_rank0(prepare)
+    description = None
+    if corpus and peers.size > 1:
+        description = corpus.to_json()
+    description = peers.broadcast(description)
+    return peers.run_on_all_ranks(lambda: corpus or open_corpus(data, description))

@@ -1,4 +1,13 @@
-"""torchrun's agent, mended where it would lose a save or a job. It has no settings for these things."""
+"""torchrun's elastic agent, changed where it would lose a checkpoint or a job.
+
+The agent is the process on each node that starts, watches and restarts that node's ranks. torchrun has no settings for
+the following, so this module subclasses it:
+
+- A second signal does not interrupt the save that the first one began.
+- A failure that a restart cannot mend is not restarted.
+- A node that has finished waits for rank 0, and a node that has lost the first node waits for its replacement.
+- Ranks that a signal has killed are named.
+"""
 
 import os
 import signal
@@ -8,31 +17,38 @@ from types import FrameType
 from typing import Any, ClassVar
 from unittest import mock
 
-from torch.distributed import run
+from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import api as processes
+from torch.distributed.elastic.multiprocessing import api as multiprocessing_api
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
-from torch.distributed.launcher import api as launcher
+from torch.distributed.launcher import api as launcher_api
 
 from gptoss_train import terminal
 from gptoss_train.errors import NO_RESTART_SAME_ERROR, NO_RESTART_STOPPED
 
-_SECONDS_TO_END = 90  # for rank 0 to close W&B and sum up, once the other ranks have ended
+# This is the time that rank 0 gets to close W&B and write the summary, once the other ranks have ended.
+_EXIT_SECONDS = 90
+_DEFAULT_JOIN_SECONDS = 600
 
 
 class _Agent(LocalElasticAgent):
-    restarts_left: ClassVar[int | None] = None  # of the last agent that started any ranks
-    _signalled = False
+    """torchrun's agent for one node, with the changes that the module's docstring lists."""
+
+    # The restarts left to the last agent that started any ranks. torchrun does not hand its agent to the caller, so
+    # `run_agent` reads the number from the class.
+    restarts_left: ClassVar[int | None] = None
+    _got_signal = False
 
     def run(self, *arguments: Any) -> RunResult:
+        """Run the ranks. After a signal, still join the barrier at which the nodes end."""
         try:
             return super().run(*arguments)
-        except processes.SignalException:
-            self._signalled = True
+        except multiprocessing_api.SignalException:
+            self._got_signal = True
             # Nodes that got no signal wait for this one at the end, and rank 0 may be on one of them.
-            if self._worker_group.state == WorkerState.HEALTHY and self._succeeded_within(0):
-                self._exit_barrier_timeout = _SECONDS_TO_END
+            if self._wait_for_success(seconds=0):
+                self._exit_barrier_timeout = _EXIT_SECONDS
                 self._exit_barrier()
             raise
 
@@ -41,7 +57,8 @@ class _Agent(LocalElasticAgent):
             return super()._invoke_run(*arguments)
         except RendezvousConnectionError:
             # The first node may have left because the job is over.
-            if self._worker_group.state == WorkerState.HEALTHY and (result := self._succeeded_within(_SECONDS_TO_END)):
+            result = self._wait_for_success(seconds=_EXIT_SECONDS)
+            if result:
                 return result
             raise
 
@@ -51,13 +68,17 @@ class _Agent(LocalElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         result = super()._monitor_workers(worker_group)
-        if any(failure.message in (NO_RESTART_SAME_ERROR, NO_RESTART_STOPPED) for failure in result.failures.values()):
-            self._remaining_restarts = _Agent.restarts_left = 0
-        # A rank that a signal ended could not say so. The first comes first: this agent may have killed the later ones.
-        killed = [
-            f"rank {rank} got {each.signal_name()}" for rank, each in result.failures.items() if each.exitcode < 0
-        ]
-        if killed and not self._signalled:
+
+        # A rank that a signal has ended could not say so. The ranks are listed in the order of their failures, because
+        # this agent may itself have killed the later ones.
+        killed = []
+        for rank, failure in result.failures.items():
+            if failure.message in (NO_RESTART_SAME_ERROR, NO_RESTART_STOPPED):
+                self._remaining_restarts = 0
+                _Agent.restarts_left = 0
+            if failure.exitcode < 0:
+                killed.append(f"rank {rank} got {failure.signal_name()}")
+        if killed and not self._got_signal:
             terminal.write_stderr(f"torchrun on {socket.gethostname()}: {', then '.join(killed)}.")
         return result
 
@@ -65,41 +86,62 @@ class _Agent(LocalElasticAgent):
         terminal.write_stderr(f"torchrun on {socket.gethostname()} starts its ranks again.")
         super()._restart_workers(worker_group)
 
-    def _succeeded_within(self, seconds: float) -> RunResult | None:
+    def _wait_for_success(self, seconds: float) -> RunResult | None:
+        """Return the result if this node's ranks were healthy and all end well within `seconds`, and otherwise None."""
+        if self._worker_group.state != WorkerState.HEALTHY:
+            return None
         deadline = time.monotonic() + seconds
-        while (result := self._monitor_workers(self._worker_group)).state == WorkerState.HEALTHY:
-            if time.monotonic() > deadline:
-                break
+        while True:
+            result = self._monitor_workers(self._worker_group)
+            if result.state == WorkerState.SUCCEEDED:
+                return result
+            if result.state != WorkerState.HEALTHY or time.monotonic() > deadline:
+                return None
             time.sleep(0.1)
-        return result if result.state == WorkerState.SUCCEEDED else None
 
 
 def run_agent(arguments: list[str]) -> None:
-    """The nodes meet through a store on the first. If that one is lost, the others wait for its replacement."""
-    parsed, patience = run.parse_args(arguments), float(os.environ.get("JOIN_SECONDS", 600))
-    if parsed.nnodes != "1":  # or a node that has lived through a restart keeps an address that a new one is never told
+    """Run torchrun with these command-line arguments, and with our agent in place of its own.
+
+    The nodes meet through a store on the first node. If that node is missing or lost, the others wait for it for as
+    many seconds as the environment variable JOIN_SECONDS says. Losing it uses up one restart.
+    """
+    options = torchrun.parse_args(arguments)
+    join_seconds = float(os.environ.get("JOIN_SECONDS", _DEFAULT_JOIN_SECONDS))
+    if options.nnodes != "1":
+        # Otherwise a node that has lived through a restart keeps an address that a new node is never told.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    deadline = time.monotonic() + patience
+
+    deadline = time.monotonic() + join_seconds
     with (
-        mock.patch.object(launcher, "LocalElasticAgent", _Agent),
-        mock.patch.object(processes, "_terminate_process_handler", _on_signal),
+        mock.patch.object(launcher_api, "LocalElasticAgent", _Agent),
+        mock.patch.object(multiprocessing_api, "_terminate_process_handler", _handle_signal),
     ):
         while True:
             try:
-                return run.run(parsed)
+                return torchrun.run(options)
             except RendezvousConnectionError:
-                if (left := _Agent.restarts_left) is not None:
-                    if not left or "SLURM_JOB_ID" in os.environ:  # Slurm replaces a node by requeueing the job
+                restarts_left = _Agent.restarts_left
+                if restarts_left is None:
+                    # No ranks have started since the last wait began.
+                    if time.monotonic() > deadline:
                         raise
-                    terminal.write_stderr("torchrun has lost the first node, and waits for it.")
-                    parsed.max_restarts, _Agent.restarts_left, deadline = left - 1, None, time.monotonic() + patience
-                elif time.monotonic() > deadline:
+                elif not restarts_left or "SLURM_JOB_ID" in os.environ:
+                    # Slurm replaces a node by requeueing the whole job.
                     raise
+                else:
+                    terminal.write_stderr("torchrun has lost the first node, and waits for it.")
+                    options.max_restarts = restarts_left - 1
+                    _Agent.restarts_left = None
+                    deadline = time.monotonic() + join_seconds
                 time.sleep(1)
 
 
-def _on_signal(number: int, _: FrameType | None) -> None:
-    """A second signal, as when a pre-emption follows the warning of the time limit, would abandon the ranks' save."""
+def _handle_signal(number: int, _: FrameType | None) -> None:
+    """Raise torchrun's exception for a signal, and ignore later signals.
+
+    A second one, as when a preemption follows the warning of the time limit, would abandon the ranks' save.
+    """
     for later in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(later, signal.SIG_IGN)
-    raise processes.SignalException(f"Got signal {number}", sigval=signal.Signals(number))
+    raise multiprocessing_api.SignalException(f"Got signal {number}", sigval=signal.Signals(number))

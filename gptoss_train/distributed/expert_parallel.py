@@ -1,10 +1,12 @@
-"""Dropless expert parallelism: rank r of a group holds the r-th block of experts, and rows travel to them.
+"""Dropless expert parallelism: rank r of a group holds the r-th block of experts, and tokens are sent to them.
 
-There is one all-to-all for each expert that a rank holds. Rows then arrive sorted by expert, with no further pass over
-them, and the first experts can start while the rows of the others are on their way.
+A row is the copy of a token that goes to one of its chosen experts. A tile is the tokens that the MoE layer works on at
+once, and a route carries a tile's rows to a chunk of each rank's local experts.
+
+There is one all-to-all for each local expert. Rows then arrive sorted by expert, with no further pass over them, and
+the first experts can start while the rows of the others are on their way.
 """
 
-import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -16,80 +18,142 @@ from torch import Tensor
 from gptoss_train.config.parallelism import choose_experts_per_chunk
 from gptoss_train.kernels.experts.dispatch import Route, RowTransfer, TokenDispatcher
 
-Sizes = list[list[int]]  # rows, for each expert of a route and each rank
-
-
-@dataclass(frozen=True)
-class _RouteAcrossRanks(Route):
-    first: int  # of the tile's rows that take this route
-    sent: Sizes
-    received: Sizes
-    exchange: "ExpertParallelExchange"
-    crosses_ranks: ClassVar[bool] = True
-
-    @cached_property
-    def sizes(self) -> list[int]:
-        return [sum(each) for each in self.received]
-
-    def dispatch(self, values: Tensor) -> RowTransfer:
-        return _AllToAllTransfer(values, self)
-
-
-class _AllToAllTransfer(RowTransfer):
-    """The answers land where the values came from."""
-
-    def __init__(self, values: Tensor, route: _RouteAcrossRanks) -> None:
-        super().__init__(values)
-        self._route, self._own = route, values.narrow(0, route.first, sum(map(sum, route.sent)))
-        self._values.append(values.new_empty(sum(route.sizes), *values.shape[1:]))
-        self._start(self._own, route.sent, self._values[-1], route.received)
-
-    def wait_dispatch(self) -> Tensor:
-        self._wait()
-        return super().wait_dispatch()
-
-    def combine(self, values: Tensor) -> None:
-        self._start(values, self._route.received, self._own, self._route.sent)
-
-    def wait_combine(self) -> Tensor:
-        self._wait()
-        return super().wait_combine()
-
-    def _start(self, source: Tensor, send: Sizes, target: Tensor, receive: Sizes) -> None:
-        exchange = self._route.exchange
-        parts = zip(target.split([*map(sum, receive)]), source.split([*map(sum, send)]), receive, send, strict=True)
-        self._handles = [dist.all_to_all_single(*part, exchange.group, async_op=exchange.overlap) for part in parts]
-
-    def _wait(self) -> None:
-        while self._handles:
-            if (handle := self._handles.pop(0)) is not None:
-                handle.wait()
+# Numbers of rows on the host, as [local experts][ranks].
+SplitSizes = list[list[int]]
 
 
 @dataclass(frozen=True)
 class ExpertParallelExchange(TokenDispatcher):
+    """A token dispatcher that sends rows to the ranks of their experts by all-to-all.
+
+    Attributes:
+        group: The ranks among which the experts are split.
+        overlap: Whether the all-to-alls are asynchronous, so that they run while experts compute.
+    """
+
     group: dist.ProcessGroup
     overlap: bool = False
 
     @property
     def degree(self) -> int:
+        """The number of ranks among which the experts are split."""
         return self.group.size()
 
     def routes(self, counts: Tensor) -> list[list[Route]]:
-        outgoing = counts.permute(2, 0, 1).contiguous()  # [ranks, tiles, held]
+        """Tell every rank how many rows it will get, and return each tile's routes. Collective over the group.
+
+        Args:
+            counts: [tiles, local experts, ranks], the rows that this rank sends to each expert.
+        """
+        outgoing = counts.permute(2, 0, 1).contiguous()  # [ranks, tiles, local experts]
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=self.group)
-        sizes = zip(incoming.sum(0), *self._sizes_to_host(counts, incoming.permute(1, 2, 0)), strict=True)
-        return [self._routes(*tile) for tile in sizes]
 
-    def _sizes_to_host(self, sent: Tensor, received: Tensor) -> list[list[Sizes]]:
-        """The layer's one host sync: an all-to-all takes its sizes from the host."""
+        expert_counts = incoming.sum(0)  # [tiles, local experts]
+        send_sizes, receive_sizes = self._sizes_to_host(counts, incoming.permute(1, 2, 0))
+        tiles = zip(expert_counts, send_sizes, receive_sizes, strict=True)
+        return [self._routes_of_tile(*tile) for tile in tiles]
+
+    def _sizes_to_host(self, sent: Tensor, received: Tensor) -> list[list[SplitSizes]]:
+        """Copy both tensors of counts to the host, where an all-to-all needs them. It is the layer's only host sync."""
         return torch.stack([sent, received]).tolist()
 
-    def _routes(self, counts: Tensor, sent: Sizes, received: Sizes) -> list[Route]:
-        step, firsts = choose_experts_per_chunk(len(sent), self.overlap), [0, *itertools.accumulate(map(sum, sent))]
-        spans = [slice(start, start + step) for start in range(0, len(sent), step)]
-        return [
-            _RouteAcrossRanks(held, counts[held], firsts[held.start], sent[held], received[held], self)
-            for held in spans
+    def _routes_of_tile(self, expert_counts: Tensor, send_sizes: SplitSizes, receive_sizes: SplitSizes) -> list[Route]:
+        """Split the local experts into chunks, and return a route for each chunk."""
+        local_experts = len(send_sizes)
+        chunk_size = choose_experts_per_chunk(local_experts, self.overlap)
+        routes: list[Route] = []
+        first_row = 0
+        for start in range(0, local_experts, chunk_size):
+            chunk = slice(start, start + chunk_size)
+            route = _AllToAllRoute(
+                chunk,
+                expert_counts[chunk],
+                first_row=first_row,
+                send_sizes=send_sizes[chunk],
+                receive_sizes=receive_sizes[chunk],
+                dispatcher=self,
+            )
+            routes.append(route)
+            first_row += route.rows_sent
+        return routes
+
+
+@dataclass(frozen=True)
+class _AllToAllRoute(Route):
+    """The split sizes of the all-to-alls that carry one tile's rows to one chunk of each rank's experts."""
+
+    first_row: int  # The tile's rows that take this route are consecutive, and begin here.
+    send_sizes: SplitSizes
+    receive_sizes: SplitSizes
+    dispatcher: ExpertParallelExchange
+    crosses_ranks: ClassVar[bool] = True
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The rows that arrive for each expert of the chunk."""
+        return _rows_per_expert(self.receive_sizes)
+
+    @cached_property
+    def rows_sent(self) -> int:
+        """The rows that this rank sends along the route."""
+        return sum(_rows_per_expert(self.send_sizes))
+
+    def dispatch(self, values: Tensor) -> RowTransfer:
+        """Start to send this route's part of `values`, which has all of the tile's rows."""
+        return _AllToAllTransfer(values, self)
+
+
+class _AllToAllTransfer(RowTransfer):
+    """Rows on their way to their experts' ranks and back. The experts' outputs overwrite the rows that were sent."""
+
+    def __init__(self, values: Tensor, route: _AllToAllRoute) -> None:
+        super().__init__(values)
+        self._route = route
+        self._local_rows = values.narrow(0, route.first_row, route.rows_sent)
+        received = values.new_empty(sum(route.sizes), *values.shape[1:])
+        self._values.append(received)
+        self._start(self._local_rows, route.send_sizes, received, route.receive_sizes)
+
+    def wait_dispatch(self) -> Tensor:
+        """Wait for the rows of this rank's experts, and return them sorted by expert."""
+        self._wait()
+        return super().wait_dispatch()
+
+    def combine(self, values: Tensor) -> None:
+        """Start to send the experts' outputs back to the ranks that their rows came from."""
+        self._start(values, self._route.receive_sizes, self._local_rows, self._route.send_sizes)
+
+    def wait_combine(self) -> Tensor:
+        """Wait for this route's outputs, and return the tensor of the whole tile that they were written into."""
+        self._wait()
+        return super().wait_combine()
+
+    def _start(self, source: Tensor, send_sizes: SplitSizes, target: Tensor, receive_sizes: SplitSizes) -> None:
+        """Start one all-to-all from `source` into `target` for each expert of the route."""
+        dispatcher = self._route.dispatcher
+        outputs = target.split(_rows_per_expert(receive_sizes))
+        inputs = source.split(_rows_per_expert(send_sizes))
+        self._handles = [
+            dist.all_to_all_single(
+                outputs[expert],
+                inputs[expert],
+                receive_sizes[expert],
+                send_sizes[expert],
+                dispatcher.group,
+                async_op=dispatcher.overlap,
+            )
+            for expert in range(len(send_sizes))
         ]
+
+    def _wait(self) -> None:
+        """Wait for the all-to-alls that were started last. Synchronous ones have no handle."""
+        while self._handles:
+            handle = self._handles.pop(0)
+            if handle is not None:
+                handle.wait()
+
+
+def _rows_per_expert(sizes: SplitSizes) -> list[int]:
+    """Sum split sizes over the ranks."""
+    return [sum(by_rank) for by_rank in sizes]

@@ -1,4 +1,8 @@
-"""Joining the job, with or without a launcher, and its process groups."""
+"""Initializing torch.distributed, with or without a launcher, and the job's process groups.
+
+The mesh has one axis, since to ZeRO every rank is data parallel. Sequence and expert parallelism each use subgroups of
+consecutive ranks. A process that runs alone gets a mesh of one rank, so no other code needs a case for it.
+"""
 
 import atexit
 import contextlib
@@ -18,6 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import RankFailedError, UserError, is_on_every_rank
@@ -26,80 +31,110 @@ from gptoss_train.launcher import TORCHRUN, RankInfo, check_master_address, expo
 
 logger = logging.getLogger(__name__)
 
-_SOCKETS_PER_RANK = 16  # our gloo groups', the store's and NCCL's, with room to spare
-_SECONDS_BEFORE_REMINDING = 30
-_SECONDS_TO_LEAVE_TOGETHER = 5
-_SECONDS_TO_FAIL_TOGETHER = 5
+# This covers our gloo groups, the store and NCCL, with room to spare.
+_SOCKETS_PER_RANK = 16
+_RENDEZVOUS_REMINDER_SECONDS = 30
+_EXIT_BARRIER_SECONDS = 5
+_FAILURE_BARRIER_SECONDS = 5
+_STORE_POLL_SECONDS = 0.02
+_WARM_UP_VALUES_PER_RANK = 2**16
+# Nothing is ever sent with this tag, so a receive on it always times out.
 _UNUSED_TAG = 2**20
 
 
 class Mesh:
-    def __init__(self, device: torch.device, place: RankInfo | None = None) -> None:
-        self.rank_info = place or get_rank_info()
-        self.device, self.rank, self.size = device, dist.get_rank(), dist.get_world_size()
-        self.world, self.peers = dist.group.WORLD, Peers()
-        self.background_peers = Peers()  # for the thread that writes checkpoints
+    """The ranks of a job and their process groups. Building one is a collective.
+
+    Attributes:
+        world: The default process group, which uses NCCL on GPUs and gloo on CPUs.
+        peers: Host-side collectives for the main thread.
+        background_peers: The same for the thread that writes checkpoints.
+        hosts: The host name of each rank.
+        local_size: The number of ranks on this host.
+        aborted: Whether `abort` has broken this rank's connections.
+    """
+
+    def __init__(self, device: torch.device, rank_info: RankInfo | None = None) -> None:
+        self.rank_info = rank_info or get_rank_info()
+        self.device = device
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.world = dist.group.WORLD
+        self.peers = Peers()
+        self.background_peers = Peers()
         self.hosts: list[str] = self.peers.broadcast(self.peers.gather(socket.gethostname()))
         self.local_size = self.hosts.count(self.hosts[self.rank])
-        self._neighbours: dict[int, dist.ProcessGroup] = {}
         self.aborted = False
+        self._subgroups: dict[int, dist.ProcessGroup] = {}
+
         # A barrier on a group that has not been used takes the GPU whose index is the rank modulo the node's GPUs.
         # That is another rank's wherever a node has more GPUs than ranks, and DeepSpeed begins with a barrier.
         dist.all_reduce(torch.zeros(1, device=device))
 
     def describe_rank(self, rank: int) -> str:
+        """Return a rank's number and host, as messages show them."""
         return f"rank {rank} on {self.hosts[rank]}"
 
     def subgroup(self, degree: int) -> dist.ProcessGroup:
-        """This rank's group of `degree` consecutive ranks, which share a node where they can. All ranks must call."""
-        if degree not in self._neighbours:
-            self._neighbours[degree] = dist.new_subgroups(degree)[0]
-            self.warm_up_group(self._neighbours[degree])
-        return self._neighbours[degree]
+        """Return this rank's group of `degree` consecutive ranks, which share a node where they can.
+
+        The first call for each degree creates the groups, and is a collective.
+        """
+        if degree not in self._subgroups:
+            group, _ = dist.new_subgroups(degree)
+            self._subgroups[degree] = group
+            self.warm_up_group(group)
+        return self._subgroups[degree]
 
     def warm_up_group(self, group: dist.ProcessGroup | None) -> None:
-        """Have NCCL take its buffers for a group's all-to-alls and reductions. All of the group's ranks must call.
+        """Make NCCL allocate its buffers for a group's all-to-alls and reductions. Collective over the group.
 
-        It would otherwise do so at their first use, when torch's allocator may hold all of the GPU's memory.
+        NCCL would otherwise allocate them at their first use, when torch's allocator may hold all of the GPU's memory.
         """
-        probe = torch.zeros(dist.get_world_size(group) * 2**16, device=self.device)
-        dist.all_to_all_single(torch.empty_like(probe), probe, group=group)
-        dist.all_reduce(probe, group=group)
+        size = dist.get_world_size(group) * _WARM_UP_VALUES_PER_RANK
+        zeros = torch.zeros(size, device=self.device)
+        dist.all_to_all_single(torch.empty_like(zeros), zeros, group=group)
+        dist.all_reduce(zeros, group=group)
 
     def sum(self, values: Tensor) -> Tensor:
-        """Sums over all ranks, in place."""
+        """Sum a device tensor over all ranks, in place, and return it. Collective."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
     def max(self, values: Tensor) -> Tensor:
-        """The largest over all ranks, in place."""
+        """Take a device tensor's elementwise maximum over all ranks, in place, and return it. Collective."""
         if self.size > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return values
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank raised it."""
+        """Return, for each flag, whether it is true on any rank. Collective."""
         if self.size == 1:
             return list(flags)
-        with self.peers.waiting():
-            return self.sum(to_device(torch.tensor(flags, dtype=torch.int32), self.device)).bool().tolist()
+        with self.peers.count_as_waiting():
+            counts = to_device(torch.tensor(flags, dtype=torch.int32), self.device)
+            return self.sum(counts).bool().tolist()
 
     def collective_count(self) -> int:
-        """By this rank, apart from those of saves. Any thread may ask."""
-        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-        return sum(each._get_sequence_number_for_group() for each in groups if each is not self.background_peers.group)
+        """Return how many collectives this rank has begun, apart from those of saves. Any thread may call it."""
+        return sum(
+            group._get_sequence_number_for_group()
+            for group in _list_process_groups()
+            if group is not self.background_peers.group
+        )
 
     @contextlib.contextmanager
     def abort_on_failure(self) -> Iterator[None]:
-        """Make an exception on some of the ranks raise on the others too, though no process ends.
+        """Make an exception on some of the ranks raise on the others too, without ending any process.
 
-        If all ranks raise at the same point they are still in step, and can go on to another run.
+        If all ranks raise at the same point they are still in step. Their connections are then left whole, and they can
+        go on to another run.
         """
         try:
             yield
         except BaseException as error:
-            if self.size > 1 and not (self.aborted or is_on_every_rank(error) or self._all_have_failed_here()):
+            if self._leaves_ranks_waiting(error):
                 self.abort()
             raise
 
@@ -109,39 +144,56 @@ class Mesh:
         Any thread may call it.
         """
         self.aborted = True
-        for group in list(dist.distributed_c10d._world.pg_map):
+        for group in _list_process_groups():
             if "gloo" in dist.get_backend_config(group):
-                _close_connections(group)
+                _close_gloo_connections(group)
         if self.device.type == "cuda" and dist.is_initialized():
-            dist.distributed_c10d._abort_process_group()
+            c10d._abort_process_group()
 
-    def _all_have_failed_here(self) -> bool:
+    def _leaves_ranks_waiting(self, error: BaseException) -> bool:
+        """Return whether other ranks may be waiting for this one, which has raised `error`."""
+        if self.size == 1 or self.aborted or is_on_every_rank(error):
+            return False
+        # Ranks that fail at the same point have begun the same number of collectives.
         key = f"gptoss_train/failed-after/{self.collective_count()}"
-        return _all_ranks_arrive(dist.distributed_c10d._get_default_store(), key, _SECONDS_TO_FAIL_TOGETHER)
+        return not _store_barrier(c10d._get_default_store(), key, _FAILURE_BARRIER_SECONDS)
 
 
-def _close_connections(group: Any) -> None:
-    """gloo cannot abort a group, but it closes all of a group's connections when a receive times out."""
+def _list_process_groups() -> list[Any]:
+    """Return all process groups of this process, including DeepSpeed's."""
+    return list(c10d._world.pg_map)
+
+
+def _close_gloo_connections(group: Any) -> None:
+    """Close a gloo group's connections by letting a receive time out, since gloo has no way to abort a group."""
+    # Every peer is tried, because one that has already closed its end gives no timeout.
     for peer in range(group.size()):
-        if peer != group.rank():  # each is tried, as a peer that has already closed its end gives no timeout
-            with contextlib.suppress(RuntimeError):
-                group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        if peer == group.rank():
+            continue
+        with contextlib.suppress(RuntimeError):
+            receive = group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG)
+            receive.wait(timedelta(milliseconds=1))
 
 
 def init_distributed(device: torch.device, timeout_minutes: float) -> Mesh:
-    """A process joins once. Later runs in it, such as a sweep's, get the same mesh."""
-    # Groups made without a timeout, as DeepSpeed's are, read these.
+    """Join the job's process group, and return its mesh. Collective.
+
+    A process joins only once. Later runs in it, such as those of a sweep, get the same mesh.
+    """
+    # Groups that are made without a timeout, as DeepSpeed's are, read these defaults.
     timeout = timedelta(minutes=timeout_minutes)
-    dist.distributed_c10d.default_pg_timeout = timeout
-    # NCCL aborts the process and names no one, so it comes after the run's own watch for a silent rank.
-    dist.distributed_c10d.default_pg_nccl_timeout = timeout + timedelta(minutes=2)
+    c10d.default_pg_timeout = timeout
+    # NCCL's timeout aborts the process and names no rank, so it comes after that of our own watchdog.
+    c10d.default_pg_nccl_timeout = timeout + timedelta(minutes=2)
+
     backend = "nccl" if device.type == "cuda" else "gloo"
     if dist.is_initialized() and backend not in dist.get_backend_config():
         raise UserError(
             f"device={device.type} needs {backend}, and this process has joined with {dist.get_backend()}. "
             "Use the same device throughout a process."
         )
-    mesh = _join(device, backend)
+
+    mesh = _create_mesh(device, backend)
     if mesh.aborted:
         raise RankFailedError(
             "A rank failed in an earlier run of this job, which broke its connections. Launch it again."
@@ -155,103 +207,135 @@ def init_distributed(device: torch.device, timeout_minutes: float) -> Mesh:
 
 
 @functools.cache
-def _join(device: torch.device, backend: str) -> Mesh:
+def _create_mesh(device: torch.device, backend: str) -> Mesh:
+    """Initialize the default process group, unless the user's script has, and build the mesh over it."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    place = get_rank_info()
-    check_master_address(place)
-    export_rank_variables(place)
-    if dist.is_initialized():  # by the user's script
-        return Mesh(device, place)
-    timeout = dist.distributed_c10d.default_pg_timeout
+    rank_info = get_rank_info()
+    check_master_address(rank_info)
+    export_rank_variables(rank_info)
+    if dist.is_initialized():
+        return Mesh(device, rank_info)
+
     # Several communicators run at once, and can deadlock unless every GPU starts their kernels in the host's order.
     # AMD's RCCL reads the variable too, and crashes with it: https://github.com/ROCm/aorta/issues/512
     if not torch.version.hip:
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
     store: dist.Store = dist.HashStore()
-    if place.size > 1:
-        store = _meet(place, timeout)
-        # Each gloo group keeps a socket to every other rank, which passes the usual limit of 1,024 on a large job.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + _SOCKETS_PER_RANK * place.size, hard), hard))
+    if rank_info.size > 1:
+        store = _rendezvous(rank_info, c10d.default_pg_timeout)
+        _raise_open_file_limit(rank_info.size)
     try:
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size)
-        atexit.register(_leave, store)
-        return Mesh(device, place)
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=rank_info.rank,
+            world_size=rank_info.size,
+        )
+        atexit.register(_destroy_at_exit, store)
+        return Mesh(device, rank_info)
     except RuntimeError as error:
+        cause = str(error).splitlines()[0]
         raise UserError(
-            f"Rank {place.rank} could not connect: {str(error).splitlines()[0]}. If a node's name does not resolve "
+            f"Rank {rank_info.rank} could not connect: {cause}. If a node's name does not resolve "
             "to an address that the others can reach, set GLOO_SOCKET_IFNAME to a network interface that does."
         ) from None
 
 
-def _meet(place: RankInfo, timeout: timedelta) -> dist.Store:
-    where = f"{os.environ.get('MASTER_ADDR')}:{os.environ['MASTER_PORT']}"
-    who = f"This is rank {place.rank} of {place.size}, according to {place.launcher}"
+def _raise_open_file_limit(world_size: int) -> None:
+    """Make room for gloo's sockets.
+
+    Each gloo group keeps a socket to every other rank, which passes the usual limit of 1,024 on a large job.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = soft + _SOCKETS_PER_RANK * world_size
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
+
+
+def _rendezvous(rank_info: RankInfo, timeout: timedelta) -> dist.Store:
+    """Wait for all ranks at MASTER_ADDR, and return a store that holds no keys of an earlier attempt."""
+    address = f"{os.environ.get('MASTER_ADDR')}:{os.environ['MASTER_PORT']}"
+    identity = f"This is rank {rank_info.rank} of {rank_info.size}, according to {rank_info.launcher}"
     advice = "Start every rank, or set WORLD_SIZE=1 to run alone."
-    waiting = f"{who}. It is still waiting for the others at {where}. {advice}"
-    reminder = threading.Timer(_SECONDS_BEFORE_REMINDING, logger.warning, [waiting])
-    if place.is_node_reporter and place.launcher != TORCHRUN:  # which starts no rank until all nodes are there
+
+    reminder = threading.Timer(
+        _RENDEZVOUS_REMINDER_SECONDS,
+        logger.warning,
+        [f"{identity}. It is still waiting for the others at {address}. {advice}"],
+    )
+    # torchrun needs no reminder, because it starts no rank until all nodes are there.
+    if rank_info.is_node_reporter and rank_info.launcher != TORCHRUN:
         reminder.start()
+
     try:
-        store, *_ = next(dist.rendezvous("env://", timeout=timeout))
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
         store.set_timeout(timeout)
-        return dist.PrefixStore(_fresh_prefix(store, place.rank, place.size, timeout), store)
+        prefix = _agree_on_new_prefix(store, rank_info, timeout)
+        return dist.PrefixStore(prefix, store)
     except (RuntimeError, ValueError) as error:
-        raise UserError(
-            f"{who}, and the ranks did not meet at {where}: {str(error).splitlines()[0]} {advice}"
-        ) from None
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{identity}, and the ranks did not meet at {address}: {cause} {advice}") from None
     finally:
         reminder.cancel()
 
 
-def _leave(store: dist.Store) -> None:
+def _agree_on_new_prefix(store: dist.Store, rank_info: RankInfo, timeout: timedelta) -> str:
+    """Return a key prefix that is the same on all ranks, and that no earlier attempt has used.
+
+    torchrun's store outlives a restart with the dead workers' addresses in it, and its restart count can differ between
+    nodes. So each rank asks under a random name of its own, and rank 0 answers until all have confirmed.
+    """
+    random_name = uuid.uuid4().hex
+    if rank_info.rank != 0:
+        store.set(f"asking/{rank_info.rank}", random_name)
+        prefix = store.get(f"answer/{random_name}").decode()
+        store.add(f"confirmed/{prefix}", 1)
+        return prefix
+
+    prefix = random_name
+    deadline = time.monotonic() + timeout.total_seconds()
+    while True:
+        joined = 1 + store.add(f"confirmed/{prefix}", 0)
+        if joined >= rank_info.size:
+            return prefix
+        if time.monotonic() > deadline:
+            raise UserError(f"Only {joined} of {rank_info.size} ranks joined within parallel.timeout_minutes.")
+        for rank in range(1, rank_info.size):
+            asker = store.get(f"asking/{rank}").decode()
+            store.set(f"answer/{asker}", prefix)
+        time.sleep(_STORE_POLL_SECONDS)
+
+
+def _destroy_at_exit(store: dist.Store) -> None:
     """Destroy the process groups as the process ends, unless that could hang.
 
     Under NCCL it is a collective. A rank that leaves alone just exits, and its launcher then ends the others.
     """
-    if dist.is_initialized() and (dist.get_backend() == "gloo" or _all_ranks_are_leaving(store)):
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or _are_all_ranks_exiting(store)):
         dist.destroy_process_group()
     # A thread of gloo's may still be freeing the last collective's tensors, for which it needs the GIL. If it asks for
-    # that once Python has begun to finalise, the process aborts.
+    # that once Python has begun to finalize, the process aborts.
     time.sleep(0.2)
 
 
-def _all_ranks_are_leaving(store: dist.Store) -> bool:
-    if hasattr(sys, "last_value"):  # after an uncaught exception, this rank may have a collective that nobody joins
+def _are_all_ranks_exiting(store: dist.Store) -> bool:
+    # After an uncaught exception, this rank may have begun a collective that no other rank joins.
+    if hasattr(sys, "last_value"):
         return False
-    return _all_ranks_arrive(store, "leaving", _SECONDS_TO_LEAVE_TOGETHER)
+    return _store_barrier(store, "leaving", _EXIT_BARRIER_SECONDS)
 
 
-def _all_ranks_arrive(store: dist.Store, key: str, seconds: float) -> bool:
-    """Return whether every rank calls this with `key` within `seconds`. It needs no collective."""
-    deadline, size = time.monotonic() + seconds, dist.get_world_size()
-    with contextlib.suppress(dist.DistError):  # the store has gone with rank 0
+def _store_barrier(store: dist.Store, key: str, seconds: float) -> bool:
+    """Return whether every rank calls this with `key` within `seconds`. It needs no working process group."""
+    deadline = time.monotonic() + seconds
+    world_size = dist.get_world_size()
+    try:
         arrived = store.add(key, 1)
-        while arrived < size and time.monotonic() < deadline:
-            time.sleep(0.02)
+        while arrived < world_size and time.monotonic() < deadline:
+            time.sleep(_STORE_POLL_SECONDS)
             arrived = store.add(key, 0)
-        return arrived == size
-    return False
-
-
-def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """Agree on a name that no earlier attempt used.
-
-    torchrun's store outlives a restart with the dead workers' addresses in it, and its restart count can differ between
-    nodes. So each rank asks under a name of its own, and rank 0 answers until all have confirmed.
-    """
-    name = uuid.uuid4().hex
-    if rank:
-        store.set(f"asking/{rank}", name)
-        prefix = store.get(f"answer/{name}").decode()
-        store.add(f"confirmed/{prefix}", 1)
-        return prefix
-    deadline = time.monotonic() + timeout.total_seconds()
-    while (confirmed := store.add(f"confirmed/{name}", 0)) < size - 1:
-        if time.monotonic() > deadline:
-            raise UserError(f"Only {confirmed + 1} of {size} ranks joined within parallel.timeout_minutes.")
-        for other in range(1, size):
-            store.set(f"answer/{store.get(f'asking/{other}').decode()}", name)
-        time.sleep(0.02)
-    return name
+    except dist.DistError:
+        # The store has gone with rank 0.
+        return False
+    return arrived == world_size

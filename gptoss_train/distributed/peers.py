@@ -1,6 +1,8 @@
-"""Small agreements between ranks. They travel as JSON between hosts, so they never wait on a GPU and never unpickle.
+"""Small collectives between the ranks' host processes, for control flow and not for tensors of the model.
 
-Proof that every rank sees a folder.
+They run over a gloo group of their own, so they never wait for a GPU. Values travel as JSON, so no rank ever unpickles
+what another has sent. On top of them, `Peers.run_on_all_ranks` and `Peers.run_on_rank0` turn an error on one rank into
+the same error on all ranks, which leaves no rank waiting in a later collective.
 """
 
 import contextlib
@@ -14,160 +16,220 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gptoss_train.errors import AllRanksError, ExitStatus, UserError, exit_status, get_error_message
 
 R = TypeVar("R")
 
-
-def _encode(value: Any) -> torch.Tensor:
-    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-
-
-def _decode(data: torch.Tensor) -> Any:
-    return json.loads(data.numpy().tobytes())
-
-
-def _padded(data: torch.Tensor, length: int) -> torch.Tensor:
-    return torch.cat([data, torch.full((length - len(data),), ord(" "), dtype=torch.uint8)])
+_KEEP_ALIVE_SECONDS = 1
+# A network file system may take a moment to show a new file to the other nodes.
+_VISIBILITY_SECONDS = 10
 
 
 class Peers:
-    """All ranks, over a channel of their own. One thread at a time may use it."""
+    """A gloo group of all ranks, with collectives on JSON values.
+
+    Every method but `count_as_waiting` is a collective. Only one thread at a time may use an instance.
+
+    Attributes:
+        wait_seconds: The time spent so far in the collectives that come between steps. The search for stragglers
+            subtracts it, because it measures the slowest rank and not this one.
+    """
 
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.group = dist.new_group(backend="gloo")
-        self.wait_seconds = 0.0  # seconds in the agreements that come between steps
+        self.wait_seconds = 0.0
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        began = time.perf_counter()
+    def count_as_waiting(self) -> Iterator[None]:
+        """Add the time spent in the context to `wait_seconds`."""
+        start = time.perf_counter()
         yield
-        self.wait_seconds += time.perf_counter() - began
+        self.wait_seconds += time.perf_counter() - start
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's value, on every rank."""
+        """Return rank 0's value on every rank."""
         data = _encode(value)
         length = torch.tensor(len(data))
         dist.broadcast(length, 0, self.group)
-        data = data if self.rank == 0 else torch.empty(int(length), dtype=torch.uint8)
+        if self.rank != 0:
+            data = torch.empty(int(length), dtype=torch.uint8)
         dist.broadcast(data, 0, self.group)
         return _decode(data)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value on rank 0, and an empty list elsewhere."""
+        """Return every rank's value on rank 0, and an empty list on the other ranks."""
         data = _encode(value)
         longest = torch.tensor(len(data))
-        with self.waiting():
+        with self.count_as_waiting():
             dist.all_reduce(longest, dist.ReduceOp.MAX, self.group)
-        data = _padded(data, int(longest))
-        gathered = [torch.empty_like(data) for _ in range(self.size)] if self.rank == 0 else None
-        dist.gather(data, gathered, 0, self.group)
-        return [_decode(each) for each in gathered or ()]
+        data = _pad(data, int(longest))
+
+        if self.rank != 0:
+            dist.gather(data, None, 0, self.group)
+            return []
+        buffers = [torch.empty_like(data) for _ in range(self.size)]
+        dist.gather(data, buffers, 0, self.group)
+        return [_decode(buffer) for buffer in buffers]
 
     def scatter(self, values: list[Any]) -> Any:
-        """Rank 0 gives a value for each rank, and each gets its own."""
-        parts = [_encode(value) for value in values] if self.rank == 0 else []
-        data = torch.empty(self.broadcast(max(map(len, parts), default=0)), dtype=torch.uint8)
-        dist.scatter(data, [_padded(part, len(data)) for part in parts] or None, 0, self.group)
+        """Return `values[r]` of rank 0 on rank r. The other ranks' `values` are ignored."""
+        parts = []
+        if self.rank == 0:
+            parts = [_encode(value) for value in values]
+        longest = self.broadcast(max(map(len, parts), default=0))
+        parts = [_pad(part, longest) for part in parts]
+
+        data = torch.empty(longest, dtype=torch.uint8)
+        dist.scatter(data, parts or None, 0, self.group)
         return _decode(data)
 
     def max(self, values: list[int]) -> list[int]:
-        """The largest over the ranks of each value."""
+        """Return the elementwise maximum of the ranks' lists."""
         largest = torch.tensor(values, dtype=torch.int64)
-        with self.waiting():
+        with self.count_as_waiting():
             dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
         return largest.tolist()
 
-    def sum(self, values: torch.Tensor) -> torch.Tensor:
-        """Sums a host's tensor over the ranks, in place."""
-        with self.waiting():
+    def sum(self, values: Tensor) -> Tensor:
+        """Sum a CPU tensor over the ranks, in place, and return it."""
+        with self.count_as_waiting():
             dist.all_reduce(values, group=self.group)
         return values
 
-    def first_error(self, complaint: str | None) -> str | None:
-        """The lowest rank's complaint, on every rank. It names that rank unless it is rank 0."""
-        for rank, text in enumerate(self.gather(complaint)):
-            if text is not None:
-                text = text or "an error without a message"
-                return self.broadcast(f"on rank {rank}: {text}" if rank else text)
+    def first_error(self, message: str | None) -> str | None:
+        """Return the error message of the lowest rank that has one, on every rank, or None if no rank has.
+
+        The result names that rank, unless it is rank 0.
+        """
+        for rank, text in enumerate(self.gather(message)):
+            if text is None:
+                continue
+            text = text or "an error without a message"
+            if rank != 0:
+                text = f"on rank {rank}: {text}"
+            return self.broadcast(text)
         return self.broadcast(None)
 
     def run_on_all_ranks(self, work: Callable[[], R]) -> R:
-        """Run `work` on every rank. If it refuses on any, all raise that refusal."""
-        complaint, status = None, ExitStatus.OK
+        """Call `work` on every rank, and return its result.
+
+        Raises:
+            AllRanksError: On every rank, if `work` raised a `UserError` or an `OSError` on any.
+        """
+        message = None
+        status = ExitStatus.OK
         try:
             result = work()
         except (UserError, OSError) as error:
-            complaint, status = get_error_message(error), exit_status(error)
-        if complaint := self.first_error(complaint):
-            refusal = AllRanksError(complaint)
-            refusal.status = ExitStatus(self.max([status])[0])
-            raise refusal
+            message = get_error_message(error)
+            status = exit_status(error)
+
+        message = self.first_error(message)
+        if message:
+            shared_error = AllRanksError(message)
+            shared_error.status = ExitStatus(self.max([status])[0])
+            raise shared_error
         return result
 
     def run_on_rank0(self, work: Callable[[], R]) -> R | None:
-        """Run `work` on rank 0 alone, for however long it takes. The others wait, and get None."""
-        return self.run_on_all_ranks(
-            lambda: self._work_and_beat(work) if self.rank == 0 else self._wait_while_beating()
-        )
+        """Call `work` on rank 0 alone, for however long it takes. The other ranks wait, and return None.
+
+        Errors are shared as in `run_on_all_ranks`.
+        """
+        if self.rank == 0:
+            return self.run_on_all_ranks(lambda: self._run_with_keep_alive(work))
+        self.run_on_all_ranks(self._wait_for_rank0)
+        return None
 
     def run_and_broadcast(self, work: Callable[[], R]) -> R:
-        """As `on_first`, and every rank gets the result, which JSON must be able to hold."""
+        """Call `work` as `run_on_rank0` does, and return its result on every rank. JSON must be able to hold it."""
         return self.broadcast(self.run_on_rank0(work))
 
-    def _work_and_beat(self, work: Callable[[], R]) -> R:
-        # The heartbeat keeps the others from timing out, and they still notice if this rank dies.
+    def _run_with_keep_alive(self, work: Callable[[], R]) -> R:
+        """Call `work`, while a thread broadcasts whether it is still running.
+
+        The broadcasts keep the other ranks from timing out, and those ranks still notice if this one dies.
+        """
         done = threading.Event()
 
-        def beat() -> None:
-            while self.broadcast(not done.wait(1)):
+        def keep_alive() -> None:
+            while self.broadcast(not done.wait(_KEEP_ALIVE_SECONDS)):
                 pass
 
-        heart = threading.Thread(target=beat, daemon=True)
-        heart.start()
+        thread = threading.Thread(target=keep_alive, daemon=True)
+        thread.start()
         try:
             return work()
         finally:
             done.set()
-            heart.join()
+            thread.join()
 
-    def _wait_while_beating(self) -> None:
+    def _wait_for_rank0(self) -> None:
+        """Receive the broadcasts of `_run_with_keep_alive`, until one says that the work is over."""
         while self.broadcast(None):
             pass
 
 
-_VISIBILITY_SECONDS = 10  # a network file system may take a moment to show a new file
+def _encode(value: Any) -> Tensor:
+    """Return a value's JSON as a tensor of bytes."""
+    data = bytearray(json.dumps(value).encode())
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _decode(data: Tensor) -> Any:
+    """Parse a tensor of bytes as JSON."""
+    return json.loads(data.numpy().tobytes())
+
+
+def _pad(data: Tensor, length: int) -> Tensor:
+    """Pad encoded JSON to `length` bytes with spaces, which the parser ignores."""
+    spaces = torch.full((length - len(data),), ord(" "), dtype=torch.uint8)
+    return torch.cat([data, spaces])
 
 
 def check_shared_folder(key: str, folder: Path, peers: Peers) -> None:
-    """`key` is the setting that names the folder. One that rank 0 cannot write, such as a read-only cache, passes."""
+    """Raise on all ranks unless every rank sees a file that rank 0 creates in `folder`. Collective.
+
+    A folder that rank 0 cannot write, such as a read-only cache, passes.
+
+    Args:
+        key: The setting that names the folder, for the error message.
+    """
     if peers.size == 1:
         return
     probe = folder / peers.broadcast(f".probe-{uuid.uuid4().hex}")
+    is_created = peers.rank == 0 and _try_to_create(probe)
+    if not peers.broadcast(is_created):
+        return
+    try:
+        peers.run_on_all_ranks(lambda: _check_visible(probe, key))
+    finally:
+        if peers.rank == 0:
+            probe.unlink()
 
-    def leave_probe() -> bool:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            probe.touch()
-        except OSError:
-            return False
-        return True
 
-    def look() -> None:
-        deadline = time.monotonic() + _VISIBILITY_SECONDS
-        while probe not in folder.glob(".probe-*"):
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"{key}={folder.absolute()} is not the folder that rank 0 sees. "
-                    "Put it on a file system that all nodes share."
-                )
-            time.sleep(0.1)
+def _try_to_create(probe: Path) -> bool:
+    """Create an empty file and its folder, and return whether that worked."""
+    try:
+        probe.parent.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+    except OSError:
+        return False
+    return True
 
-    if peers.broadcast(peers.rank == 0 and leave_probe()):
-        try:
-            peers.run_on_all_ranks(look)
-        finally:
-            if peers.rank == 0:
-                probe.unlink()
+
+def _check_visible(probe: Path, key: str) -> None:
+    """Raise unless the file shows up in its folder's listing within a few seconds."""
+    folder = probe.parent
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
+    while probe not in folder.glob(".probe-*"):
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"{key}={folder.absolute()} is not the folder that rank 0 sees. "
+                "Put it on a file system that all nodes share."
+            )
+        time.sleep(0.1)
