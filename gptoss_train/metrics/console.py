@@ -1,111 +1,211 @@
-"""What the user reads: a progress bar on a terminal, plain lines anywhere else and in the log file."""
+"""What the user reads: a progress bar on a terminal, and plain lines anywhere else and in the run's log file."""
 
 import contextlib
+import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from gptoss_train import terminal
+from gptoss_train.evaluation.eval_record import describe_model, format_task_lines, source_losses
+from gptoss_train.metrics.logger import EvaluationEvent, MetricEvent, MetricLogger, StepEvent
 from gptoss_train.run.journal import Record
 
 _SECONDS_BETWEEN_LINES = 10
-_STEPS_IN_ETA = 200
-_LONGEST_ETA = timedelta.max.days * 86_400
+# The ETA follows the mean duration of about this many of the latest steps.
+_ETA_WINDOW_STEPS = 200
+_MAX_ETA_SECONDS = timedelta.max.days * 86_400
+_MOMENT_TEMPLATES = {
+    "before": "before {stage}",
+    "untrained": "on entering {stage}",
+    "during": "at step {step}",
+    "end": "after {stage}",
+}
 
 
 class Console:
-    """It enabled on rank 0 only. Nothing passes through markup, and a failed write never stops training."""
+    """Shows lines and a progress bar, and copies the lines to a log file.
 
-    def __init__(self, enabled: bool, on_alert: Callable[[str, str], None] = lambda title, text: None) -> None:
-        self._enabled, self._on_alert = enabled, on_alert
-        self._log: Path | None = None
-        self._unlogged: list[str] = []
+    It is `enabled` on rank 0 alone. No text passes through rich's markup, and a failed write never stops training.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._log_file: Path | None = None
+        self._unwritten_lines: list[str] = []
         self._bar: Progress | None = None
-        self._last_line = 0.0
-        self._steps_seen, self._step_seconds = 0, 0.0
-
-    def log_to(self, path: Path) -> None:
-        """Lines said so far go there too."""
-        self._log = path
+        self._last_line_time = 0.0
+        self._steps_shown = 0
+        self._mean_step_seconds = 0.0
 
     def info(self, text: str) -> None:
+        """Show a line, and log it."""
         if self._enabled:
             self._show(text)
-            self.log(text)
+            self.write_log(text)
 
-    def warn(self, text: str) -> None:
-        self.alert(text, text)  # W&B drops an alert whose title it has just seen
-
-    def capture_warnings(self) -> contextlib.AbstractContextManager[None]:
-        """Treat whatever the package logs as this console's own warning, for as long as the context lasts."""
-        return terminal.redirect_warnings(self.warn)
-
-    def alert(self, title: str, text: str, on_any_rank: bool = False) -> None:
-        """Show a warning, log it, and send it under `title` to someone who is not watching."""
-        self._on_alert(title, text)
-        if self._enabled or on_any_rank:
+    def warn(self, text: str, any_rank: bool = False) -> None:
+        """Show a warning, and log it. With `any_rank` it is shown even if this console is not enabled."""
+        if self._enabled or any_rank:
             self._show(f"warning: {text}")
-            self.log(f"warning: {text}")
+            self.write_log(f"warning: {text}")
 
-    def show_step(self, record: Record, done: int, steps: int, seconds: float) -> None:
-        """Report that `done` of a stage's `steps` are done."""
+    def capture_warnings(self, loggers: MetricLogger | None = None) -> contextlib.AbstractContextManager[None]:
+        """Show the package's `logging` warnings on this console while the context lasts, and send them as alerts.
+
+        A warning's `extra` may give its alert a "title", and may set "any_rank" if rank 0 cannot know of it.
+        """
+
+        def handle(record: logging.LogRecord) -> None:
+            text = record.getMessage()
+            if loggers:
+                # The default title is the text itself, because W&B drops an alert whose title it has just seen.
+                loggers.alert(getattr(record, "title", text), text)
+            self.warn(text, any_rank=getattr(record, "any_rank", False))
+
+        return terminal.redirect_warning_records(handle)
+
+    def open_log(self, path: Path) -> None:
+        """Append all lines to this file, beginning with those that have been shown already."""
+        self._log_file = path
+
+    def write_log(self, text: str) -> None:
+        """Write a line to the log file without showing it. Lines that cannot be written are held until they can."""
+        timestamp = time.strftime("%Y-%m-%d %H:%M:%S")
+        self._unwritten_lines.append(f"{timestamp} {terminal.sanitize(text)}\n")
+        if self._log_file is None:
+            return
+        with contextlib.suppress(OSError):
+            with self._log_file.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(self._unwritten_lines)
+            self._unwritten_lines.clear()
+
+    def show_step(self, record: Record, stage_step: int, stage_steps: int, seconds: float) -> None:
+        """Advance the progress bar by a step that took `seconds`, and write a line every few seconds."""
         if not self._enabled:
             return
-        first = self._steps_seen == 0
-        is_empty = math.isnan(record["loss"]) and not record["skipped"]
-        loss = "nothing to predict" if is_empty else f"loss {record['loss']:.4f}"
-        figures = f"{loss}  {record['tokens_per_second']:,.0f} tokens/s"
-        if not first:  # that one compiles and allocates
-            self._step_seconds += (seconds - self._step_seconds) / min(self._steps_seen, _STEPS_IN_ETA)
-            figures += f"  ETA {timedelta(seconds=min(round((steps - done) * self._step_seconds), _LONGEST_ETA))}"
-        self._steps_seen += 1
-        if self._bar or sys.stdout.isatty():  # a bar replaces stdout, which before rich 15 then denies being a terminal
-            self._draw_bar(record["stage"], done, steps, figures)
-        if first or done == steps or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
+        is_first = self._steps_shown == 0
+        is_last = stage_step == stage_steps
+        figures = _format_step_figures(record)
+        # The first step compiles and allocates, so its duration says nothing of the others'.
+        if not is_first:
+            figures += f"  ETA {self._update_eta(seconds, stage_steps - stage_step)}"
+        self._steps_shown += 1
+
+        # A bar replaces stdout, which before rich 15 then denies being a terminal.
+        if self._bar or sys.stdout.isatty():
+            self._draw_bar(record["stage"], stage_step, stage_steps, figures)
+
+        now = time.monotonic()
+        if is_first or is_last or now - self._last_line_time > _SECONDS_BETWEEN_LINES:
+            self._last_line_time = now
             line = (
-                f"step {record['step']} ({record['stage']} {done}/{steps})  {figures}  "
+                f"step {record['step']} ({record['stage']} {stage_step}/{stage_steps})  {figures}  "
                 f"grad norm {record['grad_norm']:.3f}  lr {record['lr']:.2e}  MFU {record['mfu']:.0%}"
             )
-            self.log(line)
+            self.write_log(line)
             if not self._bar:
                 self._show(line)
-        if done == steps:
+        if is_last:
             self.end_bar()
 
     def end_bar(self) -> None:
-        bar, self._bar, self._steps_seen = self._bar, None, 0
+        """Stop the progress bar, if there is one. The next step begins a new bar and a new ETA."""
+        bar = self._bar
+        self._bar = None
+        self._steps_shown = 0
         if bar:
             with contextlib.suppress(OSError):
                 bar.stop()
 
-    def _draw_bar(self, stage: str, done: int, steps: int, figures: str) -> None:
+    def _update_eta(self, seconds: float, steps_left: int) -> timedelta:
+        """Take a step's duration into the running mean, and return the time left in the stage."""
+        window = min(self._steps_shown, _ETA_WINDOW_STEPS)
+        self._mean_step_seconds += (seconds - self._mean_step_seconds) / window
+        seconds_left = round(steps_left * self._mean_step_seconds)
+        return timedelta(seconds=min(seconds_left, _MAX_ETA_SECONDS))
+
+    def _draw_bar(self, stage: str, stage_step: int, stage_steps: int, figures: str) -> None:
         if self._bar is None:
-            name, rest = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[figures]}"))
-            columns = (name, BarColumn(bar_width=None), MofNCompleteColumn(), rest)
-            self._bar = Progress(*columns, console=rich.console.Console(), refresh_per_second=2)
-            self._bar.add_task(terminal.sanitize_for_stdout(stage), total=steps, figures=figures)
+            self._bar = Progress(
+                TextColumn("{task.description}", markup=False),
+                BarColumn(bar_width=None),
+                MofNCompleteColumn(),
+                TextColumn("{task.fields[figures]}", markup=False),
+                console=rich.console.Console(),
+                refresh_per_second=2,
+            )
+            self._bar.add_task(terminal.sanitize_for_stdout(stage), total=stage_steps, figures=figures)
             self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=done, figures=figures)
+        self._bar.update(self._bar.task_ids[0], completed=stage_step, figures=figures)
 
     def _show(self, text: str) -> None:
+        """Write a line to standard output, above the progress bar if there is one."""
         with contextlib.suppress(OSError):
             if self._bar:
                 self._bar.console.out(terminal.sanitize_for_stdout(text), highlight=False)
             else:
                 terminal.write(text)
 
-    def log(self, text: str) -> None:
-        """To the log file alone."""
-        self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {terminal.sanitize(text)}\n")
-        if self._log:
-            with contextlib.suppress(OSError):
-                with self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.writelines(self._unlogged)
-                self._unlogged.clear()
+
+class ConsoleLogger(MetricLogger):
+    """Shows steps and evaluations on a console. It ignores alerts, whose text the console has shown already."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def log(self, event: MetricEvent) -> None:
+        """Show a step or an evaluation."""
+        if isinstance(event, StepEvent):
+            self._console.show_step(event.record, event.stage_step, event.stage_steps, event.seconds)
+        elif isinstance(event, EvaluationEvent):
+            for line in _describe_evaluation(event.record):
+                self._console.info(line)
+
+
+def _format_step_figures(record: Record) -> str:
+    has_no_targets = math.isnan(record["loss"]) and not record["skipped"]
+    loss = "nothing to predict" if has_no_targets else f"loss {record['loss']:.4f}"
+    return f"{loss}  {record['tokens_per_second']:,.0f} tokens/s"
+
+
+def _describe_evaluation(record: Record) -> list[str]:
+    """Return the lines that a run shows for an evaluation as soon as it is over."""
+    lines = []
+    has_only_tasks = "tasks" in record and not record["tokens"] and not record["sources"]
+    if not has_only_tasks:
+        line = f"Held-out loss {describe_moment(record)}: {describe_loss(record)}"
+        for source, loss in source_losses(record).items():
+            line += f"; {source} {loss:.4f}"
+        lines.append(line)
+    return lines + describe_tasks(record)
+
+
+def describe_moment(record: Mapping[str, Any]) -> str:
+    """Say when in the run an evaluation was made, at which length, and with which RoPE and quantization."""
+    moment = _MOMENT_TEMPLATES[record["moment"]].format(**record)
+    return f"{moment}, at {record['seq_len']:,} tokens with {describe_model(record)}"
+
+
+def describe_loss(figures: Mapping[str, Any]) -> str:
+    """Format the held-out loss of an evaluation or of one of its sources, with the bits per byte if they are known."""
+    if figures["loss"] is None:
+        return "not available"
+    if figures["bits_per_byte"] is None:
+        return f"{figures['loss']:.4f}"
+    return f"{figures['loss']:.4f} ({figures['bits_per_byte']:.3f} bits per byte)"
+
+
+def describe_tasks(record: Record) -> list[str]:
+    """Return a heading and the scores of an evaluation's tasks, or no lines if it has none."""
+    lines = list(format_task_lines(record))
+    if not lines:
+        return []
+    return [f"Tasks {describe_moment(record)}", *lines]

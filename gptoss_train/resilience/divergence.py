@@ -1,137 +1,251 @@
-"""Telling a divergence from a spike, by the losses alone. docs/unattended.md gives the rule in words.
+"""Detecting that training has gone wrong without an exception: a diverging loss, or a collapsed router.
 
-Noticing a router that has collapsed onto a part of its experts.
+`DivergenceDetector` tells a divergence from a spike by the losses alone. Each entry of the data mixture has a baseline,
+the upper quartile of its recent losses. With `margin` the setting guard.divergence_margin, a step's loss is
+
+- rising if it exceeds the baseline by a quarter of the margin,
+- high if it exceeds the baseline by the margin, and
+- above chance if it exceeds the loss of a uniform prediction by the margin.
+
+High losses add to a score and normal ones take from it, so a spike soon returns it to zero. The caller declares a
+divergence once the score reaches guard.divergence_steps.
 """
+
+from __future__ import annotations
 
 import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-_WINDOW, _FEWEST = 64, 8  # an entry's losses that give its level
-_WILD_WEIGHT = 5  # a loss that is worse than guessing counts as so many high ones
-_RECOVERY = 4  # a normal step takes back so many high ones
-_RISING = 0.25  # of the margin: from here on, the weights may already be harmed
-_LONGEST_RISE = 200  # steps before the loss is high; what lasts longer is a plateau, and its weights are worth keeping
+# An entry's baseline comes from this many of its latest losses, and exists once it has the minimum.
+_BASELINE_WINDOW = 64
+_MIN_BASELINE_LOSSES = 8
+# What a step adds to the score.
+_ABOVE_CHANCE_POINTS = 5
+_HIGH_LOSS_POINTS = 1
+_NORMAL_LOSS_POINTS = -4
+# From this fraction of the margin on, the weights may already be harmed.
+_RISING_FRACTION = 0.25
+# A rise that lasts longer than this before the loss is high is a plateau, whose weights are worth keeping.
+_MAX_RISE_STEPS = 200
+
+# A router's load is averaged over this many steps.
+_ROUTER_WINDOW_STEPS = 20
+# These are fractions of a layer's routing choices that go to the busier half of its experts.
+_COLLAPSED_FRACTION = 0.99
+_BALANCED_FRACTION = 0.9
+_UNBALANCED_FIRST_STEP_FRACTION = 0.95
 
 
 @dataclass
 class DivergenceDetector:
-    """Checkpoints store it, so a resumed run judges as the uninterrupted one does."""
+    """The state of the rule that the module's docstring describes.
 
-    since: int = 0  # the steps that were done when it began to watch; their weights count as healthy
-    guessing: float | None = None  # the loss of an even guess, or the first loss if that is higher
-    recent: dict[str, list[float]] = field(default_factory=dict)  # by entry of the mixture, as their losses differ
+    Checkpoints store the fields under these names, so that a resumed run judges as an uninterrupted one does.
+
+    Attributes:
+        since: The steps that were done when the detector began. Their weights count as healthy.
+        guessing: The loss of a uniform prediction, or the first loss if that is higher.
+        recent: The latest losses of each entry of the mixture. They are kept apart, since entries differ in loss.
+        levels: The baseline of each entry.
+        rising_from: The step at which the current rise began, if there is one.
+        high_from: The step at which the score last left zero, unless it is zero again.
+        score: The sum of the steps' points, which never falls below zero.
+        high_in_a_row: The number of consecutive high losses up to the latest.
+        wild_in_a_row: The number of consecutive losses above chance up to the latest.
+        first_loss: The first loss that was not rising.
+        settled_step: The last step whose loss gave no cause for suspicion. A stage's final weights are tested on that
+            step's batch.
+        settled_loss: The loss of that step.
+    """
+
+    since: int = 0
+    guessing: float | None = None
+    recent: dict[str, list[float]] = field(default_factory=dict)
     levels: dict[str, float] = field(default_factory=dict)
     rising_from: int | None = None
     high_from: int | None = None
     score: int = 0
     high_in_a_row: int = 0
     wild_in_a_row: int = 0
-    first_loss: float | None = None  # since it began to watch
-    # The last step whose loss gave no cause for doubt, and that loss. A stage's final weights are tried on its batch.
+    first_loss: float | None = None
     settled_step: int | None = None
     settled_loss: float = 0.0
 
     @property
     def first_suspect(self) -> int | None:
-        """The first step whose update may have done harm. A loss shows the harm of the step before it."""
-        return None if self.rising_from is None else max(self.rising_from - 1, self.since + 1)
+        """The first step whose update may have done harm, or None if the loss is not rising."""
+        if self.rising_from is None:
+            return None
+        # A step's loss shows the harm of the update before it.
+        return max(self.rising_from - 1, self.since + 1)
 
-    def skip(self, step: int) -> None:
-        self.rising_from, self.high_from = self.rising_from or step, self.high_from or step
+    def observe(self, step: int, loss: float, entries: Mapping[str, float], margin: float, vocab_size: int) -> None:
+        """Record the loss of a step whose update was applied.
 
-    def note_harm(self, step: int, sound_until: int) -> None:
-        """Record that the weights after `step` are worse than those that met the batch of step `sound_until`."""
-        rising_from = max(sound_until + 1, step - _LONGEST_RISE)
-        self.rising_from = min(self.rising_from or rising_from, rising_from)
+        Args:
+            entries: The step's loss on each entry of the mixture that its batch has.
+        """
+        if self.guessing is None:
+            self.guessing = max(math.log(vocab_size), loss)
+        excess = max(self._mean_excess_over_baselines(entries), loss - self.guessing)
+        is_high = excess > margin
+        is_above_chance = loss > self.guessing + margin
+
+        self._update_score(is_high, is_above_chance)
+        self._update_rise(step, is_rising=excess > _RISING_FRACTION * margin)
+        if self.rising_from is None:
+            self._update_settled(step, loss, margin)
+        for name, entry_loss in entries.items():
+            self._update_baseline(name, entry_loss)
+
+    def observe_skipped_step(self, step: int) -> None:
+        """Record a step that was skipped, or whose loss was not finite. A rise begins there at the latest."""
+        self.rising_from = self.rising_from or step
+        self.high_from = self.high_from or step
+
+    def record_harm(self, step: int, reference_step: int) -> None:
+        """Record that the weights after `step` do worse on the batch of `reference_step` than that step's did."""
+        rise_start = max(reference_step + 1, step - _MAX_RISE_STEPS)
+        self.rising_from = min(self.rising_from or rise_start, rise_start)
         self.high_from = self.high_from or self.rising_from
 
     def last_settled(self, step: int) -> int:
-        """Return the last step whose checkpoint `note_harm` could still go back to, as things stand after `step`."""
+        """Return the last step whose checkpoint `record_harm` could still go back to, as things stand after `step`."""
         if self.settled_step is None or self.settled_step == step:
             return step
-        return max(self.settled_step - 1, step - _LONGEST_RISE - 2)
+        return max(self.settled_step - 1, step - _MAX_RISE_STEPS - 2)
 
-    def for_next_stage(self, step: int) -> "DivergenceDetector":
-        """A loss that is worse than guessing must not become that stage's baseline."""
+    def for_next_stage(self, step: int) -> DivergenceDetector:
+        """Return the detector for a stage that begins after `step`.
+
+        That is a new detector, unless the loss is above chance: such a loss must not become the stage's baseline.
+        """
         if not self.wild_in_a_row:
-            return DivergenceDetector(step)
-        return replace(self, recent={}, levels={}, first_loss=None, settled_step=None)
+            return DivergenceDetector(since=step)
+        return replace(
+            self,
+            recent={},
+            levels={},
+            first_loss=None,
+            settled_step=None,
+        )
 
-    def observe(self, step: int, loss: float, entries: Mapping[str, float], margin: float, vocab_size: int) -> None:
-        self.guessing = max(math.log(vocab_size), loss) if self.guessing is None else self.guessing
-        above = [each - self.levels[name] for name, each in entries.items() if name in self.levels]
-        excess = max(statistics.fmean(above) if above else 0.0, loss - self.guessing)
-        wild = loss > self.guessing + margin
-        self.high_in_a_row = (self.high_in_a_row + 1) * (excess > margin)
-        self.wild_in_a_row = (self.wild_in_a_row + 1) * wild
-        self.score = max(0, self.score + (_WILD_WEIGHT if wild else 1 if excess > margin else -_RECOVERY))
-        self.high_from = (self.high_from or step) if self.score else None
-        rising_from = max(self.rising_from or step, (self.high_from or step) - _LONGEST_RISE)
-        self.rising_from = rising_from if self.score or excess > _RISING * margin else None
-        self._settle(step, loss, margin)
-        for name, each in entries.items():
-            earlier = self.recent.get(name, [])
-            self.recent[name] = recent = [*earlier, each][-_WINDOW:]
-            if len(recent) >= _FEWEST and not self.score:
-                level = statistics.quantiles(recent, n=4)[-1]
-                # Once the window is full the level only falls, so that a slow climb cannot take it along.
-                self.levels[name] = min(level, self.levels.get(name, level)) if len(earlier) == _WINDOW else level
+    def _mean_excess_over_baselines(self, entries: Mapping[str, float]) -> float:
+        """Return by how much the entries' losses exceed their baselines on average, or 0 if none has a baseline."""
+        excesses = [loss - self.levels[name] for name, loss in entries.items() if name in self.levels]
+        return statistics.fmean(excesses) if excesses else 0.0
 
-    def _settle(self, step: int, loss: float, margin: float) -> None:
-        if self.rising_from is not None:
-            return
+    def _update_score(self, is_high: bool, is_above_chance: bool) -> None:
+        self.high_in_a_row = self.high_in_a_row + 1 if is_high else 0
+        self.wild_in_a_row = self.wild_in_a_row + 1 if is_above_chance else 0
+        if is_above_chance:
+            points = _ABOVE_CHANCE_POINTS
+        elif is_high:
+            points = _HIGH_LOSS_POINTS
+        else:
+            points = _NORMAL_LOSS_POINTS
+        self.score = max(0, self.score + points)
+
+    def _update_rise(self, step: int, is_rising: bool) -> None:
+        """Move the steps from which the loss has been rising and high. Both last for as long as there is a score."""
+        if self.score:
+            self.high_from = self.high_from or step
+        else:
+            self.high_from = None
+
+        if self.score or is_rising:
+            earliest = (self.high_from or step) - _MAX_RISE_STEPS
+            self.rising_from = max(self.rising_from or step, earliest)
+        else:
+            self.rising_from = None
+
+    def _update_settled(self, step: int, loss: float, margin: float) -> None:
+        """Take a step whose loss is not rising as the settled one, unless it is early and above the first loss."""
         if self.first_loss is None:
             self.first_loss = loss
-        # Harm in the first steps is taken into the levels, so there the first loss is the only sound measure.
-        is_early = step - self.since <= _LONGEST_RISE
-        if not is_early or loss <= self.first_loss + _RISING * margin:
+        # Harm in the first steps is taken into the baselines, so there the first loss is the only sound measure.
+        is_early = step - self.since <= _MAX_RISE_STEPS
+        if not is_early or loss <= self.first_loss + _RISING_FRACTION * margin:
             self.settled_step = step
             self.settled_loss = loss
 
+    def _update_baseline(self, name: str, loss: float) -> None:
+        """Add a loss to an entry's window. Its baseline follows the window only while the score is zero."""
+        earlier = self.recent.get(name, [])
+        window = [*earlier, loss][-_BASELINE_WINDOW:]
+        self.recent[name] = window
+        if len(window) < _MIN_BASELINE_LOSSES or self.score:
+            return
 
-_STEPS = 20  # over which the load is averaged
-_COLLAPSED, _RECOVERED = 0.99, 0.9  # the share of the choices that the busier half of a layer's experts has
-_UNEVEN_FROM_THE_START = 0.95  # the same share, in the first step alone
+        baseline = statistics.quantiles(window, n=4)[-1]
+        if len(earlier) == _BASELINE_WINDOW:
+            # Once the window is full the baseline only falls, so that a slow climb cannot take it along.
+            baseline = min(baseline, self.levels.get(name, baseline))
+        self.levels[name] = baseline
 
 
 class RouterCollapseDetector:
+    """Notices a router that sends nearly all tokens to half of its experts, so that the others stop learning.
+
+    A `load` is [layers, experts]: the fraction of each layer's routing choices that went to each expert in one step.
+    """
+
     def __init__(self, experts: int, top: int, may_begin_uneven: bool = False) -> None:
-        """With `may_begin_uneven`, a layer whose load is lopsided in the first step does not count as collapsed."""
-        self._experts, self._busy = experts, max(top, experts // 2)
-        self._loads: list[Tensor] = []
-        self._warned = False
+        """Watch routers that choose the `top` of `experts`.
+
+        With `may_begin_uneven`, a layer whose load is lopsided in the first step never counts as collapsed.
+        """
+        self._experts = experts
+        self._busy_experts = max(top, experts // 2)
         self._may_begin_uneven = may_begin_uneven
-        self._began_uneven: Tensor | None = None  # for each layer
+        self._is_exempt: Tensor | None = None  # [layers], set in the first step
+        self._window: list[Tensor] = []
+        self._has_warned = False
 
     def observe(self, load: Tensor) -> str | None:
-        """load: [layers, experts], as shares. Gives a warning once for each collapse."""
-        if self._busy == self._experts:
+        """Record one step's load, and return a warning once for each collapse."""
+        if self._busy_experts == self._experts:
             return None
-        if self._began_uneven is None:
-            limit = _UNEVEN_FROM_THE_START if self._may_begin_uneven else math.inf
-            self._began_uneven = self._busy_share(load) >= limit
-        self._loads.append(load)
-        if len(self._loads) < _STEPS:
+        if self._is_exempt is None:
+            limit = _UNBALANCED_FIRST_STEP_FRACTION if self._may_begin_uneven else math.inf
+            self._is_exempt = self._busy_fraction(load) >= limit
+        self._window.append(load)
+        if len(self._window) < _ROUTER_WINDOW_STEPS:
             return None
-        mean, self._loads = sum(self._loads[1:], self._loads[0]) / _STEPS, []
-        shares = self._busy_share(mean).masked_fill(self._began_uneven, 0)
-        if self._warned or shares.max() < _COLLAPSED:
-            self._warned &= bool(shares.max() >= _RECOVERED)
+
+        mean_load = sum(self._window[1:], self._window[0]) / _ROUTER_WINDOW_STEPS
+        self._window = []
+        fractions = self._busy_fraction(mean_load).masked_fill(self._is_exempt, 0)
+        worst = fractions.max()
+        if self._has_warned:
+            # The next warning comes only after the routers have recovered.
+            self._has_warned = bool(worst >= _BALANCED_FRACTION)
             return None
-        self._warned, layers = True, (shares >= _COLLAPSED).nonzero().flatten().tolist()
+        if worst < _COLLAPSED_FRACTION:
+            return None
+
+        self._has_warned = True
+        layers = ", ".join(map(str, _true_indices(fractions >= _COLLAPSED_FRACTION)))
         return (
-            f"The router has collapsed in layer {', '.join(map(str, layers))}: over the last {_STEPS} steps, "
-            f"{self._busy} of {self._experts} experts had {shares.max():.1%} of the choices. The others have stopped "
+            f"The router has collapsed in layer {layers}: over the last {_ROUTER_WINDOW_STEPS} steps, "
+            f"{self._busy_experts} of {self._experts} experts had {worst:.1%} of the choices. The others have stopped "
             "learning. Raise loss.balance_coef, or lower the rate."
         )
 
-    def even_layers(self, load: Tensor) -> set[int]:
+    def find_balanced_layers(self, load: Tensor) -> set[int]:
         """Return the layers whose load in one step is far from a collapse."""
-        return set((self._busy_share(load) < _RECOVERED).nonzero().flatten().tolist())
+        return set(_true_indices(self._busy_fraction(load) < _BALANCED_FRACTION))
 
-    def _busy_share(self, load: Tensor) -> Tensor:
-        return load.topk(self._busy).values.sum(1)
+    def _busy_fraction(self, load: Tensor) -> Tensor:
+        """Return, for each layer, the fraction of its choices that went to its busiest experts."""
+        return load.topk(self._busy_experts).values.sum(1)
+
+
+def _true_indices(mask: Tensor) -> list[int]:
+    return mask.nonzero().flatten().tolist()

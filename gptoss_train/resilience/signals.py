@@ -1,4 +1,8 @@
-"""Requests to save and stop: signals, the stop file and the wall-clock budget."""
+"""Requests to save and stop: signals, the STOP file, the wall-clock budget, and a conflict over the upload.
+
+A request only sets a flag on the rank that receives it. The ranks compare their flags after each step, and all of them
+then raise `StopTraining` at the same point, where they can still save together.
+"""
 
 import contextlib
 import signal
@@ -6,68 +10,104 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 
 from gptoss_train import terminal
 from gptoss_train.launcher import TORCHRUN, get_rank_info
 
-SIGNAL = "a signal arrived"
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+SIGNAL_REASON = "a signal arrived"
 
 
 class StopTraining(Exception):
-    """Raised on all ranks at once, with the reason, when the run is to save and end."""
+    """Raised on all ranks at once when the run is to save and end. Its message is the reason.
+
+    Attributes:
+        interrupted: Whether the whole job is to end, with any later runs of a sweep, and not just this run.
+    """
 
     def __init__(self, reason: str, interrupted: bool = False) -> None:
-        """It is `interrupted` if the whole job is to end, and not just this run."""
         super().__init__(reason)
         self.interrupted = interrupted
 
 
 class StopRequests:
-    """What this rank has been asked. The ranks compare notes after each step."""
+    """The requests to stop that this rank has received.
+
+    Attributes:
+        signalled: Whether a signal has arrived.
+        preempted: Whether one has arrived that no person at the terminal sent.
+        upload_conflict: Whether the store of `checkpoint.upload` has turned out to belong to another job.
+    """
 
     def __init__(self, stop_file: Path | None, max_minutes: float | None) -> None:
-        self._stop_file, self.signalled = stop_file, False
-        self.upload_conflict = False  # by another job
-        self.preempted = False  # by a signal that no person at the terminal sent
-        self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else None
+        """Start the clock of `max_minutes`. Only one rank needs to look for the `stop_file`."""
+        self.signalled = False
+        self.preempted = False
+        self.upload_conflict = False
+        self._stop_file = stop_file
+        self._deadline = None
+        if max_minutes:
+            self._deadline = time.monotonic() + 60 * max_minutes
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
-        if threading.current_thread() is not threading.main_thread():  # Python gives signals to that one alone
-            numbers = []
-        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+    def handle_signals(self) -> Iterator[None]:
+        """Take signals as requests to stop while the context lasts, and then restore the previous handlers."""
+        previous_handlers = {}
+        for number in _list_stop_signals():
+            previous_handlers[number] = signal.signal(number, self._on_signal)
         try:
             yield
         finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None was not set from Python
+            for number, handler in previous_handlers.items():
+                # A handler that was not set from Python is reported as None.
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def request(self) -> None:
-        """As a signal does."""
+        """Ask the run to stop, as a signal does. Any thread may call it."""
         self.signalled = True
 
-    def flags(self, seconds_needed: float) -> dict[str, bool]:
-        """Each reason to stop, and whether it holds. `seconds_needed` is for one more step and a save."""
+    def report_upload_conflict(self) -> None:
+        """Ask the run to stop, because its store belongs to another job. Any thread may call it."""
+        self.upload_conflict = True
+
+    def poll(self, seconds_needed: float) -> dict[str, bool]:
+        """Return every possible reason to stop, with whether it holds on this rank.
+
+        Args:
+            seconds_needed: The time that one more step and a save would take.
+        """
+        has_stop_file = self._stop_file is not None and self._stop_file.exists()
+        is_out_of_time = self._deadline is not None and time.monotonic() + seconds_needed > self._deadline
         return {
-            SIGNAL: self.signalled,
-            "the stop file was found": self._stop_file is not None and self._stop_file.exists(),
+            SIGNAL_REASON: self.signalled,
+            "the stop file was found": has_stop_file,
             "checkpoint.upload is another job's": self.upload_conflict,
-            "run.max_minutes is used up": self._deadline is not None
-            and time.monotonic() + seconds_needed > self._deadline,
+            "run.max_minutes is used up": is_out_of_time,
         }
 
-    def acknowledge(self) -> None:
-        """So that the same command resumes."""
+    def remove_stop_file(self) -> None:
+        """Delete the STOP file, so that the next launch does not stop at once."""
         if self._stop_file:
             self._stop_file.unlink(missing_ok=True)
 
-    def _on_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and get_rank_info().launcher != TORCHRUN:
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if number != signal.SIGINT:
+            self.preempted = True
+        elif get_rank_info().launcher != TORCHRUN:
+            # Under torchrun, Ctrl-C goes to the agent, and a second one is the agent's to handle.
             if self.signalled:
                 raise KeyboardInterrupt
             terminal.write_in_signal_handler(b"Saving after this step. Press Ctrl-C again to quit without saving.")
-        self.preempted |= number != signal.SIGINT
         self.signalled = True
+
+
+def _list_stop_signals() -> list[signal.Signals]:
+    """Return the signals that the calling thread should take as requests to stop."""
+    if threading.current_thread() is not threading.main_thread():
+        # Python delivers signals to the main thread alone.
+        return []
+    numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    if not is_under_nohup:
+        numbers.append(signal.SIGHUP)
+    return numbers

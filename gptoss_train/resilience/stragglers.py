@@ -1,57 +1,93 @@
-"""Naming a rank that is steadily slower than the others."""
+"""Naming a straggler: a rank that is steadily slower than the others.
+
+A step's duration cannot tell which rank is slow, since all wait for the slowest. So each rank times the parts of a step
+that involve no other rank, and rank 0 compares those timings every few steps.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from gptoss_train.distributed.mesh import Mesh
-from gptoss_train.engine.step_timer import StepTiming
 
-_STEPS, _STEADY = 10, 9  # it is judged over so many steps, and must be slow in so many of them
-_SLOWER = 1.25
+# A rank is a straggler if it is slow in nearly all steps of a window.
+_WINDOW_STEPS = 10
+_MIN_SLOW_STEPS = 9
+# A device is slow if it takes this many times as long as the median device.
+_SLOW_DEVICE_RATIO = 1.25
+# A host is slow if its delay between steps comes to this fraction of a step.
+_SLOW_HOST_FRACTION = 0.1
+# Differences below this never count.
 _NOISE_SECONDS = 0.025
-_SHARE_OF_STEP = 0.1  # that a delay between steps must come to
 
 
 class StragglerDetector:
+    """Collects this rank's step timings, and compares them with the other ranks' at the end of each window."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._laps: list[tuple[float, ...]] = []
-        self._named: set[int] = set()
+        self._window: list[list[float]] = []
+        self._reported_ranks: set[int] = set()
 
-    def observe(self, lap: StepTiming, step_seconds: float) -> list[str]:
-        """Every rank must call it. Rank 0 gets the warnings, one for a rank in a launch."""
-        self._laps.append((*lap, step_seconds))
-        if len(self._laps) < _STEPS:
+    def observe(self, host_seconds: float, compute_seconds: float, work: float, step_seconds: float) -> list[str]:
+        """Record one step, and return warnings on rank 0, at most one for each rank in a launch. Collective.
+
+        Args:
+            host_seconds: The time on the host between steps: reading the batch, callbacks and logging.
+            compute_seconds: The time on the device, in sections that have no collective.
+            work: The work done in those sections, in a unit that all ranks share.
+            step_seconds: The duration of the whole step.
+        """
+        self._window.append([host_seconds, compute_seconds, work, step_seconds])
+        if len(self._window) < _WINDOW_STEPS:
             return []
-        laps, self._laps = self._laps, []
-        if self._mesh.size == 1 or not (gathered := self._mesh.peers.gather(laps)):
+        window = self._window
+        self._window = []
+        if self._mesh.size == 1:
             return []
-        new = {rank: how for rank, how in find_slow_ranks(np.array(gathered)) if rank not in self._named}
-        self._named |= new.keys()
-        return [
-            f"{self._mesh.describe_rank(rank)} is steadily slower than the others, and they wait for it: {how}."
-            for rank, how in new.items()
-        ]
+        timings = self._mesh.peers.gather(window)
+        if not timings:
+            return []
+
+        warnings = []
+        for rank, symptom in find_slow_ranks(np.array(timings)):
+            if rank not in self._reported_ranks:
+                self._reported_ranks.add(rank)
+                name = self._mesh.describe_rank(rank)
+                warnings.append(f"{name} is steadily slower than the others, and they wait for it: {symptom}.")
+        return warnings
 
 
-def find_slow_ranks(laps: np.ndarray) -> Iterator[tuple[int, str]]:
-    """laps: [ranks, steps, the fields of `StepTiming` and the step's seconds]."""
-    between, computing, work, whole = np.moveaxis(laps, -1, 0)
+def find_slow_ranks(timings: np.ndarray) -> Iterator[tuple[int, str]]:
+    """Yield each straggler's rank, with a description of how it is slow.
 
-    def usual(values: np.ndarray) -> np.ndarray:
-        return np.quantile(values, 0.5, axis=0, method="lower")  # of two ranks, the faster
+    Args:
+        timings: [ranks, steps, 4], where the last axis holds the arguments of `StragglerDetector.observe`.
+    """
+    host_seconds, compute_seconds, work, step_seconds = np.moveaxis(timings, -1, 0)
 
-    # Long documents take more time, and short ones more time for each FLOP. Only a slow rank has both.
-    ratio = np.minimum(computing / usual(computing).clip(1e-9), computing / work / usual(computing / work).clip(1e-30))
-    slow_device = (ratio > _SLOWER) & (computing - usual(computing) > _NOISE_SECONDS)
-    delay = between - usual(between)
-    slow_host = delay > np.maximum(_NOISE_SECONDS, _SHARE_OF_STEP * usual(whole))
-    for rank in range(len(laps)):
-        if slow_device[rank].sum() >= _STEADY:
-            yield (
-                rank,
-                f"it computes for {np.median(ratio[rank]):.2f} times as long. Check its device's clocks and load",
-            )
-        elif slow_host[rank].sum() >= _STEADY:
-            yield rank, f"it takes {np.median(delay[rank]):.2f} s more between steps. Check its disk, CPU and callbacks"
+    # Long documents take more time, and short ones more time for each FLOP. Only a slow device has both.
+    median_compute = _median_over_ranks(compute_seconds)
+    seconds_per_work = compute_seconds / work
+    time_ratio = compute_seconds / median_compute.clip(1e-9)
+    cost_ratio = seconds_per_work / _median_over_ranks(seconds_per_work).clip(1e-30)
+    slowdown = np.minimum(time_ratio, cost_ratio)
+    is_above_noise = compute_seconds - median_compute > _NOISE_SECONDS
+    is_device_slow = (slowdown > _SLOW_DEVICE_RATIO) & is_above_noise
+
+    host_delay = host_seconds - _median_over_ranks(host_seconds)
+    tolerated_delay = np.maximum(_NOISE_SECONDS, _SLOW_HOST_FRACTION * _median_over_ranks(step_seconds))
+    is_host_slow = host_delay > tolerated_delay
+
+    for rank in range(len(timings)):
+        if is_device_slow[rank].sum() >= _MIN_SLOW_STEPS:
+            ratio = np.median(slowdown[rank])
+            yield rank, f"it computes for {ratio:.2f} times as long. Check its device's clocks and load"
+        elif is_host_slow[rank].sum() >= _MIN_SLOW_STEPS:
+            delay = np.median(host_delay[rank])
+            yield rank, f"it takes {delay:.2f} s more between steps. Check its disk, CPU and callbacks"
+
+
+def _median_over_ranks(values: np.ndarray) -> np.ndarray:
+    """Reduce [ranks, steps] to [steps]. Of two middle values it takes the lower, so of two ranks the faster."""
+    return np.quantile(values, 0.5, axis=0, method="lower")

@@ -1,16 +1,23 @@
-"""What watches a run's steps for faults that raise no exception.
+"""The guards, which check a run for faults that raise no exception: after each step, each save and each stage.
 
-The loss of the present weights on a batch that the run has trained on.
+The detectors in `resilience` supply the evidence. This module decides what follows from it: a warning, a note on a
+checkpoint's health, or a rollback.
 
-A step's loss is taken before its update, so it says nothing of the weights that are saved after it. Scoring the same
-batch again does. Text, RoPE and quantisation are the same both times, so only the weights can make a difference.
+A step's loss is taken before its update, so it says nothing about the weights that are saved after it. `LossProbe`
+therefore scores a batch that the run has trained on once more. Text, RoPE and quantization are the same both times, so
+only the weights can make a difference.
 
-What is checked after each step, before each save and at a stage's end, and what follows.
+A rollback changes only the run folder. It sets the later checkpoints aside, and records in rollbacks.jsonl which steps
+get other batches. The job then resumes from the folder as any launch does.
 """
 
+import logging
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,216 +27,425 @@ from gptoss_train.engine.batches import MicroBatch
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.step import StepResult, TrainStep
 from gptoss_train.engine.step_timer import StepTiming
+from gptoss_train.errors import AllRanksError, UnrecoverableError
 from gptoss_train.metrics.console import Console
 from gptoss_train.resilience.divergence import RouterCollapseDetector
 from gptoss_train.resilience.stragglers import StragglerDetector
+from gptoss_train.run.directory import RunDir
 from gptoss_train.run.journal import ENTRY_LOSS_PREFIX
+from gptoss_train.run.restore import fetch_checkpoint_before
+from gptoss_train.run.saver import CheckpointManager
 from gptoss_train.run.selection import find_weight_fault
 from gptoss_train.run.state import HIGH_LOSSES_FOR_FAULT, Health
-from gptoss_train.training.persistence.checkpoints import Checkpoints
-from gptoss_train.training.rollback import Setback, answer
-from gptoss_train.training.stages import remaining_batches
+from gptoss_train.training.stages import iterate_batches
 from gptoss_train.training.startup import PreparedRun
+
+logger = logging.getLogger(__name__)
+
+# So many losses above chance in a row are a divergence where no step is left to recover in.
+_ABOVE_CHANCE_STEPS_AT_END = 3
+
+
+class RolledBack(AllRanksError):
+    """Raised on all ranks at once, when the run folder is ready for the run to be resumed from an earlier step."""
 
 
 class LossProbe:
-    """All ranks call its methods, and get the same numbers. It changes no weight and no state of the optimizer."""
+    """Scores the present weights on the batch of an earlier step. It changes no weight and no optimizer state."""
 
     def __init__(
         self,
-        setup: PreparedRun,
-        learner: TrainStep,
+        run: PreparedRun,
+        train_step: TrainStep,
         layouts: Mapping[str, PassLayout],
-        read: Callable[[Callable[[], Any]], Any],
+        read_data: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        """Data is read through `read`, which tells every rank of a failure."""
-        self._setup = setup
-        self._learner = learner
+        """Take each stage's layout, and `read_data`, which calls a function and tells every rank if it fails."""
+        self._run = run
+        self._train_step = train_step
         self._layouts = layouts
-        self._read = read
-        self._held: dict[int, list[MicroBatch]] = {}  # by step
+        self._read_data = read_data
+        self._kept_step: int | None = None
+        self._kept_batch: list[MicroBatch] = []
 
-    def hold(self, step: int, batch: list[MicroBatch]) -> None:
-        """Keep this step's batch in place of the last, so that a save needs no data."""
-        self._held = {step: batch}
+    def keep_batch(self, step: int, batch: list[MicroBatch]) -> None:
+        """Keep a step's batch in place of the previous one, so that a save needs to read no data."""
+        self._kept_step = step
+        self._kept_batch = batch
 
     @torch.no_grad()
-    def loss(self, step: int) -> float:
-        """Return the cross-entropy on the batch of a step of the current stage.
+    def compute_loss(self, step: int) -> float:
+        """Return the cross-entropy on the batch of a step of the current stage. Collective.
 
-        Any batch but the held one is read again, which must not happen while the next step's is being read.
+        Any batch but the kept one is read again, which must not happen while the next step's is being read.
         """
-        setup, mesh = self._setup, self._setup.machine.mesh
-        stage = next(stage for stage in setup.stages if stage.name == setup.progress.stage)
-        batch = self._held.get(step) or self._read(lambda: self._batch_of(stage, step))
-        self._learner.quantize(stage.quantize)
+        mesh = self._run.machine.mesh
+        stage = self._run.current_stage
+        batch = self._kept_batch
+        if step != self._kept_step:
+            batch = self._read_data(lambda: self._read_batch(stage, step))
+
+        spec = self._run.spec.for_stage(stage)
         totals = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         for micro_batch in batch:
-            losses, _ = self._learner.engine(micro_batch, self._layouts[stage.name], stage.rope)
+            losses, _ = self._train_step.engine(micro_batch, self._layouts[stage.name], spec)
+            labels = micro_batch.columns[1]
             totals[0] += losses.sum(dtype=torch.float64)
-            totals[1] += int((micro_batch.columns[1] >= 0).sum())
-        nats, predicted = mesh.sum(totals).tolist()
-        return nats / max(predicted, 1)
+            totals[1] += int((labels >= 0).sum())
+        loss_sum, predicted_tokens = mesh.sum(totals).tolist()
+        return loss_sum / max(predicted_tokens, 1)
 
-    def _batch_of(self, stage: Stage, step: int) -> list[MicroBatch]:
-        progress = self._setup.progress
-        stage_step = progress.stage_step - (progress.step - step)
-        before = replace(self._setup, progress=replace(progress, step=step - 1, stage_step=stage_step - 1))
-        (batch,) = remaining_batches(replace(stage, steps=stage_step), self._layouts[stage.name], before)
+    def _read_batch(self, stage: Stage, step: int) -> list[MicroBatch]:
+        """Read a step's batch again, as the only one that is left of a stage which ends with that step."""
+        state = self._run.state
+        stage_step = state.stage_step - (state.step - step)
+        state_before = replace(state, step=step - 1, stage_step=stage_step - 1)
+        shortened_stage = replace(stage, steps=stage_step)
+        (batch,) = iterate_batches(self._run, shortened_stage, self._layouts[stage.name], state_before)
         return batch
 
 
-_FEWEST_AT_THE_END = 3  # steps that are worse than guessing, with no step left to recover in
-
-
 class Guards:
-    """All ranks call its methods, and come to the same verdicts."""
+    """Judges a run's steps and weights. All ranks call its methods at the same points, and reach the same verdicts."""
 
-    def __init__(self, setup: PreparedRun, checkpoints: Checkpoints, probe: LossProbe, console: Console) -> None:
+    def __init__(self, run: PreparedRun, checkpoints: CheckpointManager, probe: LossProbe, console: Console) -> None:
+        self._run = run
+        self._state = run.state
+        self._config = run.config.guard
+        self._checkpoints = checkpoints
         self._probe = probe
-        self._setup, self._checkpoints, self._console = setup, checkpoints, console
-        self._config, self._progress, self._model = setup.config.guard, setup.progress, setup.weights.config
-        # A trained router, such as the release's, may be far from even, and no balance loss is asking it to change.
-        may_begin_uneven = setup.config.init_from is not None and setup.config.loss.balance_coef == 0
+        self._console = console
+        self._detects_divergence = self._config.divergence_margin is not None
+        self._margin = self._config.divergence_margin or math.inf
+
+        # A trained router, such as the release's, may be far from balanced, with no balance loss asking it to change.
+        may_begin_uneven = run.config.init_from is not None and run.config.loss.balance_coef == 0
         self._routers = RouterCollapseDetector(
-            self._model.num_local_experts, self._model.num_experts_per_tok, may_begin_uneven
+            experts=run.spec.config.num_local_experts,
+            top=run.spec.config.num_experts_per_tok,
+            may_begin_uneven=may_begin_uneven,
         )
-        self._stragglers = StragglerDetector(setup.machine.mesh)
-        self._loss: float | None = None  # of the last step that was applied
-        self._loss_step = 0
-        self._fault = (
-            find_weight_fault(setup.resumed) if setup.resumed and self._is_on else None
-        )  # of the present weights
-        self._closed_at: int | None = None  # the step at which a stage's final weights were examined
+        self._stragglers = StragglerDetector(run.machine.mesh)
+
+        # The last step of this launch whose update was applied, and its loss.
+        self._last_step = 0
+        self._last_loss: float | None = None
+        # The step after which a stage's final weights were last probed.
+        self._stage_end_step: int | None = None
+        # What is wrong with the present weights, as a clause for a message.
+        self._fault: str | None = None
+        if run.resumed and self._detects_divergence:
+            self._fault = find_weight_fault(run.resumed)
 
     def observe(self, result: StepResult, batch: list[MicroBatch]) -> None:
-        """Before any of the user's code runs, as that may end the run with a save of this step."""
-        progress, loss = self._progress, result.metrics["loss"]
-        if not (result.applied and math.isfinite(loss)):
-            progress.losses.skip(progress.step)
+        """Record a step in the run's state, which a checkpoint of that step will store."""
+        state = self._state
+        loss = result.metrics["loss"]
+        if not result.applied or not math.isfinite(loss):
+            state.losses.observe_skipped_step(state.step)
             return
-        if not loss:  # its rows had nothing to predict, as in the first part of a long conversation
+        if loss == 0:
+            # The batch had nothing to predict, as in the first part of a long conversation.
             return
-        entries = {name: value for name, value in result.metrics.items() if name.startswith(ENTRY_LOSS_PREFIX)}
-        margin, self._loss = self._config.divergence_margin or math.inf, loss
-        progress.losses.observe(progress.step, loss, entries, margin, self._model.vocab_size)
-        progress.record_balanced_layers(self._routers.even_layers(result.tables["expert_load"]))
-        self._probe.hold(progress.step, batch)
-        self._loss_step = progress.step
+
+        entry_losses = {name: value for name, value in result.metrics.items() if name.startswith(ENTRY_LOSS_PREFIX)}
+        state.losses.observe(state.step, loss, entry_losses, self._margin, self._run.spec.config.vocab_size)
+        state.record_balanced_layers(self._routers.find_balanced_layers(result.tables["expert_load"]))
+        self._probe.keep_batch(state.step, batch)
+        self._last_step = state.step
+        self._last_loss = loss
         self._fault = None
 
-    def judge_step(self, result: StepResult, lap: StepTiming, seconds: float) -> None:
-        progress, losses = self._progress, self._progress.losses
-        if not result.applied:
-            self._report_skip(result.grad_norm)
-        elif warning := self._routers.observe(result.tables["expert_load"]):
-            spared = f" The last checkpoint up to step {progress.routers_even_at}, if there is one, is never pruned."
-            self._console.alert("A router has collapsed", warning + (spared if progress.once_even_layers else ""))
-        for warning in self._stragglers.observe(lap, seconds):
-            self._console.alert("A rank is slow", warning)
-        stuck = progress.skipped_in_a_row >= self._config.max_bad_steps
-        if self._is_on and (losses.score >= self._config.divergence_steps or (stuck and self._is_wild)):
-            self._diverge()
-        if stuck:
-            cause = f"{progress.skipped_in_a_row} steps in a row were skipped, up to step {progress.step}."
-            answer(Setback(cause, diverged=False), self._setup, self._checkpoints, self._console)
+    def check_step(self, result: StepResult, timing: StepTiming, step_seconds: float) -> None:
+        """Warn of a skipped step, a collapsed router or a straggler, and roll back or abort if the run cannot go on."""
+        if result.applied:
+            self._warn_if_router_collapsed(result)
+        else:
+            self._warn_of_skipped_step(result.grad_norm)
+        for warning in self._stragglers.observe(*timing, step_seconds):
+            logger.warning(warning, extra={"title": "A rank is slow"})
 
-    def examine_stage(self) -> bool:
-        """Take a loss on a stage's final weights, and return whether they are sound. If not, call `reject_stage`."""
-        progress, losses = self._progress, self._progress.losses
-        if not self._is_on or self._closed_at == progress.step:
+        state = self._state
+        is_stuck = state.skipped_in_a_row >= self._config.max_bad_steps
+        has_high_score = state.losses.score >= self._config.divergence_steps
+        if self._detects_divergence and (has_high_score or (is_stuck and self._is_above_chance())):
+            self._give_up(self._describe_divergence(), diverged=True)
+        if is_stuck:
+            cause = f"{state.skipped_in_a_row} steps in a row were skipped, up to step {state.step}."
+            self._give_up(cause, diverged=False)
+
+    def probe_stage_end(self) -> bool:
+        """Return whether a stage's final weights are healthy. If they are not, the caller must call `reject_stage`."""
+        state = self._state
+        if not self._detects_divergence or self._stage_end_step == state.step:
             return True
-        if self._is_wild:
-            self._diverge()
-        references = self._last_batch_reference()
-        if losses.settled_step is not None:
-            references[losses.settled_step] = losses.settled_loss
-        elif not references and losses.guessing is not None:
-            references[progress.step] = losses.guessing
+        if self._is_above_chance():
+            self._give_up(self._describe_divergence(), diverged=True)
+
         self._fault = None
-        for step, loss in sorted(references.items()):
-            if fault := self._find_harm(step, loss):
-                self._fault = fault
-                losses.note_harm(progress.step, step)
+        for step, loss in sorted(self._choose_reference_losses().items()):
+            self._fault = self._probe_for_harm(step, loss)
+            if self._fault:
+                state.losses.record_harm(state.step, step)
                 break
-        self._closed_at = progress.step
+        self._stage_end_step = state.step
         return self._fault is None
 
     def reject_stage(self) -> NoReturn:
-        """Go back from the end of a stage that `examine_stage` has found unsound."""
-        cause = f"The run has diverged at the end of stage {self._progress.stage}: {self._fault}."
-        answer(Setback(cause, diverged=True), self._setup, self._checkpoints, self._console)
+        """Roll back or abort at the end of a stage whose weights `probe_stage_end` has found diverged."""
+        cause = f"The run has diverged at the end of stage {self._state.stage}: {self._fault}."
+        self._give_up(cause, diverged=True)
 
-    def examine_checkpoint(self, last: bool) -> Health:
-        """Take a loss on the weights that are about to be saved. They are the `last` if no step is about to follow."""
-        progress, losses = self._progress, self._progress.losses
-        is_closed = self._closed_at == progress.step
-        if self._is_on and not is_closed:
-            for step, loss in self._last_batch_reference().items():
-                self._fault = self._find_harm(step, loss) or self._describe_high_loss()
+    def probe_checkpoint(self, is_last: bool) -> Health:
+        """Return the health of the weights that are about to be saved. It `is_last` if no step is about to follow."""
+        state = self._state
+        is_stage_end = self._stage_end_step == state.step
+        last_loss = self._last_loss_of_stage()
+        if self._detects_divergence and not is_stage_end and last_loss is not None:
+            self._fault = self._probe_for_harm(self._last_step, last_loss) or self._describe_high_loss()
 
-        if is_closed and not self._fault:
-            sound_step = losses.first_suspect - 1 if losses.score and losses.first_suspect else progress.step
-        else:
-            # A rise that is too small to count here may still begin with the next step, which then goes back further.
-            is_final = last and not self._fault and not self._config.max_rollbacks
-            first_suspect = losses.first_suspect or (progress.step + 1 if is_final else progress.step)
-            sound_step = min(first_suspect - 1, losses.last_settled(progress.step))
-        router_steps = [] if progress.routers_even_at is None else [progress.routers_even_at]
-        return Health([sound_step, *router_steps], self._fault)
+        healthy_steps = [self._find_last_healthy_step(is_stage_end, is_last)]
+        if state.routers_even_at is not None:
+            healthy_steps.append(state.routers_even_at)
+        return Health(healthy_steps, self._fault)
 
-    def warn_of_high_loss(self) -> None:
-        """Warn at a stop, where no step follows that could settle it."""
+    def warn_if_diverging(self) -> None:
+        """Warn of suspect weights at a stop, where no step follows that could settle the matter."""
         if self._fault:
-            self._console.alert(
-                "The loss is high",
+            logger.warning(
                 f"The run may have begun to diverge: {self._fault}. Its last healthy checkpoint, if it has one, is "
                 "spared, and a resume decides. Until then, other commands take this one only when it is named.",
+                extra={"title": "The loss is high"},
             )
 
-    def _last_batch_reference(self) -> dict[int, float]:
-        """Return the loss of this launch's last applied step, by step, if that is of the current stage."""
-        progress = self._progress
-        if self._loss is None or self._loss_step <= progress.step - progress.stage_step:
-            return {}
-        return {self._loss_step: self._loss}
+    def _find_last_healthy_step(self, is_stage_end: bool, is_last: bool) -> int:
+        """Return the last step that no later rollback could have to undo. Its checkpoint must not be pruned."""
+        step = self._state.step
+        detector = self._state.losses
+        if is_stage_end and not self._fault:
+            if detector.score and detector.first_suspect:
+                return detector.first_suspect - 1
+            return step
 
-    def _find_harm(self, step: int, earlier_loss: float) -> str | None:
+        first_suspect = detector.first_suspect
+        if first_suspect is None:
+            # A rise that is too small to count here may still begin with the next step, which then goes back further.
+            is_final = is_last and not self._fault and not self._config.max_rollbacks
+            first_suspect = step + 1 if is_final else step
+        return min(first_suspect - 1, detector.last_settled(step))
+
+    def _last_loss_of_stage(self) -> float | None:
+        """Return the loss of this launch's last applied step, if that belongs to the current stage."""
+        steps_before_stage = self._state.step - self._state.stage_step
+        return self._last_loss if self._last_step > steps_before_stage else None
+
+    def _choose_reference_losses(self) -> dict[int, float]:
+        """Return the steps whose batches test a stage's final weights, each with the loss to compare against."""
+        detector = self._state.losses
+        references = {}
+        last_loss = self._last_loss_of_stage()
+        if last_loss is not None:
+            references[self._last_step] = last_loss
+        if detector.settled_step is not None:
+            references[detector.settled_step] = detector.settled_loss
+        if not references and detector.guessing is not None:
+            # With no loss to go by, the weights must at least do as well as a uniform prediction.
+            references[self._state.step] = detector.guessing
+        return references
+
+    def _probe_for_harm(self, step: int, reference_loss: float) -> str | None:
         """Describe how much worse the weights have become on the batch of `step`, if that is beyond the margin."""
-        loss = self._probe.loss(step)
-        if loss <= earlier_loss + (self._config.divergence_margin or math.inf):
+        loss = self._probe.compute_loss(step)
+        if loss <= reference_loss + self._margin:
             return None
         return (
-            f"after step {self._progress.step} the loss on the batch of step {step} is {loss:.3g}, up from "
-            f"{earlier_loss:.3g} or less"
+            f"after step {self._state.step} the loss on the batch of step {step} is {loss:.3g}, up from "
+            f"{reference_loss:.3g} or less"
         )
+
+    def _is_above_chance(self) -> bool:
+        return self._state.losses.wild_in_a_row >= _ABOVE_CHANCE_STEPS_AT_END
 
     def _describe_high_loss(self) -> str | None:
-        losses = self._progress.losses
-        if losses.wild_in_a_row or losses.high_in_a_row >= HIGH_LOSSES_FOR_FAULT:
-            return f"the loss has been high from step {losses.high_from} to step {self._progress.step}"
+        """Describe the latest losses, if they have been high for longer than hard batches would explain."""
+        detector = self._state.losses
+        if detector.wild_in_a_row or detector.high_in_a_row >= HIGH_LOSSES_FOR_FAULT:
+            return f"the loss has been high from step {detector.high_from} to step {self._state.step}"
         return None
 
-    @property
-    def _is_on(self) -> bool:
-        return self._config.divergence_margin is not None
-
-    @property
-    def _is_wild(self) -> bool:
-        return self._progress.losses.wild_in_a_row >= _FEWEST_AT_THE_END
-
-    def _diverge(self) -> None:
-        progress, losses = self._progress, self._progress.losses
-        now = "high" if self._loss is None else f"{self._loss:.3g}"
-        usual = " and ".join(f"{level:.3g}" for level in losses.levels.values()) or f"{losses.guessing:.3g}"
-        cause = (
-            f"The run has diverged: its loss began to rise at step {losses.rising_from}, from {usual} or less, and is "
-            f"{now} at step {progress.step}."
+    def _describe_divergence(self) -> str:
+        detector = self._state.losses
+        baselines = " and ".join(f"{baseline:.3g}" for baseline in detector.levels.values())
+        before = baselines or f"{detector.guessing:.3g}"
+        present = "high" if self._last_loss is None else f"{self._last_loss:.3g}"
+        return (
+            f"The run has diverged: its loss began to rise at step {detector.rising_from}, from {before} or less, and "
+            f"is {present} at step {self._state.step}."
         )
-        answer(Setback(cause, diverged=True), self._setup, self._checkpoints, self._console)
 
-    def _report_skip(self, grad_norm: float) -> None:
-        progress = self._progress
-        why = f"its gradient norm of {grad_norm:.3g} is a spike" if math.isfinite(grad_norm) else "it is not finite"
-        text = f"Step {progress.step} was skipped: {why}. That makes {progress.skipped} so far."
-        self._console.alert("A step was skipped", text)
+    def _warn_of_skipped_step(self, grad_norm: float) -> None:
+        reason = "it is not finite"
+        if math.isfinite(grad_norm):
+            reason = f"its gradient norm of {grad_norm:.3g} is a spike"
+        logger.warning(
+            f"Step {self._state.step} was skipped: {reason}. That makes {self._state.skipped} so far.",
+            extra={"title": "A step was skipped"},
+        )
+
+    def _warn_if_router_collapsed(self, result: StepResult) -> None:
+        warning = self._routers.observe(result.tables["expert_load"])
+        if not warning:
+            return
+        if self._state.once_even_layers:
+            step = self._state.routers_even_at
+            warning += f" The last checkpoint up to step {step}, if there is one, is never pruned."
+        logger.warning(warning, extra={"title": "A router has collapsed"})
+
+    def _give_up(self, cause: str, diverged: bool) -> NoReturn:
+        rollback_or_abort(cause, diverged, self._run, self._checkpoints, self._console)
+
+
+def rollback_or_abort(
+    cause: str,
+    diverged: bool,
+    run: PreparedRun,
+    checkpoints: CheckpointManager,
+    console: Console,
+) -> NoReturn:
+    """Roll back to the last healthy checkpoint, or end the run if guard.max_rollbacks is used up. Collective.
+
+    Args:
+        cause: A sentence that says what went wrong.
+        diverged: Whether the weights are harmed. Otherwise too many steps were skipped, and the weights may be healthy.
+
+    Raises:
+        RolledBack: If the run is to go on.
+        AllRanksError: If it ends.
+    """
+    checkpoints.wait()
+    state = run.state
+    peers = run.machine.mesh.peers
+    max_rollbacks = run.config.guard.max_rollbacks
+    rollbacks_used = peers.run_and_broadcast(lambda: len(run.run_dir.read_rollbacks()))
+    may_roll_back = rollbacks_used < max_rollbacks
+    abort_reason = cause
+    if max_rollbacks:
+        abort_reason += f" The run has used its guard.max_rollbacks={max_rollbacks}."
+
+    if not may_roll_back and not diverged:
+        raise UnrecoverableError(f"{abort_reason} {checkpoints.describe_newest()} {_advise_on_skipped_steps(run)}")
+
+    # Even a run that ends here has its diverged checkpoints set aside, so that no command takes them.
+    first_suspect = state.losses.first_suspect or state.step
+    _require_healthy_checkpoint(cause, run, first_suspect, console)
+    healthy = peers.run_and_broadcast(lambda: _set_aside_checkpoints(run.run_dir, first_suspect))
+    where = f"The last healthy checkpoint is {healthy}" if healthy else "No checkpoint is older than that"
+    if not may_roll_back:
+        outcome = "resumes from it" if healthy else "begins anew"
+        raise UnrecoverableError(
+            f"{abort_reason} {where}, and the same command {outcome}. Lower stages.{state.stage}.lr, or set "
+            f"guard.max_rollbacks={rollbacks_used + 1} to go past those batches. If the loss is meant to rise, set "
+            "guard.divergence_margin=null."
+        )
+
+    last_replaced = _choose_last_replaced_step(run, first_suspect)
+    record = {
+        "number": len(state.replaced) + 1,
+        "step": state.step,
+        "stage": state.stage,
+        "unix_time": round(time.time()),
+        "cause": cause,
+        "checkpoint": Path(healthy).name if healthy else None,
+        "replaced": [first_suspect, last_replaced],
+    }
+    peers.run_on_rank0(lambda: run.run_dir.record_rollback(record))
+
+    console.end_bar()
+    target = "it" if healthy else "its start"
+    logger.warning(
+        f"{cause} {where}, so the run rolls back to {target}, and steps {first_suspect} to {last_replaced} get other "
+        f"batches. That is rollback {rollbacks_used + 1} of guard.max_rollbacks={max_rollbacks}.",
+        extra={"title": "The run rolls back"},
+    )
+    raise RolledBack(cause)
+
+
+def _advise_on_skipped_steps(run: PreparedRun) -> str:
+    """Say how to go on without the batches of the steps that have just been skipped."""
+    state = run.state
+    first_skipped = state.step - state.skipped_in_a_row + 1
+    steps = {*run.config.guard.skip_batches, *range(first_skipped, state.step + 1)}
+    listed = ",".join(map(str, sorted(steps)))
+    return (
+        f"To go on without their batches, run the same command with 'guard.skip_batches=[{listed}]'. "
+        f"If that fails too, lower stages.{state.stage}.lr."
+    )
+
+
+def _choose_last_replaced_step(run: PreparedRun, first_suspect: int) -> int:
+    """Return the last step that gets another batch after the rollback. It lies within the current stage.
+
+    It follows only from how the rise began. Rounding decides how a diverged run goes on, and the clock decides which
+    checkpoints there are, so neither may count if every layout is to give the same result.
+    """
+    state = run.state
+    guard = run.config.guard
+    first_high = state.losses.high_from or first_suspect
+    steps_to_detect = max(guard.divergence_steps, guard.max_bad_steps)
+    stage_end = state.step - state.stage_step + run.current_stage.steps
+    return min(first_high + steps_to_detect - 1, stage_end)
+
+
+def _require_healthy_checkpoint(cause: str, run: PreparedRun, first_suspect: int, console: Console) -> None:
+    """Raise if the checkpoints from before `first_suspect` are gone, and the upload cannot supply one. Collective.
+
+    Rolling back would then throw all of the training away, which is for a person to decide.
+    """
+    peers = run.machine.mesh.peers
+    fetch_error = peers.run_and_broadcast(lambda: _fetch_healthy_checkpoint(run, first_suspect, console))
+    if not peers.run_and_broadcast(lambda: _has_lost_checkpoints_before(run.run_dir, first_suspect)):
+        return
+
+    problem = f"{cause} {run.run_dir.checkpoints} no longer has a checkpoint from before step {first_suspect}"
+    if fetch_error:
+        raise AllRanksError(
+            f"{problem}, and none could be fetched from checkpoint.upload. {fetch_error} Then run the same command."
+        )
+    raise UnrecoverableError(
+        f"{problem}, and nothing was changed. Put one back from a copy, or go on from these with "
+        "guard.divergence_margin=null and a lower rate."
+    )
+
+
+def _fetch_healthy_checkpoint(run: PreparedRun, first_suspect: int, console: Console) -> str | None:
+    """Fetch an earlier checkpoint from the upload, if the folder has lost them all or that of a later stage's end.
+
+    Returns the error if the store could not be asked.
+    """
+    url = run.config.checkpoint.upload
+    if not url:
+        return None
+    newest_healthy = max(_list_saved_steps_before(run.run_dir, first_suspect), default=0)
+    stage_ends = accumulate(stage.steps for stage in run.stages)
+    lacks_stage_end = any(newest_healthy < end < first_suspect for end in stage_ends)
+    if lacks_stage_end or _has_lost_checkpoints_before(run.run_dir, first_suspect):
+        return fetch_checkpoint_before(first_suspect, url, run.run_dir, console.info)
+    return None
+
+
+def _list_saved_steps_before(run_dir: RunDir, step: int) -> list[int]:
+    return [saved for saved in run_dir.saved_checkpoints() if saved < step]
+
+
+def _has_lost_checkpoints_before(run_dir: RunDir, step: int) -> bool:
+    """Return whether the run once had a checkpoint from before `step`, and its folder has none."""
+    return not _list_saved_steps_before(run_dir, step) and run_dir.has_saved_before(step)
+
+
+def _set_aside_checkpoints(run_dir: RunDir, first_suspect: int) -> str | None:
+    """Set aside the checkpoints from `first_suspect` on, and return the path of the newest that is left."""
+    if not _list_saved_steps_before(run_dir, first_suspect):
+        # This comes first, so that a kill never leaves a run that seems to have lost its checkpoints.
+        run_dir.forget_saves()
+    healthy = run_dir.roll_back(first_suspect)
+    return str(healthy) if healthy else None

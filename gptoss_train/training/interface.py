@@ -1,4 +1,7 @@
-"""What a user's callback is, and what it sees. Importing this does not import torch."""
+"""The public types of training: what a user's callback is, what it sees, and what `train` returns.
+
+Importing this module does not import torch.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +12,12 @@ from gptoss_train.config.train import TrainConfig
 if TYPE_CHECKING:
     from torch import Tensor
 
-
+# The methods of `Callback`.
 EVENTS = ("on_step", "on_evaluation", "on_checkpoint")
 
 
 class RunView(Protocol):
-    """A run in progress, as one rank sees it."""
+    """A run in progress, as a callback on one rank sees it."""
 
     @property
     def step(self) -> int:
@@ -25,7 +28,8 @@ class RunView(Protocol):
         """The current stage's name."""
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """This process's rank in the job."""
 
     @property
     def dir(self) -> Path:
@@ -36,31 +40,39 @@ class RunView(Protocol):
         """A copy of the settings, with the architecture that is being trained."""
 
     def weight(self, name: str) -> "Tensor":
-        """A copy of a whole parameter, in fp32 on the CPU. One rank may ask for it, or several."""
+        """Return a copy of a whole parameter, in fp32 on the CPU. One rank may ask for it, or several."""
 
     def stop(self) -> None:
-        """Have all ranks save and stop before the next step. One rank may ask for it, or several."""
+        """Make all ranks save and stop before the next step. One rank may ask for it, or several."""
 
 
 class Callback:
-    """Watches a run, and may stop it. Every rank calls it, and each method is optional."""
+    """The base class for code that watches a run, and may stop it. Every rank calls it, and each method is optional."""
 
     def on_step(self, run: RunView, metrics: dict[str, Any]) -> None:
-        """After a step, before its row is logged. What rank 0 adds to `metrics` is logged too."""
+        """Observe a step, before its metrics are logged. What rank 0 adds to `metrics` is logged too."""
 
     def on_evaluation(self, run: RunView, record: dict[str, Any]) -> None:
-        """After an evaluation, with its line of evaluations.jsonl."""
+        """Observe an evaluation. `record` is its line of evaluations.jsonl."""
 
     def on_checkpoint(self, run: RunView, path: Path) -> None:
-        """Once a checkpoint is whole. Saves run in the background, so `run.step` may be some steps further on."""
+        """Observe a finished checkpoint. Saves run in the background, so `run.step` may be some steps further on."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """How a launch ended. It is the same on every rank."""
+    """How a call of `train` ended. It is the same on every rank.
 
-    finished: bool  # whether the whole recipe is done
-    checkpoint: Path | None  # the newest
+    Attributes:
+        finished: Whether the whole recipe is done.
+        checkpoint: The newest checkpoint.
+        step: The optimizer steps done, over all stages.
+        dir: The run folder.
+        interrupted: Whether a signal, the STOP file or run.max_minutes stopped the run.
+    """
+
+    finished: bool
+    checkpoint: Path | None
     step: int
-    dir: Path  # the run folder
-    interrupted: bool = False  # by a signal, the stop file or run.max_minutes
+    dir: Path
+    interrupted: bool = False

@@ -1,4 +1,7 @@
-"""The settings of a launch: the command's for a new run, and otherwise the run's own with what the user states.
+"""The settings of a launch, which is one call of `gptoss train` on a run that may take many.
+
+A new run gets the command's settings. A run that has begun keeps its own, which its checkpoints store, and only what
+the command states is applied to them. A key is "stated" if the user typed it or wrote it in a file of their own.
 
 Importing this module does not import torch, so that a new run's bad settings are refused at once.
 """
@@ -8,55 +11,76 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gptoss_train import secrets
+from gptoss_train.config.parallelism import is_layout_key
 from gptoss_train.config.resume import (
     PER_LAUNCH_KEYS,
     LaunchHardware,
     RunSettings,
     find_removed_entries,
-    is_layout_key,
     merge_resumed_settings,
 )
 from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.stated_checks import check_entries_exist, check_new_run_settings, check_resume_changes
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.config.tree import flatten, is_under, with_parent_keys
+from gptoss_train.config.tree import flatten, is_under, to_flat_dict, with_parent_keys
 from gptoss_train.errors import UserError
 
 if TYPE_CHECKING:
     from gptoss_train.run.selection import SavedManifest
 
+# The sections whose entries the user names. A key that is new in any other section just comes from a newer release.
+_USER_NAMED_SECTIONS = ("callbacks", "loss.terms", "data.sources", "stages")
+
 
 @dataclass(frozen=True)
 class LaunchRequest:
-    """What a command asks for, whether or not its run has begun."""
+    """What a command asks for, whether or not its run has begun. `hardware` is None if the command does not train."""
 
     config: TrainConfig
     stated: StatedKeys
-    hardware: LaunchHardware | None = None  # None for a command that does not train
+    hardware: LaunchHardware | None = None
 
 
 @dataclass(frozen=True)
 class LaunchSettings:
-    request: LaunchRequest
-    config: TrainConfig  # what the run trains under
-    to_store: RunSettings
-    step: int = -1  # of the checkpoint whose settings these go on from
-    kept: dict[str, Any] = field(default_factory=dict)  # the run's own values, where the command would have others
-    changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # each value before and now, as they are stored
-    unnamed_code: list[str] = field(
-        default_factory=list
-    )  # code that only the run names, which is therefore never imported
-    amendment: str | None = None  # the settings that were read in place of the checkpoint's
-    has_moved: bool = False  # whether a run that uploads is in another folder than it was
+    """The checked settings of a launch, and how they relate to those of the checkpoint that it goes on from.
 
-    def are_new(self, is_finished: bool) -> bool:
-        """Return whether the next launch must find these settings. A finished run has no use for a layout."""
-        stated = () if is_finished else self.request.stated
-        return self.has_moved or any(key in stated or not is_layout_key(key) for key in self.changed)
+    Attributes:
+        config: The settings that the run trains under.
+        to_store: The same with their provenance, as checkpoints will store them.
+        step: The step of the checkpoint, or -1 for a new run.
+        kept: The run's own values, where the command alone would give others.
+        changed: The old and the new value of each setting that changes, without secrets.
+        unnamed_code: The callbacks and loss terms that only the stored settings name. They are never imported.
+        amendment: The settings that were read in place of the checkpoint's, if a launch without steps has left any.
+        has_moved: Whether a run that uploads is in another folder than it was.
+    """
+
+    request: LaunchRequest
+    config: TrainConfig
+    to_store: RunSettings
+    step: int = -1
+    kept: dict[str, Any] = field(default_factory=dict)
+    changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    unnamed_code: list[str] = field(default_factory=list)
+    amendment: str | None = None
+    has_moved: bool = False
+
+    def has_changes_to_keep(self, is_finished: bool) -> bool:
+        """Return whether the next launch must find these settings, and not those of the checkpoint."""
+        if self.has_moved:
+            return True
+        for key in self.changed:
+            if not is_layout_key(key):
+                return True
+            # A layout is kept only if the user stated it, and a finished run has no use for one.
+            if key in self.request.stated and not is_finished:
+                return True
+        return False
 
 
 class RestartLaunch(Exception):
-    """The run turned out to have settings of its own that the launch must be set up with. All ranks raise it."""
+    """Raised on all ranks when the run turns out to have `settings` of its own that the job must be set up with."""
 
     def __init__(self, settings: LaunchSettings) -> None:
         super().__init__("the launch starts again with the run's own settings")
@@ -65,18 +89,22 @@ class RestartLaunch(Exception):
 
 def may_have_checkpoint(config: TrainConfig) -> bool:
     """Return whether there is any place to look for a checkpoint."""
-    return bool(config.resume_from or config.checkpoint.upload or Path(config.run.dir).expanduser().exists())
+    if config.resume_from or config.checkpoint.upload:
+        return True
+    return Path(config.run.dir).expanduser().exists()
 
 
 def resolve_settings(request: LaunchRequest) -> LaunchSettings:
-    """Return the checked settings of a launch. A store is asked only if the command cannot stand by itself."""
+    """Return the checked settings of a launch. A remote store is asked only if the command cannot stand by itself."""
     request.config.check_job()
-    if settings := _after_newest(request, in_store=False):
+    settings = _settings_from_newest_checkpoint(request, in_store=False)
+    if settings:
         return settings
     try:
         return settings_for_new_run(request)
     except UserError:
-        if settings := _after_newest(request, in_store=True):
+        settings = _settings_from_newest_checkpoint(request, in_store=True)
+        if settings:
             return settings
         raise
 
@@ -84,100 +112,166 @@ def resolve_settings(request: LaunchRequest) -> LaunchSettings:
 def check_command(config: TrainConfig, stated: StatedKeys) -> None:
     """Refuse settings that are wrong by themselves, unless those of the run that they go on with make them right."""
     try:
-        _check_alone(config, stated)
+        _check_standalone(config, stated)
     except UserError:
         config.check_job()
-        if not _after_newest(LaunchRequest(config, stated), in_store=True):
+        if not _settings_from_newest_checkpoint(LaunchRequest(config, stated), in_store=True):
             raise
 
 
 def settings_for_new_run(request: LaunchRequest) -> LaunchSettings:
-    """Return the command's own settings, checked."""
-    config, stated = request.config, request.stated
-    _check_alone(config, stated)
+    """Check and return the command's own settings."""
+    config = request.config
+    stated = request.stated
+    _check_standalone(config, stated)
     if config.resume_from is None:
         check_new_run_settings(config, stated)
-    removed = find_removed_entries(config, stated)
-    to_store = RunSettings(asdict(config), stated.provenance, request.hardware, removed, _uploads_from(config))
+    to_store = RunSettings(
+        values=asdict(config),
+        provenance=stated.provenance,
+        hardware=request.hardware,
+        removed=find_removed_entries(config, stated),
+        uploads_from=_resolve_upload_folder(config),
+    )
     return LaunchSettings(request, config, to_store)
 
 
 def settings_for_resume(saved: "SavedManifest", request: LaunchRequest, is_branch: bool) -> LaunchSettings:
-    """Return the checked settings with which a run goes on from a checkpoint."""
-    from gptoss_train.run.stored_settings import read_amendment, read_run_settings
+    """Check and return the settings with which a run goes on from its own checkpoint, or a branch from its parent's."""
+    from gptoss_train.run.resume import read_amendment, read_run_settings
 
     amendment = None if is_branch else read_amendment(saved)
     stored = read_run_settings(saved, request.config, amendment)
-    before = dict(flatten(secrets.redact_settings(stored.values)))
-    given = dict(flatten(asdict(request.config)))
-    check_entries_exist(request.stated, {*with_parent_keys(before), *stored.removed}, with_parent_keys(given))
-    if not is_branch:  # a parent may be a stranger's, who is not to choose what is read from the environment
+    old_values = _flatten_without_secrets(stored)
+    command_values = to_flat_dict(request.config)
+    stored_keys = {*with_parent_keys(old_values), *stored.removed}
+    check_entries_exist(request.stated, stored_keys, with_parent_keys(command_values))
+
+    # A parent may be a stranger's run, which must not choose what is read from the environment.
+    if not is_branch:
         stored = replace(stored, values=secrets.resolve_secrets(stored.values))
     config, to_store = merge_resumed_settings(stored, request.config, request.stated, request.hardware, is_branch)
     config.check()
-    to_store = replace(to_store, uploads_from=_uploads_from(config))
+    to_store = replace(to_store, uploads_from=_resolve_upload_folder(config))
     has_moved = not _is_same_folder(stored.uploads_from, to_store.uploads_from)
+
+    new_values = _flatten_without_secrets(to_store)
+    kept = _find_kept_values(to_store, command_values)
+    unnamed_code = _find_unnamed_code(config, command_values)
     if request.hardware:
         check_resume_changes(config, request.stated, stored)
-        if has_moved and config.checkpoint.upload != request.config.checkpoint.upload:
-            raise UserError(
-                f"The run in {config.run.dir} was in {stored.uploads_from} when it uploaded to "
-                f"{config.checkpoint.upload}. If it has moved, add checkpoint.upload={config.checkpoint.upload}. "
-                "If it is a copy, give it another URL, or checkpoint.upload=null."
-            )
-    now, shown = dict(flatten(to_store.values)), dict(flatten(secrets.redact_settings(to_store.values)))
-    kept = {key: shown[key] for key in now if now[key] != given.get(key) and (key in given or now[key] is not None)}
-    pairs = {key: (before.get(key), shown.get(key)) for key in before | shown if not is_under(key, *PER_LAUNCH_KEYS)}
-    changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and (key in before or _is_named(key))}
-    unnamed = _unnamed_code(config, given)
-    needed = {key: now[key] for key in kept if not is_under(key, *unnamed)}
-    if request.hardware and (advice := secrets.describe_missing_secrets(needed)):
-        raise UserError(f"The run's settings had a secret, which was not stored. {' '.join(advice)}")
-    step = saved[1].training["progress"]["step"]
-    return LaunchSettings(request, config, to_store, step, kept, changed, unnamed, amendment, has_moved)
+        if has_moved:
+            _check_upload_is_stated(config, request.config, stored)
+        _check_no_secret_is_missing(kept, unnamed_code)
+
+    state = saved.state
+    assert state is not None
+    return LaunchSettings(
+        request=request,
+        config=config,
+        to_store=to_store,
+        step=state.step,
+        kept={key: new_values[key] for key in kept},
+        changed=_find_changes(old_values, new_values),
+        unnamed_code=unnamed_code,
+        amendment=amendment,
+        has_moved=has_moved,
+    )
 
 
-def _uploads_from(config: TrainConfig) -> str | None:
-    return str(Path(config.run.dir).expanduser().resolve()) if config.checkpoint.upload else None
+def _settings_from_newest_checkpoint(request: LaunchRequest, in_store: bool) -> LaunchSettings | None:
+    """Return the settings that follow from the run's newest checkpoint or else its parent's, or None without either.
 
-
-def _is_same_folder(then: str | None, now: str | None) -> bool:
-    """Return whether the folder is the recorded one, which an earlier release may have left relative."""
-    if then is None or now is None:
-        return True
-    path = Path(then).expanduser()
-    return path.resolve() == Path(now) or (not path.is_absolute() and now.endswith(f"/{path}"))
-
-
-def _check_alone(config: TrainConfig, stated: StatedKeys) -> None:
-    check_entries_exist(stated, (), with_parent_keys(dict(flatten(asdict(config)))))
-    config.check()
-
-
-def _after_newest(request: LaunchRequest, in_store: bool) -> LaunchSettings | None:
-    config = request.config
-    if not may_have_checkpoint(config):
+    Remote stores are looked in only if `in_store`.
+    """
+    if not may_have_checkpoint(request.config):
         return None
     from gptoss_train.training.checkpoint_lookup import find_own_manifest, find_parent_manifest
 
-    own = find_own_manifest(config, in_store)
-    saved = own or find_parent_manifest(config, in_store)
-    if saved is None or "history" not in saved[1].training:
+    saved = find_own_manifest(request.config, in_store)
+    is_branch = saved is None
+    if is_branch:
+        saved = find_parent_manifest(request.config, in_store)
+    if saved is None or saved.state is None:
         return None
-    return settings_for_resume(saved, request, is_branch=own is None)
+    return settings_for_resume(saved, request, is_branch)
 
 
-def _is_named(key: str) -> bool:
-    """Return whether a key lies in an entry that the user names, and so is not merely newer than the run."""
-    return is_under(key, "callbacks", "loss.terms", "data.sources", "stages")
+def _check_standalone(config: TrainConfig, stated: StatedKeys) -> None:
+    """Refuse settings that are wrong when no stored settings complete them."""
+    check_entries_exist(stated, (), with_parent_keys(to_flat_dict(config)))
+    config.check()
 
 
-def _unnamed_code(config: TrainConfig, given: dict[str, Any]) -> list[str]:
-    """Return the callbacks and loss terms that have a `_target_` which only the run's stored settings name."""
+def _flatten_without_secrets(settings: RunSettings) -> dict[str, Any]:
+    return dict(flatten(secrets.redact_settings(settings.values)))
+
+
+def _find_kept_values(settings: RunSettings, command_values: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that differ from what the command alone would give. A missing key counts as None."""
+    return {key: value for key, value in flatten(settings.values) if value != command_values.get(key)}
+
+
+def _find_changes(old_values: dict[str, Any], new_values: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Return the old and the new value of each lasting setting that the launch changes."""
+    changes = {}
+    for key in old_values | new_values:
+        is_from_newer_release = key not in old_values and not is_under(key, *_USER_NAMED_SECTIONS)
+        if is_from_newer_release or is_under(key, *PER_LAUNCH_KEYS):
+            continue
+        old = old_values.get(key)
+        new = new_values.get(key)
+        if old != new:
+            changes[key] = (old, new)
+    return changes
+
+
+def _find_unnamed_code(config: TrainConfig, command_values: dict[str, Any]) -> list[str]:
+    """Return the keys of the callbacks and loss terms with a `_target_` that only the run's stored settings name."""
     entries = {f"callbacks.{name}": entry for name, entry in config.callbacks.items()}
     entries |= {f"loss.terms.{name}": entry for name, entry in config.loss.terms.items()}
-    return [
-        key
-        for key, entry in entries.items()
-        if any("_target_" in f"{each} {value!r}" and given.get(each) != value for each, value in flatten({key: entry}))
-    ]
+
+    unnamed = []
+    for entry_key, entry in entries.items():
+        for key, value in flatten({entry_key: entry}):
+            # Lists are not flattened, so a `_target_` may also lie within a value.
+            names_code = "_target_" in key or "_target_" in repr(value)
+            if names_code and command_values.get(key) != value:
+                unnamed.append(entry_key)
+                break
+    return unnamed
+
+
+def _check_no_secret_is_missing(kept: dict[str, Any], unnamed_code: list[str]) -> None:
+    """Refuse to go on with a stored setting whose secret was left out when it was stored."""
+    needed = {key: value for key, value in kept.items() if not is_under(key, *unnamed_code)}
+    advice = secrets.describe_missing_secrets(needed)
+    if advice:
+        raise UserError(f"The run's settings had a secret, which was not stored. {' '.join(advice)}")
+
+
+def _check_upload_is_stated(config: TrainConfig, command_config: TrainConfig, stored: RunSettings) -> None:
+    """Refuse to upload from another folder to the stored URL, unless the command names it. The folder may be a copy."""
+    url = config.checkpoint.upload
+    if url != command_config.checkpoint.upload:
+        raise UserError(
+            f"The run in {config.run.dir} was in {stored.uploads_from} when it uploaded to {url}. If it has moved, "
+            f"add checkpoint.upload={url}. If it is a copy, give it another URL, or checkpoint.upload=null."
+        )
+
+
+def _resolve_upload_folder(config: TrainConfig) -> str | None:
+    """Return the absolute path of the run folder if the run uploads, and otherwise None."""
+    if not config.checkpoint.upload:
+        return None
+    return str(Path(config.run.dir).expanduser().resolve())
+
+
+def _is_same_folder(recorded: str | None, current: str | None) -> bool:
+    """Return whether the run uploads from the recorded folder, which an earlier release may have left relative."""
+    if recorded is None or current is None:
+        return True
+    path = Path(recorded).expanduser()
+    if path.resolve() == Path(current):
+        return True
+    return not path.is_absolute() and current.endswith(f"/{path}")

@@ -1,8 +1,6 @@
-"""The learning rate within a stage.
+"""One stage of a recipe on these ranks: its learning rate, its micro-batch layout, its batches and its description."""
 
-A stage on these ranks: its layout, what the user is told of it, and its batches.
-"""
-
+import logging
 import math
 from collections.abc import Iterator
 
@@ -13,88 +11,138 @@ from gptoss_train.engine.batches import CostModel, MicroBatch, make_micro_batche
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation.eval_record import describe_rope
-from gptoss_train.metrics.console import Console
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.planning.search import choose_micro_batch_size
-from gptoss_train.run.state import count_substitutions
+from gptoss_train.run.state import TrainState, count_substitutions
 from gptoss_train.training.startup import PreparedRun
 
-
-def learning_rate(stage: Stage, done: int) -> float:
-    """For the step that follows `done` steps. The decay would reach its floor one step after the last."""
-    warmup = stage.warmup_length
-    if done < warmup:
-        return stage.lr * (done + 1) / warmup
-    start = max(warmup, stage.steps - round(stage.decay * stage.steps)) if stage.schedule == "wsd" else warmup
-    progress = max(done - start, 0) / max(stage.steps - start, 1)
-    height = (1 + math.cos(math.pi * progress)) / 2 if stage.schedule == "cosine" else 1 - progress
-    return stage.lr * (stage.final_lr_ratio + (1 - stage.final_lr_ratio) * height)
+logger = logging.getLogger(__name__)
 
 
-def lay_out(stage: Stage, setup: PreparedRun, console: Console) -> PassLayout:
-    mesh = setup.machine.mesh
-    gpu_bytes, first_defaults = setup.machine.gpu_bytes, setup.history.has_first_defaults
-    rows = choose_micro_batch_size(setup.config, setup.weights.config, stage, mesh.size, gpu_bytes, first_defaults)
+def learning_rate(stage: Stage, steps_done: int) -> float:
+    """Return the learning rate of the step that follows `steps_done` steps of a stage.
+
+    It rises linearly over the warm-up, stays at its peak if the schedule is "wsd", and then decays. The decay would
+    reach `final_lr_ratio` of the peak one step after the last.
+    """
+    warmup_steps = stage.warmup_length
+    if steps_done < warmup_steps:
+        return stage.lr * (steps_done + 1) / warmup_steps
+
+    decay_start = warmup_steps
+    if stage.schedule == "wsd":
+        decay_start = max(warmup_steps, stage.steps - round(stage.decay * stage.steps))
+    progress = max(steps_done - decay_start, 0) / max(stage.steps - decay_start, 1)
+
+    # This falls from 1 to 0 over the decay.
+    factor = 1 - progress
+    if stage.schedule == "cosine":
+        factor = (1 + math.cos(math.pi * progress)) / 2
+    return stage.lr * (stage.final_lr_ratio + (1 - stage.final_lr_ratio) * factor)
+
+
+def choose_layout(run: PreparedRun, stage: Stage) -> PassLayout:
+    """Choose a stage's micro-batch size, and warn of whatever does not suit its batches or its data. Collective."""
+    mesh = run.machine.mesh
+    micro_batch_size = choose_micro_batch_size(
+        run.config,
+        run.spec.config,
+        stage,
+        mesh.size,
+        run.machine.gpu_bytes,
+        run.history.has_first_defaults,
+    )
     if stage.sequence_parallel > 1:
-        mesh.subgroup(stage.sequence_parallel)  # connected now, whenever the stage begins
-    split = BatchSplit(stage.global_batch_size, mesh.size // stage.sequence_parallel, rows)
+        # The group is created before the model takes the GPU's memory, however much later the stage begins.
+        mesh.subgroup(stage.sequence_parallel)
+
+    data_parallel_groups = mesh.size // stage.sequence_parallel
+    split = BatchSplit(stage.global_batch_size, data_parallel_groups, micro_batch_size)
     if split.idle_share:
-        console.warn(
-            f"The {stage.global_batch_size} row(s) of stages.{stage.name}.batch_tokens do not divide among {split.groups} "
-            f"groups of ranks. The result is the same, but {split.idle_share:.0%} of the work is wasted."
+        logger.warning(
+            f"The {stage.global_batch_size} row(s) of stages.{stage.name}.batch_tokens do not divide among "
+            f"{split.groups} groups of ranks. The result is the same, but {split.idle_share:.0%} of the work is wasted."
         )
-    for warning in setup.streams[stage.name].warnings():
-        console.warn(warning)
-    for warning in setup.corpus.held_out_warnings(stage.seq_len, stage.sources) if setup.config.eval.tokens else ():
-        console.warn(warning)
-    return PassLayout(stage.sequence_parallel, min(rows, split.sequences_per_group), stage.recomputed_layers)
+    for warning in run.streams[stage.name].warnings():
+        logger.warning(warning)
+    if run.config.eval.tokens:
+        for warning in run.corpus.held_out_warnings(stage.seq_len, stage.sources):
+            logger.warning(warning)
 
-
-def announce(stage: Stage, layout: PassLayout, setup: PreparedRun, console: Console) -> None:
-    layers = setup.weights.config.num_hidden_layers
-    recomputed = f", {min(stage.recomputed_layers, layers)} of {layers} layers recomputed" if stage.recompute else ""
-    console.info(
-        f"Stage {stage.name}: {stage.steps:,} step(s) of {stage.global_batch_size:,} x {stage.seq_len:,} tokens, "
-        f"{describe_rope(stage.rope.yarn_factor)}{', MXFP4 experts' * bool(stage.quantize)}, micro-batches of "
-        f"{layout.micro_rows * stage.seq_len // layout.sequence_degree:,} tokens for each rank{recomputed}"
-    )
-    if note := describe_no_extension(stage, setup):
-        console.info(f"  It {note}")
-    for line in setup.streams[stage.name].describe():
-        console.info(f"  {line}")
-
-
-def describe_no_extension(stage: Stage, setup: PreparedRun) -> str | None:
-    """Say what a stage named `extend` does, if the weights that it is given have its context already."""
-    position = setup.stages.index(stage)
-    before = setup.stages[position - 1].rope if position else setup.start
-    if stage.name != "extend" or stage.rope != before:
-        return None
-    return (
-        f"is fine-tuning, and adds no context: the weights already had {before.length:,} tokens with "
-        f"{describe_rope(before.yarn_factor)}."
+    return PassLayout(
+        stage.sequence_parallel,
+        min(micro_batch_size, split.sequences_per_group),
+        stage.recomputed_layers,
     )
 
 
-def remaining_batches(stage: Stage, layout: PassLayout, setup: PreparedRun) -> Iterator[list[MicroBatch]]:
-    """This rank's part of each step that the stage has left."""
-    config, progress, stream = setup.config, setup.progress, setup.streams[stage.name]
-    steps_before, counts = progress.step - progress.stage_step, ModelCounts.of(setup.weights.config, config.freeze)
+def iterate_batches(
+    run: PreparedRun, stage: Stage, layout: PassLayout, state: TrainState
+) -> Iterator[list[MicroBatch]]:
+    """Yield this rank's micro-batches for each step of the stage that comes after `state`.
 
-    def batch(done: int) -> list[MicroBatch]:
-        first = first_sequence_index(
-            stage, done, count_substitutions(steps_before + done + 1, config.guard.skip_batches, progress.replaced)
+    A background thread reads one batch ahead.
+    """
+    config = run.config
+    mesh = run.machine.mesh
+    stream = run.streams[stage.name]
+    counts = ModelCounts.of(run.spec)
+    steps_before_stage = state.step - state.stage_step
+
+    def read_batch(stage_steps_done: int) -> list[MicroBatch]:
+        step = steps_before_stage + stage_steps_done + 1
+        substitutions = count_substitutions(step, config.guard.skip_batches, state.replaced)
+        first = first_sequence_index(stage, stage_steps_done, substitutions)
+        cost_model = CostModel(lambda index: stream.lengths(first + index), counts, config.parallel)
+        return make_micro_batches(
+            lambda index: stream.sequence(first + index),
+            stage.global_batch_size,
+            stage.seq_len,
+            layout.micro_rows,
+            layout.sequence_degree,
+            mesh,
+            cost_model,
         )
-        shape = (stage.global_batch_size, stage.seq_len, layout.micro_rows, layout.sequence_degree)
-        workload = CostModel(lambda number: stream.lengths(first + number), counts, config.parallel)
-        return make_micro_batches(lambda number: stream.sequence(first + number), *shape, setup.machine.mesh, workload)
 
-    seconds = config.parallel.disk_timeout_seconds
+    timeout_seconds = config.parallel.disk_timeout_seconds
     try:
-        yield from prefetch(batch, range(progress.stage_step, stage.steps), seconds)
+        yield from prefetch(read_batch, range(state.stage_step, stage.steps), timeout_seconds)
     except TimeoutError:
-        mesh = setup.machine.mesh
         raise UserError(
             f"The disk of the data has stalled: {mesh.describe_rank(mesh.rank)} could not read the batch of step "
-            f"{progress.step + 1} within {seconds:.0f} s (parallel.timeout_minutes)."
+            f"{state.step + 1} within {timeout_seconds:.0f} s (parallel.timeout_minutes)."
         ) from None
+
+
+def describe_stage(run: PreparedRun, stage: Stage, layout: PassLayout) -> Iterator[str]:
+    """Yield the lines that announce a stage: its size, its layout and its data."""
+    details = [
+        f"{stage.steps:,} step(s) of {stage.global_batch_size:,} x {stage.seq_len:,} tokens",
+        describe_rope(stage.rope.yarn_factor),
+    ]
+    if stage.quantize:
+        details.append("MXFP4 experts")
+    micro_batch_tokens = layout.micro_rows * stage.seq_len // layout.sequence_degree
+    details.append(f"micro-batches of {micro_batch_tokens:,} tokens for each rank")
+    if stage.recompute:
+        layers = run.spec.config.num_hidden_layers
+        details.append(f"{min(stage.recomputed_layers, layers)} of {layers} layers recomputed")
+    yield f"Stage {stage.name}: {', '.join(details)}"
+
+    note = describe_no_extension(run, stage)
+    if note:
+        yield f"  It {note}"
+    for line in run.streams[stage.name].describe():
+        yield f"  {line}"
+
+
+def describe_no_extension(run: PreparedRun, stage: Stage) -> str | None:
+    """Say what a stage named "extend" does if its weights have that context already. The text has no subject."""
+    position = run.stages.index(stage)
+    previous_rope = run.stages[position - 1].rope if position > 0 else run.init_rope
+    if stage.name != "extend" or stage.rope != previous_rope:
+        return None
+    return (
+        f"is fine-tuning, and adds no context: the weights already had {stage.rope.length:,} tokens with "
+        f"{describe_rope(stage.rope.yarn_factor)}."
+    )

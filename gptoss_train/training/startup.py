@@ -1,288 +1,510 @@
-"""Everything that is settled before the engine is built, with the cheap refusals first."""
+"""Everything that is settled before the model is built. `prepare_run` lists the steps, with the cheap refusals first.
 
+The run folder does not change until every check has passed. All ranks call each function here, unless its docstring
+says otherwise.
+"""
+
+import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.parallelism import check_layout
 from gptoss_train.config.stages import Stage
-from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.convert.hub import is_hub_id
 from gptoss_train.data.corpus import Corpus
-from gptoss_train.data.pipeline import check_sources, check_workload
+from gptoss_train.data.pipeline import check_sources, check_workload, list_eval_sources
 from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.preparation.run_tokenizer import prepare_run_tokenizer
+from gptoss_train.data.record import record_epochs, repetition_warnings
+from gptoss_train.data.run_corpus import prepare_run_corpus
 from gptoss_train.data.sampling.stream import SequenceStream
 from gptoss_train.data.slices import DataDemand, slices_to_json
 from gptoss_train.data.tokenizer.core import Tokenizer
-from gptoss_train.distributed.peers import check_shared_folder
+from gptoss_train.distributed.corpus import prepare_corpus_collective
+from gptoss_train.distributed.peers import Peers, check_shared_folder
 from gptoss_train.engine.machine import Machine
+from gptoss_train.errors import mark_on_every_rank
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
-from gptoss_train.loading.resolve import describe_source
-from gptoss_train.loading.sources import ModelSource, open_source_collective
+from gptoss_train.loading.resolve import Fetch, ResolvedModel, describe_source, resolve_model
+from gptoss_train.loading.sources import generation_defaults
 from gptoss_train.metrics.console import Console
 from gptoss_train.model.counts import ModelCounts
-from gptoss_train.model.spec import RestatedWeights, with_room_for
-from gptoss_train.model.weights import RandomWeights, Weights
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.planning.search import memory_fit_warnings
 from gptoss_train.remote.urls import is_url, normalize_location
-from gptoss_train.resilience.divergence import DivergenceDetector
-from gptoss_train.run.directory import DAMAGED_SUFFIX, UNFINISHED_SUFFIX, RunDir, set_aside
+from gptoss_train.run.directory import DAMAGED_SUFFIX, RunDir, set_aside
 from gptoss_train.run.history import History
-from gptoss_train.run.journal import read_records, replaced_ranges
 from gptoss_train.run.resume import (
     ResumeOrigin,
     check_data_unchanged,
     check_optimizer_state,
-    check_settings_unchanged,
     find_resume_point,
+    read_amendment,
+    settings_to_yaml,
 )
-from gptoss_train.run.selection import find_weight_fault
-from gptoss_train.run.state import TrainState
-from gptoss_train.run.stored_settings import save_amendment, settings_to_yaml
+from gptoss_train.run.selection import SavedManifest
+from gptoss_train.run.state import RunState, TrainState
+from gptoss_train.training import checks
+from gptoss_train.training.agenda import (
+    Agenda,
+    StartPoint,
+    announce_resume,
+    check_resume,
+    end_without_training,
+    make_agenda,
+    store_settings_if_no_save_follows,
+)
 from gptoss_train.training.checkpoint_lookup import open_parent
-from gptoss_train.training.checks import check_extensions, check_schedules, doubtful_settings
-from gptoss_train.training.corpus import prepare_data, used_sources, uses_cache
-from gptoss_train.training.data_start import first_start
-from gptoss_train.training.imported import check_tokenizer, describe_misfit, model_to_train
-from gptoss_train.training.interface import Result
-from gptoss_train.training.resume_checks import check_applies, confirmed, describe_kept
-from gptoss_train.training.settings import LaunchRequest, LaunchSettings
+from gptoss_train.training.data_start import find_first_start, read_data_history
+from gptoss_train.training.settings import LaunchRequest, LaunchSettings, RestartLaunch, settings_for_resume
+
+logger = logging.getLogger(__name__)
+
+_MAX_NEW_TOKENS_SHOWN = 16
 
 
 @dataclass(frozen=True)
 class PreparedRun:
+    """All that a `Trainer` is built from.
+
+    Attributes:
+        spec: The model and the weights to begin from, with the RoPE and quantization they were last trained with.
+        resumed: The checkpoint that has those weights and the optimizer's state, or None for a new run.
+        is_branch: Whether that checkpoint belongs to the parent run.
+        init_rope: The RoPE that the weights of `init_from` came with.
+        stages: All of the recipe's stages, including the finished ones.
+        state: The run's counters. The trainer advances this very object.
+        history: The settings and the data that the run's checkpoints record.
+        streams: The training sequences of each stage that the run has left.
+    """
+
     config: TrainConfig
     machine: Machine
-    folder: RunDir
-    weights: Weights  # what this launch begins from
+    run_dir: RunDir
+    spec: ModelSpec
     resumed: Checkpoint | None
-    branches: bool  # whether that is the parent's
-    start: RopeScaling | None  # of `init_from`'s weights
+    is_branch: bool
+    init_rope: RopeScaling | None
     stages: list[Stage]
-    progress: TrainState
+    state: TrainState
     history: History
     corpus: Corpus
-    streams: dict[str, SequenceStream]  # of the stages that this launch may train
+    streams: dict[str, SequenceStream]
     tasks: TaskSuite | None
-    quantize: str | None  # with which `weights` were last trained
+
+    @property
+    def current_stage(self) -> Stage:
+        """The stage that the run is in."""
+        return next(stage for stage in self.stages if stage.name == self.state.stage)
+
+    def make_run_state(self) -> RunState:
+        """Return what a checkpoint stores about the run. Its counters are the live ones."""
+        return RunState(
+            progress=self.state,
+            history=self.history,
+            init_rope=self.init_rope,
+            generation=generation_defaults(self.spec.base),
+            data_record=self.corpus.record.to_json() if self.corpus.record else None,
+        )
 
 
 def prepare_run(
-    machine: Machine,
-    folder: RunDir,
-    console: Console,
     settings: LaunchSettings,
-    tasks: TaskSuite | None,
+    machine: Machine,
+    run_dir: RunDir,
+    console: Console,
     verified: Checkpoint | None,
-) -> PreparedRun | Result:
-    """A result if the run has nothing left to do. The folder does not change until every check has passed.
+    tasks: TaskSuite | None,
+) -> PreparedRun:
+    """Find where the run starts, check its settings, prepare its data, and get its folder ready. Collective.
 
-    `tasks` are those of the attempt that was rolled back, whose data may since have gone out of reach.
-    `verified` is the folder's newest checkpoint, if its checksums have just been checked.
+    Args:
+        verified: The folder's newest checkpoint, if its checksums have just been checked.
+        tasks: The evaluation tasks from before a rollback, which are not loaded again.
+
+    Raises:
+        NothingToTrain: If the run has nothing left to do.
+        RestartLaunch: If the checkpoint has settings that the job should have been set up with.
     """
-    config, stated, peers = settings.config, settings.request.stated, machine.mesh.peers
+    start = _resolve_start(settings, machine, run_dir, console, verified)
+    config = start.config
+    agenda = make_agenda(start)
+    if start.checkpoint:
+        start.peers.run_on_all_ranks(lambda: check_resume(start, agenda))
+    # Other data is refused even for a finished run, and only its content can tell whether it is other data.
+    if agenda.idle_reason and start.past and not start.past.changes(agenda.history, "data"):
+        end_without_training(start, agenda, console)
+
+    _check_schedules_and_layout(start, agenda)
+    registry = None if tasks else load_task_registry(config.eval, start.peers)
+    demand = DataDemand.from_checkpoint(agenda.stages, start.stored) if start.stored else DataDemand(agenda.stages)
+    _check_machine(start, agenda, demand, console)
+
+    corpus, streams = prepare_data(start, agenda.remaining, demand)
+    history = _check_data(start, agenda, corpus, streams)
+    if agenda.idle_reason and start.past:
+        end_without_training(start, agenda, console)
+    if config.eval.tasks and not tasks:
+        # The finished stages count too, or a resume could be refused where the first launch was not.
+        seq_lens = [stage.seq_len for stage in agenda.stages]
+        tasks = TaskSuite(config.eval, registry, corpus.tokenizer, seq_lens, start.peers, console.info)
+
+    start.peers.run_on_all_ranks(lambda: _begin_run_dir(start, agenda, console))
+    announce_resume(start, agenda, console)
+    return PreparedRun(
+        config=config,
+        machine=start.machine,
+        run_dir=run_dir,
+        spec=_add_new_tokens(start.model, corpus.tokenizer, console),
+        resumed=start.checkpoint,
+        is_branch=start.origin.is_parent,
+        init_rope=start.init_rope,
+        stages=agenda.stages,
+        state=start.state,
+        history=history,
+        corpus=corpus,
+        streams=streams,
+        tasks=tasks,
+    )
+
+
+# Where the launch starts
+
+
+def _resolve_start(
+    settings: LaunchSettings,
+    machine: Machine,
+    run_dir: RunDir,
+    console: Console,
+    verified: Checkpoint | None,
+) -> StartPoint:
+    """Find and open the checkpoint or the weights that the launch starts from."""
+    config = settings.config
+    peers = machine.mesh.peers
     origin = ResumeOrigin(config.run.dir, is_parent=False)
-    resumed, damaged = (verified, {}) if verified else find_resume_point(folder, peers)
-    if resumed is None and machine.on_gpu:
-        peers.run_on_rank0(lambda: _check_before_weights(settings.request, peers.size, console))
-    if resumed is None and config.resume_from is not None:
-        resumed = open_parent(config.resume_from, config.data.cache, peers)
+    checkpoint = verified
+    damaged: dict[Path, str] = {}
+    if checkpoint is None:
+        checkpoint, damaged = find_resume_point(run_dir, peers)
+    if checkpoint is None and machine.on_gpu:
+        peers.run_on_rank0(lambda: _check_data_workload(settings.request, peers.size, console))
+    if checkpoint is None and config.resume_from is not None:
+        checkpoint = open_parent(config.resume_from, config.data.cache, peers)
         origin = ResumeOrigin(config.resume_from, is_parent=True)
-    if resumed:
-        settings = confirmed(settings, resumed, origin.is_parent, peers)
+
+    stored = None
+    if checkpoint:
+        stored = RunState.from_manifest(checkpoint.manifest)
+        assert stored is not None, "a checkpoint that is resumed was written by a run"
+        settings = _refresh_settings(settings, checkpoint, stored, origin.is_parent, peers)
         config = settings.config
         machine = replace(machine, config=config)
-    preparation, cache = DataPreparer(config.data, console.info, machine.on_gpu), config.data.cache
-    stored = resumed.manifest.training if resumed else {}
-    progress = TrainState.stored(stored.get("progress", {}))
-    progress.replaced = peers.broadcast(replaced_ranges(progress.replaced, folder.rollbacks) if peers.rank == 0 else [])
-    past = History.stored(stored["history"], stored["start"]) if stored else None
-    if past and origin.is_parent:
-        past.settings["resume_from"] = normalize_location(origin.path)  # the parent may be a branch too
-    source = resumed or _open_init_from(config, stated, machine, console, preparation)
-    model = source.config if source else config.model
-    if source and not resumed:
-        model = peers.run_on_all_ranks(lambda: model_to_train(config, stated, source.config, source.rope))
-        if misfit := describe_misfit(config, source.rope):
-            console.warn(misfit)
-    start = source.rope if source else None
-    if stored:
-        start = RopeScaling(**stored["start"]) if stored["start"] else None
+        if origin.is_parent:
+            # The parent may be a branch too, with a `resume_from` of its own.
+            stored.settings["resume_from"] = normalize_location(origin.path)
 
-    first_defaults = past is not None and past.has_first_defaults
-    stages = config.resolved_stages(start, model, whole_bounds=not first_defaults)
-    stages = [past.keep_warmup(each) if past and each.name == progress.stage else each for each in stages]
-    history = replace(History.from_config(config, stages, {}, past), run_settings=settings_to_yaml(settings.to_store))
-    changes = peers.run_on_all_ranks(lambda: check_settings_unchanged(past, history, progress, origin)) if past else []
-    is_suspect = peers.broadcast(bool(resumed and config.guard.divergence_margin and find_weight_fault(resumed)))
-    # A higher learning rate may rightly bring a higher loss.
-    if origin.is_parent or (changes and not progress.losses.score and not is_suspect):
-        progress.losses = DivergenceDetector(progress.step)
-    remaining = _remaining(stages, progress)
-    done, finished = peers.broadcast(_nothing_to_do(config, remaining, progress, folder, origin, is_suspect))
-    has_steps = not done and (len(remaining) > 1 or progress.stage_step < remaining[0].steps)
-    if resumed:
-        peers.run_on_all_ranks(lambda: check_applies(settings, changes, resumed, origin, has_steps, done))
-    as_it_is = Result(finished, resumed.folder if resumed else None, progress.step, folder.path)
+    # Rollbacks since the checkpoint are recorded only in the run folder.
+    state = stored.progress if stored else TrainState()
+    state.replaced = peers.broadcast(run_dir.replaced_ranges(state.replaced) if peers.rank == 0 else [])
 
-    def keep_settings() -> None:
-        """A launch that takes no step saves no checkpoint, which would have its settings."""
-        ends_here = config.run.until == remaining[0].name and progress.stage_step == remaining[0].steps
-        if resumed and not origin.is_parent and settings.are_new(finished) and (ends_here or not has_steps):
-            save_amendment(folder, resumed.manifest, settings.to_store)
-
-    if past and done and not past.changes(history, "data"):
-        peers.run_on_rank0(keep_settings)
-        console.info(done)
-        return as_it_is
-
-    def is_new(key: str) -> bool:
-        return past is None or past.settings_under(key) != history.settings_under(key)
-
-    peers.run_on_all_ranks(lambda: check_schedules(config, remaining, is_new))
-    widening = config.optimizer.width_mult(config.model)
-    weights: Weights = source or RandomWeights(config.model, stages[0].rope, config.seed, widening)
-    if model != weights.config:
-        weights = RestatedWeights(weights, model)
-    peers.run_on_rank0(lambda: _check_layout_and_paths(config, weights.config, remaining, peers.size, preparation))
-    catalogue = None if tasks else load_task_registry(config.eval, peers)
-    if resumed:
-        peers.run_on_all_ranks(lambda: check_optimizer_state(resumed, config))
-    demand = DataDemand.from_checkpoint(stages, stored) if stored else DataDemand(stages)
-    if peers.broadcast(peers.rank == 0 and uses_cache(config, remaining, preparation, demand)):
-        check_shared_folder("data.cache_dir", cache, peers)
-    machine.verify_attention(weights.config)
-    console.info(f"{ModelCounts.of(weights.config, config.freeze).describe()}, on {machine.describe()}")
-    if machine.attention.warning:
-        console.warn(machine.attention.warning)
-    hardware = peers.size, machine.capacity_bytes, machine.on_gpu
-    for warning in memory_fit_warnings(config, weights.config, remaining, *hardware, first_defaults):
-        console.warn(warning)
-    for warning in doubtful_settings(config, weights.config, remaining):
-        console.warn(warning)
-    vocab_size = weights.config.vocab_size
-    corpus, streams = prepare_data(config, source, resumed, vocab_size, remaining, peers, preparation, demand)
-    peers.run_on_all_ranks(lambda: check_extensions(stages, start, streams, is_new))
-    history.settings["slices"] = slices_to_json(corpus.slices)
-    history = replace(history, streams={name: stream.fingerprint for name, stream in streams.items()})
-    if past:
-        peers.run_on_all_ranks(lambda: check_data_unchanged(past, history, progress, origin))
-        if done:
-            peers.run_on_rank0(keep_settings)
-            console.info(done)
-            return as_it_is
-    if config.eval.tasks and not tasks:
-        seq_lens = [stage.seq_len for stage in stages]  # also the finished ones, or a resume could be refused
-        tasks = TaskSuite(config.eval, catalogue, corpus.tokenizer, seq_lens, peers, console.info)
-
-    def begin() -> None:
-        folder.prepare(replace(config, model=weights.config) if config.init_from else config)
-        keep_settings()
-        console.log_to(folder.logs / "train.log")
-        for fault, kept in zip(damaged.values(), set_aside(damaged, DAMAGED_SUFFIX), strict=True):
-            console.warn(f"{fault}. It is skipped, and kept as {kept.name}.")
-        for draft in sorted(folder.checkpoints.glob(f"step-*{UNFINISHED_SUFFIX}*")):
-            console.warn(f"{draft} is a save that never finished. It is skipped.")
-
-    peers.run_on_all_ranks(lambda: begin() if peers.rank == 0 else None)
-    if resumed:
-        console.info(
-            f"{'Branching' if origin.is_parent else 'Resuming'} from {resumed.folder}, after step {progress.step}."
-        )
-    if settings.kept:
-        console.info(describe_kept(settings))
-    for change in changes:
-        console.info(f"Changed from step {progress.step + 1} on: {change}")
-    if (first := remaining[0]).warmup_steps is None and first.warmup_length < round(first.warmup * first.steps):
-        console.info(
-            f"Stage {first.name} keeps the {first.warmup_length:,} step(s) of warm-up that it began with. "
-            f"stages.{first.name}.warmup_steps would change that."
-        )
-    quantize = source.manifest.quantize if isinstance(source, Checkpoint) else None if source else stages[0].quantize
-    weights = _with_added_tokens(weights, source, corpus.tokenizer, config, console)
-    return PreparedRun(
-        config, machine, folder, weights, resumed, origin.is_parent, start, stages, progress, history, corpus, streams,
-        tasks, quantize,
-    )  # fmt: skip
+    preparer = DataPreparer(config.data, console.info, machine.on_gpu)
+    if checkpoint:
+        model = resolve_model(config, None, resumed=checkpoint, peers=peers)
+    else:
+        model = _open_init_from(settings, machine, preparer, console)
+    return StartPoint(
+        settings=settings,
+        machine=machine,
+        run_dir=run_dir,
+        origin=origin,
+        checkpoint=checkpoint,
+        stored=stored,
+        damaged=damaged,
+        state=state,
+        model=model,
+        preparer=preparer,
+    )
 
 
-def _with_added_tokens(
-    weights: Weights, source: ModelSource | None, tokenizer: Tokenizer, config: TrainConfig, console: Console
-) -> Weights:
-    known = source.tokenizer.size if source and source.tokenizer else tokenizer.base_size
-    grown = with_room_for(tokenizer.size, weights, config.seed)
-    if new := tokenizer.ids_to_tokens(range(known, tokenizer.size)):
-        rows = f" The vocabulary grows from {weights.config.vocab_size:,} to {grown.config.vocab_size:,}."
-        console.info(
-            f"New special tokens: {' '.join(new[:16])}{' ...' * (len(new) > 16)}.{rows * (grown is not weights)}"
-        )
-    return grown
+def _check_data_workload(request: LaunchRequest, world_size: int, console: Console) -> None:
+    """Refuse a long preparation of data while GPUs wait, before any tokenizer is trained or weights are downloaded.
+
+    Only rank 0 calls it.
+    """
+    start = find_first_start(request, with_weights=False)
+    preparer = DataPreparer(start.config.data, console.info, True)
+    _check_layout_and_sources(start.config, start.model, start.remaining, world_size, preparer)
+    names = _list_used_sources(start.config, start.remaining, preparer)
+    check_workload(preparer, start.tokenizer, start.model.vocab_size, names, start.demand)
 
 
-def _check_layout_and_paths(
-    config: TrainConfig, model: ModelConfig, stages: list[Stage], ranks: int, preparation: DataPreparer
-) -> None:
-    config.check_freeze(model)
-    check_layout(model, stages, config.parallel.expert, config.parallel.sequence, ranks)
-    check_sources(preparation, used_sources(config, stages, preparation))
+def _refresh_settings(
+    settings: LaunchSettings,
+    checkpoint: Checkpoint,
+    stored: RunState,
+    is_branch: bool,
+    peers: Peers,
+) -> LaunchSettings:
+    """Return `settings`, or those that follow from the checkpoint if they were resolved without it.
+
+    That is so when the checkpoint has only just come from a store, or a parent that is still running has saved since.
+    """
+    saved = SavedManifest(checkpoint.folder, checkpoint.manifest)
+    is_from_this_launch = stored.history.run_settings == settings_to_yaml(settings.to_store)
+    if is_branch:
+        is_stale = stored.step != settings.step and not is_from_this_launch
+    elif stored.step == settings.step:
+        is_stale = read_amendment(saved) != settings.amendment
+    else:
+        # After a rollback the checkpoint is older than the settings, which then still hold.
+        is_stale = stored.step > settings.step and not is_from_this_launch
+    (is_stale_anywhere,) = peers.max([is_stale])
+    if not is_stale_anywhere:
+        return settings
+
+    refreshed = peers.run_on_all_ranks(lambda: settings_for_resume(saved, settings.request, is_branch))
+    (needs_restart,) = peers.max([_list_job_settings(refreshed.config) != _list_job_settings(settings.config)])
+    if needs_restart:
+        raise mark_on_every_rank(RestartLaunch(refreshed))
+    return refreshed
 
 
-def _check_before_weights(request: LaunchRequest, ranks: int, console: Console) -> None:
-    """Send a long preparation to CPUs before a tokenizer is trained, or any weights are downloaded or read."""
-    start = first_start(request, with_weights=False)
-    preparation = DataPreparer(start.config.data, console.info, True)
-    _check_layout_and_paths(start.config, start.model, start.remaining, ranks, preparation)
-    names = used_sources(start.config, start.remaining, preparation)
-    check_workload(preparation, start.tokenizer, start.model.vocab_size, names, start.demand)
+def _list_job_settings(config: TrainConfig) -> list[object]:
+    """Return the settings that a job has used by the time it opens its checkpoint."""
+    return [
+        config.parallel.timeout_minutes,
+        config.parallel.frozen_minutes,
+        config.precision,
+        config.attention,
+        config.compile,
+        config.memory.offload_optimizer,
+        config.checkpoint.upload,
+        config.checkpoint.upload_keep,
+        config.callbacks,
+        config.loss.terms,
+    ]
 
 
 def _open_init_from(
-    config: TrainConfig, stated: StatedKeys, machine: Machine, console: Console, preparation: DataPreparer
-) -> ModelSource | None:
-    if (name := config.init_from) is None:
-        return None
+    settings: LaunchSettings, machine: Machine, preparer: DataPreparer, console: Console
+) -> ResolvedModel:
+    """Resolve a new run's model. If it has `init_from`, open those weights, and check that the settings suit them."""
+    config = settings.config
+    stated = settings.request.stated
     peers = machine.mesh.peers
+    if config.init_from is None:
+        return resolve_model(config, stated)
 
-    def check_before_downloading() -> None:
-        if (is_hub_id(name) or is_url(name)) and (described := describe_source(name)):
-            model, rope = model_to_train(config, stated, *described), described[1]
-            _check_layout_and_paths(config, model, config.resolved_stages(rope), peers.size, preparation)
+    peers.run_on_rank0(lambda: _check_before_download(settings, peers.size, preparer))
+    model = resolve_model(config, stated, peers=peers, device=machine.device)
+    source = model.source
+    assert source is not None
+    peers.run_on_rank0(lambda: checks.check_stated_tokenizer(config, stated, source, preparer))
+    location = source.folder if isinstance(source, Checkpoint) else config.init_from
+    console.info(f"Starting from {location}. The weights bring their architecture, RoPE and tokenizer.")
 
-    peers.run_on_rank0(check_before_downloading)
-    source = open_source_collective(name, config.data.cache, peers, machine.device)
-    peers.run_on_rank0(lambda: check_tokenizer(config, stated, source, preparation))
-    where = source.folder if isinstance(source, Checkpoint) else name
-    console.info(f"Starting from {where}. The weights bring their architecture, RoPE and tokenizer.")
-    return source
-
-
-def _remaining(stages: list[Stage], progress: TrainState) -> list[Stage]:
-    """From the current stage on. That one may have no steps left."""
-    names = [stage.name for stage in stages]
-    return stages[names.index(progress.stage) :] if progress.stage else stages
+    peers.run_on_all_ranks(lambda: checks.check_recipe_suits_weights(config, stated, model.spec))
+    mismatch = checks.describe_experiment_mismatch(config, source.rope)
+    if mismatch:
+        logger.warning(mismatch)
+    return model
 
 
-def _nothing_to_do(
+def _check_before_download(settings: LaunchSettings, world_size: int, preparer: DataPreparer) -> None:
+    """Refuse whatever the settings of remote weights already show to be wrong. Only rank 0 calls it."""
+    config = settings.config
+    name = str(config.init_from)
+    is_remote = is_hub_id(name) or is_url(name)
+    if not is_remote or describe_source(name) is None:
+        return
+    model = resolve_model(config, settings.request.stated, fetch=Fetch.SETTINGS)
+    checks.check_recipe_suits_weights(config, settings.request.stated, model.spec)
+    stages = config.resolved_stages(model.start_rope)
+    _check_layout_and_sources(config, model.spec.config, stages, world_size, preparer)
+
+
+# Checks of the settings and the machine
+
+
+def _check_schedules_and_layout(start: StartPoint, agenda: Agenda) -> None:
+    """Refuse schedules that cannot work, a layout that does not suit the model, and sources that do not exist."""
+    config = start.config
+    peers = start.peers
+
+    def check_schedules() -> None:
+        checks.check_warmup_lengths(agenda.remaining, agenda.is_new)
+        checks.check_qk_clip(config, agenda.remaining, agenda.is_new)
+
+    peers.run_on_all_ranks(check_schedules)
+    model = start.model.spec.config
+    peers.run_on_rank0(lambda: _check_layout_and_sources(config, model, agenda.remaining, peers.size, start.preparer))
+
+
+def _check_layout_and_sources(
     config: TrainConfig,
-    remaining: list[Stage],
-    progress: TrainState,
-    folder: RunDir,
-    origin: ResumeOrigin,
-    is_suspect: bool,
-) -> tuple[str, bool]:
-    """Why, if there is nothing, and whether that is because the run is finished."""
-    current, until, stop_at = remaining[0], config.run.until, config.run.stop_at_step
-    where = f"resume_from={origin.path}" if origin.is_parent else f"The run in {folder.path}"
-    ends = (record["step"] for record in read_records(folder.evaluations) if record["moment"] == "end")
-    # A run may have been stopped between a stage's last save and its evaluation.
-    at_end = progress.stage_step == current.steps and (not config.eval.is_enabled or progress.step in ends)
-    at_end = at_end and not is_suspect  # the guard has yet to judge those weights
-    if at_end and len(remaining) == 1:
-        way_on = "To go on, lengthen its last stage or add one."
-        return f"{where} is already finished, at step {progress.step}. {way_on}", True
-    if until and (until not in [stage.name for stage in remaining] or (at_end and until == current.name)):
-        return f"{where} has already finished run.until={until}. Drop that setting to go on.", False
-    if stop_at and progress.step >= stop_at:
-        return f"{where} has already reached run.stop_at_step={stop_at}. Raise or drop that setting to go on.", False
-    return "", False
+    model: ModelConfig,
+    stages: list[Stage],
+    world_size: int,
+    preparer: DataPreparer,
+) -> None:
+    """Refuse a freeze or a parallel layout that does not suit the model, and bad sources. Only rank 0 calls it."""
+    config.check_freeze(model)
+    check_layout(model, stages, config.parallel.expert, config.parallel.sequence, world_size)
+    check_sources(preparer, _list_used_sources(config, stages, preparer))
+
+
+def _check_machine(start: StartPoint, agenda: Agenda, demand: DataDemand | None, console: Console) -> None:
+    """Check the optimizer's state, the shared cache and the attention kernel. Then describe the model, and warn."""
+    config = start.config
+    machine = start.machine
+    peers = start.peers
+    spec = start.model.spec
+    checkpoint = start.checkpoint
+    if checkpoint:
+        peers.run_on_all_ranks(lambda: check_optimizer_state(checkpoint, config, spec))
+    if peers.broadcast(peers.rank == 0 and _reads_from_cache(start, agenda.remaining, demand)):
+        check_shared_folder("data.cache_dir", config.data.cache, peers)
+    machine.verify_attention(spec.config)
+
+    console.info(f"{ModelCounts.of(spec).describe()}, on {machine.describe()}")
+    if machine.attention.warning:
+        logger.warning(machine.attention.warning)
+    memory_warnings = memory_fit_warnings(
+        config,
+        spec.config,
+        agenda.remaining,
+        peers.size,
+        machine.capacity_bytes,
+        machine.on_gpu,
+        start.has_first_defaults,
+    )
+    for warning in (*memory_warnings, *checks.list_settings_warnings(config, spec, agenda.remaining)):
+        logger.warning(warning)
+
+
+# The data
+
+
+def _list_eval_sources(config: TrainConfig, preparer: DataPreparer) -> list[str]:
+    return list_eval_sources(preparer, config.eval.sources, config.resolved_stages())
+
+
+def _list_trained_sources(stages: list[Stage]) -> list[str]:
+    return [name for stage in stages for name in stage.sources]
+
+
+def _list_used_sources(config: TrainConfig, stages: list[Stage], preparer: DataPreparer) -> list[str]:
+    """Return the sources that the stages train on, and those that are only evaluated on."""
+    return config.data.text_sources(_list_trained_sources(stages) + _list_eval_sources(config, preparer))
+
+
+def _reads_from_cache(start: StartPoint, stages: list[Stage], demand: DataDemand | None) -> bool:
+    """Return whether the ranks will read from data.cache_dir, and not only from local prepared folders."""
+    # The cache also holds the slices that are sampled from a prepared folder.
+    if demand and any(source.slices and source.is_sampled for source in demand.assigned.values()):
+        return True
+    for name in _list_used_sources(start.config, stages, start.preparer):
+        prepared = start.preparer.sources.find_prepared(name)
+        if not prepared or is_url(prepared.folder.name):
+            return True
+    return False
+
+
+def prepare_data(
+    start: StartPoint, stages: list[Stage], demand: DataDemand | None
+) -> tuple[Corpus, dict[str, SequenceStream]]:
+    """Prepare the data of `stages` on rank 0, and return it on all ranks, with each stage's stream of sequences."""
+    config = start.config
+    corpus = prepare_corpus_collective(lambda: _prepare_corpus(start, stages, demand), config.data, start.peers)
+    streams = start.peers.run_on_all_ranks(lambda: {stage.name: corpus.stream(stage, config.seed) for stage in stages})
+
+    assert corpus.record is not None
+    record = record_epochs(corpus.record, streams)
+    for warning in repetition_warnings(record):
+        logger.warning(warning)
+    return replace(corpus, record=record), streams
+
+
+def _prepare_corpus(start: StartPoint, stages: list[Stage], demand: DataDemand | None) -> Corpus:
+    """Check and tokenize the sources. Only rank 0 calls it, so only rank 0 needs to see the input files."""
+    preparer = start.preparer
+    spec = start.model.spec
+    vocab_size = spec.config.vocab_size
+
+    trained_names = _list_trained_sources(stages)
+    preparer.sources.check_no_test_files_trained(trained_names)
+    preparer.sources.check_loss_masks_applied(trained_names)
+    eval_names = _list_eval_sources(start.config, preparer)
+    all_names = start.config.data.text_sources(trained_names + eval_names)
+    preparer.sources.report_splits(all_names)
+
+    # A checkpoint that is resumed holds the run's own past, and that of `init_from` the past of another run.
+    data_history = read_data_history(start.model)
+    run_history = data_history if start.checkpoint else None
+    init_history = None if start.checkpoint else data_history
+
+    tokenizer = start.model.choose_tokenizer()
+    source = start.model.source
+    if spec.frozen_roles and source and source.tokenizer:
+        extended = prepare_run_tokenizer(preparer, tokenizer, vocab_size, all_names)
+        checks.check_new_tokens(spec, source.tokenizer, extended)
+    return prepare_run_corpus(preparer, tokenizer, vocab_size, stages, eval_names, demand, run_history, init_history)
+
+
+def _check_data(start: StartPoint, agenda: Agenda, corpus: Corpus, streams: dict[str, SequenceStream]) -> History:
+    """Refuse data that cannot serve its stage or is not the run's own, and return the history with its fingerprints."""
+    peers = start.peers
+    peers.run_on_all_ranks(lambda: checks.check_extensions(agenda.stages, start.init_rope, streams, agenda.is_new))
+    history = replace(
+        agenda.history,
+        settings=agenda.history.settings | {"slices": slices_to_json(corpus.slices)},
+        streams={name: stream.fingerprint for name, stream in streams.items()},
+    )
+    past = start.past
+    if past:
+        peers.run_on_all_ranks(lambda: check_data_unchanged(past, history, start.state, start.origin))
+    return history
+
+
+def _add_new_tokens(model: ResolvedModel, tokenizer: Tokenizer, console: Console) -> ModelSpec:
+    """Return the model with room for all of the tokenizer's tokens, and name those that its weights have not seen."""
+    known_tokens = tokenizer.base_size
+    if model.source and model.source.tokenizer:
+        known_tokens = model.source.tokenizer.size
+    spec = model.spec.with_vocabulary(tokenizer.size)
+
+    new_tokens = tokenizer.ids_to_tokens(range(known_tokens, tokenizer.size))
+    if new_tokens:
+        listed = " ".join(new_tokens[:_MAX_NEW_TOKENS_SHOWN])
+        if len(new_tokens) > _MAX_NEW_TOKENS_SHOWN:
+            listed += " ..."
+        text = f"New special tokens: {listed}."
+        if spec is not model.spec:
+            text += f" The vocabulary grows from {model.spec.config.vocab_size:,} to {spec.config.vocab_size:,}."
+        console.info(text)
+    return spec
+
+
+# The run folder
+
+
+def _begin_run_dir(start: StartPoint, agenda: Agenda, console: Console) -> None:
+    """On rank 0, write the run's settings, open its log file, and set its damaged checkpoints aside."""
+    if start.peers.rank != 0:
+        return
+    run_dir = start.run_dir
+    config = start.config
+    if config.init_from:
+        config = replace(config, model=start.model.spec.config)
+    run_dir.prepare(config)
+    store_settings_if_no_save_follows(start, agenda)
+    console.open_log(run_dir.log_file)
+
+    renamed = set_aside(start.damaged, DAMAGED_SUFFIX)
+    for error, folder in zip(start.damaged.values(), renamed, strict=True):
+        logger.warning(f"{error}. It is skipped, and kept as {folder.name}.")
+    for folder in run_dir.unfinished_checkpoints():
+        logger.warning(f"{folder} is a save that never finished. It is skipped.")

@@ -1,8 +1,17 @@
-"""A run in progress: the verbs that the training loop is made of."""
+"""The `Trainer`, which takes a prepared run through its stages. `Trainer._train_stages` is the training loop.
 
-import weakref
+Every rank runs the same loop, and makes each decision from values that all ranks share. So whatever ends the loop early
+is raised on all ranks at once, between two steps, where they can still save together:
+
+- `StopTraining`: a signal, the STOP file, a limit or a callback asks for a stop.
+- `DataUnreadable` and `UserCodeFailed`: the run saves, and then the error goes on to the caller.
+- `RolledBack`: a guard has set the latest checkpoints aside, and the caller builds a new trainer.
+"""
+
+import contextlib
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -15,216 +24,455 @@ from gptoss_train.engine.scoring import INFERENCE_TOKENS, Scores, make_scorer
 from gptoss_train.engine.step import TrainStep
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.evaluation.evaluator import Evaluation, evaluate
-from gptoss_train.loading.inference import FiniteWeights, defer_read_errors
-from gptoss_train.metrics.goodput import SAVING, GoodputTimer
-from gptoss_train.resilience.signals import SIGNAL, StopTraining
+from gptoss_train.evaluation.tasks.task_suite import TaskSuite
+from gptoss_train.loading.inference import refuse_non_finite
+from gptoss_train.metrics.console import Console
+from gptoss_train.metrics.goodput import GoodputTimer, TimeCategory
+from gptoss_train.metrics.logger import MetricLogger
+from gptoss_train.model.spec import ModelSpec
+from gptoss_train.resilience.signals import SIGNAL_REASON, StopRequests, StopTraining
+from gptoss_train.resilience.watchdog import TrainerActivity, Watchdog
+from gptoss_train.run.directory import RunDir
+from gptoss_train.run.journal import Record
+from gptoss_train.run.saver import CheckpointManager
 from gptoss_train.training.guards import Guards, LossProbe
-from gptoss_train.training.launch import Launch
-from gptoss_train.training.persistence.checkpoints import Checkpoints
-from gptoss_train.training.reporter import Reporter
-from gptoss_train.training.stages import announce, lay_out, learning_rate, remaining_batches
+from gptoss_train.training.interface import Result
+from gptoss_train.training.reporter import DrawPlots, Reporter, sample_initial_experts, show_summary
+from gptoss_train.training.stages import choose_layout, describe_stage, iterate_batches, learning_rate
 from gptoss_train.training.startup import PreparedRun
-from gptoss_train.training.summary import summarize, watch_experts
-from gptoss_train.training.user_code import Hooks, UserCode
+from gptoss_train.training.user_code import (
+    GuardedLossTerms,
+    UserCode,
+    UserCodeFailed,
+    UserCodeRunner,
+    find_handled_events,
+)
 
 R = TypeVar("R")
 
 
-class Unreadable(AllRanksError):
-    """Data that could not be read in the middle of a run."""
+class DataUnreadable(AllRanksError):
+    """Raised on all ranks when one of them cannot read its data in the middle of a run."""
+
+
+@dataclass(frozen=True)
+class JobServices:
+    """What the job lends to a trainer. These outlast a rollback, which the trainer and its model do not."""
+
+    run_dir: RunDir
+    console: Console
+    loggers: MetricLogger
+    stop_requests: StopRequests
+    watchdog: Watchdog
+    user_code: UserCode
+    draw_plots: DrawPlots | None
 
 
 class Trainer:
-    """What it opens is closed with `launch.opened`."""
+    """Owns the model, optimizer, checkpoints, guards and logging of a run, from one checkpoint onward.
 
-    def __init__(self, setup: PreparedRun, code: UserCode, launch: Launch, ledger: GoodputTimer) -> None:
-        console = launch.console
-        self._setup, self._launch, self._console, self._stop, self._ledger = setup, launch, console, launch.stop, ledger
-        self.config, self.state, self._mesh = setup.config, setup.progress, setup.machine.mesh
-        self.stages = [stage for stage in setup.stages if stage.name in setup.streams]
-        self._layouts = {stage.name: lay_out(stage, setup, console) for stage in self.stages}
-        self._rope, self._quantize = setup.weights.rope, setup.quantize  # that the weights were last trained with
-        self._experts_at_start = self._mesh.peers.run_on_rank0(lambda: watch_experts(setup, console))
-        self._hooks = Hooks(code, setup)
-        self.train_step = TrainStep(setup.weights.config, setup.config, setup.machine, self._hooks.terms)
-        self.train_step.model.head.register_forward_hook(launch.watchdog.note_pass)
-        engine = self.train_step.engine
-        launch.opened.callback(engine.close)
-        # A run's own checkpoint is left to the guards, which can roll it back.
-        weights = setup.weights if setup.resumed and not setup.branches else FiniteWeights(setup.weights)
-        with defer_read_errors(weights, self._mesh.peers) as held:
-            engine.load(held.read, self.state.step - self.state.skipped if setup.resumed else None)
-        self._hooks.shares = engine.shares
-        self.checkpoints = Checkpoints(setup, engine.shares, console, self._hooks.on_checkpoint)
-        launch.opened.callback(self.checkpoints.linger)
-        saves = weakref.ref(self.checkpoints)  # the watchdog outlives a rollback, and must not keep its model
-        launch.watchdog.is_saving = lambda: getattr(saves(), "writing", False)
-        probe = LossProbe(setup, self.train_step, self._layouts, self._read)
-        self._guards = Guards(setup, self.checkpoints, probe, console)
-        self._reporter = Reporter(setup, self._hooks, launch, ledger)
+    Building a trainer, and every method but `summarize`, is a collective.
 
-    def save_branch_point(self) -> None:
-        """A new branch saves before its first step, which fixes its fork whatever becomes of its parent."""
-        if self._setup.branches:
-            self.save(last=True)
-            self._require_save()
+    Attributes:
+        state: The run's counters, which each step advances and each checkpoint stores.
+        train_step: The sharded model with its optimizer.
+        was_stopped: Whether `train` ended on a request to stop.
+    """
 
-    def enter(self, stage: Stage) -> None:
-        self._stop_if_a_callback_asked()
-        self.state.enter_stage(stage.name)
-        torch.cuda.empty_cache()  # its blocks have the last stage's sizes
-        if self.state.stage_step < stage.steps:
-            announce(stage, self._layouts[stage.name], self._setup, self._console)
-        if self.state.stage_step == 0:
-            self._evaluate_on_entering(stage)
-        self._rope, self._quantize = stage.rope, stage.quantize
-        self._reporter.restart_clock()
+    def __init__(
+        self,
+        run: PreparedRun,
+        services: JobServices,
+        goodput: GoodputTimer,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        """Build the model, and load its weights and optimizer state. Closing `cleanup` frees all of it."""
+        self.config = run.config
+        self.state = run.state
+        self.was_stopped = False
+        self._run = run
+        self._mesh = run.machine.mesh
+        self._console = services.console
+        self._loggers = services.loggers
+        self._stop_requests = services.stop_requests
+        self._goodput = goodput
+        self._initial_step = run.state.step
+        # This has the RoPE and the quantization that the present weights were last trained with.
+        self._trained_spec = run.spec
 
-    def batches(self, stage: Stage) -> Iterator[list[MicroBatch]]:
-        batches = remaining_batches(stage, self._layouts[stage.name], self._setup)
-        while batch := self._read(lambda: next(batches, None)):
-            yield batch
+        self._stages = [stage for stage in run.stages if stage.name in run.streams]
+        self._layouts = {stage.name: choose_layout(run, stage) for stage in self._stages}
+        self._initial_experts = self._mesh.peers.run_on_rank0(lambda: sample_initial_experts(run))
+
+        events = find_handled_events(services.user_code, self._mesh.peers)
+        loss_terms = GuardedLossTerms(services.user_code, run.machine.device)
+        self.train_step = _build_train_step(run, loss_terms, services.watchdog)
+        cleanup.callback(self.train_step.close)
+
+        self._user_code = UserCodeRunner(run, services.user_code, events, loss_terms, self.train_step.shards)
+        self._checkpoints = _build_checkpoint_manager(run, self.train_step, self._user_code, self._console)
+        cleanup.callback(self._checkpoints.finish_after_failure)
+        cleanup.enter_context(services.watchdog.follow(self._describe_activity))
+
+        probe = LossProbe(run, self.train_step, self._layouts, self._read_data)
+        self._guards = Guards(run, self._checkpoints, probe, self._console)
+        self._reporter = Reporter(
+            run,
+            user_code=self._user_code,
+            console=self._console,
+            loggers=self._loggers,
+            goodput=goodput,
+            draw_plots=services.draw_plots,
+            cleanup=cleanup,
+        )
+
+    def train(self) -> Result:
+        """Train until the recipe ends or a stop is requested, and return once the last step is saved.
+
+        Raises:
+            DataUnreadable: After saving, if a batch could not be read.
+            UserCodeFailed: After saving, if a callback or a loss term has raised.
+            RolledBack: If the run is to begin again from an earlier checkpoint.
+        """
+        # The outer handler also covers the saves of the inner ones, since a save calls the callbacks.
+        try:
+            try:
+                finished = self._train_stages()
+            except StopTraining as stop:
+                self._save_and_stop(str(stop), stop.interrupted)
+                return self._make_result(finished=False, interrupted=stop.interrupted)
+            except DataUnreadable:
+                self._save_and_stop("its data cannot be read")
+                raise
+        except UserCodeFailed as failure:
+            self._console.write_log("".join(traceback.format_exception(failure.error)))
+            self._save_and_stop("a callback or a loss term failed")
+            raise
+        return self._make_result(finished, interrupted=False)
+
+    def _train_stages(self) -> bool:
+        """Run the training loop, and return whether the whole recipe is done."""
+        self.save_branch_point()
+        for stage in self._stages:
+            self._enter_stage(stage)
+            for batch in self._iterate_batches(stage):
+                self.step(stage, batch)
+                is_save_due = self.synchronize()
+                if is_save_due:
+                    self._save()
+                if self._is_evaluation_due(stage):
+                    self._evaluate(stage, "during")
+            self._finish_stage(stage)
+            if stage.name == self.config.run.until:
+                return stage is self._stages[-1]
+        return True
 
     def step(self, stage: Stage, batch: list[MicroBatch]) -> None:
-        self._stop_if_a_callback_asked()
-        progress, guard, layout = self.state, self.config.guard, self._layouts[stage.name]
-        lr, norm_limit = learning_rate(stage, progress.stage_step), progress.grad_norm_limit(guard.spike_factor)
-        every = self.config.diagnostics.every_steps
-        measure = every is not None and (progress.step + 1) % every == 0
-        entries, check = self._setup.streams[stage.name].entry_names, self._hooks.check_terms
-        self.train_step.quantize(stage.quantize)
-        result = self.train_step.step(batch, layout, stage.rope, lr, norm_limit, check, measure, entries)
-        progress.advance(stage.batch_tokens, result.grad_norm, result.applied)
-        self._launch.watchdog.training = True
+        """Take one optimizer step on this rank's part of a batch, log it, and let the guards judge it."""
+        self._stop_if_callback_asked()
+        state = self.state
+        lr = learning_rate(stage, state.stage_step)
+        result = self.train_step.run(
+            batch,
+            self._layouts[stage.name],
+            self._run.spec.for_stage(stage),
+            lr,
+            norm_limit=state.grad_norm_limit(self.config.guard.spike_factor),
+            before_update=self._user_code.check_loss_terms,
+            measure=_is_multiple(state.step + 1, self.config.diagnostics.every_steps),
+            entries=self._run.streams[stage.name].entry_names,
+        )
+        state.advance(stage.batch_tokens, result.grad_norm, result.applied)
+
+        # The guards see the step before the callbacks do, since a callback may end the run with a save of this step.
         self._guards.observe(result, batch)
-        self._reporter.step(stage, result, lr)
-        self._guards.judge_step(result, self.train_step.pace.lap, self._reporter.step_seconds)
-        if progress.stage_step == stage.steps:
-            self._judge_stage(stage)
+        self._reporter.log_step(stage, result, lr)
+        self._guards.check_step(result, self.train_step.timing, self._reporter.step_seconds)
+        if state.stage_step == stage.steps:
+            self._check_final_weights(stage)
 
     def synchronize(self) -> bool:
-        """Whether a checkpoint is due, or else `StopTraining`. All ranks get the same answer."""
+        """Agree with the other ranks after a step on whether to stop, and return whether a checkpoint is due.
+
+        Raises:
+            StopTraining: If any rank has been asked to stop.
+        """
         if self.state.step == self.config.run.stop_at_step:
             raise StopTraining("run.stop_at_step is reached")
-        self.checkpoints.check_progress()
-        due, writing = self._agree(self.checkpoints.due(), self.checkpoints.writing)
-        if not writing:
-            self.checkpoints.wait()
-        return due
-
-    def evaluation_due(self, stage: Stage) -> bool:
-        due = self._is_due(self.config.eval.every_steps) or self._tasks_due()
-        return due and self.state.stage_step < stage.steps
-
-    def evaluate(self, stage: Stage, moment: str) -> None:
-        """On held-out text of the stage's sources, at its length, on that of `eval.sources`, and on tasks if due."""
-        setup, settings, rope = self._setup, self.config.eval, stage.rope
-        tasks = setup.tasks if moment == "end" or (moment == "during" and self._tasks_due()) else None
-        if not settings.tokens and not tasks:
-            return
-        engine, layout, found = self.train_step.engine, self._layouts[stage.name], Evaluation.empty()
-        self.train_step.quantize(stage.quantize)
-        score = make_scorer(engine, layout, rope, self._mesh)
-
-        def interruptible(rows: Sequence[PackedSequence]) -> Scores:
-            self._agree()
-            return score(rows)
-
-        if settings.tokens:
-            short = rope.original_length
-            found = evaluate(interruptible, setup.corpus, stage.sources, stage.seq_len, settings, short, self._read)
-        where = {"step": self.state.step, "stage": stage.name, "moment": moment, "seq_len": stage.seq_len}
-        record = where | {"yarn_factor": rope.yarn_factor, "quantize": stage.quantize} | found.to_json()
-        if tasks:
-            # No more tokens at once than a training pass has, whose memory is known to fit.
-            tokens = min(layout.micro_rows * stage.seq_len // layout.sequence_degree, INFERENCE_TOKENS)
-            decoder = Decoder(engine, setup.weights.config, rope, setup.machine, tokens, self._agree)
-            record |= tasks.run(decoder, stage.seq_len)
-        self._reporter.evaluation(record)
-
-    def save(self, last: bool = False) -> None:
-        """It goes on in the background. It is the `last` if no step is about to follow it."""
-        self._reporter.sync()
-        if self.checkpoints.lacks_this_step():
-            self.checkpoints.start(self._rope, self._quantize, self._guards.examine_checkpoint(last))
-            self._reporter.restart_clock()
-        self._ledger.book(SAVING)
-
-    def leave(self, stage: Stage) -> None:
-        self._judge_stage(stage)  # an earlier launch may have taken the last step
-        self.save(last=True)
-        if not (evaluated := self._reporter.has_end_evaluation()):
-            self.evaluate(stage, "end")
-        self._require_save()
-        if not evaluated:
-            self._mesh.peers.run_on_rank0(self._reporter.send_plots)
-
-    def stop(self, stop: StopTraining) -> None:
-        if str(stop) == SIGNAL and self._mesh.any(self._stop.preempted)[0]:
-            self._launch.tracker.mark_preempted()  # now, in case the save takes longer than the job has left
-        self.save(last=True)
-        self._require_save()
-        self._stop.acknowledge()
-        self._reporter.note_launch("stop")
-        self._console.end_bar()
-        self._guards.warn_of_high_loss()
-        self._console.log(self._ledger.describe())
-        text = f"Stopped after step {self.state.step}, because {stop}. The run can be resumed."
-        self._console.info(text)
-        self._launch.tracker.alert("The run has stopped", text, "WARN" if stop.interrupted else "INFO")
+        self._checkpoints.check_stall()
+        is_due, is_writing = self._share_flags_or_stop(self._checkpoints.is_due(), self._checkpoints.is_writing)
+        if not is_writing:
+            # Any background save is over on all ranks, so its outcome can be reported with no wait.
+            self._checkpoints.wait()
+        return is_due
 
     def summarize(self) -> None:
-        self._reporter.note_launch("end")
+        """Log the end of the launch, and on rank 0 show the run's summary."""
+        self._reporter.log_launch("end")
         if self._mesh.rank == 0:
-            summarize(self._setup, self.checkpoints.newest, self._ledger, self._console, self._experts_at_start)
+            show_summary(
+                self._run,
+                checkpoint=self._checkpoints.newest,
+                initial_experts=self._initial_experts,
+                goodput=self._goodput,
+                console=self._console,
+            )
 
-    def _judge_stage(self, stage: Stage) -> None:
-        """Go back if the stage's final weights are unsound. They are saved and scored first, to be looked into."""
-        is_sound = self._guards.examine_stage()
-        self._ledger.book(SAVING)
-        if not is_sound:
-            self.save(last=True)
-            self.evaluate(stage, "during")  # "end" would count as the stage's result
+    # Stages
+
+    def _enter_stage(self, stage: Stage) -> None:
+        """Announce a stage. Unless it is resumed, also evaluate the weights that it is given."""
+        self._stop_if_callback_asked()
+        self.state.enter_stage(stage.name)
+        # The allocator's cached blocks have the sizes of the previous stage.
+        torch.cuda.empty_cache()
+        if self.state.stage_step < stage.steps:
+            for line in describe_stage(self._run, stage, self._layouts[stage.name]):
+                self._console.info(line)
+        if self.state.stage_step == 0:
+            self._evaluate_before_stage(stage)
+        self._trained_spec = self._run.spec.for_stage(stage)
+        self._reporter.restart_clock()
+
+    def _finish_stage(self, stage: Stage) -> None:
+        """Check, save and evaluate a stage's final weights."""
+        # An earlier launch may have taken the last step, and left the weights unchecked.
+        self._check_final_weights(stage)
+        self._save(is_last=True)
+        is_evaluated = self._reporter.has_end_evaluation()
+        if not is_evaluated:
+            self._evaluate(stage, "end")
+        self._wait_for_save()
+        if not is_evaluated:
+            self._mesh.peers.run_on_rank0(self._reporter.log_plots)
+
+    def _check_final_weights(self, stage: Stage) -> None:
+        """Roll back or abort if a stage's final weights have diverged. They are saved and scored first, for study."""
+        are_healthy = self._guards.probe_stage_end()
+        self._goodput.record(TimeCategory.SAVING)
+        if not are_healthy:
+            self._save(is_last=True)
+            # An evaluation at the moment "end" would count as the stage's result.
+            self._evaluate(stage, "during")
             self._guards.reject_stage()
 
-    def _evaluate_on_entering(self, stage: Stage) -> None:
-        """Score weights that come from another run or another kind of stage: as they were, and as `stage` uses them."""
-        is_imported = self.state.step == 0 and self.config.init_from is not None
-        if is_imported or (stage.rope, stage.quantize) != (self._rope, self._quantize):
-            self.evaluate(replace(stage, rope=self._rope, quantize=self._quantize), "before")
-        before = (self._rope.yarn_factor, self._rope.betas, self._quantize)
-        if (stage.rope.yarn_factor, stage.rope.betas, stage.quantize) != before:
-            self.evaluate(stage, "untrained")
+    def _iterate_batches(self, stage: Stage) -> Iterator[list[MicroBatch]]:
+        """Yield this rank's micro-batches for each step that the stage has left."""
+        batches = iterate_batches(self._run, stage, self._layouts[stage.name], self.state)
+        while True:
+            batch = self._read_data(lambda: next(batches, None))
+            if not batch:
+                return
+            yield batch
 
-    def _is_due(self, every: int | None) -> bool:
-        return every is not None and self.state.step % every == 0
-
-    def _tasks_due(self) -> bool:
-        return self._setup.tasks is not None and self._is_due(self.config.eval.task_every_steps)
-
-    def _require_save(self) -> None:
-        self.checkpoints.require()
-        self._ledger.book(SAVING)
-
-    def _read(self, work: Callable[[], R]) -> R:
-        """If the data fails on one rank, all raise `Unreadable`, at a point where they can still save."""
-        fault = None
+    def _read_data(self, read: Callable[[], R]) -> R:
+        """Return what `read` does. If it fails on any rank, all ranks raise `DataUnreadable`."""
+        message = None
         try:
-            result = work()
+            data = read()
         except UserError as error:
-            fault = str(error)
-        if self._mesh.any(fault is not None)[0]:
-            raise Unreadable(self._mesh.peers.first_error(fault))
-        return result
+            message = str(error)
+        (has_failed,) = self._mesh.any(message is not None)
+        if has_failed:
+            raise DataUnreadable(self._mesh.peers.first_error(message))
+        return data
 
-    def _stop_if_a_callback_asked(self) -> None:
-        if self._hooks.stop_asked:
+    # Evaluation
+
+    def _is_evaluation_due(self, stage: Stage) -> bool:
+        """Return whether to evaluate after this step. A stage's last step gets the final evaluation instead."""
+        is_due = _is_multiple(self.state.step, self.config.eval.every_steps) or self._are_tasks_due()
+        return is_due and self.state.stage_step < stage.steps
+
+    def _are_tasks_due(self) -> bool:
+        return self._run.tasks is not None and _is_multiple(self.state.step, self.config.eval.task_every_steps)
+
+    def _evaluate_before_stage(self, stage: Stage) -> None:
+        """Score weights that come from another run or another kind of stage: as they were, and as `stage` runs them."""
+        old = self._trained_spec
+        is_imported = self.state.step == 0 and self.config.init_from is not None
+        changes_quantization = stage.quantize != old.quantize
+        if is_imported or changes_quantization or stage.rope != old.rope:
+            self._evaluate(stage, "before", spec=old)
+
+        changes_yarn = stage.rope.yarn_factor != old.rope.yarn_factor or stage.rope.betas != old.rope.betas
+        if changes_quantization or changes_yarn:
+            self._evaluate(stage, "untrained")
+
+    def _evaluate(self, stage: Stage, moment: str, spec: ModelSpec | None = None) -> None:
+        """Score held-out text of the stage's sources and of eval.sources at the stage's length, and tasks if due.
+
+        Args:
+            moment: "before", "untrained", "during" or "end", as evaluations.jsonl records it.
+            spec: The RoPE and quantization to run the model with, if not the stage's.
+        """
+        wants_tasks = moment == "end" or (moment == "during" and self._are_tasks_due())
+        tasks = self._run.tasks if wants_tasks else None
+        if not self.config.eval.tokens and not tasks:
+            return
+
+        spec = spec or self._run.spec.for_stage(stage)
+        record = {
+            "step": self.state.step,
+            "stage": stage.name,
+            "moment": moment,
+            "seq_len": stage.seq_len,
+            "yarn_factor": spec.rope.yarn_factor,
+            "quantize": spec.quantize,
+            **self._score_held_out_text(stage, spec).to_json(),
+        }
+        if tasks:
+            record |= self._run_tasks(tasks, stage, spec)
+        self._reporter.log_evaluation(record)
+
+    def _score_held_out_text(self, stage: Stage, spec: ModelSpec) -> Evaluation:
+        if not self.config.eval.tokens:
+            return Evaluation.empty()
+        score = make_scorer(self.train_step.engine, self._layouts[stage.name], spec, self._mesh)
+
+        def score_unless_stopped(sequences: Sequence[PackedSequence]) -> Scores:
+            self._share_flags_or_stop()
+            return score(sequences)
+
+        return evaluate(
+            score_unless_stopped,
+            self._run.corpus,
+            stage.sources,
+            stage.seq_len,
+            self.config.eval,
+            spec.rope.original_length,
+            self._read_data,
+        )
+
+    def _run_tasks(self, tasks: TaskSuite, stage: Stage, spec: ModelSpec) -> Record:
+        # A pass gets no more tokens than one of training has, whose memory is known to fit.
+        layout = self._layouts[stage.name]
+        training_tokens = layout.micro_rows * stage.seq_len // layout.sequence_degree
+        decoder = Decoder(
+            self.train_step.engine,
+            spec,
+            self._run.machine,
+            min(training_tokens, INFERENCE_TOKENS),
+            self._share_flags_or_stop,
+        )
+        return tasks.run(decoder, stage.seq_len)
+
+    # Saving and stopping
+
+    def save_branch_point(self) -> None:
+        """Save a new branch before its first step, so that it no longer depends on its parent's checkpoint."""
+        if self._run.is_branch:
+            self._save(is_last=True)
+            self._wait_for_save()
+
+    def _save(self, is_last: bool = False) -> None:
+        """Start to save the present step in the background. It `is_last` if no step is about to follow."""
+        self._loggers.flush()
+        if self._checkpoints.needs_save():
+            health = self._guards.probe_checkpoint(is_last)
+            self._checkpoints.start_save(self._trained_spec, health)
+            self._reporter.restart_clock()
+        self._goodput.record(TimeCategory.SAVING)
+
+    def _wait_for_save(self) -> None:
+        """Wait for a save that the run cannot do without, and raise if it fails."""
+        self._checkpoints.wait_or_raise()
+        self._goodput.record(TimeCategory.SAVING)
+
+    def _stop_if_callback_asked(self) -> None:
+        if self._user_code.is_stop_requested:
             raise StopTraining("a callback asked for it")
 
-    def _agree(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank raised it. Raises `StopTraining` if any was asked to."""
-        reasons = self._stop.flags(2 * self._reporter.step_seconds + 1.5 * self.checkpoints.save_seconds)
-        raised = self._mesh.any(*flags, *reasons.values())
-        if any(asked := raised[len(flags) :]):
-            raise StopTraining(list(reasons)[asked.index(True)], interrupted=True)
-        return raised[: len(flags)]
+    def _share_flags_or_stop(self, *flags: bool) -> list[bool]:
+        """Return whether each flag is true on any rank. The same collective carries the requests to stop.
+
+        Raises:
+            StopTraining: If any rank has been asked to stop.
+        """
+        # run.max_minutes must leave time for another step and a save, with a margin.
+        seconds_needed = 2 * self._reporter.step_seconds + 1.5 * self._checkpoints.save_seconds
+        reasons = self._stop_requests.poll(seconds_needed)
+        shared = self._mesh.any(*flags, *reasons.values())
+        for reason, holds in zip(reasons, shared[len(flags) :], strict=True):
+            if holds:
+                raise StopTraining(reason, interrupted=True)
+        return shared[: len(flags)]
+
+    def _save_and_stop(self, reason: str, interrupted: bool = False) -> None:
+        """Save the present step, and tell the user that the run has stopped and why."""
+        self.was_stopped = True
+        if reason == SIGNAL_REASON:
+            (is_preempted,) = self._mesh.any(self._stop_requests.preempted)
+            if is_preempted:
+                # This comes first, in case the save takes longer than the job has left.
+                self._loggers.mark_preempted()
+        self._save(is_last=True)
+        self._wait_for_save()
+        self._stop_requests.remove_stop_file()
+
+        self._reporter.log_launch("stop")
+        self._console.end_bar()
+        self._guards.warn_if_diverging()
+        self._console.write_log(self._goodput.describe())
+        text = f"Stopped after step {self.state.step}, because {reason}. The run can be resumed."
+        self._console.info(text)
+        self._loggers.alert("The run has stopped", text, "WARN" if interrupted else "INFO")
+
+    def _make_result(self, finished: bool, interrupted: bool) -> Result:
+        return Result(
+            finished=finished,
+            checkpoint=self._checkpoints.newest,
+            step=self.state.step,
+            dir=self._run.run_dir.path,
+            interrupted=interrupted,
+        )
+
+    def _describe_activity(self) -> TrainerActivity:
+        """Tell the watchdog's thread what the trainer is doing."""
+        return TrainerActivity(
+            is_training=self.state.step > self._initial_step,
+            is_saving=self._checkpoints.is_writing,
+        )
+
+
+def _build_train_step(run: PreparedRun, loss_terms: GuardedLossTerms, watchdog: Watchdog) -> TrainStep:
+    """Shard the model over the ranks, and load its weights, and on a resume its optimizer's state. Collective."""
+    # The weights of a run's own checkpoint are left to the guards, which can roll them back.
+    is_own_checkpoint = run.resumed is not None and not run.is_branch
+    spec = run.spec if is_own_checkpoint else refuse_non_finite(run.spec)
+    updates_done = run.state.step - run.state.skipped if run.resumed else None
+    return TrainStep(
+        spec,
+        run.config,
+        run.machine,
+        loss_terms.terms,
+        updates_done=updates_done,
+        on_forward=watchdog.record_forward_pass,
+    )
+
+
+def _build_checkpoint_manager(
+    run: PreparedRun,
+    train_step: TrainStep,
+    user_code: UserCodeRunner,
+    console: Console,
+) -> CheckpointManager:
+    return CheckpointManager(
+        run_dir=run.run_dir,
+        config=run.config,
+        mesh=run.machine.mesh,
+        shards=train_step.shards,
+        tokenizer=run.corpus.tokenizer,
+        spec=run.spec,
+        precision="fp32" if run.machine.dtype == torch.float32 else "bf16",
+        state=run.make_run_state(),
+        resumed_from=run.resumed.folder if run.resumed else None,
+        is_branch=run.is_branch,
+        info=console.info,
+        on_saved=user_code.on_checkpoint,
+    )
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    """Return whether a step falls on an interval. An interval of None means never."""
+    return interval is not None and step % interval == 0

@@ -4,11 +4,13 @@ import json
 import os
 import signal
 import socket
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from gptoss_train.config.train import TrainConfig
+from gptoss_train.metrics.logger import MetricLogger
 from gptoss_train.metrics.wandb_logger import WandbLogger, resolve_mode
 from tests.training.test_divergence import LONG, wrecked_at
 
@@ -186,3 +188,43 @@ def test_a_rollback_and_a_failure_raise_alerts_in_one_run_that_ends_as_failed(ru
         ("The run has failed", "ERROR"),
     ]
     assert found["alert"][1].text == message and found["exit"][0].exit_code == 1 and not found["preempting"]
+
+
+class FileLogger(MetricLogger):
+    """What a logger for another dashboard would be."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def note(self, *entry):
+        with self.path.open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def log(self, event):
+        if scalars := event.scalars():
+            self.note("log", event.record["step"], scalars.get("loss"), scalars.get("eval/loss"))
+
+    def alert(self, title, text, level="WARN"):
+        self.note("alert", title, level)
+
+    def close(self):
+        self.note("close")
+
+
+def logging_to_a_file(path):
+    return mock.patch("gptoss_train.training.job.WandbLogger", lambda: FileLogger(Path(path)))
+
+
+def test_one_more_logger_gets_every_curve_the_alerts_and_a_close(run, tmp_path):
+    path = tmp_path / "logged.jsonl"
+    run.train("run.stop_at_step=3", "eval.tokens=128", "eval.every_steps=2", fault=[logging_to_a_file, str(path)])
+    losses = [row["loss"] for row in run.records()]
+    (evaluation,) = run.records("evaluations")
+    entries = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [entry for entry in entries if entry[0] == "log"] == [
+        ["log", 1, losses[0], None],
+        ["log", 2, losses[1], None],
+        ["log", 2, None, evaluation["loss"]],
+        ["log", 3, losses[2], None],
+    ]
+    assert entries[-2:] == [["alert", "The run has stopped", "INFO"], ["close"]]

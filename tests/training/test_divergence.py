@@ -173,7 +173,7 @@ def wrecked_and_watched():
         assert all(storage.expired() for storage in earlier)
         real(self, *arguments)
         learner = self.train_step
-        state = [tensor for share in learner.engine.shares for tensor in share.tensors.values()]
+        state = [tensor for share in learner.shards for tensor in share.tensors.values()]
         held = [getattr(each, "ds_tensor", each) for each in learner.model.parameters()]
         earlier.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in (*state, *held))
 

@@ -29,7 +29,7 @@ class Halt:
         if run.step == 2 and self.rank in (run.rank, "every"):
             (run.dir / "pid").write_text(str(os.getpid()))
             while self.how == "silent" and self.rank == 0 and not any(run.dir.glob("logs/stack-*-rank-00000-*")):
-                time.sleep(0.1)  # it freezes only after it has answered the roll call
+                time.sleep(0.1)  # it freezes only after it has sent a heartbeat
             os.kill(os.getpid(), signal.SIGSTOP) if self.how == "silent" else time.sleep(PATIENCE)
 
 
@@ -54,7 +54,7 @@ def test_the_rank_that_the_others_wait_for_is_named_and_the_live_ones_leave_thei
     assert job.wait(PATIENCE) == 1
     assert re.search(f"^error: .*rank {rank} on {HOST} is {how}", log.read_text(), re.MULTILINE), log.read_text()
     stacks = [path.read_text() for path in sorted(run.dir.glob("logs/stack-*"))]
-    assert len(stacks) == (1 if (how, rank) == ("silent", 1) else 2) and "in _settle" in stacks[rank - 1]
+    assert len(stacks) == (1 if (how, rank) == ("silent", 1) else 2) and "in _synchronize" in stacks[rank - 1]
     assert how == "silent" or "time.sleep(PATIENCE)" in stacks[rank]
 
 

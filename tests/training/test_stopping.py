@@ -19,7 +19,7 @@ def after_step_two(event):
         real_step(self, *arguments)
         if self.state.step == 2 and os.environ["RANK"] == "1":
             if event == "file":
-                self._setup.folder.stop_file.touch()
+                self._run.run_dir.stop_file.touch()
             elif event == "clock":
                 late[0] = 3600
             else:
@@ -67,9 +67,12 @@ def signal_in_the_first_pass_of_an_evaluation():
     from gptoss_train.engine import scoring
 
     real = scoring.make_micro_batches
-    with mock.patch.object(
-        scoring, "make_micro_batches", lambda *given: signal.raise_signal(signal.SIGTERM) or real(*given)
-    ):
+
+    def signal_and_make(*arguments, **options):
+        signal.raise_signal(signal.SIGTERM)
+        return real(*arguments, **options)
+
+    with mock.patch.object(scoring, "make_micro_batches", signal_and_make):
         yield
 
 
