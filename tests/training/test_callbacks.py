@@ -81,7 +81,7 @@ def test_a_callbacks_stop_does_not_end_a_sweep(run):
 def test_an_exception_on_one_rank_raises_on_all_with_its_traceback_and_loses_nothing(run, whole_run, override, saved):
     layout = ("parallel.zero_stage=3", "parallel.expert=2", "eval.tokens=128")
     other, own = outcomes(run, override, *layout)
-    assert (other["raised"], own["raised"]) == ("SharedError", "KeyError") and "on rank 1" in other["text"]
+    assert (other["raised"], own["raised"]) == ("AllRanksError", "KeyError") and "on rank 1" in other["text"]
     assert all("own_code.py" in each["text"] and "my own mistake" in each["text"] for each in (other, own))
     assert run.saved_steps() == ([saved] if saved else [])
     assert not saved or "own_code.py" in (run.dir / "logs/train.log").read_text()
@@ -91,7 +91,7 @@ def test_an_exception_on_one_rank_raises_on_all_with_its_traceback_and_loses_not
 
 
 def test_an_exit_in_a_callback_does_not_leave_the_others_waiting(run):
-    assert [each["raised"] for each in outcomes(run, at("on_step", 0, 1, "exit"))] == ["SystemExit", "SharedError"]
+    assert [each["raised"] for each in outcomes(run, at("on_step", 0, 1, "exit"))] == ["SystemExit", "AllRanksError"]
 
 
 @pytest.mark.parametrize(
