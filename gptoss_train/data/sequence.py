@@ -1,22 +1,35 @@
-"""The unit that the data pipeline hands to training and evaluation."""
+"""The unit that the data pipeline hands to training and evaluation: one sequence of packed documents."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+# The label of a position that has no loss, as in torch's cross-entropy.
 IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
 class PackedSequence:
-    """`seq_len` tokens: documents laid end to end, then padding."""
+    """A sequence of `seq_len` tokens: documents laid end to end, and then padding.
 
-    tokens: NDArray[np.int64]  # [seq_len]
-    labels: NDArray[np.int64]  # [seq_len]: the token that follows in the same document, or IGNORE
-    lengths: tuple[int, ...]  # of the documents, each above 0; what they leave over is padding
-    entry: str | None = None  # of the mixture that it is drawn from, or a held-out row's source
+    Attributes:
+        tokens: [seq_len], the input ids.
+        labels: [seq_len], the next token of the same document, or IGNORE_INDEX. They are already shifted.
+        lengths: The length of each document, which is above 0. The tokens beyond their sum are padding.
+        entry: The mixture entry that the sequence was drawn from, or the source of a held-out sequence.
+    """
+
+    tokens: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    lengths: tuple[int, ...]
+    entry: str | None = None
 
     @staticmethod
     def empty(seq_len: int) -> "PackedSequence":
-        return PackedSequence(np.zeros(seq_len, np.int64), np.full(seq_len, IGNORE_INDEX, np.int64), ())
+        """Return a sequence that is all padding."""
+        return PackedSequence(
+            tokens=np.zeros(seq_len, np.int64),
+            labels=np.full(seq_len, IGNORE_INDEX, np.int64),
+            lengths=(),
+        )

@@ -102,7 +102,7 @@ def test_an_epoch_has_every_conversation_that_fits_once_and_whole(tmp_path, seed
     epoch = first_epoch(stream, sum(len(ids) for ids, _ in fit))
     spans = ((row, slice(*span)) for row in epoch for span in pairwise(np.cumsum([0, *row.lengths])))
     assert Counter((*row.tokens[span].tolist(), *row.labels[span].tolist()) for row, span in spans) == expected
-    assert f"skipped: {len(every) - len(fit):,} longer than a row" in stream.describe()[0]
+    assert f"skipped: {len(every) - len(fit):,} longer than a sequence" in stream.describe()[0]
 
 
 def sharegpt(row):

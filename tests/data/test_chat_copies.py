@@ -85,5 +85,5 @@ def test_held_out_conversations_that_are_longer_than_a_row_are_counted(tmp_path)
     held_out = write_rows(tmp_path / "held.jsonl", [{"messages": [user("x" * n), assistant("A")]} for n in (1, 2, 200)])
     corpus = corpus_of_rows(tmp_path, [{"messages": exchange(0)}], val_fraction=None, val_paths=[str(held_out)])
     (warning,) = corpus.held_out_warnings(64, ["main"])
-    assert warning.startswith("1 of the 3 held-out conversations of 'main' are longer than a row of 64")
+    assert warning.startswith("1 of the 3 held-out conversations of 'main' are longer than a sequence of 64")
     assert corpus.held_out_warnings(256, ["main"]) == []

@@ -11,7 +11,7 @@ def on_chats(tmp_path):
 
 
 def test_conversations_that_do_not_fit_are_refused_before_the_first_step(run, tmp_path):
-    assert "longer than a row of 32 tokens" in run.refusal(*on_chats(tmp_path))
+    assert "longer than a sequence of 32 tokens" in run.refusal(*on_chats(tmp_path))
     assert not (run.dir / "metrics.jsonl").exists()
 
 

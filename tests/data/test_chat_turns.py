@@ -117,12 +117,12 @@ def test_a_few_conversations_that_are_longer_than_a_row_are_skipped_and_counted(
     stream = corpus.stream(stage(64), 0)
     text = "".join(corpus.tokenizer.decode(stream.sequence(index).tokens) for index in range(40))
     assert "blind" not in text and len(set(re.findall(r"Q\d+", text))) == 30
-    assert "skipped: 1 longer than a row" in stream.describe()[0]
+    assert "skipped: 1 longer than a sequence" in stream.describe()[0]
 
 
 def test_more_of_them_are_refused_with_a_length_that_is_enough(tmp_path):
     corpus = corpus_of_rows(tmp_path, [*simple(9), LONG])
-    with pytest.raises(UserError, match=r"1 of the 10 conversations .* longer than a row of 64") as refusal:
+    with pytest.raises(UserError, match=r"1 of the 10 conversations .* longer than a sequence of 64") as refusal:
         corpus.stream(stage(64), 0)
     enough = int(re.search(r"stages.stage.seq_len to (\d+)", str(refusal.value))[1])
     assert enough == corpus.indexes["main"].train.longest

@@ -60,7 +60,7 @@ def test_shuffles_keep_no_trace_of_the_order():
 @pytest.mark.parametrize("seed", range(8))
 def test_each_epoch_predicts_every_token_once_in_a_new_order(tmp_path, monkeypatch, seed, pretrained):
     rng = random.Random(seed)
-    for name in ("BLOCK_DOCUMENTS", "RIBBON_BLOCK_ROWS", "WHOLE_BLOCK_ROWS"):
+    for name in ("MIN_BLOCK_DOCUMENTS", "MIN_CHUNKED_BLOCK_SEQUENCES", "MIN_WHOLE_BLOCK_SEQUENCES"):
         monkeypatch.setattr(epochs, name, rng.choice([3, 7, 20]) if seed else 10**6)
     seq_len = rng.choice([8, 33, 64])
     lengths = [rng.choice([2, seq_len - 1, seq_len, seq_len + 1, 2 * seq_len, rng.randint(2, 200)]) for _ in range(150)]
@@ -182,7 +182,7 @@ def test_a_stage_warns_of_no_long_documents_and_of_padding(two_sources):
     (warning,) = two_sources.stream(stage(600, 300), 0).warnings()
     assert "sees no long documents" in warning
     (warning,) = two_sources.stream(stage(200, 10, upper={}), 0).warnings()
-    assert warning.startswith("25% of the rows")
+    assert warning.startswith("25% of the sequences")
 
 
 def test_rows_and_fingerprint_change_together(corpus, tmp_path):
@@ -234,7 +234,7 @@ ENTRIES = {  # the row's length, the pretrained length, and the mixture
 
 @pytest.mark.parametrize("kind", ENTRIES)
 def test_a_row_tells_its_lengths_without_reading_tokens(two_sources, monkeypatch, kind):
-    for name in ("BLOCK_DOCUMENTS", "RIBBON_BLOCK_ROWS", "WHOLE_BLOCK_ROWS"):
+    for name in ("MIN_BLOCK_DOCUMENTS", "MIN_CHUNKED_BLOCK_SEQUENCES", "MIN_WHOLE_BLOCK_SEQUENCES"):
         monkeypatch.setattr(epochs, name, 20)
     recall = SourceConfig(kind="retrieval", retrieval=RetrievalConfig(task="passkey"))
     corpus = prepare(replace(two_sources.data, sources=two_sources.data.sources | {"recall": recall}))

@@ -1,1 +1,1 @@
-"""Rows out: shuffling, packing and mixtures."""
+"""Turns stored documents into training sequences: shuffling, packing and mixing, all addressable by index."""

@@ -1,8 +1,18 @@
-"""Rows of whole conversations, so that no answer is learnt or scored without all that came before it.
+"""Packs whole conversations into sequences, so that no answer is trained on or scored without all that came before it.
 
-Such a packing has no formula for its number of rows. But the blocks are dealt from sorted lengths, so the k-th shortest
-conversation of any block is at most as long as the last that was dealt in that round. Those lengths are packed once,
-and every block uses the same places. That wastes less than one row in each block.
+Bin packing has no formula for its number of sequences, and `EpochSampler` needs that number for every block without
+packing any. But blocks take their documents round-robin from a list sorted by length, so the k-th shortest conversation
+of any block is at most as long as the last one of round k. Those upper bounds are packed once, and every block puts its
+k-th shortest conversation into the k-th slot. That wastes less than one sequence in each block.
+
+For example, take two blocks, sequences of 10 tokens, and conversations of 2, 3, 5, 6, 7 and 9 tokens:
+
+    slot       0  1  2
+    block 0    2  5  7
+    block 1    3  6  9
+    its size   3  6  9
+
+Those sizes are packed into the two sequences [slot 2] and [slot 1, slot 0], which both blocks then use.
 """
 
 from bisect import bisect_left, insort
@@ -14,126 +24,228 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.data.sampling.epochs import EpochSampler
-from gptoss_train.data.sampling.packing import Layout, Piece, chunked_rows
+from gptoss_train.data.sampling.packing import Packing, Segment, count_chunked_sequences
 from gptoss_train.data.store.index import DocumentTable
 from gptoss_train.errors import UserError
 
-MOST_UNFIT = 0.05  # the share of an entry's conversations that may be skipped
+# The share of a mixture entry's conversations that may be skipped.
+MAX_SKIPPED_SHARE = 0.05
+
+# A conversation of which the chat template drops a part is stored as a single token, so that it is still counted.
+_INCOMPLETE_LENGTH = 1
 
 
 class ConversationsTooLongError(UserError):
-    """Too many conversations are longer than a stage's rows. Their tokens would still serve longer rows."""
+    """Too many conversations exceed a stage's seq_len. Their cached tokens would still serve a larger one."""
 
 
 @dataclass(frozen=True)
-class Unfit:
-    """Counts the conversations of a mixture's entry that cannot be learnt whole."""
+class SkippedConversations:
+    """Counts the conversations of a mixture entry that cannot be trained on whole.
+
+    Attributes:
+        total: All conversations, skipped or not.
+        incomplete: Those of which the chat template drops a part.
+        too_long: Those that are longer than a sequence.
+        sufficient_seq_len: The smallest seq_len at which few enough would be skipped.
+        longest: The length of the longest, in tokens.
+    """
 
     total: int
-    incomplete: int  # as the template leaves something out
+    incomplete: int
     too_long: int
-    enough: int  # the length of a row that would hold nearly all
+    sufficient_seq_len: int
     longest: int
 
     @staticmethod
-    def of(tables: Sequence[DocumentTable], seq_len: int, min_length: int) -> "Unfit":
-        classes = np.concatenate([table.histogram for table in tables])
-        classes = classes[(classes["length"] == 1) | (classes["length"] >= min_length)]
-        classes = classes[np.argsort(classes["length"], kind="stable")]
-        lengths, counts = classes["length"], classes["count"]
-        total = int(counts.sum())
-        incomplete = int(counts[lengths == 1].sum())  # a single token stands for each
-        longer = total - np.cumsum(counts)
-        enough = lengths[np.argmax(longer + incomplete <= max(MOST_UNFIT * total, incomplete))]
-        return Unfit(total, incomplete, int(counts[lengths > seq_len].sum()), int(enough), int(lengths[-1]))
+    def count(
+        tables: Sequence[DocumentTable],
+        seq_len: int,
+        min_length: int,
+    ) -> "SkippedConversations":
+        """Count them from the tables' histograms, among the conversations of at least `min_length` tokens."""
+        histogram = np.concatenate([table.histogram for table in tables])
+        is_counted = (histogram["length"] == _INCOMPLETE_LENGTH) | (histogram["length"] >= min_length)
+        histogram = histogram[is_counted]
+        histogram = histogram[np.argsort(histogram["length"], kind="stable")]
+        lengths = histogram["length"]
+        counts = histogram["count"]
 
-    def check(self, stage: str, entry: str, seq_len: int, first_incomplete: str) -> None:
-        """Refuse to skip more than a few."""
-        whole = f"of the {self.total:,} conversations of stages.{stage}.mixture.{entry}"
-        limit = f"at most {MOST_UNFIT:.0%} may be skipped"
-        if self.incomplete > MOST_UNFIT * self.total:
+        total = int(counts.sum())
+        incomplete = int(counts[lengths == _INCOMPLETE_LENGTH].sum())
+        skipped_at_length = total - np.cumsum(counts) + incomplete
+        is_sufficient = skipped_at_length <= max(MAX_SKIPPED_SHARE * total, incomplete)
+        return SkippedConversations(
+            total=total,
+            incomplete=incomplete,
+            too_long=int(counts[lengths > seq_len].sum()),
+            sufficient_seq_len=int(lengths[np.argmax(is_sufficient)]),
+            longest=int(lengths[-1]),
+        )
+
+    def check(
+        self,
+        stage: str,
+        entry: str,
+        seq_len: int,
+        first_incomplete: str,
+    ) -> None:
+        """Refuse to skip more than MAX_SKIPPED_SHARE of the conversations.
+
+        Args:
+            stage: The stage's name.
+            entry: The entry's key in the stage's mixture.
+            first_incomplete: A sentence that says where the first incomplete conversation is, and what it lacks.
+
+        Raises:
+            ConversationsTooLongError: A larger seq_len would be enough.
+            UserError: Too many are incomplete at any seq_len.
+        """
+        of_all = f"of the {self.total:,} conversations of stages.{stage}.mixture.{entry}"
+        limit = f"at most {MAX_SKIPPED_SHARE:.0%} may be skipped"
+        if self.incomplete > MAX_SKIPPED_SHARE * self.total:
             raise UserError(
-                f"The chat template leaves out a part of {self.incomplete:,} {whole}, and {limit}. {first_incomplete} "
+                f"The chat template leaves out a part of {self.incomplete:,} {of_all}, and {limit}. {first_incomplete} "
                 "Name a template that shows it in tokenizer.chat_template, or take it out of the rows."
             )
-        if self.incomplete + self.too_long > MOST_UNFIT * self.total:
+        if self.incomplete + self.too_long > MAX_SKIPPED_SHARE * self.total:
             raise ConversationsTooLongError(
-                f"{self.too_long:,} {whole} are longer than a row of {seq_len:,} tokens. No answer is learnt without "
-                f"all that came before it, and {limit}. Set stages.{stage}.seq_len to {self.enough:,} or more (the "
-                f"longest has {self.longest:,} tokens), or take the long ones out."
+                f"{self.too_long:,} {of_all} are longer than a sequence of {seq_len:,} tokens. No answer is learnt "
+                f"without all that came before it, and {limit}. Set stages.{stage}.seq_len to "
+                f"{self.sufficient_seq_len:,} or more (the longest has {self.longest:,} tokens), or take the long "
+                "ones out."
             )
 
 
-def fitting(documents: DocumentTable, seq_len: int) -> DocumentTable:
-    """Return the conversations that a row holds whole."""
-    return documents.with_min_length(2).with_max_length(seq_len)
+def select_trainable_conversations(
+    documents: DocumentTable,
+    seq_len: int,
+) -> DocumentTable:
+    """Return the conversations that are complete and fit into one sequence."""
+    return documents.with_min_length(_INCOMPLETE_LENGTH + 1).with_max_length(seq_len)
 
 
-def long_held_out_warning(source: str, documents: DocumentTable, seq_len: int) -> str | None:
-    """Count the held-out conversations of which only a beginning is scored. None if a row holds each whole."""
-    if not documents.store.has_conversations or not (count := len(documents.with_min_length(seq_len + 1))):
+def long_held_out_warning(
+    source: str,
+    documents: DocumentTable,
+    seq_len: int,
+) -> str | None:
+    """Return a warning if some held-out conversations are so long that only their beginning is scored."""
+    if not documents.store.has_conversations:
+        return None
+    too_long = len(documents.with_min_length(seq_len + 1))
+    if too_long == 0:
         return None
     return (
-        f"{count:,} of the {len(documents):,} held-out conversations of '{source}' are longer than a row of "
-        f"{seq_len:,} tokens, and what lies beyond it is not scored. Rows of {documents.longest:,} would hold them all."
+        f"{too_long:,} of the {len(documents):,} held-out conversations of '{source}' are longer than a sequence of "
+        f"{seq_len:,} tokens, and what lies beyond it is not scored. Sequences of {documents.longest:,} would hold "
+        "them all."
     )
 
 
 class ConversationSampler(EpochSampler):
-    """Of a conversation that is longer than a row it has only the beginning, which suits scoring.
+    """Samples sequences of whole conversations.
 
-    With `cuts`, the later parts get rows too, as a run that began under version 1 of the readers has them.
+    A conversation that is longer than a sequence gets one of its own and is truncated, which suits scoring. Training
+    leaves such conversations out beforehand.
+
+    Attributes:
+        too_long: The number of conversations that are longer than a sequence.
     """
 
-    def __init__(self, documents: DocumentTable, seq_len: int, key: int, cuts: bool) -> None:
-        self._cuts = cuts
-        self.too_long = len(documents.with_min_length(seq_len + 1))
-        self._places = lru_cache(maxsize=2)(self._pack)
-        super().__init__(documents, seq_len, True, key)
+    def __init__(
+        self,
+        documents: DocumentTable,
+        seq_len: int,
+        key: int,
+        split_long: bool,
+    ) -> None:
+        """Count the sequences of an epoch.
 
-    def _rows_of_blocks(self) -> NDArray[np.int64]:
+        Args:
+            key: The seed of all its shuffles.
+            split_long: Whether the rest of a long conversation gets sequences too, as in a run with reader_version 1.
+        """
+        self._split_long = split_long
+        self.too_long = len(documents.with_min_length(seq_len + 1))
+        # The blocks' numbers of conversations differ by at most one, so there are two packings.
+        self._slots = lru_cache(maxsize=2)(self._pack_slots)
+        super().__init__(documents, seq_len, keep_whole=True, key=key)
+
+    def _count_sequences_per_block(self) -> NDArray[np.int64]:
+        """Count each block's shared sequences, and those of its conversations that are too long to share one."""
         lengths = self.documents.histogram["length"]
         fits = lengths <= self._seq_len
-        shared = [len(self._places(count)) for count in self._block_sums(fits.astype(np.int64)).tolist()]
-        own_rows = chunked_rows(lengths, self._seq_len) if self._cuts else 1
-        return self._block_sums(np.where(fits, 0, own_rows)) + shared
+        fitting_per_block = self._sum_per_block(fits.astype(np.int64))
+        shared_sequences = [len(self._slots(count)) for count in fitting_per_block.tolist()]
 
-    def _layout(self, lengths: NDArray[np.int64]) -> Layout:
-        order, sizes, seq_len = np.argsort(lengths, kind="stable").tolist(), lengths.tolist(), self._seq_len
-        count = int((lengths <= seq_len).sum())
-        rows = [[(order[rank], 0, sizes[order[rank]]) for rank in ranks] for ranks in self._places(count)]
-        for each in order[count:]:
-            firsts = range(0, sizes[each], seq_len) if self._cuts else [0]
-            rows += [[(each, first, min(seq_len, sizes[each] - first))] for first in firsts]
-        return _Listed(rows)
+        sequences_if_long = count_chunked_sequences(lengths, self._seq_len) if self._split_long else 1
+        unshared_sequences = self._sum_per_block(np.where(fits, 0, sequences_if_long))
+        return unshared_sequences + shared_sequences
 
-    def _pack(self, count: int) -> list[list[int]]:
-        """For each row, the ranks by length of its conversations. The longest goes first, to where it fits best."""
-        last_dealt = np.minimum(np.arange(1, count + 1) * self._blocks, len(self.documents) - self.too_long) - 1
-        lengths = self._lengths_of(last_dealt).tolist()
-        rows: list[list[int]] = []
-        rooms: list[tuple[int, int]] = []  # with their rows, rising
-        for rank in reversed(range(count)):
-            if (best := bisect_left(rooms, (lengths[rank], 0))) == len(rooms):
-                rooms.append((self._seq_len, len(rows)))
-                rows.append([])
-            room, row = rooms.pop(best)
-            rows[row].append(rank)
-            insort(rooms, (room - lengths[rank], row))
-        return rows
+    def _make_packing(self, lengths: NDArray[np.int64]) -> Packing:
+        """Put a block's conversations into their slots. Those that are too long follow in sequences of their own."""
+        seq_len = self._seq_len
+        sizes = lengths.tolist()
+        shortest_first = np.argsort(lengths, kind="stable").tolist()
+        fitting_count = int((lengths <= seq_len).sum())
+
+        sequences = []
+        for slots in self._slots(fitting_count):
+            documents = [shortest_first[slot] for slot in slots]
+            sequences.append([(document, 0, sizes[document]) for document in documents])
+        for document in shortest_first[fitting_count:]:
+            offsets = range(0, sizes[document], seq_len) if self._split_long else [0]
+            for offset in offsets:
+                sequences.append([(document, offset, min(seq_len, sizes[document] - offset))])
+        return _ExplicitPacking(sequences)
+
+    def _pack_slots(self, count: int) -> list[list[int]]:
+        """Pack the slots of a block that has `count` fitting conversations, by best-fit decreasing.
+
+        Returns the slots of each sequence. Slot k is large enough for the k-th shortest conversation of any block.
+        """
+        all_fitting = len(self.documents) - self.too_long
+        round_ends = np.arange(1, count + 1) * self._num_blocks
+        last_of_each_round = np.minimum(round_ends, all_fitting) - 1  # The last round may be incomplete.
+        slot_sizes = self._lengths_of(last_of_each_round).tolist()
+
+        sequences: list[list[int]] = []
+        free_room: list[tuple[int, int]] = []  # (free tokens, index of the sequence), sorted
+        for slot in reversed(range(count)):
+            best = bisect_left(free_room, (slot_sizes[slot], 0))
+            if best == len(free_room):
+                free_room.append((self._seq_len, len(sequences)))
+                sequences.append([])
+            room, index = free_room.pop(best)
+            sequences[index].append(slot)
+            insort(free_room, (room - slot_sizes[slot], index))
+        return sequences
 
 
-class _Listed:
-    def __init__(self, rows: list[list[Piece]]) -> None:
-        self._rows = rows
+@dataclass(frozen=True)
+class _ExplicitPacking:
+    """A packing that is given as the segments of each sequence."""
 
-    def pieces(self, row: int) -> list[Piece]:
-        return self._rows[row]
+    sequences: list[list[Segment]]
+
+    def segments(self, index: int) -> list[Segment]:
+        return self.sequences[index]
 
 
 def make_sampler(
-    documents: DocumentTable, seq_len: int, keep_whole: bool, key: int, cuts: bool = False
+    documents: DocumentTable,
+    seq_len: int,
+    keep_whole: bool,
+    key: int,
+    cuts: bool = False,
 ) -> EpochSampler:
+    """Return the sampler that suits the documents.
+
+    Args:
+        keep_whole: For plain text, whether to cut as few documents as possible.
+        cuts: For conversations, whether to split those that are too long in place of truncating them.
+    """
     if documents.store.has_conversations:
-        return ConversationSampler(documents, seq_len, key, cuts)
+        return ConversationSampler(documents, seq_len, key, split_long=cuts)
     return EpochSampler(documents, seq_len, keep_whole, key)

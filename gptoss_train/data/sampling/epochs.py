@@ -1,10 +1,16 @@
-"""Any row of any epoch over a set of documents, with no index of rows.
+"""Random access to any sequence of any epoch over a set of documents, without an index of sequences.
 
-The documents, which are sorted by length, are dealt into blocks like cards. Each block is therefore a fair sample,
-and the histogram of lengths gives its number of rows. An epoch shuffles the blocks, the documents in a block, and
-the rows that they make. Only the block in use is ever laid out.
+The documents are stored sorted by length, and are assigned round-robin to *blocks*: document i goes to block
+i % num_blocks. Each block is therefore a fair sample, and the histogram of lengths alone gives its number of sequences.
+An epoch shuffles the blocks, the documents within each block, and the sequences that those are packed into. Only the
+block in use is ever packed, so memory and start-up time do not grow with the corpus.
 
-The rows of an entry that has several slices of its source, as it does once its stage has been lengthened.
+The index of a sequence is resolved in these steps:
+
+1. Dividing by the sequences per epoch gives the epoch, and the index within it.
+2. That epoch's order of the blocks gives the block, and the index within that.
+3. `permuted_index` shuffles that index, so that neighbouring sequences hold unrelated text.
+4. The block's packing gives the sequence's segments, whose tokens are then read from the store.
 """
 
 from collections.abc import Sequence
@@ -17,213 +23,362 @@ from numpy.typing import NDArray
 
 from gptoss_train.data.sampling.packing import (
     ConcatAndChunk,
-    Layout,
-    Piece,
+    Packing,
+    Segment,
     WholeDocuments,
-    chunked_rows,
-    pack,
-    shared_rows,
+    count_chunked_sequences,
+    count_shared_sequences,
+    pack_worst_fit,
 )
 from gptoss_train.data.sampling.shuffle import derive_key, permutation, permuted_index
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.data.store.index import DocumentTable
 
-# These decide which rows a seed gives: changing one breaks the resume of existing runs.
-BLOCK_DOCUMENTS = 4096
-RIBBON_BLOCK_ROWS, WHOLE_BLOCK_ROWS = 2048, 256
-MOST_PADDING = Fraction(2, 100)
+# These four decide which sequences a seed gives, so changing one breaks the resume of existing runs.
+# A block has at least this many documents,
+MIN_BLOCK_DOCUMENTS = 4096
+# and the tokens of at least this many sequences, depending on the packing.
+MIN_CHUNKED_BLOCK_SEQUENCES = 2048
+MIN_WHOLE_BLOCK_SEQUENCES = 256
+# From this share of padding on, the epochs of a small source are joined.
+MAX_PADDING = Fraction(2, 100)
+
+# How many sequences are looked at to estimate a statistic of them all.
+_SAMPLED_SEQUENCES = 4096
+_SAMPLED_JOINED_SEQUENCES = 64
 
 
 @dataclass(frozen=True)
 class DocumentSpan:
-    """Of a document, in a row."""
+    """The part of a stored document that a sequence holds. All four numbers count tokens."""
 
-    document_start: int  # of the document, in the store
-    document_length: int  # of the document
-    offset: int
+    document_start: int  # the document's position in the token store
+    document_length: int
+    offset: int  # of the span within the document
     size: int
 
 
 @dataclass(frozen=True)
 class _Block:
-    numbers: list[int]  # of its documents, among all
-    lengths: list[int]
-    layout: Layout
-    key: int
+    """One block, shuffled and packed for one epoch. Its segments refer to documents by their place in its lists."""
+
+    document_numbers: list[int]  # in the whole table
+    document_lengths: list[int]
+    packing: Packing
+    shuffle_key: int  # for the order of its sequences
 
 
 class EpochSampler:
-    def __init__(self, documents: DocumentTable, seq_len: int, keep_whole: bool, key: int) -> None:
-        self.documents, self._seq_len, self._keep_whole, self._key = documents, seq_len, keep_whole, key
-        self._class_ends = np.cumsum(documents.histogram["count"])
-        block_tokens = seq_len * (WHOLE_BLOCK_ROWS if keep_whole else RIBBON_BLOCK_ROWS)
-        self._blocks = max(1, min(len(documents) // BLOCK_DOCUMENTS, documents.tokens // block_tokens))
-        self._block_rows = self._rows_of_blocks()
-        self.sequences_per_epoch = int(self._block_rows.sum())  # in each epoch
-        self.fill = Fraction(
-            documents.tokens, self.sequences_per_epoch * seq_len
-        )  # the share of a row that is not padding
-        self._order = lru_cache(maxsize=2)(self._shuffle_blocks)
-        self._block = lru_cache(maxsize=2)(self._lay_out)
+    """An endless series of sequences, in which each epoch has every token of the documents exactly once.
+
+    Attributes:
+        documents: The documents that are sampled.
+        sequences_per_epoch: The number of sequences in each epoch.
+        fill: The share of a sequence's tokens that are not padding, on average.
+    """
+
+    def __init__(
+        self,
+        documents: DocumentTable,
+        seq_len: int,
+        keep_whole: bool,
+        key: int,
+    ) -> None:
+        """Count the sequences of an epoch. It reads only the histogram of the documents' lengths.
+
+        Args:
+            documents: The documents to sample.
+            seq_len: The tokens in each sequence.
+            keep_whole: Whether to pack with `WholeDocuments` in place of `ConcatAndChunk`.
+            key: The seed of all its shuffles.
+        """
+        self.documents = documents
+        self._seq_len = seq_len
+        self._keep_whole = keep_whole
+        self._key = key
+        # For each bin of the histogram, the number of documents of its length or less.
+        self._cumulative_counts = np.cumsum(documents.histogram["count"])
+
+        min_sequences = MIN_WHOLE_BLOCK_SEQUENCES if keep_whole else MIN_CHUNKED_BLOCK_SEQUENCES
+        blocks_by_documents = len(documents) // MIN_BLOCK_DOCUMENTS
+        blocks_by_tokens = documents.tokens // (seq_len * min_sequences)
+        self._num_blocks = max(1, min(blocks_by_documents, blocks_by_tokens))
+
+        self._sequences_per_block = self._count_sequences_per_block()
+        self.sequences_per_epoch = int(self._sequences_per_block.sum())
+        self.fill = Fraction(documents.tokens, self.sequences_per_epoch * seq_len)
+
+        # A batch may straddle two epochs or two blocks, so two of each are kept.
+        self._block_order = lru_cache(maxsize=2)(self._shuffle_blocks)
+        self._block = lru_cache(maxsize=2)(self._pack_block)
 
     def sequence(self, index: int) -> PackedSequence:
-        return self._read(*self._locate(index))
+        """Read the sequence with this index, which counts on across epochs."""
+        block, segments = self._locate(index)
+        return self._read(block, segments)
 
     def lengths(self, index: int) -> tuple[int, ...]:
-        """`row(index).lengths`, without reading a token."""
-        return tuple(size for *_, size in self._locate(index)[1])
+        """Return `sequence(index).lengths` without reading a token."""
+        _, segments = self._locate(index)
+        return tuple(size for _, _, size in segments)
 
-    def parts(self, index: int) -> list[DocumentSpan]:
-        """What `row(index)` is made of."""
-        block, pieces = self._locate(index)
-        start = self.documents.start
+    def spans(self, index: int) -> list[DocumentSpan]:
+        """Return the parts of stored documents that `sequence(index)` is made of."""
+        block, segments = self._locate(index)
         return [
-            DocumentSpan(start(block.numbers[number]), block.lengths[number], first, size)
-            for number, first, size in pieces
+            DocumentSpan(
+                document_start=self.documents.start(block.document_numbers[document]),
+                document_length=block.document_lengths[document],
+                offset=offset,
+                size=size,
+            )
+            for document, offset, size in segments
         ]
 
     def evenly_spaced(self, count: int) -> list[PackedSequence]:
-        """Up to `count` different rows, at even steps through the documents of as few blocks as have that many."""
-        rows: list[PackedSequence] = []
-        for number in range(self._blocks):
-            available = int(self._block_rows[number])
-            if not (wanted := min(available, count - len(rows))):
+        """Read up to `count` different sequences, at even steps through as few blocks as have that many."""
+        sequences: list[PackedSequence] = []
+        for block_number in range(self._num_blocks):
+            available = int(self._sequences_per_block[block_number])
+            wanted = min(available, count - len(sequences))
+            if wanted == 0:
                 break
-            block = self._block(0, number)
-            chosen = ((2 * step + 1) * available // (2 * wanted) for step in range(wanted))
-            rows += [self._read(block, block.layout.pieces(row)) for row in chosen]
-        return rows
+            block = self._block(0, block_number)
+            for step in range(wanted):
+                # Take the middle of each of `wanted` equal intervals.
+                index = (2 * step + 1) * available // (2 * wanted)
+                sequences.append(self._read(block, block.packing.segments(index)))
+        return sequences
 
-    def share_beyond(self, rope: int) -> float:
-        """The share of tokens at a later position than `rope` in their piece, from a sample of the rows."""
-        if min(self._seq_len, self.documents.longest) <= rope:
+    def estimate_share_beyond(self, position: int) -> float:
+        """Estimate the share of tokens that lie beyond `position` in their segment, and so have more context."""
+        if min(self._seq_len, self.documents.longest) <= position:
             return 0.0
-        sizes = np.array([size for pieces in self._typical_rows() for *_, size in pieces])
-        return float(np.maximum(sizes - rope, 0).sum() / sizes.sum())
+        sampled_sizes = []
+        for segments in self._sample_sequences():
+            sampled_sizes += [size for _, _, size in segments]
+        sizes = np.array(sampled_sizes)
+        return float(np.maximum(sizes - position, 0).sum() / sizes.sum())
 
-    def _locate(self, index: int) -> tuple[_Block, list[Piece]]:
-        epoch, position = divmod(index, self.sequences_per_epoch)
-        order, ends = self._order(epoch)
-        turn = int(ends.searchsorted(position, "right"))
-        block, rows = self._block(epoch, int(order[turn])), int(self._block_rows[order[turn]])
-        return block, block.layout.pieces(permuted_index(position - int(ends[turn]) + rows, rows, block.key))
+    def _locate(self, index: int) -> tuple[_Block, list[Segment]]:
+        """Return the block of a sequence, and its segments."""
+        epoch, index_in_epoch = divmod(index, self.sequences_per_epoch)
+        order, cumulative_sequences = self._block_order(epoch)
+        place_in_order = int(cumulative_sequences.searchsorted(index_in_epoch, "right"))
+        block_number = int(order[place_in_order])
+        block = self._block(epoch, block_number)
 
-    def _typical_rows(self) -> list[list[Piece]]:
-        number = (len(self.documents) - self._blocks // 2 - 1) % self._blocks  # its lengths are the most typical
-        block, rows = self._block(0, number), int(self._block_rows[number])
-        return [block.layout.pieces(row) for row in range(0, rows, -(-rows // 4096))]
+        block_sequences = int(self._sequences_per_block[block_number])
+        block_start = int(cumulative_sequences[place_in_order]) - block_sequences
+        index_in_block = permuted_index(
+            position=index_in_epoch - block_start,
+            size=block_sequences,
+            key=block.shuffle_key,
+        )
+        return block, block.packing.segments(index_in_block)
 
-    def _rows_of_blocks(self) -> NDArray[np.int64]:
-        lengths, seq_len = self.documents.histogram["length"], self._seq_len
+    def _sample_sequences(self) -> list[list[Segment]]:
+        """Return the segments of some typical sequences."""
+        # This block got the middle one of the longest `num_blocks` documents, so its lengths are the most typical.
+        block_number = (len(self.documents) - self._num_blocks // 2 - 1) % self._num_blocks
+        block = self._block(0, block_number)
+        count = int(self._sequences_per_block[block_number])
+        stride = -(-count // _SAMPLED_SEQUENCES)
+        return [block.packing.segments(index) for index in range(0, count, stride)]
+
+    def _count_sequences_per_block(self) -> NDArray[np.int64]:
+        """Return how many sequences `_make_packing` will make of each block, as [num_blocks]."""
+        lengths = self.documents.histogram["length"]
         if not self._keep_whole:
-            return chunked_rows(self._block_sums(lengths), seq_len)
-        full, rests = np.divmod(lengths, seq_len)
-        return self._block_sums(full) + shared_rows(self._block_sums(rests), self._block_sums(np.sign(rests)), seq_len)
+            return count_chunked_sequences(self._sum_per_block(lengths), self._seq_len)
+        full_sequences, remainders = np.divmod(lengths, self._seq_len)
+        shared_sequences = count_shared_sequences(
+            tokens=self._sum_per_block(remainders),
+            segments=self._sum_per_block(np.sign(remainders)),
+            seq_len=self._seq_len,
+        )
+        return self._sum_per_block(full_sequences) + shared_sequences
 
-    def _layout(self, lengths: NDArray[np.int64]) -> Layout:
-        return (WholeDocuments if self._keep_whole else ConcatAndChunk)(lengths, self._seq_len)
+    def _make_packing(self, lengths: NDArray[np.int64]) -> Packing:
+        """Pack one block, given its documents' lengths in their shuffled order."""
+        if self._keep_whole:
+            return WholeDocuments(lengths, self._seq_len)
+        return ConcatAndChunk(lengths, self._seq_len)
 
-    def _lengths_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self.documents.histogram["length"][self._class_ends.searchsorted(numbers, "right")]
+    def _lengths_of(self, document_numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Look up the lengths of some documents in the histogram."""
+        bins = self._cumulative_counts.searchsorted(document_numbers, "right")
+        return self.documents.histogram["length"][bins]
 
-    def _block_sums(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each block, the sum over its documents of a value that depends on their length alone."""
-        blocks, counts = self._blocks, self.documents.histogram["count"]
-        rounds, extra = np.divmod(counts, blocks)
-        # The documents of one length go around all blocks `rounds` times, and then to `extra` consecutive ones.
-        first, steps = (self._class_ends - counts) % blocks, np.zeros(2 * blocks, np.int64)
-        np.add.at(steps, first, values)
-        np.add.at(steps, first + extra, -values)
-        return rounds @ values + np.cumsum(steps).reshape(2, blocks).sum(0)
+    def _sum_per_block(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Sum a function of the length over each block's documents: [histogram bins] -> [num_blocks].
+
+        It takes time in proportion to the bins and the blocks, however many documents there are.
+        """
+        num_blocks = self._num_blocks
+        counts = self.documents.histogram["count"]
+        # The documents of one length go around all blocks `rounds` times, and then to `extra` consecutive blocks.
+        rounds, extra = np.divmod(counts, num_blocks)
+        first_block = (self._cumulative_counts - counts) % num_blocks
+
+        # Those consecutive ranges are added up in a difference array. It is twice as long, as a range may wrap around.
+        differences = np.zeros(2 * num_blocks, np.int64)
+        np.add.at(differences, first_block, values)
+        np.add.at(differences, first_block + extra, -values)
+        sums_of_extra = np.cumsum(differences).reshape(2, num_blocks).sum(0)
+        return rounds @ values + sums_of_extra
 
     def _shuffle_blocks(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        order = permutation(self._blocks, derive_key(self._key, epoch))
-        return order, np.cumsum(self._block_rows[order])
+        """Return an epoch's order of the blocks, and the cumulative number of sequences in that order."""
+        order = permutation(self._num_blocks, derive_key(self._key, epoch))
+        return order, np.cumsum(self._sequences_per_block[order])
 
-    def _lay_out(self, epoch: int, block: int) -> _Block:
-        numbers = np.arange(block, len(self.documents), self._blocks)
-        numbers = numbers[permutation(len(numbers), derive_key(self._key, epoch, block, "documents"))]
-        layout = self._layout(lengths := self._lengths_of(numbers))
-        return _Block(numbers.tolist(), lengths.tolist(), layout, derive_key(self._key, epoch, block, "rows"))
+    def _pack_block(self, epoch: int, block_number: int) -> _Block:
+        """Shuffle a block's documents for one epoch, and pack them."""
+        numbers = np.arange(block_number, len(self.documents), self._num_blocks)
+        order = permutation(len(numbers), derive_key(self._key, epoch, block_number, "documents"))
+        numbers = numbers[order]
+        lengths = self._lengths_of(numbers)
+        return _Block(
+            document_numbers=numbers.tolist(),
+            document_lengths=lengths.tolist(),
+            packing=self._make_packing(lengths),
+            shuffle_key=derive_key(self._key, epoch, block_number, "rows"),
+        )
 
-    def _read(self, block: _Block, pieces: list[Piece]) -> PackedSequence:
-        row, at = PackedSequence.empty(self._seq_len), 0
-        start, read = self.documents.start, self.documents.store.read
-        for document, first, size in pieces:
-            # Where a document goes on, the token after the cut is still this piece's last label.
-            count = min(size + 1, left := block.lengths[document] - first)
-            tokens = read(start(block.numbers[document]) + first, count, count == left)
-            row.tokens[at : at + size], row.labels[at : at + count - 1] = tokens[:size], tokens[1:]
-            at += size
-        # A token that is not predicted is stored as the complement of its id.
-        labels = np.where(row.labels < 0, IGNORE_INDEX, row.labels)
-        return PackedSequence(np.maximum(row.tokens, ~row.tokens), labels, tuple(size for *_, size in pieces))
+    def _read(self, block: _Block, segments: list[Segment]) -> PackedSequence:
+        """Read the tokens of some segments from the store, and make their labels."""
+        buffer = PackedSequence.empty(self._seq_len)
+        position = 0
+        for document, offset, size in segments:
+            # Where a document goes on, the token after the cut is read too, since it is this segment's last label.
+            remaining = block.document_lengths[document] - offset
+            count = min(size + 1, remaining)
+            reaches_end = count == remaining
+            document_start = self.documents.start(block.document_numbers[document])
+            ids = self.documents.store.read(document_start + offset, count, reaches_end)
+            buffer.tokens[position : position + size] = ids[:size]
+            buffer.labels[position : position + count - 1] = ids[1:]
+            position += size
+
+        # A token that is masked out of the loss is stored as the complement of its id, which is negative.
+        return PackedSequence(
+            tokens=np.maximum(buffer.tokens, ~buffer.tokens),
+            labels=np.where(buffer.labels < 0, IGNORE_INDEX, buffer.labels),
+            lengths=tuple(size for _, _, size in segments),
+        )
 
 
-class JoinedEpochs(EpochSampler):
-    """With no padding: each epoch begins in the row where the last one ended. For one block of over a row."""
+class JoinedEpochSampler(EpochSampler):
+    """Samples a small source with no padding, by beginning each epoch in the sequence where the last one ended.
+
+    The documents must make only one block, and fill more than one sequence.
+
+    For example, 25 tokens in sequences of 10 would pad every third sequence by half. Joined, the epochs lie like this:
+
+        sequence   0           1           2           3           4
+        epoch      0000000000  0000000000  0000011111  1111111111  1111111111
+    """
 
     def __init__(self, documents: DocumentTable, seq_len: int, key: int) -> None:
-        super().__init__(documents, seq_len, True, key)
-        self.fill, self._tokens, self._all = Fraction(1), documents.tokens, self._block(0, 0)
-        self._epoch = lru_cache(maxsize=2)(self._pack)
+        super().__init__(documents, seq_len, keep_whole=True, key=key)
+        self.fill = Fraction(1)
+        self._epoch_tokens = documents.tokens
+        self._only_block = self._block(0, 0)
+        self._packed_epoch = lru_cache(maxsize=2)(self._pack_epoch)
 
-    def _locate(self, index: int) -> tuple[_Block, list[Piece]]:
-        return self._all, self._pieces(index)
+    def _locate(self, index: int) -> tuple[_Block, list[Segment]]:
+        """Return the only block, and the segments of a sequence."""
+        return self._only_block, self._segments(index)
 
-    def _typical_rows(self) -> list[list[Piece]]:
-        return [self._pieces(index) for index in range(64)]
+    def _sample_sequences(self) -> list[list[Segment]]:
+        """Return the segments of the first sequences, which cover at least one whole epoch."""
+        return [self._segments(index) for index in range(_SAMPLED_JOINED_SEQUENCES)]
 
-    def _pieces(self, index: int) -> list[Piece]:
-        start, tokens = index * self._seq_len, self._tokens
-        epochs = range(start // tokens, (start + self._seq_len - 1) // tokens + 1)
-        return [piece for epoch in epochs for piece in self._epoch(epoch)[index - epoch * tokens // self._seq_len]]
+    def _segments(self, index: int) -> list[Segment]:
+        """Collect a sequence's segments from the epochs that it overlaps."""
+        first_token = index * self._seq_len
+        first_epoch = first_token // self._epoch_tokens
+        last_epoch = (first_token + self._seq_len - 1) // self._epoch_tokens
+        segments = []
+        for epoch in range(first_epoch, last_epoch + 1):
+            first_index = epoch * self._epoch_tokens // self._seq_len
+            segments += self._packed_epoch(epoch)[index - first_index]
+        return segments
 
-    def _pack(self, epoch: int) -> list[list[Piece]]:
-        """The epoch's pieces in each row that it has a part of."""
-        seq_len, lengths, begun = self._seq_len, self._all.lengths, epoch * self._tokens % self._seq_len
-        pieces = [
-            (document, start, min(seq_len, lengths[document] - start))
-            for document in permutation(len(lengths), derive_key(self._key, epoch, "documents")).tolist()
-            for start in range(0, lengths[document], seq_len)
-        ]
-        head = -begun % seq_len
-        whole, tail = divmod(self._tokens - head, seq_len)
-        first, *middle, last = pack(sorted(pieces, key=lambda piece: -piece[2]), [head, *[seq_len] * whole, tail])
-        order = permutation(whole, derive_key(self._key, epoch, "rows"))
-        return [row for row in (first, *(middle[number] for number in order), last) if row]
+    def _pack_epoch(self, epoch: int) -> list[list[Segment]]:
+        """Return the epoch's segments in each sequence that it overlaps."""
+        seq_len = self._seq_len
+        lengths = self._only_block.document_lengths
+        segments = []
+        for document in permutation(len(lengths), derive_key(self._key, epoch, "documents")).tolist():
+            for offset in range(0, lengths[document], seq_len):
+                size = min(seq_len, lengths[document] - offset)
+                segments.append((document, offset, size))
+        segments.sort(key=lambda segment: -segment[2])  # longest first
+
+        # The epoch finishes the previous epoch's last sequence, fills some whole ones, and begins another.
+        head_tokens = -(epoch * self._epoch_tokens) % seq_len
+        whole_sequences, tail_tokens = divmod(self._epoch_tokens - head_tokens, seq_len)
+        capacities = [head_tokens, *[seq_len] * whole_sequences, tail_tokens]
+        head, *middle, tail = pack_worst_fit(segments, capacities)
+
+        order = permutation(whole_sequences, derive_key(self._key, epoch, "rows"))
+        shuffled = [middle[index] for index in order]
+        return [sequence for sequence in (head, *shuffled, tail) if sequence]
 
 
-def stage_epochs(documents: DocumentTable, seq_len: int, extends: bool, key: int) -> EpochSampler:
-    """Only a source of under 50 rows can pad too much, through the last row of each epoch."""
-    epochs = EpochSampler(documents, seq_len, extends, key)
-    if extends and 1 < epochs.sequences_per_epoch < 1 / MOST_PADDING and 1 - epochs.fill >= MOST_PADDING:
-        return JoinedEpochs(documents, seq_len, key)
-    return epochs
+def stage_epochs(
+    documents: DocumentTable,
+    seq_len: int,
+    extends_context: bool,
+    key: int,
+) -> EpochSampler:
+    """Return the sampler that a training stage uses for plain text. A context extension keeps documents whole."""
+    sampler = EpochSampler(documents, seq_len, keep_whole=extends_context, key=key)
+    # Only a source of under 50 sequences can pad too much, through the last sequence of each epoch.
+    is_small = 1 < sampler.sequences_per_epoch < 1 / MAX_PADDING
+    if extends_context and is_small and 1 - sampler.fill >= MAX_PADDING:
+        return JoinedEpochSampler(documents, seq_len, key)
+    return sampler
 
 
-class Successive:
-    """Gives one epoch of each slice in turn, and then repeats the last. A new slice changes no earlier row."""
+class ChainedSampler:
+    """Gives one epoch of each of several samplers in turn, and then repeats the last one for ever.
 
-    def __init__(self, slices: Sequence[EpochSampler], seq_len: int) -> None:
-        self.first, self._last = slices[0], slices[-1]
-        self._leading = [(each, each.documents.tokens // (each.fill * seq_len)) for each in slices[:-1]]
+    A mixture entry that takes only a sample of a large source gets a further *slice* of that source whenever its stage
+    is lengthened. With one sampler for each slice, a new slice changes no earlier sequence.
+    """
+
+    def __init__(self, samplers: Sequence[EpochSampler], seq_len: int) -> None:
+        self.first = samplers[0]
+        self._last = samplers[-1]
+        # Each sampler before the last, with the number of sequences that it gives.
+        self._leading = []
+        for sampler in samplers[:-1]:
+            # This equals `sequences_per_epoch`, unless the sampler joins its epochs.
+            count = sampler.documents.tokens // (sampler.fill * seq_len)
+            self._leading.append((sampler, count))
 
     def sequence(self, index: int) -> PackedSequence:
-        epochs, own_index = self._locate(index)
-        return epochs.sequence(own_index)
+        """Read the sequence with this index."""
+        sampler, local_index = self._locate(index)
+        return sampler.sequence(local_index)
 
     def lengths(self, index: int) -> tuple[int, ...]:
-        epochs, own_index = self._locate(index)
-        return epochs.lengths(own_index)
+        """Return `sequence(index).lengths` without reading a token."""
+        sampler, local_index = self._locate(index)
+        return sampler.lengths(local_index)
 
-    def parts(self, index: int) -> list[DocumentSpan]:
-        epochs, own_index = self._locate(index)
-        return epochs.parts(own_index)
+    def spans(self, index: int) -> list[DocumentSpan]:
+        """Return the parts of stored documents that `sequence(index)` is made of."""
+        sampler, local_index = self._locate(index)
+        return sampler.spans(local_index)
 
     def _locate(self, index: int) -> tuple[EpochSampler, int]:
-        for epochs, rows in self._leading:
-            if index < rows:
-                return epochs, index
-            index -= rows
+        """Return the sampler that gives a sequence, and the sequence's index there."""
+        for sampler, count in self._leading:
+            if index < count:
+                return sampler, index
+            index -= count
         return self._last, index

@@ -1,4 +1,14 @@
-"""Two ways to lay documents into rows. Both use every token exactly once."""
+"""Two ways to pack a list of documents into sequences. Both use every token exactly once.
+
+`ConcatAndChunk` is the usual one for pretraining. `WholeDocuments` serves context extension, where a cut would cost a
+long document its context. Both work on lengths alone, and the number of sequences that they make has a formula, so it
+is known without packing anything.
+
+For example, documents A, B and C of 6, 3 and 3 tokens make these sequences of 4:
+
+    ConcatAndChunk    AAAA  AABB  BCCC
+    WholeDocuments    AAAA  BBBA  CCCA
+"""
 
 import heapq
 from bisect import bisect_right
@@ -8,83 +18,137 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Piece = tuple[int, int, int]  # a document's number, the first of its tokens, and how many
-SPARE_PERCENT = 1  # the padding that buys room to keep documents whole
+# A run of one document's tokens within a sequence, as (document, offset, size): the document's position in the list
+# that is packed, the offset of the run in the document, and its number of tokens. It is a plain tuple, as packing
+# makes one for every document on the path that loads a batch.
+Segment = tuple[int, int, int]
+
+# The padding that `WholeDocuments` may spend on room to keep documents whole.
+_SPARE_PERCENT = 1
 
 
-class Layout(Protocol):
-    def pieces(self, row: int) -> list[Piece]: ...
+class Packing(Protocol):
+    """An assignment of a list of documents to sequences."""
+
+    def segments(self, index: int) -> list[Segment]:
+        """Return what the sequence with this index holds, in order."""
 
 
-def chunked_rows(tokens: NDArray[np.int64], seq_len: int) -> NDArray[np.int64]:
+def count_chunked_sequences(
+    tokens: NDArray[np.int64],
+    seq_len: int,
+) -> NDArray[np.int64]:
+    """Return how many sequences so many tokens need when they are laid end to end, elementwise."""
     return -(-tokens // seq_len)
 
 
-def shared_rows(tokens: NDArray[np.int64], pieces: NDArray[np.int64], seq_len: int) -> NDArray[np.int64]:
-    """The rows that `WholeDocuments` gives to so many pieces, each shorter than a row, of so many tokens in all."""
-    roomy = tokens * 100 // (seq_len * (100 - SPARE_PERCENT))
-    return np.minimum(np.maximum(chunked_rows(tokens, seq_len), roomy), pieces)
+def count_shared_sequences(
+    tokens: NDArray[np.int64],
+    segments: NDArray[np.int64],
+    seq_len: int,
+) -> NDArray[np.int64]:
+    """Return how many sequences `WholeDocuments` gives to the segments that are shorter than one, elementwise.
+
+    Args:
+        tokens: The total length of those segments.
+        segments: Their number.
+    """
+    without_padding = count_chunked_sequences(tokens, seq_len)
+    with_spare_room = tokens * 100 // (seq_len * (100 - _SPARE_PERCENT))
+    return np.minimum(np.maximum(without_padding, with_spare_room), segments)
 
 
 class ConcatAndChunk:
-    """Documents end to end, cut wherever a row ends. Only the last row has padding."""
+    """Lays the documents end to end, and cuts them wherever a sequence ends. Only the last sequence has padding."""
 
     def __init__(self, lengths: NDArray[np.int64], seq_len: int) -> None:
+        """Take the documents' lengths in tokens, in the order in which they are laid out."""
         self._seq_len = seq_len
-        self._edges: list[int] = [0, *np.cumsum(lengths).tolist()]
+        self._boundaries: list[int] = [0, *np.cumsum(lengths).tolist()]
 
-    def pieces(self, row: int) -> list[Piece]:
-        edges, start = self._edges, row * self._seq_len
-        stop = min(start + self._seq_len, edges[-1])
-        document, pieces = bisect_right(edges, start) - 1, []
-        while start < stop:
-            end = min(edges[document + 1], stop)
-            pieces.append((document, start - edges[document], end - start))
-            document, start = document + 1, end
-        return pieces
+    def segments(self, index: int) -> list[Segment]:
+        """Return what the sequence with this index holds, in order."""
+        boundaries = self._boundaries
+        position = index * self._seq_len
+        sequence_end = min(position + self._seq_len, boundaries[-1])
+        document = bisect_right(boundaries, position) - 1
+        segments = []
+        while position < sequence_end:
+            segment_end = min(boundaries[document + 1], sequence_end)
+            segments.append((document, position - boundaries[document], segment_end - position))
+            document += 1
+            position = segment_end
+        return segments
 
 
 class WholeDocuments:
-    """A document longer than a row fills rows of its own. What is left of it, and all others, share rows.
+    """Cuts as few documents as it can.
 
-    The number of shared rows is fixed first, which bounds the padding.
+    A long document fills as many sequences of its own as it can, and those come first. Its remainder, and every short
+    document, is bin-packed into shared sequences. The number of those is fixed beforehand, which bounds the padding.
     """
 
     def __init__(self, lengths: NDArray[np.int64], seq_len: int) -> None:
+        """Pack documents, given their lengths in tokens. Documents whose remainders are equal keep their order."""
         self._seq_len = seq_len
-        full, rests = np.divmod(lengths, seq_len)
-        self._full_edges: list[int] = [0, *np.cumsum(full).tolist()]
-        count = int(shared_rows(rests.sum(), np.sign(rests).sum(), seq_len))
-        order = np.argsort(-rests, kind="stable")[: np.count_nonzero(rests)]
-        pieces = zip(order.tolist(), (lengths - rests)[order].tolist(), rests[order].tolist(), strict=True)
-        self._shared = pack(pieces, [seq_len] * count)
+        full_sequences, remainders = np.divmod(lengths, seq_len)
+        # Each document's first full sequence, and at the end the number of all full sequences.
+        self._full_boundaries: list[int] = [0, *np.cumsum(full_sequences).tolist()]
 
-    def pieces(self, row: int) -> list[Piece]:
-        edges = self._full_edges
-        if row >= edges[-1]:
-            return self._shared[row - edges[-1]]
-        document = bisect_right(edges, row) - 1
-        return [(document, (row - edges[document]) * self._seq_len, self._seq_len)]
+        shared_count = int(count_shared_sequences(remainders.sum(), np.sign(remainders).sum(), seq_len))
+        documents = np.argsort(-remainders, kind="stable")[: np.count_nonzero(remainders)]
+        offsets = (lengths - remainders)[documents]
+        longest_first = zip(
+            documents.tolist(),
+            offsets.tolist(),
+            remainders[documents].tolist(),
+            strict=True,
+        )
+        self._shared_sequences = pack_worst_fit(longest_first, capacities=[seq_len] * shared_count)
+
+    def segments(self, index: int) -> list[Segment]:
+        """Return what the sequence with this index holds, in order."""
+        boundaries = self._full_boundaries
+        full_count = boundaries[-1]
+        if index >= full_count:
+            return self._shared_sequences[index - full_count]
+        document = bisect_right(boundaries, index) - 1
+        offset = (index - boundaries[document]) * self._seq_len
+        return [(document, offset, self._seq_len)]
 
 
-def pack(longest_first: Iterable[Piece], rooms: list[int]) -> list[list[Piece]]:
-    """Each piece goes whole into the row with the most room. Only those that fit nowhere are cut, to fill the gaps."""
-    rows: list[list[Piece]] = [[] for _ in rooms]
-    heap, misfits = sorted((-room, row) for row, room in enumerate(rooms)), []
+def pack_worst_fit(
+    longest_first: Iterable[Segment],
+    capacities: list[int],
+) -> list[list[Segment]]:
+    """Put each segment whole into the sequence with the most free room, and return the segments of each sequence.
 
-    def place(piece: Piece) -> None:
-        negative_room, row = heap[0]
-        rows[row].append(piece)
-        heapq.heapreplace(heap, (negative_room + piece[2], row))
+    Only the segments that fit nowhere are cut, at the end, to fill the gaps. `capacities` has each sequence's room in
+    tokens, and their sum must hold all the segments.
+    """
+    sequences: list[list[Segment]] = [[] for _ in capacities]
+    # heapq keeps the smallest item on top, so the free room is negated.
+    heap = sorted((-capacity, index) for index, capacity in enumerate(capacities))
 
-    for piece in longest_first:
-        if piece[2] <= -heap[0][0]:
-            place(piece)
+    def add_to_emptiest(segment: Segment, size: int) -> None:
+        negated_room, index = heap[0]
+        sequences[index].append(segment)
+        heapq.heapreplace(heap, (negated_room + size, index))
+
+    too_large = []
+    for segment in longest_first:
+        _, _, size = segment
+        most_room = -heap[0][0]
+        if size <= most_room:
+            add_to_emptiest(segment, size)
         else:
-            misfits.append(piece)
-    for document, start, size in misfits:
-        while size:
-            taken = min(size, -heap[0][0])
-            place((document, start, taken))
-            start, size = start + taken, size - taken
-    return rows
+            too_large.append(segment)
+
+    for document, offset, remaining in too_large:
+        while remaining:
+            most_room = -heap[0][0]
+            size = min(remaining, most_room)
+            add_to_emptiest((document, offset, size), size)
+            offset += size
+            remaining -= size
+    return sequences

@@ -1,62 +1,98 @@
-"""A stage's rows: the entries of its mixture, interleaved by their shares of the tokens."""
+"""The endless stream of sequences that one training stage reads.
+
+A stage's *mixture* has *entries*, each of which draws on one source with a weight. The stream interleaves the entries
+so that each gets its share of the tokens. A sequence depends only on the seed, the stage and its index in the stream.
+So the stream has no state to save, any rank can read any sequence, and the parallel layout cannot change a batch.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 
 from gptoss_train.config.data import MAIN_SOURCE, DataConfig, MixtureEntry
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.cache import digest
-from gptoss_train.data.sampling.chat_packing import ConversationSampler, Unfit, fitting, make_sampler
-from gptoss_train.data.sampling.epochs import MOST_PADDING, DocumentSpan, EpochSampler, Successive, stage_epochs
-from gptoss_train.data.sampling.needles import retrieval_sequence
+from gptoss_train.data.sampling.chat_packing import (
+    ConversationSampler,
+    SkippedConversations,
+    make_sampler,
+    select_trainable_conversations,
+)
+from gptoss_train.data.sampling.epochs import MAX_PADDING, ChainedSampler, DocumentSpan, EpochSampler, stage_epochs
+from gptoss_train.data.sampling.needles import FillerFn, retrieval_sequence
 from gptoss_train.data.sampling.shuffle import derive_key
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.store.index import DocumentTable, SourceIndex
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
-FEW_LONG_TOKENS = 0.01
-_SUBSTITUTE_ROWS = 2**44  # a batch that is passed over is replaced by one from this far along the stream
+# A context extension gets a warning if a smaller share of its tokens lies beyond the pretrained length.
+_MIN_LONG_CONTEXT_SHARE = 0.01
+
+# A batch that is passed over is replaced by the one this many sequences further along the stream.
+_SUBSTITUTE_OFFSET = 2**44
 
 
 def first_sequence_index(stage: Stage, steps_done: int, substitutions: int) -> int:
-    """Of the batch that follows so many of the stage's steps."""
-    return steps_done * stage.global_batch_size + substitutions * _SUBSTITUTE_ROWS
+    """Return the stream index at which a batch begins.
+
+    Args:
+        steps_done: The number of the stage's steps before this batch.
+        substitutions: How many times this step's batch has been passed over, as after a rollback.
+    """
+    return steps_done * stage.global_batch_size + substitutions * _SUBSTITUTE_OFFSET
 
 
 @dataclass(frozen=True)
 class _Entry:
-    label: str
+    """One entry of the mixture, ready to be read.
+
+    Attributes:
+        name: Its key in the mixture.
+        source: The name of the source that it draws on.
+        weight: Its share of the tokens, relative to the other entries.
+        sampler: Gives its sequences. If those are synthetic, it gives the filler text for them.
+        content_digest: Identifies what the sequences are made from.
+        distinct_tokens: The tokens in the distinct documents that it draws on.
+        distinct_documents: The number of those documents.
+        is_sample: Whether those are fewer than the source has.
+        synthesize: Builds a synthetic sequence, which is one document, from the filler and an index.
+        skipped: The conversations that are left out.
+    """
+
+    name: str
     source: str
     weight: Fraction
-    text: Successive  # the rows, or the filler of synthetic ones
-    content: str  # a digest of what the rows are made from
-    tokens: int  # in the distinct documents that it draws on
-    documents: int
-    is_sample: bool  # whether those are fewer than the source has
-    synthetic: Callable[[Callable[[int], PackedSequence], int], PackedSequence] | None = (
-        None  # makes a row, of one document, from the filler
-    )
-    unfit: Unfit | None = None  # the conversations that are skipped
-
-    @property
-    def epochs(self) -> EpochSampler | None:
-        """The epochs of its first slice, which decide its share of the rows. None where the rows are synthetic."""
-        return None if self.synthetic else self.text.first
+    sampler: ChainedSampler
+    content_digest: str
+    distinct_tokens: int
+    distinct_documents: int
+    is_sample: bool
+    synthesize: Callable[[FillerFn, int], PackedSequence] | None
+    skipped: SkippedConversations | None
 
     @property
     def fill(self) -> Fraction:
-        return self.epochs.fill if self.epochs else Fraction(1)
+        """The share of its tokens that are not padding. The first slice decides, so later ones change nothing."""
+        return Fraction(1) if self.synthesize else self.sampler.first.fill
 
-
-def _mask_sum(index: SourceIndex) -> int:
-    """Return a number that changes with the masks of a source's training inputs, or 0 if they have none."""
-    uses = zip(index.shards, index.record["shards"], strict=True)
-    return sum(shard.state.mask_sum for shard, use in uses if not use["held_out"]) % 2**64
+    @property
+    def conversations(self) -> ConversationSampler | None:
+        """The sampler of its first slice, if its sequences are conversations."""
+        first = self.sampler.first
+        if isinstance(first, ConversationSampler) and not self.synthesize:
+            return first
+        return None
 
 
 class SequenceStream:
+    """Gives any sequence of a stage by its index.
+
+    Attributes:
+        entry_names: The entries of the mixture whose weight is not zero, sorted.
+        fingerprint: A digest of everything that decides the sequences.
+    """
+
     def __init__(
         self,
         stage: Stage,
@@ -66,162 +102,320 @@ class SequenceStream:
         tokenizer: Tokenizer,
         tables: Mapping[str, Sequence[DocumentTable]],
     ) -> None:
-        """`tables` has each entry's slices in their order. A whole source is its index's own table."""
-        self._tables = tables
-        self._stage, self._seed, self._data, self._indexes, self._tokenizer = stage, seed, data, indexes, tokenizer
-        self._entries = [self._entry(label, entry) for label, entry in sorted(stage.mixture.items()) if entry.weight]
-        self.entry_names = [entry.label for entry in self._entries]
-        # An entry whose rows have padding needs more of them for its share of the tokens.
+        """Build the samplers, and refuse an entry that cannot fill the stage's sequences.
+
+        Args:
+            indexes: The index of each source, by its name.
+            tables: The documents of each entry, as slices of its source in the order in which they are read. An entry
+                that takes its whole source has the index's own table as its last slice.
+        """
+        self._stage = stage
+        self._seed = seed
+        self._data = data
+        self._indexes = indexes
+        self._tokenizer = tokenizer
+        self._entries = [
+            self._build_entry(name, config, tables[name])
+            for name, config in sorted(stage.mixture.items())
+            if config.weight
+        ]
+        self.entry_names = [entry.name for entry in self._entries]
+
+        # An entry whose sequences have padding needs more of them for its share of the tokens.
         demands = [entry.weight / entry.fill for entry in self._entries]
-        self._row_shares = [demand / sum(demands) for demand in demands]
-        self._turns = [(demand / sum(demands[at:])).as_integer_ratio() for at, demand in enumerate(demands)]
-        contents = [(entry.label, entry.content) for entry in self._entries]
+        self._sequence_shares = [demand / sum(demands) for demand in demands]
+        # Each entry's share of the sequences that the entries before it leave, as (numerator, denominator).
+        self._shares_of_rest = [
+            (demand / sum(demands[position:])).as_integer_ratio() for position, demand in enumerate(demands)
+        ]
         self.fingerprint = digest(
-            seed, stage.name, stage.seq_len, stage.extends_context, tokenizer.fingerprint, contents, self._turns
+            seed,
+            stage.name,
+            stage.seq_len,
+            stage.extends_context,
+            tokenizer.fingerprint,
+            [(entry.name, entry.content_digest) for entry in self._entries],
+            self._shares_of_rest,
         )
 
     def sequence(self, index: int) -> PackedSequence:
-        entry, text, own_index = self._locate(index)
-        row = entry.synthetic(text.sequence, own_index) if entry.synthetic else text.sequence(own_index)
-        return PackedSequence(row.tokens, row.labels, row.lengths, entry.label)
-
-    def origin(self, index: int) -> tuple[str, list[DocumentSpan]]:
-        """The source of `row(index)`, and the parts of its documents. A synthetic row has none."""
-        entry, text, own_index = self._locate(index)
-        return entry.source, [] if entry.synthetic else text.parts(own_index)
+        """Read the sequence with this index."""
+        entry, sampler, local_index = self._locate(index)
+        if entry.synthesize:
+            sequence = entry.synthesize(sampler.sequence, local_index)
+        else:
+            sequence = sampler.sequence(local_index)
+        return replace(sequence, entry=entry.name)
 
     def lengths(self, index: int) -> tuple[int, ...]:
-        """`row(index).lengths`, without reading a token."""
-        entry, text, own_index = self._locate(index)
-        return (self._stage.seq_len,) if entry.synthetic else text.lengths(own_index)
+        """Return `sequence(index).lengths` without reading a token."""
+        entry, sampler, local_index = self._locate(index)
+        if entry.synthesize:
+            return (self._stage.seq_len,)
+        return sampler.lengths(local_index)
 
-    def epochs_per_entry(self) -> list[tuple[str, float, bool]]:
-        """Return each stored entry's source, its epochs in the whole stage, and whether it takes only a sample."""
-        entries = zip(self._entries, self._passes(), strict=True)
-        return [(entry.source, passes, entry.is_sample) for entry, passes in entries if entry.epochs]
+    def origin(self, index: int) -> tuple[str, list[DocumentSpan]]:
+        """Return the source of a sequence, and the spans of its documents. A synthetic sequence has no spans."""
+        entry, sampler, local_index = self._locate(index)
+        spans = [] if entry.synthesize else sampler.spans(local_index)
+        return entry.source, spans
 
-    def describe(self) -> list[str]:
-        weights, lines = sum(entry.weight for entry in self._entries), []
-        for entry, passes in zip(self._entries, self._passes(), strict=True):
-            line = f"{entry.label}: {float(entry.weight / weights):.1%} of the tokens, "
-            if entry.epochs is None:
-                lines.append(line + "synthetic")
-                continue
-            epochs = f"{passes:,.0f}" if passes >= 100 else f"{passes:.3g}"
-            sample = "a random sample of " if entry.is_sample else ""
-            line += f"{epochs} epochs of {sample}{entry.tokens:,} tokens in {entry.documents:,} "
-            padding = f", {float(1 - entry.fill):.1%} padding"
-            if unfit := entry.unfit:
-                skipped = f"{unfit.too_long:,} longer than a row and {unfit.incomplete:,} that the template shortens"
-                lines.append(f"{line}conversation(s){padding}; skipped: {skipped}")
-            elif isinstance(entry.epochs, ConversationSampler):
-                lines.append(f"{line}conversation(s), {entry.epochs.too_long:,} longer than a row{padding}")
-            else:
-                lines.append(f"{line}document(s){padding * self._stage.extends_context}")
-        if self._stage.extends_context:
-            original = self._stage.rope.original_length
-            lines.append(f"{self._long_share():.1%} of the tokens have more context than the pretrained {original:,}")
-        return lines
+    def _locate(self, index: int) -> tuple[_Entry, ChainedSampler | EpochSampler, int]:
+        """Return the entry that a sequence belongs to, the sampler to read it from, and its index there.
 
-    def warnings(self) -> list[str]:
-        stage, found = self._stage, []
-        key, original = f"stages.{stage.name}.mixture", stage.rope.original_length
-        has_text = not all(isinstance(entry.epochs, ConversationSampler) for entry in self._entries)
-        if stage.extends_context and has_text and (share := self._long_share()) < FEW_LONG_TOKENS:
-            found.append(
-                f"Stage {stage.name} sees {'almost ' if share else ''}no long documents: {share:.1%} of its tokens "
-                f"have more context than the pretrained {original:,}, so it cannot teach a longer context. "
-                f"Add a source of long documents to {key}, or an entry with a min_length above {original}."
-            )
-        for entry in self._entries:
-            if isinstance(entry.epochs, ConversationSampler):
-                if count := entry.epochs.too_long:
-                    found.append(
-                        f"{count:,} of the {len(entry.epochs.documents):,} conversations of {key}.{entry.label} are "
-                        f"longer than a row of {stage.seq_len:,} tokens. The run began under an earlier release, and "
-                        "goes on cutting them into parts that do not see each other. A new run would not."
-                    )
-            elif stage.extends_context and 1 - entry.fill >= MOST_PADDING:
-                found.append(
-                    f"{float(1 - entry.fill):.0%} of the rows of {key}.{entry.label} is padding, as all its text does "
-                    f"not fill one row of {stage.seq_len:,} tokens. Add text."
-                )
-        return found
-
-    def _locate(self, index: int) -> tuple[_Entry, Successive | EpochSampler, int]:
-        """Return the entry of a row, the text that it is drawn from, and its index there."""
-        is_substitute = index >= _SUBSTITUTE_ROWS  # it must stay the same when the entry gets further slices
-        # Each entry takes its share of the indices that those before it left, as evenly spaced as can be.
-        for entry, (share, whole) in zip(self._entries, self._turns, strict=True):
-            before = (index * share + whole // 2) // whole
-            if ((index + 1) * share + whole // 2) // whole > before:
-                return entry, entry.text.first if is_substitute else entry.text, before
-            index -= before
+        For example, entries A, B and C with the shares 1/2, 1/4 and 1/4 take the indices in the order A B A C A B A C.
+        A takes half of all indices, B takes half of the rest, and C takes all that are left.
+        """
+        is_substitute = index >= _SUBSTITUTE_OFFSET
+        # Each entry takes its share of the indices that the entries before it leave, as evenly spaced as can be. Among
+        # the first n of them it takes round(n * share), so it takes an index wherever that count goes up.
+        for entry, (numerator, denominator) in zip(self._entries, self._shares_of_rest, strict=True):
+            count_before = (index * numerator + denominator // 2) // denominator
+            count_after = ((index + 1) * numerator + denominator // 2) // denominator
+            if count_after > count_before:
+                # A substitute comes from the first slice, so that it stays the same when the entry gets further ones.
+                sampler = entry.sampler.first if is_substitute else entry.sampler
+                return entry, sampler, count_before
+            index -= count_before
         raise AssertionError("the last entry takes every index that is left")
 
-    def _entry(self, label: str, entry: MixtureEntry) -> _Entry:
-        stage, name = self._stage, entry.source or label
-        key, weight = derive_key(self._seed, stage.name, label), Fraction(str(entry.weight))
-        synthetic = self._data.is_synthetic(name)
-        every = self._indexes[MAIN_SOURCE if synthetic else name].train
-        first, *later = (table.with_min_length(entry.min_length) for table in self._tables[label])
-        if not first:
+    def _build_entry(
+        self,
+        name: str,
+        config: MixtureEntry,
+        tables: Sequence[DocumentTable],
+    ) -> _Entry:
+        """Choose the documents of one entry, and build its samplers.
+
+        Args:
+            name: The entry's key in the mixture.
+            config: Its settings.
+            tables: Its slices of the source, in the order in which they are read.
+        """
+        stage = self._stage
+        source = config.source or name
+        key = derive_key(self._seed, stage.name, name)
+        is_synthetic = self._data.is_synthetic(source)
+        whole_source = self._indexes[MAIN_SOURCE if is_synthetic else source].train
+        slices = [table.with_min_length(config.min_length) for table in tables]
+        if not slices[0]:
             raise UserError(
-                f"stages.{stage.name}.mixture.{label}.min_length={entry.min_length} leaves no documents: the longest "
-                f"in the source '{name}' has {every.longest:,} tokens. Lower it, or use a source of longer documents."
+                f"stages.{stage.name}.mixture.{name}.min_length={config.min_length} leaves no documents: the longest "
+                f"in the source '{source}' has {whole_source.longest:,} tokens. Lower it, or use a source of longer "
+                "documents."
             )
 
-        is_sample = self._tables[label][-1] is not every
-        distinct = [first, *later] if is_sample else [every.with_min_length(entry.min_length)]
-        unfit = None
-        settings = self._data.settings_of(name)
-        if first.store.has_conversations and not synthetic and not settings.is_first_reader:
-            unfit = Unfit.of(self._tables[label] if is_sample else [every], stage.seq_len, entry.min_length)
-            first_incomplete = self._indexes[name].record.get("warnings", {}).get("left out", "")
-            unfit.check(stage.name, label, stage.seq_len, first_incomplete)
-            first, *later = (fitting(table, stage.seq_len) for table in (first, *later))
-            distinct = [fitting(table, stage.seq_len) for table in distinct]
+        # Slices do not overlap, except that the whole source contains all those before it.
+        is_sample = tables[-1] is not whole_source
+        distinct = slices if is_sample else slices[-1:]
 
-        def epochs(documents: DocumentTable, key: int) -> EpochSampler:
-            if synthetic or documents.store.has_conversations:
-                return make_sampler(documents, stage.seq_len, False, key, cuts=unfit is None)
-            return stage_epochs(documents, stage.seq_len, stage.extends_context, key)
+        skipped = None
+        is_chat = slices[0].store.has_conversations and not is_synthetic
+        if is_chat and not self._data.settings_of(source).is_first_reader:
+            unfiltered = tables if is_sample else [whole_source]
+            skipped = SkippedConversations.count(unfiltered, stage.seq_len, config.min_length)
+            first_incomplete = self._indexes[source].warnings.get("left out", "")
+            skipped.check(stage.name, name, stage.seq_len, first_incomplete)
+            slices = [select_trainable_conversations(table, stage.seq_len) for table in slices]
+            distinct = [select_trainable_conversations(table, stage.seq_len) for table in distinct]
 
-        further = [epochs(table, derive_key(key, "slice", number)) for number, table in enumerate(later, 1) if table]
-        text = Successive([epochs(first, key), *further], stage.seq_len)
-        sizes = sum(table.tokens for table in distinct), sum(map(len, distinct)), is_sample
-        if synthetic:
-            retrieval = self._data.by_name[name].retrieval
+        sampler = self._build_sampler(
+            slices=slices,
+            key=key,
+            is_synthetic=is_synthetic,
+            split_long=skipped is None,
+        )
+        return _Entry(
+            name=name,
+            source=source,
+            weight=Fraction(str(config.weight)),
+            sampler=sampler,
+            content_digest=self._digest_content(source, slices[0]),
+            distinct_tokens=sum(table.tokens for table in distinct),
+            distinct_documents=sum(len(table) for table in distinct),
+            is_sample=is_sample,
+            synthesize=self._build_synthesizer(source, sampler, key) if is_synthetic else None,
+            skipped=skipped,
+        )
 
-            def row(filler: Callable[[int], PackedSequence], index: int) -> PackedSequence:
-                return retrieval_sequence(retrieval, self._tokenizer, filler, stage.seq_len, key, index)
+    def _build_sampler(
+        self,
+        slices: list[DocumentTable],
+        key: int,
+        is_synthetic: bool,
+        split_long: bool,
+    ) -> ChainedSampler:
+        """Chain a sampler for each slice that has any documents.
 
-            row(text.sequence, 0)  # refuses rows that are too short, now and not in mid-run
-            return _Entry(label, name, weight, text, digest(first.fingerprint, asdict(retrieval)), *sizes, row)
-        content = first.fingerprint
-        if first.store.has_conversations:
+        Args:
+            key: The entry's seed. The first slice uses it as it is, so that a further slice changes nothing before it.
+            is_synthetic: Whether the documents only serve as filler, which is never kept whole.
+            split_long: Whether to split the conversations that are longer than a sequence.
+        """
+        seq_len = self._stage.seq_len
+
+        def sample(documents: DocumentTable, slice_key: int) -> EpochSampler:
+            if is_synthetic or documents.store.has_conversations:
+                return make_sampler(
+                    documents=documents,
+                    seq_len=seq_len,
+                    keep_whole=False,
+                    key=slice_key,
+                    cuts=split_long,
+                )
+            return stage_epochs(documents, seq_len, self._stage.extends_context, slice_key)
+
+        samplers = [sample(slices[0], key)]
+        for number, documents in enumerate(slices[1:], start=1):
+            if documents:
+                samplers.append(sample(documents, derive_key(key, "slice", number)))
+        return ChainedSampler(samplers, seq_len)
+
+    def _build_synthesizer(
+        self,
+        source: str,
+        sampler: ChainedSampler,
+        key: int,
+    ) -> Callable[[FillerFn, int], PackedSequence]:
+        """Return the function that builds the sequences of a retrieval source."""
+        retrieval = self._data.by_name[source].retrieval
+
+        def synthesize(filler: FillerFn, index: int) -> PackedSequence:
+            return retrieval_sequence(
+                config=retrieval,
+                tokenizer=self._tokenizer,
+                filler=filler,
+                seq_len=self._stage.seq_len,
+                seed=key,
+                index=index,
+            )
+
+        # Build one at once, so that a seq_len that is too short is refused at start-up and not in mid-run.
+        synthesize(sampler.sequence, 0)
+        return synthesize
+
+    def _digest_content(self, source: str, first_slice: DocumentTable) -> str:
+        """Identify what an entry's sequences are made from. Later slices are left out, since a run may add some."""
+        content = first_slice.fingerprint
+        if self._data.is_synthetic(source):
+            return digest(content, asdict(self._data.by_name[source].retrieval))
+
+        settings = self._data.settings_of(source)
+        if first_slice.store.has_conversations:
             version = [] if settings.is_first_reader else [settings.reader_version]
             content = digest(content, self._tokenizer.fingerprint_for("chat"), *version)
-        if not settings.is_first_reader and (masks := _mask_sum(self._indexes[name])):
-            content = digest(content, masks)
-        return _Entry(label, name, weight, text, content, *sizes, unfit=unfit)
+        if not settings.is_first_reader:
+            mask_sum = self._indexes[source].train_mask_sum
+            if mask_sum:
+                content = digest(content, mask_sum)
+        return content
 
-    def _passes(self) -> list[float]:
-        """The epochs that the whole stage makes over each entry."""
-        tokens = self._stage.steps * self._stage.global_batch_size * self._stage.seq_len
-        shares = zip(self._entries, self._row_shares, strict=True)
-        return [float(tokens * share * entry.fill / entry.tokens) if entry.epochs else 0.0 for entry, share in shares]
+    def epochs_per_entry(self) -> list[tuple[str, float, bool]]:
+        """Return (source, epochs in the whole stage, whether it is only a sample) for each entry of stored text."""
+        return [
+            (entry.source, epochs, entry.is_sample)
+            for entry, epochs in zip(self._entries, self._count_epochs(), strict=True)
+            if not entry.synthesize
+        ]
 
     def lacks_text_beyond(self, length: int) -> bool:
-        """Return whether the stage has plain text, and no token with more than `length` tokens of context."""
-        only_conversations = all(isinstance(entry.epochs, ConversationSampler) for entry in self._entries)
-        return not only_conversations and self._long_share(length) == 0
+        """Return whether the stage has plain text, and yet no token with more than `length` tokens of context."""
+        return self._has_plain_text() and self._estimate_long_context_share(length) == 0
 
-    def _long_share(self, length: int | None = None) -> float:
-        original = length or self._stage.rope.original_length
-        synthetic = 1 - original / self._stage.seq_len  # such a row is one document
-        weighted = sum(
-            float(entry.weight) * (entry.epochs.share_beyond(original) if entry.epochs else synthetic)
-            for entry in self._entries
+    def describe(self) -> list[str]:
+        """Return the lines that describe the mixture at the start of a stage."""
+        total_weight = sum(entry.weight for entry in self._entries)
+        lines = []
+        for entry, epochs in zip(self._entries, self._count_epochs(), strict=True):
+            share = float(entry.weight / total_weight)
+            lines.append(f"{entry.name}: {share:.1%} of the tokens, {self._describe_entry(entry, epochs)}")
+        if self._stage.extends_context:
+            pretrained = self._stage.rope.original_length
+            long_share = self._estimate_long_context_share(pretrained)
+            lines.append(f"{long_share:.1%} of the tokens have more context than the pretrained {pretrained:,}")
+        return lines
+
+    def _describe_entry(self, entry: _Entry, epochs: float) -> str:
+        """Say how much data an entry has, how often the stage reads it, and what is skipped or padded."""
+        if entry.synthesize:
+            return "synthetic"
+        epoch_count = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
+        sample = "a random sample of " if entry.is_sample else ""
+        amount = f"{epoch_count} epochs of {sample}{entry.distinct_tokens:,} tokens in {entry.distinct_documents:,}"
+        padding = f"{float(1 - entry.fill):.1%} padding"
+        if entry.skipped:
+            return (
+                f"{amount} conversation(s), {padding}; skipped: {entry.skipped.too_long:,} longer than a sequence and "
+                f"{entry.skipped.incomplete:,} that the template shortens"
+            )
+        if entry.conversations:
+            return f"{amount} conversation(s), {entry.conversations.too_long:,} longer than a sequence, {padding}"
+        if self._stage.extends_context:
+            return f"{amount} document(s), {padding}"
+        return f"{amount} document(s)"
+
+    def warnings(self) -> list[str]:
+        """Return a warning for each way in which the data suits the stage badly."""
+        warnings = [self._short_text_warning()]
+        warnings += [self._entry_warning(entry) for entry in self._entries]
+        return [warning for warning in warnings if warning]
+
+    def _short_text_warning(self) -> str | None:
+        """Warn of a context extension that has too few long documents to learn from."""
+        stage = self._stage
+        if not stage.extends_context or not self._has_plain_text():
+            return None
+        pretrained = stage.rope.original_length
+        share = self._estimate_long_context_share(pretrained)
+        if share >= _MIN_LONG_CONTEXT_SHARE:
+            return None
+        how_many = "almost no" if share else "no"
+        return (
+            f"Stage {stage.name} sees {how_many} long documents: {share:.1%} of its tokens have more context than the "
+            f"pretrained {pretrained:,}, so it cannot teach a longer context. Add a source of long documents to "
+            f"stages.{stage.name}.mixture, or an entry with a min_length above {pretrained}."
         )
-        return weighted / float(sum(entry.weight for entry in self._entries))
+
+    def _entry_warning(self, entry: _Entry) -> str | None:
+        """Warn of conversations that are cut, or of a source that is too small to fill a sequence."""
+        stage = self._stage
+        key = f"stages.{stage.name}.mixture.{entry.name}"
+        conversations = entry.conversations
+        if conversations and conversations.too_long:
+            return (
+                f"{conversations.too_long:,} of the {len(conversations.documents):,} conversations of {key} are "
+                f"longer than a sequence of {stage.seq_len:,} tokens. The run began under an earlier release, and "
+                "goes on cutting them into parts that do not see each other. A new run would not."
+            )
+        padding = 1 - entry.fill
+        if not conversations and stage.extends_context and padding >= MAX_PADDING:
+            return (
+                f"{float(padding):.0%} of the sequences of {key} is padding, as all its text does "
+                f"not fill one sequence of {stage.seq_len:,} tokens. Add text."
+            )
+        return None
+
+    def _has_plain_text(self) -> bool:
+        return not all(entry.conversations for entry in self._entries)
+
+    def _count_epochs(self) -> list[float]:
+        """Return how many epochs the whole stage makes over each entry. A synthetic entry has 0."""
+        stage_tokens = self._stage.steps * self._stage.global_batch_size * self._stage.seq_len
+        epochs = []
+        for entry, sequence_share in zip(self._entries, self._sequence_shares, strict=True):
+            if entry.synthesize:
+                epochs.append(0.0)
+            else:
+                epochs.append(float(stage_tokens * sequence_share * entry.fill / entry.distinct_tokens))
+        return epochs
+
+    def _estimate_long_context_share(self, length: int) -> float:
+        """Estimate the share of the stage's tokens that have more than `length` tokens of context."""
+        weighted_shares = []
+        for entry in self._entries:
+            if entry.synthesize:
+                share = 1 - length / self._stage.seq_len  # Such a sequence is one document.
+            else:
+                share = entry.sampler.first.estimate_share_beyond(length)
+            weighted_shares.append(float(entry.weight) * share)
+        return sum(weighted_shares) / float(sum(entry.weight for entry in self._entries))
