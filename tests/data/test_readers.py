@@ -17,9 +17,11 @@ import pytest
 import tokenizers
 import zstandard
 
-from gptoss_train.config.data import TokenizerConfig
+from gptoss_train.config.data import SourceConfig, TokenizerConfig
 from gptoss_train.data.pipeline import check_sources
 from gptoss_train.data.preparation.preparer import DataPreparer
+from gptoss_train.data.sources.input_file import LocalFile
+from gptoss_train.data.sources.text_reader import TextReader
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, files, prepare, stored, write_jsonl
@@ -146,7 +148,7 @@ FAULTS = [
     ("a.txt", "plain".encode("utf-16-le"), r"a\.txt is not UTF-8 text"),
     ("a.jsonl", LINES.encode("utf-16"), r"a\.jsonl is not UTF-8 text.*data\.encoding"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], r"a\.jsonl\.gz cannot be read"),
-    ("a.txt.zst", zstandard.compress(NOISE)[:-50_000], r"a\.txt\.zst cannot be read: the file ends before"),
+    ("a.txt.zst", zstandard.compress(NOISE)[:-50_000], r"a\.txt\.zst cannot be read: Compressed file ended before"),
     ("a.jsonl.xz", lzma.compress(LINES.encode())[:-20], r"a\.jsonl\.xz cannot be read"),
     ("a.jsonl.xz", LINES, r"a\.jsonl\.xz cannot be read"),
     ("a.jsonl.bz2", bz2.compress(LINES.encode())[:-20], r"a\.jsonl\.bz2 cannot be read"),
@@ -329,3 +331,19 @@ def test_an_arrow_file_with_a_hole_is_refused(tmp_path):
 @pytest.mark.parametrize("text", ["Entry not found, said the clerk.", "Access to model railways is restricted."])
 def test_prose_that_begins_like_a_servers_message_is_text(tmp_path, text):
     assert stored(read(tmp_path, "a.txt", text)) == [text]
+
+
+def test_a_zstd_file_may_have_the_largest_window(tmp_path):
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    with zstandard.open(
+        tmp_path / "a.txt.zst", "wb", cctx=zstandard.ZstdCompressor(compression_params=parameters)
+    ) as file:
+        file.write(b"tide")
+    assert zstandard.get_frame_parameters((tmp_path / "a.txt.zst").read_bytes()).window_size == 2**31
+    assert list(TextReader("data", SourceConfig()).read(LocalFile.at(str(tmp_path / "a.txt.zst")))) == [b"tide"]
+
+
+def test_an_empty_zstd_file_has_no_rows_for_a_run_that_began_with_it(tmp_path):
+    (tmp_path / "a.jsonl.zst").touch()
+    reader = TextReader("data", SourceConfig(reader_version=1))
+    assert list(reader.read(LocalFile.at(str(tmp_path / "a.jsonl.zst")))) == []

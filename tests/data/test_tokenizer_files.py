@@ -164,4 +164,4 @@ def test_an_older_checkpoints_tokenizer_gives_the_ids_that_its_run_trained_on(tm
     for old in (Tokenizer.load(tmp_path), Tokenizer.load(tmp_path / "again")):
         assert old.encode("a</s>") == new.backend.encode("a</s>").ids != new.encode("a</s>")
         assert old.fingerprint != new.fingerprint  # so that neither takes the other's shards
-    assert Tokenizer(byte_level()).fingerprint == Tokenizer(byte_level(), spells_out=False).fingerprint
+    assert Tokenizer(byte_level()).fingerprint == Tokenizer(byte_level(), split_special_tokens=False).fingerprint

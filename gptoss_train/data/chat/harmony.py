@@ -1,13 +1,24 @@
-"""Harmony, the format of gpt-oss's conversations. A tokenizer without a template gets ours for it."""
+"""The special tokens and the chat template of harmony, the conversation format of gpt-oss.
+
+A tokenizer that has no chat template of its own is given this one.
+"""
 
 from pathlib import Path
 
-START, MESSAGE, END, CHANNEL = "<|start|>", "<|message|>", "<|end|>", "<|channel|>"
+START = "<|start|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+CHANNEL = "<|channel|>"
+# The model ends its turn with the first after a final answer, and with the second after a tool call.
 STOPS = ["<|return|>", "<|call|>"]
 TOKENS = [START, MESSAGE, END, CHANNEL, "<|constrain|>", *STOPS]
-OPENING = f"{START}assistant"  # of a turn of the model
-START_ID = 200_006  # in o200k_harmony
+
+# The generation prompt, which opens a turn of the model.
+OPENING = f"{START}assistant"
+# The id of START in the released tokenizer, o200k_harmony.
+START_ID = 200_006
 
 
 def template() -> str:
+    """Return the Jinja source of our chat template for harmony."""
     return Path(__file__).with_suffix(".jinja").read_text(encoding="utf-8")

@@ -1,7 +1,11 @@
-"""What a row of a file means: its form, the fields that are heeded, and those that are refused.
+"""Parses one row of a fine-tuning data set, and refuses it if any of its meaning would be lost.
 
-The lists follow the formats of OpenAI, TRL, axolotl, LLaMA-Factory and ms-swift. A column that none of them gives a
-meaning, such as `id` or `source`, is metadata.
+The formats are those of OpenAI, TRL, axolotl, LLaMA-Factory and ms-swift. Every field that one of them gives a meaning
+is either supported or refused by name, because ignoring it would silently train on something else than the file's
+maker meant. A column that none of them knows, such as `id` or `source`, is metadata.
+
+Reading takes two steps. `to_messages_row` turns a question and an answer in columns of their own into a list of
+messages. `parse_chat_row` then normalizes the messages, reads their loss marks, and runs the checks.
 """
 
 import re
@@ -9,192 +13,336 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import Any
 
-from gptoss_train.data.chat.marks import MARK_FIELDS, SWITCHES, Mark, mark_of, switch_of
+from gptoss_train.data.chat.marks import (
+    FLAG_FIELDS,
+    MARK_FIELDS,
+    MASKED_FLAG,
+    TRAIN_FLAGS,
+    LossMark,
+    read_loss_mark,
+    read_train_flag,
+)
 from gptoss_train.data.chat.messages import (
     ASSISTANT,
-    CALLING_ROLES,
-    FIELDS,
+    MESSAGES_FIELDS,
     REASONING_FIELDS,
-    SYSTEM,
-    TOOLS,
-    VARIABLES,
+    SYSTEM_FIELD,
+    TEMPLATE_KWARGS_FIELD,
+    TOOL_CALL_ROLES,
+    TOOLS_FIELD,
     Conversation,
     Message,
-    conversation_of,
-    parsed,
-    parts_of,
-    role_of,
-    text_of,
+    join_text_parts,
+    normalize_conversation,
+    normalized_role,
+    parse_content_parts,
+    parse_json_field,
 )
 from gptoss_train.errors import UserError
 
 ChatRow = dict[str, Any]
 
-# A row without a list of messages has a question and an answer. The first pair that it has counts.
-_PAIRS = (
-    ("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"),
-    ("query", "response"), ("question", "response"), ("question", "answer"), ("input", "output"),
-)  # fmt: skip
-_QUESTIONS = ("instruction", "prompt", "query", "question")  # a row with several shows them all, in this order
-_INPUTS = ("input", "context")  # they follow the question, on a line of their own
-# These are refused unless the messages have their text already, as there is no one place to show them.
-_SHOWN = ("instruction", "context", "contexts", "passage", "passages", "choices", "options")
-_REASONING_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")  # Nemotron's is on
-_ANSWERS = ("completion", "response", "output")  # beside messages that end without one
-_HISTORY, _FUNCTIONS, _DOCUMENTS = "history", "functions", "documents"
-_SYSTEMS = (SYSTEM, "system_prompt")
-_TEMPLATE_VARIABLES = ("reasoning_effort", "enable_thinking", "model_identity", "builtin_tools")
-_ROW_SWITCHES = (*(key for key in SWITCHES if key != "loss"), "sample_weight", "masked")  # `loss` may be a score
+# A row without a list of messages has a question and an answer. The first of these pairs that it has counts.
+_QUESTION_ANSWER_PAIRS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("query", "response"),
+    ("question", "response"),
+    ("question", "answer"),
+    ("input", "output"),
+)
+# A row with several of these shows them all, in this order.
+_QUESTION_COLUMNS = ("instruction", "prompt", "query", "question")
+# These follow the question, each on a line of its own.
+_INPUT_COLUMNS = ("input", "context")
+# One of these is the answer to messages that end without one.
+_ANSWER_COLUMNS = ("completion", "response", "output")
+_SYSTEM_COLUMNS = (SYSTEM_FIELD, "system_prompt")
+_HISTORY_COLUMN = "history"
+_FUNCTIONS_COLUMN = "functions"
+_DOCUMENTS_COLUMN = "documents"
+_TEMPLATE_VARIABLE_COLUMNS = (
+    "reasoning_effort",
+    "enable_thinking",
+    "model_identity",
+    "builtin_tools",
+)
+# These switch the whole row on or off. `loss` is not among them, since beside the messages it may be a score.
+_ROW_FLAG_COLUMNS = (
+    *(key for key in TRAIN_FLAGS if key != "loss"),
+    "sample_weight",
+    MASKED_FLAG,
+)
+# A column of reasoning with one of these values only names a mode, as Nemotron's "on" does.
+_REASONING_MODES = (
+    "on",
+    "off",
+    "true",
+    "false",
+    "yes",
+    "no",
+    "none",
+    "low",
+    "medium",
+    "high",
+)
 
-_PREFERENCES = (
-    "chosen", "rejected", "chosen_messages", "rejected_messages", "chosen_response", "rejected_response",
-    "preferred_output", "non_preferred_output", "completions",
-)  # fmt: skip
-_VERDICTS = ("label", "kto_tag")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_MASKS = ("labels", "completion_mask", "assistant_masks", "loss_weights", "weights", "mask", "train_on_turns")
-_RENDERING = ("chat_template", "response_format")
+# These are refused unless the messages already have their text, as there is no one place to show them.
+_CONTEXT_COLUMNS = (
+    "instruction",
+    "context",
+    "contexts",
+    "passage",
+    "passages",
+    "choices",
+    "options",
+)
+# The rest are refused whenever they hold something that matters.
+_PREFERENCE_COLUMNS = (
+    "chosen",
+    "rejected",
+    "chosen_messages",
+    "rejected_messages",
+    "chosen_response",
+    "rejected_response",
+    "preferred_output",
+    "non_preferred_output",
+    "completions",
+)
+_KTO_LABEL_FIELDS = ("label", "kto_tag")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_MASK_COLUMNS = (
+    "labels",
+    "completion_mask",
+    "assistant_masks",
+    "loss_weights",
+    "weights",
+    "mask",
+    "train_on_turns",
+)
+_RENDERING_COLUMNS = ("chat_template", "response_format")
 
-# A table needs one of the first, and the others are read where it has them.
-LEADING_COLUMNS = tuple(dict.fromkeys([*FIELDS, *(question for question, _ in _PAIRS), *_PREFERENCES]))
-COLUMNS = (
-    *LEADING_COLUMNS, *(answer for _, answer in _PAIRS), *_INPUTS, *REASONING_FIELDS, *_SYSTEMS, TOOLS, VARIABLES,
-    _HISTORY, _FUNCTIONS, _DOCUMENTS, *_TEMPLATE_VARIABLES, *_ROW_SWITCHES, *_VERDICTS, *_MEDIA, *_MASKS, *_RENDERING,
-    *_SHOWN, "loss",
-)  # fmt: skip
+# A table of conversations must have one of these.
+PRIMARY_COLUMNS = tuple(
+    dict.fromkeys(
+        [
+            *MESSAGES_FIELDS,
+            *(question for question, _ in _QUESTION_ANSWER_PAIRS),
+            *_PREFERENCE_COLUMNS,
+        ]
+    )
+)
+# Every column that has a meaning. No other is read.
+KNOWN_COLUMNS = (
+    *PRIMARY_COLUMNS,
+    *(answer for _, answer in _QUESTION_ANSWER_PAIRS),
+    *_INPUT_COLUMNS,
+    *REASONING_FIELDS,
+    *_SYSTEM_COLUMNS,
+    TOOLS_FIELD,
+    TEMPLATE_KWARGS_FIELD,
+    _HISTORY_COLUMN,
+    _FUNCTIONS_COLUMN,
+    _DOCUMENTS_COLUMN,
+    *_TEMPLATE_VARIABLE_COLUMNS,
+    *_ROW_FLAG_COLUMNS,
+    *_KTO_LABEL_FIELDS,
+    *_MEDIA_COLUMNS,
+    *_MASK_COLUMNS,
+    *_RENDERING_COLUMNS,
+    *_CONTEXT_COLUMNS,
+    "loss",
+)
 
-# Messages, parts and calls carry metadata too. A further field is refused if a word of its name is one of these,
-_MEANINGFUL_WORDS = re.compile(
+# Messages, parts and calls carry metadata too. An unknown field is refused if a word of its name is one of these,
+_SUSPICIOUS_WORD = re.compile(
     r"loss|mask(s|ed)?|weights?|train(ing|able)?|learn|ignored?|images?|videos?|audios?|attachments?|files?|tools?|"
     r"functions?|calls?|reasoning|thinking|thoughts?|recipient"
 )
-# unless it ends as the name of a label or a measure does.
-_HARMLESS_ENDINGS = ("id", "ids", "name", "count", "tokens", "length", "time", "ms", "signature", "status", "effort")
-_HEEDED = ("thinking", "reasoning_content", "tool_calls", *MARK_FIELDS)
-_COPIES_OF_REASONING = ("reasoning_details", "thinking_blocks")
+# unless its last word shows it to be an identifier or a measurement.
+_METADATA_SUFFIXES = (
+    "id",
+    "ids",
+    "name",
+    "count",
+    "tokens",
+    "length",
+    "time",
+    "ms",
+    "signature",
+    "status",
+    "effort",
+)
+_SUPPORTED_MESSAGE_FIELDS = (
+    "thinking",
+    "reasoning_content",
+    "tool_calls",
+    *MARK_FIELDS,
+)
+# Some APIs repeat a message's reasoning in these.
+_REASONING_COPY_FIELDS = ("reasoning_details", "thinking_blocks")
 
 
 class UndesirableAnswerError(UserError):
-    """An answer is labelled as one not to imitate."""
+    """An answer is labelled as one not to imitate, as in data for KTO."""
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A normalized conversation, with a loss mark for each of its messages."""
+
     conversation: Conversation
-    marks: list[Mark]  # one for each message
+    marks: list[LossMark]
 
 
-def has_conversation(names: Iterable[str]) -> bool:
-    """Whether a row with these fields has a known form, even one that `read_row` refuses."""
-    present = set(names)
-    return not present.isdisjoint((*FIELDS, *_PREFERENCES)) or any(map(present.issuperset, _PAIRS))
+def has_conversation(column_names: Iterable[str]) -> bool:
+    """Return whether a row with these columns has a known format, even one that `parse_chat_row` refuses."""
+    columns = set(column_names)
+    if not columns.isdisjoint((*MESSAGES_FIELDS, *_PREFERENCE_COLUMNS)):
+        return True
+    return any(columns.issuperset(pair) for pair in _QUESTION_ANSWER_PAIRS)
 
 
-def with_messages(row: ChatRow) -> tuple[ChatRow, str]:
-    """Return the row with a list of messages, whichever form it has, and the field of that list."""
-    if field := next((field for field in FIELDS if row.get(field)), None):
-        return row, field
-    pair = next((pair for pair in _PAIRS if all(row.get(key) is not None for key in pair)), None)
-    if pair is None:
-        _refuse_preferences(row, FIELDS[0])
-        return {FIELDS[0]: []}, FIELDS[0]
-    shown = (*pair, _HISTORY) if isinstance(row[pair[0]], list) else (*pair, _HISTORY, *_QUESTIONS, *_INPUTS)
-    rest = {key: value for key, value in row.items() if key not in shown}
-    return rest | {FIELDS[0]: [*_history(row), *_exchange(row, *pair)]}, FIELDS[0]
+def to_messages_row(row: ChatRow) -> tuple[ChatRow, str]:
+    """Return the row with a list of messages, whichever format it has, and the name of that list's field.
 
-
-def parse_chat_row(row: ChatRow, field: str, names: Set[str] | None) -> Chat:
-    """Read all that a row from `with_messages` says, or refuse it.
-
-    `names` are those that the template reads. With None, nothing is refused that some template might read.
+    For example, Alpaca's row {"instruction": "Add these.", "input": "2, 2", "output": "4"} gets a user's message with
+    the first two on a line each, and an assistant's with the third. A row of no known format gets no messages.
     """
-    _refuse_preferences(row, field)
-    _refuse_unheeded_columns(row)
-    given = _all_messages(row, field)
-    system = _system_prompt(row)
-    tools = [tool for key in (TOOLS, _FUNCTIONS) for tool in parsed(row.get(key), list, f"'{key}'") or ()]
-    conversation = conversation_of({field: given, SYSTEM: system, TOOLS: tools, VARIABLES: row.get(VARIABLES)}, field)
-    assert conversation is not None
-    messages = conversation["messages"]
-    if system and system.strip() not in messages[0].get("content", ""):
-        raise UserError("the row has one system prompt beside its messages, and another among them. Keep one")
+    for field in MESSAGES_FIELDS:
+        if row.get(field):
+            return row, field
 
-    marks = [Mark(False)] * (len(messages) - len(given))
-    for number, (message, raw) in enumerate(zip(messages[len(marks) :], given, strict=True), 1):
-        marks.append(_read_message(message, raw, f"message {number}", names))
-    if switch_of(row, "the row", _ROW_SWITCHES) is False or row.get("loss") is False:
-        marks = [Mark(False)] * len(messages)
-    conversation = _variables(row) | conversation
-    _refuse_unshown_columns(row, field, conversation)
-    if names is not None:
-        _refuse_unread_variables(conversation, names)
-    _respell_functions(conversation)
+    field = MESSAGES_FIELDS[0]
+    for question_key, answer_key in _QUESTION_ANSWER_PAIRS:
+        if row.get(question_key) is None or row.get(answer_key) is None:
+            continue
+        consumed = {question_key, answer_key, _HISTORY_COLUMN}
+        if not isinstance(row[question_key], list):
+            consumed.update(_QUESTION_COLUMNS, _INPUT_COLUMNS)
+        converted = {key: value for key, value in row.items() if key not in consumed}
+        converted[field] = _history_messages(row)
+        converted[field] += _pair_messages(row, question_key, answer_key)
+        return converted, field
+
+    _check_not_preference_row(row, field)
+    return {field: []}, field
+
+
+def parse_chat_row(row: ChatRow, field: str, template_names: Set[str] | None) -> Chat:
+    """Read all that a row from `to_messages_row` says, or refuse it.
+
+    Args:
+        field: The field that holds the messages.
+        template_names: The variables and fields that the chat template reads. With None, nothing is refused that some
+            template might read.
+    """
+    _check_not_preference_row(row, field)
+    _check_no_unsupported_columns(row)
+    raw_messages = _complete_messages(row, field)
+    conversation = _build_conversation(row, field, raw_messages)
+    marks = _read_messages(row, conversation["messages"], raw_messages, template_names)
+
+    conversation = _template_variables(row) | conversation
+    _check_context_is_shown(row, field, conversation)
+    if template_names is not None:
+        _check_variables_are_read(conversation, template_names)
+    _normalize_function_fields(conversation)
     return Chat(conversation, marks)
 
 
-def _all_messages(row: ChatRow, field: str) -> list[Any]:
-    """Return the row's messages, with the question or the answer that it keeps beside them if they lack one."""
-    messages = parsed(row[field], list, f"'{field}'")
-    if role_of(messages[0]) == ASSISTANT and row.get("prompt"):
-        messages = [*map(_as_context, _as_messages(row["prompt"], "user")), *messages]
-    answer = next((row[key] for key in _ANSWERS if key != field and row.get(key)), None)
-    if answer and role_of(messages[-1]) != ASSISTANT:
-        messages = [*messages, *_answer(row, answer)]
+# Questions and answers in columns of their own.
+
+
+def _history_messages(row: ChatRow) -> list[Message]:
+    """Turn Alpaca's earlier pairs into messages. As in LLaMA-Factory, their answers are trained on."""
+    messages = []
+    for item in parse_json_field(row.get(_HISTORY_COLUMN), list, f"'{_HISTORY_COLUMN}'") or ():
+        if isinstance(item, dict):
+            messages.append(item)
+        elif isinstance(item, list) and len(item) == 2:
+            question, answer = item
+            messages.append({"role": "user", "content": question})
+            messages.append({"role": ASSISTANT, "content": answer})
+        else:
+            raise UserError(f"'{_HISTORY_COLUMN}' is not a list of pairs, each of a question and its answer")
     return messages
 
 
-def _exchange(row: ChatRow, question_key: str, answer_key: str) -> list[Message]:
+def _pair_messages(row: ChatRow, question_key: str, answer_key: str) -> list[Message]:
     """Turn Alpaca's or TRL's pair into messages. As in TRL, an answer within the prompt is only context."""
-    question, answer = row[question_key], row[answer_key]
-    asked: list[Message]
+    question = row[question_key]
+    prompt: list[Message]
     if isinstance(question, list):
-        asked = [_as_context(message) for message in question]
-        if any(_has_value(row.get(key)) for key in _INPUTS if key != question_key):
+        prompt = [_as_context(message) for message in question]
+        if any(_has_content(row.get(key)) for key in _INPUT_COLUMNS if key != question_key):
             raise UserError(f"'{question_key}' is a list of messages, and the row has further input. Put that in one")
     else:
-        asked = [{"role": "user", "content": _question(row, question_key, answer_key)}]
-    if isinstance(answer, list | dict):
-        return [*asked, *_answer(row, answer)]
-    text = _plain(answer, answer_key)
-    return [*asked, *_answer(row, text)] if text.strip() else asked
+        prompt = [{"role": "user", "content": _join_question(row, question_key, answer_key)}]
+
+    answer = row[answer_key]
+    if not isinstance(answer, list | dict):
+        answer = _column_text(answer, answer_key)
+        if not answer.strip():
+            return prompt
+    return [*prompt, *_answer_messages(row, answer)]
 
 
-def _question(row: ChatRow, question_key: str, answer_key: str) -> str:
+def _join_question(row: ChatRow, question_key: str, answer_key: str) -> str:
     """Join all that a row asks, with each column on a line of its own and without those that repeat another."""
-    own = _plain(row[question_key], question_key)
-    given = {key: row[key] for key in (*_QUESTIONS, *_INPUTS) if row.get(key) not in (None, "", [])}
-    if isinstance(given.get("prompt"), list) and any(own in text for text in _texts_in(given["prompt"])):
-        del given["prompt"]  # the same question as messages, for reinforcement learning
-    texts = {key: _plain(value, key) for key, value in given.items()}
-    for key in [key for key in _QUESTIONS if key in texts and key != question_key]:
+    question = _column_text(row[question_key], question_key)
+    columns = {}
+    for key in (*_QUESTION_COLUMNS, *_INPUT_COLUMNS):
+        if row.get(key) not in (None, "", []):
+            columns[key] = row[key]
+    prompt = columns.get("prompt")
+    if isinstance(prompt, list) and any(question in text for text in _collect_texts(prompt)):
+        del columns["prompt"]  # It is the same question as messages, for reinforcement learning.
+    texts = {key: _column_text(value, key) for key, value in columns.items()}
+
+    for key in _QUESTION_COLUMNS:
+        if key == question_key or key not in texts:
+            continue
         other = texts[key].strip()
-        if other in own:
+        if other in question:
             del texts[key]
-        elif own and own.strip() in other:
-            # Alpaca's `prompt` is the row in a template of its own, which may end with the answer.
+        elif question and question.strip() in other:
+            # Alpaca's `prompt` is the row in a template of its own, which may end with the answer. Any other column
+            # that contains the question is the fuller one.
             is_rendered = question_key == "instruction" or other.endswith(str(row[answer_key]).strip())
             texts.pop(key if is_rendered else question_key, None)
     return "\n".join(texts.values())
 
 
-def _answer(row: ChatRow, answer: Any) -> list[Any]:
-    """Return the messages of an answer that stands in a column, with the reasoning that stands beside it."""
+def _answer_messages(row: ChatRow, answer: Any) -> list[Any]:
+    """Turn an answer that stands in a column into messages, with the reasoning that stands beside it."""
     messages = _as_messages(answer, ASSISTANT)
-    if len(messages) != 1 or role_of(messages[0]) != ASSISTANT or any(map(messages[0].get, REASONING_FIELDS)):
+    if len(messages) != 1 or normalized_role(messages[0]) != ASSISTANT:
         return messages
-    content = "\n".join(_texts_in(messages[0].get("content")))
-    is_inline = "</think>" in content
-    thoughts = {key: text for key, text in _reasoning(row).items() if not (is_inline and text.strip() in content)}
-    return [messages[0] | thoughts]
+    message = messages[0]
+    if any(message.get(key) for key in REASONING_FIELDS):
+        return messages
+
+    reasoning = _reasoning_columns(row)
+    content = "\n".join(_collect_texts(message.get("content")))
+    if "</think>" in content:  # The answer may have the same reasoning inline.
+        reasoning = {key: text for key, text in reasoning.items() if text.strip() not in content}
+    return [message | reasoning]
 
 
-def _reasoning(row: ChatRow) -> dict[str, str]:
-    """Return the row's columns of reasoning, without those that only name a mode."""
-    texts = {key: row[key] for key in REASONING_FIELDS if isinstance(row.get(key), str)}
-    return {key: text for key, text in texts.items() if text.strip().lower() not in ("", *_REASONING_MODES)}
+def _reasoning_columns(row: ChatRow) -> dict[str, str]:
+    """Return the row's columns of reasoning, without those that are blank or only name a mode."""
+    columns = {}
+    for key in REASONING_FIELDS:
+        text = row.get(key)
+        if isinstance(text, str) and text.strip().lower() not in ("", *_REASONING_MODES):
+            columns[key] = text
+    return columns
 
 
-def _plain(value: Any, key: str) -> str:
+def _column_text(value: Any, key: str) -> str:
     """Return a column's text. The answer to a sum may be stored as a number."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise UserError(f"'{key}' is not text")
@@ -202,174 +350,319 @@ def _plain(value: Any, key: str) -> str:
 
 
 def _as_messages(value: Any, role: str) -> list[Any]:
+    """Turn a text, a message or a list of messages into a list of messages. A text is given the role."""
     if isinstance(value, list):
         return value
-    return [value if isinstance(value, dict) else {"role": role, "content": value}]
+    if isinstance(value, dict):
+        return [value]
+    return [{"role": role, "content": value}]
 
 
 def _as_context(message: Any) -> Any:
-    if role_of(message) == ASSISTANT and all(message.get(key) is None for key in MARK_FIELDS):
+    """Take an answer out of the loss, unless it has a mark of its own."""
+    if normalized_role(message) == ASSISTANT and all(message.get(key) is None for key in MARK_FIELDS):
         return message | {"weight": 0}
     return message
 
 
-def _history(row: ChatRow) -> list[Message]:
-    """Turn Alpaca's earlier pairs into messages. As in LLaMA-Factory, their answers are learnt."""
-    messages = []
-    for earlier in parsed(row.get(_HISTORY), list, f"'{_HISTORY}'") or ():
-        if isinstance(earlier, dict):
-            messages.append(earlier)
-        elif isinstance(earlier, list) and len(earlier) == 2:
-            messages += [{"role": "user", "content": earlier[0]}, {"role": ASSISTANT, "content": earlier[1]}]
-        else:
-            raise UserError(f"'{_HISTORY}' is not a list of pairs, each of a question and its answer")
+# The steps of `parse_chat_row`.
+
+
+def _complete_messages(row: ChatRow, field: str) -> list[Any]:
+    """Return the row's messages, with the question or the answer that it keeps in a column if they lack one."""
+    messages = parse_json_field(row[field], list, f"'{field}'")
+    if normalized_role(messages[0]) == ASSISTANT and row.get("prompt"):
+        prompt = [_as_context(message) for message in _as_messages(row["prompt"], "user")]
+        messages = [*prompt, *messages]
+    answer = next((row[key] for key in _ANSWER_COLUMNS if key != field and row.get(key)), None)
+    if answer and normalized_role(messages[-1]) != ASSISTANT:
+        messages = [*messages, *_answer_messages(row, answer)]
     return messages
 
 
+def _build_conversation(
+    row: ChatRow,
+    field: str,
+    raw_messages: list[Any],
+) -> Conversation:
+    """Normalize the messages together with the system prompt and the tools, each of which has two possible columns."""
+    system_prompt = _system_prompt(row)
+    tools: list[Any] = []
+    for key in (TOOLS_FIELD, _FUNCTIONS_COLUMN):
+        tools += parse_json_field(row.get(key), list, f"'{key}'") or ()
+    merged_row = {
+        field: raw_messages,
+        SYSTEM_FIELD: system_prompt,
+        TOOLS_FIELD: tools,
+        TEMPLATE_KWARGS_FIELD: row.get(TEMPLATE_KWARGS_FIELD),
+    }
+    conversation = normalize_conversation(merged_row, field)
+    assert conversation is not None
+    if system_prompt and system_prompt.strip() not in conversation["messages"][0].get("content", ""):
+        raise UserError("the row has one system prompt beside its messages, and another among them. Keep one")
+    return conversation
+
+
 def _system_prompt(row: ChatRow) -> str | None:
-    prompts = {text for key in _SYSTEMS if (text := text_of(row.get(key), f"'{key}'")) and text.strip()}
+    """Return the system prompt that stands in either of its columns, and refuse two that differ."""
+    texts = [join_text_parts(row.get(key), f"'{key}'") for key in _SYSTEM_COLUMNS]
+    prompts = {text for text in texts if text and text.strip()}
     if len(prompts) > 1:
-        raise UserError(f"'{_SYSTEMS[0]}' and '{_SYSTEMS[1]}' differ. Keep one")
+        raise UserError(f"'{_SYSTEM_COLUMNS[0]}' and '{_SYSTEM_COLUMNS[1]}' differ. Keep one")
     return prompts.pop() if prompts else None
 
 
-def _variables(row: ChatRow) -> dict[str, Any]:
-    """Return the template's variables that stand beside the messages."""
-    variables = {key: row[key] for key in _TEMPLATE_VARIABLES if row.get(key) is not None}
-    documents = row.get(_DOCUMENTS)
-    if isinstance(documents, list) and any(isinstance(each, dict) and "text" in each for each in documents):
-        variables[_DOCUMENTS] = documents
+def _read_messages(
+    row: ChatRow,
+    messages: list[Message],
+    raw_messages: list[Any],
+    template_names: Set[str] | None,
+) -> list[LossMark]:
+    """Check each message, and return their loss marks. A flag on the whole row can switch them all off."""
+    # A system prompt from a column has no raw message.
+    inserted = len(messages) - len(raw_messages)
+    marks = [LossMark(is_learnt=False)] * inserted
+    for number, (message, raw) in enumerate(zip(messages[inserted:], raw_messages, strict=True), start=1):
+        marks.append(_read_message(message, raw, f"message {number}", template_names))
+    if read_train_flag(row, "the row", _ROW_FLAG_COLUMNS) is False or row.get("loss") is False:
+        return [LossMark(is_learnt=False)] * len(messages)
+    return marks
+
+
+def _read_message(
+    message: Message,
+    raw: Message,
+    label: str,
+    template_names: Set[str] | None,
+) -> LossMark:
+    """Check the fields that normalizing left on a message, and return its loss mark. A refusal becomes its content.
+
+    Args:
+        message: The normalized message, which is changed in place.
+        raw: The same message as the file has it, whose content still has its parts.
+    """
+    raw_content = raw.get("content") or raw.get("value")
+    is_tool_call = (raw.get("role") or raw.get("from")) in TOOL_CALL_ROLES
+    parts = []
+    if isinstance(raw_content, list) and not is_tool_call:
+        parts = parse_content_parts(raw_content, f"the content of {label}")
+
+    refusal = join_text_parts(message.get("refusal"), f"'refusal' of {label}")
+    if refusal:
+        if message.get("content") not in (None, "", refusal):
+            raise UserError(f"{label} has both content and a refusal. Keep one")
+        message["content"] = refusal
+    if "content" not in message and "tool_calls" not in message:
+        raise UserError(f"{label} has no content")
+
+    if template_names is not None:
+        supported = list(_SUPPORTED_MESSAGE_FIELDS)
+        if message.get("thinking"):
+            supported += _REASONING_COPY_FIELDS
+        _check_no_unknown_fields(message, supported, template_names, label)
+        for part in parts:
+            # The template sees only the joined text of the parts, and none of their fields.
+            _check_no_unknown_fields(
+                fields=part.other_fields,
+                supported=FLAG_FIELDS,
+                template_names=set(),
+                label=f"a part of {label}",
+            )
+        for call in message.get("tool_calls", ()):
+            _check_no_unknown_fields(
+                fields=call | call["function"],
+                supported=["function"],
+                template_names=template_names,
+                label=f"a call of {label}",
+            )
+
+    mark = read_loss_mark(message, parts, label)
+    if mark.is_learnt:
+        _check_not_undesirable(message, label)
+    return mark
+
+
+def _template_variables(row: ChatRow) -> dict[str, Any]:
+    """Return the template's variables that stand in columns of their own."""
+    variables = {key: row[key] for key in _TEMPLATE_VARIABLE_COLUMNS if row.get(key) is not None}
+    documents = row.get(_DOCUMENTS_COLUMN)
+    if isinstance(documents, list) and any(isinstance(item, dict) and "text" in item for item in documents):
+        variables[_DOCUMENTS_COLUMN] = documents
     return variables
 
 
-def _refuse_preferences(row: ChatRow, field: str) -> None:
-    """Refuse a row that compares answers, unless its messages are one of them, as UltraFeedback's are."""
-    key = next((key for key in _PREFERENCES if row.get(key) and isinstance(row[key], str | list | dict)), None)
-    is_chosen = field in _PREFERENCES or (row.get(field) and row[field] == row.get("chosen"))
-    if key and not is_chosen:
-        raise UserError(
-            f"'{key}' makes it a row of preferences, and only supervised fine-tuning is offered. Put the answer to "
-            "learn in the messages, and name the other answers' fields in ignore_fields"
-        )
+def _normalize_function_fields(conversation: Conversation) -> None:
+    """Put each call's id and arguments, and each tool's schema, where templates look for them. Works in place."""
+    for message in conversation["messages"]:
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            if "id" in function:  # The call was given without a wrapper.
+                call.setdefault("id", function["id"])
+            for alias in ("args", "input"):
+                if alias in function:
+                    function.setdefault("arguments", function[alias])
+
+    for number, tool in enumerate(conversation.get(TOOLS_FIELD) or (), start=1):
+        function = tool.get("function", tool) if isinstance(tool, dict) else {}
+        schema = function.get("parameters") or function.get("input_schema")
+        if schema:
+            function["parameters"] = parse_json_field(
+                value=schema,
+                expected_type=dict | list,
+                label=f"'parameters' of tool {number}",
+            )
 
 
-def _refuse_verdicts(fields: dict[str, Any], which: str) -> None:
-    for key in _VERDICTS:
-        if (verdict := str(fields.get(key)).lower()) in ("false", "0", "0.0"):
+# The checks.
+
+
+def _check_not_preference_row(row: ChatRow, field: str) -> None:
+    """Refuse a row that compares answers, unless its messages are one of those, as UltraFeedback's are."""
+    if field in _PREFERENCE_COLUMNS or (row.get(field) and row[field] == row.get("chosen")):
+        return
+    for key in _PREFERENCE_COLUMNS:
+        if row.get(key) and isinstance(row[key], str | list | dict):
+            raise UserError(
+                f"'{key}' makes it a row of preferences, and only supervised fine-tuning is offered. Put the answer to "
+                "learn in the messages, and name the other answers' fields in ignore_fields"
+            )
+
+
+def _check_not_undesirable(fields: dict[str, Any], label: str) -> None:
+    """Refuse a row or a message that has a negative label for KTO."""
+    for key in _KTO_LABEL_FIELDS:
+        value = str(fields.get(key)).lower()
+        if value in ("false", "0", "0.0"):
             raise UndesirableAnswerError(
-                f"{key}={verdict} marks {which} as undesirable, as KTO does, and here it would be learnt. Remove it or "
+                f"{key}={value} marks {label} as undesirable, as KTO does, and here it would be learnt. Remove it or "
                 "give it weight: 0 instead, or name the field in ignore_fields if it means something else"
             )
 
 
-def _refuse_unshown_columns(row: ChatRow, field: str, conversation: Conversation) -> None:
+def _check_no_unsupported_columns(row: ChatRow) -> None:
+    """Refuse the columns that would change the input or the loss in a way that is not offered."""
+    _check_not_undesirable(row, "its answer")
+    for key in _MEDIA_COLUMNS:
+        if _has_content(row.get(key)):
+            raise UserError(
+                f"the row has '{key}', and the model reads only text. If its answers do without, name it in "
+                "ignore_fields"
+            )
+
+    mask_keys = [key for key in _MASK_COLUMNS if _is_mask_list(key, row.get(key))]
+    # In NeMo's format `mask` names a role, and masking the user is what happens anyway.
+    if row.get("mask") not in (None, "", []) and str(row["mask"]).lower() not in ("user", "human"):
+        mask_keys.append("mask")
+    if mask_keys:
+        raise UserError(
+            f"'{mask_keys[0]}' beside the messages is not supported. Put weight: 0 on each message not to learn"
+        )
+
+    for key in _RENDERING_COLUMNS:
+        value = row.get(key)
+        if isinstance(value, str | dict) and re.search(r"\{%|\{\{|json_schema", str(value)):
+            raise UserError(f"'{key}' would change what the model is shown. Put that in a message, and drop it")
+    if _has_content(row.get(_HISTORY_COLUMN)):
+        raise UserError(
+            f"the row has '{_HISTORY_COLUMN}' beside its messages. Put the earlier turns among them, or drop it"
+        )
+
+
+def _is_mask_list(key: str, value: Any) -> bool:
+    """Return whether a column is a list that masks tokens or turns. `labels` may just list topics or classes."""
+    if not isinstance(value, list) or not value:
+        return False
+    if key != "labels":
+        return True
+    return -100 in value or all(isinstance(item, bool) for item in value)
+
+
+def _check_context_is_shown(
+    row: ChatRow,
+    field: str,
+    conversation: Conversation,
+) -> None:
     """Refuse a column that the answer may rest on, unless the conversation has its text too."""
-    columns = {key: row.get(key) for key in (*_SHOWN, _DOCUMENTS) if key != field and key not in conversation}
-    columns |= {key: row[key] for key in REASONING_FIELDS if key in _reasoning(row) or isinstance(row.get(key), list)}
-    if not any(map(_has_value, columns.values())):
+    keys = []
+    for key in (*_CONTEXT_COLUMNS, _DOCUMENTS_COLUMN):
+        if key != field and key not in conversation:
+            keys.append(key)
+    reasoning = _reasoning_columns(row)
+    for key in REASONING_FIELDS:
+        if key in reasoning or isinstance(row.get(key), list):
+            keys.append(key)
+    keys = [key for key in keys if _has_content(row.get(key))]
+    if not keys:
         return
-    shown = " ".join(" ".join(_texts_in(conversation)).split())
-    for key, value in columns.items():
-        if _has_value(value) and any(" ".join(text.split()) not in shown for text in _texts_in(value)):
+
+    shown = _collapse_whitespace(" ".join(_collect_texts(conversation)))
+    for key in keys:
+        if any(_collapse_whitespace(text) not in shown for text in _collect_texts(row[key])):
             raise UserError(
                 f"the row has '{key}', whose text is in none of its messages, so the model would not be shown it. Put "
                 "it in a message, or name it in ignore_fields if the answers do without"
             )
 
 
-def _texts_in(value: Any) -> list[str]:
-    """List the texts in a value of any depth. A number counts only as an item of a list, as a choice may be one."""
-    if isinstance(value, dict):
-        return [text for each in value.values() for text in _texts_in(each)]
-    if isinstance(value, list):
-        return [text for each in value for text in ([str(each)] if isinstance(each, int | float) else _texts_in(each))]
-    return [value] if isinstance(value, str) else []
-
-
-def _refuse_unheeded_columns(row: ChatRow) -> None:
-    _refuse_verdicts(row, "its answer")
-    if media := next((key for key in _MEDIA if _has_value(row.get(key))), None):
-        raise UserError(
-            f"the row has '{media}', and the model reads only text. If its answers do without, name it in ignore_fields"
-        )
-    for key in _MASKS:
-        if isinstance(mask := row.get(key), list) and _is_mask(key, mask):
-            raise UserError(f"'{key}' beside the messages cannot be heeded. Put weight: 0 on each message not to learn")
-    if row.get("mask") not in (None, "", []) and str(row["mask"]).lower() not in ("user", "human"):  # NeMo's role
-        raise UserError("'mask' beside the messages cannot be heeded. Put weight: 0 on each message not to learn")
-    for key in _RENDERING:
-        if isinstance(value := row.get(key), str | dict) and re.search(r"\{%|\{\{|json_schema", str(value)):
-            raise UserError(f"'{key}' would change what the model is shown. Put that in a message, and drop it")
-    if _has_value(row.get(_HISTORY)):
-        raise UserError(f"the row has '{_HISTORY}' beside its messages. Put the earlier turns among them, or drop it")
-
-
-def _is_mask(key: str, values: list[Any]) -> bool:
-    """Tell a mask from `labels` that are topics or classes."""
-    return bool(values) and (key != "labels" or -100 in values or all(isinstance(each, bool) for each in values))
-
-
-def _has_value(value: Any) -> bool:
-    return isinstance(value, str | list | dict | bytes) and value not in ("", "[]", [], {}, b"")
-
-
-def _read_message(message: Message, raw: Message, which: str, names: Set[str] | None) -> Mark:
-    """Heed what the spelling of a message leaves in its further fields, and return its mark."""
-    content = raw.get("content") or raw.get("value")
-    is_call = (raw.get("role") or raw.get("from")) in CALLING_ROLES
-    parts = parts_of(content, f"the content of {which}") if isinstance(content, list) and not is_call else []
-    if refusal := text_of(message.get("refusal"), f"'refusal' of {which}"):
-        if message.get("content") not in (None, "", refusal):
-            raise UserError(f"{which} has both content and a refusal. Keep one")
-        message["content"] = refusal
-    if "content" not in message and "tool_calls" not in message:
-        raise UserError(f"{which} has no content")
-    heeded = (*_HEEDED, *_COPIES_OF_REASONING) if message.get("thinking") else _HEEDED
-    _refuse_unheeded_fields(message, heeded, which, names)
-    for part in parts:
-        _refuse_unheeded_fields(part.fields, (*SWITCHES, "masked"), f"a part of {which}", set())
-    for call in message.get("tool_calls", ()):
-        _refuse_unheeded_fields(call | call["function"], ("function",), f"a call of {which}", names)
-    mark = mark_of(message, parts, which)
-    if mark.is_learnt:
-        _refuse_verdicts(message, which)
-    return mark
-
-
-def _refuse_unheeded_fields(fields: dict[str, Any], heeded: Iterable[str], which: str, names: Set[str] | None) -> None:
-    if names is None:
-        return
-    for key in sorted(fields.keys() - heeded):
+def _check_no_unknown_fields(
+    fields: dict[str, Any],
+    supported: Iterable[str],
+    template_names: Set[str],
+    label: str,
+) -> None:
+    """Refuse a field that neither we nor the template read, if its name suggests that it matters."""
+    for key in sorted(fields.keys() - supported):
         words = [word.lower() for word in re.findall("[A-Z]?[a-z]+", key)]
-        if not any(map(_MEANINGFUL_WORDS.fullmatch, words)) or words[-1] in _HARMLESS_ENDINGS:
+        if not any(_SUSPICIOUS_WORD.fullmatch(word) for word in words):
             continue
-        is_empty = fields[key] in (None, "", [], {}) or (key, fields[key]) == ("recipient", "all")
-        if not is_empty and key not in names:
-            raise UserError(
-                f"{which} has the field {key[:40]!r}, which may change what is shown or learnt, and is not understood. "
-                "Spell it as docs/conversations.md does, or name it in ignore_fields if it is metadata"
-            )
+        if words[-1] in _METADATA_SUFFIXES:
+            continue
+        value = fields[key]
+        is_empty = value in (None, "", [], {}) or (key == "recipient" and value == "all")
+        if is_empty or key in template_names:
+            continue
+        raise UserError(
+            f"{label} has the field {key[:40]!r}, which may change what is shown or learnt, and is not understood. "
+            "Spell it as docs/conversations.md does, or name it in ignore_fields if it is metadata"
+        )
 
 
-def _refuse_unread_variables(conversation: Conversation, names: Set[str]) -> None:
-    """Refuse the variables that a row has for another template to show. A switch has nothing to lose."""
+def _check_variables_are_read(
+    conversation: Conversation,
+    template_names: Set[str],
+) -> None:
+    """Refuse text that a row has for another template to show. A number or a flag that is not read loses no text."""
     for key, value in conversation.items():
-        if key not in ("messages", TOOLS) and _has_value(value) and key not in names:
+        if key not in ("messages", TOOLS_FIELD) and _has_content(value) and key not in template_names:
             raise UserError(
                 f"the row has {key[:40]!r}, which the chat template never reads. Name a template that does in "
                 "tokenizer.chat_template, put it in a message, or name it in ignore_fields"
             )
 
 
-def _respell_functions(conversation: Conversation) -> None:
-    """Put each call's id and arguments, and each tool's schema, where templates look for them."""
-    for call in (call for message in conversation["messages"] for call in message.get("tool_calls", ())):
-        function = call["function"]
-        if "id" in function:  # it was given without a wrapping
-            call.setdefault("id", function["id"])
-        if other := next((key for key in ("args", "input") if key in function), None):
-            function.setdefault("arguments", function[other])
-    for number, tool in enumerate(conversation.get(TOOLS) or (), 1):
-        function = tool.get("function", tool) if isinstance(tool, dict) else {}
-        if schema := function.get("parameters") or function.get("input_schema"):
-            function["parameters"] = parsed(schema, dict | list, f"'parameters' of tool {number}")
+def _has_content(value: Any) -> bool:
+    """Return whether a value is a text or a container, and is not empty."""
+    if not isinstance(value, str | list | dict | bytes):
+        return False
+    return value not in ("", "[]", [], {}, b"")
+
+
+def _collect_texts(value: Any) -> list[str]:
+    """Return the texts in a value of any depth. A number counts only as an item of a list, as a choice may be one."""
+    if isinstance(value, str):
+        return [value]
+    texts = []
+    if isinstance(value, dict):
+        for item in value.values():
+            texts += _collect_texts(item)
+    elif isinstance(value, list):
+        for item in value:
+            if isinstance(item, int | float):
+                texts.append(str(item))
+            else:
+                texts += _collect_texts(item)
+    return texts
+
+
+def _collapse_whitespace(text: str) -> str:
+    return " ".join(text.split())

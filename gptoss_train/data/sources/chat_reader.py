@@ -1,24 +1,36 @@
-"""The conversations in a file or a table. Each travels as JSON, in the spelling that templates take."""
+"""Reads the conversations in a JSON file or a table.
 
+Data preparation handles every document as bytes, whose hash orders it and decides whether it is held out. A
+conversation therefore travels as the JSON of its normalized form, which is the same whatever format its file has.
+"""
+
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from gptoss_train.config.data import SourceConfig
-from gptoss_train.data.chat.answers import answer_hashes
-from gptoss_train.data.chat.messages import FIELDS, VARIABLES, conversation_of, parsed
+from gptoss_train.data.chat.messages import (
+    MESSAGES_FIELDS,
+    TEMPLATE_KWARGS_FIELD,
+    Message,
+    normalize_conversation,
+    parse_json_field,
+)
 from gptoss_train.data.chat.row_schema import (
-    COLUMNS,
-    LEADING_COLUMNS,
+    KNOWN_COLUMNS,
+    PRIMARY_COLUMNS,
+    Chat,
     ChatRow,
     has_conversation,
     parse_chat_row,
-    with_messages,
+    to_messages_row,
 )
-from gptoss_train.data.sources.arrow_tables import TABLE_FORMATS, table_batches
-from gptoss_train.data.sources.input_file import File
+from gptoss_train.data.sources.arrow_tables import TABLE_FORMATS, read_table_batches
+from gptoss_train.data.sources.input_file import InputFile
 from gptoss_train.data.sources.input_types import ChatInput
 from gptoss_train.data.sources.text_reader import JSON_FORMATS, TextReader
 from gptoss_train.data.store.shards import MAX_ANSWER_HASHES
@@ -26,107 +38,199 @@ from gptoss_train.errors import UserError, as_user_error
 
 
 class ConversationJson(bytes):
-    """A conversation's JSON, by which it is known, with the row that it came from."""
+    """The JSON that identifies a conversation, with the row that it came from. It is empty if the row has no messages.
+
+    Attributes:
+        row: The row, with its messages as a list.
+        field: The field of the row that holds that list.
+        where: The row's place in its file, for errors.
+        is_first_reader: Whether its source has reader_version 1.
+    """
 
     row: ChatRow
-    field: str  # of the row's messages
-    where: str  # its line, for errors
+    field: str
+    where: str
     is_first_reader: bool
 
     @cached_property
     def answer_hashes(self) -> list[int]:
-        """The hashes by which a copy of the conversation is known."""
+        """The hashes of its first few answers, by which a copy of the conversation is recognized."""
         if not self or self.is_first_reader:
             return []
         with as_user_error(f"{self.where}: "):
-            return answer_hashes(parse_chat_row(self.row, self.field, None), MAX_ANSWER_HASHES)
+            return _hash_answers(parse_chat_row(self.row, self.field, template_names=None))
 
 
 class ConversationReader(TextReader):
-    formats, input_kind = JSON_FORMATS, ChatInput
+    """Yields a `ConversationJson` for each row."""
+
+    text_formats = JSON_FORMATS
+    input_type = ChatInput
 
     @property
-    def fields(self) -> tuple[str, ...]:
-        """Those that may hold a row's messages."""
-        field = self.config.text_field
-        return FIELDS if field in (SourceConfig.text_field, FIELDS[0]) else (field,)
+    def _detects_format(self) -> bool:
+        """Whether rows may have any known format. Otherwise `text_field` names the one field with the messages."""
+        return self.config.text_field in (SourceConfig.text_field, MESSAGES_FIELDS[0])
 
     @property
-    def field(self) -> str:
-        """How rows are read, for stamps. The tokens of one version must never serve another."""
-        reading = f"conversations in {self.fields[0]}"
-        if self.config.is_first_reader:
-            return reading
-        return f"{reading}, version {self.config.reader_version}, without {sorted(self.config.ignore_fields)}"
+    def _messages_field(self) -> str:
+        """The field in which the messages are expected first of all."""
+        return MESSAGES_FIELDS[0] if self._detects_format else self.config.text_field
 
     @cached_property
     def _columns(self) -> set[str]:
-        return {*self.fields, *COLUMNS}.difference(self.config.ignore_fields)
+        """The columns that are read."""
+        return {self._messages_field, *KNOWN_COLUMNS}.difference(self.config.ignore_fields)
 
-    def read(self, file: File) -> Iterator[bytes]:
-        if self.format(file.name) in TABLE_FORMATS:
-            leading = LEADING_COLUMNS if self.fields == FIELDS else self.fields
-            others = sorted(self._columns.difference(leading))
-            return self.table(file.name, table_batches(file, leading, others, self.limit, self))
-        return (self._conversation(row, where) for row, where in self.json_objects(file, self.fields[0]))
+    @property
+    def cache_tag(self) -> str:
+        """What cache keys say about how a row is read. The tokens of one reader version must never serve another."""
+        tag = f"conversations in {self._messages_field}"
+        if self.config.is_first_reader:
+            return tag
+        return f"{tag}, version {self.config.reader_version}, without {sorted(self.config.ignore_fields)}"
 
-    def table(self, label: str, batches: Iterable[Any]) -> Iterator[bytes]:
-        number = 0
+    def read(self, file: InputFile) -> Iterator[bytes]:
+        """Yield the conversations of a JSON, Parquet or Arrow file."""
+        if self.format(file.name) not in TABLE_FORMATS:
+            rows = self.read_json_objects(file, example_field=self._messages_field)
+            return (self._to_conversation(row, where) for row, where in rows)
+
+        primary_columns = PRIMARY_COLUMNS if self._detects_format else (self._messages_field,)
+        batches = read_table_batches(
+            file,
+            one_of=primary_columns,
+            optional=sorted(self._columns.difference(primary_columns)),
+            max_value_bytes=self.max_document_bytes,
+            errors=self,
+        )
+        return self.read_batches(file.name, batches)
+
+    def read_batches(self, label: str, batches: Iterable[Any]) -> Iterator[bytes]:
+        """Yield the conversations in Arrow's tables or record batches. `label` names their file or shard."""
+        row_number = 0
         for batch in batches:
-            self._check_form(batch.schema.names, label)
-            for row in batch.select([name for name in batch.schema.names if name in self._columns]).to_pylist():
-                number += 1
+            self._check_has_conversation(batch.schema.names, label)
+            columns = [name for name in batch.schema.names if name in self._columns]
+            for row in batch.select(columns).to_pylist():
+                row_number += 1
                 row = {name: _without_nulls(value) for name, value in row.items()}
-                yield self._conversation(row, f"{label}, row {number}")
+                yield self._to_conversation(row, f"{label}, row {row_number}")
 
-    def _check_form(self, names: Iterable[str], where: str) -> None:
-        if not (has_conversation(names) if self.fields == FIELDS else self.fields[0] in names):
-            raise self.no_field(where, self.fields[0], names)
+    def _check_has_conversation(self, columns: Iterable[str], where: str) -> None:
+        """Refuse a row or a table that has no conversation in any known format."""
+        is_known = has_conversation(columns) if self._detects_format else self._messages_field in columns
+        if not is_known:
+            raise self.missing_field_error(where, self._messages_field, columns)
 
-    def _conversation(self, given: ChatRow, where: str) -> bytes:
-        self._check_form(given, where)
+    def _to_conversation(self, raw_row: ChatRow, where: str) -> ConversationJson:
+        """Normalize one row. Its marks are read, and its other fields checked, only once the template is known."""
+        self._check_has_conversation(raw_row, where)
         try:
-            row = {key: value for key, value in given.items() if key in self._columns}
-            if not self.config.is_first_reader:
-                row = _without_nans(row)
-            row, field = with_messages(row) if self.fields == FIELDS else (row, self.fields[0])
-            if self.config.ignore_fields:
-                row[field] = [self._without_ignored(each) for each in parsed(row[field], list, f"'{field}'") or ()]
-                row[VARIABLES] = self._without_ignored(parsed(row.get(VARIABLES), dict, f"'{VARIABLES}'"))
-            conversation = conversation_of(row, field)
-            text = conversation and json.dumps(conversation, ensure_ascii=False, default=str)
+            row, field = self._clean_row(raw_row)
+            conversation = normalize_conversation(row, field)
+            text = json.dumps(conversation, ensure_ascii=False, default=str) if conversation else None
         except (UserError, RecursionError) as error:
             raise UserError(f"{where}: {error}. Mend or remove the row.") from None
-        placed = ConversationJson(self.encoded(text, where))
-        placed.row = row
-        placed.field = field
-        placed.where = where
-        placed.is_first_reader = self.config.is_first_reader
-        return placed
 
-    def _without_ignored(self, fields: Any) -> Any:
+        result = ConversationJson(self.encode_text(text, where))
+        result.row = row
+        result.field = field
+        result.where = where
+        result.is_first_reader = self.config.is_first_reader
+        return result
+
+    def _clean_row(self, raw_row: ChatRow) -> tuple[ChatRow, str]:
+        """Drop metadata, missing values and ignored fields. Returns the row, and the field that has its messages."""
+        row = {key: value for key, value in raw_row.items() if key in self._columns}
+        if not self.config.is_first_reader:
+            row = _without_nans(row)
+        field = self._messages_field
+        if self._detects_format:
+            row, field = to_messages_row(row)
+
+        if self.config.ignore_fields:
+            messages = parse_json_field(row[field], list, f"'{field}'") or ()
+            row[field] = [self._without_ignored_fields(message) for message in messages]
+            template_kwargs = parse_json_field(
+                value=row.get(TEMPLATE_KWARGS_FIELD),
+                expected_type=dict,
+                label=f"'{TEMPLATE_KWARGS_FIELD}'",
+            )
+            row[TEMPLATE_KWARGS_FIELD] = self._without_ignored_fields(template_kwargs)
+        return row, field
+
+    def _without_ignored_fields(self, fields: Any) -> Any:
+        """Drop the keys in the setting `ignore_fields` from a message. Any other value is left for the parser."""
         if not isinstance(fields, dict):
             return fields
         return {key: value for key, value in fields.items() if key not in self.config.ignore_fields}
 
 
-def reader_for(key: str, config: SourceConfig) -> TextReader:
-    return (ConversationReader if config.kind == "chat" else TextReader)(key, config)
+def make_reader(key: str, config: SourceConfig) -> TextReader:
+    """Return the reader for a source's kind. `key` is that of the source's settings."""
+    if config.kind == "chat":
+        return ConversationReader(key, config)
+    return TextReader(key, config)
 
 
 def _without_nans(row: ChatRow) -> ChatRow:
     """Drop the columns and the messages' fields that hold NaN, which pandas writes for a missing value."""
+    cleaned = _drop_nan_fields(row)
+    for key, value in cleaned.items():
+        if isinstance(value, list):
+            cleaned[key] = [_drop_nan_fields(item) for item in value]
+    return cleaned
 
-    def present(fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {key: each for key, each in fields.items() if not (isinstance(each, float) and math.isnan(each))}
 
-    return {key: list(map(present, each)) if isinstance(each, list) else each for key, each in present(row).items()}
+def _drop_nan_fields(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    present = {}
+    for key, value in fields.items():
+        is_nan = isinstance(value, float) and math.isnan(value)
+        if not is_nan:
+            present[key] = value
+    return present
 
 
 def _without_nulls(value: Any) -> Any:
-    """Drop the null keys, as a table gives each object every key that any of its kind has."""
+    """Drop the null keys at any depth, as a table gives each object every key that any of its kind has."""
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def _hash_answers(chat: Chat) -> list[int]:
+    """Hash each of the first MAX_ANSWER_HASHES messages that are trained on, together with all that come before it.
+
+    Two rows that share such a hash teach the same answer to the same history, even if one of them goes on for longer.
+    That is how a held-out conversation is recognized among the training data.
+    """
+    hashes: list[int] = []
+    running_hash = hashlib.sha256()
+    for message, mark in zip(chat.conversation["messages"], chat.marks, strict=True):
+        running_hash.update(json.dumps(_essential_content(message), sort_keys=True, default=str).encode())
+        if mark.is_learnt and len(hashes) < MAX_ANSWER_HASHES:
+            hashes.append(int.from_bytes(running_hash.digest()[:8], "little"))
+    return hashes
+
+
+def _essential_content(message: Message) -> list[Any]:
+    """Return what a message says, without the marks, ids and metadata in which two copies of it may differ."""
+    role = "system" if message["role"] == "developer" else message["role"]
+    texts = [message.get(key, "").strip() for key in ("thinking", "content")]
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [(function["name"], _parse_arguments(function)) for function in functions]
+    return [role, texts, calls]
+
+
+def _parse_arguments(function: dict[str, Any]) -> Any:
+    """Return a call's arguments as an object if they are valid JSON, so that both of their forms hash alike."""
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    return arguments or {}

@@ -1,265 +1,506 @@
-"""Sources made of users' files: what text and tokens have in common, and text."""
+"""The source for files of text or conversations, and the base of the one for token ids.
+
+It expands the user's paths, keeps the files that a reader knows, divides them into training and held-out files, and
+refuses a download that is incomplete. All of that goes by names, sizes and dates: the only file that it reads is a
+folder's README. A run with reader_version 1 knew no splits and made no such refusal, and goes on as it began.
+
+A folder of a Hub data set is typical. With `data.paths=[wiki]` and no further setting:
+
+    wiki/README.md                                read as the data set card
+    wiki/data/train-00000-of-00002.parquet        trained on
+    wiki/data/train-00001-of-00002.parquet        trained on; without it, the source is refused
+    wiki/data/validation-00000-of-00001.parquet   held out
+    wiki/data/test-00000-of-00001.parquet         left out, with a note
+"""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 from gptoss_train.config.data import SourceConfig
 from gptoss_train.data.cache import CACHE_FOLDERS, digest
-from gptoss_train.data.download_checks import finished_name, missing_shards, shard_numbers, unfinished_download
+from gptoss_train.data.download_checks import (
+    check_little_is_skipped,
+    describe_missing_shards,
+    describe_partial_files,
+    download_target,
+    find_shard_numbers,
+    is_archive,
+    is_non_data_file,
+    select_possible_data,
+)
 from gptoss_train.data.sources.arrow_tables import TABLE_FORMATS
-from gptoss_train.data.sources.chat_reader import reader_for
-from gptoss_train.data.sources.input_file import File, beside, identity, unreadable_file_error
+from gptoss_train.data.sources.chat_reader import make_reader
+from gptoss_train.data.sources.input_file import (
+    InputFile,
+    PathListing,
+    canonical_name,
+    file_identity,
+    find_sibling,
+    list_folder,
+    parent_folder,
+    unreadable_file_error,
+)
 from gptoss_train.data.sources.input_types import SourceInput
-from gptoss_train.data.sources.listing import Listing, names_in
-from gptoss_train.data.sources.skipped import check_skipped, holds_no_data, is_archive, possible_data
 from gptoss_train.data.sources.splits import (
     ALL_SPLITS,
-    CARD,
-    TEST,
+    CARD_FILE,
+    TEST_SPLIT,
     TRAIN_SPLIT,
-    VALIDATION,
+    VALIDATION_SPLIT,
+    contains_word,
     find_splits,
-    has_word,
-    split_in,
+    split_of_name,
 )
-from gptoss_train.data.sources.text_reader import PLAIN_FORMATS
+from gptoss_train.data.sources.text_reader import PLAIN_FORMATS, kind_setting
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_choices
 from gptoss_train.remote.filesystem import RemoteFile
 from gptoss_train.remote.urls import is_url
 
-_CARD_BYTES = 2**22
+_MAX_CARD_BYTES = 2**22
 
-Files = dict[str | int, File]  # each once, by its real path
+# Files by their canonical names, so that one which is reached by two paths counts once.
+_FileSet = dict[str, InputFile]
 
 
 @dataclass(frozen=True)
-class _Found:
-    """The files that one of the user's paths stands for."""
+class _ExpandedPath:
+    """What one of the user's paths stands for.
 
-    where: str  # the setting and the path
-    listing: Listing
-    files: list[File]  # that a reader knows
+    Attributes:
+        where: The setting and the path, for messages.
+        listing: All the files that it matches.
+        files: Those that will be read.
+        skipped: The names of those that no reader knows.
+        splits: The split of each file that has one, by name. It is empty if all files are for training.
+    """
+
+    where: str
+    listing: PathListing
+    files: list[InputFile]
     skipped: list[str]
-    splits: dict[str, str]  # by name, if some are validation or test files
+    splits: dict[str, str]
 
-    def of_split(self, split: str | None) -> list[File]:
+    def files_marked(self, split: str) -> list[InputFile]:
+        """Return the files that their names or the card assign to a split."""
         return [file for file in self.files if self.splits.get(file.name) == split]
+
+    def select_split(self, split: str) -> list[InputFile]:
+        """Return the files that the setting `split` asks for."""
+        listing = self.listing
+        if split == ALL_SPLITS or listing.is_one_file:
+            return self.files
+        if split != TRAIN_SPLIT:
+            # A split of another name, such as `train_sft`, is found as a word in the files' paths.
+            by_name = []
+            for file in self.files:
+                if contains_word(listing.relative_name(file.name), split):
+                    by_name.append(file)
+            return self.files_marked(split) or by_name
+
+        training_files = []
+        for file in self.files:
+            # A file that has no split is for training.
+            if self.splits.get(file.name, TRAIN_SPLIT) == TRAIN_SPLIT:
+                training_files.append(file)
+        # A path that itself names held-out files, as `test-*` does, means them.
+        if not training_files and split_of_name(listing.last_words) in (VALIDATION_SPLIT, TEST_SPLIT):
+            return self.files
+        return training_files
 
 
 class FileSource:
-    """Text or conversations. It looks at each file's name, size and date, and reads only a folder's README."""
+    """A source made of the files in the settings `paths` and `val_paths`.
+
+    Attributes:
+        stamp: A digest that changes whenever the documents may have.
+        notes: Messages on the files that their names keep from training.
+        warnings: Messages on files that may be damaged or missing.
+        ignored: The files that no reader knows.
+        trained_test_files: The held-out files that are trained on unasked, which only reader_version 1 does.
+    """
 
     def __init__(self, key: str, config: SourceConfig, cache_dir: Path) -> None:
+        """List and check the files.
+
+        Args:
+            key: The key of the source's settings, such as `data` or `data.sources.code`, for messages.
+            config: Those settings.
+            cache_dir: The cache of prepared data, whose files are never taken for inputs.
+
+        Raises:
+            UserError: A path has nothing to read or lacks the wanted split, or its download is incomplete.
+        """
         if not config.paths and not config.val_paths:
             raise no_paths_error(key)
-        self._key, self._config, self._reader = key, config, reader_for(key, config)
+        self._key = key
+        self._config = config
+        self._reader = make_reader(key, config)
         # The cache may lie inside a folder of texts, and its records are JSON.
-        self._cached = tuple(f"{cache_dir.resolve() / folder}/" for folder in CACHE_FOLDERS)
-        self._names_in = cache(names_in)
-        self._marks_in = cache(self._find_marks)
-        self.notes: list[str] = []  # on the files that their names keep from training
+        self._cache_prefixes = tuple(f"{cache_dir.resolve() / folder}/" for folder in CACHE_FOLDERS)
+        self._list_folder = cache(list_folder)
+        self._partial_files_in = cache(self._find_partial_files_in)
+        self.notes: list[str] = []
         self.warnings: list[str] = []
-        self.trained_test_files: list[str] = []  # only the first reader takes them unasked
+        self.trained_test_files: list[str] = []
 
-        for_scoring = [self._find("val_paths", pattern) for pattern in config.val_paths]
-        for_training = [self._find("paths", pattern) for pattern in config.paths]
-        train, held_out = self._divide(for_training, for_scoring)
-        every = [*for_training, *for_scoring]
-        self._check_complete(every, [*train.values(), *held_out.values()])
-        self.ignored = [name for found in every for name in found.skipped]  # files that no reader knows
+        val_paths = [self._expand("val_paths", pattern) for pattern in config.val_paths]
+        train_paths = [self._expand("paths", pattern) for pattern in config.paths]
+        all_paths = [*train_paths, *val_paths]
+        train, held_out = self._divide(train_paths, val_paths)
+        self._check_complete(all_paths, used_files=[*train.values(), *held_out.values()])
+        self.ignored = [name for path in all_paths for name in path.skipped]
 
-        sides = [sorted(files.values(), key=lambda file: file.name) for files in (train, held_out)]
-        self._train, self._held_out = ([self._input(file) for file in side] for side in sides)
-        self.stamp = digest(*([item.stamp for item in inputs] for inputs in self.inputs()))
+        self._train_inputs = self._make_inputs(train)
+        self._held_out_inputs = self._make_inputs(held_out)
+        self.stamp = digest(
+            [item.stamp for item in self._train_inputs],
+            [item.stamp for item in self._held_out_inputs],
+        )
 
     def inputs(self) -> tuple[Sequence[SourceInput], Sequence[SourceInput]]:
-        return self._train, self._held_out
+        """Return the inputs to train on, and those to hold out, each sorted by name."""
+        return self._train_inputs, self._held_out_inputs
 
-    def _listing(self, pattern: str) -> Listing:
-        return Listing(pattern, self._cached)
+    # `TokenSource` overrides the next six methods.
 
-    def _choose(self, listing: Listing) -> list[File]:
+    def _list(self, pattern: str) -> PathListing:
+        """List the files that one of the user's paths matches."""
+        return PathListing(pattern, excluded_prefixes=self._cache_prefixes)
+
+    def _select_readable(self, listing: PathListing) -> list[InputFile]:
+        """Return the listed files that hold documents."""
         return [listing.file(name) for name in listing if self._reader.format(name)]
 
-    def _is_companion(self, name: str) -> bool:
-        """Return whether a file that was not chosen belongs to one that was."""
+    def _is_sidecar(self, name: str) -> bool:
+        """Return whether a file that was not selected belongs to one that was."""
         return False
 
-    def _possible_data(self, names: list[str]) -> list[str]:
-        """Judge files that no reader knows. One who names extensions has chosen among a folder's kinds of text."""
-        return list(filter(is_archive, names)) if self._config.extensions else possible_data(names)
+    def _select_possible_data(self, unreadable: list[str]) -> list[str]:
+        """Return those of the files that no reader knows which the user may have meant to train on."""
+        if self._config.extensions:
+            # A user who names extensions has already chosen among the folder's kinds of text.
+            return [name for name in unreadable if is_archive(name)]
+        return select_possible_data(unreadable)
 
-    def _formats(self, names: list[str]) -> str:
-        """Return the advice for one who gave these files, which no reader knows."""
-        key, suffixes = self._key, {Path(name).suffix.lower() for name in names}
-        if suffixes & {".idx", ".bin", ".npy", ".ds"}:
-            return f"For files of token ids, set {'data' if key == 'data' else f'{key}.kind'}=tokens."
-        known = f"Use {format_choices(self._reader.formats)} (each also as .gz, .zst, .xz or .bz2), or {format_choices(TABLE_FORMATS)}."
-        whole = f" To read other files whole, such as source code, name their extensions: '{key}.extensions=[.py,.rs]'."
-        return known + whole if self._config.kind == "files" else known
+    def _format_advice(self, unreadable: list[str]) -> str:
+        """Return the advice for a user who gave these files, which no reader knows."""
+        extensions = {Path(name).suffix.lower() for name in unreadable}
+        if extensions & {".idx", ".bin", ".npy", ".ds"}:
+            return f"For files of token ids, set {kind_setting(self._key, 'tokens')}."
+        advice = (
+            f"Use {format_choices(self._reader.text_formats)} (each also as .gz, .zst, .xz or .bz2), "
+            f"or {format_choices(TABLE_FORMATS)}."
+        )
+        if self._config.kind == "files":
+            advice += (
+                " To read other files whole, such as source code, name their extensions: "
+                f"'{self._key}.extensions=[.py,.rs]'."
+            )
+        return advice
 
-    def _input(self, file: File) -> SourceInput:
-        self._reader.check_size(file)
-        config = self._config
-        reading = [self._reader.format(file.name), self._reader.field, config.encoding, config.csv_delimiter]
-        reading += config.ignore_fields
-        stamp, content = digest(reading, *identity(file)), partial(file_content, file, reading)
-        return self._reader.input_kind(file.name, file.size, stamp, content, partial(self._reader.read, file))
+    def _make_input(self, file: InputFile) -> SourceInput:
+        """Describe one file as an input, without reading it."""
+        reader = self._reader
+        reader.check_size(file)
+        read_settings = [
+            reader.format(file.name),
+            reader.cache_tag,
+            self._config.encoding,
+            self._config.csv_delimiter,
+            *self._config.ignore_fields,
+        ]
+        return reader.input_type(
+            label=file.name,
+            size=file.size,
+            stamp=digest(read_settings, *file_identity(file)),
+            content_digest=partial(digest_file_content, file, read_settings),
+            texts=partial(reader.read, file),
+        )
 
-    def _find(self, setting: str, pattern: str) -> _Found:
+    def _make_inputs(self, files: _FileSet) -> list[SourceInput]:
+        return [self._make_input(file) for file in sorted(files.values(), key=lambda file: file.name)]
+
+    def _expand(self, setting: str, pattern: str) -> _ExpandedPath:
+        """Find the files of one path and their splits. Refuses a path that has nothing to read."""
         where = f"{self._key}.{setting}: {pattern}"
-        if not (listing := self._listing(pattern)).exists:
-            place = "" if is_url(pattern) else f" (looked from {Path.cwd()})"
-            raise UserError(f"{where} does not exist{place}. Check the path.")
-        names = list(listing)
-        if not (files := self._choose(listing)):
-            is_one = len(listing.named) == len(names) == 1
-            fault = "has an unknown extension" if is_one else "holds no file that can be read"
-            raise UserError(f"{where} {fault}. {unfinished_download(names) or self._formats(names)}")
-        chosen = {file.name for file in files}
-        skipped = [name for name in names if name not in chosen and not self._is_companion(name)]
-        paths = {} if listing.is_one_file else {listing.relative(file.name): file.name for file in files}
-        splits = find_splits(paths, {path for path in paths if self._is_document(path)}, _card(listing, files[0]))
-        return _Found(where, listing, files, skipped, {paths[path]: split for path, split in splits.items()})
+        listing = self._list(pattern)
+        if not listing.exists:
+            looked_from = "" if is_url(pattern) else f" (looked from {Path.cwd()})"
+            raise UserError(f"{where} does not exist{looked_from}. Check the path.")
 
-    def _is_document(self, name: str) -> bool:
+        names = list(listing)
+        files = self._select_readable(listing)
+        if not files:
+            is_one_named_file = len(listing.named) == len(names) == 1
+            problem = "has an unknown extension" if is_one_named_file else "holds no file that can be read"
+            advice = describe_partial_files(names) or self._format_advice(names)
+            raise UserError(f"{where} {problem}. {advice}")
+
+        selected = {file.name for file in files}
+        return _ExpandedPath(
+            where=where,
+            listing=listing,
+            files=files,
+            skipped=[name for name in names if name not in selected and not self._is_sidecar(name)],
+            splits=self._find_splits(listing, files),
+        )
+
+    def _find_splits(
+        self,
+        listing: PathListing,
+        files: list[InputFile],
+    ) -> dict[str, str]:
+        """Return the split of each file that has one, by its full name. A file that is named by itself has none."""
+        if listing.is_one_file:
+            return {}
+        full_names = {listing.relative_name(file.name): file.name for file in files}
+        documents = {path for path in full_names if self._is_document_file(path)}
+        splits = find_splits(full_names, documents, card=_read_card(listing, files[0]))
+        return {full_names[path]: split for path, split in splits.items()}
+
+    def _is_document_file(self, name: str) -> bool:
+        """Return whether a file is read whole, as one document."""
         return self._reader.format(name) in PLAIN_FORMATS
 
-    def _divide(self, for_training: list[_Found], for_scoring: list[_Found]) -> tuple[Files, Files]:
-        """Return the files to train on and those to hold out, and note what is left."""
-        config, key = self._config, self._key
-        held_out = _by_real_path([file for found in for_scoring for file in self._to_score(found)])
-        taken = _by_real_path([file for found in for_training for file in self._to_train_on(found)])
-        train = {real: file for real, file in taken.items() if real not in held_out}
+    def _divide(
+        self,
+        train_paths: list[_ExpandedPath],
+        val_paths: list[_ExpandedPath],
+    ) -> tuple[_FileSet, _FileSet]:
+        """Return the files to train on and those to hold out, and take a note of any that are neither.
+
+        What is held out is decided by the first of these rules that applies:
+
+        1. The files in `val_paths`. They are taken out of the training files too.
+        2. None, if `val_fraction` is set. Data preparation then holds out documents by their hashes.
+        3. The validation split of each path that also has a training split.
+        """
+        config = self._config
+        held_out = _file_set(self._held_out_files(path) for path in val_paths)
+        train = _without(_file_set(self._training_files(path) for path in train_paths), held_out)
         if config.paths and not train:
-            raise UserError(f"Every file of {key}.paths is also in {key}.val_paths. Leave some to train on.")
+            raise UserError(
+                f"Every file of {self._key}.paths is also in {self._key}.val_paths. Leave some to train on."
+            )
+
         if config.is_first_reader:
-            meant = _by_real_path([file for found in for_training for file in _training_split(found, TRAIN_SPLIT)])
-            self.trained_test_files = sorted(file.name for real, file in train.items() if real not in meant)
+            training_split = _file_set(path.select_split(TRAIN_SPLIT) for path in train_paths)
+            self.trained_test_files = sorted(file.name for file in _without(train, training_split).values())
             return train, held_out
 
         if not config.val_paths and config.val_fraction is None:
-            beside_training = (found for found in for_training if found.of_split(TRAIN_SPLIT))
-            validation = _by_real_path([file for found in beside_training for file in found.of_split(VALIDATION)])
-            held_out = {real: file for real, file in validation.items() if real not in train}
+            # Unless the user has said what to hold out, a data set's own validation split serves.
+            data_sets = [path for path in train_paths if path.files_marked(TRAIN_SPLIT)]
+            held_out = _without(_file_set(path.files_marked(VALIDATION_SPLIT) for path in data_sets), train)
             if held_out:
-                self.notes.append(f"{key}.paths: holding out the validation split, {_described(held_out)}.")
-        for setting, searches in (("paths", for_training), ("val_paths", for_scoring)):
-            found_files = _by_real_path([file for found in searches for file in found.files])
-            if left := {real: file for real, file in found_files.items() if real not in train and real not in held_out}:
-                way_out = f"{key}.split=all takes every file" if setting == "paths" else "Name a file to take it"
-                self.notes.append(f"{key}.{setting}: leaving out other splits, {_described(left)}. {way_out}.")
+                self.notes.append(f"{self._key}.paths: holding out the validation split, {_describe_files(held_out)}.")
+
+        used = train | held_out
+        self._note_unused(
+            setting="paths",
+            paths=train_paths,
+            used=used,
+            advice=f"{self._key}.split=all takes every file",
+        )
+        self._note_unused("val_paths", val_paths, used, advice="Name a file to take it")
         return train, held_out
 
-    def _to_train_on(self, found: _Found) -> list[File]:
-        split = self._config.split
+    def _training_files(self, path: _ExpandedPath) -> list[InputFile]:
+        """Return what to train on of one of `paths`, and refuse a path that lacks the split in the setting `split`."""
         if self._config.is_first_reader:
-            return found.files
-        if files := _training_split(found, split):
-            return files
-        raise UserError(
-            f"{found.where} has no file of the split '{split}', by their names. It has "
-            f"{_described(_by_real_path(found.files))}. To train on them all the same, set {self._key}.split=all."
-        )
+            return path.files
+        files = path.select_split(self._config.split)
+        if not files:
+            raise UserError(
+                f"{path.where} has no file of the split '{self._config.split}', by their names. It has "
+                f"{_describe_files(_file_set([path.files]))}. To train on them all the same, set {self._key}.split=all."
+            )
+        return files
 
-    def _to_score(self, found: _Found) -> list[File]:
-        """Of a whole data set, only the validation split is scored, or else the test split."""
-        if self._config.is_first_reader or not found.of_split(TRAIN_SPLIT):
-            return found.files
-        return found.of_split(VALIDATION) or found.of_split(TEST)
+    def _held_out_files(self, path: _ExpandedPath) -> list[InputFile]:
+        """Return what to score of one of `val_paths`. Of a whole data set, that is its validation or its test split."""
+        if self._config.is_first_reader or not path.files_marked(TRAIN_SPLIT):
+            return path.files
+        return path.files_marked(VALIDATION_SPLIT) or path.files_marked(TEST_SPLIT)
 
-    def _check_complete(self, searches: list[_Found], files: list[File]) -> None:
-        """Refuse a source of which a part is missing, or cannot be read. A run of the first reader goes on."""
-        for fault in self._download_faults(searches, files):
+    def _note_unused(
+        self,
+        setting: str,
+        paths: list[_ExpandedPath],
+        used: _FileSet,
+        advice: str,
+    ) -> None:
+        """Take a note of the readable files under `setting` that are neither trained on nor held out."""
+        unused = _without(_file_set(path.files for path in paths), used)
+        if unused:
+            self.notes.append(f"{self._key}.{setting}: leaving out other splits, {_describe_files(unused)}. {advice}.")
+
+    def _check_complete(
+        self,
+        paths: list[_ExpandedPath],
+        used_files: list[InputFile],
+    ) -> None:
+        """Refuse a source of which a part is missing or cannot be read. With reader_version 1 it only warns."""
+        for problem in self._find_download_problems(paths, used_files):
             if not self._config.is_first_reader:
-                raise UserError(fault)
-            self.warnings.append(fault)
-        for found in [] if self._config.is_first_reader else searches:
-            if unknown := self._possible_data(found.skipped):
-                read = {file.name: file.size for file in found.files}
-                sizes = {name: found.listing.size(name) for name in unknown}
-                glob = f"{found.listing.root}/**/*{Path(max(read, key=read.__getitem__)).suffix}"
-                check_skipped(found.where, read, sizes, self._formats(unknown), glob)
-        own = tuple(self._config.whole_file_extensions)
-        if empty := [file.name for file in files if not file.size and not file.name.lower().endswith(own)]:
+                raise UserError(problem)
+            self.warnings.append(problem)
+        if not self._config.is_first_reader:
+            for path in paths:
+                self._check_little_is_skipped(path)
+
+        # Empty files of source code, such as __init__.py, are normal.
+        may_be_empty = tuple(self._config.whole_file_extensions)
+        empty = []
+        for file in used_files:
+            if file.size == 0 and not file.name.lower().endswith(may_be_empty):
+                empty.append(file.name)
+        if empty:
             self.warnings.append(f"{empty[0]} is empty ({len(empty):,} such file(s)). A download may have failed.")
 
-    def _download_faults(self, searches: list[_Found], files: list[File]) -> Iterator[str]:
-        if fault := unfinished_download(mark for found in searches for mark in self._marks_of_downloads(found)):
-            yield fault
-        for file in files:
-            if not file.size and is_archive(file.name):
-                yield f"{file.name} is empty, as a failed download leaves it. Fetch it again, or remove it."
-        if self._config.allow_missing_shards:
+    def _check_little_is_skipped(self, path: _ExpandedPath) -> None:
+        """Refuse a path if much of what may be its data is in files that no reader knows."""
+        possible_data = self._select_possible_data(path.skipped)
+        if not possible_data:
             return
-        used = {file.name for file in files}
-        present = shard_numbers(name for found in searches for name in found.listing)
-        for found in searches:
-            own = [] if found.listing.is_one_file else [file for file in found.files if file.name in used]
-            # A chapter-1-of-3.txt is no shard.
-            sizes = {file.name: file.size for file in own if "000" in file.name or not self._is_document(file.name)}
-            for fault in missing_shards(sizes, present, found.listing.would_find):
-                yield f"{fault} Finish the download, or set {self._key}.allow_missing_shards=true."
+        largest = max(path.files, key=lambda file: file.size)
+        check_little_is_skipped(
+            path.where,
+            read={file.name: file.size for file in path.files},
+            skipped={name: path.listing.size(name) for name in possible_data},
+            advice=self._format_advice(possible_data),
+            readable_glob=f"{path.listing.root}/**/*{Path(largest.name).suffix}",
+        )
 
-    def _marks_of_downloads(self, found: _Found) -> Iterator[str]:
-        """Yield the files such as `a.bin.part` in a path's folders, and those that lie beside what it names."""
-        listing = found.listing
-        folders = {name.rpartition("/")[0] for name in listing.named if not is_url(name)}
-        marks = {name: finished for name in found.skipped if (finished := finished_name(name))}
-        for folder in folders:
-            marks |= {name: finished for name, finished in self._marks_in(folder).items() if listing.matches(finished)}
-        yield from (name for name, done in marks.items() if self._reader.format(done) or not holds_no_data(done))
+    def _find_download_problems(
+        self,
+        paths: list[_ExpandedPath],
+        used_files: list[InputFile],
+    ) -> Iterator[str]:
+        """Yield a message for each sign of an unfinished download."""
+        partial_files = describe_partial_files(name for path in paths for name in self._find_partial_files(path))
+        if partial_files:
+            yield partial_files
+        for file in used_files:
+            if file.size == 0 and is_archive(file.name):
+                yield f"{file.name} is empty, as a failed download leaves it. Fetch it again, or remove it."
+        if not self._config.allow_missing_shards:
+            for problem in self._find_missing_shards(paths, used_files):
+                yield f"{problem} Finish the download, or set {self._key}.allow_missing_shards=true."
 
-    def _find_marks(self, folder: str) -> dict[str, str]:
-        return {name: finished for name in self._names_in(folder) if (finished := finished_name(name))}
+    def _find_missing_shards(
+        self,
+        paths: list[_ExpandedPath],
+        used_files: list[InputFile],
+    ) -> Iterator[str]:
+        """Yield a message for each gap in a series of N-of-M files. Another path may supply the missing file."""
+        used_names = {file.name for file in used_files}
+        present = find_shard_numbers(name for path in paths for name in path.listing)
+        for path in paths:
+            if path.listing.is_one_file:
+                continue
+            sizes = {
+                file.name: file.size
+                for file in path.files
+                # A document file is a shard only if its number is padded, unlike that of chapter-1-of-3.txt.
+                if file.name in used_names and ("000" in file.name or not self._is_document_file(file.name))
+            }
+            yield from describe_missing_shards(
+                sizes=sizes,
+                present=present,
+                would_be_read=path.listing.would_list,
+            )
+
+    def _find_partial_files(self, path: _ExpandedPath) -> list[str]:
+        """Return the partial downloads of data, such as `a.bin.part`, in a path's folders or beside what it names."""
+        targets = _download_targets(path.skipped)
+        local_folders = {parent_folder(name) for name in path.listing.named if not is_url(name)}
+        for folder in local_folders:
+            for name, target in self._partial_files_in(folder).items():
+                if path.listing.covers(target):
+                    targets[name] = target
+
+        partial_files = []
+        for name, target in targets.items():
+            # The unfinished download of a picture or a licence costs no data.
+            if self._reader.format(target) or not is_non_data_file(target):
+                partial_files.append(name)
+        return partial_files
+
+    def _find_partial_files_in(self, folder: str) -> dict[str, str]:
+        return _download_targets(self._list_folder(folder))
 
 
-def _card(listing: Listing, file: File) -> bytes:
-    """Read the start of the README in a folder that has `file`, or nothing."""
-    if not listing.is_folder or (card := beside(file, f"{listing.root}/{CARD}")) is None:
+def no_paths_error(key: str) -> UserError:
+    """Return the error for a source of files that names none."""
+    return UserError(f"{key}.paths is empty. Give files, folders or globs: {key}.paths=[books,web/*.jsonl].")
+
+
+def digest_file_content(
+    file: InputFile,
+    read_settings: object,
+    first_bytes: int | None,
+) -> str:
+    """Return a digest of how a file is read, and of its first so many bytes or, with None, of them all.
+
+    Args:
+        read_settings: The settings that decide which documents the bytes give, such as the format and the field.
+        first_bytes: How much of the file to read, or None for all of it.
+    """
+    if isinstance(file, RemoteFile) and file.version and not first_bytes:
+        # The store's version stands for the content, or else the file would be downloaded twice.
+        return digest(read_settings, *file_identity(file))
+    try:
+        with file.open() as stream:
+            if first_bytes:
+                head = stream.read(first_bytes)
+                hashed = hashlib.sha256(head)
+            else:
+                hashed = hashlib.file_digest(stream, "sha256")  # type: ignore[call-overload]
+    except OSError as error:
+        raise unreadable_file_error(file.name, error) from None
+    return digest(read_settings, hashed.hexdigest())
+
+
+def _read_card(listing: PathListing, any_file: InputFile) -> bytes:
+    """Return the start of the README in a listed folder, or nothing. `any_file` tells which file system it is on."""
+    if not listing.is_folder:
+        return b""
+    card = find_sibling(any_file, f"{listing.root}/{CARD_FILE}")
+    if card is None:
         return b""
     try:
         with card.open() as stream:
-            return stream.read(_CARD_BYTES)
+            return stream.read(_MAX_CARD_BYTES)
     except OSError as error:
         raise unreadable_file_error(card.name, error) from None
 
 
-def _training_split(found: _Found, split: str) -> list[File]:
-    """Return the files of one split. Those that the path itself names, as `test-*` does, are meant."""
-    listing = found.listing
-    if split == ALL_SPLITS or listing.is_one_file:
-        return found.files
-    if split == TRAIN_SPLIT:
-        files = [file for file in found.files if found.splits.get(file.name, TRAIN_SPLIT) == TRAIN_SPLIT]
-        return files or (found.files if split_in(listing.own_name) in (VALIDATION, TEST) else [])
-    by_name = [file for file in found.files if has_word(listing.relative(file.name), split)]
-    return found.of_split(split) or by_name
+def _download_targets(names: Iterable[str]) -> dict[str, str]:
+    """Map each partial file among `names` to the name that it will have once it is complete."""
+    targets = {}
+    for name in names:
+        target = download_target(name)
+        if target:
+            targets[name] = target
+    return targets
 
 
-def _by_real_path(files: list[File]) -> Files:
-    return {identity(file)[0]: file for file in files}
+def _file_set(file_lists: Iterable[list[InputFile]]) -> _FileSet:
+    return {canonical_name(file): file for files in file_lists for file in files}
 
 
-def _described(files: Files) -> str:
+def _without(files: _FileSet, excluded: _FileSet) -> _FileSet:
+    return {name: file for name, file in files.items() if name not in excluded}
+
+
+def _describe_files(files: _FileSet) -> str:
+    """Name a set of files in a message: both if there are two, and otherwise the first and the last."""
     names = sorted(file.name for file in files.values())
-    return " and ".join(names) if len(names) <= 2 else f"{len(names):,} files from {names[0]} to {names[-1]}"
-
-
-def no_paths_error(key: str) -> UserError:
-    return UserError(f"{key}.paths is empty. Give files, folders or globs: {key}.paths=[books,web/*.jsonl].")
-
-
-def file_content(file: File, reading: object, first_bytes: int | None) -> str:
-    if isinstance(file, RemoteFile) and file.version and not first_bytes:
-        return digest(reading, *identity(file))  # or it would be downloaded twice
-    try:
-        with file.open() as stream:
-            hashed = hashlib.sha256(stream.read(first_bytes)) if first_bytes else hashlib.file_digest(stream, "sha256")  # type: ignore[call-overload]
-    except OSError as error:
-        raise unreadable_file_error(file.name, error) from None
-    return digest(reading, hashed.hexdigest())
+    if len(names) <= 2:
+        return " and ".join(names)
+    return f"{len(names):,} files from {names[0]} to {names[-1]}"

@@ -1,4 +1,8 @@
-"""Data sets on the Hugging Face Hub, read through `datasets`."""
+"""The source for a data set on the Hugging Face Hub, which is read through `datasets`.
+
+Each shard of a split is one input. The data set's commit and its number of shards are recorded in the cache when they
+are first seen, so later launches read the same data, and need the network only for shards that are not yet tokenized.
+"""
 
 import math
 import time
@@ -12,7 +16,7 @@ from typing import Any
 from gptoss_train.config.data import SourceConfig
 from gptoss_train.data.cache import ProgressFn, digest, read_or_compute_record, read_record
 from gptoss_train.data.sources.arrow_tables import BATCH_ROWS
-from gptoss_train.data.sources.chat_reader import reader_for
+from gptoss_train.data.sources.chat_reader import make_reader
 from gptoss_train.data.sources.input_types import TextInput
 from gptoss_train.errors import UserError
 from gptoss_train.files import check_free_space
@@ -24,145 +28,232 @@ from gptoss_train.remote.retry import (
     retryable_status,
 )
 
-NOMINAL_SHARD_BYTES = 2**30
-DOWNLOADED_SHARD_ROWS = 250_000
-_MOST_SIZED_FILES = 8  # an even sample of a split's files stands for more
+# The size that is assumed for a shard, whose real one is unknown.
+_NOMINAL_SHARD_BYTES = 2**30
+# A data set that is downloaded, and not streamed, is cut into shards of about this many rows.
+_DOWNLOADED_SHARD_ROWS = 250_000
+# The size of a split is estimated from an even sample of at most this many of its files.
+_MAX_SAMPLED_FILES = 8
 
 
 class HubSource:
+    """A source made of the splits in the settings `split` and `val_split` of one data set."""
+
     warnings = ()
 
-    def __init__(self, key: str, config: SourceConfig, cache: Path, report: ProgressFn) -> None:
-        self._key, self._config, self._cache, self._report = key, config, cache, report
-        self._reader = reader_for(key, config)
-        reading = (config.dataset, config.name, config.revision, self._reader.field, config.streaming)
-        self.stamp = digest(reading, config.split, config.val_split)
-        self._loaded: dict[str, Any] = {}
+    def __init__(
+        self,
+        key: str,
+        config: SourceConfig,
+        cache: Path,
+        report: ProgressFn,
+    ) -> None:
+        """Set the source up without using the network.
+
+        Args:
+            key: The key of the source's settings, such as `data`, for messages.
+            config: Those settings.
+            cache: The cache of prepared data, in which the commit and the numbers of shards are recorded.
+            report: Is told of retries, and of waits for another job.
+        """
+        self._key = key
+        self._config = config
+        self._records_folder = cache / "records"
+        self._report = report
+        self._reader = make_reader(key, config)
+        self._datasets_by_split: dict[str, Any] = {}
+        read_settings = (
+            config.dataset,
+            config.name,
+            config.revision,
+            self._reader.cache_tag,
+            config.streaming,
+        )
+        self.stamp = digest(read_settings, config.split, config.val_split)
 
     def inputs(self) -> tuple[list[TextInput], list[TextInput]]:
-        """Once they are known, only reading their texts needs the network."""
-        return self._shards(self._config.split), self._shards(self._config.val_split)
+        """Return the shards to train on, and those to hold out."""
+        return self._list_shards(self._config.split), self._list_shards(self._config.val_split)
 
     @property
     def needs_download(self) -> bool:
         """Whether `inputs` would first download the whole data set."""
-        return not self._config.streaming and read_record(self._split_record("split", self._config.split)) is None
+        if self._config.streaming:
+            return False
+        return read_record(self._record_path("split", self._config.split)) is None
 
     def stored_size(self, split: str) -> tuple[str, float]:
         """Return the name of one of a split's files, and the estimated bytes of them all."""
 
         def measure() -> dict[str, Any]:
-            from huggingface_hub import HfFileSystem
+            return retry_hub_request(partial(self._measure_split, split), self._report)
 
-            files = self._builder().config.data_files.get(split.partition("[")[0], [])
-            sample = [str(file) for file in files[:: math.ceil(len(files) / _MOST_SIZED_FILES) or 1]]
-            sizes = [HfFileSystem().info(file)["size"] for file in sample if file.startswith("hf://")]
-            if not sizes:  # its files lie elsewhere
-                return {"file": "", "bytes": 0}
-            return {"file": sample[0], "bytes": len(files) * sum(sizes) / len(sizes)}
+        path = self._record_path("size", split)
+        with self._as_user_error():
+            record = read_or_compute_record(path, measure, self._report)
+        return record["file"], record["bytes"]
 
-        record = self._split_record("size", split)
-        with self._explained():
-            found = read_or_compute_record(record, partial(retry_hub_request, measure, self._report), self._report)
-        return found["file"], found["bytes"]
+    def _measure_split(self, split: str) -> dict[str, Any]:
+        """Ask the Hub for the sizes of some of a split's files, and return the record that `stored_size` keeps."""
+        from huggingface_hub import HfFileSystem
 
-    def _builder(self) -> Any:
-        import datasets
-
-        return datasets.load_dataset_builder(self._config.dataset, self._config.name, revision=self._commit)
-
-    def _origin(self, split: str) -> str:
-        config = self._config
-        return digest(config.dataset, config.name, self._commit, split, config.streaming)
-
-    def _split_record(self, kind: str, split: str) -> Path:
-        return self._cache / "records" / f"{kind}-{self._origin(split)}.json"
+        split_name = split.partition("[")[0]  # A split may come with a slice, as in train[:10%].
+        files = self._load_builder().config.data_files.get(split_name, [])
+        stride = math.ceil(len(files) / _MAX_SAMPLED_FILES) or 1
+        sample = [str(file) for file in files[::stride]]
+        sizes = [HfFileSystem().info(file)["size"] for file in sample if file.startswith("hf://")]
+        if not sizes:  # The files are hosted elsewhere.
+            return {"file": "", "bytes": 0}
+        return {
+            "file": sample[0],
+            "bytes": len(files) * sum(sizes) / len(sizes),
+        }
 
     @cached_property
     def _commit(self) -> str:
-        """A branch may move between the tasks of an array, or before a resume: keep to the first commit seen."""
-        dataset, revision = str(self._config.dataset), self._config.revision
+        """The first commit that was seen, since a branch may move between the tasks of an array or before a resume."""
+        dataset = str(self._config.dataset)
+        revision = self._config.revision
 
-        def current() -> dict[str, Any]:
-            with self._explained():
+        def fetch_commit() -> dict[str, Any]:
+            with self._as_user_error():
                 from huggingface_hub import dataset_info
 
-                return {
-                    "commit": retry_hub_request(partial(dataset_info, dataset, revision=revision), self._report).sha
-                }
+                info = retry_hub_request(partial(dataset_info, dataset, revision=revision), self._report)
+                return {"commit": info.sha}
 
-        record = self._cache / "records" / f"commit-{digest(dataset, revision)}.json"
-        return read_or_compute_record(record, current, self._report)["commit"]
+        path = self._records_folder / f"commit-{digest(dataset, revision)}.json"
+        return read_or_compute_record(path, fetch_commit, self._report)["commit"]
 
-    def _shards(self, split: str | None) -> list[TextInput]:
+    def _digest_split(self, split: str) -> str:
+        """Identify the rows of a split, and how they are divided into shards."""
+        config = self._config
+        return digest(config.dataset, config.name, self._commit, split, config.streaming)
+
+    def _record_path(self, kind: str, split: str) -> Path:
+        return self._records_folder / f"{kind}-{self._digest_split(split)}.json"
+
+    def _list_shards(self, split: str | None) -> list[TextInput]:
+        """Return an input for each shard of a split. Their number is asked of the Hub only the first time."""
         if split is None:
             return []
-        config, origin, record = self._config, self._origin(split), self._split_record("split", split)
-        count = read_or_compute_record(record, lambda: {"shards": self._dataset(split).num_shards}, self._report)[
-            "shards"
-        ]
+        record = read_or_compute_record(
+            self._record_path("split", split),
+            lambda: {"shards": self._dataset(split).num_shards},
+            self._report,
+        )
+        num_shards = record["shards"]
+        return [self._make_input(split, index, num_shards) for index in range(num_shards)]
 
-        def shard(number: int) -> TextInput:
-            label = f"{config.dataset} ({split}, shard {number + 1} of {count})"
-            stamp = digest(origin, self._reader.field, number, count)
-            texts = partial(self._read, label, split, number, count)
-            return self._reader.input_kind(label, NOMINAL_SHARD_BYTES, stamp, lambda _: stamp, texts)
+    def _make_input(self, split: str, index: int, num_shards: int) -> TextInput:
+        """Describe one shard as an input. The commit fixes its content, so its stamp also serves as its digest."""
+        label = f"{self._config.dataset} ({split}, shard {index + 1} of {num_shards})"
+        stamp = digest(self._digest_split(split), self._reader.cache_tag, index, num_shards)
+        return self._reader.input_type(
+            label=label,
+            size=_NOMINAL_SHARD_BYTES,
+            stamp=stamp,
+            content_digest=lambda _: stamp,
+            texts=partial(self._read_shard, label, split, index, num_shards),
+        )
 
-        return [shard(number) for number in range(count)]
+    def _load_builder(self) -> Any:
+        import datasets
+
+        return datasets.load_dataset_builder(
+            self._config.dataset,
+            self._config.name,
+            revision=self._commit,
+        )
 
     def _dataset(self, split: str) -> Any:
-        if split not in self._loaded:
-            config, commit = self._config, self._commit
-            with self._explained():
-                import datasets
+        """Return a split as an `IterableDataset`, which is loaded once."""
+        if split not in self._datasets_by_split:
+            with self._as_user_error():
+                self._datasets_by_split[split] = self._load_dataset(split)
+        return self._datasets_by_split[split]
 
-                # Its retries go on in a compressed file's decoder, which has lost bytes by then. `_read` starts over.
-                datasets.config.STREAMING_READ_MAX_RETRIES = 1
-                if not config.streaming:
-                    self._require_space_for_download()
-                choices = {"split": split, "revision": commit, "streaming": config.streaming}
-                load = partial(datasets.load_dataset, config.dataset, config.name, **choices)
-                dataset = retry_hub_request(load, self._report)
-                if not config.streaming:
-                    dataset = dataset.to_iterable_dataset(math.ceil(len(dataset) / DOWNLOADED_SHARD_ROWS))
-            self._loaded[split] = dataset
-        return self._loaded[split]
+    def _load_dataset(self, split: str) -> Any:
+        """Open a split at the pinned commit. Without `streaming`, this downloads the whole data set."""
+        import datasets
 
-    def _require_space_for_download(self) -> None:
-        """`datasets` keeps the files of every split, and a copy in Arrow's format that is at least as large."""
-        builder = retry_hub_request(self._builder, self._report)
-        if not Path(builder.cache_dir).exists():
-            needed = 2 * sum(self.stored_size(str(split))[1] for split in builder.config.data_files)
-            way_out = f"Free some space, set HF_HOME to another folder, or drop {self._key}.streaming=false."
-            check_free_space(Path(builder.cache_dir), needed, f"Downloading {self._config.dataset}", way_out)
+        # Its own retries go on inside a compressed file's decoder, which has lost bytes by then. `_read_shard` starts
+        # the shard over instead.
+        datasets.config.STREAMING_READ_MAX_RETRIES = 1
+        config = self._config
+        if not config.streaming:
+            self._check_space_for_download()
+        load = partial(
+            datasets.load_dataset,
+            config.dataset,
+            config.name,
+            split=split,
+            revision=self._commit,
+            streaming=config.streaming,
+        )
+        dataset = retry_hub_request(load, self._report)
+        if config.streaming:
+            return dataset
+        return dataset.to_iterable_dataset(math.ceil(len(dataset) / _DOWNLOADED_SHARD_ROWS))
 
-    def _read(self, label: str, split: str, number: int, count: int) -> Iterator[bytes]:
-        rows = failures = 0
-        with self._explained():
+    def _check_space_for_download(self) -> None:
+        """Refuse a download that would fill the disk."""
+        builder = retry_hub_request(self._load_builder, self._report)
+        folder = Path(builder.cache_dir)
+        if folder.exists():
+            return
+        # `datasets` keeps the files of every split, and a copy in Arrow's format that is at least as large.
+        sizes = [self.stored_size(str(split)) for split in builder.config.data_files]
+        needed = 2 * sum(size for _, size in sizes)
+        advice = f"Free some space, set HF_HOME to another folder, or drop {self._key}.streaming=false."
+        check_free_space(folder, needed, f"Downloading {self._config.dataset}", advice)
+
+    def _read_shard(
+        self,
+        label: str,
+        split: str,
+        index: int,
+        num_shards: int,
+    ) -> Iterator[bytes]:
+        """Yield a shard's documents. After a passing failure it starts over, and skips those that it has yielded.
+
+        Args:
+            label: The shard's name, for messages.
+            index: Its number among the split's `num_shards`, from 0.
+        """
+        rows_done = 0
+        failures = 0
+        with self._as_user_error():
             while True:
-                tables = self._dataset(split).shard(count, number).with_format("arrow").iter(batch_size=BATCH_ROWS)
+                shard = self._dataset(split).shard(num_shards, index)
+                batches = shard.with_format("arrow").iter(batch_size=BATCH_ROWS)
                 try:
-                    for text in islice(self._reader.table(label, tables), rows, None):
-                        rows, failures = rows + 1, 0
+                    for text in islice(self._reader.read_batches(label, batches), rows_done, None):
+                        rows_done += 1
+                        failures = 0
                         yield text
                     return
                 except Exception as error:
-                    status, failures = retryable_status(error), failures + 1
-                    if not (status or isinstance(error, ConnectionError)) or failures == HUB_ATTEMPTS:
+                    failures += 1
+                    status = retryable_status(error)
+                    is_transient = status or isinstance(error, ConnectionError)
+                    if not is_transient or failures == HUB_ATTEMPTS:
                         raise
                     cause = f"the Hub answered HTTP {status}" if status else "the connection dropped"
                     pause = backoff_seconds(failures, error) if status else MAX_BACKOFF_SECONDS
-                    self._report(f"{label}: {cause} after {rows:,} rows. Trying again in {pause:.0f} s.")
+                    self._report(f"{label}: {cause} after {rows_done:,} rows. Trying again in {pause:.0f} s.")
                     time.sleep(pause)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_user_error(self) -> Iterator[None]:
+        """Turn any failure to read the data set into an error that says which settings to check."""
         try:
             yield
         except UserError:
             raise
-        except Exception as error:  # datasets, the Hub client, HTTP and Arrow share no base class
-            key, cause = self._key, " ".join(str(error).split())[:600].rstrip(".")
+        except Exception as error:  # datasets, the Hub client, HTTP and Arrow share no base class.
+            key = self._key
+            cause = " ".join(str(error).split())[:600].rstrip(".")
             raise UserError(
                 f"{key}.dataset={self._config.dataset} cannot be read: {cause}. Check {key}.name, {key}.split, "
                 f"{key}.revision, the network and `hf auth login`. The same command goes on from where it stopped."

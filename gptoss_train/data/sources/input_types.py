@@ -1,4 +1,9 @@
-"""What every kind of source offers: inputs that can be read independently of each other."""
+"""The interface between the sources and data preparation.
+
+A source is a list of *inputs*, such as files, that can be read independently of each other. Listing them reads no data:
+each input carries functions that do. An input has two cache keys. Its *stamp* is cheap, and changes whenever the
+content may have. Its *content digest* needs the file to be read, and stays the same when the file is moved or touched.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,49 +17,74 @@ from gptoss_train.data.sources.token_arrays import TokenArray
 
 @dataclass(frozen=True, slots=True)
 class SourceInput:
-    """A file, or a Hub data set's shard."""
+    """One file, or one shard of a data set on the Hub.
+
+    Attributes:
+        label: Its name in messages.
+        size: Its bytes as stored, or a nominal figure where that is unknown.
+        stamp: A digest of what is known without reading it, such as its path, size and date.
+        content_digest: Returns a digest of its first so many bytes, or with None of all, and of how they are read.
+    """
 
     label: str
-    size: int  # bytes as stored; a nominal figure where that is unknown
-    stamp: str  # known without reading, and changes whenever the content may have
-    content_digest: Callable[
-        [int | None], str
-    ]  # a digest of the first so many bytes, or of all, and of how they are read
+    size: int
+    stamp: str
+    content_digest: Callable[[int | None], str]
 
 
 @dataclass(frozen=True, slots=True)
 class TextInput(SourceInput):
-    texts: Callable[[], Iterator[bytes]]  # UTF-8; empty for a row to skip
-    has_masks: Callable[[], bool] = lambda: False  # whether the texts spell ids of which only some are predicted
+    """An input of text documents.
+
+    Attributes:
+        texts: Yields each row's text as UTF-8. A row that is to be skipped is empty.
+        has_masks: Returns whether the texts were decoded from ids of which only some count in the loss.
+    """
+
+    texts: Callable[[], Iterator[bytes]]
+    has_masks: Callable[[], bool] = lambda: False
 
 
 @dataclass(frozen=True, slots=True)
 class ChatInput(TextInput):
-    """Each text is a conversation as JSON."""
+    """An input whose texts are conversations, each a `ConversationJson`."""
 
 
 @dataclass(frozen=True, slots=True)
 class TokenRowsInput(SourceInput):
-    """A table of ids. Its documents have the complement of the id of each token that is not predicted."""
+    """A table or a JSON file with token ids in its rows.
 
-    rows: Callable[[int], Iterator[NDArray[np.integer]]]  # takes the size of the vocabulary; empty for a row to skip
-    may_mask: Callable[[], bool]  # whether any token may be such a complement
+    Attributes:
+        rows: Takes the size of the vocabulary, and yields each document's ids. A row that is to be skipped is empty.
+            A token that is masked out of the loss is given as the complement of its id, `~id`.
+        may_mask: Returns whether any token may be masked.
+    """
+
+    rows: Callable[[int], Iterator[NDArray[np.integer]]]
+    may_mask: Callable[[], bool]
 
 
 @dataclass(frozen=True, slots=True)
 class ArrayInput(SourceInput):
-    """A binary file of ids. It may be huge, so `content` covers its index, but of its ids only the two ends."""
+    """A binary file of token ids. It may be huge, so its content digest covers its index and only its two ends.
 
-    array: Callable[[int], TokenArray]  # takes the size of the vocabulary
+    Attributes:
+        array: Takes the size of the vocabulary, and opens the file.
+    """
+
+    array: Callable[[int], TokenArray]
 
 
 class DataSource(Protocol):
+    """What every kind of source offers."""
+
     @property
     def stamp(self) -> str:
-        """Changes whenever the documents may have."""
+        """A digest that changes whenever the documents may have."""
 
     @property
-    def warnings(self) -> Sequence[str]: ...
+    def warnings(self) -> Sequence[str]:
+        """What the user should be told about the source's files."""
 
     def inputs(self) -> tuple[Sequence[SourceInput], Sequence[SourceInput]]:
-        """Those to train on, and those that the source itself holds out."""
+        """Return the inputs to train on, and those that the source itself holds out."""

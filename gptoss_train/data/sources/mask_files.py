@@ -1,7 +1,8 @@
-"""Loss masks and labels that lie beside a binary file of ids, with one value for each id.
+"""Loss masks and labels that lie in a file of their own beside a binary file of ids, with one value for each id.
 
-datatrove writes `X.ds.loss`. Other writers name them after the ids: OLMo's `token_ids_part_0.npy` has
-`labels_mask_part_0.npy`, and GPT-NeoX's `X_text_document.bin` has `X_label_document.bin`.
+datatrove writes `X.ds.loss`. Other writers name such a *sidecar* after the ids: OLMo's `token_ids_part_0.npy` has
+`labels_mask_part_0.npy`, and GPT-NeoX's `X_text_document.bin` has `X_label_document.bin`. So two files belong together
+if their names are the same but for the words listed here.
 """
 
 import re
@@ -13,98 +14,175 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gptoss_train.data.sources.headers import read_numpy_header
-from gptoss_train.data.sources.input_file import LocalFile, opened, unreadable_file_error
+from gptoss_train.data.sources.input_file import LocalFile, base_name, open_checked, unreadable_file_error
+from gptoss_train.data.sources.token_headers import NUMPY_MAGIC, read_numpy_header
 from gptoss_train.errors import UserError
 
 DATATROVE_MASK = ".ds.loss"
+
+# A file is a sidecar if its name has a word from one of these three sets.
 _MASK_WORDS = {"mask", "masks", "loss"}
 _LABEL_WORDS = {"label", "labels"}
-_BOUNDARY_WORDS = {"position", "positions", "offsets", "lengths", "lens", "seqlens", "role"}
-_QUALIFIERS = {
-    "token", "tokens", "id", "ids", "input", "inputs", "text", "attention", "completion", "assistant", "target",
-    "seq", "doc", "document", "cu",
-}  # fmt: skip
-_SIDE_WORDS = _MASK_WORDS | _LABEL_WORDS | _BOUNDARY_WORDS
-_CHUNK_VALUES = 2**24
+_BOUNDARY_WORDS = {
+    "position",
+    "positions",
+    "offsets",
+    "lengths",
+    "lens",
+    "seqlens",
+    "role",
+}
+_SIDECAR_WORDS = _MASK_WORDS | _LABEL_WORDS | _BOUNDARY_WORDS
+# These may be in the name of the ids or of the sidecar alone.
+_QUALIFIER_WORDS = {
+    "token",
+    "tokens",
+    "id",
+    "ids",
+    "input",
+    "inputs",
+    "text",
+    "attention",
+    "completion",
+    "assistant",
+    "target",
+    "seq",
+    "doc",
+    "document",
+    "cu",
+}
+
+# The types that a mask without a header may have.
+_RAW_DTYPES = ("u1", "<u2", "<u4", "<u8")
+_VALUES_PER_READ = 2**24
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", name.rpartition("/")[2].rpartition(".")[0].lower())
+def is_mask_file(name: str) -> bool:
+    """Return whether a sidecar holds a mask or labels, as opposed to the documents' boundaries."""
+    if name.endswith(DATATROVE_MASK):
+        return True
+    return not (_MASK_WORDS | _LABEL_WORDS).isdisjoint(_name_words(name))
 
 
-def is_mask(name: str) -> bool:
-    """Return whether a side file holds a mask or labels, and not the documents' boundaries."""
-    return name.endswith(DATATROVE_MASK) or not (_MASK_WORDS | _LABEL_WORDS).isdisjoint(_words(name))
-
-
-def side_files(names: Iterable[str]) -> dict[str, list[str]]:
-    """Given the binary files of one folder, return for each file of ids the others that describe it."""
+def match_sidecars(names: Iterable[str]) -> dict[str, list[str]]:
+    """Given the binary files of one folder, return the sidecars of each file of ids that has any."""
+    ignored_words = _SIDECAR_WORDS | _QUALIFIER_WORDS
     families: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for name in sorted(names):
-        families[tuple(word for word in _words(name) if word not in _SIDE_WORDS | _QUALIFIERS)].append(name)
-    found: dict[str, list[str]] = {}
+        distinctive_words = tuple(word for word in _name_words(name) if word not in ignored_words)
+        families[distinctive_words].append(name)
+
+    sidecars_by_ids = {}
     for family in families.values():
-        if sides := [name for name in family if not _SIDE_WORDS.isdisjoint(_words(name))]:
-            found |= {name: sides for name in family if name not in sides}
-    return found
+        sidecars = [name for name in family if not _SIDECAR_WORDS.isdisjoint(_name_words(name))]
+        for name in family:
+            if sidecars and name not in sidecars:
+                sidecars_by_ids[name] = sidecars
+    return sidecars_by_ids
+
+
+def _name_words(name: str) -> list[str]:
+    """Split a file's name, without its folder and its extension, into lowercase words."""
+    stem = base_name(name).rpartition(".")[0]
+    return re.findall(r"[^\W_]+", stem.lower())
 
 
 @dataclass(frozen=True)
-class Mask:
-    label: str  # its path or its URL
+class MaskFile:
+    """A file with one value for each id of another.
+
+    Attributes:
+        label: Its path or its URL, for messages.
+        path: The local file.
+        dtype: The type of its values, as NumPy writes it.
+        offset: The bytes before the first value.
+        count: The number of values.
+        has_labels: Whether its values are the ids and -100, as opposed to 1 and 0.
+    """
+
+    label: str
     path: str
     dtype: str
-    offset: int  # the bytes before the first value
+    offset: int
     count: int
-    has_labels: bool  # whether its values are ids and -100, and not 1 and 0
+    has_labels: bool
 
-    def hides_any(self) -> bool:
-        starts = range(0, self.count, _CHUNK_VALUES)
-        return not all(
-            self._learnt(self._read(start, min(_CHUNK_VALUES, self.count - start))).all() for start in starts
-        )
+    def masks_any_token(self) -> bool:
+        """Return whether any token is left out of the loss. It reads the file up to the first that is."""
+        for start in range(0, self.count, _VALUES_PER_READ):
+            values = self._read(start, min(_VALUES_PER_READ, self.count - start))
+            if not self._to_loss_mask(values).all():
+                return True
+        return False
 
-    def read_loss_mask(self, position: int, ids: NDArray[np.integer]) -> NDArray[np.bool_]:
-        """Return which of `ids` are predicted. They begin at `position` in their file."""
+    def read_loss_mask(
+        self,
+        position: int,
+        ids: NDArray[np.integer],
+    ) -> NDArray[np.bool_]:
+        """Return which of `ids` count in the loss. They begin at `position` in their file."""
         values = self._read(position, len(ids))
-        learnt = self._learnt(values)
-        if self.has_labels and (values != ids)[learnt].any():
+        loss_mask = self._to_loss_mask(values)
+        if self.has_labels and (values != ids)[loss_mask].any():
             raise UserError(f"{self.label} has labels that are neither -100 nor the ids themselves. Write it again.")
-        return learnt
+        return loss_mask
 
-    def _learnt(self, values: NDArray[Any]) -> NDArray[np.bool_]:
+    def _to_loss_mask(self, values: NDArray[Any]) -> NDArray[np.bool_]:
+        """Turn the file's values into flags that are True for each token that is trained on."""
         if self.has_labels:
-            return ~np.isin(values, np.array([-100, -1]).astype(values.dtype))  # they wrap around in unsigned types
+            # The cast matters, as the two values wrap around in an unsigned type.
+            ignored_labels = np.array([-100, -1]).astype(values.dtype)
+            return ~np.isin(values, ignored_labels)
         if ((values != 0) & (values != 1)).any():
             raise UserError(
-                f"{self.label} has other values than 0 and 1, and weights cannot be heeded. Write it again."
+                f"{self.label} has other values than 0 and 1, and weights are not supported. Write it again."
             )
         return np.asarray(values != 0)
 
     def _read(self, start: int, count: int) -> NDArray[Any]:
+        """Read `count` values, from the one with the index `start` on."""
+        byte_offset = self.offset + start * np.dtype(self.dtype).itemsize
         try:
-            return np.fromfile(self.path, self.dtype, count, offset=self.offset + start * np.dtype(self.dtype).itemsize)
+            return np.fromfile(self.path, self.dtype, count, offset=byte_offset)
         except OSError as error:
             raise unreadable_file_error(self.label, error) from None
 
 
-def open_mask(file: LocalFile, label: str, ids_label: str, count: int) -> Mask:
-    """Open the mask of a file that has `count` ids. Without a header, its size tells its type."""
+def open_mask_file(file: LocalFile, label: str, ids_label: str, count: int) -> MaskFile:
+    """Open a mask, and refuse one that lacks a value for each id. Without a header, its size tells its type.
+
+    Args:
+        file: The mask, or its local copy.
+        label: The mask's own path or URL, whose words tell labels from flags.
+        ids_label: The name of the file of ids, for messages.
+        count: The number of ids in that file.
+    """
     try:
-        with opened(file) as stream:
-            is_numpy = stream.read(6) == b"\x93NUMPY"
+        with open_checked(file) as stream:
+            is_numpy = stream.read(len(NUMPY_MAGIC)) == NUMPY_MAGIC
             stream.seek(0)
-            header = read_numpy_header(stream, label, "biuf") if is_numpy else None
+            header = read_numpy_header(stream, label, kinds="biuf") if is_numpy else None
     except OSError as error:
         raise unreadable_file_error(label, error) from None
-    offset = header.size if header else 0
-    choices = [header.dtype] if header else ["u1", "<u2", "<u4", "<u8"]
-    dtype = next((each for each in choices if offset + count * np.dtype(each).itemsize == file.size), None)
+
+    offset = header.header_bytes if header else 0
+    candidates = (header.dtype,) if header else _RAW_DTYPES
+    dtype = None
+    for candidate in candidates:
+        if offset + count * np.dtype(candidate).itemsize == file.size:
+            dtype = candidate
+            break
     if dtype is None:
         raise UserError(
             f"{label} is named as the loss mask of {ids_label}, but does not have a value for each of its {count:,} "
             "ids. Fetch it again. If it is something else, rename it."
         )
-    has_labels = _MASK_WORDS.isdisjoint(_words(label)) and not label.endswith(DATATROVE_MASK)
-    return Mask(label, file.real, dtype, offset, count, has_labels and np.dtype(dtype).itemsize > 1)
+    is_named_as_labels = _MASK_WORDS.isdisjoint(_name_words(label)) and not label.endswith(DATATROVE_MASK)
+    return MaskFile(
+        label=label,
+        path=file.real_path,
+        dtype=dtype,
+        offset=offset,
+        count=count,
+        has_labels=is_named_as_labels and np.dtype(dtype).itemsize > 1,
+    )

@@ -1,7 +1,15 @@
-"""The fields of a row that say which of its tokens are learnt, and where its documents end.
+"""Applies the fields beside a row's token ids that mask tokens out of the loss, mark padding, or divide documents.
 
-They are those of transformers' collators, TRL, axolotl, LLaMA-Factory, NeMo and verl. Another field that has a number
-for each token may mean the same, and so is refused unless it is known to be harmless.
+The names are those of transformers' collators, TRL, axolotl, LLaMA-Factory, NeMo and verl. An unknown field that has a
+number for each token may mean the same, and so is refused unless it is known to be harmless. In the documents that come
+out, a token that is masked out of the loss is stored as the complement of its id, `~id`.
+
+For example, this row gives the two documents [~5, 6, 7] and [8, 9]:
+
+    input_ids       [   5, 6, 7, 8, 9,    0]
+    attention_mask  [   1, 1, 1, 1, 1,    0]
+    labels          [-100, 6, 7, 8, 9, -100]
+    position_ids    [   0, 1, 2, 0, 1,    0]
 """
 
 import math
@@ -14,235 +22,371 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.config.data import SourceConfig
+from gptoss_train.data.sequence import IGNORE_INDEX
 from gptoss_train.errors import UserError
 
-IDS = "input_ids"
-ATTENTION_MASK = "attention_mask"  # 0 on padding. A packed row may number its documents 1, 2, 3 in it.
-LABELS = ("labels", "label", "label_ids", "targets", "target_ids")  # the ids, or the next ids, and -100
-SHIFTED_LABELS = "shift_labels"
-LOSS_MASKS = (
-    "completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "response_mask", "loss_mask",
-    "loss_masks", "label_mask", "labels_mask", "target_mask", "loss_weight", "loss_weights", "weights", "weight",
+INPUT_IDS_FIELD = "input_ids"
+
+# This is 0 on padding. A packed row may number its documents 1, 2, 3 in it.
+_ATTENTION_MASK = "attention_mask"
+# These hold the ids or the next ids, and -100 where there is no loss.
+_LABEL_FIELDS = ("labels", "label", "label_ids", "targets", "target_ids")
+_SHIFTED_LABELS = "shift_labels"
+# These hold 1 or 0 for each token.
+_LOSS_MASK_FIELDS = (
+    "completion_mask",
+    "assistant_masks",
+    "assistant_mask",
+    "assistant_tokens_mask",
+    "response_mask",
+    "loss_mask",
+    "loss_masks",
+    "label_mask",
+    "labels_mask",
+    "target_mask",
+    "loss_weight",
+    "loss_weights",
+    "weights",
+    "weight",
     "sample_weight",
-)  # fmt: skip
-ROW_WEIGHTS = ("weight", "loss_weight", "sample_weight", "loss_mask")
-PROMPT_LENGTHS = ("prompt_length", "prompt_len", "answer_start_idx")
-POSITIONS = "position_ids"
-DOCUMENT_NUMBERS = ("document_ids", "doc_ids", "segment_ids", "sequence_ids", "seq_idx")
-DOCUMENT_LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")
-DOCUMENT_STARTS = ("cu_seqlens", "seq_start_id")
-HARMLESS = ("token_type_ids", "special_tokens_mask", "offset_mapping", "word_ids", "overflow_to_sample_mapping")
+)
+# These may instead be one number, for the whole row.
+_ROW_WEIGHT_FIELDS = ("weight", "loss_weight", "sample_weight", "loss_mask")
+# These give the number of tokens at the start that have no loss.
+_PROMPT_LENGTH_FIELDS = ("prompt_length", "prompt_len", "answer_start_idx")
 
-MASKING = frozenset((*LABELS, SHIFTED_LABELS, *LOSS_MASKS, *PROMPT_LENGTHS))
-_HEEDED = MASKING.union(ROW_WEIGHTS, DOCUMENT_NUMBERS, DOCUMENT_LENGTHS, DOCUMENT_STARTS, (ATTENTION_MASK, POSITIONS))
-_SOUNDS_LIKE_A_MASK = re.compile("mask|loss", re.IGNORECASE)
+# These divide a packed row into documents.
+_POSITION_IDS = "position_ids"
+_DOCUMENT_ID_FIELDS = (
+    "document_ids",
+    "doc_ids",
+    "segment_ids",
+    "sequence_ids",
+    "seq_idx",
+)
+_DOCUMENT_LENGTH_FIELDS = ("seq_lengths", "seq_lens", "doc_lens")
+_DOCUMENT_START_FIELDS = ("cu_seqlens", "seq_start_id")
 
-# A row of text cannot heed these, since they count another tokenizer's tokens or weigh the whole row.
-TEXT_ROW_FIELDS = frozenset(("labels", "no_loss_ranges", "loss", *LOSS_MASKS, *ROW_WEIGHTS)) - {"weights"}
+_HARMLESS_FIELDS = (
+    "token_type_ids",
+    "special_tokens_mask",
+    "offset_mapping",
+    "word_ids",
+    "overflow_to_sample_mapping",
+)
+_MASKING_FIELDS = frozenset((*_LABEL_FIELDS, _SHIFTED_LABELS, *_LOSS_MASK_FIELDS, *_PROMPT_LENGTH_FIELDS))
+_SUPPORTED_FIELDS = _MASKING_FIELDS.union(
+    _ROW_WEIGHT_FIELDS,
+    _DOCUMENT_ID_FIELDS,
+    _DOCUMENT_LENGTH_FIELDS,
+    _DOCUMENT_START_FIELDS,
+    (_ATTENTION_MASK, _POSITION_IDS),
+)
+_MASK_LIKE_NAME = re.compile("mask|loss", re.IGNORECASE)
 
-Flags = NDArray[np.bool_]
-IdCheck = Callable[[NDArray[np.integer]], None]  # refuses ids that the tokenizer lacks
+# These cannot be applied to a row of text, since they count another tokenizer's tokens or weight the whole row.
+TEXT_ROW_MASK_FIELDS = frozenset(("labels", "no_loss_ranges", "loss", *_LOSS_MASK_FIELDS)) - {"weights"}
+
+# Refuses ids that the tokenizer lacks.
+CheckIdsFn = Callable[[NDArray[np.integer]], None]
 
 
 class UnsupportedFieldError(UserError):
-    """The refusal of a row, with its place, for a field that cannot be heeded."""
+    """A row has a field that cannot be applied. The message names the row, and the setting that ignores the field."""
 
 
 class FieldError(UserError):
-    """A field that cannot be heeded."""
+    """A field cannot be applied. The reader that catches this adds the row's place with `with_context`."""
 
-    def __init__(self, name: str, fault: str) -> None:
-        super().__init__(f"'{name}' {fault}")
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"'{name}' {problem}")
         self.name = name
 
-    def at(self, where: str, key: str, advice: str = "Mend the row") -> UnsupportedFieldError:
-        """Return the error for the user, with the row's place and the key of its source."""
+    def with_context(
+        self,
+        where: str,
+        key: str,
+        advice: str = "Mend the row",
+    ) -> UnsupportedFieldError:
+        """Return the error for the user, given the row's place and the key of its source's settings."""
         return UnsupportedFieldError(
             f"{where}: {self}. {advice}, or train without that field: '{key}.ignore_fields=[{self.name}]'."
         )
 
 
 class TokenFields:
-    """Makes documents of the rows of one source. A token that is not predicted becomes the complement of its id."""
+    """Turns the rows of one source of token ids into documents. With reader_version 1, it only removes padding."""
 
     def __init__(self, ids_field: str, config: SourceConfig) -> None:
+        """Take the name of the field that holds the ids, and the source's settings."""
         self._ids_field = ids_field
         self._ignored = config.ignore_fields
         self._is_first_reader = config.is_first_reader
-        # `chosen_input_ids` goes with `chosen_labels`.
-        self._prefix = ids_field.removesuffix(IDS) if ids_field.endswith(IDS) else ""
+        # The fields that belong to the ids share their prefix, as `chosen_labels` goes with `chosen_input_ids`.
+        self._prefix = ids_field.removesuffix(INPUT_IDS_FIELD) if ids_field.endswith(INPUT_IDS_FIELD) else ""
 
-    def wanted(self, name: str, is_list: bool) -> bool:
-        """Return whether a field must be looked at. `is_list` says whether it holds lists."""
+    def is_relevant(self, name: str, is_list: bool) -> bool:
+        """Return whether a field must be read. `is_list` says whether it holds lists."""
         if self._is_first_reader:
-            return name == ATTENTION_MASK
-        if name == self._ids_field or name in self._ignored or not name.startswith(self._prefix):
+            return name == _ATTENTION_MASK
+        if name == self._ids_field or name in self._ignored:
+            return False
+        if not name.startswith(self._prefix):
             return False
         name = name.removeprefix(self._prefix)
-        return name in _HEEDED or (is_list and name not in HARMLESS)
+        return name in _SUPPORTED_FIELDS or (is_list and name not in _HARMLESS_FIELDS)
 
     def may_mask(self, name: str) -> bool:
-        return self.wanted(name, False) and name.removeprefix(self._prefix) in MASKING
+        """Return whether a field can take tokens out of the loss."""
+        if not self.is_relevant(name, is_list=False):
+            return False
+        return name.removeprefix(self._prefix) in _MASKING_FIELDS
 
-    def documents(
-        self, ids: NDArray[np.integer], fields: Mapping[str, Any], is_first: bool, check: IdCheck
+    def split_documents(
+        self,
+        ids: NDArray[np.integer],
+        fields: Mapping[str, Any],
+        is_first_row: bool,
+        check_ids: CheckIdsFn,
     ) -> list[NDArray[Any]]:
-        """Return a row's documents. `fields` are its wanted ones, and `is_first` marks the first row of a file."""
+        """Return the documents of one row, without padding and with its masks applied.
+
+        Args:
+            fields: The row's relevant fields.
+            is_first_row: Whether it is the first row of its file.
+            check_ids: Is called on each document before any of its ids is complemented.
+        """
         if not fields:
-            check(ids)
+            check_ids(ids)
             return [ids]
         try:
             if self._is_first_reader:
-                check(real := ids[_Row(ids, fields).real])
-                return [real]
-            row = _Row(ids, {name.removeprefix(self._prefix): value for name, value in fields.items()})
-            row.check_unknown_fields(is_first)
-            return row.documents(check)
+                unpadded = ids[_TokenRow(ids, fields).is_token]
+                check_ids(unpadded)
+                return [unpadded]
+            unprefixed_fields = {}
+            for name, value in fields.items():
+                unprefixed_fields[name.removeprefix(self._prefix)] = value
+            row = _TokenRow(ids, unprefixed_fields)
+            row.check_no_unknown_masks(is_first_row)
+            return row.split_documents(check_ids)
         except FieldError as error:
-            error.name = error.name if error.name in fields else self._prefix + error.name
+            # The advice must name the field as the file does.
+            if error.name not in fields:
+                error.name = self._prefix + error.name
             raise
 
 
-class _Row:
-    def __init__(self, ids: NDArray[np.integer], fields: Mapping[str, Any]) -> None:
-        self._ids, self._fields = ids, fields
-        self._attention = self._per_token(ATTENTION_MASK)
-        self.real: Flags = np.ones(len(ids), bool) if self._attention is None else self._attention != 0
+class _TokenRow:
+    """One row of ids, with its other fields under their names without any prefix.
 
-    def check_unknown_fields(self, is_first: bool) -> None:
-        """Only a file's first row is judged by lengths, as any list is as long as some row by chance."""
-        for name in sorted(self._fields.keys() - _HEEDED):
+    Attributes:
+        is_token: [row length], False on padding.
+    """
+
+    def __init__(self, ids: NDArray[np.integer], fields: Mapping[str, Any]) -> None:
+        self._ids = ids
+        self._fields = fields
+        self._attention_mask = self._per_token(_ATTENTION_MASK)
+        self.is_token: NDArray[np.bool_]
+        if self._attention_mask is None:
+            self.is_token = np.ones(len(ids), bool)
+        else:
+            self.is_token = self._attention_mask != 0
+
+    def check_no_unknown_masks(self, is_first_row: bool) -> None:
+        """Refuse an unknown list of numbers that is named like a mask, or that has a number for each token."""
+        for name in sorted(self._fields.keys() - _SUPPORTED_FIELDS):
             value = self._fields[name]
-            if not len(value) or isinstance(value[0], str):
+            if len(value) == 0 or isinstance(value[0], str):
                 continue
-            if _SOUNDS_LIKE_A_MASK.search(name) or (is_first and len(value) == len(self._ids) > 1):
+            # Only a file's first row is judged by lengths, as any list is as long as some row by chance.
+            has_one_per_token = is_first_row and len(value) == len(self._ids) > 1
+            if _MASK_LIKE_NAME.search(name) or has_one_per_token:
                 raise FieldError(name, "is unknown, and may say which tokens to learn, as 'labels' and 'loss_mask' do")
 
-    def documents(self, check: IdCheck) -> list[NDArray[Any]]:
-        if not all(map(self._counts, ROW_WEIGHTS)) or not self.real.any():
+    def split_documents(self, check_ids: CheckIdsFn) -> list[NDArray[Any]]:
+        """Return the row's documents. A row that has weight 0, or only padding, gives one empty document."""
+        if any(self._has_zero_weight(name) for name in _ROW_WEIGHT_FIELDS):
             return [self._ids[:0]]
-        ids, learnt, starts = self._ids[self.real], self._learnt()[self.real], self._starts()
-        next_ids = self._shifted_labels(starts)
+        if not self.is_token.any():
+            return [self._ids[:0]]
+        ids = self._ids[self.is_token]
+        loss_mask = self._loss_mask()[self.is_token]
+        starts = self._document_starts()
+        shifted_labels = self._find_shifted_labels(starts)
+
         documents = []
         for start, stop in pairwise([0, *starts.tolist(), len(ids)]):
-            own, flags = ids[start:stop].astype(np.int64), learnt[start:stop]
-            if next_ids is not None:  # each flag is about the token after its own
-                own = np.append(own, int(next_ids[stop - 1])) if flags[-1] else own
-                flags = np.append(True, flags)[: len(own)]
-            check(own)
-            documents.append(np.where(flags, own, ~own))
+            document = ids[start:stop].astype(np.int64)
+            is_trained = loss_mask[start:stop]
+            if shifted_labels is not None:
+                # Each flag is about the token after its own, so the last label is one more token of the document.
+                if is_trained[-1]:
+                    document = np.append(document, int(shifted_labels[stop - 1]))
+                is_trained = np.append(True, is_trained)[: len(document)]
+            check_ids(document)
+            documents.append(np.where(is_trained, document, ~document))
         return documents
 
-    def _counts(self, name: str) -> bool:
-        """Return whether a weight of the whole row lets it be trained on."""
+    def _has_zero_weight(self, name: str) -> bool:
+        """Return whether a field is a weight of 0 for the whole row. Refuses any weight but 0 and 1."""
         weight = self._fields.get(name)
         if not isinstance(weight, int | float):
-            return True
+            return False
         if weight not in (0, 1):
-            raise FieldError(name, f"is {weight:g}, and only weights of 0 and 1 can be heeded")
-        return bool(weight)
+            raise FieldError(name, f"is {weight:g}, and only weights of 0 and 1 are supported")
+        return weight == 0
 
-    def _labels(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Yield the fields of labels. A single number or a word there is a class, and is harmless."""
-        for name in (*LABELS, SHIFTED_LABELS):
+    def _label_fields(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Yield each field of labels with its name. A single number or a word there is a class, and is harmless."""
+        for name in (*_LABEL_FIELDS, _SHIFTED_LABELS):
             value = self._fields.get(name)
-            has_one_for_each = isinstance(value, list | np.ndarray) and len(value) == len(self._ids)
-            if (has_one_for_each or _is_list_of_numbers(value)) and (labels := self._per_token(name)) is not None:
+            has_one_per_token = isinstance(value, list | np.ndarray) and len(value) == len(self._ids)
+            if has_one_per_token or _is_list_of_numbers(value):
+                labels = self._per_token(name)
+                assert labels is not None
                 yield name, labels
 
-    def _shifted_labels(self, starts: NDArray[np.intp]) -> NDArray[Any] | None:
-        """Return the labels if they are the next tokens, as Megatron's are, and not the tokens themselves."""
-        ids = self._ids[self.real]
-        shifted, has_unshifted = None, False
-        for name, every in self._labels():
-            labels = every[self.real]
-            hidden = labels < 0
-            if name != SHIFTED_LABELS and (hidden | (labels == ids)).all():
+    def _find_shifted_labels(self, starts: NDArray[np.intp]) -> NDArray[Any] | None:
+        """Return the unpadded labels if they are the next tokens, as Megatron's are, and None if they are the ids.
+
+        Labels that are neither are refused, as are shifted labels that follow unshifted ones.
+
+        Args:
+            starts: Where the documents after the first begin.
+        """
+        ids = self._ids[self.is_token]
+        shifted_labels = None
+        has_unshifted = False
+        for name, padded_labels in self._label_fields():
+            labels = padded_labels[self.is_token]
+            is_ignored = labels < 0
+            if name != _SHIFTED_LABELS and (is_ignored | (labels == ids)).all():
                 has_unshifted = True
                 continue
-            is_next = hidden[:-1] | (labels[:-1] == ids[1:])
-            is_next[starts - 1] = True  # a document's last label need not be among the ids
-            if not is_next.all():
+            is_next_token = is_ignored[:-1] | (labels[:-1] == ids[1:])
+            is_next_token[starts - 1] = True  # A document's last label need not be among the ids.
+            if not is_next_token.all():
                 raise FieldError(name, "holds other tokens than the ids, and only the next token can be learnt")
             if has_unshifted:
                 raise FieldError(name, "is shifted, unlike the row's other labels")
-            shifted = labels
-        return shifted
+            shifted_labels = labels
+        return shifted_labels
 
-    def _learnt(self) -> Flags:
-        masks = [labels >= 0 for _, labels in self._labels()]
-        for name in LOSS_MASKS:
-            is_row_weight = name in ROW_WEIGHTS and isinstance(self._fields.get(name), int | float)
-            if not is_row_weight and (mask := self._per_token(name)) is not None:
-                if ((mask != 0) & (mask != 1)).any():
-                    raise FieldError(name, "has other values than 0 and 1, and weights cannot be heeded")
-                masks.append(mask != 0)
+    def _loss_mask(self) -> NDArray[np.bool_]:
+        """Return the tokens that every mask keeps, as [row length]. A prompt's length counts only if there is none."""
+        masks = [labels >= 0 for _, labels in self._label_fields()]
+        for name in _LOSS_MASK_FIELDS:
+            if name in _ROW_WEIGHT_FIELDS and isinstance(self._fields.get(name), int | float):
+                continue
+            mask = self._per_token(name)
+            if mask is None:
+                continue
+            if ((mask != 0) & (mask != 1)).any():
+                raise FieldError(name, "has other values than 0 and 1, and weights are not supported")
+            masks.append(mask != 0)
+
         if not masks:
-            lengths = (self._fields.get(name) for name in PROMPT_LENGTHS)
-            masks = [np.cumsum(self.real) > length for length in lengths if isinstance(length, int | float)]
-        return np.logical_and.reduce(masks) if masks else self.real
+            for name in _PROMPT_LENGTH_FIELDS:
+                prompt_length = self._fields.get(name)
+                if isinstance(prompt_length, int | float):
+                    masks.append(np.cumsum(self.is_token) > prompt_length)
+        return np.logical_and.reduce(masks) if masks else self.is_token
 
-    def _starts(self) -> NDArray[np.intp]:
-        """Return where the documents after the first begin, among the tokens that are not padding."""
-        numbers = [self._attention, *self._numbers_from_lengths()]
-        for name in DOCUMENT_NUMBERS:  # a shorter list names the documents, and is harmless
-            if _is_list_of_numbers(self._fields.get(name)) and len(self._fields[name]) == len(self._ids):
-                numbers.append(self._per_token(name))
-        changes = [np.diff(each[self.real]) != 0 for each in numbers if each is not None]
-        if (positions := self._per_token(POSITIONS)) is not None:
-            steps = np.diff(positions[self.real].astype(np.int64))
+    def _document_starts(self) -> NDArray[np.intp]:
+        """Return where the documents after the first begin, among the tokens that are not padding.
+
+        A document begins wherever any field says so: where the attention mask or a document id changes, at a boundary
+        from a list of lengths or starts, or where the position ids do not go up.
+        """
+        # Each of these gives every token a number, which changes from one document to the next.
+        numberings = [self._attention_mask, *self._numberings_from_boundaries()]
+        for name in _DOCUMENT_ID_FIELDS:
+            value = self._fields.get(name, ())
+            # A shorter list only names the documents, and is harmless.
+            if _is_list_of_numbers(value) and len(value) == len(self._ids):
+                numberings.append(self._per_token(name))
+        changes = []
+        for numbering in numberings:
+            if numbering is not None:
+                changes.append(np.diff(numbering[self.is_token]) != 0)
+
+        positions = self._per_token(_POSITION_IDS)
+        if positions is not None:
+            steps = np.diff(positions[self.is_token].astype(np.int64))
             if (steps > 1).any():
-                raise FieldError(POSITIONS, "skips positions, and those of a document must follow each other")
+                raise FieldError(_POSITION_IDS, "skips positions, and those of a document must follow each other")
             changes.append(steps < 1)
-        return np.flatnonzero(np.logical_or.reduce(changes)) + 1 if changes else np.empty(0, np.intp)
+        if not changes:
+            return np.empty(0, np.intp)
+        return np.flatnonzero(np.logical_or.reduce(changes)) + 1
 
-    def _numbers_from_lengths(self) -> Iterator[NDArray[np.intp]]:
-        """Yield the number of each token's document, for each field that gives lengths or starts."""
-        count, real_count = len(self._ids), int(self.real.sum())
-        for name in (*DOCUMENT_LENGTHS, *DOCUMENT_STARTS):
+    def _numberings_from_boundaries(self) -> Iterator[NDArray[np.intp]]:
+        """Yield the number of each token's document, once for each field of documents' lengths or starts.
+
+        For example, the lengths [2, 3] give [0, 0, 1, 1, 1].
+        """
+        row_length = len(self._ids)
+        token_count = int(self.is_token.sum())
+        for name in (*_DOCUMENT_LENGTH_FIELDS, *_DOCUMENT_START_FIELDS):
             if not _is_list_of_numbers(self._fields.get(name)):
                 continue
-            values = self._numbers(name)
-            edges = np.cumsum(values) if name in DOCUMENT_LENGTHS else values
-            adds_up = edges[-1] in (count, real_count) if name in DOCUMENT_LENGTHS else edges[-1] <= count
-            if not adds_up or (np.diff(edges, prepend=0) < 0).any():
-                raise FieldError(name, f"does not fit the row's {count:,} ids")
-            places = np.arange(count) if edges[-1] > real_count else np.cumsum(self.real) - 1
-            yield edges.searchsorted(places, "right")
+            if name in _DOCUMENT_LENGTH_FIELDS:
+                boundaries = np.cumsum(self._as_array(name))
+                fits = boundaries[-1] in (row_length, token_count)
+            else:
+                boundaries = self._as_array(name)
+                fits = boundaries[-1] <= row_length
+            if not fits or (np.diff(boundaries, prepend=0) < 0).any():
+                raise FieldError(name, f"does not fit the row's {row_length:,} ids")
+
+            # Some writers count the padding in their boundaries, and some do not.
+            counts_padding = boundaries[-1] > token_count
+            positions = np.arange(row_length) if counts_padding else np.cumsum(self.is_token) - 1
+            yield boundaries.searchsorted(positions, "right")
 
     def _per_token(self, name: str) -> NDArray[Any] | None:
+        """Return a field that must have one number for each id, or None if the row lacks it."""
         if self._fields.get(name) is None:
             return None
-        values = self._numbers(name)
+        values = self._as_array(name)
         if len(values) != len(self._ids):
             raise FieldError(name, f"and the ids differ in length: {len(values):,} and {len(self._ids):,}")
         return values
 
-    def _numbers(self, name: str) -> NDArray[Any]:
+    def _as_array(self, name: str) -> NDArray[Any]:
+        """Return a field that must be a flat list of numbers."""
         try:
             values = np.asarray(self._fields[name])
-        except ValueError:
-            values = np.asarray(None)
-        if values.ndim != 1 or values.dtype.kind not in "biuf" or not np.isfinite(values).all():  # a null becomes NaN
+        except ValueError:  # The list is ragged.
+            raise FieldError(name, "is not a flat list of numbers") from None
+        # In a table's column, a null has become NaN.
+        if values.ndim != 1 or values.dtype.kind not in "biuf" or not np.isfinite(values).all():
             raise FieldError(name, "is not a flat list of numbers")
         return values
 
 
-def check_text_row(row: Mapping[str, Any], config: SourceConfig) -> None:
-    """Refuse a row of text whose other fields ask that some of it be left out, or weigh more than other rows."""
+def check_text_row_has_no_mask(row: Mapping[str, Any], config: SourceConfig) -> None:
+    """Refuse a row of text whose other fields leave some of it out of the loss, or weight it unlike other rows."""
     if config.is_first_reader:
         return
-    for name in sorted(TEXT_ROW_FIELDS.intersection(row).difference(config.ignore_fields, [config.text_field])):
+    names = TEXT_ROW_MASK_FIELDS.intersection(row).difference(config.ignore_fields, [config.text_field])
+    for name in sorted(names):
         value = row[name]
+        # These two may just be a model's score, or kilograms.
+        may_be_measurement = name in ("loss", "weight")
         if isinstance(value, list):
-            hides = -100 in value if name == "labels" else any(each != 1 for each in value)
-            if hides and name not in ("loss", "weight"):
+            masks_tokens = IGNORE_INDEX in value if name == "labels" else any(item != 1 for item in value)
+            if masks_tokens and not may_be_measurement:
                 raise FieldError(name, "leaves some tokens out of the loss, which a row of text cannot do")
         elif isinstance(value, int | float) and name != "labels" and not math.isnan(value):
-            is_measurement = name in ("loss", "weight") and value != 0  # a model's score, or kilograms
+            is_measurement = may_be_measurement and value != 0
             if value != 1 and not is_measurement:
                 raise FieldError(name, f"is {value:g}, and all rows of text weigh the same")
 
 
 def _is_list_of_numbers(value: Any) -> bool:
-    return isinstance(value, list | np.ndarray) and len(value) > 0 and not isinstance(value[0], str)
+    if not isinstance(value, list | np.ndarray):
+        return False
+    return len(value) > 0 and not isinstance(value[0], str)
