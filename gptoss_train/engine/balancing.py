@@ -29,8 +29,13 @@ _MAX_SWAPS = 64
 def balance_by_cost(split: BatchSplit, costs: Sequence[int], lockstep: bool) -> list[list[list[int | None]]]:
     """Return each group's micro-batches, with even work. The step never takes longer than with round-robin.
 
-    `costs` has an entry for each sequence, and then for each empty one that fills a gap. With `lockstep` there is a
-    sync point after every micro-batch, and without it only at the end of the step.
+    Args:
+        split: The numbers of sequences and groups, and the micro-batch size.
+        costs: An entry for each sequence, and then for each empty one that fills a gap.
+        lockstep: Whether there is a sync point after every micro-batch, and not only at the end of the step.
+
+    Returns:
+        The indices of the sequences, by group and micro-batch. None is an empty sequence.
     """
     groups = split.groups
     per_group = split.sequences_per_group
@@ -45,18 +50,22 @@ def balance_by_cost(split: BatchSplit, costs: Sequence[int], lockstep: bool) -> 
     start = 0
     for size in bin_sizes:
         stop = start + size * groups
-        round_robin.append([list(range(start + group, stop, groups)) for group in range(groups)])
-        like_costs.append(_fill_bins(costliest_first[start:stop], [size] * groups, costs))
+        in_order = list(range(start, stop))
+        round_robin.append([in_order[group::groups] for group in range(groups)])
+        neighbours_in_cost = costliest_first[start:stop]
+        like_costs.append(_fill_bins(neighbours_in_cost, [size] * groups, costs))
         start = stop
     plans = [round_robin, _assign_to_groups(like_costs, costs)]
 
     if 1 < bin_size < per_group:
         # With more in a bin, a cheap sequence can also make up for a costly one.
         bins = _fill_bins(costliest_first, bin_sizes * groups, costs)
+        # Bins of one size and of like cost then share a sync point.
         bins.sort(key=lambda members: (-len(members), -_total_cost(members, costs)))
         by_sync_point = [bins[first : first + groups] for first in range(0, len(bins), groups)]
         plans.append(_assign_to_groups(by_sync_point, costs))
 
+    # Round-robin comes first, so it wins a tie.
     best = min(plans, key=lambda plan: _estimate_durations(plan, costs))
     micro_batches = []
     for group_bins in zip(*best, strict=True):
@@ -73,6 +82,7 @@ def _fill_bins(costliest_first: list[int], sizes: list[int], costs: Sequence[int
     bins: list[Bin] = [[] for _ in sizes]
     # A place that is still free will hold at least the cheapest sequence, so it counts as that.
     smallest_cost = costs[costliest_first[-1]]
+    # This is a heap of the (load, index) of the bins that have room.
     open_bins = sorted((size * smallest_cost, index) for index, size in enumerate(sizes))
     for sequence in costliest_first:
         load, index = heapq.heappop(open_bins)
@@ -88,7 +98,8 @@ def _fill_bins(costliest_first: list[int], sizes: list[int], costs: Sequence[int
 
 def _swap_once(bins: list[Bin], costs: Sequence[int]) -> bool:
     """Swap a sequence of the costliest bin for one of the cheapest bin that has a useful one. False if none has."""
-    by_load = sorted((_total_cost(members, costs), index) for index, members in enumerate(bins))
+    loads = [_total_cost(members, costs) for members in bins]
+    by_load = sorted((load, index) for index, load in enumerate(loads))
     heaviest_load, heaviest_index = by_load.pop()
     heavy = bins[heaviest_index]
     heavy_by_cost = sorted(heavy, key=costs.__getitem__)
@@ -103,7 +114,12 @@ def _swap_once(bins: list[Bin], costs: Sequence[int]) -> bool:
     return False
 
 
-def _find_best_swap(heavy_by_cost: Bin, light: Bin, gap: int, costs: Sequence[int]) -> tuple[int, int, int]:
+def _find_best_swap(
+    heavy_by_cost: Bin,
+    light: Bin,
+    gap: int,
+    costs: Sequence[int],
+) -> tuple[int, int, int]:
     """Find the swap between two bins, whose costs differ by `gap`, that lowers the larger cost most.
 
     Returns that gain, the heavy bin's sequence, and the light bin's. The ideal swap moves half of the gap.
@@ -123,9 +139,11 @@ def _assign_to_groups(bins_by_sync_point: list[list[Bin]], costs: Sequence[int])
     # For each sync point, its (cost, bin) pairs with the costliest first.
     ranked = []
     for bins in bins_by_sync_point:
-        ranked.append(sorted(((_total_cost(members, costs), members) for members in bins), reverse=True))
+        pairs = [(_total_cost(members, costs), members) for members in bins]
+        ranked.append(sorted(pairs, reverse=True))
 
     def spread(sync_point: int) -> int:
+        """Return by how much a sync point's costliest bin exceeds its cheapest."""
         largest_cost, _ = ranked[sync_point][0]
         smallest_cost, _ = ranked[sync_point][-1]
         return largest_cost - smallest_cost
@@ -150,4 +168,5 @@ def _estimate_durations(plan: BinPlan, costs: Sequence[int]) -> tuple[int, int]:
 
 
 def _total_cost(members: Bin, costs: Sequence[int]) -> int:
+    """Return the cost of a bin's sequences together."""
     return sum(map(costs.__getitem__, members))

@@ -84,9 +84,16 @@ def make_micro_batches(
     mesh: Mesh,
     cost_model: CostModel | None = None,
 ) -> list[MicroBatch]:
-    """Read this rank's part of sequences 0..count, and make its micro-batches.
+    """Read this rank's part of a step's sequences, and make its micro-batches.
 
-    The groups get the sequences by cost if there is a `cost_model`, and otherwise round-robin.
+    Args:
+        read_sequence: Gives a sequence by its index in the batch.
+        count: The number of sequences in the whole batch.
+        seq_len: The tokens in each, padding included.
+        micro_batch_size: The most sequences in a micro-batch.
+        sequence_degree: The number of ranks that share a micro-batch.
+        mesh: This rank's place in the job.
+        cost_model: If given, the groups get their sequences by cost. Otherwise they get them round-robin.
     """
     group, rank_in_group = divmod(mesh.rank, sequence_degree)
     split = BatchSplit(count, mesh.size // sequence_degree, micro_batch_size)
@@ -101,10 +108,23 @@ def make_micro_batches(
 
     batches = []
     for numbers in assigned:
-        sequences = [PackedSequence.empty(seq_len) if number is None else unused.pop(number) for number in numbers]
+        sequences = []
+        for number in numbers:
+            # Popping frees each sequence as soon as it has been copied into its micro-batch.
+            sequences.append(PackedSequence.empty(seq_len) if number is None else unused.pop(number))
         tokens = len(sequences) * seq_len
-        shard = slice(rank_in_group * tokens // sequence_degree, (rank_in_group + 1) * tokens // sequence_degree)
-        batches.append(_flatten(numbers, sequences, seq_len, shard, mesh.device))
+        shard_start = rank_in_group * tokens // sequence_degree
+        shard_stop = (rank_in_group + 1) * tokens // sequence_degree
+        shard = slice(shard_start, shard_stop)
+        batches.append(
+            _flatten(
+                numbers=numbers,
+                sequences=sequences,
+                seq_len=seq_len,
+                shard=shard,
+                device=mesh.device,
+            )
+        )
     return batches
 
 
@@ -125,13 +145,16 @@ def _flatten(
     document_lengths = np.array(lengths)
     document_starts = np.repeat(document_lengths.cumsum() - document_lengths, document_lengths)
     positions = np.arange(len(sequences) * seq_len) - document_starts
+    # A sequence's padding comes after all its text. is_text: [sequences, seq_len].
     text_tokens = np.array([sum(sequence.lengths) for sequence in sequences])
     is_text = np.arange(seq_len) < text_tokens[:, None]
-    sequence_indices = np.where(is_text, np.arange(len(sequences))[:, None], -1).ravel()
+    index_of_sequence = np.arange(len(sequences))[:, None]
+    sequence_indices = np.where(is_text, index_of_sequence, -1).ravel()
     token_ids = np.concatenate([sequence.tokens for sequence in sequences])
     labels = np.concatenate([sequence.labels for sequence in sequences])
 
-    columns = np.stack([token_ids[shard], labels[shard], positions[shard], sequence_indices[shard]])
+    # As one tensor, they go to the device in one copy.
+    columns = np.stack([column[shard] for column in (token_ids, labels, positions, sequence_indices)])
     return MicroBatch(
         numbers=numbers,
         lengths=tuple(document_lengths.tolist()),

@@ -118,7 +118,8 @@ class Decoder:
                     result = end.value
 
             self._between()
-            (most_tokens,) = self.machine.mesh.peers.max([len(cached.tokens) if cached else 0])
+            own_tokens = len(cached.tokens) if cached else 0
+            (most_tokens,) = self.machine.mesh.peers.max([own_tokens])
             if not most_tokens:
                 return result
 
@@ -130,5 +131,6 @@ class Decoder:
             output = self._forward(cached, _NO_LAYOUT, self._spec)
 
     def _make_idle_pass(self) -> CachedPass:
+        """Return a pass over one token, whose output nobody wants."""
         cache = self.cache(capacity=1, texts=1)
         return CachedPass(cache, tokens=[0], positions=cache.extend([1]), picks=[])

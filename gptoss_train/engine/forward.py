@@ -93,7 +93,14 @@ class Objective:
             if entry is not None:
                 self.metrics.sum(f"loss/entry/{entry}", loss)
 
-    def _log_and_weight(self, name: str, value: Tensor, per: str, coefficient: float = 1.0) -> Tensor:
+    def _log_and_weight(
+        self,
+        name: str,
+        value: Tensor,
+        per: str,
+        coefficient: float = 1.0,
+    ) -> Tensor:
+        """Log a sum as a mean over the count named `per`, and return its part in this rank's loss."""
         self.metrics.sum(name, value, per)
         # ZeRO averages gradients over the ranks. This undoes that, and divides by the whole batch's count instead.
         return coefficient * self.ranks / self.totals[per] * value
@@ -165,9 +172,16 @@ class ModelWithLoss(nn.Module):
         spec: ModelSpec,
         objective: Objective | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Return this rank's part of the objective. Without one, return each token's loss and hit. Collective.
+        """Run one pass through the model. Collective.
 
-        `spec` is this model as the pass is to use it, such as `for_stage` gives: it has the RoPE and the quantization.
+        Args:
+            batch: This rank's shard of a micro-batch, or tokens for a key-value cache.
+            layout: The layout that a micro-batch was made for.
+            spec: This model as the pass is to use it, from `for_stage`: it has the RoPE and the quantization.
+            objective: The step's loss, for a training pass.
+
+        Returns:
+            This rank's part of the objective, or without one each token's loss and hit. `CachedPass` says what it gives.
         """
         if isinstance(batch, CachedPass):
             return self._run_cached(batch, spec)
@@ -175,18 +189,31 @@ class ModelWithLoss(nn.Module):
             return self._score(batch, layout, spec)
         return self._compute_loss(batch, layout, spec, objective)
 
-    def _compute_loss(self, batch: MicroBatch, layout: PassLayout, spec: ModelSpec, objective: Objective) -> Tensor:
+    def _compute_loss(
+        self,
+        batch: MicroBatch,
+        layout: PassLayout,
+        spec: ModelSpec,
+        objective: Objective,
+    ) -> Tensor:
+        """Run a training pass, and return this rank's part of the objective."""
         device = self._machine.device
         tokens, labels, positions, sequence_indices = batch.columns.to(device, non_blocking=True)
         bounds = None
         if objective.logit_bounds is not None:
             bounds = LogitBounds(objective.logit_bounds, batch.is_text.to(device, non_blocking=True))
-        membership = (sequence_indices == torch.arange(len(batch.numbers), device=device)[:, None]).float()
-        execution = replace(
+        sequences = torch.arange(len(batch.numbers), device=device)
+        membership = (sequence_indices == sequences[:, None]).float()
+        del sequences
+        execution = self._make_context(
+            spec,
+            attend=self._make_attend(batch, layout, bounds),
+            tokens=len(tokens),
             # Without recomputation every tile's activations are kept, so small tiles would save nothing.
-            self._make_context(
-                spec, self._make_attend(batch, layout, bounds), len(tokens), layout.recompute_layers > 0
-            ),
+            limit_tiles=layout.recompute_layers > 0,
+        )
+        execution = replace(
+            execution,
             recompute_layers=layout.recompute_layers,
             membership=membership,
             router_logits=bool(objective.terms),
@@ -195,7 +222,9 @@ class ModelWithLoss(nn.Module):
         hidden, routing = self.model.hidden(tokens, positions, execution)
         assert routing is not None
 
-        watch = partial(objective.log_loss_by_entry, batch.entries, membership) if objective.entries else None
+        watch = None
+        if objective.entries:
+            watch = partial(objective.log_loss_by_entry, batch.entries, membership)
         cross_entropy = self.model.head(hidden, labels, self._loss_chunk_tokens, watch=watch)
 
         objective.metrics.sum("expert_load", routing.counts.sum(1))
@@ -211,18 +240,24 @@ class ModelWithLoss(nn.Module):
         return loss + objective.user_loss(Tokens(hidden, routing.logits, labels, positions))
 
     def _score(self, batch: MicroBatch, layout: PassLayout, spec: ModelSpec) -> tuple[Tensor, Tensor]:
+        """Return the loss and the hit of each token of this rank's shard."""
         tokens, labels, positions, _ = batch.columns.to(self._machine.device, non_blocking=True)
-        execution = self._make_context(spec, self._make_attend(batch, layout, bounds=None), len(tokens))
+        attend = self._make_attend(batch, layout, bounds=None)
+        execution = self._make_context(spec, attend, len(tokens))
         hidden, _ = self.model.hidden(tokens, positions, execution)
         return self.model.head(hidden, labels, self._loss_chunk_tokens, per_token=True)
 
     def _run_cached(self, cached: CachedPass, spec: ModelSpec) -> Tensor | tuple[Tensor, Tensor]:
+        """Return the logits at the picks, or with labels their losses and hits."""
         execution = self._make_context(spec, cached.cache, len(cached.tokens))
-        hidden, _ = self.model.hidden(self._to_device(cached.tokens), cached.positions, execution)
+        tokens = self._to_device(cached.tokens)
+        hidden, _ = self.model.hidden(tokens, cached.positions, execution)
         labels = None if cached.labels is None else self._to_device(cached.labels)
-        return self.model.head(hidden[self._to_device(cached.picks)], labels, self._loss_chunk_tokens, per_token=True)
+        picked = hidden[self._to_device(cached.picks)]
+        return self.model.head(picked, labels, self._loss_chunk_tokens, per_token=True)
 
     def _make_attend(self, batch: MicroBatch, layout: PassLayout, bounds: LogitBounds | None) -> Attend:
+        """Return the attention over a micro-batch's documents, across ranks if they share it."""
         documents = Documents(batch.lengths, self._machine.device)
         backend = self._machine.attention.backend
         if layout.sequence_degree == 1:
@@ -230,7 +265,13 @@ class ModelWithLoss(nn.Module):
         group = self._machine.mesh.subgroup(layout.sequence_degree)
         return SequenceParallelAttention(documents, backend, group, bounds)
 
-    def _make_context(self, spec: ModelSpec, attend: Attend, tokens: int, limit_tiles: bool = True) -> ExecutionContext:
+    def _make_context(
+        self,
+        spec: ModelSpec,
+        attend: Attend,
+        tokens: int,
+        limit_tiles: bool = True,
+    ) -> ExecutionContext:
         """Return the context of a pass over so many tokens. `limit_tiles` applies `memory.moe_tile_tokens`."""
         config = self._machine.config
         tile_limit = config.memory.moe_tile_tokens if limit_tiles else None

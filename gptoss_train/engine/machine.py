@@ -67,7 +67,8 @@ class Machine:
 
     def verify_attention(self, model: ModelConfig) -> None:
         """Refuse the attention back end if it gives wrong results for this model on any rank. Collective."""
-        self.mesh.peers.run_on_all_ranks(lambda: verify_backend(self.attention.backend, model, self.device, self.dtype))
+        backend = self.attention.backend
+        self.mesh.peers.run_on_all_ranks(lambda: verify_backend(backend, model, self.device, self.dtype))
 
     def loss_chunk_tokens(self, model: ModelConfig) -> int:
         """Return the number of tokens whose logits exist at once."""
@@ -104,6 +105,7 @@ class Machine:
         return rated or self._measure_matmul_flops()
 
     def _measure_matmul_flops(self) -> float:
+        """Return this rank's FLOP/s in the fastest of a few square matmuls."""
         size = 4096 if self.on_gpu else 512
         dtype = self.dtype if self.on_gpu else torch.float32
         x = torch.ones(size, size, device=self.device, dtype=dtype)
@@ -138,7 +140,13 @@ def set_up_machine(config: MachineConfig) -> Machine:
     all_gpu_bytes = mesh.peers.gather(gpu_bytes)
     smallest_gpu_bytes = mesh.peers.broadcast(min(all_gpu_bytes, default=0))
     attention = mesh.peers.run_on_all_ranks(lambda: choose_attention(config.attention.backend, device, dtype))
-    return Machine(config, mesh, dtype, attention, smallest_gpu_bytes or None)
+    return Machine(
+        config=config,
+        mesh=mesh,
+        dtype=dtype,
+        attention=attention,
+        gpu_bytes=smallest_gpu_bytes or None,
+    )
 
 
 def set_up_device(requested: str, precision: str) -> tuple[torch.device, torch.dtype]:
@@ -169,8 +177,11 @@ def set_up_device(requested: str, precision: str) -> tuple[torch.device, torch.d
 
 def choose_attention(requested: str, device: torch.device, dtype: torch.dtype) -> BackendChoice:
     """Choose the attention back end, or refuse a dtype that the device cannot compute in."""
-    if device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] < 8:
-        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use precision=fp32 or device=cpu.")
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        # bf16 came with Ampere.
+        generation = torch.cuda.get_device_capability(device)[0]
+        if generation < 8:
+            raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use precision=fp32 or device=cpu.")
     return choose_backend(requested, device, dtype)
 
 

@@ -45,14 +45,24 @@ class Scores:
 Scorer = Callable[[Sequence[PackedSequence]], Scores]
 
 
-def make_scorer(forward: Callable[..., tuple[Tensor, ...]], layout: PassLayout, spec: ModelSpec, mesh: Mesh) -> Scorer:
+def make_scorer(
+    forward: Callable[..., tuple[Tensor, ...]],
+    layout: PassLayout,
+    spec: ModelSpec,
+    mesh: Mesh,
+) -> Scorer:
     """Return a scorer for a model that is already on its devices.
 
-    `forward` is a `ModelWithLoss`, or the engine around one. `spec` has the RoPE and the quantization to score with.
+    Args:
+        forward: A `ModelWithLoss`, or the engine around one.
+        layout: How the sequences are spread over the ranks.
+        spec: That model with the RoPE and the quantization to score with.
+        mesh: This rank's place in the job.
     """
 
     @torch.no_grad()
     def score(sequences: Sequence[PackedSequence]) -> Scores:
+        """Score this rank's share of the sequences, and sum the results over the ranks. Collective."""
         count = len(sequences)
         seq_len = len(sequences[0].tokens)
         # The losses, and then the hits. Each rank fills in its own tokens, so the sum over ranks has them all.
@@ -84,12 +94,23 @@ def open_for_inference(
     machine: Machine,
     seq_len: int,
 ) -> Iterator[tuple[nn.Module, PassLayout]]:
-    """Load weights with no optimizer. Yields the module to call, and its layout for `seq_len`. Collective."""
+    """Load weights with no optimizer, for the length of a block. Collective.
+
+    Args:
+        weights: Plain weights or a `ModelSpec`, such as `inference_spec` gives.
+        rope: The model's own RoPE scaling.
+        machine: This rank's device, and the layout.
+        seq_len: The length of the sequences that will be scored.
+
+    Yields:
+        The module to call, and its layout for that length.
+    """
     spec = ModelSpec.of(weights).with_rope(rope)
     parallel = machine.config.parallel
     mesh = machine.mesh
 
     def check() -> None:
+        """Refuse a layout that does not divide the model, or under which it does not fit."""
         check_expert_degree(parallel.expert, spec.config, mesh.size)
         check_sequence_degree("parallel.sequence", parallel.sequence, spec.config, seq_len, mesh.size)
         check_memory_to_score(spec, machine)
@@ -111,7 +132,14 @@ def open_for_inference(
     module = ModelWithLoss(model, machine)
     with contextlib.ExitStack() as stack:
         with defer_read_errors(spec, mesh.peers) as checked:
-            sharded = shard_for_inference(module, model, checked, machine.config, machine.device, machine.dtype)
+            sharded = shard_for_inference(
+                module=module,
+                model=model,
+                spec=checked,
+                machine=machine.config,
+                device=machine.device,
+                dtype=machine.dtype,
+            )
             forward = stack.enter_context(sharded)
         yield forward, layout
 
@@ -136,7 +164,12 @@ def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
         )
 
 
-def check_memory_to_generate(model: ModelConfig, tokens: int, device: torch.device, dtype: torch.dtype) -> None:
+def check_memory_to_generate(
+    model: ModelConfig,
+    tokens: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
     """Refuse unless one device holds the whole model and the key-value cache of so many tokens."""
     weight_bytes = ModelCounts.of(model).total * dtype.itemsize
     cache_bytes = KvCache(model, tokens, torch.device("meta"), dtype).nbytes

@@ -86,7 +86,14 @@ class TrainStep:
 
         self.model = spec.build_meta_model(config.parallel.expert)
         self._module = ModelWithLoss(self.model, machine)
-        self.engine = ZeroEngine(self._module, self.model, spec, config, machine.device, machine.dtype)
+        self.engine = ZeroEngine(
+            module=self._module,
+            model=self.model,
+            spec=spec,
+            config=config,
+            device=machine.device,
+            dtype=machine.dtype,
+        )
         self._counts = ModelCounts.of(spec)
         self._parameter_names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         self._attention_layers = [module for module in self.model.modules() if isinstance(module, Attention)]
@@ -99,12 +106,17 @@ class TrainStep:
         self.model.head.register_forward_hook(self._timer.stop_section, prepend=True)
         if on_forward is not None:
             self.model.head.register_forward_hook(on_forward)
-        self._loss_terms = {name: self._timer.section()(term) for name, term in (loss_terms or {}).items()}
+        self._loss_terms: dict[str, LossTerm] = {}
+        for name, term in (loss_terms or {}).items():
+            # The user's terms have no collective either.
+            timed = self._timer.section()
+            self._loss_terms[name] = timed(term)
 
         if spec.has_weights:
             self._load(spec, updates_done)
 
     def _load(self, spec: ModelSpec, updates_done: int | None) -> None:
+        """Fill this rank's shards. If any rank's read is refused, all raise that. Collective."""
         try:
             with defer_read_errors(spec, self._mesh.peers) as weights:
                 self.engine.load(weights.read, updates_done)
@@ -188,14 +200,19 @@ class TrainStep:
 
         _finish_entry_losses(reduced, entries)
         self._derive_metrics(reduced, list(squared_norms))
+        metrics = {}
+        tables = {}
+        for name, value in reduced.items():
+            if value.ndim:
+                tables[name] = value
+            elif name not in local_counts:
+                metrics[name] = float(value)
         return StepResult(
             grad_norm=grad_norm,
             applied=applied,
             flops=float(reduced["flops"]),
-            metrics={
-                name: float(value) for name, value in reduced.items() if not value.ndim and name not in local_counts
-            },
-            tables={name: value for name, value in reduced.items() if value.ndim},
+            metrics=metrics,
+            tables=tables,
             predicted=int(reduced["predicted"]),
         )
 
@@ -228,13 +245,15 @@ class TrainStep:
         mesh = self._mesh
         counts = torch.tensor(list(local_counts.values()), dtype=torch.float64)
         totals = mesh.sum(to_device(counts, mesh.device)).clamp(min=1).float()
+        layers = len(self.model.layers)
+        heads = self.model.config.num_attention_heads
         return Objective(
             config=self._config.loss,
             terms=self._loss_terms,
             totals=dict(zip(local_counts, totals, strict=True)),
             ranks=mesh.size,
             metrics=MetricAccumulator(),
-            logit_bounds=torch.zeros(len(self.model.layers), self.model.config.num_attention_heads, device=mesh.device),
+            logit_bounds=torch.zeros(layers, heads, device=mesh.device),
             # The loss of a lone entry is the run's loss.
             entries=entries if len(entries) > 1 else (),
         )
@@ -284,7 +303,8 @@ class TrainStep:
         for entry in objective.entries:
             # Every rank must record the name, and this one may have had none of the entry's sequences.
             metrics.sum(f"loss/entry/{entry}", 0.0, per=f"predicted/{entry}")
-            metrics.sum(f"predicted/{entry}", sum(_count_predicted(batch, entry) for batch in batches))
+            predicted = sum(_count_predicted(batch, entry) for batch in batches)
+            metrics.sum(f"predicted/{entry}", predicted)
         metrics.sum("sinks", self._collect_local_sinks())
         metrics.merge(objective.module_metrics)
 
@@ -293,10 +313,12 @@ class TrainStep:
         heads = self.model.config.num_attention_heads
         sinks = {}
         for attention in self._attention_layers:
-            sinks[self._parameter_names[id(attention.sinks)]] = torch.zeros(heads, device=self._mesh.device)
+            name = self._parameter_names[id(attention.sinks)]
+            sinks[name] = torch.zeros(heads, device=self._mesh.device)
         for shard in self.shards:
             if shard.name in sinks:
-                sinks[shard.name][shard.start : shard.stop].copy_(shard.tensors[WEIGHT], non_blocking=True)
+                owned = sinks[shard.name][shard.start : shard.stop]
+                owned.copy_(shard.tensors[WEIGHT], non_blocking=True)
         return torch.stack(list(sinks.values()))
 
     def _derive_metrics(self, reduced: dict[str, Tensor], norm_names: list[str]) -> None:
@@ -344,7 +366,8 @@ class _NormGroups:
         for name, parameter in model.named_parameters():
             declared = spec.declarations[name]
             if not declared.frozen:
-                labels[name] = prefixes.get(id(parameter), "") + str(declared.role)
+                prefix = prefixes.get(id(parameter), "")
+                labels[name] = f"{prefix}{declared.role}"
         self._labels = list(dict.fromkeys(labels.values()))
         self._group_indices = {name: self._labels.index(label) for name, label in labels.items()}
 
@@ -353,9 +376,11 @@ class _NormGroups:
         if not norms:
             return torch.zeros(len(self._labels), dtype=torch.float64)
         squares = torch.stack(list(norms.values())).double().square()
-        groups = to_device(torch.tensor([self._group_indices[name] for name in norms]), squares.device)
+        group_indices = torch.tensor([self._group_indices[name] for name in norms])
+        groups = to_device(group_indices, squares.device)
         return squares.new_zeros(len(self._labels)).index_add_(0, groups, squares)
 
     def name_norms(self, prefix: str, squares: Tensor) -> dict[str, Tensor]:
         """Return each group's norm as a metric, from the squares that have been summed over the ranks."""
-        return {f"{prefix}/{label}": norm for label, norm in zip(self._labels, squares.sqrt(), strict=True)}
+        names = [f"{prefix}/{label}" for label in self._labels]
+        return dict(zip(names, squares.sqrt(), strict=True))

@@ -44,8 +44,14 @@ class StepTimer:
     def end_step(self, work: float) -> None:
         """Set `last_step`. Call it once the host has the step's metrics, so that reading the events costs no wait."""
         seconds = 0.0
-        for begin, end in zip(self._marks[::2], self._marks[1::2], strict=True):
-            seconds += begin.elapsed_time(end) / 1000 if self._on_gpu else end - begin
+        begins = self._marks[::2]
+        ends = self._marks[1::2]
+        for begin, end in zip(begins, ends, strict=True):
+            if self._on_gpu:
+                milliseconds = begin.elapsed_time(end)
+                seconds += milliseconds / 1000
+            else:
+                seconds += end - begin
         self.last_step = StepTiming(self._seconds_between_steps, seconds, work)
         self._last_step_end = self._read_busy_clock()
 
@@ -75,6 +81,7 @@ class StepTimer:
         return self.last_step
 
     def _mark(self) -> None:
+        """Note the present moment, on the device's clock."""
         # A lone rank has no other to be compared with.
         if self._mesh.size == 1:
             return

@@ -65,6 +65,7 @@ def fused(**dynamic_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         names = list(inspect.signature(function).parameters)
+        # The compiled copies of the function, by the constants that each was built for.
         variants: dict[Hashable, Callable[..., R]] = {}
 
         @functools.wraps(function)
@@ -72,10 +73,12 @@ def fused(**dynamic_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
             if not _enabled:
                 return function(*args, **kwargs)
 
-            arguments: dict[str, Any] = dict(zip(names, args, strict=False), **kwargs)
-            # The compiler would build special code for sizes 0 and 1, where there is nothing to gain.
-            if any(arguments[name].shape[axis] < 2 for name, axis in dynamic_axes.items()):
-                return function(*args, **kwargs)
+            arguments: dict[str, Any] = dict(zip(names, args, strict=False))
+            arguments.update(kwargs)
+            for name, axis in dynamic_axes.items():
+                # The compiler would build special code for sizes 0 and 1, where there is nothing to gain.
+                if arguments[name].shape[axis] < 2:
+                    return function(*args, **kwargs)
 
             key = tuple(_variant_key(arguments[name], dynamic_axes.get(name)) for name in names)
             if key not in variants:
@@ -125,6 +128,7 @@ def _compile(function: Callable[..., R]) -> Callable[..., R]:
 
 
 def _compilation_error(error: Exception) -> UserError:
+    """Turn the compiler's long report into one line that gives the way out."""
     first_paragraph = str(error).split("\n\n")[0]
     cause = " ".join(first_paragraph.split())
     return UserError(

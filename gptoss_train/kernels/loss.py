@@ -47,12 +47,25 @@ def cross_entropy(
     chunk_tokens: int,
     watch: LossWatcher | None = None,
 ) -> Tensor:
-    """Return the loss summed over the predicted tokens, in fp32 or better."""
+    """Return the loss summed over the predicted tokens, in fp32 or better.
+
+    Args:
+        hidden: [tokens, hidden], after the final norm.
+        weight: [vocabulary, hidden], the head's matrix.
+        labels: [tokens], negative where nothing is predicted.
+        chunk_tokens: The number of tokens whose logits exist at once.
+        watch: Is called with each token's loss.
+    """
     return _CrossEntropy.apply(hidden, weight, labels, chunk_tokens, watch)
 
 
 @torch.no_grad()
-def score_tokens(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int) -> tuple[Tensor, Tensor]:
+def score_tokens(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    chunk_tokens: int,
+) -> tuple[Tensor, Tensor]:
     """Return each token's loss, and whether its label was the likeliest token.
 
     Both are [tokens], and 0 where nothing is predicted.
@@ -84,6 +97,7 @@ class _CrossEntropy(torch.autograd.Function):
         chunk_tokens: int,
         watch: LossWatcher | None,
     ) -> Tensor:
+        # A frozen head, or one below which nothing is trained, skips that gradient's matmul.
         grad_hidden = None
         if ctx.needs_input_grad[0]:
             grad_hidden = torch.empty_like(hidden)
@@ -141,4 +155,5 @@ def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 @fused(x=0)
 def _scale(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiply in fp32, and round once to `dtype`."""
     return (upcast(x) * scale).to(dtype)

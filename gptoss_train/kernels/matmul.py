@@ -43,6 +43,8 @@ def linear_fp32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _LinearFp32(torch.autograd.Function):
+    """Saves the inputs as they are, and rounds the output's gradient to their dtype for the matmuls."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)

@@ -40,6 +40,7 @@ def fake_quantize_mxfp4(matrices: Tensor) -> Tensor:
 
 @fused()
 def _fake_quantize_blocks(blocks: Tensor) -> Tensor:
+    """Round [blocks, 32, outputs] to MXFP4, keeping each value's sign."""
     points, exponents = find_nearest_grid_points(blocks.float().abs())
     return points.mul_(power_of_two(exponents)).copysign_(blocks).to(blocks.dtype)
 

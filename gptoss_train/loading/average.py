@@ -19,7 +19,8 @@ from gptoss_train.errors import UserError
 from gptoss_train.loading.inference import refuse_non_finite
 from gptoss_train.loading.sources import ModelSource, open_source
 from gptoss_train.model.spec import ModelSpec
-from gptoss_train.run.directory import CHECKPOINTS_DIR
+from gptoss_train.run.directory import RunDir
+from gptoss_train.run.state import RunState
 
 # The correlation is taken over so many runs of values from each parameter, spread over its rows and experts.
 _SAMPLED_RUNS = 16
@@ -57,6 +58,7 @@ class AveragedWeights:
 
 
 def _check_same_architecture(first: ModelSource, other: ModelSource, name: str) -> None:
+    """Refuse weights whose settings make them compute something else, and list those settings."""
     expected = _list_architecture(first.config)
     actual = _list_architecture(other.config)
     differences = [
@@ -83,6 +85,7 @@ def _list_architecture(config: ModelConfig) -> dict[str, Any]:
 
 
 def _check_same_tokenizer(first: ModelSource, other: ModelSource, name: str) -> None:
+    """Refuse weights whose token ids mean other tokens. Weights with no tokenizer pass."""
     tokenizers = [source.tokenizer for source in (first, other) if source.tokenizer]
     fingerprints = {tokenizer.fingerprint_for("tokens") for tokenizer in tokenizers}
     if len(fingerprints) > 1:
@@ -123,23 +126,24 @@ def _read_run_settings(source: ModelSource) -> dict[str, Any]:
     """Return the settings of a checkpoint's run, or nothing for other weights."""
     if not isinstance(source, Checkpoint):
         return {}
-    return source.manifest.training.get("history", {}).get("settings", {})
+    state = RunState.from_manifest(source.manifest)
+    return state.settings if state else {}
 
 
 def _find_run_and_parent(source: ModelSource) -> set[Path]:
     """Return the folder of a checkpoint's run, and that of the run from which it branched, where they are known."""
     assert isinstance(source, Checkpoint)
     runs = set()
-    folder = source.folder.resolve()
-    if folder.parent.name == CHECKPOINTS_DIR:
-        runs.add(folder.parent.parent)
+    run = RunDir.containing(source.folder)
+    if run is not None:
+        runs.add(run.path)
 
     resume_from = _read_run_settings(source).get("resume_from")
     if resume_from:
         # It names a run, or one of a run's checkpoints.
         parent = Path(resume_from).expanduser().resolve()
-        is_checkpoint = parent.parent.name == CHECKPOINTS_DIR
-        runs.add(parent.parent.parent if is_checkpoint else parent)
+        parent_run = RunDir.containing(parent)
+        runs.add(parent_run.path if parent_run else parent)
     return runs
 
 

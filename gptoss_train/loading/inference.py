@@ -67,9 +67,11 @@ class _RoundOnRead(Transform):
     device: torch.device
 
     def edit_model(self, model: GptOss) -> None:
+        """Clear the mark that has the forward pass round."""
         Quantize(None).edit_model(model)
 
     def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        """Read a range, and round it if its parameter is quantized."""
         declared = inner.declarations[name]
         if not declared.quantize or state is not None or start == stop:
             return inner.read(name, start, stop, state)
@@ -98,6 +100,7 @@ class _RefuseNonFinite(Transform):
     """Checks each range of weights as it is read. The optimizer's state is not checked."""
 
     def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        """Read a range, and refuse it if it holds NaN or infinity."""
         values = inner.read(name, start, stop, state)
         if state is not None or start == stop:
             return values
@@ -141,6 +144,7 @@ class _DeferErrors(Transform):
         self.error: str | None = None
 
     def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        """Read a range, or give zeros once a read has been refused."""
         if self.error is None:
             try:
                 return inner.read(name, start, stop, state)

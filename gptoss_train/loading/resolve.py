@@ -8,9 +8,10 @@ Weights bring their own architecture, RoPE and tokenizer. A `model.*` setting th
 """
 
 import enum
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -32,8 +33,6 @@ from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import UserError
 from gptoss_train.loading.sources import (
     ModelSource,
-    check_parameters_are_known,
-    list_stored_parameters,
     open_source,
     open_source_collective,
 )
@@ -41,7 +40,9 @@ from gptoss_train.model.spec import Freeze, ModelSpec, NoWeights, Quantize, Reco
 from gptoss_train.model.weights import CPU, RandomWeights, Weights
 from gptoss_train.remote.urls import is_url
 from gptoss_train.run.directory import list_checkpoints
-from gptoss_train.run.selection import find_newest_manifest
+from gptoss_train.run.selection import SavedManifest, find_newest_manifest
+
+R = TypeVar("R")
 
 # The settings that change what a model computes, and the shape of none of its parameters.
 _RESTATABLE = (
@@ -87,7 +88,7 @@ class ResolvedModel:
     # The starting weights, if they were opened.
     source: ModelSource | None = None
     # Their folder and manifest, if they are a checkpoint of ours. `Fetch.SETTINGS` leaves this out.
-    checkpoint: tuple[Path, Manifest] | None = None
+    checkpoint: SavedManifest | None = None
     # The folder with their tokenizer, if only that was fetched.
     tokenizer_folder: Path | None = None
     # A sentence on where the architecture comes from. Only `Fetch.SETTINGS` gives one, and only for `init_from`.
@@ -137,12 +138,19 @@ def resolve_model(
     elif config.init_from is None:
         start = _from_scratch(config)
     else:
-        start = _find_init_from(config, config.init_from, stated, fetch, peers, device)
+        start = _find_init_from(
+            config,
+            name=config.init_from,
+            stated=stated,
+            fetch=fetch,
+            peers=peers,
+            device=device,
+        )
         start = _restate(start, config, stated, peers)
 
     spec = build_spec(replace(start.spec, seed=config.seed), config)
     if resumed is not None:
-        check_parameters_are_known(resumed, spec.declarations, on_all_ranks=peers is not None)
+        _run_check(lambda: resumed.check_all_declared(spec.declarations), peers)
     return replace(start, spec=spec)
 
 
@@ -154,14 +162,19 @@ def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
     return spec
 
 
+def _run_check(check: Callable[[], R], peers: Peers | None) -> R:
+    """Call a function that may refuse. With `peers` it is collective, and all ranks raise any one's refusal."""
+    return check() if peers is None else peers.run_on_all_ranks(check)
+
+
 def _from_scratch(config: TrainConfig) -> ResolvedModel:
     """Describe a new model, with random weights."""
     first_stage = config.resolved_stages(None, config.model)[0]
     weights = RandomWeights(
-        config.model,
-        first_stage.rope,
-        config.seed,
-        config.optimizer.width_mult(config.model),
+        config=config.model,
+        rope=first_stage.rope,
+        seed=config.seed,
+        width_mult=config.optimizer.width_mult(config.model),
     )
     return ResolvedModel(ModelSpec(weights).for_stage(first_stage), config.tokenizer)
 
@@ -171,11 +184,17 @@ def _from_opened(config: TrainConfig, source: ModelSource) -> ResolvedModel:
     spec = ModelSpec(source)
     checkpoint = None
     if isinstance(source, Checkpoint):
-        checkpoint = (source.folder, source.manifest)
-        spec = replace(spec, stored_parameters=frozenset(list_stored_parameters(source)))
+        checkpoint = SavedManifest(source.folder, source.manifest)
+        spec = replace(spec, stored_parameters=frozenset(source.manifest.pieces()))
         if source.manifest.quantize:
             spec = spec.with_transforms(Quantize(source.manifest.quantize))
-    return ResolvedModel(spec, config.tokenizer, start_rope=source.rope, source=source, checkpoint=checkpoint)
+    return ResolvedModel(
+        spec=spec,
+        tokenizer_config=config.tokenizer,
+        start_rope=source.rope,
+        source=source,
+        checkpoint=checkpoint,
+    )
 
 
 def _find_init_from(
@@ -302,16 +321,19 @@ def _restate(
     if stated is None or is_out_of_reach:
         return start
 
-    def restate() -> ModelConfig:
-        return restated_model(start.spec.config, config.model, stated, str(config.init_from))
-
-    model = restate() if peers is None else peers.run_on_all_ranks(restate)
+    name = str(config.init_from)
+    model = _run_check(lambda: restated_model(start.spec.config, config.model, stated, name), peers)
     if model == start.spec.config:
         return start
     return replace(start, spec=start.spec.with_transforms(Reconfigure(model)))
 
 
-def restated_model(stored: ModelConfig, configured: ModelConfig, stated: Set[str], source: str) -> ModelConfig:
+def restated_model(
+    stored: ModelConfig,
+    configured: ModelConfig,
+    stated: Set[str],
+    source: str,
+) -> ModelConfig:
     """Return the architecture of the weights at `source`, with the stated settings that change no shape.
 
     Any other stated setting that differs is refused. A preset that was chosen with `model=` describes the weights, so

@@ -5,7 +5,6 @@ or on the Hub, or a URL of one of those. Opening it checks its settings and its 
 weights yet.
 """
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,7 +17,7 @@ from gptoss_train.convert.model_files import CONFIG_FILE, GENERATION_FILE, check
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.distributed.peers import Peers, check_shared_folder
-from gptoss_train.errors import AllRanksError, UserError
+from gptoss_train.errors import UserError
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import CPU, Weights, parameter_declarations
 from gptoss_train.remote.urls import is_url
@@ -29,6 +28,7 @@ from gptoss_train.run.selection import (
     open_candidate,
     verify_checkpoint_collective,
 )
+from gptoss_train.run.state import RunState
 
 _SOURCE_KINDS = (
     "a run folder, a checkpoint folder, a Hugging Face folder or Hub id, or a folder in OpenAI's original format"
@@ -71,7 +71,7 @@ def open_source(source: str | Path, cache: Path | None = None, device: torch.dev
 
     checkpoint = find_checkpoint(path)
     if checkpoint is not None:
-        check_parameters_are_known(checkpoint, parameter_declarations(checkpoint.config))
+        checkpoint.check_all_declared(parameter_declarations(checkpoint.config))
         return checkpoint
 
     check_no_adapter(source, list_file_names(path))
@@ -80,12 +80,18 @@ def open_source(source: str | Path, cache: Path | None = None, device: torch.dev
     return PublishedModel(path, device)
 
 
-def open_source_collective(source: str, cache: Path, peers: Peers, device: torch.device) -> ModelSource:
+def open_source_collective(
+    source: str,
+    cache: Path,
+    peers: Peers,
+    device: torch.device,
+) -> ModelSource:
     """Open the weights that `source` names on every rank, with one download at most. Collective."""
     source = fetch_collective(source, cache, peers)
     checkpoint = find_checkpoint_collective(Path(source).expanduser(), peers)
     if checkpoint is not None:
-        check_parameters_are_known(checkpoint, parameter_declarations(checkpoint.config), on_all_ranks=True)
+        declarations = parameter_declarations(checkpoint.config)
+        peers.run_on_all_ranks(lambda: checkpoint.check_all_declared(declarations))
         return checkpoint
 
     # Rank 0 goes first, so that the others find a model from the Hub in its cache.
@@ -120,26 +126,6 @@ def find_checkpoint_collective(path: Path, peers: Peers) -> Checkpoint | None:
     return checkpoint
 
 
-def list_stored_parameters(checkpoint: Checkpoint) -> list[str]:
-    """Return the names of the parameters in a checkpoint's files."""
-    return list(dict.fromkeys(name for file in checkpoint.manifest.files for name in file.ranges))
-
-
-def check_parameters_are_known(checkpoint: Checkpoint, declared: Collection[str], on_all_ranks: bool = False) -> None:
-    """Refuse a checkpoint that holds a parameter which the model lacks, and would therefore silently drop.
-
-    `on_all_ranks` says that every rank makes this check, and so raises the same error.
-    """
-    unknown = [name for name in list_stored_parameters(checkpoint) if name not in declared]
-    if not unknown:
-        return
-    error_type = AllRanksError if on_all_ranks else UserError
-    raise error_type(
-        f"{checkpoint.folder} and this code's model differ in {len(unknown)} parameter(s), such as {unknown[0]}. "
-        "Open it with the code that trained it."
-    )
-
-
 def generation_defaults(weights: Weights) -> dict[str, Any]:
     """Return the sampling defaults, such as `temperature`, of the published model that `weights` descend from.
 
@@ -147,7 +133,8 @@ def generation_defaults(weights: Weights) -> dict[str, Any]:
     """
     source = ModelSpec.of(weights).base
     if isinstance(source, Checkpoint):
-        return dict(source.manifest.training.get(GENERATION_KEY, {}))
+        state = RunState.from_manifest(source.manifest)
+        return dict(state.generation) if state else {}
     if not isinstance(source, PublishedModel) or not (source.folder / GENERATION_FILE).is_file():
         return {}
 

@@ -20,7 +20,7 @@ from gptoss_train.kernels.experts.dispatch import TokenDispatcher
 
 
 class Attend(Protocol):
-    """Finds the keys that this rank's queries may see, and attends to them. Shapes are those of `attention`.
+    """Finds the keys that this rank's queries may see, and attends to them.
 
     The keys may be at hand (`LocalAttention`), on other ranks (sequence parallelism) or in a key-value cache.
     """
@@ -34,7 +34,17 @@ class Attend(Protocol):
         sinks: Tensor,
         window: int | None,
         saved: SavedAttention | None,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Return the attention output for this rank's queries, [tokens, heads, dim].
+
+        Args:
+            layer: The layer's index.
+            q: [tokens, heads, dim], with RoPE applied.
+            k, v: [tokens, kv_heads, dim], of the same tokens.
+            sinks: [heads].
+            window: The keys that a query sees, its own included. None on a full layer.
+            saved: Under activation checkpointing, it carries the result to the recomputation.
+        """
 
 
 @dataclass(frozen=True)
@@ -56,8 +66,19 @@ class LocalAttention:
         window: int | None,
         saved: SavedAttention | None,
     ) -> Tensor:
+        """Attend within this rank's documents."""
         watch = self.bounds.watcher(layer) if self.bounds else None
-        return attention(q, k, v, sinks, self.documents, window, self.backend, saved, watch)
+        return attention(
+            q,
+            k,
+            v,
+            sinks,
+            documents=self.documents,
+            window=window,
+            backend=self.backend,
+            saved=saved,
+            watch=watch,
+        )
 
 
 class MetricAccumulator:
@@ -109,8 +130,10 @@ class MetricAccumulator:
             local[name] = _stack(values, device).sum(0)
         for name, values in self._maxima.items():
             # Each rank writes to a slot of its own, so that a maximum can ride on the sum.
-            local[name] = torch.zeros(ranks, *values[0].shape, dtype=torch.float64, device=device)
-            local[name][rank] = _stack(values, device).amax(0)
+            largest = _stack(values, device).amax(0)
+            slots = largest.new_zeros(ranks, *largest.shape)
+            slots[rank] = largest
+            local[name] = slots
         totals = _all_reduce_as_one(local, all_reduce)
 
         results = dict(totals)
@@ -132,6 +155,7 @@ def check_metric_names_unused(names: Set[str], taken: Set[str]) -> None:
 
 
 def _to_detached_tensor(value: Tensor | float) -> Tensor:
+    """Return a value as a tensor that keeps no autograd graph alive."""
     if isinstance(value, Tensor):
         return value.detach()
     return torch.tensor(value, dtype=torch.float64)
@@ -147,7 +171,8 @@ def _all_reduce_as_one(tensors: dict[str, Tensor], all_reduce: Callable[[Tensor]
     """Sum each tensor over the ranks, with one collective, and bring the results to the host."""
     # Ranks may have recorded their metrics in different orders.
     names = sorted(tensors)
-    flat = all_reduce(torch.cat([tensors[name].flatten() for name in names])).cpu()
+    flat = torch.cat([tensors[name].flatten() for name in names])
+    flat = all_reduce(flat).cpu()
     sizes = [tensors[name].numel() for name in names]
     parts = dict(zip(names, flat.split(sizes), strict=True))
     return {name: parts[name].view(tensor.shape) for name, tensor in tensors.items()}

@@ -26,9 +26,9 @@ from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.kernels.attention.operation import SavedAttention
 from gptoss_train.kernels.attention.selection import choose_backend
 from gptoss_train.kernels.documents import Documents
+from gptoss_train.kernels.elementwise import split_and_rotate
 from gptoss_train.kernels.experts.backends import ExpertWeights, SwigluParams, swiglu_reference
 from gptoss_train.kernels.experts.routed import RoutingPlan, plan_routing, routed_experts
-from gptoss_train.kernels.rotary import split_and_rotate
 from gptoss_train.model.execution import ExecutionContext, LocalAttention, MetricAccumulator
 from gptoss_train.model.layers import Embedding, Head, Linear, RmsNorm, Router
 from gptoss_train.model.parameters import ZEROS, normal, parameter, residual
@@ -48,8 +48,22 @@ class Attention(nn.Module):
         q_width = config.num_attention_heads * config.head_dim
         kv_width = config.num_key_value_heads * config.head_dim
         bias = config.attention_bias
-        self.qkv = Linear(hidden, q_width, kv_width, kv_width, bias=bias, role=Role.ATTENTION, init=normal(config))
-        self.out = Linear(q_width, hidden, bias=bias, role=Role.ATTENTION, init=residual(config))
+        self.qkv = Linear(
+            hidden,
+            q_width,
+            kv_width,
+            kv_width,
+            bias=bias,
+            role=Role.ATTENTION,
+            init=normal(config),
+        )
+        self.out = Linear(
+            q_width,
+            hidden,
+            bias=bias,
+            role=Role.ATTENTION,
+            init=residual(config),
+        )
         self.sinks = parameter(config.num_attention_heads, role=Role.SINKS, init=ZEROS)
         if config.qk_norm:
             self.q_norm = RmsNorm(config.head_dim, config.rms_norm_eps)
@@ -63,7 +77,14 @@ class Attention(nn.Module):
         execution: ExecutionContext,
         saved: SavedAttention | None,
     ) -> Tensor:
-        """Map [tokens, hidden] to [tokens, hidden]. cos, sin: [tokens, head_dim / 2]."""
+        """Map [tokens, hidden] to [tokens, hidden].
+
+        Args:
+            x: The normalized residual stream.
+            cos, sin: RoPE's angles, [tokens, head_dim / 2].
+            execution: Its `attend` knows the documents' boundaries, and where their keys are.
+            saved: Under activation checkpointing, it carries attention's result to the recomputation.
+        """
         heads = self.config.num_attention_heads
         kv_heads = self.config.num_key_value_heads
 
@@ -82,19 +103,25 @@ class Attention(nn.Module):
         out = execution.attend(self.layer, q, k, v, sinks, self.window, saved)
         return self.out(out.flatten(1))
 
-    def logit_scalers(self, factors: Tensor) -> list[tuple[Tensor, Tensor, int]]:
-        """Say how QK-clip can multiply each head's logits by its factor, or by less. factors: [heads].
-
-        Each entry is a parameter, the factors for its first runs of values, and the length of a run.
-        """
+    def logit_scalers(self, factors: Tensor) -> list["LogitScaler"]:
+        """Say how QK-clip can multiply each head's logits by its factor, or by less. factors: [heads]."""
         head_dim = self.config.head_dim
         if self.config.qk_norm:
             # The norm would undo a change of q, and all heads share its gain.
-            return [(self.q_norm.weight, factors.amin(0, keepdim=True), head_dim)]
-        scalers: list[tuple[Tensor, Tensor, int]] = [(self.qkv.weight, factors, head_dim * self.config.hidden_size)]
+            return [LogitScaler(self.q_norm.weight, factors.amin(0, keepdim=True), head_dim)]
+        # The queries are the first rows of the joint projection, `head_dim` for each head.
+        scalers = [LogitScaler(self.qkv.weight, factors, head_dim * self.config.hidden_size)]
         if self.qkv.bias is not None:
-            scalers.append((self.qkv.bias, factors, head_dim))
+            scalers.append(LogitScaler(self.qkv.bias, factors, head_dim))
         return scalers
+
+
+class LogitScaler(NamedTuple):
+    """A parameter whose first runs of `length` values, when flattened, are each to be multiplied by a factor."""
+
+    parameter: Tensor
+    factors: Tensor
+    length: int
 
 
 class SharedExpert(nn.Module):
@@ -104,8 +131,21 @@ class SharedExpert(nn.Module):
         super().__init__()
         hidden = config.hidden_size
         width = config.num_shared_experts * config.intermediate_size
-        self.gate_up = Linear(hidden, width, width, bias=config.mlp_bias, role=Role.EXPERTS, init=normal(config))
-        self.down = Linear(width, hidden, bias=config.mlp_bias, role=Role.EXPERTS, init=residual(config))
+        self.gate_up = Linear(
+            hidden,
+            width,
+            width,
+            bias=config.mlp_bias,
+            role=Role.EXPERTS,
+            init=normal(config),
+        )
+        self.down = Linear(
+            width,
+            hidden,
+            bias=config.mlp_bias,
+            role=Role.EXPERTS,
+            init=residual(config),
+        )
         self.swiglu = swiglu
 
     def forward(self, x: Tensor) -> Tensor:
@@ -135,7 +175,13 @@ class MixtureOfExperts(nn.Module):
         hidden = config.hidden_size
         width = config.intermediate_size
         held = self.expert_count // expert_degree
-        self.router = Router(hidden, self.expert_count, bias=config.mlp_bias, role=Role.ROUTER, init=normal(config))
+        self.router = Router(
+            hidden,
+            self.expert_count,
+            bias=config.mlp_bias,
+            role=Role.ROUTER,
+            init=normal(config),
+        )
         self.gate_up = parameter(
             held,
             hidden,
@@ -145,9 +191,15 @@ class MixtureOfExperts(nn.Module):
             matrices=(width, width),
             split_by_expert=True,
         )
-        self.gate_up_bias = (
-            parameter(held, 2 * width, role=Role.EXPERTS, init=ZEROS, split_by_expert=True) if config.mlp_bias else None
-        )
+        self.gate_up_bias: Tensor | None = None
+        if config.mlp_bias:
+            self.gate_up_bias = parameter(
+                held,
+                2 * width,
+                role=Role.EXPERTS,
+                init=ZEROS,
+                split_by_expert=True,
+            )
         self.down = parameter(
             held,
             width,
@@ -157,12 +209,16 @@ class MixtureOfExperts(nn.Module):
             matrices=(hidden,),
             split_by_expert=True,
         )
-        # The second bias is added on the token's own rank, so every rank holds all of it.
-        self.down_bias = (
-            parameter(self.expert_count, hidden, role=Role.EXPERTS, init=ZEROS, per_expert=True)
-            if config.mlp_bias
-            else None
-        )
+        self.down_bias: Tensor | None = None
+        if config.mlp_bias:
+            # The second bias is added on the token's own rank, so every rank holds all of it.
+            self.down_bias = parameter(
+                self.expert_count,
+                hidden,
+                role=Role.EXPERTS,
+                init=ZEROS,
+                per_expert=True,
+            )
         self.shared = SharedExpert(config, self.swiglu) if config.num_shared_experts else None
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -193,7 +249,14 @@ class MixtureOfExperts(nn.Module):
         # The shared expert comes first, because the routed ones must be the last operation that is recomputed.
         shared = None if self.shared is None else self.shared(x)
         matrices = ExpertWeights(self.gate_up, self.gate_up_bias, self.down)
-        routed = routed_experts(x, weights, matrices, self.down_bias, self.swiglu, plan)
+        routed = routed_experts(
+            x,
+            weights=weights,
+            matrices=matrices,
+            down_bias=self.down_bias,
+            swiglu=self.swiglu,
+            plan=plan,
+        )
         return routed if shared is None else routed + shared
 
 
@@ -257,7 +320,13 @@ class Block(nn.Module):
         self.moe_norm = RmsNorm(config.hidden_size, config.rms_norm_eps)
         self.moe = MixtureOfExperts(config, expert_degree)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, execution: ExecutionContext) -> tuple[Tensor, ...]:
+    def forward(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        execution: ExecutionContext,
+    ) -> tuple[Tensor, ...]:
         """Return the new x, followed by the fields of `RoutingStats` that the pass asks for."""
         needs_backward = torch.is_grad_enabled()
         if not needs_backward or self.attention.layer >= execution.recompute_layers:
@@ -322,7 +391,9 @@ class GptOss(nn.Module):
         self.config = config
         self.rope = rope
         self.embedding = Embedding(config)
-        self.layers = nn.ModuleList(Block(config, layer, expert_degree) for layer in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList()
+        for layer in range(config.num_hidden_layers):
+            self.layers.append(Block(config, layer, expert_degree))
         # A tied head must keep the embedding's size at any width, so this norm shrinks in its place.
         self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps, makes_logits=config.tie_word_embeddings)
         self.head = Head(config, self.embedding)
@@ -347,9 +418,15 @@ class GptOss(nn.Module):
         positions: Tensor,
         execution: ExecutionContext,
     ) -> tuple[Tensor, RoutingStats | None]:
-        """Map flat [tokens] to what the head takes, [tokens, hidden]. positions: [tokens], within each document.
+        """Run everything but the head.
 
-        The routers' statistics come too, if `execution.membership` is given.
+        Args:
+            tokens: [tokens], the ids of documents that lie end to end.
+            positions: [tokens], each token's position in its document.
+            execution: How the pass is carried out.
+
+        Returns:
+            What the head takes, [tokens, hidden], and the routers' statistics if `execution.membership` is given.
         """
         x = self.embedding(tokens)
 

@@ -66,6 +66,16 @@ class KvCache:
         texts: int = 1,
         backend: str | None = None,
     ) -> None:
+        """Allocate the whole cache.
+
+        Args:
+            config: The architecture.
+            capacity: The most tokens that a text may have.
+            device: Where the keys and values are kept.
+            dtype: The model's dtype.
+            texts: The number of texts.
+            backend: The attention back end. Unset, it is the fastest that can run.
+        """
         self.capacity = capacity
         # The tokens that each text has so far.
         self.lengths = np.zeros(texts, np.int64)
@@ -89,7 +99,8 @@ class KvCache:
     @property
     def nbytes(self) -> int:
         """The memory that the keys and values take."""
-        return sum(tensor.untyped_storage().nbytes() for tensor in (*self.keys, *self.values))
+        buffers = self.keys + self.values
+        return sum(buffer.untyped_storage().nbytes() for buffer in buffers)
 
     def extend(self, counts: Sequence[int]) -> Tensor:
         """Announce so many tokens at the end of each text, which the cache will keep. Returns their positions."""
@@ -97,7 +108,8 @@ class KvCache:
         if ends.max() > self.capacity:
             raise ValueError(f"{ends.max()} tokens do not fit a cache of {self.capacity}")
 
-        texts, positions = self._announce([[count] if count else [] for count in counts])
+        pieces = [[count] if count else [] for count in counts]
+        texts, positions = self._announce(pieces)
         for window in self._windows:
             slots = self._count_slots(window)
             # Of a piece that is longer than the ring, only the end is kept.
@@ -139,7 +151,15 @@ class KvCache:
     ) -> Tensor:
         """Attend to the announced pieces and to the cache, and then store the new keys and values."""
         count = self._pieces.tokens
-        out, lse = attention_and_lse(q[:count], k[:count], v[:count], sinks, self._pieces, window, self._backend)
+        out, lse = attention_and_lse(
+            q[:count],
+            k[:count],
+            v[:count],
+            sinks,
+            documents=self._pieces,
+            window=window,
+            backend=self._backend,
+        )
         reads = self._reads[window]
         if reads:
             self._merge_past(layer, q, reads, out, lse)
@@ -155,12 +175,21 @@ class KvCache:
             return F.pad(out, (0, 0, 0, 0, 0, padding))
         return out
 
-    def _merge_past(self, layer: int, q: Tensor, reads: _ReadPlan, out: Tensor, lse: Tensor) -> None:
+    def _merge_past(
+        self,
+        layer: int,
+        q: Tensor,
+        reads: _ReadPlan,
+        out: Tensor,
+        lse: Tensor,
+    ) -> None:
         """Attend to the cached keys, and mix the result into `out`, in place."""
         keys = self.keys[layer][reads.texts, :, : reads.keys]
         values = self.values[layer][reads.texts, :, : reads.keys]
         kv_heads = keys.shape[1]
-        queries = q[reads.tokens].transpose(1, 2).unflatten(1, (kv_heads, -1))
+        # [texts, tokens, heads, dim] becomes [texts, kv_heads, heads per KV head, tokens, dim].
+        queries = q[reads.tokens].transpose(1, 2)
+        queries = queries.unflatten(1, (kv_heads, -1))
         if reads.visible is None and self._backend != "reference":
             past_out, past_lse = _attend_flash(queries, keys, values)
         else:
@@ -171,12 +200,14 @@ class KvCache:
         tokens = reads.tokens.flatten()[reads.real]
         # This is the probability that the softmax over all keys gives to the cached ones.
         past_share = (past_lse - lse.T[tokens]).sigmoid()[..., None]
-        out[tokens] = upcast(out[tokens]).lerp(upcast(past_out), past_share).to(out.dtype)
+        merged = upcast(out[tokens]).lerp(upcast(past_out), past_share)
+        out[tokens] = merged.to(out.dtype)
 
     def _announce(self, pieces: Sequence[Sequence[int]]) -> tuple[Indices, Indices]:
         """Plan a pass over pieces of these lengths, given by text. Returns each token's text and position."""
         sizes = np.array([size for text_pieces in pieces for size in text_pieces], np.int64)
-        texts = np.repeat(np.arange(len(pieces)), [sum(text_pieces) for text_pieces in pieces])
+        tokens_per_text = [sum(text_pieces) for text_pieces in pieces]
+        texts = np.repeat(np.arange(len(pieces)), tokens_per_text)
         piece_starts = np.repeat(sizes.cumsum() - sizes, sizes)
         offsets = np.arange(len(texts)) - piece_starts
 
@@ -193,8 +224,10 @@ class KvCache:
         if not len(readers):
             return None
 
-        span = slice(texts[readers[0]], texts[readers[-1]] + 1)
-        readers_per_text = np.bincount(texts[readers] - span.start)
+        # The readers are laid out as [texts, most readers], for the texts from the first to the last that has one.
+        reader_texts = texts[readers]
+        span = slice(reader_texts[0], reader_texts[-1] + 1)
+        readers_per_text = np.bincount(reader_texts - span.start)
         is_real = np.arange(readers_per_text.max()) < readers_per_text[:, None]
         tokens = np.zeros(is_real.shape, np.int64)
         tokens[is_real] = readers
@@ -203,7 +236,8 @@ class KvCache:
         slots = self._count_slots(window)
         keys = min(int(lengths.max()), slots)
         visible = None
-        if window or np.ptp(lengths):
+        do_lengths_differ = np.ptp(lengths) > 0
+        if window or do_lengths_differ:
             last_position = self._to_device(lengths - 1)[:, None, None]
             # Position p lies in slot p % slots. A slot's age is how far it lies before the text's last token.
             age = (last_position - torch.arange(keys, device=self._device)) % slots
@@ -232,12 +266,20 @@ def _flatten_tokens(x: Tensor) -> Tensor:
     return x.flatten(1, 2).transpose(1, 2).flatten(0, 1)
 
 
-def _attend_masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> tuple[Tensor, Tensor]:
+def _attend_masked(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     """Return the attention output over the visible keys and its log-sum-exp, from a matrix of scores."""
-    scores = torch.einsum("bhgqd,bhkd->bhgqk", upcast(q) / math.sqrt(q.shape[-1]), upcast(k))
+    scaled_q = upcast(q) / math.sqrt(q.shape[-1])
+    scores = torch.einsum("bhgqd,bhkd->bhgqk", scaled_q, upcast(k))
+    del scaled_q
     if visible is not None:
         # The fill is not minus infinity: a query that sees none of these keys must get a finite output, of no weight.
-        scores.masked_fill_(~visible[:, None, None], torch.finfo(scores.dtype).min)
+        lowest = torch.finfo(scores.dtype).min
+        scores.masked_fill_(~visible[:, None, None], lowest)
     largest = scores.amax(-1, keepdim=True)
     exponentials = scores.sub_(largest).exp_()
     total = exponentials.sum(-1, keepdim=True)
@@ -253,5 +295,6 @@ def _attend_flash(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     else:
         flash = torch.ops.aten._scaled_dot_product_flash_attention
     # Every key is visible, so the heads that share keys can pass as more queries.
-    out, lse, *_ = flash(q.flatten(2, 3).contiguous(), k, v)
+    queries = q.flatten(2, 3).contiguous()
+    out, lse, *_ = flash(queries, k, v)
     return out.reshape(q.shape), lse.reshape(q.shape[:-1])

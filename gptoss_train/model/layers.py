@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptoss_train.config.model import ModelConfig, Role
+from gptoss_train.kernels.elementwise import rms_norm
 from gptoss_train.kernels.loss import LossWatcher, cross_entropy, score_tokens
 from gptoss_train.kernels.matmul import linear_fp32
-from gptoss_train.kernels.norm import rms_norm
 from gptoss_train.model.parameters import ONES, ZEROS, Init, normal, parameter
 
 
@@ -83,7 +83,13 @@ class Head(nn.Module):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Return the logits, [tokens, vocabulary], or with `labels` the summed cross-entropy.
 
-        With labels and `per_token`, it returns each token's loss, and whether its label was the likeliest token.
+        Args:
+            hidden: [tokens, hidden].
+            labels: [tokens], negative where nothing is predicted.
+            chunk_tokens: With labels, the number of tokens whose logits exist at once.
+            per_token: Whether to return each token's loss and hit in place of the sum. A hit is a label that was the
+                likeliest token.
+            watch: Is called with each token's loss, when the sum is returned.
         """
         if labels is None:
             return F.linear(hidden, self.weight)

@@ -39,9 +39,14 @@ def rope_cos_sin(
     full: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """Return cos and sin, [tokens, head_dim / 2], for a `full` or a windowed layer.
+    """Return cos and sin, [tokens, head_dim / 2], in fp32 or better.
 
-    `dtype` is the model's. The result is in fp32 or better.
+    Args:
+        config: The architecture.
+        rope: The scaling to apply.
+        positions: [tokens], each token's position in its document.
+        full: Whether they are for a full layer, in which `model.unrotated_fraction` of the pairs do not turn.
+        dtype: The model's dtype.
     """
     frequencies = rope_frequencies(config, rope, positions.device)
     if full:

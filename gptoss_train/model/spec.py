@@ -50,7 +50,14 @@ class Transform:
         base weights hold it, it is drawn from its `init`. Change an existing declaration with `redeclare`.
         """
 
-    def read(self, inner: "ModelSpec", name: str, start: int, stop: int, state: str | None) -> Tensor:
+    def read(
+        self,
+        inner: "ModelSpec",
+        name: str,
+        start: int,
+        stop: int,
+        state: str | None,
+    ) -> Tensor:
         """Return what `ModelSpec.read` is to give. `inner` is the model as it is before this transform."""
         return inner.read(name, start, stop, state)
 
@@ -142,7 +149,9 @@ class ModelSpec:
         """
         if not self.transforms:
             read_base: Callable[..., Tensor] = self.base.read
-            return read_base(name, start, stop) if state is None else read_base(name, start, stop, state)
+            if state is None:
+                return read_base(name, start, stop)
+            return read_base(name, start, stop, state)
         if name not in self._new_parameters:
             return self.transforms[-1].read(self._inner, name, start, stop, state)
         if state is not None:
@@ -180,6 +189,7 @@ class ModelSpec:
 
     @cached_property
     def _stage_specs(self) -> dict[tuple[RopeScaling, str | None], "ModelSpec"]:
+        """What `for_stage` has returned, by RoPE and quantization."""
         return {}
 
     @cached_property
@@ -200,6 +210,7 @@ class Reconfigure(Transform):
     config: ModelConfig
 
     def edit_config(self, config: ModelConfig) -> ModelConfig:
+        """Replace all the settings."""
         return self.config
 
 
@@ -210,6 +221,7 @@ class Freeze(Transform):
     roles: Collection[str]
 
     def edit_model(self, model: GptOss) -> None:
+        """Mark the parameters as frozen."""
         for name, declared in collect_declarations(model).items():
             if declared.role in self.roles:
                 redeclare(model.get_parameter(name), frozen=True)
@@ -225,6 +237,7 @@ class Quantize(Transform):
     format: str | None
 
     def edit_model(self, model: GptOss) -> None:
+        """Mark each layer's two matrices with the format."""
         for module in model.modules():
             if isinstance(module, MixtureOfExperts):
                 redeclare(module.gate_up, quantize=self.format)
@@ -245,13 +258,16 @@ class ResizeEmbeddings(Transform):
     _mean_rows: dict[str, Tensor] = field(default_factory=dict, init=False, compare=False)
 
     def edit_config(self, config: ModelConfig) -> ModelConfig:
+        """Set the larger vocabulary."""
         return replace(config, vocab_size=self.vocab_size)
 
     def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        """Read the old rows from `inner`, and make up those beyond them."""
         declared = inner.declarations.get(name)
         if declared is None or stop <= declared.size:
             return inner.read(name, start, stop, state)
 
+        # The new rows come last, so the old values keep their indices.
         first_new = max(declared.size, start)
         new = torch.zeros(stop - first_new) if state else self._read_new_rows(inner, name, first_new, stop)
         if start == first_new:
@@ -259,6 +275,7 @@ class ResizeEmbeddings(Transform):
         return torch.cat([inner.read(name, start, first_new, state), new])
 
     def _read_new_rows(self, inner: ModelSpec, name: str, start: int, stop: int) -> Tensor:
+        """Return elements start..stop of a matrix, all of which lie in its new rows."""
         declared = inner.declarations[name]
         if name not in self._mean_rows:
             self._mean_rows[name] = _compute_mean_row(inner, name)

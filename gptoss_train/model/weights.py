@@ -101,7 +101,12 @@ def allocate(parameter: torch.nn.Parameter, values: Tensor, trained: bool = True
 
 
 def fill(
-    target: Tensor, read: Callable[..., Tensor], name: str, start: int, stop: int, state: str | None = None
+    target: Tensor,
+    read: Callable[..., Tensor],
+    name: str,
+    start: int,
+    stop: int,
+    state: str | None = None,
 ) -> None:
     """Copy elements start..stop of a parameter, or of that kind of its optimizer `state`, into a flat tensor."""
     for begin in range(start, stop, _READ_CHUNK_VALUES):

@@ -36,9 +36,18 @@ BATCH_ELEMENTS = 2**25
 # The copies of such a batch that a round holds. The planner counts them.
 BATCH_COPIES = 4
 
+# For each rank, the parts of a flat tensor that are exchanged with it.
+PartsByRank = list[list[slice]]
+
 
 def orthogonalize(matrices: Iterable[Tensor], device: torch.device, dtype: torch.dtype) -> None:
-    """Replace each matrix with Muon's step in its direction, which is as large as Adam's. `device` does the work."""
+    """Replace each matrix with Muon's step in its direction, in place. The step is as large as Adam's.
+
+    Args:
+        matrices: Whole matrices of any shapes, which may be on the host.
+        device: The device that does the work.
+        dtype: The dtype in which it does so.
+    """
     by_shape = defaultdict(list)
     for matrix in matrices:
         # A wide matrix has the smaller Gram matrix.
@@ -59,9 +68,12 @@ def _newton_schulz(x: Tensor) -> Tensor:
     """Bring the singular values of [matrices, rows, columns] near 1. It overwrites `x`."""
     x /= torch.linalg.matrix_norm(x, keepdim=True).clamp(min=_SMALLEST_NORM)
     for _ in range(_ROUNDS):
-        # x = linear * x + (cubic * gram + quintic * gram @ gram) @ x
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR)
+        # polynomial = cubic * gram + quintic * gram @ gram
+        polynomial = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        # x = linear * x + polynomial @ x
+        x = torch.baddbmm(x, polynomial, x, beta=_LINEAR)
+        del polynomial
     return x
 
 
@@ -135,9 +147,16 @@ def assign_owners(
     held: Mapping[str, Sequence[RankRange]],
     ranks: int,
 ) -> list[BlockAssignment]:
-    """Give every block of the parameters in `held` an owner: the least busy of the ranks that hold some of it."""
+    """Give every block of some parameters an owner: the least busy of the ranks that hold some of it.
+
+    Args:
+        declarations: The model's parameters, by name.
+        held: For each parameter that is to be assigned, the range that each rank holds.
+        ranks: The number of ranks.
+    """
     blocks = []
     for name, all_ranges in held.items():
+        # With the empty ranges left out, a block's holders can be found by bisection.
         ranges = sorted(part for part in all_ranges if part.stop > part.start)
         starts = [part.start for part in ranges]
         for block in matrix_blocks(declarations[name]):
@@ -148,6 +167,7 @@ def assign_owners(
         _, block, parts = entry
         return len(parts), -block.flops
 
+    # The FLOPs that each rank has been given so far.
     load = [0] * ranks
     assignments = []
     for name, block, parts in sorted(blocks, key=priority):
@@ -164,7 +184,13 @@ def _clip_ranges(ranges: list[RankRange], starts: list[int], block: MatrixBlock)
     end = bisect.bisect_left(starts, block_stop)
     parts = []
     for start, stop, rank in ranges[first:end]:
-        parts.append(RankRange(max(start, block.start), min(stop, block_stop), rank))
+        parts.append(
+            RankRange(
+                start=max(start, block.start),
+                stop=min(stop, block_stop),
+                rank=rank,
+            )
+        )
     return parts
 
 
@@ -181,6 +207,14 @@ class ShardedOrthogonalizer:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
+        """Plan the all-to-alls, which are the same in every step.
+
+        Args:
+            assignments: The blocks of all ranks' shards of this flat tensor. They are the same on every rank.
+            slices: Where each parameter lies in this rank's shard.
+            device: The device that does the work.
+            dtype: The dtype in which the blocks travel and are orthogonalized.
+        """
         self._device = device
         self._dtype = dtype
         self._rank = dist.get_rank()
@@ -192,8 +226,9 @@ class ShardedOrthogonalizer:
         self._gathered_blocks: list[tuple[MatrixBlock, int]] = []
         self._gathered_size = 0
         # For each rank: the parts of the flat tensor that go to it, and the parts of the gathered buffer that it fills.
-        self._sent: list[list[slice]] = [[] for _ in range(dist.get_world_size())]
-        self._received: list[list[slice]] = [[] for _ in range(dist.get_world_size())]
+        ranks = range(dist.get_world_size())
+        self._sent: PartsByRank = [[] for _ in ranks]
+        self._received: PartsByRank = [[] for _ in ranks]
         # This is the same on every rank, so all of them skip the all-to-alls, or none does.
         self._has_cut_blocks = False
 
@@ -210,14 +245,17 @@ class ShardedOrthogonalizer:
         for start, stop, holder in assignment.ranges:
             if holder == self._rank:
                 origin = self._origins[assignment.name]
-                self._sent[assignment.owner].append(slice(origin + start, origin + stop))
+                part = slice(origin + start, origin + stop)
+                self._sent[assignment.owner].append(part)
         if assignment.owner != self._rank:
             return
 
         block = assignment.block
+        # The block goes to the end of the gathered buffer. This is where its parameter would begin there.
         origin = self._gathered_size - block.start
         for start, stop, holder in assignment.ranges:
-            self._received[holder].append(slice(origin + start, origin + stop))
+            part = slice(origin + start, origin + stop)
+            self._received[holder].append(part)
         self._gathered_blocks.append((block, self._gathered_size))
         self._gathered_size += block.size
 
@@ -239,9 +277,9 @@ class ShardedOrthogonalizer:
     def _all_to_all(
         self,
         source: Tensor,
-        source_parts: list[list[slice]],
+        source_parts: PartsByRank,
         target: Tensor,
-        target_parts: list[list[slice]],
+        target_parts: PartsByRank,
     ) -> None:
         """Send each rank its parts of `source`, and fill each rank's parts of `target` with what it sends."""
         send_counts = _count_values(source_parts)
@@ -264,12 +302,12 @@ def _view_matrices(values: Tensor, blocks: list[tuple[MatrixBlock, int]]) -> lis
     return matrices
 
 
-def _count_values(parts_by_rank: list[list[slice]]) -> list[int]:
+def _count_values(parts_by_rank: PartsByRank) -> list[int]:
     """Count the values in each rank's parts."""
     return [sum(part.stop - part.start for part in parts) for parts in parts_by_rank]
 
 
-def _pair_with_buffer(parts_by_rank: list[list[slice]], buffer: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _pair_with_buffer(parts_by_rank: PartsByRank, buffer: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yield each part with its place in a buffer that holds all of them end to end."""
     offset = 0
     for parts in parts_by_rank:

@@ -58,7 +58,8 @@ def make_update_rules(spec: ModelSpec, config: OptimizerConfig) -> dict[str, Upd
 
 def list_optimizer_state(spec: ModelSpec, config: OptimizerConfig) -> dict[str, list[str]]:
     """Return the names of each trained parameter's state, as a checkpoint's manifest lists them."""
-    return {name: list(rule.state) for name, rule in make_update_rules(spec, config).items()}
+    rules = make_update_rules(spec, config)
+    return {name: list(rule.state) for name, rule in rules.items()}
 
 
 def _choose_rule(declared: Declaration, config: OptimizerConfig, model: ModelConfig) -> UpdateRule:
@@ -151,7 +152,8 @@ class OptimizerUpdate:
             first_factor, skipped = divmod(shard.start, length)
             factor_count = math.ceil((skipped + count) / length)
             shard_factors = factors[first_factor : first_factor + factor_count].to(flat.device)
-            shard.view(flat)[:count] *= shard_factors.repeat_interleave(length)[skipped : skipped + count]
+            multipliers = shard_factors.repeat_interleave(length)[skipped : skipped + count]
+            shard.view(flat)[:count] *= multipliers
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -168,6 +170,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
         config: OptimizerConfig,
         is_step_allowed: Callable[[], bool],
     ) -> None:
+        """Make an optimizer that has no state until ZeRO's flat tensors are given to `register`.
+
+        Args:
+            groups: torch's parameter groups, which ZeRO flattens.
+            config: The betas, eps and Muon's momentum.
+            is_step_allowed: Is asked once the gradient norm is known. If it says no, nothing changes.
+        """
         super().__init__(groups, {"lr": 0.0})
         self._config = config
         self._is_step_allowed = is_step_allowed
@@ -177,8 +186,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def register(self, master: Tensor, group: FlatGroup, updates_done: int) -> None:
         """Take on one of ZeRO's flat tensors. Its state is made at once, so that a checkpoint has somewhere to go."""
         self._flat_groups[master] = group
-        self.state[master] = {name: torch.zeros_like(master) for name in group.rule.state}
-        self.state[master]["step"] = torch.tensor(float(updates_done), device=master.device)
+        state = {name: torch.zeros_like(master) for name in group.rule.state}
+        # torch's fused AdamW wants its count of steps as a float tensor beside the weights.
+        state["step"] = torch.tensor(float(updates_done), device=master.device)
+        self.state[master] = state
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -189,6 +200,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 self._step_flat_tensor(master, master.grad, is_allowed)
 
     def _step_flat_tensor(self, master: Tensor, gradient: Tensor, is_allowed: bool) -> None:
+        """Measure the gradient if that is asked for, and update the weights if that is allowed."""
         group = self._flat_groups[master]
         if self.update.measures or not is_allowed:
             for shard in group.slices:
@@ -203,6 +215,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.update.rescale(master, group.slices)
 
     def _step_adamw(self, master: Tensor, gradient: Tensor, group: FlatGroup) -> None:
+        """Take AdamW's step with torch's fused kernel, which also runs on the host under offload."""
         state = self.state[master]
         lr = self.update.lr * group.rule.lr_ratio
         adamw(
@@ -228,6 +241,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _measure_adamw_step(self, state: dict[str, Tensor], group: FlatGroup, lr: float) -> None:
         """Record the norms of the step just taken. The fused step keeps nothing, so they come from the moments."""
         config = self._config
+        # With both bias corrections moved out of it, Adam's step is step_size * mean / (sqrt(square) + eps).
         second_correction = (1 - config.beta2 ** state["step"]).sqrt()
         step_size = lr * second_correction / (1 - config.beta1 ** state["step"])
         eps = config.eps * second_correction
@@ -249,6 +263,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         group.orthogonalize(step)
 
         lr = self.update.lr * group.rule.lr_ratio
+        # The decay follows the stage's learning rate, without the ratio.
         master.mul_(1 - self.update.lr * group.rule.weight_decay)
         master.sub_(step, alpha=lr)
         if self.update.measures:

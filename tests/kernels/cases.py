@@ -6,13 +6,12 @@ import torch
 
 from gptoss_train.kernels.attention.operation import attention, attention_reference
 from gptoss_train.kernels.documents import Documents
+from gptoss_train.kernels.elementwise import rms_norm, rms_norm_reference, rotate_reference, split_and_rotate
 from gptoss_train.kernels.experts.backends import ExpertWeights, SwigluParams
 from gptoss_train.kernels.experts.dispatch import TokenDispatcher
 from gptoss_train.kernels.experts.routed import plan_routing, routed_experts, routed_experts_reference
 from gptoss_train.kernels.loss import cross_entropy, cross_entropy_reference
 from gptoss_train.kernels.matmul import linear_fp32
-from gptoss_train.kernels.norm import rms_norm, rms_norm_reference
-from gptoss_train.kernels.rotary import rotate_reference, split_and_rotate
 
 # Relative error against float64, from the same rounded inputs.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2}

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.kernels.elementwise import rms_norm
 from gptoss_train.kernels.matmul import linear_fp32
-from gptoss_train.kernels.norm import rms_norm
 from gptoss_train.model.layers import Embedding
 from tests.kernels.cases import Case
 

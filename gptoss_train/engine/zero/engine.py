@@ -116,8 +116,13 @@ class ZeroEngine:
     ) -> None:
         """Allocate and shard the model, with weights of zero until `load` fills them.
 
-        `module` is what gets called. `model` is the part of it that has the parameters, as `spec` built it on the meta
-        device.
+        Args:
+            module: What gets called.
+            model: The part of it that has the parameters, still on the meta device.
+            spec: What `model` was built from.
+            config: The layout and the optimizer.
+            device: This rank's device.
+            dtype: The dtype of the weights that the passes compute with.
         """
         self._model = model
         self._spec = spec
@@ -130,9 +135,21 @@ class ZeroEngine:
         self.shards: list[ParamShard] = []
 
         settings = deepspeed_settings(config, device, dtype, spec, config.optimizer.clip_norm)
-        allocate_model(model, spec, config.parallel, device, dtype, settings)
+        allocate_model(
+            model,
+            spec=spec,
+            parallel=config.parallel,
+            device=device,
+            dtype=dtype,
+            settings=settings,
+        )
         self._optimizer = ShardedOptimizer(self._make_param_groups(), config.optimizer, self._within_limit)
-        self._engine, self._zero, *_ = deepspeed.initialize(model=module, optimizer=self._optimizer, config=settings)
+        # `_zero` is DeepSpeed's wrapper of our optimizer, which owns the flat tensors.
+        self._engine, self._zero, *_ = deepspeed.initialize(
+            model=module,
+            optimizer=self._optimizer,
+            config=settings,
+        )
         self._warm_up_expert_groups()
 
     @property
@@ -215,7 +232,9 @@ class ZeroEngine:
     def _within_limit(self) -> bool:
         """Return whether the gradient norm of the step in progress allows the update."""
         # Reading the norm waits for the device, so it is not read unless there is a limit.
-        return self._norm_limit == math.inf or float(self._zero._global_grad_norm) <= self._norm_limit
+        if self._norm_limit == math.inf:
+            return True
+        return float(self._zero._global_grad_norm) <= self._norm_limit
 
     def _get_masters(self) -> list[Tensor]:
         """Return this rank's flat fp32 tensors, which the optimizer updates."""
@@ -301,10 +320,17 @@ def _make_frozen_shard(local: LocalRange) -> ParamShard:
     size = local.stop - local.start
     start = local.start + size * local.replica // local.replicas
     stop = local.start + size * (local.replica + 1) // local.replicas
-    return ParamShard(local.name, start, stop, {WEIGHT: torch.empty(stop - start)}, frozen=True)
+    return ParamShard(
+        name=local.name,
+        start=start,
+        stop=stop,
+        tensors={WEIGHT: torch.empty(stop - start)},
+        frozen=True,
+    )
 
 
 def _fill_shard(shard: ParamShard, read: Callable[..., Tensor], with_state: bool) -> None:
+    """Read a shard's weights, and `with_state` its optimizer state, which otherwise stays zero."""
     for kind, tensor in shard.tensors.items():
         if kind == WEIGHT:
             fill(tensor, read, shard.name, shard.start, shard.stop)
@@ -324,7 +350,14 @@ def shard_for_inference(
     """Lay the weights out as in training, with no optimizer. Yields what to call in place of `module`. Collective."""
     settings = deepspeed_settings(machine, device, dtype, spec, 0.0)
     settings["zero_optimization"].pop("offload_optimizer", None)
-    allocate_model(model, spec, machine.parallel, device, dtype, settings)
+    allocate_model(
+        model,
+        spec=spec,
+        parallel=machine.parallel,
+        device=device,
+        dtype=dtype,
+        settings=settings,
+    )
     for local in list_local_ranges(model, spec, machine.parallel):
         fill(local.storage, spec.read, local.name, local.start, local.stop)
     if machine.parallel.zero_stage < 3:

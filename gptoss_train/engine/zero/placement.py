@@ -58,9 +58,10 @@ def allocate_model(
     has_marked_experts = False
     for name, parameter in model.named_parameters():
         declared = spec.declarations[name]
-        allocate(parameter, torch.zeros(parameter.shape, device=device, dtype=dtype), not declared.frozen)
+        is_trained = not declared.frozen
+        allocate(parameter, torch.zeros(parameter.shape, device=device, dtype=dtype), is_trained)
         # Stages 1 and 2 ignore a frozen parameter.
-        is_handled_by_zero = is_stage3 or not declared.frozen
+        is_handled_by_zero = is_stage3 or is_trained
         if degree > 1 and declared.split_by_expert and is_handled_by_zero:
             _mark_as_expert(parameter, degree, is_stage3)
             has_marked_experts = True
@@ -123,6 +124,7 @@ def _get_gather_group(stride: int) -> dist.ProcessGroup:
 
 
 def _make_partitioner(settings: dict[str, Any], dtype: torch.dtype, expert_degree: int) -> _Partitioner:
+    """Return the object that turns whole parameters into ZeRO-3's partitions."""
     # Gathered one by one, weights need no copy out of a common buffer. But they queue, which an all-to-all of tokens
     # would wait for. Only the partitioner is told, since the engine would stop prefetching.
     zero = settings["zero_optimization"] | {"stage3_allgather_sequential": expert_degree == 1}
@@ -130,6 +132,7 @@ def _make_partitioner(settings: dict[str, Any], dtype: torch.dtype, expert_degre
 
 
 def _prepare_blocks_for_stage3(model: GptOss) -> None:
+    """Make the block the unit in which ZeRO-3 gathers weights and reduces gradients."""
     # A block is gathered whole, so that the same collectives run on every rank and recomputation finds its weights.
     set_z3_leaf_modules(model, [Block])
     _hold_host_back(model)
@@ -204,14 +207,26 @@ def list_local_ranges(model: GptOss, spec: ModelSpec, parallel: ParallelConfig) 
         block_start = block * block_size
         if parallel.zero_stage < 3:
             replicas = dist.get_world_size() // degree
-            yield LocalRange(name, parameter, block_start, block_start + block_size, replica, replicas)
+            yield LocalRange(
+                name=name,
+                parameter=parameter,
+                start=block_start,
+                stop=block_start + block_size,
+                replica=replica,
+                replicas=replicas,
+            )
             continue
 
         # The last ranks' partitions end in padding.
         partition_size = parameter.ds_tensor.ds_numel
         start = min(partition_size * dist.get_rank(parameter.ds_process_group), block_size)
         stop = min(start + partition_size, block_size)
-        yield LocalRange(name, parameter, block_start + start, block_start + stop)
+        yield LocalRange(
+            name=name,
+            parameter=parameter,
+            start=block_start + start,
+            stop=block_start + stop,
+        )
 
 
 def list_updated_ranges(
@@ -222,8 +237,11 @@ def list_updated_ranges(
 ) -> list[RankRange]:
     """Return the range of a parameter that each rank updates, in the order of the ranks. Some may be empty.
 
-    The parameter begins at `offset` in a flat tensor, of which the ranks that hold the same values each take
-    `partition_size` values in turn.
+    Args:
+        declared: The whole parameter.
+        expert_degree: The number of ranks over which experts are split.
+        offset: Where the parameter begins in the flat tensor that ZeRO cuts.
+        partition_size: How much of that tensor each of the ranks that hold the same values takes, in turn.
     """
     degree = expert_degree if declared.split_by_expert else 1
     block_size = declared.size // degree

@@ -20,7 +20,15 @@ LogitWatcher = Callable[[Tensor, Tensor], None]
 
 @dataclass(frozen=True)
 class AttentionInputs:
-    """The arguments of one attention call. The tensors are contiguous."""
+    """The arguments of one attention call. The tensors are contiguous.
+
+    Attributes:
+        q: [tokens, heads, dim].
+        k, v: [tokens, kv_heads, dim].
+        sinks: [heads].
+        documents: The boundaries that no query sees across.
+        window: The keys that a query sees, its own included. None on a full layer.
+    """
 
     q: Tensor
     k: Tensor
@@ -36,7 +44,13 @@ class AttentionKernel(Protocol):
     def forward(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
         """Return the output and the log-sum-exp, both with the sink counted."""
 
-    def backward(self, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(
+        self,
+        inputs: AttentionInputs,
+        out: Tensor,
+        lse: Tensor,
+        grad: Tensor,
+    ) -> tuple[Tensor, ...]:
         """Return the gradients of q, k, v and the sinks."""
 
 
@@ -57,7 +71,13 @@ class WithSinks:
         out, lse = self.plain_forward(inputs)
         return _add_sinks(out, lse, inputs.sinks)
 
-    def backward(self, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(
+        self,
+        inputs: AttentionInputs,
+        out: Tensor,
+        lse: Tensor,
+        grad: Tensor,
+    ) -> tuple[Tensor, ...]:
         """Return the gradients of q, k, v and the sinks."""
         dq, dk, dv = self.plain_backward(inputs, out, lse, grad)
         return dq, dk, dv, _sink_gradient(grad, out, lse, inputs.sinks)
@@ -67,7 +87,9 @@ class WithSinks:
 def _add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """Add the sinks to the softmax denominator, and rescale the output to match."""
     lse_with_sinks = torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
-    out = (out * (lse - lse_with_sinks).exp().T[..., None]).to(out.dtype)
+    # The probability that is left for the keys: [tokens, heads, 1].
+    keys_probability = (lse - lse_with_sinks).exp().T[..., None]
+    out = (out * keys_probability).to(out.dtype)
     return out, lse_with_sinks.contiguous()
 
 
@@ -98,7 +120,9 @@ class LogitBounds:
         is_text = self.is_text[tokens]
 
         def watch(lse: Tensor, sinks: Tensor) -> None:
-            largest = lse[:, -len(is_text) :].where(is_text, -torch.inf).amax(1)
+            """Raise the bounds to the largest log-sum-exp of a token of text."""
+            own_queries = lse[:, -len(is_text) :]
+            largest = own_queries.where(is_text, -torch.inf).amax(1)
             # The sink is no logit of a query and a key, and rescaling those would never lower it. So it is taken out.
             keys_probability = -(sinks - largest).clamp(max=0).expm1()
             without_sink = largest + keys_probability.log()

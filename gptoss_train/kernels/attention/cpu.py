@@ -86,8 +86,16 @@ def _batch_documents(documents: Documents, *tensors: Tensor) -> Iterator[tuple[i
 def _full_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     """Run the forward pass of a layer whose queries see their whole document."""
     flat_out = torch.empty_like(inputs.q)
-    flat_lse = inputs.q.new_empty(inputs.q.shape[:2], dtype=accumulation_dtype(inputs.q))
-    batches = _batch_documents(inputs.documents, inputs.q, inputs.k, inputs.v, flat_out, flat_lse)
+    tokens, heads, _ = inputs.q.shape
+    flat_lse = inputs.q.new_empty(tokens, heads, dtype=accumulation_dtype(inputs.q))
+    batches = _batch_documents(
+        inputs.documents,
+        inputs.q,
+        inputs.k,
+        inputs.v,
+        flat_out,
+        flat_lse,
+    )
     for length, (q, k, v, out, lse) in batches:
         for strip in _cut_into_strips(length, q.dtype):
             out[:, :, strip.queries], lse[:, :, strip.queries] = _flash(
@@ -153,9 +161,12 @@ class _Bands:
         self._lookback = math.ceil((window - 1) / _BLOCK_QUERIES) * _BLOCK_QUERIES
         self._band_keys = self._lookback + _BLOCK_QUERIES
 
-        distance = torch.arange(_BLOCK_QUERIES)[:, None] + self._lookback - torch.arange(self._band_keys)
+        # How far each key of a band lies before each query of its block: [queries, keys].
+        query_indices = torch.arange(_BLOCK_QUERIES) + self._lookback
+        distance = query_indices[:, None] - torch.arange(self._band_keys)
         # A query sees back to the edge of its window, or to the start of its document.
-        furthest = self._pad(documents.positions).clamp(max=window - 1).view(-1, 1, _BLOCK_QUERIES, 1)
+        furthest = self._pad(documents.positions).clamp(max=window - 1)
+        furthest = furthest.view(-1, 1, _BLOCK_QUERIES, 1)
         visible = (distance >= 0) & (distance <= furthest)
         self.mask = torch.where(visible, 0.0, -math.inf).to(dtype)
 
@@ -201,6 +212,7 @@ def _get_bands(inputs: AttentionInputs) -> _Bands | None:
 
 
 def _forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+    """Return the output and the log-sum-exp, without sinks, by bands or by strips."""
     bands = _get_bands(inputs)
     if bands is None:
         return _full_forward(inputs)
@@ -211,7 +223,13 @@ def _forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     return bands.unbatch_queries(out), bands.unbatch_queries(lse).T
 
 
-def _backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _backward(
+    inputs: AttentionInputs,
+    out: Tensor,
+    lse: Tensor,
+    grad: Tensor,
+) -> tuple[Tensor, ...]:
+    """Return dq, dk and dv, by bands or by strips."""
     bands = _get_bands(inputs)
     if bands is None:
         return _full_backward(inputs, out, lse, grad)

@@ -27,6 +27,7 @@ def _window_size(inputs: AttentionInputs, unlimited: int | None) -> tuple[int | 
 
 
 def _max_seqlen(inputs: AttentionInputs) -> int:
+    """Return the bound on a document's length that a kernel sizes its grid by."""
     # An upper bound will do. At exactly 1, FlashAttention-2 takes a decoding path with its own layout of the lse.
     return max(inputs.documents.longest, 2)
 
@@ -61,7 +62,13 @@ class Flash4:
             return_lse=True,
         )
 
-    def backward(self, inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(
+        self,
+        inputs: AttentionInputs,
+        out: Tensor,
+        lse: Tensor,
+        grad: Tensor,
+    ) -> tuple[Tensor, ...]:
         """Return the gradients of q, k, v and the sinks."""
         from flash_attn.cute.interface import _flash_attn_bwd
 
@@ -78,6 +85,7 @@ class Flash4:
 
 
 def _flash2_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+    """Return the output and the log-sum-exp, without sinks, from flash-attn 2."""
     from flash_attn.flash_attn_interface import flash_attn_varlen_func
 
     out, lse, _ = flash_attn_varlen_func(
@@ -88,7 +96,13 @@ def _flash2_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _flash2_backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _flash2_backward(
+    inputs: AttentionInputs,
+    out: Tensor,
+    lse: Tensor,
+    grad: Tensor,
+) -> tuple[Tensor, ...]:
+    """Return dq, dk and dv from flash-attn 2, which fills tensors that it is given."""
     from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
 
     left, right = _window_size(inputs, unlimited=-1)
@@ -133,6 +147,7 @@ def _torch_arguments(inputs: AttentionInputs) -> dict[str, Any]:
 
 
 def _torch_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+    """Return the output and the log-sum-exp, without sinks, from torch's own kernel."""
     out, lse, *_ = torch.ops.aten._flash_attention_forward(
         **_torch_arguments(inputs),
         return_debug_mask=False,
@@ -140,7 +155,13 @@ def _torch_forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _torch_backward(inputs: AttentionInputs, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _torch_backward(
+    inputs: AttentionInputs,
+    out: Tensor,
+    lse: Tensor,
+    grad: Tensor,
+) -> tuple[Tensor, ...]:
+    """Return dq, dk and dv from torch's own kernel."""
     no_dropout_state = torch.empty(2, dtype=torch.uint64, device=out.device)
     return torch.ops.aten._flash_attention_backward(
         **_torch_arguments(inputs),

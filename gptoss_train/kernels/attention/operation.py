@@ -23,14 +23,25 @@ def attention_reference(
     window: int | None,
 ) -> Tensor:
     """Compute attention from its definition, with a tokens x tokens matrix for each document."""
-    by_document = zip(_split(q, documents), _split(k, documents), _split(v, documents), strict=True)
+    by_document = zip(
+        _split(q, documents),
+        _split(k, documents),
+        _split(v, documents),
+        strict=True,
+    )
     outputs = []
     for queries, keys, values in by_document:
         outputs.append(_attend_document(queries, keys, values, upcast(sinks), window))
     return torch.cat(outputs).to(q.dtype)
 
 
-def lse_reference(q: Tensor, k: Tensor, sinks: Tensor, documents: Documents, window: int | None) -> Tensor:
+def lse_reference(
+    q: Tensor,
+    k: Tensor,
+    sinks: Tensor,
+    documents: Documents,
+    window: int | None,
+) -> Tensor:
     """Compute each query's log-sum-exp, with the sink counted, from its definition."""
     results = []
     for queries, keys in zip(_split(q, documents), _split(k, documents), strict=True):
@@ -44,6 +55,7 @@ def _split(x: Tensor, documents: Documents) -> tuple[Tensor, ...]:
 
 
 def _attend_document(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, window: int | None) -> Tensor:
+    """Return one document's output. Neighbouring query heads share a key-value head."""
     v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
     probabilities = _document_logits(q, k, sinks, window).softmax(-1)
     # The last column is the sink's, which has no value.
@@ -84,10 +96,18 @@ def attention(
     saved: SavedAttention | None = None,
     watch: LogitWatcher | None = None,
 ) -> Tensor:
-    """Attend causally within each document, on the named back end.
+    """Attend causally within each document. Returns [tokens, heads, dim].
 
-    The first call with a `saved` leaves its result there, and the second takes it in place of running the kernel.
-    `watch` is called with the log-sum-exp whenever the kernel runs.
+    Args:
+        q: [tokens, heads, dim], with RoPE applied.
+        k: [tokens, kv_heads, dim], with RoPE applied.
+        v: [tokens, kv_heads, dim].
+        sinks: [heads], each head's logit that joins the softmax denominator.
+        documents: The boundaries that no query sees across.
+        window: The keys that a query sees, its own included. None on a full layer.
+        backend: "flash4", "flash2", "torch" or "reference".
+        saved: The first call leaves its result there, and the second takes that in place of running the kernel.
+        watch: Is called with the log-sum-exp whenever the kernel runs.
     """
     if backend == "reference":
         if watch:
@@ -118,7 +138,14 @@ def attention_and_lse(
     if backend == "reference":
         out = attention_reference(q, k, v, sinks, documents, window)
         return out, lse_reference(q, k, sinks, documents, window)
-    inputs = AttentionInputs(q.contiguous(), k.contiguous(), v.contiguous(), sinks, documents, window)
+    inputs = AttentionInputs(
+        q=q.contiguous(),
+        k=k.contiguous(),
+        v=v.contiguous(),
+        sinks=sinks,
+        documents=documents,
+        window=window,
+    )
     return get_kernel(backend, q.device).forward(inputs)
 
 
@@ -133,6 +160,8 @@ def get_kernel(backend: str, device: torch.device) -> AttentionKernel:
 
 
 class _Attention(torch.autograd.Function):
+    """Runs a back end's two passes under autograd, and saves only the inputs, the output and the log-sum-exp."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -147,10 +176,12 @@ class _Attention(torch.autograd.Function):
         watch: LogitWatcher | None,
     ) -> Tensor:
         if saved and saved.result:
+            # This is the recomputation. From here on autograd holds the tensors, and frees them when it is done.
             out, lse = saved.result
             saved.result = None
         else:
-            out, lse = kernel.forward(AttentionInputs(q, k, v, sinks, documents, window))
+            inputs = AttentionInputs(q, k, v, sinks, documents, window)
+            out, lse = kernel.forward(inputs)
             out = out.contiguous()
             if watch:
                 watch(lse, sinks)

@@ -84,6 +84,7 @@ def _why_unusable(backend: str, device: torch.device, dtype: torch.dtype) -> str
 
 
 def _why_gpu_lacks_flash4(device: torch.device) -> str | None:
+    """Return why flash-attn-4 cannot train on this GPU. None if it can."""
     # ROCm calls AMD's GPUs `cuda`, and gives them generations like NVIDIA's.
     if torch.version.hip:
         return "needs an NVIDIA GPU"
@@ -93,6 +94,7 @@ def _why_gpu_lacks_flash4(device: torch.device) -> str | None:
 
 
 def _why_not_importable(backend: str) -> str | None:
+    """Return what is wrong with a back end's package, and how to install it. None if it can be used."""
     try:
         module = importlib.import_module(_MODULES[backend])
     except Exception as error:  # A build for another torch, CUDA or CUTLASS fails in many ways.
@@ -105,32 +107,43 @@ def _why_not_importable(backend: str) -> str | None:
 
 # The compiler tunes a kernel for the first sizes that it sees, and these are far too small.
 @fusion(False)
-def verify_backend(backend: str, model: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+def verify_backend(
+    backend: str,
+    model: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
     """Refuse a back end whose output or gradients differ from the float64 reference, at the model's head shapes."""
     test_window = min(model.sliding_window, _LARGEST_CHECKED_WINDOW)
+    # One document is longer than the window, one is a single token, and none is a multiple of a kernel's block.
     lengths = (test_window + 75, 1, 52)
-    *inputs, grad = (x.to(dtype) for x in _make_test_inputs(model, sum(lengths), test_window))
+    # Both sides start from the same rounded values, so that only the kernel's own error counts.
+    exact_inputs = _make_test_inputs(model, sum(lengths), test_window)
+    *inputs, grad = (x.to(dtype) for x in exact_inputs)
 
     # Each kind of layer that the model has is checked once.
     for window in dict.fromkeys(test_window if layer_window else None for layer_window in model.windows):
         exact_leaves = _make_leaves(inputs, torch.device("cpu"), torch.float64)
         exact = _attend(exact_leaves, lengths, window, "reference")
         # A sink's gradient sums <grad, out> over tokens. With mixed signs, rounding could be all that is left of it.
-        aligned_grad = grad * (grad * exact.detach()).sum(-1, keepdim=True).sign()
+        grad_dot_out = (grad * exact.detach()).sum(-1, keepdim=True)
+        aligned_grad = grad * grad_dot_out.sign()
         expected = (exact.detach(), *torch.autograd.grad(exact, exact_leaves, aligned_grad))
 
         try:
             leaves = _make_leaves(inputs, device, dtype)
             out = _attend(leaves, lengths, window, backend)
-            actual = (out.detach(), *torch.autograd.grad(out, leaves, aligned_grad.to(device, dtype)))
+            gradients = torch.autograd.grad(out, leaves, aligned_grad.to(device, dtype))
         except (RuntimeError, AssertionError, ValueError) as failure:
             raise UserError(
                 f"The {backend} attention back end cannot run {model.num_attention_heads} heads of model.head_dim="
                 f"{model.head_dim} on {device} ({failure}). Choose another attention.backend."
             ) from failure
 
+        actual = (out.detach(), *gradients)
         for name, got, want in zip(_CHECKED_TENSORS, actual, expected, strict=True):
-            error = float((got.cpu() - want).norm() / want.norm().clamp(min=1e-30))
+            difference = (got.cpu() - want).norm()
+            error = float(difference / want.norm().clamp(min=1e-30))
             if not error <= _TOLERANCE[dtype]:  # This also catches a NaN.
                 raise UserError(
                     f"The {backend} attention back end failed its start-up check on {device}: on a "
@@ -150,16 +163,32 @@ def _make_test_inputs(model: ModelConfig, tokens: int, window: int) -> tuple[Ten
     grad = torch.randn(tokens, heads, model.head_dim, generator=generator)
 
     # Some queries score about 8 on the first key outside their window, and some on the last key inside it.
-    aimed = k[:32].repeat_interleave(heads // kv_heads, dim=1) * 8 / model.head_dim**0.5
+    first_keys = k[:32].repeat_interleave(heads // kv_heads, dim=1)
+    aimed = first_keys * 8 / model.head_dim**0.5
     q[window : window + 16] = aimed[:16]
     q[window + 16 : window + 31] = aimed[17:]
     return q, k, v, torch.linspace(3, 7, heads), grad
 
 
 def _make_leaves(inputs: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Copy the inputs to a device and dtype, as tensors that collect gradients."""
     return [x.detach().to(device, dtype).requires_grad_() for x in inputs]
 
 
-def _attend(leaves: list[Tensor], lengths: tuple[int, ...], window: int | None, backend: str) -> Tensor:
+def _attend(
+    leaves: list[Tensor],
+    lengths: tuple[int, ...],
+    window: int | None,
+    backend: str,
+) -> Tensor:
+    """Run a back end on q, k, v and the sinks, as documents of these lengths."""
     q, k, v, sinks = leaves
-    return attention(q, k, v, sinks, Documents(lengths, q.device), window, backend)
+    return attention(
+        q,
+        k,
+        v,
+        sinks,
+        documents=Documents(lengths, q.device),
+        window=window,
+        backend=backend,
+    )

@@ -28,7 +28,13 @@ _clamp_backward = torch.ops.aten.hardtanh_backward.grad_input
 
 @dataclass(frozen=True)
 class SwigluParams:
-    """The constants of gpt-oss's activation, as `swiglu_reference` uses them. The defaults give a plain SwiGLU."""
+    """The constants of gpt-oss's activation. The defaults give a plain SwiGLU.
+
+    Attributes:
+        limit: The gate is clamped to at most this, and the linear half to this on both sides.
+        alpha: The gate is gate * sigmoid(alpha * gate). At 1.702 that is close to GELU.
+        offset: Is added to the linear half, after the clamp.
+    """
 
     limit: float = math.inf
     alpha: float = 1.0
@@ -40,17 +46,21 @@ def swiglu_reference(x: Tensor, swiglu: SwigluParams) -> Tensor:
     gate, linear = x.chunk(2, dim=-1)
     gate = gate.clamp(max=swiglu.limit)
     linear = linear.clamp(-swiglu.limit, swiglu.limit)
-    return gate * torch.sigmoid(swiglu.alpha * gate) * (linear + swiglu.offset)
+    swish = gate * torch.sigmoid(swiglu.alpha * gate)
+    return swish * (linear + swiglu.offset)
 
 
 @fused(x=0, experts=0)
 def swiglu_forward(x: Tensor, bias: Tensor | None, experts: Tensor, swiglu: SwigluParams) -> Tensor:
-    """Add each row's bias and apply the activation, in fp32.
+    """Add each row's bias and apply the activation, in fp32. Returns [rows, width], in the dtype of `x`.
 
-    x: [rows, 2 * width]. bias: [experts, 2 * width]. experts: [rows], the expert of each row.
+    Args:
+        x: [rows, 2 * width], the first matmul's output.
+        bias: [experts, 2 * width].
+        experts: [rows], the expert of each row.
+        swiglu: The activation's constants.
     """
     gate, linear = _add_bias_and_split(x, bias, experts)
-    # Clamping both halves first frees the sum that they are views of.
     gate = gate.clamp(max=swiglu.limit)
     linear = linear.clamp(-swiglu.limit, swiglu.limit)
     return (gate * torch.sigmoid(swiglu.alpha * gate) * (linear + swiglu.offset)).to(x.dtype)
@@ -65,9 +75,18 @@ def swiglu_backward(
     experts: Tensor,
     swiglu: SwigluParams,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Differentiate routing weight * activation, whose gradient is `grad`. weights: [rows].
+    """Differentiate routing weight * activation. The activation is computed again, so only `x` has to be saved.
 
-    Returns the gradient of `x`, the weighted activation itself, and the gradient of the weights.
+    Args:
+        grad: [rows, width], the gradient of that product.
+        x: [rows, 2 * width], the first matmul's output.
+        weights: [rows], the routing weight of each row.
+        bias: [experts, 2 * width].
+        experts: [rows], the expert of each row.
+        swiglu: The activation's constants.
+
+    Returns:
+        The gradient of `x`, the weighted activation itself, and the gradient of the weights.
     """
     gate, linear = _add_bias_and_split(x, bias, experts)
     clamped_gate = gate.clamp(max=swiglu.limit)
@@ -78,7 +97,12 @@ def swiglu_backward(
 
     # The last factor of each gradient is a mask, which is zero where the clamp was active.
     grad_hidden = grad * weights[:, None]
-    grad_gate = grad_hidden * shifted_linear * (sigmoid + swiglu.alpha * swish * (1 - sigmoid)) * (gate <= swiglu.limit)
+    grad_gate = (
+        grad_hidden
+        * shifted_linear
+        * (sigmoid + swiglu.alpha * swish * (1 - sigmoid))  # the derivative of swish
+        * (gate <= swiglu.limit)
+    )
     grad_linear = grad_hidden * swish * (linear.abs() <= swiglu.limit)
     grad_x = torch.cat([grad_gate.to(x.dtype), grad_linear.to(x.dtype)], dim=-1)
     weighted_hidden = (hidden * weights[:, None]).to(x.dtype)
@@ -95,11 +119,14 @@ def _add_bias_and_split(x: Tensor, bias: Tensor | None, experts: Tensor) -> tupl
 
 
 class ExpertWeights(NamedTuple):
-    """The parameters that expert parallelism splits, or their gradients."""
+    """The parameters that expert parallelism splits, or their gradients.
 
-    gate_up: Tensor
-    bias: Tensor | None  # of gate_up
-    down: Tensor
+    The second matrix's bias is not among them, because it is added on the token's own rank.
+    """
+
+    gate_up: Tensor  # [experts, hidden, 2 * width]
+    bias: Tensor | None  # [experts, 2 * width]
+    down: Tensor  # [experts, width, hidden]
 
     def select(self, experts: slice) -> "ExpertWeights":
         """Return views of these experts' parameters."""
@@ -110,6 +137,7 @@ class ExpertWeights(NamedTuple):
 class ExpertGradients(NamedTuple):
     """The result of a back end's backward pass."""
 
+    # [rows, hidden]: the gradient of the input rows.
     rows: Tensor
     # [rows]: the gradient of the routing weights.
     weights: Tensor
@@ -120,7 +148,13 @@ class ExpertGradients(NamedTuple):
 class ExpertKernel(Protocol):
     """The experts of one route at work on their rows, which are sorted by expert."""
 
-    def __init__(self, matrices: ExpertWeights, swiglu: SwigluParams, rows: Tensor, route: Route) -> None: ...
+    def __init__(
+        self,
+        matrices: ExpertWeights,
+        swiglu: SwigluParams,
+        rows: Tensor,
+        route: Route,
+    ) -> None: ...
 
     def project(self) -> Tensor:
         """Run only the first matmul, and return its output in the form that `backward` takes."""
@@ -128,13 +162,23 @@ class ExpertKernel(Protocol):
     def forward(self) -> tuple[Tensor, Tensor]:
         """Return each row's result, without the second bias or its routing weight, and what `project` returns."""
 
-    def backward(self, projected: Tensor, grad: Tensor, weights: Tensor, trained: bool) -> ExpertGradients:
-        """Differentiate routing weight * result, whose gradient is `grad`.
-
-        Unless `trained`, the parameters' gradients will not be asked for.
+    def backward(
+        self,
+        projected: Tensor,
+        grad: Tensor,
+        weights: Tensor,
+        trained: bool,
+    ) -> ExpertGradients:
+        """Differentiate routing weight * result.
 
         The results are not needed: a weight's gradient is <grad, hidden @ down>, which is <grad @ down.T, hidden>, and
         grad @ down.T is needed anyway. So recomputation skips the second matmul, and the results' way back.
+
+        Args:
+            projected: What `project` or `forward` returned.
+            grad: [rows, hidden], the gradient of that product.
+            weights: [rows], the routing weight of each row.
+            trained: Whether the parameters' gradients will be asked for.
         """
 
 
@@ -144,7 +188,13 @@ class GroupedExperts:
     In bf16 on Hopper and Blackwell the counts stay on the device. Elsewhere torch reads them back, and loops.
     """
 
-    def __init__(self, matrices: ExpertWeights, swiglu: SwigluParams, rows: Tensor, route: Route) -> None:
+    def __init__(
+        self,
+        matrices: ExpertWeights,
+        swiglu: SwigluParams,
+        rows: Tensor,
+        route: Route,
+    ) -> None:
         self._gate_up = _align(matrices.gate_up)
         self._bias = matrices.bias
         self._down = _align(matrices.down)
@@ -166,7 +216,13 @@ class GroupedExperts:
         hidden = swiglu_forward(projected, self._bias, self._row_experts, self._swiglu)
         return self._matmul(hidden, self._down), projected
 
-    def backward(self, projected: Tensor, grad: Tensor, weights: Tensor, trained: bool) -> ExpertGradients:
+    def backward(
+        self,
+        projected: Tensor,
+        grad: Tensor,
+        weights: Tensor,
+        trained: bool,
+    ) -> ExpertGradients:
         """Return the gradients of the rows and the routing weights, and leave the parameters' for later."""
         grad = _align(grad)
         grad_projected, weighted_hidden, grad_weights = swiglu_backward(
@@ -204,10 +260,12 @@ class GroupedExperts:
         return gradient
 
     def _bias_gradient(self, grad: Tensor) -> Tensor | None:
+        """Return the sum of `grad` over each expert's rows: [experts, 2 * width]. None if there is no bias."""
         if self._bias is None:
             return None
         # As a matmul, the sum over rows is taken in fp32.
-        one_hot = torch.arange(len(self._bias), device=grad.device) == self._row_experts[:, None]
+        expert_count = len(self._bias)
+        one_hot = torch.arange(expert_count, device=grad.device) == self._row_experts[:, None]
         return weight_grad_fp32(one_hot.to(grad.dtype), grad).to(self._bias.dtype)
 
 
@@ -217,7 +275,8 @@ def _align(x: Tensor) -> Tensor:
     A weight in one of ZeRO's flat buffers can lie anywhere.
     """
     is_dense = x.is_contiguous() and x.stride(-2) == x.shape[-1]
-    if is_dense and x.storage_offset() * x.element_size() % 16 == 0:
+    byte_offset = x.storage_offset() * x.element_size()
+    if is_dense and byte_offset % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -233,16 +292,20 @@ class FusedLoopedExperts(GroupedExperts):
     """
 
     def _matmul(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each expert's rows by its matrix, straight into the output."""
         sizes = self._route.sizes
         out = rows.new_empty(len(rows), matrices.shape[2])
-        for expert_rows, matrix, expert_out in zip(rows.split(sizes), matrices, out.split(sizes), strict=True):
+        by_expert = zip(rows.split(sizes), matrices, out.split(sizes), strict=True)
+        for expert_rows, matrix, expert_out in by_expert:
             torch.mm(expert_rows, matrix, out=expert_out)
         return out
 
     def _matrix_gradient(self, rows: Tensor, grad: Tensor) -> Tensor:
+        """Return rows.T @ grad for each expert. An expert with no rows gets zeros."""
         sizes = self._route.sizes
         out = rows.new_empty(len(sizes), rows.shape[1], grad.shape[1])
-        for expert_rows, expert_grad, expert_out in zip(rows.split(sizes), grad.split(sizes), out, strict=True):
+        by_expert = zip(rows.split(sizes), grad.split(sizes), out, strict=True)
+        for expert_rows, expert_grad, expert_out in by_expert:
             torch.mm(expert_rows.T, expert_grad, out=expert_out)
         return out
 
@@ -257,7 +320,13 @@ class LoopedExperts:
     Here `projected` is [2, rows, width]: those two halves, already clamped.
     """
 
-    def __init__(self, matrices: ExpertWeights, swiglu: SwigluParams, rows: Tensor, route: Route) -> None:
+    def __init__(
+        self,
+        matrices: ExpertWeights,
+        swiglu: SwigluParams,
+        rows: Tensor,
+        route: Route,
+    ) -> None:
         self._matrices = matrices
         self._swiglu = swiglu
         self._rows = rows
@@ -280,7 +349,13 @@ class LoopedExperts:
         projected = self._run_forward(results.split(self._sizes))
         return results, projected
 
-    def backward(self, projected: Tensor, grad: Tensor, weights: Tensor, trained: bool) -> ExpertGradients:
+    def backward(
+        self,
+        projected: Tensor,
+        grad: Tensor,
+        weights: Tensor,
+        trained: bool,
+    ) -> ExpertGradients:
         """Return the gradients of the rows, the routing weights and, if `trained`, the parameters."""
         gate_up, bias, down = self._matrices
         width = self._width
@@ -290,7 +365,14 @@ class LoopedExperts:
         grad_down = down.new_empty(down.shape if trained else 0)
         grad_bias = grad.new_empty(len(down), 2 * width)
 
-        by_expert = self._split_by_expert(self._rows, *projected, grad, weights[:, None], grad_rows, grad_weights)
+        by_expert = self._split_by_expert(
+            self._rows,
+            *projected,
+            grad,
+            weights[:, None],
+            grad_rows,
+            grad_weights,
+        )
         for expert, (x, gate, linear, grad_result, weight, grad_x, grad_weight) in enumerate(by_expert):
             # Back through the second matmul, and the routing weight.
             swish = F.silu(gate).mul_(1 / self._swiglu.alpha)
@@ -327,16 +409,19 @@ class LoopedExperts:
             bias = gate_up.new_zeros(len(down), 2 * width)
 
         projected = self._rows.new_empty(2, len(self._rows), width)
-        for expert, (x, gate, linear) in enumerate(self._split_by_expert(self._rows, *projected)):
+        by_expert = self._split_by_expert(self._rows, *projected)
+        for expert, (x, gate, linear) in enumerate(by_expert):
             if not len(x):
                 continue
             matrix = gate_up[expert]
             shift = bias[expert]
+            # gate = alpha * (x @ matrix + bias), and linear = x @ matrix + bias + offset, each on its own columns.
             torch.addmm(shift[:width], x, matrix[:, :width], beta=alpha, alpha=alpha, out=gate)
             torch.addmm(shift[width:] + self._swiglu.offset, x, matrix[:, width:], out=linear)
             gate.clamp_(*self._gate_bounds)
             linear.clamp_(*self._linear_bounds)
             if results:
+                # With beta=0, the uninitialised results are overwritten and never read.
                 results[expert].addmm_(F.silu(gate).mul_(linear), down[expert], beta=0, alpha=1 / alpha)
         return projected
 

@@ -32,14 +32,23 @@ class Permutation:
 
 
 def sort_by_expert(experts: Tensor, expert_count: int, ranks: int = 1) -> Permutation:
-    """Sort the choices, [tokens, top], for experts that are split over `ranks`. Tokens keep their order."""
+    """Sort the tokens' choices by expert. Within one expert, tokens keep their order.
+
+    Args:
+        experts: [tokens, top], the experts that each token chose.
+        expert_count: The number of experts on all the ranks.
+        ranks: The number of ranks over which the experts are split, in consecutive blocks.
+    """
     experts_per_rank = expert_count // ranks
     keys = experts
     if ranks > 1:
         # This is the expert's index on its rank, times `ranks`, plus that rank.
         keys = experts % experts_per_rank * ranks + experts // experts_per_rank
     sorted_keys, choices = keys.flatten().sort(stable=True)
-    rows = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=experts.device))
+    # `rows` is the inverse of the permutation `choices`.
+    rows = torch.empty_like(choices)
+    rows.scatter_(0, choices, torch.arange(len(choices), device=experts.device))
+    # Unlike bincount, searchsorted does not wait for the device to learn the size of its output.
     edges = torch.searchsorted(sorted_keys, torch.arange(expert_count + 1, device=experts.device))
     return Permutation(
         experts=experts,
@@ -64,14 +73,34 @@ def sum_rows(x: Tensor, rows: Tensor) -> Tensor:
     return total.to(x.dtype)
 
 
-def unpermute(results: Tensor, weights: Tensor, bias: Tensor | None, permutation: Permutation) -> Tensor:
-    """Return, for each token, the sum of routing weight * (its expert's result + that expert's bias)."""
+def unpermute(
+    results: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    permutation: Permutation,
+) -> Tensor:
+    """Return, for each token, the sum of routing weight * (its expert's result + that expert's bias).
+
+    Args:
+        results: [rows, hidden], in the sorted order.
+        weights: [tokens, top].
+        bias: [experts, hidden], of all the experts.
+        permutation: How the rows were sorted.
+    """
     return _weighted_sum(results, weights, bias, permutation.rows, permutation.experts)
 
 
 @fused(results=0, weights=0, rows=0, experts=0)
-def _weighted_sum(results: Tensor, weights: Tensor, bias: Tensor | None, rows: Tensor, experts: Tensor) -> Tensor:
-    total = _pick_results(results, bias, rows[:, 0], experts[:, 0]).mul_(weights[:, :1])
+def _weighted_sum(
+    results: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    rows: Tensor,
+    experts: Tensor,
+) -> Tensor:
+    """Do the work of `unpermute` one choice at a time, so that no [tokens, top, hidden] tensor is made."""
+    total = _pick_results(results, bias, rows[:, 0], experts[:, 0])
+    total.mul_(weights[:, :1])
     for choice in range(1, rows.shape[1]):
         total.addcmul_(
             _pick_results(results, bias, rows[:, choice], experts[:, choice]),
@@ -96,7 +125,8 @@ def gradient_through_bias(grad: Tensor, bias: Tensor, experts: Tensor) -> Tensor
 def gradient_of_bias(grad: Tensor, weights: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
     """Return the gradient of the bias of `unpermute`: [experts, hidden]."""
     # As a matmul, the sum over tokens is taken in fp32. In the backward pass of bias[experts] it is not.
-    dense_weights = grad.new_zeros(len(grad), len(bias)).scatter_(1, experts, weights.to(grad.dtype))
+    dense_weights = grad.new_zeros(len(grad), len(bias))
+    dense_weights.scatter_(1, experts, weights.to(grad.dtype))
     return weight_grad_fp32(dense_weights, grad).to(bias.dtype)
 
 

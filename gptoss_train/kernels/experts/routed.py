@@ -101,11 +101,22 @@ def plan_routing(
 ) -> RoutingPlan:
     """Cut the tokens into tiles, and sort each by expert. Collective under expert parallelism.
 
-    experts: [tokens, top]. With no `tile_tokens`, there is one tile.
+    Args:
+        experts: [tokens, top], the experts that each token chose.
+        expert_count: The number of experts on all the ranks.
+        dispatcher: Takes rows to the ranks that hold their experts.
+        backend: The value of `experts.backend`.
+        tile_tokens: The most tokens in a tile. With None there is one tile.
+        keep: Whether the first matmul's output is kept for the backward pass.
+        quantize: Whether both passes use the matrices rounded to MXFP4.
     """
     tile_size = tile_tokens or len(experts)
-    token_ranges = [slice(start, start + tile_size) for start in range(0, len(experts), tile_size)]
-    permutations = [sort_by_expert(experts[tokens], expert_count, dispatcher.degree) for tokens in token_ranges]
+    token_ranges = []
+    permutations = []
+    for start in range(0, len(experts), tile_size):
+        tokens = slice(start, start + tile_size)
+        token_ranges.append(tokens)
+        permutations.append(sort_by_expert(experts[tokens], expert_count, dispatcher.degree))
     # All tiles are planned together, so the dispatcher waits for the device only once.
     routes = dispatcher.routes(torch.stack([permutation.counts for permutation in permutations]))
     return RoutingPlan(
@@ -126,6 +137,7 @@ def choose_experts_backend(backend: str, on_cpu: bool) -> str:
 
 
 def _get_kernel(backend: str) -> type[ExpertKernel]:
+    """Return the class that a back end's name stands for, which may depend on `compile`."""
     kernels: dict[str, type[ExpertKernel]] = {
         "grouped": GroupedExperts,
         "looped": FusedLoopedExperts if is_fusing() else LoopedExperts,
@@ -143,15 +155,23 @@ def routed_experts(
 ) -> Tensor:
     """Return, for each token, the sum of routing weight * its expert's result. Collective under expert parallelism.
 
-    x: [tokens, hidden]. weights: [tokens, top], in fp32 or better.
-
     A second call with the same `plan` is a recomputation. That only hands its arguments to the backward pass, and its
     result is uninitialised, so it must be the last operation of what is recomputed.
+
+    Args:
+        x: [tokens, hidden].
+        weights: [tokens, top], the routing weights, in fp32 or better.
+        matrices: The parameters of this rank's experts.
+        down_bias: [experts, hidden], of all the experts.
+        swiglu: The activation's constants.
+        plan: What `plan_routing` made of the tokens' choices.
     """
     return _RoutedExperts.apply(x, weights, *matrices, down_bias, swiglu, plan)
 
 
 class _RoutedExperts(torch.autograd.Function):
+    """Runs the two passes under autograd. It saves the inputs and, if the plan keeps it, the first matmul."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -167,11 +187,19 @@ class _RoutedExperts(torch.autograd.Function):
         ctx.swiglu = swiglu
         ctx.plan = plan
         if plan.has_run:
+            # This is the recomputation, which is after the saved inputs alone.
             ctx.save_for_backward(x, weights, gate_up, bias, down, down_bias)
             return torch.empty_like(x)
 
         matrices = _quantize_if_planned(ExpertWeights(gate_up, bias, down), plan)
-        forward = _ForwardPass(x, weights, matrices, down_bias, swiglu, plan)
+        forward = _ForwardPass(
+            x=x,
+            weights=weights,
+            matrices=matrices,
+            down_bias=down_bias,
+            swiglu=swiglu,
+            plan=plan,
+        )
         _run_tiles([forward.run_tile(tile) for tile in plan.tiles], plan.overlap)
         ctx.save_for_backward(x, weights, gate_up, bias, down, down_bias, *forward.kept)
         plan.has_run = True
@@ -241,8 +269,10 @@ class _ForwardPass:
         self.outputs.append(unpermute(_wait_for_results(transfers), weights, self._down_bias, tile.permutation))
 
     def _run_route(self, route: Route, transfer: RowTransfer) -> None:
+        """Run one route's experts on the rows that arrive, and start to send their results back."""
         rows = transfer.wait_dispatch()
         matrices = self._matrices.select(route.held)
+        # The kernel is not kept, because it may hold aligned copies of the matrices.
         results, projected = self._plan.kernel(matrices, self._swiglu, rows, route).forward()
         transfer.combine(results)
         if self._plan.keep:
@@ -327,11 +357,14 @@ class _BackwardPass:
         ]
 
     def _run_route(self, route: Route, transfers: _BackwardTransfers) -> None:
+        """Differentiate one route's experts, and start to send the rows' and weights' gradients back."""
+        # Routes are run in the forward pass's order, so its tensors come in the right one.
         rows: Any = next(self._kept, None)
         projected = next(self._kept, None)
         if transfers.rows:
             rows = transfers.rows.wait_dispatch()
-        kernel = self._plan.kernel(self._matrices.select(route.held), self._swiglu, rows, route)
+        matrices = self._matrices.select(route.held)
+        kernel = self._plan.kernel(matrices, self._swiglu, rows, route)
         del rows
         if projected is None:
             projected = kernel.project()
@@ -357,7 +390,12 @@ class _BackwardPass:
                 # The route has every expert, so its gradients can become the sum without a copy.
                 self.grad_matrices = gradients
                 return
-            self.grad_matrices = ExpertWeights._make(None if x is None else torch.empty_like(x) for x in self._matrices)
+            gate_up, bias, down = self._matrices
+            self.grad_matrices = ExpertWeights(
+                gate_up=torch.empty_like(gate_up),
+                bias=None if bias is None else torch.empty_like(bias),
+                down=torch.empty_like(down),
+            )
 
         for total, part in zip(self.grad_matrices.select(experts), gradients, strict=True):
             if total is None or part is None:
