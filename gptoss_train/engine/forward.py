@@ -177,7 +177,7 @@ class ModelWithLoss(nn.Module):
         Args:
             batch: This rank's shard of a micro-batch, or tokens for a key-value cache.
             layout: The layout that a micro-batch was made for.
-            spec: This model as the pass is to use it, from `for_stage`: it has the RoPE and the quantization.
+            spec: This model as the pass is to use it, with its RoPE and quantization. `for_stage` gives one.
             objective: The step's loss, for a training pass.
 
         Returns:

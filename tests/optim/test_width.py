@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import gptoss_train
-from gptoss_train.config.optimization import OptimizerConfig, StepConfig
-from gptoss_train.model.spec import build_model
+from gptoss_train.config.optimization import OptimizerConfig
+from gptoss_train.model.spec import ModelSpec, build_model
 from gptoss_train.model.weights import RandomWeights
-from gptoss_train.optim.optimizer import update_rules
+from gptoss_train.optim.optimizer import make_update_rules
 from tests.support.models import PLAIN, SMALL
 from tests.training.test_resume import steps_that_change_nothing
 
@@ -36,7 +36,7 @@ def test_four_times_the_width_scales_each_initial_weight_and_rate_and_no_decay(m
     assert torch.allclose(widened, size * plain)
     for optimizer, ratio in (("adamw", adamw), ("muon", muon)):
         base, wide = (
-            update_rules(StepConfig(optimizer=OptimizerConfig(name=optimizer, base_width=width)), model)[name]
+            make_update_rules(ModelSpec.from_config(model), OptimizerConfig(name=optimizer, base_width=width))[name]
             for width in (None, 10)
         )
         assert wide == replace(base, lr_ratio=ratio)

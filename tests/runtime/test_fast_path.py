@@ -23,6 +23,7 @@ from gptoss_train.kernels.attention.operation import attention_reference
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.experts import routed as operation
 from gptoss_train.kernels.experts.routed import routed_experts_reference
+from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.execution import ExecutionContext
 from gptoss_train.model.gpt_oss import GptOss, MixtureOfExperts
 from gptoss_train.model.spec import build_model
@@ -98,8 +99,8 @@ def bf16_gradients(backend, recompute_layers, compiled, lose_bias=False, zero=3,
     config.optimizer = OptimizerConfig(beta1=0.0, clip_norm=0)
     config.loss = LossConfig(balance_coef=0, router_z_coef=0)
     machine = set_up_machine(config)
-    learner = TrainStep(weights.config, config, machine)
-    learner.engine.load(weights.read)
+    spec = build_spec(weights, config)
+    train_step = TrainStep(spec, config, machine)
     batches = make_micro_batches(functools.partial(row_for, "", 0), ROWS, LENGTH, 2, 2, machine.mesh)
 
     def through_bias(*arguments, real=operation.gradient_through_bias):
@@ -111,11 +112,11 @@ def bf16_gradients(backend, recompute_layers, compiled, lose_bias=False, zero=3,
         mock.patch.object(F, "grouped_mm", wraps=F.grouped_mm) as grouped_mm,
     ):
         for _ in range(2):  # by the second step, ZeRO-3 prefetches
-            learner.step(batches, PassLayout(2, 2, recompute_layers), weights.rope, 0.0)
+            train_step.run(batches, PassLayout(2, 2, recompute_layers), spec, 0.0)
     assert grouped_mm.called == (backend == "grouped")
-    trained = [share for share in learner.engine.shares if not share.frozen]
+    trained = [share for share in train_step.shards if not share.frozen]
     shares = [[share.name, share.start, share.tensors["exp_avg"].tolist()] for share in trained]
-    learner.engine.close()
+    train_step.close()
     return shares
 
 

@@ -6,7 +6,8 @@ from gptoss_train.config.parallelism import MachineConfig
 from gptoss_train.engine.batches import make_micro_batches
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import Machine
-from tests.support.parity import make_learner, row_for, weights_for
+from gptoss_train.model.spec import ModelSpec
+from tests.support.parity import row_for, weights_for
 
 
 def test_a_gpus_memory_use_is_read_from_its_allocator(monkeypatch):
@@ -18,13 +19,13 @@ def test_a_gpus_memory_use_is_read_from_its_allocator(monkeypatch):
 
 def memory_of_a_step():
     weights = weights_for("skewed")
-    learner, mesh = make_learner(weights)
-    learner.engine.load(weights.read)
+    train_step, mesh = make_learner(weights)
+    train_step.engine.load(weights.read)
     batches = make_micro_batches(lambda number: row_for("skewed", 0, number), 2, 160, 1, 1, mesh)
     own = {"reserved_memory_gib": 5.5 - mesh.rank, "allocator_retries": 3 * mesh.rank}
     with mock.patch.object(Machine, "memory_use", lambda _: own):
-        result = learner.step(batches, PassLayout(1, 1), weights.rope, 0.0)
-    learner.engine.close()
+        result = train_step.run(batches, PassLayout(1, 1), ModelSpec(weights), 0.0)
+    train_step.close()
     return {name: result.metrics[name] for name in own}
 
 

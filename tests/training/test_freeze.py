@@ -14,6 +14,7 @@ import gptoss_train
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.execution import ExecutionContext
+from gptoss_train.model.spec import Freeze, ModelSpec
 from tests.support.models import noisy_model
 from tests.support.parity import ROLES, is_frozen
 
@@ -101,7 +102,8 @@ def test_the_products_that_run_are_those_that_mfu_counts(freeze):
         hidden, _ = model.hidden(torch.arange(30), documents.positions, execution)
         model.head(hidden, torch.arange(30)).backward()
     attention = 2 * 12 * 4 * 16 * (30 * 31 // 2)
-    assert counter.get_total_flops() == ModelCounts.of(model.config, freeze).flops([30]) - attention
+    spec = ModelSpec.from_config(model.config).with_transforms(Freeze(freeze))
+    assert counter.get_total_flops() == ModelCounts.of(spec).flops([30]) - attention
 
 
 @pytest.mark.parametrize(
