@@ -181,7 +181,7 @@ class ModelWithLoss(nn.Module):
             objective: The step's loss, for a training pass.
 
         Returns:
-            This rank's part of the objective, or without one each token's loss and hit. `CachedPass` says what it gives.
+            This rank's part of the objective, or else each token's loss and hit. A `CachedPass` has its own results.
         """
         if isinstance(batch, CachedPass):
             return self._run_cached(batch, spec)

@@ -65,9 +65,9 @@ def test_wherever_parameters_are_cut_each_matrix_has_one_owner_that_holds_some_o
         held[name] = list(map(RankRange, edges, [*edges[1:], each.size], rng.sample(range(ranks), ranks)))
     covered = {name: torch.zeros(each.size) for name, each in declared.items()}
     for each in assign_owners(declared, held, ranks):
-        assert each.owner in [span.rank for span in each.spans]
-        assert sum(stop - start for start, stop, _ in each.spans) == each.slab.size
-        for start, stop, rank in each.spans:
+        assert each.owner in [span.rank for span in each.ranges]
+        assert sum(stop - start for start, stop, _ in each.ranges) == each.block.size
+        for start, stop, rank in each.ranges:
             assert any(low <= start < stop <= high for low, high, holder in held[each.name] if holder == rank)
             covered[each.name][start:stop] += 1
     assert all((counts == 1).all() for counts in covered.values())
@@ -82,8 +82,8 @@ def test_the_work_of_20b_is_even_under_zero_3_and_whole_experts_stay_at_home(ran
     }
     assignments, work = assign_owners(declared, held, ranks), [0] * ranks
     for each in assignments:
-        work[each.owner] += each.slab.flops
-    assert sum(len(each.spans) > 1 for each in assignments) <= 8 * travelling
+        work[each.owner] += each.block.flops
+    assert sum(len(each.ranges) > 1 for each in assignments) <= 8 * travelling
     assert max(work) < 1.1 * sum(work) / ranks
 
 

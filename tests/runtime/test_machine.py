@@ -7,7 +7,7 @@ from gptoss_train.engine.batches import make_micro_batches
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import Machine
 from gptoss_train.model.spec import ModelSpec
-from tests.support.parity import row_for, weights_for
+from tests.support.parity import make_learner, row_for, weights_for
 
 
 def test_a_gpus_memory_use_is_read_from_its_allocator(monkeypatch):
