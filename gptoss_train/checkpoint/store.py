@@ -56,7 +56,6 @@ class Checkpoint:
         uncovered = self.manifest.uncovered(declarations)
         if uncovered:
             raise self._other_model_error(self._list_undeclared(declarations) + uncovered)
-        self.check_all_declared(declarations)  # OLD API: until loading calls it with the spec's declarations
 
     @property
     def config(self) -> ModelConfig:

@@ -94,13 +94,6 @@ class RunDir:
         self.lock_file = path / ".lock"
         self.upload_staging = path / ".uploading"
         self.restore_staging = path / ".restoring"
-        self.evaluations = self.evaluations_file  # OLD API
-        self.rollbacks = self.rollbacks_file  # OLD API
-
-    def claimed(self, peers: Any, doubt: str = "") -> contextlib.AbstractContextManager[None]:  # OLD API
-        from gptoss_train.run.lock import claim_run_dir
-
-        return claim_run_dir(self, peers, doubt)
 
     @staticmethod
     def containing(checkpoint: Path) -> "RunDir | None":

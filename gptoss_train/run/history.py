@@ -84,12 +84,6 @@ class History:
             streams=streams,
         )
 
-    @staticmethod
-    def stored(fields: dict[str, Any], start: dict[str, Any] | None = None) -> "History":  # OLD API
-        from gptoss_train.checkpoint.migrate import _complete_settings
-
-        return History(**fields | {"settings": _complete_settings(fields, start)})
-
     @property
     def has_first_defaults(self) -> bool:
         """Whether the run began under version 1 of the defaults, whose YaRN betas and micro-batches it keeps."""

@@ -170,17 +170,3 @@ def _migrate_eval_version_1(record: Record) -> Record:
     if "tasks" in record:
         migrated["task_texts"] = dict.fromkeys(record["tasks"], _UNKNOWN_TASK_TEXT)
     return migrated
-
-
-def logged_evaluations(path: Path) -> list[Record]:  # OLD API
-    return [migrate_eval_record(record, path) for record in iterate_records(path) if "stage" in record]
-
-
-def record_rollback(path: Path, record: Record) -> None:  # OLD API
-    from gptoss_train.files import write_atomically
-
-    write_atomically(path, "".join(json.dumps(each) + "\n" for each in (*read_records(path), record)))
-
-
-def replaced_ranges(stored: list[list[int]], path: Path) -> list[list[int]]:  # OLD API
-    return stored + [record["replaced"] for record in read_records(path) if record["number"] > len(stored)]

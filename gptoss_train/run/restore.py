@@ -10,7 +10,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged
 from gptoss_train.checkpoint.store import Checkpoint
@@ -90,14 +89,6 @@ def fetch_checkpoint_before(
     except UserError as error:
         return str(error)
     return None
-
-
-def restored(url: str | None, folder: RunDir, peers: Peers, console: Any) -> Any:  # OLD API
-    return restore_from_upload(url, folder, peers, console.info)
-
-
-def fetch_before(first: int, url: str, folder: RunDir, console: Any) -> str | None:  # OLD API
-    return fetch_checkpoint_before(first, url, folder, console.info)
 
 
 def _verify_or_replace_newest(

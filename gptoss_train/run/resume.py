@@ -26,7 +26,7 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.validation import settings_from_dict
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
-from gptoss_train.model.spec import Freeze, ModelSpec
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.optimizer import list_optimizer_state
 from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.run.directory import CHECKPOINTS_DIR, DAMAGED_SUFFIX, RunDir
@@ -245,10 +245,9 @@ def check_data_unchanged(
     raise _changed_past_error(changes, progress, origin)
 
 
-def check_optimizer_state(checkpoint: Checkpoint, config: StepConfig, spec: ModelSpec | None = None) -> None:
-    """Refuse a checkpoint that does not hold exactly the optimizer state that this run declares."""
+def check_optimizer_state(checkpoint: Checkpoint, config: StepConfig, spec: ModelSpec) -> None:
+    """Refuse a checkpoint that does not hold exactly the optimizer state that `spec` needs under these settings."""
     stored = checkpoint.manifest.optimizer_state
-    spec = spec or ModelSpec.of(checkpoint).with_transforms(Freeze(config.freeze))  # OLD API
     needed = list_optimizer_state(spec, config.optimizer)
     for name in needed | stored:
         if stored.get(name) != needed.get(name):

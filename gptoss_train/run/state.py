@@ -18,8 +18,6 @@ from gptoss_train.config.model import RopeScaling
 from gptoss_train.resilience.divergence import DivergenceDetector
 from gptoss_train.run.history import History
 
-HEALTH_KEY = "health"  # OLD API
-
 # With this many high losses in a row, weights count as diverged. Fewer may just be hard batches.
 HIGH_LOSSES_FOR_FAULT = 3
 
@@ -56,11 +54,6 @@ class TrainState:
     replaced: list[list[int]] = field(default_factory=list)
     once_even_layers: list[int] = field(default_factory=list)
     routers_even_at: int | None = None
-
-    @staticmethod
-    def stored(fields: dict[str, Any]) -> "TrainState":  # OLD API
-        losses = DivergenceDetector(**fields.get("losses", {"since": fields.get("step", 0)}))
-        return TrainState(**fields | {"losses": losses})
 
     def enter_stage(self, stage: str) -> None:
         """Reset the statistics that belong to one stage, unless the run is already in `stage`."""

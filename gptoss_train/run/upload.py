@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from gptoss_train.config.train import CheckpointConfig
 from gptoss_train.distributed.peers import Peers
@@ -81,10 +80,6 @@ def upload_in_background(
     finally:
         if uploader:
             uploader.close()
-
-
-def uploading(config: Any, folder: RunDir, peers: Peers, console: Any, stop: Any) -> Any:  # OLD API
-    return upload_in_background(config, folder, peers, console.info, lambda: setattr(stop, "upload_conflict", True))
 
 
 class _Uploader:
