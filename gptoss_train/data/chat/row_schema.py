@@ -623,7 +623,7 @@ def _check_no_unknown_fields(
             continue
         raise UserError(
             f"{label} has the field {key[:40]!r}, which may change what is shown or learnt, and is not understood. "
-            "Spell it as docs/conversations.md does, or name it in ignore_fields if it is metadata"
+            "Spell it as docs/reference/chat-format.md does, or name it in ignore_fields if it is metadata"
         )
 
 
