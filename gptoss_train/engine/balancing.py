@@ -120,9 +120,16 @@ def _find_best_swap(
     gap: int,
     costs: Sequence[int],
 ) -> tuple[int, int, int]:
-    """Find the swap between two bins, whose costs differ by `gap`, that lowers the larger cost most.
+    """Find the swap between two bins that lowers the larger of their costs most. The ideal one moves half of the gap.
 
-    Returns that gain, the heavy bin's sequence, and the light bin's. The ideal swap moves half of the gap.
+    Args:
+        heavy_by_cost: The costlier bin, with its cheapest sequence first.
+        light: The cheaper bin.
+        gap: The difference of the two bins' costs.
+        costs: Each sequence's cost.
+
+    Returns:
+        By how much the larger cost falls, the heavy bin's sequence, and the light bin's.
     """
     swaps = []
     for from_light in light:

@@ -185,7 +185,10 @@ def _add_padding(lengths: tuple[int, ...], seq_len: int) -> tuple[int, ...]:
 def prefetch(make: Callable[[int], R], numbers: Iterable[int], seconds: float) -> Iterator[R]:
     """Yield `make` of each number, with the next one being made on a thread while the last is in use.
 
-    It raises `TimeoutError` if it has to wait longer than `seconds` for one.
+    Args:
+        make: Makes one item, such as a step's micro-batches.
+        numbers: What to call it with, in order.
+        seconds: The longest wait for one item, after which `TimeoutError` is raised.
     """
     futures = (run_in_background(partial(make, number), "prefetch") for number in numbers)
     pending = next(futures, None)

@@ -76,8 +76,13 @@ class Decoder:
     ) -> Iterator[tuple[CachedPass, list[tuple[int, int]]]]:
         """Yield the passes that put the texts, packed end to end, into an empty cache.
 
-        `picks` has, for each text, the rising positions whose outputs are wanted. With each pass comes the origin of
-        each of its picks: the number of the text, and the index in `picks[text]`.
+        Args:
+            cache: The empty cache. Each pass is announced to it just before it is yielded.
+            texts: Each text's token ids.
+            picks: For each text, the rising positions whose outputs are wanted.
+
+        Yields:
+            A pass, and the origin of each of its picks: the number of the text, and the index in `picks[text]`.
         """
         tokens = list(itertools.chain(*texts))
         text_edges = np.cumsum([0, *map(len, texts)])

@@ -152,7 +152,11 @@ class CachedPass:
 
 
 class ModelWithLoss(nn.Module):
-    """The module that ZeRO wraps. It gives the model what it needs of the layout, and computes the loss."""
+    """The module that ZeRO wraps. It gives the model what it needs of the layout, and computes the loss.
+
+    ZeRO-3 gathers weights only inside this module's `forward`, so training, scoring and cached passes all go through
+    that one method.
+    """
 
     def __init__(self, model: GptOss, machine: Machine) -> None:
         super().__init__()

@@ -124,7 +124,10 @@ def host_bytes() -> int:
 
 
 def set_up_machine(config: MachineConfig) -> Machine:
-    """Set up this rank's device, and join the job. Collective."""
+    """Set up this rank's device, and join the job. Collective.
+
+    It also settles, for the whole process, whether the kernels are compiled and how many threads torch uses.
+    """
     device, dtype = set_up_device(config.device, config.precision)
     on_gpu = device.type == "cuda"
     os.environ["DS_ACCELERATOR"] = device.type

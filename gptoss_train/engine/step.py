@@ -217,7 +217,11 @@ class TrainStep:
         )
 
     def _count_local(self, batches: list[MicroBatch], layout: PassLayout) -> dict[str, int]:
-        """Count this rank's part of the batch, so that the ranks' counts add up to the whole batch's."""
+        """Count this rank's part of the batch, so that the ranks' counts add up to the whole batch's.
+
+        The counts are of the "predicted" tokens, all "tokens" of text, the "rows", which are the sequences, and the
+        "flops". Padding and empty sequences are in none of them, since their amount depends on the layout.
+        """
         # The ranks of a sequence group have the same sequences, which only the first of them counts.
         is_first_of_group = self._mesh.rank % layout.sequence_degree == 0
         predicted = 0
@@ -274,7 +278,11 @@ class TrainStep:
         return rescalings
 
     def _sum_squared_norms(self, update: OptimizerUpdate, grad_norm: float, applied: bool) -> dict[str, Tensor]:
-        """Return this rank's part of each group's squared norms, for what the optimizer measured on every rank."""
+        """Return this rank's part of each group's squared "grad_norm" and "update_norm".
+
+        Each is there only if the optimizer measured it, which is decided alike on every rank: both on request, and
+        the gradient's alone for a spike that was refused.
+        """
         if not math.isfinite(grad_norm) or (applied and not update.measures):
             return {}
         # The optimizer saw the gradient after clipping. This is the factor by which DeepSpeed divided it.

@@ -78,7 +78,10 @@ def _newton_schulz(x: Tensor) -> Tensor:
 
 
 def count_newton_schulz_flops(rows: int, columns: int) -> int:
-    """Count the FLOPs of orthogonalizing one matrix."""
+    """Count the FLOPs of orthogonalizing one matrix.
+
+    A round has two matmuls with the long side, and one of the Gram matrix with itself.
+    """
     short, long = sorted((rows, columns))
     return _ROUNDS * 2 * short**2 * (2 * long + short)
 
@@ -95,6 +98,7 @@ class RankRange(NamedTuple):
 class MatrixBlock:
     """A shortest run of a flattened parameter that cuts no matrix: q, say, or one expert's gate and up."""
 
+    # Its first index in the flattened parameter.
     start: int
     rows: int
     # The columns of each of its matrices, which lie side by side.
@@ -118,9 +122,14 @@ class MatrixBlock:
 def matrix_blocks(declared: Declaration) -> Iterator[MatrixBlock]:
     """Yield the blocks of a parameter, in order."""
     if declared.per_expert:
+        # An expert's gate and up share their rows, so they are one block and have one owner.
         experts, inputs, outputs = declared.shape
         for expert in range(experts):
-            yield MatrixBlock(start=expert * inputs * outputs, rows=inputs, columns=declared.matrices)
+            yield MatrixBlock(
+                start=expert * inputs * outputs,
+                rows=inputs,
+                columns=declared.matrices,
+            )
         return
 
     # A plain weight is [outputs, inputs], so its matrices lie one after another.
@@ -135,6 +144,7 @@ def matrix_blocks(declared: Declaration) -> Iterator[MatrixBlock]:
 class BlockAssignment:
     """A block of a parameter, with the ranks that hold it and the one that orthogonalizes it."""
 
+    # The parameter's name.
     name: str
     block: MatrixBlock
     # The ranges that make up the block, in order.
@@ -281,7 +291,14 @@ class ShardedOrthogonalizer:
         target: Tensor,
         target_parts: PartsByRank,
     ) -> None:
-        """Send each rank its parts of `source`, and fill each rank's parts of `target` with what it sends."""
+        """Move parts of one flat tensor into another, across the ranks. Collective.
+
+        Args:
+            source: The tensor to send from.
+            source_parts: For each rank, the parts of `source` that go to it.
+            target: The tensor to receive into.
+            target_parts: For each rank, the parts of `target` that it fills.
+        """
         send_counts = _count_values(source_parts)
         outgoing = torch.empty(sum(send_counts), device=self._device, dtype=self._dtype)
         for part, packed in _pair_with_buffer(source_parts, outgoing):

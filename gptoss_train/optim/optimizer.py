@@ -35,6 +35,7 @@ _MEASURE_CHUNK_ELEMENTS = 2**24
 class UpdateRule:
     """How a parameter is updated. Parameters with equal rules form one group of the optimizer."""
 
+    # "adamw" or "muon".
     algorithm: str
     # Its learning rate over the stage's.
     lr_ratio: float
@@ -63,7 +64,17 @@ def list_optimizer_state(spec: ModelSpec, config: OptimizerConfig) -> dict[str, 
 
 
 def _choose_rule(declared: Declaration, config: OptimizerConfig, model: ModelConfig) -> UpdateRule:
-    """Give hidden matrices the configured algorithm and all else AdamW, with learning rates scaled for the width."""
+    """Choose a parameter's algorithm, learning rate and decay.
+
+    With w the model's width over `optimizer.base_width`:
+
+        parameter                         algorithm         learning rate over the stage's
+        attention and expert matrices     optimizer.name    1 / w under AdamW, and 1 / sqrt(w) under Muon
+        the head and the router           AdamW             1 / w
+        vectors, and an untied embedding  AdamW             optimizer.vector_lr_ratio
+
+    Only matrices decay. Whatever else makes logits, such as the last norm under a tied head, is also divided by w.
+    """
     width_mult = config.width_mult(model)
     weight_decay = config.weight_decay if declared.matrices else 0.0
     if declared.is_hidden_matrix:
@@ -111,7 +122,9 @@ class ShardSlice:
 class FlatGroup:
     """What one of ZeRO's flat tensors holds on this rank."""
 
+    # All parameters of a flat tensor have the same rule.
     rule: UpdateRule
+    # A parameter of which this rank holds nothing has no slice.
     slices: list[ShardSlice]
     # Under Muon, it replaces a flat direction with the orthogonalized step, in place. Collective.
     orthogonalize: Callable[[Tensor], None] | None
@@ -128,6 +141,7 @@ class Rescaling(NamedTuple):
 class OptimizerUpdate:
     """What the optimizer is told for one step, and what it reports of that step."""
 
+    # The stage's learning rate at this step.
     lr: float
     # Applied after the step, by parameter. QK-clip uses them.
     rescalings: Mapping[str, Rescaling] = field(default_factory=dict)
@@ -140,7 +154,10 @@ class OptimizerUpdate:
     step_norms: dict[str, Tensor] = field(default_factory=dict)
 
     def rescale(self, flat: Tensor, slices: list[ShardSlice]) -> None:
-        """Apply the rescalings to those parts of their parameters that lie in `flat`."""
+        """Apply the rescalings to those parts of their parameters that lie in `flat`.
+
+        Every rank has the same factors, and multiplies only the values that it owns, so this needs no communication.
+        """
         for shard in slices:
             if shard.name not in self.rescalings:
                 continue
@@ -184,7 +201,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self.update = OptimizerUpdate(lr=0.0)
 
     def register(self, master: Tensor, group: FlatGroup, updates_done: int) -> None:
-        """Take on one of ZeRO's flat tensors. Its state is made at once, so that a checkpoint has somewhere to go."""
+        """Take on one of ZeRO's flat tensors. Its state is made at once, so that a checkpoint has somewhere to go.
+
+        Args:
+            master: This rank's flat fp32 weights.
+            group: The parameters that they are parts of.
+            updates_done: The steps already taken, on which Adam's bias correction depends.
+        """
         self._flat_groups[master] = group
         state = {name: torch.zeros_like(master) for name in group.rule.state}
         # torch's fused AdamW wants its count of steps as a float tensor beside the weights.
@@ -254,7 +277,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self.update.step_norms[shard.name] = step_size * vector_norm(torch.stack(norms))
 
     def _step_muon(self, master: Tensor, gradient: Tensor, group: FlatGroup) -> None:
-        """Take Muon's step, with Nesterov momentum. The gradient's memory becomes the step's."""
+        """Take Muon's step, with Nesterov momentum. The gradient's memory becomes the step's.
+
+        momentum = beta * momentum + (1 - beta) * gradient
+        step = orthogonalize(beta * momentum + (1 - beta) * gradient)
+        """
         assert group.orthogonalize
         beta = self._config.momentum
         momentum = self.state[master]["momentum"]

@@ -181,7 +181,12 @@ class ZeroEngine:
         return float(self._zero._global_grad_norm)
 
     def load(self, read: Callable[..., Tensor], updates_done: int | None = None) -> None:
-        """Fill this rank's shards from a `Weights.read`. Given the `updates_done` so far, fill the state too."""
+        """Fill this rank's shards, and list them in `shards`.
+
+        Args:
+            read: A `Weights.read`. It is asked only for the ranges that this rank keeps.
+            updates_done: For a resume, the optimizer's steps so far. Its state is then read too.
+        """
         trained_shards = {shard.name: shard for shard in self._register_masters(updates_done or 0)}
         self.shards = []
         for local in list_local_ranges(self._model, self._spec, self._parallel):
@@ -237,7 +242,11 @@ class ZeroEngine:
         return float(self._zero._global_grad_norm) <= self._norm_limit
 
     def _get_masters(self) -> list[Tensor]:
-        """Return this rank's flat fp32 tensors, which the optimizer updates."""
+        """Return this rank's flat fp32 tensors, which the optimizer updates.
+
+        DeepSpeed has a class for stage 3, one for stage 1 in bf16 without offload, and one for all the rest. Each keeps
+        these tensors under another name.
+        """
         if self._parallel.zero_stage == 3:
             return self._zero.fp32_partitioned_groups_flat
         if isinstance(self._zero, BF16_Optimizer):
@@ -347,7 +356,19 @@ def shard_for_inference(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Iterator[nn.Module]:
-    """Lay the weights out as in training, with no optimizer. Yields what to call in place of `module`. Collective."""
+    """Lay the weights out as in training, with no optimizer, for the length of a block. Collective.
+
+    Args:
+        module: What would be called without ZeRO.
+        model: The part of it that has the parameters, still on the meta device.
+        spec: What `model` was built from, and where its weights are read.
+        machine: The layout.
+        device: This rank's device.
+        dtype: The dtype to compute in.
+
+    Yields:
+        What to call in place of `module`.
+    """
     settings = deepspeed_settings(machine, device, dtype, spec, 0.0)
     settings["zero_optimization"].pop("offload_optimizer", None)
     allocate_model(

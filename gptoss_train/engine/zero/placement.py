@@ -4,7 +4,11 @@ To ZeRO every rank is data parallel. Expert parallelism comes on top: rank r hol
 and ZeRO shards that block among the ranks that hold the same one.
 
 Ranges here are always those of the flattened whole parameter, with all its experts, since that is how weights are read
-and saved under any layout.
+and saved under any layout. At stage 3, 4 ranks with an expert degree of 2 hold these quarters of the experts:
+
+    rank      0    2    1    3
+    range  |----|----|----|----|
+    block  |    0    |    1    |
 """
 
 import functools
@@ -44,9 +48,17 @@ def allocate_model(
     dtype: torch.dtype,
     settings: dict[str, Any],
 ) -> None:
-    """Fill a meta model with zeros, and mark its parameters for DeepSpeed, whose `settings` these are. Collective.
+    """Fill a meta model with zeros, and mark its parameters for DeepSpeed. Collective.
 
     At stage 3 each parameter is partitioned before the next one exists, so no rank ever holds the whole model.
+
+    Args:
+        model: The model on the meta device, with this rank's share of the experts.
+        spec: What `model` was built from. Its declarations say what is frozen, and what is split by expert.
+        parallel: The ZeRO stage and the expert degree.
+        device: This rank's device.
+        dtype: The dtype of the weights that the passes compute with.
+        settings: DeepSpeed's configuration.
     """
     deepspeed.init_distributed(dist.get_backend())
     degree = parallel.expert
