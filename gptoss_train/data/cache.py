@@ -1,7 +1,24 @@
 """The data cache: its layout, its keys, and the small JSON records that describe what it holds.
 
 Everything in `data.cache_dir` is stored under a digest of what it was made from, so jobs can share one cache and
-nothing in it goes stale. A *record* is a JSON file with a format version and a checksum.
+nothing in it goes stale.
+
+    shards/KEY/         token ids (store/shards.py)
+    indexes/KEY/        a source's sorted tables of documents, or a selection from one (store/index.py)
+    tokenizers/KEY/     a trained or downloaded tokenizer
+    records/KIND-KEY    small results, by kind:
+        content         the digest of a group of inputs, under their paths, sizes and dates
+        array           the shard that stands for a binary file of ids
+        range           where a shard of a random part of a group stops
+        holdout         which share of a source is held out
+        index, extent   the index of a whole source, or the latest one of a random part
+        tokenizer       the BPE that was trained on some sources
+        positions       the tokens at each position of an index
+        aliases         the hashes of a shard's normalized texts
+        overlap         how a training table overlaps with held-out text
+        checked         that a source's first rows have no loss masks
+
+A *record* is a JSON file with a format version and a checksum.
 
 Work on the cache reports its progress through `DataCache.report`. Warnings go through `logging`.
 """
@@ -43,7 +60,12 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 def read_record(path: Path, advice: str = DELETE_AND_RETRY) -> dict[str, Any] | None:
     """Read and verify a record. Returns None if it has not been written.
 
-    `advice` ends the error for a damaged record, and tells the user what to do.
+    Args:
+        path: The record's file.
+        advice: The last sentence of the error for a damaged record, which tells the user what to do.
+
+    Raises:
+        UserError: If the record is damaged, or has a newer format than this program reads.
     """
     try:
         record = json.loads(path.read_bytes())
@@ -59,6 +81,7 @@ def read_record(path: Path, advice: str = DELETE_AND_RETRY) -> dict[str, Any] | 
             f"{path} has format version {version}, and this gptoss_train reads up to {FORMAT_VERSION}. "
             "Upgrade it, or prepare the data again in another folder."
         )
+
     # A record of format 1 has no checksum. If one is there, the version itself may be what is damaged.
     must_match = version > 1 or checksum
     if must_match and checksum != digest(record):

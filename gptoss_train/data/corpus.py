@@ -1,5 +1,14 @@
 """A run's prepared sources, from which its training sequences and its held-out sequences are drawn.
 
+A source's index is the same for every run. What depends on the run lies over it as *selections*, which are smaller
+tables in the cache:
+
+- one for each slice that a mixture entry trains on,
+- one that replaces the whole training table, if another source holds out some of its documents, and
+- one that replaces the held-out table, if only a part of that is scored.
+
+The methods here return the selection where there is one, and the index's own table otherwise.
+
 Rank 0 prepares a `Corpus` and sends it to the other ranks as JSON, and they open it with `open_corpus`.
 """
 
@@ -45,22 +54,35 @@ class EntryTables(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    """The open indexes of a launch's sources, with the parts of them that are trained on and held out."""
+    """The open indexes of a launch's sources, with the parts of them that are trained on and held out.
+
+    Attributes:
+        data: The data settings that the corpus was prepared with.
+        tokenizer: The tokenizer that made its ids.
+        indexes: The index of each source, by name.
+        scored: The sources that every evaluation scores, whatever the stage trains on.
+        slices: The slices that the entries take. A source that is not listed is taken whole.
+        selections: The tables that lie over the indexes, by source and then by key.
+        dropped: For each source, how many of its training documents other sources hold out.
+        record: What checkpoints store of the data. It is set only if the corpus was prepared for a run.
+    """
 
     data: DataConfig
     tokenizer: Tokenizer
     indexes: dict[str, SourceIndex]
-    scored: Sequence[str] = ()  # The sources that every evaluation scores, whatever the stage trains on.
-    slices: SlicesBySource | None = None  # A source that is not listed is taken whole.
-    selections: dict[str, dict[str, Selection]] = field(default_factory=dict)  # By source, and then by key.
-    dropped: dict[str, int] = field(default_factory=dict)  # By source, its documents that other sources hold out.
-    record: DataRecord | None = None  # It is set if the corpus was prepared for a run.
+    scored: Sequence[str] = ()
+    slices: SlicesBySource | None = None
+    selections: dict[str, dict[str, Selection]] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
+    record: DataRecord | None = None
 
     def stream(self, stage: Stage, seed: int) -> SequenceStream:
         """Return the training sequences of a stage."""
-        entries = self.entry_tables(stage)
-        indexes = {entry.source: self._index_without_dropped(entry.source) for entry in entries.values()}
-        tables = {label: entry.tables for label, entry in entries.items()}
+        indexes = {}
+        tables = {}
+        for label, entry in self.entry_tables(stage).items():
+            indexes[entry.source] = self._index_without_dropped(entry.source)
+            tables[label] = entry.tables
         return SequenceStream(stage, seed, self.data, indexes, self.tokenizer, tables)
 
     def entry_tables(self, stage: Stage) -> dict[str, EntryTables]:
@@ -69,11 +91,21 @@ class Corpus:
         for label, entry in stage.mixture.items():
             if entry.weight:
                 (name,) = self.data.text_sources([entry.source or label])
-                entries[label] = EntryTables(name, self.tables(name, stage.name, label))
+                tables = self.tables(name, stage.name, label)
+                entries[label] = EntryTables(name, tables)
         return entries
 
     def tables(self, name: str, stage: str, entry: str) -> list[DocumentTable]:
-        """Return the tables of the slices that one entry takes of the source `name`, in their order."""
+        """Return the tables of the slices that one entry takes of the source `name`, in their order.
+
+        Args:
+            name: The source.
+            stage: The name of the stage.
+            entry: The entry's label in that stage's mixture.
+
+        Returns:
+            One table for each slice. An entry that takes the whole source has a single table.
+        """
         source_slices = (self.slices or {}).get(name)
         if source_slices is None or stage not in source_slices.stages:
             return [self._whole_table(name)]
@@ -87,8 +119,11 @@ class Corpus:
 
     def trained_tables(self, name: str) -> dict[str, DocumentTable]:
         """Return every table of a source that some stage may train on, under the key of its selection."""
-        selections = self.selections.get(name, {})
-        tables = {key: selection.documents for key, selection in selections.items() if key != HELD_OUT_KEY}
+        tables = {}
+        for key, selection in self.selections.get(name, {}).items():
+            if key != HELD_OUT_KEY:
+                tables[key] = selection.documents
+
         source_slices = (self.slices or {}).get(name)
         if source_slices is None or any(map(source_slices.is_whole, source_slices.slices)):
             tables[WHOLE_KEY] = self._whole_table(name)
@@ -111,7 +146,13 @@ class Corpus:
     def held_out_sequences(self, seq_len: int, count: int, names: Iterable[str]) -> list[PackedSequence]:
         """Return up to `count` held-out sequences, shared evenly between the named sources.
 
-        If `count` is large enough, every held-out token appears once.
+        Args:
+            seq_len: The tokens in each sequence.
+            count: The most sequences to return. If it is large enough, every held-out token appears once.
+            names: The sources. Those that hold nothing out are passed over.
+
+        Returns:
+            Sequences that are evenly spaced through each source's held-out text, with the source's name as `entry`.
         """
         samplers = {}
         for name in self.data.text_sources(names):
@@ -124,8 +165,10 @@ class Corpus:
         smallest_first = sorted(samplers, key=lambda name: samplers[name].sequences_per_epoch)
         sequences: list[PackedSequence] = []
         for number, name in enumerate(smallest_first):
-            quota = (count - len(sequences)) // (len(samplers) - number)
-            sequences += [replace(sequence, entry=name) for sequence in samplers[name].evenly_spaced(quota)]
+            sources_left = len(samplers) - number
+            quota = (count - len(sequences)) // sources_left
+            for sequence in samplers[name].evenly_spaced(quota):
+                sequences.append(replace(sequence, entry=name))
         return sequences
 
     def held_out_warnings(self, seq_len: int, names: Iterable[str]) -> list[str]:
@@ -160,7 +203,8 @@ class Corpus:
             names = self.indexes
         lines = []
         for name in names:
-            lines += _summarize_source(name, self._index_without_dropped(name), self.dropped.get(name, 0))
+            index = self._index_without_dropped(name)
+            lines += _summarize_source(name, index, dropped=self.dropped.get(name, 0))
         return lines
 
     def for_checkpoint(self) -> dict[str, Any]:
@@ -188,11 +232,16 @@ class Corpus:
         return selection.documents if selection else self.indexes[name].train
 
     def _index_without_dropped(self, name: str) -> SourceIndex:
+        """Return a source's index with its training table replaced by `_whole_table`."""
         return replace(self.indexes[name], train=self._whole_table(name))
 
 
 def open_corpus(data: DataConfig, described: dict[str, Any]) -> Corpus:
-    """Open the corpus that another rank has described with `to_json`. This reads no input and writes nothing."""
+    """Open the corpus that another rank has described with `to_json`. This reads no input and writes nothing.
+
+    Raises:
+        UserError: If this rank cannot see the files, as when the cache is not on a shared file system.
+    """
     tokenizer = Tokenizer.from_json(described["tokenizer"])
     indexes = {}
     for name, location in described["indexes"].items():
@@ -252,6 +301,7 @@ def _summarize_source(name: str, index: SourceIndex, dropped: int) -> list[str]:
     else:
         # The shards of a random part also count the documents outside it as skipped, so that count means nothing.
         left_out = f"{index.share:.2%} of the source is tokenized, chosen at random"
+
     lines = [
         f"{name}: {len(train):,} document(s) and {train.tokens:,} tokens to train on; {len(held_out):,} document(s) "
         f"and {held_out.tokens:,} tokens held out; {left_out}"
@@ -266,7 +316,14 @@ def _summarize_source(name: str, index: SourceIndex, dropped: int) -> list[str]:
 
 
 def _format_length_histogram(table: DocumentTable) -> list[str]:
-    """Return a heading, and a line for each power of two that the lengths of a table's documents span."""
+    """Return a heading, and a line for each power of two that the lengths of a table's documents span.
+
+    For example:
+
+           length in tokens      documents  share of the tokens
+                      4 - 7              3   36.0% ###########
+                     8 - 15              0    0.0%
+    """
     lengths = table.histogram["length"]
     counts = table.histogram["count"]
     _, exponents = np.frexp(lengths)
@@ -275,8 +332,11 @@ def _format_length_histogram(table: DocumentTable) -> list[str]:
     lines = [f"  {'length in tokens':>23}  {'documents':>13}  share of the tokens"]
     for power in range(powers.min(), powers.max() + 1):
         in_bin = powers == power
-        share = int(lengths[in_bin] @ counts[in_bin]) / table.tokens
+        documents = counts[in_bin].sum()
+        tokens = int(lengths[in_bin] @ counts[in_bin])
+        share = tokens / table.tokens
         bounds = f"{2**power:,} - {2 ** (power + 1) - 1:,}"
         bar = "#" * round(share * _HISTOGRAM_BAR_WIDTH)
-        lines.append(f"  {bounds:>23}  {counts[in_bin].sum():>13,}  {share:6.1%} {bar}".rstrip())
+        line = f"  {bounds:>23}  {documents:>13,}  {share:6.1%} {bar}"
+        lines.append(line.rstrip())
     return lines

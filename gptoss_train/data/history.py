@@ -53,14 +53,23 @@ class RunStateView(Protocol):
 
 @dataclass(frozen=True)
 class DataHistory:
-    """What a checkpoint tells about the data that its weights have seen."""
+    """What a checkpoint tells about the data that its weights have seen.
+
+    Attributes:
+        checkpoint: The checkpoint's folder.
+        step: The steps that its run had done.
+        mixtures: For each stage that has begun, its entries that have a weight.
+        settings: The run's settings, under dotted keys.
+        slices: The slices that the run takes, or None if it takes whole sources.
+        record: What the run holds out and trains on. Checkpoints of formats 1 to 4 have no such record.
+    """
 
     checkpoint: Path
     step: int
-    mixtures: dict[str, dict[str, MixtureEntry]]  # For each stage that has begun, its entries that have a weight.
-    settings: dict[str, Any]  # The run's settings, under dotted keys.
+    mixtures: dict[str, dict[str, MixtureEntry]]
+    settings: dict[str, Any]
     slices: SlicesBySource | None
-    record: DataRecord | None  # Checkpoints of formats 1 to 4 have none.
+    record: DataRecord | None
 
     @staticmethod
     def from_checkpoint(checkpoint: Path, state: RunStateView | dict[str, Any] | None) -> "DataHistory | None":
@@ -99,23 +108,45 @@ class DataHistory:
 
 @dataclass(frozen=True)
 class DataStart:
-    """Everything that decides the data of a launch."""
+    """Everything that decides the data of a launch.
+
+    Attributes:
+        config: The launch's settings.
+        model: The architecture, whose vocabulary the tokenizer must fit.
+        tokenizer: The tokenizer of the weights, or else the settings for making one.
+        stages: All stages of the run.
+        remaining: The stages from the current one on.
+        demand: The slices that those stages need, or None if the run takes whole sources.
+        checkpoint: The checkpoint from which the run resumes.
+        history: What that checkpoint tells about the run's data.
+        parent: For a new run, what the checkpoint of init_from tells.
+    """
 
     config: TrainConfig
     model: ModelConfig
-    tokenizer: Tokenizer | TokenizerConfig  # That of the weights, or else the settings for making one.
+    tokenizer: Tokenizer | TokenizerConfig
     stages: list[Stage]
-    remaining: list[Stage]  # The stages from the current one on.
+    remaining: list[Stage]
     demand: DataDemand | None
-    checkpoint: Path | None = None  # The checkpoint from which the run resumes.
-    history: DataHistory | None = None  # What that checkpoint tells about the run's data.
-    parent: DataHistory | None = None  # For a new run, what the checkpoint of init_from tells.
+    checkpoint: Path | None = None
+    history: DataHistory | None = None
+    parent: DataHistory | None = None
 
     @staticmethod
     def for_new_run(
-        config: TrainConfig, model: ModelConfig, tokenizer: Tokenizer | TokenizerConfig, rope: RopeScaling | None
+        config: TrainConfig,
+        model: ModelConfig,
+        tokenizer: Tokenizer | TokenizerConfig,
+        rope: RopeScaling | None,
     ) -> "DataStart":
-        """Return the start of a run that has done no step. `rope` is the scaling of the weights that it begins from."""
+        """Return the start of a run that has done no step.
+
+        Args:
+            config: The run's settings.
+            model: The architecture, which is that of init_from if that is set.
+            tokenizer: The tokenizer of init_from, or else the settings for making one.
+            rope: The RoPE scaling of init_from, from which the stages' own scalings follow.
+        """
         stages = config.resolved_stages(rope)
         return DataStart(
             config=config,
@@ -128,9 +159,19 @@ class DataStart:
 
     @staticmethod
     def from_checkpoint(
-        config: TrainConfig, checkpoint: Path, model: ModelConfig, state: RunStateView | dict[str, Any]
+        config: TrainConfig,
+        checkpoint: Path,
+        model: ModelConfig,
+        state: RunStateView | dict[str, Any],
     ) -> "DataStart":
-        """Return the start of a run that resumes from `checkpoint`, whose manifest has this model and this state."""
+        """Return the start of a run that resumes from a checkpoint.
+
+        Args:
+            config: The settings with which the run resumes.
+            checkpoint: The checkpoint's folder, which has the run's tokenizer.
+            model: The architecture in its manifest.
+            state: The training state in its manifest.
+        """
         state = as_state(state)
         stages = config.resolved_stages(state.init_rope)
         finished_count = len(state.begun_stages) - 1

@@ -39,7 +39,11 @@ if TYPE_CHECKING:
 
 
 def upgrade_index_record(record: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of an index's record that has every required field of the newest format."""
+    """Return a copy of an index's record that has every required field of the newest format.
+
+    A record of format 1 gets an empty "seals", for itself and for each shard, which `stored_file` turns into unverified
+    reads. The record of a selection has no shards, and is accepted too.
+    """
     shard_defaults: dict[str, Any] = {
         "dtype": record.get("dtype"),  # Format 1 has one dtype for all shards.
         "seals": {},
@@ -77,7 +81,12 @@ def downloaded_tokenizer_keys(config: TokenizerConfig, needs_chat_template: bool
 
 
 def upgrade_first_rows(stored: list[int], inputs: "Sequence[TextInput]") -> list[int]:
-    """Return the row of a shard at which each of its inputs begins. For format 1, the inputs are read to count."""
+    """Return the row of a shard at which each of its inputs begins. For format 1, the inputs are read to count.
+
+    Args:
+        stored: The `first_rows` of the shard's state, which is empty in format 1.
+        inputs: The shard's inputs, in order.
+    """
     if stored:
         return stored
     row_counts = (sum(1 for _ in text_input.texts()) for text_input in inputs[:-1])
@@ -134,11 +143,20 @@ class _RangeCheckingReader(FileReader):
         return data
 
 
-def stored_file(path: Path, checksum: Sequence[Any] | None, repair: RepairHint, min_size: int) -> ChecksummedFile:
+def stored_file(
+    path: Path,
+    checksum: Sequence[Any] | None,
+    repair: RepairHint,
+    min_size: int,
+) -> ChecksummedFile:
     """Describe a file of a shard or an index, given the checksum in its record.
 
-    There is no checksum in format 1, nor in a new shard before its first commit. Such a file is read unverified, and
-    counts as present if it has `min_size` bytes.
+    Args:
+        path: The file.
+        checksum: Its entry under "seals". There is none in format 1, nor in a new shard before its first commit, and
+            such a file is read unverified.
+        repair: What to do if the file is damaged.
+        min_size: The bytes that a file with no checksum must have in order to count as present.
     """
     sums_path = sums_path_of(path)
     if checksum is None:
@@ -154,5 +172,11 @@ def open_token_file(file: ChecksummedFile, dtype: str, vocab_size: int) -> FileR
 
 
 def add_checksums(reader: FileReader, size: int) -> Checksum:
-    """Write the block checksums of the first `size` bytes of a file of format 1. The file itself is not touched."""
+    """Write the block checksums of the first `size` bytes of a file of format 1. The file itself is not touched.
+
+    Args:
+        reader: The open file. For a file of ids, it should come from `open_token_file`, so that damage which is already
+            there is not certified by the new checksums.
+        size: The bytes that the shard's state counts as valid.
+    """
     return write_checksummed(reader.file.path, reader.chunks(size), only_sums=True)

@@ -1,18 +1,24 @@
 """The entry points of the data pipeline: check the sources, and prepare or open them as a `Corpus`.
 
-Preparing has two steps. `open_sources` tokenizes and indexes each source by itself, as far as the cache lacks it.
-`drop_held_out` then removes from every training table whatever any source holds out. `prepare_corpus` does both. A
-training run goes through run_corpus.py instead, which also compares the result with the run's earlier checkpoints.
+Preparing has two phases. `open_sources` takes each source by itself, as far as the cache lacks it:
 
-In these functions, `tokenizer` is the one that came with the weights, or else the settings for making one. With a
-`demand`, only the slices that it needs are tokenized. Without one, sources are prepared whole.
+1. List its inputs (preparation/source_resolver.py), and choose the tokenizer (preparation/run_tokenizer.py).
+2. Refuse work that lacks the disk or the time (preparation/workload.py).
+3. Choose the share that is held out (preparation/holdout.py).
+4. Tokenize it into shards (preparation/shard_builder.py), or only the slices that a run needs (preparation/slicing.py).
+5. Sort its documents into an index (preparation/indexing.py).
+
+`drop_held_out` then removes from every training table whatever any source holds out (preparation/overlap.py).
+
+`prepare_corpus` runs both phases. A training run goes through run_corpus.py instead, which also compares the result
+with the run's earlier checkpoints.
 """
 
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -29,7 +35,7 @@ from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.preparation.run_tokenizer import find_run_tokenizer, prepare_run_tokenizer
 from gptoss_train.data.preparation.slicing import SourceSlicer
 from gptoss_train.data.preparation.workload import WorkEstimator
-from gptoss_train.data.slices import DataDemand, SlicesBySource, may_be_sliced
+from gptoss_train.data.slices import DataDemand, SlicesBySource, SourceSlices, may_be_sliced
 from gptoss_train.data.sources.file_source import FileSource, no_paths_error
 from gptoss_train.data.store.index import DocumentChunk, DocumentTable, Selection, SourceIndex
 from gptoss_train.data.tokenizer.core import Tokenizer
@@ -77,7 +83,11 @@ def check_workload(
     names: Iterable[str],
     demand: DataDemand | None,
 ) -> None:
-    """Refuse what `prepare_corpus` would for lack of disk or time, without training a tokenizer or tokenizing."""
+    """Refuse what `prepare_corpus` would for lack of disk or time, without training a tokenizer or tokenizing.
+
+    A job that holds GPUs calls this first, so that it can send a long preparation to CPUs before it loads any weights.
+    The arguments are as for `prepare_corpus`, and `names` are all sources, trained or scored.
+    """
     names = preparer.data.text_sources(names)
     with _explain_write_errors(preparer.data):
         check_sources(preparer, names)
@@ -97,21 +107,32 @@ def prepare_corpus(
 ) -> Corpus:
     """Prepare the `trained` and the `scored` sources, and drop from the former whatever any of them holds out.
 
-    Only real work and warnings are reported. Each new source ends with its summary, unless `summaries` is off. With
-    `add_checksums`, an index in the cache that has no checksums is built again with them.
+    Only real work and warnings are reported, so a launch that finds everything in the cache is silent.
+
+    Args:
+        preparer: Has the data settings, the cache and the callback for progress.
+        tokenizer: The tokenizer that came with the weights, or else the settings for making one.
+        vocab_size: The rows of the model's embedding. A BPE is trained up to this size.
+        trained: The sources to train on.
+        scored: The sources of which only the held-out text is needed.
+        summaries: Whether to report the summary of each source that is new in the cache.
+        add_checksums: Whether an index in the cache that has no checksums is built again with them.
+        demand: With it, only the slices that a run needs are tokenized. Without it, sources are prepared whole.
     """
     trained = list(trained)
     corpus, new_sources = open_sources(
-        preparer,
-        tokenizer,
-        vocab_size,
+        preparer=preparer,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
         trained=trained,
         scored=scored,
         add_checksums=add_checksums,
         demand=demand,
     )
+
     # The index of a single source has already divided it, unless its held-out inputs have copies in other forms.
-    may_overlap = len(corpus.indexes) > 1 or any(index.has_held_out_inputs for index in corpus.indexes.values())
+    has_held_out_inputs = any(index.has_held_out_inputs for index in corpus.indexes.values())
+    may_overlap = len(corpus.indexes) > 1 or has_held_out_inputs
     if trained and may_overlap:
         texts = [corpus.held_out_text(name) for name in corpus.indexes]
         held_out = preparer.make_held_out_set(texts, corpus.tokenizer)
@@ -130,7 +151,14 @@ def prepare_array_task(
     tasks: int,
     demand: DataDemand | None = None,
 ) -> None:
-    """Tokenize every `tasks`-th shard from number `task` on. After all tasks, only the indexes are left to build."""
+    """Do one task's share of the tokenizing for a job array. After all tasks, only the indexes are left to build.
+
+    Args:
+        preparer: As for `prepare_corpus`, like `tokenizer`, `vocab_size` and `demand`.
+        names: All sources, trained or scored.
+        task: This task's number, from 0. It takes every `tasks`-th shard of each source from this number on.
+        tasks: The number of tasks in the array.
+    """
     names = preparer.data.text_sources(names)
     with _explain_write_errors(preparer.data):
         check_sources(preparer, names)
@@ -142,7 +170,13 @@ def prepare_array_task(
             if demand is None or not may_be_sliced(preparer.data.by_name[name]):
                 preparer.make_task_shards(name, tokenizer, task, tasks)
                 continue
-            extent = SourceSlicer(preparer, name, tokenizer, demand, whole_index=None).next_extent()
+            extent = SourceSlicer(
+                preparer=preparer,
+                name=name,
+                tokenizer=tokenizer,
+                demand=demand,
+                whole_index=None,
+            ).next_extent()
             if extent:
                 preparer.make_task_shards(name, tokenizer, task, tasks, extent)
 
@@ -158,7 +192,10 @@ def open_sources(
 ) -> tuple[Corpus, list[str]]:
     """Open the named sources, and first tokenize whatever the cache lacks of them.
 
-    Returns the corpus, and the sources that are new in the cache. Do not train on the corpus before `drop_held_out`.
+    The arguments are as for `prepare_corpus`. Do not train on the result before it has been through `drop_held_out`.
+
+    Returns:
+        The corpus, and the names of the sources whose index this call built.
     """
     data = preparer.data
     trained = data.text_sources(trained)
@@ -177,25 +214,19 @@ def open_sources(
         _check_min_workload(preparer, tokenizer, vocab_size, names, demand)
 
         for name in names:
-            _warn_about_inputs(preparer, name)
-            if demand and _is_sliced(preparer, name, demand):
-                whole_index = _find_whole_index(preparer, name, tokenizer, add_checksums)
-                sliced = SourceSlicer(preparer, name, tokenizer, demand, whole_index).prepare()
-                indexes[name] = sliced.index
-                slices[name] = sliced.slices
-                selections[name] = sliced.selections
-                if sliced.held_out:
-                    selections[name][HELD_OUT_KEY] = sliced.held_out
-                is_new = sliced.is_new
-            else:
-                indexes[name], is_new = _open_or_build_index(preparer, name, tokenizer, add_checksums)
-                slices.pop(name, None)
-
-            if is_new:
+            source = _open_source(preparer, name, tokenizer, demand, add_checksums)
+            if source.is_new:
                 new_sources.append(name)
                 _report_ignored_files(preparer, name)
-            if name in trained and not indexes[name].train:
+            if name in trained and not source.index.train:
                 raise _all_held_out_error(name)
+
+            indexes[name] = source.index
+            if source.slices is None:
+                slices.pop(name, None)
+            else:
+                slices[name] = source.slices
+                selections[name] = source.selections
         _warn_about_documents(indexes.values())
 
     corpus = Corpus(
@@ -210,11 +241,24 @@ def open_sources(
 
 
 def drop_held_out(
-    preparer: DataPreparer, corpus: Corpus, names: Iterable[str], held_out: HeldOutSet
+    preparer: DataPreparer,
+    corpus: Corpus,
+    names: Iterable[str],
+    held_out: HeldOutSet,
 ) -> tuple[Corpus, set[str]]:
     """Take held-out text out of the training tables of the named sources. A table that has none stays as it is.
 
-    Returns the corpus, and the keys of the held-out texts because of which documents were dropped.
+    Args:
+        preparer: Its cache gets a selection for each table that loses documents.
+        corpus: The result of `open_sources`.
+        names: The sources that are trained on.
+        held_out: The text that must not be trained on. It may come from sources that are not in `corpus`.
+
+    Returns:
+        The corpus with those selections, and the keys of the held-out texts because of which documents were dropped.
+
+    Raises:
+        UserError: If a table has nothing left.
     """
     names = corpus.data.text_sources(names)
     dropped: dict[str, int] = {}
@@ -231,7 +275,13 @@ def drop_held_out(
             overlap = held_out.find_overlap(table)
             if not overlap.documents:
                 continue
-            selection = _select_trainable(preparer, corpus.indexes[name], table, held_out, overlap.key)
+            selection = _select_trainable(
+                preparer=preparer,
+                index=corpus.indexes[name],
+                table=table,
+                held_out=held_out,
+                overlap_key=overlap.key,
+            )
             if not selection.documents:
                 raise _all_held_out_error(name)
             corpus = corpus.with_selection(name, key, selection)
@@ -243,8 +293,22 @@ def drop_held_out(
     return replace(corpus, dropped=dropped), overlapping_texts
 
 
-def exclude_from_held_out(preparer: DataPreparer, corpus: Corpus, name: str, hashes: NDArray[np.uint64]) -> Corpus:
-    """Take the documents with these hashes out of a source's held-out text, so that they are not scored."""
+def exclude_from_held_out(
+    preparer: DataPreparer,
+    corpus: Corpus,
+    name: str,
+    hashes: NDArray[np.uint64],
+) -> Corpus:
+    """Take the documents with these hashes out of a source's held-out text, so that they are not scored.
+
+    They stay out of the source's training tables, so its sequences do not change.
+
+    Args:
+        preparer: Its cache gets the smaller table.
+        corpus: A corpus that has the source.
+        name: The source.
+        hashes: The hashes of documents that the weights were already trained on.
+    """
     if not len(hashes):
         return corpus
     index = corpus.indexes[name]
@@ -279,6 +343,7 @@ def verify_corpus(preparer: DataPreparer, corpus: Corpus) -> int:
             folders[prepared.folder.root] = prepared.folder
         else:
             total_bytes += index.verify()
+
     for folder in folders.values():
         total_bytes += folder.verify()
     for selections in corpus.selections.values():
@@ -316,6 +381,55 @@ def _check_min_workload(
     WorkEstimator(preparer, tokenizer, vocab_size).check(wanted_tokens)
 
 
+@dataclass(frozen=True)
+class _OpenSource:
+    """One source that has been prepared by itself.
+
+    Attributes:
+        index: The index of all that is tokenized.
+        is_new: Whether the index was built just now.
+        slices: The slices that the run takes, or None if the source is not sliced.
+        selections: The tables of those slices, and any that replaces the held-out table, by key.
+    """
+
+    index: SourceIndex
+    is_new: bool
+    slices: SourceSlices | None = None
+    selections: dict[str, Selection] = field(default_factory=dict)
+
+
+def _open_source(
+    preparer: DataPreparer,
+    name: str,
+    tokenizer: Tokenizer,
+    demand: DataDemand | None,
+    add_checksums: bool,
+) -> _OpenSource:
+    """Prepare one source, in slices if `demand` takes it so and whole otherwise."""
+    _warn_about_inputs(preparer, name)
+    if demand is None or not _is_sliced(preparer, name, demand):
+        index, is_new = _open_or_build_index(preparer, name, tokenizer, add_checksums)
+        return _OpenSource(index, is_new)
+
+    slicer = SourceSlicer(
+        preparer=preparer,
+        name=name,
+        tokenizer=tokenizer,
+        demand=demand,
+        whole_index=_find_whole_index(preparer, name, tokenizer, add_checksums),
+    )
+    sliced = slicer.prepare()
+    selections = dict(sliced.selections)
+    if sliced.held_out:
+        selections[HELD_OUT_KEY] = sliced.held_out
+    return _OpenSource(
+        index=sliced.index,
+        is_new=sliced.is_new,
+        slices=sliced.slices,
+        selections=selections,
+    )
+
+
 def _is_sliced(preparer: DataPreparer, name: str, demand: DataDemand) -> bool:
     """Return whether a run takes slices of a source.
 
@@ -331,10 +445,14 @@ def _is_sliced(preparer: DataPreparer, name: str, demand: DataDemand) -> bool:
 
 
 def _find_whole_index(
-    preparer: DataPreparer, name: str, tokenizer: Tokenizer, add_checksums: bool
+    preparer: DataPreparer,
+    name: str,
+    tokenizer: Tokenizer,
+    add_checksums: bool,
 ) -> SourceIndex | None:
     """Return the index of all of a source that is to be sliced, or None if that would mean tokenizing text."""
-    is_raw_text = not preparer.sources.find_prepared(name) and may_be_sliced(preparer.data.by_name[name])
+    is_raw = preparer.sources.find_prepared(name) is None
+    is_raw_text = is_raw and may_be_sliced(preparer.data.by_name[name])
     if is_raw_text and preparer.find_index(name, tokenizer) is None:
         return None
     index, _ = _open_or_build_index(preparer, name, tokenizer, add_checksums)
@@ -342,7 +460,10 @@ def _find_whole_index(
 
 
 def _open_or_build_index(
-    preparer: DataPreparer, name: str, tokenizer: Tokenizer, add_checksums: bool
+    preparer: DataPreparer,
+    name: str,
+    tokenizer: Tokenizer,
+    add_checksums: bool,
 ) -> tuple[SourceIndex, bool]:
     """Return the index of a whole source, and whether this call built it."""
     prepared = preparer.sources.find_prepared(name)
@@ -367,12 +488,30 @@ def _is_divided_by_its_index(corpus: Corpus, name: str, held_out: HeldOutSet) ->
 
 
 def _select_trainable(
-    preparer: DataPreparer, index: SourceIndex, table: DocumentTable, held_out: HeldOutSet, overlap_key: str
+    preparer: DataPreparer,
+    index: SourceIndex,
+    table: DocumentTable,
+    held_out: HeldOutSet,
+    overlap_key: str,
 ) -> Selection:
-    """Return a training table without its held-out text, as a selection in the cache."""
+    """Return a training table without its held-out text, as a selection in the cache.
+
+    Args:
+        preparer: Its cache gets the selection.
+        index: The index that `table` is a part of.
+        table: The training table.
+        held_out: The text to take out of it.
+        overlap_key: A digest of what that takes out. It names the selection, so that other sets with the same effect
+            share it.
+    """
     key = digest(index.record, table.fingerprint, overlap_key)
     with _explain_write_errors(preparer.data):
-        return make_selection(preparer.cache, key, index, partial(held_out.trainable_chunks, table))
+        return make_selection(
+            cache=preparer.cache,
+            key=key,
+            index=index,
+            read_chunks=partial(held_out.trainable_chunks, table),
+        )
 
 
 def _warn_about_inputs(preparer: DataPreparer, name: str) -> None:
@@ -392,10 +531,12 @@ def _warn_about_documents(indexes: Iterable[SourceIndex]) -> None:
 
 
 def _report_ignored_files(preparer: DataPreparer, name: str) -> None:
+    """Report the files in a source's folders that no reader knows."""
     source = preparer.sources.open_raw(name)
     if isinstance(source, FileSource) and source.ignored:
         count = len(source.ignored)
-        preparer.report(f"{name}: ignored {count:,} file(s) of unknown formats, such as {min(source.ignored)}")
+        example = min(source.ignored)
+        preparer.report(f"{name}: ignored {count:,} file(s) of unknown formats, such as {example}")
 
 
 def _all_held_out_error(name: str) -> UserError:

@@ -35,12 +35,19 @@ MANY_EPOCHS = 4  # A run that sees some text more often than this gets a warning
 
 @dataclass(frozen=True)
 class TableRecord:
-    """Identifies a table of documents by its content, and says where it was."""
+    """Identifies a table of documents by its content, and says where it was.
+
+    Attributes:
+        source: The name of the source that it belongs to.
+        fingerprint: The table's fingerprint. It is empty if only the source is known.
+        path: The table's places file.
+        min_length: Shorter documents were not used.
+    """
 
     source: str
-    fingerprint: str  # It is empty if only the source is known.
-    path: str  # The table's places file.
-    min_length: int = 0  # Shorter documents were not used.
+    fingerprint: str
+    path: str
+    min_length: int = 0
 
     @staticmethod
     def from_table(source: str, table: DocumentTable, min_length: int = 0) -> "TableRecord":
@@ -48,13 +55,25 @@ class TableRecord:
         return TableRecord(source, table.fingerprint, str(table.places.path), min_length)
 
     def find(self, cache_dir: Path, tokenizer: Tokenizer) -> DocumentTable | None:
-        """Open the table where it was, or else in `cache_dir`. Its store is empty if its tokens are gone."""
+        """Open the table where it was, or else in `cache_dir`. Its store is empty if its tokens are gone.
+
+        The second place serves a cache that has been moved. A table is accepted only if it has the recorded
+        fingerprint.
+
+        Returns:
+            The whole table, to which `min_length` has not been applied, or None if it is in neither place.
+        """
         path = Path(self.path)
         side, _, _ = path.name.partition(".")
         for folder in (path.parent, cache_dir / "indexes" / path.parent.name):
             try:
                 record = read_record(folder / INDEX_FILE) or {}
-                files = table_files(folder, record, [side], RepairHint(f"Delete {folder}."))
+                files = table_files(
+                    folder=folder,
+                    stored_record=record,
+                    sides=[side],
+                    repair=RepairHint(f"Delete {folder}."),
+                )
                 # A selection names the index whose shards it uses.
                 index_folder = Path(record.get("index", folder))
                 table = open_table(files, side, _find_token_store(index_folder, cache_dir, tokenizer))
@@ -67,19 +86,33 @@ class TableRecord:
 
 @dataclass(frozen=True)
 class HeldOutRecord:
-    """The text that one source holds out. `cut_hash`, `cut_at`, `is_share` and `is_exact` are as in `HeldOutText`."""
+    """The text that one source holds out.
 
-    table: TableRecord  # The text without the `skipped` documents.
-    fingerprint: str  # That of the text with them.
-    choice: str  # A digest of the settings and the tokenizer that gave this text.
+    Attributes:
+        table: The text without the `skipped` documents.
+        fingerprint: The fingerprint of the text with those documents, by which a later launch recognizes it.
+        choice: A digest of the settings and the tokenizer that gave this text.
+        cut_hash: The hash of the one document of which only the end is held out.
+        cut_at: The tokens before that end.
+        skipped: The hashes of the documents that were already trained on.
+        has_dropped: Whether documents were dropped from a training table because of this text.
+        was_scored: Whether it was evaluated on before the launch that wrote this record.
+        is_share: Whether it was chosen among the source's training inputs.
+        is_exact: Whether only documents with the same hash count as copies, as under reader version 1.
+        unchecked: The trained sources that it could not be compared with.
+    """
+
+    table: TableRecord
+    fingerprint: str
+    choice: str
     cut_hash: int | None = None
     cut_at: int = 0
-    skipped: list[int] = field(default_factory=list)  # The hashes of the documents that were already trained on.
-    has_dropped: bool = False  # Whether documents were dropped from a training table because of this text.
-    was_scored: bool = False  # Whether it was evaluated on before the launch that wrote this record.
+    skipped: list[int] = field(default_factory=list)
+    has_dropped: bool = False
+    was_scored: bool = False
     is_share: bool = False
     is_exact: bool = False
-    unchecked: list[str] = field(default_factory=list)  # The trained sources that it could not be compared with.
+    unchecked: list[str] = field(default_factory=list)
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "HeldOutRecord":
@@ -89,13 +122,21 @@ class HeldOutRecord:
 
 @dataclass(frozen=True)
 class StageRecord:
-    """The text that one stage trains on."""
+    """The text that one stage trains on.
 
-    tables: list[TableRecord]  # It is empty if they are not known.
-    inputs: str = ""  # A digest of the stage's documents, before any are dropped as held out.
-    rows: str = ""  # A digest of the documents that its sequences are made from.
-    whole_epochs: dict[str, float] = field(default_factory=dict)  # By source, the sum over entries that take all of it.
-    sample_epochs: dict[str, float] = field(default_factory=dict)  # By source, the most of any entry with a slice.
+    Attributes:
+        tables: The tables that it trains on. The list is empty if they are not known.
+        inputs: A digest of the stage's documents, before any are dropped as held out.
+        rows: A digest of the documents that its sequences are made from.
+        whole_epochs: For each source, the epochs of the entries that take all of it, added up.
+        sample_epochs: For each source, the most epochs of any entry that takes a slice of it.
+    """
+
+    tables: list[TableRecord]
+    inputs: str = ""
+    rows: str = ""
+    whole_epochs: dict[str, float] = field(default_factory=dict)
+    sample_epochs: dict[str, float] = field(default_factory=dict)
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "StageRecord":
@@ -106,18 +147,28 @@ class StageRecord:
 
 @dataclass(frozen=True)
 class DataRecord:
-    """All that a run holds out, and all that its weights are trained on."""
+    """All that a run holds out, and all that its weights are trained on.
 
-    tokenizer: str  # The tokenizer's fingerprint.
-    held_out: dict[str, HeldOutRecord]  # By source, including the sources of finished stages.
-    replaced: list[HeldOutRecord]  # What sources held out before they were changed. It is still never trained on.
-    scored: list[str]  # The sources that every evaluation scores.
-    stages: dict[str, StageRecord]  # By name, including the stages that have not begun.
-    inherited: list[TableRecord]  # What the weights of init_from were trained on.
+    Attributes:
+        tokenizer: The tokenizer's fingerprint.
+        held_out: What each source holds out, including the sources that only finished stages use.
+        replaced: What sources held out before they were changed. It is still never trained on.
+        scored: The sources that every evaluation scores.
+        stages: What each stage trains on, by its name, including the stages that have not begun.
+        inherited: What the weights of init_from were trained on.
+    """
+
+    tokenizer: str
+    held_out: dict[str, HeldOutRecord]
+    replaced: list[HeldOutRecord]
+    scored: list[str]
+    stages: dict[str, StageRecord]
+    inherited: list[TableRecord]
 
     def list_dropping_texts(self) -> list[HeldOutRecord]:
         """List the held-out texts because of which documents were dropped from training tables."""
-        return [record for record in (*self.held_out.values(), *self.replaced) if record.has_dropped]
+        records = [*self.held_out.values(), *self.replaced]
+        return [record for record in records if record.has_dropped]
 
     def to_json(self) -> dict[str, Any]:
         """Return the form in which a checkpoint stores the record."""
@@ -137,7 +188,10 @@ class DataRecord:
 
 
 def record_epochs(record: DataRecord, streams: Mapping[str, SequenceStream]) -> DataRecord:
-    """Add the epochs of the stages that are left, whose `streams` are given by name, to a record."""
+    """Add the epochs of the stages that are left, whose `streams` are given by name, to a record.
+
+    The record already has the epochs of the finished stages, so `repetition_warnings` can then judge the whole run.
+    """
     stages = dict(record.stages)
     for name, stream in streams.items():
         whole_epochs: dict[str, float] = defaultdict(float)
@@ -148,7 +202,11 @@ def record_epochs(record: DataRecord, streams: Mapping[str, SequenceStream]) -> 
                 sample_epochs[source] = max(sample_epochs[source], epochs)
             else:
                 whole_epochs[source] += epochs
-        stages[name] = replace(stages[name], whole_epochs=dict(whole_epochs), sample_epochs=dict(sample_epochs))
+        stages[name] = replace(
+            stages[name],
+            whole_epochs=dict(whole_epochs),
+            sample_epochs=dict(sample_epochs),
+        )
     return replace(record, stages=stages)
 
 

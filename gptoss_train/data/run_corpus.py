@@ -68,13 +68,25 @@ def prepare_run_corpus(
 ) -> Corpus:
     """Prepare the `stages` that a run has left, and return their corpus with the run's record.
 
-    `history` is that of the checkpoint from which the run resumes, and `parent` is that of init_from. The other
-    arguments are as for `prepare_corpus`.
+    Args:
+        preparer: Has the data settings, the cache and the callback for progress.
+        tokenizer: The tokenizer that came with the weights, or else the settings for making one.
+        vocab_size: The rows of the model's embedding.
+        stages: The stages from the current one on.
+        scored: The sources that every evaluation scores.
+        demand: The slices that the run needs, or None if it takes whole sources.
+        history: The data history of the checkpoint from which the run resumes.
+        parent: For a new run, the data history of the checkpoint of init_from.
+        summaries: Whether to report the summary of each source that is new in the cache.
+        add_checksums: Whether an index in the cache that has no checksums is built again with them.
+
+    Raises:
+        UserError: If held-out text was already trained on, has changed unasked, or is gone and cannot be kept out.
     """
     opened, new_sources = open_sources(
-        preparer,
-        tokenizer,
-        vocab_size,
+        preparer=preparer,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
         trained=list_stage_sources(stages),
         scored=scored,
         add_checksums=add_checksums,
@@ -82,12 +94,20 @@ def prepare_run_corpus(
     )
     opened.check_has_held_out(opened.scored)
     try:
-        corpus = _HeldOutTracker(preparer, opened, stages, history, parent, run_checks=True).apply()
+        corpus = _HeldOutTracker(
+            preparer=preparer,
+            corpus=opened,
+            stages=stages,
+            history=history,
+            parent=parent,
+            run_checks=True,
+        ).apply()
     except UserError:
         unchecked = _apply_unchecked_if_stage_changed(preparer, opened, stages, history)
         if unchecked is None:
             raise
         corpus = unchecked
+
     if summaries:
         report_sources(corpus, new_sources, preparer.report)
     return corpus
@@ -101,17 +121,37 @@ def rebuild_stage_corpus(
     demand: DataDemand | None,
     history: DataHistory,
 ) -> Corpus:
-    """Return the corpus of a stage that has begun, exactly as its run trained on it."""
+    """Return the corpus of a stage that has begun, exactly as its run trained on it.
+
+    Nothing is newly held out or checked. Only what the run's record says that it dropped is dropped again.
+
+    Args:
+        preparer: Has the run's data settings.
+        tokenizer: The run's tokenizer.
+        vocab_size: The rows of the model's embedding.
+        stage: The stage, which may be finished.
+        demand: The run's demand, which has the slices of that stage, or None if it takes whole sources.
+        history: The data history of a checkpoint from that stage or from a later one.
+    """
     if demand:
         demand = replace(demand, stages=[stage], current_stage=stage.name)
-    corpus, _ = open_sources(preparer, tokenizer, vocab_size, trained=stage.sources, demand=demand)
+    corpus, _ = open_sources(
+        preparer=preparer,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        trained=stage.sources,
+        demand=demand,
+    )
     held_out = find_dropping_texts(preparer, tokenizer, history)
     corpus, _ = drop_held_out(preparer, corpus, corpus.indexes, held_out)
     return corpus
 
 
 def _apply_unchecked_if_stage_changed(
-    preparer: DataPreparer, opened: Corpus, stages: Sequence[Stage], history: DataHistory | None
+    preparer: DataPreparer,
+    opened: Corpus,
+    stages: Sequence[Stage],
+    history: DataHistory | None,
 ) -> Corpus | None:
     """Return the corpus without the checks if the current stage's training text has changed, and None otherwise.
 
@@ -122,7 +162,14 @@ def _apply_unchecked_if_stage_changed(
     recorded = history.record.stages[history.stage]
     if recorded.inputs == _stage_digest(opened, stages[0]):
         return None
-    corpus = _HeldOutTracker(preparer, opened, stages, history, parent=None, run_checks=False).apply()
+    corpus = _HeldOutTracker(
+        preparer=preparer,
+        corpus=opened,
+        stages=stages,
+        history=history,
+        parent=None,
+        run_checks=False,
+    ).apply()
     if _stage_digest(corpus, stages[0]) == recorded.rows:
         return None
     return corpus
@@ -137,7 +184,21 @@ class _TrackedText:
 
 
 class _HeldOutTracker:
-    """Works out what one launch holds out. `corpus` has the sources of this launch, with nothing dropped yet."""
+    """Works out what one launch holds out, and makes the run's record. Each instance is applied once.
+
+    `apply` takes these steps:
+
+    1. Hold out the text of this launch's sources, and compare it with what the run held out before.
+    2. Go on holding out the earlier texts that no source of this launch has.
+    3. Refuse newly held-out text that the weights were already trained on.
+    4. Drop all held-out text from the training tables of the stages that are left.
+
+    Args:
+        preparer: Has the data settings and the cache.
+        corpus: The sources of this launch, with nothing dropped yet.
+        stages: As for `prepare_run_corpus`, like `history` and `parent`.
+        run_checks: Whether to refuse held-out text that has changed, was trained on, or is gone.
+    """
 
     def __init__(
         self,
@@ -248,7 +309,13 @@ class _HeldOutTracker:
         return _TrackedText(record, text)
 
     def _check_change_was_asked_for(self, name: str, previous: HeldOutRecord, current: HeldOutRecord) -> None:
-        """Let a source that has been scored hold out other text only if its settings have changed too."""
+        """Let a source that has been scored hold out other text only if its settings have changed too.
+
+        Args:
+            name: The source.
+            previous: What it held out in the last launch.
+            current: What it holds out in this one, which has another fingerprint.
+        """
         assert self._history is not None
         step = self._history.step
         if previous.choice == current.choice:
@@ -272,7 +339,12 @@ class _HeldOutTracker:
             name = record.table.source
             if name in self._held_out and record.fingerprint in current_fingerprints:
                 continue
-            text = find_held_out_text(record, self._preparer, self._tokenizer, self._history)
+            text = find_held_out_text(
+                record=record,
+                preparer=self._preparer,
+                tokenizer=self._tokenizer,
+                history=self._history,
+            )
             if name in self._held_out:
                 self._replaced.insert(0, _TrackedText(record, text))
             else:
@@ -307,6 +379,12 @@ class _HeldOutTracker:
                 self._check_text_not_trained(text, overlapping)
 
     def _check_text_not_trained(self, text: HeldOutText, trained_texts: list[TrainedText]) -> None:
+        """Refuse or exclude the documents of one held-out text that occur in any of these tables.
+
+        Args:
+            text: What one source newly holds out.
+            trained_texts: Tables that the weights were trained on, all of which have been found.
+        """
         held_out = self._make_set([text])
         matching_texts = []
         hash_arrays = []
@@ -316,6 +394,7 @@ class _HeldOutTracker:
             if len(hashes):
                 matching_texts.append(trained)
                 hash_arrays.append(hashes)
+
         if not matching_texts:
             return
 
@@ -332,12 +411,22 @@ class _HeldOutTracker:
     def _find_and_record_trained_text(self) -> list[TrainedText]:
         """Find what the weights were trained on. If the run's record does not have that yet, it is added."""
         if self._parent:
-            trained_texts = find_trained_text(self._parent, self._tokenizer, self._preparer, is_own_run=False)
+            trained_texts = find_trained_text(
+                history=self._parent,
+                tokenizer=self._tokenizer,
+                preparer=self._preparer,
+                is_own_run=False,
+            )
             self._inherited = list(dict.fromkeys(trained.record for trained in trained_texts))
             return trained_texts
 
         assert self._history is not None
-        trained_texts = find_trained_text(self._history, self._tokenizer, self._preparer, is_own_run=True)
+        trained_texts = find_trained_text(
+            history=self._history,
+            tokenizer=self._tokenizer,
+            preparer=self._preparer,
+            is_own_run=True,
+        )
         if self._history.record is None:
             for stage in self._history.mixtures:
                 tables = [trained.record for trained in trained_texts if trained.stage == stage]
@@ -360,9 +449,17 @@ class _HeldOutTracker:
             )
         for name in names:
             tracked = self._held_out[name]
-            tracked.record = replace(tracked.record, unchecked=sorted({*tracked.record.unchecked, source}))
+            unchecked = sorted({*tracked.record.unchecked, source})
+            tracked.record = replace(tracked.record, unchecked=unchecked)
 
     def _already_trained_error(self, text: HeldOutText, count: int, trained: TrainedText) -> UserError:
+        """Return the error for a held-out text that was trained on.
+
+        Args:
+            text: The held-out text.
+            count: How many of its documents were trained on.
+            trained: One table that had some of them.
+        """
         history = self._history or self._parent
         assert history is not None
         trained_by = f"stage {trained.stage}" if trained.stage else "the run that its weights came from"
@@ -379,10 +476,20 @@ class _HeldOutTracker:
             return
         hash_array = np.array(hashes, np.uint64)
         if name in self._corpus.indexes:
-            self._corpus = exclude_from_held_out(self._preparer, self._corpus, name, hash_array)
+            self._corpus = exclude_from_held_out(
+                preparer=self._preparer,
+                corpus=self._corpus,
+                name=name,
+                hashes=hash_array,
+            )
             corpus = self._corpus
         else:
-            corpus = exclude_from_held_out(self._preparer, self._reopened[name], name, hash_array)
+            corpus = exclude_from_held_out(
+                preparer=self._preparer,
+                corpus=self._reopened[name],
+                name=name,
+                hashes=hash_array,
+            )
 
         documents = corpus.held_out_table(name)
         tracked = self._held_out[name]
@@ -391,8 +498,10 @@ class _HeldOutTracker:
         tracked.text = replace(tracked.text, documents=documents)
 
     def _drop_held_out(self) -> tuple[Corpus, set[str]]:
+        """Drop every tracked text from the training tables. Returns what `drop_held_out` does."""
         texts = _available_texts([*self._held_out.values(), *self._replaced])
-        return drop_held_out(self._preparer, self._corpus, list_stage_sources(self._stages), self._make_set(texts))
+        trained = list_stage_sources(self._stages)
+        return drop_held_out(self._preparer, self._corpus, trained, self._make_set(texts))
 
     def _make_set(self, texts: list[HeldOutText]) -> HeldOutSet:
         return self._preparer.make_held_out_set(texts, self._tokenizer)
@@ -413,7 +522,11 @@ class _HeldOutTracker:
 
         for name, tracked in missing.items():
             tracked.text = find_held_out_text(
-                tracked.record, self._preparer, self._tokenizer, history, may_rebuild=True
+                record=tracked.record,
+                preparer=self._preparer,
+                tokenizer=self._tokenizer,
+                history=history,
+                may_rebuild=True,
             )
             if tracked.text is None and name in history.sources():
                 raise UserError(
@@ -462,6 +575,7 @@ class _HeldOutTracker:
 
 
 def _available_texts(tracked_texts: Iterable[_TrackedText]) -> list[HeldOutText]:
+    """Return the texts whose documents have been found."""
     return [tracked.text for tracked in tracked_texts if tracked.text]
 
 

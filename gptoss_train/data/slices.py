@@ -6,6 +6,14 @@ are first assigned round-robin to *blocks*, and the positions run through one bl
 
 The entries of a run take consecutive slices, in the order of the stages, so that none repeats another's text. An entry
 that finds too little left takes the whole source. preparation/slicing.py assigns slices, and checkpoints store them.
+
+For example, a source of one block has 1,024 positions, which a run of two stages might divide like this:
+
+    0                    300        420                              1024
+    | pretrain: main     | extend:  | not tokenized                     |
+    |                    | main     |                                   |
+
+If the first stage is later lengthened in a branch, its entry keeps 0 to 300 and gets a further slice.
 """
 
 import math
@@ -82,13 +90,21 @@ SlicesBySource = dict[str, SourceSlices]
 
 @dataclass(frozen=True)
 class EntryDemand:
-    """The tokens that one mixture entry needs in order to repeat no text in its whole stage."""
+    """The tokens that one mixture entry needs in order to repeat no text in its whole stage.
+
+    Attributes:
+        stage: The name of the stage.
+        entry: The entry's label in that stage's mixture.
+        source: The source with its documents. For a synthetic entry that is the main one.
+        tokens: The entry's share of the stage's tokens, with a small margin.
+        min_length: Only documents of at least so many tokens count.
+    """
 
     stage: str
     entry: str
     source: str
     tokens: float
-    min_length: int  # Only documents of at least so many tokens count.
+    min_length: int
 
 
 @dataclass(frozen=True)
@@ -96,13 +112,20 @@ class DataDemand:
     """What a run needs of its sources: the stages that it has yet to finish, and the slices that it is bound to.
 
     Where a function takes None in place of a demand, it prepares whole sources.
+
+    Attributes:
+        stages: The stages from the current one on.
+        assigned: The slices of the stages that have begun.
+        current_stage: The stage that has begun and that the run has not left yet.
+        whole: The sources that are needed whole, whatever the stages say.
+        needs_all_assigned: Whether the slices of finished stages must be opened too.
     """
 
     stages: Sequence[Stage]
-    assigned: SlicesBySource = field(default_factory=dict)  # The slices of the stages that have begun.
-    current_stage: str | None = None  # The stage that has begun and that the run has not left yet.
-    whole: Set[str] = frozenset()  # The sources that are needed whole, whatever the stages say.
-    needs_all_assigned: bool = False  # Whether the slices of finished stages must be opened too.
+    assigned: SlicesBySource = field(default_factory=dict)
+    current_stage: str | None = None
+    whole: Set[str] = frozenset()
+    needs_all_assigned: bool = False
 
     @staticmethod
     def from_checkpoint(stages: Sequence[Stage], state: "RunStateView | dict[str, Any]") -> "DataDemand | None":
@@ -119,6 +142,7 @@ class DataDemand:
             # A source with no stages at all is only evaluated on. Its blocks still decide its held-out text.
             if begun_slices or not source.stages:
                 assigned[name] = replace(source, stages=begun_slices)
+
         unfinished = [stage for stage in stages if stage.name not in begun[:-1]]
         return DataDemand(unfinished, assigned, current_stage=state.stage)
 
@@ -144,13 +168,20 @@ def may_be_sliced(config: SourceConfig) -> bool:
 
 def count_blocks(shard_sizes: Sequence[int]) -> int:
     """Return the number of blocks of a source, given the bytes of input in each of its shards."""
-    return max(1, min(len(shard_sizes) // BLOCK_SHARDS, sum(shard_sizes) // BLOCK_BYTES))
+    limit_by_shards = len(shard_sizes) // BLOCK_SHARDS
+    limit_by_bytes = sum(shard_sizes) // BLOCK_BYTES
+    return max(1, min(limit_by_shards, limit_by_bytes))
 
 
 def document_positions(hashes: NDArray[np.uint64], shards: NDArray[np.int64], blocks: int) -> NDArray[np.int64]:
     """Return the position of each document, from the number of its shard and the low bits of its hash.
 
     The high bits decide what is held out, so the two choices are independent.
+
+    Args:
+        hashes: [documents], the hash of each document's text.
+        shards: [documents], the number of the group of inputs that each came from.
+        blocks: The source's number of blocks.
     """
     position_in_block = (hashes % np.uint64(BLOCK_POSITIONS)).astype(np.int64)
     return shards % blocks * BLOCK_POSITIONS + position_in_block
@@ -187,8 +218,10 @@ def _parse_entries(entries: dict[str, Any]) -> dict[str, list[Slice]]:
 
 
 def _list_entry_demands(stage: Stage, data: DataConfig) -> list[EntryDemand]:
+    """Return what each entry of a stage's mixture needs, in the order of their labels."""
     entries = {label: entry for label, entry in sorted(stage.mixture.items()) if entry.weight}
     total_weight = sum(entry.weight for entry in entries.values())
+
     # Entries take turns in whole sequences, so each may get a few more than its share.
     rounding_tokens = (len(entries) + 1) * stage.seq_len
 

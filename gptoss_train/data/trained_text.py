@@ -31,20 +31,36 @@ _MAX_RETOKENIZED_BYTES = 64 * 10**6
 
 @dataclass(frozen=True)
 class TrainedText:
-    """One table of documents that some weights were trained on."""
+    """One table of documents that some weights were trained on.
 
-    stage: str | None  # It is None for what the weights saw before the run, and brought through init_from.
+    Attributes:
+        stage: The stage that trained on it, or None if the weights saw it before the run, through init_from.
+        record: The table's fingerprint and path.
+        documents: The documents that were long enough to be used, or None if the table cannot be found.
+    """
+
+    stage: str | None
     record: TableRecord
-    documents: DocumentTable | None  # It is None if the table cannot be found.
+    documents: DocumentTable | None
 
 
 def find_trained_text(
-    history: DataHistory, tokenizer: Tokenizer, preparer: DataPreparer, is_own_run: bool
+    history: DataHistory,
+    tokenizer: Tokenizer,
+    preparer: DataPreparer,
+    is_own_run: bool,
 ) -> list[TrainedText]:
     """Find the tables of every stage of a run that has begun, and those of the runs that its weights came from.
 
-    `is_own_run` says that `preparer` has the settings of that same run. A recorded table that the cache has lost is
-    then prepared again. For another run, that is done only if it is cheap.
+    Args:
+        history: The data history of one of the run's checkpoints.
+        tokenizer: The tokenizer in use.
+        preparer: The preparer of the present command.
+        is_own_run: Whether `preparer` has the settings of that same run. A recorded table that the cache has lost is
+            then prepared again. For another run, that is done only if it is cheap.
+
+    Returns:
+        One entry for each table, including the tables that cannot be found.
     """
     if history.record is None:
         corpora = _reopen_unrecorded_sources(history, tokenizer, preparer, is_own_run)
@@ -53,7 +69,16 @@ def find_trained_text(
     @cache
     def rebuild_tables(source: str) -> dict[str, DocumentTable]:
         rebuilder = preparer if is_own_run else _make_preparer_if_cheap(history, preparer)
-        return _rebuild_training_tables(rebuilder, tokenizer, history, source) if rebuilder else {}
+        return (
+            _rebuild_training_tables(
+                preparer=rebuilder,
+                tokenizer=tokenizer,
+                history=history,
+                name=source,
+            )
+            if rebuilder
+            else {}
+        )
 
     texts = []
     for record, stage in _list_recorded_tables(history, history.record).items():
@@ -74,14 +99,35 @@ def find_held_out_text(
     history: DataHistory,
     may_rebuild: bool = False,
 ) -> HeldOutText | None:
-    """Find a recorded held-out text. With `may_rebuild`, its source is prepared again if the cache has lost it."""
+    """Find a held-out text that a run has recorded. Returns None if it is gone or has changed.
+
+    Args:
+        record: The text's record.
+        preparer: Has the run's data settings and the cache.
+        tokenizer: The run's tokenizer.
+        history: The data history of the checkpoint which has the record.
+        may_rebuild: Whether to prepare the source again if the cache has lost the text.
+    """
     name = record.table.source
     documents = record.table.find(preparer.cache.root, tokenizer)
     if documents is None and may_rebuild:
-        corpus = reopen_source(preparer, tokenizer, history, name, may_tokenize=True, with_slices=False)
+        corpus = reopen_source(
+            preparer=preparer,
+            tokenizer=tokenizer,
+            history=history,
+            name=name,
+            may_tokenize=True,
+            with_slices=False,
+        )
         if corpus and corpus.held_out_table(name).fingerprint == record.fingerprint:
             skipped = np.array(record.skipped, np.uint64)
-            documents = exclude_from_held_out(preparer, corpus, name, skipped).held_out_table(name)
+            documents = exclude_from_held_out(
+                preparer=preparer,
+                corpus=corpus,
+                name=name,
+                hashes=skipped,
+            ).held_out_table(name)
+
     if documents is None:
         return None
     return HeldOutText(
@@ -97,7 +143,16 @@ def find_held_out_text(
 def find_dropping_texts(preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory) -> HeldOutSet:
     """Find the held-out texts because of which a run has dropped documents from its training tables."""
     records = history.record.list_dropping_texts() if history.record else []
-    texts = [find_held_out_text(record, preparer, tokenizer, history, may_rebuild=True) for record in records]
+    texts = [
+        find_held_out_text(
+            record=record,
+            preparer=preparer,
+            tokenizer=tokenizer,
+            history=history,
+            may_rebuild=True,
+        )
+        for record in records
+    ]
     return preparer.make_held_out_set([text for text in texts if text], tokenizer)
 
 
@@ -109,9 +164,18 @@ def reopen_source(
     may_tokenize: bool = False,
     with_slices: bool = True,
 ) -> Corpus | None:
-    """Open one source as a run took it. Without `with_slices`, only its held-out text is sure to be there.
+    """Open one source as a run took it, with nothing dropped from it.
 
-    Returns None if its inputs are gone, or if they are not tokenized and `may_tokenize` is off.
+    Args:
+        preparer: Has the run's data settings and the cache.
+        tokenizer: The run's tokenizer.
+        history: The data history of a checkpoint of the run, which has its slices.
+        name: The source.
+        may_tokenize: Whether to tokenize what the cache lacks.
+        with_slices: Whether the tables of the run's slices are needed, and not only the held-out text.
+
+    Returns:
+        A corpus of that one source, or None if its inputs are gone, or are not tokenized and may not be.
     """
     slices = (history.slices or {}).get(name)
     demand = None
@@ -122,7 +186,14 @@ def reopen_source(
             has_partial_index = slices and preparer.find_index(name, tokenizer, slices.blocks)
             if not has_partial_index and not preparer.find_index(name, tokenizer):
                 return None
-        corpus, _ = open_sources(preparer, tokenizer, tokenizer.size, trained=[], scored=[name], demand=demand)
+        corpus, _ = open_sources(
+            preparer=preparer,
+            tokenizer=tokenizer,
+            vocab_size=tokenizer.size,
+            trained=[],
+            scored=[name],
+            demand=demand,
+        )
     except UserError:
         return None
     return corpus
@@ -140,7 +211,10 @@ def _list_recorded_tables(history: DataHistory, record: DataRecord) -> dict[Tabl
 
 
 def _rebuild_training_tables(
-    preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory, name: str
+    preparer: DataPreparer,
+    tokenizer: Tokenizer,
+    history: DataHistory,
+    name: str,
 ) -> dict[str, DocumentTable]:
     """Prepare a source's training tables again, without what the run dropped. Returns them by their fingerprints."""
     corpus = reopen_source(preparer, tokenizer, history, name, may_tokenize=True)
@@ -152,7 +226,12 @@ def _rebuild_training_tables(
 
 
 def _make_preparer_if_cheap(history: DataHistory, current: DataPreparer) -> DataPreparer | None:
-    """Return a silent preparer of another run's sources in the current cache, if their files are local and small."""
+    """Return a silent preparer of another run's sources in the current cache, if their files are local and small.
+
+    Args:
+        history: The data history of the other run, which has its settings.
+        current: The preparer of the present command, whose cache and workers are used.
+    """
     names = set(history.sources())
     if history.record:
         names.update(record.table.source for record in history.record.list_dropping_texts())
@@ -182,9 +261,17 @@ def _is_local(preparer: DataPreparer, name: str) -> bool:
 
 
 def _reopen_unrecorded_sources(
-    history: DataHistory, tokenizer: Tokenizer, current: DataPreparer, is_own_run: bool
+    history: DataHistory,
+    tokenizer: Tokenizer,
+    current: DataPreparer,
+    is_own_run: bool,
 ) -> dict[str, Corpus | None]:
-    """Open the sources of a checkpoint that has no record, as far as they are already prepared or cheap."""
+    """Open the sources of a checkpoint that has no record, as far as they are already prepared or cheap.
+
+    Returns:
+        A corpus of one source for each name, or None if that cannot be opened. A source that would need the network may
+        be missing altogether.
+    """
     corpora: dict[str, Corpus | None] = {}
     with suppress(UserError):
         preparer = current if is_own_run else DataPreparer(history.data(), report=lambda _: None)
@@ -197,7 +284,13 @@ def _reopen_unrecorded_sources(
             rebuilder = _make_preparer_if_cheap(history, current)
             if rebuilder:
                 for name in missing:
-                    corpora[name] = reopen_source(rebuilder, tokenizer, history, name, may_tokenize=True)
+                    corpora[name] = reopen_source(
+                        preparer=rebuilder,
+                        tokenizer=tokenizer,
+                        history=history,
+                        name=name,
+                        may_tokenize=True,
+                    )
     return corpora
 
 
@@ -216,10 +309,17 @@ def _list_unrecorded_tables(history: DataHistory, corpora: dict[str, Corpus | No
                 yield TrainedText(stage, record, table.with_min_length(entry.min_length))
 
 
-def _have_slices_changed(tables: list[DocumentTable], history: DataHistory, name: str, stage: str, label: str) -> bool:
+def _have_slices_changed(
+    tables: list[DocumentTable],
+    history: DataHistory,
+    name: str,
+    stage: str,
+    label: str,
+) -> bool:
     """Compare an entry's tables with the fingerprints of its slices, which checkpoints have from format 4 on."""
     source_slices = (history.slices or {}).get(name)
     if source_slices is None:
         return False
     entry_slices = source_slices.stages.get(stage, {}).get(label, [])
-    return any(part.fingerprint != table.fingerprint for part, table in zip(entry_slices, tables, strict=False))
+    pairs = zip(entry_slices, tables, strict=False)
+    return any(part.fingerprint != table.fingerprint for part, table in pairs)

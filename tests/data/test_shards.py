@@ -149,3 +149,23 @@ def test_a_trillion_tokens_need_no_index_of_rows(tmp_path, seq_len, keep_whole, 
     lengths = [epochs.sequence(index).lengths for index in (0, 10**9, 2**50)]
     assert all(sum(each) > 0.98 * seq_len for each in lengths)
     assert hashlib.sha256(repr(lengths).encode()).hexdigest()[:16] == rows
+
+
+@pytest.mark.parametrize("name", ["shards_v1", "shards_v2", "prepared_v2", "prepared_v3", "prepared_v4"])
+def test_every_format_is_read_without_writing_to_its_folder(tmp_path, name):
+    """Migration happens in memory, so an old cache or prepared folder may be read-only."""
+    folder = shutil.copytree(FIXTURE.with_name(name), tmp_path / name)
+
+    def snapshot():
+        return {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
+
+    before = snapshot()
+    if name.startswith("shards"):
+        corpus = open_fixture(folder)
+    else:
+        data = DataConfig(kind="tokens", paths=[str(folder)], cache_dir=str(tmp_path / "cache"))
+        corpus = prepare(data, TokenizerConfig())
+    index = corpus.indexes["main"]
+    assert len(index.train.store.read(index.train.start(0), 2)) == 2
+    assert index.verify() > 0
+    assert snapshot() == before

@@ -55,15 +55,21 @@ class RowProblem(NamedTuple):
 class EncodedBatch:
     """A batch of input rows, ready to be appended to a shard.
 
-    `warnings` and `errors` have the first problem of each kind. Kinds and texts are stored in the shard's state.
+    Attributes:
+        documents: Document records, in which `skipped` is not set yet.
+        document_rows: The row of the batch that gave each document. The other rows are empty.
+        ids: The ids as they are stored.
+        row_count: The rows in the batch, including the empty ones.
+        warnings: The first problem of each kind. Kinds and texts are stored in the shard's state.
+        errors: Likewise, for problems that stop the work. Under reader version 1 they are only warnings.
     """
 
-    documents: NDArray[np.void]  # Document records, in which `skipped` is not set yet.
-    document_rows: NDArray[np.int64]  # The row of the batch that gave each document. The other rows are empty.
-    ids: NDArray[np.integer]  # The ids as they are stored.
+    documents: NDArray[np.void]
+    document_rows: NDArray[np.int64]
+    ids: NDArray[np.integer]
     row_count: int
     warnings: dict[str, RowProblem] = field(default_factory=dict)
-    errors: dict[str, RowProblem] = field(default_factory=dict)  # Under reader version 1 they are only warnings.
+    errors: dict[str, RowProblem] = field(default_factory=dict)
 
 
 class EncodeJob(NamedTuple):
@@ -103,6 +109,12 @@ class TextBatchEncoder:
             yield EncodeJob(partial(self._encode, batch, check_round_trip), size)
 
     def _encode(self, rows: list[bytes], check_round_trip: bool) -> EncodedBatch:
+        """Tokenize one batch. This runs on a worker thread.
+
+        Args:
+            rows: UTF-8 texts. An empty one stands for a row that gives no document.
+            check_round_trip: Whether to decode the ids again, in order to warn of a tokenizer that loses text.
+        """
         row_numbers = [number for number, row in enumerate(rows) if row]
         contents = [rows[number] for number in row_numbers]
         texts = [content.decode() for content in contents]
@@ -135,6 +147,7 @@ class TextBatchEncoder:
         )
 
     def _make_records(self, contents: list[bytes], token_lists: list[list[int]]) -> NDArray[np.void]:
+        """Return the record of each document, given its UTF-8 text and its ids with the separator."""
         dtype = LOSSY_DOCUMENT_DTYPE if self._lost_bytes else DOCUMENT_DTYPE
         documents = np.zeros(len(contents), dtype)
         documents["hash"] = [text_hash(content) for content in contents]
@@ -208,6 +221,12 @@ class ChatBatchEncoder:
 
 
 def _encode_conversations(encoder: ChatEncoder, rows: list[bytes]) -> EncodedBatch:
+    """Tokenize one batch of conversations. This runs on a worker thread.
+
+    Args:
+        encoder: Applies the chat template, and knows which tokens take a loss.
+        rows: Each is a `ConversationJson`, or is empty for a row that gives no document.
+    """
     document_rows = []
     hashes = []
     answer_hashes = []

@@ -31,9 +31,15 @@ from gptoss_train.data.tokenizer.decoded_text import FastDecoder
 
 Hashes = NDArray[np.uint64]
 
-# `document` is the document's own hash, and `hash` is that of one normalized text in it, of `size` bytes. `is_part`
-# marks a text that shares its document with others.
-ALIAS_DTYPE = np.dtype([("document", "<u8"), ("hash", "<u8"), ("size", "<u4"), ("is_part", "?")])
+# One alias. A document that is already one normalized text has none.
+ALIAS_DTYPE = np.dtype(
+    [
+        ("document", "<u8"),  # The document's own hash.
+        ("hash", "<u8"),  # The hash of one normalized text in the document.
+        ("size", "<u4"),  # The bytes of that text.
+        ("is_part", "?"),  # Whether the text shares its document with others.
+    ]
+)
 
 _BOUNDARY_ROLES = ("bos_token", "eos_token", "cls_token", "sep_token")  # These tokens divide the texts of a row.
 _BATCH_TOKENS = 2**19
@@ -46,16 +52,27 @@ def concatenate_hashes(arrays: Iterable[Hashes]) -> Hashes:
 
 
 def find_equal_pairs(values: Hashes, sorted_values: Hashes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return every pair (i, j) with `values[i] == sorted_values[j]`, as an array of i and an array of j."""
+    """Return every pair (i, j) with `values[i] == sorted_values[j]`, as an array of i and an array of j.
+
+    This is an inner join. For the values [7, 3] and the sorted values [3, 7, 7], it returns [0, 0, 1] and [1, 2, 0].
+    """
     first_matches = sorted_values.searchsorted(values)
     match_counts = sorted_values.searchsorted(values, "right") - first_matches
     pairs_before = np.cumsum(match_counts) - match_counts
     match_numbers = np.arange(match_counts.sum()) - pairs_before.repeat(match_counts)
-    return np.arange(len(values)).repeat(match_counts), first_matches.repeat(match_counts) + match_numbers
+    value_indices = np.arange(len(values)).repeat(match_counts)
+    sorted_indices = first_matches.repeat(match_counts) + match_numbers
+    return value_indices, sorted_indices
 
 
 class AliasFinder:
-    """Finds the aliases of shards, and keeps those of large shards in the cache."""
+    """Finds the aliases of shards, and keeps those of large shards in the cache.
+
+    Args:
+        tokenizer: The tokenizer that made the shards' ids.
+        cache: Where the aliases of large shards are kept. It may be read-only.
+        workers: How many shards are read at once.
+    """
 
     def __init__(self, tokenizer: Tokenizer, cache: DataCache, workers: int) -> None:
         self._tokenizer = tokenizer
@@ -63,7 +80,11 @@ class AliasFinder:
         self._workers = workers
 
     def find(self, shards: Sequence[Shard]) -> Iterator[NDArray[np.void]]:
-        """Yield the aliases of each shard. Conversations have none, as their turns are not texts of their own."""
+        """Yield the aliases of each shard. Conversations have none, as their turns are not texts of their own.
+
+        Yields:
+            One array of `ALIAS_DTYPE` for each shard of text or ids, in order. It is usually empty.
+        """
         shards = [shard for shard in shards if not shard.state.conversations]
         timer = ReportTimer()
         with ThreadPoolExecutor(self._workers, thread_name_prefix="aliases") as pool:
@@ -73,13 +94,17 @@ class AliasFinder:
                         f"Looking for copies of held-out text, in shard {first + 1:,} of {len(shards):,}"
                     )
                     timer.restart()
-                yield from pool.map(self._load_or_compute, shards[first : first + self._workers])
+                # Each thread gets one shard at a time, which bounds the results that wait in memory.
+                batch = shards[first : first + self._workers]
+                yield from pool.map(self._load_or_compute, batch)
 
     def _load_or_compute(self, shard: Shard) -> NDArray[np.void]:
+        """Return all aliases of one shard, from the cache if they are there. This runs on a worker thread."""
         state = shard.state
         identity = state.seals or str(shard.folder)
         key = digest(self._tokenizer.fingerprint, identity, state.documents, state.tokens)
         path = self._cache.record_path("aliases", key).with_suffix(".npz")
+
         # A file that is missing or damaged is made again.
         with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:
             return stored["aliases"]
@@ -100,12 +125,14 @@ class AliasFinder:
             starts = offsets % NO_SEPARATOR_FLAG
             stops = starts + records["length"] - 1  # This leaves out the separator.
             _, batch_firsts = np.unique(starts // _BATCH_TOKENS, return_index=True)
-            for first, end in pairwise([*batch_firsts.tolist(), len(starts)]):
+            batch_bounds = [*batch_firsts.tolist(), len(starts)]
+            for first, end in pairwise(batch_bounds):
                 batch_start = int(starts[first])
                 token_count = int(stops[end - 1]) - batch_start
                 if not token_count:
                     continue
-                ids = np.frombuffer(reader.read(batch_start * dtype.itemsize, token_count * dtype.itemsize), dtype)
+                data = reader.read(batch_start * dtype.itemsize, token_count * dtype.itemsize)
+                ids = np.frombuffer(data, dtype)
                 yield self._normalizer.find_aliases(
                     ids=unmask(ids) if dtype.kind == "i" else ids,
                     hashes=records["hash"][first:end],
@@ -134,19 +161,35 @@ class _DocumentNormalizer:
         self._is_chat_marker &= ~self._is_boundary
 
         tokens = tokenizer.token_utf8
-        self._needs_normalizing = self._is_boundary | np.array([b"\r" in token for token in tokens])
+        has_carriage_return = np.array([b"\r" in token for token in tokens])
+        self._needs_normalizing = self._is_boundary | has_carriage_return
+
         # Only a visible ASCII character is certain not to be white space.
         self._may_begin_blank = np.array([not b"!" <= token[:1] <= b"~" for token in tokens])
         self._may_end_blank = np.array([not b"!" <= token[-1:] <= b"~" for token in tokens])
 
     def find_aliases(
-        self, ids: NDArray[np.integer], hashes: Hashes, starts: NDArray[np.int64], stops: NDArray[np.int64]
+        self,
+        ids: NDArray[np.integer],
+        hashes: Hashes,
+        starts: NDArray[np.int64],
+        stops: NDArray[np.int64],
     ) -> NDArray[np.void]:
-        """Return the aliases of the documents `ids[start:stop]`, which have these hashes."""
-        is_candidate = self._may_begin_blank[ids.take(starts, mode="clip")] | self._may_end_blank[ids[stops - 1]]
+        """Return the aliases of the documents `ids[start:stop]`, as records of `ALIAS_DTYPE`.
+
+        Args:
+            ids: [tokens], without masks.
+            hashes: [documents], the hash of each document.
+            starts: [documents], rising offsets into `ids`.
+            stops: [documents], the end of each document, before its separator.
+        """
+        first_ids = ids.take(starts, mode="clip")
+        last_ids = ids[stops - 1]
+        is_candidate = self._may_begin_blank[first_ids] | self._may_end_blank[last_ids]
         is_candidate |= _any_in_ranges(self._needs_normalizing[ids], starts, stops)
         if not is_candidate.any():
             return np.empty(0, ALIAS_DTYPE)
+
         # The markers of a chat template would make a shared system prompt look like a text of its own.
         is_candidate &= ~_any_in_ranges(self._is_chat_marker[ids], starts, stops)
 
@@ -154,7 +197,8 @@ class _DocumentNormalizer:
         boundaries = np.flatnonzero(self._is_boundary[ids])
         text_starts = np.union1d(starts, boundaries + 1)
         documents = starts.searchsorted(text_starts, "right") - 1
-        next_boundaries = np.append(boundaries, len(ids))[boundaries.searchsorted(text_starts)]
+        boundaries_and_end = np.append(boundaries, len(ids))
+        next_boundaries = boundaries_and_end[boundaries.searchsorted(text_starts)]
         text_stops = np.minimum(next_boundaries, stops[documents])
 
         is_kept = is_candidate[documents] & (text_starts < text_stops)
@@ -167,7 +211,8 @@ class _DocumentNormalizer:
         aliases["hash"] = np.array([text_hash(text) for text in texts], np.uint64)
         aliases["size"] = [len(text) for text in texts]
         aliases["is_part"] = np.bincount(documents)[documents] > 1
-        return aliases[(aliases["hash"] != aliases["document"]) & (aliases["size"] > 0)]
+        differs_from_document = aliases["hash"] != aliases["document"]
+        return aliases[differs_from_document & (aliases["size"] > 0)]
 
 
 def _any_in_ranges(flags: NDArray[np.bool_], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -177,10 +222,15 @@ def _any_in_ranges(flags: NDArray[np.bool_], starts: NDArray[np.int64], stops: N
 
 
 class ConversationHashes(NamedTuple):
-    """The hashes of some conversations, one for each input row."""
+    """The hashes of some conversations, one for each input row.
 
-    rows: Hashes  # [conversations]
-    answers: Hashes  # [conversations, MAX_ANSWER_HASHES], with the last answer in the last column.
+    Attributes:
+        rows: [conversations]
+        answers: [conversations, MAX_ANSWER_HASHES], with the last answer in the last column.
+    """
+
+    rows: Hashes
+    answers: Hashes
 
     def last_answers(self) -> tuple[Hashes, Hashes]:
         """Return the hash of each row, and beside it that of its last answer."""
@@ -190,7 +240,8 @@ class ConversationHashes(NamedTuple):
         """Return the hash of a row once for each of its answers, and beside it that of the answer."""
         is_not_padding = np.ones(self.answers.shape, bool)
         is_not_padding[:, 1:] = self.answers[:, 1:] != self.answers[:, :-1]
-        return self.rows.repeat(is_not_padding.sum(axis=1)), self.answers[is_not_padding]
+        answer_counts = is_not_padding.sum(axis=1)
+        return self.rows.repeat(answer_counts), self.answers[is_not_padding]
 
 
 def _read_conversations(store: TokenStore) -> Iterator[ConversationHashes]:
@@ -204,7 +255,13 @@ def _read_conversations(store: TokenStore) -> Iterator[ConversationHashes]:
 
 
 def select_conversations(store: TokenStore, hashes: Iterable[Hashes], below: int = 0) -> Iterator[ConversationHashes]:
-    """Yield the conversations of a store that have one of these hashes, or a hash less than `below`."""
+    """Yield the conversations of a store that have one of these hashes, or a hash less than `below`.
+
+    Args:
+        store: The shards. Only those that have the hashes of answers are read.
+        hashes: Arrays of hashes of rows. They are not consumed if the store has no conversations.
+        below: The bound of a held-out share, as in `HoldoutRule`.
+    """
     if not any(shard.state.has_answers for shard in store.shards):
         return
     wanted = concatenate_hashes(hashes)
@@ -214,7 +271,11 @@ def select_conversations(store: TokenStore, hashes: Iterable[Hashes], below: int
 
 
 class HeldOutConversations:
-    """Held-out conversations, indexed by their answers in order to find their copies."""
+    """Held-out conversations, indexed by their answers in order to find their copies.
+
+    The hash of an answer also covers the messages before it. So a conversation that is cut short shares its last answer
+    with some answer of the original, and one that is continued has the original's last answer among its own.
+    """
 
     def __init__(self, chunks: Iterable[ConversationHashes]) -> None:
         chunks = list(chunks)
@@ -228,7 +289,10 @@ class HeldOutConversations:
         self._by_any_answer = _RowsByAnswer(*held_out.all_answers())
 
     def find_copies(self, store: TokenStore) -> tuple[Hashes, Hashes]:
-        """Return the hashes of the copies in a store, and beside each that of a held-out conversation it copies."""
+        """Return the hashes of the copies in a store, and beside each that of a held-out conversation it copies.
+
+        The two arrays have one length. A held-out conversation that is itself in the store counts as its own copy.
+        """
         matches = []
         if not self._is_empty:
             for conversations in _read_conversations(store):

@@ -52,7 +52,21 @@ def write_prepared_folder(
     tokenizer: Tokenizer,
     tokenizer_config: TokenizerConfig,
 ) -> bool:
-    """Copy the indexed sources and the tokenizer to `out`. Returns False if it already holds them, undamaged."""
+    """Copy indexed sources and their tokenizer into a prepared folder.
+
+    Args:
+        out: The folder. It must be new, empty, or an earlier output of this function.
+        preparer: The preparer that made the indexes, which knows the sources' settings and inputs.
+        indexes: The indexes of whole sources, by name.
+        tokenizer: The tokenizer that made their ids.
+        tokenizer_config: The settings that gave that tokenizer. A run with the same ones uses the folder's copy.
+
+    Returns:
+        False if `out` already held the same data, undamaged, and True if it was written.
+
+    Raises:
+        UserError: If `out` holds other data, lacks the space, or cannot be written.
+    """
     content = _content_digest(indexes, tokenizer, preparer.data.reader_version)
     # Files may have appeared there while the data was being prepared.
     check_destination(out, preparer.cache.root)
@@ -97,12 +111,18 @@ def _is_earlier_output(out: Path, names: set[str]) -> bool:
 
 def _content_digest(indexes: dict[str, SourceIndex], tokenizer: Tokenizer, reader_version: int) -> str:
     """Return a digest of all in a prepared folder that affects training."""
-    tables = {name: (index.train.fingerprint, index.held_out.fingerprint) for name, index in indexes.items()}
-    shards = [shard for index in indexes.values() for shard in index.shards]
+    tables = {}
+    shards = []
+    for name, index in indexes.items():
+        tables[name] = (index.train.fingerprint, index.held_out.fingerprint)
+        shards += index.shards
+
     has_conversations = any(shard.state.conversations for shard in shards)
     fingerprint = tokenizer.fingerprint_for("chat" if has_conversations else "tokens")
+
     # Where there may be loss masks, the version of the readers decides which tokens take a loss.
-    if any(shard.state.dtype == MASKED_TOKEN_DTYPE and not shard.is_in_place for shard in shards):
+    copied_dtypes = {shard.state.dtype for shard in shards if not shard.is_in_place}
+    if MASKED_TOKEN_DTYPE in copied_dtypes:
         return digest(fingerprint, tables, reader_version)
     return digest(fingerprint, tables)
 
@@ -145,6 +165,7 @@ def _replacing_content(out: Path) -> Iterator[None]:
 
 
 def _delete_content(out: Path) -> None:
+    """Delete what this module writes before the manifest, and nothing else."""
     for name in _CONTENT_ENTRIES:
         path = out / name
         if path.is_dir():
@@ -154,21 +175,39 @@ def _delete_content(out: Path) -> None:
 
 
 def _count_stored_bytes(index: SourceIndex) -> int:
+    """Return about how many bytes the copy of a source takes."""
     shard_bytes = sum(sum(shard.file_sizes.values()) for shard in index.shards)
     return shard_bytes + sum(file.size for file in index.files.values())
 
 
-def _write_source(out: Path, number: int, name: str, index: SourceIndex, preparer: DataPreparer) -> dict[str, Any]:
-    """Copy the shards and the index of one source, and record its origins. Returns its entry in the manifest."""
+def _write_source(
+    out: Path,
+    number: int,
+    name: str,
+    index: SourceIndex,
+    preparer: DataPreparer,
+) -> dict[str, Any]:
+    """Copy the shards and the index of one source, and record the inputs that each shard came from.
+
+    Args:
+        out: The prepared folder.
+        number: The source's number in it, which names its files. The source's name might not be a valid path.
+        name: The source's name in `preparer`.
+        index: The source's index.
+        preparer: Knows the source's settings and inputs.
+
+    Returns:
+        The source's entry in the manifest, with the size of each of its files.
+    """
     copies = []
     for shard_number, indexed in enumerate(index.indexed_shards):
         shard = _copy_shard(indexed.shard, out / "shards" / shard_name(number, shard_number))
         copies.append(indexed._replace(shard=shard))
 
     index_folder = out / "indexes" / str(number)
-    checksums = {
-        file_name: _copy_file(file, file.size, index_folder / file_name) for file_name, file in index.files.items()
-    }
+    checksums = {}
+    for file_name, file in index.files.items():
+        checksums[file_name] = _copy_file(file, file.size, index_folder / file_name)
     index_record = {
         "copies": index.copies,
         "seals": checksums,
@@ -179,7 +218,8 @@ def _write_source(out: Path, number: int, name: str, index: SourceIndex, prepare
 
     origins_name = f"origins/{number}.json"
     list_inputs = preparer.shard_inputs(name, index)
-    write_record(out / origins_name, {"shards": [list_inputs(shard_number) for shard_number in range(len(copies))]})
+    origins = [list_inputs(shard_number) for shard_number in range(len(copies))]
+    write_record(out / origins_name, {"shards": origins})
 
     paths = [out / origins_name, *sorted(index_folder.iterdir())]
     for copy in copies:
@@ -195,11 +235,14 @@ def _write_source(out: Path, number: int, name: str, index: SourceIndex, prepare
 
 def _copy_shard(shard: Shard, folder: Path) -> Shard:
     """Copy the valid part of a shard. An in-place shard gets the ids of the user's file, without its header."""
-    checksums = {name: _copy_file(shard.file(name), size, folder / name) for name, size in shard.file_sizes.items()}
+    checksums = {}
+    for name, size in shard.file_sizes.items():
+        checksums[name] = _copy_file(shard.file(name), size, folder / name)
     state = replace(shard.state, seals=checksums, offset=0 if shard.is_in_place else None)
     return Shard(folder, state, shard.repair)
 
 
 def _copy_file(file: ChecksummedFile, size: int, path: Path) -> Checksum:
+    """Copy the first `size` bytes of a file to `path`, verifying them, and return the checksum of the copy."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return write_checksummed(path, file.chunks(size))

@@ -2,6 +2,10 @@
 
 The choice rests on a hash of each text: the documents with the lowest hashes are held out. Copies of a document
 therefore fall on the same side, whatever files they are in.
+
+The choice is made before the source is tokenized, from a survey of its first `SURVEY_BYTES`. For a small source that is
+all of it, and the share is then met closely. For a large one the share is a fraction of the range of hashes, which a
+document can be tested against without knowing any other.
 """
 
 import hashlib
@@ -49,8 +53,11 @@ def text_inputs(inputs: Sequence[SourceInput]) -> list[TextInput]:
 class HoldoutRule:
     """Says which documents of a source are held out. By default none is. The field names are stored.
 
-    Documents whose hash is less than `below` are held out whole. One further document may be *cut*: if it is too large
-    to hold out whole, as a corpus's only book is, it is held out from byte `cut_at` on.
+    Attributes:
+        below: Documents with a lower hash are held out whole.
+        cut_hash: The hash of one further document, which is *cut*: it is too large to hold out whole, as a corpus's
+            only book is.
+        cut_at: The byte from which that document is held out.
     """
 
     below: int = 0
@@ -70,8 +77,11 @@ class HoldoutRule:
 class TextSample:
     """Iterates over about `budget` bytes of text, from inputs that are ordered by their content and not their names.
 
-    Under `max_tokens` the sample is the source's beginning instead, as the rest is never read. A token is at least a
-    byte, so no more than `max_tokens` bytes are taken.
+    Args:
+        inputs: The inputs. Each gives its first documents, up to a share of the budget that follows its size.
+        budget: The bytes of text to take. The last document may go beyond it.
+        max_tokens: If it is set, the sample is the source's beginning instead, as the rest is never read. A token is at
+            least a byte, so no more than so many bytes are taken.
     """
 
     def __init__(self, inputs: list[TextInput], budget: int, max_tokens: float | None) -> None:
@@ -103,7 +113,10 @@ class TextSample:
 
 
 class HeldOutFilter:
-    """Recognizes the text that several sources hold out, as far as that can be known before they are tokenized."""
+    """Recognizes the text that several sources hold out, as far as that can be known before they are tokenized.
+
+    It keeps held-out text out of the sample from which a BPE learns. overlap.py does the same for training, on tokens.
+    """
 
     def __init__(self) -> None:
         self._below = 0  # Every document with a lower hash counts as held out.
@@ -119,7 +132,13 @@ class HeldOutFilter:
             self._add_texts(text_input.texts())
 
     def add_share(self, rule: HoldoutRule, inputs: list[TextInput], max_tokens: float | None) -> None:
-        """Hold out the share that `rule` takes of a source's training inputs."""
+        """Hold out the share that `rule` takes of a source's training inputs.
+
+        Args:
+            rule: The source's rule.
+            inputs: The source's training inputs, of which a sample is read to learn the held-out texts themselves.
+            max_tokens: The source's setting of that name.
+        """
         if rule.cut_hash is not None:
             earlier_cut = self._cut_at.get(rule.cut_hash, rule.cut_at)
             self._cut_at[rule.cut_hash] = min(earlier_cut, rule.cut_at)
@@ -149,21 +168,42 @@ class HeldOutFilter:
 
     def _is_copy(self, answers: list[int]) -> bool:
         """Return whether a conversation's last answer is held out, or it has the last answer of a held-out one."""
-        return not self._answers.isdisjoint(answers[-1:]) or not self._last_answers.isdisjoint(answers)
+        is_shorter_copy = not self._answers.isdisjoint(answers[-1:])
+        is_longer_copy = not self._last_answers.isdisjoint(answers)
+        return is_shorter_copy or is_longer_copy
 
 
 @dataclass(frozen=True)
 class _Survey:
-    """The distinct documents in a sample of a source, by rising hash."""
+    """The distinct documents in a sample of a source, by rising hash.
+
+    Attributes:
+        hashes: The hash of each document.
+        sizes: The bytes of each.
+        counts: How often each occurs.
+        is_complete: Whether the sample was the whole source.
+    """
 
     hashes: list[int]
-    sizes: NDArray[np.int64]  # In bytes.
-    counts: NDArray[np.intp]  # How often each occurs.
-    is_complete: bool  # Whether the sample was the whole source.
+    sizes: NDArray[np.int64]
+    counts: NDArray[np.intp]
+    is_complete: bool
 
 
-def make_holdout_rule(cache: DataCache, key: str, inputs: list[TextInput], config: SourceConfig) -> HoldoutRule:
-    """Return the rule that the cache has under `key`, and choose it first if it has none."""
+def make_holdout_rule(
+    cache: DataCache,
+    key: str,
+    inputs: list[TextInput],
+    config: SourceConfig,
+) -> HoldoutRule:
+    """Return the rule that the cache has under `key`, and choose it first if it has none.
+
+    Args:
+        cache: The rule is stored there, so every job and every later launch holds out the same text.
+        key: A digest of the inputs and of the settings that affect the choice.
+        inputs: The source's training inputs, as text.
+        config: The source's settings, which give `val_fraction`, `max_tokens` and its kind.
+    """
     path = cache.record_path("holdout", key)
     record = cache.read_or_compute(path, lambda: asdict(_choose_rule(inputs, config)))
     return HoldoutRule(**record)
@@ -208,10 +248,15 @@ def _survey(inputs: list[TextInput], config: SourceConfig) -> _Survey | None:
             sizes.append(len(text))
         if sample.is_complete:
             break
+
     if not hashes:
         return None
 
-    distinct, first_occurrences, counts = np.unique(np.array(hashes, np.uint64), return_index=True, return_counts=True)
+    distinct, first_occurrences, counts = np.unique(
+        np.array(hashes, np.uint64),
+        return_index=True,
+        return_counts=True,
+    )
     return _Survey(
         hashes=distinct.tolist(),
         sizes=np.array(sizes, np.int64)[first_occurrences],
@@ -220,14 +265,27 @@ def _survey(inputs: list[TextInput], config: SourceConfig) -> _Survey | None:
     )
 
 
-def _rule_for_large_source(survey: _Survey, share: float, target_bytes: float, may_cut: bool) -> HoldoutRule:
-    """Take `share` of the range of hashes. The sample only proves that neither side is empty."""
+def _rule_for_large_source(
+    survey: _Survey,
+    share: float,
+    target_bytes: float,
+    may_cut: bool,
+) -> HoldoutRule:
+    """Take `share` of the range of hashes. The sample only proves that neither side is empty.
+
+    Args:
+        survey: A sample of the source.
+        share: The fraction of the text to hold out.
+        target_bytes: That fraction of the sample, in bytes.
+        may_cut: Whether a document may be cut in two. Conversations and documents with loss masks may not.
+    """
     below = int(share * 2**64)
     lowest_hash = survey.hashes[0]
     if not may_cut:
         return HoldoutRule(below=max(below, lowest_hash + 1))
     if lowest_hash < below <= survey.hashes[-1]:
         return HoldoutRule(below=below)
+
     # One side has none of the sampled documents, so a document is cut to give it some text.
     size = survey.sizes[0]
     return HoldoutRule(

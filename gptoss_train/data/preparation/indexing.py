@@ -37,7 +37,13 @@ def write_index(
 ) -> None:
     """Write the index of `shards` atomically.
 
-    `extent_fields` join its record. They are empty unless the index has only a random part of its source.
+    Args:
+        folder: The index's folder, which must not exist.
+        shards: The training shards, and then the shards of any held-out inputs.
+        holdout: The share of the training shards that is held out.
+        tokenizer: The tokenizer that made the ids. It finds the token at which a document is cut.
+        extent_fields: Further fields of index.json. There are none unless the index has only a random part of its
+            source.
     """
     splitter = _TrainHeldOutSplitter(shards, holdout, tokenizer)
     # Of each kind, the warning of the first shard is kept.
@@ -58,8 +64,20 @@ def write_index(
         write_record(temporary / INDEX_FILE, record)
 
 
-def make_selection(cache: DataCache, key: str, index: SourceIndex, read_chunks: ReadChunksFn) -> Selection:
-    """Open the selection from `index` that the cache has under `key`, and first write it if the cache lacks it."""
+def make_selection(
+    cache: DataCache,
+    key: str,
+    index: SourceIndex,
+    read_chunks: ReadChunksFn,
+) -> Selection:
+    """Open the selection from `index` that the cache has under `key`, and first write it if the cache lacks it.
+
+    Args:
+        cache: The cache that holds the selection. The index may be elsewhere, as in a prepared folder.
+        key: A digest of the index and of what is selected.
+        index: The index whose shards hold the documents.
+        read_chunks: Yields the selected documents, in any order. It is called twice if the selection is written.
+    """
     folder = cache.index_folder(key)
     selection = open_selection(folder, index)
     if selection is not None:
@@ -71,6 +89,7 @@ def make_selection(cache: DataCache, key: str, index: SourceIndex, read_chunks: 
             with atomic_directory(folder) as temporary:
                 checksums = write_sorted_table(temporary, SELECTED_SIDE, read_chunks)
                 write_record(temporary / INDEX_FILE, {"seals": checksums, "index": str(index.location.folder)})
+
     selection = open_selection(folder, index)
     assert selection is not None
     return selection
@@ -93,7 +112,8 @@ class _TrainHeldOutSplitter:
     def train_chunks(self) -> Iterator[DocumentChunk]:
         """Yield the training documents."""
         for chunk in self._read_chunks(from_held_out_inputs=False):
-            lengths = np.where(self._is_excluded(chunk.hashes), 0, self._training_lengths(chunk))
+            is_copy = self._is_excluded(chunk.hashes)
+            lengths = np.where(is_copy, 0, self._training_lengths(chunk))
             yield chunk.shortened(lengths)
 
     def held_out_chunks(self) -> Iterator[DocumentChunk]:
@@ -112,10 +132,13 @@ class _TrainHeldOutSplitter:
         """Count the documents of the training inputs that are dropped as copies of held-out ones."""
         if not len(self._excluded_hashes):
             return 0
-        chunks = self._read_chunks(from_held_out_inputs=False)
-        return sum(int(self._is_excluded(chunk.hashes).sum()) for chunk in chunks)
+        copies = 0
+        for chunk in self._read_chunks(from_held_out_inputs=False):
+            copies += int(self._is_excluded(chunk.hashes).sum())
+        return copies
 
     def _read_chunks(self, from_held_out_inputs: bool) -> Iterator[DocumentChunk]:
+        """Yield the documents of the held-out inputs, or those of the training inputs, in their stored order."""
         for indexed, shard_address in zip(self._shards, self._store.starts, strict=False):
             if indexed.is_held_out != from_held_out_inputs:
                 continue
@@ -131,8 +154,15 @@ class _TrainHeldOutSplitter:
         chunks = self._read_chunks(from_held_out_inputs=True)
         held_out_hashes = np.unique(concatenate_hashes(chunk.hashes for chunk in chunks))
         below = self._holdout.below
-        conversations = HeldOutConversations(select_conversations(self._store, [held_out_hashes], below))
+        conversations = HeldOutConversations(
+            select_conversations(
+                store=self._store,
+                hashes=[held_out_hashes],
+                below=below,
+            )
+        )
         copies, _ = conversations.find_copies(self._store)
+
         # A copy with a lower hash is held out itself.
         return np.union1d(held_out_hashes, copies[copies >= np.uint64(below)])
 
@@ -141,7 +171,8 @@ class _TrainHeldOutSplitter:
         if self._holdout.cut_hash is None:
             return 0
         for chunk in self._read_chunks(from_held_out_inputs=False):
-            matches = chunk.select(chunk.hashes == np.uint64(self._holdout.cut_hash))
+            is_cut = chunk.hashes == np.uint64(self._holdout.cut_hash)
+            matches = chunk.select(is_cut)
             if len(matches.hashes):
                 ids = self._store.read(int(matches.starts[0]), int(matches.lengths[0]))
                 byte_ends = np.cumsum(tokenizer.token_byte_lengths()[ids])
@@ -151,6 +182,7 @@ class _TrainHeldOutSplitter:
         return 0
 
     def _is_excluded(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        """Return whether each of these documents of the training inputs is a copy of a held-out one."""
         return self._excluded_hashes.searchsorted(hashes, "right") > self._excluded_hashes.searchsorted(hashes)
 
     def _training_lengths(self, chunk: DocumentChunk) -> NDArray[np.int64]:
@@ -159,4 +191,5 @@ class _TrainHeldOutSplitter:
         if self._holdout.cut_hash is not None:
             is_cut = chunk.hashes == np.uint64(self._holdout.cut_hash)
             lengths = np.where(is_cut, np.minimum(self._cut_token, lengths), lengths)
-        return np.where(chunk.hashes < np.uint64(self._holdout.below), 0, lengths)
+        is_held_out = chunk.hashes < np.uint64(self._holdout.below)
+        return np.where(is_held_out, 0, lengths)

@@ -1,4 +1,13 @@
-"""One interface to every kind of input: text, conversations, tables of ids and binary files of ids."""
+"""One interface to every kind of input, for the shard builder and for the choice of held-out text.
+
+| Input | Its rows | Encoded by |
+| --- | --- | --- |
+| `TextInput` | UTF-8 text | `TextBatchEncoder` |
+| `ChatInput` | Conversations as JSON | `ChatBatchEncoder` |
+| `TokenRowsInput` | Masked ids | `IdBatchEncoder`, which copies them |
+| `ArrayInput` with mask files | Masked ids | `IdBatchEncoder`, which copies them |
+| `ArrayInput` without | None, as it is read in spans | `IdBatchEncoder`, which leaves it in place |
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
@@ -22,7 +31,16 @@ _MASK_PROBE_ROWS = 256  # The rows of a table that are read to tell whether it h
 
 
 class InputReader:
-    """Reads and encodes the inputs of one source with one tokenizer. `key` is the source's key in the settings."""
+    """Reads and encodes the inputs of one source with one tokenizer.
+
+    Args:
+        key: The source's key in the settings, such as data.sources.books, for errors.
+        config: The source's settings.
+        tokenizer: The tokenizer that makes the ids, or that made them.
+
+    Attributes:
+        fingerprint: A digest of all in the tokenizer that affects this kind of source. It is part of each shard's key.
+    """
 
     def __init__(self, key: str, config: SourceConfig, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -63,7 +81,13 @@ class InputReader:
         return self._id_encoder.jobs_for_rows(rows)
 
     def jobs_for_array(self, array: TokenArray, position: int, documents_before: int) -> Iterator[EncodeJob]:
-        """Yield the jobs for a binary file that stays in place, from id `position` on."""
+        """Yield the jobs for a binary file that stays in place.
+
+        Args:
+            array: The file.
+            position: The offset, in ids, up to which earlier work has read it.
+            documents_before: The documents before that offset, including the blank ones.
+        """
         return self._id_encoder.jobs_for_spans(array, self._scan(array, position, documents_before))
 
     def may_have_mask(self, source_input: SourceInput) -> bool:
@@ -83,7 +107,10 @@ class InputReader:
         return not any(mask.label.endswith(DATATROVE_MASK) for mask in masks)
 
     def as_text(self, source_input: SourceInput) -> TextInput:
-        """View any input as text. Ids are decoded, so the same documents are held out whichever way they come."""
+        """View any input as text. Ids are decoded, so the same documents are held out whichever way they come.
+
+        A blank document of ids gives an empty text, as an empty row of a text file does.
+        """
         if isinstance(source_input, TextInput):
             return source_input
         return TextInput(
@@ -96,9 +123,15 @@ class InputReader:
         )
 
     def _scan(self, array: TokenArray, position: int = 0, documents_before: int = 0) -> Iterator[TokenSpan]:
+        """Yield the spans of a binary file, and refuse a document beyond the source's max_document_mb."""
         # A token is at least a byte, so the limit on bytes also bounds the tokens.
         max_document_tokens = int(self._config.max_document_mb * 1e6)
-        scanner = ArrayScanner(array, self.tokenizer.separator, max_document_tokens, self._key)
+        scanner = ArrayScanner(
+            array=array,
+            separator=self.tokenizer.separator,
+            max_document_tokens=max_document_tokens,
+            key=self._key,
+        )
         return scanner.spans(position, documents_before)
 
     def _scan_checked(self, array: TokenArray) -> Iterator[TokenSpan]:
@@ -112,11 +145,14 @@ class InputReader:
         documents_before = 0
         for span in self._scan_checked(array):
             for error in self._id_encoder.find_span_errors(array, span).values():
-                raise UserError(f"Document {documents_before + error.row + 1:,} of {array.label} {error.text}")
+                document_number = documents_before + error.row + 1
+                raise UserError(f"Document {document_number:,} of {array.label} {error.text}")
+
             ids = span.ids.astype(np.int32)
             loss_masks = [mask.read_loss_mask(span.position, ids) for mask in array.masks]
             takes_loss = np.logical_and.reduce(loss_masks)
-            yield from np.split(np.where(takes_loss, ids, ~ids), span.ends[:-1])
+            masked_ids = np.where(takes_loss, ids, ~ids)
+            yield from np.split(masked_ids, span.ends[:-1])
             documents_before += len(span.ends)
 
     def _has_masks(self, source_input: SourceInput) -> bool:

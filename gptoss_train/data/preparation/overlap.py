@@ -1,7 +1,14 @@
 """Finds, in any table of training documents, the text that any source holds out.
 
 Each source chooses its own held-out text, so sources that share documents can disagree. All held-out documents go into
-one sorted set, and each training table is read once against it. duplicates.py finds the same text in other forms.
+one sorted set, and each training table is read once against it. The cost therefore grows with the number of sources,
+and not with the number of pairs of them.
+
+A training document is matched in one of two ways:
+
+- It has the hash of a held-out document. It is then dropped, or cut short if only the end of that one is held out.
+- It has the same text in another form, which duplicates.py finds. Those matches are worked out for each table, and are
+  then looked up by the training document's hash just like the others.
 """
 
 import hashlib
@@ -26,23 +33,38 @@ from gptoss_train.data.preparation.duplicates import (
 from gptoss_train.data.store.index import DocumentChunk, DocumentTable, SourceIndex
 from gptoss_train.data.store.shards import CHUNK_DOCUMENTS, NO_SEPARATOR_FLAG, Shard
 
-# An entry says that a document with this `hash` has, from `first_token` on, the text of the held-out document whose
-# hash is `held_out`. `owner` is the number of the `HeldOutText` that this document belongs to.
-_ENTRY_DTYPE = np.dtype([("hash", "<u8"), ("held_out", "<u8"), ("first_token", "<i8"), ("owner", "<i4")])
+# An entry says that any training document with a certain hash has held-out text.
+_ENTRY_DTYPE = np.dtype(
+    [
+        ("hash", "<u8"),  # The hash of the training document.
+        ("held_out", "<u8"),  # The hash of the held-out document whose text it has.
+        ("first_token", "<i8"),  # The token of the training document at which that text begins.
+        ("owner", "<i4"),  # The number of the `HeldOutText` that the held-out document belongs to.
+    ]
+)
 # A packed row begins and ends in mid-text, and a shorter piece says nothing about the document that it came from.
 _MIN_PART_BYTES = 32
 
 
 @dataclass(frozen=True)
 class HeldOutText:
-    """The documents that one source holds out."""
+    """The documents that one source holds out.
+
+    Attributes:
+        source: The source's name.
+        documents: The table of its held-out documents.
+        cut_hash: The hash of the one document of which only the end is held out.
+        cut_at: The tokens before that end.
+        is_share: Whether it was chosen among the source's training inputs.
+        is_exact: Whether only documents with the same hash count as copies, as under reader version 1.
+    """
 
     source: str
     documents: DocumentTable
-    cut_hash: int | None = None  # The hash of the one document of which only the end is held out.
-    cut_at: int = 0  # The tokens before that end.
-    is_share: bool = False  # Whether it was chosen among the source's training inputs.
-    is_exact: bool = False  # Whether only documents with the same hash count as copies, as under reader version 1.
+    cut_hash: int | None = None
+    cut_at: int = 0
+    is_share: bool = False
+    is_exact: bool = False
 
     @property
     def key(self) -> str:
@@ -65,11 +87,24 @@ class HeldOutText:
 
     def first_held_out_tokens(self, hashes: Hashes) -> NDArray[np.int64]:
         """Return the token from which each of these documents is held out."""
-        return np.where(hashes == np.uint64(self.cut_hash or 0), self.cut_at, 0)
+        is_cut = hashes == np.uint64(self.cut_hash or 0)
+        return np.where(is_cut, self.cut_at, 0)
 
 
-def make_held_out_text(source: str, documents: DocumentTable, index: SourceIndex, is_exact: bool) -> HeldOutText:
-    """Describe the held-out `documents` of an index, and find the one that is cut in two, if any is."""
+def make_held_out_text(
+    source: str,
+    documents: DocumentTable,
+    index: SourceIndex,
+    is_exact: bool,
+) -> HeldOutText:
+    """Describe the held-out `documents` of an index, and find the one that is cut in two, if any is.
+
+    Args:
+        source: The source's name.
+        documents: The index's held-out table, or a selection from it.
+        index: The source's index.
+        is_exact: As in `HeldOutText`.
+    """
     if not documents or index.has_held_out_inputs:
         return HeldOutText(source, documents, is_exact=is_exact)
 
@@ -77,6 +112,7 @@ def make_held_out_text(source: str, documents: DocumentTable, index: SourceIndex
     highest_hash, start = max(map(_find_highest_hash, documents.chunks()))
     shard_number = documents.store.shard_at(start)
     offset = start % NO_SEPARATOR_FLAG - documents.store.starts[shard_number]
+
     # It is cut if it begins within one of the documents that its shard lists.
     for records, document_offsets in index.shards[shard_number].documents():
         tokens_before = offset - document_offsets % NO_SEPARATOR_FLAG
@@ -101,11 +137,17 @@ def _find_highest_hash(chunk: DocumentChunk) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Overlap:
-    """How a training table overlaps with held-out text. The field names are stored."""
+    """How a training table overlaps with held-out text. The field names are stored.
 
-    documents: int  # The training documents that have held-out text.
-    key: str  # A digest of what is left of them.
-    owners: list[str]  # The keys of the held-out texts that they overlap with.
+    Attributes:
+        documents: The training documents that have held-out text.
+        key: A digest of what is left of them.
+        owners: The keys of the held-out texts that they overlap with.
+    """
+
+    documents: int
+    key: str
+    owners: list[str]
 
 
 class _SortedEntries:
@@ -133,21 +175,31 @@ class _SortedEntries:
         return indices, self._entries[slots[indices]]
 
     def all_matches(self, hashes: Hashes) -> tuple[NDArray[np.intp], NDArray[np.void]]:
-        """Return a copy of every entry that has one of `hashes`, after the index of that hash."""
+        """Return a copy of every entry that has one of `hashes`, after the index of that hash.
+
+        A hash with several entries appears once for each, so the two arrays have one length.
+        """
         indices, _ = self.first_matches(hashes)
         matched, slots = find_equal_pairs(hashes[indices], self._hashes)
         return indices[matched], self._entries[slots]
 
 
 class HeldOutSet:
-    """The documents that any of several sources holds out. It takes 36 bytes for each, and as many for each alias."""
+    """The documents that any of several sources holds out. It takes 36 bytes for each, and as many for each alias.
+
+    Args:
+        texts: What each source holds out. Empty ones are left out.
+        alias_finder: Finds the normalized texts in both held-out and training shards.
+        cache: Where the results for large tables are kept. It may be read-only.
+    """
 
     def __init__(self, texts: Sequence[HeldOutText], alias_finder: AliasFinder, cache: DataCache) -> None:
         self.texts = [text for text in texts if text.documents]
         self._alias_finder = alias_finder
         self._cache = cache
         self._text_keys = [text.key for text in self.texts]
-        self._key = digest(self._text_keys, [[text.is_share, text.is_exact] for text in self.texts])
+        search_flags = [[text.is_share, text.is_exact] for text in self.texts]
+        self._key = digest(self._text_keys, search_flags)
         self._copies_by_table: dict[tuple[Path, str], _SortedEntries] = {}
 
     def find_overlap(self, table: DocumentTable) -> Overlap:
@@ -159,6 +211,7 @@ class HeldOutSet:
         if record:
             return Overlap(**record)
         overlap = self._compute_overlap(table)
+
         # A run on prepared folders needs no cache that it can write to.
         with suppress(OSError):
             write_record(path, asdict(overlap))
@@ -171,7 +224,11 @@ class HeldOutSet:
             yield chunk.shortened(lengths)
 
     def find_in_table(self, table: DocumentTable) -> Hashes:
-        """Return the sorted hashes of the held-out documents whose held-out text also occurs in `table`."""
+        """Return the sorted hashes of the held-out documents whose held-out text also occurs in `table`.
+
+        This is the reverse of `find_overlap`. It tells which held-out documents are spoilt because `table` was trained
+        on.
+        """
         held_out_hashes = []
         if self.texts:
             for chunk in table.chunks():
@@ -182,6 +239,7 @@ class HeldOutSet:
         return np.unique(concatenate_hashes(held_out_hashes))
 
     def _compute_overlap(self, table: DocumentTable) -> Overlap:
+        """Read a table once, and count and hash the documents that lose tokens."""
         document_count = 0
         remainder = hashlib.sha256()
         owners: set[int] = set()
@@ -189,7 +247,8 @@ class HeldOutSet:
             lengths, chunk_owners = self._trainable_lengths(table, chunk)
             overlaps = lengths < chunk.lengths
             document_count += int(overlaps.sum())
-            remainder.update(chunk.hashes[overlaps].tobytes() + lengths[overlaps].tobytes())
+            remainder.update(chunk.hashes[overlaps].tobytes())
+            remainder.update(lengths[overlaps].tobytes())
             owners.update(np.unique(chunk_owners[overlaps]).tolist())
         return Overlap(
             documents=document_count,
@@ -198,9 +257,20 @@ class HeldOutSet:
         )
 
     def _trainable_lengths(
-        self, table: DocumentTable, chunk: DocumentChunk
+        self,
+        table: DocumentTable,
+        chunk: DocumentChunk,
     ) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-        """Return how many tokens of each document come before any held-out one, and the owner that decides that."""
+        """Return how many tokens of each document come before any held-out one, and the owner that decides that.
+
+        Args:
+            table: The training table that `chunk` comes from.
+            chunk: Some of its documents.
+
+        Returns:
+            Two arrays with a value for each document. One that has no held-out text keeps its length, and its owner
+            means nothing.
+        """
         lengths = chunk.lengths.copy()
         owners = np.zeros(len(lengths), np.int32)
         for entries in self._entries_for(table):
@@ -241,7 +311,8 @@ class HeldOutSet:
                 indices, matches = entries.all_matches(aliases["hash"])
                 matches["hash"] = aliases["document"][indices]
                 matches["first_token"][aliases["is_part"][indices]] = 0
-                yield matches[is_searched[matches["owner"]] & (matches["hash"] != matches["held_out"])]
+                has_other_hash = matches["hash"] != matches["held_out"]
+                yield matches[is_searched[matches["owner"]] & has_other_hash]
 
     def _select_texts_to_search(self, table: DocumentTable) -> NDArray[np.bool_]:
         """Return, for each held-out text, whether `table` is searched for other forms of it.
@@ -288,12 +359,20 @@ class HeldOutSet:
 
     @cached_property
     def _conversations(self) -> HeldOutConversations:
+        """The conversations among all held-out texts."""
         chunks = []
         for text in self.texts:
             chunks += list(select_conversations(text.documents.store, text.documents.hashes()))
         return HeldOutConversations(chunks)
 
     def _make_entries(self, owner: int, hashes: Hashes, held_out: Hashes) -> NDArray[np.void]:
+        """Return entries which say that a document with one of `hashes` has the text of the document in `held_out`.
+
+        Args:
+            owner: The number of the held-out text.
+            hashes: [entries], the hashes under which the documents may occur in a training table.
+            held_out: [entries], their own hashes.
+        """
         entries = np.empty(len(hashes), _ENTRY_DTYPE)
         entries["hash"] = hashes
         entries["held_out"] = held_out

@@ -2,6 +2,16 @@
 
 Results are stored under digests of their content. A *pointer* record, under the sizes and dates of the inputs, names
 each result. So an unchanged source is not read, and one that was only touched or moved is read but not tokenized.
+
+Each result is made from the one before it, and a change of settings redoes only what depends on it:
+
+| Result | It depends on |
+| --- | --- |
+| The holdout rule | The inputs, `val_fraction` and `max_tokens` |
+| A shard | The content of one group of inputs, and the tokenizer |
+| The index | The part of each shard that is taken, and the holdout rule |
+
+Any number of jobs may prepare the same source at once. Each result is made under a lock, and is published atomically.
 """
 
 import math
@@ -39,6 +49,9 @@ class Extent:
     """The random part of a source that is tokenized: the documents at the positions below `reach`.
 
     slices.py defines positions, and the blocks that they run through.
+
+    For example, with 2 blocks of 1,024 positions, a reach of 1,100 takes all of the even-numbered groups of inputs, and
+    76 positions of the odd-numbered ones.
     """
 
     blocks: int
@@ -58,8 +71,14 @@ class Extent:
 class DataPreparer:
     """Prepares the sources of one `DataConfig` in its cache.
 
-    The `find_` methods only read the cache, and return None for what is not there. The `make_` methods fill it.
-    `report` gets every line of progress. With `holds_gpus`, work of more than data.max_prepare_minutes is refused.
+    The `find_` methods only read the cache, and return None for what is not there. The `make_` methods fill it. Methods
+    take a source by its name in `data`, and those that take a tokenizer work only on raw sources, and not on the
+    sources of prepared folders.
+
+    Args:
+        data: The data settings.
+        report: Gets every line of progress.
+        holds_gpus: Whether this job has GPUs waiting. If so, work of more than data.max_prepare_minutes is refused.
     """
 
     def __init__(self, data: DataConfig, report: ProgressFn, holds_gpus: bool = False) -> None:
@@ -74,9 +93,20 @@ class DataPreparer:
         self._open_indexes: dict[Path, SourceIndex] = {}
 
     def make_tokenizer(
-        self, config: TokenizerConfig, vocab_size: int, names: Sequence[str] = (), for_chat: bool = False
+        self,
+        config: TokenizerConfig,
+        vocab_size: int,
+        names: Sequence[str] = (),
+        for_chat: bool = False,
     ) -> Tokenizer:
-        """Train or download the tokenizer. A BPE learns from nothing that any of the named sources holds out."""
+        """Load the tokenizer, and first train or download it if the cache lacks it.
+
+        Args:
+            config: The `tokenizer` section of the settings.
+            vocab_size: The size up to which a BPE is trained.
+            names: The run's sources. A BPE learns from nothing that any of them holds out.
+            for_chat: Whether the tokenizer's chat template is needed too.
+        """
         if config.kind == "bpe":
             check_bpe_size(vocab_size)
             return self.tokenizers.make_bpe(config, vocab_size, names)
@@ -108,7 +138,14 @@ class DataPreparer:
         )
 
     def find_index(self, name: str, tokenizer: Tokenizer, blocks: int | None = None) -> SourceIndex | None:
-        """Open the index of a whole source. With `blocks`, open the latest index of an extent of it instead."""
+        """Open an index of a source. Returns None if there is none, or if any of its shards is missing or damaged.
+
+        Args:
+            name: The source.
+            tokenizer: The tokenizer whose ids are wanted.
+            blocks: If it is set, the latest index of an extent with so many blocks is opened, and not that of the
+                whole.
+        """
         key = self._index_key(name, tokenizer)
         pointer_path = self._index_pointer_path(key, blocks)
         if pointer_path in self._open_indexes:
@@ -125,16 +162,42 @@ class DataPreparer:
         return index
 
     def make_index(self, name: str, tokenizer: Tokenizer, extent: Extent | None = None) -> tuple[SourceIndex, bool]:
-        """Tokenize a source, or an extent of it, and index it. Returns the index, and whether this call built it."""
+        """Tokenize a source and index it, as far as the cache lacks either.
+
+        Args:
+            name: The source.
+            tokenizer: The tokenizer whose ids are wanted.
+            extent: The random part of the training inputs to take, or None for all. Held-out inputs are always taken
+                whole.
+
+        Returns:
+            The index, and whether this call built it.
+        """
         train_groups, held_out_groups = self.input_groups(name)
         holdout = self.make_holdout_rule(name, tokenizer)
-        builder = self.make_shard_builder(name, tokenizer, announcement=self._describe_work(name, extent))
+        builder = self.make_shard_builder(
+            name=name,
+            tokenizer=tokenizer,
+            announcement=self._describe_work(name, extent),
+        )
         if extent:
             train_shards = _build_extent(builder, name, train_groups, extent, holdout)
         else:
-            train_shards = self._build_side(builder, name, train_groups, is_held_out=False)
-        held_out_shards = self._build_side(builder, name, held_out_groups, is_held_out=True)
+            train_shards = self._build_side(
+                builder=builder,
+                name=name,
+                groups=train_groups,
+                is_held_out=False,
+            )
+
+        held_out_shards = self._build_side(
+            builder=builder,
+            name=name,
+            groups=held_out_groups,
+            is_held_out=True,
+        )
         shards = train_shards + held_out_shards
+
         # A small random part of a sound source may well be empty.
         has_every_document = extent is None or extent.share == 1
         self._check_has_text(name, shards if has_every_document else held_out_shards)
@@ -151,7 +214,12 @@ class DataPreparer:
             }
             pointer_blocks = extent.blocks
 
-        location, is_new = self._write_index_once(shards, holdout, tokenizer, extent_fields)
+        location, is_new = self._write_index_once(
+            shards=shards,
+            holdout=holdout,
+            tokenizer=tokenizer,
+            extent_fields=extent_fields,
+        )
         pointer_path = self._index_pointer_path(self._index_key(name, tokenizer), pointer_blocks)
         write_record(pointer_path, location.to_pointer())
         self._open_indexes.pop(pointer_path, None)
@@ -160,19 +228,32 @@ class DataPreparer:
         return index, is_new
 
     def make_task_shards(
-        self, name: str, tokenizer: Tokenizer, task: int, tasks: int, extent: Extent | None = None
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        task: int,
+        tasks: int,
+        extent: Extent | None = None,
     ) -> None:
-        """Tokenize the share of one task of a job array. `make_index` later finds it done, and reads no input."""
+        """Tokenize the share of one task of a job array. `make_index` later finds it done, and reads no input.
+
+        Args:
+            name: The source.
+            tokenizer: The tokenizer whose ids are wanted.
+            task: This task's number, from 0. It takes every `tasks`-th group of inputs from this number on.
+            tasks: The number of tasks. Under `max_tokens`, each stops once it has its share of that.
+            extent: As for `make_index`.
+        """
         holdout = self.make_holdout_rule(name, tokenizer)
         builder = self.make_shard_builder(name, tokenizer)
         max_tokens = self.data.by_name[name].max_tokens or math.inf
         train_groups, held_out_groups = self.input_groups(name)
 
-        # Held-out inputs are always tokenized whole.
-        for groups, side_extent in ((train_groups, extent), (held_out_groups, None)):
+        def build_share(groups: list[InputGroup], side_extent: Extent | None) -> None:
             numbers = list(range(len(groups)))
             if side_extent:
                 numbers = [number for number in numbers if side_extent.positions_in_group(number)]
+
             task_tokens = 0
             for number in numbers[task::tasks]:
                 if task_tokens >= max_tokens / tasks:
@@ -183,22 +264,42 @@ class DataPreparer:
                     shards = builder.build_positions(groups[number], title, stop, holdout)
                 else:
                     shards = [builder.build(groups[number], title, max_tokens)]
+
                 documents = sum(shard.state.documents for shard in shards)
                 tokens = sum(shard.state.tokens for shard in shards)
                 self.report(f"{title}: done, with {documents:,} document(s) and {tokens:,} tokens")
                 task_tokens += tokens
 
+        build_share(train_groups, extent)
+
+        # Held-out inputs are always tokenized whole.
+        build_share(held_out_groups, side_extent=None)
+
     def sample_document_lengths(
-        self, name: str, tokenizer: Tokenizer, group_numbers: list[int], stop: int
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        group_numbers: list[int],
+        stop: int,
     ) -> NDArray[np.int64]:
-        """Tokenize some groups at the positions below `stop`, and return the lengths of those training documents."""
+        """Tokenize a thin slice of some groups of a source, and return the lengths of its training documents.
+
+        The shards stay in the cache and become part of a later extent, so the work is not wasted.
+
+        Args:
+            name: The source.
+            tokenizer: The tokenizer whose ids are wanted.
+            group_numbers: Which groups of training inputs to read.
+            stop: The documents at the positions below this, within their block, are taken.
+        """
         holdout = self.make_holdout_rule(name, tokenizer)
         announcement = f"Tokenizing a little of {name}, to learn how much of it the run needs"
         builder = self.make_shard_builder(name, tokenizer, announcement)
         groups, _ = self.input_groups(name)
         shards = []
         for number in group_numbers:
-            shards += builder.build_positions(groups[number], f"{name}, shard {number + 1}", stop, holdout)
+            title = f"{name}, shard {number + 1}"
+            shards += builder.build_positions(groups[number], title, stop, holdout)
 
         lengths = [np.empty(0, np.int64)]
         for shard in shards:
@@ -206,12 +307,18 @@ class DataPreparer:
                 # The shards also have the held-out documents, and may reach beyond `stop`.
                 is_training = records["hash"] >= np.uint64(holdout.below)
                 is_in_range = records["hash"] % np.uint64(BLOCK_POSITIONS) < stop
-                lengths.append(records["length"][is_training & is_in_range].astype(np.int64))
+                sampled = records[is_training & is_in_range]
+                lengths.append(sampled["length"].astype(np.int64))
         return np.concatenate(lengths)
 
     def make_shard_builder(self, name: str, tokenizer: Tokenizer, announcement: str = "") -> ShardBuilder:
         """Return a builder for the shards of a raw source, which reports `announcement` before any real work."""
-        return ShardBuilder(self._make_reader(name, tokenizer), self.cache, self.workers, announcement)
+        return ShardBuilder(
+            reader=self._make_reader(name, tokenizer),
+            cache=self.cache,
+            workers=self.workers,
+            announcement=announcement,
+        )
 
     def make_held_out_set(self, texts: Sequence[HeldOutText], tokenizer: Tokenizer) -> HeldOutSet:
         """Join held-out texts into a set with which training tables can be compared."""
@@ -235,10 +342,13 @@ class DataPreparer:
             group = groups[indexed.group]
             if len(group) == 1:
                 return [(group[0].label, 0)]
+
             # Only the shard's own state has the first rows. The index does not repeat them.
             shard = find_shard(indexed.shard.folder)
-            first_rows = migrate.upgrade_first_rows(shard.state.first_rows if shard else [], text_inputs(group))
-            return [(source_input.label, row) for source_input, row in zip(group, first_rows, strict=False)]
+            stored_first_rows = shard.state.first_rows if shard else []
+            first_rows = migrate.upgrade_first_rows(stored_first_rows, text_inputs(group))
+            labels = [source_input.label for source_input in group]
+            return list(zip(labels, first_rows, strict=False))
 
         return list_inputs
 
@@ -246,6 +356,7 @@ class DataPreparer:
         return InputReader(source_key(name), self.data.by_name[name], tokenizer)
 
     def _describe_work(self, name: str, extent: Extent | None) -> str:
+        """Return the line that announces the tokenizing of a source."""
         train_inputs, held_out_inputs = self.sources.open_raw(name).inputs()
         input_count = len(train_inputs) + len(held_out_inputs)
         verb = "Reading the ids of" if self.data.by_name[name].kind == "tokens" else "Tokenizing"
@@ -253,9 +364,17 @@ class DataPreparer:
         return f"{verb} {share}{name}: {input_count:,} input(s), into {self.cache.root}"
 
     def _build_side(
-        self, builder: ShardBuilder, name: str, groups: list[InputGroup], is_held_out: bool
+        self,
+        builder: ShardBuilder,
+        name: str,
+        groups: list[InputGroup],
+        is_held_out: bool,
     ) -> list[IndexedShard]:
-        """Tokenize the training groups or the held-out groups of a source in order, up to its `max_tokens`."""
+        """Tokenize the training groups or the held-out groups of a source in order, up to its `max_tokens`.
+
+        The limit applies to each side by itself. The last shard is cut after the document that reaches it, and the
+        groups after that are never read.
+        """
         remaining_tokens = self.data.by_name[name].max_tokens or math.inf
         noun = "held-out shard" if is_held_out else "shard"
         shards = []
@@ -269,9 +388,13 @@ class DataPreparer:
         return shards
 
     def _check_has_text(self, name: str, shards: list[IndexedShard]) -> None:
-        """Refuse a side whose shards have no document."""
+        """Refuse a source if its training shards, or its held-out shards, have no document between them.
+
+        The usual cause is a wrong `text_field`, which makes every row look empty.
+        """
         key = source_key(name)
-        for is_held_out, inputs in zip((False, True), self.sources.open_raw(name).inputs(), strict=True):
+        train_inputs, held_out_inputs = self.sources.open_raw(name).inputs()
+        for is_held_out, inputs in ((False, train_inputs), (True, held_out_inputs)):
             states = [indexed.shard.state for indexed in shards if indexed.is_held_out == is_held_out]
             if not states or any(state.documents for state in states):
                 continue
@@ -284,14 +407,22 @@ class DataPreparer:
             )
 
     def _write_index_once(
-        self, shards: list[IndexedShard], holdout: HoldoutRule, tokenizer: Tokenizer, extent_fields: dict[str, Any]
+        self,
+        shards: list[IndexedShard],
+        holdout: HoldoutRule,
+        tokenizer: Tokenizer,
+        extent_fields: dict[str, Any],
     ) -> tuple[IndexLocation, bool]:
-        """Write the index of `shards` unless the cache has it. Returns its location, and whether it was written."""
+        """Write the index of `shards` unless the cache has it. Returns its location, and whether it was written.
+
+        The index is named by a digest of its shards and its rule, so inputs that were only moved find their old index.
+        """
         external_paths = {}
         for indexed in shards:
             if indexed.shard.external_path:
                 external_paths[indexed.shard.folder.name] = indexed.shard.external_path
-        key = digest([indexed.to_json() for indexed in shards], asdict(holdout), *extent_fields.values())
+        shard_entries = [indexed.to_json() for indexed in shards]
+        key = digest(shard_entries, asdict(holdout), *extent_fields.values())
         location = IndexLocation(str(self.cache.root), key, external_paths)
 
         with self.cache.lock(location.folder, remove_stale=True):
@@ -304,22 +435,30 @@ class DataPreparer:
         return location, True
 
     def _holdout_key(self, name: str, tokenizer: Tokenizer) -> str:
+        """Return the cache key of a source's holdout rule."""
         # Ids are decoded for the choice, so it depends on the tokenizer. For text it does not.
         if self.data.by_name[name].kind == "tokens":
             return self._index_key(name, tokenizer)
         return self.sources.split_key(name)
 
     def _index_key(self, name: str, tokenizer: Tokenizer) -> str:
-        return digest(self.sources.split_key(name), tokenizer.fingerprint_for(self.data.by_name[name].kind))
+        """Return a key for a source's inputs, as their sizes and dates show them, and for the tokenizer."""
+        kind = self.data.by_name[name].kind
+        return digest(self.sources.split_key(name), tokenizer.fingerprint_for(kind))
 
     def _index_pointer_path(self, index_key: str, blocks: int | None) -> Path:
+        """Return the record that names the index of a whole source, or with `blocks` the latest index of an extent."""
         if blocks:
             return self.cache.record_path("extent", digest(index_key, blocks))
         return self.cache.record_path("index", index_key)
 
 
 def _build_extent(
-    builder: ShardBuilder, name: str, groups: list[InputGroup], extent: Extent, holdout: HoldoutRule
+    builder: ShardBuilder,
+    name: str,
+    groups: list[InputGroup],
+    extent: Extent,
+    holdout: HoldoutRule,
 ) -> list[IndexedShard]:
     """Tokenize the training documents of an extent. A group may give no shard, or several."""
     shards = []
@@ -334,6 +473,7 @@ def _build_extent(
 
 
 def _count_usable_cores() -> int:
+    """Count the cores that this process may run on, which a cluster's scheduler may have limited."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

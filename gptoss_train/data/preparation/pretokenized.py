@@ -45,7 +45,16 @@ class _Documents:
 
 
 class IdBatchEncoder:
-    """Makes the jobs for the token ids of one source. `key` is the source's key in the settings, for errors."""
+    """Makes the jobs for the token ids of one source.
+
+    Several methods take `ids`, of shape [tokens] and without masks, and `ends`, of shape [documents], which has the
+    offset at which each document ends, after any separator and padding.
+
+    Args:
+        key: The source's key in the settings, for errors.
+        config: The source's settings.
+        tokenizer: The tokenizer that made the ids.
+    """
 
     def __init__(self, key: str, config: SourceConfig, tokenizer: Tokenizer) -> None:
         self._key = key
@@ -74,9 +83,16 @@ class IdBatchEncoder:
             yield b"" if _BLANK_TEXT.fullmatch(text) else bytes(text)
 
     def find_span_errors(self, array: TokenArray, span: TokenSpan) -> dict[str, RowProblem]:
-        """Look for the signs of a binary file that is damaged, or has another separator."""
+        """Look for the signs of a binary file that is damaged, or has another separator.
+
+        Returns:
+            At most one problem of each kind. "hole" is a long run of zeros, and "unclosed" is a file with no index that
+            does not end in the separator.
+        """
         errors = self._find_holes(span.ids, span.ends, between_documents=not array.is_padded)
-        if array.document_ends is not None or span.ids[-1] == self._separator or self._config.allow_unclosed:
+        has_index = array.document_ends is not None
+        ends_in_separator = span.ids[-1] == self._separator
+        if has_index or ends_in_separator or self._config.allow_unclosed:
             return errors
 
         last_row = len(span.ends) - 1
@@ -99,6 +115,7 @@ class IdBatchEncoder:
         return stops[0] - starts[0] > 1
 
     def _find_holes(self, ids: NDArray[np.integer], ends: Offsets, between_documents: bool) -> dict[str, RowProblem]:
+        """Return the error for the first long run of zeros, under the kind "hole", or no error."""
         offset = self._padding.find_hole(ids, ends, between_documents)
         if offset is None:
             return {}
@@ -136,6 +153,10 @@ class IdBatchEncoder:
         return _Documents(records, rows, starts[rows], stops[rows])
 
     def _locate_documents(self, array: TokenArray, span: TokenSpan) -> EncodedBatch:
+        """Make the records of one span of a binary file. This runs on a worker thread.
+
+        The batch has all ids of the span, with their padding, as the shard's checksums cover the user's file as it is.
+        """
         check_ids_in_vocabulary(span.ids, self._vocab_size, array.label, array.dtype_hint)
         documents = self._find_documents(span.ids, span.ends, IN_PLACE_DOCUMENT_DTYPE)
         has_next_token = documents.stops < span.ends[documents.rows]
@@ -151,6 +172,10 @@ class IdBatchEncoder:
         )
 
     def _copy_rows(self, rows: list[NDArray[np.integer]]) -> EncodedBatch:
+        """Make the records and the stored ids of a batch of rows of masked ids. This runs on a worker thread.
+
+        A row that is blank, or in which no token takes a loss, gives no document.
+        """
         masked_ids = np.concatenate(rows, dtype=np.int32, casting="unsafe")
         ids = unmask(masked_ids)
         ends = np.cumsum([len(row) for row in rows])
@@ -166,7 +191,8 @@ class IdBatchEncoder:
         else:
             row_ends = ends[documents.rows].tolist()
             for start, stop, row_end in zip(starts, stops, row_ends, strict=True):
-                pieces.append(self._trim_masked_document(masked_ids[start:row_end], text_length=stop - start))
+                document = self._trim_masked_document(masked_ids[start:row_end], text_length=stop - start)
+                pieces.append(document)
             documents.records["length"] = [len(piece) for piece in pieces]
 
         has_loss = documents.records["length"] > 0
@@ -179,20 +205,33 @@ class IdBatchEncoder:
         )
 
     def _trim_masked_document(self, masked_ids: NDArray[np.int32], text_length: int) -> NDArray[np.int32]:
-        """Return the ids to store for a row whose first `text_length` ids are followed by any separator and padding.
+        """Return the ids to store for one row of a batch that has loss masks.
 
         A document whose tokens all take a loss is stored as its text would be. Any other ends with the last token that
-        takes a loss, and is empty if there is none.
+        takes a loss. With S for the separator and P for padding:
+
+            a  b  c ~P ~P   gives   a  b  c
+            a  b  c         gives   a  b  c  S
+            a ~b  c ~d ~S   gives   a ~b  c
+            a ~b ~c ~S      gives   nothing
+
+        Args:
+            masked_ids: The row, without any padding at its beginning.
+            text_length: How many of its ids come before any separator and padding.
         """
         separator = self._separator
-        has_separator = text_length < len(masked_ids) and masked_ids[text_length] in (separator, ~separator)
-        document = masked_ids[: text_length + 1 if has_separator else text_length].copy()
+        after_text = masked_ids[text_length:]
+        has_separator = len(after_text) > 0 and after_text[0] in (separator, ~separator)
+        length = text_length + 1 if has_separator else text_length
+        document = masked_ids[:length].copy()
         if document.max() < 0:
             return document[:0]
 
         # Nothing predicts a first token, so its mask means nothing.
         document[0] = max(document[0], ~document[0])
-        has_masked_padding = not has_separator and (masked_ids[text_length:] < 0).any()
+
+        # Padding that is masked may hide the separator, as when the pad token is the one that ends a text.
+        has_masked_padding = not has_separator and (after_text < 0).any()
         if document.min() >= 0 and not has_masked_padding:
             return document if has_separator else np.append(document, np.int32(separator))
 

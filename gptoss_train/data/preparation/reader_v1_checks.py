@@ -48,11 +48,28 @@ class _MaskSearch(NamedTuple):
     is_conclusive: bool = True
 
 
-def check_text_has_no_masks(key: str, config: SourceConfig, source: FileSource, cache: DataCache) -> None:
-    """Refuse loss masks beside rows of text, as tokenizing would. The cache may have their tokens from any version."""
+def check_text_has_no_masks(
+    key: str,
+    config: SourceConfig,
+    source: FileSource,
+    cache: DataCache,
+) -> None:
+    """Refuse loss masks beside rows of text, as tokenizing would. The cache may have their tokens from any version.
+
+    The first rows of some files are read, once for each state of the source.
+
+    Args:
+        key: The source's key in the settings, for the error.
+        config: The source's settings.
+        source: The source's files.
+        cache: Gets a record that the source has passed.
+    """
     reader = TextReader(key, config)
     train_inputs, held_out_inputs = source.inputs()
-    inputs = [entry for entry in (*train_inputs, *held_out_inputs) if reader.format(entry.label) not in PLAIN_FORMATS]
+    all_inputs = [*train_inputs, *held_out_inputs]
+
+    # A plain text file has no fields, and so no mask.
+    inputs = [entry for entry in all_inputs if reader.format(entry.label) not in PLAIN_FORMATS]
     checked_record = cache.record_path("checked", source.stamp)
     if not inputs or read_record(checked_record) is not None:
         return
@@ -62,17 +79,27 @@ def check_text_has_no_masks(key: str, config: SourceConfig, source: FileSource, 
         error = _find_mask_error(text_input.texts())
         if error:
             raise error
+
     # A cache that already has everything may be read-only.
     with suppress(OSError):
         write_record(checked_record, {})
 
 
 def check_prepared_masks(key: str, prepared: PreparedSource, cache: DataCache) -> None:
-    """Refuse a prepared source of reader version 1 if its input files have loss masks, which it then ignores."""
+    """Refuse a prepared source of reader version 1 if its input files have loss masks, which it then ignores.
+
+    If the files of conversations are gone, or are too many to read, this only warns.
+
+    Args:
+        key: The source's key in the settings, for the error.
+        prepared: The source. Its folder lists the paths of the inputs that it was made from.
+        cache: The cache, which a source of ids needs in order to open its files.
+    """
     settings = prepared.settings
     if settings["reader_version"] != FIRST_READER_VERSION or settings["kind"] not in ("chat", "files", "tokens"):
         return
-    known_settings = {field.name: settings[field.name] for field in fields(SourceConfig) if field.name in settings}
+    known_keys = {field.name for field in fields(SourceConfig)}
+    known_settings = {name: value for name, value in settings.items() if name in known_keys}
     config = replace(SourceConfig(**known_settings), reader_version=READER_VERSION)
     paths = prepared.folder.list_training_inputs(prepared.name)
     if config.kind == "chat":
@@ -105,6 +132,7 @@ def find_test_files(prepared: PreparedSource) -> list[str]:
     reader = TextReader("data", SourceConfig(extensions=settings["extensions"]))
     plain_text_paths = {path for path in labels_by_path if reader.format(path) in PLAIN_FORMATS}
     splits = find_splits(labels_by_path, plain_text_paths)
+
     # A file that the user named, or a source of nothing but such files, was meant for training.
     named_files = {Path(path).name for path in settings["paths"]}
     test_files = [
@@ -132,7 +160,11 @@ def _find_mask_error(texts: Iterable[bytes]) -> UnsupportedFieldError | None:
 
 
 def _search_files(
-    key: str, config: SourceConfig, paths: list[str], prepared: PreparedSource, cache: DataCache
+    key: str,
+    config: SourceConfig,
+    paths: list[str],
+    prepared: PreparedSource,
+    cache: DataCache,
 ) -> _MaskSearch:
     """Look for a mask in the first rows of the files of text or of ids that are still there."""
     for path in _sample_files(paths):
@@ -140,17 +172,26 @@ def _search_files(
             continue
         if config.kind == "files":
             reader = TextReader(key, config)
-            if reader.format(path) not in PLAIN_FORMATS and _find_mask_error(reader.read(LocalFile.at(path))):
+            has_fields = reader.format(path) not in PLAIN_FORMATS
+            if has_fields and _find_mask_error(reader.read(LocalFile.at(path))):
                 return _MaskSearch(f"{path} has weights or masks beside its text.")
         elif _has_masked_ids(key, config, path, prepared, cache):
             return _MaskSearch(f"{path} has a loss mask.")
     return _MaskSearch(evidence=None)
 
 
-def _has_masked_ids(key: str, config: SourceConfig, path: str, prepared: PreparedSource, cache: DataCache) -> bool:
+def _has_masked_ids(
+    key: str,
+    config: SourceConfig,
+    path: str,
+    prepared: PreparedSource,
+    cache: DataCache,
+) -> bool:
+    """Return whether the present readers find a loss mask in one file of ids."""
     try:
         single_file = replace(config, paths=[path], val_paths=[], allow_missing_shards=True)
-        (source_input,), _ = TokenSource(key, single_file, cache.root, lambda _: None).inputs()
+        source = TokenSource(key, single_file, cache.root, lambda _: None)
+        (source_input,), _ = source.inputs()
         reader = InputReader(key, single_file, prepared.folder.tokenizer)
         return reader.as_text(source_input).has_masks()
     except UserError:

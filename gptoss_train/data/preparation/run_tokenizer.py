@@ -1,6 +1,12 @@
 """Chooses the one tokenizer of a run from its weights, its prepared folders and its settings, which must agree.
 
-`given` is the tokenizer that came with the weights, or else the `tokenizer` section of the settings.
+The first of these that applies gives the tokenizer:
+
+1. The weights of a checkpoint or of init_from bring their own.
+2. A prepared folder brings its own, unless the settings name another.
+3. The settings name one, or have a BPE trained.
+
+Every prepared folder must then have been made with that tokenizer, or its ids would mean other text.
 """
 
 from gptoss_train.config.data import MAIN_SOURCE, TokenizerConfig, source_key
@@ -14,11 +20,21 @@ _VOCAB_SIZE_MULTIPLE = 128  # A suggested size is rounded up to this, which suit
 
 
 def prepare_run_tokenizer(
-    preparer: DataPreparer, given: TokenizerConfig | Tokenizer, vocab_size: int, names: list[str]
+    preparer: DataPreparer,
+    given: TokenizerConfig | Tokenizer,
+    vocab_size: int,
+    names: list[str],
 ) -> Tokenizer:
     """Return the tokenizer for the named sources, training or downloading it if that is needed.
 
-    Only its added tokens may lie beyond `vocab_size`.
+    Args:
+        preparer: Has the sources and the cache.
+        given: The tokenizer that came with the weights, or else the `tokenizer` section of the settings.
+        vocab_size: The rows of the model's embedding. Only added tokens may lie beyond it.
+        names: All sources of the run. If any has conversations, the tokenizer gets a chat template and its markers.
+
+    Raises:
+        UserError: If a prepared folder has another tokenizer, or the tokenizer does not fit `vocab_size`.
     """
     sources = preparer.sources
     is_from_weights = isinstance(given, Tokenizer)
@@ -33,7 +49,14 @@ def prepare_run_tokenizer(
         tokenizer = given
     else:
         first_folder = next(iter(folders.values()), None)
-        base = _make_base_tokenizer(preparer, given, vocab_size, names, first_folder, has_chat)
+        base = _make_base_tokenizer(
+            preparer=preparer,
+            config=given,
+            vocab_size=vocab_size,
+            names=names,
+            folder=first_folder,
+            has_chat=has_chat,
+        )
         tokenizer = apply_tokenizer_config(base, given)
 
     for folder in folders.values():
@@ -50,12 +73,16 @@ def prepare_run_tokenizer(
 
 
 def find_run_tokenizer(
-    preparer: DataPreparer, given: TokenizerConfig | Tokenizer, vocab_size: int, names: list[str]
+    preparer: DataPreparer,
+    given: TokenizerConfig | Tokenizer,
+    vocab_size: int,
+    names: list[str],
 ) -> Tokenizer | None:
     """Do as `prepare_run_tokenizer` does, but return None where that would train a BPE."""
     if isinstance(given, TokenizerConfig) and given.kind == "bpe":
         # With a prepared folder or with ids, a BPE is never trained.
-        may_train = not any(map(preparer.sources.find_prepared, names)) and not _list_id_sources(preparer, names)
+        has_prepared_source = any(map(preparer.sources.find_prepared, names))
+        may_train = not has_prepared_source and not _list_id_sources(preparer, names)
         if may_train and preparer.tokenizers.find_bpe(given, vocab_size, names) is None:
             return None
     return prepare_run_tokenizer(preparer, given, vocab_size, names)
@@ -64,7 +91,10 @@ def find_run_tokenizer(
 def check_vocab_size(tokens: int, vocab_size: int, with_weights: bool = False) -> None:
     """Refuse a tokenizer that has more `tokens` than the embedding has rows.
 
-    `with_weights` says that the tokenizer came with trained weights, whose vocab_size the user cannot set.
+    Args:
+        tokens: The size of the tokenizer, without added tokens.
+        vocab_size: The rows of the model's embedding.
+        with_weights: Whether the tokenizer came with trained weights, whose vocab_size the user cannot set.
     """
     if tokens <= vocab_size:
         return
@@ -74,6 +104,7 @@ def check_vocab_size(tokens: int, vocab_size: int, with_weights: bool = False) -
             f"{vocab_size}. Put back the tokenizer that they were trained with, and name the new tokens in "
             "tokenizer.add_tokens."
         )
+
     padded_size = tokens + -tokens % _VOCAB_SIZE_MULTIPLE
     raise UserError(
         f"The tokenizer has {tokens} tokens, more than model.vocab_size={vocab_size}. "
@@ -89,7 +120,16 @@ def _make_base_tokenizer(
     folder: PreparedFolder | None,
     has_chat: bool,
 ) -> Tokenizer:
-    """Return the tokenizer before the settings add to it. A prepared folder's is taken unless they name another."""
+    """Return the tokenizer before the settings add to it. A prepared folder's is taken unless they name another.
+
+    Args:
+        preparer: Has the sources and the cache.
+        config: The `tokenizer` section of the settings.
+        vocab_size: The size up to which a BPE is trained.
+        names: All sources of the run.
+        folder: The prepared folder of the first source that has one.
+        has_chat: Whether any source has conversations.
+    """
     if folder and (config.kind == "bpe" or config.base == TokenizerConfig(**folder.tokenizer_settings).base):
         return folder.tokenizer
     if config.kind == "bpe":
@@ -105,10 +145,16 @@ def _make_base_tokenizer(
 
 def _list_id_sources(preparer: DataPreparer, names: list[str]) -> list[str]:
     """List the raw sources of token ids among the named ones and the main one."""
-    return [name for name in sorted({*names, MAIN_SOURCE}) if preparer.data.by_name[name].kind == "tokens"]
+    configs = preparer.data.by_name
+    return [name for name in sorted({*names, MAIN_SOURCE}) if configs[name].kind == "tokens"]
 
 
-def _check_additions_match(folder: PreparedFolder, kind: str, tokenizer: Tokenizer, is_from_weights: bool) -> None:
+def _check_additions_match(
+    folder: PreparedFolder,
+    kind: str,
+    tokenizer: Tokenizer,
+    is_from_weights: bool,
+) -> None:
     """Refuse a prepared source whose ids depend on a chat template or on added tokens that `tokenizer` lacks."""
     if kind == "chat" and folder.tokenizer.fingerprint_for("chat") != tokenizer.fingerprint_for("chat"):
         raise _mismatch_error(folder, "chat template, or other ids for its markers,", is_from_weights)
@@ -118,6 +164,7 @@ def _check_additions_match(folder: PreparedFolder, kind: str, tokenizer: Tokeniz
 
 
 def _mismatch_error(folder: PreparedFolder, difference: str, is_from_weights: bool) -> UserError:
+    """Return the error for a prepared folder whose tokenizer differs from the run's in `difference`."""
     other = "that of the weights" if is_from_weights else "the one in use"
     return UserError(
         f"{folder.name} was prepared with another {difference} than {other}. Prepare it again with that one: "

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,11 +106,23 @@ class _PositionRange:
 class ShardBuilder:
     """Makes the shards of one source, and tells what the cache already has of them.
 
-    It uses threads, as the tokenizer releases the interpreter's lock, and nothing may fork under torch or gloo.
-    `announcement` is reported once, before the first real work. The `title` of each call begins its lines of progress.
+    It uses threads, as the tokenizer releases the interpreter's lock, and nothing may fork under torch or gloo. Batches
+    are appended in the order of the inputs, so a shard has the same bytes for any number of workers.
+
+    Args:
+        reader: Reads and encodes the source's inputs.
+        cache: The cache that gets the shards.
+        workers: The number of threads.
+        announcement: A line that is reported once, before the first real work.
     """
 
-    def __init__(self, reader: InputReader, cache: DataCache, workers: int, announcement: str = "") -> None:
+    def __init__(
+        self,
+        reader: InputReader,
+        cache: DataCache,
+        workers: int,
+        announcement: str = "",
+    ) -> None:
         self._reader = reader
         self._cache = cache
         self._workers = workers
@@ -119,19 +131,44 @@ class ShardBuilder:
         self._tokens_since_report = 0
 
     def build(self, group: InputGroup, title: str, max_tokens: float = math.inf) -> Shard:
-        """Return the shard of a group, tokenized to its end or past `max_tokens`. Earlier work on it is continued."""
+        """Return the shard of a group, and first tokenize what it lacks. The work of a killed job is continued.
+
+        Args:
+            group: The inputs.
+            title: The words with which each line of progress begins.
+            max_tokens: The work stops at the end of the batch that reaches so many tokens.
+        """
         if not isinstance(group[0], ArrayInput):
             folder = self._shard_folder(self._content_digest(group))
             return self._build(folder, group, title, max_tokens)
         array = self._reader.open_array(group[0])
         folder = self._array_folder(group[0], array)
-        # Ids with a loss mask cannot stay in place. They are copied, as the rows of a table are.
-        return self._build(folder, group, title, max_tokens, in_place_array=None if array.masks else array)
 
-    def build_positions(self, group: InputGroup, title: str, stop: int, holdout: HoldoutRule) -> list[Shard]:
+        # Ids with a loss mask cannot stay in place. They are copied, as the rows of a table are.
+        return self._build(
+            folder=folder,
+            group=group,
+            title=title,
+            max_tokens=max_tokens,
+            in_place_array=None if array.masks else array,
+        )
+
+    def build_positions(
+        self,
+        group: InputGroup,
+        title: str,
+        stop: int,
+        holdout: HoldoutRule,
+    ) -> list[Shard]:
         """Return shards that hold, once each, at least the documents of a group at the positions below `stop`.
 
         The ranges that are already tokenized are kept, and one more is added for the rest.
+
+        Args:
+            group: The inputs, which must be text or conversations.
+            title: The words with which each line of progress begins.
+            stop: A position within the group's block, from 1 to `BLOCK_POSITIONS`.
+            holdout: The source's rule. The documents that it holds out all go into the first range.
         """
         content = self._content_digest(group)
         whole = find_shard(self._shard_folder(content))
@@ -143,16 +180,32 @@ class ShardBuilder:
         # Another job may claim the next range first, and with a lower stop.
         while not ranges or ranges[-1].stop < stop:
             start = ranges[-1].stop if ranges else 0
-            self._cache.read_or_compute(self._range_record(content, holdout, start), lambda: {"stop": stop})
+            next_record = self._range_record(content, holdout, start)
+            self._cache.read_or_compute(next_record, lambda: {"stop": stop})
             ranges = self._read_ranges(content, holdout)
-        return [
-            self._build(self._shard_folder(content, positions), group, title, math.inf, positions=positions)
-            for positions in ranges
-            if positions.start < stop
-        ]
+
+        shards = []
+        for positions in ranges:
+            if positions.start < stop:
+                folder = self._shard_folder(content, positions)
+                shards.append(
+                    self._build(
+                        folder=folder,
+                        group=group,
+                        title=title,
+                        max_tokens=math.inf,
+                        positions=positions,
+                    )
+                )
+        return shards
 
     def count_cached_tokens(self, group: InputGroup, holdout: HoldoutRule | None) -> CachedTokens:
-        """Tell how much of a group is tokenized, without reading any input."""
+        """Tell how much of a group is tokenized, without reading any input.
+
+        Args:
+            group: The inputs.
+            holdout: The source's rule, or None if none has been chosen. There are then no ranges of positions to count.
+        """
         if isinstance(group[0], ArrayInput):
             return self._count_cached_array_tokens(group[0])
         content_record = read_record(self._content_record(group))
@@ -181,7 +234,9 @@ class ShardBuilder:
     def has_content(self, group: InputGroup, holdout: HoldoutRule) -> bool:
         """Read a group to tell whether the cache has its tokens from before its files were touched or moved."""
         content = _read_content_digest(group)
-        return bool(find_shard(self._shard_folder(content)) or self._read_ranges(content, holdout))
+        if find_shard(self._shard_folder(content)):
+            return True
+        return bool(self._read_ranges(content, holdout))
 
     def _build(
         self,
@@ -192,12 +247,24 @@ class ShardBuilder:
         in_place_array: TokenArray | None = None,
         positions: _PositionRange | None = None,
     ) -> Shard:
-        """Open or begin the shard in `folder`, and fill it under its lock."""
+        """Open or begin the shard in `folder`, and fill it under its lock.
+
+        Args:
+            folder: The shard's folder in the cache.
+            group: As for `build`, like `title` and `max_tokens`.
+            in_place_array: The group's one binary file, if the shard is to leave the ids in it.
+            positions: If it is set, the documents outside this range count as empty rows.
+        """
         external_path = in_place_array.path if in_place_array else None
         with self._cache.lock(folder):
             shard = find_shard(folder, external_path)
             if shard is None:
-                shard = Shard(folder, self._new_state(group, in_place_array), rebuild_hint(folder), external_path)
+                shard = Shard(
+                    folder=folder,
+                    state=self._new_state(group, in_place_array),
+                    repair=rebuild_hint(folder),
+                    external_path=external_path,
+                )
             shard.ensure_checksums(self._reader.tokenizer.size)
             state = shard.state
             if state.complete or state.tokens >= max_tokens:
@@ -210,7 +277,11 @@ class ShardBuilder:
                 self._cache.report(f"{title}: going on after {state.documents:,} documents")
             if in_place_array:
                 state.first_rows = [0]
-                jobs = self._reader.jobs_for_array(in_place_array, position=shard.span, documents_before=state.rows)
+                jobs = self._reader.jobs_for_array(
+                    array=in_place_array,
+                    position=shard.span,
+                    documents_before=state.rows,
+                )
             else:
                 jobs = self._jobs_for_remaining_rows(group, state, positions)
             self._fill(shard, group, jobs, max_tokens, title)
@@ -221,7 +292,12 @@ class ShardBuilder:
         """Choose the format of a new shard from the kind of its inputs."""
         reader = self._reader
         if isinstance(group[0], ChatInput):
-            return ShardState(MASKED_TOKEN_DTYPE, conversations=True, has_answers=not reader.is_first_reader)
+            return ShardState(
+                dtype=MASKED_TOKEN_DTYPE,
+                conversations=True,
+                has_answers=not reader.is_first_reader,
+            )
+
         if any(map(reader.may_have_mask, group)):
             return ShardState(MASKED_TOKEN_DTYPE)
         if in_place_array:
@@ -230,8 +306,15 @@ class ShardBuilder:
         return ShardState(token_dtype(reader.tokenizer.size), counts_lost_bytes=is_lossy)
 
     def _jobs_for_remaining_rows(
-        self, group: InputGroup, state: ShardState, positions: _PositionRange | None
+        self,
+        group: InputGroup,
+        state: ShardState,
+        positions: _PositionRange | None,
     ) -> Iterator[EncodeJob]:
+        """Return the jobs for the rows that the shard lacks.
+
+        Inputs cannot seek, so the rows that it has are read and passed over.
+        """
         rows: Iterator[Any] = islice(self._read_rows(group, state), state.rows, None)
         if positions:
             rows = map(positions.keep_or_blank, rows)
@@ -247,10 +330,25 @@ class ShardBuilder:
                 row_count += 1
                 yield row
 
-    def _fill(self, shard: Shard, group: InputGroup, jobs: Iterator[EncodeJob], max_tokens: float, title: str) -> None:
-        """Run the jobs and append their batches to the shard, until they end or it has `max_tokens`."""
+    def _fill(
+        self,
+        shard: Shard,
+        group: InputGroup,
+        jobs: Iterator[EncodeJob],
+        max_tokens: float,
+        title: str,
+    ) -> None:
+        """Run the jobs and append their batches to the shard, until they end or it has `max_tokens`.
+
+        Args:
+            shard: The shard, whose lock the caller holds. Its state is updated in place.
+            group: Its inputs, whose labels appear in errors and warnings.
+            jobs: The work on the rows that follow those in the shard.
+            max_tokens: As for `build`, like `title`.
+        """
         state = shard.state
         committed_at = time.monotonic()
+
         # The row of the latest document, counted from 1. Any empty rows after it are counted with the next document.
         previous_row = 0
         if state.rows:
@@ -264,7 +362,8 @@ class ShardBuilder:
                     previous_row = int(rows[-1])
                 self._handle_problems(batch, state, group)
                 # Ids count as conversations only once a batch shows that they really mask something.
-                if not state.conversations and state.dtype == MASKED_TOKEN_DTYPE and batch.ids.min(initial=0) < 0:
+                is_undecided = state.dtype == MASKED_TOKEN_DTYPE and not state.conversations
+                if is_undecided and batch.ids.min(initial=0) < 0:
                     state.conversations = self._reader.has_prompt_masks(group[0])
 
                 writer.append(batch.documents, batch.ids, batch.row_count)
@@ -308,6 +407,7 @@ class ShardBuilder:
             state.warnings.setdefault(kind, message)
 
     def _report_progress(self, title: str, state: ShardState, new_tokens: int) -> None:
+        """Count the tokens of a batch, and report the shard's size and the speed if a line is due."""
         self._tokens_since_report += new_tokens
         if not self._report_timer.is_due():
             return
@@ -317,9 +417,12 @@ class ShardBuilder:
         self._tokens_since_report = 0
 
     def _shard_folder(self, content: str, positions: _PositionRange | None = None) -> Path:
+        """Return the folder of the shard for inputs of this content, or for one range of positions of them."""
         if positions is None:
-            return self._cache.shard_folder(digest(self._reader.fingerprint, content))
-        return self._cache.shard_folder(digest(self._reader.fingerprint, content, asdict(positions)))
+            key = digest(self._reader.fingerprint, content)
+        else:
+            key = digest(self._reader.fingerprint, content, asdict(positions))
+        return self._cache.shard_folder(key)
 
     def _content_digest(self, group: InputGroup) -> str:
         """Return a digest of a group's content. Its files are read for this only if they are new, touched or moved."""
@@ -327,6 +430,7 @@ class ShardBuilder:
         return self._cache.read_or_compute(path, lambda: {"digest": _read_content_digest(group)})["digest"]
 
     def _content_record(self, group: InputGroup) -> Path:
+        """Return the record that maps the paths, sizes and dates of a group to the digest of its content."""
         stamps = [source_input.stamp for source_input in group]
         return self._cache.record_path("content", digest(stamps))
 
@@ -340,12 +444,17 @@ class ShardBuilder:
         return ranges
 
     def _range_record(self, content: str, holdout: HoldoutRule, start: int) -> Path:
-        return self._cache.record_path("range", digest(self._reader.fingerprint, content, asdict(holdout), start))
+        """Return the record that says where the range of positions that begins at `start` stops."""
+        key = digest(self._reader.fingerprint, content, asdict(holdout), start)
+        return self._cache.record_path("range", key)
 
     def _array_folder(self, array_input: ArrayInput, array: TokenArray) -> Path:
         """Return the folder of the shard for a binary file, choosing it first if the file is new."""
-        path = self._array_record(array_input)
-        record = self._cache.read_or_compute(path, lambda: {"shard": self._choose_folder(array_input, array).name})
+
+        def make_pointer() -> dict[str, str]:
+            return {"shard": self._choose_folder(array_input, array).name}
+
+        record = self._cache.read_or_compute(self._array_record(array_input), make_pointer)
         return self._cache.shard_folder(record["shard"])
 
     def _choose_folder(self, array_input: ArrayInput, array: TokenArray) -> Path:
@@ -357,10 +466,15 @@ class ShardBuilder:
         if array.masks:
             return self._shard_folder(array_input.stamp)
         content = array_input.content_digest(None)
-        folders = (self._shard_folder(digest(content, array.dtype, attempt)) for attempt in count())
-        return next(folder for folder in folders if _try_to_create(folder) or _is_shard_of(folder, array))
+        attempt = 0
+        while True:
+            folder = self._shard_folder(digest(content, array.dtype, attempt))
+            if _try_to_create(folder) or _is_shard_of(folder, array):
+                return folder
+            attempt += 1
 
     def _array_record(self, array_input: ArrayInput) -> Path:
+        """Return the record that maps the path, size and date of a binary file to its shard."""
         return self._cache.record_path("array", digest(array_input.stamp, self._reader.fingerprint))
 
     def _count_cached_array_tokens(self, array_input: ArrayInput) -> CachedTokens:
@@ -372,6 +486,7 @@ class ShardBuilder:
 
 
 def _read_content_digest(group: InputGroup) -> str:
+    """Read a group's inputs to their end, and return a digest of them."""
     return digest([source_input.content_digest(None) for source_input in group])
 
 

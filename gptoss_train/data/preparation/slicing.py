@@ -4,6 +4,15 @@ slices.py defines slices and positions. The *reach* is the first position that i
 
 Estimates decide how much is tokenized. Exact counts decide where a slice ends. So the sequences never depend on an
 estimate, on what the cache already held, or on how the work was shared between jobs.
+
+The work is a loop:
+
+1. Try to give every entry its slices from the exact counts of tokens at each tokenized position.
+2. If those run out, estimate the reach that would do. The first estimate comes from a small pilot, and later ones from
+   all that is tokenized.
+3. Tokenize and index up to that reach, and try again.
+
+Once every entry has its slices, each slice is written to the cache as a table of its own.
 """
 
 import math
@@ -45,13 +54,21 @@ DensityFn = Callable[[int], float]
 
 @dataclass(frozen=True)
 class SlicedSource:
-    """A source that is tokenized far enough for a run, with the tables of its slices."""
+    """A source that is tokenized far enough for a run, with the tables of its slices.
 
-    index: SourceIndex  # It lists all that is tokenized.
+    Attributes:
+        index: The index of all that is tokenized, which may be more than the slices take.
+        slices: The slices of every entry, as checkpoints will store them.
+        selections: The table of each slice that is still to be trained on, under its `Slice.key`.
+        held_out: If it is set, it replaces the held-out table of the index.
+        is_new: Whether the index was built just now.
+    """
+
+    index: SourceIndex
     slices: SourceSlices
-    selections: dict[str, Selection]  # By `Slice.key`, for the slices that are still to be trained on.
-    held_out: Selection | None  # If it is set, it replaces the held-out table of the index.
-    is_new: bool  # Whether the index was built just now.
+    selections: dict[str, Selection]
+    held_out: Selection | None
+    is_new: bool
 
 
 @dataclass(frozen=True)
@@ -62,7 +79,15 @@ class _TokenizeMore:
 
 
 class SourceSlicer:
-    """Slices one source for one run. `whole_index` is the index of the whole source, if that is prepared."""
+    """Slices one source for one run.
+
+    Args:
+        preparer: Has the source and the cache.
+        name: The source.
+        tokenizer: The run's tokenizer.
+        demand: The run's stages, and the slices that it already has.
+        whole_index: The index of the whole source, if that is prepared. Nothing is then tokenized.
+    """
 
     def __init__(
         self,
@@ -77,7 +102,12 @@ class SourceSlicer:
         self._tokenizer = tokenizer
         self._demand = demand
         self._needs = demand.needs(name, preparer.data)
-        self._assigned = demand.assigned.get(name) or SourceSlices(count_blocks(self._group_sizes()))
+        if name in demand.assigned:
+            # A run keeps the number of blocks that it began with, since that decides every position.
+            self._assigned = demand.assigned[name]
+        else:
+            self._assigned = SourceSlices(blocks=count_blocks(self._group_sizes()))
+
         self._blocks = self._assigned.blocks
         self._end = self._assigned.end
         self._latest_index = whole_index or preparer.find_index(name, tokenizer, self._blocks)
@@ -85,7 +115,11 @@ class SourceSlicer:
         self._token_counts: dict[int, NDArray[np.int64]] = {}  # The results of `_tokens_by_position`.
 
     def prepare(self) -> SlicedSource:
-        """Tokenize what the cache lacks, and open the slices of the stages that are still to train."""
+        """Tokenize what the cache lacks, and open the slices of the stages that are still to train.
+
+        Raises:
+            UserError: If the disk or the time for the work is lacking, or the text of an assigned slice has changed.
+        """
         is_new = False
         plan = self._assign_slices()
         while isinstance(plan, _TokenizeMore):
@@ -96,9 +130,9 @@ class SourceSlicer:
 
         selections: dict[str, Selection] = {}
         for need in self._needs:
-            entry_slices = plan.stages[need.stage][need.entry]
-            selections |= self._select_slices(entry_slices)
-            plan.stages[need.stage][need.entry] = self._add_fingerprints(entry_slices, selections)
+            entries = plan.stages[need.stage]
+            selections |= self._select_slices(entries[need.entry])
+            entries[need.entry] = self._add_fingerprints(entries[need.entry], selections)
         if self._demand.needs_all_assigned:
             selections |= self._select_slices(plan.slices)
 
@@ -121,12 +155,17 @@ class SourceSlicer:
 
     @property
     def _reach(self) -> int:
+        """The first position that is not tokenized."""
         if self._latest_index is None:
             return 0
         return self._end if self._index.reach is None else self._index.reach
 
     def _assign_slices(self) -> SourceSlices | _TokenizeMore:
-        """Give each entry consecutive slices, after those that are already assigned, until it has its tokens."""
+        """Give each entry consecutive slices, after those that are already assigned, until it has its tokens.
+
+        Returns:
+            The slices of all entries, without the fingerprints of the new ones, or else how far to tokenize first.
+        """
         stages = {stage: dict(entries) for stage, entries in self._assigned.stages.items()}
         first_free = max((part.stop for part in self._assigned.slices), default=0)
         if not self._needs and self._assigned.is_sampled and not self._demand.needs_all_assigned:
@@ -143,7 +182,8 @@ class SourceSlicer:
             if stop:
                 new_slices = [Slice(first_free, stop)]
             elif self._reach < self._end:
-                unmet_needs = [replace(need, tokens=missing_tokens), *self._needs[number + 1 :]]
+                later_needs = self._needs[number + 1 :]
+                unmet_needs = [replace(need, tokens=missing_tokens), *later_needs]
                 return _TokenizeMore(self._estimate_next_reach(first_free, unmet_needs))
             else:
                 # The source has too little left, so the entry gets all of it, and first what it has not seen.
@@ -157,7 +197,11 @@ class SourceSlicer:
         return SourceSlices(self._blocks, stages)
 
     def _list_unseen_slices(self, entry_slices: list[Slice], first_free: int) -> list[Slice]:
-        """Return the rest of the source for a lengthened stage: what no entry has, and then what only others have."""
+        """Return the rest of the source for a lengthened stage: what no entry has, and then what only others have.
+
+        For example, if the entry has the positions 10 to 20, and 30 is the first free one of 1,024, the result is 30 to
+        1,024, then 0 to 10, and then 20 to 30.
+        """
         gap_starts = [0, *(part.stop for part in entry_slices)]
         gap_stops = [*(part.start for part in entry_slices), first_free]
         ranges = [(first_free, self._end), *zip(gap_starts, gap_stops, strict=True)]
@@ -170,21 +214,31 @@ class SourceSlicer:
         if not entry_slices:
             return math.inf if self._must_take_whole(need) else need.tokens
         counts = self._tokens_by_position(need.min_length)
-        assigned_tokens = sum(int(counts[part.start : part.stop].sum()) for part in entry_slices)
+        assigned_tokens = 0
+        for part in entry_slices:
+            assigned_tokens += int(counts[part.start : part.stop].sum())
         return max(0, need.tokens - assigned_tokens)
 
     def _must_take_whole(self, need: EntryDemand) -> bool:
+        """Return whether an entry that has no slice yet takes the whole source, whatever its size."""
         if need.entry in self._assigned.stages.get(need.stage, {}):
             return False
         # A stage that has begun without a slice has begun on the whole source.
         return self._preparer.data.prepare_all or need.stage == self._demand.current_stage
 
     def _find_slice_stop(self, start: int, tokens: float, min_length: int) -> int | None:
-        """Find where a slice from `start` has enough tokens. Returns None if too little is tokenized for that."""
+        """Find where a slice from `start` has enough tokens. Returns None if too little is tokenized for that.
+
+        Args:
+            start: The slice's first position.
+            tokens: The tokens that the entry needs. It may be infinite.
+            min_length: Only documents of at least so many tokens count towards `tokens`.
+        """
         stop = start
         # A slice must have the minimum of all slices, and also `tokens` in documents that are long enough.
         for wanted_tokens, length in ((slices.MIN_SLICE_TOKENS, 0), (tokens, min_length)):
-            if start >= self._reach or wanted_tokens > self._index.train.with_min_length(length).tokens:
+            tokenized = self._index.train.with_min_length(length)
+            if start >= self._reach or wanted_tokens > tokenized.tokens:
                 return None
             cumulative_tokens = np.cumsum(self._tokens_by_position(length)[start:])
             width = int(cumulative_tokens.searchsorted(wanted_tokens)) + 1
@@ -192,7 +246,10 @@ class SourceSlicer:
         return stop if stop <= self._reach else None
 
     def _tokens_by_position(self, min_length: int) -> NDArray[np.int64]:
-        """Count the training tokens at each tokenized position, in documents of at least `min_length`."""
+        """Count the training tokens at each tokenized position, in documents of at least `min_length`.
+
+        The result has the shape [reach]. It takes a pass over the index, so the cache keeps it.
+        """
 
         def count_tokens() -> dict[str, list[int]]:
             counts = np.zeros(self._end, np.int64)
@@ -216,13 +273,18 @@ class SourceSlicer:
         return document_positions(chunk.hashes, group_of_shard[shard_numbers], self._blocks)
 
     def _estimate_first_reach(self, first_free: int) -> int:
-        """Estimate the reach that the run needs from a pilot, unless the source is clearly needed whole."""
+        """Estimate the reach that the run needs from a pilot, unless the source is clearly needed whole.
+
+        Args:
+            first_free: The position after all slices that are already assigned. The reach must cover those too.
+        """
         needs_whole = first_free == self._end or any(map(self._must_take_whole, self._needs))
         if needs_whole or self._estimator.is_tokenized(self._name):
             return self._end
         group_sizes = self._group_sizes()
         source_tokens = self._estimator.estimate_source_tokens(self._name)
-        wanted_tokens = max(self._demand.min_tokens(self._name, self._preparer.data), slices.MIN_SLICE_TOKENS)
+        demanded_tokens = self._demand.min_tokens(self._name, self._preparer.data)
+        wanted_tokens = max(demanded_tokens, slices.MIN_SLICE_TOKENS)
         if not group_sizes or wanted_tokens > _WHOLE_SOURCE_SHARE * source_tokens:
             return self._end
         if not self._needs:
@@ -231,32 +293,52 @@ class SourceSlicer:
         density = self._run_pilot(group_sizes, source_tokens)
         if density is None:
             return self._end
+
         # The slices that the current stage already has are taken to be enough for it.
         new_needs = [need for need in self._needs if need.stage != self._demand.current_stage]
         reach = max(1, first_free + _estimate_positions(new_needs, density))
         return self._end if reach > _WHOLE_SOURCE_SHARE * self._end else reach
 
     def _run_pilot(self, group_sizes: list[int], source_tokens: float) -> DensityFn | None:
-        """Tokenize a thin slice of a few groups of the first block. Returns None if it has no document."""
+        """Tokenize a thin slice of a few groups of the first block. Returns None if it has no document.
+
+        Args:
+            group_sizes: The stored bytes of each group of training inputs.
+            source_tokens: A rough estimate of the source's tokens, from those sizes.
+        """
         first_block = range(0, len(group_sizes), self._blocks)
         midpoints = {(2 * step + 1) * len(first_block) // (2 * _PILOT_SHARDS) for step in range(_PILOT_SHARDS)}
         pilot_groups = sorted(first_block[midpoint] for midpoint in midpoints)
-        pilot_share = max(sum(group_sizes[number] for number in pilot_groups), 1) / sum(group_sizes)
+        pilot_bytes = sum(group_sizes[number] for number in pilot_groups)
+        pilot_share = max(pilot_bytes, 1) / sum(group_sizes)
 
         # The slice is just wide enough for about a quarter of the smallest slice's tokens.
         pilot_tokens = max(source_tokens * pilot_share, 1)
-        width = min(BLOCK_POSITIONS, math.ceil(BLOCK_POSITIONS * slices.MIN_SLICE_TOKENS / 4 / pilot_tokens))
-        lengths = self._preparer.sample_document_lengths(self._name, self._tokenizer, pilot_groups, width)
+        wanted_width = math.ceil(BLOCK_POSITIONS * slices.MIN_SLICE_TOKENS / 4 / pilot_tokens)
+        width = min(BLOCK_POSITIONS, wanted_width)
+        lengths = self._preparer.sample_document_lengths(
+            name=self._name,
+            tokenizer=self._tokenizer,
+            group_numbers=pilot_groups,
+            stop=width,
+        )
         if not len(lengths):
             return None
 
         def density(min_length: int) -> float:
-            return int(lengths[lengths >= min_length].sum()) / width / (pilot_share * self._blocks)
+            sampled_tokens = int(lengths[lengths >= min_length].sum())
+            share_of_block = pilot_share * self._blocks
+            return sampled_tokens / width / share_of_block
 
         return density
 
     def _estimate_next_reach(self, first_free: int, needs: Sequence[EntryDemand]) -> int:
-        """Estimate the reach from all that is tokenized, which has proved too little for the first of `needs`."""
+        """Estimate the reach from all that is tokenized, which has proved too little for the first of `needs`.
+
+        Args:
+            first_free: The position at which the next slice begins.
+            needs: The entries that still lack tokens, in order.
+        """
         reach = self._reach
         if math.isinf(needs[0].tokens):
             return self._end
@@ -291,7 +373,11 @@ class SourceSlicer:
 
     def _select_slices(self, parts: list[Slice]) -> dict[str, Selection]:
         """Open the training table of each slice, by its key. A slice of the whole source needs none."""
-        return {part.key: self._select(TRAIN_SIDE, part) for part in parts if not self._assigned.is_whole(part)}
+        selections = {}
+        for part in parts:
+            if not self._assigned.is_whole(part):
+                selections[part.key] = self._select(TRAIN_SIDE, part)
+        return selections
 
     def _select(self, side: str, part: Slice) -> Selection:
         """Open the table of one side's documents within a slice, and first write it if the cache lacks it."""
@@ -310,9 +396,11 @@ class SourceSlicer:
         fingerprinted = []
         has_changed = []
         for part in entry_slices:
-            documents = selections[part.key].documents if part.key in selections else self._index.train
+            selection = selections.get(part.key)
+            documents = selection.documents if selection else self._index.train
             fingerprinted.append(replace(part, fingerprint=documents.fingerprint))
             has_changed.append(part.fingerprint not in ("", documents.fingerprint))
+
         # A stream's own fingerprint covers an entry's first slice, so a resume reports a change in that one itself.
         if any(has_changed) and not has_changed[0]:
             raise UserError(
@@ -327,6 +415,7 @@ class SourceSlicer:
         return [total_size(group) for group in train_groups]
 
     def _cache_key(self, *values: object) -> str:
+        """Return a key for a result that depends on the present index, its blocks and `values`."""
         return digest(self._index.record, self._index.train.fingerprint, self._blocks, *values)
 
 

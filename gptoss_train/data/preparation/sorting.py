@@ -33,7 +33,16 @@ class _Distribution:
 
 
 def write_sorted_table(folder: Path, side: str, read_chunks: ReadChunksFn) -> dict[str, Checksum]:
-    """Write the two files of one side's table into `folder`. Returns their checksums, by name."""
+    """Write the two files of one table.
+
+    Args:
+        folder: The folder that gets them. It also holds the buckets meanwhile, which take 20 bytes for each document.
+        side: The name with which both files' names begin.
+        read_chunks: Yields the documents in any order, and is called twice.
+
+    Returns:
+        The checksum of each file, by its name.
+    """
     distribution = _measure(read_chunks())
     bucket_paths = _distribute(read_chunks(), distribution, folder)
 
@@ -57,8 +66,13 @@ def _measure(chunks: Iterator[DocumentChunk]) -> _Distribution:
         if len(hashes):
             lowest_hash = min(lowest_hash, float(hashes.min()))
             highest_hash = max(highest_hash, float(hashes.max()))
-    histogram = np.array([(length, counts[length], 0) for length in sorted(counts)], HISTOGRAM_DTYPE)
-    return _Distribution(histogram, lowest_hash, highest_hash)
+
+    bins = [(length, counts[length], 0) for length in sorted(counts)]
+    return _Distribution(
+        histogram=np.array(bins, HISTOGRAM_DTYPE),
+        lowest_hash=lowest_hash,
+        highest_hash=highest_hash,
+    )
 
 
 def _distribute(chunks: Iterator[DocumentChunk], distribution: _Distribution, folder: Path) -> list[Path]:
@@ -71,8 +85,11 @@ def _distribute(chunks: Iterator[DocumentChunk], distribution: _Distribution, fo
     paths: dict[int, Path] = {}
     for entries in _gather(chunks):
         bins = bin_lengths.searchsorted(entries["length"])
-        rank_in_bin = (entries["hash"] - distribution.lowest_hash) / hash_range * (bin_counts[bins] - 1)
-        buckets = (bin_firsts[bins] + rank_in_bin.astype(np.int64)) // BUCKET_DOCUMENTS
+        # The estimate never falls as the length or the hash rises, which keeps the buckets in order.
+        hash_quantiles = (entries["hash"] - distribution.lowest_hash) / hash_range
+        ranks_in_bin = hash_quantiles * (bin_counts[bins] - 1)
+        ranks = bin_firsts[bins] + ranks_in_bin.astype(np.int64)
+        buckets = ranks // BUCKET_DOCUMENTS
 
         order = np.argsort(buckets, kind="stable")
         distinct_buckets, bucket_starts = np.unique(buckets[order], return_index=True)
@@ -104,20 +121,27 @@ def _gather(chunks: Iterator[DocumentChunk]) -> Iterator[NDArray[np.void]]:
 
 
 def _sort_buckets(bucket_paths: list[Path], histogram: NDArray[np.void]) -> Iterator[bytes]:
-    """Yield the content of the places file. This deletes the buckets, and fills in `hash_sum` of `histogram`."""
+    """Yield the content of the places file. This deletes the buckets, and fills in `hash_sum` of `histogram`.
+
+    Only one bucket is in memory at a time. The histogram is complete once the last has been yielded.
+    """
     bin_lengths = histogram["length"].copy()
     yield _npy_header(PLACE_DTYPE, int(histogram["count"].sum()))
     for path in bucket_paths:
         entries = np.fromfile(path, _BUCKET_DTYPE)
         path.unlink()
-        entries = entries[np.lexsort((entries["hash"], entries["length"]))]
+        order = np.lexsort((entries["hash"], entries["length"]))
+        entries = entries[order]
+
         lengths, length_starts = np.unique(entries["length"], return_index=True)
-        histogram["hash_sum"][bin_lengths.searchsorted(lengths)] += np.add.reduceat(entries["hash"], length_starts)
+        bins = bin_lengths.searchsorted(lengths)
+        histogram["hash_sum"][bins] += np.add.reduceat(entries["hash"], length_starts)
         yield entries[["hash", "start"]].astype(PLACE_DTYPE).tobytes()
 
 
 def _npy_header(dtype: np.dtype, count: int) -> bytes:
     """Return the header of a .npy file of `count` records."""
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": dtype.descr, "fortran_order": False, "shape": (count,)})
+    layout = {"descr": dtype.descr, "fortran_order": False, "shape": (count,)}
+    np.lib.format.write_array_header_1_0(header, layout)
     return header.getvalue()

@@ -2,6 +2,12 @@
 
 A source is a prepared one if its paths name a prepared folder, or FOLDER/SOURCE. The folder in `data.paths`, the *main
 folder*, also brings its other sources along, so that mixtures can name them without any further settings.
+
+For a folder /data/mix that was prepared with the sources main and books:
+
+    data.paths=[/data/mix]                        main is its main, and books is known too
+    data.paths=[/data/mix/books]                  main is its books
+    data.sources.novels.paths=[/data/mix/books]   novels is its books
 """
 
 from collections.abc import Iterable
@@ -51,7 +57,11 @@ class SourceResolver:
         self._folders: dict[str, PreparedFolder | None] = {}
 
     def find_prepared(self, name: str) -> PreparedSource | None:
-        """Return the source of a prepared folder that `name` stands for, or None if it stands for raw inputs."""
+        """Return the source of a prepared folder that `name` stands for, or None if it stands for raw inputs.
+
+        Raises:
+            UserError: If there is no such source, or its settings contradict the prepared folder that they name.
+        """
         if name not in self._prepared_sources:
             self._prepared_sources[name] = self._find_by_paths(name) or self._find_in_main_folder(name)
         return self._prepared_sources[name]
@@ -95,7 +105,10 @@ class SourceResolver:
                     self._cache.report(note)
 
     def check_no_test_files_trained(self, names: Iterable[str]) -> None:
-        """Refuse a run or a prepared folder that trains on test files, because reader version 1 knew no splits."""
+        """Refuse a run or a prepared folder that trains on test files, because reader version 1 knew no splits.
+
+        The user can go on with the same text by setting the source's `split` to all.
+        """
         for name in self._data.text_sources(names):
             if self._data.settings_of(name).split == ALL_SPLITS:
                 continue
@@ -137,6 +150,7 @@ class SourceResolver:
         return source_key(name if name in self._data.by_name else MAIN_SOURCE)
 
     def _make_raw_source(self, name: str) -> DataSource:
+        """Open a source with the reader for its kind. This lists its files, and refuses paths that are missing."""
         key = source_key(name)
         config = self._data.by_name[name]
         if config.dataset:
@@ -176,6 +190,7 @@ class SourceResolver:
             (stored_name,) = folder.sources
         else:
             stored_name = name
+
         key = source_key(name)
         if stored_name not in folder.sources:
             choices = format_choices(f"{folder.name}/{choice}" for choice in folder.sources)
@@ -186,7 +201,11 @@ class SourceResolver:
         return prepared
 
     def _find_in_main_folder(self, name: str) -> PreparedSource | None:
-        """Return the main folder's source of this name, unless the settings define it differently."""
+        """Return the main folder's source of this name, unless the settings define it differently.
+
+        The settings may still have the definition from which the folder's source was prepared. The folder then stands
+        in for it, so the same settings work before and after `prepare out=`.
+        """
         config = self._data.by_name.get(name)
         folder = None if name == MAIN_SOURCE else self._main_folder
         if folder and name in folder.sources:
@@ -194,7 +213,9 @@ class SourceResolver:
             if not config or prepared.stored_settings.items() <= source_settings(config).items():
                 return prepared
         if config is None:
-            known_names = dict.fromkeys([*self._data.by_name, *(folder.sources if folder else ())])
+            known_names = dict.fromkeys(self._data.by_name)
+            if folder:
+                known_names |= dict.fromkeys(folder.sources)
             raise UserError(
                 f"There is no source '{name}'. Use {format_choices(known_names)}, or define data.sources.{name}."
             )
@@ -219,6 +240,7 @@ class SourceResolver:
         return None
 
     def _open_folder(self, path: str) -> PreparedFolder | None:
+        """Return the prepared folder at `path`, or None. Each path is probed once."""
         if path not in self._folders:
             self._folders[path] = open_prepared_folder(path, self._cache)
         return self._folders[path]
@@ -230,8 +252,20 @@ def source_settings(config: SourceConfig) -> dict[str, Any]:
     return {name: getattr(config, name) for name in names}
 
 
-def _check_settings_fit_folder(key: str, config: SourceConfig, path: str, stored: dict[str, Any]) -> None:
-    """Refuse settings that ask for anything other than what the prepared source at `path` was made with."""
+def _check_settings_fit_folder(
+    key: str,
+    config: SourceConfig,
+    path: str,
+    stored: dict[str, Any],
+) -> None:
+    """Refuse settings that ask for anything other than what the prepared source at `path` was made with.
+
+    Args:
+        key: The source's key in the settings, for the error.
+        config: The source's settings in this run.
+        path: The one of its paths that leads to the prepared folder.
+        stored: The settings that the source was prepared with.
+    """
     given_paths = set(config.paths)
     if config.val_paths != stored["val_paths"]:
         given_paths.update(config.val_paths)
@@ -240,6 +274,7 @@ def _check_settings_fit_folder(key: str, config: SourceConfig, path: str, stored
             f"{key}: {path} is a prepared folder, which has its own held-out text and must be the only path of its "
             "source. Give the others a source of their own, and mix the two."
         )
+
     if config.ignore_fields and config.ignore_fields != stored["ignore_fields"]:
         raise UserError(f"{key}.ignore_fields cannot change {path}. Drop the setting, or prepare it again with it.")
     for name in ("val_fraction", "max_tokens"):

@@ -30,21 +30,35 @@ Offsets = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class TokenSpan:
-    """Consecutive whole documents of a binary file."""
+    """Consecutive whole documents of a binary file.
 
-    position: int  # The offset of the first id in the file, in ids.
+    Attributes:
+        position: The offset of the first id in the file, in ids.
+        ends: The end of each document in `ids`. The last is `len(ids)`.
+    """
+
+    position: int
     ids: NDArray[np.integer]
-    ends: Offsets  # The end of each document in `ids`. The last is `len(ids)`.
+    ends: Offsets
 
 
 class ArrayScanner:
     """Splits a binary file into spans, by its index of documents if it has one and by its separators otherwise.
 
-    A document of more than `max_document_tokens` is refused before it is read. `key` is the source's key in the
-    settings, for that error.
+    Args:
+        array: The file.
+        separator: The id that ends a document.
+        max_document_tokens: A longer document is refused before it is read, as it usually means a wrong separator.
+        key: The source's key in the settings, for that error.
     """
 
-    def __init__(self, array: TokenArray, separator: int, max_document_tokens: int, key: str) -> None:
+    def __init__(
+        self,
+        array: TokenArray,
+        separator: int,
+        max_document_tokens: int,
+        key: str,
+    ) -> None:
         self._array = array
         self._separator = separator
         self._max_document_tokens = max_document_tokens
@@ -52,21 +66,41 @@ class ArrayScanner:
         self._id_bytes = np.dtype(array.dtype).itemsize
 
     def spans(self, position: int = 0, documents_before: int = 0) -> Iterator[TokenSpan]:
-        """Yield the spans from id `position` on, which lies after `documents_before` documents."""
+        """Yield the spans from id `position` on, which lies after `documents_before` documents.
+
+        A span has about `SPAN_TOKENS` ids, or more if one document does.
+        """
         array = self._array
         try:
             with Path(array.path).open("rb") as file:
                 file.seek(array.offset + position * self._id_bytes)
                 if array.document_ends:
-                    yield from self._split_by_index(file, array.document_ends(), position, documents_before)
+                    yield from self._split_by_index(
+                        file=file,
+                        end_chunks=array.document_ends(),
+                        position=position,
+                        documents_to_skip=documents_before,
+                    )
                 else:
                     yield from self._split_by_separator(file, position)
         except OSError as error:
             raise unreadable_file_error(array.label, error) from None
 
     def _split_by_index(
-        self, file: BinaryIO, end_chunks: Iterator[Offsets], position: int, documents_to_skip: int
+        self,
+        file: BinaryIO,
+        end_chunks: Iterator[Offsets],
+        position: int,
+        documents_to_skip: int,
     ) -> Iterator[TokenSpan]:
+        """Yield the spans of a file whose index lists the ends of its documents.
+
+        Args:
+            file: The file, open at id `position`.
+            end_chunks: The end of every document from the first on, in ids, a chunk at a time.
+            position: The offset of the first id to read.
+            documents_to_skip: The documents that end at or before `position`.
+        """
         for chunk in end_chunks:
             ends = chunk[documents_to_skip:]
             documents_to_skip = max(0, documents_to_skip - len(chunk))
@@ -80,26 +114,30 @@ class ArrayScanner:
                 ends = ends[count:]
 
     def _split_by_separator(self, file: BinaryIO, position: int) -> Iterator[TokenSpan]:
+        """Yield the spans of a file that is open at id `position`. Its last document may lack the separator."""
         total = self._array.count
         unfinished: list[NDArray[np.integer]] = []  # The beginning of the document at `position`.
         for start in range(position, total, SPAN_TOKENS):
             ids = self._read(file, min(SPAN_TOKENS, total - start))
             ends = np.flatnonzero(ids == self._separator) + 1
-            if start + len(ids) == total and ids[-1] != self._separator:
+            is_end_of_file = start + len(ids) == total
+            if is_end_of_file and ids[-1] != self._separator:
                 ends = np.append(ends, len(ids))
 
             unfinished_length = start - position
             first_end = ends[0] if len(ends) else len(ids)
             self._check_length(unfinished_length + first_end, position)
             if len(ends):
-                span_ids = np.concatenate([*unfinished, ids[: ends[-1]]], dtype=self._array.dtype)
+                last_end = ends[-1]
+                span_ids = np.concatenate([*unfinished, ids[:last_end]], dtype=self._array.dtype)
                 yield TokenSpan(position, span_ids, ends + unfinished_length)
                 position += len(span_ids)
-                unfinished = [ids[ends[-1] :]]
+                unfinished = [ids[last_end:]]
             else:
                 unfinished.append(ids)
 
     def _read(self, file: BinaryIO, count: int) -> NDArray[np.integer]:
+        """Read the next `count` ids."""
         size = count * self._id_bytes
         data = file.read(size)
         if len(data) < size:
@@ -109,6 +147,7 @@ class ArrayScanner:
         return np.frombuffer(data, self._array.dtype)
 
     def _check_length(self, length_with_separator: int, position: int) -> None:
+        """Refuse a document that is too long. The error points to id number `position`."""
         if length_with_separator <= self._max_document_tokens + 1:
             return
         array = self._array
@@ -136,20 +175,33 @@ class PaddingDetector:
         self._pad_id = -1 if pad_id in tokenizer.stop_ids else pad_id
 
     def trim(self, ids: NDArray[np.integer], starts: Offsets, stops: Offsets) -> tuple[Offsets, Offsets]:
-        """Return the bounds of the documents `ids[start:stop]` without a run of a special token at either end."""
+        """Return the bounds of the documents `ids[start:stop]` without a run of a special token at either end.
+
+        One token of a run is kept if it belongs to the text: a stop token at the end, or at the beginning a token that
+        is neither the pad token nor a stop token.
+
+        Args:
+            ids: [tokens], without masks.
+            starts: [documents], the offset at which each document begins.
+            stops: [documents], the offset at which each ends. Neither array is changed.
+        """
         candidates = np.flatnonzero(stops - starts >= 2)
         firsts = starts[candidates]
         lasts = stops[candidates] - 1
-        left_padded = candidates[self._may_be_padding(ids[firsts], neighbors=ids[firsts + 1])]
-        right_padded = candidates[self._may_be_padding(ids[lasts], neighbors=ids[lasts - 1])]
+
+        # Most documents have no padding, so those that need a closer look are picked out all at once.
+        is_left_padded = self._may_be_padding(ids[firsts], neighbors=ids[firsts + 1])
+        is_right_padded = self._may_be_padding(ids[lasts], neighbors=ids[lasts - 1])
 
         starts = starts.copy()
         stops = stops.copy()
-        for number in right_padded.tolist():
-            backwards = ids[starts[number] : stops[number]][::-1]
+        for number in candidates[is_right_padded].tolist():
+            document = ids[starts[number] : stops[number]]
+            backwards = document[::-1]
             is_stop_token = backwards[0] in self._stop_ids
             stops[number] -= self._count_leading_padding(backwards, keep_one=is_stop_token)
-        for number in left_padded.tolist():
+
+        for number in candidates[is_left_padded].tolist():
             document = ids[starts[number] : stops[number]]
             if len(document):
                 is_beginning_of_text = not self._is_pad_or_stop(document[0])
@@ -159,11 +211,16 @@ class PaddingDetector:
     def find_hole(self, ids: NDArray[np.integer], ends: Offsets, between_documents: bool) -> int | None:
         """Return the offset of a long run of zeros in the documents that have these `ends`, or None.
 
-        Where id 0 may be padding, the gaps between documents are searched only with `between_documents`.
+        Args:
+            ids: [tokens], without masks.
+            ends: [documents], the offset at which each document ends.
+            between_documents: Where id 0 is a special token and so may be padding, whether a very long run between two
+                documents counts too.
         """
         holes = _find_zero_blocks(ids, _HOLE_TOKENS)
         if len(holes) and self._is_special[0]:
-            starts, stops = self.trim(ids, np.append(0, ends[:-1]), ends)
+            padded_starts = np.append(0, ends[:-1])
+            starts, stops = self.trim(ids, padded_starts, ends)
             documents = starts.searchsorted(holes, "right") - 1
             is_within_document = (documents >= 0) & (holes + _HOLE_TOKENS <= stops[documents])
             holes = holes[is_within_document]

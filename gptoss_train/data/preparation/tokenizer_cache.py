@@ -44,7 +44,12 @@ class TokenizerCache:
         self._sources = sources
 
     def find_named(self, config: TokenizerConfig, for_chat: bool) -> Tokenizer | None:
-        """Load the tokenizer `config.name` from a local path or from the cache. Returns None if it needs a download."""
+        """Load the tokenizer `config.name` from a local path or from the cache. Returns None if it needs a download.
+
+        Args:
+            config: The `tokenizer` section of the settings.
+            for_chat: Whether the chat template is needed, which some older downloads in the cache lack.
+        """
         path = Path(str(config.name)).expanduser()
         if path.exists():
             return Tokenizer.load(path, config.separator)
@@ -70,13 +75,20 @@ class TokenizerCache:
         return _load_cached(self._cache.tokenizer_folder(pointer["name"]))
 
     def make_bpe(self, config: TokenizerConfig, vocab_size: int, names: Sequence[str]) -> Tokenizer:
-        """Load the BPE for these inputs, and first train it if no job has."""
+        """Load the BPE for these inputs, and first train it if no job has.
+
+        Args:
+            config: The `tokenizer` section of the settings, which gives the size of the sample.
+            vocab_size: The most tokens that it may have.
+            names: The sources of the run.
+        """
         tokenizer = self.find_bpe(config, vocab_size, names)
         if tokenizer:
             return tokenizer
 
         texts = self._sample_training_text(config, names)
-        folder = self._cache.tokenizer_folder(digest(sorted(map(text_hash, texts)), vocab_size))
+        sample_hashes = sorted(map(text_hash, texts))
+        folder = self._cache.tokenizer_folder(digest(sample_hashes, vocab_size))
         with self._cache.lock(folder, remove_stale=True):
             tokenizer = _load_cached(folder)
             if tokenizer is None:
@@ -90,6 +102,7 @@ class TokenizerCache:
         return tokenizer
 
     def _bpe_key(self, config: TokenizerConfig, vocab_size: int, names: Sequence[str]) -> str:
+        """Return a key for all that a BPE depends on, as far as that is known without reading any input."""
         other_keys = sorted(self._sources.split_key(name) for name in names if name != MAIN_SOURCE)
         return digest(self._sources.split_key(MAIN_SOURCE), vocab_size, config.sample_mb, *other_keys)
 
@@ -104,7 +117,11 @@ class TokenizerCache:
             )
 
         held_out = self._read_held_out_text(names)
-        sample = TextSample(text_inputs(train_inputs), int(config.sample_mb * 1e6), self._data.max_tokens)
+        sample = TextSample(
+            inputs=text_inputs(train_inputs),
+            budget=int(config.sample_mb * 1e6),
+            max_tokens=self._data.max_tokens,
+        )
         texts = []
         for text in sample:
             trainable_bytes = held_out.trainable_bytes(text)
@@ -115,7 +132,10 @@ class TokenizerCache:
         return texts
 
     def _read_held_out_text(self, names: Sequence[str]) -> HeldOutFilter:
-        """Read what the named sources hold out, besides the main source's own share."""
+        """Read what the named sources hold out, besides the main source's own share.
+
+        The caller cuts that share out by the main source's own rule, which needs no reading.
+        """
         held_out = HeldOutFilter()
         timer = ReportTimer()
         for number, name in enumerate(sorted({MAIN_SOURCE, *names}), 1):

@@ -42,18 +42,37 @@ _MAX_PROBED_BYTES = 2 * 10**9  # The most that is read to tell whether a source 
 
 @dataclass(frozen=True)
 class PreparationCost:
-    """The estimated cost of preparing a part of one source."""
+    """The estimated cost of preparing a part of one source.
+
+    Attributes:
+        tokens: The tokens that are still to be made.
+        disk_bytes: The space that their shards and their index take in the cache.
+        cpu_seconds: The work, summed over all threads.
+        min_seconds: The time that one process needs, however many threads it has.
+    """
 
     tokens: float
     disk_bytes: float
     cpu_seconds: float
-    min_seconds: float  # The time that one process needs, however many threads it has.
+    min_seconds: float
 
     @staticmethod
     def estimate(
-        tokens: float, kind: str, vocab_size: int, read_bytes: float = 0.0, in_place: bool = False
+        tokens: float,
+        kind: str,
+        vocab_size: int,
+        read_bytes: float = 0.0,
+        in_place: bool = False,
     ) -> "PreparationCost":
-        """Estimate the cost of making `tokens` from `read_bytes` of input. Ids that stay `in_place` are not copied."""
+        """Estimate the cost of preparing so many tokens.
+
+        Args:
+            tokens: The tokens to prepare.
+            kind: The kind of the source. Ids are much faster to prepare than text.
+            vocab_size: The size of the tokenizer, which decides the bytes of a stored id.
+            read_bytes: The input that must be read. For a random slice it is far more than what is tokenized.
+            in_place: Whether the ids stay in the user's files, so that only the index takes space.
+        """
         copied_bytes_per_token = 0 if in_place else _stored_bytes_per_token(kind, vocab_size)
         disk_bytes = tokens * (_INDEX_BYTES_PER_TOKEN + copied_bytes_per_token)
         if kind == "tokens":
@@ -88,17 +107,25 @@ class _InputSize(NamedTuple):
 
 @dataclass
 class _CacheStatus:
-    """How far the cache has got with some inputs."""
+    """How far the cache has got with some inputs.
+
+    Attributes:
+        unfinished_tokens: The tokens that the cache already has of those.
+        total_tokens: The tokens that it has of all the inputs.
+    """
 
     unfinished_inputs: list[SourceInput] = field(default_factory=list)
-    unfinished_tokens: int = 0  # The tokens that the cache already has of those.
-    total_tokens: int = 0  # The tokens that it has of all the inputs.
+    unfinished_tokens: int = 0
+    total_tokens: int = 0
 
 
 class WorkEstimator:
     """Estimates the work that is left for one tokenizer.
 
-    Without a tokenizer, as before a BPE is trained, the cache counts as empty and `vocab_size` gives the size of an id.
+    Args:
+        preparer: Has the sources, the cache and the limits.
+        tokenizer: The tokenizer, or None before a BPE is trained. The cache then counts as empty.
+        vocab_size: The size that the tokenizer will have, if there is none yet.
     """
 
     def __init__(self, preparer: DataPreparer, tokenizer: Tokenizer | None, vocab_size: int) -> None:
@@ -107,13 +134,20 @@ class WorkEstimator:
         self._vocab_size = tokenizer.size if tokenizer else vocab_size
 
     def check(self, wanted_tokens: Mapping[str, float]) -> None:
-        """Refuse if the disk or the time is lacking to have so many training tokens of each source in the cache."""
+        """Refuse if the disk or the time is lacking to have so many training tokens of each source in the cache.
+
+        Args:
+            wanted_tokens: The tokens of each source, including what the cache already has. Infinity means all of it.
+        """
         costs = {name: self._estimate_cost(name, tokens) for name, tokens in wanted_tokens.items()}
         try:
             self._check_costs(costs)
         except UserError:
             # Recognizing moved files means reading some, which is worth it only in order to avoid a refusal.
-            real_costs = {name: cost for name, cost in costs.items() if cost.tokens and not self._has_moved(name)}
+            real_costs = {}
+            for name, cost in costs.items():
+                if cost.tokens and not self._has_moved(name):
+                    real_costs[name] = cost
             self._check_costs(real_costs)
 
     def estimate_source_tokens(self, name: str) -> float:
@@ -163,11 +197,26 @@ class WorkEstimator:
         if isinstance(source, HubSource) and source.needs_download:
             file_name, size = source.stored_size(config.split)
             tokens = min(wanted_tokens, _estimate_text_tokens(file_name, size))
-            return PreparationCost.estimate(tokens, config.kind, self._vocab_size, read_bytes=size)
+            return PreparationCost.estimate(
+                tokens=tokens,
+                kind=config.kind,
+                vocab_size=self._vocab_size,
+                read_bytes=size,
+            )
 
         train_inputs, held_out_inputs = source.inputs()
-        train = self._estimate_remaining(name, train_inputs, wanted_tokens, is_held_out=False)
-        held_out = self._estimate_remaining(name, held_out_inputs, config.max_tokens or math.inf, is_held_out=True)
+        train = self._estimate_remaining(
+            name=name,
+            inputs=train_inputs,
+            wanted_tokens=wanted_tokens,
+            is_held_out=False,
+        )
+        held_out = self._estimate_remaining(
+            name=name,
+            inputs=held_out_inputs,
+            wanted_tokens=config.max_tokens or math.inf,
+            is_held_out=True,
+        )
         return PreparationCost.estimate(
             tokens=train.tokens + held_out.tokens,
             kind=config.kind,
@@ -177,15 +226,28 @@ class WorkEstimator:
         )
 
     def _estimate_remaining(
-        self, name: str, inputs: Sequence[SourceInput], wanted_tokens: float, is_held_out: bool
+        self,
+        name: str,
+        inputs: Sequence[SourceInput],
+        wanted_tokens: float,
+        is_held_out: bool,
     ) -> _InputSize:
-        """Estimate the bytes that are still to be read of one side's inputs, and the tokens still to be made."""
+        """Estimate the bytes that are still to be read of one side's inputs, and the tokens still to be made.
+
+        Args:
+            name: The source.
+            inputs: All its training inputs, or all its held-out ones.
+            wanted_tokens: The tokens that the cache should have of them in the end.
+            is_held_out: Which of the two sides that is.
+        """
         status = self._read_cache_status(name, inputs)
         if not status.unfinished_inputs or status.total_tokens >= wanted_tokens:
             return _InputSize(stored_bytes=0.0, tokens=0.0)
 
         size = self._estimate_size(name, status.unfinished_inputs, is_held_out)
-        tokens = max(0.0, min(size.tokens - status.unfinished_tokens, wanted_tokens - status.total_tokens))
+        tokens_left_in_inputs = size.tokens - status.unfinished_tokens
+        tokens_still_wanted = wanted_tokens - status.total_tokens
+        tokens = max(0.0, min(tokens_left_in_inputs, tokens_still_wanted))
         share_read = tokens / max(size.tokens, 1)
         if self._preparer.data.by_name[name].max_tokens is None:
             # A random slice reads at least one block of the inputs to its end.
@@ -194,6 +256,7 @@ class WorkEstimator:
         return _InputSize(stored_bytes=size.stored_bytes * share_read, tokens=tokens)
 
     def _read_cache_status(self, name: str, inputs: Sequence[SourceInput]) -> _CacheStatus:
+        """Look up how much of each group of these inputs is tokenized, without reading any of them."""
         if self._tokenizer is None:
             return _CacheStatus(unfinished_inputs=list(inputs))
         builder = self._preparer.make_shard_builder(name, self._tokenizer)
@@ -215,7 +278,8 @@ class WorkEstimator:
             # Its inputs have only nominal sizes, so they get equal shares of their split.
             train_inputs, held_out_inputs = source.inputs()
             side_inputs = held_out_inputs if is_held_out else train_inputs
-            file_name, split_size = source.stored_size(str(config.val_split) if is_held_out else config.split)
+            split = str(config.val_split) if is_held_out else config.split
+            file_name, split_size = source.stored_size(split)
             size = split_size * (len(inputs) / max(len(side_inputs), 1))
             return _InputSize(size, _estimate_text_tokens(file_name, size))
 
@@ -241,6 +305,7 @@ class WorkEstimator:
 
 
 def _stored_bytes_per_token(kind: str, vocab_size: int) -> int:
+    """Return the size of an id in the shards of a source of this kind."""
     dtype = MASKED_TOKEN_DTYPE if kind == "chat" else token_dtype(vocab_size)
     return np.dtype(dtype).itemsize
 
@@ -256,6 +321,7 @@ def _estimate_text_tokens(file_name: str, size: float) -> float:
 
 
 def _format_tokens(count: float) -> str:
+    """Format a count of tokens in millions, billions or trillions, as in "1.5B"."""
     for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
         if count >= size:
             return f"{count / size:,.1f}{unit}"

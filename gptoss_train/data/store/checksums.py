@@ -3,6 +3,10 @@
 The checksums of whole blocks are in a second file, NAME.sums. That of the last, partial block is in the `Checksum`,
 which a JSON record keeps under the key "seals". A file can therefore grow while other jobs read its beginning under an
 older `Checksum`.
+
+    NAME        | block 0, 8 KiB | block 1, 8 KiB | tail |
+    NAME.sums   | 8 bytes | 8 bytes |
+    Checksum    size = the bytes up to the end of the tail, tail = the tail's digest
 """
 
 import os
@@ -34,10 +38,15 @@ EMPTY_CHECKSUM = Checksum(size=0, tail=xxh3_64_digest(b"").hex())
 
 @dataclass(frozen=True)
 class RepairHint:
-    """What to do about a file that turns out to be damaged."""
+    """What to do about a file that turns out to be damaged.
 
-    advice: str  # The last sentence of the error.
-    on_damage: Callable[[], object] = lambda: None  # Makes the next launch replace the file.
+    Attributes:
+        advice: The last sentence of the error.
+        on_damage: Makes the next launch replace the file.
+    """
+
+    advice: str
+    on_damage: Callable[[], object] = lambda: None
 
 
 def sums_path_of(path: Path) -> Path:
@@ -55,13 +64,21 @@ def has_bytes(path: Path, size: int) -> bool:
 
 @dataclass(frozen=True)
 class ChecksummedFile:
-    """Describes a file and its checksums. Making one opens nothing."""
+    """Describes a file and its checksums. Making one opens nothing.
+
+    Attributes:
+        path: The file with the data.
+        sums_path: The file with the checksums of its whole blocks. For a user's file it lies in the cache.
+        checksum: How much of the file is valid, and the checksum of its last, partial block.
+        repair: What to do if a read fails its check.
+        offset: The bytes of a header, which the checksums do not cover and reads skip.
+    """
 
     path: Path
     sums_path: Path
     checksum: Checksum
     repair: RepairHint
-    offset: int = 0  # The bytes of a header, which the checksums do not cover and reads skip.
+    offset: int = 0
 
     @property
     def size(self) -> int:
@@ -103,7 +120,11 @@ class FileReader:
         self._data_fd = self._open(file.path)
 
     def read(self, start: int, size: int) -> bytes:
-        """Return exactly `size` bytes from byte `start` on."""
+        """Return exactly `size` bytes from byte `start` on.
+
+        Raises:
+            UserError: If the file cannot be read, is too short, or fails a check. The error says how to repair it.
+        """
         try:
             data = os.pread(self._data_fd, size, start)
         except OSError as error:
@@ -118,6 +139,7 @@ class FileReader:
             yield self.read(start, min(_CHUNK_BYTES, size - start))
 
     def _open(self, path: Path) -> int:
+        """Open a file descriptor that is closed when this reader is collected."""
         try:
             descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
@@ -143,6 +165,7 @@ class _VerifyingReader(FileReader):
         first_block, skip = divmod(start, BLOCK_BYTES)
         aligned_start = start - skip
         end = skip + size
+
         # The end is rounded up to a block, except in the file's last block, which is partial.
         aligned_size = min(end + -end % BLOCK_BYTES, self._size - aligned_start)
         try:
@@ -155,6 +178,7 @@ class _VerifyingReader(FileReader):
 
         if aligned_size % BLOCK_BYTES:
             expected += self._tail_sum
+
         # Most documents lie within one block, so that case skips the loop over blocks.
         actual = xxh3_64_digest(data) if aligned_size <= BLOCK_BYTES else _block_sums(data)
         if actual != expected:
@@ -167,8 +191,11 @@ class _VerifyingReader(FileReader):
 class ChecksummingWriter:
     """Appends to a file and to its block checksums, after the bytes that `file.checksum` covers.
 
-    It overwrites and never truncates, so it cannot harm a job that is reading. With `only_sums`, the data is taken to
-    be in the file already, and only the checksums are written.
+    It overwrites and never truncates, so it cannot harm a job that is reading.
+
+    Args:
+        file: The file. It is created if it is missing.
+        only_sums: Whether the data is taken to be in the file already, so that only the checksums are written.
     """
 
     def __init__(self, file: ChecksummedFile, only_sums: bool = False) -> None:

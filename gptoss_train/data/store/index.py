@@ -67,14 +67,27 @@ class DocumentChunk(NamedTuple):
         return DocumentChunk(self.hashes[mask], self.starts[mask], self.lengths[mask])
 
     def shortened(self, lengths: NDArray[np.int64]) -> "DocumentChunk":
-        """Return the first `lengths` tokens of each document, without the documents of which nothing is left."""
+        """Return the first `lengths` tokens of each document, without the documents of which nothing is left.
+
+        Args:
+            lengths: [documents], each at most the document's present length.
+        """
         # A document that is cut short does not end in a separator, so reading it must not add one.
-        starts = np.where(lengths < self.lengths, self.starts % NO_SEPARATOR_FLAG, self.starts)
+        is_cut = lengths < self.lengths
+        starts = np.where(is_cut, self.starts % NO_SEPARATOR_FLAG, self.starts)
         return DocumentChunk(self.hashes, starts, lengths).select(lengths > 0)
 
 
 class PlacesReader:
-    """Reads the hashes and starts of documents from a places file, as they are needed."""
+    """Reads the hashes and starts of documents from a places file, as they are needed.
+
+    A table may have billions of documents, so the file is never loaded. Single look-ups go through a small cache of
+    pages.
+
+    Args:
+        file: The places file.
+        count: The documents in it.
+    """
 
     def __init__(self, file: ChecksummedFile, count: int) -> None:
         self.path = file.path
@@ -100,12 +113,23 @@ class PlacesReader:
 
 @dataclass(frozen=True)
 class DocumentTable:
-    """Documents sorted by length and then by hash. Only the histogram of their lengths is in memory."""
+    """Documents sorted by length and then by hash. Only the histogram of their lengths is in memory.
 
-    histogram: NDArray[np.void]  # Records of `HISTOGRAM_DTYPE`, by rising length.
+    The documents are numbered from 0 in that order. With the histogram [(3, count 2), (5, count 1)], documents 0 and 1
+    have 3 tokens and document 2 has 5. So a document's length follows from its number, and a limit on the length is a
+    view that copies nothing.
+
+    Attributes:
+        histogram: Records of `HISTOGRAM_DTYPE`, by rising length.
+        places: The file with the hash and the start of each document.
+        store: The shards that those starts point into.
+        first: The number of the table's first document in `places`.
+    """
+
+    histogram: NDArray[np.void]
     places: PlacesReader
     store: TokenStore
-    first: int = 0  # The number of the table's first document in `places`.
+    first: int = 0
 
     def __len__(self) -> int:
         return int(self.histogram["count"].sum())
@@ -148,19 +172,31 @@ class DocumentTable:
         total = len(self)
         bin_ends = np.cumsum(self.histogram["count"])
         for first in range(0, total, CHUNK_DOCUMENTS):
-            places = self.places.read(self.first + first, min(CHUNK_DOCUMENTS, total - first))
+            size = min(CHUNK_DOCUMENTS, total - first)
+            places = self.places.read(self.first + first, size)
             bins = bin_ends.searchsorted(first + np.arange(len(places)), "right")
-            yield DocumentChunk(places["hash"], places["start"], self.histogram["length"][bins])
+            yield DocumentChunk(
+                hashes=places["hash"],
+                starts=places["start"],
+                lengths=self.histogram["length"][bins],
+            )
 
 
 @dataclass(frozen=True)
 class IndexLocation:
-    """Everything that a rank needs in order to open an index. Rank 0 sends it to the others as JSON."""
+    """Everything that a rank needs in order to open an index. Rank 0 sends it to the others as JSON.
 
-    root: str  # The folder that holds shards/ and indexes/.
+    Attributes:
+        root: The folder that holds shards/ and indexes/.
+        name: The name of the index's folder.
+        external_paths: The user's file for each in-place shard, by name.
+        kind: "cache", "prepared", or "fetched" for the local copy of a prepared folder in an object store.
+    """
+
+    root: str
     name: str
-    external_paths: dict[str, str] = field(default_factory=dict)  # The user's file for each in-place shard, by name.
-    kind: str = "cache"  # Or "prepared", or "fetched" for the local copy of a prepared folder in an object store.
+    external_paths: dict[str, str] = field(default_factory=dict)
+    kind: str = "cache"
 
     @staticmethod
     def from_pointer(root: Path, pointer: dict[str, Any]) -> "IndexLocation":
@@ -189,11 +225,16 @@ class IndexLocation:
 
 
 class IndexedShard(NamedTuple):
-    """A shard as an index uses it. Under `max_tokens`, `shard` is only the leading part of what is stored."""
+    """A shard as an index uses it. Under `max_tokens`, `shard` is only the leading part of what is stored.
+
+    Attributes:
+        is_held_out: Whether it was made from held-out inputs, such as val_paths.
+        group: The number of the group of inputs that it was made from, among the groups of its side.
+    """
 
     shard: Shard
-    is_held_out: bool  # Whether it was made from held-out inputs, such as val_paths.
-    group: int  # The number of the group of inputs that it was made from, among the groups of its side.
+    is_held_out: bool
+    group: int
 
     def to_json(self) -> dict[str, Any]:
         """Return the shard's entry in index.json."""
@@ -216,18 +257,31 @@ class IndexedShard(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceIndex:
-    """An open index: the two tables of a source, and what was noted while it was tokenized."""
+    """An open index: the two tables of a source, and what was noted while it was tokenized.
+
+    Attributes:
+        train: The documents to train on.
+        held_out: The documents to evaluate on. Both tables read from the same shards.
+        location: Where the index is.
+        indexed_shards: The training shards, and then those of any held-out inputs.
+        files: The index's own files, by name.
+        copies: The training documents that were dropped because the source also holds them out.
+        warnings: The first warning of each kind.
+        reach: If only a random part of the source is tokenized, the position at which that part ends.
+        share: The fraction of the source in that part.
+        record: index.json as it is stored. Only cache keys are made from it.
+    """
 
     train: DocumentTable
     held_out: DocumentTable
     location: IndexLocation
     indexed_shards: list[IndexedShard]
-    files: dict[str, ChecksummedFile]  # The index's own files, by name.
-    copies: int  # The training documents that were dropped because the source also holds them out.
-    warnings: dict[str, str]  # The first warning of each kind.
-    reach: int | None  # If only a random part of the source is tokenized, the position at which that part ends.
-    share: float | None  # The fraction of the source in that part.
-    record: dict[str, Any]  # index.json as it is stored. Only cache keys are made from it.
+    files: dict[str, ChecksummedFile]
+    copies: int
+    warnings: dict[str, str]
+    reach: int | None
+    share: float | None
+    record: dict[str, Any]
 
     @property
     def shards(self) -> list[Shard]:
@@ -273,7 +327,15 @@ class Selection:
 
 
 def open_index(location: IndexLocation, tokenizer: Tokenizer) -> SourceIndex | None:
-    """Open an index. Returns None if it is missing or known to be damaged. Its shards are not looked at."""
+    """Open an index. Returns None if it is missing or known to be damaged. Its shards are not looked at.
+
+    Args:
+        location: Where the index is.
+        tokenizer: The tokenizer that made the ids, which gives the separator that in-place shards may not store.
+
+    Raises:
+        UserError: If index.json or a histogram does not match its checksum.
+    """
     folder = location.folder
     repair = location.repair_hint(folder)
     advice = DELETE_AND_RETRY if location.kind == "cache" else repair.advice
@@ -313,14 +375,29 @@ def open_selection(folder: Path, index: SourceIndex) -> Selection | None:
 
 
 def table_files(
-    folder: Path, stored_record: dict[str, Any], sides: Iterable[str], repair: RepairHint
+    folder: Path,
+    stored_record: dict[str, Any],
+    sides: Iterable[str],
+    repair: RepairHint,
 ) -> dict[str, ChecksummedFile]:
-    """Describe the two files of each side's table, by name. `stored_record` is the folder's index.json."""
+    """Describe the two files of each side's table, by name. None of them is opened.
+
+    Args:
+        folder: The folder of an index or of a selection.
+        stored_record: Its index.json, as it is stored.
+        sides: The sides that are wanted.
+        repair: What to do if a file turns out to be damaged.
+    """
     checksums = migrate.upgrade_index_record(stored_record)["seals"]
     files = {}
     for side in sides:
         for name in (f"{side}.lengths.npy", f"{side}.places.npy"):
-            files[name] = migrate.stored_file(folder / name, checksums.get(name), repair, min_size=1)
+            files[name] = migrate.stored_file(
+                path=folder / name,
+                checksum=checksums.get(name),
+                repair=repair,
+                min_size=1,
+            )
     return files
 
 
@@ -332,17 +409,20 @@ def open_table(files: dict[str, ChecksummedFile], side: str, store: TokenStore) 
         histogram = np.load(io.BytesIO(content))
     except (EOFError, ValueError):
         raise lengths_file.damage_error("is damaged") from None
-    places = PlacesReader(files[f"{side}.places.npy"], count=int(histogram["count"].sum()))
+    document_count = int(histogram["count"].sum())
+    places = PlacesReader(files[f"{side}.places.npy"], document_count)
     return DocumentTable(histogram, places, store)
 
 
 def _is_intact(folder: Path, files: dict[str, ChecksummedFile]) -> bool:
+    """Return whether the files have their sizes, and no earlier read has marked the folder as damaged."""
     if (folder / DAMAGED_MARKER).exists():
         return False
     return all(file.is_present() for file in files.values())
 
 
 def _count_empty_rows(state: ShardState) -> int:
+    """Count the rows of a shard that gave no document."""
     return state.rows - state.documents + state.further
 
 

@@ -15,11 +15,18 @@ ShardInputsFn = Callable[[int], list[tuple[str, int]]]
 
 
 def find_document_origins(
-    index: SourceIndex, inputs: ShardInputsFn, starts: Iterable[int]
+    index: SourceIndex,
+    inputs: ShardInputsFn,
+    starts: Iterable[int],
 ) -> dict[int, tuple[str, int]]:
     """Map the start of each document to the label of its input and its row there, counted from 1.
 
     Each shard's list of documents is read at most once.
+
+    Args:
+        index: The source's index.
+        inputs: Lists the inputs of each of the index's shards.
+        starts: The starts of whole training documents, as the index's tables give them.
     """
     store = index.train.store
     starts_by_shard = defaultdict(set)
@@ -31,7 +38,8 @@ def find_document_origins(
         labels, first_rows = zip(*inputs(shard_number), strict=True)
         for start, row in _find_rows(store, shard_number, shard_starts):
             input_number = bisect_right(first_rows, row - 1) - 1
-            origins[start] = (labels[input_number], row - first_rows[input_number])
+            input_row = row - first_rows[input_number]
+            origins[start] = (labels[input_number], input_row)
     return origins
 
 
@@ -41,7 +49,9 @@ def _find_rows(store: TokenStore, shard_number: int, starts: set[int]) -> Iterat
     rows_before = 0
     for records, offsets in store.shards[shard_number].documents():
         addresses = store.starts[shard_number] + offsets % NO_SEPARATOR_FLAG
-        rows = rows_before + np.cumsum(records["skipped"].astype(np.int64) + 1)
+        # Each document lies so many rows after the one before it.
+        row_steps = records["skipped"].astype(np.int64) + 1
+        rows = rows_before + np.cumsum(row_steps)
         in_chunk = [start for start in remaining if start % NO_SEPARATOR_FLAG <= addresses[-1]]
         for start in in_chunk:
             document_number = addresses.searchsorted(start % NO_SEPARATOR_FLAG)

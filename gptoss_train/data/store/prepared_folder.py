@@ -1,7 +1,12 @@
 """Reads a *prepared folder*, which `gptoss prepare out=` writes and which needs no cache and no input files.
 
-It has shards/ and indexes/ as the cache does, a tokenizer, and a manifest, which is written last. A folder in an object
-store is read through a local copy, to which each source is fetched when it is first needed.
+    prepared.json         the manifest, which is written last: each source's settings, and the size of every file
+    tokenizer.json        the tokenizer, with tokenizer_config.json
+    indexes/N/            the index of source number N, as in the cache
+    shards/N-00000/       its shards
+    origins/N.json        the input files that each of those shards was made from
+
+A folder in an object store is read through a local copy, to which each source is fetched when it is first needed.
 """
 
 import hashlib
@@ -54,11 +59,24 @@ def tokenizer_checksums(folder: Path) -> dict[str, list[Any]]:
 class PreparedFolder:
     """A prepared folder whose manifest has been read.
 
-    `name` is the path or URL as the user wrote it, and `root` is the local folder. If `remote` is given, files are
-    fetched from there into `root` as they are needed.
+    Args:
+        name: The path or URL as the user wrote it, for messages.
+        root: The local folder, which must have the manifest.
+        remote: If it is set, files are fetched from there into `root` as they are needed.
+        report: Gets the progress of those downloads.
+
+    Attributes:
+        sources: Each source's entry in the manifest, by its name.
+        tokenizer_settings: The `tokenizer` section of the settings that the folder was prepared with.
     """
 
-    def __init__(self, name: str, root: Path, remote: RemotePath | None, report: ProgressFn) -> None:
+    def __init__(
+        self,
+        name: str,
+        root: Path,
+        remote: RemotePath | None,
+        report: ProgressFn,
+    ) -> None:
         self.name = name
         self.root = root
         self._remote = remote
@@ -72,7 +90,8 @@ class PreparedFolder:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that made the ids, checked against the manifest."""
-        self._fetch_and_check({name: size for name, (size, _) in self._tokenizer_checksums.items()})
+        sizes = {name: size for name, (size, _) in self._tokenizer_checksums.items()}
+        self._fetch_and_check(sizes)
         actual = tokenizer_checksums(self.root)
         for name, expected in self._tokenizer_checksums.items():
             if actual.get(name) != expected:
@@ -97,7 +116,8 @@ class PreparedFolder:
     def shard_inputs(self, source: str) -> ShardInputsFn:
         """Return the function that lists the inputs from which each shard of a source was made."""
         self._fetch_and_check(self.sources[source]["files"])
-        origins = read_record(self.root / self.sources[source]["origins"], COPY_AGAIN) or {}
+        origins_path = self.root / self.sources[source]["origins"]
+        origins = read_record(origins_path, COPY_AGAIN) or {}
 
         def list_inputs(shard_number: int) -> list[tuple[str, int]]:
             return [(label, first_row) for label, first_row in origins["shards"][shard_number]]
@@ -126,21 +146,26 @@ class PreparedFolder:
                 raise UserError(
                     f"{self.name}/{PREPARED_MANIFEST} lists {name}, which lies outside the folder. {COPY_AGAIN}"
                 )
+
         if self._remote:
             for name, size in sizes.items():
                 remote_file = self._remote_files.get(name)
                 self._check_size(name, size, actual=remote_file.size if remote_file else None)
-            fetch_files({self.root / name: self._remote_files[name] for name in sizes}, self._report)
+            downloads = {self.root / name: self._remote_files[name] for name in sizes}
+            fetch_files(downloads, self._report)
         for name, size in sizes.items():
             path = self.root / name
-            self._check_size(name, size, actual=path.stat().st_size if path.is_file() else None)
+            actual = path.stat().st_size if path.is_file() else None
+            self._check_size(name, size, actual)
 
     @cached_property
     def _remote_files(self) -> dict[str, RemoteFile]:
+        """All files of the folder in the object store, by relative path."""
         assert self._remote is not None
         return self._remote.files()
 
     def _check_size(self, name: str, expected: int, actual: int | None) -> None:
+        """Refuse a file whose size is not that in the manifest. `actual` is None if the file is missing."""
         if actual == expected:
             return
         problem = "is missing" if actual is None else f"is damaged: it has {actual:,} bytes, not {expected:,}"
@@ -165,7 +190,15 @@ class PreparedSource(NamedTuple):
 
 
 def open_prepared_folder(path: str, cache: DataCache) -> PreparedFolder | None:
-    """Open the prepared folder at a local path or a URL. Returns None if `path` is something else."""
+    """Open the prepared folder at a local path or a URL. Returns None if `path` is something else.
+
+    Args:
+        path: One of a source's paths.
+        cache: Holds the local copy of a folder in an object store.
+
+    Raises:
+        UserError: If `path` has the shards of a prepared folder but no manifest.
+    """
     name = path.rstrip("/") or path
     if is_url(name):
         return _open_remote(name, cache)
@@ -175,6 +208,7 @@ def open_prepared_folder(path: str, cache: DataCache) -> PreparedFolder | None:
         if any(root.glob(_FIRST_TOKENS_FILE)):
             raise _unfinished_error(name)
         return None
+
     # A folder of texts may have a file called prepared.json too.
     if not any((root / entry).exists() for entry in ("shards", "indexes", TOKENIZER_FILE)):
         return None

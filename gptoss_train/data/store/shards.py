@@ -38,9 +38,14 @@ DOCUMENTS_FILE = "documents.bin"
 STATE_FILE = "shard.json"
 DAMAGED_MARKER = "damaged"  # A file of this name makes the next launch rebuild its folder of the cache.
 
-# The record of a document in documents.bin. `length` counts the separator, whether that is stored or not. `skipped`
-# counts the empty rows just before the document, and is -1 if the previous document came from the same row.
-DOCUMENT_DTYPE = np.dtype([("hash", "<u8"), ("length", "<u4"), ("skipped", "<i4")])
+# The record of a document in documents.bin.
+DOCUMENT_DTYPE = np.dtype(
+    [
+        ("hash", "<u8"),  # The hash of its text.
+        ("length", "<u4"),  # Its tokens, with the separator, whether that is stored or not.
+        ("skipped", "<i4"),  # The empty rows just before it, or -1 if the previous document came from the same row.
+    ]
+)
 # An in-place shard adds the offset of the document's first id in the user's file.
 IN_PLACE_DOCUMENT_DTYPE = np.dtype([*DOCUMENT_DTYPE.descr, ("start", "<i8")])
 # A tokenizer that can lose text adds the bytes that the ids do not decode to, which bits per byte must count.
@@ -67,33 +72,58 @@ def rebuild_hint(folder: Path) -> RepairHint:
 
 @dataclass
 class ShardState:
-    """The content of `shard.json`. The names and the order of the fields are part of the stored format."""
+    """The content of `shard.json`. The names and the order of the fields are part of the stored format.
+
+    Attributes:
+        dtype: The NumPy dtype of the stored ids.
+        rows: The rows that have been read from the inputs, including the empty ones.
+        documents: The valid records in documents.bin.
+        tokens: The sum of their lengths.
+        complete: Whether the inputs have been read to their end.
+        seals: The `Checksum` of each file, by its name.
+        offset: For an in-place shard, the bytes before the first id of the user's file.
+        first_rows: The row at which each input that has been begun starts.
+        warnings: The first warning of each kind.
+        span: For an in-place shard that was read beyond `max_tokens`, the ids that are taken.
+        conversations: Whether the documents are conversations, which packing must not split.
+        further: The documents that are not the first of their row.
+        counts_lost_bytes: Whether the document records have `lost_bytes`.
+        has_answers: Whether the document records have `answers`.
+        mask_sum: A sum of hashes of the masked documents' ids, by which a resume notices another loss mask.
+    """
 
     dtype: str
-    rows: int = 0  # The rows that have been read from the inputs, including the empty ones.
+    rows: int = 0
     documents: int = 0
     tokens: int = 0
-    complete: bool = False  # Whether the inputs have been read to their end.
-    seals: dict[str, Any] = field(default_factory=dict)  # The `Checksum` of each file, by its name.
-    offset: int | None = None  # For an in-place shard, the bytes before the first id of the user's file.
-    first_rows: list[int] = field(default_factory=list)  # The row at which each input that has been begun starts.
-    warnings: dict[str, str] = field(default_factory=dict)  # The first warning of each kind.
-    span: int | None = None  # For an in-place shard that was read beyond `max_tokens`, the ids that are taken.
-    conversations: bool = False  # Whether the documents are conversations, which packing must not split.
-    further: int = 0  # The documents that are not the first of their row.
-    counts_lost_bytes: bool = False  # Whether the document records have `lost_bytes`.
-    has_answers: bool = False  # Whether the document records have `answers`.
-    mask_sum: int = 0  # A sum of hashes of the masked documents' ids, by which a resume notices another loss mask.
+    complete: bool = False
+    seals: dict[str, Any] = field(default_factory=dict)
+    offset: int | None = None
+    first_rows: list[int] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)
+    span: int | None = None
+    conversations: bool = False
+    further: int = 0
+    counts_lost_bytes: bool = False
+    has_answers: bool = False
+    mask_sum: int = 0
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A shard's folder, and how much of it is valid."""
+    """A shard's folder, and how much of it is valid.
+
+    Attributes:
+        folder: The folder, in the cache or in a prepared folder.
+        state: The part of the files that counts. It may be less than is stored, as another job may be appending.
+        repair: What to do if a file of the folder turns out to be damaged.
+        external_path: The user's file that holds the ids, if they are not in the folder.
+    """
 
     folder: Path
     state: ShardState
     repair: RepairHint
-    external_path: str | None = None  # The user's file that holds the ids, if they are not in the folder.
+    external_path: str | None = None
 
     @property
     def is_in_place(self) -> bool:
@@ -133,7 +163,7 @@ class Shard:
     def file(self, name: str) -> ChecksummedFile:
         """Describe `TOKENS_FILE` or `DOCUMENTS_FILE`. The block checksums of a user's file are in the shard."""
         file = migrate.stored_file(
-            self.folder / name,
+            path=self.folder / name,
             checksum=self.state.seals.get(name),
             repair=self.repair,
             min_size=self.file_sizes[name],
@@ -163,7 +193,12 @@ class Shard:
         return has_files and not (self.folder / DAMAGED_MARKER).exists()
 
     def documents(self) -> Iterator[tuple[NDArray[np.void], NDArray[np.int64]]]:
-        """Yield chunks of document records, each with the offsets at which its documents start in the shard."""
+        """Yield chunks of document records, each with the offsets at which its documents start in the shard.
+
+        Yields:
+            Up to `CHUNK_DOCUMENTS` records of `document_dtype`, and as many offsets, in ids. In an in-place shard an
+            offset may carry `NO_SEPARATOR_FLAG`.
+        """
         reader = self.file(DOCUMENTS_FILE).open()
         dtype = self.document_dtype
         tokens_before = 0
@@ -179,7 +214,10 @@ class Shard:
                 tokens_before = int(ends[-1])
 
     def truncated(self, max_tokens: float) -> "Shard":
-        """Return a view of the first documents, up to and including the one that reaches `max_tokens`."""
+        """Return a view of the first documents, up to and including the one that reaches `max_tokens`.
+
+        How far a shard was tokenized beyond the limit depends on its batches and on earlier jobs. The view does not.
+        """
         if self.state.tokens < max_tokens:
             return self
         # The sum of the masks is dropped, as it covers whatever was tokenized beyond the limit.
@@ -213,7 +251,12 @@ class Shard:
 
 
 def find_shard(folder: Path, external_path: str | None = None) -> Shard | None:
-    """Open a shard of the cache. Returns None if it is missing or known to be damaged."""
+    """Open a shard of the cache. Returns None if it is missing or known to be damaged.
+
+    Args:
+        folder: The shard's folder.
+        external_path: The user's file that it stands for, if it is an in-place shard.
+    """
     record = read_record(folder / STATE_FILE)
     if record is None:
         return None
@@ -247,7 +290,10 @@ def _sum_mask_hashes(documents: NDArray[np.void], ids: NDArray[np.integer]) -> i
 
 
 class ShardWriter:
-    """Appends documents to a shard, after those that its state counts, and keeps that state up to date."""
+    """Appends documents to a shard, after those that its state counts, and keeps that state up to date.
+
+    Nothing counts until `commit`. Whatever a killed job wrote after its last commit is overwritten by the next writer.
+    """
 
     def __init__(self, shard: Shard) -> None:
         shard.folder.mkdir(parents=True, exist_ok=True)
@@ -260,13 +306,21 @@ class ShardWriter:
             self._stack = stack.pop_all()
 
     def append(self, documents: NDArray[np.void], ids: NDArray[np.integer], rows: int) -> None:
-        """Append document records and their ids, which were made from `rows` input rows."""
+        """Append a batch of documents.
+
+        Args:
+            documents: Their records, with at least the fields that the shard stores.
+            ids: Their ids end to end. For an in-place shard these are the next ids of the user's file, and only their
+                checksums are written.
+            rows: The input rows that they were made from, including the empty ones.
+        """
         state = self._shard.state
         # A shard keeps the dtypes that it began with. Added tokens may have widened the ids since, and the records
         # may have a field that the shard does not store.
         self._token_writer.write(ids.astype(state.dtype, copy=False))
         stored_fields = [name for name, *_ in self._document_dtype.descr]
-        self._document_writer.write(documents[stored_fields].astype(self._document_dtype).tobytes())
+        records = documents[stored_fields].astype(self._document_dtype)
+        self._document_writer.write(records.tobytes())
 
         state.rows += rows
         _count_documents(state, documents)
@@ -320,7 +374,13 @@ class TokenStore:
     def read(self, start: int, count: int, to_the_end: bool = True) -> NDArray[np.integer]:
         """Read `count` tokens from within one document.
 
-        `to_the_end` says that they include the document's last token, which is a separator that may not be stored.
+        Args:
+            start: The start of the document, plus the offset of the first wanted token within it.
+            count: The number of tokens.
+            to_the_end: Whether they include the document's last token, which is a separator that may not be stored.
+
+        Returns:
+            [count] ids. In a shard with loss masks, an id that takes no loss is its complement.
         """
         shard_number = self.shard_at(start)
         dtype = self._dtypes[shard_number]
@@ -330,7 +390,8 @@ class TokenStore:
         data = b""
         if stored_count > 0:
             offset = start % NO_SEPARATOR_FLAG - self.starts[shard_number]
-            data = self._open_shard(shard_number).read(offset * dtype.itemsize, stored_count * dtype.itemsize)
+            reader = self._open_shard(shard_number)
+            data = reader.read(offset * dtype.itemsize, stored_count * dtype.itemsize)
         ids = np.frombuffer(data, dtype)
         if adds_separator:
             return np.append(ids.astype(np.int64), self._separator)
