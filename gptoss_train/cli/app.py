@@ -208,8 +208,7 @@ def _call_hydra(name: str, task: Callable[[DictConfig], None], arguments: list[s
     os.environ["HYDRA_FULL_ERROR"] = "1"
     prepared = prepare_overrides(arguments)
     flags = parse_flags(prepared)
-    if not flags.shell_completion:
-        _check_group_options(flags.overrides)
+    _check_group_options(flags.overrides)
     # A shell registers completion for a command's first word alone.
     program = "gptoss" if is_completion_request(arguments) else f"gptoss {name}"
 
