@@ -88,6 +88,7 @@ def launch_training(
         check_command(config, stated)
 
     from gptoss_train.distributed.device import choose_device
+    from gptoss_train.tools.plots import draw_run
     from gptoss_train.training.job import run_job
 
     def launch(settings: LaunchSettings) -> "Result":
@@ -98,7 +99,7 @@ def launch_training(
             loss_terms=loss_terms,
             search_cwd=from_shell,
         )
-        return run_job(settings, load_code, from_shell)
+        return run_job(settings, load_code, may_exit=from_shell, draw_plots=draw_run)
 
     hardware = LaunchHardware(get_rank_info().size, choose_device(config.device).type)
     try:

@@ -20,7 +20,7 @@ from gptoss_train.cli.overrides import prepare_overrides, single_job_flags
 from gptoss_train.cli.provenance import CONF_DIR, job_overrides, typed_keys
 from gptoss_train.cli.sweep import with_sweep_job_name
 from gptoss_train.config.commands import BenchConfig, PlanConfig
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.resume import LaunchHardware, merge_resumed_settings
 from gptoss_train.config.stated import NOTHING_STATED, StatedKeys, stated_settings
 from gptoss_train.errors import UserError
@@ -154,14 +154,15 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
     if "run.dir" not in stated and config.resume_from is None:
         return None
     from gptoss_train.loading.resolve import Architecture
-    from gptoss_train.run.stored_settings import read_amendment, read_run_settings
+    from gptoss_train.run.resume import read_amendment, read_run_settings
     from gptoss_train.training.checkpoint_lookup import find_own_manifest, find_parent_manifest
 
     own_saved = find_own_manifest(config, in_store=False) if "run.dir" in stated else None
     saved = own_saved or find_parent_manifest(config, in_store=True)
-    if saved is None or "history" not in saved[1].training:
+    state = saved.state if saved else None
+    if saved is None or state is None:
         return None
-    folder, manifest = saved
+    folder = saved.folder
     is_branch = own_saved is None
     stored = read_run_settings(saved, config, None if is_branch else read_amendment(saved))
 
@@ -171,9 +172,8 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
         raise UserError(f"{folder} has another model than this command's. Drop run.dir and resume_from, or model=.")
     merged.check()
 
-    start = manifest.training["start"]
     note = f"The model and the settings are those of {folder}, with what this command states."
-    return _NamedRun(merged, Architecture(manifest.model, RopeScaling(**start) if start else None, note))
+    return _NamedRun(merged, Architecture(saved.manifest.model, state.init_rope, note))
 
 
 def _is_layout_typed() -> bool:

@@ -217,6 +217,7 @@ def _export(config: ExportConfig, arguments: list[str]) -> None:
 
 def _plot(config: PlotConfig, arguments: list[str]) -> None:
     """Draw a run's curves, or the results in a file of `eval`, and print the paths of the PNG files."""
+    from gptoss_train.run.directory import RunDir
     from gptoss_train.run.download import fetch_run_records
     from gptoss_train.tools.plots import default_plot_dir, draw_result, draw_run
 
@@ -227,7 +228,7 @@ def _plot(config: PlotConfig, arguments: list[str]) -> None:
     if config.out:
         out = Path(config.out).expanduser() / sweep_job_name(arguments)
     elif source.is_dir():
-        out = source / "plots"
+        out = RunDir(source).plots
     else:
         out = default_plot_dir(source)
 

@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from gptoss_train.config.data import SourceConfig
-from gptoss_train.config.parallelism import is_layout_key as is_layout_key
 from gptoss_train.config.resume_changes import (
     ResumeChanges,
     ResumeInputs,
