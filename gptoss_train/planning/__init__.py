@@ -1,1 +1,7 @@
-"""Estimates of memory, traffic and time, made without a GPU."""
+"""Estimates of a training step's memory, communication and time, made without a GPU.
+
+`job_spec` gathers what an estimate depends on. `activations`, `peak_memory`, `communication` and `step_time` hold the
+formulas. `search` looks for the fastest layout that fits, and `plan_report` writes what `gptoss plan` prints. A layout
+is a ZeRO stage, an expert-parallel degree, and for each stage of the recipe a sequence-parallel degree, a micro-batch
+size and a number of recomputed layers (activation checkpointing).
+"""

@@ -1,97 +1,19 @@
-"""The bytes that one rank sends in one optimizer step.
+"""A rank's collectives: the bytes that it sends in an optimizer step, and the memory that NCCL takes for them.
 
-The NCCL communicators that a launch opens on one rank, and the GPU memory that their buffers take.
+A *trip* is one reduce-scatter or one all-gather around a ring of n ranks, in which each rank sends (1 - 1/n) of the
+tensor. An all-reduce is two trips.
 """
 
 from dataclasses import dataclass
 
-from gptoss_train.planning.hardware import GIB, Cluster
-from gptoss_train.planning.job_spec import JobSpec, StagePlan
-from gptoss_train.planning.muon_cost import estimate_muon_cost
+from gptoss_train.formatting import GIB
+from gptoss_train.planning.hardware import Cluster
+from gptoss_train.planning.job_spec import FP32_BYTES, JobSpec, StagePlan, estimate_muon_cost
 from gptoss_train.planning.parameter_sizes import ParameterSizes
-
-
-@dataclass(frozen=True)
-class Flow:
-    sent: float
-    group: int  # the ranks that take part
-    stride: int = 1  # the distance between them
-    calls: int = 1  # the collectives that it takes, if they are all-to-alls
-
-
-@dataclass(frozen=True)
-class Traffic:
-    gradients: tuple[Flow, ...]
-    weights: tuple[Flow, ...]
-    experts: Flow
-    attention: Flow
-    muon: Flow
-    host: float  # between the GPU and its host, both ways
-
-    @property
-    def sent(self) -> float:
-        flows = (*self.gradients, *self.weights, self.experts, self.attention, self.muon)
-        return sum(flow.sent for flow in flows) + self.host
-
-
-def estimate_traffic(job: JobSpec, work: StagePlan) -> Traffic:
-    passes, muon = work.split.micro_batches, estimate_muon_cost(job)
-    # A reduction is one trip around a ring. DeepSpeed's stage 1 in bf16 all-reduces, which is two.
-    gradient_trips = passes if job.zero_stage > 1 else 2 if job.width < 4 and not job.offload else 1
-    weight_trips = (1 + job.backpropagates) * passes if job.zero_stage == 3 else 1
-    # Stage 3 adds each micro-batch's gradients to the host's by fetching those and sending the sum back.
-    host_gradient_trips = 2 * passes if job.zero_stage == 3 else 1
-    return Traffic(
-        gradients=_around_rings(job, job.trained, 4 * gradient_trips),
-        weights=_around_rings(job, job.sizes if job.zero_stage == 3 else job.trained, job.width * weight_trips),
-        experts=_experts(job, work),
-        attention=_attention(job, work),
-        muon=Flow(muon.sent, job.ranks),
-        # The device orthogonalises, so Muon's steps go there and back.
-        host=job.offload
-        * (job.updated_parameters * (4 * host_gradient_trips + job.width) + 8 * muon.updated_parameters),
-    )
-
-
-def _around_rings(job: JobSpec, sizes: ParameterSizes, bytes_each: float) -> tuple[Flow, ...]:
-    """Dense parameters travel among all ranks, and experts among the ranks that hold them."""
-    replicas = job.expert_replicas
-    return (
-        Flow(bytes_each * sizes.dense * (1 - 1 / job.ranks), job.ranks),
-        Flow(bytes_each * sizes.experts / job.expert * (1 - 1 / replicas), replicas, job.expert),
-    )
-
-
-def _experts(job: JobSpec, work: StagePlan) -> Flow:
-    """Rows go and come back in both passes. Recomputation sends them once more, and needs no answer."""
-    rows = work.step_tokens * job.model.num_experts_per_tok * (1 - 1 / job.expert)
-    vectors = (
-        (2 * (1 + job.backpropagates) * job.sizes.layers + work.recomputed(job)) * job.model.hidden_size * job.width
-    )
-    sent = rows * (vectors + 8 * job.sizes.layers)  # with each routing weight, and its gradient
-    # Each tile has an all-to-all for each expert that a rank holds. The routing weights travel in their own.
-    trips = (6 if job.backpropagates else 2) * job.sizes.layers + work.recomputed(job)
-    return Flow(sent, job.expert, calls=work.split.micro_batches * work.tiles(job) * job.held_experts * trips)
-
-
-def _attention(job: JobSpec, work: StagePlan) -> Flow:
-    model, degree = job.model, work.stage.sequence_parallel
-    heads = 2 * model.num_attention_heads + 2 * max(model.num_key_value_heads, degree)  # q and the output, k and v
-    full = work.step_tokens * heads * (1 - 1 / degree)
-    halo = min(model.sliding_window - 1, work.micro_batch_tokens * (degree - 1))
-    windowed = work.split.micro_batches * halo * 2 * model.num_key_value_heads
-    # An exchange runs forward, backward, and again to recompute.
-    sent = sum(
-        (windowed if window else full) * (1 + job.backpropagates + (layer < work.recomputed(job)))
-        for layer, window in enumerate(model.windows)
-    )
-    passes = (2 if job.backpropagates else 1) * job.sizes.layers + work.recomputed(job)
-    calls = round(work.split.micro_batches * passes * (1 + job.sizes.full_layers / job.sizes.layers))
-    return Flow(sent * model.head_dim * job.width, degree, calls=calls)
-
 
 _COMMUNICATOR_BYTES = GIB // 2  # for its rings and its shared buffers, even with a single rank
 _CHANNEL_BYTES = 12 * 2**20  # an all-to-all takes 10 MiB to receive and 2 to send, for each peer and channel
+
 # NCCL gives every peer as many channels as the slowest path in the communicator needs.
 _NVLINK_CHANNELS = 32
 _NETWORK_CHANNELS = 4
@@ -99,42 +21,194 @@ _PCIE_CHANNELS = 2
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """What one rank sends to one process group in an optimizer step."""
+
+    sent: float  # bytes
+    group_size: int
+    rank_stride: int = 1  # the difference between the global ranks of neighbours in the group
+    calls: int = 1  # the number of collectives, if they are all-to-alls
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """All that one rank sends in an optimizer step.
+
+    Attributes:
+        gradients: ZeRO's reductions, of the dense parameters and of the experts.
+        weights: ZeRO's gathers, of the dense parameters and of the experts.
+        experts: The token dispatch and combine of expert parallelism.
+        attention: The exchanges of sequence parallelism.
+        muon: The sharded matrices on their way to the ranks that orthogonalize them, and the updates back.
+        offload_bytes: What goes between the GPU and its host, in both directions.
+    """
+
+    gradients: tuple[Transfer, ...]
+    weights: tuple[Transfer, ...]
+    experts: Transfer
+    attention: Transfer
+    muon: Transfer
+    offload_bytes: float
+
+    @property
+    def sent(self) -> float:
+        """The bytes of all transfers together."""
+        transfers = (*self.gradients, *self.weights, self.experts, self.attention, self.muon)
+        return sum(transfer.sent for transfer in transfers) + self.offload_bytes
+
+
+def estimate_traffic(job: JobSpec, stage_plan: StagePlan) -> Traffic:
+    """Estimate what one rank sends in one optimizer step of a stage."""
+    micro_batches = stage_plan.split.micro_batches
+    if job.zero_stage > 1:
+        gradient_trips = micro_batches
+    elif _uses_bf16_optimizer(job):
+        gradient_trips = 2  # It all-reduces.
+    else:
+        gradient_trips = 1
+
+    if job.zero_stage == 3:
+        # All weights are gathered for each forward and each backward pass.
+        weights = _ring_transfers(job, job.sizes, job.dtype_bytes * job.layer_passes * micro_batches)
+    else:
+        # The updated weights are gathered once, after the optimizer's step.
+        weights = _ring_transfers(job, job.trainable, job.dtype_bytes)
+
+    return Traffic(
+        gradients=_ring_transfers(job, job.trainable, FP32_BYTES * gradient_trips),
+        weights=weights,
+        experts=_expert_transfer(job, stage_plan),
+        attention=_attention_transfer(job, stage_plan),
+        muon=Transfer(sent=estimate_muon_cost(job).sent_bytes, group_size=job.ranks),
+        offload_bytes=_offload_bytes(job, stage_plan),
+    )
+
+
+def _uses_bf16_optimizer(job: JobSpec) -> bool:
+    """Return whether DeepSpeed runs ZeRO stage 1 with its BF16_Optimizer, which has collectives of its own."""
+    return job.zero_stage == 1 and job.bf16 and not job.offload_optimizer
+
+
+def _ring_transfers(job: JobSpec, sizes: ParameterSizes, bytes_per_parameter: float) -> tuple[Transfer, ...]:
+    """Return the transfer of the dense parameters among all ranks, and that of the experts among their replicas."""
+    dense = Transfer(
+        sent=bytes_per_parameter * sizes.dense * (1 - 1 / job.ranks),
+        group_size=job.ranks,
+    )
+    experts = Transfer(
+        sent=bytes_per_parameter * sizes.experts / job.expert_degree * (1 - 1 / job.expert_replicas),
+        group_size=job.expert_replicas,
+        rank_stride=job.expert_degree,
+    )
+    return dense, experts
+
+
+def _expert_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
+    """Return the all-to-alls that take tokens to their experts' ranks and back, in all layers."""
+    layers = job.sizes.layers
+    recomputed = stage_plan.recomputed_layers(job)
+    copies_sent = stage_plan.step_tokens * job.model.num_experts_per_tok * (1 - 1 / job.expert_degree)
+
+    # Each pass has a dispatch and a combine. Recomputation dispatches once more, and needs no combine.
+    vectors = 2 * job.layer_passes * layers + recomputed
+    # The routing weight goes with its token, and its gradient comes back.
+    routing_weight_bytes = 2 * FP32_BYTES * layers
+    bytes_per_copy = vectors * job.model.hidden_size * job.dtype_bytes + routing_weight_bytes
+
+    # Each tile has an all-to-all for each expert that a rank holds. The routing weights travel in their own.
+    exchanges_per_layer = 6 if job.backpropagates else 2
+    exchanges = exchanges_per_layer * layers + recomputed
+    tiles = stage_plan.split.micro_batches * stage_plan.num_tiles(job)
+    return Transfer(
+        sent=copies_sent * bytes_per_copy,
+        group_size=job.expert_degree,
+        calls=tiles * job.experts_per_rank * exchanges,
+    )
+
+
+def _attention_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
+    """Return the exchanges of sequence parallelism, in all layers."""
+    model = job.model
+    degree = stage_plan.stage.sequence_parallel
+    micro_batches = stage_plan.split.micro_batches
+    recomputed = stage_plan.recomputed_layers(job)
+
+    # These count the heads (vectors of head_dim values) that one layer sends in one pass over the step's tokens. A
+    # full layer exchanges q, k, v and its output (Ulysses). A sliding layer needs only the keys and values of the
+    # window before the rank's first token (the halo).
+    heads_per_token = 2 * model.num_attention_heads + 2 * max(model.num_key_value_heads, degree)
+    full_layer_heads = stage_plan.step_tokens * heads_per_token * (1 - 1 / degree)
+    halo_tokens = min(model.sliding_window - 1, stage_plan.micro_batch_tokens * (degree - 1))
+    sliding_layer_heads = micro_batches * halo_tokens * 2 * model.num_key_value_heads
+
+    heads_by_layer = []
+    for layer, window in enumerate(model.windows):
+        passes = job.layer_passes + 1 if layer < recomputed else job.layer_passes
+        heads = sliding_layer_heads if window else full_layer_heads
+        heads_by_layer.append(heads * passes)
+
+    # A full layer has two exchanges in a pass, and a sliding layer has one.
+    calls_per_layer = 1 + job.sizes.full_layers / job.sizes.layers
+    layer_runs = job.layer_passes * job.sizes.layers + recomputed
+    return Transfer(
+        sent=sum(heads_by_layer) * model.head_dim * job.dtype_bytes,
+        group_size=degree,
+        calls=round(micro_batches * layer_runs * calls_per_layer),
+    )
+
+
+def _offload_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Return the bytes that optimizer offload moves between one GPU and its host in a step."""
+    if not job.offload_optimizer:
+        return 0
+    # Stage 3 adds each micro-batch's gradients to the host's by fetching those and sending the sum back.
+    gradient_copies = 2 * stage_plan.split.micro_batches if job.zero_stage == 3 else 1
+    bytes_per_parameter = FP32_BYTES * gradient_copies + job.dtype_bytes
+    # Muon orthogonalizes on the device, so its updates go there and back.
+    muon_bytes = 2 * FP32_BYTES * estimate_muon_cost(job).updated_parameters
+    return job.updated_parameters * bytes_per_parameter + muon_bytes
+
+
+@dataclass(frozen=True)
 class Communicator:
+    """A process group for which NCCL allocates buffers on each of its ranks."""
+
     purpose: str
     ranks: int
-    all_to_all: bool = False  # such a communicator is always made of consecutive ranks
+    all_to_all: bool = False  # A group that runs all-to-alls is always made of consecutive ranks.
 
 
 def list_communicators(job: JobSpec) -> list[Communicator]:
-    """List the process groups that run a collective on the device. NCCL takes nothing for a group that runs none."""
-    muon_exchanges = job.ranks > 1 and job.muon.flops > 0
-    found = [
-        Communicator("the world", job.ranks, all_to_all=muon_exchanges),
+    """List one rank's process groups that run a collective on the device. NCCL takes nothing for the others."""
+    muon_exchanges_matrices = job.ranks > 1 and job.muon_sizes.flops > 0
+    communicators = [
+        Communicator("the world", job.ranks, all_to_all=muon_exchanges_matrices),
         Communicator("ZeRO's gathers" if job.zero_stage == 3 else "ZeRO's copy of the world", job.ranks),
     ]
-    # The expert and sequence exchanges share a group where their degrees are the same.
-    for degree in sorted({job.expert, *job.sequence_degrees} - {1}):
-        found.append(Communicator(f"exchanges among {degree} ranks", degree, all_to_all=True))
-    if job.expert == 1:
-        return found
+    # Expert and sequence parallelism share a group where their degrees are the same.
+    for degree in sorted({job.expert_degree, *job.sequence_degrees} - {1}):
+        communicators.append(Communicator(f"exchanges among {degree} ranks", degree, all_to_all=True))
+    if not job.expert_parallel:
+        return communicators
+
     if job.zero_stage == 3:
-        found.append(Communicator("the experts' gathers", job.expert_replicas))
-    if job.trained.experts:
-        found.append(Communicator("the experts' gradients", job.expert_replicas))
-        uses_bf16_optimizer = job.zero_stage == 1 and job.width == 2 and not job.offload
-        if job.zero_stage == 3 or uses_bf16_optimizer:
-            found.append(Communicator("the experts' gradient norm", job.expert))
-    return found
+        communicators.append(Communicator("the experts' gathers", job.expert_replicas))
+    if job.trainable.experts:
+        communicators.append(Communicator("the experts' gradients", job.expert_replicas))
+        if job.zero_stage == 3 or _uses_bf16_optimizer(job):
+            communicators.append(Communicator("the experts' gradient norm", job.expert_degree))
+    return communicators
 
 
 def nccl_bytes(job: JobSpec, cluster: Cluster) -> int:
-    """Return the GPU memory that NCCL holds for the whole launch, outside torch's allocator."""
+    """Return the bytes of one GPU that NCCL holds for the whole job, outside torch's allocator."""
     if not cluster.on_gpu:
         return 0
-    return sum(_buffer_bytes(each, cluster) for each in list_communicators(job))
+    return sum(_communicator_bytes(communicator, cluster) for communicator in list_communicators(job))
 
 
-def _buffer_bytes(communicator: Communicator, cluster: Cluster) -> int:
+def _communicator_bytes(communicator: Communicator, cluster: Cluster) -> int:
+    """Return the bytes of one communicator's buffers on one GPU."""
     if not communicator.all_to_all:
         return _COMMUNICATOR_BYTES
     peers_on_node = min(communicator.ranks, cluster.ranks_per_node) - 1

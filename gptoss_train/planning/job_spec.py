@@ -1,197 +1,327 @@
-"""How unevenly a router loads the ranks of an expert group. An imbalance is the busiest rank's rows over the mean.
+"""What an estimate depends on: the settings that hold for a whole job, and those of one stage.
 
-What an estimate depends on: the settings that hold for a whole launch, and those of one stage.
+The formulas use a few terms of the routed experts' kernel:
+
+- A *tile* is a run of a micro-batch's tokens that goes through the experts at once.
+- A *chunk* is a set of a rank's experts that work on a tile together. A tile has several chunks when the token
+  dispatch overlaps with the matmuls.
+- The *imbalance* of an expert-parallel group is the number of tokens that its busiest rank receives, over the mean.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.optimization import MUON, StepConfig
-from gptoss_train.config.parallelism import BatchSplit, choose_experts_per_chunk, choose_tile_tokens
+from gptoss_train.config.parallelism import BatchSplit, choose_experts_per_chunk, choose_tile_tokens, uses_bf16
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.kernels.experts.routed import choose_experts_backend
 from gptoss_train.kernels.loss import default_chunk_tokens
-from gptoss_train.model.weights import parameter_declarations
-from gptoss_train.optim.optimizer import update_rules
+from gptoss_train.loading.resolve import build_spec
+from gptoss_train.model.spec import ModelSpec
+from gptoss_train.optim.muon import BATCH_COPIES, BATCH_ELEMENTS
+from gptoss_train.optim.optimizer import make_update_rules
 from gptoss_train.planning.parameter_sizes import MuonSizes, ParameterSizes, ZeroBuckets
+
+BF16_BYTES = 2
+FP32_BYTES = 4
+FP64_BYTES = 8
 
 BALANCED_IMBALANCE = 1.25  # of a router that a balance loss keeps even
 
-# In OpenAI's gpt-oss-20b one of 8 ranks takes up to 35% of a layer's rows, and one of the 32 experts up to 20%.
-_DEGREES = (1, 8, 32)
-_UNEVEN_IMBALANCES = (1, 0.35 * 8, 0.20 * 32)
-_OPENAI_RELEASE = "openai/gpt-oss-"
-
-
-def has_uneven_router(config: StepConfig) -> bool:
-    """Return whether the run begins from a trained router that may be as uneven as that of OpenAI's release."""
-    if not isinstance(config, TrainConfig) or config.init_from is None:
-        return False
-    evened_out = config.loss.balance_coef > 0 and Role.ROUTER not in config.freeze
-    # A balance loss evens out the release only in time, and its first step has to fit too.
-    return not evened_out or config.init_from.startswith(_OPENAI_RELEASE)
-
-
-def uneven_imbalance(model: ModelConfig, degree: int) -> float:
-    """Return the imbalance of an uneven router among `degree` ranks, interpolated between the published figures."""
-    imbalance = float(np.exp(np.interp(np.log(degree), np.log(_DEGREES), np.log(_UNEVEN_IMBALANCES))))
-    # A token chooses an expert at most once.
-    possible = model.num_local_experts / model.num_experts_per_tok
-    return round(min(imbalance, possible), 2)
+# In OpenAI's gpt-oss-20b one of 8 ranks takes up to 35% of a layer's tokens, and one of the 32 experts up to 20%.
+_MEASURED_DEGREES = (1, 8, 32)
+_MEASURED_IMBALANCES = (1, 0.35 * 8, 0.20 * 32)
+_OPENAI_HUB_PREFIX = "openai/gpt-oss-"
 
 
 @dataclass(frozen=True)
 class JobSpec:
-    """One launch. Counts of parameters are for one rank."""
+    """The model, the optimizer, the kernels and the part of the layout that all stages of a job share.
 
+    Attributes:
+        spec: The model, with its transforms.
+        model: The architecture of `spec`.
+        sizes: The sizes of all parameters.
+        trainable: The sizes without the frozen parameters.
+        optimizer_state_size: The values that the optimizer keeps beside the fp32 master weights, on all ranks.
+        muon_sizes: The sizes of the matrices that Muon updates.
+        ranks: The world size.
+        dtype_bytes: The bytes of one weight or activation in the forward pass.
+        fused: Whether torch.compile fuses the pointwise operations.
+        flash_attention: Whether attention's memory is linear in the sequence length.
+        flash2: Whether the settings name an attention back end that is FlashAttention-2.
+        sequence_degrees: The sequence-parallel degrees of all stages. A job opens all their groups at its start.
+        overlap: The setting `parallel.overlap`, which has an effect only under expert parallelism.
+        grouped_experts: Whether the experts use a grouped matmul, and not a loop.
+        stated_imbalance: The setting `cluster.expert_imbalance`. If it is unset, the router decides.
+        uneven_router: Whether the router may be as uneven as that of OpenAI's weights.
+    """
+
+    spec: ModelSpec = field(compare=False, repr=False)
     model: ModelConfig
     sizes: ParameterSizes
-    trained: ParameterSizes  # without the frozen parameters
-    state: int  # the values that the optimizer keeps beside the fp32 weights, on all ranks
-    muon: MuonSizes
+    trainable: ParameterSizes
+    optimizer_state_size: int
+    muon_sizes: MuonSizes
     ranks: int
     on_gpu: bool
-    width: int  # bytes of a weight or an activation
+    dtype_bytes: int
     fused: bool
-    flash: bool  # whether attention's memory is linear in the length
-    flash2: bool  # whether the settings name a back end that is FlashAttention-2
+    flash_attention: bool
+    flash2: bool
     zero_stage: int
-    expert: int
-    sequence_degrees: frozenset[int]  # of all the stages, since the launch connects their groups at its start
+    expert_degree: int
+    sequence_degrees: frozenset[int]
     overlap: bool
-    grouped: bool  # the experts' back end
-    offload: bool
-    tile_tokens: int
+    grouped_experts: bool
+    offload_optimizer: bool
+    moe_tile_tokens: int
     loss_chunk_tokens: int
-    imbalance: float | None  # as stated; unset: what suits the router
+    stated_imbalance: float | None
     uneven_router: bool
 
     @staticmethod
     def from_config(
-        config: StepConfig, model: ModelConfig, ranks: int, on_gpu: bool, imbalance: float | None = None
+        config: StepConfig,
+        model: ModelSpec | ModelConfig,
+        ranks: int,
+        on_gpu: bool,
+        imbalance: float | None = None,
     ) -> "JobSpec":
-        bf16 = config.precision == "bf16" or (config.precision == "auto" and on_gpu)
-        declared, rules = parameter_declarations(model), update_rules(config, model)
+        """Describe a job on `ranks` devices. A bare architecture gets the transforms that `config` asks for."""
+        spec = model if isinstance(model, ModelSpec) else build_spec(model, config)
+        bf16 = uses_bf16(config.precision, on_gpu)
         stages = config.resolved_stages() if isinstance(config, TrainConfig) else []
+
+        optimizer_state_size = 0
+        muon_declarations = []
+        for name, rule in make_update_rules(spec, config.optimizer).items():
+            declaration = spec.declarations[name]
+            optimizer_state_size += declaration.size * len(rule.state)
+            if rule.algorithm == MUON:
+                muon_declarations.append(declaration)
+
         return JobSpec(
-            model=model,
-            sizes=ParameterSizes.of(model),
-            trained=ParameterSizes.of(model, without=config.freeze),
-            state=sum(declared[name].size * len(rule.state) for name, rule in rules.items()),
-            muon=MuonSizes.of(declared[name] for name, rule in rules.items() if rule.algorithm == MUON),
+            spec=spec,
+            model=spec.config,
+            sizes=ParameterSizes.of(spec),
+            trainable=ParameterSizes.of(spec, trainable_only=True),
+            optimizer_state_size=optimizer_state_size,
+            muon_sizes=MuonSizes.of(muon_declarations),
             ranks=ranks,
             on_gpu=on_gpu,
-            width=2 if bf16 else 4,
+            dtype_bytes=BF16_BYTES if bf16 else FP32_BYTES,
             fused=on_gpu if config.compile is None else config.compile,
-            flash=config.attention.backend != "reference" and (bf16 or not on_gpu),
+            flash_attention=config.attention.backend != "reference" and (bf16 or not on_gpu),
             flash2=config.attention.backend in ("flash2", "torch"),
             zero_stage=config.parallel.zero_stage,
-            expert=config.parallel.expert,
+            expert_degree=config.parallel.expert,
             sequence_degrees=frozenset(stage.sequence_parallel for stage in stages),
             overlap=config.parallel.overlap,
-            grouped=choose_experts_backend(config.experts.backend, not on_gpu) == "grouped",
-            offload=config.memory.offload_optimizer,
-            tile_tokens=config.memory.moe_tile_tokens,
-            loss_chunk_tokens=config.memory.loss_chunk_tokens or default_chunk_tokens(model.vocab_size, on_gpu),
-            imbalance=imbalance,
-            uneven_router=has_uneven_router(config),
+            grouped_experts=choose_experts_backend(config.experts.backend, not on_gpu) == "grouped",
+            offload_optimizer=config.memory.offload_optimizer,
+            moe_tile_tokens=config.memory.moe_tile_tokens,
+            loss_chunk_tokens=config.memory.loss_chunk_tokens or default_chunk_tokens(spec.config.vocab_size, on_gpu),
+            stated_imbalance=imbalance,
+            uneven_router=_has_uneven_router(config, spec),
         )
 
     @property
-    def held(self) -> float:
-        """The parameters that this rank computes with."""
-        return self.sizes.dense + self.sizes.experts / self.expert
+    def bf16(self) -> bool:
+        """Whether the forward and backward passes run in bf16, and not in fp32."""
+        return self.dtype_bytes == BF16_BYTES
+
+    @property
+    def local_parameters(self) -> float:
+        """The number of parameters that one rank computes with: all dense ones, and those of its own experts."""
+        return self.sizes.dense + self.sizes.experts / self.expert_degree
+
+    @property
+    def local_gradients(self) -> float:
+        """The number of one rank's local parameters that get a gradient."""
+        return self.trainable.dense + self.trainable.experts / self.expert_degree
 
     @property
     def owned_parameters(self) -> float:
-        """The parameters that this rank saves, and at ZeRO stage 3 keeps."""
+        """The number of parameters in one rank's shard, which it saves, and at ZeRO stage 3 keeps."""
         return self.sizes.total / self.ranks
 
     @property
-    def differentiated(self) -> float:
-        """Of those that it computes with, the ones that get gradients."""
-        return self.trained.dense + self.trained.experts / self.expert
-
-    @property
     def updated_parameters(self) -> float:
-        """Of those that it owns, the ones that are trained."""
-        return self.trained.total / self.ranks
+        """The number of trainable parameters in one rank's shard."""
+        return self.trainable.total / self.ranks
 
     @property
     def backpropagates(self) -> bool:
-        """Whether the backward pass goes on beyond the head."""
-        return self.model.tie_word_embeddings or self.trained.total > self.trained.head
+        """Whether the backward pass goes on beyond the head, because something before the head is trained."""
+        return self.model.tie_word_embeddings or self.trainable.total > self.trainable.head
+
+    @property
+    def layer_passes(self) -> int:
+        """How often a micro-batch goes through a layer without recomputation: forward, and usually backward."""
+        return 2 if self.backpropagates else 1
+
+    @property
+    def expert_parallel(self) -> bool:
+        """Whether the experts are divided among ranks, so that tokens are dispatched to other ranks."""
+        return self.expert_degree > 1
 
     @property
     def expert_replicas(self) -> int:
-        """The ranks that hold the same experts."""
-        return self.ranks // self.expert
+        """The number of ranks that hold the same experts."""
+        return self.ranks // self.expert_degree
 
     @property
-    def held_experts(self) -> int:
-        return self.model.num_local_experts // self.expert
+    def experts_per_rank(self) -> int:
+        """The number of a layer's experts that one rank holds."""
+        return self.model.num_local_experts // self.expert_degree
 
     @property
-    def overlaps(self) -> bool:
-        return self.overlap and self.expert > 1
+    def overlaps_dispatch(self) -> bool:
+        """Whether tokens travel to and from their experts while the matmuls of other tokens run."""
+        return self.overlap and self.expert_parallel
 
     @property
-    def routes(self) -> int:
-        """The pieces that a tile is cut into, by expert."""
-        return math.ceil(self.held_experts / choose_experts_per_chunk(self.held_experts, self.overlaps))
+    def chunks_per_tile(self) -> int:
+        """The number of chunks of experts that a tile goes through, one after the other."""
+        experts_per_chunk = choose_experts_per_chunk(self.experts_per_rank, self.overlaps_dispatch)
+        return math.ceil(self.experts_per_rank / experts_per_chunk)
 
     @property
     def buckets(self) -> ZeroBuckets:
-        return ZeroBuckets.of(self.sizes, self.trained, self.expert)
+        """The bucket sizes that the engine gives to DeepSpeed."""
+        return ZeroBuckets.of(self.sizes, self.trainable, self.expert_degree)
 
     @cached_property
     def expert_load(self) -> float:
-        """The rows that the busiest rank's experts take, for each row that it sends."""
-        if self.imbalance is not None:
-            return min(self.imbalance, self.expert)
+        """The imbalance: the tokens that the busiest rank's experts receive, for each token that the rank sends."""
+        if self.stated_imbalance is not None:
+            return min(self.stated_imbalance, self.expert_degree)
         if self.uneven_router:
-            return uneven_imbalance(self.model, self.expert)
-        return min(BALANCED_IMBALANCE, self.expert)
+            return uneven_imbalance(self.model, self.expert_degree)
+        return min(BALANCED_IMBALANCE, self.expert_degree)
 
 
 @dataclass(frozen=True)
 class StagePlan:
-    """How one rank works through a stage's step."""
+    """A stage of the recipe, with the way in which its global batch is split into micro-batches."""
 
     stage: Stage
     split: BatchSplit
 
     @staticmethod
-    def for_stage(stage: Stage, ranks: int, micro_rows: int) -> "StagePlan":
+    def for_stage(stage: Stage, ranks: int, micro_batch_size: int) -> "StagePlan":
+        """Split a stage's batch among `ranks`, into micro-batches of at most `micro_batch_size` sequences."""
         groups = ranks // stage.sequence_parallel
-        return StagePlan(
-            stage,
-            BatchSplit(stage.global_batch_size, groups, min(micro_rows, math.ceil(stage.global_batch_size / groups))),
+        sequences_per_group = math.ceil(stage.global_batch_size / groups)
+        split = BatchSplit(
+            num_sequences=stage.global_batch_size,
+            groups=groups,
+            micro_batch_size=min(micro_batch_size, sequences_per_group),
         )
+        return StagePlan(stage, split)
 
     @property
     def micro_batch_tokens(self) -> int:
-        """In one micro-batch."""
+        """The tokens that one rank has in a micro-batch."""
         return self.split.micro_batch_size * self.stage.seq_len // self.stage.sequence_parallel
 
     @property
     def step_tokens(self) -> int:
-        """In one optimizer step, empty rows included."""
+        """The tokens that one rank has in an optimizer step, with those of the empty sequences that pad the batch."""
         return self.split.sequences_per_group * self.stage.seq_len // self.stage.sequence_parallel
 
-    def tile(self, job: JobSpec) -> int:
-        """The tokens that go through the experts at once."""
-        limit = job.tile_tokens if self.stage.recomputed_layers else None
-        return choose_tile_tokens(self.micro_batch_tokens, limit, job.held_experts, job.overlaps)
+    def tile_tokens(self, job: JobSpec) -> int:
+        """Return the number of tokens that go through the experts at once."""
+        limit = job.moe_tile_tokens if self.stage.recomputed_layers else None
+        return choose_tile_tokens(self.micro_batch_tokens, limit, job.experts_per_rank, job.overlaps_dispatch)
 
-    def tiles(self, job: JobSpec) -> int:
-        return math.ceil(self.micro_batch_tokens / self.tile(job))
+    def num_tiles(self, job: JobSpec) -> int:
+        """Return the number of tiles in a micro-batch."""
+        return math.ceil(self.micro_batch_tokens / self.tile_tokens(job))
 
-    def recomputed(self, job: JobSpec) -> int:
-        """How many layers are."""
-        return min(self.stage.recomputed_layers, job.sizes.layers) * job.backpropagates
+    def recomputed_layers(self, job: JobSpec) -> int:
+        """Return the number of layers whose forward pass runs again in the backward pass. They are the first ones."""
+        if not job.backpropagates:
+            return 0
+        return min(self.stage.recomputed_layers, job.sizes.layers)
+
+    def quantizes_experts(self, job: JobSpec) -> bool:
+        """Return whether each pass of this stage rounds the experts' weights (fake quantization)."""
+        return job.spec.for_stage(self.stage).quantize is not None
+
+
+def _has_uneven_router(config: StepConfig, spec: ModelSpec) -> bool:
+    """Return whether the run begins from a trained router that may be as uneven as that of OpenAI's weights."""
+    if not isinstance(config, TrainConfig) or config.init_from is None:
+        return False
+    is_kept_even = config.loss.balance_coef > 0 and Role.ROUTER not in spec.frozen_roles
+    # A balance loss evens out OpenAI's router only in time, and the first step has to fit too.
+    return not is_kept_even or config.init_from.startswith(_OPENAI_HUB_PREFIX)
+
+
+def uneven_imbalance(model: ModelConfig, degree: int) -> float:
+    """Return the imbalance of an uneven router among `degree` ranks, interpolated between the published figures."""
+    log_imbalance = np.interp(np.log(degree), np.log(_MEASURED_DEGREES), np.log(_MEASURED_IMBALANCES))
+    # A token chooses an expert at most once.
+    highest_possible = model.num_local_experts / model.num_experts_per_tok
+    return round(min(float(np.exp(log_imbalance)), highest_possible), 2)
+
+
+@dataclass(frozen=True)
+class MuonCost:
+    """What Muon's orthogonalization costs one rank in an optimizer step. All is 0 under AdamW."""
+
+    flops: float = 0  # of the busiest rank
+    updated_parameters: float = 0
+    sent_bytes: float = 0
+    buffer_bytes: float = 0
+
+
+def estimate_muon_cost(job: JobSpec) -> MuonCost:
+    """Estimate the FLOPs, the traffic and the buffers of Muon's step on one rank.
+
+    Muon needs each matrix whole. One that ZeRO has sharded is sent to a single owner, which sends the update back.
+    The ranks do this once for each of ZeRO's flat tensors, which is one round.
+    """
+    sizes = job.muon_sizes
+    total_values = sizes.dense + sizes.experts
+    if not total_values:
+        return MuonCost()
+    values_per_rank = total_values / job.ranks
+
+    if job.zero_stage == 3:
+        # Stage 3 shards every parameter, but between whole experts where these divide among the ranks.
+        sharded_values = sizes.dense if job.ranks > 1 else 0
+        if job.experts_per_rank % job.expert_replicas:
+            sharded_values += sizes.experts
+        values_per_round = min(values_per_rank, job.buckets.size + sizes.largest_block)
+    else:
+        # Stages 1 and 2 cut one matrix at each border between two ranks.
+        sharded_values = min(total_values, (job.ranks - 1) * sizes.largest_block)
+        values_per_round = values_per_rank
+
+    flops = sizes.flops / job.ranks
+    if job.ranks > 1:
+        # In each round, the ranks wait for one that may have a matrix more than the mean.
+        rounds = math.ceil(values_per_rank / values_per_round)
+        flops += rounds * sizes.costliest_block_flops / 2
+
+    # The values that an owner receives in a round, and those of the batch of matrices that it works on.
+    received_values = 0.0
+    if sharded_values:
+        mean_received = sharded_values / job.ranks * values_per_round / values_per_rank
+        received_values = max(mean_received, sizes.largest_block)
+    batch_values = BATCH_COPIES * min(max(BATCH_ELEMENTS, sizes.largest_block), values_per_round)
+
+    return MuonCost(
+        flops=flops,
+        updated_parameters=values_per_rank,
+        sent_bytes=2 * job.dtype_bytes * sharded_values / job.ranks * (1 - 1 / job.ranks),
+        buffer_bytes=job.dtype_bytes * (received_values + max(batch_values, 2 * received_values)),
+    )

@@ -1,6 +1,8 @@
-"""A model's parameter counts, split as ZeRO and expert parallelism split them.
+"""A model's parameter counts, split as ZeRO and expert parallelism split them, and ZeRO's bucket sizes.
 
-How much ZeRO moves at a time. Training sets DeepSpeed from these, and the planner counts their memory.
+All counts come from the parameters' declarations, so a parameter that a module or a transform adds is planned for
+with no change here. "Experts" are the parameters that expert parallelism divides among ranks, and "dense" are all the
+others. Every size in this module is a number of values, and not of bytes.
 """
 
 from collections.abc import Collection, Iterable
@@ -10,99 +12,164 @@ from torch import nn
 
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.model.parameters import Declaration, collect_declarations
-from gptoss_train.model.weights import build_meta_model
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.muon import matrix_blocks
+
+_MAX_BUCKET_SIZE = 200_000_000
+_MAX_PERSISTENCE_THRESHOLD = 100_000
 
 
 @dataclass(frozen=True)
 class ParameterSizes:
+    """The numbers of values in the parts of a model.
+
+    Attributes:
+        layers: The number of layers.
+        full_layers: The number of layers with full attention. The others have a sliding window.
+        embedding: The input embedding.
+        head: The output projection. A tied one counts here too, although the totals have it once.
+        outside_layers: All parameters that are in no layer.
+        layer_dense: The size of each dense parameter of the largest layer.
+        layer_experts: The size of each expert parameter of the largest layer, for all its experts together.
+        dense: The dense parameters of the whole model.
+        experts: The expert parameters of the whole model.
+    """
+
     layers: int
     full_layers: int
     embedding: int
-    head: int  # a tied one too, although `outside` has it once
-    outside: int  # all that is in no layer
-    layer_dense: tuple[int, ...]  # each parameter of the largest layer
+    head: int
+    outside_layers: int
+    layer_dense: tuple[int, ...]
     layer_experts: tuple[int, ...]
-    dense: int  # of the whole model
+    dense: int
     experts: int
 
     @staticmethod
-    def of(model: ModelConfig, without: Collection[str] = ()) -> "ParameterSizes":
-        """A parameter whose role is in `without` counts as 0."""
+    def of(
+        model: ModelSpec | ModelConfig, trainable_only: bool = False, without: Collection[str] = ()
+    ) -> "ParameterSizes":
+        """Count a model's parameters. With `trainable_only`, a frozen parameter has the size 0."""
+        spec = model if isinstance(model, ModelSpec) else ModelSpec.from_config(model)
 
-        def sizes(module: nn.Module, split: bool = False) -> tuple[int, ...]:
-            chosen = (each for each in collect_declarations(module).values() if each.split_by_expert == split)
-            return tuple(each.size * (each.role not in without) for each in chosen)
+        def list_sizes(module: nn.Module, *, experts: bool) -> tuple[int, ...]:
+            return tuple(
+                0 if (trainable_only and declaration.frozen) or declaration.role in without else declaration.size
+                for declaration in collect_declarations(module).values()
+                if declaration.split_by_expert == experts
+            )
 
-        whole = build_meta_model(model)
-        dense, experts = ([sizes(layer, split) for layer in whole.layers] for split in (False, True))
-        all_dense = sum(sizes(whole))
+        meta_model = spec.build_meta_model()
+        dense_by_layer = [list_sizes(layer, experts=False) for layer in meta_model.layers]
+        experts_by_layer = [list_sizes(layer, experts=True) for layer in meta_model.layers]
+        dense = sum(list_sizes(meta_model, experts=False))
         return ParameterSizes(
-            layers=model.num_hidden_layers,
-            full_layers=model.windows.count(None),
-            embedding=sum(sizes(whole.embedding)),
-            head=sum(sizes(whole.head)),
-            outside=all_dense - sum(map(sum, dense)),
-            layer_dense=max(dense, key=sum),
-            layer_experts=max(experts, key=sum),
-            dense=all_dense,
-            experts=sum(map(sum, experts)),
+            layers=spec.config.num_hidden_layers,
+            full_layers=spec.config.windows.count(None),
+            embedding=sum(list_sizes(meta_model.embedding, experts=False)),
+            head=sum(list_sizes(meta_model.head, experts=False)),
+            outside_layers=dense - sum(map(sum, dense_by_layer)),
+            layer_dense=max(dense_by_layer, key=sum),
+            layer_experts=max(experts_by_layer, key=sum),
+            dense=dense,
+            experts=sum(map(sum, experts_by_layer)),
         )
 
     @property
-    def vocabulary(self) -> int:
+    def vocab_matrix(self) -> int:
+        """The size of the embedding or of the head, whichever is larger."""
         return max(self.embedding, self.head)
 
     @property
     def total(self) -> int:
+        """The size of the whole model."""
         return self.dense + self.experts
 
 
 @dataclass(frozen=True)
 class MuonSizes:
-    """Of the whole model's parameters that Muon updates."""
+    """The sizes of the whole model's matrices that Muon updates. All are 0 under AdamW.
+
+    A block is a part of a parameter that one rank has to hold whole in order to orthogonalize it.
+    """
 
     dense: int
     experts: int
-    flops: int  # of orthogonalising them all
-    largest: int  # of the slabs, each of which one rank takes whole
-    dearest: int  # in FLOPs
+    flops: int  # of orthogonalizing all blocks
+    largest_block: int
+    costliest_block_flops: int
 
     @staticmethod
-    def of(parameters: Iterable[Declaration]) -> "MuonSizes":
-        found = [(each.split_by_expert, slab.size, slab.flops) for each in parameters for slab in matrix_blocks(each)]
-        dense, experts = (sum(size for split, size, _ in found if split == wanted) for wanted in (False, True))
-        sizes, flops = [size for _, size, _ in found], [flops for *_, flops in found]
-        return MuonSizes(dense, experts, sum(flops), max(sizes, default=0), max(flops, default=0))
+    def of(declarations: Iterable[Declaration]) -> "MuonSizes":
+        """Measure the parameters that have these declarations."""
+        dense_blocks = []
+        expert_blocks = []
+        for declaration in declarations:
+            if declaration.split_by_expert:
+                expert_blocks += list(matrix_blocks(declaration))
+            else:
+                dense_blocks += list(matrix_blocks(declaration))
+
+        blocks = dense_blocks + expert_blocks
+        return MuonSizes(
+            dense=sum(block.size for block in dense_blocks),
+            experts=sum(block.size for block in expert_blocks),
+            flops=sum(block.flops for block in blocks),
+            largest_block=max((block.size for block in blocks), default=0),
+            costliest_block_flops=max((block.flops for block in blocks), default=0),
+        )
 
 
 @dataclass(frozen=True)
 class ZeroBuckets:
-    """In parameters."""
+    """How many values ZeRO moves at a time. The engine configures DeepSpeed with these, and the planner counts them.
 
-    size: int  # of gradients that are reduced together, and of weights that stages 1 and 2 gather together
-    # Stage 3:
-    stage3_reduce_size: int  # in place of `size`
-    persistence_threshold: int  # a parameter up to this size stays whole
+    Attributes:
+        size: The gradients that are reduced together, and the weights that stages 1 and 2 gather together.
+        stage3_reduce_size: The gradients that stage 3 reduces together, in place of `size`.
+        persistence_threshold: At stage 3, a parameter up to this size stays whole on every rank.
+        prefetch_size: The weights that stage 3 gathers ahead at a time, which is one layer's.
+        max_live_parameters: Stage 3 stops prefetching once this many weights are gathered.
+    """
+
+    size: int
+    stage3_reduce_size: int
+    persistence_threshold: int
     prefetch_size: int
-    max_live_parameters: int  # prefetching stops once this many are gathered
+    max_live_parameters: int
 
     @staticmethod
-    def of(sizes: ParameterSizes, trained: ParameterSizes, expert_degree: int) -> "ZeroBuckets":
+    def of(sizes: ParameterSizes, trainable: ParameterSizes, expert_degree: int) -> "ZeroBuckets":
+        """Choose the buckets for a model with these sizes, of which `trainable` are not frozen."""
         size = bucket_size(sizes.total)
         # Norms and biases stay whole. A small model's matrices are still released, as a large one's are.
-        persistent = min(size // 16, 100_000)
-        experts = [each // expert_degree for each in sizes.layer_experts]
-        # A layer's experts go in one reduction. A second one, queuing behind it, would hold up the exchange of rows.
-        reduced = max(size, sum(trained.layer_experts) // expert_degree) if expert_degree > 1 else size
-        layer = [*sizes.layer_dense, *experts]
-        gathered = sum(each for each in layer if each > persistent)
+        persistence_threshold = min(size // 16, _MAX_PERSISTENCE_THRESHOLD)
+
         # A gather is launched after the reductions that were issued before it, so whole layers must be fetched ahead,
-        # or the device waits for both. Without expert parallelism a layer has several reductions, which end later.
-        ahead = 1 if expert_degree > 1 else 2
-        live = ahead * gathered + max(gathered, sizes.vocabulary) + sizes.layers * (sum(layer) - gathered)
-        return ZeroBuckets(size, reduced, persistent, gathered, live)
+        # or the device waits for both.
+        if expert_degree > 1:
+            # A layer's experts go in one reduction. A second, queuing behind it, would hold up the token dispatch.
+            reduce_size = max(size, sum(trainable.layer_experts) // expert_degree)
+            layers_ahead = 1
+        else:
+            # A layer has several reductions, which end later.
+            reduce_size = size
+            layers_ahead = 2
+
+        local_experts = [values // expert_degree for values in sizes.layer_experts]
+        layer = [*sizes.layer_dense, *local_experts]
+        gathered_per_layer = sum(values for values in layer if values > persistence_threshold)
+        persistent = sizes.layers * (sum(layer) - gathered_per_layer)
+        running_module = max(gathered_per_layer, sizes.vocab_matrix)
+        return ZeroBuckets(
+            size=size,
+            stage3_reduce_size=reduce_size,
+            persistence_threshold=persistence_threshold,
+            prefetch_size=gathered_per_layer,
+            max_live_parameters=layers_ahead * gathered_per_layer + running_module + persistent,
+        )
 
 
 def bucket_size(parameters: int) -> int:
-    return min(parameters // 4, 200_000_000)
+    """Return the number of values in one of ZeRO's buckets, for a model with so many parameters."""
+    return min(parameters // 4, _MAX_BUCKET_SIZE)

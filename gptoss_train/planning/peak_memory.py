@@ -1,226 +1,356 @@
-"""The bytes that DeepSpeed allocates on one rank, under the settings of runtime/zero/.
+"""One rank's peak memory: ZeRO's lasting state, plus the activations and buffers at the worst moment of a step.
 
-A rank's peak memory: its state, and the worst moment of a step.
+The formulas for ZeRO follow what the pinned DeepSpeed allocates under the engine's settings. Every result is in bytes.
 """
 
-import bisect
-import math
 from dataclasses import dataclass
 
-from gptoss_train.config.stages import Stage
 from gptoss_train.planning.activations import estimate_activations
-from gptoss_train.planning.job_spec import JobSpec, StagePlan
-from gptoss_train.planning.muon_cost import estimate_muon_cost
+from gptoss_train.planning.job_spec import (
+    BF16_BYTES,
+    FP32_BYTES,
+    FP64_BYTES,
+    JobSpec,
+    StagePlan,
+    estimate_muon_cost,
+)
 
-# DeepSpeed's own, in parameters.
-_STAGE_1_BUCKET = 500_000_000
-
-
-@dataclass(frozen=True)
-class ZeroBuffers:
-    """What comes and goes, at each moment of a step."""
-
-    head: float
-    layer: float  # while a layer's backward pass runs
-    after_layer: float  # while its gradients are reduced
-    embedding: float
-    update: float
+_BF16_OPTIMIZER_BUCKET = 500_000_000  # values; DeepSpeed fixes it
 
 
 @dataclass(frozen=True)
-class ZeroState:
-    weights: float
-    gradients: float
-    optimizer: float  # fp32 weights and the optimizer's state
-    offloaded: float
-    buffers: ZeroBuffers
+class MemoryEstimate:
+    """The bytes of one rank's tensors, at the moment of a step when their sum is largest.
 
-
-def zero_state(job: JobSpec, work: StagePlan) -> ZeroState:
-    gradients, buffers = (_stage_1, _stage_2, _stage_3)[job.zero_stage - 1](job, work)
-    weights = job.width * (job.owned_parameters if job.zero_stage == 3 else job.held)
-    optimizer = 4 * (job.updated_parameters + job.state / job.ranks)
-    if not job.offload:
-        in_place = job.zero_stage == 3 and job.width == 4  # the optimizer updates the weights themselves
-        return ZeroState(weights, gradients, optimizer - 4 * job.updated_parameters * in_place, 0, buffers)
-    # Beside the optimizer's state and gradients, the host has a sum over micro-batches, or the weights to send back.
-    sums = 4 * (job.zero_stage == 3 or (job.zero_stage == 2 and job.width == 4))
-    offloaded = optimizer + (4 + sums + job.width * (job.zero_stage < 3)) * job.updated_parameters
-    return ZeroState(weights, gradients, 0, offloaded, buffers)
-
-
-def _largest(job: JobSpec) -> tuple[float, float]:
-    """The largest trained parameter of a layer, and of the model, as a rank holds them."""
-    in_layer = max(*job.trained.layer_dense, max(job.trained.layer_experts) / job.expert)
-    return in_layer, max(in_layer, job.trained.vocabulary)
-
-
-def piece_gradients(job: JobSpec) -> float:
-    """Of the experts that work on a tile together."""
-    return job.width * sum(job.trained.layer_experts) / job.expert / job.routes
-
-
-def _expert_gradients(job: JobSpec, work: StagePlan) -> float:
-    """One layer's, as autograd returns them. With several pieces, one piece's are beside the running sum."""
-    return piece_gradients(job) * (job.routes + (work.tiles(job) * job.routes > 1))
-
-
-def _tied(job: JobSpec) -> float:
-    """A tied head's gradient waits for the embedding's."""
-    return job.width * job.trained.vocabulary * job.model.tie_word_embeddings
-
-
-def _norm_copy(job: JobSpec) -> float:
-    """Gradient norms are taken on a float64 copy of each parameter's part."""
-    return 8 * min(_largest(job)[1], job.updated_parameters)
-
-
-def _stage_1(job: JobSpec, work: StagePlan) -> tuple[float, ZeroBuffers]:
-    """Whole gradients, reduced once in a step."""
-    layer, embedding = _expert_gradients(job, work) + _tied(job), job.width * job.trained.embedding + _tied(job)
-    if job.width < 4 and not job.offload:
-        # BF16_Optimizer: bf16 gradients beside their fp32 sums. Groups that fit one bucket are copied into it.
-        groups = (
-            [job.differentiated] if job.expert == 1 else [job.trained.dense, job.differentiated - job.trained.dense]
-        )
-        update = 4 * max(sum(size for size in groups if size < _STAGE_1_BUCKET), _largest(job)[1])
-        return 6 * job.differentiated, ZeroBuffers(0, layer, 0, embedding, update)
-    bucket, own_part = 4 * job.buckets.size, 0 if job.offload and job.width == 4 else 4 * job.updated_parameters
-    update = max(own_part, _norm_copy(job))
-    return 4 * job.differentiated, ZeroBuffers(bucket, bucket + layer, 0, bucket + embedding, bucket + update)
-
-
-def _stage_2(job: JobSpec, work: StagePlan) -> tuple[float, ZeroBuffers]:
-    """Gradients are reduced in buckets during every backward pass, and a rank keeps its part."""
-    in_layer, largest = _largest(job)
-    buckets = job.width * job.buckets.size * (2 if job.on_gpu else 1) + _tied(job)
-    copies = job.width * (job.ranks > 1) + 4 * (job.width < 4)  # a flat one, and that in fp32
-    # With most of the model frozen, the bucket never fills. The embedding comes last, and joins it only if it fits.
-    fullest = job.differentiated - job.trained.embedding * (job.differentiated > job.buckets.size)
-
-    def reducing(size: float) -> float:
-        # A parameter larger than the bucket is reduced by itself.
-        return job.width * size + copies * max(size, min(job.buckets.size, fullest))
-
-    gradients = 4 * (largest if job.width == 4 and job.offload else job.updated_parameters)
-    if job.width == 4 and not job.offload and work.split.micro_batches > 1:
-        buckets += gradients  # each pass's part has a buffer of its own before it joins the sum
-    waiting = job.width * job.trained.head * (job.trained.head > job.buckets.size and not _tied(job))
-    return gradients, ZeroBuffers(
-        head=0,
-        layer=buckets + _expert_gradients(job, work),
-        after_layer=buckets + max(reducing(in_layer), reducing(job.trained.head) if waiting else 0),
-        embedding=buckets + reducing(job.trained.embedding),
-        update=max(_norm_copy(job), 4 * job.updated_parameters * (job.width == 4 and not job.offload)),
-    )
-
-
-def _stage_3(job: JobSpec, work: StagePlan) -> tuple[float, ZeroBuffers]:
-    """A layer's weights are gathered for its passes, and its gradients are reduced when they are all there."""
-    sizes, trained, buckets, (in_layer, _) = job.sizes, job.trained, job.buckets, _largest(job)
-    dense, experts = sum(sizes.layer_dense), sum(sizes.layer_experts) / job.expert
-    # A group of one rank gathers nothing.
-    gathered = (job.ranks > 1) * dense + (job.expert_replicas > 1) * experts
-    vocabulary = (job.ranks > 1) * sizes.vocabulary
-    everything = (job.ranks > 1) * (sizes.outside + buckets.size) + sizes.layers * gathered
-    # Each module fetches a further layer ahead, until the limit is passed.
-    largest = max(*sizes.layer_dense, max(sizes.layer_experts) / job.expert)
-    live = job.width * min(everything, buckets.max_live_parameters + largest * (vocabulary > gathered))
-    waiting = 4 * buckets.stage3_reduce_size + _tied(job)
-
-    def reducing(size: float) -> float:
-        return 4 * max(buckets.stage3_reduce_size, size * (job.width < 4))
-
-    differentiated = sum(trained.layer_dense) + sum(trained.layer_experts) / job.expert
-    partition = max(trained.vocabulary / job.ranks, in_layer / job.expert_replicas)
-    stepping = max(8 * partition, 0 if job.offload else 4 * min(buckets.size + partition, job.updated_parameters))
-    return 0 if job.offload else 4 * job.updated_parameters, ZeroBuffers(
-        head=4 * buckets.stage3_reduce_size + live,
-        layer=waiting + live + _expert_gradients(job, work),
-        after_layer=waiting + live + job.width * differentiated + reducing(in_layer),
-        embedding=waiting + job.width * (vocabulary + trained.embedding) + reducing(trained.embedding),
-        update=4 * buckets.stage3_reduce_size + stepping,
-    )
-
-
-COMFORTABLE = 0.9  # of the usable memory: the most that the planner fills by its own choice
-_CPU_TOKENS, _GPU_TOKENS = 4096, 32_768  # larger micro-batches gain little
-MOST_TOKENS = 65_536  # unless each one brings the experts' weights over the network
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Bytes of tensors on one rank, at the moment when their sum is largest."""
+    Attributes:
+        moment: The name of that moment.
+        weights: The weights that the forward pass uses.
+        gradients: The gradients that last from one micro-batch to the next.
+        optimizer: The fp32 master weights and the optimizer's state.
+        saved_activations: What the forward pass has kept for the backward pass.
+        temporaries: What the running operation needs.
+        zero_buffers: ZeRO's buckets, gathered weights, and gradients that are not yet reduced.
+        offloaded: What optimizer offload keeps on the host. It is not in `peak`.
+        snapshot: The copy on the host from which checkpoints are written. It is not in `peak`.
+    """
 
     on_gpu: bool
     moment: str
     weights: float
     gradients: float
     optimizer: float
-    saved: float  # activations
-    working: float  # the temporaries of the operation that is running
-    buffers: float  # ZeRO's buckets, gathered weights and gradients on their way
-    # On the host, and not in `peak`:
+    saved_activations: float
+    temporaries: float
+    zero_buffers: float
     offloaded: float
-    snapshot: float  # the copy that checkpoints are written from
+    snapshot: float
 
     @property
     def host(self) -> float:
+        """The bytes that the rank keeps on its host."""
         return self.offloaded + self.snapshot
 
     @property
     def peak(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.saved + self.working + self.buffers
+        """The bytes of the tensors that a step uses on the device."""
+        state = self.weights + self.gradients + self.optimizer
+        return state + self.saved_activations + self.temporaries + self.zero_buffers
 
     @property
-    def needed(self) -> float:
-        """On the device, which on a CPU is also the host."""
-        return self.peak + (0 if self.on_gpu else self.host)
+    def needed_on_device(self) -> float:
+        """The bytes that the device must have room for. A CPU is also the host."""
+        return self.peak if self.on_gpu else self.peak + self.host
 
 
-def estimate_memory(job: JobSpec, work: StagePlan) -> Memory:
-    state, model = zero_state(job, work), estimate_activations(job, work)
-    buffers, rest = state.buffers, model.saved * (1 - 1 / job.sizes.layers)
-    moments = {
-        "loss": (model.saved, max(model.loss, model.head_backward), buffers.head),
-        "experts' backward": (model.saved, model.experts_backward, buffers.layer - piece_gradients(job)),
-        "experts' gradients": (model.saved, model.experts_matrices, buffers.layer),
-        "attention's backward": (model.saved, model.attention_backward, buffers.layer),
-        "gradient reduction": (rest, 0, buffers.after_layer),
-        "embedding's backward": (0, model.embedding_backward, buffers.embedding),
-        "optimizer step": (0, 0, buffers.update),
+@dataclass(frozen=True)
+class _Moment:
+    """The bytes that are in use at one moment of a step, beside the weights, gradients and optimizer state."""
+
+    saved_activations: float = 0
+    temporaries: float = 0
+    zero_buffers: float = 0
+
+    @property
+    def total(self) -> float:
+        return sum((self.saved_activations, self.temporaries, self.zero_buffers))
+
+
+@dataclass(frozen=True)
+class _GradientMemory:
+    """The bytes of the gradients that last through a step, and those of ZeRO's passing buffers at each moment."""
+
+    lasting: float
+    head: float  # while the head runs
+    layer_backward: float
+    layer_reduction: float  # while a layer's gradients are reduced
+    embedding_backward: float
+    optimizer_step: float
+
+
+def estimate_memory(job: JobSpec, stage_plan: StagePlan) -> MemoryEstimate:
+    """Estimate one rank's memory at the worst moment of a stage's step."""
+    if job.zero_stage == 1:
+        gradients = _stage_1_memory(job, stage_plan)
+    elif job.zero_stage == 2:
+        gradients = _stage_2_memory(job, stage_plan)
+    else:
+        gradients = _stage_3_memory(job, stage_plan)
+
+    moments = _list_moments(job, stage_plan, gradients)
+    worst_name = max(moments, key=lambda name: moments[name].total)
+    worst = moments[worst_name]
+
+    stored_parameters = job.owned_parameters if job.zero_stage == 3 else job.local_parameters
+    optimizer_on_device, optimizer_on_host = _optimizer_bytes(job)
+    return MemoryEstimate(
+        on_gpu=job.on_gpu,
+        moment=worst_name,
+        weights=job.dtype_bytes * stored_parameters,
+        gradients=gradients.lasting,
+        optimizer=optimizer_on_device,
+        saved_activations=worst.saved_activations,
+        temporaries=worst.temporaries,
+        zero_buffers=worst.zero_buffers,
+        offloaded=optimizer_on_host,
+        snapshot=FP32_BYTES * (job.owned_parameters + job.optimizer_state_size / job.ranks),
+    )
+
+
+def _list_moments(job: JobSpec, stage_plan: StagePlan, zero: _GradientMemory) -> dict[str, _Moment]:
+    """Return the moments of a step at which memory may peak, by the names that `gptoss plan` prints."""
+    activations = estimate_activations(job, stage_plan)
+    saved = activations.saved
+    return {
+        "loss": _Moment(
+            saved_activations=saved,
+            temporaries=max(activations.loss, activations.head_backward),
+            zero_buffers=zero.head,
+        ),
+        # The weight gradients of the running chunk of experts do not exist yet.
+        "experts' backward": _Moment(
+            saved_activations=saved,
+            temporaries=activations.experts_backward,
+            zero_buffers=zero.layer_backward - _chunk_gradient_bytes(job),
+        ),
+        "experts' gradients": _Moment(
+            saved_activations=saved,
+            temporaries=activations.experts_weight_gradients,
+            zero_buffers=zero.layer_backward,
+        ),
+        "attention's backward": _Moment(
+            saved_activations=saved,
+            temporaries=activations.attention_backward,
+            zero_buffers=zero.layer_backward,
+        ),
+        # The last layer has freed its activations before the first reduction.
+        "gradient reduction": _Moment(
+            saved_activations=saved * (1 - 1 / job.sizes.layers),
+            zero_buffers=zero.layer_reduction,
+        ),
+        "embedding's backward": _Moment(
+            temporaries=activations.embedding_backward,
+            zero_buffers=zero.embedding_backward,
+        ),
+        "optimizer step": _Moment(zero_buffers=zero.optimizer_step),
         # Stages 1 and 2 have freed their copies by then. Stage 3 still holds a flat tensor's gradients.
-        "Muon's products": (0, estimate_muon_cost(job).buffers, buffers.update * (job.zero_stage == 3)),
-        "evaluation": (0, model.scoring, buffers.head),
+        "Muon's matmuls": _Moment(
+            temporaries=estimate_muon_cost(job).buffer_bytes,
+            zero_buffers=zero.optimizer_step if job.zero_stage == 3 else 0,
+        ),
+        "evaluation": _Moment(temporaries=activations.evaluation, zero_buffers=zero.head),
     }
-    worst = max(moments, key=lambda name: sum(moments[name]))
-    return Memory(
-        job.on_gpu,
-        worst,
-        state.weights,
-        state.gradients,
-        state.optimizer,
-        *moments[worst],
-        state.offloaded,
-        4 * (job.owned_parameters + job.state / job.ranks),
+
+
+def _optimizer_bytes(job: JobSpec) -> tuple[float, float]:
+    """Return the bytes of one rank's master weights and optimizer state: those on the device, and those on the host."""
+    state_bytes = FP32_BYTES * (job.updated_parameters + job.optimizer_state_size / job.ranks)
+    if not job.offload_optimizer:
+        if job.zero_stage == 3 and not job.bf16:
+            # There are no master weights, since the optimizer updates the fp32 weights themselves.
+            state_bytes -= FP32_BYTES * job.updated_parameters
+        return state_bytes, 0
+
+    # The host also has the gradients, and their sum over micro-batches or the weights to send back, or both.
+    extra_bytes_per_parameter = FP32_BYTES
+    if job.zero_stage == 3 or (job.zero_stage == 2 and not job.bf16):
+        extra_bytes_per_parameter += FP32_BYTES
+    if job.zero_stage < 3:
+        extra_bytes_per_parameter += job.dtype_bytes
+    return 0, state_bytes + extra_bytes_per_parameter * job.updated_parameters
+
+
+def _stage_1_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
+    """Estimate ZeRO stage 1, where every rank keeps whole gradients, and they are reduced once in a step."""
+    layer_gradients = _layer_expert_gradient_bytes(job, stage_plan) + _tied_gradient_bytes(job)
+    embedding_gradient = job.dtype_bytes * job.trainable.embedding + _tied_gradient_bytes(job)
+
+    if job.bf16 and not job.offload_optimizer:
+        # DeepSpeed's BF16_Optimizer keeps bf16 gradients beside their fp32 sums. To reduce the parameter groups
+        # that fit in one bucket, it copies them into it.
+        group_sizes = [job.local_gradients]
+        if job.expert_parallel:
+            group_sizes = [job.trainable.dense, job.local_gradients - job.trainable.dense]
+        copied_values = sum(size for size in group_sizes if size < _BF16_OPTIMIZER_BUCKET)
+        return _GradientMemory(
+            lasting=(BF16_BYTES + FP32_BYTES) * job.local_gradients,
+            head=0,
+            layer_backward=layer_gradients,
+            layer_reduction=0,
+            embedding_backward=embedding_gradient,
+            optimizer_step=FP32_BYTES * max(copied_values, _largest_trainable(job)),
+        )
+
+    bucket = FP32_BYTES * job.buckets.size
+    # The optimizer's step makes an fp32 copy of the rank's shard of the gradients, unless they go straight to the host.
+    shard_copy = 0 if job.offload_optimizer and not job.bf16 else FP32_BYTES * job.updated_parameters
+    return _GradientMemory(
+        lasting=FP32_BYTES * job.local_gradients,
+        head=bucket,
+        layer_backward=bucket + layer_gradients,
+        layer_reduction=0,
+        embedding_backward=bucket + embedding_gradient,
+        optimizer_step=bucket + max(shard_copy, _norm_copy_bytes(job)),
     )
 
 
-def choose_pass(job: JobSpec, stage: Stage, usable: float) -> StagePlan:
-    """With the stage's own micro-batch, or else the largest useful one that fits, or else a single row."""
-    gathers_experts = job.zero_stage == 3 and 1 < job.expert < job.ranks
-    useful = _CPU_TOKENS if not job.on_gpu else MOST_TOKENS if gathers_experts else _GPU_TOKENS
-    tokens = stage.micro_batch_tokens or useful
-    most = StagePlan.for_stage(stage, job.ranks, max(1, tokens * stage.sequence_parallel // stage.seq_len))
-    if stage.micro_batch_tokens or not job.on_gpu:
-        return most
-    larger = range(2, most.split.micro_batch_size + 1)
-    rows = 1 + bisect.bisect(
-        larger,
-        COMFORTABLE * usable,
-        key=lambda n: estimate_memory(job, StagePlan.for_stage(stage, job.ranks, n)).needed,
+def _stage_2_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
+    """Estimate ZeRO stage 2, where gradients are reduced in buckets in each backward pass, and a rank keeps a shard."""
+    bucket_size = job.buckets.size
+    # On a GPU one bucket fills while the other is reduced.
+    num_buckets = 2 if job.on_gpu else 1
+    buckets = job.dtype_bytes * bucket_size * num_buckets + _tied_gradient_bytes(job)
+
+    lasting = FP32_BYTES * job.updated_parameters
+    optimizer_step = _norm_copy_bytes(job)
+    if not job.bf16 and job.offload_optimizer:
+        # The shard is on the host, and the device has room for one parameter's gradient on its way there.
+        lasting = FP32_BYTES * _largest_trainable(job)
+    elif not job.bf16:
+        optimizer_step = max(optimizer_step, lasting)
+        if stage_plan.split.micro_batches > 1:
+            # Each micro-batch's shard has a buffer of its own before it joins the sum.
+            buckets += lasting
+
+    reduction = _stage_2_reduction_bytes(job, _largest_trainable_in_layer(job))
+    if job.trainable.head > bucket_size and not _tied_gradient_bytes(job):
+        # A head that is too large for the bucket waits, and is reduced when the last layer's gradients come.
+        reduction = max(reduction, _stage_2_reduction_bytes(job, job.trainable.head))
+
+    return _GradientMemory(
+        lasting=lasting,
+        head=0,
+        layer_backward=buckets + _layer_expert_gradient_bytes(job, stage_plan),
+        layer_reduction=buckets + reduction,
+        embedding_backward=buckets + _stage_2_reduction_bytes(job, job.trainable.embedding),
+        optimizer_step=optimizer_step,
     )
-    split = StagePlan.for_stage(stage, job.ranks, rows).split
-    return StagePlan.for_stage(
-        stage, job.ranks, math.ceil(split.sequences_per_group / split.micro_batches)
-    )  # as many, but even
+
+
+def _stage_2_reduction_bytes(job: JobSpec, parameter_size: float) -> float:
+    """Return the bytes of one parameter's new gradient, and of the copies made by the reduction that it sets off."""
+    # With most of the model frozen, the bucket never fills. The embedding comes last, and joins it only if it fits.
+    bucketed_values = job.local_gradients
+    if job.local_gradients > job.buckets.size:
+        bucketed_values -= job.trainable.embedding
+    # A parameter that is larger than the bucket is reduced by itself.
+    reduced_values = max(parameter_size, min(job.buckets.size, bucketed_values))
+
+    # The reduction makes a flat copy, and a copy of that in fp32.
+    copy_bytes = job.dtype_bytes if job.ranks > 1 else 0
+    if job.bf16:
+        copy_bytes += FP32_BYTES
+    return job.dtype_bytes * parameter_size + copy_bytes * reduced_values
+
+
+def _stage_3_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
+    """Estimate ZeRO stage 3, where a layer's weights are gathered for each pass, and its gradients reduced after it."""
+    trainable = job.trainable
+    reduce_size = job.buckets.stage3_reduce_size
+    bucket = FP32_BYTES * reduce_size
+    waiting_gradients = bucket + _tied_gradient_bytes(job)
+    gathered_weights = _gathered_weight_bytes(job)
+
+    def reduction_bytes(parameter_size: float) -> float:
+        """Return the bytes of the fp32 copy that is reduced: the bucket's, or that of a larger bf16 gradient."""
+        values = max(reduce_size, parameter_size) if job.bf16 else reduce_size
+        return FP32_BYTES * values
+
+    largest_in_layer = _largest_trainable_in_layer(job)
+    layer_gradients = job.dtype_bytes * (sum(trainable.layer_dense) + sum(trainable.layer_experts) / job.expert_degree)
+    embedding_with_gradient = job.dtype_bytes * (_gathered_vocab_size(job) + trainable.embedding)
+
+    # The optimizer's step takes the norm of each shard in float64, and then goes through one flat fp32 tensor at a
+    # time. Such a tensor ends with the shard that takes it past a bucket.
+    largest_shard = max(trainable.vocab_matrix / job.ranks, largest_in_layer / job.expert_replicas)
+    step_copy = FP64_BYTES * largest_shard
+    if not job.offload_optimizer:
+        flat_tensor = min(job.buckets.size + largest_shard, job.updated_parameters)
+        step_copy = max(step_copy, FP32_BYTES * flat_tensor)
+
+    return _GradientMemory(
+        lasting=0 if job.offload_optimizer else FP32_BYTES * job.updated_parameters,
+        head=bucket + gathered_weights,
+        layer_backward=waiting_gradients + gathered_weights + _layer_expert_gradient_bytes(job, stage_plan),
+        layer_reduction=waiting_gradients + gathered_weights + layer_gradients + reduction_bytes(largest_in_layer),
+        embedding_backward=waiting_gradients + embedding_with_gradient + reduction_bytes(trainable.embedding),
+        optimizer_step=bucket + step_copy,
+    )
+
+
+def _gathered_weight_bytes(job: JobSpec) -> float:
+    """Return the most bytes of weights that ZeRO stage 3 has gathered at once."""
+    sizes = job.sizes
+    # A group of one rank gathers nothing.
+    if job.ranks == 1:
+        return 0
+    layer_values: float = sum(sizes.layer_dense)
+    if job.expert_replicas > 1:
+        layer_values += sum(sizes.layer_experts) / job.expert_degree
+    whole_model = sizes.outside_layers + job.buckets.size + sizes.layers * layer_values
+
+    # Each module fetches a further layer ahead, until the limit is passed.
+    limit: float = job.buckets.max_live_parameters
+    if sizes.vocab_matrix > layer_values:
+        limit += max(*sizes.layer_dense, max(sizes.layer_experts) / job.expert_degree)
+    return job.dtype_bytes * min(whole_model, limit)
+
+
+def _gathered_vocab_size(job: JobSpec) -> int:
+    """Return the number of values that ZeRO stage 3 gathers for the embedding or the head."""
+    return job.sizes.vocab_matrix if job.ranks > 1 else 0
+
+
+def _largest_trainable_in_layer(job: JobSpec) -> float:
+    """Return the number of values in a layer's largest trainable parameter, as one rank holds it."""
+    return max(*job.trainable.layer_dense, max(job.trainable.layer_experts) / job.expert_degree)
+
+
+def _largest_trainable(job: JobSpec) -> float:
+    """Return the number of values in the model's largest trainable parameter, as one rank holds it."""
+    return max(_largest_trainable_in_layer(job), job.trainable.vocab_matrix)
+
+
+def _chunk_gradient_bytes(job: JobSpec) -> float:
+    """Return the bytes of the weight gradients of one chunk of a layer's experts."""
+    return job.dtype_bytes * sum(job.trainable.layer_experts) / job.expert_degree / job.chunks_per_tile
+
+
+def _layer_expert_gradient_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Return the bytes of the weight gradients of one layer's experts, as autograd computes them."""
+    chunks = job.chunks_per_tile
+    if chunks > 1 or stage_plan.num_tiles(job) > 1:
+        # The running chunk's gradients lie beside the sum so far.
+        chunks += 1
+    return _chunk_gradient_bytes(job) * chunks
+
+
+def _tied_gradient_bytes(job: JobSpec) -> float:
+    """Return the bytes of a tied head's gradient, which waits through the backward pass for the embedding's."""
+    if not job.model.tie_word_embeddings:
+        return 0
+    return job.dtype_bytes * job.trainable.vocab_matrix
+
+
+def _norm_copy_bytes(job: JobSpec) -> float:
+    """Return the bytes of the float64 copy on which the norm of one parameter's shard of the gradient is taken."""
+    return FP64_BYTES * min(_largest_trainable(job), job.updated_parameters)

@@ -1,19 +1,17 @@
-"""What a run puts on disk, and the CPU time of its tokenizing. It reads no data and needs no network.
+"""What `gptoss plan` prints and writes.
 
-Whether the model's vocabulary holds the tokenizer, as far as that can be told without the data or a download.
-
-What `gptoss plan` prints and writes.
+The report estimates the configured layout and proposes a better one. It then says what a number of days would train,
+what the run puts on disk, and what the estimates assume. It reads no data and no weights.
 """
 
 import math
-import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gptoss_train.config.commands import PlanConfig
-from gptoss_train.config.data import SourceConfig
+from gptoss_train.config.data import MAIN_SOURCE
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.parallelism import check_layout
 from gptoss_train.config.stages import Stage
@@ -23,115 +21,62 @@ from gptoss_train.data.preparation.run_tokenizer import check_vocab_size
 from gptoss_train.data.preparation.workload import PreparationCost
 from gptoss_train.data.slices import DataDemand
 from gptoss_train.errors import UserError
-from gptoss_train.formatting import format_bytes
-from gptoss_train.loading.resolve import Architecture
+from gptoss_train.formatting import GIB, format_bytes, format_memory, format_number, wrap_text
+from gptoss_train.loading.resolve import Architecture, ResolvedModel, build_spec
 from gptoss_train.model.counts import ModelCounts
-from gptoss_train.model.weights import parameter_declarations
-from gptoss_train.optim.optimizer import optimizer_state
-from gptoss_train.planning.hardware import GIB, Cluster
-from gptoss_train.planning.job_spec import BALANCED_IMBALANCE, JobSpec, uneven_imbalance
-from gptoss_train.planning.peak_memory import COMFORTABLE
-from gptoss_train.planning.plan_tables import format_plan_table, format_size, in_days, models_in_days, plan_record
-from gptoss_train.planning.search import RunPlan, find_best_plan
+from gptoss_train.model.spec import ModelSpec
+from gptoss_train.optim.optimizer import list_optimizer_state
+from gptoss_train.planning.hardware import Cluster
+from gptoss_train.planning.job_spec import BALANCED_IMBALANCE, FP32_BYTES, JobSpec, uneven_imbalance
+from gptoss_train.planning.plan_tables import format_cost, format_plan_table, plan_record
+from gptoss_train.planning.search import SAFE_FILL, RunPlan, find_best_plan
 from gptoss_train.run.retention import checkpoints_kept_for_guards
 
-_FP32_BYTES = 4
-
-
-def describe_storage(config: TrainConfig, model: ModelConfig, stages: Sequence[Stage]) -> str:
-    """Return the paragraph of `gptoss plan` on the data to prepare and on the checkpoints."""
-    data, demand = config.data, DataDemand(stages)
-    lines = [f"To prepare in {data.cache_dir}, by estimate. A source that has less takes less:"]
-    for name in data.text_sources(source for stage in stages for source in stage.sources):
-        lines.append(f"  {name}: {_describe_source(name, config, model, demand)}")
-
-    size = checkpoint_bytes(config, model)
-    keep = config.checkpoint.keep
-    # The newest `keep`, the last of each earlier stage, the sound ones that are spared, and one while it is written.
-    count = keep + (len(stages) - 1) + sum(checkpoints_kept_for_guards(keep)) + 1
-    lines.append(
-        f"A checkpoint takes {format_bytes(size)}. With checkpoint.keep={keep}, run.dir needs "
-        f"room for up to {count}: {format_bytes(count * size)}."
-    )
-    return "\n".join(lines)
-
-
-def checkpoint_bytes(config: TrainConfig, model: ModelConfig) -> int:
-    """Count the bytes of every weight and of the optimizer's state. A checkpoint stores both in fp32."""
-    state = optimizer_state(config, model)
-    values = sum(each.size * (1 + len(state.get(name, ()))) for name, each in parameter_declarations(model).items())
-    return _FP32_BYTES * values
-
-
-def _describe_source(name: str, config: TrainConfig, model: ModelConfig, demand: DataDemand) -> str:
-    source: SourceConfig | None = config.data.by_name.get(name)
-    if source is None or source.kind == "tokens":
-        return "already tokenized"
-    if source.kind == "stdlib":
-        return "about 8 MB of text, which takes seconds"
-    tokens = demand.min_tokens(name, config.data)
-    if math.isinf(tokens):
-        return f"all of it. For each {PreparationCost.estimate(1e9, source.kind, model.vocab_size).describe()}"
-    described = PreparationCost.estimate(tokens, source.kind, model.vocab_size).describe()
-    min_length = max(need.min_length for need in demand.needs(name, config.data))
-    if min_length and source.max_tokens is None:
-        return f"{described}, and more if it has documents of under {min_length:,} tokens"
-    return described
-
-
-_KNOWN_SIZES = {"openai/gpt-oss-20b": 200_019, "openai/gpt-oss-120b": 200_019}
-
-
-def check_tokenizer(config: TrainConfig) -> str:
-    """Raises what `train` would. Returns a note if it cannot tell."""
-    preparation, chosen, size = DataPreparer(config.data, lambda _: None), config.tokenizer, config.model.vocab_size
-    if chosen.kind == "bpe":
-        if config.data.kind != "tokens":
-            check_bpe_size(size)
-        elif all(Path(path).expanduser().is_dir() for path in config.data.paths) and (
-            part := preparation.sources.find_prepared("main")
-        ):
-            check_vocab_size(part.folder.tokenizer.base_size, size)
-        return ""
-    tokenizer = preparation.find_local_tokenizer(chosen)
-    if not (tokens := tokenizer.base_size if tokenizer else _KNOWN_SIZES.get(str(chosen.name))):
-        return (
-            f"tokenizer.name={chosen.name} has not been downloaded, so the plan cannot tell whether it fits "
-            f"model.vocab_size={size}. `train` refuses one with more tokens."
-        )
-    check_vocab_size(tokens, size)
-    return ""
-
-
-_MOST_GPUS = 1024
+_SECONDS_PER_DAY = 86_400
+_MAX_SUGGESTED_GPUS = 1024
 _TYPICAL_EXPERT_DEGREE = 8
-_WORTH_CHANGING = 0.97  # of the configured layout's time
-_NO_COMMON_LAYOUT = "Each stage fits by itself, but not under one ZeRO stage and expert degree."
+_WORTH_CHANGING = 0.97  # Another layout is proposed if it takes at most this share of the configured layout's time.
+_ENOUGH_TOKENS_PER_PARAMETER = 20  # the compute-optimal figure of Hoffmann et al. (2022), for dense models
+_KNOWN_TOKENIZER_SIZES = {"openai/gpt-oss-20b": 200_019, "openai/gpt-oss-120b": 200_019}
 
 
 @dataclass(frozen=True)
 class PlanReport:
+    """The text that `gptoss plan` prints, and the record that `out=` gets."""
+
     text: str
-    record: dict[str, Any] | None  # of the layout as configured, unless `train` would refuse that
+    record: dict[str, Any] | None  # It describes the configured layout, and is None if `train` would refuse that.
 
 
 def make_plan_report(
-    config: PlanConfig, architecture: Architecture, layout_typed: bool, presets: Mapping[str, ModelConfig]
+    config: PlanConfig,
+    resolved: ResolvedModel | Architecture,
+    layout_typed: bool,
+    presets: Mapping[str, ModelConfig],
 ) -> PlanReport:
     """Estimate the configured layout, and search for a better one.
 
-    An impossible layout is refused if the user typed it, or asked for its figures in a file. Otherwise it is a
-    recipe's, which may just be meant for more ranks. `presets` are the other models that `cluster.days` answers for.
+    Args:
+        config: The settings of the run and of the cluster.
+        resolved: The model that `train` would build. Its weights are not read.
+        layout_typed: Whether the command line sets the layout. An impossible layout is refused if it does, or if `out`
+            asks for its figures. Otherwise the layout is a recipe's, which may just be meant for more ranks.
+        presets: The other models that `cluster.days` answers for, by name.
     """
-    model = architecture.model
-    note = architecture.origin or check_tokenizer(config)
-    config.check_freeze(model)
+    if isinstance(resolved, Architecture):
+        resolved = ResolvedModel(
+            build_spec(resolved.model, config), config.tokenizer, resolved.rope, note=resolved.origin
+        )
+    spec = resolved.spec
+    # Starting weights come with a note on their origin, and with their own tokenizer.
+    note = resolved.note or _check_tokenizer_fits(config)
+    config.check_freeze(spec.config)
     cluster = Cluster.from_config(config.cluster)
-    stages = config.resolved_stages(architecture.rope)
-    job = JobSpec.from_config(config, model, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
-    counts = ModelCounts.of(model, config.freeze)
+    stages = config.resolved_stages(resolved.start_rope)
+    job = JobSpec.from_config(config, spec, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
+
     try:
-        check_layout(model, stages, config.parallel.expert, config.parallel.sequence, cluster.ranks)
+        check_layout(spec.config, stages, config.parallel.expert, config.parallel.sequence, cluster.ranks)
     except UserError as error:
         if layout_typed:
             raise
@@ -140,85 +85,255 @@ def make_plan_report(
                 f"out={config.out} describes the layout as configured, which `train` would refuse: {error} "
                 "Without out, `gptoss plan` proposes a layout."
             ) from None
-        given = None
-        configured = f"As configured, `train` would refuse: {error}"
+        configured = None
+        configured_text = f"As configured, `train` would refuse: {error}"
     else:
-        given = RunPlan.for_stages(job, stages, cluster)
-        configured = format_plan_table("As configured", given, counts, config.cluster.price_per_gpu_hour)
+        configured = RunPlan.for_stages(job, stages, cluster)
+        configured_text = format_plan_table("As configured", configured, config.cluster.price_per_gpu_hour)
 
     paragraphs = [
         note,
-        _heading(job, counts, cluster),
-        configured,
-        *_advice(config, job, stages, given),
-        _other_models(config, model, stages, presets),
-        describe_storage(config, model, stages),
-        _assumptions(config, job),
+        _describe_job(job, cluster),
+        configured_text,
+        *_advise_on_layout(config, job, stages, cluster, configured),
+        _describe_other_models(config, job, stages, cluster, presets),
+        describe_storage(config, spec, stages),
+        _describe_assumptions(config, job, cluster),
     ]
-    return PlanReport("\n\n".join(filter(None, paragraphs)), plan_record(given, counts) if given else None)
-
-
-def _heading(job: JobSpec, counts: ModelCounts, cluster: Cluster) -> str:
-    nodes = math.ceil(cluster.ranks / cluster.ranks_per_node)
-    return (
-        f"{counts.describe()}, in {'bf16' if job.width == 2 else 'fp32'}.\n"
-        f"{cluster.ranks} x {cluster.name} on {nodes} node(s), with {format_size(cluster.capacity)} for each rank."
+    return PlanReport(
+        text="\n\n".join(paragraph for paragraph in paragraphs if paragraph),
+        record=plan_record(configured) if configured else None,
     )
 
 
-def _advice(config: PlanConfig, job: JobSpec, stages: list[Stage], given: RunPlan | None) -> Iterator[str]:
-    cluster = Cluster.from_config(config.cluster)
-    if (best := find_best_plan(job, stages, cluster)) is None:
-        ranks = _ranks_that_fit(job, stages, cluster)
-        way_out = f"Try cluster.gpus={ranks}." if ranks else "It takes more memory, a smaller model or a shorter row."
-        too_large = [stage.name for stage in stages if find_best_plan(job, [stage], cluster) is None]
-        which = " ".join(f"Stage {name} fits in none." for name in too_large) or _NO_COMMON_LAYOUT
-        yield f"No layout fits {cluster.ranks} x {cluster.name}. {way_out} {which}"
-        return
-    fits = given is not None and given.fits_all(COMFORTABLE if best.fits_all(COMFORTABLE) else 1.0)
-    if given and fits and best.total_seconds > _WORTH_CHANGING * given.total_seconds:
-        best, lead = given, "The configured layout is the best that fits, or within 3% of its time. As overrides:"
-    else:
-        yield format_plan_table(
-            "Best layout", best, ModelCounts.of(job.model, config.freeze), config.cluster.price_per_gpu_hour
+def _check_tokenizer_fits(config: TrainConfig) -> str:
+    """Refuse a tokenizer with more tokens than a new model's vocabulary, as `train` would.
+
+    Returns a note if that cannot be told without a download, and otherwise an empty string.
+    """
+    preparer = DataPreparer(config.data, lambda _: None)
+    vocab_size = config.model.vocab_size
+
+    if config.tokenizer.kind == "bpe":
+        if config.data.kind != "tokens":
+            check_bpe_size(vocab_size)
+        elif all(Path(path).expanduser().is_dir() for path in config.data.paths):
+            # Prepared data brings its own tokenizer.
+            prepared = preparer.sources.find_prepared(MAIN_SOURCE)
+            if prepared:
+                check_vocab_size(prepared.folder.tokenizer.base_size, vocab_size)
+        return ""
+
+    tokenizer = preparer.find_local_tokenizer(config.tokenizer)
+    num_tokens = tokenizer.base_size if tokenizer else _KNOWN_TOKENIZER_SIZES.get(str(config.tokenizer.name))
+    if not num_tokens:
+        return (
+            f"tokenizer.name={config.tokenizer.name} has not been downloaded, so the plan cannot tell whether it fits "
+            f"model.vocab_size={vocab_size}. `train` refuses one with more tokens."
         )
-        lead = "To use the best layout, add these at the end of the command:"
-    yield f"{lead}\n  {' '.join(best.overrides(job, stages))}"
+    check_vocab_size(num_tokens, vocab_size)
+    return ""
+
+
+def _describe_job(job: JobSpec, cluster: Cluster) -> str:
+    """Name the model's size and precision, and the hardware."""
+    precision = "bf16" if job.bf16 else "fp32"
+    nodes = math.ceil(cluster.ranks / cluster.ranks_per_node)
+    memory = format_memory(cluster.device_memory_bytes)
+    return (
+        f"{ModelCounts.of(job.spec).describe()}, in {precision}.\n"
+        f"{cluster.ranks} x {cluster.name} on {nodes} node(s), with {memory} for each rank."
+    )
+
+
+def _advise_on_layout(
+    config: PlanConfig,
+    job: JobSpec,
+    stages: list[Stage],
+    cluster: Cluster,
+    configured: RunPlan | None,
+) -> list[str]:
+    """Return the paragraphs on the best layout: its table, its overrides, and what it trains in `cluster.days`."""
+    best = find_best_plan(job, stages, cluster)
+    if best is None:
+        return [_explain_why_nothing_fits(job, stages, cluster)]
+
+    paragraphs = []
+    if configured and _is_good_enough(configured, best):
+        best = configured
+        introduction = "The configured layout is the best that fits, or within 3% of its time. As overrides:"
+    else:
+        paragraphs.append(format_plan_table("Best layout", best, config.cluster.price_per_gpu_hour))
+        introduction = "To use the best layout, add these at the end of the command:"
+    paragraphs.append(f"{introduction}\n  {' '.join(best.to_overrides(job, stages))}")
+
     if config.cluster.days:
-        yield in_days(config, best, config.cluster.days)
+        paragraphs.append(_describe_recipe_for_days(config, best, config.cluster.days))
+    return paragraphs
 
 
-def _ranks_that_fit(job: JobSpec, stages: list[Stage], cluster: Cluster) -> int | None:
-    """The smallest larger power of two on which some layout fits."""
+def _is_good_enough(configured: RunPlan, best: RunPlan) -> bool:
+    """Return whether the configured layout is nearly as fast as the best one, and has memory to spare if that has."""
+    max_fill = SAFE_FILL if best.fits_all(SAFE_FILL) else 1.0
+    return configured.fits_all(max_fill) and best.total_seconds > _WORTH_CHANGING * configured.total_seconds
+
+
+def _explain_why_nothing_fits(job: JobSpec, stages: list[Stage], cluster: Cluster) -> str:
+    """Say which stages fit in no layout, and how many GPUs would be enough."""
+    ranks = _find_enough_ranks(job, stages, cluster)
+    advice = f"Try cluster.gpus={ranks}." if ranks else "It takes more memory, a smaller model or shorter sequences."
+
+    too_large = [stage.name for stage in stages if find_best_plan(job, [stage], cluster) is None]
+    if too_large:
+        reason = " ".join(f"Stage {name} fits in none." for name in too_large)
+    else:
+        reason = "Each stage fits by itself, but not under one ZeRO stage and expert degree."
+    return f"No layout fits {cluster.ranks} x {cluster.name}. {advice} {reason}"
+
+
+def _find_enough_ranks(job: JobSpec, stages: list[Stage], cluster: Cluster) -> int | None:
+    """Return the smallest power of two above the cluster's number of GPUs on which some layout fits."""
+    if not cluster.on_gpu:
+        return None
     ranks = 2 ** cluster.ranks.bit_length()
-    while cluster.on_gpu and ranks <= _MOST_GPUS:
+    while ranks <= _MAX_SUGGESTED_GPUS:
         if find_best_plan(replace(job, ranks=ranks), stages, replace(cluster, ranks=ranks)):
             return ranks
         ranks *= 2
     return None
 
 
-def _other_models(
-    config: PlanConfig, model: ModelConfig, stages: list[Stage], presets: Mapping[str, ModelConfig]
+def _describe_recipe_for_days(config: PlanConfig, plan: RunPlan, days: float) -> str:
+    """Say what a plan trains in so many days, and give the overrides that scale the recipe to that length."""
+    overrides = []
+    for stage_plan, steps in zip(plan.stage_plans, _steps_in_days(plan, days), strict=True):
+        stage = stage_plan.stage
+        prefix = f"stages.{stage.name}"
+        if not steps:
+            return f"{days:g} day(s) are too short for a step of {prefix}, with the stages in the recipe's proportions."
+        if config.stages[stage.name].tokens:
+            overrides.append(f"{prefix}.tokens={steps * stage.batch_tokens}")
+        else:
+            overrides.append(f"{prefix}.steps={steps}")
+        if stage.warmup_steps and stage.warmup_steps > steps / 2:
+            # The warmup would take most of the shortened stage, so it keeps its share instead.
+            overrides.append(f"{prefix}.warmup_steps={stage.warmup_steps * steps // stage.steps}")
+
+    text = f"In {days:g} day(s), that layout trains {_describe_tokens_in_days(plan, days)}."
+    price = config.cluster.price_per_gpu_hour
+    if price:
+        text += f" That is {format_cost(days * _SECONDS_PER_DAY, plan.cluster.ranks, price)}."
+    text += " With the stages in the same proportions:"
+    return f"{wrap_text(text)}\n  {' '.join(overrides)}"
+
+
+def _describe_other_models(
+    config: PlanConfig,
+    job: JobSpec,
+    stages: list[Stage],
+    cluster: Cluster,
+    presets: Mapping[str, ModelConfig],
 ) -> str:
-    others = {name: preset for name, preset in presets.items() if preset != model}
-    return models_in_days(config, stages, others, config.cluster.days) if config.cluster.days and others else ""
+    """Say what each other preset would train in `cluster.days`. Returns an empty string if that is not set."""
+    days = config.cluster.days
+    other_models = {name: model for name, model in presets.items() if model != job.model}
+    if not days or not other_models:
+        return ""
 
-
-def _assumptions(config: PlanConfig, job: JobSpec) -> str:
-    cluster = Cluster.from_config(config.cluster)
-    text = (
-        f"These are estimates. They assume {_kernel_rates(config, job, cluster)}, "
-        f"cluster.network_gbps={config.cluster.network_gbps:g} for each rank between nodes, "
-        f"cluster.host_memory_gib={cluster.host_capacity * cluster.ranks_per_node / GIB:.0f}, "
-        f"{_imbalance(job)}, documents as long as a row, and "
-        f"{'flash attention' if job.flash else 'attention with quadratic memory'}. "
-        "Evaluation and checkpoints add time. docs/scaling.md has the rest."
+    introduction = (
+        f"Other models in {days:g} day(s), each in its best layout. With fewer than about "
+        f"{_ENOUGH_TOKENS_PER_PARAMETER} tokens for each active parameter, a smaller model usually ends at a lower "
+        "loss."
     )
-    return textwrap.fill(text, 110)
+    lines = [wrap_text(introduction)]
+    for name, model in other_models.items():
+        other_job = JobSpec.from_config(config, model, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
+        plan = find_best_plan(other_job, stages, cluster)
+        outcome = _describe_tokens_in_days(plan, days) if plan else "does not fit"
+        lines.append(f"  model={name:<14}{outcome}")
+    return "\n".join(lines)
 
 
-def _kernel_rates(config: PlanConfig, job: JobSpec, cluster: Cluster) -> str:
+def _steps_in_days(plan: RunPlan, days: float) -> list[int]:
+    """Return each stage's number of steps, when all stages are scaled by one factor to take so many days together."""
+    total_seconds = plan.total_seconds
+    return [int(stage_plan.stage.steps * days * _SECONDS_PER_DAY / total_seconds) for stage_plan in plan.stage_plans]
+
+
+def _describe_tokens_in_days(plan: RunPlan, days: float) -> str:
+    """Say how many tokens a plan trains in so many days, in all and for each active parameter."""
+    tokens = 0
+    for stage_plan, steps in zip(plan.stage_plans, _steps_in_days(plan, days), strict=True):
+        tokens += steps * stage_plan.stage.batch_tokens
+    total = f"{format_number(tokens / 1e9)}B" if tokens >= 1e9 else f"{format_number(tokens / 1e6)}M"
+    per_parameter = format_number(tokens / ModelCounts.of(plan.job.spec).active)
+    return f"{total} tokens, {per_parameter} for each active parameter"
+
+
+def describe_storage(config: TrainConfig, spec: ModelSpec, stages: Sequence[Stage]) -> str:
+    """Say how much disk and CPU time the data takes to prepare, and how much disk the checkpoints take."""
+    demand = DataDemand(stages)
+    lines = [f"To prepare in {config.data.cache_dir}, by estimate. A source that has less takes less:"]
+    for name in config.data.text_sources(source for stage in stages for source in stage.sources):
+        lines.append(f"  {name}: {_describe_preparation(name, config, spec.config.vocab_size, demand)}")
+
+    size = checkpoint_bytes(config, spec)
+    keep = config.checkpoint.keep
+    ends_of_earlier_stages = len(stages) - 1
+    kept_for_rollbacks = sum(checkpoints_kept_for_guards(keep))
+    being_written = 1
+    count = keep + ends_of_earlier_stages + kept_for_rollbacks + being_written
+    lines.append(
+        f"A checkpoint takes {format_bytes(size)}. With checkpoint.keep={keep}, run.dir needs "
+        f"room for up to {count}: {format_bytes(count * size)}."
+    )
+    return "\n".join(lines)
+
+
+def checkpoint_bytes(config: TrainConfig, spec: ModelSpec) -> int:
+    """Count the bytes of every weight and of the optimizer's state. A checkpoint stores both in fp32."""
+    state_by_parameter = list_optimizer_state(spec, config.optimizer)
+    values = 0
+    for name, declaration in spec.declarations.items():
+        tensors = 1 + len(state_by_parameter.get(name, ()))
+        values += declaration.size * tensors
+    return FP32_BYTES * values
+
+
+def _describe_preparation(name: str, config: TrainConfig, vocab_size: int, demand: DataDemand) -> str:
+    """Say what it takes to tokenize as much of one source as the run needs."""
+    source = config.data.by_name.get(name)
+    if source is None or source.kind == "tokens":
+        return "already tokenized"
+    if source.kind == "stdlib":
+        return "about 8 MB of text, which takes seconds"
+
+    tokens = demand.min_tokens(name, config.data)
+    if math.isinf(tokens):
+        return f"all of it. For each {PreparationCost.estimate(1e9, source.kind, vocab_size).describe()}"
+    text = PreparationCost.estimate(tokens, source.kind, vocab_size).describe()
+    min_length = max(need.min_length for need in demand.needs(name, config.data))
+    if min_length and source.max_tokens is None:
+        text += f", and more if it has documents of under {min_length:,} tokens"
+    return text
+
+
+def _describe_assumptions(config: PlanConfig, job: JobSpec, cluster: Cluster) -> str:
+    """List what the estimates assume, with the settings that change it."""
+    node_memory_gib = cluster.host_memory_bytes * cluster.ranks_per_node / GIB
+    attention = "flash attention" if job.flash_attention else "attention with quadratic memory"
+    text = (
+        f"These are estimates. They assume {_describe_efficiency(config, job, cluster)}, "
+        f"cluster.network_gbps={config.cluster.network_gbps:g} for each rank between nodes, "
+        f"cluster.host_memory_gib={node_memory_gib:.0f}, "
+        f"{_describe_imbalance(job)}, documents as long as a sequence, and {attention}. "
+        "Evaluation and checkpoints add time. docs/design/planner.md has the rest."
+    )
+    return wrap_text(text)
+
+
+def _describe_efficiency(config: PlanConfig, job: JobSpec, cluster: Cluster) -> str:
+    """Say which shares of the rated FLOP/s the kernels are assumed to reach."""
     if config.cluster.efficiency:
         return f"cluster.efficiency={config.cluster.efficiency:g} of the rated FLOP/s"
     efficiency = cluster.device.efficiency
@@ -229,12 +344,13 @@ def _kernel_rates(config: PlanConfig, job: JobSpec, cluster: Cluster) -> str:
     )
 
 
-def _imbalance(job: JobSpec) -> str:
-    if job.imbalance is not None:
-        return f"cluster.expert_imbalance={job.imbalance:g}"
+def _describe_imbalance(job: JobSpec) -> str:
+    """Say how unevenly the router is assumed to load the ranks."""
+    if job.stated_imbalance is not None:
+        return f"cluster.expert_imbalance={job.stated_imbalance:g}"
     if not job.uneven_router:
         return f"cluster.expert_imbalance={BALANCED_IMBALANCE:g}"
-    degree = job.expert if job.expert > 1 else _TYPICAL_EXPERT_DEGREE
+    degree = job.expert_degree if job.expert_parallel else _TYPICAL_EXPERT_DEGREE
     return (
         "a router as uneven as that of OpenAI's release "
         f"(cluster.expert_imbalance={uneven_imbalance(job.model, degree):g} at expert degree {degree})"

@@ -1,81 +1,21 @@
-"""What a plan costs, and what a number of days would train.
+"""One layout's estimates for each stage, as the table that `gptoss plan` prints and as the JSON that it writes."""
 
-A layout's figures for each stage, as the table that `gptoss plan` prints and as the record that it writes.
-"""
-
-import textwrap
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gptoss_train.config.commands import PlanConfig
-from gptoss_train.config.model import ModelConfig
-from gptoss_train.config.stages import Stage
+from gptoss_train.formatting import GIB, format_duration, format_memory, format_number, format_table
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.planning.communication import estimate_traffic, list_communicators, nccl_bytes
-from gptoss_train.planning.hardware import GIB, Cluster
-from gptoss_train.planning.job_spec import JobSpec, StagePlan
+from gptoss_train.planning.job_spec import StagePlan
 from gptoss_train.planning.peak_memory import estimate_memory
-from gptoss_train.planning.search import RunPlan, find_best_plan
+from gptoss_train.planning.search import RunPlan
 from gptoss_train.planning.step_time import estimate_step_time
 
-_DAY = 86_400
-_ENOUGH_TOKENS = 20  # for each parameter: the compute-optimal figure of Hoffmann et al. (2022), for dense models
-
-
-def cost(seconds: float, ranks: int, price: float) -> str:
-    hours = seconds / 3600 * ranks
-    return f"{_amount(hours)} GPU hours, which cost {_amount(hours * price)} at {price:g} each"
-
-
-def in_days(config: PlanConfig, plan: RunPlan, days: float) -> str:
-    """With the overrides that stretch the recipe to so many days."""
-    price, overrides = config.cluster.price_per_gpu_hour, []
-    for work, count in zip(plan.stage_plans, _steps(plan, days), strict=True):
-        stage, key = work.stage, f"stages.{work.stage.name}"
-        if not count:
-            return f"{days:g} day(s) are too short for a step of {key}, with the stages in the recipe's proportions."
-        by_tokens = config.stages[stage.name].tokens
-        overrides.append(f"{key}.tokens={count * stage.batch_tokens}" if by_tokens else f"{key}.steps={count}")
-        if stage.warmup_steps and stage.warmup_steps > count / 2:
-            overrides.append(f"{key}.warmup_steps={stage.warmup_steps * count // stage.steps}")
-    spent = f" That is {cost(days * _DAY, plan.cluster.ranks, price)}." if price else ""
-    lead = f"In {days:g} day(s), that layout trains {_trained(plan, days)}.{spent}"
-    return f"{textwrap.fill(f'{lead} With the stages in the same proportions:', 110)}\n  {' '.join(overrides)}"
-
-
-def models_in_days(config: PlanConfig, stages: list[Stage], models: Mapping[str, ModelConfig], days: float) -> str:
-    cluster = Cluster.from_config(config.cluster)
-    lead = (
-        f"Other models in {days:g} day(s), each in its best layout. With fewer than about {_ENOUGH_TOKENS} tokens "
-        "for each active parameter, a smaller model usually ends at a lower loss."
-    )
-    lines = [textwrap.fill(lead, 110)]
-    for name, model in models.items():
-        job = JobSpec.from_config(config, model, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
-        plan = find_best_plan(job, stages, cluster)
-        lines.append(f"  model={name:<14}{_trained(plan, days) if plan else 'does not fit'}")
-    return "\n".join(lines)
-
-
-def _steps(plan: RunPlan, days: float) -> list[int]:
-    return [int(work.stage.steps * days * _DAY / plan.total_seconds) for work in plan.stage_plans]
-
-
-def _trained(plan: RunPlan, days: float) -> str:
-    tokens = sum(
-        count * work.stage.batch_tokens for count, work in zip(_steps(plan, days), plan.stage_plans, strict=True)
-    )
-    shown = f"{_amount(tokens / 1e9)}B" if tokens >= 1e9 else f"{_amount(tokens / 1e6)}M"
-    return f"{shown} tokens, {_amount(tokens / ModelCounts.of(plan.job.model).active)} for each active parameter"
-
-
-def _amount(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+Column = dict[str, str]  # one stage's cells, by the labels of their rows
 
 
 @dataclass(frozen=True)
-class StageFigures:
+class StageSummary:
     """The main estimates for one stage. The fields are the keys of the JSON file."""
 
     fits: bool
@@ -85,115 +25,147 @@ class StageFigures:
     mfu: float
     seq_len: int
 
-    @staticmethod
-    def of(plan: RunPlan, work: StagePlan, counts: ModelCounts) -> "StageFigures":
-        cluster, stage = plan.cluster, work.stage
-        held = estimate_memory(plan.job, work)
-        seconds = estimate_step_time(plan.job, work, cluster).step
-        flops = stage.global_batch_size * counts.flops([stage.seq_len])
-        return StageFigures(
-            fits=plan.fits(work),
-            peak_memory_gib=held.peak / GIB,
-            host_memory_gib=held.host * cluster.ranks_per_node / GIB,
-            tokens_per_second=stage.batch_tokens / seconds,
-            mfu=flops / (seconds * cluster.ranks * cluster.device.flops),
-            seq_len=stage.seq_len,
-        )
+
+def summarize_stage(plan: RunPlan, stage_plan: StagePlan, counts: ModelCounts) -> StageSummary:
+    """Estimate the memory and the speed of one stage of a plan."""
+    cluster = plan.cluster
+    stage = stage_plan.stage
+    memory = estimate_memory(plan.job, stage_plan)
+    step_seconds = estimate_step_time(plan.job, stage_plan, cluster).step
+    model_flops = stage.global_batch_size * counts.flops([stage.seq_len])
+    return StageSummary(
+        fits=plan.fits(stage_plan),
+        peak_memory_gib=memory.peak / GIB,
+        host_memory_gib=memory.host * cluster.ranks_per_node / GIB,
+        tokens_per_second=stage.batch_tokens / step_seconds,
+        mfu=model_flops / (step_seconds * cluster.ranks * cluster.device.flops),
+        seq_len=stage.seq_len,
+    )
 
 
-def plan_record(plan: RunPlan, counts: ModelCounts) -> dict[str, Any]:
+def plan_record(plan: RunPlan) -> dict[str, Any]:
     """Return what `gptoss plan out=FILE` writes."""
-    stages = {work.stage.name: asdict(StageFigures.of(plan, work, counts)) for work in plan.stage_plans}
+    counts = ModelCounts.of(plan.job.spec)
+    stages = {}
+    for stage_plan in plan.stage_plans:
+        stages[stage_plan.stage.name] = asdict(summarize_stage(plan, stage_plan, counts))
     return {"parameters": counts.total, "stages": stages}
 
 
-def format_plan_table(title: str, plan: RunPlan, counts: ModelCounts, price_per_gpu_hour: float | None) -> str:
-    """Return a table with a column for each stage."""
+def format_plan_table(title: str, plan: RunPlan, price_per_gpu_hour: float | None) -> str:
+    """Format a plan as a heading, a table with a column for each stage, and the lines that hold for all stages."""
     job = plan.job
-    columns = [_column(plan, work, counts) for work in plan.stage_plans]
-    label_width = max(map(len, columns[0]))
-    widths = [max(map(len, column.values())) + 3 for column in columns]
+    layout = f"ZeRO stage {job.zero_stage}, expert degree {job.expert_degree}"
+    if job.overlaps_dispatch:
+        layout += " with overlap"
+    if job.offload_optimizer:
+        layout += ", optimizer offloaded"
+
+    counts = ModelCounts.of(job.spec)
+    columns = [_format_column(plan, stage_plan, counts) for stage_plan in plan.stage_plans]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+
     lines = [
-        f"{title}: ZeRO stage {job.zero_stage}, expert degree {job.expert}"
-        f"{' with overlap' if job.overlaps else ''}"
-        f"{', optimizer offloaded' if job.offload else ''}; {_duration(plan.total_seconds)} in all"
+        f"{title}: {layout}; {format_duration(plan.total_seconds)} in all",
+        format_table(rows, indent="  "),
+        f"  {_describe_usable_memory(plan)}",
     ]
-    for label in columns[0]:
-        cells = (column[label].rjust(width) for column, width in zip(columns, widths, strict=True))
-        lines.append(f"  {label.ljust(label_width)}{''.join(cells)}".rstrip())
-    lines.append(f"  {_usable_memory(plan)}")
     if price_per_gpu_hour:
-        lines.append(f"  In all, {cost(plan.total_seconds, job.ranks, price_per_gpu_hour)}.")
+        lines.append(f"  In all, {format_cost(plan.total_seconds, job.ranks, price_per_gpu_hour)}.")
     return "\n".join(lines)
 
 
-def format_size(count: float) -> str:
-    """Format a number of bytes."""
-    if count >= GIB:
-        return f"{count / GIB:,.1f} GiB"
-    return f"{count / 2**20:,.1f} MiB" if count else "0"
+def format_cost(seconds: float, ranks: int, price_per_gpu_hour: float) -> str:
+    """Say how many GPU hours `ranks` GPUs use in that time, and what they cost."""
+    gpu_hours = seconds / 3600 * ranks
+    cost = gpu_hours * price_per_gpu_hour
+    return f"{format_number(gpu_hours)} GPU hours, which cost {format_number(cost)} at {price_per_gpu_hour:g} each"
 
 
-def _usable_memory(plan: RunPlan) -> str:
-    usable = f"On each rank, {format_size(plan.usable_bytes)} are usable for tensors."
-    if not plan.cluster.on_gpu:
-        return usable
-    taken = nccl_bytes(plan.job, plan.cluster)
-    return f"{usable} NCCL takes {format_size(taken)}, for {len(list_communicators(plan.job))} communicators."
+def _describe_usable_memory(plan: RunPlan) -> str:
+    """Say how much of a rank's device is left for tensors, and on GPUs how much NCCL takes."""
+    text = f"On each rank, {format_memory(plan.usable_bytes)} are usable for tensors."
+    if plan.cluster.on_gpu:
+        nccl_size = format_memory(nccl_bytes(plan.job, plan.cluster))
+        text += f" NCCL takes {nccl_size}, for {len(list_communicators(plan.job))} communicators."
+    return text
 
 
-def _verdict(plan: RunPlan, work: StagePlan) -> str:
-    if plan.fits(work):
-        return "yes"
-    return "NO" if estimate_memory(plan.job, work).needed > plan.usable_bytes else "NO (host)"
+def _format_column(plan: RunPlan, stage_plan: StagePlan, counts: ModelCounts) -> Column:
+    """Format all cells of one stage."""
+    summary = summarize_stage(plan, stage_plan, counts)
+    return {
+        **_format_layout_cells(plan, stage_plan),
+        **_format_memory_cells(plan, stage_plan, summary),
+        **_format_traffic_cells(plan, stage_plan),
+        **_format_time_cells(plan, stage_plan, summary),
+    }
 
 
-def _column(plan: RunPlan, work: StagePlan, counts: ModelCounts) -> dict[str, str]:
-    job, stage = plan.job, work.stage
-    figures = StageFigures.of(plan, work, counts)
-    held = estimate_memory(job, work)
-    moved = estimate_traffic(job, work)
-    time = estimate_step_time(job, work, plan.cluster)
-    least = plan.least_recomputation(work) or plan.least_recomputation(work, 1.0)
+def _format_layout_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
+    job = plan.job
+    stage = stage_plan.stage
+    least = plan.with_least_recomputation(stage_plan) or plan.with_least_recomputation(stage_plan, max_fill=1.0)
     return {
         "Stage": stage.name,
-        "  rows x tokens": f"{stage.global_batch_size:,} x {stage.seq_len:,}",
+        "  sequences x tokens": f"{stage.global_batch_size:,} x {stage.seq_len:,}",
         "  steps": f"{stage.steps:,}",
         "  RoPE": "plain" if stage.rope.yarn_factor == 1 else f"YaRN x{stage.rope.yarn_factor:g}",
         "  sequence degree": str(stage.sequence_parallel),
         "  recomputation": "on" if stage.recompute else "off",
-        "  layers recomputed": f"{work.recomputed(job)} of {job.sizes.layers}",
-        "  the fewest that fit": str(least.recomputed(job)) if least else "none fit",
-        "  micro-batches x tokens": f"{work.split.micro_batches:,} x {work.micro_batch_tokens:,}",
-        "  empty rows": f"{work.split.idle_share:.0%}",
-        "Peak memory of one rank": format_size(held.peak),
-        "  weights": format_size(held.weights),
-        "  gradients": format_size(held.gradients),
-        "  optimizer state": format_size(held.optimizer),
-        "  saved activations": format_size(held.saved),
-        "  temporaries": format_size(held.working),
-        "  ZeRO buffers": format_size(held.buffers),
-        "  reached during": held.moment,
-        "Host memory of one node": format_size(figures.host_memory_gib * GIB),
-        "Fits": _verdict(plan, work),
-        "Sent by one rank in a step": format_size(moved.sent),
-        "  gradient reduction": format_size(sum(flow.sent for flow in moved.gradients)),
-        "  weight gathering": format_size(sum(flow.sent for flow in moved.weights)),
-        "  expert exchange": format_size(moved.experts.sent),
-        "  attention exchange": format_size(moved.attention.sent),
-        **({"  Muon's matrices": format_size(moved.muon.sent)} if time.muon else {}),
-        "  offload": format_size(moved.host),
-        "Time of the stage": _duration(plan.seconds(work)),
-        "  one step": _duration(time.step),
-        "  share spent waiting": f"{time.waiting / time.step:.0%}",
-        **({"  share spent on Muon": f"{time.muon / time.step:.1%}"} if time.muon else {}),
-        "  tokens a second": f"{figures.tokens_per_second:,.0f}",
-        "  MFU": f"{figures.mfu:.0%}",
+        "  layers recomputed": f"{stage_plan.recomputed_layers(job)} of {job.sizes.layers}",
+        "  the fewest that fit": str(least.recomputed_layers(job)) if least else "none fit",
+        "  micro-batches x tokens": f"{stage_plan.split.micro_batches:,} x {stage_plan.micro_batch_tokens:,}",
+        "  empty sequences": f"{stage_plan.split.idle_share:.0%}",
     }
 
 
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.3g} s"
+def _format_memory_cells(plan: RunPlan, stage_plan: StagePlan, summary: StageSummary) -> Column:
+    memory = estimate_memory(plan.job, stage_plan)
+    if summary.fits:
+        verdict = "yes"
+    elif memory.needed_on_device > plan.usable_bytes:
+        verdict = "NO"
+    else:
+        verdict = "NO (host)"
+    return {
+        "Peak memory of one rank": format_memory(memory.peak),
+        "  weights": format_memory(memory.weights),
+        "  gradients": format_memory(memory.gradients),
+        "  optimizer state": format_memory(memory.optimizer),
+        "  saved activations": format_memory(memory.saved_activations),
+        "  temporaries": format_memory(memory.temporaries),
+        "  ZeRO buffers": format_memory(memory.zero_buffers),
+        "  reached during": memory.moment,
+        "Host memory of one node": format_memory(summary.host_memory_gib * GIB),
+        "Fits": verdict,
+    }
+
+
+def _format_traffic_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
+    traffic = estimate_traffic(plan.job, stage_plan)
+    cells = {
+        "Sent by one rank in a step": format_memory(traffic.sent),
+        "  gradient reduction": format_memory(sum(transfer.sent for transfer in traffic.gradients)),
+        "  weight gathering": format_memory(sum(transfer.sent for transfer in traffic.weights)),
+        "  expert exchange": format_memory(traffic.experts.sent),
+        "  attention exchange": format_memory(traffic.attention.sent),
+    }
+    if plan.job.muon_sizes.flops:
+        cells["  Muon's matrices"] = format_memory(traffic.muon.sent)
+    cells["  offload"] = format_memory(traffic.offload_bytes)
+    return cells
+
+
+def _format_time_cells(plan: RunPlan, stage_plan: StagePlan, summary: StageSummary) -> Column:
+    time = estimate_step_time(plan.job, stage_plan, plan.cluster)
+    cells = {
+        "Time of the stage": format_duration(plan.stage_seconds(stage_plan)),
+        "  one step": format_duration(time.step),
+        "  share spent waiting": f"{time.waiting / time.step:.0%}",
+    }
+    if time.muon:
+        cells["  share spent on Muon"] = f"{time.muon / time.step:.1%}"
+    cells["  tokens a second"] = f"{summary.tokens_per_second:,.0f}"
+    cells["  MFU"] = f"{summary.mfu:.0%}"
+    return cells

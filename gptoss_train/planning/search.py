@@ -1,6 +1,10 @@
-"""The plan for a layout, and the search for the fastest layout that fits.
+"""The plan for a whole run under one layout, and the search for the fastest layout that fits.
 
-What training asks of the planner.
+Training asks two things of this module: the size of a micro-batch that the settings leave open
+(`choose_micro_batch_size`), and whether each stage will fit (`memory_fit_warnings`). `gptoss plan` and `gptoss bench`
+ask for the best layouts (`rank_plans`).
+
+Several functions take `max_fill`, which is the share of a device's usable memory that a plan may fill.
 """
 
 import bisect
@@ -16,188 +20,308 @@ from gptoss_train.config.optimization import StepConfig
 from gptoss_train.config.parallelism import valid_expert_degrees, valid_sequence_degrees
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.validation import divisors
+from gptoss_train.formatting import GIB
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.planning.communication import nccl_bytes
-from gptoss_train.planning.hardware import CPU, GIB, Cluster
+from gptoss_train.planning.hardware import CPU, Cluster
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
-from gptoss_train.planning.peak_memory import COMFORTABLE, MOST_TOKENS, choose_pass, estimate_memory
+from gptoss_train.planning.peak_memory import estimate_memory
 from gptoss_train.planning.step_time import estimate_step_time
 
-_LEAN_TILE_TOKENS, _LEAN_CHUNK_TOKENS = 4096, 1024
+SAFE_FILL = 0.9  # the largest share of the usable memory that the planner fills by its own choice
+
+# Micro-batches with more tokens for each rank than these gain little speed.
+_CPU_MICRO_BATCH_TOKENS = 4096
+_GPU_MICRO_BATCH_TOKENS = 32_768
+_MAX_MICRO_BATCH_TOKENS = 65_536  # where each micro-batch brings the experts' weights over the network
+
+# The search falls back on these when nothing fits with the configured sizes.
+_SMALL_MOE_TILE_TOKENS = 4096
+_SMALL_LOSS_CHUNK_TOKENS = 1024
+
+# Another micro-batch size rounds differently, so a run that began under version 1 of the defaults keeps the sizes of
+# that version. It allowed the same for NCCL and for the imbalance, whatever the layout and the weights.
+_FIRST_DEFAULTS_NCCL_BYTES = 2 * GIB
+_FIRST_DEFAULTS_IMBALANCE = 1.25
 
 
 @dataclass(frozen=True)
 class RunPlan:
+    """A layout for all stages of a run on a cluster."""
+
     job: JobSpec
-    stage_plans: list[StagePlan]  # one for each stage
+    stage_plans: list[StagePlan]
     cluster: Cluster
 
     @staticmethod
     def for_stages(job: JobSpec, stages: list[Stage], cluster: Cluster) -> "RunPlan":
-        """As `train` would run these stages."""
-        job = replace(job, sequence_degrees=job.sequence_degrees | {stage.sequence_parallel for stage in stages})
-        plan = RunPlan(job, [], cluster)
-        return replace(plan, stage_plans=[choose_pass(job, stage, plan.usable_bytes) for stage in stages])
+        """Plan the stages as `train` would run them: as they are configured, with any unset micro-batch derived."""
+        stage_degrees = {stage.sequence_parallel for stage in stages}
+        job = replace(job, sequence_degrees=job.sequence_degrees | stage_degrees)
+        usable_bytes = cluster.usable_bytes(nccl_bytes(job, cluster))
+        return RunPlan(job, [_plan_stage(job, stage, usable_bytes) for stage in stages], cluster)
 
     @cached_property
     def usable_bytes(self) -> float:
         """The bytes of one rank's device that are left for tensors under this layout."""
         return self.cluster.usable_bytes(nccl_bytes(self.job, self.cluster))
 
-    def fits(self, work: StagePlan, share: float = 1.0) -> bool:
-        found = estimate_memory(self.job, work)
-        return found.needed <= share * self.usable_bytes and found.host <= self.cluster.host_capacity
+    def fits(self, stage_plan: StagePlan, max_fill: float = 1.0) -> bool:
+        """Return whether a stage is expected to fit both a rank's device and its share of the host."""
+        memory = estimate_memory(self.job, stage_plan)
+        fits_device = memory.needed_on_device <= max_fill * self.usable_bytes
+        return fits_device and memory.host <= self.cluster.host_memory_bytes
 
-    def fits_all(self, share: float = 1.0) -> bool:
-        return all(self.fits(work, share) for work in self.stage_plans)
+    def fits_all(self, max_fill: float = 1.0) -> bool:
+        """Return whether every stage is expected to fit."""
+        return all(self.fits(stage_plan, max_fill) for stage_plan in self.stage_plans)
 
-    def seconds(self, work: StagePlan) -> float:
-        return work.stage.steps * estimate_step_time(self.job, work, self.cluster).step
+    def stage_seconds(self, stage_plan: StagePlan) -> float:
+        """Estimate the seconds of all the steps of a stage."""
+        return stage_plan.stage.steps * estimate_step_time(self.job, stage_plan, self.cluster).step
 
     @property
     def total_seconds(self) -> float:
-        return sum(map(self.seconds, self.stage_plans))
+        """The estimated seconds of all the steps of all stages."""
+        return sum(self.stage_seconds(stage_plan) for stage_plan in self.stage_plans)
 
-    def least_recomputation(self, work: StagePlan, share: float = COMFORTABLE) -> StagePlan | None:
-        """The same micro-batch, with only as many layers recomputed as it takes to fit."""
+    def with_least_recomputation(self, stage_plan: StagePlan, max_fill: float = SAFE_FILL) -> StagePlan | None:
+        """Return a stage with the fewest recomputed layers at which its micro-batch fits. None if none do."""
         layers = self.job.sizes.layers
 
         def recomputing(count: int) -> StagePlan:
-            stage = replace(work.stage, recompute=count > 0, recompute_layers=count if 0 < count < layers else None)
-            return replace(work, stage=stage)
+            stage = replace(
+                stage_plan.stage,
+                recompute=count > 0,
+                recompute_layers=count if 0 < count < layers else None,
+            )
+            return replace(stage_plan, stage=stage)
 
-        count = bisect.bisect_left(range(layers + 1), True, key=lambda count: self.fits(recomputing(count), share))
-        return recomputing(count) if count <= layers else None
+        fewest = bisect.bisect_left(range(layers + 1), True, key=lambda count: self.fits(recomputing(count), max_fill))
+        return recomputing(fewest) if fewest <= layers else None
 
     def with_stated_micro_batches(self) -> "RunPlan":
-        """Return the same plan, with every stage's micro-batch as a setting that its overrides name."""
-        passes = [
-            replace(work, stage=replace(work.stage, micro_batch_tokens=work.micro_batch_tokens))
-            for work in self.stage_plans
-        ]
-        return replace(self, stage_plans=passes)
+        """Return the same plan, with every stage's micro-batch as a setting, so that its overrides name it."""
+        stage_plans = [_state_micro_batch(stage_plan) for stage_plan in self.stage_plans]
+        return replace(self, stage_plans=stage_plans)
 
-    def overrides(self, given: JobSpec, stages: list[Stage]) -> list[str]:
-        """What turns the command behind `given` and `stages` into this plan, when added at its end."""
+    def to_overrides(self, configured_job: JobSpec, configured_stages: list[Stage]) -> list[str]:
+        """Return the overrides that give this plan, when added to the command that gave the configured layout."""
         job = self.job
-        settings: dict[str, object] = {"parallel.zero_stage": job.zero_stage, "parallel.expert": job.expert}
-        if job.overlap != given.overlap:
+        settings: dict[str, object] = {
+            "parallel.zero_stage": job.zero_stage,
+            "parallel.expert": job.expert_degree,
+        }
+        if job.overlap != configured_job.overlap:
             settings["parallel.overlap"] = job.overlap
-        for key, new, old in (
-            ("offload_optimizer", job.offload, given.offload),
-            ("moe_tile_tokens", job.tile_tokens, given.tile_tokens),
-            ("loss_chunk_tokens", job.loss_chunk_tokens, given.loss_chunk_tokens),
-        ):
-            if new != old:
-                settings[f"memory.{key}"] = new
-        for work, before in zip(self.stage_plans, stages, strict=True):
-            key = f"stages.{work.stage.name}"
-            settings[f"{key}.sequence_parallel"] = work.stage.sequence_parallel
-            settings[f"{key}.recompute"] = work.stage.recompute
-            if work.stage.recompute and (work.stage.recompute_layers, before.recompute_layers) != (None, None):
-                settings[f"{key}.recompute_layers"] = work.recomputed(job)
-            if work.stage.micro_batch_tokens != before.micro_batch_tokens:
-                settings[f"{key}.micro_batch_tokens"] = work.stage.micro_batch_tokens or "null"
+        if job.offload_optimizer != configured_job.offload_optimizer:
+            settings["memory.offload_optimizer"] = job.offload_optimizer
+        if job.moe_tile_tokens != configured_job.moe_tile_tokens:
+            settings["memory.moe_tile_tokens"] = job.moe_tile_tokens
+        if job.loss_chunk_tokens != configured_job.loss_chunk_tokens:
+            settings["memory.loss_chunk_tokens"] = job.loss_chunk_tokens
+
+        for stage_plan, configured in zip(self.stage_plans, configured_stages, strict=True):
+            stage = stage_plan.stage
+            prefix = f"stages.{stage.name}"
+            settings[f"{prefix}.sequence_parallel"] = stage.sequence_parallel
+            settings[f"{prefix}.recompute"] = stage.recompute
+            limits_layers = stage.recompute_layers is not None or configured.recompute_layers is not None
+            if stage.recompute and limits_layers:
+                settings[f"{prefix}.recompute_layers"] = stage_plan.recomputed_layers(job)
+            if stage.micro_batch_tokens != configured.micro_batch_tokens:
+                settings[f"{prefix}.micro_batch_tokens"] = stage.micro_batch_tokens or "null"
         return [f"{key}={str(value).lower()}" for key, value in settings.items()]
 
 
+def _plan_stage(job: JobSpec, stage: Stage, usable_bytes: float) -> StagePlan:
+    """Plan a stage with its stated micro-batch, or else the largest useful one that fits, or else one sequence."""
+    tokens = stage.micro_batch_tokens or _largest_useful_micro_batch_tokens(job)
+    largest = StagePlan.for_stage(stage, job.ranks, max(1, tokens * stage.sequence_parallel // stage.seq_len))
+    if stage.micro_batch_tokens or not job.on_gpu:
+        return largest
+
+    def needed_bytes(micro_batch_size: int) -> float:
+        return estimate_memory(job, StagePlan.for_stage(stage, job.ranks, micro_batch_size)).needed_on_device
+
+    sizes_above_one = range(2, largest.split.micro_batch_size + 1)
+    fitting_size = 1 + bisect.bisect(sizes_above_one, SAFE_FILL * usable_bytes, key=needed_bytes)
+
+    # Keep that number of micro-batches, but spread the sequences evenly over them.
+    split = StagePlan.for_stage(stage, job.ranks, fitting_size).split
+    even_size = math.ceil(split.sequences_per_group / split.micro_batches)
+    return StagePlan.for_stage(stage, job.ranks, even_size)
+
+
+def _largest_useful_micro_batch_tokens(job: JobSpec) -> int:
+    """Return the number of tokens for each rank beyond which a micro-batch gains little speed."""
+    if not job.on_gpu:
+        return _CPU_MICRO_BATCH_TOKENS
+    gathers_experts = job.zero_stage == 3 and 1 < job.expert_degree < job.ranks
+    return _MAX_MICRO_BATCH_TOKENS if gathers_experts else _GPU_MICRO_BATCH_TOKENS
+
+
+def _state_micro_batch(stage_plan: StagePlan) -> StagePlan:
+    """Return the same plan of a stage, with its micro-batch written into the stage's settings."""
+    stage = replace(stage_plan.stage, micro_batch_tokens=stage_plan.micro_batch_tokens)
+    return replace(stage_plan, stage=stage)
+
+
 def find_best_plan(job: JobSpec, stages: list[Stage], cluster: Cluster) -> RunPlan | None:
-    return next(iter(rank_plans(job, stages, cluster)), None)
+    """Return the fastest layout that fits, or None if none does."""
+    plans = rank_plans(job, stages, cluster)
+    return plans[0] if plans else None
 
 
 def rank_plans(job: JobSpec, stages: list[Stage], cluster: Cluster) -> list[RunPlan]:
-    """The layouts with memory to spare, or failing that, those that fit at all. The fastest comes first.
+    """Return the best plan for each ZeRO stage and expert degree under which the stages fit, the fastest first.
 
-    Smaller tiles and chunks, and then offload, come in only where nothing fits without them.
+    Layouts with memory to spare are preferred to those that only just fit. Smaller tiles and loss chunks, and then
+    optimizer offload, come in only where nothing fits without them.
     """
-    plain = replace(job, offload=False)
-    lean = replace(
+    plain = replace(job, offload_optimizer=False)
+    with_small_tiles = replace(
         plain,
-        tile_tokens=min(job.tile_tokens, _LEAN_TILE_TOKENS),
-        loss_chunk_tokens=min(job.loss_chunk_tokens, _LEAN_CHUNK_TOKENS),
+        moe_tile_tokens=min(job.moe_tile_tokens, _SMALL_MOE_TILE_TOKENS),
+        loss_chunk_tokens=min(job.loss_chunk_tokens, _SMALL_LOSS_CHUNK_TOKENS),
     )
-    for share, base in itertools.product((COMFORTABLE, 1.0), (plain, lean, replace(lean, offload=job.on_gpu))):
-        layouts = itertools.product((1, 2, 3), valid_expert_degrees(job.model, job.ranks))
-        jobs = (
-            replace(base, zero_stage=zero_stage, expert=expert, overlap=job.overlap or (job.on_gpu and expert > 1))
-            for zero_stage, expert in layouts
-        )
-        if plans := [plan for each in jobs if (plan := _best_degrees(each, stages, cluster, share))]:
-            return sorted(plans, key=lambda plan: plan.total_seconds)
+    with_offload = replace(with_small_tiles, offload_optimizer=job.on_gpu)
+
+    for max_fill in (SAFE_FILL, 1.0):
+        for base_job in (plain, with_small_tiles, with_offload):
+            plans = []
+            for candidate in _vary_sharding(base_job):
+                plan = _search_sequence_degrees(candidate, stages, cluster, max_fill)
+                if plan is not None:
+                    plans.append(plan)
+            if plans:
+                return sorted(plans, key=lambda plan: plan.total_seconds)
     return []
 
 
-def _best_degrees(job: JobSpec, stages: list[Stage], cluster: Cluster, share: float) -> RunPlan | None:
-    """Return the fastest plan over the stages' sequence degrees.
+def _vary_sharding(job: JobSpec) -> Iterator[JobSpec]:
+    """Yield the job under every ZeRO stage and every valid expert degree."""
+    for zero_stage, expert_degree in itertools.product((1, 2, 3), valid_expert_degrees(job.model, job.ranks)):
+        yield replace(
+            job,
+            zero_stage=zero_stage,
+            expert_degree=expert_degree,
+            overlap=job.overlap or (job.on_gpu and expert_degree > 1),
+        )
 
-    Every degree but 1 and the experts' opens a communicator, whose memory all the stages then lack. So the stages
-    share at most one such degree.
+
+def _search_sequence_degrees(job: JobSpec, stages: list[Stage], cluster: Cluster, max_fill: float) -> RunPlan | None:
+    """Return the fastest plan over the stages' sequence-parallel degrees, or None if none fits.
+
+    Every degree but 1 and the expert degree opens a communicator, whose memory all the stages then lack. So the
+    stages share at most one such extra degree.
     """
-    free = frozenset({1, job.expert})
-    possible = {degree for stage in stages for degree in valid_sequence_degrees(job.model, stage.seq_len, job.ranks)}
+    free_degrees = frozenset({1, job.expert_degree})
+    valid_degrees: set[int] = set()
+    for stage in stages:
+        valid_degrees.update(valid_sequence_degrees(job.model, stage.seq_len, job.ranks))
+
     plans = []
-    for opened in (set(), *({degree} for degree in sorted(possible - free))):
-        plan = _best_passes(replace(job, sequence_degrees=free | opened), stages, cluster, share)
+    # The free degree 1 stands for the choice of no extra degree.
+    for extra_degree in (1, *sorted(valid_degrees - free_degrees)):
+        candidate = replace(job, sequence_degrees=free_degrees | {extra_degree})
+        plan = _search_stages(candidate, stages, cluster, max_fill)
         if plan is None:
             continue
-        used = frozenset(work.stage.sequence_parallel for work in plan.stage_plans)
-        if opened <= used:
-            plans.append(replace(plan, job=replace(job, sequence_degrees=used)))
+        used_degrees = frozenset(stage_plan.stage.sequence_parallel for stage_plan in plan.stage_plans)
+        if extra_degree == 1 or extra_degree in used_degrees:
+            plans.append(replace(plan, job=replace(job, sequence_degrees=used_degrees)))
     return min(plans, key=lambda plan: plan.total_seconds, default=None)
 
 
-def _best_passes(job: JobSpec, stages: list[Stage], cluster: Cluster, share: float) -> RunPlan | None:
-    """Return the fastest plan in which each stage takes one of the job's sequence degrees."""
+def _search_stages(job: JobSpec, stages: list[Stage], cluster: Cluster, max_fill: float) -> RunPlan | None:
+    """Return the fastest plan in which each stage takes one of the job's sequence degrees, or None if none fits."""
     plan = RunPlan(job, [], cluster)
     for stage in stages:
-        degrees = sorted(job.sequence_degrees.intersection(valid_sequence_degrees(job.model, stage.seq_len, job.ranks)))
-        passes = [work for each in degrees for work in _passes(plan, replace(stage, sequence_parallel=each), share)]
-        if not passes:
+        valid_degrees = valid_sequence_degrees(job.model, stage.seq_len, job.ranks)
+        options: list[StagePlan] = []
+        for degree in sorted(job.sequence_degrees.intersection(valid_degrees)):
+            options += _fitting_stage_plans(plan, replace(stage, sequence_parallel=degree), max_fill)
+        if not options:
             return None
-        plan.stage_plans.append(min(passes, key=plan.seconds))
+        plan.stage_plans.append(min(options, key=plan.stage_seconds))
     return plan
 
 
-def _passes(plan: RunPlan, stage: Stage, share: float) -> Iterator[StagePlan]:
-    """Those that fit. Memory buys either a larger micro-batch or less recomputation."""
+def _fitting_stage_plans(plan: RunPlan, stage: Stage, max_fill: float) -> Iterator[StagePlan]:
+    """Yield the ways to run a stage that fit. Memory buys either a larger micro-batch or less recomputation."""
     job = plan.job
-    derived = replace(stage, recompute=True, recompute_layers=None, micro_batch_tokens=None)
-    for each in (replace(derived, recompute=False), derived):
-        if plan.fits(StagePlan.for_stage(each, job.ranks, 1), share):
-            work = choose_pass(job, each, plan.usable_bytes)
-            if plan.fits(work, share):
-                yield work
-    for rows in divisors(stage.global_batch_size):
-        work = StagePlan.for_stage(derived, job.ranks, rows)
-        if rows > 1 and (work.split.micro_batch_size < rows or work.micro_batch_tokens > MOST_TOKENS or not job.on_gpu):
+    all_recomputed = replace(stage, recompute=True, recompute_layers=None, micro_batch_tokens=None)
+    none_recomputed = replace(all_recomputed, recompute=False)
+
+    # These come first, so that a tie goes to the plan that leaves the micro-batch to be derived.
+    for variant in (none_recomputed, all_recomputed):
+        if plan.fits(StagePlan.for_stage(variant, job.ranks, 1), max_fill):
+            derived = _plan_stage(job, variant, plan.usable_bytes)
+            if plan.fits(derived, max_fill):
+                yield derived
+
+    # Then each micro-batch size is tried in rising order, with as little recomputation as it needs.
+    for size in divisors(stage.global_batch_size):
+        sized = StagePlan.for_stage(all_recomputed, job.ranks, size)
+        is_too_large = sized.split.micro_batch_size < size or sized.micro_batch_tokens > _MAX_MICRO_BATCH_TOKENS
+        if size > 1 and (is_too_large or not job.on_gpu):
             return
-        fixed = replace(work, stage=replace(derived, micro_batch_tokens=work.micro_batch_tokens))
-        if (least := plan.least_recomputation(fixed, share)) is None:
+        stated = plan.with_least_recomputation(_state_micro_batch(sized), max_fill)
+        if stated is None:
             return
-        yield least
+        yield stated
 
 
-# Another micro-batch rounds differently, so a run that began under version 1 of the defaults keeps the micro-batches
-# of that version. It allowed the same for NCCL and for the imbalance, whatever the layout and the weights.
-_FIRST_NCCL_BYTES = 2 * GIB
-_FIRST_IMBALANCE = 1.25
+def plan_training(
+    config: StepConfig,
+    model: ModelSpec | ModelConfig,
+    stages: list[Stage],
+    ranks: int,
+    capacity_bytes: float,
+    on_gpu: bool,
+    first_defaults: bool = False,
+) -> RunPlan:
+    """Return the plan that `train` follows on devices with `capacity_bytes` of memory each.
+
+    `first_defaults` says that the run began under version 1 of the defaults.
+    """
+    # The rated speeds only rank the layouts that fit, so any GPU may pass for the default one.
+    cluster = Cluster.from_config(ClusterConfig(gpus=ranks, gpu=None if on_gpu else CPU))
+    cluster = replace(cluster, device_memory_bytes=capacity_bytes, host_memory_bytes=math.inf)
+    plan = RunPlan.for_stages(JobSpec.from_config(config, model, ranks, on_gpu), stages, cluster)
+    if not first_defaults:
+        return plan
+
+    job = replace(plan.job, stated_imbalance=_FIRST_DEFAULTS_IMBALANCE)
+    usable_bytes = cluster.usable_bytes(_FIRST_DEFAULTS_NCCL_BYTES if ranks > 1 else 0)
+    return replace(plan, stage_plans=[_plan_stage(job, stage, usable_bytes) for stage in stages])
 
 
 def choose_micro_batch_size(
     config: StepConfig,
-    model: ModelConfig,
+    model: ModelSpec | ModelConfig,
     stage: Stage,
     ranks: int,
     gpu_bytes: int | None,
     first_defaults: bool = False,
 ) -> int:
-    """Return the most rows in a sequence group's micro-batch. `gpu_bytes` is None on a CPU."""
-    plan = training_plan(config, model, [stage], ranks, gpu_bytes or math.inf, gpu_bytes is not None, first_defaults)
+    """Return the most sequences in one sequence-parallel group's micro-batch. `gpu_bytes` is None on a CPU."""
+    plan = plan_training(
+        config,
+        model,
+        [stage],
+        ranks,
+        capacity_bytes=gpu_bytes or math.inf,
+        on_gpu=gpu_bytes is not None,
+        first_defaults=first_defaults,
+    )
     return plan.stage_plans[0].split.micro_batch_size
 
 
 def memory_fit_warnings(
     config: StepConfig,
-    model: ModelConfig,
+    model: ModelSpec | ModelConfig,
     stages: list[Stage],
     ranks: int,
     capacity_bytes: int,
@@ -205,42 +329,25 @@ def memory_fit_warnings(
     first_defaults: bool = False,
 ) -> list[str]:
     """Return a warning for each stage that is not expected to fit in a rank's GPU or its share of the host."""
-    given = training_plan(config, model, stages, ranks, capacity_bytes, on_gpu, first_defaults)
-    too_large = [work for work in given.stage_plans if not given.fits(work)]
+    configured = plan_training(config, model, stages, ranks, capacity_bytes, on_gpu, first_defaults)
+    too_large = [stage_plan for stage_plan in configured.stage_plans if not configured.fits(stage_plan)]
     if not too_large:
         return []
-    if best := find_best_plan(given.job, stages, given.cluster):
-        if first_defaults:  # this run would not derive the micro-batches that the search did
-            best = best.with_stated_micro_batches()
-        way_out = f"Every stage should fit with: {' '.join(best.overrides(given.job, stages))}"
+
+    best = find_best_plan(configured.job, stages, configured.cluster)
+    if best is None:
+        advice = f"No layout fits {ranks} rank(s) of this size. `gptoss plan` says how many would."
     else:
-        way_out = f"No layout fits {ranks} rank(s) of this size. `gptoss plan` says how many would."
-    return [
-        f"Stage {work.stage.name} is not expected to fit: it needs about {estimate_memory(given.job, work).needed / GIB:,.1f} "
-        f"GiB on each rank, where {given.usable_bytes / GIB:,.1f} of {capacity_bytes / GIB:,.1f} are usable. {way_out}"
-        for work in too_large
-    ]
+        if first_defaults:
+            # This run would not derive the micro-batches that the search did.
+            best = best.with_stated_micro_batches()
+        advice = f"Every stage should fit with: {' '.join(best.to_overrides(configured.job, stages))}"
 
-
-def training_plan(
-    config: StepConfig,
-    model: ModelConfig,
-    stages: list[Stage],
-    ranks: int,
-    capacity_bytes: float,
-    on_gpu: bool,
-    first_defaults: bool = False,
-) -> RunPlan:
-    """Return the plan that `train` follows on devices of this size.
-
-    `first_defaults` says that the run began under version 1 of the defaults.
-    """
-    # The rated speeds only rank the layouts that fit, so any GPU may pass for the default one.
-    cluster = Cluster.from_config(ClusterConfig(gpus=ranks, gpu=None if on_gpu else CPU))
-    cluster = replace(cluster, capacity=capacity_bytes, host_capacity=math.inf)
-    plan = RunPlan.for_stages(JobSpec.from_config(config, model, ranks, on_gpu), stages, cluster)
-    if not first_defaults:
-        return plan
-    job = replace(plan.job, imbalance=_FIRST_IMBALANCE)
-    usable = cluster.usable_bytes(_FIRST_NCCL_BYTES if ranks > 1 else 0)
-    return replace(plan, stage_plans=[choose_pass(job, stage, usable) for stage in stages])
+    warnings = []
+    for stage_plan in too_large:
+        needed_bytes = estimate_memory(configured.job, stage_plan).needed_on_device
+        warnings.append(
+            f"Stage {stage_plan.stage.name} is not expected to fit: it needs about {needed_bytes / GIB:,.1f} GiB on "
+            f"each rank, where {configured.usable_bytes / GIB:,.1f} of {capacity_bytes / GIB:,.1f} are usable. {advice}"
+        )
+    return warnings

@@ -1,185 +1,300 @@
-"""The time of one optimizer step, at the rates of rates.py. It follows benchmarks/simulation/timeline.py."""
+"""The time of one optimizer step on the busiest rank, at the rates in `hardware`.
+
+A step is its matmuls and attention (FLOPs over FLOP/s), plus its memory-bound operations (bytes over bandwidth), plus
+the communication that these do not hide. The formulas follow the replay of a traced step in
+benchmarks/simulation/timeline.py, to which their constants are fitted.
+"""
 
 import math
 from dataclasses import dataclass
 
 from gptoss_train.model.counts import count_attention_pairs
-from gptoss_train.planning.communication import Flow, Traffic, estimate_traffic
+from gptoss_train.planning.communication import Traffic, Transfer, estimate_traffic
 from gptoss_train.planning.hardware import (
     ALL_TO_ALL_OVERLAP_COST,
     NETWORK_RING_OVERLAP_COST,
     NODE_RING_OVERLAP_COST,
     Cluster,
 )
-from gptoss_train.planning.job_spec import JobSpec, StagePlan
-from gptoss_train.planning.muon_cost import estimate_muon_cost
+from gptoss_train.planning.job_spec import JobSpec, StagePlan, estimate_muon_cost
 
-_FORWARD_SHARE = 0.28  # of the arithmetic's time
-# Reads and writes of a token's hidden vector by a layer's small operations, outside the experts.
-_STREAM_TRIPS, _RECOMPUTED_STREAM_TRIPS = 46, 12
-_SHARED_EXPERT_TRIPS = 52  # of its activation, which is not fused
-# The host's time to issue a layer's work, forward and backward: for the layer, each piece of a tile, each exchange.
-_LAYER_SECONDS, _PIECE_SECONDS, _EXCHANGE_SECONDS = 1e-3, 5e-4, 2e-4
+_FORWARD_SHARE = 0.28  # of a step's compute time
 _FP32_SLOWDOWN = 15  # of a GPU without its tensor cores
-_MUON_BYTES = 50  # that its step reads and writes for a parameter outside the products, beyond Adam's
-_ROUNDING_BYTES = {True: 6, False: 300}  # read and written for a weight, by whether that is fused
-_HOST_LINK_RATE = 25e9
+
+# How often a layer's memory-bound operations read or write a token's vector, forward and backward together.
+_RESIDUAL_ACCESSES = 46  # of the hidden size, outside the experts
+_RECOMPUTED_RESIDUAL_ACCESSES = 12  # what recomputation adds to that
+_DISPATCH_ACCESSES = 8  # of the hidden size, for each of the token's experts
+_SWIGLU_ACCESSES = 11  # of the intermediate size, for each of the token's experts
+_SHARED_SWIGLU_ACCESSES = 52  # of the intermediate size, for a shared expert, whose SwiGLU is not fused
+_UNFUSED_ACCESS_FACTOR = 3
+
+# The bytes that are read and written for one parameter.
+_OPTIMIZER_STEP_BYTES = 60
+_MUON_EXTRA_BYTES = 50  # outside its matmuls, beyond AdamW's
+_FUSED_QUANTIZE_BYTES = 6
+_UNFUSED_QUANTIZE_BYTES = 300
+
+# The seconds that the host takes to launch a layer's kernels, forward and backward together.
+_LAUNCH_SECONDS_PER_LAYER = 1e-3
+_LAUNCH_SECONDS_PER_CHUNK = 5e-4  # of experts, for each tile
+_LAUNCH_SECONDS_PER_EXCHANGE = 2e-4
+
+_HOST_LINK_RATE = 25e9  # bytes a second
 _HOST_ADAM_RATE = 0.5e9  # parameters a second, for each rank
+
+# The shares of ZeRO's collectives that no compute hides.
+_STAGE_2_EXPOSED_SHARE = 0.6  # of the reductions, since each bucket waits for the one before
+_STAGE_3_EXPOSED_LAYERS = 1.3  # The first gathers of a pass and its last reductions have nothing to hide behind.
+_STAGE_3_EXPOSED_SHARE_BEHIND_ATTENTION = 0.74
 
 
 @dataclass(frozen=True)
-class Time:
-    """Seconds."""
+class StepTime:
+    """The seconds of one optimizer step."""
 
     compute: float
     waiting: float  # for other ranks and for the host, with what overlapped traffic takes from the kernels
-    muon: float = 0.0  # what it adds to the two
+    muon: float  # the part of those two that is Muon's
 
     @property
     def step(self) -> float:
+        """The seconds of the whole step."""
         return self.compute + self.waiting
 
 
-def estimate_step_time(job: JobSpec, work: StagePlan, cluster: Cluster) -> Time:
-    moved = estimate_traffic(job, work)
-    experts = _expert_seconds(job, work, cluster)
-    compute = experts + _dense_seconds(job, work, cluster) + _attention_seconds(job, work, cluster)
-    compute += cluster.memory_seconds(_bytes_touched(job, work))
-    issuing = _issuing_seconds(job, work)
-    compute = max(compute, issuing) if job.on_gpu else compute + issuing
+def estimate_step_time(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> StepTime:
+    """Estimate the seconds of one optimizer step of a stage."""
+    expert_matmuls = _expert_matmul_seconds(job, stage_plan, cluster)
+    compute = expert_matmuls + _dense_matmul_seconds(job, stage_plan, cluster)
+    compute += _attention_seconds(job, stage_plan, cluster)
+    compute += cluster.memory_seconds(_memory_bound_bytes(job, stage_plan))
+    if job.on_gpu:
+        # The host launches kernels while the device runs earlier ones, so the slower of the two sets the pace.
+        compute = max(compute, _kernel_launch_seconds(job, stage_plan))
+    else:
+        compute += _kernel_launch_seconds(job, stage_plan)
 
-    exchange = _exchange_seconds(moved.experts, cluster, job.expert_load)
-    if job.overlaps:  # it can only hide behind the experts' matmuls
-        exchange -= (1 - ALL_TO_ALL_OVERLAP_COST) * min(exchange, experts)
-    waiting = exchange + _exchange_seconds(moved.attention, cluster) + _zero_waits(job, work, moved, cluster, compute)
-    if job.offload:
-        waiting += moved.host / _HOST_LINK_RATE + job.updated_parameters / _HOST_ADAM_RATE
+    traffic = estimate_traffic(job, stage_plan)
+    dispatch = _all_to_all_seconds(traffic.experts, cluster, imbalance=job.expert_load)
+    if job.overlaps_dispatch:
+        # The dispatch can hide only behind the experts' matmuls.
+        dispatch -= (1 - ALL_TO_ALL_OVERLAP_COST) * min(dispatch, expert_matmuls)
+    waiting = dispatch + _all_to_all_seconds(traffic.attention, cluster)
+    waiting += _exposed_zero_seconds(job, stage_plan, traffic, cluster, compute)
+    if job.offload_optimizer:
+        waiting += traffic.offload_bytes / _HOST_LINK_RATE + job.updated_parameters / _HOST_ADAM_RATE
 
-    orthogonalising = _muon_seconds(job, cluster)
-    gathering = _exchange_seconds(moved.muon, cluster) if moved.muon.sent else 0.0
-    return Time(compute + orthogonalising, waiting + gathering, orthogonalising + gathering)
-
-
-def _flop_seconds(flops: float, share: float, job: JobSpec, cluster: Cluster) -> float:
-    slowdown = _FP32_SLOWDOWN if job.on_gpu and job.width == 4 else 1
-    return flops * slowdown / (cluster.device.flops * share)
-
-
-def _muon_seconds(job: JobSpec, cluster: Cluster) -> float:
-    cost = estimate_muon_cost(job)
-    multiplying = _flop_seconds(cost.flops, cluster.device.efficiency.dense, job, cluster)
-    return multiplying + cluster.memory_seconds(_MUON_BYTES * cost.updated_parameters)
-
-
-def _matmuls(job: JobSpec) -> int:
-    """Count a matrix's matmuls apart from that of its own gradient: one forward, and one for its input's gradient."""
-    return 2 if job.backpropagates else 1
+    muon_compute = _muon_compute_seconds(job, cluster)
+    muon_exchange = _all_to_all_seconds(traffic.muon, cluster) if traffic.muon.sent else 0.0
+    return StepTime(
+        compute=compute + muon_compute,
+        waiting=waiting + muon_exchange,
+        muon=muon_compute + muon_exchange,
+    )
 
 
-def _expert_seconds(job: JobSpec, work: StagePlan, cluster: Cluster) -> float:
-    """Return the time of the routed experts' matmuls on the busiest rank."""
-    model, sizes = job.model, job.sizes
-    # Recomputation skips the second matmul, which is a third of the experts' forward pass.
-    layer_passes = _matmuls(job) * sizes.layers + 2 / 3 * work.recomputed(job)
-    weights = layer_passes * sum(sizes.layer_experts) + job.trained.experts
-    rows_each = work.step_tokens * job.expert_load * model.num_experts_per_tok / model.num_local_experts
-    return _flop_seconds(2 * weights * rows_each, cluster.device.efficiency.experts, job, cluster)
+def _flop_seconds(flops: float, efficiency: float, job: JobSpec, cluster: Cluster) -> float:
+    """Return the seconds of so many FLOPs, in kernels that reach the share `efficiency` of the rated FLOP/s."""
+    slowdown = _FP32_SLOWDOWN if job.on_gpu and not job.bf16 else 1
+    return flops * slowdown / (cluster.device.flops * efficiency)
 
 
-def _dense_seconds(job: JobSpec, work: StagePlan, cluster: Cluster) -> float:
-    """Return the time of the matmuls outside the routed experts."""
-    sizes, trained = job.sizes, job.trained
-    layer_passes = _matmuls(job) * sizes.layers + work.recomputed(job)
-    weights = layer_passes * sum(sizes.layer_dense) + sizes.layers * sum(trained.layer_dense)
-    weights += _matmuls(job) * sizes.head + trained.head
-    return _flop_seconds(2 * weights * work.step_tokens, cluster.device.efficiency.dense, job, cluster)
+def _expert_matmul_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> float:
+    """Return the seconds of the routed experts' matmuls in a step, on the busiest rank.
+
+    A matmul takes 2 FLOPs for each weight and token. A matrix has one in the forward pass, one for its input's
+    gradient, and one for its own gradient unless it is frozen.
+    """
+    model = job.model
+    # Recomputation skips the down projection, which is a third of the experts' forward pass.
+    layer_runs = job.layer_passes * job.sizes.layers + 2 / 3 * stage_plan.recomputed_layers(job)
+    weights = layer_runs * sum(job.sizes.layer_experts) + job.trainable.experts
+    tokens_per_expert = stage_plan.step_tokens * job.expert_load * model.num_experts_per_tok / model.num_local_experts
+    return _flop_seconds(2 * weights * tokens_per_expert, cluster.device.efficiency.experts, job, cluster)
 
 
-def _attention_seconds(job: JobSpec, work: StagePlan, cluster: Cluster) -> float:
-    model, length, efficiency = job.model, work.stage.seq_len, cluster.device.efficiency
+def _dense_matmul_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> float:
+    """Return the seconds of a step's matmuls outside the routed experts, whose FLOPs are counted in the same way."""
+    sizes = job.sizes
+    layer_runs = job.layer_passes * sizes.layers + stage_plan.recomputed_layers(job)
+    layer_weights = layer_runs * sum(sizes.layer_dense) + sizes.layers * sum(job.trainable.layer_dense)
+    head_weights = job.layer_passes * sizes.head + job.trainable.head
+    flops = 2 * (layer_weights + head_weights) * stage_plan.step_tokens
+    return _flop_seconds(flops, cluster.device.efficiency.dense, job, cluster)
+
+
+def _attention_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> float:
+    """Return the seconds of a step's attention kernels, if every sequence is one document."""
+    model = job.model
+    seq_len = stage_plan.stage.seq_len
+    efficiency = cluster.device.efficiency
+    recomputed_windows = model.windows[: stage_plan.recomputed_layers(job)]
+
     seconds = 0.0
     for window in set(model.windows):
-        keys = count_attention_pairs(length, window) / length
-        products = work.step_tokens * model.num_attention_heads * model.head_dim * keys
         layers = model.windows.count(window)
-        # A recomputed full layer has kept its attention's output.
-        recomputed = model.windows[: work.recomputed(job)].count(window) if window else 0
-        share = efficiency.attention(keys, backward=False, flash2=job.flash2)
-        seconds += _flop_seconds(4 * products * (layers + recomputed), share, job, cluster)
+        keys_per_query = count_attention_pairs(seq_len, window) / seq_len
+        # These are the multiply-adds of one layer's q @ k. The forward pass has two such matmuls, so 4 FLOPs for each.
+        multiply_adds = stage_plan.step_tokens * model.num_attention_heads * model.head_dim * keys_per_query
+
+        forward_runs = layers
+        if window:
+            # A recomputed full layer has saved its attention's output, so only a sliding layer runs the kernel again.
+            forward_runs += recomputed_windows.count(window)
+        share = efficiency.attention(keys_per_query, backward=False, flash2=job.flash2)
+        seconds += _flop_seconds(4 * multiply_adds * forward_runs, share, job, cluster)
+
         if job.backpropagates:
-            share = efficiency.attention(keys, backward=True, flash2=job.flash2)
-            # 10, not the 8 that MFU counts: a flash backward pass computes the scores again.
-            seconds += _flop_seconds(10 * products * layers, share, job, cluster)
+            # It is 10 FLOPs, and not the 8 that MFU counts, because a flash backward pass computes the scores again.
+            share = efficiency.attention(keys_per_query, backward=True, flash2=job.flash2)
+            seconds += _flop_seconds(10 * multiply_adds * layers, share, job, cluster)
     return seconds
 
 
-def _bytes_touched(job: JobSpec, work: StagePlan) -> float:
-    """By the operations that wait on memory."""
-    model, sizes = job.model, job.sizes
-    rows = model.num_experts_per_tok * (8 * model.hidden_size + 11 * model.intermediate_size * job.expert_load)
-    rows += _SHARED_EXPERT_TRIPS * model.num_shared_experts * model.intermediate_size
-    each_token = sizes.layers * (rows + _STREAM_TRIPS * model.hidden_size) + 2 * model.vocab_size
-    each_token += work.recomputed(job) * _RECOMPUTED_STREAM_TRIPS * model.hidden_size
-    # Small micro-batches, tiles and chunks cost time, because each one goes through the weights' gradients.
-    sums = 3 * (work.tiles(job) - 1) + 2 * (job.routes > 1)
-    each_pass = sums * job.width * job.trained.experts / job.expert + _zero_copies(job)
-    each_pass += (
-        2 * math.ceil(work.micro_batch_tokens / job.loss_chunk_tokens) + 7
-    ) * job.trained.head + 3 * job.trained.embedding
-    if work.stage.quantize:  # each direction rounds the experts
-        each_pass += 2 * _ROUNDING_BYTES[job.fused] * sizes.experts / job.expert
-    small = work.step_tokens * each_token * job.width * (1 if job.fused else 3) * (1 if job.backpropagates else 1 / 3)
-    return small + work.split.micro_batches * each_pass + 60 * job.updated_parameters
+def _muon_compute_seconds(job: JobSpec, cluster: Cluster) -> float:
+    """Return the seconds that Muon's Newton-Schulz matmuls and its pointwise operations add to a step."""
+    cost = estimate_muon_cost(job)
+    matmuls = _flop_seconds(cost.flops, cluster.device.efficiency.dense, job, cluster)
+    return matmuls + cluster.memory_seconds(_MUON_EXTRA_BYTES * cost.updated_parameters)
 
 
-def _zero_copies(job: JobSpec) -> float:
-    """The bytes that ZeRO reads and writes for one micro-batch, as it widens, divides, packs and adds gradients."""
-    if job.zero_stage < 3:
-        return job.differentiated * (18 if job.zero_stage == 1 else 26)
-    # Under expert parallelism it packs the gradients for one reduction, and the weights of one gather.
-    packing = 8 * (job.differentiated + job.updated_parameters) + 4 * job.width * job.held * (job.expert_replicas > 1)
-    return 14 * job.differentiated + 12 * job.updated_parameters + packing * (job.expert > 1)
+def _memory_bound_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Return the bytes that all memory-bound operations read and write in a step."""
+    micro_batches = stage_plan.split.micro_batches * _bytes_per_micro_batch(job, stage_plan)
+    return _pointwise_bytes(job, stage_plan) + micro_batches + _OPTIMIZER_STEP_BYTES * job.updated_parameters
 
 
-def _issuing_seconds(job: JobSpec, work: StagePlan) -> float:
-    each_tile = job.routes * _PIECE_SECONDS + (job.expert > 1) * job.held_experts * _EXCHANGE_SECONDS
-    layers = job.sizes.layers + work.recomputed(job) / 3
-    return work.split.micro_batches * layers * (_LAYER_SECONDS + work.tiles(job) * each_tile)
+def _pointwise_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Return the bytes of activations that norms, RoPE, the dispatch, SwiGLU and the loss access in a step."""
+    model = job.model
+    # These count the values that are accessed for one token.
+    dispatch = _DISPATCH_ACCESSES * model.hidden_size
+    swiglu = _SWIGLU_ACCESSES * model.intermediate_size * job.expert_load
+    layer = model.num_experts_per_tok * (dispatch + swiglu)
+    layer += _SHARED_SWIGLU_ACCESSES * model.num_shared_experts * model.intermediate_size
+    layer += _RESIDUAL_ACCESSES * model.hidden_size
+    values_per_token = job.sizes.layers * layer + 2 * model.vocab_size
+    values_per_token += stage_plan.recomputed_layers(job) * _RECOMPUTED_RESIDUAL_ACCESSES * model.hidden_size
+
+    total = stage_plan.step_tokens * values_per_token * job.dtype_bytes
+    if not job.fused:
+        total *= _UNFUSED_ACCESS_FACTOR
+    if not job.backpropagates:
+        total *= 1 / 3  # Only the forward pass is left.
+    return total
 
 
-def _zero_waits(job: JobSpec, work: StagePlan, moved: Traffic, cluster: Cluster, compute: float) -> float:
-    gradients = sum(_ring_seconds(flow, cluster) for flow in moved.gradients)
-    weights = sum(_ring_seconds(flow, cluster) for flow in moved.weights)
+def _bytes_per_micro_batch(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Return the bytes of weights and weight gradients that one micro-batch accesses, whatever its number of tokens.
+
+    This is why small micro-batches, tiles and loss chunks cost time.
+    """
+    trainable = job.trainable
+    # Each further tile adds its experts' gradients to the sum so far, and the gradients of several chunks are joined.
+    gradient_accesses = 3 * (stage_plan.num_tiles(job) - 1)
+    if job.chunks_per_tile > 1:
+        gradient_accesses += 2
+    total = gradient_accesses * job.dtype_bytes * trainable.experts / job.expert_degree + _zero_copy_bytes(job)
+
+    # Each chunk of the loss adds to the head's gradient.
+    loss_chunks = math.ceil(stage_plan.micro_batch_tokens / job.loss_chunk_tokens)
+    total += (2 * loss_chunks + 7) * trainable.head + 3 * trainable.embedding
+
+    if stage_plan.quantizes_experts(job):
+        # Both the forward and the backward pass round the experts.
+        bytes_per_weight = _FUSED_QUANTIZE_BYTES if job.fused else _UNFUSED_QUANTIZE_BYTES
+        total += 2 * bytes_per_weight * job.sizes.experts / job.expert_degree
+    return total
+
+
+def _zero_copy_bytes(job: JobSpec) -> float:
+    """Return the bytes that ZeRO reads and writes for a micro-batch, as it casts, divides, packs and adds gradients."""
+    if job.zero_stage == 1:
+        return 18 * job.local_gradients
+    if job.zero_stage == 2:
+        return 26 * job.local_gradients
+
+    total = 14 * job.local_gradients + 12 * job.updated_parameters
+    if job.expert_parallel:
+        # It packs a layer's gradients for one reduction, and its weights for one gather.
+        packing = 8 * (job.local_gradients + job.updated_parameters)
+        if job.expert_replicas > 1:
+            packing += 4 * job.dtype_bytes * job.local_parameters
+        total += packing
+    return total
+
+
+def _kernel_launch_seconds(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Return the seconds that the host takes to launch a step's kernels and collectives."""
+    seconds_per_tile = job.chunks_per_tile * _LAUNCH_SECONDS_PER_CHUNK
+    if job.expert_parallel:
+        seconds_per_tile += job.experts_per_rank * _LAUNCH_SECONDS_PER_EXCHANGE
+    seconds_per_layer = _LAUNCH_SECONDS_PER_LAYER + stage_plan.num_tiles(job) * seconds_per_tile
+    # Recomputation repeats the forward pass, which is a third of a layer's launches.
+    layers = job.sizes.layers + stage_plan.recomputed_layers(job) / 3
+    return stage_plan.split.micro_batches * layers * seconds_per_layer
+
+
+def _exposed_zero_seconds(
+    job: JobSpec,
+    stage_plan: StagePlan,
+    traffic: Traffic,
+    cluster: Cluster,
+    compute_seconds: float,
+) -> float:
+    """Return the seconds that ZeRO's reductions and gathers add to a step, after compute has hidden what it can."""
+    reductions = sum(_ring_seconds(transfer, cluster) for transfer in traffic.gradients)
+    gathers = sum(_ring_seconds(transfer, cluster) for transfer in traffic.weights)
     if not job.on_gpu or job.zero_stage == 1:
-        return gradients + weights
-    if job.zero_stage == 2:  # each bucket waits for the one before
-        return 0.6 * gradients + weights
-    # Without expert parallelism a layer has several reductions, between which ZeRO's copies wait for the device.
-    behind_backward = (1 - _FORWARD_SHARE if job.expert > 1 else 1 / 3) * compute
-    forward, backward = weights / 2 - _FORWARD_SHARE * compute, weights / 2 + gradients - behind_backward
-    # The first gathers of a pass and its last reductions have nothing to hide behind.
-    exposed = (gradients + weights) * min(1.0, 1.3 / job.sizes.layers)
-    if work.stage.sequence_parallel > 1 and job.expert == 1:
+        return reductions + gathers
+    if job.zero_stage == 2:
+        return _STAGE_2_EXPOSED_SHARE * reductions + gathers
+
+    # Stage 3 overlaps both with compute. Three effects each set a least time, and the largest one counts.
+    # First, some collectives have nothing to hide behind.
+    exposed_share = min(1.0, _STAGE_3_EXPOSED_LAYERS / job.sizes.layers)
+    if stage_plan.stage.sequence_parallel > 1 and not job.expert_parallel:
         # NCCL launches in order, so attention's exchange waits for all but the last of a layer's collectives.
-        exposed = max(exposed, 0.74 * (gradients + weights))
-    slowdown = sum(_overlap_seconds(flow, cluster) for flow in (*moved.gradients, *moved.weights))
-    return max(exposed, slowdown, max(forward, 0) + max(backward, 0))
+        exposed_share = max(exposed_share, _STAGE_3_EXPOSED_SHARE_BEHIND_ATTENTION)
+    never_hidden = (reductions + gathers) * exposed_share
+
+    # Second, hidden collectives slow down the kernels beside them.
+    transfers = (*traffic.gradients, *traffic.weights)
+    kernel_slowdown = sum(_overlap_cost_seconds(transfer, cluster) for transfer in transfers)
+
+    # Third, a pass's collectives may take longer than its compute. Without expert parallelism a layer has several
+    # reductions, between which ZeRO's copies wait for the device, so less of the backward pass can hide them.
+    backward_share = 1 - _FORWARD_SHARE if job.expert_parallel else 1 / 3
+    forward_excess = gathers / 2 - _FORWARD_SHARE * compute_seconds
+    backward_excess = gathers / 2 + reductions - backward_share * compute_seconds
+    excess = max(forward_excess, 0) + max(backward_excess, 0)
+
+    return max(never_hidden, kernel_slowdown, excess)
 
 
-def _on_this_node(flow: Flow, cluster: Cluster) -> int:
-    return min(flow.group, max(1, cluster.ranks_per_node // flow.stride))
+def _ranks_on_node(transfer: Transfer, cluster: Cluster) -> int:
+    """Return how many ranks of a transfer's group are on one node."""
+    return min(transfer.group_size, max(1, cluster.ranks_per_node // transfer.rank_stride))
 
 
-def _ring_seconds(flow: Flow, cluster: Cluster) -> float:
-    return cluster.ring_seconds(flow.sent, flow.group, _on_this_node(flow, cluster))
+def _ring_seconds(transfer: Transfer, cluster: Cluster) -> float:
+    """Return the seconds that ring collectives take when nothing runs beside them."""
+    return cluster.ring_seconds(transfer.sent, transfer.group_size, _ranks_on_node(transfer, cluster))
 
 
-def _overlap_seconds(flow: Flow, cluster: Cluster) -> float:
-    """Return what a ring adds to the step even when there are enough kernels to hide it behind."""
-    stays_on_node = _on_this_node(flow, cluster) == flow.group
-    return _ring_seconds(flow, cluster) * (NODE_RING_OVERLAP_COST if stays_on_node else NETWORK_RING_OVERLAP_COST)
+def _overlap_cost_seconds(transfer: Transfer, cluster: Cluster) -> float:
+    """Return the seconds that ring collectives add to a step even when there are enough kernels to hide them."""
+    stays_on_node = _ranks_on_node(transfer, cluster) == transfer.group_size
+    cost = NODE_RING_OVERLAP_COST if stays_on_node else NETWORK_RING_OVERLAP_COST
+    return _ring_seconds(transfer, cluster) * cost
 
 
-def _exchange_seconds(flow: Flow, cluster: Cluster, load: float = 1.0) -> float:
-    """Return the time of all-to-alls in which the busiest rank takes in `load` times what it sends."""
-    return cluster.all_to_all_seconds(flow.sent * load, flow.group, _on_this_node(flow, cluster), flow.calls)
+def _all_to_all_seconds(transfer: Transfer, cluster: Cluster, imbalance: float = 1.0) -> float:
+    """Return the seconds of all-to-alls in which the busiest rank receives `imbalance` times what it sends."""
+    return cluster.all_to_all_seconds(
+        sent=transfer.sent * imbalance,
+        group=transfer.group_size,
+        on_node=_ranks_on_node(transfer, cluster),
+        calls=transfer.calls,
+    )

@@ -3,13 +3,14 @@
 import pytest
 
 from gptoss_train import compose
+from gptoss_train.loading.resolve import build_spec
 from gptoss_train.planning.plan_report import checkpoint_bytes, describe_storage
 from tests.support.runs import TinyRun
 
 
 def described(*overrides):
     config = compose(overrides)
-    return describe_storage(config, config.model, config.resolved_stages())
+    return describe_storage(config, build_spec(config.model, config), config.resolved_stages())
 
 
 @pytest.mark.parametrize("settings", [[], ["optimizer=muon", "freeze=[embedding]"]])
@@ -18,7 +19,7 @@ def test_a_checkpoint_has_the_stated_size(run: TinyRun, settings):
     config = compose(run.arguments(*settings))
     content = (run.checkpoint(1) / "rank-00000.safetensors").read_bytes()
     header = 8 + int.from_bytes(content[:8], "little")
-    assert checkpoint_bytes(config, config.model) == len(content) - header
+    assert checkpoint_bytes(config, build_spec(config.model, config)) == len(content) - header
 
 
 def test_the_plan_states_each_source_and_the_checkpoints_without_reading_data():
