@@ -9,15 +9,14 @@ import torch
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.hardware import Cluster
-from gptoss_train.tools.bench.bench_report import describe_agreement
-from gptoss_train.tools.bench.calibration import describe_cluster
+from gptoss_train.tools.bench.bench_report import describe_calibration
 from gptoss_train.tools.bench.timed_steps import (
+    OnDeviceRandomWeights,
     StageTiming,
     extrapolate_step_seconds,
     load_imbalance,
-    read_random_on_device,
 )
-from gptoss_train.tools.bench.trials import Trial, bench_record, list_candidates
+from gptoss_train.tools.bench.trials import Trial, bench_record, describe_cluster, list_candidates
 from tests.bench.hardware import compose, h100s
 from tests.planning.plans import plan, rows
 
@@ -29,7 +28,7 @@ def trial_of(survey, *step_seconds):
     cluster = Cluster.from_config(replace(config.cluster, **describe_cluster(config.cluster, survey)))
     trial = Trial(list_candidates(config, config.model, None, cluster, None)[0], survey)
     for seconds in step_seconds:
-        trial.add(StageTiming(seconds, 1, 1, 1, [seconds], [], 60.0, 1.5, 1.1))
+        trial.add_timing(StageTiming(seconds, 1, 1, 1, [seconds], [], 60.0, 1.5, 1.1))
     return trial
 
 
@@ -55,7 +54,7 @@ def test_the_busiest_rank_holds_consecutive_experts():
 
 def test_weights_drawn_on_the_device_have_the_spread_of_a_real_initialisation():
     weights = RandomWeights(ModelConfig(num_hidden_layers=8), RopeScaling(1, 1), 0)
-    read = read_random_on_device(weights, torch.Generator().manual_seed(0))
+    read = OnDeviceRandomWeights(weights, torch.Generator().manual_seed(0)).read
     for name, spread in (("embedding.weight", 0.02), ("layers.0.moe.down", 0.005), ("layers.0.moe.down_bias", 0)):
         values = read(name, 5, 1_000_005)
         assert len(values) == 1_000_000 and float(values.std()) == pytest.approx(spread, rel=0.01)
@@ -68,7 +67,7 @@ def test_weights_drawn_on_the_device_have_the_spread_of_a_real_initialisation():
     ids=["as usual", "one stage beyond any efficiency", "an unknown GPU"],
 )
 def test_plan_gives_the_measured_speed_with_the_printed_values(survey, step_seconds):
-    whole, *stages = re.findall(r"cluster\.\w+=.*", describe_agreement(trial_of(survey, *step_seconds)))
+    whole, *stages = re.findall(r"cluster\.\w+=.*", describe_calibration(trial_of(survey, *step_seconds)))
     tokens, steps = (4_194_304, 8_388_608), (24_000, 1200)
     seconds = [each / speed for each, speed in zip(tokens, planned_speeds(*whole.split()), strict=True)]
     assert steps[0] * seconds[0] + steps[1] * seconds[1] == pytest.approx(
@@ -80,4 +79,6 @@ def test_plan_gives_the_measured_speed_with_the_printed_values(survey, step_seco
 
 def test_no_values_are_made_up_for_a_step_that_no_rates_explain():
     trial = trial_of(h100s(), 1e-6, 1e-6)
-    assert describe_agreement(trial).startswith("No cluster.* values") and bench_record([trial], [])["cluster"] is None
+    assert (
+        describe_calibration(trial).startswith("No cluster.* values") and bench_record([trial], [])["cluster"] is None
+    )

@@ -1,8 +1,11 @@
-"""The course of `gptoss bench`: the cheap refusals, the hardware, and then real steps under each layout."""
+"""The course of `gptoss bench`: the cheap refusals, the hardware, and then real training steps under each layout.
+
+The launched ranks run this module and never touch a GPU. All measuring is done by their child processes.
+"""
 
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -12,137 +15,213 @@ from gptoss_train.config.stated import StatedKeys
 from gptoss_train.distributed.device import choose_device
 from gptoss_train.distributed.mesh import Mesh, init_distributed
 from gptoss_train.errors import AllRanksError, UserError
-from gptoss_train.loading.resolve import find_architecture
+from gptoss_train.formatting import GIB
+from gptoss_train.loading.resolve import Fetch, resolve_model
 from gptoss_train.metrics.console import Console
 from gptoss_train.outputs import check_result_file, write_result_file
-from gptoss_train.planning.hardware import CPU, GIB, Cluster
+from gptoss_train.planning.hardware import CPU, Cluster
 from gptoss_train.planning.peak_memory import estimate_memory
-from gptoss_train.tools.bench import bench_report as report
-from gptoss_train.tools.bench.calibration import describe_cluster
-from gptoss_train.tools.bench.child_process import OUT_OF_MEMORY, Failure, Record, steps_task, supervise, survey_task
+from gptoss_train.tools.bench import bench_report
+from gptoss_train.tools.bench.child_process import (
+    OUT_OF_MEMORY,
+    ChildFailure,
+    JsonObject,
+    make_steps_task,
+    make_survey_task,
+    supervise,
+)
 from gptoss_train.tools.bench.hardware_survey import HardwareSurvey, find_slow_hardware
 from gptoss_train.tools.bench.timed_steps import StageTiming
 from gptoss_train.tools.bench.trials import (
     Candidate,
-    Compose,
+    ComposeFn,
     Trial,
     bench_record,
-    fastest,
-    layout_fault,
+    describe_cluster,
+    find_fastest_trial,
+    find_layout_error,
     list_candidates,
 )
 
-ChildCommand = Callable[[list[str]], list[str]]  # starts a child process, with these overrides at the end
+ChildCommandFn = Callable[[list[str]], list[str]]  # gives the command line of a child, with more overrides
 
-_HOPELESS = 1.3  # of a rank's memory: a planned peak above it is beyond the planner's error
+# A planned peak above this multiple of a rank's memory is beyond the planner's error.
+_CERTAIN_OOM_FACTOR = 1.3
 
 
 def run_bench(
-    config: BenchConfig, stated: StatedKeys, layout_typed: bool, compose: Compose, child_command: ChildCommand
+    config: BenchConfig,
+    stated: StatedKeys,
+    layout_typed: bool,
+    compose: ComposeFn,
+    child_command: ChildCommandFn,
 ) -> None:
-    """Every rank calls it. An impossible layout is refused, unless it is a recipe's and others are to be tried."""
-    mesh = init_distributed(torch.device("cpu"), config.parallel.timeout_minutes)
-    peers, console = mesh.peers, Console(enabled=mesh.rank == 0)
-    out = config.out if mesh.rank == 0 else None
-    peers.run_on_all_ranks(lambda: _check_cluster(config, mesh.size))
-    model, start = _architecture(config, stated, mesh, console)
-    peers.run_on_all_ranks(lambda: config.check_freeze(model))
-    fault = layout_fault(config, model, start, mesh.size)
-    if fault and (layout_typed or not (config.bench.layouts or config.bench.fit)):
-        raise AllRanksError(fault if layout_typed else f"{fault} Or let the planner choose, with bench.fit=true.")
-    peers.run_on_all_ranks(lambda: check_result_file("bench", out) if out else None)
-    if fault:
-        console.warn(f"The configured layout is left out: {fault}")
+    """Measure the hardware, time each candidate layout, and print and write the results. Collective.
 
-    degrees = [stage.sequence_parallel for stage in config.timed_stages(start)]
-    task = survey_task(1, []) if fault else survey_task(config.parallel.expert, degrees)
-    survey = _survey(child_command([]), task, config, mesh, console)
+    An impossible layout is refused if the command line sets it (`layout_typed`). If it is a recipe's, and other layouts
+    are to be tried, it is left out.
+    """
+    mesh = init_distributed(torch.device("cpu"), config.parallel.timeout_minutes)
+    peers = mesh.peers
+    console = Console(enabled=mesh.rank == 0)
+    out = config.out if mesh.rank == 0 else None
+
+    peers.run_on_all_ranks(lambda: _check_cluster_settings(config, mesh.size))
+    model, start_rope = _resolve_architecture(config, stated, mesh, console)
+    peers.run_on_all_ranks(lambda: config.check_freeze(model))
+    layout_error = find_layout_error(config, model, start_rope, mesh.size)
+    if layout_error and layout_typed:
+        raise AllRanksError(layout_error)
+    if layout_error and not config.bench.layouts and not config.bench.fit:
+        raise AllRanksError(f"{layout_error} Or let the planner choose, with bench.fit=true.")
+    peers.run_on_all_ranks(lambda: check_result_file("bench", out) if out else None)
+
+    if layout_error:
+        console.warn(f"The configured layout is left out: {layout_error}")
+        survey_task = make_survey_task(expert_degree=1, sequence_degrees=[])
+    else:
+        sequence_degrees = [stage.sequence_parallel for stage in config.timed_stages(start_rope)]
+        survey_task = make_survey_task(config.parallel.expert, sequence_degrees)
+
+    children = _ChildRunner(child_command, mesh, console)
+    survey = children.survey_hardware(survey_task, config.bench.timeout_minutes)
     cluster = Cluster.from_config(replace(config.cluster, **describe_cluster(config.cluster, survey)))
-    slow = find_slow_hardware(survey, cluster)
-    console.info(report.describe_hardware(survey, slow))
+    slow_hardware = find_slow_hardware(survey, cluster)
+    console.info(bench_report.describe_hardware(survey, slow_hardware))
 
     trials = []
-    for candidate in list_candidates(config, model, start, cluster, compose):
+    for candidate in list_candidates(config, model, start_rope, cluster, compose):
         console.info(f"\nLayout: {candidate.name}. {shlex.join(candidate.overrides)}".rstrip())
-        if (layers := candidate.model.num_hidden_layers) < model.num_hidden_layers:
+        layers = candidate.model.num_hidden_layers
+        if layers < model.num_hidden_layers:
             console.info(
                 f"  This is a slice: {layers} of the model's {model.num_hidden_layers} layers fit these ranks."
             )
-        trials.append(_try(candidate, survey, child_command, mesh, console))
+        trials.append(children.run_trial(candidate, survey))
 
     if len(trials) > 1 or config.bench.layouts:
-        console.info(f"\n{report.describe_layouts(trials)}")
-    if best := fastest(trials):
-        console.info(f"\n{report.describe_agreement(best)}\n\n{report.describe_limits(survey)}")
-    peers.run_on_all_ranks(lambda: write_result_file("bench", out, bench_record(trials, slow)) if out else None)
+        console.info(f"\n{bench_report.describe_layouts(trials)}")
+    best = find_fastest_trial(trials)
+    if best:
+        console.info(f"\n{bench_report.describe_calibration(best)}\n\n{bench_report.describe_caveats(survey)}")
+    peers.run_on_all_ranks(
+        lambda: write_result_file("bench", out, bench_record(trials, slow_hardware)) if out else None
+    )
     if best is None:
-        raise AllRanksError(_why_none_finished(trials))
+        raise AllRanksError(_explain_why_none_finished(trials))
 
 
-def _check_cluster(config: BenchConfig, ranks: int) -> None:
-    given, on_cpu = config.cluster, choose_device(config.device).type == CPU
-    Cluster.from_config(given)  # it refuses a GPU that it does not know
-    if given.gpus not in (None, ranks):
+def _check_cluster_settings(config: BenchConfig, ranks: int) -> None:
+    """Refuse `cluster.*` settings that describe other hardware than this job has."""
+    stated = config.cluster
+    on_cpu = choose_device(config.device).type == CPU
+    # This refuses a GPU that the planner does not know.
+    Cluster.from_config(stated)
+    if stated.gpus not in (None, ranks):
         raise UserError(
-            f"cluster.gpus={given.gpus}, but this job has {ranks} rank(s), and bench measures those. "
-            f"Drop the setting, or start {given.gpus} with launch/torchrun.sh bench."
+            f"cluster.gpus={stated.gpus}, but this job has {ranks} rank(s), and bench measures those. "
+            f"Drop the setting, or start {stated.gpus} with launch/torchrun.sh bench."
         )
-    if given.gpu and (given.gpu.lower() == CPU) != on_cpu:
+    if stated.gpu and (stated.gpu.lower() == CPU) != on_cpu:
         raise UserError(
-            f"cluster.gpu={given.gpu}, but this job runs on {'CPUs' if on_cpu else 'GPUs'}, and bench measures those. "
+            f"cluster.gpu={stated.gpu}, but this job runs on {'CPUs' if on_cpu else 'GPUs'}, and bench measures those. "
             "Drop the setting, or use `gptoss plan` for other hardware."
         )
 
 
-def _architecture(
-    config: BenchConfig, stated: StatedKeys, mesh: Mesh, console: Console
+def _resolve_architecture(
+    config: BenchConfig,
+    stated: StatedKeys,
+    mesh: Mesh,
+    console: Console,
 ) -> tuple[ModelConfig, RopeScaling | None]:
-    """Return the model to time and the RoPE that it starts with. Only rank 0 looks at `init_from`."""
-    found = mesh.peers.run_and_broadcast(lambda: asdict(find_architecture(config, stated)))
-    if found["origin"]:
-        console.info(f"{found['origin']} The weights are random.")
-    return ModelConfig(**found["model"]), RopeScaling(**found["rope"]) if found["rope"] else None
+    """Return the architecture that `train` would build, and the RoPE of its starting weights. Collective."""
+
+    def resolve_on_rank0() -> JsonObject:
+        resolved = resolve_model(config, stated, fetch=Fetch.SETTINGS)
+        return {
+            "model": asdict(resolved.spec.config),
+            "start_rope": asdict(resolved.start_rope) if resolved.start_rope else None,
+            "note": resolved.note,
+        }
+
+    result = mesh.peers.run_and_broadcast(resolve_on_rank0)
+    if result["note"]:
+        console.info(f"{result['note']} The weights are random.")
+    start_rope = RopeScaling(**result["start_rope"]) if result["start_rope"] else None
+    return ModelConfig(**result["model"]), start_rope
 
 
-def _survey(command: list[str], task: Record, config: BenchConfig, mesh: Mesh, console: Console) -> HardwareSurvey:
-    results: list[Record] = []
-    if failure := supervise(command, task, mesh, config.bench.timeout_minutes, results.append):
-        if failure.details:
-            console.info(failure.details)
-        raise AllRanksError(f"The hardware could not be measured. {failure.message}")
-    survey = HardwareSurvey.from_json(results[0])
-    if survey.warning:
-        console.warn(survey.warning)
-    return survey
+@dataclass(frozen=True)
+class _ChildRunner:
+    """Runs each measurement in new child processes, and prints what they find."""
+
+    child_command: ChildCommandFn
+    mesh: Mesh
+    console: Console
+
+    def survey_hardware(self, task: JsonObject, timeout_minutes: float) -> HardwareSurvey:
+        """Have the children measure the devices and links, and end the command if they cannot. Collective."""
+        results: list[JsonObject] = []
+        failure = supervise(self.child_command([]), task, self.mesh, timeout_minutes, results.append)
+        if failure:
+            if failure.details:
+                self.console.info(failure.details)
+            raise AllRanksError(f"The hardware could not be measured. {failure.message}")
+
+        survey = HardwareSurvey.from_json(results[0])
+        if survey.warning:
+            self.console.warn(survey.warning)
+        return survey
+
+    def run_trial(self, candidate: Candidate, survey: HardwareSurvey) -> Trial:
+        """Have the children time a layout's stages, up to the first that fails or is sure not to fit. Collective."""
+        trial = Trial(candidate, survey)
+
+        def record_stage(fields: JsonObject) -> None:
+            stage_plan = trial.add_timing(StageTiming(**fields))
+            self.console.info(bench_report.describe_stage(trial, stage_plan))
+
+        stage_names, untried_failure = _list_stages_worth_trying(candidate, survey.capacity_bytes)
+        child_failure = None
+        if stage_names:
+            child_failure = supervise(
+                command=self.child_command([*candidate.overrides, f"run.until='{stage_names[-1]}'"]),
+                task=make_steps_task(candidate.model, candidate.start_rope),
+                mesh=self.mesh,
+                timeout_minutes=candidate.config.bench.timeout_minutes,
+                on_result=record_stage,
+            )
+
+        if len(trial.timings) < len(candidate.plan.stage_plans):
+            trial.failure = child_failure or untried_failure
+        if trial.failure:
+            self.console.info(bench_report.describe_failure(trial.failure))
+        return trial
 
 
-def _try(
-    candidate: Candidate, survey: HardwareSurvey, child_command: ChildCommand, mesh: Mesh, console: Console
-) -> Trial:
-    trial, plan = Trial(candidate, survey), candidate.plan
+def _list_stages_worth_trying(candidate: Candidate, capacity_bytes: int) -> tuple[list[str], ChildFailure | None]:
+    """Return the stages before the first that is sure to run out of memory, and the failure to record for that one.
 
-    def on_stage(timing: Record) -> None:
-        console.info(report.describe_stage(trial, trial.add(StageTiming(**timing))))
-
-    # Filling a host's memory for minutes, to learn what is already sure, would harm whatever else runs there.
-    peaks = [estimate_memory(plan.job, work).peak for work in plan.stage_plans]
-    hopeful = next((index for index, peak in enumerate(peaks) if peak > _HOPELESS * survey.capacity_bytes), len(peaks))
-    failure = None
-    if hopeful:
-        command = child_command([*candidate.overrides, f"run.until='{plan.stage_plans[hopeful - 1].stage.name}'"])
-        task = steps_task(candidate.model, candidate.start)
-        failure = supervise(command, task, mesh, candidate.config.bench.timeout_minutes, on_stage)
-    if len(trial.timings) < len(peaks):
-        trial.failure = failure or Failure(
-            OUT_OF_MEMORY,
-            f"Stage {plan.stage_plans[hopeful].stage.name} was not tried: by estimate a rank needs "
-            f"{peaks[hopeful] / GIB:,.1f} GiB, and it has {survey.capacity_bytes / GIB:,.1f}.",
-        )
-        console.info(report.describe_failure(trial.failure))
-    return trial
+    Filling a host's memory for minutes, to learn what is already sure, would harm whatever else runs there.
+    """
+    names: list[str] = []
+    for stage_plan in candidate.plan.stage_plans:
+        peak_bytes = estimate_memory(candidate.plan.job, stage_plan).peak
+        if peak_bytes > _CERTAIN_OOM_FACTOR * capacity_bytes:
+            message = (
+                f"Stage {stage_plan.stage.name} was not tried: by estimate a rank needs {peak_bytes / GIB:,.1f} "
+                f"GiB, and it has {capacity_bytes / GIB:,.1f}."
+            )
+            return names, ChildFailure(OUT_OF_MEMORY, message)
+        names.append(stage_plan.stage.name)
+    return names, None
 
 
-def _why_none_finished(trials: list[Trial]) -> str:
+def _explain_why_none_finished(trials: list[Trial]) -> str:
+    """Name the kinds of failure, with the way out if memory was one."""
     kinds = sorted({trial.failure.kind for trial in trials if trial.failure})
-    way_out = " bench.layouts=3 tries the planner's layouts, and bench.fit=true fewer layers."
-    return f"No layout finished: {', '.join(kinds)}.{way_out if OUT_OF_MEMORY in kinds else ''}"
+    message = f"No layout finished: {', '.join(kinds)}."
+    if OUT_OF_MEMORY in kinds:
+        message += " bench.layouts=3 tries the planner's layouts, and bench.fit=true fewer layers."
+    return message

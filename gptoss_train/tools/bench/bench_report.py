@@ -1,126 +1,162 @@
-"""What `gptoss bench` prints."""
+"""The text that `gptoss bench` prints: the hardware, each stage's timing, and the comparison of layouts."""
 
 import shlex
 import statistics
 import textwrap
 
+from gptoss_train.formatting import format_duration, format_table, wrap_text
 from gptoss_train.planning.job_spec import StagePlan
-from gptoss_train.tools.bench.calibration import as_overrides
-from gptoss_train.tools.bench.child_process import Failure
-from gptoss_train.tools.bench.hardware_survey import HardwareSurvey, gigabits, tflops
-from gptoss_train.tools.bench.trials import BenchFigures, Trial, fastest
+from gptoss_train.tools.bench.child_process import ChildFailure
+from gptoss_train.tools.bench.hardware_survey import HardwareSurvey, format_gigabits, format_tflops
+from gptoss_train.tools.bench.timed_steps import StageTiming
+from gptoss_train.tools.bench.trials import ClusterValues, Trial, find_fastest_trial, to_cluster_overrides
 
 
-def describe_hardware(survey: HardwareSurvey, slow: list[str]) -> str:
-    lines = [f"{survey.description}, on {len(survey.nodes)} node(s).", "", "Matmuls, in TFLOP/s for each rank"]
+def describe_hardware(survey: HardwareSurvey, slow_hardware: list[str]) -> str:
+    """Give each rank's matmul speed, a table of the links, and a warning for each sentence in `slow_hardware`."""
+    lines = [
+        f"{survey.description}, on {len(survey.nodes)} node(s).",
+        "",
+        "Matmuls, in TFLOP/s for each rank",
+    ]
     for node in survey.nodes:
         ranks = f"ranks {node[0]}-{node[-1]}" if len(node) > 1 else f"rank {node[0]}"
-        lines.append(f"  {survey.hosts[node[0]]}, {ranks}:  {'  '.join(tflops(survey.matmul_flops[r]) for r in node)}")
+        speeds = "  ".join(format_tflops(survey.matmul_flops[rank]) for rank in node)
+        lines.append(f"  {survey.hosts[node[0]]}, {ranks}:  {speeds}")
+
     if survey.links:
         rows = [["Links, in Gbit/s that each rank sends", "count", "slowest", "median", "fastest"]]
-        for kind in dict.fromkeys(link.kind for link in survey.links):
-            rates = survey.rates(kind)
+        for kind in survey.link_kinds:
+            rates = survey.link_rates(kind)
             spread = (min(rates), statistics.median(rates), max(rates))
-            rows.append([f"  {kind}", str(len(rates)), *map(gigabits, spread)])
-        lines.append(_table(rows))
-    return "\n".join([*lines, *([f"warning: {each}" for each in slow] or ["No rank or link stands out as slow."])])
+            rows.append([f"  {kind}", str(len(rates)), *map(format_gigabits, spread)])
+        lines.append(format_table(rows))
+
+    if slow_hardware:
+        lines += [f"warning: {sentence}" for sentence in slow_hardware]
+    else:
+        lines.append("No rank or link stands out as slow.")
+    return "\n".join(lines)
 
 
-def describe_stage(trial: Trial, work: StagePlan) -> str:
-    stage, timing = work.stage, trial.timings[work.stage.name]
-    labels = ["tokens/s", "MFU", "peak memory", "one step"]
-    columns = zip(labels, _cells(trial.measured(work)), _cells(trial.planned(work)), strict=True)
-    rows = [["", "measured", "plan (estimate)"], *map(list, columns)]
-    timed = timing.timed_seconds
-    how = f"{len(timed)} whole step(s) took {min(timed):.3g} to {max(timed):.3g} s. The figures are the median's."
-    if timing.single_seconds:
-        how = (
-            f"Scaled to {timing.micro_batches} micro-batches along the line through steps of 1 "
-            f"({statistics.median(timing.single_seconds):.3g} s) and of {timing.timed_micro_batches} "
-            f"({statistics.median(timed):.3g} s), each the median of {len(timed)}."
-        )
-    routing = (
-        f"Routing, of random tokens by random weights: the busiest expert took {timing.busiest_expert:.2f} times the "
-        f"mean, and the busiest rank {timing.busiest_rank:.2f} times (expert degree {trial.plan.job.expert})."
-    )
+def describe_stage(trial: Trial, stage_plan: StagePlan) -> str:
+    """Give a finished stage's measured figures beside the plan's, and say how they were measured."""
+    stage = stage_plan.stage
+    timing = trial.timings[stage.name]
     heading = (
         f"  Stage {stage.name}: {stage.global_batch_size:,} x {stage.seq_len:,} tokens, in {timing.micro_batches:,} "
         f"micro-batch(es) of {timing.micro_batch_tokens:,} for each rank"
     )
-    return "\n".join([heading, textwrap.indent("\n".join([_table(rows), _fill(how), _fill(routing)]), "    ")])
+
+    measured = trial.measured_figures(stage_plan)
+    planned = trial.planned_figures(stage_plan)
+    rows = [
+        ["", "measured", "plan (estimate)"],
+        ["tokens/s", f"{measured.tokens_per_second:,.0f}", f"{planned.tokens_per_second:,.0f}"],
+        ["MFU", f"{measured.mfu:.1%}", f"{planned.mfu:.1%}"],
+        ["peak memory", f"{measured.peak_memory_gib:,.2f} GiB", f"{planned.peak_memory_gib:,.2f} GiB"],
+        ["one step", format_duration(measured.step_seconds), format_duration(planned.step_seconds)],
+    ]
+    routing = (
+        f"Routing, of random tokens by random weights: the busiest expert took {timing.busiest_expert:.2f} times the "
+        f"mean, and the busiest rank {timing.busiest_rank:.2f} times (expert degree {trial.plan.job.expert_degree})."
+    )
+    body = [
+        format_table(rows),
+        wrap_text(_describe_method(timing)),
+        wrap_text(routing),
+    ]
+    return heading + "\n" + textwrap.indent("\n".join(body), "    ")
 
 
-def describe_failure(failure: Failure) -> str:
-    return textwrap.indent(f"{failure.details.strip()}\n{failure.kind.capitalize()}. {failure.message}".strip(), "  ")
-
-
-def describe_layouts(trials: list[Trial]) -> str:
-    names = [work.stage.name for work in trials[0].plan.stage_plans]
-    rows = [["Layout", *(f"{name} tokens/s" for name in names), "peak memory", "all steps"]]
-    for trial in trials:
-        figures = [trial.measured(work) for work in trial.finished]
-        cells = [f"{each.tokens_per_second:,.0f}" for each in figures]
-        if trial.failure:
-            cells += [trial.failure.kind, *["-"] * (len(names) - len(cells) + 1)]
-        else:
-            cells += [f"{max(each.peak_memory_gib for each in figures):,.2f} GiB", _duration(trial.total_seconds)]
-        rows.append([f"  {trial.candidate.name}", *cells])
-    if (best := fastest(trials)) is None:
-        return _table(rows)
-    if not best.candidate.overrides:
-        return f"{_table(rows)}\nThe configured layout is the fastest."
-    advice = f"The fastest is: {best.candidate.name}. To use it, add these at the end of the command:"
-    return f"{_table(rows)}\n{advice}\n  {shlex.join(best.candidate.overrides)}"
-
-
-def describe_agreement(trial: Trial) -> str:
-    if (whole := trial.cluster_values(*trial.timings)) is None:
-        return "No cluster.* values make the plan agree: its fixed costs alone are more than these steps took."
-    layout = ", after that layout's overrides" if trial.candidate.overrides else ""
-    lines = [f"For its estimate to match the measured time of all steps, give `gptoss plan` these{layout}:"]
-    lines.append(f"  {' '.join(as_overrides(whole))}")
-    if len(trial.timings) > 1:
-        lines.append("To match one stage's tokens/s, end with:")
-        for name in trial.timings:
-            if own := trial.cluster_values(name):
-                changed = {key: value for key, value in own.items() if key == "efficiency" or whole.get(key) != value}
-                # The line above may have raised rates that this stage leaves alone. It then needs a line of its own.
-                start = "" if whole.keys() <= own.keys() else "in place of that line, "
-                lines.append(f"  {name}: {start}{' '.join(as_overrides(own if start else changed))}")
-            else:
-                lines.append(f"  {name}: nothing does, as the plan's fixed costs alone are more than its step took")
-    return "\n".join(lines)
-
-
-def describe_limits(survey: HardwareSurvey) -> str:
-    text = "Each row was one document, as the plan assumes. Reading data, evaluation and checkpoints were not timed."
-    if not survey.on_gpu:
-        text += (
-            " On a CPU, measured memory is the whole process's, and measured MFU is against a burst of matmuls at "
-            f"{tflops(survey.peak_flops)} TFLOP/s. The plan counts only tensors, and against cluster.tflops."
+def _describe_method(timing: StageTiming) -> str:
+    """Say whether whole steps were timed, or shorter ones from which the step's time was extrapolated."""
+    seconds = timing.timed_seconds
+    if not timing.single_seconds:
+        return (
+            f"{len(seconds)} whole step(s) took {min(seconds):.3g} to {max(seconds):.3g} s. "
+            "The figures are the median's."
         )
-    return _fill(text)
-
-
-def _cells(figures: BenchFigures) -> list[str]:
-    speed, memory = f"{figures.tokens_per_second:,.0f}", f"{figures.peak_memory_gib:,.2f} GiB"
-    return [speed, f"{figures.mfu:.1%}", memory, _duration(figures.step_seconds)]
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.3g} s"
-
-
-def _table(rows: list[list[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        label.ljust(first) + "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths, strict=True))
-        for label, *cells in rows
+    return (
+        f"Scaled to {timing.micro_batches} micro-batches along the line through steps of 1 "
+        f"({statistics.median(timing.single_seconds):.3g} s) and of {timing.timed_micro_batches} "
+        f"({statistics.median(seconds):.3g} s), each the median of {len(seconds)}."
     )
 
 
-def _fill(text: str) -> str:
-    return textwrap.fill(text, 110)
+def describe_failure(failure: ChildFailure) -> str:
+    """Give a failure's traceback or log, if it has one, and then its kind and its message."""
+    text = f"{failure.details.strip()}\n{failure.kind.capitalize()}. {failure.message}"
+    return textwrap.indent(text.strip(), "  ")
+
+
+def describe_layouts(trials: list[Trial]) -> str:
+    """Give a table with a row for each layout, and the overrides of the fastest."""
+    header = ["Layout"]
+    header += [f"{stage_plan.stage.name} tokens/s" for stage_plan in trials[0].plan.stage_plans]
+    header += ["peak memory", "all steps"]
+    table = format_table([header, *(_format_layout_row(trial, len(header)) for trial in trials)])
+
+    best = find_fastest_trial(trials)
+    if best is None:
+        return table
+    if not best.candidate.overrides:
+        return f"{table}\nThe configured layout is the fastest."
+    advice = f"The fastest is: {best.candidate.name}. To use it, add these at the end of the command:"
+    return f"{table}\n{advice}\n  {shlex.join(best.candidate.overrides)}"
+
+
+def _format_layout_row(trial: Trial, num_columns: int) -> list[str]:
+    """Format one layout's cells. The kind of a failure stands in the column of the stage that failed."""
+    stages = [trial.measured_figures(stage_plan) for stage_plan in trial.finished_stages]
+    row = [f"  {trial.candidate.name}"]
+    row += [f"{figures.tokens_per_second:,.0f}" for figures in stages]
+    if trial.failure:
+        row.append(trial.failure.kind)
+        row += ["-"] * (num_columns - len(row))
+    else:
+        peak_memory_gib = max(figures.peak_memory_gib for figures in stages)
+        row += [f"{peak_memory_gib:,.2f} GiB", format_duration(trial.total_seconds)]
+    return row
+
+
+def describe_calibration(trial: Trial) -> str:
+    """Give the `cluster.*` overrides with which `gptoss plan` matches the whole trial, and each stage by itself."""
+    run_values = trial.calibrate(list(trial.timings))
+    if run_values is None:
+        return "No cluster.* values make the plan agree: its fixed costs alone are more than these steps took."
+
+    order = ", after that layout's overrides" if trial.candidate.overrides else ""
+    lines = [
+        f"For its estimate to match the measured time of all steps, give `gptoss plan` these{order}:",
+        f"  {' '.join(to_cluster_overrides(run_values))}",
+    ]
+    if len(trial.timings) > 1:
+        lines.append("To match one stage's tokens/s, end with:")
+        for name in trial.timings:
+            lines.append(f"  {name}: {_describe_stage_calibration(trial.calibrate([name]), run_values)}")
+    return "\n".join(lines)
+
+
+def _describe_stage_calibration(stage_values: ClusterValues | None, run_values: ClusterValues) -> str:
+    """Give the overrides that turn the whole run's calibration into one stage's."""
+    if stage_values is None:
+        return "nothing does, as the plan's fixed costs alone are more than its step took"
+    if run_values.keys() - stage_values.keys():
+        # The run's line raises rates that this stage leaves alone, so the stage needs a line of its own.
+        return f"in place of that line, {' '.join(to_cluster_overrides(stage_values))}"
+    changes = {key: value for key, value in stage_values.items() if key == "efficiency" or run_values.get(key) != value}
+    return " ".join(to_cluster_overrides(changes))
+
+
+def describe_caveats(survey: HardwareSurvey) -> str:
+    """Say what the measurements leave out, and on a CPU how they differ in kind from the plan's figures."""
+    text = (
+        "Each sequence was one document, as the plan assumes. Reading data, evaluation and checkpoints were not timed."
+    )
+    if not survey.on_gpu:
+        text += (
+            " On a CPU, measured memory is the whole process's, and measured MFU is against a burst of matmuls at "
+            f"{format_tflops(survey.peak_flops)} TFLOP/s. The plan counts only tensors, and against cluster.tflops."
+        )
+    return wrap_text(text)

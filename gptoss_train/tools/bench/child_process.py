@@ -1,9 +1,10 @@
-"""A child process: it takes one task from its parent, and reports to it in lines of JSON.
-
-Running a task in a child process of every rank, and ending them all when one fails.
+"""Running a task in a child process of every rank, and ending all children when one fails.
 
 A rank that runs out of memory leaves the others waiting in a collective, and the kernel's OOM killer leaves nothing to
-catch. So the ranks that were launched only watch. They hold no GPU memory, and agree over gloo.
+catch. So the ranks that were launched only supervise. They hold no GPU memory, and agree with each other over gloo.
+
+A child gets its task in an environment variable, and reports in lines of JSON to a file that it shares with its
+parent: any number of {"result": ...}, and then {"done": true} or {"error": ..., "details": ...}.
 """
 
 import contextlib
@@ -26,128 +27,202 @@ from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.errors import UserError
-from gptoss_train.tools.bench.hardware_survey import take_survey
-from gptoss_train.tools.bench.timed_steps import time_stages
+from gptoss_train.tools.bench.hardware_survey import HardwareSurvey, take_survey
+from gptoss_train.tools.bench.timed_steps import StageTiming, time_stages
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
+OUT_OF_MEMORY = "out of memory"
+CRASHED = "crashed"
+FAILED = "failed"
+TIMED_OUT = "timed out"
 
-def survey_task(expert: int, sequence_degrees: list[int]) -> Record:
-    return {"survey": {"expert": expert, "sequence_degrees": sequence_degrees}}
+# A process that dies makes the others fail, and not the other way round. So the earliest kind here is the cause.
+_KINDS_BY_BLAME = (OUT_OF_MEMORY, CRASHED, FAILED)
 
-
-def steps_task(model: ModelConfig, start: RopeScaling | None) -> Record:
-    return {"model": asdict(model), "start": asdict(start) if start else None}
-
-
-def run_child(config: BenchConfig) -> None:
-    """It never returns: closed connections would make the other ranks fail too, and hide which one was the cause."""
-    orphaned = threading.Thread(target=_exit_with_parent, daemon=True)
-    orphaned.start()
-    with contextlib.suppress(OSError):  # when the host runs out of memory, the kernel is to end this process first
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    order = json.loads(os.environ["GPTOSS_BENCH_ORDER"])
-    with os.fdopen(order["reports"], "w", buffering=1) as reports:
-        try:
-            for result in _results(config, order["task"]):
-                reports.write(json.dumps({"result": asdict(result)}) + "\n")
-            last: Record = {"done": True}
-        except UserError as error:
-            last = {"error": str(error), "details": ""}
-        except Exception as error:
-            last = {"error": f"{type(error).__name__}: {error}", "details": traceback.format_exc()}
-        reports.write(json.dumps(last) + "\n")
-    orphaned.join()
-
-
-def _results(config: BenchConfig, task: Record) -> Iterator[Any]:
-    machine = set_up_machine(config)
-    if "survey" in task:
-        yield take_survey(machine, **task["survey"])
-    else:
-        start = RopeScaling(**task["start"]) if task["start"] else None
-        yield from time_stages(config, ModelConfig(**task["model"]), start, machine)
-
-
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # the parent holds this pipe open, and never writes to it
-    os._exit(1)
-
-
-OUT_OF_MEMORY, CRASHED, FAILED, TIMED_OUT = "out of memory", "crashed", "failed", "timed out"
-
+_ORDER_VARIABLE = "GPTOSS_BENCH_ORDER"
 _POLL_SECONDS = 0.25
-_LOG_CHARACTERS = 4000
-# As Python, torch's two allocators, CUDA, NCCL, cuBLAS, C++ and the kernel say it.
-_NO_MEMORY = re.compile(r"MemoryError|out of memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+_LOG_TAIL_CHARACTERS = 4000
+
+# These are the words of Python, torch's two allocators, CUDA, NCCL, cuBLAS, C++ and the kernel.
+_OUT_OF_MEMORY_PATTERN = re.compile(
+    r"MemoryError|out of memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
-class Failure:
-    kind: str
+class ChildFailure:
+    """Why the children did not finish their task."""
+
+    kind: str  # OUT_OF_MEMORY, CRASHED, FAILED or TIMED_OUT
     message: str  # one line
     details: str = ""  # a traceback, or the end of the child's output
 
 
+def make_survey_task(expert_degree: int, sequence_degrees: list[int]) -> JsonObject:
+    """Return the task of measuring the hardware. Its one result is a `HardwareSurvey`."""
+    return {"survey": {"expert_degree": expert_degree, "sequence_degrees": sequence_degrees}}
+
+
+def make_steps_task(model: ModelConfig, start_rope: RopeScaling | None) -> JsonObject:
+    """Return the task of timing training steps. Its results are a `StageTiming` for each stage."""
+    return {"model": asdict(model), "start_rope": asdict(start_rope) if start_rope else None}
+
+
+def run_child(config: BenchConfig) -> None:
+    """Do the task that the parent gave this process, report on it, and wait to be killed.
+
+    It never returns: closed connections would make the other ranks fail too, and hide which one was the cause.
+    """
+    parent_watcher = threading.Thread(target=_exit_with_parent, daemon=True)
+    parent_watcher.start()
+    # When the host runs out of memory, the kernel is to end this process first.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    order = json.loads(os.environ[_ORDER_VARIABLE])
+    with os.fdopen(order["reports"], "w", buffering=1) as report_file:
+        try:
+            for result in _run_task(config, order["task"]):
+                report_file.write(json.dumps({"result": asdict(result)}) + "\n")
+            last_report: JsonObject = {"done": True}
+        except UserError as error:
+            last_report = {"error": str(error), "details": ""}
+        except Exception as error:
+            last_report = {"error": f"{type(error).__name__}: {error}", "details": traceback.format_exc()}
+        report_file.write(json.dumps(last_report) + "\n")
+    parent_watcher.join()
+
+
+def _run_task(config: BenchConfig, task: JsonObject) -> Iterator[HardwareSurvey | StageTiming]:
+    """Yield a task's results as they come. Collective among the children."""
+    machine = set_up_machine(config)
+    if "survey" in task:
+        yield take_survey(machine, **task["survey"])
+    else:
+        start_rope = RopeScaling(**task["start_rope"]) if task["start_rope"] else None
+        yield from time_stages(config, ModelConfig(**task["model"]), start_rope, machine)
+
+
+def _exit_with_parent() -> None:
+    """Wait until the parent is gone, and then end this process."""
+    # The parent holds the pipe to standard input open, and never writes to it.
+    os.read(0, 1)
+    os._exit(1)
+
+
 def supervise(
-    command: list[str], task: Record, mesh: Mesh, timeout_minutes: float, on_result: Callable[[Record], None]
-) -> Failure | None:
-    """Every rank calls it, gets rank 0's results as they come, and returns the same."""
-    deadline, passed_on = time.monotonic() + 60 * timeout_minutes, 0
-    with tempfile.TemporaryFile() as reports, tempfile.TemporaryFile() as log:
-        order = json.dumps({"task": task, "reports": reports.fileno()})
-        # The children meet through the store that the parents met through, so they need no port of their own.
-        variables = os.environ | {"GPTOSS_BENCH_ORDER": order, "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    command: list[str],
+    task: JsonObject,
+    mesh: Mesh,
+    timeout_minutes: float,
+    on_result: Callable[[JsonObject], None],
+) -> ChildFailure | None:
+    """Start `command` as this rank's child, give it the task, and watch it. Collective.
+
+    Every rank's `on_result` gets the results of rank 0's child as they come. All ranks return the same failure, or
+    None if all children finished.
+    """
+    deadline = time.monotonic() + 60 * timeout_minutes
+    with tempfile.TemporaryFile() as report_file, tempfile.TemporaryFile() as log_file:
+        environment = os.environ | {
+            _ORDER_VARIABLE: json.dumps({"task": task, "reports": report_file.fileno()}),
+            # The children meet through the store that the parents met through, so they need no port of their own.
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
         with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables, pass_fds=[reports.fileno()]
+            command,
+            stdin=subprocess.PIPE,
+            stdout=log_file,
+            stderr=log_file,
+            env=environment,
+            pass_fds=[report_file.fileno()],
         ) as child:
             try:
-                working, failed, late = True, False, False
-                while working and not failed and not late:
-                    time.sleep(_POLL_SECONDS)
-                    lines = _lines(reports)
-                    working, failed, late = mesh.any(
-                        not any("done" in line for line in lines),
-                        child.poll() is not None or any("error" in line for line in lines),
-                        time.monotonic() > deadline,
-                    )
-                    for result in mesh.peers.broadcast([line for line in lines[passed_on:] if "result" in line]):
-                        on_result(result["result"])
-                        passed_on += 1
-                if failed:
-                    time.sleep(2 * _POLL_SECONDS)  # a killed process's connections close before it is seen to end
-                own = _own_failure(mesh.rank, child.poll(), _lines(reports), _text(log)[-_LOG_CHARACTERS:])
+                all_done = _poll_children(child, report_file, mesh, deadline, on_result)
+                local_failure = _diagnose_child(
+                    rank=mesh.rank,
+                    exit_status=child.poll(),
+                    reports=_read_reports(report_file),
+                    log_tail=_read_text(log_file)[-_LOG_TAIL_CHARACTERS:],
+                )
             finally:
                 child.kill()
-    failures = [Failure(**each) for each in mesh.peers.broadcast(mesh.peers.gather(own and asdict(own))) if each]
-    if not working:
+
+    gathered = mesh.peers.broadcast(mesh.peers.gather(asdict(local_failure) if local_failure else None))
+    if all_done:
         return None
-    timed_out = Failure(TIMED_OUT, f"It took more than bench.timeout_minutes={timeout_minutes:g}.")
-    # A process that dies makes the others fail, and not the other way round.
-    return min(failures, key=lambda each: (OUT_OF_MEMORY, CRASHED, FAILED).index(each.kind), default=timed_out)
+    failures = [ChildFailure(**fields) for fields in gathered if fields]
+    if not failures:
+        return ChildFailure(TIMED_OUT, f"It took more than bench.timeout_minutes={timeout_minutes:g}.")
+    return min(failures, key=lambda failure: _KINDS_BY_BLAME.index(failure.kind))
 
 
-def _own_failure(rank: int, status: int | None, lines: list[Record], log: str) -> Failure | None:
-    if report := next((line for line in lines if "error" in line), None):
+def _poll_children(
+    child: subprocess.Popen[bytes],
+    report_file: IO[bytes],
+    mesh: Mesh,
+    deadline: float,
+    on_result: Callable[[JsonObject], None],
+) -> bool:
+    """Pass on results until all children are done, one fails, or time is up. Collective. Returns whether all are."""
+    results_passed_on = 0
+    while True:
+        time.sleep(_POLL_SECONDS)
+        reports = _read_reports(report_file)
+        is_done = any("done" in report for report in reports)
+        has_failed = child.poll() is not None or any("error" in report for report in reports)
+        any_working, any_failed, any_late = mesh.any(not is_done, has_failed, time.monotonic() > deadline)
+
+        new_results = [report["result"] for report in reports[results_passed_on:] if "result" in report]
+        for result in mesh.peers.broadcast(new_results):
+            on_result(result)
+            results_passed_on += 1
+
+        if any_failed:
+            # A killed process's connections close before it is seen to end.
+            time.sleep(2 * _POLL_SECONDS)
+        if any_failed or any_late or not any_working:
+            return not any_working
+
+
+def _diagnose_child(
+    rank: int,
+    exit_status: int | None,
+    reports: list[JsonObject],
+    log_tail: str,
+) -> ChildFailure | None:
+    """Return why one rank's child failed, or None if it is still running and has reported no error."""
+    for report in reports:
+        if "error" not in report:
+            continue
         message = f"Rank {rank}: {report['error'].splitlines()[0]}"
-        if _NO_MEMORY.search(report["error"] + report["details"]):
-            return Failure(OUT_OF_MEMORY, message)
-        return Failure(FAILED, message, report["details"])
-    if status is None:
+        if _OUT_OF_MEMORY_PATTERN.search(report["error"] + report["details"]):
+            return ChildFailure(OUT_OF_MEMORY, message)
+        return ChildFailure(FAILED, message, report["details"])
+
+    if exit_status is None:
         return None
-    if status == -signal.SIGKILL:
-        return Failure(
-            OUT_OF_MEMORY, f"Rank {rank} got SIGKILL, which the kernel sends when the host's memory is full."
-        )
-    ending = f"with status {status}" if status >= 0 else f"on signal {-status} ({signal.strsignal(-status)})"
-    return Failure(OUT_OF_MEMORY if _NO_MEMORY.search(log) else CRASHED, f"Rank {rank} ended {ending}.", log)
+    if exit_status == -signal.SIGKILL:
+        message = f"Rank {rank} got SIGKILL, which the kernel sends when the host's memory is full."
+        return ChildFailure(OUT_OF_MEMORY, message)
+
+    if exit_status >= 0:
+        message = f"Rank {rank} ended with status {exit_status}."
+    else:
+        message = f"Rank {rank} ended on signal {-exit_status} ({signal.strsignal(-exit_status)})."
+    kind = OUT_OF_MEMORY if _OUT_OF_MEMORY_PATTERN.search(log_tail) else CRASHED
+    return ChildFailure(kind, message, log_tail)
 
 
-def _text(file: IO[bytes]) -> str:
-    """Without moving the file's position, which the child shares."""
-    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")
+def _read_text(file: IO[bytes]) -> str:
+    """Read a whole file without moving its position, which the child shares."""
+    size = os.fstat(file.fileno()).st_size
+    return os.pread(file.fileno(), size, 0).decode(errors="replace")
 
 
-def _lines(reports: IO[bytes]) -> list[Record]:
-    *whole, _ = _text(reports).split("\n")
-    return [json.loads(line) for line in whole]
+def _read_reports(report_file: IO[bytes]) -> list[JsonObject]:
+    """Read the child's reports, except for a line that it is still writing."""
+    whole_lines = _read_text(report_file).split("\n")[:-1]
+    return [json.loads(line) for line in whole_lines]

@@ -1,13 +1,10 @@
-"""The speed of the links between pairs of ranks, and of the collectives that training runs over them.
+"""Measuring each rank's device and links with no model, and naming those that are slow.
 
-What each rank's device and links do, with no model. Every rank's child process runs this.
-
-Naming the ranks and links that are slow, beside their like or beside what the plan assumes.
+`take_survey` runs in every rank's child process. It times matmuls, a copy in memory, transfers between pairs of ranks,
+and the collectives that training runs. `find_slow_hardware` compares each figure with its like and with its rating.
 """
 
-import functools
 import itertools
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -20,151 +17,108 @@ from torch import Tensor
 
 from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.engine.machine import Machine
-from gptoss_train.planning.hardware import GIGABIT, Cluster
+from gptoss_train.planning.hardware import GIGABIT, Cluster, physical_memory_bytes
 
-WITHIN_NODE, BETWEEN_NODES = "pairs within a node", "pairs between nodes"
+# These kinds of link are printed, and are stored in the JSON file.
+WITHIN_NODE = "pairs within a node"
+BETWEEN_NODES = "pairs between nodes"
 NODE_REDUCTION = "all-reduce within a node"
 
-_GPU_BYTES, _CPU_BYTES = 2**28, 2**23  # enough to hide the latency
-_REPEATS = 4
+# Transfers of these sizes hide the latency.
+_GPU_TRANSFER_BYTES = 2**28
+_CPU_TRANSFER_BYTES = 2**23
+_TIMED_REPEATS = 4
+
+_MATMUL_WINDOWS = 3
+_MATMUL_WINDOW_SECONDS = 0.3
+_LONG_MATMUL_SECONDS = 0.005
+
+# A rank or a link is slow below these shares of what the others reach, or of its rating. Healthy links vary more than
+# healthy devices, and nothing reaches its rating.
+_SLOW_RANK_SHARE_OF_OTHERS = 0.8
+_SLOW_RANK_SHARE_OF_RATING = 0.4
+_SLOW_LINK_SHARE_OF_OTHERS = 0.6
+_SLOW_LINK_SHARE_OF_RATING = 0.25
+_SLOW_CPU_LINK_SHARE_OF_RATING = 0.1  # A CPU's rating is only a guess.
 
 Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Link:
-    kind: str  # links of one kind should be equally fast
+    """The measured speed of a pair of ranks, or of a collective in a group of ranks."""
+
+    kind: str  # Links of one kind should be equally fast.
     ranks: list[int]
-    rate: float  # bytes a second that each rank sends, by the slowest of them
-
-
-def measure_links(mesh: Mesh, nodes: list[list[int]], expert: int, sequence_degrees: list[int]) -> list[Link]:
-    """Rank 0 gets them all. `nodes` lists each node's ranks."""
-    if mesh.size == 1:
-        return []
-    elements = (_GPU_BYTES if mesh.device.type == "cuda" else _CPU_BYTES) // 4
-    sent, received = torch.zeros(2, elements, device=mesh.device)
-    own: list[tuple[str, list[int], float]] = []
-
-    for kind, pairs in pairs_to_measure(nodes).items():
-        for turn in schedule_in_rounds(pairs):
-            mesh.any(False)  # a turn starts together, so that links are as busy as in training
-            for pair in (pair for pair in turn if mesh.rank in pair):
-                swap = functools.partial(_swap, sent, received, sum(pair) - mesh.rank)
-                own.append((kind, list(pair), sent.nbytes / best_seconds(swap, mesh.device)))
-
-    for kind, groups in groups_to_measure(nodes, expert, sequence_degrees).items():
-        group = dist.new_subgroups_by_enumeration(groups)[0]
-        mesh.any(False)
-        for ranks in (ranks for ranks in groups if mesh.rank in ranks):
-            even = slice(elements - elements % len(ranks))
-            if kind.startswith("all-reduce"):  # which is two trips around a ring
-                trips, run = 2, functools.partial(dist.all_reduce, sent[even], group=group)
-            else:
-                trips, run = 1, functools.partial(dist.all_to_all_single, received[even], sent[even], group=group)
-            own.append((kind, ranks, trips * sent[even].nbytes * (1 - 1 / len(ranks)) / best_seconds(run, mesh.device)))
-
-    slowest: dict[tuple[str, tuple[int, ...]], float] = {}
-    for kind, ranks, rate in itertools.chain.from_iterable(mesh.peers.gather(own)):
-        slowest[kind, tuple(ranks)] = min(rate, slowest.get((kind, tuple(ranks)), rate))
-    return [Link(kind, list(ranks), rate) for (kind, ranks), rate in slowest.items()]
-
-
-def pairs_to_measure(nodes: list[list[int]]) -> dict[str, list[Pair]]:
-    """All pairs within a node. Between nodes, each rank meets its like on the node before and the node after."""
-    ring = list(itertools.pairwise(nodes)) + ([(nodes[0], nodes[-1])] if len(nodes) > 2 else [])
-    return {
-        WITHIN_NODE: [pair for node in nodes for pair in itertools.combinations(node, 2)],
-        BETWEEN_NODES: [pair for one, other in ring for pair in zip(one, other, strict=False)],
-    }
-
-
-def schedule_in_rounds(pairs: list[Pair]) -> list[list[Pair]]:
-    """No rank is in two pairs of one turn."""
-    turns: list[tuple[set[int], list[Pair]]] = []
-    for pair in pairs:
-        if not any(busy.isdisjoint(pair) for busy, _ in turns):
-            turns.append((set(), []))
-        busy, turn = next(each for each in turns if each[0].isdisjoint(pair))
-        busy.update(pair)
-        turn.append(pair)
-    return [turn for _, turn in turns]
-
-
-def groups_to_measure(nodes: list[list[int]], expert: int, sequence_degrees: list[int]) -> dict[str, list[list[int]]]:
-    """Each node, and the groups of the configured layout."""
-    ranks = list(range(sum(map(len, nodes))))
-    groups = {NODE_REDUCTION: [node for node in nodes if len(node) > 1]}
-    if len(nodes) > 1:
-        groups["all-reduce over all ranks"] = [ranks]
-    if 1 < expert < len(ranks):
-        groups["all-reduce among an expert's holders"] = [ranks[first::expert] for first in range(expert)]
-    for degree in sorted({expert, *sequence_degrees} - {1}):
-        groups[f"all-to-all in groups of {degree}"] = [ranks[first : first + degree] for first in ranks[::degree]]
-    return {kind: each for kind, each in groups.items() if each}
-
-
-def best_seconds(operation: Callable[[], object], device: torch.device) -> float:
-    """The first run connects, or loads a kernel. Whatever else disturbs a run only ever adds time."""
-    seconds = []
-    for _ in range(1 + _REPEATS):
-        began = time.perf_counter()
-        operation()
-        finish(device)
-        seconds.append(time.perf_counter() - began)
-    return min(seconds[1:])
-
-
-def finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def _swap(sent: Tensor, received: Tensor, other: int) -> None:
-    both = [dist.P2POp(dist.irecv, received, other), dist.P2POp(dist.isend, sent, other)]
-    for request in dist.batch_isend_irecv(both):
-        request.wait()
-
-
-_WINDOWS, _WINDOW_SECONDS = 3, 0.3
-_LONG_MATMUL_SECONDS = 0.005
+    rate: float  # bytes a second that each rank sends, as timed by the slowest of them
 
 
 @dataclass(frozen=True)
 class HardwareSurvey:
-    """Rates are for each second. Sizes are the smallest that any rank has."""
+    """What the job's ranks are and what they reach. The fields are the keys under `hardware` in the JSON file.
 
-    device: str  # as CUDA names it, or CPU
+    Attributes:
+        device: The device's name as CUDA gives it, or CPU.
+        warning: What `train` would warn of about the attention back end.
+        nodes: The ranks of each node.
+        hosts: The host name of each rank.
+        capacity_bytes: The memory of the smallest rank.
+        host_bytes: The memory of the smallest node.
+        peak_flops: The FLOP/s that MFU is counted against, as in training.
+        matmul_flops: The sustained FLOP/s of each rank.
+        memory_rate: The bytes a second that the slowest rank reads and writes.
+    """
+
+    device: str
     on_gpu: bool
     bf16: bool
     description: str
     warning: str | None
-    nodes: list[list[int]]  # each one's ranks
-    hosts: list[str]  # of each rank
-    capacity_bytes: int  # of a rank
-    host_bytes: int  # of a node
-    peak_flops: float  # what MFU is counted against, as in training
-    matmul_flops: list[float]  # of each rank
-    memory_rate: float  # of the slowest rank
+    nodes: list[list[int]]
+    hosts: list[str]
+    capacity_bytes: int
+    host_bytes: int
+    peak_flops: float
+    matmul_flops: list[float]
+    memory_rate: float
     links: list[Link]
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "HardwareSurvey":
-        return replace(HardwareSurvey(**record), links=[Link(**link) for link in record["links"]])
+        """Rebuild a survey from what `asdict` made of it."""
+        links = [Link(**link) for link in record["links"]]
+        return replace(HardwareSurvey(**record), links=links)
 
-    def rates(self, kind: str) -> list[float]:
+    @property
+    def link_kinds(self) -> list[str]:
+        """The kinds of link that were measured, in that order."""
+        return list(dict.fromkeys(link.kind for link in self.links))
+
+    def link_rates(self, kind: str) -> list[float]:
+        """Return the bytes a second of each link of one kind."""
         return [link.rate for link in self.links if link.kind == kind]
 
+    def describe_rank(self, rank: int) -> str:
+        """Name a rank with its host."""
+        return f"rank {rank} ({self.hosts[rank]})"
 
-def take_survey(machine: Machine, expert: int, sequence_degrees: list[int]) -> HardwareSurvey:
-    """Only rank 0's has the links."""
+
+def take_survey(machine: Machine, expert_degree: int, sequence_degrees: list[int]) -> HardwareSurvey:
+    """Measure the devices, and the links that a layout with these degrees uses. Collective.
+
+    Only rank 0's result has the links.
+    """
     mesh = machine.mesh
 
-    def from_each(value: Any) -> list[Any]:
+    def all_gather(value: Any) -> list[Any]:
         return mesh.peers.broadcast(mesh.peers.gather(value))
 
-    firsts = from_each(mesh.rank - mesh.rank_info.local_rank)
-    nodes = [[rank for rank, own in enumerate(firsts) if own == first] for first in sorted(set(firsts))]
+    # A node is known by its first rank.
+    ranks_by_node: dict[int, list[int]] = {}
+    for rank, first_rank in enumerate(all_gather(mesh.rank - mesh.rank_info.local_rank)):
+        ranks_by_node.setdefault(first_rank, []).append(rank)
+    nodes = [ranks_by_node[first_rank] for first_rank in sorted(ranks_by_node)]
+
     return HardwareSurvey(
         device=machine.name,
         on_gpu=machine.on_gpu,
@@ -173,109 +127,275 @@ def take_survey(machine: Machine, expert: int, sequence_degrees: list[int]) -> H
         warning=machine.attention.warning,
         nodes=nodes,
         hosts=mesh.hosts,
-        capacity_bytes=min(from_each(machine.capacity_bytes)),
-        host_bytes=min(from_each(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))),
-        matmul_flops=from_each(_matmul_flops(machine)),
-        peak_flops=max(from_each(machine.peak_flops())),
-        memory_rate=min(from_each(_memory_rate(machine))),
-        links=measure_links(mesh, nodes, expert, sequence_degrees),
+        capacity_bytes=min(all_gather(machine.capacity_bytes)),
+        host_bytes=min(all_gather(physical_memory_bytes())),
+        matmul_flops=all_gather(_measure_matmul_flops(machine)),
+        peak_flops=max(all_gather(machine.peak_flops())),
+        memory_rate=min(all_gather(_measure_memory_rate(machine))),
+        links=_measure_links(mesh, nodes, expert_degree, sequence_degrees),
     )
 
 
 def choose_matmul_size(device: torch.device, dtype: torch.dtype) -> int:
     """Return the side of square matrices that fill a GPU: 8,192, or less if a smaller matmul is already slow."""
     for size in (1024, 2048, 4096):
-        square = torch.ones(size, size, device=device, dtype=dtype)
-        if best_seconds(partial(torch.mm, square, square), device) > _LONG_MATMUL_SECONDS:
+        matrix = torch.ones(size, size, device=device, dtype=dtype)
+        if _time_fastest_run(partial(torch.mm, matrix, matrix), device) > _LONG_MATMUL_SECONDS:
             return size
     return 8192
 
 
-def _matmul_flops(machine: Machine) -> float:
-    """Sustained, on all ranks at once and on random values: a hot or power-limited GPU is fast in a burst of zeros."""
-    size, queued = (choose_matmul_size(machine.device, machine.dtype), 8) if machine.on_gpu else (512, 1)
-    left, right, product = torch.randn(3, size, size, device=machine.device, dtype=machine.dtype)
+def _measure_matmul_flops(machine: Machine) -> float:
+    """Measure the FLOP/s that this rank sustains. Collective.
+
+    All ranks work at once and on random values, since a hot or power-limited GPU is fast in a burst of zeros.
+    """
+    size = choose_matmul_size(machine.device, machine.dtype) if machine.on_gpu else 512
+    matmuls_per_sync = 8 if machine.on_gpu else 1
+    left, right, result = torch.randn(3, size, size, device=machine.device, dtype=machine.dtype)
+
     rates = []
-    for _ in range(1 + _WINDOWS):
-        machine.mesh.any(False)
-        began, products = time.perf_counter(), 0
-        while (seconds := time.perf_counter() - began) < _WINDOW_SECONDS:
-            for _ in range(queued):
-                torch.mm(left, right, out=product)
-            finish(machine.device)
-            products += queued
-        rates.append(2 * size**3 * products / seconds)
+    for _ in range(1 + _MATMUL_WINDOWS):
+        _barrier(machine.mesh)
+        start = time.perf_counter()
+        seconds = 0.0
+        matmuls = 0
+        while seconds < _MATMUL_WINDOW_SECONDS:
+            for _ in range(matmuls_per_sync):
+                torch.mm(left, right, out=result)
+            _synchronize(machine.device)
+            matmuls += matmuls_per_sync
+            seconds = time.perf_counter() - start
+        rates.append(2 * size**3 * matmuls / seconds)
+    # The first window is a warmup.
     return max(rates[1:])
 
 
-def _memory_rate(machine: Machine) -> float:
-    """Bytes read and written by a copy that is too large for the caches."""
-    source, target = torch.ones(2, 2**28 if machine.on_gpu else 2**24, device=machine.device)
-    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source), machine.device)
+def _measure_memory_rate(machine: Machine) -> float:
+    """Measure the bytes a second that are read and written by a copy that is too large for the caches."""
+    elements = 2**28 if machine.on_gpu else 2**24
+    source, target = torch.ones(2, elements, device=machine.device)
+    return 2 * source.nbytes / _time_fastest_run(lambda: target.copy_(source), machine.device)
 
 
-# Slow is below these shares. Healthy links vary more than healthy devices, and nothing reaches its rating.
-_RANK_OF_OTHERS, _RANK_OF_RATING = 0.8, 0.4
-_LINK_OF_OTHERS, _LINK_OF_RATING = 0.6, 0.25
-_CPU_LINK_OF_RATING = 0.1  # a CPU's is only a guess
+def _measure_links(mesh: Mesh, nodes: list[list[int]], expert_degree: int, sequence_degrees: list[int]) -> list[Link]:
+    """Measure all pairs and groups of ranks. Collective. Only rank 0 gets the links."""
+    if mesh.size == 1:
+        return []
+    num_bytes = _GPU_TRANSFER_BYTES if mesh.device.type == "cuda" else _CPU_TRANSFER_BYTES
+    outgoing, incoming = torch.zeros(2, num_bytes // torch.float32.itemsize, device=mesh.device)
+
+    local_links = _measure_pairs(mesh, pairs_to_measure(nodes), outgoing, incoming)
+    groups = groups_to_measure(nodes, expert_degree, sequence_degrees)
+    local_links += _measure_groups(mesh, groups, outgoing, incoming)
+
+    # Every rank of a link has timed it, and the slowest figure counts.
+    slowest: dict[tuple[str, tuple[int, ...]], float] = {}
+    for links_of_rank in mesh.peers.gather([(link.kind, link.ranks, link.rate) for link in local_links]):
+        for kind, ranks, rate in links_of_rank:
+            key = (kind, tuple(ranks))
+            slowest[key] = min(rate, slowest.get(key, rate))
+    return [Link(kind, list(ranks), rate) for (kind, ranks), rate in slowest.items()]
+
+
+def _measure_pairs(mesh: Mesh, pairs_by_kind: dict[str, list[Pair]], outgoing: Tensor, incoming: Tensor) -> list[Link]:
+    """Time a transfer in both directions within each pair. Collective. Returns the links that this rank is in."""
+    links = []
+    for kind, pairs in pairs_by_kind.items():
+        for round_pairs in schedule_in_rounds(pairs):
+            # The pairs of a round start together, so that the links are as busy as in training.
+            _barrier(mesh)
+            for pair in round_pairs:
+                if mesh.rank not in pair:
+                    continue
+                peer = pair[1] if mesh.rank == pair[0] else pair[0]
+                seconds = _time_fastest_run(partial(_send_and_receive, outgoing, incoming, peer), mesh.device)
+                links.append(Link(kind, list(pair), outgoing.nbytes / seconds))
+    return links
+
+
+def _measure_groups(
+    mesh: Mesh,
+    groups_by_kind: dict[str, list[list[int]]],
+    outgoing: Tensor,
+    incoming: Tensor,
+) -> list[Link]:
+    """Time each kind's collective in all its groups at once. Collective. Returns the links that this rank is in."""
+    links = []
+    for kind, groups in groups_by_kind.items():
+        process_group, _ = dist.new_subgroups_by_enumeration(groups)
+        _barrier(mesh)
+        for ranks in groups:
+            if mesh.rank not in ranks:
+                continue
+            elements = len(outgoing) - len(outgoing) % len(ranks)
+            tensor = outgoing[:elements]
+            sent_bytes = tensor.nbytes * (1 - 1 / len(ranks))
+            if kind.startswith("all-reduce"):
+                sent_bytes *= 2  # It is a reduce-scatter and an all-gather.
+                collective = partial(dist.all_reduce, tensor, group=process_group)
+            else:
+                collective = partial(dist.all_to_all_single, incoming[:elements], tensor, group=process_group)
+            links.append(Link(kind, ranks, sent_bytes / _time_fastest_run(collective, mesh.device)))
+    return links
+
+
+def pairs_to_measure(nodes: list[list[int]]) -> dict[str, list[Pair]]:
+    """List the pairs of ranks to measure, by kind. `nodes` has the ranks of each node.
+
+    Within a node these are all pairs. Between nodes, each rank is paired with the one in the same place on the node
+    before and on the node after.
+    """
+    within_node: list[Pair] = []
+    for node in nodes:
+        within_node += itertools.combinations(node, 2)
+
+    neighbouring_nodes = list(itertools.pairwise(nodes))
+    if len(nodes) > 2:
+        neighbouring_nodes.append((nodes[0], nodes[-1]))
+    between_nodes: list[Pair] = []
+    for node, neighbour in neighbouring_nodes:
+        between_nodes += zip(node, neighbour, strict=False)
+
+    return {WITHIN_NODE: within_node, BETWEEN_NODES: between_nodes}
+
+
+def schedule_in_rounds(pairs: list[Pair]) -> list[list[Pair]]:
+    """Divide the pairs into rounds in which no rank has two pairs. Each pair takes the first round that it can."""
+    rounds: list[list[Pair]] = []
+    busy_ranks_by_round: list[set[int]] = []
+    for pair in pairs:
+        for round_pairs, busy_ranks in zip(rounds, busy_ranks_by_round, strict=True):
+            if busy_ranks.isdisjoint(pair):
+                round_pairs.append(pair)
+                busy_ranks.update(pair)
+                break
+        else:
+            rounds.append([pair])
+            busy_ranks_by_round.append(set(pair))
+    return rounds
+
+
+def groups_to_measure(
+    nodes: list[list[int]],
+    expert_degree: int,
+    sequence_degrees: list[int],
+) -> dict[str, list[list[int]]]:
+    """List the groups of ranks to measure, by kind: each node, all ranks, and the groups of the configured layout."""
+    world_size = sum(len(node) for node in nodes)
+    ranks = list(range(world_size))
+
+    groups_by_kind = {}
+    nodes_with_peers = [node for node in nodes if len(node) > 1]
+    if nodes_with_peers:
+        groups_by_kind[NODE_REDUCTION] = nodes_with_peers
+    if len(nodes) > 1:
+        groups_by_kind["all-reduce over all ranks"] = [ranks]
+    if 1 < expert_degree < world_size:
+        replica_groups = [ranks[first::expert_degree] for first in range(expert_degree)]
+        groups_by_kind["all-reduce among an expert's holders"] = replica_groups
+    for degree in sorted({expert_degree, *sequence_degrees} - {1}):
+        consecutive_groups = [ranks[first : first + degree] for first in range(0, world_size, degree)]
+        groups_by_kind[f"all-to-all in groups of {degree}"] = consecutive_groups
+    return groups_by_kind
+
+
+def _time_fastest_run(operation: Callable[[], object], device: torch.device) -> float:
+    """Return the seconds of the fastest of a few runs, since whatever disturbs a run only ever adds time."""
+    seconds = []
+    for _ in range(1 + _TIMED_REPEATS):
+        start = time.perf_counter()
+        operation()
+        _synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    # The first run connects, or loads a kernel.
+    return min(seconds[1:])
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _barrier(mesh: Mesh) -> None:
+    mesh.any(False)
+
+
+def _send_and_receive(outgoing: Tensor, incoming: Tensor, peer: int) -> None:
+    operations = [dist.P2POp(dist.irecv, incoming, peer), dist.P2POp(dist.isend, outgoing, peer)]
+    for request in dist.batch_isend_irecv(operations):
+        request.wait()
 
 
 def find_slow_hardware(survey: HardwareSurvey, cluster: Cluster) -> list[str]:
-    """A sentence for each."""
-    found = list(_slow_ranks(survey, cluster))
+    """Return a sentence for each rank or link that is slow beside the others, or beside its rating in `cluster`."""
+    sentences = list(_describe_slow_ranks(survey, cluster))
+    # Only pairs have a rating.
     ratings = {WITHIN_NODE: cluster.device.link_rate, BETWEEN_NODES: cluster.network_rate}
-    for kind in dict.fromkeys(link.kind for link in survey.links):
-        found += _slow_links(survey, kind, ratings.get(kind))
-    return found
+    for kind in survey.link_kinds:
+        sentences += _describe_slow_links(survey, kind, ratings.get(kind))
+    return sentences
 
 
-def tflops(rate: float) -> str:
-    return f"{rate / 1e12:,.0f}" if rate >= 1e14 else f"{rate / 1e12:.3g}"
+def format_tflops(flops: float) -> str:
+    """Format FLOP/s as a number of TFLOP/s."""
+    return f"{flops / 1e12:,.0f}" if flops >= 1e14 else f"{flops / 1e12:.3g}"
 
 
-def gigabits(rate: float) -> str:
+def format_gigabits(rate: float) -> str:
+    """Format bytes a second as a number of Gbit/s."""
     return f"{rate / GIGABIT:,.0f}" if rate >= 100 * GIGABIT else f"{rate / GIGABIT:.3g}"
 
 
-def _healthy(rates: list[float]) -> float:
-    """The upper quartile: a median would be a slow one's rate when one of two nodes is slow."""
+def _healthy_rate(rates: list[float]) -> float:
+    """Return the upper quartile. The median would be a slow rate when one of two nodes is slow."""
     return sorted(rates)[len(rates) * 3 // 4]
 
 
-def _slow_ranks(survey: HardwareSurvey, cluster: Cluster) -> Iterator[str]:
-    healthy, rated = _healthy(survey.matmul_flops), cluster.device.flops
-    for rank, rate in enumerate(survey.matmul_flops):
-        lead = f"Rank {rank} ({survey.hosts[rank]}) is slow: its matmuls reach {tflops(rate)} TFLOP/s"
-        if rate < _RANK_OF_OTHERS * healthy:
-            yield f"{lead}, and others' {tflops(healthy)}."
-        elif survey.on_gpu and survey.bf16 and rate < _RANK_OF_RATING * rated:
-            yield f"{lead}, of a rated {tflops(rated)}."
+def _describe_slow_ranks(survey: HardwareSurvey, cluster: Cluster) -> Iterator[str]:
+    """Yield a sentence for each rank whose matmuls are slow."""
+    healthy = _healthy_rate(survey.matmul_flops)
+    rating = cluster.device.flops
+    rating_applies = survey.on_gpu and survey.bf16
+    for rank, flops in enumerate(survey.matmul_flops):
+        finding = f"Rank {rank} ({survey.hosts[rank]}) is slow: its matmuls reach {format_tflops(flops)} TFLOP/s"
+        if flops < _SLOW_RANK_SHARE_OF_OTHERS * healthy:
+            yield f"{finding}, and others' {format_tflops(healthy)}."
+        elif rating_applies and flops < _SLOW_RANK_SHARE_OF_RATING * rating:
+            yield f"{finding}, of a rated {format_tflops(rating)}."
 
 
-def _slow_links(survey: HardwareSurvey, kind: str, rated: float | None) -> Iterator[str]:
-    """Only pairs have a rating."""
-    links, hosts = [link for link in survey.links if link.kind == kind], survey.hosts
-    healthy = _healthy(survey.rates(kind))
-    slow = [link for link in links if link.rate < _LINK_OF_OTHERS * healthy]
-    beside = f"where others reach {gigabits(healthy)}"
-    if rated and healthy < rated * (_LINK_OF_RATING if survey.on_gpu else _CPU_LINK_OF_RATING):
-        assumed = f"where the plan assumes a rating of {gigabits(rated)}"
+def _describe_slow_links(survey: HardwareSurvey, kind: str, rating: float | None) -> Iterator[str]:
+    """Yield sentences on the slow links of one kind. `rating` is in bytes a second, and None for a collective."""
+    links = [link for link in survey.links if link.kind == kind]
+    healthy = _healthy_rate(survey.link_rates(kind))
+    slow_links = [link for link in links if link.rate < _SLOW_LINK_SHARE_OF_OTHERS * healthy]
+    comparison = f"where others reach {format_gigabits(healthy)}"
+
+    share_of_rating = _SLOW_LINK_SHARE_OF_RATING if survey.on_gpu else _SLOW_CPU_LINK_SHARE_OF_RATING
+    if rating and healthy < rating * share_of_rating:
+        comparison_with_rating = f"where the plan assumes a rating of {format_gigabits(rating)}"
         if len(links) == 1:
-            slow, beside = links, assumed
+            slow_links = links
+            comparison = comparison_with_rating
         else:
-            yield f"The links of the {kind} are slow: {gigabits(healthy)} Gbit/s, {assumed}."
+            yield f"The links of the {kind} are slow: {format_gigabits(healthy)} Gbit/s, {comparison_with_rating}."
 
-    # A bad port or slot shows in every link of its rank, which is the thing to name.
-    blamed = set()
-    for rank in sorted({rank for link in slow for rank in link.ranks}):
-        own = [link for link in links if rank in link.ranks]
-        if len(own) > 1 and all(link in slow for link in own):
-            blamed.add(rank)
-            fastest = gigabits(max(link.rate for link in own))
-            yield f"Every link of rank {rank} ({hosts[rank]}) is slow, in {kind}: at most {fastest} Gbit/s, {beside}."
-    for link in (link for link in slow if blamed.isdisjoint(link.ranks)):
-        if rated:
-            subject = "The link between " + " and ".join(f"rank {rank} ({hosts[rank]})" for rank in link.ranks)
+    # A bad port or slot shows in every link of its rank, which is then the thing to name.
+    blamed_ranks = set()
+    for rank in sorted({rank for link in slow_links for rank in link.ranks}):
+        links_of_rank = [link for link in links if rank in link.ranks]
+        if len(links_of_rank) > 1 and all(link in slow_links for link in links_of_rank):
+            blamed_ranks.add(rank)
+            fastest = format_gigabits(max(link.rate for link in links_of_rank))
+            subject = f"Every link of {survey.describe_rank(rank)}"
+            yield f"{subject} is slow, in {kind}: at most {fastest} Gbit/s, {comparison}."
+
+    for link in slow_links:
+        if blamed_ranks.intersection(link.ranks):
+            continue
+        if rating:
+            subject = "The link between " + " and ".join(map(survey.describe_rank, link.ranks))
         else:
             subject = f"For ranks {', '.join(map(str, link.ranks))}, the {kind}"
-        yield f"{subject} is slow: {gigabits(link.rate)} Gbit/s, {beside}."
+        yield f"{subject} is slow: {format_gigabits(link.rate)} Gbit/s, {comparison}."

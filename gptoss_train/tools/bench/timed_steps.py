@@ -1,12 +1,14 @@
-"""Tokens and weights that cost nothing to make.
+"""Timing real training steps of each stage, on random tokens and random weights. Every rank's child process runs this.
 
-Timing real steps of each stage. Every rank's child process runs this.
+A whole step of a large batch can take minutes. If a step has more than `bench.micro_batches` micro-batches, steps of
+one micro-batch and of that many are timed instead, and the whole step's time is extrapolated from the two.
 """
 
 import contextlib
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,148 +24,213 @@ from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import Machine
 from gptoss_train.engine.step import StepResult, TrainStep
 from gptoss_train.errors import UserError
+from gptoss_train.loading.resolve import build_spec
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.job_spec import StagePlan
-from gptoss_train.planning.search import training_plan
+from gptoss_train.planning.search import plan_training
 
-_SAMPLE = 2**18
-
-
-def random_batches(model: ModelConfig, work: StagePlan, machine: Machine, count: int | None = None) -> list[MicroBatch]:
-    """This rank's part of a whole step, or of `count` full micro-batches. Each row is one document."""
-    stage, split = work.stage, work.split
-
-    def row(number: int) -> PackedSequence:
-        tokens = np.random.default_rng(number).integers(0, model.vocab_size, stage.seq_len)
-        return PackedSequence(tokens, np.roll(tokens, -1), (stage.seq_len,))
-
-    rows = stage.global_batch_size if count is None else count * split.micro_batch_size * split.groups
-    return make_micro_batches(row, rows, stage.seq_len, split.micro_batch_size, stage.sequence_parallel, machine.mesh)
-
-
-def read_random_on_device(weights: RandomWeights, generator: torch.Generator) -> Callable[[str, int, int], Tensor]:
-    """Like `weights.read`, but a large range only shares its distribution, and is drawn on the generator's device.
-
-    One core of the host would take minutes over a large model's share.
-    """
-
-    def read(name: str, start: int, stop: int) -> Tensor:
-        sample = weights.read(name, start, min(stop, start + _SAMPLE))
-        if stop - start <= _SAMPLE:
-            return sample
-        values = torch.empty(stop - start, device=generator.device)
-        return values.normal_(float(sample.mean()), float(sample.std()), generator=generator)
-
-    return read
-
-
-_WARM_UP_PASSES = 3  # the first compiles, and ZeRO-3 prefetches only from the third
+_WARMUP_MICRO_BATCHES = 3  # The first compiles, and ZeRO-3 prefetches only from the third.
+_WEIGHT_SAMPLE_SIZE = 2**18
 
 
 @dataclass(frozen=True)
 class StageTiming:
-    """Of one stage."""
+    """What was measured of one stage. The fields are keys of the JSON file.
 
-    step_seconds: float  # of a whole step
-    micro_batches: int  # in a whole step
+    Attributes:
+        step_seconds: The time of a whole step, measured or extrapolated.
+        micro_batches: The number of micro-batches in a whole step.
+        micro_batch_tokens: The tokens that one rank has in a micro-batch.
+        timed_micro_batches: The number of micro-batches in the timed steps.
+        timed_seconds: The time of each step with that many.
+        single_seconds: The time of each step with one micro-batch. It is empty unless `step_seconds` is extrapolated.
+        peak_memory_gib: The peak memory of the fullest rank.
+        busiest_expert: The tokens of the busiest expert over the mean.
+        busiest_rank: The tokens of the busiest rank of an expert-parallel group over the mean.
+    """
+
+    step_seconds: float
+    micro_batches: int
     micro_batch_tokens: int
-    timed_micro_batches: int  # fewer than `micro_batches` if `step_seconds` is scaled
-    timed_seconds: list[float]  # of each step with that many
-    single_seconds: list[float]  # of each step with one micro-batch; empty unless scaled
+    timed_micro_batches: int
+    timed_seconds: list[float]
+    single_seconds: list[float]
     peak_memory_gib: float
     busiest_expert: float
     busiest_rank: float
 
 
-def time_stages(
-    config: BenchConfig, model: ModelConfig, start: RopeScaling | None, machine: Machine
-) -> Iterator[StageTiming]:
-    stages, mesh = config.timed_stages(start), machine.mesh
-    # `train` sizes its micro-batches by the real device, whatever `cluster` says.
-    plan = training_plan(config, model, stages, mesh.size, machine.capacity_bytes, machine.on_gpu)
-    machine.verify_attention(model)
-    learner = TrainStep(model, config, machine)
-    generator = torch.Generator(machine.device).manual_seed(config.seed + mesh.rank)
-    learner.engine.load(read_random_on_device(RandomWeights(model, stages[0].rope, config.seed), generator))
-    for work in plan.stage_plans:
-        _forget_peak(machine)
-        learner.quantize(work.stage.quantize)
-        yield _time_stage(learner, work, machine, config.bench)
+class OnDeviceRandomWeights:
+    """Weights with the mean and the spread of a real initialization, whose large ranges are drawn on the device.
+
+    One core of the host would take minutes to draw a large model's shard.
+    """
+
+    def __init__(self, weights: RandomWeights, generator: torch.Generator) -> None:
+        self.config = weights.config
+        self.rope = weights.rope
+        self._weights = weights
+        self._generator = generator
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        """Return values for a range of a flattened parameter, as [stop - start] in fp32."""
+        sample = self._weights.read(name, start, min(stop, start + _WEIGHT_SAMPLE_SIZE))
+        if stop - start <= _WEIGHT_SAMPLE_SIZE:
+            return sample
+        values = torch.empty(stop - start, device=self._generator.device)
+        return values.normal_(float(sample.mean()), float(sample.std()), generator=self._generator)
 
 
-def _time_stage(learner: TrainStep, work: StagePlan, machine: Machine, settings: TrialConfig) -> StageTiming:
-    split, model = work.split, learner.model.config
-    scaled = split.micro_batches > settings.micro_batches
-    batches = random_batches(model, work, machine, settings.micro_batches if scaled else None)
-    shortest = batches[:1] if scaled else batches
-    for _ in range(0, _WARM_UP_PASSES - 1, len(shortest)):
-        _step(learner, shortest, work)
-    if scaled:  # gradients are first added to in a step of two, which needs other buffers
-        _step(learner, batches[:2], work)
-    else:
-        _step(learner, batches, work)
+def random_batches(
+    model: ModelConfig,
+    stage_plan: StagePlan,
+    machine: Machine,
+    count: int | None = None,
+) -> list[MicroBatch]:
+    """Return this rank's micro-batches of a whole step, or `count` full ones. Each sequence is one random document."""
+    stage = stage_plan.stage
+    split = stage_plan.split
 
-    timed: list[float] = []
-    single: list[float] = []
-    # Clocks differ, and every rank must take the same number of steps.
-    while machine.mesh.any(len(timed) < settings.steps or sum(timed + single) < settings.seconds)[0]:
-        if scaled:
-            single.append(_step(learner, shortest, work)[0])
-        seconds, result = _step(learner, batches, work)
-        timed.append(seconds)
-    seconds = statistics.median(timed)
-    if scaled:
-        seconds = extrapolate_step_seconds(
-            statistics.median(single), seconds, len(batches), split.sequences_per_group / split.micro_batch_size
-        )
-    return StageTiming(
-        step_seconds=seconds,
-        micro_batches=split.micro_batches,
-        micro_batch_tokens=work.micro_batch_tokens,
-        timed_micro_batches=len(batches),
-        timed_seconds=timed,
-        single_seconds=single,
-        peak_memory_gib=result.metrics["peak_memory_gib"],
-        busiest_expert=load_imbalance(result.tables["expert_load"], model.num_local_experts),
-        busiest_rank=load_imbalance(result.tables["expert_load"], machine.config.parallel.expert),
+    def make_sequence(index: int) -> PackedSequence:
+        tokens = np.random.default_rng(index).integers(0, model.vocab_size, stage.seq_len)
+        return PackedSequence(tokens, np.roll(tokens, -1), (stage.seq_len,))
+
+    num_sequences = stage.global_batch_size if count is None else count * split.micro_batch_size * split.groups
+    return make_micro_batches(
+        make_sequence,
+        num_sequences,
+        stage.seq_len,
+        split.micro_batch_size,
+        stage.sequence_parallel,
+        machine.mesh,
     )
 
 
-def _step(learner: TrainStep, batches: list[MicroBatch], work: StagePlan) -> tuple[float, StepResult]:
-    """A step ends by reading a sum over all ranks, so the host's clock covers every device's work."""
-    began = time.perf_counter()
-    # A rate of 0 costs the same as any other, and keeps the routers from learning the one batch that they see.
-    result = learner.step(batches, PassLayout.of(work), work.stage.rope, 0.0)
+def time_stages(
+    config: BenchConfig,
+    model: ModelConfig,
+    start_rope: RopeScaling | None,
+    machine: Machine,
+) -> Iterator[StageTiming]:
+    """Build the engine as `train` would, and yield the timing of each stage in turn. Collective."""
+    mesh = machine.mesh
+    stages = config.timed_stages(start_rope)
+    generator = torch.Generator(machine.device).manual_seed(config.seed + mesh.rank)
+    weights = OnDeviceRandomWeights(RandomWeights(model, stages[0].rope, config.seed), generator)
+    spec = build_spec(weights, config)
+
+    # `train` sizes its micro-batches by the real device, whatever `cluster` says.
+    plan = plan_training(config, spec, stages, mesh.size, machine.capacity_bytes, machine.on_gpu)
+    machine.verify_attention(model)
+    train_step = TrainStep(spec, config, machine)
+    for stage_plan in plan.stage_plans:
+        _reset_peak_memory(machine)
+        yield _time_stage(train_step, spec.for_stage(stage_plan.stage), stage_plan, machine, config.bench)
+
+
+def _time_stage(
+    train_step: TrainStep,
+    stage_spec: ModelSpec,
+    stage_plan: StagePlan,
+    machine: Machine,
+    settings: TrialConfig,
+) -> StageTiming:
+    """Warm up, and time steps of one stage until there are `bench.steps` of them and `bench.seconds` have passed."""
+    split = stage_plan.split
+    layout = PassLayout.of(stage_plan)
+    extrapolates = split.micro_batches > settings.micro_batches
+    batches = random_batches(stage_spec.config, stage_plan, machine, settings.micro_batches if extrapolates else None)
+
+    def time_step(micro_batches: list[MicroBatch]) -> tuple[float, StepResult]:
+        # A step ends by reading a sum over all ranks, so the host's clock covers every device's work.
+        start = time.perf_counter()
+        # A learning rate of 0 costs the same as any other, and keeps the routers from learning their one batch.
+        result = train_step.run(micro_batches, layout, stage_spec, 0.0)
+        _check_applied(result)
+        return time.perf_counter() - start, result
+
+    shortest_step = batches[:1] if extrapolates else batches
+    for _ in range(math.ceil((_WARMUP_MICRO_BATCHES - 1) / len(shortest_step))):
+        time_step(shortest_step)
+    # Gradients are first accumulated in a step of two micro-batches, which needs other buffers.
+    time_step(batches[:2] if extrapolates else batches)
+
+    timed_seconds: list[float] = []
+    single_seconds: list[float] = []
+
+    def needs_more_steps() -> bool:
+        on_this_rank = len(timed_seconds) < settings.steps or sum(timed_seconds + single_seconds) < settings.seconds
+        # Clocks differ, and every rank must take the same number of steps.
+        return machine.mesh.any(on_this_rank)[0]
+
+    while needs_more_steps():
+        if extrapolates:
+            seconds, _ = time_step(shortest_step)
+            single_seconds.append(seconds)
+        seconds, result = time_step(batches)
+        timed_seconds.append(seconds)
+
+    step_seconds = statistics.median(timed_seconds)
+    if extrapolates:
+        step_seconds = extrapolate_step_seconds(
+            single=statistics.median(single_seconds),
+            several=step_seconds,
+            count=len(batches),
+            wanted=split.sequences_per_group / split.micro_batch_size,
+        )
+    expert_load = result.tables["expert_load"]
+    return StageTiming(
+        step_seconds=step_seconds,
+        micro_batches=split.micro_batches,
+        micro_batch_tokens=stage_plan.micro_batch_tokens,
+        timed_micro_batches=len(batches),
+        timed_seconds=timed_seconds,
+        single_seconds=single_seconds,
+        peak_memory_gib=result.metrics["peak_memory_gib"],
+        busiest_expert=load_imbalance(expert_load, stage_spec.config.num_local_experts),
+        busiest_rank=load_imbalance(expert_load, machine.config.parallel.expert),
+    )
+
+
+def _check_applied(result: StepResult) -> None:
+    """Refuse the timing of a step that skipped the optimizer."""
     if not result.applied:
         raise UserError(
             f"A step was skipped, with a loss of {result.metrics['loss']:g} and a gradient norm of {result.grad_norm}."
         )
-    return time.perf_counter() - began, result
 
 
 def extrapolate_step_seconds(single: float, several: float, count: int, wanted: float) -> float:
-    """The seconds of a step of `wanted` micro-batches, from those of a step of one and a step of `count`.
+    """Return the seconds of a step of `wanted` micro-batches, from those of a step of one and of a step of `count`.
 
     The optimizer, and at ZeRO stage 1 the reduction, are paid once in a step, so the time is not in proportion.
     """
-    each = (several - single) / (count - 1)
-    if not 0 < each < several / count:  # noise: neither a micro-batch nor the optimizer takes negative time
-        each = several / count
-    return several + (wanted - count) * each
+    seconds_per_micro_batch = (several - single) / (count - 1)
+    if not 0 < seconds_per_micro_batch < several / count:
+        # That is noise, since neither a micro-batch nor the optimizer takes negative time.
+        seconds_per_micro_batch = several / count
+    return several + (wanted - count) * seconds_per_micro_batch
 
 
-def load_imbalance(expert_load: Tensor, holders: int) -> float:
-    """The largest load over the mean, averaged over layers, when `holders` share out the experts in order.
+def load_imbalance(expert_load: Tensor, groups: int) -> float:
+    """Return the largest load over the mean among equal groups of consecutive experts, averaged over the layers.
 
-    expert_load: [layers, experts], with rows that sum to 1.
+    Args:
+        expert_load: [layers, experts], each expert's share of its layer's tokens.
+        groups: The number of groups. It is the expert degree for ranks, and the number of experts for single experts.
     """
-    return max(1.0, holders * float(expert_load.unflatten(1, (holders, -1)).sum(2).amax(1).mean()))
+    load_by_group = expert_load.unflatten(1, (groups, -1)).sum(2)
+    return max(1.0, groups * float(load_by_group.amax(1).mean()))
 
 
-def _forget_peak(machine: Machine) -> None:
+def _reset_peak_memory(machine: Machine) -> None:
+    """Make the peak that a step reports start again from the memory that is in use."""
     if machine.on_gpu:
-        torch.cuda.empty_cache()  # as `train` does between stages
+        # `train` does the same between stages.
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(machine.device)
     else:
-        with contextlib.suppress(OSError):  # Linux only
+        # This resets the peak resident set size, and works only on Linux.
+        with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")

@@ -1,107 +1,147 @@
-"""Which layouts to try.
+"""The layouts that `gptoss bench` tries, their measurements beside their plans, and the JSON that `out=` gets.
 
-A layout's measurements beside its plan, and the record that `out=` holds.
+A *candidate* is a layout to try, and a *trial* is a candidate with what was measured of it. A trial can *calibrate* the
+planner: it finds the `cluster.*` settings with which `gptoss plan` gives the measured time.
 """
 
 import bisect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from gptoss_train.config.commands import BenchConfig
+from gptoss_train.config.commands import BenchConfig, ClusterConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.parallelism import check_layout
 from gptoss_train.config.stages import Stage
 from gptoss_train.errors import AllRanksError, UserError
+from gptoss_train.formatting import GIB
 from gptoss_train.model.counts import ModelCounts
-from gptoss_train.planning.hardware import GIB, Cluster
+from gptoss_train.planning.hardware import CPU, GIGABIT, Cluster, identify_gpu
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
-from gptoss_train.planning.peak_memory import COMFORTABLE, estimate_memory
-from gptoss_train.planning.search import RunPlan, rank_plans
+from gptoss_train.planning.peak_memory import estimate_memory
+from gptoss_train.planning.search import SAFE_FILL, RunPlan, rank_plans
 from gptoss_train.planning.step_time import estimate_step_time
-from gptoss_train.tools.bench.calibration import Values, agreeing, as_overrides, measure_cluster
-from gptoss_train.tools.bench.child_process import Failure
-from gptoss_train.tools.bench.hardware_survey import HardwareSurvey
+from gptoss_train.tools.bench.child_process import ChildFailure
+from gptoss_train.tools.bench.hardware_survey import BETWEEN_NODES, NODE_REDUCTION, HardwareSurvey
 from gptoss_train.tools.bench.timed_steps import StageTiming
 
-Compose = Callable[[list[str]], BenchConfig]  # the user's command, with these overrides at its end
+ComposeFn = Callable[[list[str]], BenchConfig]  # gives the settings of the user's command with more overrides
+ClusterValues = dict[str, Any]  # settings under `cluster`, by key
+
+# Calibration searches this range of factors on the hardware's speed.
+_MIN_SPEED_FACTOR = 1e-6
+_MAX_SPEED_FACTOR = 1e3
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A layout to try."""
+
     name: str
-    overrides: list[str]
-    config: BenchConfig  # with them applied
+    overrides: list[str]  # They turn the user's command into this layout.
+    config: BenchConfig  # with the overrides applied
     model: ModelConfig
-    start: RopeScaling | None
+    start_rope: RopeScaling | None  # of the starting weights
     plan: RunPlan
 
 
-def layout_fault(config: BenchConfig, model: ModelConfig, start: RopeScaling | None, ranks: int) -> str | None:
-    """Why `train` would refuse the configured layout."""
+def find_layout_error(
+    config: BenchConfig,
+    model: ModelConfig,
+    start_rope: RopeScaling | None,
+    ranks: int,
+) -> str | None:
+    """Return the message with which `train` would refuse the configured layout, or None if it would not."""
     try:
-        check_layout(model, config.timed_stages(start), config.parallel.expert, config.parallel.sequence, ranks)
+        check_layout(model, config.timed_stages(start_rope), config.parallel.expert, config.parallel.sequence, ranks)
     except UserError as error:
         return str(error)
     return None
 
 
-def plan_of(config: BenchConfig, model: ModelConfig, start: RopeScaling | None, cluster: Cluster) -> RunPlan:
-    """As `gptoss plan` gives it."""
-    return RunPlan.for_stages(_job(config, model, cluster), config.timed_stages(start), cluster)
-
-
 def list_candidates(
-    config: BenchConfig, model: ModelConfig, start: RopeScaling | None, cluster: Cluster, compose: Compose
+    config: BenchConfig,
+    model: ModelConfig,
+    start_rope: RopeScaling | None,
+    cluster: Cluster,
+    compose: ComposeFn,
 ) -> list[Candidate]:
-    """The configured layout if it can run, and then the planner's that differ from it."""
-    found, wanted, stages = [], config.bench.layouts, config.timed_stages(start)
-    if layout_fault(config, model, start, cluster.ranks) is None:
-        found.append(Candidate("configured", [], config, model, start, plan_of(config, model, start, cluster)))
-    cut: list[str] = []
-    if config.bench.fit and not (found and found[0].plan.fits_all()):
-        model, cut = _slice_that_fits(config, model, start, cluster)
-        found, wanted = [], max(wanted, 1)
-    job = _job(config, model, cluster)
-    for place, proposal in enumerate(rank_plans(job, stages, cluster)[:wanted] if wanted else (), 1):
-        # It is applied as the user would apply it, so the line that is printed is the one that was timed.
-        overrides = [*cut, *proposal.overrides(job, stages)]
-        changed = compose(overrides)
-        plan = plan_of(changed, model, start, cluster)
-        if found and plan == found[0].plan:
-            found[0] = replace(found[0], name=f"configured, and planner's {place}", overrides=overrides)
+    """Return the configured layout if it can run, and then the planner's `bench.layouts` best that differ from it.
+
+    With `bench.fit`, a configured layout that does not fit gives way to the planner's, for as many layers as fit.
+    """
+    stages = config.timed_stages(start_rope)
+    candidates = []
+    if find_layout_error(config, model, start_rope, cluster.ranks) is None:
+        plan = _plan_as_configured(config, model, start_rope, cluster)
+        candidates.append(Candidate("configured", [], config, model, start_rope, plan))
+
+    num_proposals = config.bench.layouts
+    depth_overrides: list[str] = []
+    configured_fits = bool(candidates) and candidates[0].plan.fits_all()
+    if config.bench.fit and not configured_fits:
+        model, depth_overrides = _truncate_to_fit(config, model, stages, cluster)
+        candidates = []
+        num_proposals = max(num_proposals, 1)
+
+    job = _make_job(config, model, cluster)
+    proposals = rank_plans(job, stages, cluster)[:num_proposals] if num_proposals else []
+    for place, proposal in enumerate(proposals, start=1):
+        # A proposal is applied as the user would apply it, so the line that is printed is the one that was timed.
+        overrides = [*depth_overrides, *proposal.to_overrides(job, stages)]
+        changed_config = compose(overrides)
+        plan = _plan_as_configured(changed_config, model, start_rope, cluster)
+        if candidates and plan == candidates[0].plan:
+            candidates[0] = replace(candidates[0], name=f"configured, and planner's {place}", overrides=overrides)
         else:
-            found.append(Candidate(f"planner's {place}", overrides, changed, model, start, plan))
-    if not found:
+            candidates.append(Candidate(f"planner's {place}", overrides, changed_config, model, start_rope, plan))
+
+    if not candidates:
         raise AllRanksError(f"No layout fits {cluster.ranks} x {cluster.name}. With bench.fit=true, fewer layers may.")
-    return found
+    return candidates
 
 
-def _job(config: BenchConfig, model: ModelConfig, cluster: Cluster) -> JobSpec:
+def _make_job(config: BenchConfig, model: ModelConfig, cluster: Cluster) -> JobSpec:
     return JobSpec.from_config(config, model, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
 
 
-def _slice_that_fits(
-    config: BenchConfig, model: ModelConfig, start: RopeScaling | None, cluster: Cluster
-) -> tuple[ModelConfig, list[str]]:
-    """The model's first layers, and the overrides that cut it so. They go in pairs, a sliding one and a full one."""
+def _plan_as_configured(
+    config: BenchConfig,
+    model: ModelConfig,
+    start_rope: RopeScaling | None,
+    cluster: Cluster,
+) -> RunPlan:
+    """Return the plan that `gptoss plan` gives for these settings."""
+    return RunPlan.for_stages(_make_job(config, model, cluster), config.timed_stages(start_rope), cluster)
 
-    def first(layers: int) -> ModelConfig:
+
+def _truncate_to_fit(
+    config: BenchConfig,
+    model: ModelConfig,
+    stages: list[Stage],
+    cluster: Cluster,
+) -> tuple[ModelConfig, list[str]]:
+    """Return the model with as many of its first layers as fit, and the overrides that cut it so."""
+
+    def truncate(layers: int) -> ModelConfig:
         return replace(model, num_hidden_layers=layers, layer_types=model.layer_types and model.layer_types[:layers])
 
-    def plans(layers: int) -> list[RunPlan]:
-        return rank_plans(_job(config, first(layers), cluster), config.timed_stages(start), cluster)
+    def list_plans(layers: int) -> list[RunPlan]:
+        return rank_plans(_make_job(config, truncate(layers), cluster), stages, cluster)
 
-    def too_large(layers: int) -> bool:
+    def is_too_deep(layers: int) -> bool:
         # More layers are not worth an offloaded optimizer, which would time the host.
-        return not any(plan.fits_all(COMFORTABLE) and not plan.job.offload for plan in plans(layers))
+        return not any(plan.fits_all(SAFE_FILL) and not plan.job.offload_optimizer for plan in list_plans(layers))
 
+    # Layers go in pairs, a sliding one and a full one.
     depths = [*range(2, model.num_hidden_layers, 2), model.num_hidden_layers]
-    layers = depths[max(0, bisect.bisect_left(depths, True, key=too_large) - 1)]
-    if not plans(layers):
+    first_too_deep = bisect.bisect_left(depths, True, key=is_too_deep)
+    layers = depths[max(0, first_too_deep - 1)]
+    if not list_plans(layers):
         raise AllRanksError(
             f"Not even {layers} layer(s) of this model fit {cluster.ranks} x {cluster.name}. "
-            "Use more ranks, a smaller model or shorter rows."
+            "Use more ranks, a smaller model or shorter sequences."
         )
     if layers == model.num_hidden_layers:
         return model, []
@@ -110,14 +150,17 @@ def _slice_that_fits(
             f"Only {layers} layers fit, and bench.fit cannot cut init_from={config.init_from}. "
             "Set init_from=null, and name the architecture with model=."
         )
-    kinds = first(layers).layer_types
-    cut = [f"model.num_hidden_layers={layers}", *([f"model.layer_types=[{','.join(kinds)}]"] if kinds else [])]
-    return first(layers), cut
+
+    truncated = truncate(layers)
+    overrides = [f"model.num_hidden_layers={layers}"]
+    if truncated.layer_types:
+        overrides.append(f"model.layer_types=[{','.join(truncated.layer_types)}]")
+    return truncated, overrides
 
 
 @dataclass(frozen=True)
 class BenchFigures:
-    """Of one stage, measured or planned."""
+    """One stage's speed and memory, measured or planned. The fields are keys of the JSON file."""
 
     step_seconds: float
     tokens_per_second: float  # over all ranks
@@ -127,87 +170,228 @@ class BenchFigures:
 
 @dataclass
 class Trial:
+    """A candidate, with the timings of the stages that finished, and the failure that ended it early, if any."""
+
     candidate: Candidate
     survey: HardwareSurvey
-    timings: dict[str, StageTiming] = field(default_factory=dict)  # of the stages that finished
-    failure: Failure | None = None
+    timings: dict[str, StageTiming] = field(default_factory=dict)  # by stage
+    failure: ChildFailure | None = None
 
     @property
     def plan(self) -> RunPlan:
+        """The planner's estimate of the candidate."""
         return self.candidate.plan
 
     @property
-    def finished(self) -> list[StagePlan]:
+    def finished_stages(self) -> list[StagePlan]:
+        """The plans of the stages that were timed. Stages finish in order."""
         return self.plan.stage_plans[: len(self.timings)]
 
     @property
     def total_seconds(self) -> float:
-        """Of all the steps of the stages that finished."""
-        return sum(work.stage.steps * self.timings[work.stage.name].step_seconds for work in self.finished)
+        """The seconds that all steps of the finished stages would take, at the measured speed."""
+        return self._measured_seconds(self.finished_stages)
 
-    def add(self, timing: StageTiming) -> StagePlan:
-        """Stages finish in order."""
-        work = self.plan.stage_plans[len(self.timings)]
-        self.timings[work.stage.name] = timing
-        return work
+    def add_timing(self, timing: StageTiming) -> StagePlan:
+        """Record the timing of the next stage, and return that stage's plan."""
+        stage_plan = self.plan.stage_plans[len(self.timings)]
+        self.timings[stage_plan.stage.name] = timing
+        return stage_plan
 
-    def measured(self, work: StagePlan) -> BenchFigures:
-        timing = self.timings[work.stage.name]
-        return self._figures(work.stage, timing.step_seconds, self.survey.peak_flops, timing.peak_memory_gib)
+    def measured_figures(self, stage_plan: StagePlan) -> BenchFigures:
+        """Return what was measured of a finished stage."""
+        timing = self.timings[stage_plan.stage.name]
+        return self._make_figures(
+            stage_plan.stage,
+            step_seconds=timing.step_seconds,
+            peak_flops=self.survey.peak_flops,
+            peak_memory_gib=timing.peak_memory_gib,
+        )
 
-    def planned(self, work: StagePlan) -> BenchFigures:
-        job, cluster = self.plan.job, self.plan.cluster
-        seconds, peak = estimate_step_time(job, work, cluster).step, estimate_memory(job, work).peak / GIB
-        return self._figures(work.stage, seconds, cluster.device.flops, peak)
+    def planned_figures(self, stage_plan: StagePlan) -> BenchFigures:
+        """Return what the planner estimates for a stage."""
+        plan = self.plan
+        return self._make_figures(
+            stage_plan.stage,
+            step_seconds=estimate_step_time(plan.job, stage_plan, plan.cluster).step,
+            peak_flops=plan.cluster.device.flops,
+            peak_memory_gib=estimate_memory(plan.job, stage_plan).peak / GIB,
+        )
 
-    def cluster_values(self, *names: str) -> Values | None:
-        """With which the plan gives the measured time of those stages together."""
-        candidate, config = self.candidate, self.candidate.config
-        values = measure_cluster(config.cluster, self.survey)
+    def calibrate(self, stage_names: Sequence[str]) -> ClusterValues | None:
+        """Return the `cluster.*` values with which the plan gives the measured time of these stages together.
+
+        Returns None if no values do.
+        """
+        config = self.candidate.config
+        values = _measure_cluster(config.cluster, self.survey)
         if config.parallel.expert > 1:
             values["expert_imbalance"] = round(max(timing.busiest_rank for timing in self.timings.values()), 3)
+
         config = replace(config, cluster=replace(config.cluster, **values))
-        plan = plan_of(config, candidate.model, candidate.start, Cluster.from_config(config.cluster))
-        return agreeing(plan, config.cluster, values, {name: self.timings[name].step_seconds for name in names})
+        cluster = Cluster.from_config(config.cluster)
+        plan = _plan_as_configured(config, self.candidate.model, self.candidate.start_rope, cluster)
+        stage_plans = [stage_plan for stage_plan in plan.stage_plans if stage_plan.stage.name in stage_names]
 
-    def _figures(self, stage: Stage, seconds: float, peak_flops: float, peak_memory_gib: float) -> BenchFigures:
-        flops = stage.global_batch_size * ModelCounts.of(self.candidate.model, self.candidate.config.freeze).flops(
-            [stage.seq_len]
+        rates = _fit_rates(replace(plan, stage_plans=stage_plans), config.cluster, self._measured_seconds(stage_plans))
+        return None if rates is None else values | rates
+
+    def _measured_seconds(self, stage_plans: list[StagePlan]) -> float:
+        stages = [stage_plan.stage for stage_plan in stage_plans]
+        return sum(stage.steps * self.timings[stage.name].step_seconds for stage in stages)
+
+    def _make_figures(
+        self,
+        stage: Stage,
+        step_seconds: float,
+        peak_flops: float,
+        peak_memory_gib: float,
+    ) -> BenchFigures:
+        model_flops = stage.global_batch_size * ModelCounts.of(self.plan.job.spec).flops([stage.seq_len])
+        return BenchFigures(
+            step_seconds=step_seconds,
+            tokens_per_second=stage.batch_tokens / step_seconds,
+            mfu=model_flops / (step_seconds * peak_flops * len(self.survey.hosts)),
+            peak_memory_gib=peak_memory_gib,
         )
-        mfu = flops / (seconds * peak_flops * len(self.survey.hosts))
-        return BenchFigures(seconds, stage.batch_tokens / seconds, mfu, peak_memory_gib)
 
 
-def fastest(trials: list[Trial]) -> Trial | None:
-    return min((trial for trial in trials if not trial.failure), key=lambda trial: trial.total_seconds, default=None)
+def find_fastest_trial(trials: list[Trial]) -> Trial | None:
+    """Return the fastest of the trials that finished every stage, or None if none did."""
+    finished = [trial for trial in trials if not trial.failure]
+    return min(finished, key=lambda trial: trial.total_seconds, default=None)
 
 
-def bench_record(trials: list[Trial], slow: list[str]) -> dict[str, Any]:
-    """The fastest layout's own entries stand at the top, or the first one's if none finished."""
-    chosen = fastest(trials) or trials[0]
+def describe_cluster(stated: ClusterConfig, survey: HardwareSurvey) -> ClusterValues:
+    """Return the `cluster.*` values that make `gptoss plan` plan for the surveyed ranks.
+
+    The user's own values stand, except for the numbers of ranks.
+    """
+    detected_gpu = identify_gpu(survey.device) if survey.on_gpu else CPU
+    values: ClusterValues = {
+        "gpus": len(survey.hosts),
+        "gpus_per_node": max(len(node) for node in survey.nodes),
+        "gpu": stated.gpu or detected_gpu or "h100",
+        "host_memory_gib": stated.host_memory_gib or _round_as_printed(survey.host_bytes / GIB),
+    }
+    if survey.on_gpu:
+        values["gpu_memory_gib"] = stated.gpu_memory_gib or _round_as_printed(survey.capacity_bytes / GIB)
+    if not stated.gpu and not detected_gpu:
+        # An unknown GPU borrows only the H100's name and links.
+        for key, measured in _measure_device_rates(survey).items():
+            values[key] = getattr(stated, key) or measured
+    return values
+
+
+def _measure_cluster(stated: ClusterConfig, survey: HardwareSurvey) -> ClusterValues:
+    """Return `describe_cluster`'s values, with the slowest measured links, and an unrated device's measured rates."""
+    values = describe_cluster(stated, survey)
+    if identify_gpu(survey.device) is None:
+        values |= _measure_device_rates(survey)
+
+    # The settings are ratings, of which the planner assumes that collectives reach only a share.
+    efficiency = Cluster.from_config(replace(stated, **values)).device.efficiency
+    node_rates = survey.link_rates(NODE_REDUCTION)
+    if node_rates:
+        values["link_gbps"] = _round_as_printed(min(node_rates) / efficiency.node_ring / GIGABIT)
+    network_rates = survey.link_rates(BETWEEN_NODES)
+    if network_rates:
+        values["network_gbps"] = _round_as_printed(min(network_rates) / efficiency.network_all_to_all / GIGABIT)
+    return values
+
+
+def _measure_device_rates(survey: HardwareSurvey) -> ClusterValues:
+    return {
+        "tflops": _round_as_printed(survey.peak_flops / 1e12),
+        "memory_gb_per_second": _round_as_printed(survey.memory_rate / 1e9),
+    }
+
+
+def _fit_rates(plan: RunPlan, cluster_config: ClusterConfig, measured_seconds: float) -> ClusterValues | None:
+    """Return the changes to `cluster_config` with which the plan's stages take `measured_seconds`, if any do.
+
+    It bisects on one speed factor. Up to 1, that is the kernels' efficiency. Above 1, it raises every rate.
+    """
+    ratings = {
+        "tflops": plan.cluster.device.flops / 1e12,
+        "memory_gb_per_second": plan.cluster.device.memory_rate / 1e9,
+        "link_gbps": plan.cluster.device.link_rate / GIGABIT,
+        "network_gbps": plan.cluster.network_rate / GIGABIT,
+    }
+
+    def changes_at(factor: float) -> ClusterValues:
+        changes = {}
+        if factor > 1:
+            changes = {key: _round_as_printed(rating * factor) for key, rating in ratings.items()}
+        return changes | {"efficiency": _round_as_printed(min(factor, 1))}
+
+    def is_too_slow(factor: float) -> bool:
+        cluster = Cluster.from_config(replace(cluster_config, **changes_at(factor)))
+        return replace(plan, cluster=cluster).total_seconds > measured_seconds
+
+    low = _MIN_SPEED_FACTOR
+    high = _MAX_SPEED_FACTOR
+    if is_too_slow(high) or not is_too_slow(low):
+        return None
+    while high > 1.0001 * low:
+        middle = math.sqrt(low * high)
+        if is_too_slow(middle):
+            low = middle
+        else:
+            high = middle
+    return changes_at(high)
+
+
+def _round_as_printed(value: float) -> float:
+    """Round to four digits. Values are rounded before they are used, so that the printed ones give the same plan."""
+    return float(f"{value:.4g}")
+
+
+def to_cluster_overrides(values: ClusterValues) -> list[str]:
+    """Write `cluster.*` values as overrides for the command line."""
+    return [f"cluster.{key}={value}" for key, value in values.items()]
+
+
+def bench_record(trials: list[Trial], slow_hardware: list[str]) -> dict[str, Any]:
+    """Return what `gptoss bench out=FILE` writes.
+
+    The entries of the fastest layout are repeated at the top level, or those of the first if none finished.
+    """
+    chosen = find_fastest_trial(trials) or trials[0]
     layouts = [_trial_record(trial) for trial in trials]
-    return layouts[trials.index(chosen)] | {"layouts": layouts, "slow": slow, "hardware": asdict(chosen.survey)}
+    return {
+        **layouts[trials.index(chosen)],
+        "layouts": layouts,
+        "slow": slow_hardware,
+        "hardware": asdict(chosen.survey),
+    }
 
 
 def _trial_record(trial: Trial) -> dict[str, Any]:
-    def cluster(*names: str) -> list[str] | None:
-        values = trial.cluster_values(*names) if names else None
-        return as_overrides(values) if values else None
+    """Return one entry of `layouts` in the JSON file."""
 
-    stages = {
-        work.stage.name: asdict(trial.measured(work))
-        | {f"planned_{key}": value for key, value in asdict(trial.planned(work)).items()}
-        | asdict(trial.timings[work.stage.name])
-        | {"cluster": cluster(work.stage.name)}
-        for work in trial.finished
-    }
+    def calibration_overrides(stage_names: list[str]) -> list[str] | None:
+        values = trial.calibrate(stage_names) if stage_names else None
+        return to_cluster_overrides(values) if values else None
+
+    stages = {}
+    for stage_plan in trial.finished_stages:
+        name = stage_plan.stage.name
+        planned = asdict(trial.planned_figures(stage_plan))
+        stages[name] = {
+            **asdict(trial.measured_figures(stage_plan)),
+            **{f"planned_{key}": value for key, value in planned.items()},
+            **asdict(trial.timings[name]),
+            "cluster": calibration_overrides([name]),
+        }
+
     return {
-        "parameters": ModelCounts.of(trial.candidate.model).total,
-        "layers": trial.candidate.model.num_hidden_layers,  # of a slice, where `bench.fit` has cut the model
+        "parameters": ModelCounts.of(trial.plan.job.spec).total,
+        "layers": trial.candidate.model.num_hidden_layers,  # fewer than the model's if `bench.fit` has cut it
         "stages": stages,
         "layout": trial.candidate.name,
         "overrides": trial.candidate.overrides,
         "outcome": trial.failure.kind if trial.failure else "finished",
         "failure": trial.failure.message if trial.failure else None,
-        "cluster": cluster(*stages),
+        "cluster": calibration_overrides(list(stages)),
     }
