@@ -1,8 +1,7 @@
-"""How far a mean can be trusted.
+"""Scoring documents of any lengths, and what their losses say about a model's use of its context.
 
-Scoring any number of documents, of any lengths, through a scorer that takes rows of one length.
-
-What the losses of held-out documents say about the use of context.
+The engine's `Scorer` takes sequences of one length, so `score_documents` packs documents into such sequences and takes
+the results apart again. A document is a `PackedSequence` that has one document and no padding.
 """
 
 import itertools
@@ -16,70 +15,19 @@ from numpy.typing import ArrayLike, NDArray
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.engine.scoring import Scorer
 
+BATCH_TOKENS = 2**22  # in one call of the scorer: enough sequences for many ranks, in under 100 MB
+FIRST_BAND_POSITIONS = 16  # Each later band of positions doubles the context.
 
-def confidence_interval(sums: ArrayLike, counts: ArrayLike = 1) -> tuple[float, float] | None:
-    """Student's 95% interval for the mean of values that come in independent groups. None with under two groups."""
-    sums, counts = np.broadcast_arrays(np.asarray(sums, np.float64), counts)
-    if (groups := len(sums)) < 2 or not np.isfinite(sums).all():
-        return None
-    mean = float(sums.sum() / counts.sum())
-    error = math.sqrt(np.square(sums - mean * counts).sum() * groups / (groups - 1)) / float(counts.sum())
-    spread = _student(groups - 1) * error
-    return mean - spread, mean + spread
+# The gains of neighbouring tokens are not independent. Those of this many long stretches of the text count as such.
+_INDEPENDENT_STRETCHES = 20
 
-
-def _student(freedom: int) -> float:
-    """The 97.5% quantile. With t = sqrt(freedom) tan(a), the density of a is proportional to cos(a)^(freedom - 1)."""
-    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 10_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-
-
-BATCH_TOKENS = 2**22  # in one call of the scorer: enough rows for many ranks, in under 100 MB
-
-
-def split_documents(row: PackedSequence) -> Iterator[PackedSequence]:
-    """Each document as a row of its own length."""
-    for start, stop in itertools.pairwise((0, *itertools.accumulate(row.lengths))):
-        yield PackedSequence(row.tokens[start:stop], row.labels[start:stop], (stop - start,))
-
-
-def score_documents(
-    score: Scorer, documents: Iterable[PackedSequence], seq_len: int
-) -> Iterator[tuple[NDArray[np.float32], NDArray[np.bool_]]]:
-    """Each document's losses and hits, in order."""
-    rows = _packed(documents, seq_len)
-    while batch := list(itertools.islice(rows, max(1, BATCH_TOKENS // seq_len))):
-        scores = score(batch)
-        for row, losses, hits in zip(batch, scores.losses, scores.hits, strict=True):
-            for start, stop in itertools.pairwise((0, *itertools.accumulate(row.lengths))):
-                yield losses[start:stop], hits[start:stop]
-
-
-def _packed(documents: Iterable[PackedSequence], seq_len: int) -> Iterator[PackedSequence]:
-    row, used = PackedSequence.empty(seq_len), 0
-    lengths: list[int] = []
-    for document in documents:
-        length = len(document.tokens)
-        if used + length > seq_len:
-            yield PackedSequence(row.tokens, row.labels, tuple(lengths))
-            row, used, lengths = PackedSequence.empty(seq_len), 0, []
-        row.tokens[used : used + length], row.labels[used : used + length] = document.tokens, document.labels
-        lengths.append(length)
-        used += length
-    if lengths:
-        yield PackedSequence(row.tokens, row.labels, tuple(lengths))
-
-
-FIRST_BAND = 16  # positions; each later band doubles the context
-STRETCHES = 20  # of the text, whose gains count as independent; neighbouring tokens' are not
-
-Losses = Sequence[NDArray[np.float32]]  # for each document
+TokenLosses = NDArray[np.float32]  # [document length], in nats; 0 where a token has no label
+TokenHits = NDArray[np.bool_]  # [document length]: whether the label was the likeliest token
 
 
 @dataclass(frozen=True)
-class Band:
-    """The predictions made at positions start..stop of their documents."""
+class PositionBand:
+    """The mean loss of the predictions that were made at positions `start` to `stop` of their documents."""
 
     start: int
     stop: int
@@ -89,56 +37,166 @@ class Band:
 
 @dataclass(frozen=True)
 class DistantContext:
-    """The same tokens, predicted from all that precedes them and from at most `short_length` tokens."""
+    """The loss of the same tokens when predicted from all that precedes them, and from at most `short_length`."""
 
     short_length: int
     tokens: int
     long_loss: float
     short_loss: float
     gain: float  # in nats; negative where the distant context does harm
-    interval: tuple[float, float] | None  # of the gain, at 95%
+    interval: tuple[float, float] | None  # the gain's 95% confidence interval
 
 
-def loss_by_position(documents: Sequence[PackedSequence], losses: Losses) -> list[Band]:
-    longest = max(map(len, losses))
-    sums, counts = np.zeros(longest), np.zeros(longest, np.int64)
-    for document, loss in zip(documents, losses, strict=True):
-        sums[: len(loss)] += loss
-        counts[: len(loss)] += document.labels != IGNORE_INDEX
-    edges = [0]
-    while edges[-1] < longest:
-        edges.append(min(max(FIRST_BAND, 2 * edges[-1]), longest))
-    return [
-        Band(start, stop, tokens, float(sums[start:stop].sum() / tokens))
-        for start, stop in itertools.pairwise(edges)
-        if (tokens := int(counts[start:stop].sum()))
-    ]
+def split_documents(sequence: PackedSequence) -> Iterator[PackedSequence]:
+    """Yield each document of a packed sequence as a sequence of its own length."""
+    for start, stop in _document_bounds(sequence):
+        yield PackedSequence(sequence.tokens[start:stop], sequence.labels[start:stop], (stop - start,))
 
 
-def distant_context(
-    score: Scorer, documents: Sequence[PackedSequence], losses: Losses, seq_len: int, short_length: int
+def score_documents(
+    score: Scorer,
+    documents: Iterable[PackedSequence],
+    seq_len: int,
+) -> Iterator[tuple[TokenLosses, TokenHits]]:
+    """Yield the losses and hits of each document, in order. None may be longer than `seq_len`. Collective."""
+    sequences = _pack_documents(documents, seq_len)
+    sequences_per_call = max(1, BATCH_TOKENS // seq_len)
+    while batch := list(itertools.islice(sequences, sequences_per_call)):
+        scores = score(batch)
+        for sequence, losses, hits in zip(batch, scores.losses, scores.hits, strict=True):
+            for start, stop in _document_bounds(sequence):
+                yield losses[start:stop], hits[start:stop]
+
+
+def _document_bounds(sequence: PackedSequence) -> Iterator[tuple[int, int]]:
+    """Yield the start and the stop of each document in a packed sequence."""
+    return itertools.pairwise(itertools.accumulate(sequence.lengths, initial=0))
+
+
+def _pack_documents(documents: Iterable[PackedSequence], seq_len: int) -> Iterator[PackedSequence]:
+    """Pack whole documents into padded sequences, in order. A document that does not fit starts the next sequence."""
+    waiting: list[PackedSequence] = []
+    waiting_tokens = 0
+    for document in documents:
+        if waiting_tokens + len(document.tokens) > seq_len:
+            yield _join_documents(waiting, seq_len)
+            waiting = []
+            waiting_tokens = 0
+        waiting.append(document)
+        waiting_tokens += len(document.tokens)
+    if waiting:
+        yield _join_documents(waiting, seq_len)
+
+
+def _join_documents(documents: list[PackedSequence], seq_len: int) -> PackedSequence:
+    """Lay documents end to end, and pad them to `seq_len`."""
+    padded = PackedSequence.empty(seq_len)
+    lengths = tuple(len(document.tokens) for document in documents)
+    sequence = PackedSequence(padded.tokens, padded.labels, lengths)
+    for document, (start, stop) in zip(documents, _document_bounds(sequence), strict=True):
+        sequence.tokens[start:stop] = document.tokens
+        sequence.labels[start:stop] = document.labels
+    return sequence
+
+
+def loss_by_position(documents: Sequence[PackedSequence], losses: Sequence[TokenLosses]) -> list[PositionBand]:
+    """Average the documents' losses over bands of positions. A band with no predicted token is left out."""
+    longest = max(len(document_losses) for document_losses in losses)
+    loss_sums = np.zeros(longest)
+    token_counts = np.zeros(longest, np.int64)
+    for document, document_losses in zip(documents, losses, strict=True):
+        length = len(document_losses)
+        loss_sums[:length] += document_losses
+        token_counts[:length] += document.labels != IGNORE_INDEX
+
+    bands = []
+    start = 0
+    while start < longest:
+        stop = min(max(FIRST_BAND_POSITIONS, 2 * start), longest)
+        tokens = int(token_counts[start:stop].sum())
+        if tokens:
+            mean_loss = float(loss_sums[start:stop].sum() / tokens)
+            bands.append(PositionBand(start, stop, tokens, mean_loss))
+        start = stop
+    return bands
+
+
+def measure_distant_context(
+    score: Scorer,
+    documents: Sequence[PackedSequence],
+    losses: Sequence[TokenLosses],
+    seq_len: int,
+    short_length: int,
 ) -> DistantContext | None:
-    """Rescore each document in pieces of `short_length`, counted back from its end. None if none is longer.
+    """Measure how much the context beyond `short_length` tokens lowers the loss. Collective.
 
-    Only the second half of a piece counts, so every token keeps half of `short_length` as its near context.
+    `losses` are those of the whole documents. Each is scored again in separate windows of `short_length`, counted back
+    from its end. Returns None if no document is longer than one window.
     """
-    pieces, long_sums, half = [], [], short_length // 2
-    for document, loss in zip(documents, losses, strict=True):
-        for stop in range(len(loss), short_length, -short_length):
+    windows = []
+    long_sums = []
+    for document, document_losses in zip(documents, losses, strict=True):
+        for stop in range(len(document_losses), short_length, -short_length):
             start = stop - short_length
-            # Each counted token lies beyond the first `short_length` of its document.
-            first = max(start + half, short_length)
+            # Only a window's second half counts, so that every token keeps half a window as its near context. And a
+            # token within the first `short_length` of its document has no distant context.
+            first_counted = max(start + short_length // 2, short_length)
             labels = document.labels[start:stop].copy()
-            labels[: first - start] = IGNORE_INDEX
-            pieces.append(PackedSequence(document.tokens[start:stop], labels, (short_length,)))
-            long_sums.append(loss[first:stop].sum(dtype=np.float64))
-    counts = np.array([(piece.labels != IGNORE_INDEX).sum() for piece in pieces], np.int64)
-    if not (tokens := int(counts.sum())):
+            labels[: first_counted - start] = IGNORE_INDEX
+            windows.append(PackedSequence(document.tokens[start:stop], labels, (short_length,)))
+            long_sums.append(document_losses[first_counted:stop].sum(dtype=np.float64))
+
+    token_counts = np.array([(window.labels != IGNORE_INDEX).sum() for window in windows], np.int64)
+    tokens = int(token_counts.sum())
+    if not tokens:
         return None
-    short_sums = [loss.sum(dtype=np.float64) for loss, _ in score_documents(score, pieces, seq_len)]
-    long_loss, short_loss = float(sum(long_sums) / tokens), float(sum(short_sums) / tokens)
-    starts = np.unique(np.arange(STRETCHES) * len(pieces) // STRETCHES)
-    gains, sizes = (np.add.reduceat(each, starts) for each in (np.subtract(short_sums, long_sums), counts))
+    short_sums = [window_losses.sum(dtype=np.float64) for window_losses, _ in score_documents(score, windows, seq_len)]
+    long_loss = float(sum(long_sums) / tokens)
+    short_loss = float(sum(short_sums) / tokens)
+
+    stretch_starts = np.unique(np.arange(_INDEPENDENT_STRETCHES) * len(windows) // _INDEPENDENT_STRETCHES)
+    gain_by_stretch = np.add.reduceat(np.subtract(short_sums, long_sums), stretch_starts)
+    tokens_by_stretch = np.add.reduceat(token_counts, stretch_starts)
     return DistantContext(
-        short_length, tokens, long_loss, short_loss, short_loss - long_loss, confidence_interval(gains, sizes)
+        short_length=short_length,
+        tokens=tokens,
+        long_loss=long_loss,
+        short_loss=short_loss,
+        gain=short_loss - long_loss,
+        interval=confidence_interval(gain_by_stretch, tokens_by_stretch),
     )
+
+
+def confidence_interval(sums: ArrayLike, counts: ArrayLike = 1) -> tuple[float, float] | None:
+    """Return Student's 95% confidence interval for the mean of values that come in independent groups.
+
+    Args:
+        sums: [groups], the sum of each group's values.
+        counts: [groups], the number of each group's values, or one number for all groups.
+
+    Returns:
+        The lower and the upper end. None with fewer than two groups, or with a sum that is not finite.
+    """
+    sums, counts = np.broadcast_arrays(np.asarray(sums, np.float64), counts)
+    groups = len(sums)
+    if groups < 2 or not np.isfinite(sums).all():
+        return None
+    mean = float(sums.sum() / counts.sum())
+    squared_residuals = np.square(sums - mean * counts).sum()
+    standard_error = math.sqrt(squared_residuals * groups / (groups - 1)) / float(counts.sum())
+    half_width = _student_t_quantile(groups - 1) * standard_error
+    return mean - half_width, mean + half_width
+
+
+def _student_t_quantile(degrees_of_freedom: int) -> float:
+    """Return the 97.5% quantile of Student's t distribution, by numerical integration.
+
+    With n degrees of freedom and t = sqrt(n) tan(a), the density of the angle a is proportional to cos(a)^(n - 1).
+    """
+    scale = math.sqrt(degrees_of_freedom)
+    angles = np.linspace(0, min(math.pi / 2, 10 / scale), 10_001)
+    midpoints = (angles[1:] + angles[:-1]) / 2
+    cumulative_mass = np.cumsum(np.cos(midpoints) ** (degrees_of_freedom - 1))
+    # This covers the positive half of the distribution, 95% of which lies below the quantile.
+    angle = np.interp(0.95 * cumulative_mass[-1], cumulative_mass, angles[1:])
+    return scale * math.tan(angle)

@@ -1,21 +1,28 @@
-"""The work of `gptoss eval`, on every rank, with the cheap refusals first."""
+"""The course of `gptoss eval`, which every rank runs.
+
+Everything that can be refused is checked before the weights are loaded: the output file, the tasks, the lengths, the
+tokenizer and the text.
+"""
 
 import logging
 import shlex
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from gptoss_train.config.commands import EvalCommandConfig
+from gptoss_train.config.data import TokenizerConfig
 from gptoss_train.config.model import MXFP4
 from gptoss_train.data.cache import ProgressFn
 from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.preparation.workload import PREPARE_COMMAND_PLACEHOLDER
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.tokenizer.core import Tokenizer
+from gptoss_train.distributed.peers import Peers
 from gptoss_train.engine.decoding import Decoder
 from gptoss_train.engine.machine import Machine
 from gptoss_train.engine.scoring import INFERENCE_TOKENS, Scorer, Scores, make_scorer, open_for_inference
@@ -26,144 +33,184 @@ from gptoss_train.evaluation.evaluator import Evaluation, evaluate
 from gptoss_train.evaluation.inference_settings import choose_rope, choose_tokenizer, context_length_warning
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
-from gptoss_train.loading.sources import open_source_collective
-from gptoss_train.model.weights import Weights
+from gptoss_train.loading.sources import ModelSource, open_source_collective
+from gptoss_train.model.spec import ModelSpec, Transform
 from gptoss_train.outputs import check_result_file, write_result_file
 
 logger = logging.getLogger(__name__)
 
-R = TypeVar("R")
-
-_TOKENS_BETWEEN_LOOKS = 32_768  # for each rank
-_SECONDS_BETWEEN_LINES = 10
+_TOKENS_BETWEEN_PROGRESS_UPDATES = 32_768  # for each rank
+_SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 
-def run_evaluation(config: EvalCommandConfig, machine: Machine, say: ProgressFn) -> dict[str, Any]:
-    """Gives the record, which it has also printed and written."""
+def run_evaluation(config: EvalCommandConfig, machine: Machine, info: ProgressFn) -> dict[str, Any]:
+    """Evaluate the weights at `config.source`, print the results, and write them to `config.out`. Collective.
+
+    Returns the evaluation's record.
+    """
     peers = machine.mesh.peers
-
-    def shared(work: Callable[[], R]) -> R:
-        """Rank 0 goes first, so that whatever has to be downloaded or tokenized is done once."""
-        first = peers.run_on_rank0(work)
-        return peers.run_on_all_ranks(lambda: work() if first is None else first)
-
     out = config.out
     if out:
         peers.run_on_rank0(lambda: check_result_file("eval", out))
-    catalogue = load_task_registry(config.eval, peers)
+    task_registry = load_task_registry(config.eval, peers)
+
     source = open_source_collective(str(config.source), config.data.cache, peers, machine.device)
-    rope, seq_len = choose_rope(source, config.yarn_factor), config.seq_len or source.rope.length
-    peers.run_on_all_ranks(lambda: _check_lengths(config.eval.retrieval.lengths, seq_len))
-    tokenizer = shared(lambda: choose_tokenizer(source, config.tokenizer))
+    rope = choose_rope(source, config.yarn_factor)
+    seq_len = config.seq_len or source.rope.length
+    peers.run_on_all_ranks(lambda: _check_retrieval_lengths(config.eval.retrieval.lengths, seq_len))
+    tokenizer = _choose_tokenizer_collective(source, config.tokenizer, peers)
+
     text = None
+    text_name = None
     if config.eval.tokens:
         text = peers.run_on_all_ranks(
             lambda: choose_eval_text(source, config.data, config.held_out, config.eval.sources)
         )
-    text_name = peers.run_and_broadcast(text.describe) if text else None
-    origin = f", from {text_name}" if text else ""
-    computed = {"yarn_factor": rope.yarn_factor, "quantize": MXFP4 if quantized_dtype(source) else None}
-    say(f"Rows of {seq_len:,} tokens with {describe_model(computed)}{origin}")
-    if warning := context_length_warning(source, config.yarn_factor, seq_len):
-        logger.warning(warning)
-    tasks = TaskSuite(config.eval, catalogue, tokenizer, [seq_len], peers, say) if config.eval.tasks else None
-    corpus, label = _open(text, tokenizer, str(config.source), machine, say) if text else (None, TextLabel())
-    if label.remarks:
-        say(f"This text {label.describe()}.")
-    for warning in corpus.held_out_warnings(seq_len, text.names) if text and corpus else ():
-        logger.warning(warning)
+        text_name = peers.run_and_broadcast(text.describe)
 
-    described = text_name and text_name + (f", which {label.describe()}" if label.remarks else "")
-    where = {"source": config.source, "text": described, "held_out_by_run": label.is_held_out, "seq_len": seq_len}
-    found, now_and_then = Evaluation.empty(), _seldom(say)
-    weights = _WithProgress(inference_spec(source, device=machine.device), now_and_then)
+    model_settings = {"yarn_factor": rope.yarn_factor, "quantize": MXFP4 if quantized_dtype(source) else None}
+    text_origin = f", from {text_name}" if text else ""
+    info(f"Sequences of {seq_len:,} tokens with {describe_model(model_settings)}{text_origin}")
+    length_warning = context_length_warning(source, config.yarn_factor, seq_len)
+    if length_warning:
+        logger.warning(length_warning)
+
+    tasks = None
+    if config.eval.tasks:
+        tasks = TaskSuite(config.eval, task_registry, tokenizer, [seq_len], peers, info)
+
+    corpus = None
+    label = TextLabel()
+    if text:
+        corpus, label = _open_text(text, tokenizer, str(config.source), machine, info)
+        if label.remarks:
+            info(f"This text {label.describe()}.")
+            text_name = f"{text_name}, which {label.describe()}"
+        for warning in corpus.held_out_warnings(seq_len, text.pooled_sources):
+            logger.warning(warning)
+
+    record = {
+        "source": config.source,
+        "text": text_name,
+        "held_out_by_run": label.is_held_out,
+        "seq_len": seq_len,
+        **model_settings,
+    }
+    progress = _throttle(info)
+    spec = inference_spec(source, device=machine.device).with_rope(rope)
+    weights = spec.with_transforms(_ReportReads(progress))
     with open_for_inference(weights, rope, machine, seq_len) as (forward, layout):
+        evaluation = Evaluation.empty()
         if text and corpus:
-            score = _with_progress(make_scorer(forward, layout, rope, machine.mesh), peers.size, now_and_then)
-            found = evaluate(score, corpus, text.names, seq_len, config.eval, rope.original_length)
-        record = where | computed | found.to_json()
+            score = _ScorerWithProgress(make_scorer(forward, layout, spec, machine.mesh), peers.size, progress)
+            evaluation = evaluate(score, corpus, text.pooled_sources, seq_len, config.eval, rope.original_length)
+        record |= evaluation.to_json()
         if tasks:
-            decoder = Decoder(forward, source.config, rope, machine, INFERENCE_TOKENS)
-            record |= tasks.run(decoder, seq_len, now_and_then)
+            record |= tasks.run(Decoder(forward, spec, machine, INFERENCE_TOKENS), seq_len, progress)
+
     for line in format_eval_lines(record):
-        say(line)
+        info(line)
     if out:
         peers.run_on_rank0(lambda: write_result_file("eval", out, record))
-        say(f"Wrote {out}")
+        info(f"Wrote {out}")
     return record
 
 
-def _open(
-    text: EvalText, tokenizer: Tokenizer, source: str, machine: Machine, say: ProgressFn
-) -> tuple[Corpus, TextLabel]:
-    peers = machine.mesh.peers
-    try:
-        corpus, label = text.open_labelled(tokenizer, say, peers, machine.on_gpu)
-    except UserError as error:
-        advice = shlex.join(["gptoss", "prepare", f"init_from={source}", "data.prepare_all=true"])
-        error.args = (str(error).replace(PREPARE_COMMAND_PLACEHOLDER, f"{advice} (with the same data settings)"),)
-        raise
-    peers.run_on_all_ranks(lambda: _check_tokens(corpus.tokenizer, tokenizer))
-    peers.run_on_all_ranks(lambda: corpus.check_has_held_out(text.named_also))
-    peers.run_on_all_ranks(lambda: _check_text(sum(corpus.held_out_table(name).tokens for name in corpus.indexes)))
-    return corpus, label
-
-
-def _check_lengths(lengths: list[int], seq_len: int) -> None:
+def _check_retrieval_lengths(lengths: list[int], seq_len: int) -> None:
     if max(lengths, default=0) > seq_len:
         raise UserError(f"eval.retrieval.lengths={lengths} goes beyond seq_len={seq_len}. Set seq_len={max(lengths)}.")
 
 
-def _check_tokens(needed: Tokenizer, known: Tokenizer) -> None:
-    if new := needed.ids_to_tokens(range(known.size, needed.size)):
+def _choose_tokenizer_collective(source: ModelSource, config: TokenizerConfig, peers: Peers) -> Tokenizer:
+    """Load the tokenizer on all ranks. Rank 0 goes first, so that a download happens once. Collective."""
+    on_rank0 = peers.run_on_rank0(lambda: choose_tokenizer(source, config))
+    return peers.run_on_all_ranks(lambda: choose_tokenizer(source, config) if on_rank0 is None else on_rank0)
+
+
+def _open_text(
+    text: EvalText,
+    tokenizer: Tokenizer,
+    source_name: str,
+    machine: Machine,
+    info: ProgressFn,
+) -> tuple[Corpus, TextLabel]:
+    """Open the text on all ranks, and refuse it if it is empty or the weights cannot read it. Collective."""
+    peers = machine.mesh.peers
+    try:
+        corpus, label = text.open_collective(tokenizer, info, peers, machine.on_gpu)
+    except UserError as error:
+        # The data pipeline may advise tokenizing ahead of time, and leaves the command for its caller to fill in.
+        command = shlex.join(["gptoss", "prepare", f"init_from={source_name}", "data.prepare_all=true"])
+        error.args = (str(error).replace(PREPARE_COMMAND_PLACEHOLDER, f"{command} (with the same data settings)"),)
+        raise
+
+    peers.run_on_all_ranks(lambda: _check_no_added_tokens(corpus.tokenizer, tokenizer))
+    peers.run_on_all_ranks(lambda: corpus.check_has_held_out(text.stated_extra_sources))
+    peers.run_on_all_ranks(lambda: _check_not_empty(corpus))
+    return corpus, label
+
+
+def _check_no_added_tokens(data_tokenizer: Tokenizer, model_tokenizer: Tokenizer) -> None:
+    """Refuse data whose preparation added tokens, such as a chat template's, that the weights do not have."""
+    added_tokens = data_tokenizer.ids_to_tokens(range(model_tokenizer.size, data_tokenizer.size))
+    if added_tokens:
         raise UserError(
-            f"That data needs the tokens {', '.join(new[:3])}, which these weights lack. To score conversations, "
-            "give weights of a run that has a source of kind chat."
+            f"That data needs the tokens {', '.join(added_tokens[:3])}, which these weights lack. To score "
+            "conversations, give weights of a run that has a source of kind chat."
         )
 
 
-def _check_text(tokens: int) -> None:
-    if not tokens:
+def _check_not_empty(corpus: Corpus) -> None:
+    if not sum(corpus.held_out_table(name).tokens for name in corpus.indexes):
         raise UserError("No text is held out. Name the files to score, as in data.val_paths=[book.txt].")
 
 
-def _seldom(say: ProgressFn) -> ProgressFn:
-    said = time.monotonic()
+def _throttle(info: ProgressFn) -> ProgressFn:
+    """Return a function that passes a line on to `info` only if the last one was some seconds ago."""
+    last_line_time = time.monotonic()
 
-    def perhaps_say(text: str) -> None:
-        nonlocal said
-        if (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
-            said = now
-            say(text)
+    def throttled_info(line: str) -> None:
+        nonlocal last_line_time
+        now = time.monotonic()
+        if now - last_line_time > _SECONDS_BETWEEN_PROGRESS_LINES:
+            last_line_time = now
+            info(line)
 
-    return perhaps_say
-
-
-class _WithProgress:
-    """Weights that say which parameter is being read."""
-
-    def __init__(self, weights: Weights, say: ProgressFn) -> None:
-        self.config = weights.config
-        self.rope = weights.rope
-        self._weights = weights
-        self._say = say
-
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        self._say(f"Loading {name}")
-        return self._weights.read(name, start, stop)
+    return throttled_info
 
 
-def _with_progress(score: Scorer, ranks: int, say: ProgressFn) -> Scorer:
-    tokens, began = 0, time.monotonic()
+@dataclass(frozen=True)
+class _ReportReads(Transform):
+    """A transform that changes nothing, and reports which parameter is being read."""
 
-    def scored(rows: Sequence[PackedSequence]) -> Scores:
-        nonlocal tokens
-        seq_len, parts = len(rows[0].tokens), []
-        count = ranks * max(1, _TOKENS_BETWEEN_LOOKS // seq_len)
-        for start in range(0, len(rows), count):
-            parts.append(score(rows[start : start + count]))
-            tokens += parts[-1].losses.size
-            say(f"{tokens:,} tokens of text and trials so far, at {tokens / (time.monotonic() - began):,.0f} a second")
-        return Scores(np.concatenate([part.losses for part in parts]), np.concatenate([part.hits for part in parts]))
+    progress: ProgressFn
 
-    return scored
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+        self.progress(f"Loading {name}")
+        return inner.read(name, start, stop, state)
+
+
+class _ScorerWithProgress:
+    """A scorer that takes its sequences a few at a time, and reports its speed in between."""
+
+    def __init__(self, score: Scorer, world_size: int, progress: ProgressFn) -> None:
+        self._score = score
+        self._world_size = world_size
+        self._progress = progress
+        self._tokens = 0
+        self._start_time = time.monotonic()
+
+    def __call__(self, sequences: Sequence[PackedSequence]) -> Scores:
+        seq_len = len(sequences[0].tokens)
+        part_size = self._world_size * max(1, _TOKENS_BETWEEN_PROGRESS_UPDATES // seq_len)
+        parts = []
+        for start in range(0, len(sequences), part_size):
+            part = self._score(sequences[start : start + part_size])
+            parts.append(part)
+            self._tokens += part.losses.size
+            speed = self._tokens / (time.monotonic() - self._start_time)
+            self._progress(f"{self._tokens:,} tokens of text and trials so far, at {speed:,.0f} a second")
+        return Scores(
+            losses=np.concatenate([part.losses for part in parts]),
+            hits=np.concatenate([part.hits for part in parts]),
+        )

@@ -1,111 +1,184 @@
-"""An evaluation's JSON record, as text for a terminal."""
+"""Reading figures out of an evaluation's JSON record, and formatting the record for a terminal.
+
+A record is what `Evaluation.to_json` and `TaskSuite.run` give, with the RoPE and quantization that the model ran with.
+This module imports no torch, so that the plots and `gptoss compare` can use it.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gptoss_train.evaluation.tasks.ruler import TASKS
+from gptoss_train.evaluation.tasks import ruler
+
+EvalRecord = Mapping[str, Any]
+
+
+def source_losses(record: EvalRecord) -> dict[str, float]:
+    """Return the loss of each source, or nothing if the only source's loss is the record's own."""
+    losses = {name: figures["loss"] for name, figures in record["sources"].items() if figures["loss"] is not None}
+    if list(losses.values()) == [record["loss"]]:
+        return {}
+    return losses
+
+
+def task_metrics(record: EvalRecord) -> dict[tuple[str, str], tuple[float | None, float | None]]:
+    """Return the value and the standard error of each metric, by task and metric. RULER's tasks are left out."""
+    ruler_scores = (record.get("ruler") or {}).get("scores", {})
+    metrics = {}
+    for task, figures in record.get("tasks", {}).items():
+        if task in ruler_scores:
+            continue
+        for key, value in figures.items():
+            # The harness names a figure by its metric and the filter on the answers, as in "acc,none".
+            metric, _, filter_name = key.partition(",")
+            if not filter_name or metric.endswith("_stderr"):
+                continue
+            label = metric if filter_name == "none" else key
+            metrics[task, label] = value, figures.get(f"{metric}_stderr,{filter_name}")
+    return metrics
 
 
 def describe_rope(yarn_factor: float) -> str:
+    """Name a RoPE scaling, as in "YaRN x32"."""
     return "plain RoPE" if yarn_factor == 1 else f"YaRN x{yarn_factor:g}"
 
 
-def describe_model(record: Mapping[str, Any]) -> str:
-    """How the model computed in an evaluation."""
-    return describe_rope(record["yarn_factor"]) + " and MXFP4 experts" * bool(record.get("quantize"))
+def describe_model(record: EvalRecord) -> str:
+    """Name the RoPE scaling and the quantization that the model was evaluated with."""
+    text = describe_rope(record["yarn_factor"])
+    if record.get("quantize"):
+        text += " and MXFP4 experts"
+    return text
 
 
 def depth_labels(edges: list[float]) -> list[str]:
+    """Return a label such as "20-40%" for each depth band of a retrieval grid."""
     return [f"{low * 100:.0f}-{high:.0%}" for low, high in itertools.pairwise(edges)]
 
 
-def source_losses(record: Mapping[str, Any]) -> dict[str, float]:
-    """Empty where the record's own loss says it all."""
-    sources = record["sources"]
-    losses = {name: each["loss"] for name, each in sources.items() if each["loss"] is not None}
-    return {} if list(losses.values()) == [record["loss"]] else losses
+def describe_effective_length(summary: Mapping[str, Any]) -> str:
+    """Say up to which length a model passes RULER. `summary` is the record's entry `ruler`."""
+    lengths = summary["lengths"]
+    means = summary["mean"]
+    effective_length = summary["effective_length"]
+
+    # The effective length is known only if the next length was measured, and so did not pass.
+    next_index = lengths.index(effective_length) + 1 if effective_length else 0
+    next_length_was_measured = next_index < len(means) and means[next_index] is not None
+    if effective_length and next_length_was_measured:
+        length_text = f"{effective_length:,}"
+    elif effective_length:
+        length_text = f"{effective_length:,} or more"
+    elif next_length_was_measured:
+        length_text = f"under {lengths[0]:,}"
+    else:
+        length_text = "unknown"
+    return (
+        f"Effective length: {length_text}, for a mean above {100 * summary['threshold']:g} on "
+        f"{len(summary['scores'])} of {len(ruler.TASKS)} tasks"
+    )
 
 
-def task_metrics(record: Mapping[str, Any]) -> dict[tuple[str, str], tuple[float | None, float | None]]:
-    """By task and metric, the value and its standard error. RULER's are left to its own table."""
-    found, of_ruler = {}, (record.get("ruler") or {}).get("scores", {})
-    for task, figures in record.get("tasks", {}).items():
-        for key, value in figures.items():
-            metric, _, applied = key.partition(",")
-            if applied and not metric.endswith("_stderr") and task not in of_ruler:
-                found[task, metric if applied == "none" else key] = value, figures.get(f"{metric}_stderr,{applied}")
-    return found
+def format_eval_lines(record: EvalRecord) -> Iterator[str]:
+    """Yield the lines that `gptoss eval` prints for a record."""
+    if record["tokens"] or "tasks" not in record:
+        yield from _format_loss_lines(record)
+        yield _format_distant_context(record["distant_context"])
+        for task, grid in record["retrieval"].items():
+            yield from _format_retrieval_lines(task, grid)
+
+    task_lines = list(format_task_lines(record))
+    if task_lines:
+        yield "Tasks"
+        yield from task_lines
 
 
-def format_task_lines(record: Mapping[str, Any]) -> Iterator[str]:
+def format_task_lines(record: EvalRecord) -> Iterator[str]:
+    """Yield a line for each task's metric, one for each task whose requests were cut, and RULER's table."""
     metrics = task_metrics(record)
-    tasks, names = (max((len(key[at]) for key in metrics), default=0) for at in (0, 1))
-    for (task, metric), (value, error) in metrics.items():
-        yield f"  {task:<{tasks}}  {metric:<{names}}  {_figure(value)}" + (f" +- {error:.4f}" if error else "")
+    task_width = max((len(task) for task, _ in metrics), default=0)
+    metric_width = max((len(metric) for _, metric in metrics), default=0)
+    for (task, metric), (value, standard_error) in metrics.items():
+        line = f"  {task:<{task_width}}  {metric:<{metric_width}}  {_format_figure(value)}"
+        if standard_error:
+            line += f" +- {standard_error:.4f}"
+        yield line
+
     for task, text in record.get("task_texts", {}).items():
         if text["cut"]:
             yield f"  {task}: {text['cut']:,} of {text['requests']:,} requests were cut to fit the context"
-    if not (ruler := record.get("ruler")):
-        return
-    yield f"  {'RULER, in percent':<18}" + "".join(f"{length:>9,}" for length in ruler["lengths"])
-    for task, scores in (ruler["scores"] | {"mean": ruler["mean"]}).items():
-        yield f"  {task:<18}" + "".join(f"{'failed':>9}" if each is None else f"{100 * each:>9.1f}" for each in scores)
-    yield f"  {describe_effective_length(ruler)}"
+
+    if record.get("ruler"):
+        yield from _format_ruler_lines(record["ruler"])
 
 
-def describe_effective_length(ruler: Mapping[str, Any]) -> str:
-    length, lengths, count = ruler["effective_length"], ruler["lengths"], len(ruler["scores"])
-    next_mean = [*ruler["mean"], None][lengths.index(length) + 1 if length else 0]
-    if next_mean is None:
-        reach = f"{length:,} or more" if length else "unknown"
-    else:
-        reach = f"{length:,}" if length else f"under {lengths[0]:,}"
-    return f"Effective length: {reach}, for a mean above {100 * ruler['threshold']:g} on {count} of {len(TASKS)} tasks"
+def _format_ruler_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    """Yield RULER's table, with a row for each task and a column for each length, and then the effective length."""
+    header = "".join(f"{length:>9,}" for length in summary["lengths"])
+    yield f"  {'RULER, in percent':<18}{header}"
+
+    rows = summary["scores"] | {"mean": summary["mean"]}
+    for task, scores in rows.items():
+        cells = ["failed" if score is None else f"{100 * score:.1f}" for score in scores]
+        yield f"  {task:<18}" + "".join(cell.rjust(9) for cell in cells)
+    yield f"  {describe_effective_length(summary)}"
 
 
-def format_eval_lines(record: Mapping[str, Any]) -> Iterator[str]:
-    if record["tokens"] or "tasks" not in record:
-        yield from _held_out_lines(record)
-    if tasks := list(format_task_lines(record)):
-        yield from ("Tasks", *tasks)
-
-
-def _held_out_lines(record: Mapping[str, Any]) -> Iterator[str]:
-    yield f"Loss {_describe_loss(record)}"
+def _format_loss_lines(record: EvalRecord) -> Iterator[str]:
+    """Yield the pooled loss, the loss of each source, and the loss by position."""
+    yield f"Loss {_format_loss(record)}"
     for name in source_losses(record):
-        yield f"  {name}: loss {_describe_loss(record['sources'][name])}"
-    yield "Loss by position in the document, or in the row that cuts it"
+        yield f"  {name}: loss {_format_loss(record['sources'][name])}"
+
+    yield "Loss by position in the document, or in the sequence that cuts it"
     for band in record["loss_by_position"]:
-        yield f"  {band['start']:>9,} to {band['stop']:>9,}  {_figure(band['loss'])}  ({band['tokens']:,} tokens)"
-    if distant := record["distant_context"]:
-        gain = _estimate(distant["gain"], distant["interval"])
-        yield (
-            f"Gain from context beyond {distant['short_length']:,} tokens: {gain} "
-            f"(loss {_figure(distant['long_loss'])} with it and {_figure(distant['short_loss'])} without, "
-            f"on {distant['tokens']:,} tokens)"
-        )
-    else:
-        yield "Gain from distant context: no document is long enough"
-    for task, grid in record["retrieval"].items():
-        yield f"Retrieval: {task}, by length and depth (a guess in the right form: 1 in {1 / grid['chance']:,.0f})"
-        yield " " * 11 + "".join(f"{label:>10}" for label in depth_labels(grid["depths"])) + "  lift, in nats"
-        rows = zip(grid["lengths"], grid["correct"], grid["trials"], grid["lift_by_length"], strict=True)
-        for length, correct, trials, lift in rows:
-            cells = "".join(f"{f'{found}/{count}':>10}" for found, count in zip(correct, trials, strict=True))
-            yield f"  {length:>9,}{cells}  {_estimate(lift['mean'], lift['interval'])}"
-        overall = _estimate(grid["lift"]["mean"], grid["lift"]["interval"])
-        yield f"  The fact lifts its answer's log-probability by {overall}. Intervals are at 95%."
+        positions = f"{band['start']:>9,} to {band['stop']:>9,}"
+        yield f"  {positions}  {_format_figure(band['loss'])}  ({band['tokens']:,} tokens)"
 
 
-def _describe_loss(figures: Mapping[str, Any]) -> str:
-    bits = "" if figures["bits_per_byte"] is None else f", {figures['bits_per_byte']:.4f} bits per byte"
-    return f"{_figure(figures['loss'])}{bits}, over {figures['tokens']:,} tokens"
+def _format_distant_context(distant: Mapping[str, Any] | None) -> str:
+    if not distant:
+        return "Gain from distant context: no document is long enough"
+    gain = _format_estimate(distant["gain"], distant["interval"])
+    return (
+        f"Gain from context beyond {distant['short_length']:,} tokens: {gain} "
+        f"(loss {_format_figure(distant['long_loss'])} with it and {_format_figure(distant['short_loss'])} without, "
+        f"on {distant['tokens']:,} tokens)"
+    )
 
 
-def _estimate(value: float | None, interval: Sequence[float] | None) -> str:
-    return _figure(value) + (f" +- {(interval[1] - interval[0]) / 2:.4f}" if interval else "")
+def _format_retrieval_lines(task: str, grid: Mapping[str, Any]) -> Iterator[str]:
+    """Yield one task's table, with a row for each length and a column for each depth band."""
+    yield f"Retrieval: {task}, by length and depth (a guess in the right form: 1 in {1 / grid['chance']:,.0f})"
+    header = "".join(label.rjust(10) for label in depth_labels(grid["depths"]))
+    yield f"  {'':>9}{header}  lift, in nats"
+
+    rows = zip(grid["lengths"], grid["correct"], grid["trials"], grid["lift_by_length"], strict=True)
+    for length, correct_by_band, trials_by_band, lift in rows:
+        cells = ""
+        for correct, trials in zip(correct_by_band, trials_by_band, strict=True):
+            cells += f"{correct}/{trials}".rjust(10)
+        yield f"  {length:>9,}{cells}  {_format_estimate(lift['mean'], lift['interval'])}"
+
+    overall = _format_estimate(grid["lift"]["mean"], grid["lift"]["interval"])
+    yield f"  The fact lifts its answer's log-probability by {overall}. Intervals are at 95%."
 
 
-def _figure(value: float | None) -> str:
+def _format_loss(figures: Mapping[str, Any]) -> str:
+    text = _format_figure(figures["loss"])
+    if figures["bits_per_byte"] is not None:
+        text += f", {figures['bits_per_byte']:.4f} bits per byte"
+    return f"{text}, over {figures['tokens']:,} tokens"
+
+
+def _format_estimate(value: float | None, interval: Sequence[float] | None) -> str:
+    """Format a value with half the width of its confidence interval, if it has one."""
+    if not interval:
+        return _format_figure(value)
+    low, high = interval
+    return f"{_format_figure(value)} +- {(high - low) / 2:.4f}"
+
+
+def _format_figure(value: float | None) -> str:
+    """Format a figure of a record, where None stands for NaN or infinity."""
     return "not finite" if value is None else f"{value:.4f}"

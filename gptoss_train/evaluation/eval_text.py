@@ -1,6 +1,10 @@
-"""Whether the text that `eval` scores is what the run held out. Other text must be asked for, and is labelled.
+"""The text that `gptoss eval` scores, and whether the weights were trained on it.
 
-The text that `eval` scores: what the user names, or else what the source's run held out.
+By default the text is what the checkpoint's run held out, and `eval` refuses if the data no longer gives that text.
+The user may name other text. That is scored, but with a *label* which says how it stands to the run: for instance that
+it is not what the run held out, or that some of its documents were trained on.
+
+A source holds out either text of its own (`val_paths`, `val_split`) or a *share* of its training files.
 """
 
 from collections.abc import Sequence
@@ -18,7 +22,7 @@ from gptoss_train.config.stages import Stage
 from gptoss_train.config.validation import check_choice
 from gptoss_train.data.cache import ProgressFn
 from gptoss_train.data.corpus import Corpus
-from gptoss_train.data.history import DataHistory, read_stage_mixture, restore_data_config
+from gptoss_train.data.history import DataHistory, DataRecord, read_stage_mixture, restore_data_config
 from gptoss_train.data.pipeline import exclude_from_held_out, prepare_corpus
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.run_corpus import rebuild_stage_corpus
@@ -29,262 +33,417 @@ from gptoss_train.distributed.corpus import prepare_corpus_collective
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import UserError
 from gptoss_train.loading.sources import ModelSource
-from gptoss_train.run.directory import CHECKPOINTS_DIR
+from gptoss_train.run.directory import RunDir
+from gptoss_train.run.state import RunState
 from gptoss_train.secrets import resolve_secrets
+
+# These keys under `data` have no say in which text is scored.
+_KEYS_THAT_CHOOSE_NO_TEXT = {"cache_dir", "workers", "prepare_all", "max_prepare_minutes", "val_skip_trained"}
+
+# These settings of a stage are enough to rebuild its stream of sequences.
+_STORED_STAGE_KEYS = ("seq_len", "batch_tokens", "steps", "lr", "schedule", "warmup", "decay", "final_lr_ratio")
 
 
 @dataclass(frozen=True)
 class TextLabel:
-    is_held_out: bool | None = None  # by the run, all of it; None where that is not known
-    remarks: list[str] = field(default_factory=list)  # each goes on from "This text"
+    """How the scored text stands to the run that trained the weights."""
+
+    is_held_out: bool | None = None  # whether the run held out all of it; None where that is not known
+    remarks: list[str] = field(default_factory=list)  # Each completes a sentence that begins with "This text".
 
     def describe(self) -> str:
+        """Join the remarks into the end of one sentence."""
         return ", and ".join(self.remarks)
-
-
-def check_against_run(
-    corpus: Corpus, preparation: DataPreparer, checkpoint: Checkpoint, is_named: bool
-) -> tuple[Corpus, TextLabel]:
-    """Compare the text with the record of the checkpoint's run. Returns the text to score, and its label.
-
-    Unless the text `is_named` by the user, a source that the run scored must hold out what it did then.
-    """
-    if (past := DataHistory.from_checkpoint(checkpoint.folder, checkpoint.manifest.training)) is None:
-        return corpus, TextLabel()
-    remarks = []
-    own, tokenizer = checkpoint.tokenizer, corpus.tokenizer
-    if (own.fingerprint, own.metadata.templates) != (tokenizer.fingerprint, tokenizer.metadata.templates):
-        remarks.append("is read with another tokenizer or template than the run's")
-
-    others = list(corpus.indexes)
-    unchecked = []  # the run's own text, which it could not compare with all that its weights had seen
-    if past.record:
-        records = {each.fingerprint: each for each in (*past.record.replaced, *past.record.held_out.values())}
-        scored = {*past.sources(), *past.record.scored}
-        for name in corpus.indexes:
-            if record := records.get(corpus.held_out_table(name).fingerprint):
-                corpus = exclude_from_held_out(preparation, corpus, name, np.array(record.skipped, np.uint64))
-                others.remove(name)
-                if record.unchecked:
-                    unchecked.append(name)
-            elif name in scored and not is_named and not remarks:
-                raise _changed(past, name)
-        if others and not remarks:
-            remarks.append(f"is not what the run held out, for the source(s) {', '.join(others)}")
-    elif is_named:
-        remarks.append("may not be what the run held out")
-    else:
-        _check_shares(corpus, preparation, checkpoint, past)
-
-    names = [*others, *unchecked]
-    found = find_trained_text(past, checkpoint.tokenizer, preparation, is_own_run=False) if names else []
-    corpus, trained = _check_not_trained(corpus, preparation, found, past, names, is_named)
-    if trained:
-        counts = ", ".join(f"{count:,} of '{name}'" for name, count in trained.items())
-        return corpus, TextLabel(False, [*remarks, f"has documents that the weights were trained on ({counts})"])
-    missing = {each.record.source for each in found if each.documents is None}
-    if missing and (past.record or is_named):
-        listed = ", ".join(f"'{source}'" for source in sorted(missing))
-        remarks.append(f"may have been trained on, as the weights' source(s) {listed} cannot be compared with it here")
-        if not others:
-            return corpus, TextLabel(None, remarks)
-    return corpus, TextLabel(not others if past.record else None, remarks)
-
-
-def _check_not_trained(
-    corpus: Corpus,
-    preparation: DataPreparer,
-    found: list[TrainedText],
-    past: DataHistory,
-    names: list[str],
-    is_named: bool,
-) -> tuple[Corpus, dict[str, int]]:
-    """Look for the named sources' text in the run's training text, where that is at hand, and count what is there."""
-    tables = [each.documents for each in found if each.documents]
-    counts = {}
-    for name in names if tables else []:
-        text = corpus.held_out_text(name)
-        held_out = preparation.make_held_out_set([text], corpus.tokenizer)
-        hashes = np.unique(np.concatenate([held_out.find_in_table(table) for table in tables]))
-        count = int(np.isin(text.hashes(), hashes).sum())
-        if count and corpus.data.val_skip_trained:
-            corpus = exclude_from_held_out(preparation, corpus, name, hashes)
-            preparation.report(f"{count:,} document(s) of '{name}' were trained on, and are not scored.")
-        elif count and not is_named and past.record is None and name in past.sources():
-            raise UserError(
-                f"{count:,} of the {len(text.documents):,} held-out document(s) of the source '{name}' were trained on "
-                f"by {past.checkpoint}, as another source had them too. A score on them would be too good. Add "
-                "data.val_skip_trained=true to score only the others, or name other text: data.val_paths=[...]"
-            )
-        elif count:
-            counts[name] = count
-    return corpus, counts
-
-
-def _check_shares(corpus: Corpus, preparation: DataPreparer, checkpoint: Checkpoint, past: DataHistory) -> None:
-    """For a checkpoint with no record, check that the shares are the run's: its stage must still get the same rows."""
-    shares = [name for name in past.sources(past.stage) if name in corpus.indexes and _is_a_share(preparation, name)]
-    if not shares:
-        return
-    training, stage = checkpoint.manifest.training, _stage_of(checkpoint, past)
-    tokenizer, demand = checkpoint.tokenizer, DataDemand.from_checkpoint([stage], training)
-    trained = rebuild_stage_corpus(preparation, tokenizer, checkpoint.config.vocab_size, stage, demand, past)
-    if trained.stream(stage, past.settings["seed"]).fingerprint != training["history"]["streams"][stage.name]:
-        raise _changed(past, shares[0])
-
-
-def _is_a_share(preparation: DataPreparer, name: str) -> bool:
-    if preparation.sources.find_prepared(name):
-        return False
-    config = preparation.data.by_name[name]
-    return not config.val_paths and not config.val_split and config.kind != "stdlib"
-
-
-def _stage_of(checkpoint: Checkpoint, past: DataHistory) -> Stage:
-    """Rebuild the checkpoint's stage, as far as its rows depend on it."""
-    keys = ("seq_len", "batch_tokens", "steps", "lr", "schedule", "warmup", "decay", "final_lr_ratio")
-    return Stage(
-        name=past.stage,
-        rope=checkpoint.rope,
-        mixture=read_stage_mixture(past.settings, past.stage),
-        micro_batch_tokens=None,
-        sequence_parallel=1,
-        recompute=False,
-        **{key: past.settings[f"stages.{past.stage}.{key}"] for key in keys},
-    )
-
-
-def _changed(past: DataHistory, name: str) -> UserError:
-    return UserError(
-        f"The source '{name}' no longer gives the held-out text that {past.checkpoint} was scored on, as the files or "
-        f"the settings of {source_key(name)} have changed. What it would hold out now may have been trained on. Put "
-        "them back, or name the text to score: data.val_paths=[...]"
-    )
-
-
-# The keys under `data` that have no say in which text is scored.
-_NOT_CHOOSING = {"cache_dir", "workers", "prepare_all", "max_prepare_minutes", "val_skip_trained"}
 
 
 @dataclass(frozen=True)
 class EvalText:
+    """The choice of text to score, which has not been read yet.
+
+    Attributes:
+        data: The settings of the sources.
+        pooled_sources: The sources whose held-out text is scored together.
+        extra_sources: The sources that are scored only by themselves.
+        slices: The slices that the run takes of the sources. None if it takes them whole.
+        stated_extra_sources: Those of `extra_sources` that the user named, and that must therefore hold text out.
+        checkpoint: The checkpoint whose weights are scored, if they are one of ours.
+        chosen_by_user: Whether the user's settings chose the text, and not the run's.
+    """
+
     data: DataConfig
-    names: list[str]  # of sources with text of their own
-    also: Sequence[str] = ()  # those that are only scored by themselves
-    slices: SlicesBySource | None = None  # that the run has of these sources; None if it takes them whole
-    named_also: Sequence[str] = ()  # those of `also` that the user named
-    checkpoint: Checkpoint | None = None  # of the run whose weights are scored
-    is_named: bool = False  # whether the user's settings chose the text, and not the run's
+    pooled_sources: list[str]
+    extra_sources: Sequence[str] = ()
+    slices: SlicesBySource | None = None
+    stated_extra_sources: Sequence[str] = ()
+    checkpoint: Checkpoint | None = None
+    chosen_by_user: bool = False
 
     def describe(self) -> str:
-        """Name the text. This lists the sources' files, as a folder may have a validation split."""
-        sources = DataPreparer(self.data, lambda _: None).sources
-
-        def one(name: str) -> str:
-            source = self.data.by_name[name]
-            if source.val_paths or source.val_split:
-                return ", ".join(source.val_paths) or f"{source.dataset} ({source.val_split})"
-            with suppress(UserError):  # opening the text explains what is wrong
-                if source.paths and not sources.find_prepared(name) and sources.open_raw(name).inputs()[1]:
-                    return f"the validation split of {', '.join(source.paths)}"
-            return f"the held-out share of {', '.join(source.paths) or source.dataset or 'the standard library'}"
-
-        return "; ".join(one(name) if name in self.data.by_name else name for name in self.names)
+        """Name the pooled text. This lists the sources' files, as a folder may have a validation split."""
+        preparer = DataPreparer(self.data, lambda _: None)
+        return "; ".join(_describe_held_out_text(name, preparer) for name in self.pooled_sources)
 
     def open(self, tokenizer: Tokenizer, report: ProgressFn) -> Corpus:
-        """Open the text in this process alone."""
-        return self.open_labelled(tokenizer, report)[0]
+        """Open the text in this process alone. It tokenizes what the cache lacks."""
+        corpus, _ = self._prepare(tokenizer, report, holds_gpus=False)
+        return self._with_original_settings(corpus)
 
-    def open_labelled(
-        self, tokenizer: Tokenizer, report: ProgressFn, peers: Peers | None = None, holds_gpus: bool = False
+    def open_collective(
+        self,
+        tokenizer: Tokenizer,
+        report: ProgressFn,
+        peers: Peers,
+        holds_gpus: bool,
     ) -> tuple[Corpus, TextLabel]:
-        """Open the text, and tell how it stands to the run. It tokenizes what the cache lacks.
-
-        Where a source has held-out text of its own, nothing else is read.
-        """
+        """Open the text on all ranks, and return it with its label. Collective. Rank 0 tokenizes what is missing."""
         label = TextLabel()
 
         def prepare() -> Corpus:
             nonlocal label
-            names, given = [*self.names, *self.also], DataPreparer(self.data, report).sources
-            raw = {name: self.data.by_name[name] for name in names if not given.find_prepared(name)}
-            alone = {name: _held_out_alone(source) for name, source in raw.items()}
-            sources = {name: replace(source, **alone.get(name, {})) for name, source in self.data.sources.items()}
-            data = replace(self.data, sources=sources, **alone.get(MAIN_SOURCE, {}))
-            demand = self._demand(whole={name for name, changes in alone.items() if changes})
-            preparation = DataPreparer(data, report, holds_gpus)
-            corpus = prepare_corpus(preparation, tokenizer, tokenizer.size, [], names, summaries=False, demand=demand)
-            if self.checkpoint is None:
-                return corpus
-            preparation = DataPreparer(self.data, report, holds_gpus)
-            corpus, label = check_against_run(self._as_named(corpus), preparation, self.checkpoint, self.is_named)
+            corpus, label = self._prepare(tokenizer, report, holds_gpus)
             return corpus
 
-        if peers is None:
-            return self._as_named(prepare()), label
         corpus = prepare_corpus_collective(prepare, self.data, peers)
-        return self._as_named(corpus), TextLabel(**peers.broadcast(asdict(label)))
+        return self._with_original_settings(corpus), TextLabel(**peers.broadcast(asdict(label)))
 
-    def _as_named(self, corpus: Corpus) -> Corpus:
-        """Undo `_held_out_alone`, under which a Hub source's held-out split was prepared as its training text."""
-        swapped = [name for name, source in self.data.by_name.items() if source.val_split]
-        indexes = {
-            name: replace(index, held_out=index.train) if name in swapped and index.location.kind == "cache" else index
-            for name, index in corpus.indexes.items()
-        }
-        return replace(corpus, data=self.data, indexes=indexes, scored=self.also)
+    def _prepare(self, tokenizer: Tokenizer, report: ProgressFn, holds_gpus: bool) -> tuple[Corpus, TextLabel]:
+        """Tokenize the held-out text, and compare it with the checkpoint's run.
 
-    def _demand(self, whole: set[str]) -> DataDemand | None:
+        Where a source has held-out text of its own, its training text is not read.
+        """
+        names = [*self.pooled_sources, *self.extra_sources]
+        catalog = DataPreparer(self.data, report).sources
+        changes = {}
+        for name in names:
+            if not catalog.find_prepared(name):
+                changes[name] = _changes_to_drop_training_text(self.data.by_name[name])
+
+        sources = {name: replace(source, **changes.get(name, {})) for name, source in self.data.sources.items()}
+        held_out_only = replace(self.data, sources=sources, **changes.get(MAIN_SOURCE, {}))
+        demand = self._make_demand(whole_sources={name for name in changes if changes[name]})
+        preparer = DataPreparer(held_out_only, report, holds_gpus)
+        corpus = prepare_corpus(preparer, tokenizer, tokenizer.size, [], names, summaries=False, demand=demand)
+
+        run = _TrainingRun.from_checkpoint(self.checkpoint)
+        if run is None:
+            return corpus, TextLabel()
+        labeller = _TextLabeller(
+            corpus=self._with_original_settings(corpus),
+            preparer=DataPreparer(self.data, report, holds_gpus),
+            run=run,
+            chosen_by_user=self.chosen_by_user,
+        )
+        label = labeller.check_and_label()
+        return labeller.corpus, label
+
+    def _with_original_settings(self, corpus: Corpus) -> Corpus:
+        """Undo `_changes_to_drop_training_text`, under which a Hub source's held-out split was its training text."""
+        indexes = dict(corpus.indexes)
+        for name, index in corpus.indexes.items():
+            source = self.data.by_name.get(name)
+            if source is not None and source.val_split and index.location.kind == "cache":
+                indexes[name] = replace(index, held_out=index.train)
+        return replace(corpus, data=self.data, indexes=indexes, scored=self.extra_sources)
+
+    def _make_demand(self, whole_sources: set[str]) -> DataDemand | None:
         """Ask for the text that the run held out, and for none of the slices that it trained on."""
         if self.slices is None:
             return None
-        taken = {name: replace(each, stages={}) if each.is_sampled else each for name, each in self.slices.items()}
-        return DataDemand([], taken, whole=whole)
+        held_out_slices = {}
+        for name, slices in self.slices.items():
+            held_out_slices[name] = replace(slices, stages={}) if slices.is_sampled else slices
+        return DataDemand([], held_out_slices, whole=whole_sources)
 
 
-def choose_eval_text(source: ModelSource, typed: DataConfig, names: list[str], also: Sequence[str] = ()) -> EvalText:
-    """Choose the text. `typed`, `names` and `also` are the settings `data`, `held_out` and `eval.sources`."""
+def choose_eval_text(
+    source: ModelSource,
+    data_config: DataConfig,
+    held_out_names: list[str],
+    extra_names: Sequence[str] = (),
+) -> EvalText:
+    """Choose the text to score: what the user names, or else what the run held out, or else the standard library's.
+
+    Args:
+        source: The weights.
+        data_config: The command's `data` settings. Where they name no text, they apply on top of the run's.
+        held_out_names: The setting `held_out`, which has the sources to pool. If it is empty, they are the ones that
+            `data_config` names, or those of the checkpoint's stage.
+        extra_names: The setting `eval.sources`.
+    """
     checkpoint = source if isinstance(source, Checkpoint) else None
-    past = DataHistory.from_checkpoint(checkpoint.folder, checkpoint.manifest.training) if checkpoint else None
-    changes = {key: value for key, value in vars(typed).items() if value != getattr(DataConfig(), key)}
-    names_main = typed.kind != "files" or bool(typed.paths or typed.val_paths or typed.dataset)
-    slices: SlicesBySource | None = {}  # so that little besides the held-out text is tokenized
-    scored: list[str] = []
-    if names_main or typed.sources:
-        data, usual = typed, [*[MAIN_SOURCE] * names_main, *typed.sources]
-    elif past:
-        data, usual, slices = replace(_data_of_run(past), **changes), past.sources(past.stage), past.slices
-        if past.record and not names:
-            scored = [name for name in past.record.scored if data.may_have_source(name)]
+    run = _TrainingRun.from_checkpoint(checkpoint)
+    defaults = DataConfig()
+    stated = {key: value for key, value in vars(data_config).items() if value != getattr(defaults, key)}
+
+    stated_sources = list(data_config.sources)
+    if data_config.kind != "files" or data_config.paths or data_config.val_paths or data_config.dataset:
+        stated_sources.insert(0, MAIN_SOURCE)
+
+    slices: SlicesBySource | None
+    extra_sources = list(extra_names)
+    if stated_sources:
+        data = data_config
+        default_names = stated_sources
+        slices = {}  # With no slices for training, little besides the held-out text is tokenized.
+    elif run:
+        history = run.history
+        data = replace(_read_data_config(history), **stated)
+        default_names = history.sources(history.stage)
+        slices = history.slices
+        if history.record and not held_out_names:
+            extra_sources += [name for name in history.record.scored if data.may_have_source(name)]
     else:
-        data, usual, slices = replace(DataConfig(kind="stdlib"), **changes), [MAIN_SOURCE], None
+        data = replace(DataConfig(kind="stdlib"), **stated)
+        default_names = [MAIN_SOURCE]
+        slices = None
+
     data.check()
-    for name in names:
+    for name in held_out_names:
         if not data.may_have_source(name):
             check_choice("held_out", name, list(data.by_name))
-    EvalSuiteConfig(sources=list(also)).check_sources(data)
-    is_named = bool(changes.keys() - _NOT_CHOOSING)
-    return EvalText(data, data.text_sources(names or usual), [*also, *scored], slices, also, checkpoint, is_named)
+    EvalSuiteConfig(sources=list(extra_names)).check_sources(data)
+    return EvalText(
+        data=data,
+        pooled_sources=data.text_sources(held_out_names or default_names),
+        extra_sources=extra_sources,
+        slices=slices,
+        stated_extra_sources=extra_names,
+        checkpoint=checkpoint,
+        chosen_by_user=bool(stated.keys() - _KEYS_THAT_CHOOSE_NO_TEXT),
+    )
 
 
-def _held_out_alone(source: SourceConfig) -> dict[str, Any]:
-    """The changes that make a source's own held-out text its only text. Empty where it holds out a share."""
+def _describe_held_out_text(name: str, preparer: DataPreparer) -> str:
+    """Say where one source's held-out text comes from."""
+    source = preparer.data.by_name.get(name)
+    if source is None:
+        return name
+    if source.val_paths or source.val_split:
+        return ", ".join(source.val_paths) or f"{source.dataset} ({source.val_split})"
+
+    # Opening the text explains what is wrong with a source that cannot be listed.
+    with suppress(UserError):
+        if source.paths and not preparer.sources.find_prepared(name):
+            _, validation_files = preparer.sources.open_raw(name).inputs()
+            if validation_files:
+                return f"the validation split of {', '.join(source.paths)}"
+    return f"the held-out share of {', '.join(source.paths) or source.dataset or 'the standard library'}"
+
+
+def _changes_to_drop_training_text(source: SourceConfig) -> dict[str, Any]:
+    """Return the settings that make a source's own held-out text its only text. A share needs all the text."""
     if source.val_paths:
         return {"paths": []}
-    return {"split": source.val_split, "val_split": None, "val_fraction": 0} if source.val_split else {}
+    if source.val_split:
+        return {"split": source.val_split, "val_split": None, "val_fraction": 0}
+    return {}
 
 
-def _data_of_run(past: DataHistory) -> DataConfig:
+def _read_data_config(history: DataHistory) -> DataConfig:
     """Return the data settings of the run's last launch, which knows of moved files, or else the checkpoint's."""
-    folder = past.checkpoint.resolve().parent
-    path = folder.parent / "config.yaml"
-    has_run = folder.name == CHECKPOINTS_DIR and path.is_file()
+    run_dir = RunDir.containing(history.checkpoint)
+    origin = history.checkpoint
     try:
-        return (
-            restore_data_config(resolve_secrets(yaml.safe_load(path.read_bytes())["data"])) if has_run else past.data()
-        )
+        if run_dir is None or not run_dir.config_file.is_file():
+            return history.data()
+        origin = run_dir.config_file
+        return restore_data_config(resolve_secrets(run_dir.read_config()["data"]))
     except (yaml.YAMLError, KeyError, TypeError, ValueError, UserError) as error:
         raise UserError(
-            f"The data settings in {path if has_run else past.checkpoint} cannot be read ({error!r}). "
-            "Name the text to score: data.val_paths=[...]"
+            f"The data settings in {origin} cannot be read ({error!r}). Name the text to score: data.val_paths=[...]"
         ) from None
+
+
+@dataclass(frozen=True)
+class _TrainingRun:
+    """What a checkpoint tells of the run that wrote it."""
+
+    checkpoint: Checkpoint
+    state: RunState
+    history: DataHistory
+
+    @staticmethod
+    def from_checkpoint(checkpoint: Checkpoint | None) -> "_TrainingRun | None":
+        """Read a checkpoint's run. Returns None without a checkpoint, and for one that no run wrote."""
+        if checkpoint is None:
+            return None
+        state = RunState.from_manifest(checkpoint.manifest)
+        history = DataHistory.from_checkpoint(checkpoint.folder, state)
+        if state is None or history is None:
+            return None
+        return _TrainingRun(checkpoint, state, history)
+
+    def rebuild_stage(self) -> Stage:
+        """Rebuild the stage that the checkpoint was saved in, as far as its stream of sequences depends on it."""
+        name = self.history.stage
+        settings = self.history.settings
+        return Stage(
+            name=name,
+            rope=self.checkpoint.rope,
+            mixture=read_stage_mixture(settings, name),
+            micro_batch_tokens=None,
+            sequence_parallel=1,
+            recompute=False,
+            **{key: settings[f"stages.{name}.{key}"] for key in _STORED_STAGE_KEYS},
+        )
+
+
+@dataclass
+class _TextLabeller:
+    """Compares the text to score with what a run held out and trained on.
+
+    Attributes:
+        corpus: The text. It loses the documents that the run left out of its own evaluations, and with
+            `data.val_skip_trained` those that were trained on.
+        remarks: The remarks of the label so far.
+    """
+
+    corpus: Corpus
+    preparer: DataPreparer
+    run: _TrainingRun
+    chosen_by_user: bool
+    remarks: list[str] = field(default_factory=list)
+
+    def check_and_label(self) -> TextLabel:
+        """Return the text's label. Unless the user chose the text, refuse if it is not what the run held out."""
+        history = self.run.history
+        if _tokenizer_identity(self.run.checkpoint.tokenizer) != _tokenizer_identity(self.corpus.tokenizer):
+            self.remarks.append("is read with another tokenizer or template than the run's")
+
+        # Checkpoints of the oldest formats have no record of their held-out text.
+        unmatched_sources = list(self.corpus.indexes)
+        unchecked_sources: list[str] = []
+        if history.record:
+            unmatched_sources, unchecked_sources = self._match_against_record(history.record)
+        elif self.chosen_by_user:
+            self.remarks.append("may not be what the run held out")
+        else:
+            self._check_shares_unchanged()
+
+        suspect_sources = [*unmatched_sources, *unchecked_sources]
+        trained_texts = []
+        if suspect_sources:
+            trained_texts = find_trained_text(history, self.run.checkpoint.tokenizer, self.preparer, is_own_run=False)
+        trained_counts = self._count_trained_documents(suspect_sources, trained_texts)
+        if trained_counts:
+            counts = ", ".join(f"{count:,} of '{name}'" for name, count in trained_counts.items())
+            self.remarks.append(f"has documents that the weights were trained on ({counts})")
+            return TextLabel(is_held_out=False, remarks=self.remarks)
+
+        unavailable_sources = {text.record.source for text in trained_texts if text.documents is None}
+        if unavailable_sources and (history.record or self.chosen_by_user):
+            names = ", ".join(f"'{source}'" for source in sorted(unavailable_sources))
+            self.remarks.append(
+                f"may have been trained on, as the weights' source(s) {names} cannot be compared with it here"
+            )
+            if not unmatched_sources:
+                return TextLabel(is_held_out=None, remarks=self.remarks)
+        if not history.record:
+            return TextLabel(is_held_out=None, remarks=self.remarks)
+        return TextLabel(is_held_out=not unmatched_sources, remarks=self.remarks)
+
+    def _match_against_record(self, record: DataRecord) -> tuple[list[str], list[str]]:
+        """Look up each source's held-out text among the texts that the run held out.
+
+        Returns:
+            The sources whose text is not among them, and those whose text is, but which the run could not compare with
+            all that its weights had seen.
+        """
+        records = [*record.replaced, *record.held_out.values()]
+        records_by_fingerprint = {held_out.fingerprint: held_out for held_out in records}
+        scored_by_run = {*self.run.history.sources(), *record.scored}
+
+        unmatched_sources = []
+        unchecked_sources = []
+        for name in list(self.corpus.indexes):
+            held_out = records_by_fingerprint.get(self.corpus.held_out_table(name).fingerprint)
+            if held_out:
+                skipped_hashes = np.array(held_out.skipped, np.uint64)
+                self.corpus = exclude_from_held_out(self.preparer, self.corpus, name, skipped_hashes)
+                if held_out.unchecked:
+                    unchecked_sources.append(name)
+            elif name in scored_by_run and not self.chosen_by_user and not self.remarks:
+                raise self._changed_source_error(name)
+            else:
+                unmatched_sources.append(name)
+
+        # Another tokenizer, which is the only remark so far, already explains why the fingerprints differ.
+        if unmatched_sources and not self.remarks:
+            self.remarks.append(f"is not what the run held out, for the source(s) {', '.join(unmatched_sources)}")
+        return unmatched_sources, unchecked_sources
+
+    def _check_shares_unchanged(self) -> None:
+        """For a checkpoint with no record, refuse unless the held-out shares are still those of the run.
+
+        They are if the checkpoint's stage still gets the same stream of training sequences.
+        """
+        run = self.run
+        stage_sources = run.history.sources(run.history.stage)
+        shares = [name for name in stage_sources if name in self.corpus.indexes and self._holds_out_a_share(name)]
+        if not shares:
+            return
+
+        stage = run.rebuild_stage()
+        training_corpus = rebuild_stage_corpus(
+            self.preparer,
+            run.checkpoint.tokenizer,
+            run.checkpoint.config.vocab_size,
+            stage,
+            DataDemand.from_checkpoint([stage], run.state),
+            run.history,
+        )
+        stream = training_corpus.stream(stage, run.history.settings["seed"])
+        if stream.fingerprint != run.state.history.streams[stage.name]:
+            raise self._changed_source_error(shares[0])
+
+    def _holds_out_a_share(self, name: str) -> bool:
+        """Return whether a source's held-out text is a share that changes when its training files do."""
+        if self.preparer.sources.find_prepared(name):
+            return False
+        source = self.preparer.data.by_name[name]
+        return not source.val_paths and not source.val_split and source.kind != "stdlib"
+
+    def _count_trained_documents(self, source_names: list[str], trained_texts: list[TrainedText]) -> dict[str, int]:
+        """Count the named sources' held-out documents that are in the training text, as far as that is at hand.
+
+        With `data.val_skip_trained`, such documents are dropped from the corpus and not counted.
+        """
+        history = self.run.history
+        trained_tables = [text.documents for text in trained_texts if text.documents]
+        if not trained_tables:
+            return {}
+
+        counts = {}
+        for name in source_names:
+            text = self.corpus.held_out_text(name)
+            held_out_set = self.preparer.make_held_out_set([text], self.corpus.tokenizer)
+            trained_hashes = np.unique(np.concatenate([held_out_set.find_in_table(table) for table in trained_tables]))
+            count = int(np.isin(text.hashes(), trained_hashes).sum())
+            if not count:
+                continue
+
+            if self.corpus.data.val_skip_trained:
+                self.corpus = exclude_from_held_out(self.preparer, self.corpus, name, trained_hashes)
+                self.preparer.report(f"{count:,} document(s) of '{name}' were trained on, and are not scored.")
+            elif not self.chosen_by_user and history.record is None and name in history.sources():
+                raise UserError(
+                    f"{count:,} of the {len(text.documents):,} held-out document(s) of the source '{name}' were "
+                    f"trained on by {history.checkpoint}, as another source had them too. A score on them would be too "
+                    "good. Add data.val_skip_trained=true to score only the others, or name other text: "
+                    "data.val_paths=[...]"
+                )
+            else:
+                counts[name] = count
+        return counts
+
+    def _changed_source_error(self, name: str) -> UserError:
+        return UserError(
+            f"The source '{name}' no longer gives the held-out text that {self.run.history.checkpoint} was scored on, "
+            f"as the files or the settings of {source_key(name)} have changed. What it would hold out now may have "
+            "been trained on. Put them back, or name the text to score: data.val_paths=[...]"
+        )
+
+
+def _tokenizer_identity(tokenizer: Tokenizer) -> tuple[object, ...]:
+    """Return what decides the ids that a tokenizer gives to a document or a conversation."""
+    return tokenizer.fingerprint, tokenizer.metadata.templates

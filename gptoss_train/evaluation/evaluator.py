@@ -1,4 +1,9 @@
-"""Every measure of a model on held-out text."""
+"""Evaluating a model on held-out text: its loss, its use of distant context, and retrieval.
+
+Training and `gptoss eval` both call `evaluate`. The text of several sources is *pooled* for the main figures, and each
+source's loss is also given by itself. Every loss comes with a digest of the text that it was measured on, so that two
+losses are compared only when their text is the same.
+"""
 
 import hashlib
 import itertools
@@ -17,19 +22,22 @@ from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.data.tokenizer.decoded_text import has_unknown_token, lost_bytes_per_token
 from gptoss_train.engine.scoring import Scorer
 from gptoss_train.evaluation.document_losses import (
-    Band,
     DistantContext,
-    distant_context,
+    PositionBand,
+    TokenLosses,
     loss_by_position,
+    measure_distant_context,
     score_documents,
     split_documents,
 )
-from gptoss_train.evaluation.retrieval_grid import RetrievalGrid, evaluate_retrieval, grid_lengths
+from gptoss_train.evaluation.retrieval_grid import RetrievalGrid, choose_grid_lengths, evaluate_retrieval
 from gptoss_train.run.journal import EVAL_RECORD_VERSION
 
 
 @dataclass(frozen=True)
-class Loss:
+class HeldOutLoss:
+    """The loss on some held-out text. The fields are keys of the evaluation's record."""
+
     loss: float  # in nats for each predicted token
     bits_per_byte: float
     tokens: int  # that were predicted
@@ -37,124 +45,205 @@ class Loss:
     text_id: str | None  # equal only where the same text was scored
 
 
+_NO_LOSS = HeldOutLoss(loss=math.nan, bits_per_byte=math.nan, tokens=0, bytes=0, text_id=None)
+
+
 @dataclass(frozen=True)
-class Evaluation(Loss):
-    pooled: list[str]  # the sources whose text the figures above are of
-    loss_by_position: list[Band]
+class Evaluation(HeldOutLoss):
+    """All results on the pooled text, and the loss of each source. The fields are keys of the evaluation's record."""
+
+    pooled: list[str]  # the sources whose text is pooled
+    loss_by_position: list[PositionBand]
     distant_context: DistantContext | None
     retrieval: dict[str, RetrievalGrid]  # by task
-    sources: dict[str, Loss]  # each by itself
+    sources: dict[str, HeldOutLoss]
 
     @staticmethod
-    def empty(sources: dict[str, Loss] | None = None) -> "Evaluation":
-        return Evaluation(math.nan, math.nan, 0, 0, None, [], [], None, {}, sources or {})
+    def empty(sources: dict[str, HeldOutLoss] | None = None) -> "Evaluation":
+        """Return the evaluation of no pooled text."""
+        return Evaluation(
+            **vars(_NO_LOSS),
+            pooled=[],
+            loss_by_position=[],
+            distant_context=None,
+            retrieval={},
+            sources=sources or {},
+        )
 
     def to_json(self) -> dict[str, Any]:
-        """A figure that is not finite becomes null."""
-        return {"version": EVAL_RECORD_VERSION, **asdict(self, dict_factory=_finite)}
+        """Return the keys of the evaluation's record. A figure that is not finite becomes null."""
+        return {"version": EVAL_RECORD_VERSION, **asdict(self, dict_factory=_with_null_for_non_finite)}
 
 
 @dataclass(frozen=True)
-class _Sample:
-    """Held-out rows, with all that is known of them before they are scored."""
+class _HeldOutSample:
+    """Held-out sequences, with all that is known of them before they are scored."""
 
-    rows: list[PackedSequence]
+    sequences: list[PackedSequence]
     documents: list[PackedSequence]
-    tokens: int
-    bytes: int
-    has_all_bytes: bool  # False if the tokenizer has lost some that were not counted
-    text_id: str | None
+    predicted_tokens: int = 0
+    text_bytes: int = 0
+    has_all_bytes: bool = True  # False if the tokenizer has lost some bytes that could not be counted
+    text_id: str | None = None
 
 
 def evaluate(
     score: Scorer,
     corpus: Corpus,
-    names: Iterable[str],
+    source_names: Iterable[str],
     seq_len: int,
     config: EvalSuiteConfig,
-    short_len: int,
-    read: Callable[[Callable[[], Any]], Any] = lambda work: work(),
+    pretrained_len: int,
+    run_read: Callable[[Callable[[], Any]], Any] = lambda read: read(),
 ) -> Evaluation:
-    """Score the held-out text of the named sources in rows of `seq_len`. `short_len` is the pretrained length.
+    """Evaluate a model on held-out text, in sequences of `seq_len`. Collective.
 
-    Each of them, and of `corpus.scored`, is also scored by itself. All text is first read, through `read`.
+    Args:
+        score: The model.
+        corpus: The text. The sources in `corpus.scored` are not pooled, and get only their own loss.
+        source_names: The sources to pool.
+        seq_len: The length of the sequences.
+        config: How much to score, and the retrieval tasks.
+        pretrained_len: The length that the model was pretrained at. Context beyond it counts as distant.
+        run_read: It is given a function that reads all the text, and returns that function's result. All reading is
+            thus over before the first collective, and the caller can put a timeout on the disk.
     """
-    count, pooled = math.ceil(config.tokens / seq_len), tuple(corpus.data.text_sources(names))
-    groups = dict.fromkeys([pooled, *((name,) for name in sorted({*pooled, *corpus.scored}))])
-    sizes = corpus.tokenizer.token_byte_lengths()
-    samples = read(lambda: {group: _draw(corpus, group, seq_len, count, sizes) for group in groups})
-    rows, documents = samples[pooled].rows, samples[pooled].documents
-    losses, whole = _score(score, samples[pooled], seq_len)
-    sources = {
-        group[0]: whole if group == pooled else _score(score, sample, seq_len)[1]
-        for group, sample in samples.items()
-        if len(group) == 1 and sample.rows
-    }
-    if not whole.tokens:  # a run may choose to hold nothing out
-        return Evaluation.empty(sources)
-    # Rows no longer than those of pretraining are compared with a quarter of themselves.
-    near = short_len if short_len < seq_len else max(seq_len // 4, 1)
-    lengths = grid_lengths(config.retrieval, seq_len, short_len)
-    grids = {
-        task: evaluate_retrieval(score, task, lengths, rows, corpus.tokenizer, seq_len, config.retrieval)
-        for task in config.retrieval.tasks
-    }
+    pooled = tuple(corpus.data.text_sources(source_names))
+    single_sources = sorted({*pooled, *corpus.scored})
+    # A single pooled source is the same group as that source by itself, and is read and scored once.
+    groups = dict.fromkeys([pooled, *((name,) for name in single_sources)])
+    num_sequences = math.ceil(config.tokens / seq_len)
+    token_bytes = corpus.tokenizer.token_byte_lengths()
+    samples: dict[tuple[str, ...], _HeldOutSample] = run_read(
+        lambda: {group: _read_sample(corpus, group, seq_len, num_sequences, token_bytes) for group in groups}
+    )
+
+    pooled_sample = samples[pooled]
+    token_losses, pooled_loss = _score_sample(score, pooled_sample, seq_len)
+    loss_by_source = {}
+    for group, sample in samples.items():
+        if len(group) != 1 or not sample.sequences:
+            continue
+        if group == pooled:
+            loss_by_source[group[0]] = pooled_loss
+        else:
+            _, loss_by_source[group[0]] = _score_sample(score, sample, seq_len)
+    if not pooled_loss.tokens:
+        # A run may choose to hold nothing out.
+        return Evaluation.empty(loss_by_source)
+
+    retrieval = {}
+    lengths = choose_grid_lengths(config.retrieval, seq_len, pretrained_len)
+    for task in config.retrieval.tasks:
+        grid = evaluate_retrieval(
+            score,
+            task,
+            lengths,
+            filler=pooled_sample.sequences,
+            tokenizer=corpus.tokenizer,
+            seq_len=seq_len,
+            config=config.retrieval,
+        )
+        if grid is not None:
+            retrieval[task] = grid
+
+    # Sequences that are no longer than those of pretraining are compared with a quarter of their length.
+    short_length = pretrained_len if pretrained_len < seq_len else max(seq_len // 4, 1)
     return Evaluation(
-        **vars(whole),
+        **vars(pooled_loss),
         pooled=list(pooled),
-        loss_by_position=loss_by_position(documents, losses),
-        distant_context=distant_context(score, documents, losses, seq_len, near),
-        retrieval={task: grid for task, grid in grids.items() if grid},
-        sources=sources,
+        loss_by_position=loss_by_position(pooled_sample.documents, token_losses),
+        distant_context=measure_distant_context(score, pooled_sample.documents, token_losses, seq_len, short_length),
+        retrieval=retrieval,
+        sources=loss_by_source,
     )
 
 
-def _draw(corpus: Corpus, names: Sequence[str], seq_len: int, count: int, sizes: NDArray[np.int64]) -> _Sample:
-    """Read up to `count` held-out rows of the named sources, and measure them. `sizes` has each token's bytes."""
-    rows = corpus.held_out_sequences(seq_len, count, names)
-    documents = [document for row in rows for document in split_documents(row)]
-    labels = np.concatenate([np.empty(0, np.int64), *(row.labels[row.labels != IGNORE_INDEX] for row in rows)])
+def _read_sample(
+    corpus: Corpus,
+    source_names: Sequence[str],
+    seq_len: int,
+    num_sequences: int,
+    token_bytes: NDArray[np.int64],
+) -> _HeldOutSample:
+    """Read up to `num_sequences` held-out sequences of the named sources. `token_bytes` has each id's UTF-8 length."""
+    sequences = corpus.held_out_sequences(seq_len, num_sequences, source_names)
+    labels = _predicted_labels(sequences)
     if not len(labels):
-        return _Sample(rows, [], 0, 0, True, None)
-    lost = _lost_bytes(corpus, rows)
-    size = int(sizes[labels].sum()) + round(lost or 0)
-    return _Sample(rows, documents, len(labels), size, lost is not None, _text_id(corpus, names, documents, sizes))
+        return _HeldOutSample(sequences, documents=[])
+
+    documents = [document for sequence in sequences for document in split_documents(sequence)]
+    lost_bytes = _count_lost_bytes(corpus, sequences)
+    return _HeldOutSample(
+        sequences=sequences,
+        documents=documents,
+        predicted_tokens=len(labels),
+        text_bytes=int(token_bytes[labels].sum()) + round(lost_bytes or 0),
+        has_all_bytes=lost_bytes is not None,
+        text_id=_digest_text(corpus, source_names, documents, token_bytes),
+    )
 
 
-def _score(score: Scorer, sample: _Sample, seq_len: int) -> tuple[list[NDArray[np.float32]], Loss]:
-    """Return the losses of each of a sample's documents, and their total."""
-    if not sample.tokens:
-        return [], Loss(math.nan, math.nan, 0, 0, None)
-    losses = [loss for loss, _ in score_documents(score, sample.documents, seq_len)]
-    nats = sum(float(loss.sum(dtype=np.float64)) for loss in losses)
-    bits_per_byte = nats / math.log(2) / sample.bytes if sample.bytes > 0 and sample.has_all_bytes else math.nan
-    return losses, Loss(nats / sample.tokens, bits_per_byte, sample.tokens, sample.bytes, sample.text_id)
+def _predicted_labels(sequences: Iterable[PackedSequence]) -> NDArray[np.int64]:
+    """Return the labels of all sequences, end to end, without the ignored ones."""
+    labels = [sequence.labels[sequence.labels != IGNORE_INDEX] for sequence in sequences]
+    return np.concatenate(labels) if labels else np.empty(0, np.int64)
 
 
-def _lost_bytes(corpus: Corpus, rows: list[PackedSequence]) -> float | None:
-    """Count the bytes of the rows' text that their tokens do not spell. None if some are lost and were not counted."""
+def _score_sample(score: Scorer, sample: _HeldOutSample, seq_len: int) -> tuple[list[TokenLosses], HeldOutLoss]:
+    """Return the token losses of each of a sample's documents, and the loss of the whole sample. Collective."""
+    if not sample.predicted_tokens:
+        return [], _NO_LOSS
+    token_losses = [losses for losses, _ in score_documents(score, sample.documents, seq_len)]
+    total_nats = sum(float(losses.sum(dtype=np.float64)) for losses in token_losses)
+
+    bits_per_byte = math.nan
+    if sample.text_bytes > 0 and sample.has_all_bytes:
+        bits_per_byte = total_nats / math.log(2) / sample.text_bytes
+    return token_losses, HeldOutLoss(
+        loss=total_nats / sample.predicted_tokens,
+        bits_per_byte=bits_per_byte,
+        tokens=sample.predicted_tokens,
+        bytes=sample.text_bytes,
+        text_id=sample.text_id,
+    )
+
+
+def _count_lost_bytes(corpus: Corpus, sequences: list[PackedSequence]) -> float | None:
+    """Estimate the bytes of the sequences' text that a lossy tokenizer does not decode back.
+
+    Returns None if some bytes are lost and their number was not recorded when the text was tokenized.
+    """
     total = 0.0
-    for name, own in itertools.groupby(rows, lambda row: str(row.entry)):
-        labels = np.concatenate([row.labels[row.labels != IGNORE_INDEX] for row in own])
-        per_token = lost_bytes_per_token(corpus.held_out_table(name))
-        if per_token is not None:
-            total += per_token * len(labels)
-        elif "lossy" in corpus.indexes[name].record.get("warnings", {}) or has_unknown_token(labels, corpus.tokenizer):
+    for source_name, source_sequences in itertools.groupby(sequences, lambda sequence: str(sequence.entry)):
+        labels = _predicted_labels(source_sequences)
+        bytes_per_token = lost_bytes_per_token(corpus.held_out_table(source_name))
+        if bytes_per_token is not None:
+            total += bytes_per_token * len(labels)
+            continue
+        warnings = corpus.indexes[source_name].record.get("warnings", {})
+        if "lossy" in warnings or has_unknown_token(labels, corpus.tokenizer):
             return None
     return total
 
 
-def _text_id(corpus: Corpus, names: Sequence[str], documents: list[PackedSequence], sizes: NDArray[np.int64]) -> str:
+def _digest_text(
+    corpus: Corpus,
+    source_names: Sequence[str],
+    documents: list[PackedSequence],
+    token_bytes: NDArray[np.int64],
+) -> str:
     """Return a digest of the scored text. If that is all that is held out, it does not depend on the tokenizer."""
-    tables = [corpus.held_out_table(name) for name in names]
+    tables = [corpus.held_out_table(name) for name in source_names]
     tokens = np.concatenate([document.tokens for document in documents])
     if len(tokens) == sum(table.tokens for table in tables):
         # A document that is held out in part has the hash of the whole, so the bytes tell such parts apart.
-        hashes = sorted(int(table.histogram["hash_sum"].sum()) for table in tables)
-        return digest(hashes, int(sizes[tokens].sum()))
+        hash_sums = sorted(int(table.histogram["hash_sum"].sum()) for table in tables)
+        return digest(hash_sums, int(token_bytes[tokens].sum()))
     labels = np.concatenate([document.labels for document in documents])
     return digest(corpus.tokenizer.fingerprint, hashlib.sha256(tokens.tobytes() + labels.tobytes()).hexdigest())
 
 
-def _finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def _with_null_for_non_finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a dict of a dataclass's fields, with None for NaN and infinity, which JSON cannot hold."""
     return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}

@@ -1,6 +1,7 @@
-"""Sampling from a model, a token at a time.
+"""Generating from one prompt with a whole model on one device, and streaming the text as it comes.
 
-A model's answer to a message, with its reasoning told apart.
+This serves `gptoss generate` and the sample at the end of a run, which want each token as soon as it exists and have no
+process group. Batches of prompts on a sharded model go through `tasks.inference`, which samples with the same function.
 """
 
 import itertools
@@ -19,6 +20,7 @@ from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.kv_cache import KvCache
 
 PREFILL_TOKENS = 512  # of the prompt in one forward pass, which bounds the memory beside the cache
+_DECODE_CONTEXT_TOKENS = 4  # of the prompt, which are enough to hold its last character
 
 
 def generate(
@@ -33,34 +35,28 @@ def generate(
     rope: RopeScaling | None = None,
     backend: str | None = None,
 ) -> Iterator[int]:
-    """Yield the tokens that follow the prompt, all below `vocab_limit`. It ends before any of `stops`."""
+    """Yield up to `max_tokens` tokens that follow the prompt, each before the next is computed.
+
+    Args:
+        vocab_limit: Only ids below this are sampled, since a model's vocabulary may be padded beyond its tokenizer's.
+        stops: Generation ends at any of these ids, which is not yielded.
+        rope: The RoPE scaling to use in place of the model's own.
+        backend: The attention back end for the prompt.
+    """
     if not prompt:
         raise UserError("The prompt has no tokens. Give at least one, such as the tokenizer's separator.")
     weight = model.norm.weight
     cache = KvCache(model.config, len(prompt) + max_tokens, weight.device, weight.dtype, backend=backend)
-    generator, new = torch.Generator().manual_seed(seed), prompt
+    generator = torch.Generator().manual_seed(seed)
+
+    uncached_tokens = prompt
     for _ in range(max_tokens):
-        token = sample_token(
-            next_token_logits(model, cache, new, rope=rope)[:vocab_limit], temperature, top_p, generator
-        )
+        logits = next_token_logits(model, cache, uncached_tokens, rope=rope)
+        token = sample_token(logits[:vocab_limit], temperature, top_p, generator)
         if token in stops:
             return
         yield token
-        new = [token]
-
-
-def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """The text of the tokens, as soon as it is known. A character may span several of them."""
-    # A token's text can depend on the one before it, as some tokenizers drop the space that opens a text.
-    lead, waiting, text = prompt[-4:], [], ""
-    for token in tokens:
-        waiting.append(token)
-        text = tokenizer.decode(lead + waiting)[len(tokenizer.decode(lead)) :]
-        if not text.endswith("\N{REPLACEMENT CHARACTER}"):
-            yield text
-            lead, waiting = waiting, []
-    if waiting:
-        yield text
+        uncached_tokens = [token]
 
 
 @torch.no_grad()
@@ -71,51 +67,97 @@ def next_token_logits(
     chunk_tokens: int = PREFILL_TOKENS,
     rope: RopeScaling | None = None,
 ) -> Tensor:
-    """Add the tokens to the cache, and give the logits of the one that follows: [vocabulary]."""
-    for chunk in torch.tensor(tokens, device=model.norm.weight.device).split(chunk_tokens):
-        hidden, _ = model.hidden(chunk, cache.extend([len(chunk)]), ExecutionContext(cache, rope))
+    """Add the tokens to the cache in chunks, and return the logits of the token that follows them: [vocab_size]."""
+    token_ids = torch.tensor(tokens, device=model.norm.weight.device)
+    for chunk in token_ids.split(chunk_tokens):
+        positions = cache.extend([len(chunk)])
+        hidden, _ = model.hidden(chunk, positions, ExecutionContext(cache, rope))
     return model.head(hidden[-1])
 
 
 def sample_token(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
-    """Temperature 0 is greedy. Top-p keeps the fewest likeliest tokens that together reach that probability."""
+    """Sample an index of `logits`, which is [candidates].
+
+    A temperature of 0 is greedy. Top-p keeps the fewest of the likeliest tokens that together reach that probability.
+    """
     if temperature == 0:
         return int(logits.argmax())
     logits = logits.double()
-    probabilities, order = ((logits - logits.max()) / temperature).softmax(-1).sort(descending=True, stable=True)
-    totals = probabilities.cumsum(0)
-    kept = totals[: int((totals < top_p).sum()) + 1]
-    # One draw on the CPU, so that a seed means the same on every device.
-    draw = float(torch.rand((), dtype=torch.float64, generator=generator))
-    return int(order[(kept < draw * kept[-1]).sum()])
+    probabilities = ((logits - logits.max()) / temperature).softmax(-1)
+    sorted_probabilities, order = probabilities.sort(descending=True, stable=True)
+
+    cumulative = sorted_probabilities.cumsum(0)
+    nucleus_size = int((cumulative < top_p).sum()) + 1
+    cumulative = cumulative[:nucleus_size]
+
+    # There is one draw, on the CPU, so that a seed means the same on every device.
+    uniform = float(torch.rand((), dtype=torch.float64, generator=generator))
+    place = (cumulative < uniform * cumulative[-1]).sum()
+    return int(order[place])
+
+
+def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """Yield the text of the tokens that follow `prompt`, in pieces, each as soon as its characters are whole.
+
+    tokenizers' DecodeStream is not used, because it cannot be flushed: it would lose an end that is not valid UTF-8.
+    """
+    # A token's text can depend on the one before it, as some tokenizers drop the space that opens a text.
+    context = prompt[-_DECODE_CONTEXT_TOKENS:]
+    pending: list[int] = []
+    text = ""
+    for token in tokens:
+        pending.append(token)
+        context_length = len(tokenizer.decode(context))
+        text = tokenizer.decode(context + pending)[context_length:]
+        if not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            yield text
+            context = pending
+            pending = []
+    if pending:
+        yield text
 
 
 def encode_chat_prompt(tokenizer: Tokenizer, message: str, system: str) -> list[int]:
+    """Encode a user's message with the chat template, after a system message unless that is empty."""
     if not tokenizer.metadata.templates:
         raise UserError(
             "message needs a chat template, and these weights have none. Use prompt= for a text that they go on from, "
             "or train a stage on data of kind chat."
         )
-    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": message}]
+    messages = [{"role": "user", "content": message}]
+    if system:
+        messages.insert(0, {"role": "system", "content": system})
     return ChatEncoder(tokenizer).encode_prompt({"messages": messages})
 
 
 def stream_chat_answer(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[tuple[bool, str]]:
-    """Pieces of text, each with whether it belongs to the answer. Only harmony has other pieces."""
-    if not tokenizer.decode(prompt[-len(harmony.OPENING) :]).endswith(harmony.OPENING):
-        yield from ((True, piece) for piece in stream_text(tokenizer, prompt, tokens))
+    """Yield the text of a reply in pieces, each after a flag that says whether it belongs to the final answer.
+
+    Only the harmony format has other pieces. There a reply is a series of messages, each a header that names a channel
+    and then a body, and the messages before the final channel's hold the model's reasoning.
+    """
+    prompt_end = tokenizer.decode(prompt[-len(harmony.OPENING) :])
+    if not prompt_end.endswith(harmony.OPENING):
+        for piece in stream_text(tokenizer, prompt, tokens):
+            yield True, piece
         return
-    begin, end = map(tokenizer.backend.token_to_id, (harmony.MESSAGE, harmony.END))
-    tokens, header = iter(tokens), list[int]()
-    for token in tokens:
-        if token != begin:
-            header.append(token)
+
+    body_start_id = tokenizer.backend.token_to_id(harmony.MESSAGE)
+    body_end_id = tokenizer.backend.token_to_id(harmony.END)
+    remaining_tokens = iter(tokens)
+    header_tokens: list[int] = []
+    for token in remaining_tokens:
+        if token != body_start_id:
+            header_tokens.append(token)
             continue
-        is_final = f"{harmony.CHANNEL}final" in (text := tokenizer.decode(header)) or harmony.CHANNEL not in text
-        body = itertools.takewhile(lambda each: each != end, tokens)
-        yield from ((is_final, piece) for piece in stream_text(tokenizer, [token], body))
+        header = tokenizer.decode(header_tokens)
+        is_final = f"{harmony.CHANNEL}final" in header or harmony.CHANNEL not in header
+        body_tokens = itertools.takewhile(lambda body_token: body_token != body_end_id, remaining_tokens)
+        for piece in stream_text(tokenizer, [token], body_tokens):
+            yield is_final, piece
         if is_final:
             return
         yield False, "\n"
-        header = []
-    yield True, tokenizer.decode(header)  # a model that has not learned the format still shows what it wrote
+        header_tokens = []
+    # A model that has not learned the format still shows what it wrote.
+    yield True, tokenizer.decode(header_tokens)

@@ -1,4 +1,7 @@
-"""The tokenizer and the RoPE with which `eval` and `generate` use a source's weights."""
+"""The tokenizer and the RoPE scaling with which `gptoss eval` and `gptoss generate` run trained weights.
+
+Both are the weights' own, unless the settings `tokenizer.*` and `yarn_factor` say otherwise.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,58 +14,80 @@ from gptoss_train.data.tokenizer.additions import apply_tokenizer_config
 from gptoss_train.data.tokenizer.core import Tokenizer, download_tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.loading.sources import ModelSource
+from gptoss_train.run.state import RunState
 
 
-def choose_tokenizer(source: ModelSource, named: TokenizerConfig) -> Tokenizer:
-    """The named one, or else the source's own."""
-    if named.add_tokens:
+def choose_tokenizer(source: ModelSource, config: TokenizerConfig) -> Tokenizer:
+    """Return the tokenizer that `config` names, or else the one that came with the weights."""
+    if config.add_tokens:
         raise UserError("tokenizer.add_tokens is for `train`: the weights must learn those tokens. Drop it here.")
-    return apply_tokenizer_config(_named_or_own(source, named), named)
 
-
-def _named_or_own(source: ModelSource, named: TokenizerConfig) -> Tokenizer:
-    if not named.name:
-        if source.tokenizer:
-            return source.tokenizer
+    if config.name:
+        tokenizer = _load_named_tokenizer(config.name, config.separator, source.config.vocab_size)
+    elif source.tokenizer:
+        tokenizer = source.tokenizer
+    else:
         raise UserError(
             "These weights came without a tokenizer. Name theirs, with tokenizer=o200k_harmony or "
             "tokenizer=hf tokenizer.name=ID_OR_FILE."
         )
-    path = Path(named.name).expanduser()
-    tokenizer = (
-        Tokenizer.load(path, named.separator) if path.exists() else download_tokenizer(named.name, named.separator)
-    )
-    if tokenizer.size > source.config.vocab_size:
+    return apply_tokenizer_config(tokenizer, config)
+
+
+def _load_named_tokenizer(name: str, separator: str | None, vocab_size: int) -> Tokenizer:
+    """Load a tokenizer from a path or from the Hub, and refuse it if it has more tokens than the model."""
+    path = Path(name).expanduser()
+    tokenizer = Tokenizer.load(path, separator) if path.exists() else download_tokenizer(name, separator)
+    if tokenizer.size > vocab_size:
         raise UserError(
-            f"tokenizer.name={named.name} has {tokenizer.size} tokens, and these weights know only "
-            f"{source.config.vocab_size}. Name the tokenizer that they were trained with."
+            f"tokenizer.name={name} has {tokenizer.size} tokens, and these weights know only {vocab_size}. "
+            "Name the tokenizer that they were trained with."
         )
     return tokenizer
 
 
 def choose_rope(source: ModelSource, yarn_factor: float | None) -> RopeScaling:
-    """Return the source's RoPE with this factor. Plain weights get the betas that their extension would have."""
+    """Return the weights' RoPE scaling, with `yarn_factor` in place of their own factor if it is set.
+
+    Weights that were trained without YaRN get the betas that a stage which extends them would have.
+    """
     if yarn_factor is None:
         return source.rope
     rope = replace(source.rope, yarn_factor=yarn_factor)
-    if source.rope.yarn_factor != 1 or yarn_factor == 1:
+    adds_yarn = source.rope.yarn_factor == 1 and yarn_factor != 1
+    if not adds_yarn:
         return rope
-    if isinstance(source, Checkpoint) and (history := source.manifest.training.get("history")):
-        settings, stages = history["settings"], history["stages"]
-        for name in stages[stages.index(source.manifest.training["progress"]["stage"]) :]:
-            # A longer stage on plain RoPE may come first, and the betas are then for its length.
-            if settings[f"stages.{name}.yarn_factor"] == 1 and settings[f"stages.{name}.seq_len"] > rope.length:
-                break
-            if betas := settings.get(f"stages.{name}.yarn_betas"):
-                return replace(rope, beta_fast=betas[0], beta_slow=betas[1])
-        if defaults_version(settings) == FIRST_DEFAULTS_VERSION:
+
+    state = RunState.from_manifest(source.manifest) if isinstance(source, Checkpoint) else None
+    if state is not None:
+        betas = _find_planned_betas(state, rope.length)
+        if betas:
+            return replace(rope, beta_fast=betas[0], beta_slow=betas[1])
+        if defaults_version(state.settings) == FIRST_DEFAULTS_VERSION:
+            # Those defaults do not move the betas to whole bounds.
             return rope
     return with_integer_bounds(source.config, rope)
 
 
+def _find_planned_betas(state: RunState, trained_length: int) -> list[float] | None:
+    """Return the YaRN betas of the stage in which a checkpoint's run was going to extend it, if the run has them."""
+    settings = state.settings
+    for name in state.stages[state.stages.index(state.stage) :]:
+        prefix = f"stages.{name}"
+        if settings[f"{prefix}.yarn_factor"] == 1 and settings[f"{prefix}.seq_len"] > trained_length:
+            # A longer stage on plain RoPE comes first, so any later betas are for its length and not for this one.
+            return None
+        betas = settings.get(f"{prefix}.yarn_betas")
+        if betas:
+            return betas
+    return None
+
+
 def context_length_warning(source: ModelSource, yarn_factor: float | None, length: int) -> str | None:
+    """Return a warning if `length` tokens are beyond what the weights' RoPE covers and `yarn_factor` is not set."""
     rope = source.rope
-    if yarn_factor is not None or length <= max(rope.length, rope.original_length * rope.yarn_factor):
+    covered_length = max(rope.length, rope.original_length * rope.yarn_factor)
+    if yarn_factor is not None or length <= covered_length:
         return None
     return (
         f"{length:,} tokens is beyond the {rope.length:,} that these weights were trained on. "

@@ -1,4 +1,12 @@
-"""Needle and passkey retrieval, by length and depth."""
+"""Needle-in-a-haystack and passkey retrieval, as a grid of accuracies by context length and depth.
+
+A *haystack* is held-out text with facts hidden in it, followed by a question and its answer for each fact. Each such
+question is one *trial*. The answers are scored and not generated, so a trial costs one forward pass.
+
+Every haystack has a *control*: the same text and questions, with *decoys* that state other answers in place of the
+facts. The *lift* is how much more likely the answer is with the fact than with its decoy. It shows that a model uses a
+fact long before the model gets whole answers right.
+"""
 
 import itertools
 import math
@@ -24,9 +32,10 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.engine.scoring import Scorer
 from gptoss_train.evaluation.document_losses import confidence_interval, score_documents
 
-MOST_TRIALS = 25  # in a cell, unless more are asked for
-MOST_LENGTHS = 6
-_DECOY_DRAWS = 100
+_MAX_DEFAULT_TRIALS = 25  # in a cell of the grid
+_MAX_DEFAULT_LENGTHS = 6
+_MAX_DECOY_DRAWS = 100
+_UNCOUNTED = -1  # the depth band of a fact that only fills up a length's last haystack
 
 
 @dataclass(frozen=True)
@@ -34,40 +43,58 @@ class Lift:
     """How much a fact raises its answer's log-probability, over the same text with another answer in its place."""
 
     mean: float  # in nats; 0 for a model that makes no use of the fact
-    interval: tuple[float, float] | None  # 95%
+    interval: tuple[float, float] | None  # the 95% confidence interval
 
     @staticmethod
-    def of(texts: Sequence[Sequence[float]]) -> "Lift":
-        """From the trials of each text, which share one control and so are not independent."""
-        sums, counts = [sum(trials) for trials in texts], [len(trials) for trials in texts]
+    def from_trials(lifts_by_haystack: Sequence[Sequence[float]]) -> "Lift":
+        """Average the lifts of single trials. Those of one haystack share a control, and so are not independent."""
+        sums = [sum(lifts) for lifts in lifts_by_haystack]
+        counts = [len(lifts) for lifts in lifts_by_haystack]
         return Lift(sum(sums) / sum(counts), confidence_interval(sums, counts))
 
 
 @dataclass(frozen=True)
 class RetrievalGrid:
-    """A trial is correct if greedy decoding would give the whole answer."""
+    """The results of one retrieval task. The fields are keys of the evaluation's record.
 
-    chance: float  # of a model that knows the form of the answer and cannot see the fact
+    Attributes:
+        chance: The accuracy of a model that knows the form of the answer and cannot see the fact.
+        lengths: The lengths of the haystacks, in tokens.
+        depths: The edges of the depth bands. 0 is the start of the text, and 1 is next to the questions.
+        trials: [length][band], the number of trials.
+        correct: [length][band], the number of trials in which greedy decoding would give the whole answer.
+        lift: The lift over all trials.
+        lift_by_length: The lift at each length.
+    """
+
+    chance: float
     lengths: list[int]
-    depths: list[float]  # the edges of the bands: 0 is the start of the text, and 1 is next to the questions
-    trials: list[list[int]]  # [length][band]
+    depths: list[float]
+    trials: list[list[int]]
     correct: list[list[int]]
-    lift: Lift  # over all trials
+    lift: Lift
     lift_by_length: list[Lift]
 
 
 @dataclass(frozen=True)
-class _Text:
+class _HaystackPlan:
+    """What goes into one haystack and its control, apart from the filler text."""
+
     length: int
-    key: int
+    key: int  # seeds every random choice
     facts: list[Fact]
     decoys: list[Fact]  # the same questions and answers, after statements that give other answers
-    bands: list[int]  # for each fact; -1 where it only fills up the last text and is not counted
+    depth_bands: list[int]  # for each fact
 
 
-def grid_lengths(config: RetrievalGridConfig, seq_len: int, pretrained: int) -> list[int]:
-    halved = [seq_len >> times for times in range(MOST_LENGTHS) if seq_len >> times >= min(pretrained, seq_len)]
-    return sorted(length for length in set(config.lengths or halved) if length <= seq_len)
+def choose_grid_lengths(config: RetrievalGridConfig, seq_len: int, pretrained_len: int) -> list[int]:
+    """Return the configured lengths that fit `seq_len`, or else `seq_len` and its halves down to `pretrained_len`."""
+    lengths = config.lengths
+    if not lengths:
+        shortest = min(pretrained_len, seq_len)
+        halves = [seq_len // 2**halvings for halvings in range(_MAX_DEFAULT_LENGTHS)]
+        lengths = [length for length in halves if length >= shortest]
+    return sorted({length for length in lengths if length <= seq_len})
 
 
 def evaluate_retrieval(
@@ -79,65 +106,119 @@ def evaluate_retrieval(
     seq_len: int,
     config: RetrievalGridConfig,
 ) -> RetrievalGrid | None:
-    """Lengths too short to hold the task are left out. None if that leaves no trial."""
-    # Longest first, so that the shorter texts fill rows without gaps.
-    texts = [text for length in reversed(lengths) for text in _plan(task, length, tokenizer, config)]
-    if not texts:
+    """Run one task at each of the rising `lengths`, in haystacks made of the `filler` text. Collective.
+
+    Lengths that are too short to hold the task are left out. Returns None if that leaves no trial.
+    """
+    plans = []
+    # The longest come first, so that the shorter haystacks fill sequences without gaps.
+    for length in reversed(lengths):
+        plans += _plan_haystacks(task, length, tokenizer, config)
+    if not plans:
         return None
-    lengths = sorted({text.length for text in texts})
-    haystacks, again = itertools.tee(_haystacks(texts, filler, tokenizer, config.depths))
-    results = score_documents(score, (haystack.sequence(answers_only=True) for haystack in again), seq_len)
-    trials, correct = np.zeros((2, len(lengths), config.depths), np.int64)
-    lifts: list[list[list[float]]] = [[] for _ in lengths]  # [length][text][trial]
-    scored = zip(haystacks, results, strict=True)
-    for text, (haystack, (losses, hits)), (_, (control_losses, _)) in zip(texts, scored, scored, strict=True):
-        at = lengths.index(text.length)
-        lifts[at].append([])
-        for band, answer in zip(text.bands, haystack.answers, strict=True):
-            if band >= 0:
-                trials[at, band] += 1
-                correct[at, band] += hits[answer].all()
-                lifts[at][-1].append(float((control_losses[answer] - losses[answer]).sum()))
-    edges = [band / config.depths for band in range(config.depths + 1)]
-    lift, by_length = Lift.of(list(itertools.chain(*lifts))), [Lift.of(each) for each in lifts]
-    return RetrievalGrid(1 / len(ANSWERS[task]), lengths, edges, trials.tolist(), correct.tolist(), lift, by_length)
+    lengths = sorted({plan.length for plan in plans})
+
+    # The haystacks are built only as they are scored, since all of them together could take gigabytes.
+    haystacks, haystacks_to_score = itertools.tee(_build_haystacks(plans, filler, tokenizer, config.depths))
+    sequences = (haystack.sequence(answers_only=True) for haystack in haystacks_to_score)
+    scored = zip(haystacks, score_documents(score, sequences, seq_len), strict=True)
+
+    trials = np.zeros((len(lengths), config.depths), np.int64)
+    correct = np.zeros_like(trials)
+    lifts: list[list[list[float]]] = [[] for _ in lengths]  # [length][haystack][trial]
+    for plan in plans:
+        haystack, (losses, hits) = next(scored)
+        _, (control_losses, _) = next(scored)
+        length_index = lengths.index(plan.length)
+        haystack_lifts = []
+        for band, answer in zip(plan.depth_bands, haystack.answers, strict=True):
+            if band == _UNCOUNTED:
+                continue
+            trials[length_index, band] += 1
+            if hits[answer].all():
+                correct[length_index, band] += 1
+            haystack_lifts.append(float((control_losses[answer] - losses[answer]).sum()))
+        lifts[length_index].append(haystack_lifts)
+
+    return RetrievalGrid(
+        chance=1 / len(ANSWERS[task]),
+        lengths=lengths,
+        depths=[band / config.depths for band in range(config.depths + 1)],
+        trials=trials.tolist(),
+        correct=correct.tolist(),
+        lift=Lift.from_trials(list(itertools.chain.from_iterable(lifts))),
+        lift_by_length=[Lift.from_trials(lifts_at_length) for lifts_at_length in lifts],
+    )
 
 
-def _plan(task: str, length: int, tokenizer: Tokenizer, config: RetrievalGridConfig) -> list[_Text]:
-    each = config.needles if task == "needle" else 1
-    affordable = min(max(config.tokens // length * each // config.depths, 1), MOST_TRIALS)
-    total = config.depths * (affordable if config.trials is None else config.trials)
-    texts = []
-    for number in range(math.ceil(total / each)):
-        key = derive_key("evaluation", task, length, number)
+def _plan_haystacks(task: str, length: int, tokenizer: Tokenizer, config: RetrievalGridConfig) -> list[_HaystackPlan]:
+    """Draw the facts for all trials of one length. Returns no plans if the length is too short to hold them."""
+    facts_per_haystack = config.needles if task == "needle" else 1
+    trials_per_band = config.trials
+    if trials_per_band is None:
+        affordable_trials = config.tokens // length * facts_per_haystack
+        trials_per_band = min(max(affordable_trials // config.depths, 1), _MAX_DEFAULT_TRIALS)
+    num_trials = config.depths * trials_per_band
+
+    plans = []
+    for index in range(math.ceil(num_trials / facts_per_haystack)):
+        key = derive_key("evaluation", task, length, index)
         facts = draw_facts(task, config.needles, tokenizer, key)
         if min_haystack_length(task, facts) > length:
             return []
-        trials = range(number * each, (number + 1) * each)
-        bands = [trial % config.depths if trial < total else -1 for trial in trials]
-        texts.append(_Text(length, key, facts, _decoys(task, facts, tokenizer, key), bands))
-    return texts
+        # The trials take the depth bands in turn.
+        trials = range(index * facts_per_haystack, (index + 1) * facts_per_haystack)
+        depth_bands = [trial % config.depths if trial < num_trials else _UNCOUNTED for trial in trials]
+        plans.append(
+            _HaystackPlan(
+                length=length,
+                key=key,
+                facts=facts,
+                decoys=_draw_decoys(task, facts, tokenizer, key),
+                depth_bands=depth_bands,
+            )
+        )
+    return plans
 
 
-def _decoys(task: str, facts: list[Fact], tokenizer: Tokenizer, key: int) -> list[Fact]:
-    """Of as many tokens as the facts, so that nothing else in the text moves. A fact with no such decoy stays."""
+def _draw_decoys(task: str, facts: list[Fact], tokenizer: Tokenizer, key: int) -> list[Fact]:
+    """Draw a decoy for each fact, with as many tokens, so that nothing else in the text moves.
+
+    A fact for which no such decoy is drawn stays as it is.
+    """
     decoys = list(facts)
-    for draw in range(1, _DECOY_DRAWS):
-        for at, other in enumerate(draw_facts(task, len(facts), tokenizer, key, draw)):
-            if decoys[at] is facts[at] and len(other.statement) == len(facts[at].statement):
-                decoys[at] = replace(facts[at], statement=other.statement)
-        if not set(decoys) & set(facts):
+    for attempt in range(1, _MAX_DECOY_DRAWS):
+        candidates = draw_facts(task, len(facts), tokenizer, key, attempt)
+        for index, candidate in enumerate(candidates):
+            fact = facts[index]
+            if decoys[index] is fact and len(candidate.statement) == len(fact.statement):
+                decoys[index] = replace(fact, statement=candidate.statement)
+        if set(decoys).isdisjoint(facts):
             break
     return decoys
 
 
-def _haystacks(
-    texts: list[_Text], filler: Sequence[PackedSequence], tokenizer: Tokenizer, bands: int
+def _build_haystacks(
+    plans: list[_HaystackPlan],
+    filler: Sequence[PackedSequence],
+    tokenizer: Tokenizer,
+    num_bands: int,
 ) -> Iterator[Haystack]:
-    """Each text, and then its control."""
-    for text in texts:
-        first, start = text.key % len(filler), derive_key(text.key, "start") % len(filler[0].tokens)
-        words = filler_text(lambda index: filler[index % len(filler)], first, start + text.length, tokenizer.separator)
-        depths = [(band % bands + uniform_draw(text.key, "depth", at)) / bands for at, band in enumerate(text.bands)]
-        for facts in (text.facts, text.decoys):
-            yield build_haystack(facts, depths, words[start:], text.key)
+    """Yield each plan's haystack, and then its control."""
+
+    def read_filler(index: int) -> PackedSequence:
+        return filler[index % len(filler)]
+
+    for plan in plans:
+        first_sequence = plan.key % len(filler)
+        offset = derive_key(plan.key, "start") % len(filler[0].tokens)
+        text = filler_text(read_filler, first_sequence, offset + plan.length, tokenizer.separator)[offset:]
+
+        # Each fact lies at a random depth within its band. An uncounted one goes into the last band.
+        depths = []
+        for index, band in enumerate(plan.depth_bands):
+            place_in_band = uniform_draw(plan.key, "depth", index)
+            depths.append((band % num_bands + place_in_band) / num_bands)
+
+        yield build_haystack(plan.facts, depths, text, plan.key)
+        yield build_haystack(plan.decoys, depths, text, plan.key)

@@ -12,6 +12,7 @@ from gptoss_train.engine.forward import ModelWithLoss
 from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.evaluation.tasks.inference import answer_requests
 from gptoss_train.evaluation.tasks.requests import GenerationRequest, LikelihoodRequest, PerplexityRequest
+from gptoss_train.model.spec import ModelSpec
 from tests.data.corpora import byte_tokenizer
 from tests.support.models import YARN, noisy_model
 from tests.support.runs import thorough
@@ -44,7 +45,7 @@ def decoder_of(model, pass_tokens):
         sizes.append(len(work.tokens))
         return module(work, *arguments)
 
-    return Decoder(forward, model.config, YARN, machine, pass_tokens), sizes
+    return Decoder(forward, ModelSpec.from_config(model.config, YARN), machine, pass_tokens), sizes
 
 
 def random_requests(seed):

@@ -110,14 +110,14 @@ def test_a_prompt_that_cannot_fit_is_refused_where_the_harness_would_try_for_eve
 )
 def test_the_effective_length_is_the_last_before_the_mean_first_fails_to_pass(first, effective, words):
     lengths = [4096, 8192, 16_384, 32_768]
-    found = ruler.summary({"a": dict(zip(lengths, first, strict=True)), "b": dict.fromkeys(lengths, 1.0)})
+    found = ruler.summarize({"a": dict(zip(lengths, first, strict=True)), "b": dict.fromkeys(lengths, 1.0)})
     assert found["effective_length"] == effective
     assert f"Effective length: {words}" in list(format_task_lines({"ruler": found}))[-1]
 
 
-def test_the_usual_lengths_are_the_published_ones_and_the_models_own():
-    assert ruler.usual_lengths(131_072) == [4096, 8192, 16_384, 32_768, 65_536, 131_072]
-    assert (ruler.usual_lengths(10_000), ruler.usual_lengths(2048)) == ([4096, 8192, 10_000], [2048])
+def test_the_default_lengths_are_the_published_ones_and_the_models_own():
+    assert ruler.default_lengths(131_072) == [4096, 8192, 16_384, 32_768, 65_536, 131_072]
+    assert (ruler.default_lengths(10_000), ruler.default_lengths(2048)) == ([4096, 8192, 10_000], [2048])
 
 
 @contextlib.contextmanager

@@ -1,4 +1,9 @@
-"""Loading the harness's tasks, turning their requests into tokens, and having it judge the answers. For rank 0."""
+"""The bridge to lm-evaluation-harness, which runs on rank 0 alone.
+
+`TaskRegistry` finds and loads the named tasks. `TaskRunner` turns a task's requests into tokens, as the harness's `hf`
+model would, and later has the harness score the answers. An *instance* is the harness's word for one request, with its
+text in `args`.
+"""
 
 import contextlib
 import difflib
@@ -17,13 +22,14 @@ import lm_eval.api.task
 import lm_eval.tasks
 import numpy as np
 import tokenizers
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
-from lm_eval.utils import env as templates
+from lm_eval.utils import env as jinja_environment
 
 from gptoss_train import terminal
 from gptoss_train.data.cache import digest
@@ -36,77 +42,110 @@ from gptoss_train.evaluation.tasks import ruler
 from gptoss_train.evaluation.tasks.requests import (
     Answer,
     GenerationRequest,
-    Ids,
     LikelihoodRequest,
     PerplexityRequest,
     Request,
-    whole_length,
+    TokenIds,
 )
 from gptoss_train.remote.retry import retry_hub_request
 
 HARNESS_TASKS_DIR = Path(lm_eval.tasks.__file__).parent
-RESAMPLES = 1000  # for the standard errors that have no formula
-_TOP_K = 50  # what transformers samples from, unless told otherwise
-_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
 
-Question = tuple[str, int, str]  # a task, the number of its document, and the context that the choices share
+_BOOTSTRAP_RESAMPLES = 1000  # for the standard errors that have no formula
+_DEFAULT_TOP_K = 50  # what transformers samples from, unless told otherwise
+_ENCODE_BATCH_SIZE = 64  # texts; an encoding takes far more memory than its ids
+
+# These generation settings are not supported, but do nothing at these values.
+_NEUTRAL_GENERATION_KWARGS = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
+
+LoadedTasks = dict[str, Any]  # what `TaskManager.load` gives for one name; its entry "tasks" has them by name
+ChatRenderer = Callable[..., str]
+Question = tuple[str, int, str]  # a task, the index of its document, and the context that the choices share
 
 
 class TaskRegistry:
-    """The named tasks with their data, apart from RULER's, whose texts depend on the tokenizer."""
+    """The tasks that `eval.tasks` names, loaded with their data.
 
-    def __init__(self, names: Sequence[str], folder: Path | None) -> None:
-        self._folder = folder
-        with as_user_error(f"The tasks in eval.task_dir={folder} cannot be listed: ", " A name must be text."):
-            self._own = TaskManager(include_path=folder, include_defaults=False)
-        of_ruler = [name for name in names if name in ruler.NAMES and name not in self._own.task_index]
-        self.ruler = list(dict.fromkeys(task for name in of_ruler for task in ruler.NAMES[name]))
-        self.loaded: dict[str, Any] = {}
-        entries: dict[str, str] = {}  # by task
-        for name, manager in {name: self._manager(name) for name in names if name not in of_ruler}.items():
-            load = contained()(partial(manager.load, [name]))  # so that each attempt begins with the same seeds
+    Attributes:
+        loaded: The harness's tasks for each name, which may be that of a task, a group or a tag.
+        ruler_tasks: The RULER tasks among the names. They are loaded later, as their texts depend on the tokenizer.
+    """
+
+    def __init__(self, names: Sequence[str], task_dir: Path | None) -> None:
+        self._task_dir = task_dir
+        with as_user_error(f"The tasks in eval.task_dir={task_dir} cannot be listed: ", " A name must be text."):
+            self._local_manager = TaskManager(include_path=task_dir, include_defaults=False)
+
+        # Every name is looked up before any data is loaded.
+        ruler_tasks: list[str] = []
+        managers = {}
+        for name in names:
+            if name in ruler.TASKS_BY_NAME and name not in self._local_manager.task_index:
+                ruler_tasks += ruler.TASKS_BY_NAME[name]
+            else:
+                managers[name] = self._find_manager(name)
+        self.ruler_tasks = list(dict.fromkeys(ruler_tasks))
+
+        self.loaded: dict[str, LoadedTasks] = {}
+        name_by_task: dict[str, str] = {}
+        for name, manager in managers.items():
             with as_user_error(f"The task {name} in eval.tasks cannot be loaded: "):
-                self.loaded[name] = retry_hub_request(load, terminal.write_stderr)
+                self.loaded[name] = retry_hub_request(partial(_load_tasks, manager, name), terminal.write_stderr)
             for task in self.loaded[name]["tasks"]:
-                self._check_files(task)
-                if (first := entries.setdefault(task, name)) != name:
-                    raise UserError(f"eval.tasks has the task {task} twice: through {first} and {name}. Drop one.")
+                self._check_task_files(task)
+                first_name = name_by_task.setdefault(task, name)
+                if first_name != name:
+                    raise UserError(f"eval.tasks has the task {task} twice: through {first_name} and {name}. Drop one.")
 
     @cached_property
-    def _all(self) -> TaskManager:
-        """Indexing the harness's own tasks takes many seconds, so it waits until one is needed."""
-        with contained():
-            return TaskManager(include_path=self._folder)
+    def _full_manager(self) -> TaskManager:
+        """The index of the user's tasks and the harness's. It takes many seconds, so it waits until it is needed."""
+        with harness_environment():
+            return TaskManager(include_path=self._task_dir)
 
-    def _manager(self, name: str) -> TaskManager:
-        self._check_files(name)
-        if self._is_all_own(name):
-            return self._own
-        if name not in self._all.task_index:
-            close = difflib.get_close_matches(name, self._all.all_tasks)
-            raise UserError(
-                f"eval.tasks has '{name}', which is no task of lm-evaluation-harness"
-                + (f" or of eval.task_dir={self._folder}. " if self._folder else ", and eval.task_dir is not set. ")
-                + (f"Did you mean {' or '.join(close)}?" if close else "`lm-eval ls tasks` lists the harness's own.")
-            )
-        return self._all
+    def _find_manager(self, name: str) -> TaskManager:
+        """Return the cheapest index that can load a name, and refuse a name that none has."""
+        self._check_task_files(name)
+        if self._is_wholly_local(name):
+            return self._local_manager
+        if name in self._full_manager.task_index:
+            return self._full_manager
 
-    def _is_all_own(self, name: Any, within: tuple[str, ...] = ()) -> bool:
-        if not isinstance(name, str) or name not in self._own.task_index:
+        message = f"eval.tasks has '{name}', which is no task of lm-evaluation-harness"
+        if self._task_dir:
+            message += f" or of eval.task_dir={self._task_dir}."
+        else:
+            message += ", and eval.task_dir is not set."
+        similar_names = difflib.get_close_matches(name, self._full_manager.all_tasks)
+        if similar_names:
+            raise UserError(f"{message} Did you mean {' or '.join(similar_names)}?")
+        raise UserError(f"{message} `lm-eval ls tasks` lists the harness's own.")
+
+    def _is_wholly_local(self, name: Any, enclosing_groups: tuple[str, ...] = ()) -> bool:
+        """Return whether `eval.task_dir` defines a name and, if it is a group, all its members. Refuse a cycle."""
+        if not isinstance(name, str) or name not in self._local_manager.task_index:
             return False
-        if name in within:
-            raise UserError(f"The group {name} in eval.task_dir holds itself, through {within[-1]}. Mend one of them.")
-        members = (self._own.task_index[name].cfg or {}).get("task")
-        others = [each for each in members if each != name] if isinstance(members, list) else []
-        return all(self._is_all_own(each, (*within, name)) for each in others)
+        if name in enclosing_groups:
+            raise UserError(
+                f"The group {name} in eval.task_dir holds itself, through {enclosing_groups[-1]}. Mend one of them."
+            )
+        definition = self._local_manager.task_index[name].cfg or {}
+        members = definition.get("task")
+        if not isinstance(members, list):
+            return True
+        return all(self._is_wholly_local(member, (*enclosing_groups, name)) for member in members if member != name)
 
-    def _check_files(self, name: str) -> None:
-        """The harness passes over files that it cannot read, without a word."""
-        word = re.compile(rb"(?<![\w./-])%s(?![\w./-])" % re.escape(name.encode()))
-        for file in sorted(self._folder.rglob("[!.]*.y*ml")) if self._folder else ():
-            if name != file.stem and not word.search(file.read_bytes().replace(b"\0", b"")):
+    def _check_task_files(self, name: str) -> None:
+        """Refuse a file in `eval.task_dir` that mentions a task and that the harness would silently pass over."""
+        if not self._task_dir:
+            return
+        whole_word = re.compile(rb"(?<![\w./-])%s(?![\w./-])" % re.escape(name.encode()))
+        for file in sorted(self._task_dir.rglob("[!.]*.y*ml")):
+            # Without its zero bytes, a name is also found in a file that was saved as UTF-16.
+            mentions_task = name == file.stem or whole_word.search(file.read_bytes().replace(b"\0", b""))
+            if not mentions_task:
                 continue
-            if file.suffix != ".yaml" and name not in self._own.task_index:
+            if file.suffix != ".yaml" and name not in self._local_manager.task_index:
                 raise UserError(f"{file} may define the task '{name}', but only files that end in .yaml are read.")
             try:
                 load_yaml(file, resolve_func=False)
@@ -114,53 +153,89 @@ class TaskRegistry:
                 raise UserError(f"{file} cannot be read as a task: {' '.join(str(error).split())}") from None
 
 
+def _load_tasks(manager: TaskManager, name: str) -> LoadedTasks:
+    """Load a name's tasks. Each call begins with the same seeds, so a retry gives the same examples."""
+    with harness_environment():
+        return manager.load([name])
+
+
 class TaskRunner:
-    """A task, group or tag, with its requests built once. It can judge any number of sets of answers."""
+    """A task, group or tag, whose requests are built once. It can score any number of sets of answers to them.
+
+    Attributes:
+        requests: The requests in tokens. One that the task repeats is there as often.
+    """
 
     def __init__(
         self,
-        loaded: dict[str, Any],
+        loaded: LoadedTasks,
         tokenizer: Tokenizer,
         limit: int | None,
         fewshot: int | None,
         as_chat: bool = False,
     ) -> None:
-        self._loaded, self._limit = loaded, limit
-        template = chat_template(tokenizer) if as_chat else None
-        with contained():
-            for name, task in self._loaded["tasks"].items():
-                _build_requests(name, task, limit, fewshot, template)
-        self._instances = [each for task in self._loaded["tasks"].values() for each in task.instances]
-        self._asked = [each for each in self._instances for _ in range(each.repeats)]
-        self.requests = _tokenized(self._asked, tokenizer)
-        self._text_ids = {
-            name: digest([_texts(instance)[1] for instance in task.instances]) for name, task in loaded["tasks"].items()
-        }
+        """Build the requests for up to `limit` documents of each task, with `fewshot` examples or the task's own."""
+        self._loaded = loaded
+        self._limit = limit
+        tasks = loaded["tasks"]
+        render_chat = make_chat_renderer(tokenizer) if as_chat else None
+        with harness_environment():
+            for name, task in tasks.items():
+                _build_instances(name, task, limit, fewshot, render_chat)
+
+        self._instances: list[Instance] = []  # one for each request
+        self._text_ids: dict[str, str] = {}  # by task
+        for name, task in tasks.items():
+            for instance in task.instances:
+                self._instances += [instance] * instance.repeats
+            self._text_ids[name] = digest([_whole_text(instance) for instance in task.instances])
+        self.requests = _RequestEncoder(self._instances, tokenizer).encode_all()
+
+    @property
+    def min_seq_len(self) -> int:
+        """The shortest sequence length at which every request can be answered."""
+        return max(request.min_seq_len for request in self.requests)
 
     def describe_text(self, name: str, seq_len: int) -> dict[str, Any]:
-        """Identify what the model sees of one task, or of all for a group, in a context of `seq_len` tokens."""
-        tasks = [name] if name in self._text_ids else list(self._text_ids)
-        asked = zip(self._asked, self.requests, strict=True)
-        lengths = [whole_length(request) for instance, request in asked if instance.task_name in tasks]
-        cut = sum(length > seq_len for length in lengths)
-        text_id = digest([self._text_ids[task] for task in tasks], seq_len if cut else None)
-        return {"text_id": text_id, "requests": len(lengths), "cut": cut}
+        """Identify what the model sees of one task, or of all tasks for a group's name, at a sequence length.
+
+        Returns a digest of the text, the number of requests, and how many of those are cut to fit.
+        """
+        task_names = [name] if name in self._text_ids else list(self._text_ids)
+        requests = [
+            request
+            for instance, request in zip(self._instances, self.requests, strict=True)
+            if instance.task_name in task_names
+        ]
+        num_cut = len([request for request in requests if request.uncut_seq_len > seq_len])
+        text_id = digest([self._text_ids[task] for task in task_names], seq_len if num_cut else None)
+        return {"text_id": text_id, "requests": len(requests), "cut": num_cut}
 
     def score(self, answers: Sequence[Answer]) -> dict[str, dict[str, Any]]:
-        """The harness's `results`: by task or group, its figures under names such as `acc,none`."""
+        """Have the harness score the answers. Returns each task's or group's figures, under keys such as `acc,none`."""
+        # The instances still hold the answers of the previous call.
         for instance in self._instances:
-            instance.resps, instance.filtered_resps = [], {}
-        model = _Answered(self._asked, answers)
-        # Its pool of processes would fork this one, with its threads and its GPU.
-        with contained(), mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"):
-            found = evaluate(model, self._loaded, limit=self._limit, bootstrap_iters=RESAMPLES, log_samples=False)
-        return {
-            name: {key: _figure(value) for key, value in figures.items() if "," in key or key == "sample_len"}
-            for name, figures in found["results"].items()
-        }
+            instance.resps = []
+            instance.filtered_resps = {}
+
+        # The harness's pool of processes would fork this one, with its threads and its GPU.
+        with harness_environment(), mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"):
+            output = evaluate(
+                _ReplayModel(self._instances, answers),
+                self._loaded,
+                limit=self._limit,
+                bootstrap_iters=_BOOTSTRAP_RESAMPLES,
+                log_samples=False,
+            )
+
+        results = {}
+        for name, figures in output["results"].items():
+            metric_keys = [key for key in figures if "," in key or key == "sample_len"]
+            results[name] = {key: _to_json_number(figures[key]) for key in metric_keys}
+        return results
 
 
-def chat_template(tokenizer: Tokenizer) -> Callable[..., str]:
+def make_chat_renderer(tokenizer: Tokenizer) -> ChatRenderer:
     """Return the function with which the harness turns a task's messages into a prompt."""
     if DEFAULT_TEMPLATE not in tokenizer.metadata.templates:
         raise UserError(
@@ -170,169 +245,233 @@ def chat_template(tokenizer: Tokenizer) -> Callable[..., str]:
     template = ChatTemplate(tokenizer.metadata.templates[DEFAULT_TEMPLATE], tokenizer.metadata.roles)
 
     def render(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        begun_answer = ""
-        if not add_generation_prompt:  # The task gives the first words of the answer.
-            begun_answer = messages[-1]["content"]
+        answer_start = ""
+        if not add_generation_prompt:
+            # The task gives the first words of the answer.
+            answer_start = messages[-1]["content"]
             messages = messages[:-1]
         prompt = strip_generation_tags(template.render({"messages": messages}, add_generation_prompt=True))
-        if prompt.endswith(harmony.OPENING):  # In harmony, only a header may follow that, and never the answer itself.
+        if prompt.endswith(harmony.OPENING):
+            # In harmony, only a header may follow that, and never the answer itself.
             prompt += f"{harmony.CHANNEL}final{harmony.MESSAGE}"
-        return prompt + begun_answer
+        return prompt + answer_start
 
     return render
 
 
-def _build_requests(
-    name: str, task: Any, limit: int | None, fewshot: int | None, template: Callable[..., str] | None
+def backend_with_special_tokens(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    """Return a copy of the tokenizer's back end that encodes a special token's text as that token, as `hf` does."""
+    return tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+
+
+def _build_instances(
+    name: str,
+    task: Any,
+    limit: int | None,
+    fewshot: int | None,
+    render_chat: ChatRenderer | None,
 ) -> None:
-    """With the settings and seeds of the harness's own command."""
-    if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
-        need = "runs the code that the model writes" if task.UNSAFE_CODE else "needs a model that takes more than text"
-        raise UserError(f"{name} {need}, which is not supported. Run the harness itself on an export.")
-    own = task.get_config("num_fewshot")
-    task.set_config("num_fewshot", (own or 0) if fewshot is None or own == 0 else fewshot)
+    """Have a task build its instances, with the settings and seeds of the harness's own command."""
+    advice = "which is not supported. Run the harness itself on an export."
+    if getattr(task, "UNSAFE_CODE", False):
+        raise UserError(f"{name} runs the code that the model writes, {advice}")
+    if getattr(task, "MULTIMODAL", False):
+        raise UserError(f"{name} needs a model that takes more than text, {advice}")
+
+    # A task that is defined with no examples keeps none, whatever the setting.
+    task_fewshot = task.get_config("num_fewshot")
+    if fewshot is None or task_fewshot == 0:
+        fewshot = task_fewshot or 0
+    task.set_config("num_fewshot", fewshot)
     task.set_fewshot_seed(DEFAULT_OTHER_SEED)
-    as_chat = template is not None
+
     task.build_all_requests(
-        limit=limit, apply_chat_template=as_chat, fewshot_as_multiturn=as_chat, chat_template=template
+        limit=limit,
+        apply_chat_template=render_chat is not None,
+        fewshot_as_multiturn=render_chat is not None,
+        chat_template=render_chat,
     )
-    task.build_all_requests = lambda **_: None  # `evaluate` would build them again each time
+    # The harness's `evaluate` would build them again each time.
+    task.build_all_requests = lambda **_: None
 
 
-def _tokenized(instances: Sequence[Any], tokenizer: Tokenizer) -> list[Request]:
-    """As the harness's `hf` model does it, which takes the spelling of a special token for that token."""
-    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-    texts = list(dict.fromkeys(text for instance in instances for text in _texts(instance)))
-    ids: dict[str, Ids] = {}
-    for start in range(0, len(texts), 64):  # an encoding takes far more memory than its ids
-        part = texts[start : start + 64]
-        encoded = backend.encode_batch_fast(part, add_special_tokens=False)
-        ids |= {text: np.array(each.ids, np.int32) for text, each in zip(part, encoded, strict=True)}
-    opening = np.array([tokenizer.role_ids.get("bos_token", tokenizer.role_ids["eos_token"])], np.int32)
+class _RequestEncoder:
+    """Turns the harness's instances into requests in tokens, as its `hf` model does. Each text is encoded once."""
 
-    context_lengths = _context_lengths(instances, ids)
+    def __init__(self, instances: Sequence[Instance], tokenizer: Tokenizer) -> None:
+        self._instances = instances
+        self._tokenizer = tokenizer
+        self._ids_by_text = _encode_texts(instances, tokenizer)
+        # This stands in for an empty context.
+        start_id = tokenizer.role_ids.get("bos_token", tokenizer.role_ids["eos_token"])
+        self._start_ids = np.array([start_id], np.int32)
 
-    def request(instance: Any) -> Request:
-        context, whole = (ids[text] for text in _texts(instance))
+        # An answer may merge with the context's last tokens, and is then scored from the first token that changed. The
+        # other choices of its question are scored from there too, so that none pays for text that another gets free.
+        self._context_lengths: dict[Question, int] = {}
+        for instance in instances:
+            if instance.request_type == "loglikelihood":
+                question = _question(instance)
+                length = self._count_unchanged_context(instance)
+                self._context_lengths[question] = min(length, self._context_lengths.get(question, length))
+
+    def encode_all(self) -> list[Request]:
+        """Return the request of each instance."""
+        return [self._encode(instance) for instance in self._instances]
+
+    def _encode(self, instance: Instance) -> Request:
+        whole = self._ids_by_text[_whole_text(instance)]
         if instance.request_type == "generate_until":
-            end = tokenizer.metadata.roles["eos_token"]
-            return _generation(whole if len(whole) else opening, instance.args[1], end)
+            return _make_generation_request(
+                prompt=whole if len(whole) else self._start_ids,
+                generation_kwargs=instance.args[1],
+                end_of_text=self._tokenizer.metadata.roles["eos_token"],
+            )
         if instance.request_type == "loglikelihood_rolling":
-            _require_tokens(instance, len(whole))
-            return PerplexityRequest(np.concatenate([opening, whole]))
-        _require_tokens(instance, len(whole) - _common_length(context, whole))
-        if length := context_lengths[_question(instance)]:
-            return LikelihoodRequest(whole[:length], whole[length:])
-        continuation = whole[1:] if whole[0] == opening[0] else whole
-        _require_tokens(instance, len(continuation))
-        return LikelihoodRequest(opening, continuation)
+            _check_has_tokens_to_score(instance, len(whole))
+            return PerplexityRequest(np.concatenate([self._start_ids, whole]))
 
-    return [request(instance) for instance in instances]
+        _check_has_tokens_to_score(instance, len(whole) - self._count_unchanged_context(instance))
+        context_length = self._context_lengths[_question(instance)]
+        if context_length:
+            return LikelihoodRequest(whole[:context_length], whole[context_length:])
+        continuation = whole[1:] if whole[0] == self._start_ids[0] else whole
+        _check_has_tokens_to_score(instance, len(continuation))
+        return LikelihoodRequest(self._start_ids, continuation)
+
+    def _count_unchanged_context(self, instance: Instance) -> int:
+        """Count the leading tokens of an instance's context that stay as they are when its answer is appended."""
+        context = self._ids_by_text[_context_text(instance)]
+        whole = self._ids_by_text[_whole_text(instance)]
+        shorter = min(len(context), len(whole))
+        differences = np.flatnonzero(context[:shorter] != whole[:shorter])
+        return int(differences[0]) if len(differences) else shorter
 
 
-def _context_lengths(instances: Sequence[Any], ids: dict[str, Ids]) -> dict[Question, int]:
-    """Count the tokens of each question's context that stay as they are when any of its answers is appended.
-
-    An answer may merge with the context's last tokens, and is then scored from the first token that changed. The other
-    choices are scored from there too, so that none is charged for text that another gets for free.
-    """
-    lengths: dict[Question, int] = {}
+def _encode_texts(instances: Sequence[Instance], tokenizer: Tokenizer) -> dict[str, TokenIds]:
+    """Encode the context and the whole text of every instance. Returns the ids by text."""
+    texts = []
     for instance in instances:
-        if instance.request_type == "loglikelihood":
-            context, whole = (ids[text] for text in _texts(instance))
-            question = _question(instance)
-            lengths[question] = min(lengths.get(question, len(context)), _common_length(context, whole))
-    return lengths
+        texts += [_context_text(instance), _whole_text(instance)]
+    distinct_texts = list(dict.fromkeys(texts))
+
+    backend = backend_with_special_tokens(tokenizer)
+    ids_by_text = {}
+    for start in range(0, len(distinct_texts), _ENCODE_BATCH_SIZE):
+        batch = distinct_texts[start : start + _ENCODE_BATCH_SIZE]
+        encodings = backend.encode_batch_fast(batch, add_special_tokens=False)
+        for text, encoding in zip(batch, encodings, strict=True):
+            ids_by_text[text] = np.array(encoding.ids, np.int32)
+    return ids_by_text
 
 
-def _question(instance: Any) -> Question:
+def _context_text(instance: Instance) -> str:
+    """Return a likelihood instance's context, without the spaces at its end, which belong to the continuation."""
+    return instance.args[0].rstrip() if instance.request_type == "loglikelihood" else ""
+
+
+def _whole_text(instance: Instance) -> str:
+    """Return all of an instance's text: a context with its continuation, a prompt, or a text to score."""
+    return instance.args[0] + instance.args[1] if instance.request_type == "loglikelihood" else instance.args[0]
+
+
+def _question(instance: Instance) -> Question:
     return instance.task_name, instance.doc_id, instance.args[0]
 
 
-def _common_length(first: Ids, second: Ids) -> int:
-    """Count the leading tokens that two texts share."""
-    shorter = min(len(first), len(second))
-    differences = np.flatnonzero(first[:shorter] != second[:shorter])
-    return int(differences[0]) if len(differences) else shorter
-
-
-def _require_tokens(instance: Any, count: int) -> None:
+def _check_has_tokens_to_score(instance: Instance, num_tokens: int) -> None:
     """Refuse a request with nothing to predict, which would get a probability of 1."""
-    if not count:
+    if not num_tokens:
         raise UserError(
             f"document {instance.doc_id + 1:,} of {instance.task_name} has no token to score in its answer "
             f"{instance.args[-1][:40]!r}. Give it text, or leave it out with the task's process_docs."
         )
 
 
-def _texts(instance: Any) -> tuple[str, str]:
-    """The context, whose last spaces belong to the continuation, and the whole text."""
-    if instance.request_type == "loglikelihood":
-        return instance.args[0].rstrip(), instance.args[0] + instance.args[1]
-    return "", instance.args[0]
+def _make_generation_request(
+    prompt: TokenIds,
+    generation_kwargs: dict[str, Any],
+    end_of_text: str,
+) -> GenerationRequest:
+    """Build a request from a task's `generation_kwargs`, and refuse any setting that would not be followed."""
+    settings = dict(normalize_gen_kwargs(generation_kwargs))
+    stop_strings = [stop for stop in settings.pop("until") if stop]
+    if not all(isinstance(stop, str) for stop in stop_strings):
+        raise UserError(f"its generation_kwargs has until={stop_strings}, and not all of that is text. Quote it.")
 
+    until = (*stop_strings, end_of_text)
+    temperature = float(settings.pop("temperature", 1.0))
+    top_p = float(settings.pop("top_p", 1.0))
+    top_k = int(settings.pop("top_k", _DEFAULT_TOP_K))
+    max_tokens = settings.pop("max_gen_toks")
+    if settings.pop("do_sample"):
+        request = GenerationRequest(prompt, until, max_tokens, temperature, top_p, top_k)
+    else:
+        request = GenerationRequest(prompt, until, max_tokens)
 
-def _generation(prompt: Ids, settings: dict[str, Any], end_of_text: str) -> GenerationRequest:
-    rest = dict(normalize_gen_kwargs(settings))
-    until = (*(stop for stop in rest.pop("until") if stop), end_of_text)
-    if not all(isinstance(stop, str) for stop in until):
-        raise UserError(f"its generation_kwargs has until={list(until[:-1])}, and not all of that is text. Quote it.")
-    sampling = float(rest.pop("temperature", 1.0)), float(rest.pop("top_p", 1.0)), int(rest.pop("top_k", _TOP_K))
-    request = GenerationRequest(prompt, until, rest.pop("max_gen_toks"), *sampling if rest.pop("do_sample") else ())
-    ranges = {
-        "max_gen_toks": (request.max_tokens, 1, math.inf), "temperature": (request.temperature, 0, math.inf),
-        "top_p": (request.top_p, 0, 1), "top_k": (request.top_k, 0, math.inf),
-    }  # fmt: skip
-    for key, (value, low, high) in ranges.items():
-        if not low <= value <= high:
-            allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
-            raise UserError(f"its generation_kwargs has {key}={value}, which must be {allowed}.")
-    for key, value in rest.items():
-        if value is not None and value != _NEUTRAL.get(key):
+    _check_generation_range("max_gen_toks", request.max_tokens, low=1)
+    _check_generation_range("temperature", request.temperature, low=0)
+    _check_generation_range("top_p", request.top_p, low=0, high=1)
+    _check_generation_range("top_k", request.top_k, low=0)
+    for key, value in settings.items():
+        if value is not None and value != _NEUTRAL_GENERATION_KWARGS.get(key):
             raise UserError(f"its generation_kwargs has {key}={value}, which is not supported.")
     return request
 
 
-class _Answered(LM):
-    """A model whose answers are already known."""
+def _check_generation_range(key: str, value: float, low: float, high: float = math.inf) -> None:
+    if not low <= value <= high:
+        allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"its generation_kwargs has {key}={value}, which must be {allowed}.")
 
-    def __init__(self, instances: Sequence[Any], answers: Sequence[Answer]) -> None:
+
+class _ReplayModel(LM):
+    """A model for the harness to call, which gives answers that are already known."""
+
+    def __init__(self, instances: Sequence[Instance], answers: Sequence[Answer]) -> None:
         super().__init__()
-        self._answers: dict[int, list[Answer]] = {}
+        # An instance that the task repeats has several answers.
+        self._answers_by_instance: dict[int, list[Answer]] = {}
         for instance, answer in zip(instances, answers, strict=True):
-            self._answers.setdefault(id(instance), []).append(answer)
+            self._answers_by_instance.setdefault(id(instance), []).append(answer)
 
-    def loglikelihood(self, requests: list[Any]) -> list[Any]:
-        return [self._answers[id(instance)].pop(0) for instance in requests]
+    def _replay(self, requests: list[Instance]) -> list[Answer]:
+        return [self._answers_by_instance[id(instance)].pop(0) for instance in requests]
 
-    loglikelihood_rolling = generate_until = loglikelihood
+    loglikelihood = _replay
+    loglikelihood_rolling = _replay
+    generate_until = _replay
 
 
-def _figure(value: Any) -> Any:
-    """The harness writes "N/A" for a standard error that it lacks."""
-    value = value.item() if isinstance(value, np.generic) else value
+def _to_json_number(value: Any) -> int | float | None:
+    """Return a finite number as Python's own type, and None for anything else, such as a standard error of "N/A"."""
+    if isinstance(value, np.generic):
+        value = value.item()
     return value if isinstance(value, int | float) and np.isfinite(value) else None
 
 
 @contextlib.contextmanager
-def contained() -> Iterator[None]:
-    """With the harness's seeds, but without its progress bars and its advice about its own command line.
+def harness_environment() -> Iterator[None]:
+    """Run the harness's code with its own seeds, but without its progress bars and its advice on its command line.
 
-    Tasks draw from the global generators, which a user's callback may use too, so those are put back.
+    Tasks draw from the global random generators, which a user's callback may use too, so those are put back.
     """
     logger = logging.getLogger("lm_eval")
-    level, states = logger.level, (random.getstate(), np.random.get_state())
+    log_level = logger.level
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+
     logger.setLevel(logging.ERROR)
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
     try:
         with (
             mock.patch.object(lm_eval.api.task, "tqdm", lambda items, **_: items),
-            # It would compile each template again for every document.
-            mock.patch.object(templates, "from_string", lru_cache(templates.from_string)),
+            # The harness would compile each template again for every document.
+            mock.patch.object(jinja_environment, "from_string", lru_cache(jinja_environment.from_string)),
         ):
             yield
     finally:
-        logger.setLevel(level)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        logger.setLevel(log_level)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,55 +1,69 @@
-"""What a task asks of a model, in tokens."""
+"""The three kinds of request that a task makes of a model, in tokens, and the context that each one needs."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ids = NDArray[np.int32]
+TokenIds = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
 class LikelihoodRequest:
-    """Its answer is the continuation's log-probability, and whether greedy decoding would give it."""
+    """Asks for the log-probability of a continuation, and whether greedy decoding would give it."""
 
-    context: Ids  # never empty
-    continuation: Ids  # never empty
+    context: TokenIds  # never empty
+    continuation: TokenIds  # never empty
+
+    @property
+    def min_seq_len(self) -> int:
+        """The shortest sequence length at which it can be answered. What else does not fit is cut from the left."""
+        return len(self.continuation)
+
+    @property
+    def uncut_seq_len(self) -> int:
+        """The shortest sequence length at which nothing is cut. The last token is only a label."""
+        return len(self.context) + len(self.continuation) - 1
 
 
 @dataclass(frozen=True)
 class PerplexityRequest:
-    """Its answer is the log-probability of all tokens but the first."""
+    """Asks for the log-probability of all tokens of a text but the first."""
 
-    tokens: Ids
+    tokens: TokenIds
+
+    @property
+    def min_seq_len(self) -> int:
+        """The shortest sequence length at which it can be answered. A longer text is scored in windows."""
+        return 1
+
+    @property
+    def uncut_seq_len(self) -> int:
+        """The shortest sequence length at which the text is one window."""
+        return len(self.tokens) - 1
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """Its answer is text, which ends before the first of `until`."""
+    """Asks for the text that follows a prompt, up to the first of the stop strings in `until`."""
 
-    prompt: Ids
+    prompt: TokenIds
     until: tuple[str, ...]
     max_tokens: int
-    temperature: float = 0.0
+    temperature: float = 0.0  # 0 is greedy.
     top_p: float = 1.0
-    top_k: int = 0  # 0: no limit
+    top_k: int = 0  # 0 is no limit.
+
+    @property
+    def min_seq_len(self) -> int:
+        """The shortest sequence length at which it can be answered, with only the prompt's last token."""
+        return self.max_tokens + 1
+
+    @property
+    def uncut_seq_len(self) -> int:
+        """The shortest sequence length at which the whole prompt fits beside the longest answer."""
+        return len(self.prompt) + self.max_tokens
 
 
 Request = LikelihoodRequest | PerplexityRequest | GenerationRequest
-Answer = tuple[float, bool] | float | str
-
-
-def least_length(request: Request) -> int:
-    """The shortest context in which it can be answered. Whatever else does not fit is cut from the left."""
-    if isinstance(request, GenerationRequest):
-        return request.max_tokens + 1
-    return len(request.continuation) if isinstance(request, LikelihoodRequest) else 1
-
-
-def whole_length(request: Request) -> int:
-    """Return the shortest context in which nothing of a request is cut."""
-    if isinstance(request, GenerationRequest):
-        return len(request.prompt) + request.max_tokens
-    if isinstance(request, LikelihoodRequest):
-        return len(request.context) + len(request.continuation) - 1
-    return len(request.tokens) - 1
+Answer = tuple[float, bool] | float | str  # to each of those, in the same order

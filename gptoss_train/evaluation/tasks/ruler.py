@@ -1,31 +1,64 @@
-"""RULER (Hsieh et al., 2024): its tasks, its lengths, and its figure of merit."""
+"""RULER (Hsieh et al., 2024): its tasks, its lengths, and the effective length that sums up its scores.
+
+This module does not import the harness, so that records can be read without it. `ruler_data` makes the texts.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
+# The offline tasks need no download. The others need Paul Graham's essays, or a data set of questions.
 OFFLINE = ("niah_single_1", "niah_multikey_2", "niah_multikey_3", "ruler_vt", "ruler_cwe", "ruler_fwe")
 ESSAYS = ("niah_single_2", "niah_single_3", "niah_multikey_1", "niah_multiquery", "niah_multivalue")
 QUESTIONS = ("ruler_qa_squad", "ruler_qa_hotpot")
 TASKS = (*OFFLINE, *ESSAYS, *QUESTIONS)
-NAMES = {"ruler": TASKS, "longcxt": TASKS, "ruler_offline": OFFLINE} | {task: (task,) for task in TASKS}
 
-SHORTEST = 4096  # of the published lengths
-THRESHOLD = 0.856  # the mean that a length must pass: that of Llama-2-7B at 4,096
+# These are the tasks that each name in `eval.tasks` stands for.
+TASKS_BY_NAME = {
+    "ruler": TASKS,
+    "longcxt": TASKS,
+    "ruler_offline": OFFLINE,
+    **{task: (task,) for task in TASKS},
+}
+
+SHORTEST_PUBLISHED_LENGTH = 4096
+THRESHOLD = 0.856  # The mean score at a length must be above this, which is that of Llama-2-7B at 4,096 tokens.
 
 
-def usual_lengths(seq_len: int) -> list[int]:
-    """The published lengths below `seq_len`, and that one."""
-    return [SHORTEST << times for times in range(seq_len.bit_length()) if SHORTEST << times < seq_len] + [seq_len]
+def default_lengths(seq_len: int) -> list[int]:
+    """Return the published lengths below `seq_len`, each twice the one before, and then `seq_len` itself."""
+    lengths = []
+    length = SHORTEST_PUBLISHED_LENGTH
+    while length < seq_len:
+        lengths.append(length)
+        length *= 2
+    return [*lengths, seq_len]
 
 
-def summary(scores: Mapping[str, Mapping[int, float | None]]) -> dict[str, Any]:
-    """`scores` is by task and length. A length at which a task failed has no mean, and so does not pass."""
-    lengths = sorted({length for own in scores.values() for length in own})
-    table = {task: [own.get(length) for length in lengths] for task, own in scores.items()}
-    means = [None if None in column else sum(column) / len(column) for column in zip(*table.values(), strict=True)]
-    effective = None
+def summarize(scores: Mapping[str, Mapping[int, float | None]]) -> dict[str, Any]:
+    """Return the entry `ruler` of an evaluation's record, from the scores by task and length.
+
+    The effective length is the longest up to which every mean score passes the threshold. A score is None where its
+    task failed. That length then has no mean, and so does not pass.
+    """
+    lengths = sorted({length for scores_by_length in scores.values() for length in scores_by_length})
+    table = {}
+    for task, scores_by_length in scores.items():
+        table[task] = [scores_by_length.get(length) for length in lengths]
+
+    means = []
+    for column in zip(*table.values(), strict=True):
+        means.append(None if None in column else sum(column) / len(column))
+
+    effective_length = None
     for length, mean in zip(lengths, means, strict=True):
         if mean is None or mean <= THRESHOLD:
             break
-        effective = length
-    return {"lengths": lengths, "scores": table, "mean": means, "threshold": THRESHOLD, "effective_length": effective}
+        effective_length = length
+
+    return {
+        "lengths": lengths,
+        "scores": table,
+        "mean": means,
+        "threshold": THRESHOLD,
+        "effective_length": effective_length,
+    }

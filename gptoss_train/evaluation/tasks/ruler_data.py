@@ -1,4 +1,8 @@
-"""The harness's RULER tasks, one length at a time. Its own code makes their texts, and our tokenizer sizes them."""
+"""Loading the harness's RULER tasks, one length at a time.
+
+The harness's own code makes the texts, so they are the published ones. Parts of that code are patched while it runs:
+our tokenizer measures the texts, only as many are made as will be scored, and a text that cannot fit is refused.
+"""
 
 import copy
 import itertools
@@ -9,83 +13,122 @@ from typing import Any
 from unittest import mock
 
 import nltk
-import tokenizers
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.evaluation.tasks.harness import HARNESS_TASKS_DIR, chat_template, contained
-from gptoss_train.evaluation.tasks.ruler import ESSAYS
+from gptoss_train.evaluation.tasks import ruler
+from gptoss_train.evaluation.tasks.harness import (
+    HARNESS_TASKS_DIR,
+    LoadedTasks,
+    backend_with_special_tokens,
+    harness_environment,
+    make_chat_renderer,
+)
 
-_MOST_TRIES = 2000  # to fit one text, each with less filler than the last
+_MAX_ATTEMPTS = 2000  # to fit one text, each with less filler than the last
+_FILLER_SIZE_WHEN_STUCK = 5  # enough for every task's code to make a text without raising
+
 # This task leaves room for an example that its prompt omits. If no room is left, it would list no words.
-_LEAST_SIZES = {"ruler_cwe": 10}
+_MIN_FILLER_SIZES = {"ruler_cwe": 10}
 
 
-def load_ruler(
-    task: str, length: int, tokenizer: Tokenizer, limit: int | None, as_chat: bool = False
-) -> dict[str, Any]:
-    """Make a task's texts. With `as_chat` they leave room for the chat template, or its start would be cut off."""
-    frame = _template_ids(tokenizer) if as_chat else []
+def load_ruler(task: str, length: int, tokenizer: Tokenizer, limit: int | None, as_chat: bool = False) -> LoadedTasks:
+    """Load one RULER task with up to `limit` texts of `length` tokens.
+
+    With `as_chat` the texts leave room for the chat template, whose start would otherwise be cut off.
+    """
+    template_ids = _encode_empty_chat(tokenizer) if as_chat else []
     manager = TaskManager(
-        include_path=HARNESS_TASKS_DIR / "ruler", include_defaults=False, metadata={"max_seq_lengths": [length]}
+        include_path=HARNESS_TASKS_DIR / "ruler",
+        include_defaults=False,
+        metadata={"max_seq_lengths": [length]},
     )
-    # Importing the needles' code fetches a sentence splitter, which only the essays need.
+    # Importing the needle tasks' code downloads a sentence splitter, which only the essays need.
     with mock.patch.object(nltk, "download"), mock.patch("builtins.print"):
         make_dataset = load_yaml(manager.task_index[task].yaml_path)["custom_dataset"]
-    entry = sys.modules[make_dataset.__module__]
-    module = sys.modules[getattr(entry, "generate_samples", make_dataset).__module__]
-    if task in ESSAYS:
-        module.get_haystack(type_haystack="essay")
-        module.download_nltk_resources()
-    sampler = _Sampler(module.generate_input_output, tokenizer, limit, _LEAST_SIZES.get(task, 0), frame)
+
+    # The needle tasks have their entry point in one module, and make their texts in another.
+    entry_module = sys.modules[make_dataset.__module__]
+    text_module = sys.modules[getattr(entry_module, "generate_samples", make_dataset).__module__]
+    if task in ruler.ESSAYS:
+        text_module.get_haystack(type_haystack="essay")
+        text_module.download_nltk_resources()
+
+    patches = _TextMakerPatches(
+        make_text=text_module.generate_input_output,
+        tokenizer=tokenizer,
+        limit=limit,
+        min_filler_size=_MIN_FILLER_SIZES.get(task, 0),
+        template_ids=template_ids,
+    )
+    # One task has a random generator of its own. It gets a copy, so that it gives the same texts each time.
+    generator_copy = copy.copy(getattr(text_module, "RNG", None))
     with (
-        contained(),
-        mock.patch.object(entry, "get_tokenizer", lambda _: sampler.encode),
-        mock.patch.multiple(module, tqdm=sampler.numbers, generate_input_output=sampler.text),
-        # One task has a generator of its own, and must give the same texts each time.
-        mock.patch.multiple(module, create=True, print=lambda *_: None, RNG=copy.copy(getattr(module, "RNG", None))),
+        harness_environment(),
+        mock.patch.object(entry_module, "get_tokenizer", lambda _: patches.encode),
+        mock.patch.multiple(text_module, tqdm=patches.iterate_texts, generate_input_output=patches.make_text),
+        mock.patch.multiple(text_module, create=True, print=lambda *_: None, RNG=generator_copy),
     ):
         return manager.load([task])
 
 
-def _template_ids(tokenizer: Tokenizer) -> list[int]:
-    """Return the ids that the chat template puts around a user's message."""
-    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())  # This copy reads a marker as one token.
-    return backend.encode(chat_template(tokenizer)([{"role": "user", "content": "."}]), add_special_tokens=False).ids
+def _encode_empty_chat(tokenizer: Tokenizer) -> list[int]:
+    """Return the ids of a prompt whose message is one character, which are nearly all the chat template's."""
+    prompt = make_chat_renderer(tokenizer)([{"role": "user", "content": "."}])
+    return backend_with_special_tokens(tokenizer).encode(prompt, add_special_tokens=False).ids
 
 
-class _Sampler:
-    """Stands in for parts of the harness's code, which makes 500 texts whatever the limit.
+class _TextMakerPatches:
+    """Stand-ins for three functions of the harness's RULER code.
 
-    Where no text can fit, that code may try for ever, and it catches every exception. So after many tries it is told
-    that its text has no tokens, and that text is then refused.
+    That code makes 500 texts whatever the limit. Where no text can fit it may try for ever, and it catches every
+    exception. So after many attempts it is told that its text has no tokens, and that text is then refused.
     """
 
     def __init__(
-        self, make_text: Callable[..., Any], tokenizer: Tokenizer, limit: int | None, least: int, frame: list[int]
+        self,
+        make_text: Callable[..., Any],
+        tokenizer: Tokenizer,
+        limit: int | None,
+        min_filler_size: int,
+        template_ids: list[int],
     ) -> None:
-        self._make_text, self._tokenizer, self._limit, self._least = make_text, tokenizer, limit, least
-        self._frame = frame  # ids that count towards every text's length
-        self._tries: int | None = None  # unset while the harness finds out how much filler fits
+        self._make_text = make_text
+        self._tokenizer = tokenizer
+        self._limit = limit
+        self._min_filler_size = min_filler_size
+        self._template_ids = template_ids
+        # These are the attempts at the current text. It is None while the harness finds out how much filler fits.
+        self._attempts: int | None = None
 
-    def numbers(self, numbers: range, **_: object) -> Iterator[int]:
-        for number in itertools.islice(numbers, self._limit):
-            self._tries = 0
-            yield number
-            if self._is_stuck and len(numbers) > 1:  # a single text is a worked example, whose length is not the task's
+    def iterate_texts(self, indices: range, **_: object) -> Iterator[int]:
+        """Stand in for the progress bar around the loop over the texts, and end that loop at the limit."""
+        # A single text is a worked example, whose length is not the task's.
+        is_worked_example = len(indices) <= 1
+        for index in itertools.islice(indices, self._limit):
+            self._attempts = 0
+            yield index
+            if self._is_stuck and not is_worked_example:
                 raise UserError("its prompt does not fit, as this tokenizer needs too many tokens for it")
-        self._tries = None
+        self._attempts = None
 
-    def text(self, size: int, *arguments: Any, **options: Any) -> Any:
-        if self._tries is not None:
-            self._tries += 1
-        return self._make_text(max(size, self._least, 5 * self._is_stuck), *arguments, **options)
+    def make_text(self, filler_size: int, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for the function that makes one text with so much filler, and count its attempts."""
+        if self._attempts is not None:
+            self._attempts += 1
+        filler_size = max(filler_size, self._min_filler_size)
+        if self._is_stuck:
+            filler_size = max(filler_size, _FILLER_SIZE_WHEN_STUCK)
+        return self._make_text(filler_size, *args, **kwargs)
 
     def encode(self, text: str) -> SimpleNamespace:
-        return SimpleNamespace(input_ids=[] if self._is_stuck else self._frame + self._tokenizer.encode(text))
+        """Stand in for a transformers tokenizer. The chat template's ids count towards every text's length."""
+        if self._is_stuck:
+            return SimpleNamespace(input_ids=[])
+        return SimpleNamespace(input_ids=self._template_ids + self._tokenizer.encode(text))
 
     @property
     def _is_stuck(self) -> bool:
-        return self._tries is not None and self._tries > _MOST_TRIES
+        return self._attempts is not None and self._attempts > _MAX_ATTEMPTS

@@ -1,8 +1,11 @@
-"""The tasks that `eval.tasks` names: checked at the start, and then run any number of times."""
+"""The tasks that `eval.tasks` names: checked once at the start of a job, and then run any number of times.
+
+The harness is an optional dependency and is slow to import, so it is imported only where a task is loaded.
+"""
 
 import importlib.util
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,157 +17,225 @@ from gptoss_train.engine.decoding import Decoder
 from gptoss_train.errors import UserError, as_user_error
 from gptoss_train.evaluation.tasks import ruler
 from gptoss_train.evaluation.tasks.inference import answer_requests
-from gptoss_train.evaluation.tasks.requests import least_length
 
 if TYPE_CHECKING:
-    from gptoss_train.evaluation.tasks.harness import TaskRegistry, TaskRunner
+    from gptoss_train.evaluation.tasks.harness import LoadedTasks, TaskRegistry, TaskRunner
 
-
-_INSTALL = "pip install 'gptoss-train[tasks]', or in a checkout: launch/setup.sh tasks"
-_RULER_NEEDS = ("transformers", "nltk", "wonderwords", "scipy")
+_INSTALL_COMMAND = "pip install 'gptoss-train[tasks]', or in a checkout: launch/setup.sh tasks"
+_RULER_PACKAGES = ("transformers", "nltk", "wonderwords", "scipy")
 
 
 @dataclass(frozen=True)
-class _Unit:
+class _TaskUnit:
     """What is run, and fails, as one: an entry of `eval.tasks`, or one of RULER's tasks at one length."""
 
     name: str
-    length: int | None = None
+    ruler_length: int | None = None
 
     def __str__(self) -> str:
-        return self.name + (f" at {self.length:,} tokens" if self.length else "")
+        return f"{self.name} at {self.ruler_length:,} tokens" if self.ruler_length else self.name
+
+
+@dataclass(frozen=True)
+class _UnitResult:
+    """The figures of a unit's tasks and a description of their text, both by task, or else why there are none."""
+
+    figures: dict[str, Any] = field(default_factory=dict)
+    texts: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
 
 
 def load_task_registry(config: EvalSuiteConfig, peers: Peers) -> "TaskRegistry | None":
-    """Loads them, which needs no tokenizer and so can come before the data's preparation. Rank 0 has the result."""
+    """Load the configured tasks on rank 0. Collective. Returns None on the other ranks, and if there are no tasks.
 
-    def find() -> "TaskRegistry":
-        for module in ("lm_eval", *_RULER_NEEDS * any(name in ruler.NAMES for name in config.tasks)):
-            if importlib.util.find_spec(module) is None:
-                raise UserError(f"eval.tasks needs the package {module}, which is not installed. Run {_INSTALL}")
-        folder = Path(config.task_dir).expanduser() if config.task_dir else None
-        if folder and not folder.is_dir():
-            raise UserError(f"eval.task_dir={config.task_dir} is not a folder. Name the one with the tasks' files.")
-        from gptoss_train.evaluation.tasks.harness import TaskRegistry
+    This needs no tokenizer, so a wrong name is refused before the data is prepared.
+    """
+    if not config.tasks:
+        return None
+    return peers.run_on_rank0(lambda: _load_registry(config))
 
-        return TaskRegistry(config.tasks, folder)
 
-    return peers.run_on_rank0(find) if config.tasks else None
+def _load_registry(config: EvalSuiteConfig) -> "TaskRegistry":
+    packages = ["lm_eval"]
+    if any(name in ruler.TASKS_BY_NAME for name in config.tasks):
+        packages += _RULER_PACKAGES
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise UserError(f"eval.tasks needs the package {package}, which is not installed. Run {_INSTALL_COMMAND}")
+
+    task_dir = Path(config.task_dir).expanduser() if config.task_dir else None
+    if task_dir and not task_dir.is_dir():
+        raise UserError(f"eval.task_dir={config.task_dir} is not a folder. Name the one with the tasks' files.")
+
+    from gptoss_train.evaluation.tasks.harness import TaskRegistry
+
+    return TaskRegistry(config.tasks, task_dir)
 
 
 class TaskSuite:
-    """All ranks call each method. The harness itself runs on rank 0 alone."""
+    """All configured tasks, ready to be run. Every rank has one, but only rank 0's holds the tasks."""
 
     def __init__(
         self,
         config: EvalSuiteConfig,
-        catalogue: "TaskRegistry | None",
+        registry: "TaskRegistry | None",
         tokenizer: Tokenizer,
         seq_lens: Sequence[int],
         peers: Peers,
-        say: ProgressFn,
+        info: ProgressFn,
     ) -> None:
-        """`seq_lens` are the contexts that it will be run with. Whatever can fail without the model fails here."""
-        self._config, self._tokenizer, self._peers, self._say = config, tokenizer, peers, say
-        self._exams: dict[_Unit, TaskRunner] = {}
-        self._ruler = catalogue.ruler if catalogue else []
-        peers.run_on_rank0(lambda: self._load(catalogue.loaded if catalogue else {}, sorted(set(seq_lens))))
+        """Build the tasks' requests, and refuse whatever can fail without the model. Collective.
 
-    def run(self, decoder: Decoder, seq_len: int, progress: Callable[[str], None] = lambda _: None) -> dict[str, Any]:
-        """The keys of an evaluation's record. A task that fails is listed, and the others go on."""
-        found: dict[str, Any] = {"tasks": {}, "task_texts": {}, "task_errors": {}, "ruler": None}
-        scores: dict[str, dict[int, float | None]] = {}
-        units = [*self._exams, *(_Unit(task, length) for length in self._lengths(seq_len) for task in self._ruler)]
-        for name, length in self._peers.broadcast([(unit.name, unit.length) for unit in units]):
-            unit = _Unit(name, length)
-            results, texts, error = self._run_unit(unit, decoder, seq_len, progress)
-            if error:
-                found["task_errors"][str(unit)] = error
-            if length is None:
-                found["tasks"] |= results
-                found["task_texts"] |= texts
+        Args:
+            registry: What `load_task_registry` returned on this rank.
+            seq_lens: The sequence lengths that the suite will be run at.
+            info: It is told of a task that is too long for some of those lengths.
+        """
+        self._config = config
+        self._tokenizer = tokenizer
+        self._peers = peers
+        self._runners: dict[_TaskUnit, TaskRunner] = {}
+        self._ruler_tasks = registry.ruler_tasks if registry else []
+        loaded_by_name = registry.loaded if registry else {}
+        peers.run_on_rank0(lambda: self._prepare(loaded_by_name, seq_lens, info))
+
+    def run(self, decoder: Decoder, seq_len: int, progress: ProgressFn = lambda _: None) -> dict[str, Any]:
+        """Run all tasks with `seq_len` tokens of context, and return their keys of an evaluation's record. Collective.
+
+        A task that fails is listed under `task_errors`, and the others go on.
+        """
+        figures: dict[str, Any] = {}
+        texts: dict[str, Any] = {}
+        errors: dict[str, str] = {}
+        ruler_scores: dict[str, dict[int, float | None]] = {}
+
+        for unit in self._broadcast_units(seq_len):
+            result = self._run_unit(unit, decoder, seq_len, progress)
+            if result.error:
+                errors[str(unit)] = result.error
+            if unit.ruler_length is None:
+                figures |= result.figures
+                texts |= result.texts
                 continue
-            scores.setdefault(name, {})[length] = score = results.get(name, {}).get(f"{length},none")
+
+            # The harness names RULER's metric after the length.
+            key = f"{unit.ruler_length},none"
+            score = result.figures.get(unit.name, {}).get(key)
+            ruler_scores.setdefault(unit.name, {})[unit.ruler_length] = score
             if score is not None:
-                found["tasks"].setdefault(name, {})[f"{length},none"] = score
-        return found | {"ruler": ruler.summary(scores) if scores else None}
+                figures.setdefault(unit.name, {})[key] = score
 
-    def _run_unit(
-        self, unit: _Unit, decoder: Decoder, seq_len: int, progress: Callable[[str], None]
-    ) -> tuple[dict[str, Any], dict[str, Any], str | None]:
-        """Run one unit. Returns the results and the texts of its tasks, or else why there are none."""
+        return {
+            "tasks": figures,
+            "task_texts": texts,
+            "task_errors": errors,
+            "ruler": ruler.summarize(ruler_scores) if ruler_scores else None,
+        }
 
-        def ready() -> "TaskRunner":
+    def _broadcast_units(self, seq_len: int) -> list[_TaskUnit]:
+        """Return rank 0's list of what to run at a sequence length. Collective."""
+        units = list(self._runners)
+        for length in self._ruler_lengths(seq_len):
+            units += [_TaskUnit(task, length) for task in self._ruler_tasks]
+        pairs = self._peers.broadcast([(unit.name, unit.ruler_length) for unit in units])
+        return [_TaskUnit(name, ruler_length) for name, ruler_length in pairs]
+
+    def _run_unit(self, unit: _TaskUnit, decoder: Decoder, seq_len: int, progress: ProgressFn) -> _UnitResult:
+        """Answer one unit's requests on all ranks, and score the answers on rank 0. Collective."""
+
+        def find_runner() -> "TaskRunner":
             with as_user_error():
-                exam = self._exams.get(unit) or self._ruler_exam(unit, self._config.task_limit)
-            _require_room(exam, seq_len)
-            return exam
+                runner = self._runners.get(unit) or self._make_ruler_runner(unit, self._config.task_limit)
+            _check_fits_context(runner, seq_len)
+            return runner
 
-        def score_answers() -> tuple[dict[str, Any], dict[str, Any]]:
-            assert exam is not None
-            with as_user_error():
-                results = exam.score(answers)
-            return results, {name: exam.describe_text(name, seq_len) for name in results}
+        try:
+            runner = self._peers.run_on_rank0(find_runner)
+        except UserError as error:
+            return _UnitResult(error=str(error))
 
-        def show(done: int, total: int) -> None:
+        def report_batches(done: int, total: int) -> None:
             progress(f"{unit}: {done:,} of {total:,} batches")
 
-        try:
-            exam = self._peers.run_on_rank0(ready)
-        except UserError as error:
-            return {}, {}, str(error)
-        answers = answer_requests(exam.requests if exam else [], decoder, self._tokenizer, seq_len, show)
-        try:
-            results, texts = self._peers.run_and_broadcast(score_answers)
-        except UserError as error:
-            return {}, {}, str(error)
-        return results, texts, None
+        requests = runner.requests if runner else []
+        answers = answer_requests(requests, decoder, self._tokenizer, seq_len, report_batches)
 
-    def _load(self, loaded: dict[str, Any], seq_lens: list[int]) -> None:
+        def score_answers() -> tuple[dict[str, Any], dict[str, Any]]:
+            assert runner is not None
+            with as_user_error():
+                figures = runner.score(answers)
+            return figures, {name: runner.describe_text(name, seq_len) for name in figures}
+
+        try:
+            figures, texts = self._peers.run_and_broadcast(score_answers)
+        except UserError as error:
+            return _UnitResult(error=str(error))
+        return _UnitResult(figures, texts)
+
+    def _prepare(self, loaded_by_name: "dict[str, LoadedTasks]", seq_lens: Sequence[int], info: ProgressFn) -> None:
+        """Build the requests of every task but RULER's, and check that RULER's can be built. For rank 0."""
         from gptoss_train.evaluation.tasks.harness import TaskRunner
 
-        config = self._config
-        for name, tasks in loaded.items():
+        for name, loaded in loaded_by_name.items():
             with as_user_error(f"The task {name} in eval.tasks cannot be used: "):
-                exam = TaskRunner(
-                    tasks, self._tokenizer, config.task_limit, config.task_fewshot, config.task_chat_template
+                runner = TaskRunner(
+                    loaded,
+                    self._tokenizer,
+                    limit=self._config.task_limit,
+                    fewshot=self._config.task_fewshot,
+                    as_chat=self._config.task_chat_template,
                 )
-                _require_room(exam, seq_lens[-1])
-            self._exams[_Unit(name)] = exam
-            if (needed := max(map(least_length, exam.requests))) > seq_lens[0]:
-                self._say(f"The task {name} needs {needed:,} tokens of context, so it fails in the stages with less.")
-        if self._ruler:
+                _check_fits_context(runner, max(seq_lens))
+            self._runners[_TaskUnit(name)] = runner
+            needed = runner.min_seq_len
+            if needed > min(seq_lens):
+                info(f"The task {name} needs {needed:,} tokens of context, so it fails in the stages with less.")
+
+        if self._ruler_tasks:
             self._check_ruler(seq_lens)
 
-    def _check_ruler(self, seq_lens: list[int]) -> None:
-        """One text of each task, at the shortest length. The rest would take too much memory to keep."""
-        lengths = sorted({length for seq_len in seq_lens for length in self._lengths(seq_len)})
-        if max(self._config.ruler_lengths, default=0) > seq_lens[-1] or not lengths:
-            wanted = max(self._config.ruler_lengths, default=MIN_RULER_LENGTH)
-            raise UserError(
-                f"RULER needs a context of {wanted:,} tokens, and there are only {seq_lens[-1]:,}. Raise seq_len"
-                f"{', or lower eval.ruler_lengths' * bool(self._config.ruler_lengths)}."
-            )
-        for task in sorted(self._ruler, key=lambda task: task in ruler.OFFLINE):
-            way_out = "" if task in ruler.OFFLINE else " It needs a download, and eval.tasks=[ruler_offline] does not."
-            with as_user_error(f"RULER's {_Unit(task, lengths[0])} cannot be used: ", way_out):
-                self._ruler_exam(_Unit(task, lengths[0]), 1)
+    def _check_ruler(self, seq_lens: Sequence[int]) -> None:
+        """Refuse RULER unless its lengths fit, and each task can make one text at the shortest.
 
-    def _lengths(self, seq_len: int) -> list[int]:
-        lengths = sorted(set(self._config.ruler_lengths or ruler.usual_lengths(seq_len)))
+        The real texts are made when they are run, since all of them would take too much memory to keep.
+        """
+        stated_lengths = self._config.ruler_lengths
+        longest_seq_len = max(seq_lens)
+        lengths = [length for seq_len in seq_lens for length in self._ruler_lengths(seq_len)]
+        if max(stated_lengths, default=0) > longest_seq_len or not lengths:
+            needed = max(stated_lengths, default=MIN_RULER_LENGTH)
+            advice = "Raise seq_len, or lower eval.ruler_lengths." if stated_lengths else "Raise seq_len."
+            raise UserError(
+                f"RULER needs a context of {needed:,} tokens, and there are only {longest_seq_len:,}. {advice}"
+            )
+
+        # The tasks that need a download come first, as they are the likeliest to fail.
+        for task in sorted(self._ruler_tasks, key=lambda task: task in ruler.OFFLINE):
+            unit = _TaskUnit(task, min(lengths))
+            advice = "" if task in ruler.OFFLINE else " It needs a download, and eval.tasks=[ruler_offline] does not."
+            with as_user_error(f"RULER's {unit} cannot be used: ", advice):
+                self._make_ruler_runner(unit, limit=1)
+
+    def _ruler_lengths(self, seq_len: int) -> list[int]:
+        """Return the rising lengths at which RULER is run with `seq_len` tokens of context."""
+        lengths = sorted(set(self._config.ruler_lengths or ruler.default_lengths(seq_len)))
         return [length for length in lengths if MIN_RULER_LENGTH <= length <= seq_len]
 
-    def _ruler_exam(self, unit: _Unit, limit: int | None) -> "TaskRunner":
+    def _make_ruler_runner(self, unit: _TaskUnit, limit: int | None) -> "TaskRunner":
+        """Make up to `limit` texts of one RULER task at one length, and build their requests."""
         from gptoss_train.evaluation.tasks.harness import TaskRunner
         from gptoss_train.evaluation.tasks.ruler_data import load_ruler
 
+        assert unit.ruler_length is not None
         as_chat = self._config.task_chat_template
-        loaded = load_ruler(unit.name, unit.length or 0, self._tokenizer, limit, as_chat)
-        return TaskRunner(loaded, self._tokenizer, limit, 0, as_chat)
+        loaded = load_ruler(unit.name, unit.ruler_length, self._tokenizer, limit, as_chat)
+        return TaskRunner(loaded, self._tokenizer, limit=limit, fewshot=0, as_chat=as_chat)
 
 
-def _require_room(exam: "TaskRunner", seq_len: int) -> None:
-    if (needed := max(map(least_length, exam.requests))) > seq_len:
+def _check_fits_context(runner: "TaskRunner", seq_len: int) -> None:
+    """Refuse a task that has a request which cannot be cut to fit `seq_len`."""
+    needed = runner.min_seq_len
+    if needed > seq_len:
         raise UserError(
             f"its longest answer needs a context of {needed:,} tokens, and seq_len is {seq_len:,}. Raise that, or for "
             "a task that generates, lower its max_gen_toks"
