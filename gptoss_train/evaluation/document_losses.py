@@ -50,7 +50,11 @@ class DistantContext:
 def split_documents(sequence: PackedSequence) -> Iterator[PackedSequence]:
     """Yield each document of a packed sequence as a sequence of its own length."""
     for start, stop in _document_bounds(sequence):
-        yield PackedSequence(sequence.tokens[start:stop], sequence.labels[start:stop], (stop - start,))
+        yield PackedSequence(
+            tokens=sequence.tokens[start:stop],
+            labels=sequence.labels[start:stop],
+            lengths=(stop - start,),
+        )
 
 
 def score_documents(
@@ -130,11 +134,22 @@ def measure_distant_context(
 ) -> DistantContext | None:
     """Measure how much the context beyond `short_length` tokens lowers the loss. Collective.
 
-    `losses` are those of the whole documents. Each is scored again in separate windows of `short_length`, counted back
-    from its end. Returns None if no document is longer than one window.
+    Each document is scored again in separate windows of `short_length`, counted back from its end.
+
+    Args:
+        score: The model.
+        documents: The documents.
+        losses: The token losses of each whole document.
+        seq_len: The length of the sequences that `score` takes.
+        short_length: The length of a window.
+
+    Returns:
+        The comparison, or None if no document is longer than one window.
     """
+    # These have an entry for each window.
     windows = []
     long_sums = []
+    token_counts = []
     for document, document_losses in zip(documents, losses, strict=True):
         for stop in range(len(document_losses), short_length, -short_length):
             start = stop - short_length
@@ -143,19 +158,27 @@ def measure_distant_context(
             first_counted = max(start + short_length // 2, short_length)
             labels = document.labels[start:stop].copy()
             labels[: first_counted - start] = IGNORE_INDEX
-            windows.append(PackedSequence(document.tokens[start:stop], labels, (short_length,)))
+            window = PackedSequence(
+                tokens=document.tokens[start:stop],
+                labels=labels,
+                lengths=(short_length,),
+            )
+            windows.append(window)
+            token_counts.append(np.count_nonzero(labels != IGNORE_INDEX))
             long_sums.append(document_losses[first_counted:stop].sum(dtype=np.float64))
 
-    token_counts = np.array([(window.labels != IGNORE_INDEX).sum() for window in windows], np.int64)
-    tokens = int(token_counts.sum())
+    tokens = int(sum(token_counts))
     if not tokens:
         return None
-    short_sums = [window_losses.sum(dtype=np.float64) for window_losses, _ in score_documents(score, windows, seq_len)]
+    short_sums = []
+    for window_losses, _ in score_documents(score, windows, seq_len):
+        short_sums.append(window_losses.sum(dtype=np.float64))
     long_loss = float(sum(long_sums) / tokens)
     short_loss = float(sum(short_sums) / tokens)
 
     stretch_starts = np.unique(np.arange(_INDEPENDENT_STRETCHES) * len(windows) // _INDEPENDENT_STRETCHES)
-    gain_by_stretch = np.add.reduceat(np.subtract(short_sums, long_sums), stretch_starts)
+    gain_by_window = np.subtract(short_sums, long_sums)
+    gain_by_stretch = np.add.reduceat(gain_by_window, stretch_starts)
     tokens_by_stretch = np.add.reduceat(token_counts, stretch_starts)
     return DistantContext(
         short_length=short_length,
@@ -183,7 +206,8 @@ def confidence_interval(sums: ArrayLike, counts: ArrayLike = 1) -> tuple[float, 
         return None
     mean = float(sums.sum() / counts.sum())
     squared_residuals = np.square(sums - mean * counts).sum()
-    standard_error = math.sqrt(squared_residuals * groups / (groups - 1)) / float(counts.sum())
+    variance_of_sum = squared_residuals * groups / (groups - 1)
+    standard_error = math.sqrt(variance_of_sum) / float(counts.sum())
     half_width = _student_t_quantile(groups - 1) * standard_error
     return mean - half_width, mean + half_width
 

@@ -43,7 +43,11 @@ _TOKENS_BETWEEN_PROGRESS_UPDATES = 32_768  # for each rank
 _SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 
-def run_evaluation(config: EvalCommandConfig, machine: Machine, info: ProgressFn) -> dict[str, Any]:
+def run_evaluation(
+    config: EvalCommandConfig,
+    machine: Machine,
+    info: ProgressFn,
+) -> dict[str, Any]:
     """Evaluate the weights at `config.source`, print the results, and write them to `config.out`. Collective.
 
     Returns the evaluation's record.
@@ -77,12 +81,25 @@ def run_evaluation(config: EvalCommandConfig, machine: Machine, info: ProgressFn
 
     tasks = None
     if config.eval.tasks:
-        tasks = TaskSuite(config.eval, task_registry, tokenizer, [seq_len], peers, info)
+        tasks = TaskSuite(
+            config=config.eval,
+            registry=task_registry,
+            tokenizer=tokenizer,
+            seq_lens=[seq_len],
+            peers=peers,
+            info=info,
+        )
 
     corpus = None
     label = TextLabel()
     if text:
-        corpus, label = _open_text(text, tokenizer, str(config.source), machine, info)
+        corpus, label = _open_text(
+            text=text,
+            tokenizer=tokenizer,
+            source_name=str(config.source),
+            machine=machine,
+            info=info,
+        )
         if label.remarks:
             info(f"This text {label.describe()}.")
             text_name = f"{text_name}, which {label.describe()}"
@@ -103,7 +120,14 @@ def run_evaluation(config: EvalCommandConfig, machine: Machine, info: ProgressFn
         evaluation = Evaluation.empty()
         if text and corpus:
             score = _ScorerWithProgress(make_scorer(forward, layout, spec, machine.mesh), peers.size, progress)
-            evaluation = evaluate(score, corpus, text.pooled_sources, seq_len, config.eval, rope.original_length)
+            evaluation = evaluate(
+                score=score,
+                corpus=corpus,
+                source_names=text.pooled_sources,
+                seq_len=seq_len,
+                config=config.eval,
+                pretrained_len=rope.original_length,
+            )
         record |= evaluation.to_json()
         if tasks:
             record |= tasks.run(Decoder(forward, spec, machine, INFERENCE_TOKENS), seq_len, progress)
@@ -117,14 +141,23 @@ def run_evaluation(config: EvalCommandConfig, machine: Machine, info: ProgressFn
 
 
 def _check_retrieval_lengths(lengths: list[int], seq_len: int) -> None:
+    """Refuse haystacks that are longer than a sequence."""
     if max(lengths, default=0) > seq_len:
         raise UserError(f"eval.retrieval.lengths={lengths} goes beyond seq_len={seq_len}. Set seq_len={max(lengths)}.")
 
 
-def _choose_tokenizer_collective(source: ModelSource, config: TokenizerConfig, peers: Peers) -> Tokenizer:
+def _choose_tokenizer_collective(
+    source: ModelSource,
+    config: TokenizerConfig,
+    peers: Peers,
+) -> Tokenizer:
     """Load the tokenizer on all ranks. Rank 0 goes first, so that a download happens once. Collective."""
     on_rank0 = peers.run_on_rank0(lambda: choose_tokenizer(source, config))
-    return peers.run_on_all_ranks(lambda: choose_tokenizer(source, config) if on_rank0 is None else on_rank0)
+
+    def load_on_other_ranks() -> Tokenizer:
+        return choose_tokenizer(source, config) if on_rank0 is None else on_rank0
+
+    return peers.run_on_all_ranks(load_on_other_ranks)
 
 
 def _open_text(
@@ -161,7 +194,9 @@ def _check_no_added_tokens(data_tokenizer: Tokenizer, model_tokenizer: Tokenizer
 
 
 def _check_not_empty(corpus: Corpus) -> None:
-    if not sum(corpus.held_out_table(name).tokens for name in corpus.indexes):
+    """Refuse sources that together hold out no token."""
+    tokens = sum(corpus.held_out_table(name).tokens for name in corpus.indexes)
+    if not tokens:
         raise UserError("No text is held out. Name the files to score, as in data.val_paths=[book.txt].")
 
 
@@ -185,7 +220,14 @@ class _ReportReads(Transform):
 
     progress: ProgressFn
 
-    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+    def read(
+        self,
+        inner: ModelSpec,
+        name: str,
+        start: int,
+        stop: int,
+        state: str | None,
+    ) -> Tensor:
         self.progress(f"Loading {name}")
         return inner.read(name, start, stop, state)
 

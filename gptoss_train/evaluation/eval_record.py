@@ -1,6 +1,13 @@
 """Reading figures out of an evaluation's JSON record, and formatting the record for a terminal.
 
 A record is what `Evaluation.to_json` and `TaskSuite.run` give, with the RoPE and quantization that the model ran with.
+Its keys are:
+
+- `loss`, `bits_per_byte`, `tokens`, `bytes`, `text_id`: the loss on the pooled held-out text.
+- `sources`: the same for each source by itself.
+- `loss_by_position`, `distant_context`, `retrieval`: how the model uses its context.
+- `tasks`, `task_texts`, `task_errors`, `ruler`: the harness's results. They are there only if tasks were run.
+
 This module imports no torch, so that the plots and `gptoss compare` can use it.
 """
 
@@ -15,7 +22,10 @@ EvalRecord = Mapping[str, Any]
 
 def source_losses(record: EvalRecord) -> dict[str, float]:
     """Return the loss of each source, or nothing if the only source's loss is the record's own."""
-    losses = {name: figures["loss"] for name, figures in record["sources"].items() if figures["loss"] is not None}
+    losses = {}
+    for name, figures in record["sources"].items():
+        if figures["loss"] is not None:
+            losses[name] = figures["loss"]
     if list(losses.values()) == [record["loss"]]:
         return {}
     return losses
@@ -34,7 +44,8 @@ def task_metrics(record: EvalRecord) -> dict[tuple[str, str], tuple[float | None
             if not filter_name or metric.endswith("_stderr"):
                 continue
             label = metric if filter_name == "none" else key
-            metrics[task, label] = value, figures.get(f"{metric}_stderr,{filter_name}")
+            standard_error = figures.get(f"{metric}_stderr,{filter_name}")
+            metrics[task, label] = value, standard_error
     return metrics
 
 
@@ -120,7 +131,8 @@ def _format_ruler_lines(summary: Mapping[str, Any]) -> Iterator[str]:
     rows = summary["scores"] | {"mean": summary["mean"]}
     for task, scores in rows.items():
         cells = ["failed" if score is None else f"{100 * score:.1f}" for score in scores]
-        yield f"  {task:<18}" + "".join(cell.rjust(9) for cell in cells)
+        row = "".join(cell.rjust(9) for cell in cells)
+        yield f"  {task:<18}{row}"
     yield f"  {describe_effective_length(summary)}"
 
 
@@ -133,17 +145,20 @@ def _format_loss_lines(record: EvalRecord) -> Iterator[str]:
     yield "Loss by position in the document, or in the sequence that cuts it"
     for band in record["loss_by_position"]:
         positions = f"{band['start']:>9,} to {band['stop']:>9,}"
-        yield f"  {positions}  {_format_figure(band['loss'])}  ({band['tokens']:,} tokens)"
+        loss = _format_figure(band["loss"])
+        yield f"  {positions}  {loss}  ({band['tokens']:,} tokens)"
 
 
 def _format_distant_context(distant: Mapping[str, Any] | None) -> str:
+    """Format the gain from distant context, with the two losses that it is the difference of."""
     if not distant:
         return "Gain from distant context: no document is long enough"
     gain = _format_estimate(distant["gain"], distant["interval"])
+    long_loss = _format_figure(distant["long_loss"])
+    short_loss = _format_figure(distant["short_loss"])
     return (
         f"Gain from context beyond {distant['short_length']:,} tokens: {gain} "
-        f"(loss {_format_figure(distant['long_loss'])} with it and {_format_figure(distant['short_loss'])} without, "
-        f"on {distant['tokens']:,} tokens)"
+        f"(loss {long_loss} with it and {short_loss} without, on {distant['tokens']:,} tokens)"
     )
 
 
@@ -153,18 +168,20 @@ def _format_retrieval_lines(task: str, grid: Mapping[str, Any]) -> Iterator[str]
     header = "".join(label.rjust(10) for label in depth_labels(grid["depths"]))
     yield f"  {'':>9}{header}  lift, in nats"
 
-    rows = zip(grid["lengths"], grid["correct"], grid["trials"], grid["lift_by_length"], strict=True)
-    for length, correct_by_band, trials_by_band, lift in rows:
+    for index, length in enumerate(grid["lengths"]):
         cells = ""
-        for correct, trials in zip(correct_by_band, trials_by_band, strict=True):
+        for correct, trials in zip(grid["correct"][index], grid["trials"][index], strict=True):
             cells += f"{correct}/{trials}".rjust(10)
-        yield f"  {length:>9,}{cells}  {_format_estimate(lift['mean'], lift['interval'])}"
+        lift = grid["lift_by_length"][index]
+        lift_text = _format_estimate(lift["mean"], lift["interval"])
+        yield f"  {length:>9,}{cells}  {lift_text}"
 
     overall = _format_estimate(grid["lift"]["mean"], grid["lift"]["interval"])
     yield f"  The fact lifts its answer's log-probability by {overall}. Intervals are at 95%."
 
 
 def _format_loss(figures: Mapping[str, Any]) -> str:
+    """Format a loss, with its bits per byte if those are known, and its number of tokens."""
     text = _format_figure(figures["loss"])
     if figures["bits_per_byte"] is not None:
         text += f", {figures['bits_per_byte']:.4f} bits per byte"

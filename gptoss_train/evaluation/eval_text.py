@@ -106,7 +106,12 @@ class EvalText:
         corpus = prepare_corpus_collective(prepare, self.data, peers)
         return self._with_original_settings(corpus), TextLabel(**peers.broadcast(asdict(label)))
 
-    def _prepare(self, tokenizer: Tokenizer, report: ProgressFn, holds_gpus: bool) -> tuple[Corpus, TextLabel]:
+    def _prepare(
+        self,
+        tokenizer: Tokenizer,
+        report: ProgressFn,
+        holds_gpus: bool,
+    ) -> tuple[Corpus, TextLabel]:
         """Tokenize the held-out text, and compare it with the checkpoint's run.
 
         Where a source has held-out text of its own, its training text is not read.
@@ -118,7 +123,10 @@ class EvalText:
             if not catalog.find_prepared(name):
                 changes[name] = _changes_to_drop_training_text(self.data.by_name[name])
 
-        sources = {name: replace(source, **changes.get(name, {})) for name, source in self.data.sources.items()}
+        sources = {}
+        for name, source in self.data.sources.items():
+            sources[name] = replace(source, **changes.get(name, {}))
+        # The main source's settings are those of `data` itself.
         held_out_only = replace(self.data, sources=sources, **changes.get(MAIN_SOURCE, {}))
         demand = self._make_demand(whole_sources={name for name in changes if changes[name]})
         preparer = DataPreparer(held_out_only, report, holds_gpus)
@@ -173,7 +181,10 @@ def choose_eval_text(
     checkpoint = source if isinstance(source, Checkpoint) else None
     run = _TrainingRun.from_checkpoint(checkpoint)
     defaults = DataConfig()
-    stated = {key: value for key, value in vars(data_config).items() if value != getattr(defaults, key)}
+    stated = {}
+    for key, value in vars(data_config).items():
+        if value != getattr(defaults, key):
+            stated[key] = value
 
     stated_sources = list(data_config.sources)
     if data_config.kind != "files" or data_config.paths or data_config.val_paths or data_config.dataset:
@@ -295,6 +306,9 @@ class _TextLabeller:
     Attributes:
         corpus: The text. It loses the documents that the run left out of its own evaluations, and with
             `data.val_skip_trained` those that were trained on.
+        preparer: Opens the sources under the command's own data settings.
+        run: The run that trained the weights.
+        chosen_by_user: Whether the user's settings chose the text. Such text is labelled, and never refused.
         remarks: The remarks of the label so far.
     """
 
@@ -378,8 +392,10 @@ class _TextLabeller:
         They are if the checkpoint's stage still gets the same stream of training sequences.
         """
         run = self.run
-        stage_sources = run.history.sources(run.history.stage)
-        shares = [name for name in stage_sources if name in self.corpus.indexes and self._holds_out_a_share(name)]
+        shares = []
+        for name in run.history.sources(run.history.stage):
+            if name in self.corpus.indexes and self._holds_out_a_share(name):
+                shares.append(name)
         if not shares:
             return
 
@@ -417,7 +433,8 @@ class _TextLabeller:
         for name in source_names:
             text = self.corpus.held_out_text(name)
             held_out_set = self.preparer.make_held_out_set([text], self.corpus.tokenizer)
-            trained_hashes = np.unique(np.concatenate([held_out_set.find_in_table(table) for table in trained_tables]))
+            hashes_by_table = [held_out_set.find_in_table(table) for table in trained_tables]
+            trained_hashes = np.unique(np.concatenate(hashes_by_table))
             count = int(np.isin(text.hashes(), trained_hashes).sum())
             if not count:
                 continue
@@ -437,6 +454,7 @@ class _TextLabeller:
         return counts
 
     def _changed_source_error(self, name: str) -> UserError:
+        """Return the refusal for a source whose held-out text is not what it was during the run."""
         return UserError(
             f"The source '{name}' no longer gives the held-out text that {self.run.history.checkpoint} was scored on, "
             f"as the files or the settings of {source_key(name)} have changed. What it would hold out now may have "

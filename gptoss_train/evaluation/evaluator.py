@@ -45,7 +45,13 @@ class HeldOutLoss:
     text_id: str | None  # equal only where the same text was scored
 
 
-_NO_LOSS = HeldOutLoss(loss=math.nan, bits_per_byte=math.nan, tokens=0, bytes=0, text_id=None)
+_NO_LOSS = HeldOutLoss(
+    loss=math.nan,
+    bits_per_byte=math.nan,
+    tokens=0,
+    bytes=0,
+    text_id=None,
+)
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,16 @@ def evaluate(
     num_sequences = math.ceil(config.tokens / seq_len)
     token_bytes = corpus.tokenizer.token_byte_lengths()
     samples: dict[tuple[str, ...], _HeldOutSample] = run_read(
-        lambda: {group: _read_sample(corpus, group, seq_len, num_sequences, token_bytes) for group in groups}
+        lambda: {
+            group: _read_sample(
+                corpus=corpus,
+                source_names=group,
+                seq_len=seq_len,
+                num_sequences=num_sequences,
+                token_bytes=token_bytes,
+            )
+            for group in groups
+        }
     )
 
     pooled_sample = samples[pooled]
@@ -136,9 +151,9 @@ def evaluate(
     lengths = choose_grid_lengths(config.retrieval, seq_len, pretrained_len)
     for task in config.retrieval.tasks:
         grid = evaluate_retrieval(
-            score,
-            task,
-            lengths,
+            score=score,
+            task=task,
+            lengths=lengths,
             filler=pooled_sample.sequences,
             tokenizer=corpus.tokenizer,
             seq_len=seq_len,
@@ -153,7 +168,13 @@ def evaluate(
         **vars(pooled_loss),
         pooled=list(pooled),
         loss_by_position=loss_by_position(pooled_sample.documents, token_losses),
-        distant_context=measure_distant_context(score, pooled_sample.documents, token_losses, seq_len, short_length),
+        distant_context=measure_distant_context(
+            score=score,
+            documents=pooled_sample.documents,
+            losses=token_losses,
+            seq_len=seq_len,
+            short_length=short_length,
+        ),
         retrieval=retrieval,
         sources=loss_by_source,
     )
@@ -190,7 +211,11 @@ def _predicted_labels(sequences: Iterable[PackedSequence]) -> NDArray[np.int64]:
     return np.concatenate(labels) if labels else np.empty(0, np.int64)
 
 
-def _score_sample(score: Scorer, sample: _HeldOutSample, seq_len: int) -> tuple[list[TokenLosses], HeldOutLoss]:
+def _score_sample(
+    score: Scorer,
+    sample: _HeldOutSample,
+    seq_len: int,
+) -> tuple[list[TokenLosses], HeldOutLoss]:
     """Return the token losses of each of a sample's documents, and the loss of the whole sample. Collective."""
     if not sample.predicted_tokens:
         return [], _NO_LOSS
@@ -241,9 +266,14 @@ def _digest_text(
         hash_sums = sorted(int(table.histogram["hash_sum"].sum()) for table in tables)
         return digest(hash_sums, int(token_bytes[tokens].sum()))
     labels = np.concatenate([document.labels for document in documents])
-    return digest(corpus.tokenizer.fingerprint, hashlib.sha256(tokens.tobytes() + labels.tobytes()).hexdigest())
+    token_digest = hashlib.sha256(tokens.tobytes() + labels.tobytes()).hexdigest()
+    return digest(corpus.tokenizer.fingerprint, token_digest)
 
 
 def _with_null_for_non_finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """Make a dict of a dataclass's fields, with None for NaN and infinity, which JSON cannot hold."""
-    return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}
+    values = {}
+    for name, value in fields:
+        is_non_finite = isinstance(value, float) and not math.isfinite(value)
+        values[name] = None if is_non_finite else value
+    return values

@@ -38,6 +38,12 @@ def generate(
     """Yield up to `max_tokens` tokens that follow the prompt, each before the next is computed.
 
     Args:
+        model: The whole model, on one device.
+        prompt: The token ids to go on from.
+        max_tokens: The most tokens to generate.
+        temperature: 0 is greedy.
+        top_p: The probability mass of the likeliest tokens that are sampled from.
+        seed: It alone decides the sample. torch's global generator is not used.
         vocab_limit: Only ids below this are sampled, since a model's vocabulary may be padded beyond its tokenizer's.
         stops: Generation ends at any of these ids, which is not yielded.
         rope: The RoPE scaling to use in place of the model's own.
@@ -46,7 +52,8 @@ def generate(
     if not prompt:
         raise UserError("The prompt has no tokens. Give at least one, such as the tokenizer's separator.")
     weight = model.norm.weight
-    cache = KvCache(model.config, len(prompt) + max_tokens, weight.device, weight.dtype, backend=backend)
+    capacity = len(prompt) + max_tokens
+    cache = KvCache(model.config, capacity, weight.device, weight.dtype, backend=backend)
     generator = torch.Generator().manual_seed(seed)
 
     uncached_tokens = prompt
@@ -75,7 +82,12 @@ def next_token_logits(
     return model.head(hidden[-1])
 
 
-def sample_token(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
+def sample_token(
+    logits: Tensor,
+    temperature: float,
+    top_p: float,
+    generator: torch.Generator,
+) -> int:
     """Sample an index of `logits`, which is [candidates].
 
     A temperature of 0 is greedy. Top-p keeps the fewest of the likeliest tokens that together reach that probability.
@@ -96,7 +108,11 @@ def sample_token(logits: Tensor, temperature: float, top_p: float, generator: to
     return int(order[place])
 
 
-def stream_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+def stream_text(
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    tokens: Iterable[int],
+) -> Iterator[str]:
     """Yield the text of the tokens that follow `prompt`, in pieces, each as soon as its characters are whole.
 
     tokenizers' DecodeStream is not used, because it cannot be flushed: it would lose an end that is not valid UTF-8.
@@ -130,7 +146,11 @@ def encode_chat_prompt(tokenizer: Tokenizer, message: str, system: str) -> list[
     return ChatEncoder(tokenizer).encode_prompt({"messages": messages})
 
 
-def stream_chat_answer(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[tuple[bool, str]]:
+def stream_chat_answer(
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    tokens: Iterable[int],
+) -> Iterator[tuple[bool, str]]:
     """Yield the text of a reply in pieces, each after a flag that says whether it belongs to the final answer.
 
     Only the harmony format has other pieces. There a reply is a series of messages, each a header that names a channel

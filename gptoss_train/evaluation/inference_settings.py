@@ -83,7 +83,11 @@ def _find_planned_betas(state: RunState, trained_length: int) -> list[float] | N
     return None
 
 
-def context_length_warning(source: ModelSource, yarn_factor: float | None, length: int) -> str | None:
+def context_length_warning(
+    source: ModelSource,
+    yarn_factor: float | None,
+    length: int,
+) -> str | None:
     """Return a warning if `length` tokens are beyond what the weights' RoPE covers and `yarn_factor` is not set."""
     rope = source.rope
     covered_length = max(rope.length, rope.original_length * rope.yarn_factor)

@@ -87,7 +87,11 @@ class _HaystackPlan:
     depth_bands: list[int]  # for each fact
 
 
-def choose_grid_lengths(config: RetrievalGridConfig, seq_len: int, pretrained_len: int) -> list[int]:
+def choose_grid_lengths(
+    config: RetrievalGridConfig,
+    seq_len: int,
+    pretrained_len: int,
+) -> list[int]:
     """Return the configured lengths that fit `seq_len`, or else `seq_len` and its halves down to `pretrained_len`."""
     lengths = config.lengths
     if not lengths:
@@ -106,9 +110,19 @@ def evaluate_retrieval(
     seq_len: int,
     config: RetrievalGridConfig,
 ) -> RetrievalGrid | None:
-    """Run one task at each of the rising `lengths`, in haystacks made of the `filler` text. Collective.
+    """Run one retrieval task at several lengths and depths. Collective.
 
-    Lengths that are too short to hold the task are left out. Returns None if that leaves no trial.
+    Args:
+        score: The model.
+        task: "needle" or "passkey".
+        lengths: The lengths of the haystacks, rising. Those that are too short to hold the task are left out.
+        filler: The text to hide the facts in.
+        tokenizer: The model's tokenizer.
+        seq_len: The length of the sequences that `score` takes.
+        config: The numbers of depths, needles and trials.
+
+    Returns:
+        The results, or None if no length holds the task.
     """
     plans = []
     # The longest come first, so that the shorter haystacks fill sequences without gaps.
@@ -119,7 +133,14 @@ def evaluate_retrieval(
     lengths = sorted({plan.length for plan in plans})
 
     # The haystacks are built only as they are scored, since all of them together could take gigabytes.
-    haystacks, haystacks_to_score = itertools.tee(_build_haystacks(plans, filler, tokenizer, config.depths))
+    haystacks, haystacks_to_score = itertools.tee(
+        _build_haystacks(
+            plans=plans,
+            filler=filler,
+            tokenizer=tokenizer,
+            num_bands=config.depths,
+        )
+    )
     sequences = (haystack.sequence(answers_only=True) for haystack in haystacks_to_score)
     scored = zip(haystacks, score_documents(score, sequences, seq_len), strict=True)
 
@@ -151,7 +172,12 @@ def evaluate_retrieval(
     )
 
 
-def _plan_haystacks(task: str, length: int, tokenizer: Tokenizer, config: RetrievalGridConfig) -> list[_HaystackPlan]:
+def _plan_haystacks(
+    task: str,
+    length: int,
+    tokenizer: Tokenizer,
+    config: RetrievalGridConfig,
+) -> list[_HaystackPlan]:
     """Draw the facts for all trials of one length. Returns no plans if the length is too short to hold them."""
     facts_per_haystack = config.needles if task == "needle" else 1
     trials_per_band = config.trials
@@ -181,7 +207,12 @@ def _plan_haystacks(task: str, length: int, tokenizer: Tokenizer, config: Retrie
     return plans
 
 
-def _draw_decoys(task: str, facts: list[Fact], tokenizer: Tokenizer, key: int) -> list[Fact]:
+def _draw_decoys(
+    task: str,
+    facts: list[Fact],
+    tokenizer: Tokenizer,
+    key: int,
+) -> list[Fact]:
     """Draw a decoy for each fact, with as many tokens, so that nothing else in the text moves.
 
     A fact for which no such decoy is drawn stays as it is.
@@ -212,7 +243,8 @@ def _build_haystacks(
     for plan in plans:
         first_sequence = plan.key % len(filler)
         offset = derive_key(plan.key, "start") % len(filler[0].tokens)
-        text = filler_text(read_filler, first_sequence, offset + plan.length, tokenizer.separator)[offset:]
+        text = filler_text(read_filler, first_sequence, offset + plan.length, tokenizer.separator)
+        text = text[offset:]
 
         # Each fact lies at a random depth within its band. An uncounted one goes into the last band.
         depths = []

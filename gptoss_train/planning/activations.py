@@ -61,7 +61,8 @@ def estimate_activations(job: JobSpec, stage_plan: StagePlan) -> ActivationMemor
     else:
         # Nothing is saved, and a layer's forward pass is what needs the most.
         saved = 0
-        forward = _saved_until_router(job, stage_plan, full_attention=True) + _saved_by_experts(job, stage_plan)
+        forward = _saved_until_router(job, stage_plan, full_attention=True)
+        forward += _saved_by_experts(job, stage_plan)
         layers = [_LayerTemporaries(experts=forward, experts_weight_gradients=forward, attention=0)]
 
     num_logits = min(stage_plan.micro_batch_tokens, job.loss_chunk_tokens) * job.model.vocab_size
@@ -80,12 +81,15 @@ def estimate_activations(job: JobSpec, stage_plan: StagePlan) -> ActivationMemor
     if job.bf16 and not job.on_gpu:
         embedding_backward += job.trainable.embedding * FP32_BYTES
 
+    # The loss and the experts each have two more tensors of the residual stream's shape in use while they run.
+    in_use = 2 * residual
+    head_gradient_sum = FP32_BYTES * job.trainable.head
     return ActivationMemory(
         saved=saved,
-        loss=2 * residual + FP32_BYTES * job.trainable.head + num_logits * training_logit_bytes,
-        head_backward=2 * residual + job.trainable.head * head_gradient_bytes,
-        experts_backward=max(layer.experts for layer in layers) + 2 * residual,
-        experts_weight_gradients=max(layer.experts_weight_gradients for layer in layers) + 2 * residual,
+        loss=in_use + head_gradient_sum + num_logits * training_logit_bytes,
+        head_backward=in_use + job.trainable.head * head_gradient_bytes,
+        experts_backward=max(layer.experts for layer in layers) + in_use,
+        experts_weight_gradients=max(layer.experts_weight_gradients for layer in layers) + in_use,
         attention_backward=max(layer.attention for layer in layers),
         embedding_backward=embedding_backward,
         evaluation=residual + num_logits * evaluation_logit_bytes,
@@ -106,13 +110,16 @@ def _saved_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     # A recomputed layer saves its input. With full attention it saves that output too, so the quadratic part runs once.
     recomputed = stage_plan.recomputed_layers(job)
     recomputed_full = model.windows[:recomputed].count(None)
-    by_recomputed_layers = recomputed * residual + recomputed_full * _attention_output_bytes(job, stage_plan)
+    by_recomputed_layers = recomputed * residual
+    by_recomputed_layers += recomputed_full * _attention_output_bytes(job, stage_plan)
 
     routing = job.sizes.layers * tokens * model.num_experts_per_tok * _ROUTING_BYTES
     rope_angles = tokens * model.head_dim * FP32_BYTES
     if model.unrotated_fraction:
         rope_angles *= 2
-    return by_recomputed_layers + _saved_by_ordinary_layers(job, stage_plan) + routing + rope_angles + residual
+    by_ordinary_layers = _saved_by_ordinary_layers(job, stage_plan)
+    # The last copy of the residual stream is the final norm's input.
+    return by_recomputed_layers + by_ordinary_layers + routing + rope_angles + residual
 
 
 def _saved_by_ordinary_layers(job: JobSpec, stage_plan: StagePlan) -> float:
@@ -124,15 +131,22 @@ def _saved_by_ordinary_layers(job: JobSpec, stage_plan: StagePlan) -> float:
     return sum(full_layer if window is None else sliding_layer for window in windows)
 
 
-def _saved_until_router(job: JobSpec, stage_plan: StagePlan, full_attention: bool) -> float:
+def _saved_until_router(
+    job: JobSpec,
+    stage_plan: StagePlan,
+    full_attention: bool,
+) -> float:
     """Return the bytes that one layer saves in its norms, its attention, its router and its shared experts."""
     model = job.model
     tokens = stage_plan.micro_batch_tokens
     query_size, key_size = _query_and_key_sizes(job, stage_plan, full_attention)
 
-    # These count values for each token. Both norms save their input and output, and attention q, k, v and its output.
-    values = 4 * model.hidden_size + 2 * query_size + 2 * key_size
-    fp32_values = model.num_attention_heads + 2 * model.num_local_experts  # log-sum-exps, and the router's scores
+    # These count values for each token.
+    values = 4 * model.hidden_size  # the input and the output of both norms
+    values += 2 * query_size  # q, and attention's output
+    values += 2 * key_size  # k and v
+    fp32_values = model.num_attention_heads  # attention's log-sum-exps
+    fp32_values += 2 * model.num_local_experts  # the router's logits and probabilities
     if full_attention and stage_plan.stage.sequence_parallel > 1:
         # The output is saved both before and after its all-to-all.
         values += query_size
@@ -143,7 +157,8 @@ def _saved_until_router(job: JobSpec, stage_plan: StagePlan, full_attention: boo
         fp32_values += normed_heads
     values += _SHARED_EXPERT_SAVED_VECTORS * model.intermediate_size * model.num_shared_experts
 
-    return tokens * (values * job.dtype_bytes + fp32_values * FP32_BYTES) + _attention_matrix_bytes(job, stage_plan)
+    bytes_per_token = values * job.dtype_bytes + fp32_values * FP32_BYTES
+    return tokens * bytes_per_token + _attention_matrix_bytes(job, stage_plan)
 
 
 def _saved_by_experts(job: JobSpec, stage_plan: StagePlan) -> float:
@@ -157,7 +172,11 @@ def _saved_by_experts(job: JobSpec, stage_plan: StagePlan) -> float:
     return stage_plan.micro_batch_tokens * bytes_per_token
 
 
-def _query_and_key_sizes(job: JobSpec, stage_plan: StagePlan, full_attention: bool) -> tuple[int, int]:
+def _query_and_key_sizes(
+    job: JobSpec,
+    stage_plan: StagePlan,
+    full_attention: bool,
+) -> tuple[int, int]:
     """Return the number of values that one token has in q, and the number that it has in k."""
     model = job.model
     kv_heads = model.num_key_value_heads
@@ -190,8 +209,13 @@ def _list_layer_temporaries(job: JobSpec, stage_plan: StagePlan) -> list[_LayerT
 
     if recomputed < job.sizes.layers:
         experts, weight_gradients = _experts_backward_bytes(job, stage_plan, is_recomputed=False)
-        # By the time of attention's backward pass, the layer's experts have freed what they saved.
-        layers.append(_LayerTemporaries(experts, weight_gradients, attention - _saved_by_experts(job, stage_plan)))
+        ordinary_layer = _LayerTemporaries(
+            experts=experts,
+            experts_weight_gradients=weight_gradients,
+            # By the time of attention's backward pass, the layer's experts have freed what they saved.
+            attention=attention - _saved_by_experts(job, stage_plan),
+        )
+        layers.append(ordinary_layer)
 
     if recomputed:
         # The layer runs again up to its router, beside the input and the attention output that it had saved. The
@@ -202,7 +226,12 @@ def _list_layer_temporaries(job: JobSpec, stage_plan: StagePlan) -> list[_LayerT
         if has_full_layer:
             growth -= _attention_output_bytes(job, stage_plan)
         experts, weight_gradients = _experts_backward_bytes(job, stage_plan, is_recomputed=True)
-        layers.append(_LayerTemporaries(growth + experts, growth + weight_gradients, growth + attention))
+        recomputed_layer = _LayerTemporaries(
+            experts=growth + experts,
+            experts_weight_gradients=growth + weight_gradients,
+            attention=growth + attention,
+        )
+        layers.append(recomputed_layer)
 
     return layers
 
@@ -213,7 +242,9 @@ def _attention_backward_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     query_size, key_size = _query_and_key_sizes(job, stage_plan, full_attention=True)
 
     # The kernel has the output's gradient, dq, dk and dv, and the fp32 sums behind dq or behind the sinks' gradient.
-    kernel_bytes = (2 * query_size + 2 * key_size) * job.dtype_bytes + query_size * FP32_BYTES
+    gradient_values = 2 * query_size + 2 * key_size
+    kernel_bytes = gradient_values * job.dtype_bytes + query_size * FP32_BYTES
+    # The norm has three gradients of the hidden size, and unfused also two fp32 copies.
     norm_bytes = 3 * hidden_size * job.dtype_bytes
     if not job.fused:
         norm_bytes += 2 * hidden_size * FP32_BYTES
@@ -222,7 +253,11 @@ def _attention_backward_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     return stage_plan.micro_batch_tokens * bytes_per_token + 2 * _attention_matrix_bytes(job, stage_plan)
 
 
-def _experts_backward_bytes(job: JobSpec, stage_plan: StagePlan, is_recomputed: bool) -> tuple[float, float]:
+def _experts_backward_bytes(
+    job: JobSpec,
+    stage_plan: StagePlan,
+    is_recomputed: bool,
+) -> tuple[float, float]:
     """Return the bytes of the temporaries in the routed experts' backward pass, which takes one tile at a time.
 
     The first figure is the worst. The second holds later, while the gradients of the matrices are computed.

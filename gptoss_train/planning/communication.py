@@ -89,14 +89,19 @@ def _uses_bf16_optimizer(job: JobSpec) -> bool:
     return job.zero_stage == 1 and job.bf16 and not job.offload_optimizer
 
 
-def _ring_transfers(job: JobSpec, sizes: ParameterSizes, bytes_per_parameter: float) -> tuple[Transfer, ...]:
+def _ring_transfers(
+    job: JobSpec,
+    sizes: ParameterSizes,
+    bytes_per_parameter: float,
+) -> tuple[Transfer, ...]:
     """Return the transfer of the dense parameters among all ranks, and that of the experts among their replicas."""
     dense = Transfer(
         sent=bytes_per_parameter * sizes.dense * (1 - 1 / job.ranks),
         group_size=job.ranks,
     )
+    local_expert_bytes = bytes_per_parameter * sizes.experts / job.expert_degree
     experts = Transfer(
-        sent=bytes_per_parameter * sizes.experts / job.expert_degree * (1 - 1 / job.expert_replicas),
+        sent=local_expert_bytes * (1 - 1 / job.expert_replicas),
         group_size=job.expert_replicas,
         rank_stride=job.expert_degree,
     )
@@ -107,7 +112,9 @@ def _expert_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
     """Return the all-to-alls that take tokens to their experts' ranks and back, in all layers."""
     layers = job.sizes.layers
     recomputed = stage_plan.recomputed_layers(job)
-    copies_sent = stage_plan.step_tokens * job.model.num_experts_per_tok * (1 - 1 / job.expert_degree)
+    # A token has a copy for each of its experts, and those for the rank's own experts stay where they are.
+    copies = stage_plan.step_tokens * job.model.num_experts_per_tok
+    copies_sent = copies * (1 - 1 / job.expert_degree)
 
     # Each pass has a dispatch and a combine. Recomputation dispatches once more, and needs no combine.
     vectors = 2 * job.layer_passes * layers + recomputed

@@ -62,6 +62,7 @@ class Efficiency:
     def attention(self, keys: float, backward: bool, flash2: bool = False) -> float:
         """Return the share of the rated FLOP/s that attention reaches when a query sees `keys` keys on average."""
         measured_keys, measured_shares = zip(*self.attention_forward, strict=True)
+        # Between two measurements, the share is linear in the logarithm of the number of keys.
         share = float(np.interp(math.log2(keys), np.log2(measured_keys), measured_shares))
         if backward:
             share *= self.attention_backward
@@ -250,7 +251,13 @@ class Cluster:
             rate = min(rate, on_node * self.network_rate * efficiency.network_ring)
         return sent / rate
 
-    def all_to_all_seconds(self, sent: float, group: int, on_node: int, calls: float = 1) -> float:
+    def all_to_all_seconds(
+        self,
+        sent: float,
+        group: int,
+        on_node: int,
+        calls: float = 1,
+    ) -> float:
         """Return the seconds that a rank takes to send `sent` bytes in `calls` all-to-alls.
 
         The group has `group` ranks, of which `on_node` are on this rank's node. The bytes for other nodes have only

@@ -47,7 +47,9 @@ class ParameterSizes:
 
     @staticmethod
     def of(
-        model: ModelSpec | ModelConfig, trainable_only: bool = False, without: Collection[str] = ()
+        model: ModelSpec | ModelConfig,
+        trainable_only: bool = False,
+        without: Collection[str] = (),
     ) -> "ParameterSizes":
         """Count a model's parameters. With `trainable_only`, a frozen parameter has the size 0."""
         spec = model if isinstance(model, ModelSpec) else ModelSpec.from_config(model)
@@ -139,7 +141,11 @@ class ZeroBuckets:
     max_live_parameters: int
 
     @staticmethod
-    def of(sizes: ParameterSizes, trainable: ParameterSizes, expert_degree: int) -> "ZeroBuckets":
+    def of(
+        sizes: ParameterSizes,
+        trainable: ParameterSizes,
+        expert_degree: int,
+    ) -> "ZeroBuckets":
         """Choose the buckets for a model with these sizes, of which `trainable` are not frozen."""
         size = bucket_size(sizes.total)
         # Norms and biases stay whole. A small model's matrices are still released, as a large one's are.

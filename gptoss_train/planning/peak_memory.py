@@ -116,7 +116,11 @@ def estimate_memory(job: JobSpec, stage_plan: StagePlan) -> MemoryEstimate:
     )
 
 
-def _list_moments(job: JobSpec, stage_plan: StagePlan, zero: _GradientMemory) -> dict[str, _Moment]:
+def _list_moments(
+    job: JobSpec,
+    stage_plan: StagePlan,
+    zero: _GradientMemory,
+) -> dict[str, _Moment]:
     """Return the moments of a step at which memory may peak, by the names that `gptoss plan` prints."""
     activations = estimate_activations(job, stage_plan)
     saved = activations.saved
@@ -276,7 +280,8 @@ def _stage_3_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
         return FP32_BYTES * values
 
     largest_in_layer = _largest_trainable_in_layer(job)
-    layer_gradients = job.dtype_bytes * (sum(trainable.layer_dense) + sum(trainable.layer_experts) / job.expert_degree)
+    local_experts = sum(trainable.layer_experts) / job.expert_degree
+    layer_gradients = job.dtype_bytes * (sum(trainable.layer_dense) + local_experts)
     embedding_with_gradient = job.dtype_bytes * (_gathered_vocab_size(job) + trainable.embedding)
 
     # The optimizer's step takes the norm of each shard in float64, and then goes through one flat fp32 tensor at a
@@ -322,7 +327,8 @@ def _gathered_vocab_size(job: JobSpec) -> int:
 
 def _largest_trainable_in_layer(job: JobSpec) -> float:
     """Return the number of values in a layer's largest trainable parameter, as one rank holds it."""
-    return max(*job.trainable.layer_dense, max(job.trainable.layer_experts) / job.expert_degree)
+    largest_of_experts = max(job.trainable.layer_experts) / job.expert_degree
+    return max(*job.trainable.layer_dense, largest_of_experts)
 
 
 def _largest_trainable(job: JobSpec) -> float:
@@ -332,7 +338,8 @@ def _largest_trainable(job: JobSpec) -> float:
 
 def _chunk_gradient_bytes(job: JobSpec) -> float:
     """Return the bytes of the weight gradients of one chunk of a layer's experts."""
-    return job.dtype_bytes * sum(job.trainable.layer_experts) / job.expert_degree / job.chunks_per_tile
+    layer_bytes = job.dtype_bytes * sum(job.trainable.layer_experts) / job.expert_degree
+    return layer_bytes / job.chunks_per_tile
 
 
 def _layer_expert_gradient_bytes(job: JobSpec, stage_plan: StagePlan) -> float:

@@ -73,7 +73,13 @@ def make_plan_report(
     config.check_freeze(spec.config)
     cluster = Cluster.from_config(config.cluster)
     stages = config.resolved_stages(resolved.start_rope)
-    job = JobSpec.from_config(config, spec, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
+    job = JobSpec.from_config(
+        config=config,
+        model=spec,
+        ranks=cluster.ranks,
+        on_gpu=cluster.on_gpu,
+        imbalance=config.cluster.expert_imbalance,
+    )
 
     try:
         check_layout(spec.config, stages, config.parallel.expert, config.parallel.sequence, cluster.ranks)
@@ -95,8 +101,20 @@ def make_plan_report(
         note,
         _describe_job(job, cluster),
         configured_text,
-        *_advise_on_layout(config, job, stages, cluster, configured),
-        _describe_other_models(config, job, stages, cluster, presets),
+        *_advise_on_layout(
+            config=config,
+            job=job,
+            stages=stages,
+            cluster=cluster,
+            configured=configured,
+        ),
+        _describe_other_models(
+            config=config,
+            job=job,
+            stages=stages,
+            cluster=cluster,
+            presets=presets,
+        ),
         describe_storage(config, spec, stages),
         _describe_assumptions(config, job, cluster),
     ]
@@ -153,7 +171,11 @@ def _advise_on_layout(
     cluster: Cluster,
     configured: RunPlan | None,
 ) -> list[str]:
-    """Return the paragraphs on the best layout: its table, its overrides, and what it trains in `cluster.days`."""
+    """Return the paragraphs on the best layout: its table, its overrides, and what it trains in `cluster.days`.
+
+    `configured` is None if `train` would refuse the configured layout. If that layout is good enough, it stands in for
+    the best one, so that nobody changes a working layout for a gain that is within the planner's error.
+    """
     best = find_best_plan(job, stages, cluster)
     if best is None:
         return [_explain_why_nothing_fits(job, stages, cluster)]
@@ -247,7 +269,13 @@ def _describe_other_models(
     )
     lines = [wrap_text(introduction)]
     for name, model in other_models.items():
-        other_job = JobSpec.from_config(config, model, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
+        other_job = JobSpec.from_config(
+            config=config,
+            model=model,
+            ranks=cluster.ranks,
+            on_gpu=cluster.on_gpu,
+            imbalance=config.cluster.expert_imbalance,
+        )
         plan = find_best_plan(other_job, stages, cluster)
         outcome = _describe_tokens_in_days(plan, days) if plan else "does not fit"
         lines.append(f"  model={name:<14}{outcome}")
@@ -257,7 +285,8 @@ def _describe_other_models(
 def _steps_in_days(plan: RunPlan, days: float) -> list[int]:
     """Return each stage's number of steps, when all stages are scaled by one factor to take so many days together."""
     total_seconds = plan.total_seconds
-    return [int(stage_plan.stage.steps * days * _SECONDS_PER_DAY / total_seconds) for stage_plan in plan.stage_plans]
+    stages = [stage_plan.stage for stage_plan in plan.stage_plans]
+    return [int(stage.steps * days * _SECONDS_PER_DAY / total_seconds) for stage in stages]
 
 
 def _describe_tokens_in_days(plan: RunPlan, days: float) -> str:
@@ -265,17 +294,24 @@ def _describe_tokens_in_days(plan: RunPlan, days: float) -> str:
     tokens = 0
     for stage_plan, steps in zip(plan.stage_plans, _steps_in_days(plan, days), strict=True):
         tokens += steps * stage_plan.stage.batch_tokens
-    total = f"{format_number(tokens / 1e9)}B" if tokens >= 1e9 else f"{format_number(tokens / 1e6)}M"
+    unit, unit_tokens = ("B", 1e9) if tokens >= 1e9 else ("M", 1e6)
+    total = format_number(tokens / unit_tokens) + unit
     per_parameter = format_number(tokens / ModelCounts.of(plan.job.spec).active)
     return f"{total} tokens, {per_parameter} for each active parameter"
 
 
-def describe_storage(config: TrainConfig, spec: ModelSpec, stages: Sequence[Stage]) -> str:
+def describe_storage(
+    config: TrainConfig,
+    spec: ModelSpec,
+    stages: Sequence[Stage],
+) -> str:
     """Say how much disk and CPU time the data takes to prepare, and how much disk the checkpoints take."""
     demand = DataDemand(stages)
     lines = [f"To prepare in {config.data.cache_dir}, by estimate. A source that has less takes less:"]
-    for name in config.data.text_sources(source for stage in stages for source in stage.sources):
-        lines.append(f"  {name}: {_describe_preparation(name, config, spec.config.vocab_size, demand)}")
+    used_sources = [source for stage in stages for source in stage.sources]
+    for name in config.data.text_sources(used_sources):
+        cost = _describe_preparation(name, config, spec.config.vocab_size, demand)
+        lines.append(f"  {name}: {cost}")
 
     size = checkpoint_bytes(config, spec)
     keep = config.checkpoint.keep
@@ -300,7 +336,12 @@ def checkpoint_bytes(config: TrainConfig, spec: ModelSpec) -> int:
     return FP32_BYTES * values
 
 
-def _describe_preparation(name: str, config: TrainConfig, vocab_size: int, demand: DataDemand) -> str:
+def _describe_preparation(
+    name: str,
+    config: TrainConfig,
+    vocab_size: int,
+    demand: DataDemand,
+) -> str:
     """Say what it takes to tokenize as much of one source as the run needs."""
     source = config.data.by_name.get(name)
     if source is None or source.kind == "tokens":

@@ -26,7 +26,11 @@ class StageSummary:
     seq_len: int
 
 
-def summarize_stage(plan: RunPlan, stage_plan: StagePlan, counts: ModelCounts) -> StageSummary:
+def summarize_stage(
+    plan: RunPlan,
+    stage_plan: StagePlan,
+    counts: ModelCounts,
+) -> StageSummary:
     """Estimate the memory and the speed of one stage of a plan."""
     cluster = plan.cluster
     stage = stage_plan.stage
@@ -63,7 +67,10 @@ def format_plan_table(title: str, plan: RunPlan, price_per_gpu_hour: float | Non
 
     counts = ModelCounts.of(job.spec)
     columns = [_format_column(plan, stage_plan, counts) for stage_plan in plan.stage_plans]
-    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    rows = []
+    for label in columns[0]:
+        cells = [column[label] for column in columns]
+        rows.append([label, *cells])
 
     lines = [
         f"{title}: {layout}; {format_duration(plan.total_seconds)} in all",
@@ -103,9 +110,13 @@ def _format_column(plan: RunPlan, stage_plan: StagePlan, counts: ModelCounts) ->
 
 
 def _format_layout_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
+    """Format a stage's batch and how it is divided, with the fewest recomputed layers that would fit."""
     job = plan.job
     stage = stage_plan.stage
-    least = plan.with_least_recomputation(stage_plan) or plan.with_least_recomputation(stage_plan, max_fill=1.0)
+    least = plan.with_least_recomputation(stage_plan)
+    if least is None:
+        # No number of layers leaves memory to spare, so a tight fit will do.
+        least = plan.with_least_recomputation(stage_plan, max_fill=1.0)
     return {
         "Stage": stage.name,
         "  sequences x tokens": f"{stage.global_batch_size:,} x {stage.seq_len:,}",
@@ -120,7 +131,12 @@ def _format_layout_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
     }
 
 
-def _format_memory_cells(plan: RunPlan, stage_plan: StagePlan, summary: StageSummary) -> Column:
+def _format_memory_cells(
+    plan: RunPlan,
+    stage_plan: StagePlan,
+    summary: StageSummary,
+) -> Column:
+    """Format one rank's peak memory by its parts, and whether it fits."""
     memory = estimate_memory(plan.job, stage_plan)
     if summary.fits:
         verdict = "yes"
@@ -143,6 +159,7 @@ def _format_memory_cells(plan: RunPlan, stage_plan: StagePlan, summary: StageSum
 
 
 def _format_traffic_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
+    """Format the bytes that one rank sends in a step, by their purpose."""
     traffic = estimate_traffic(plan.job, stage_plan)
     cells = {
         "Sent by one rank in a step": format_memory(traffic.sent),
@@ -157,7 +174,12 @@ def _format_traffic_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
     return cells
 
 
-def _format_time_cells(plan: RunPlan, stage_plan: StagePlan, summary: StageSummary) -> Column:
+def _format_time_cells(
+    plan: RunPlan,
+    stage_plan: StagePlan,
+    summary: StageSummary,
+) -> Column:
+    """Format a stage's duration and its throughput."""
     time = estimate_step_time(plan.job, stage_plan, plan.cluster)
     cells = {
         "Time of the stage": format_duration(plan.stage_seconds(stage_plan)),

@@ -97,7 +97,10 @@ class RunPlan:
             )
             return replace(stage_plan, stage=stage)
 
-        fewest = bisect.bisect_left(range(layers + 1), True, key=lambda count: self.fits(recomputing(count), max_fill))
+        def fits_when_recomputing(count: int) -> bool:
+            return self.fits(recomputing(count), max_fill)
+
+        fewest = bisect.bisect_left(range(layers + 1), True, key=fits_when_recomputing)
         return recomputing(fewest) if fewest <= layers else None
 
     def with_stated_micro_batches(self) -> "RunPlan":
@@ -137,7 +140,9 @@ class RunPlan:
 def _plan_stage(job: JobSpec, stage: Stage, usable_bytes: float) -> StagePlan:
     """Plan a stage with its stated micro-batch, or else the largest useful one that fits, or else one sequence."""
     tokens = stage.micro_batch_tokens or _largest_useful_micro_batch_tokens(job)
-    largest = StagePlan.for_stage(stage, job.ranks, max(1, tokens * stage.sequence_parallel // stage.seq_len))
+    # Those are one rank's tokens, and a sequence-parallel group shares its sequences.
+    largest_size = max(1, tokens * stage.sequence_parallel // stage.seq_len)
+    largest = StagePlan.for_stage(stage, job.ranks, largest_size)
     if stage.micro_batch_tokens or not job.on_gpu:
         return largest
 
@@ -201,7 +206,8 @@ def rank_plans(job: JobSpec, stages: list[Stage], cluster: Cluster) -> list[RunP
 
 def _vary_sharding(job: JobSpec) -> Iterator[JobSpec]:
     """Yield the job under every ZeRO stage and every valid expert degree."""
-    for zero_stage, expert_degree in itertools.product((1, 2, 3), valid_expert_degrees(job.model, job.ranks)):
+    expert_degrees = valid_expert_degrees(job.model, job.ranks)
+    for zero_stage, expert_degree in itertools.product((1, 2, 3), expert_degrees):
         yield replace(
             job,
             zero_stage=zero_stage,
@@ -210,7 +216,12 @@ def _vary_sharding(job: JobSpec) -> Iterator[JobSpec]:
         )
 
 
-def _search_sequence_degrees(job: JobSpec, stages: list[Stage], cluster: Cluster, max_fill: float) -> RunPlan | None:
+def _search_sequence_degrees(
+    job: JobSpec,
+    stages: list[Stage],
+    cluster: Cluster,
+    max_fill: float,
+) -> RunPlan | None:
     """Return the fastest plan over the stages' sequence-parallel degrees, or None if none fits.
 
     Every degree but 1 and the expert degree opens a communicator, whose memory all the stages then lack. So the
@@ -234,7 +245,12 @@ def _search_sequence_degrees(job: JobSpec, stages: list[Stage], cluster: Cluster
     return min(plans, key=lambda plan: plan.total_seconds, default=None)
 
 
-def _search_stages(job: JobSpec, stages: list[Stage], cluster: Cluster, max_fill: float) -> RunPlan | None:
+def _search_stages(
+    job: JobSpec,
+    stages: list[Stage],
+    cluster: Cluster,
+    max_fill: float,
+) -> RunPlan | None:
     """Return the fastest plan in which each stage takes one of the job's sequence degrees, or None if none fits."""
     plan = RunPlan(job, [], cluster)
     for stage in stages:
@@ -248,7 +264,11 @@ def _search_stages(job: JobSpec, stages: list[Stage], cluster: Cluster, max_fill
     return plan
 
 
-def _fitting_stage_plans(plan: RunPlan, stage: Stage, max_fill: float) -> Iterator[StagePlan]:
+def _fitting_stage_plans(
+    plan: RunPlan,
+    stage: Stage,
+    max_fill: float,
+) -> Iterator[StagePlan]:
     """Yield the ways to run a stage that fit. Memory buys either a larger micro-batch or less recomputation."""
     job = plan.job
     all_recomputed = replace(stage, recompute=True, recompute_layers=None, micro_batch_tokens=None)
@@ -282,9 +302,16 @@ def plan_training(
     on_gpu: bool,
     first_defaults: bool = False,
 ) -> RunPlan:
-    """Return the plan that `train` follows on devices with `capacity_bytes` of memory each.
+    """Return the plan that `train` follows on the devices that it has.
 
-    `first_defaults` says that the run began under version 1 of the defaults.
+    Args:
+        config: The settings of the layout, the kernels and the optimizer.
+        model: The model. A bare architecture gets the transforms that `config` asks for.
+        stages: The stages to plan.
+        ranks: The world size.
+        capacity_bytes: The memory of one rank's device.
+        on_gpu: Whether the devices are GPUs.
+        first_defaults: Whether the run began under version 1 of the defaults.
     """
     # The rated speeds only rank the layouts that fit, so any GPU may pass for the default one.
     cluster = Cluster.from_config(ClusterConfig(gpus=ranks, gpu=None if on_gpu else CPU))
@@ -306,12 +333,15 @@ def choose_micro_batch_size(
     gpu_bytes: int | None,
     first_defaults: bool = False,
 ) -> int:
-    """Return the most sequences in one sequence-parallel group's micro-batch. `gpu_bytes` is None on a CPU."""
+    """Return the most sequences in one sequence-parallel group's micro-batch.
+
+    `gpu_bytes` is the memory of one GPU, and None on a CPU. The other arguments are those of `plan_training`.
+    """
     plan = plan_training(
-        config,
-        model,
-        [stage],
-        ranks,
+        config=config,
+        model=model,
+        stages=[stage],
+        ranks=ranks,
         capacity_bytes=gpu_bytes or math.inf,
         on_gpu=gpu_bytes is not None,
         first_defaults=first_defaults,
@@ -328,8 +358,19 @@ def memory_fit_warnings(
     on_gpu: bool,
     first_defaults: bool = False,
 ) -> list[str]:
-    """Return a warning for each stage that is not expected to fit in a rank's GPU or its share of the host."""
-    configured = plan_training(config, model, stages, ranks, capacity_bytes, on_gpu, first_defaults)
+    """Return a warning for each stage that is not expected to fit in a rank's GPU or its share of the host.
+
+    A warning gives the overrides of a layout that fits, if there is one. The arguments are those of `plan_training`.
+    """
+    configured = plan_training(
+        config=config,
+        model=model,
+        stages=stages,
+        ranks=ranks,
+        capacity_bytes=capacity_bytes,
+        on_gpu=on_gpu,
+        first_defaults=first_defaults,
+    )
     too_large = [stage_plan for stage_plan in configured.stage_plans if not configured.fits(stage_plan)]
     if not too_large:
         return []

@@ -81,9 +81,17 @@ def estimate_step_time(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) ->
         # The dispatch can hide only behind the experts' matmuls.
         dispatch -= (1 - ALL_TO_ALL_OVERLAP_COST) * min(dispatch, expert_matmuls)
     waiting = dispatch + _all_to_all_seconds(traffic.attention, cluster)
-    waiting += _exposed_zero_seconds(job, stage_plan, traffic, cluster, compute)
+    waiting += _exposed_zero_seconds(
+        job=job,
+        stage_plan=stage_plan,
+        traffic=traffic,
+        cluster=cluster,
+        compute_seconds=compute,
+    )
     if job.offload_optimizer:
-        waiting += traffic.offload_bytes / _HOST_LINK_RATE + job.updated_parameters / _HOST_ADAM_RATE
+        host_transfers = traffic.offload_bytes / _HOST_LINK_RATE
+        host_optimizer = job.updated_parameters / _HOST_ADAM_RATE
+        waiting += host_transfers + host_optimizer
 
     muon_compute = _muon_compute_seconds(job, cluster)
     muon_exchange = _all_to_all_seconds(traffic.muon, cluster) if traffic.muon.sent else 0.0
@@ -94,13 +102,22 @@ def estimate_step_time(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) ->
     )
 
 
-def _flop_seconds(flops: float, efficiency: float, job: JobSpec, cluster: Cluster) -> float:
+def _flop_seconds(
+    flops: float,
+    efficiency: float,
+    job: JobSpec,
+    cluster: Cluster,
+) -> float:
     """Return the seconds of so many FLOPs, in kernels that reach the share `efficiency` of the rated FLOP/s."""
     slowdown = _FP32_SLOWDOWN if job.on_gpu and not job.bf16 else 1
     return flops * slowdown / (cluster.device.flops * efficiency)
 
 
-def _expert_matmul_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> float:
+def _expert_matmul_seconds(
+    job: JobSpec,
+    stage_plan: StagePlan,
+    cluster: Cluster,
+) -> float:
     """Return the seconds of the routed experts' matmuls in a step, on the busiest rank.
 
     A matmul takes 2 FLOPs for each weight and token. A matrix has one in the forward pass, one for its input's
@@ -108,17 +125,26 @@ def _expert_matmul_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster
     """
     model = job.model
     # Recomputation skips the down projection, which is a third of the experts' forward pass.
-    layer_runs = job.layer_passes * job.sizes.layers + 2 / 3 * stage_plan.recomputed_layers(job)
+    recomputed_runs = 2 / 3 * stage_plan.recomputed_layers(job)
+    layer_runs = job.layer_passes * job.sizes.layers + recomputed_runs
     weights = layer_runs * sum(job.sizes.layer_experts) + job.trainable.experts
-    tokens_per_expert = stage_plan.step_tokens * job.expert_load * model.num_experts_per_tok / model.num_local_experts
-    return _flop_seconds(2 * weights * tokens_per_expert, cluster.device.efficiency.experts, job, cluster)
+    routed_tokens = stage_plan.step_tokens * job.expert_load * model.num_experts_per_tok
+    tokens_per_expert = routed_tokens / model.num_local_experts
+    return _flop_seconds(
+        flops=2 * weights * tokens_per_expert,
+        efficiency=cluster.device.efficiency.experts,
+        job=job,
+        cluster=cluster,
+    )
 
 
 def _dense_matmul_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> float:
     """Return the seconds of a step's matmuls outside the routed experts, whose FLOPs are counted in the same way."""
     sizes = job.sizes
     layer_runs = job.layer_passes * sizes.layers + stage_plan.recomputed_layers(job)
-    layer_weights = layer_runs * sum(sizes.layer_dense) + sizes.layers * sum(job.trainable.layer_dense)
+    # These count each weight once for every matmul that it is in.
+    layer_weights = layer_runs * sum(sizes.layer_dense)
+    layer_weights += sizes.layers * sum(job.trainable.layer_dense)
     head_weights = job.layer_passes * sizes.head + job.trainable.head
     flops = 2 * (layer_weights + head_weights) * stage_plan.step_tokens
     return _flop_seconds(flops, cluster.device.efficiency.dense, job, cluster)
@@ -162,7 +188,8 @@ def _muon_compute_seconds(job: JobSpec, cluster: Cluster) -> float:
 def _memory_bound_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     """Return the bytes that all memory-bound operations read and write in a step."""
     micro_batches = stage_plan.split.micro_batches * _bytes_per_micro_batch(job, stage_plan)
-    return _pointwise_bytes(job, stage_plan) + micro_batches + _OPTIMIZER_STEP_BYTES * job.updated_parameters
+    optimizer_step = _OPTIMIZER_STEP_BYTES * job.updated_parameters
+    return _pointwise_bytes(job, stage_plan) + micro_batches + optimizer_step
 
 
 def _pointwise_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
@@ -195,11 +222,14 @@ def _bytes_per_micro_batch(job: JobSpec, stage_plan: StagePlan) -> float:
     gradient_accesses = 3 * (stage_plan.num_tiles(job) - 1)
     if job.chunks_per_tile > 1:
         gradient_accesses += 2
-    total = gradient_accesses * job.dtype_bytes * trainable.experts / job.expert_degree + _zero_copy_bytes(job)
+    total = gradient_accesses * job.dtype_bytes * trainable.experts / job.expert_degree
+    total += _zero_copy_bytes(job)
 
-    # Each chunk of the loss adds to the head's gradient.
+    # Each chunk of the loss adds to the head's gradient. The factors are fitted, in bytes for each weight.
     loss_chunks = math.ceil(stage_plan.micro_batch_tokens / job.loss_chunk_tokens)
-    total += (2 * loss_chunks + 7) * trainable.head + 3 * trainable.embedding
+    head_bytes = (2 * loss_chunks + 7) * trainable.head
+    embedding_bytes = 3 * trainable.embedding
+    total += head_bytes + embedding_bytes
 
     if stage_plan.quantizes_experts(job):
         # Both the forward and the backward pass round the experts.
@@ -209,7 +239,10 @@ def _bytes_per_micro_batch(job: JobSpec, stage_plan: StagePlan) -> float:
 
 
 def _zero_copy_bytes(job: JobSpec) -> float:
-    """Return the bytes that ZeRO reads and writes for a micro-batch, as it casts, divides, packs and adds gradients."""
+    """Return the bytes that ZeRO reads and writes for a micro-batch, as it casts, divides, packs and adds gradients.
+
+    Each factor is the bytes that those operations access for one value.
+    """
     if job.zero_stage == 1:
         return 18 * job.local_gradients
     if job.zero_stage == 2:
@@ -290,7 +323,11 @@ def _overlap_cost_seconds(transfer: Transfer, cluster: Cluster) -> float:
     return _ring_seconds(transfer, cluster) * cost
 
 
-def _all_to_all_seconds(transfer: Transfer, cluster: Cluster, imbalance: float = 1.0) -> float:
+def _all_to_all_seconds(
+    transfer: Transfer,
+    cluster: Cluster,
+    imbalance: float = 1.0,
+) -> float:
     """Return the seconds of all-to-alls in which the busiest rank receives `imbalance` times what it sends."""
     return cluster.all_to_all_seconds(
         sent=transfer.sent * imbalance,

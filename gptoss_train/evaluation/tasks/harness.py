@@ -133,7 +133,9 @@ class TaskRegistry:
         members = definition.get("task")
         if not isinstance(members, list):
             return True
-        return all(self._is_wholly_local(member, (*enclosing_groups, name)) for member in members if member != name)
+        other_members = [member for member in members if member != name]
+        groups = (*enclosing_groups, name)
+        return all(self._is_wholly_local(member, groups) for member in other_members)
 
     def _check_task_files(self, name: str) -> None:
         """Refuse a file in `eval.task_dir` that mentions a task and that the harness would silently pass over."""
@@ -141,16 +143,18 @@ class TaskRegistry:
             return
         whole_word = re.compile(rb"(?<![\w./-])%s(?![\w./-])" % re.escape(name.encode()))
         for file in sorted(self._task_dir.rglob("[!.]*.y*ml")):
-            # Without its zero bytes, a name is also found in a file that was saved as UTF-16.
-            mentions_task = name == file.stem or whole_word.search(file.read_bytes().replace(b"\0", b""))
-            if not mentions_task:
-                continue
+            if name != file.stem:
+                # Without its zero bytes, a name is also found in a file that was saved as UTF-16.
+                content = file.read_bytes().replace(b"\0", b"")
+                if not whole_word.search(content):
+                    continue
             if file.suffix != ".yaml" and name not in self._local_manager.task_index:
                 raise UserError(f"{file} may define the task '{name}', but only files that end in .yaml are read.")
             try:
                 load_yaml(file, resolve_func=False)
             except Exception as error:
-                raise UserError(f"{file} cannot be read as a task: {' '.join(str(error).split())}") from None
+                reason = " ".join(str(error).split())
+                raise UserError(f"{file} cannot be read as a task: {reason}") from None
 
 
 def _load_tasks(manager: TaskManager, name: str) -> LoadedTasks:
@@ -174,14 +178,28 @@ class TaskRunner:
         fewshot: int | None,
         as_chat: bool = False,
     ) -> None:
-        """Build the requests for up to `limit` documents of each task, with `fewshot` examples or the task's own."""
+        """Build the requests.
+
+        Args:
+            loaded: The tasks.
+            tokenizer: The model's tokenizer.
+            limit: The most documents of each task. None takes all.
+            fewshot: The number of examples before each question. None takes the task's own.
+            as_chat: Whether the prompts go through the tokenizer's chat template.
+        """
         self._loaded = loaded
         self._limit = limit
         tasks = loaded["tasks"]
         render_chat = make_chat_renderer(tokenizer) if as_chat else None
         with harness_environment():
             for name, task in tasks.items():
-                _build_instances(name, task, limit, fewshot, render_chat)
+                _build_instances(
+                    name=name,
+                    task=task,
+                    limit=limit,
+                    fewshot=fewshot,
+                    render_chat=render_chat,
+                )
 
         self._instances: list[Instance] = []  # one for each request
         self._text_ids: dict[str, str] = {}  # by task
@@ -320,6 +338,7 @@ class _RequestEncoder:
         return [self._encode(instance) for instance in self._instances]
 
     def _encode(self, instance: Instance) -> Request:
+        """Return one instance's request, and refuse it if it has nothing to predict."""
         whole = self._ids_by_text[_whole_text(instance)]
         if instance.request_type == "generate_until":
             return _make_generation_request(
@@ -335,6 +354,7 @@ class _RequestEncoder:
         context_length = self._context_lengths[_question(instance)]
         if context_length:
             return LikelihoodRequest(whole[:context_length], whole[context_length:])
+        # No token of the context is left, so the start token takes its place, unless the text begins with one.
         continuation = whole[1:] if whole[0] == self._start_ids[0] else whole
         _check_has_tokens_to_score(instance, len(continuation))
         return LikelihoodRequest(self._start_ids, continuation)
@@ -372,10 +392,13 @@ def _context_text(instance: Instance) -> str:
 
 def _whole_text(instance: Instance) -> str:
     """Return all of an instance's text: a context with its continuation, a prompt, or a text to score."""
-    return instance.args[0] + instance.args[1] if instance.request_type == "loglikelihood" else instance.args[0]
+    if instance.request_type == "loglikelihood":
+        return instance.args[0] + instance.args[1]
+    return instance.args[0]
 
 
 def _question(instance: Instance) -> Question:
+    """Return what an instance has in common with the other choices of its multiple-choice question."""
     return instance.task_name, instance.doc_id, instance.args[0]
 
 
@@ -405,7 +428,14 @@ def _make_generation_request(
     top_k = int(settings.pop("top_k", _DEFAULT_TOP_K))
     max_tokens = settings.pop("max_gen_toks")
     if settings.pop("do_sample"):
-        request = GenerationRequest(prompt, until, max_tokens, temperature, top_p, top_k)
+        request = GenerationRequest(
+            prompt=prompt,
+            until=until,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+        )
     else:
         request = GenerationRequest(prompt, until, max_tokens)
 
@@ -419,7 +449,13 @@ def _make_generation_request(
     return request
 
 
-def _check_generation_range(key: str, value: float, low: float, high: float = math.inf) -> None:
+def _check_generation_range(
+    key: str,
+    value: float,
+    low: float,
+    high: float = math.inf,
+) -> None:
+    """Refuse a value in `generation_kwargs` that lies outside its range."""
     if not low <= value <= high:
         allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"its generation_kwargs has {key}={value}, which must be {allowed}.")

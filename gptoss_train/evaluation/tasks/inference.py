@@ -8,7 +8,6 @@ A context that several likelihood requests share, such as the question of a mult
 model once.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +29,7 @@ from gptoss_train.evaluation.tasks.requests import (
     Request,
     TokenIds,
 )
+from gptoss_train.model.kv_cache import KvCache
 
 _MAX_PROMPTS_PER_BATCH = 256  # Each prompt has a vector of logits.
 _CACHE_SIZE_IN_PASSES = 8  # A batch's cache holds the tokens of so many passes, or one prompt if that is more.
@@ -84,7 +84,15 @@ def answer_requests(
 ) -> list[Answer]:
     """Answer each request with at most `seq_len` tokens of context. Collective.
 
-    Only rank 0 has requests, and only it gets answers.
+    Args:
+        requests: The requests on rank 0. The other ranks give none.
+        decoder: The model.
+        tokenizer: Decodes generated text, and knows the stop tokens.
+        seq_len: The most tokens that the model sees at once.
+        progress: It is called after each round of batches.
+
+    Returns:
+        On rank 0, the answer to each request. The other ranks get none.
     """
     scoring_requests = {}
     generation_requests = {}
@@ -104,7 +112,14 @@ def answer_requests(
         all_greedy[index] = all_greedy[index] and is_greedy
 
     prompt_batches = _batch_prompts(generation_requests, seq_len, decoder.pass_tokens)
-    texts = dict(_run_batches(prompt_batches, partial(_complete_prompts, decoder, tokenizer), decoder, progress))
+    texts = dict(
+        _run_batches(
+            batches=prompt_batches,
+            make_passes=partial(_complete_prompts, decoder, tokenizer),
+            decoder=decoder,
+            progress=progress,
+        )
+    )
 
     answers: list[Answer] = []
     for index, request in enumerate(requests):
@@ -163,7 +178,8 @@ def _batch_shared_prefixes(
         # The cache and the attention to it are as large as if every prefix of a batch had the longest of both parts.
         longest_context = max(longest_context, len(prefix.context))
         longest_continuations = max(longest_continuations, prefix.continuation_tokens)
-        if batches and (len(batches[-1]) + 1) * (longest_context + longest_continuations) <= pass_tokens:
+        tokens_per_prefix = longest_context + longest_continuations
+        if batches and (len(batches[-1]) + 1) * tokens_per_prefix <= pass_tokens:
             batches[-1].append(prefix)
         else:
             batches.append([prefix])
@@ -182,12 +198,13 @@ def _group_by_context(
     latest_by_context: dict[bytes, SharedPrefix] = {}
     for index, request in requests.items():
         for context, continuation in _split_into_windows(request, seq_len):
-            prefix = latest_by_context.get(context.tobytes())
+            key = context.tobytes()
             # A context of one token is not worth sharing.
-            if prefix is None or len(context) == 1 or prefix.continuation_tokens + len(continuation) > pass_tokens:
+            prefix = latest_by_context.get(key) if len(context) > 1 else None
+            if prefix is None or prefix.continuation_tokens + len(continuation) > pass_tokens:
                 prefix = SharedPrefix(context)
                 prefixes.append(prefix)
-                latest_by_context[context.tobytes()] = prefix
+                latest_by_context[key] = prefix
             prefix.continuations.append(continuation)
             prefix.request_indices.append(index)
     return prefixes
@@ -211,11 +228,49 @@ def _split_into_windows(
 
 
 class _Target(NamedTuple):
-    """One prediction to score in a text."""
+    """One prediction to score in a prefilled text."""
 
     position: int
     label: int
     continuation_index: int  # among all continuations of the batch
+
+
+@dataclass
+class _PrefixPlan:
+    """How one `SharedPrefix` goes through the model.
+
+    Attributes:
+        text: The tokens to prefill.
+        targets: The predictions that the prefill scores.
+        branches: The continuations that have more tokens to score after the prefill, by their index in the batch.
+    """
+
+    text: list[int]
+    targets: list[_Target] = field(default_factory=list)
+    branches: dict[int, list[int]] = field(default_factory=dict)
+
+
+def _plan_prefix(
+    context: list[int],
+    continuations: list[list[int]],
+    first_index: int,
+) -> _PrefixPlan:
+    """Divide a prefix between the prefill and the branches. Its continuations are numbered from `first_index`."""
+    last_position = len(context) - 1
+    if len(continuations) == 1:
+        # With nothing to share, the continuation is prefilled with its context, and so may be of any length.
+        (continuation,) = continuations
+        plan = _PrefixPlan(text=context + continuation[:-1])
+        for position, label in enumerate(continuation, start=last_position):
+            plan.targets.append(_Target(position, label, first_index))
+        return plan
+
+    plan = _PrefixPlan(text=context)
+    for index, continuation in enumerate(continuations, start=first_index):
+        plan.targets.append(_Target(last_position, continuation[0], index))
+        if len(continuation) > 1:
+            plan.branches[index] = continuation
+    return plan
 
 
 def _score_continuations(decoder: Decoder, prefixes: JsonBatch) -> PassGenerator[list[tuple[float, bool]]]:
@@ -224,65 +279,79 @@ def _score_continuations(decoder: Decoder, prefixes: JsonBatch) -> PassGenerator
     The contexts are prefilled first, which scores each continuation's first token. One more pass then takes the rest
     of all continuations, each as a branch that sees only itself and its context.
     """
-    continuations: list[list[int]] = []
-    # These three have an entry for each prefix.
-    texts: list[list[int]] = []
-    targets: list[list[_Target]] = []
-    branches: list[list[int]] = []  # the indices of the continuations that need the second pass
+    plans = []
+    num_continuations = 0
     for prefix in prefixes:
-        first_index = len(continuations)
-        continuations += prefix["continuations"]
-        indices = range(first_index, len(continuations))
-        last_position = len(prefix["context"]) - 1
-        if len(indices) == 1:
-            # With nothing to share, the continuation is prefilled with its context, and so may be of any length.
-            tokens = continuations[first_index]
-            texts.append(prefix["context"] + tokens[:-1])
-            targets.append([_Target(last_position + offset, label, first_index) for offset, label in enumerate(tokens)])
-            branches.append([])
-        else:
-            texts.append(prefix["context"])
-            targets.append([_Target(last_position, continuations[index][0], index) for index in indices])
-            branches.append([index for index in indices if len(continuations[index]) > 1])
+        plans.append(_plan_prefix(prefix["context"], prefix["continuations"], num_continuations))
+        num_continuations += len(prefix["continuations"])
 
-    loss_sums = np.zeros(len(continuations))
-    miss_counts = np.zeros(len(continuations))
+    loss_sums = np.zeros(num_continuations)
+    miss_counts = np.zeros(num_continuations)
 
     def accumulate(output: tuple[Tensor, Tensor], continuation_indices: list[int]) -> None:
         losses, hits = output
         np.add.at(loss_sums, continuation_indices, losses.cpu().double().numpy())
         np.add.at(miss_counts, continuation_indices, ~hits.cpu().numpy())
 
-    cache = decoder.cache(max(len(text) for text in texts), len(texts))
-    positions_to_score = [[target.position for target in text_targets] for text_targets in targets]
+    texts = [plan.text for plan in plans]
+    capacity = max(len(text) for text in texts)
+    cache = decoder.cache(capacity, len(texts))
+    positions_to_score = []
+    for plan in plans:
+        positions_to_score.append([target.position for target in plan.targets])
+
     for prefill_pass, picks in decoder.prefill(cache, texts, positions_to_score):
-        pass_targets = [targets[text_index][target_index] for text_index, target_index in picks]
-        output = yield replace(prefill_pass, labels=[target.label for target in pass_targets])
-        accumulate(output, [target.continuation_index for target in pass_targets])
+        targets = [plans[text_index].targets[target_index] for text_index, target_index in picks]
+        output = yield replace(prefill_pass, labels=[target.label for target in targets])
+        accumulate(output, [target.continuation_index for target in targets])
 
-    if any(branches):
-        branch_lengths = [[len(continuations[index]) - 1 for index in text_branches] for text_branches in branches]
-        positions = cache.branch(branch_lengths)
-        inputs = []
-        labels = []
-        index_by_token = []
-        for index in itertools.chain.from_iterable(branches):
-            tokens = continuations[index]
-            inputs += tokens[:-1]
-            labels += tokens[1:]
-            index_by_token += [index] * (len(tokens) - 1)
-        output = yield CachedPass(cache, inputs, positions, range(len(inputs)), labels)
-        accumulate(output, index_by_token)
+    if any(plan.branches for plan in plans):
+        branch_pass, continuation_indices = _make_branch_pass(cache, plans)
+        output = yield branch_pass
+        accumulate(output, continuation_indices)
 
-    return list(zip((-loss_sums).tolist(), (miss_counts == 0).tolist(), strict=True))
+    log_probabilities = (-loss_sums).tolist()
+    is_greedy = (miss_counts == 0).tolist()
+    return list(zip(log_probabilities, is_greedy, strict=True))
 
 
-def _batch_prompts(requests: dict[int, GenerationRequest], seq_len: int, pass_tokens: int) -> list[list[_Prompt]]:
+def _make_branch_pass(cache: KvCache, plans: list[_PrefixPlan]) -> tuple[CachedPass, list[int]]:
+    """Return the pass over the branches of all prefilled contexts, and the continuation of each of its tokens."""
+    inputs = []
+    labels = []
+    continuation_indices = []
+    lengths_by_text = []
+    for plan in plans:
+        lengths = []
+        for index, continuation in plan.branches.items():
+            length = len(continuation) - 1
+            inputs += continuation[:-1]
+            labels += continuation[1:]
+            continuation_indices += [index] * length
+            lengths.append(length)
+        lengths_by_text.append(lengths)
+
+    branch_pass = CachedPass(
+        cache=cache,
+        tokens=inputs,
+        positions=cache.branch(lengths_by_text),
+        picks=range(len(inputs)),
+        labels=labels,
+    )
+    return branch_pass, continuation_indices
+
+
+def _batch_prompts(
+    requests: dict[int, GenerationRequest],
+    seq_len: int,
+    pass_tokens: int,
+) -> list[list[_Prompt]]:
     """Form batches, the longest first. A prompt loses its start if it leaves no room for its answer."""
     prompts = []
     for index, request in requests.items():
         max_prompt_tokens = seq_len - request.max_tokens
-        prompts.append(_Prompt(index, replace(request, prompt=request.prompt[-max_prompt_tokens:])))
+        cut_request = replace(request, prompt=request.prompt[-max_prompt_tokens:])
+        prompts.append(_Prompt(index, cut_request))
     prompts.sort(key=lambda prompt: prompt.request.uncut_seq_len, reverse=True)
 
     batches = []
@@ -296,7 +365,11 @@ def _batch_prompts(requests: dict[int, GenerationRequest], seq_len: int, pass_to
     return batches
 
 
-def _complete_prompts(decoder: Decoder, tokenizer: Tokenizer, prompts: JsonBatch) -> PassGenerator[list[str]]:
+def _complete_prompts(
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    prompts: JsonBatch,
+) -> PassGenerator[list[str]]:
     """Generate the text that follows each prompt of a batch. A text leaves the cache as soon as it is finished."""
     completions = [_Completion(tokenizer, **prompt) for prompt in prompts]
     capacity = max(len(completion.prompt) + completion.max_tokens for completion in completions)
@@ -325,8 +398,12 @@ def _complete_prompts(decoder: Decoder, tokenizer: Tokenizer, prompts: JsonBatch
             active = [active[index] for index in unfinished]
 
         newest_tokens = [completion.tokens[-1] for completion in active]
-        positions = cache.extend([1] * len(active))
-        logits = yield CachedPass(cache, newest_tokens, positions, range(len(active)))
+        logits = yield CachedPass(
+            cache=cache,
+            tokens=newest_tokens,
+            positions=cache.extend([1] * len(active)),
+            picks=range(len(active)),
+        )
 
 
 class _Completion:
@@ -353,7 +430,8 @@ class _Completion:
         self._generator = torch.Generator().manual_seed(seed)
         self._stop_strings = [stop for stop in until if stop]
         # A token has at least one byte, so this many tokens cover any stop string that ends in the newest.
-        self._tail_tokens = 1 + max((len(stop.encode()) for stop in self._stop_strings), default=0)
+        stop_bytes = [len(stop.encode()) for stop in self._stop_strings]
+        self._tail_tokens = 1 + max(stop_bytes, default=0)
 
     def append_token(self, greedy_token: int, logits: Tensor) -> None:
         """Append the greedy token, or at a temperature above 0 one that is sampled from `logits`: [vocab_size]."""
@@ -367,7 +445,9 @@ class _Completion:
 
     def is_finished(self) -> bool:
         """Return whether the newest token is a stop token, reaches the limit, or completes a stop string."""
-        if self.tokens[-1] in self._tokenizer.stop_ids or len(self.tokens) == self.max_tokens:
+        if self.tokens[-1] in self._tokenizer.stop_ids:
+            return True
+        if len(self.tokens) == self.max_tokens:
             return True
         if not self._stop_strings:
             return False

@@ -34,7 +34,13 @@ _FILLER_SIZE_WHEN_STUCK = 5  # enough for every task's code to make a text witho
 _MIN_FILLER_SIZES = {"ruler_cwe": 10}
 
 
-def load_ruler(task: str, length: int, tokenizer: Tokenizer, limit: int | None, as_chat: bool = False) -> LoadedTasks:
+def load_ruler(
+    task: str,
+    length: int,
+    tokenizer: Tokenizer,
+    limit: int | None,
+    as_chat: bool = False,
+) -> LoadedTasks:
     """Load one RULER task with up to `limit` texts of `length` tokens.
 
     With `as_chat` the texts leave room for the chat template, whose start would otherwise be cut off.

@@ -56,6 +56,7 @@ def load_task_registry(config: EvalSuiteConfig, peers: Peers) -> "TaskRegistry |
 
 
 def _load_registry(config: EvalSuiteConfig) -> "TaskRegistry":
+    """Check that the packages and the folder which the tasks need are there, and load the tasks."""
     packages = ["lm_eval"]
     if any(name in ruler.TASKS_BY_NAME for name in config.tasks):
         packages += _RULER_PACKAGES
@@ -87,8 +88,11 @@ class TaskSuite:
         """Build the tasks' requests, and refuse whatever can fail without the model. Collective.
 
         Args:
+            config: The settings `eval.*`.
             registry: What `load_task_registry` returned on this rank.
+            tokenizer: The model's tokenizer.
             seq_lens: The sequence lengths that the suite will be run at.
+            peers: The ranks.
             info: It is told of a task that is too long for some of those lengths.
         """
         self._config = config
@@ -99,7 +103,12 @@ class TaskSuite:
         loaded_by_name = registry.loaded if registry else {}
         peers.run_on_rank0(lambda: self._prepare(loaded_by_name, seq_lens, info))
 
-    def run(self, decoder: Decoder, seq_len: int, progress: ProgressFn = lambda _: None) -> dict[str, Any]:
+    def run(
+        self,
+        decoder: Decoder,
+        seq_len: int,
+        progress: ProgressFn = lambda _: None,
+    ) -> dict[str, Any]:
         """Run all tasks with `seq_len` tokens of context, and return their keys of an evaluation's record. Collective.
 
         A task that fails is listed under `task_errors`, and the others go on.
@@ -140,12 +149,21 @@ class TaskSuite:
         pairs = self._peers.broadcast([(unit.name, unit.ruler_length) for unit in units])
         return [_TaskUnit(name, ruler_length) for name, ruler_length in pairs]
 
-    def _run_unit(self, unit: _TaskUnit, decoder: Decoder, seq_len: int, progress: ProgressFn) -> _UnitResult:
+    def _run_unit(
+        self,
+        unit: _TaskUnit,
+        decoder: Decoder,
+        seq_len: int,
+        progress: ProgressFn,
+    ) -> _UnitResult:
         """Answer one unit's requests on all ranks, and score the answers on rank 0. Collective."""
 
         def find_runner() -> "TaskRunner":
             with as_user_error():
-                runner = self._runners.get(unit) or self._make_ruler_runner(unit, self._config.task_limit)
+                if unit.ruler_length is None:
+                    runner = self._runners[unit]
+                else:
+                    runner = self._make_ruler_runner(unit, self._config.task_limit)
             _check_fits_context(runner, seq_len)
             return runner
 
@@ -158,13 +176,20 @@ class TaskSuite:
             progress(f"{unit}: {done:,} of {total:,} batches")
 
         requests = runner.requests if runner else []
-        answers = answer_requests(requests, decoder, self._tokenizer, seq_len, report_batches)
+        answers = answer_requests(
+            requests=requests,
+            decoder=decoder,
+            tokenizer=self._tokenizer,
+            seq_len=seq_len,
+            progress=report_batches,
+        )
 
         def score_answers() -> tuple[dict[str, Any], dict[str, Any]]:
             assert runner is not None
             with as_user_error():
                 figures = runner.score(answers)
-            return figures, {name: runner.describe_text(name, seq_len) for name in figures}
+            texts = {name: runner.describe_text(name, seq_len) for name in figures}
+            return figures, texts
 
         try:
             figures, texts = self._peers.run_and_broadcast(score_answers)
@@ -172,15 +197,20 @@ class TaskSuite:
             return _UnitResult(error=str(error))
         return _UnitResult(figures, texts)
 
-    def _prepare(self, loaded_by_name: "dict[str, LoadedTasks]", seq_lens: Sequence[int], info: ProgressFn) -> None:
+    def _prepare(
+        self,
+        loaded_by_name: "dict[str, LoadedTasks]",
+        seq_lens: Sequence[int],
+        info: ProgressFn,
+    ) -> None:
         """Build the requests of every task but RULER's, and check that RULER's can be built. For rank 0."""
         from gptoss_train.evaluation.tasks.harness import TaskRunner
 
         for name, loaded in loaded_by_name.items():
             with as_user_error(f"The task {name} in eval.tasks cannot be used: "):
                 runner = TaskRunner(
-                    loaded,
-                    self._tokenizer,
+                    loaded=loaded,
+                    tokenizer=self._tokenizer,
                     limit=self._config.task_limit,
                     fewshot=self._config.task_fewshot,
                     as_chat=self._config.task_chat_template,
@@ -228,8 +258,20 @@ class TaskSuite:
 
         assert unit.ruler_length is not None
         as_chat = self._config.task_chat_template
-        loaded = load_ruler(unit.name, unit.ruler_length, self._tokenizer, limit, as_chat)
-        return TaskRunner(loaded, self._tokenizer, limit=limit, fewshot=0, as_chat=as_chat)
+        loaded = load_ruler(
+            task=unit.name,
+            length=unit.ruler_length,
+            tokenizer=self._tokenizer,
+            limit=limit,
+            as_chat=as_chat,
+        )
+        return TaskRunner(
+            loaded=loaded,
+            tokenizer=self._tokenizer,
+            limit=limit,
+            fewshot=0,
+            as_chat=as_chat,
+        )
 
 
 def _check_fits_context(runner: "TaskRunner", seq_len: int) -> None:

@@ -58,8 +58,13 @@ def run_bench(
 ) -> None:
     """Measure the hardware, time each candidate layout, and print and write the results. Collective.
 
-    An impossible layout is refused if the command line sets it (`layout_typed`). If it is a recipe's, and other layouts
-    are to be tried, it is left out.
+    Args:
+        config: The settings.
+        stated: The keys that the user stated.
+        layout_typed: Whether the command line sets the layout. An impossible layout is refused if it does. If the
+            layout is a recipe's, and other layouts are to be tried, it is left out.
+        compose: Gives the settings of the same command with further overrides.
+        child_command: Gives the command line of a child process with further overrides.
     """
     mesh = init_distributed(torch.device("cpu"), config.parallel.timeout_minutes)
     peers = mesh.peers
@@ -85,13 +90,21 @@ def run_bench(
 
     children = _ChildRunner(child_command, mesh, console)
     survey = children.survey_hardware(survey_task, config.bench.timeout_minutes)
-    cluster = Cluster.from_config(replace(config.cluster, **describe_cluster(config.cluster, survey)))
+    surveyed_values = describe_cluster(config.cluster, survey)
+    cluster = Cluster.from_config(replace(config.cluster, **surveyed_values))
     slow_hardware = find_slow_hardware(survey, cluster)
     console.info(bench_report.describe_hardware(survey, slow_hardware))
 
     trials = []
-    for candidate in list_candidates(config, model, start_rope, cluster, compose):
-        console.info(f"\nLayout: {candidate.name}. {shlex.join(candidate.overrides)}".rstrip())
+    for candidate in list_candidates(
+        config=config,
+        model=model,
+        start_rope=start_rope,
+        cluster=cluster,
+        compose=compose,
+    ):
+        heading = f"Layout: {candidate.name}. {shlex.join(candidate.overrides)}"
+        console.info(f"\n{heading.rstrip()}")
         layers = candidate.model.num_hidden_layers
         if layers < model.num_hidden_layers:
             console.info(
@@ -103,7 +116,8 @@ def run_bench(
         console.info(f"\n{bench_report.describe_layouts(trials)}")
     best = find_fastest_trial(trials)
     if best:
-        console.info(f"\n{bench_report.describe_calibration(best)}\n\n{bench_report.describe_caveats(survey)}")
+        console.info(f"\n{bench_report.describe_calibration(best)}")
+        console.info(f"\n{bench_report.describe_caveats(survey)}")
     peers.run_on_all_ranks(
         lambda: write_result_file("bench", out, bench_record(trials, slow_hardware)) if out else None
     )
@@ -163,7 +177,13 @@ class _ChildRunner:
     def survey_hardware(self, task: JsonObject, timeout_minutes: float) -> HardwareSurvey:
         """Have the children measure the devices and links, and end the command if they cannot. Collective."""
         results: list[JsonObject] = []
-        failure = supervise(self.child_command([]), task, self.mesh, timeout_minutes, results.append)
+        failure = supervise(
+            command=self.child_command([]),
+            task=task,
+            mesh=self.mesh,
+            timeout_minutes=timeout_minutes,
+            on_result=results.append,
+        )
         if failure:
             if failure.details:
                 self.console.info(failure.details)

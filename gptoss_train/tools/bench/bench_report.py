@@ -20,16 +20,24 @@ def describe_hardware(survey: HardwareSurvey, slow_hardware: list[str]) -> str:
         "Matmuls, in TFLOP/s for each rank",
     ]
     for node in survey.nodes:
-        ranks = f"ranks {node[0]}-{node[-1]}" if len(node) > 1 else f"rank {node[0]}"
+        first_rank = node[0]
+        host = survey.hosts[first_rank]
+        ranks = f"ranks {first_rank}-{node[-1]}" if len(node) > 1 else f"rank {first_rank}"
         speeds = "  ".join(format_tflops(survey.matmul_flops[rank]) for rank in node)
-        lines.append(f"  {survey.hosts[node[0]]}, {ranks}:  {speeds}")
+        lines.append(f"  {host}, {ranks}:  {speeds}")
 
     if survey.links:
         rows = [["Links, in Gbit/s that each rank sends", "count", "slowest", "median", "fastest"]]
         for kind in survey.link_kinds:
             rates = survey.link_rates(kind)
-            spread = (min(rates), statistics.median(rates), max(rates))
-            rows.append([f"  {kind}", str(len(rates)), *map(format_gigabits, spread)])
+            row = [
+                f"  {kind}",
+                str(len(rates)),
+                format_gigabits(min(rates)),
+                format_gigabits(statistics.median(rates)),
+                format_gigabits(max(rates)),
+            ]
+            rows.append(row)
         lines.append(format_table(rows))
 
     if slow_hardware:
@@ -86,7 +94,8 @@ def _describe_method(timing: StageTiming) -> str:
 
 def describe_failure(failure: ChildFailure) -> str:
     """Give a failure's traceback or log, if it has one, and then its kind and its message."""
-    text = f"{failure.details.strip()}\n{failure.kind.capitalize()}. {failure.message}"
+    summary = f"{failure.kind.capitalize()}. {failure.message}"
+    text = f"{failure.details.strip()}\n{summary}"
     return textwrap.indent(text.strip(), "  ")
 
 
@@ -95,7 +104,8 @@ def describe_layouts(trials: list[Trial]) -> str:
     header = ["Layout"]
     header += [f"{stage_plan.stage.name} tokens/s" for stage_plan in trials[0].plan.stage_plans]
     header += ["peak memory", "all steps"]
-    table = format_table([header, *(_format_layout_row(trial, len(header)) for trial in trials)])
+    rows = [_format_layout_row(trial, len(header)) for trial in trials]
+    table = format_table([header, *rows])
 
     best = find_fastest_trial(trials)
     if best is None:
@@ -134,7 +144,8 @@ def describe_calibration(trial: Trial) -> str:
     if len(trial.timings) > 1:
         lines.append("To match one stage's tokens/s, end with:")
         for name in trial.timings:
-            lines.append(f"  {name}: {_describe_stage_calibration(trial.calibrate([name]), run_values)}")
+            stage_values = trial.calibrate([name])
+            lines.append(f"  {name}: {_describe_stage_calibration(stage_values, run_values)}")
     return "\n".join(lines)
 
 
@@ -145,7 +156,11 @@ def _describe_stage_calibration(stage_values: ClusterValues | None, run_values: 
     if run_values.keys() - stage_values.keys():
         # The run's line raises rates that this stage leaves alone, so the stage needs a line of its own.
         return f"in place of that line, {' '.join(to_cluster_overrides(stage_values))}"
-    changes = {key: value for key, value in stage_values.items() if key == "efficiency" or run_values.get(key) != value}
+    changes = {}
+    for key, value in stage_values.items():
+        # The efficiency is always given, so that the line is never empty.
+        if key == "efficiency" or run_values.get(key) != value:
+            changes[key] = value
     return " ".join(to_cluster_overrides(changes))
 
 

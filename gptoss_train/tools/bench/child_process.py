@@ -140,7 +140,13 @@ def supervise(
             pass_fds=[report_file.fileno()],
         ) as child:
             try:
-                all_done = _poll_children(child, report_file, mesh, deadline, on_result)
+                all_done = _poll_children(
+                    child=child,
+                    report_file=report_file,
+                    mesh=mesh,
+                    deadline=deadline,
+                    on_result=on_result,
+                )
                 local_failure = _diagnose_child(
                     rank=mesh.rank,
                     exit_status=child.poll(),
@@ -172,8 +178,11 @@ def _poll_children(
         time.sleep(_POLL_SECONDS)
         reports = _read_reports(report_file)
         is_done = any("done" in report for report in reports)
-        has_failed = child.poll() is not None or any("error" in report for report in reports)
-        any_working, any_failed, any_late = mesh.any(not is_done, has_failed, time.monotonic() > deadline)
+        # A child never ends by itself, so one that has ended has failed.
+        has_ended = child.poll() is not None
+        has_failed = has_ended or any("error" in report for report in reports)
+        is_late = time.monotonic() > deadline
+        any_working, any_failed, any_late = mesh.any(not is_done, has_failed, is_late)
 
         new_results = [report["result"] for report in reports[results_passed_on:] if "result" in report]
         for result in mesh.peers.broadcast(new_results):

@@ -7,7 +7,7 @@ and the collectives that training runs. `find_slow_hardware` compares each figur
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.engine.machine import Machine
+from gptoss_train.formatting import format_number
 from gptoss_train.planning.hardware import GIGABIT, Cluster, physical_memory_bytes
 
 # These kinds of link are printed, and are stored in the JSON file.
@@ -103,7 +104,11 @@ class HardwareSurvey:
         return f"rank {rank} ({self.hosts[rank]})"
 
 
-def take_survey(machine: Machine, expert_degree: int, sequence_degrees: list[int]) -> HardwareSurvey:
+def take_survey(
+    machine: Machine,
+    expert_degree: int,
+    sequence_degrees: list[int],
+) -> HardwareSurvey:
     """Measure the devices, and the links that a layout with these degrees uses. Collective.
 
     Only rank 0's result has the links.
@@ -152,7 +157,9 @@ def _measure_matmul_flops(machine: Machine) -> float:
     """
     size = choose_matmul_size(machine.device, machine.dtype) if machine.on_gpu else 512
     matmuls_per_sync = 8 if machine.on_gpu else 1
-    left, right, result = torch.randn(3, size, size, device=machine.device, dtype=machine.dtype)
+    left = torch.randn(size, size, device=machine.device, dtype=machine.dtype)
+    right = torch.randn_like(left)
+    result = torch.empty_like(left)
 
     rates = []
     for _ in range(1 + _MATMUL_WINDOWS):
@@ -174,31 +181,46 @@ def _measure_matmul_flops(machine: Machine) -> float:
 def _measure_memory_rate(machine: Machine) -> float:
     """Measure the bytes a second that are read and written by a copy that is too large for the caches."""
     elements = 2**28 if machine.on_gpu else 2**24
-    source, target = torch.ones(2, elements, device=machine.device)
-    return 2 * source.nbytes / _time_fastest_run(lambda: target.copy_(source), machine.device)
+    source = torch.ones(elements, device=machine.device)
+    target = torch.ones_like(source)
+    seconds = _time_fastest_run(lambda: target.copy_(source), machine.device)
+    return 2 * source.nbytes / seconds
 
 
-def _measure_links(mesh: Mesh, nodes: list[list[int]], expert_degree: int, sequence_degrees: list[int]) -> list[Link]:
+def _measure_links(
+    mesh: Mesh,
+    nodes: list[list[int]],
+    expert_degree: int,
+    sequence_degrees: list[int],
+) -> list[Link]:
     """Measure all pairs and groups of ranks. Collective. Only rank 0 gets the links."""
     if mesh.size == 1:
         return []
     num_bytes = _GPU_TRANSFER_BYTES if mesh.device.type == "cuda" else _CPU_TRANSFER_BYTES
-    outgoing, incoming = torch.zeros(2, num_bytes // torch.float32.itemsize, device=mesh.device)
+    outgoing = torch.zeros(num_bytes // torch.float32.itemsize, device=mesh.device)
+    incoming = torch.zeros_like(outgoing)
 
     local_links = _measure_pairs(mesh, pairs_to_measure(nodes), outgoing, incoming)
     groups = groups_to_measure(nodes, expert_degree, sequence_degrees)
     local_links += _measure_groups(mesh, groups, outgoing, incoming)
 
     # Every rank of a link has timed it, and the slowest figure counts.
-    slowest: dict[tuple[str, tuple[int, ...]], float] = {}
-    for links_of_rank in mesh.peers.gather([(link.kind, link.ranks, link.rate) for link in local_links]):
-        for kind, ranks, rate in links_of_rank:
-            key = (kind, tuple(ranks))
-            slowest[key] = min(rate, slowest.get(key, rate))
-    return [Link(kind, list(ranks), rate) for (kind, ranks), rate in slowest.items()]
+    slowest: dict[tuple[object, ...], Link] = {}
+    for links_of_rank in mesh.peers.gather([asdict(link) for link in local_links]):
+        for fields in links_of_rank:
+            link = Link(**fields)
+            key = (link.kind, *link.ranks)
+            if key not in slowest or link.rate < slowest[key].rate:
+                slowest[key] = link
+    return list(slowest.values())
 
 
-def _measure_pairs(mesh: Mesh, pairs_by_kind: dict[str, list[Pair]], outgoing: Tensor, incoming: Tensor) -> list[Link]:
+def _measure_pairs(
+    mesh: Mesh,
+    pairs_by_kind: dict[str, list[Pair]],
+    outgoing: Tensor,
+    incoming: Tensor,
+) -> list[Link]:
     """Time a transfer in both directions within each pair. Collective. Returns the links that this rank is in."""
     links = []
     for kind, pairs in pairs_by_kind.items():
@@ -209,7 +231,8 @@ def _measure_pairs(mesh: Mesh, pairs_by_kind: dict[str, list[Pair]], outgoing: T
                 if mesh.rank not in pair:
                     continue
                 peer = pair[1] if mesh.rank == pair[0] else pair[0]
-                seconds = _time_fastest_run(partial(_send_and_receive, outgoing, incoming, peer), mesh.device)
+                exchange = partial(_send_and_receive, outgoing, incoming, peer)
+                seconds = _time_fastest_run(exchange, mesh.device)
                 links.append(Link(kind, list(pair), outgoing.nbytes / seconds))
     return links
 
@@ -228,6 +251,7 @@ def _measure_groups(
         for ranks in groups:
             if mesh.rank not in ranks:
                 continue
+            # An all-to-all needs an equal part for each rank.
             elements = len(outgoing) - len(outgoing) % len(ranks)
             tensor = outgoing[:elements]
             sent_bytes = tensor.nbytes * (1 - 1 / len(ranks))
@@ -236,7 +260,8 @@ def _measure_groups(
                 collective = partial(dist.all_reduce, tensor, group=process_group)
             else:
                 collective = partial(dist.all_to_all_single, incoming[:elements], tensor, group=process_group)
-            links.append(Link(kind, ranks, sent_bytes / _time_fastest_run(collective, mesh.device)))
+            seconds = _time_fastest_run(collective, mesh.device)
+            links.append(Link(kind, ranks, sent_bytes / seconds))
     return links
 
 
@@ -313,17 +338,21 @@ def _time_fastest_run(operation: Callable[[], object], device: torch.device) -> 
 
 
 def _synchronize(device: torch.device) -> None:
+    """Wait until the device has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def _barrier(mesh: Mesh) -> None:
+    """Wait for all ranks, on the host, so that no kernel of the barrier's own is timed."""
     mesh.any(False)
 
 
 def _send_and_receive(outgoing: Tensor, incoming: Tensor, peer: int) -> None:
-    operations = [dist.P2POp(dist.irecv, incoming, peer), dist.P2POp(dist.isend, outgoing, peer)]
-    for request in dist.batch_isend_irecv(operations):
+    """Send a tensor to a peer and receive one from it at the same time."""
+    receive = dist.P2POp(dist.irecv, incoming, peer)
+    send = dist.P2POp(dist.isend, outgoing, peer)
+    for request in dist.batch_isend_irecv([receive, send]):
         request.wait()
 
 
@@ -339,12 +368,12 @@ def find_slow_hardware(survey: HardwareSurvey, cluster: Cluster) -> list[str]:
 
 def format_tflops(flops: float) -> str:
     """Format FLOP/s as a number of TFLOP/s."""
-    return f"{flops / 1e12:,.0f}" if flops >= 1e14 else f"{flops / 1e12:.3g}"
+    return format_number(flops / 1e12)
 
 
 def format_gigabits(rate: float) -> str:
     """Format bytes a second as a number of Gbit/s."""
-    return f"{rate / GIGABIT:,.0f}" if rate >= 100 * GIGABIT else f"{rate / GIGABIT:.3g}"
+    return format_number(rate / GIGABIT)
 
 
 def _healthy_rate(rates: list[float]) -> float:
@@ -365,7 +394,11 @@ def _describe_slow_ranks(survey: HardwareSurvey, cluster: Cluster) -> Iterator[s
             yield f"{finding}, of a rated {format_tflops(rating)}."
 
 
-def _describe_slow_links(survey: HardwareSurvey, kind: str, rating: float | None) -> Iterator[str]:
+def _describe_slow_links(
+    survey: HardwareSurvey,
+    kind: str,
+    rating: float | None,
+) -> Iterator[str]:
     """Yield sentences on the slow links of one kind. `rating` is in bytes a second, and None for a collective."""
     links = [link for link in survey.links if link.kind == kind]
     healthy = _healthy_rate(survey.link_rates(kind))
@@ -383,7 +416,8 @@ def _describe_slow_links(survey: HardwareSurvey, kind: str, rating: float | None
 
     # A bad port or slot shows in every link of its rank, which is then the thing to name.
     blamed_ranks = set()
-    for rank in sorted({rank for link in slow_links for rank in link.ranks}):
+    suspect_ranks = {rank for link in slow_links for rank in link.ranks}
+    for rank in sorted(suspect_ranks):
         links_of_rank = [link for link in links if rank in link.ranks]
         if len(links_of_rank) > 1 and all(link in slow_links for link in links_of_rank):
             blamed_ranks.add(rank)

@@ -96,7 +96,9 @@ def random_batches(
         tokens = np.random.default_rng(index).integers(0, model.vocab_size, stage.seq_len)
         return PackedSequence(tokens, np.roll(tokens, -1), (stage.seq_len,))
 
-    num_sequences = stage.global_batch_size if count is None else count * split.micro_batch_size * split.groups
+    num_sequences = stage.global_batch_size
+    if count is not None:
+        num_sequences = count * split.micro_batch_size * split.groups
     return make_micro_batches(
         make_sequence,
         num_sequences,
@@ -121,12 +123,25 @@ def time_stages(
     spec = build_spec(weights, config)
 
     # `train` sizes its micro-batches by the real device, whatever `cluster` says.
-    plan = plan_training(config, spec, stages, mesh.size, machine.capacity_bytes, machine.on_gpu)
+    plan = plan_training(
+        config=config,
+        model=spec,
+        stages=stages,
+        ranks=mesh.size,
+        capacity_bytes=machine.capacity_bytes,
+        on_gpu=machine.on_gpu,
+    )
     machine.verify_attention(model)
     train_step = TrainStep(spec, config, machine)
     for stage_plan in plan.stage_plans:
         _reset_peak_memory(machine)
-        yield _time_stage(train_step, spec.for_stage(stage_plan.stage), stage_plan, machine, config.bench)
+        yield _time_stage(
+            train_step=train_step,
+            stage_spec=spec.for_stage(stage_plan.stage),
+            stage_plan=stage_plan,
+            machine=machine,
+            settings=config.bench,
+        )
 
 
 def _time_stage(
@@ -140,7 +155,12 @@ def _time_stage(
     split = stage_plan.split
     layout = PassLayout.of(stage_plan)
     extrapolates = split.micro_batches > settings.micro_batches
-    batches = random_batches(stage_spec.config, stage_plan, machine, settings.micro_batches if extrapolates else None)
+    batches = random_batches(
+        model=stage_spec.config,
+        stage_plan=stage_plan,
+        machine=machine,
+        count=settings.micro_batches if extrapolates else None,
+    )
 
     def time_step(micro_batches: list[MicroBatch]) -> tuple[float, StepResult]:
         # A step ends by reading a sum over all ranks, so the host's clock covers every device's work.
@@ -160,9 +180,10 @@ def _time_stage(
     single_seconds: list[float] = []
 
     def needs_more_steps() -> bool:
-        on_this_rank = len(timed_seconds) < settings.steps or sum(timed_seconds + single_seconds) < settings.seconds
+        has_too_few = len(timed_seconds) < settings.steps
+        is_too_short = sum(timed_seconds + single_seconds) < settings.seconds
         # Clocks differ, and every rank must take the same number of steps.
-        return machine.mesh.any(on_this_rank)[0]
+        return machine.mesh.any(has_too_few or is_too_short)[0]
 
     while needs_more_steps():
         if extrapolates:
@@ -201,7 +222,12 @@ def _check_applied(result: StepResult) -> None:
         )
 
 
-def extrapolate_step_seconds(single: float, several: float, count: int, wanted: float) -> float:
+def extrapolate_step_seconds(
+    single: float,
+    several: float,
+    count: int,
+    wanted: float,
+) -> float:
     """Return the seconds of a step of `wanted` micro-batches, from those of a step of one and of a step of `count`.
 
     The optimizer, and at ZeRO stage 1 the reduction, are paid once in a step, so the time is not in proportion.

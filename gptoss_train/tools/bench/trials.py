@@ -53,8 +53,9 @@ def find_layout_error(
     ranks: int,
 ) -> str | None:
     """Return the message with which `train` would refuse the configured layout, or None if it would not."""
+    stages = config.timed_stages(start_rope)
     try:
-        check_layout(model, config.timed_stages(start_rope), config.parallel.expert, config.parallel.sequence, ranks)
+        check_layout(model, stages, config.parallel.expert, config.parallel.sequence, ranks)
     except UserError as error:
         return str(error)
     return None
@@ -70,12 +71,28 @@ def list_candidates(
     """Return the configured layout if it can run, and then the planner's `bench.layouts` best that differ from it.
 
     With `bench.fit`, a configured layout that does not fit gives way to the planner's, for as many layers as fit.
+
+    Args:
+        config: The settings.
+        model: The architecture that `train` would build.
+        start_rope: The RoPE of the starting weights, if there are any.
+        cluster: The surveyed hardware.
+        compose: Gives the settings of the same command with further overrides.
     """
     stages = config.timed_stages(start_rope)
     candidates = []
     if find_layout_error(config, model, start_rope, cluster.ranks) is None:
         plan = _plan_as_configured(config, model, start_rope, cluster)
-        candidates.append(Candidate("configured", [], config, model, start_rope, plan))
+        candidates.append(
+            Candidate(
+                name="configured",
+                overrides=[],
+                config=config,
+                model=model,
+                start_rope=start_rope,
+                plan=plan,
+            )
+        )
 
     num_proposals = config.bench.layouts
     depth_overrides: list[str] = []
@@ -95,7 +112,16 @@ def list_candidates(
         if candidates and plan == candidates[0].plan:
             candidates[0] = replace(candidates[0], name=f"configured, and planner's {place}", overrides=overrides)
         else:
-            candidates.append(Candidate(f"planner's {place}", overrides, changed_config, model, start_rope, plan))
+            candidates.append(
+                Candidate(
+                    name=f"planner's {place}",
+                    overrides=overrides,
+                    config=changed_config,
+                    model=model,
+                    start_rope=start_rope,
+                    plan=plan,
+                )
+            )
 
     if not candidates:
         raise AllRanksError(f"No layout fits {cluster.ranks} x {cluster.name}. With bench.fit=true, fewer layers may.")
@@ -103,7 +129,13 @@ def list_candidates(
 
 
 def _make_job(config: BenchConfig, model: ModelConfig, cluster: Cluster) -> JobSpec:
-    return JobSpec.from_config(config, model, cluster.ranks, cluster.on_gpu, config.cluster.expert_imbalance)
+    return JobSpec.from_config(
+        config=config,
+        model=model,
+        ranks=cluster.ranks,
+        on_gpu=cluster.on_gpu,
+        imbalance=config.cluster.expert_imbalance,
+    )
 
 
 def _plan_as_configured(
@@ -132,7 +164,8 @@ def _truncate_to_fit(
 
     def is_too_deep(layers: int) -> bool:
         # More layers are not worth an offloaded optimizer, which would time the host.
-        return not any(plan.fits_all(SAFE_FILL) and not plan.job.offload_optimizer for plan in list_plans(layers))
+        plans = [plan for plan in list_plans(layers) if not plan.job.offload_optimizer]
+        return not any(plan.fits_all(SAFE_FILL) for plan in plans)
 
     # Layers go in pairs, a sliding one and a full one.
     depths = [*range(2, model.num_hidden_layers, 2), model.num_hidden_layers]
@@ -226,17 +259,24 @@ class Trial:
         config = self.candidate.config
         values = _measure_cluster(config.cluster, self.survey)
         if config.parallel.expert > 1:
-            values["expert_imbalance"] = round(max(timing.busiest_rank for timing in self.timings.values()), 3)
+            # The timed steps had this imbalance, whatever the planner would assume of a real run.
+            imbalance = max(timing.busiest_rank for timing in self.timings.values())
+            values["expert_imbalance"] = round(imbalance, 3)
 
         config = replace(config, cluster=replace(config.cluster, **values))
         cluster = Cluster.from_config(config.cluster)
         plan = _plan_as_configured(config, self.candidate.model, self.candidate.start_rope, cluster)
         stage_plans = [stage_plan for stage_plan in plan.stage_plans if stage_plan.stage.name in stage_names]
 
-        rates = _fit_rates(replace(plan, stage_plans=stage_plans), config.cluster, self._measured_seconds(stage_plans))
+        rates = _fit_rates(
+            plan=replace(plan, stage_plans=stage_plans),
+            cluster_config=config.cluster,
+            measured_seconds=self._measured_seconds(stage_plans),
+        )
         return None if rates is None else values | rates
 
     def _measured_seconds(self, stage_plans: list[StagePlan]) -> float:
+        """Return the seconds that all steps of these stages would take, at the measured speed."""
         stages = [stage_plan.stage for stage_plan in stage_plans]
         return sum(stage.steps * self.timings[stage.name].step_seconds for stage in stages)
 
@@ -247,7 +287,9 @@ class Trial:
         peak_flops: float,
         peak_memory_gib: float,
     ) -> BenchFigures:
-        model_flops = stage.global_batch_size * ModelCounts.of(self.plan.job.spec).flops([stage.seq_len])
+        """Derive a stage's throughput and MFU from the time of its step. `peak_flops` is one rank's."""
+        counts = ModelCounts.of(self.plan.job.spec)
+        model_flops = stage.global_batch_size * counts.flops([stage.seq_len])
         return BenchFigures(
             step_seconds=step_seconds,
             tokens_per_second=stage.batch_tokens / step_seconds,
@@ -301,13 +343,18 @@ def _measure_cluster(stated: ClusterConfig, survey: HardwareSurvey) -> ClusterVa
 
 
 def _measure_device_rates(survey: HardwareSurvey) -> ClusterValues:
+    """Return the measured rates that stand in for a device's ratings."""
     return {
         "tflops": _round_as_printed(survey.peak_flops / 1e12),
         "memory_gb_per_second": _round_as_printed(survey.memory_rate / 1e9),
     }
 
 
-def _fit_rates(plan: RunPlan, cluster_config: ClusterConfig, measured_seconds: float) -> ClusterValues | None:
+def _fit_rates(
+    plan: RunPlan,
+    cluster_config: ClusterConfig,
+    measured_seconds: float,
+) -> ClusterValues | None:
     """Return the changes to `cluster_config` with which the plan's stages take `measured_seconds`, if any do.
 
     It bisects on one speed factor. Up to 1, that is the kernels' efficiency. Above 1, it raises every rate.
