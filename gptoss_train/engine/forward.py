@@ -162,7 +162,6 @@ class ModelWithLoss(nn.Module):
         super().__init__()
         self.model = model
         self._machine = machine
-        self.quantize = False  # TRANSITIONAL
         self._loss_chunk_tokens = machine.loss_chunk_tokens(model.config)
         parallel = machine.config.parallel
         self._dispatcher = TokenDispatcher()
@@ -288,7 +287,7 @@ class ModelWithLoss(nn.Module):
             dispatcher=self._dispatcher,
             experts_backend=config.experts.backend,
             tile_tokens=choose_tile_tokens(tokens, tile_limit, experts_held, self._dispatcher.overlap),
-            quantize=spec.quantize is not None or self.quantize,
+            quantize=spec.quantize is not None,
         )
 
     def _to_device(self, values: Sequence[int]) -> Tensor:

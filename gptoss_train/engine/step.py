@@ -85,9 +85,8 @@ class TrainStep:
             self._mesh.warm_up_group(self._mesh.world)
 
         self.model = spec.build_meta_model(config.parallel.expert)
-        self._module = ModelWithLoss(self.model, machine)
         self.engine = ZeroEngine(
-            module=self._module,
+            module=ModelWithLoss(self.model, machine),
             model=self.model,
             spec=spec,
             config=config,
@@ -101,7 +100,6 @@ class TrainStep:
 
         # The head's work is the same on every rank, and has no collective once ZeRO's own hooks are over.
         self._timer = StepTimer(self._mesh)
-        self.pace = self._timer  # TRANSITIONAL
         self.model.head.register_forward_pre_hook(self._timer.start_section)
         self.model.head.register_forward_hook(self._timer.stop_section, prepend=True)
         if on_forward is not None:
@@ -140,9 +138,6 @@ class TrainStep:
         self.engine.close()
 
     # TRANSITIONAL: the old API, until its last user has moved.
-    def quantize(self, kind: str | None) -> None:
-        self._module.quantize = kind is not None
-
     def step(self, batches: Any, layout: Any, rope: Any, lr: float, *rest: Any, **options: Any) -> StepResult:
         names = ("norm_limit", "before_update", "measure", "entries")
         return self.run(batches, layout, rope, lr, **dict(zip(names, rest, strict=False)), **options)

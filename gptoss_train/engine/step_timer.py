@@ -76,10 +76,6 @@ class StepTimer:
         finally:
             self.stop_section()
 
-    @property
-    def lap(self) -> StepTiming:  # TRANSITIONAL
-        return self.last_step
-
     def _mark(self) -> None:
         """Note the present moment, on the device's clock."""
         # A lone rank has no other to be compared with.

@@ -93,9 +93,6 @@ def refuse_non_finite(weights: Weights) -> ModelSpec:
     return ModelSpec.of(weights).with_transforms(_RefuseNonFinite())
 
 
-FiniteWeights = refuse_non_finite  # TRANSITIONAL
-
-
 class _RefuseNonFinite(Transform):
     """Checks each range of weights as it is read. The optimizer's state is not checked."""
 

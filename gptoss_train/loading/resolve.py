@@ -322,13 +322,13 @@ def _restate(
         return start
 
     name = str(config.init_from)
-    model = _run_check(lambda: restated_model(start.spec.config, config.model, stated, name), peers)
+    model = _run_check(lambda: _apply_stated_settings(start.spec.config, config.model, stated, name), peers)
     if model == start.spec.config:
         return start
     return replace(start, spec=start.spec.with_transforms(Reconfigure(model)))
 
 
-def restated_model(
+def _apply_stated_settings(
     stored: ModelConfig,
     configured: ModelConfig,
     stated: Set[str],
@@ -370,8 +370,6 @@ def _list_differences(stored: ModelConfig, configured: ModelConfig) -> list[str]
 
 
 # TRANSITIONAL: the old API, until its last user has moved.
-def tokenizer_for(source: ModelSource | None, configured: TokenizerConfig) -> Tokenizer | TokenizerConfig:
-    return ResolvedModel(ModelSpec.from_config(ModelConfig()), configured, source=source).choose_tokenizer()
 
 
 @dataclass(frozen=True)

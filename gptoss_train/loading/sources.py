@@ -34,7 +34,6 @@ _SOURCE_KINDS = (
     "a run folder, a checkpoint folder, a Hugging Face folder or Hub id, or a folder in OpenAI's original format"
 )
 
-GENERATION_KEY = "generation"  # in a manifest's `training`
 # The fields of generation_config.json that are no sampling defaults.
 _NOT_SAMPLING_DEFAULTS = (
     # The special ids come from the run's tokenizer.

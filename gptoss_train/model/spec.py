@@ -119,6 +119,9 @@ class ModelSpec:
     @cached_property
     def quantize(self) -> str | None:
         """The format to which the forward pass rounds some parameters. None if it rounds none."""
+        if not self.transforms:
+            # Only a transform can quantize, so the model need not be built.
+            return None
         for declared in self.declarations.values():
             if declared.quantize:
                 return declared.quantize
@@ -307,14 +310,3 @@ def build_model(weights: Weights, device: torch.device | str = "cpu", dtype: tor
         fill(values.view(-1), spec.read, name, 0, values.numel())
         allocate(parameter, values, trained=not spec.declarations[name].frozen)
     return model
-
-
-# TRANSITIONAL: the old API, until its last user has moved.
-def with_room_for(tokens: int, weights: Weights, seed: int) -> Weights:
-    if tokens <= weights.config.vocab_size:
-        return weights
-    return replace(ModelSpec.of(weights), seed=seed).with_vocabulary(tokens)
-
-
-def RestatedWeights(weights: Weights, config: ModelConfig) -> Weights:
-    return ModelSpec.of(weights).with_transforms(Reconfigure(config))

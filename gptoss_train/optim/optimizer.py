@@ -18,9 +18,9 @@ from torch.linalg import vector_norm
 from torch.optim.adamw import adamw
 
 from gptoss_train.config.model import ModelConfig, Role
-from gptoss_train.config.optimization import ADAMW, MUON, OptimizerConfig, StepConfig
+from gptoss_train.config.optimization import ADAMW, MUON, OptimizerConfig
 from gptoss_train.model.parameters import Declaration
-from gptoss_train.model.spec import Freeze, ModelSpec
+from gptoss_train.model.spec import ModelSpec
 
 # The names of the fp32 tensors, each of the parameter's shape, that an algorithm keeps.
 _STATE_NAMES = {
@@ -92,16 +92,6 @@ def _choose_rule(declared: Declaration, config: OptimizerConfig, model: ModelCon
     return UpdateRule(ADAMW, lr_ratio, weight_decay)
 
 
-# TRANSITIONAL: the old API, until its last user has moved.
-def update_rules(config: StepConfig, model: ModelConfig) -> dict[str, UpdateRule]:
-    return make_update_rules(ModelSpec.from_config(model).with_transforms(Freeze(config.freeze)), config.optimizer)
-
-
-def optimizer_state(config: StepConfig, model: ModelConfig) -> dict[str, list[str]]:
-    return {name: list(rule.state) for name, rule in update_rules(config, model).items()}
-
-
-# END TRANSITIONAL
 @dataclass(frozen=True)
 class ShardSlice:
     """The part of one parameter that this rank updates."""

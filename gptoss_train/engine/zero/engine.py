@@ -74,8 +74,8 @@ def deepspeed_settings(
 def _zero_settings(machine: MachineConfig, spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
     """Return the `zero_optimization` section, with the bucket sizes whose memory the planner counts."""
     stage = machine.parallel.zero_stage
-    sizes = ParameterSizes.of(spec.config)
-    trained_sizes = ParameterSizes.of(spec.config, without=spec.frozen_roles)
+    sizes = ParameterSizes.of(spec)
+    trained_sizes = ParameterSizes.of(spec, trainable_only=True)
     buckets = ZeroBuckets.of(sizes, trained_sizes, machine.parallel.expert)
     settings: dict[str, Any] = {
         "stage": stage,
