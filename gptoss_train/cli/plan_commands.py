@@ -27,7 +27,7 @@ from gptoss_train.errors import UserError
 from gptoss_train.outputs import check_result_file, write_result_file
 
 if TYPE_CHECKING:
-    from gptoss_train.loading.resolve import Architecture
+    from gptoss_train.loading.resolve import ResolvedModel
 
 C = TypeVar("C", bound=PlanConfig)
 
@@ -40,7 +40,8 @@ class _NamedRun(Generic[C]):
 
     config: C
     """The run's settings, with what the command states."""
-    model: "Architecture"
+    model: "ResolvedModel"
+    """The model of the run's checkpoint, without its weights."""
 
 
 def plan_command(arguments: list[str]) -> None:
@@ -70,7 +71,7 @@ def _use_as_train_schema(schema: type[PlanConfig]) -> None:
 
 def _plan(config: PlanConfig, arguments: list[str]) -> None:
     """Print the plan for the command's settings, or for the run that it names, and write it to `out`."""
-    from gptoss_train.loading.resolve import find_architecture
+    from gptoss_train.loading.resolve import Fetch, resolve_model
     from gptoss_train.planning.hardware import Cluster
     from gptoss_train.planning.plan_report import make_plan_report
 
@@ -87,9 +88,14 @@ def _plan(config: PlanConfig, arguments: list[str]) -> None:
         config = named_run.config
         model = named_run.model
     else:
-        model = find_architecture(config, stated)
+        model = resolve_model(config, stated, fetch=Fetch.SETTINGS)
 
-    report = make_plan_report(config, model, _is_layout_typed(), _load_model_presets())
+    report = make_plan_report(
+        config=config,
+        resolved=model,
+        layout_typed=_is_layout_typed(),
+        presets=_load_model_presets(),
+    )
     if config.out and report.record:
         write_result_file("plan", config.out, report.record)
     terminal.write(report.text)
@@ -133,7 +139,13 @@ def _bench(config: BenchConfig, arguments: list[str]) -> None:
 
     if config.out:
         config.out = with_sweep_job_name(config.out, arguments)
-    run_bench(config, stated, _is_layout_typed(), compose, child_command)
+    run_bench(
+        config=config,
+        stated=stated,
+        layout_typed=_is_layout_typed(),
+        compose=compose,
+        child_command=child_command,
+    )
 
 
 def _check_same_model_as_named_run(config: BenchConfig, stated: StatedKeys) -> None:
@@ -150,10 +162,13 @@ def _check_same_model_as_named_run(config: BenchConfig, stated: StatedKeys) -> N
 
 
 def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | None) -> _NamedRun[C] | None:
-    """Return the run at a stated `run.dir` or at `resume_from`, or None if there is no checkpoint of one."""
+    """Return the run at a stated `run.dir` or at `resume_from`, or None if there is no checkpoint of one.
+
+    The default `run.dir` does not count, so that a plan does not depend on what happens to lie in `runs/`.
+    """
     if "run.dir" not in stated and config.resume_from is None:
         return None
-    from gptoss_train.loading.resolve import Architecture
+    from gptoss_train.loading.resolve import ResolvedModel, build_spec
     from gptoss_train.run.resume import read_amendment, read_run_settings
     from gptoss_train.training.checkpoint_lookup import find_own_manifest, find_parent_manifest
 
@@ -166,14 +181,20 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
     is_branch = own_saved is None
     stored = read_run_settings(saved, config, None if is_branch else read_amendment(saved))
 
+    # The first merge gives the run's own model, with defaults for any keys that are newer than the run.
     unchanged, _ = merge_resumed_settings(stored, config, NOTHING_STATED, hardware, is_branch)
     merged, _ = merge_resumed_settings(stored, config, stated, hardware, is_branch)
     if merged.model != unchanged.model:
         raise UserError(f"{folder} has another model than this command's. Drop run.dir and resume_from, or model=.")
     merged.check()
 
-    note = f"The model and the settings are those of {folder}, with what this command states."
-    return _NamedRun(merged, Architecture(saved.manifest.model, state.init_rope, note))
+    model = ResolvedModel(
+        spec=build_spec(saved.manifest.model, merged),
+        tokenizer_config=merged.tokenizer,
+        start_rope=state.init_rope,
+        note=f"The model and the settings are those of {folder}, with what this command states.",
+    )
+    return _NamedRun(merged, model)
 
 
 def _is_layout_typed() -> bool:

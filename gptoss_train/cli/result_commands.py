@@ -171,14 +171,14 @@ def _generate(config: GenerateConfig, prompt_text: str) -> None:
     tokens = generate(
         model,
         prompt,
-        config.max_tokens,
-        config.temperature,
-        config.top_p,
-        config.seed,
-        tokenizer.size,
-        () if config.ignore_eos else tokenizer.stop_ids,
-        choose_rope(source, config.yarn_factor),
-        attention.backend,
+        max_tokens=config.max_tokens,
+        temperature=config.temperature,
+        top_p=config.top_p,
+        seed=config.seed,
+        vocab_limit=tokenizer.size,
+        stops=() if config.ignore_eos else tokenizer.stop_ids,
+        rope=choose_rope(source, config.yarn_factor),
+        backend=attention.backend,
     )
     if config.message:
         _print_chat_answer(tokenizer, prompt, tokens)

@@ -113,8 +113,15 @@ def _prepare(config: PrepareConfig, arguments: list[str]) -> None:
     demand = None if out else start.demand
 
     if array.task is not None and array.tasks is not None:
-        vocab_size = start.model.vocab_size
-        prepare_array_task(preparer, start.tokenizer, vocab_size, all_sources, array.task, array.tasks, demand)
+        prepare_array_task(
+            preparer=preparer,
+            tokenizer=start.tokenizer,
+            vocab_size=start.model.vocab_size,
+            names=all_sources,
+            task=array.task,
+            tasks=array.tasks,
+            demand=demand,
+        )
         terminal.write(
             f"Task {array.task} of {array.tasks} is done. "
             "After the last one, run the same command without array.* for the index."
@@ -122,14 +129,14 @@ def _prepare(config: PrepareConfig, arguments: list[str]) -> None:
         return
 
     corpus = prepare_run_corpus(
-        preparer,
-        start.tokenizer,
-        start.model.vocab_size,
-        start.remaining,
-        eval_sources,
-        demand,
-        start.history,
-        start.parent,
+        preparer=preparer,
+        tokenizer=start.tokenizer,
+        vocab_size=start.model.vocab_size,
+        stages=start.remaining,
+        scored=eval_sources,
+        demand=demand,
+        history=start.history,
+        parent=start.parent,
         summaries=False,
         add_checksums=config.verify,
     )
@@ -137,7 +144,13 @@ def _prepare(config: PrepareConfig, arguments: list[str]) -> None:
     if config.verify:
         terminal.write(f"All {verify_corpus(preparer, corpus):,} bytes match their checksums.")
     if out:
-        is_new = write_prepared_folder(out, preparer, corpus.indexes, corpus.tokenizer, config.tokenizer)
+        is_new = write_prepared_folder(
+            out=out,
+            preparer=preparer,
+            indexes=corpus.indexes,
+            tokenizer=corpus.tokenizer,
+            tokenizer_config=config.tokenizer,
+        )
         outcome = "Wrote" if is_new else "The same data is already in"
         terminal.write(f"{outcome} {out}. Use it with data=tokens 'data.paths=[{out}]'.")
 
@@ -225,11 +238,11 @@ def _describe_step_of_run(source: str, command: InspectConfig) -> Iterator[str]:
     start = run.starting_point(config) or _find_data_start(config, as_new_run=True)
     return describe_step(
         start,
-        command.step,
-        command.characters,
-        terminal.write_stderr,
-        run.fingerprints(command.step),
-        run.replaced(),
+        step=command.step,
+        characters=command.characters,
+        report=terminal.write_stderr,
+        fingerprints=run.fingerprints(command.step),
+        replaced=run.replaced(),
     )
 
 
