@@ -68,7 +68,7 @@ def loss_chart(steps: Sequence[RecordView], evaluations: Sequence[RecordView]) -
 
 def _list_entry_keys(steps: Sequence[RecordView]) -> list[str]:
     """Return the keys of the losses of the mixture's entries. A step has only those of the entries in its batch."""
-    keys = set()
+    keys: set[str] = set()
     for step in steps:
         keys.update(key for key in step if key.startswith(ENTRY_LOSS_PREFIX))
     return sorted(keys)
