@@ -1,4 +1,4 @@
-"""Does launch/slurm.sh behave as docs/launch.md says, under a real Slurm?
+"""Does launch/slurm.sh behave as docs/reference/launch.md says, under a real Slurm?
 
     python -m benchmarks.faults.slurm_trial FOLDER [--partition low] [--urgent high] [--only NAME ...]
 
@@ -184,7 +184,7 @@ def bare_srun(trial: Trial) -> None:
 
 
 def prepare_array(trial: Trial) -> None:
-    """The lines of docs/data.md, where one task fails."""
+    """The lines of docs/how-to/prepare-data.md, where one task fails."""
     (texts := trial.folder / "texts").mkdir()
     source = (Path(sysconfig.get_path("stdlib")) / "argparse.py").read_text()
     for number in range(3):  # large enough for a shard each

@@ -3,7 +3,7 @@
     python -m benchmarks.simulation.published_speed [OVERRIDE ...]
 
 Each published run is planned twice with even routing: as our experiment ships, and with that run's own settings as far
-as we have them. The figures are tokens a second for each GPU, in bf16. docs/plan-rates.md has the sources.
+as we have them. The figures are tokens a second for each GPU, in bf16. docs/evidence/planner.md has the sources.
 """
 
 import argparse

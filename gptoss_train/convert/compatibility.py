@@ -235,7 +235,7 @@ def llama_cpp_notes(config: ModelConfig, rope: RopeScaling) -> Iterator[str]:
     if not _is_same_ramp(our_ramp, ramp_with_our_betas):
         yield (
             f"llama.cpp rounds YaRN's bounds, here {low:.2f} and {high:.2f}, outwards. gpt-oss does not, so it "
-            "computes a slightly different model. docs/serving.md has the cost."
+            "computes a slightly different model. docs/evidence/quantization.md has the cost."
         )
     if not _is_same_ramp(ramp_with_our_betas, ramp_by_default):
         yield (

@@ -1,1 +1,1 @@
-"""Describe this package."""
+"""The commands that work beside training: `bench`, `compare`, `inspect`, `plot` and `export`."""

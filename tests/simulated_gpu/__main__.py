@@ -1,6 +1,6 @@
 """Runs a command on simulated GPUs, and fails if any of its processes has a race or mixes up devices.
 
-docs/simulated-gpu.md says what that shows, and what it cannot. For example:
+docs/design/simulated-gpu.md says what that shows, and what it cannot. For example:
 
     python -m tests.simulated_gpu 1 gptoss train
     python -m tests.simulated_gpu 2 launch/torchrun.sh parallel.zero_stage=3
