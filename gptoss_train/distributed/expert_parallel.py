@@ -129,7 +129,13 @@ class _AllToAllTransfer(RowTransfer):
         self._wait()
         return super().wait_combine()
 
-    def _start(self, source: Tensor, send_sizes: SplitSizes, target: Tensor, receive_sizes: SplitSizes) -> None:
+    def _start(
+        self,
+        source: Tensor,
+        send_sizes: SplitSizes,
+        target: Tensor,
+        receive_sizes: SplitSizes,
+    ) -> None:
         """Start one all-to-all from `source` into `target` for each expert of the route."""
         dispatcher = self._route.dispatcher
         outputs = target.split(_rows_per_expert(receive_sizes))

@@ -320,6 +320,7 @@ def _destroy_at_exit(store: dist.Store) -> None:
 
 
 def _are_all_ranks_exiting(store: dist.Store) -> bool:
+    """Return whether all ranks reach their exit cleanly within a few seconds of each other."""
     # After an uncaught exception, this rank may have begun a collective that no other rank joins.
     if hasattr(sys, "last_value"):
         return False

@@ -171,7 +171,13 @@ class _AllToAll(torch.autograd.Function):
     """An all-to-all whose backward pass is the same all-to-all in the other direction."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, send: list[int], receive: list[int], group: dist.ProcessGroup) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        send: list[int],
+        receive: list[int],
+        group: dist.ProcessGroup,
+    ) -> Tensor:
         ctx.send = send
         ctx.receive = receive
         ctx.group = group

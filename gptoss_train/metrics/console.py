@@ -133,6 +133,7 @@ class Console:
         return timedelta(seconds=min(seconds_left, _MAX_ETA_SECONDS))
 
     def _draw_bar(self, stage: str, stage_step: int, stage_steps: int, figures: str) -> None:
+        """Update the progress bar, and start one if there is none."""
         if self._bar is None:
             self._bar = Progress(
                 TextColumn("{task.description}", markup=False),
@@ -171,6 +172,7 @@ class ConsoleLogger(MetricLogger):
 
 
 def _format_step_figures(record: Record) -> str:
+    """Format the loss and the throughput, which both the bar and the lines show."""
     has_no_targets = math.isnan(record["loss"]) and not record["skipped"]
     loss = "nothing to predict" if has_no_targets else f"loss {record['loss']:.4f}"
     return f"{loss}  {record['tokens_per_second']:,.0f} tokens/s"

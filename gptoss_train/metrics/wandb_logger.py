@@ -230,6 +230,7 @@ def resolve_mode(requested: str) -> str:
 
 
 def _resolve_mode_or_warn(requested: str) -> str:
+    """Return what `resolve_mode` does, or "offline" with a warning if that fails."""
     try:
         return resolve_mode(requested)
     except Exception as error:

@@ -85,7 +85,14 @@ class DivergenceDetector:
         # A step's loss shows the harm of the update before it.
         return max(self.rising_from - 1, self.since + 1)
 
-    def observe(self, step: int, loss: float, entries: Mapping[str, float], margin: float, vocab_size: int) -> None:
+    def observe(
+        self,
+        step: int,
+        loss: float,
+        entries: Mapping[str, float],
+        margin: float,
+        vocab_size: int,
+    ) -> None:
         """Record the loss of a step whose update was applied.
 
         Args:
@@ -142,6 +149,7 @@ class DivergenceDetector:
         return statistics.fmean(excesses) if excesses else 0.0
 
     def _update_score(self, is_high: bool, is_above_chance: bool) -> None:
+        """Add a step's points to the score, and extend or end the streaks of high losses."""
         self.high_in_a_row = self.high_in_a_row + 1 if is_high else 0
         self.wild_in_a_row = self.wild_in_a_row + 1 if is_above_chance else 0
         if is_above_chance:

@@ -186,7 +186,10 @@ def _diagnose_unresponsive_rank(state: HangState, observation: Observation, conf
 
 
 def _diagnose_common_stall(
-    state: HangState, observation: Observation, config: ParallelConfig, world_size: int
+    state: HangState,
+    observation: Observation,
+    config: ParallelConfig,
+    world_size: int,
 ) -> Hang | None:
     """Judge a stall of all ranks at the same point. No rank waits for another, so no collective will time out."""
     if observation.cpu_seconds is not None:

@@ -91,6 +91,7 @@ class StopRequests:
             self._stop_file.unlink(missing_ok=True)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
+        """Note a signal. A second Ctrl-C raises `KeyboardInterrupt`, for a user who will not wait for the save."""
         if number != signal.SIGINT:
             self.preempted = True
         elif get_rank_info().launcher != TORCHRUN:

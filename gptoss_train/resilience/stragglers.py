@@ -29,7 +29,13 @@ class StragglerDetector:
         self._window: list[list[float]] = []
         self._reported_ranks: set[int] = set()
 
-    def observe(self, host_seconds: float, compute_seconds: float, work: float, step_seconds: float) -> list[str]:
+    def observe(
+        self,
+        host_seconds: float,
+        compute_seconds: float,
+        work: float,
+        step_seconds: float,
+    ) -> list[str]:
         """Record one step, and return warnings on rank 0, at most one for each rank in a launch. Collective.
 
         Args:

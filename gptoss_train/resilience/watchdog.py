@@ -159,6 +159,7 @@ class Watchdog:
         return None
 
     def _observe(self, collectives: int) -> Observation:
+        """Take this poll's readings of the rank."""
         activity = self._get_activity()
         is_on_cpu = self._mesh.device.type == "cpu"
         return Observation(
@@ -268,6 +269,7 @@ class Watchdog:
         return error
 
     def _describe_error(self, error: BaseException) -> str:
+        """Say which rank has failed and why, for the other ranks to show."""
         rank = self._mesh.rank
         cause = get_error_message(error) if isinstance(error, UserError) else repr(error)
         return f"rank {rank} failed: {cause} (host {self._mesh.hosts[rank]})"

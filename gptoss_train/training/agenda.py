@@ -51,9 +51,12 @@ class StartPoint:
     """Where a launch starts from, and under which settings.
 
     Attributes:
+        origin: The run that the launch goes on from, as messages name it.
         checkpoint: The run's own checkpoint or its parent's, or None for a new run.
         stored: What that checkpoint stores about its run.
         damaged: The run's newer checkpoints that failed verification, each with its error.
+        state: The run's counters at the start.
+        model: The model, with the weights that the launch begins from.
     """
 
     settings: LaunchSettings
@@ -98,7 +101,9 @@ class Agenda:
     """What a launch has left to do.
 
     Attributes:
+        stages: All of the recipe's stages.
         remaining: The stages from the current one on. That one may have no steps left.
+        past: The history that the checkpoint stores, or None for a new run.
         history: This launch's settings, as yet without the fingerprints of its data.
         changes: The settings that differ from those of `past`, and alter the maths of the steps to come.
         idle_reason: Why there is nothing to do, or an empty string if there is something.

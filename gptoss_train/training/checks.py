@@ -108,7 +108,13 @@ def check_extensions(
     streams: dict[str, SequenceStream],
     is_new: IsNew,
 ) -> None:
-    """Refuse a stage that extends the context, and has no document that reaches into the new part."""
+    """Refuse a stage that extends the context, and has no document that reaches into the new part.
+
+    Args:
+        stages: All of the recipe's stages, since each is compared with the one before it.
+        init_rope: The RoPE of the weights before the first stage, or None if they are random.
+        streams: The data of the stages that are left. The others are not checked.
+    """
     previous_ropes = [init_rope, *(stage.rope for stage in stages)]
     for previous, stage in zip(previous_ropes, stages, strict=False):
         if previous is None or stage.seq_len <= previous.length or stage.name not in streams:
@@ -173,7 +179,10 @@ def _check_default_learning_rates(config: TrainConfig, stated: StatedKeys, spec:
 
 
 def check_stated_tokenizer(
-    config: TrainConfig, stated: StatedKeys, source: ModelSource, preparer: DataPreparer
+    config: TrainConfig,
+    stated: StatedKeys,
+    source: ModelSource,
+    preparer: DataPreparer,
 ) -> None:
     """Refuse a stated tokenizer that is not the one which the weights bring."""
     chosen = config.tokenizer
@@ -281,4 +290,5 @@ def check_architecture_unchanged(settings: LaunchSettings, model: ModelConfig, o
 
 
 def _format_change(key: str, old: object, new: object) -> str:
+    """Describe a changed setting in the form that `History.changes` uses."""
     return f"{key} ({format_value(old)} -> {format_value(new)})"

@@ -60,7 +60,12 @@ class LossProbe:
         layouts: Mapping[str, PassLayout],
         read_data: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        """Take each stage's layout, and `read_data`, which calls a function and tells every rank if it fails."""
+        """Probe the model of `train_step`.
+
+        Args:
+            layouts: The layout of each stage, by its name.
+            read_data: Calls a function that reads data, and raises on every rank if that fails on any.
+        """
         self._run = run
         self._train_step = train_step
         self._layouts = layouts
@@ -108,7 +113,13 @@ class LossProbe:
 class Guards:
     """Judges a run's steps and weights. All ranks call its methods at the same points, and reach the same verdicts."""
 
-    def __init__(self, run: PreparedRun, checkpoints: CheckpointManager, probe: LossProbe, console: Console) -> None:
+    def __init__(
+        self,
+        run: PreparedRun,
+        checkpoints: CheckpointManager,
+        probe: LossProbe,
+        console: Console,
+    ) -> None:
         self._run = run
         self._state = run.state
         self._config = run.config.guard
@@ -149,8 +160,16 @@ class Guards:
             return
 
         entry_losses = {name: value for name, value in result.metrics.items() if name.startswith(ENTRY_LOSS_PREFIX)}
-        state.losses.observe(state.step, loss, entry_losses, self._margin, self._run.spec.config.vocab_size)
-        state.record_balanced_layers(self._routers.find_balanced_layers(result.tables["expert_load"]))
+        state.losses.observe(
+            step=state.step,
+            loss=loss,
+            entries=entry_losses,
+            margin=self._margin,
+            vocab_size=self._run.spec.config.vocab_size,
+        )
+        balanced_layers = self._routers.find_balanced_layers(result.tables["expert_load"])
+        state.record_balanced_layers(balanced_layers)
+
         self._probe.keep_batch(state.step, batch)
         self._last_step = state.step
         self._last_loss = loss
@@ -162,13 +181,21 @@ class Guards:
             self._warn_if_router_collapsed(result)
         else:
             self._warn_of_skipped_step(result.grad_norm)
-        for warning in self._stragglers.observe(*timing, step_seconds):
+        straggler_warnings = self._stragglers.observe(
+            host_seconds=timing.between_steps,
+            compute_seconds=timing.computing,
+            work=timing.work,
+            step_seconds=step_seconds,
+        )
+        for warning in straggler_warnings:
             logger.warning(warning, extra={"title": "A rank is slow"})
 
         state = self._state
         is_stuck = state.skipped_in_a_row >= self._config.max_bad_steps
         has_high_score = state.losses.score >= self._config.divergence_steps
-        if self._detects_divergence and (has_high_score or (is_stuck and self._is_above_chance())):
+        # Skipped steps add nothing to the score, so weights that are stuck above chance count as diverged too.
+        has_diverged = has_high_score or (is_stuck and self._is_above_chance())
+        if self._detects_divergence and has_diverged:
             self._give_up(self._describe_divergence(), diverged=True)
         if is_stuck:
             cause = f"{state.skipped_in_a_row} steps in a row were skipped, up to step {state.step}."
@@ -219,7 +246,12 @@ class Guards:
             )
 
     def _find_last_healthy_step(self, is_stage_end: bool, is_last: bool) -> int:
-        """Return the last step that no later rollback could have to undo. Its checkpoint must not be pruned."""
+        """Return the last step that no later rollback could have to undo. Its checkpoint must not be pruned.
+
+        Args:
+            is_stage_end: Whether `probe_stage_end` has judged the present weights.
+            is_last: Whether the launch or the stage ends here, so that no step is about to follow.
+        """
         step = self._state.step
         detector = self._state.losses
         if is_stage_end and not self._fault:
@@ -264,6 +296,7 @@ class Guards:
         )
 
     def _is_above_chance(self) -> bool:
+        """Return whether the last few losses have all been worse than a uniform prediction's."""
         return self._state.losses.wild_in_a_row >= _ABOVE_CHANCE_STEPS_AT_END
 
     def _describe_high_loss(self) -> str | None:
@@ -274,6 +307,7 @@ class Guards:
         return None
 
     def _describe_divergence(self) -> str:
+        """Return a sentence that says when the loss began to rise, and how far it has risen."""
         detector = self._state.losses
         baselines = " and ".join(f"{baseline:.3g}" for baseline in detector.levels.values())
         before = baselines or f"{detector.guessing:.3g}"
@@ -284,6 +318,7 @@ class Guards:
         )
 
     def _warn_of_skipped_step(self, grad_norm: float) -> None:
+        """Warn that the last update was not applied, because its gradient was a spike or was not finite."""
         reason = "it is not finite"
         if math.isfinite(grad_norm):
             reason = f"its gradient norm of {grad_norm:.3g} is a spike"
@@ -293,6 +328,7 @@ class Guards:
         )
 
     def _warn_if_router_collapsed(self, result: StepResult) -> None:
+        """Record the step's expert loads, and warn if they show a collapse."""
         warning = self._routers.observe(result.tables["expert_load"])
         if not warning:
             return
@@ -302,6 +338,7 @@ class Guards:
         logger.warning(warning, extra={"title": "A router has collapsed"})
 
     def _give_up(self, cause: str, diverged: bool) -> NoReturn:
+        """Leave the present weights, by a rollback or by ending the run."""
         rollback_or_abort(cause, diverged, self._run, self._checkpoints, self._console)
 
 
@@ -396,7 +433,12 @@ def _choose_last_replaced_step(run: PreparedRun, first_suspect: int) -> int:
     return min(first_high + steps_to_detect - 1, stage_end)
 
 
-def _require_healthy_checkpoint(cause: str, run: PreparedRun, first_suspect: int, console: Console) -> None:
+def _require_healthy_checkpoint(
+    cause: str,
+    run: PreparedRun,
+    first_suspect: int,
+    console: Console,
+) -> None:
     """Raise if the checkpoints from before `first_suspect` are gone, and the upload cannot supply one. Collective.
 
     Rolling back would then throw all of the training away, which is for a person to decide.
@@ -434,6 +476,7 @@ def _fetch_healthy_checkpoint(run: PreparedRun, first_suspect: int, console: Con
 
 
 def _list_saved_steps_before(run_dir: RunDir, step: int) -> list[int]:
+    """Return the steps before `step` of which the folder has a checkpoint."""
     return [saved for saved in run_dir.saved_checkpoints() if saved < step]
 
 

@@ -247,7 +247,12 @@ def show_summary(
     goodput: GoodputTimer,
     console: Console,
 ) -> None:
-    """Show the run's held-out losses and task scores, its incidents, its goodput, and a sample of generated text."""
+    """Show the run's held-out losses and task scores, its incidents, its goodput, and a sample of generated text.
+
+    Args:
+        checkpoint: The newest checkpoint, from which the sample is generated.
+        initial_experts: What `sample_initial_experts` returned before training.
+    """
     state = run.state
     console.info(f"Summary after {state.step:,} steps and {state.tokens:,} tokens")
     for line in _describe_evaluations(run.run_dir.read_evaluations()):

@@ -204,6 +204,7 @@ def _check_standalone(config: TrainConfig, stated: StatedKeys) -> None:
 
 
 def _flatten_without_secrets(settings: RunSettings) -> dict[str, Any]:
+    """Return settings under their dotted keys, in the form in which they are stored and shown."""
     return dict(flatten(secrets.redact_settings(settings.values)))
 
 

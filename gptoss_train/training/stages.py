@@ -77,7 +77,10 @@ def choose_layout(run: PreparedRun, stage: Stage) -> PassLayout:
 
 
 def iterate_batches(
-    run: PreparedRun, stage: Stage, layout: PassLayout, state: TrainState
+    run: PreparedRun,
+    stage: Stage,
+    layout: PassLayout,
+    state: TrainState,
 ) -> Iterator[list[MicroBatch]]:
     """Yield this rank's micro-batches for each step of the stage that comes after `state`.
 

@@ -289,7 +289,10 @@ def _list_job_settings(config: TrainConfig) -> list[object]:
 
 
 def _open_init_from(
-    settings: LaunchSettings, machine: Machine, preparer: DataPreparer, console: Console
+    settings: LaunchSettings,
+    machine: Machine,
+    preparer: DataPreparer,
+    console: Console,
 ) -> ResolvedModel:
     """Resolve a new run's model. If it has `init_from`, open those weights, and check that the settings suit them."""
     config = settings.config
@@ -356,7 +359,12 @@ def _check_layout_and_sources(
     check_sources(preparer, _list_used_sources(config, stages, preparer))
 
 
-def _check_machine(start: StartPoint, agenda: Agenda, demand: DataDemand | None, console: Console) -> None:
+def _check_machine(
+    start: StartPoint,
+    agenda: Agenda,
+    demand: DataDemand | None,
+    console: Console,
+) -> None:
     """Check the optimizer's state, the shared cache and the attention kernel. Then describe the model, and warn."""
     config = start.config
     machine = start.machine
@@ -389,10 +397,12 @@ def _check_machine(start: StartPoint, agenda: Agenda, demand: DataDemand | None,
 
 
 def _list_eval_sources(config: TrainConfig, preparer: DataPreparer) -> list[str]:
+    """Return the sources that the run evaluates on besides those of its mixtures."""
     return list_eval_sources(preparer, config.eval.sources, config.resolved_stages())
 
 
 def _list_trained_sources(stages: list[Stage]) -> list[str]:
+    """Return the sources in the stages' mixtures."""
     return [name for stage in stages for name in stage.sources]
 
 
@@ -416,7 +426,13 @@ def _reads_from_cache(start: StartPoint, stages: list[Stage], demand: DataDemand
 def prepare_data(
     start: StartPoint, stages: list[Stage], demand: DataDemand | None
 ) -> tuple[Corpus, dict[str, SequenceStream]]:
-    """Prepare the data of `stages` on rank 0, and return it on all ranks, with each stage's stream of sequences."""
+    """Prepare the data on rank 0, and return it on all ranks, with each stage's stream of sequences.
+
+    Args:
+        stages: The stages that are left.
+        demand: How many tokens the recipe needs of each source, which decides how much of a large one is tokenized.
+            None for a run that began on whole sources.
+    """
     config = start.config
     corpus = prepare_corpus_collective(lambda: _prepare_corpus(start, stages, demand), config.data, start.peers)
     streams = start.peers.run_on_all_ranks(lambda: {stage.name: corpus.stream(stage, config.seed) for stage in stages})
@@ -454,7 +470,12 @@ def _prepare_corpus(start: StartPoint, stages: list[Stage], demand: DataDemand |
     return prepare_run_corpus(preparer, tokenizer, vocab_size, stages, eval_names, demand, run_history, init_history)
 
 
-def _check_data(start: StartPoint, agenda: Agenda, corpus: Corpus, streams: dict[str, SequenceStream]) -> History:
+def _check_data(
+    start: StartPoint,
+    agenda: Agenda,
+    corpus: Corpus,
+    streams: dict[str, SequenceStream],
+) -> History:
     """Refuse data that cannot serve its stage or is not the run's own, and return the history with its fingerprints."""
     peers = start.peers
     peers.run_on_all_ranks(lambda: checks.check_extensions(agenda.stages, start.init_rope, streams, agenda.is_new))

@@ -86,7 +86,13 @@ class Trainer:
         goodput: GoodputTimer,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        """Build the model, and load its weights and optimizer state. Closing `cleanup` frees all of it."""
+        """Build the model, and load its weights and optimizer state.
+
+        Args:
+            goodput: A timer that has run since the start-up began, so that the start-up counts too.
+            cleanup: Takes all that has to be closed, even if building fails halfway. The caller closes it, because a
+                failure must be reported before the engine is closed, which may hang.
+        """
         self.config = run.config
         self.state = run.state
         self.was_stopped = False
@@ -285,6 +291,7 @@ class Trainer:
         return is_due and self.state.stage_step < stage.steps
 
     def _are_tasks_due(self) -> bool:
+        """Return whether the run has tasks, and eval.task_every_steps falls on this step."""
         return self._run.tasks is not None and _is_multiple(self.state.step, self.config.eval.task_every_steps)
 
     def _evaluate_before_stage(self, stage: Stage) -> None:
@@ -326,6 +333,7 @@ class Trainer:
         self._reporter.log_evaluation(record)
 
     def _score_held_out_text(self, stage: Stage, spec: ModelSpec) -> Evaluation:
+        """Score the held-out text. A request to stop is heeded between two passes."""
         if not self.config.eval.tokens:
             return Evaluation.empty()
         score = make_scorer(self.train_step.engine, self._layouts[stage.name], spec, self._mesh)
@@ -345,6 +353,7 @@ class Trainer:
         )
 
     def _run_tasks(self, tasks: TaskSuite, stage: Stage, spec: ModelSpec) -> Record:
+        """Run the evaluation tasks, and return their part of the evaluation's record."""
         # A pass gets no more tokens than one of training has, whose memory is known to fit.
         layout = self._layouts[stage.name]
         training_tokens = layout.micro_rows * stage.seq_len // layout.sequence_degree
@@ -380,6 +389,7 @@ class Trainer:
         self._goodput.record(TimeCategory.SAVING)
 
     def _stop_if_callback_asked(self) -> None:
+        """Raise `StopTraining` if a callback has called `run.stop()`. All ranks know of that already."""
         if self._user_code.is_stop_requested:
             raise StopTraining("a callback asked for it")
 
@@ -419,6 +429,7 @@ class Trainer:
         self._loggers.alert("The run has stopped", text, "WARN" if interrupted else "INFO")
 
     def _make_result(self, finished: bool, interrupted: bool) -> Result:
+        """Describe where the run stands, for the caller of `train`."""
         return Result(
             finished=finished,
             checkpoint=self._checkpoints.newest,
@@ -457,6 +468,7 @@ def _build_checkpoint_manager(
     user_code: UserCodeRunner,
     console: Console,
 ) -> CheckpointManager:
+    """Set up the saving of this rank's shards, together with the run's live state."""
     return CheckpointManager(
         run_dir=run.run_dir,
         config=run.config,

@@ -75,6 +75,7 @@ def _check_callback(key: str, callback: object) -> None:
 
 
 def _check_loss_term(key: str, term: object) -> None:
+    """Raise if a loss term cannot be called, or has parameters that expect to be trained."""
     if not callable(term):
         raise UserError(f"{key} is a {type(term).__name__}. It needs a __call__(self, tokens).")
     if isinstance(term, nn.Module) and any(parameter.requires_grad for parameter in term.parameters()):
@@ -164,6 +165,8 @@ class GuardedLossTerms:
             self.terms[name] = self._wrap(name, term)
 
     def _wrap(self, name: str, term: LossTerm) -> LossTerm:
+        """Return a term that holds the first exception of `term`, and from then on gives zeros."""
+
         def guarded_term(tokens: Tokens) -> Tensor:
             if self.error is None:
                 try:
@@ -208,7 +211,13 @@ class UserCodeRunner:
         loss_terms: GuardedLossTerms,
         shards: list[ParamShard],
     ) -> None:
-        """Take the `events` from `find_handled_events`, and this rank's `shards` of the parameters."""
+        """Run the callbacks of `code`.
+
+        Args:
+            events: The result of `find_handled_events`, which is the same on all ranks.
+            loss_terms: The terms that the model runs, whose failure this class shares with the other ranks.
+            shards: This rank's parts of the parameters, from which requests for a weight are served.
+        """
         self.is_stop_requested = False
         self._run = run
         self._peers = run.machine.mesh.peers

@@ -87,7 +87,7 @@ def syncs_in_the_expert_exchange():
     with mock.patch.multiple(torch.Tensor, **{name: noting(name) for name in names}):
         learner.step(batches, PassLayout(1, 2, recompute_layers=2), weights.rope, 1e-4)
     learner.engine.close()
-    return [Path(file).stem for file in reads if "gptoss_train/parallel/" in file or "gptoss_train/model/" in file]
+    return [Path(file).stem for file in reads if "gptoss_train/distributed/" in file or "gptoss_train/model/" in file]
 
 
 def test_the_expert_exchange_reads_from_the_device_once_for_each_layer(ranks):
