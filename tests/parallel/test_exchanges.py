@@ -19,6 +19,7 @@ from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.kernels.attention.operation import attention_reference
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.model.execution import MetricAccumulator
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.optimizer import OptimizerUpdate
 from tests.support.models import relative_error
 from tests.support.parity import LOSS, make_learner, row_for, weights_for
@@ -85,14 +86,14 @@ def syncs_in_the_expert_exchange():
 
     names = ("tolist", "item", "cpu", "numpy", "nonzero", "__int__", "__float__", "__bool__", "__index__")
     with mock.patch.multiple(torch.Tensor, **{name: noting(name) for name in names}):
-        learner.step(batches, PassLayout(1, 2, recompute_layers=2), weights.rope, 1e-4)
+        learner.run(batches, PassLayout(1, 2, recompute_layers=2), ModelSpec.of(weights), 1e-4)
     learner.engine.close()
     return [Path(file).stem for file in reads if "gptoss_train/distributed/" in file or "gptoss_train/model/" in file]
 
 
 def test_the_expert_exchange_reads_from_the_device_once_for_each_layer(ranks):
     """With four tiles in each of the two layers, and with recomputation. All the metrics take one more read."""
-    assert ranks(2, syncs_in_the_expert_exchange) == [["experts", "experts", "tally"]] * 2
+    assert ranks(2, syncs_in_the_expert_exchange) == [["expert_parallel", "expert_parallel", "execution"]] * 2
 
 
 def most_whole_elements_while_building():
@@ -131,7 +132,7 @@ def bf16_sum_of_micro_batches(zero):
     )
     for scales in ([1], [1] + [2**-10] * 15):
         for scale in scales:
-            learner.engine.backward(scale * learner.engine(batch, PassLayout(1, 1), weights.rope, objective))
+            learner.engine.backward(scale * learner.engine(batch, PassLayout(1, 1), ModelSpec.of(weights), objective))
         norms.append(learner.engine.step(OptimizerUpdate(0.0)))
     learner.engine.close()
     return norms[1] / norms[0]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from benchmarks.simulation.trace_real_models import bytes_sent
 from gptoss_train.engine.batches import make_micro_batches
 from gptoss_train.engine.forward import PassLayout
+from gptoss_train.model.spec import ModelSpec
 from tests.kernels.watch import Watch
 from tests.support.models import SMALL
 from tests.support.parity import make_learner, row_for, weights_for
@@ -24,7 +25,7 @@ def stepping(recompute_layers=0, **layout):
     learner, mesh = make_learner(weights, backend="grouped", **layout)
     learner.engine.load(weights.read)
     batches = make_micro_batches(lambda number: row_for("skewed", 0, number), 4, 160, 2, 1, mesh)
-    yield lambda: learner.step(batches, PassLayout(1, 2, recompute_layers), weights.rope, 1e-4)
+    yield lambda: learner.run(batches, PassLayout(1, 2, recompute_layers), ModelSpec.of(weights), 1e-4)
     learner.engine.close()
 
 

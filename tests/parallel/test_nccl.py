@@ -24,13 +24,13 @@ def list_late_connections(arguments):
     from gptoss_train.engine.step import TrainStep
     from tests.simulated_gpu.nccl import connections
 
-    real, early = TrainStep.step, []
+    real, early = TrainStep.run, []
 
-    def step(*given):
+    def step(*given, **options):
         early.append(connections())
-        return real(*given)
+        return real(*given, **options)
 
-    TrainStep.step = step
+    TrainStep.run = step
     assert command("train", arguments)["error"] is None
     print(json.dumps({"early": early[0], "late": [each for each in connections() if each not in early[0]]}))
 
