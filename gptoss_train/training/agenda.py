@@ -139,7 +139,14 @@ def make_agenda(start: StartPoint) -> Agenda:
     history = replace(history, run_settings=settings_to_yaml(start.settings.to_store))
     changes = []
     if past:
-        changes = peers.run_on_all_ranks(lambda: check_settings_unchanged(past, history, state, start.origin))
+        changes = peers.run_on_all_ranks(
+            lambda: check_settings_unchanged(
+                then=past,
+                now=history,
+                progress=state,
+                origin=start.origin,
+            )
+        )
 
     is_suspect = False
     if start.checkpoint and config.guard.divergence_margin:

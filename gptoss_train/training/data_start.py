@@ -48,7 +48,12 @@ def find_first_start(request: LaunchRequest, with_weights: bool) -> DataStart:
 def start_of_new_run(config: TrainConfig, with_weights: bool) -> DataStart:
     """Return the start of a new run, whatever `run.dir` holds."""
     model = resolve_model(config, None, fetch=Fetch.WEIGHTS if with_weights else Fetch.TOKENIZER)
-    start = DataStart.for_new_run(config, model.spec.config, model.choose_tokenizer(), model.start_rope)
+    start = DataStart.for_new_run(
+        config=config,
+        model=model.spec.config,
+        tokenizer=model.choose_tokenizer(),
+        rope=model.start_rope,
+    )
     return replace(start, parent=read_data_history(model))
 
 

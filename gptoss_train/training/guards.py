@@ -106,7 +106,12 @@ class LossProbe:
         stage_step = state.stage_step - (state.step - step)
         state_before = replace(state, step=step - 1, stage_step=stage_step - 1)
         shortened_stage = replace(stage, steps=stage_step)
-        (batch,) = iterate_batches(self._run, shortened_stage, self._layouts[stage.name], state_before)
+        (batch,) = iterate_batches(
+            run=self._run,
+            stage=shortened_stage,
+            layout=self._layouts[stage.name],
+            state=state_before,
+        )
         return batch
 
 

@@ -127,7 +127,13 @@ def _set_up_and_train(
                 os._exit(1)
             stop_requests.request()
 
-        watchdog = Watchdog(run_dir.logs, mesh, config.parallel, stop_requests, on_fatal)
+        watchdog = Watchdog(
+            logs=run_dir.logs,
+            mesh=mesh,
+            config=config.parallel,
+            stop_requests=stop_requests,
+            on_fatal=on_fatal,
+        )
         services = JobServices(
             run_dir=run_dir,
             console=console,
@@ -138,7 +144,13 @@ def _set_up_and_train(
             draw_plots=draw_plots,
         )
         with watchdog.watch():
-            return _train_with_rollbacks(settings, machine, services, goodput, trainer_cleanup)
+            return _train_with_rollbacks(
+                settings=settings,
+                machine=machine,
+                services=services,
+                goodput=goodput,
+                cleanup=trainer_cleanup,
+            )
 
 
 def _train_with_rollbacks(

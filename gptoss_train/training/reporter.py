@@ -310,12 +310,12 @@ def _generate_sample(run: PreparedRun, checkpoint: Path) -> tuple[str, str]:
 
     model = build_model(inference_spec(Checkpoint(checkpoint))).eval()
     tokens = generate(
-        model,
-        prompt,
-        run.config.run.sample_tokens,
-        _SAMPLE_TEMPERATURE,
-        _SAMPLE_TOP_P,
-        run.config.seed,
-        tokenizer.size,
+        model=model,
+        prompt=prompt,
+        max_tokens=run.config.run.sample_tokens,
+        temperature=_SAMPLE_TEMPERATURE,
+        top_p=_SAMPLE_TOP_P,
+        seed=run.config.seed,
+        vocab_limit=tokenizer.size,
     )
     return tokenizer.decode(prompt), tokenizer.decode(list(tokens))

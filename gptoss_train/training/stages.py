@@ -45,12 +45,12 @@ def choose_layout(run: PreparedRun, stage: Stage) -> PassLayout:
     """Choose a stage's micro-batch size, and warn of whatever does not suit its batches or its data. Collective."""
     mesh = run.machine.mesh
     micro_batch_size = choose_micro_batch_size(
-        run.config,
-        run.spec.config,
-        stage,
-        mesh.size,
-        run.machine.gpu_bytes,
-        run.history.has_first_defaults,
+        config=run.config,
+        model=run.spec,
+        stage=stage,
+        ranks=mesh.size,
+        gpu_bytes=run.machine.gpu_bytes,
+        first_defaults=run.history.has_first_defaults,
     )
     if stage.sequence_parallel > 1:
         # The group is created before the model takes the GPU's memory, however much later the stage begins.

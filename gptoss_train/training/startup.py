@@ -150,7 +150,14 @@ def prepare_run(
     if config.eval.tasks and not tasks:
         # The finished stages count too, or a resume could be refused where the first launch was not.
         seq_lens = [stage.seq_len for stage in agenda.stages]
-        tasks = TaskSuite(config.eval, registry, corpus.tokenizer, seq_lens, start.peers, console.info)
+        tasks = TaskSuite(
+            config=config.eval,
+            registry=registry,
+            tokenizer=corpus.tokenizer,
+            seq_lens=seq_lens,
+            peers=start.peers,
+            info=console.info,
+        )
 
     start.peers.run_on_all_ranks(lambda: _begin_run_dir(start, agenda, console))
     announce_resume(start, agenda, console)
@@ -199,7 +206,13 @@ def _resolve_start(
     if checkpoint:
         stored = RunState.from_manifest(checkpoint.manifest)
         assert stored is not None, "a checkpoint that is resumed was written by a run"
-        settings = _refresh_settings(settings, checkpoint, stored, origin.is_parent, peers)
+        settings = _refresh_settings(
+            settings=settings,
+            checkpoint=checkpoint,
+            stored=stored,
+            is_branch=origin.is_parent,
+            peers=peers,
+        )
         config = settings.config
         machine = replace(machine, config=config)
         if origin.is_parent:
@@ -236,7 +249,13 @@ def _check_data_workload(request: LaunchRequest, world_size: int, console: Conso
     """
     start = find_first_start(request, with_weights=False)
     preparer = DataPreparer(start.config.data, console.info, True)
-    _check_layout_and_sources(start.config, start.model, start.remaining, world_size, preparer)
+    _check_layout_and_sources(
+        config=start.config,
+        model=start.model,
+        stages=start.remaining,
+        world_size=world_size,
+        preparer=preparer,
+    )
     names = _list_used_sources(start.config, start.remaining, preparer)
     check_workload(preparer, start.tokenizer, start.model.vocab_size, names, start.demand)
 
@@ -326,7 +345,13 @@ def _check_before_download(settings: LaunchSettings, world_size: int, preparer: 
     model = resolve_model(config, settings.request.stated, fetch=Fetch.SETTINGS)
     checks.check_recipe_suits_weights(config, settings.request.stated, model.spec)
     stages = config.resolved_stages(model.start_rope)
-    _check_layout_and_sources(config, model.spec.config, stages, world_size, preparer)
+    _check_layout_and_sources(
+        config=config,
+        model=model.spec.config,
+        stages=stages,
+        world_size=world_size,
+        preparer=preparer,
+    )
 
 
 # Checks of the settings and the machine
@@ -343,7 +368,15 @@ def _check_schedules_and_layout(start: StartPoint, agenda: Agenda) -> None:
 
     peers.run_on_all_ranks(check_schedules)
     model = start.model.spec.config
-    peers.run_on_rank0(lambda: _check_layout_and_sources(config, model, agenda.remaining, peers.size, start.preparer))
+    peers.run_on_rank0(
+        lambda: _check_layout_and_sources(
+            config=config,
+            model=model,
+            stages=agenda.remaining,
+            world_size=peers.size,
+            preparer=start.preparer,
+        )
+    )
 
 
 def _check_layout_and_sources(
@@ -355,7 +388,13 @@ def _check_layout_and_sources(
 ) -> None:
     """Refuse a freeze or a parallel layout that does not suit the model, and bad sources. Only rank 0 calls it."""
     config.check_freeze(model)
-    check_layout(model, stages, config.parallel.expert, config.parallel.sequence, world_size)
+    check_layout(
+        model=model,
+        stages=stages,
+        expert=config.parallel.expert,
+        sequence=config.parallel.sequence,
+        ranks=world_size,
+    )
     check_sources(preparer, _list_used_sources(config, stages, preparer))
 
 
@@ -381,13 +420,13 @@ def _check_machine(
     if machine.attention.warning:
         logger.warning(machine.attention.warning)
     memory_warnings = memory_fit_warnings(
-        config,
-        spec.config,
-        agenda.remaining,
-        peers.size,
-        machine.capacity_bytes,
-        machine.on_gpu,
-        start.has_first_defaults,
+        config=config,
+        model=spec,
+        stages=agenda.remaining,
+        ranks=peers.size,
+        capacity_bytes=machine.capacity_bytes,
+        on_gpu=machine.on_gpu,
+        first_defaults=start.has_first_defaults,
     )
     for warning in (*memory_warnings, *checks.list_settings_warnings(config, spec, agenda.remaining)):
         logger.warning(warning)
@@ -465,9 +504,23 @@ def _prepare_corpus(start: StartPoint, stages: list[Stage], demand: DataDemand |
     tokenizer = start.model.choose_tokenizer()
     source = start.model.source
     if spec.frozen_roles and source and source.tokenizer:
-        extended = prepare_run_tokenizer(preparer, tokenizer, vocab_size, all_names)
+        extended = prepare_run_tokenizer(
+            preparer=preparer,
+            given=tokenizer,
+            vocab_size=vocab_size,
+            names=all_names,
+        )
         checks.check_new_tokens(spec, source.tokenizer, extended)
-    return prepare_run_corpus(preparer, tokenizer, vocab_size, stages, eval_names, demand, run_history, init_history)
+    return prepare_run_corpus(
+        preparer=preparer,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        stages=stages,
+        scored=eval_names,
+        demand=demand,
+        history=run_history,
+        parent=init_history,
+    )
 
 
 def _check_data(
@@ -486,7 +539,14 @@ def _check_data(
     )
     past = start.past
     if past:
-        peers.run_on_all_ranks(lambda: check_data_unchanged(past, history, start.state, start.origin))
+        peers.run_on_all_ranks(
+            lambda: check_data_unchanged(
+                then=past,
+                now=history,
+                progress=start.state,
+                origin=start.origin,
+            )
+        )
     return history
 
 

@@ -115,7 +115,13 @@ class Trainer:
         self.train_step = _build_train_step(run, loss_terms, services.watchdog)
         cleanup.callback(self.train_step.close)
 
-        self._user_code = UserCodeRunner(run, services.user_code, events, loss_terms, self.train_step.shards)
+        self._user_code = UserCodeRunner(
+            run=run,
+            code=services.user_code,
+            events=events,
+            loss_terms=loss_terms,
+            shards=self.train_step.shards,
+        )
         self._checkpoints = _build_checkpoint_manager(run, self.train_step, self._user_code, self._console)
         cleanup.callback(self._checkpoints.finish_after_failure)
         cleanup.enter_context(services.watchdog.follow(self._describe_activity))
@@ -336,20 +342,25 @@ class Trainer:
         """Score the held-out text. A request to stop is heeded between two passes."""
         if not self.config.eval.tokens:
             return Evaluation.empty()
-        score = make_scorer(self.train_step.engine, self._layouts[stage.name], spec, self._mesh)
+        score = make_scorer(
+            forward=self.train_step.engine,
+            layout=self._layouts[stage.name],
+            spec=spec,
+            mesh=self._mesh,
+        )
 
         def score_unless_stopped(sequences: Sequence[PackedSequence]) -> Scores:
             self._share_flags_or_stop()
             return score(sequences)
 
         return evaluate(
-            score_unless_stopped,
-            self._run.corpus,
-            stage.sources,
-            stage.seq_len,
-            self.config.eval,
-            spec.rope.original_length,
-            self._read_data,
+            score=score_unless_stopped,
+            corpus=self._run.corpus,
+            source_names=stage.sources,
+            seq_len=stage.seq_len,
+            config=self.config.eval,
+            pretrained_len=spec.rope.original_length,
+            run_read=self._read_data,
         )
 
     def _run_tasks(self, tasks: TaskSuite, stage: Stage, spec: ModelSpec) -> Record:
@@ -358,11 +369,11 @@ class Trainer:
         layout = self._layouts[stage.name]
         training_tokens = layout.micro_rows * stage.seq_len // layout.sequence_degree
         decoder = Decoder(
-            self.train_step.engine,
-            spec,
-            self._run.machine,
-            min(training_tokens, INFERENCE_TOKENS),
-            self._share_flags_or_stop,
+            forward=self.train_step.engine,
+            spec=spec,
+            machine=self._run.machine,
+            pass_tokens=min(training_tokens, INFERENCE_TOKENS),
+            between=self._share_flags_or_stop,
         )
         return tasks.run(decoder, stage.seq_len)
 
