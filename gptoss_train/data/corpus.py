@@ -22,7 +22,7 @@ import numpy as np
 from gptoss_train.config.data import DataConfig, source_key
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.preparation.overlap import HeldOutText, make_held_out_text
-from gptoss_train.data.record import RECORD_KEY, DataRecord
+from gptoss_train.data.record import DataRecord
 from gptoss_train.data.sampling.chat_packing import long_held_out_warning, make_sampler
 from gptoss_train.data.sampling.stream import SequenceStream
 from gptoss_train.data.sequence import PackedSequence
@@ -206,10 +206,6 @@ class Corpus:
             index = self._index_without_dropped(name)
             lines += _summarize_source(name, index, dropped=self.dropped.get(name, 0))
         return lines
-
-    def for_checkpoint(self) -> dict[str, Any]:
-        """Return what the `training` section of a checkpoint's manifest records of the data."""
-        return {RECORD_KEY: self.record.to_json()} if self.record else {}
 
     def to_json(self) -> dict[str, Any]:
         """Describe the corpus by its paths, for `open_corpus` on another rank."""

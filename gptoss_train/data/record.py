@@ -29,7 +29,6 @@ from gptoss_train.data.store.shards import TokenStore
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
-RECORD_KEY = "data"  # The record's key in the `training` section of a manifest.
 MANY_EPOCHS = 4  # A run that sees some text more often than this gets a warning.
 
 

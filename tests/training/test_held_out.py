@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+from gptoss_train.training.startup import PreparedRun
 from tests.data.corpora import prose, write_jsonl
 from tests.support.runs import TinyRun, command
 from tests.training.test_slices import small_slices
@@ -47,8 +48,9 @@ def evaluate(run, *arguments, source=None):
 @contextlib.contextmanager
 def as_an_earlier_release():
     """Its checkpoints have no record, and it drops nothing."""
+    make_state = PreparedRun.make_run_state
     with (
-        mock.patch("gptoss_train.data.corpus.Corpus.for_checkpoint", return_value={}),
+        mock.patch.object(PreparedRun, "make_run_state", lambda run: replace(make_state(run), data_record=None)),
         mock.patch("gptoss_train.data.run_corpus.drop_held_out", lambda _, corpus, *rest: (corpus, set())),
     ):
         yield
