@@ -135,7 +135,15 @@ def _flatten(
     shard: slice,
     device: torch.device,
 ) -> MicroBatch:
-    """Lay the sequences end to end, and keep one shard of their tokens."""
+    """Lay the sequences end to end, and keep one shard of their tokens.
+
+    Args:
+        numbers: Each sequence's index in its batch, or None for an empty one.
+        sequences: The sequences themselves.
+        seq_len: The tokens in each, padding included.
+        shard: This rank's part of all their tokens.
+        device: Where the tensors are bound for, which decides whether they are pinned.
+    """
     lengths: list[int] = []
     text_lengths: list[int] = []
     for sequence in sequences:

@@ -145,7 +145,10 @@ def open_for_inference(
 
 
 def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
-    """Refuse unless this rank's device holds its share of the weights."""
+    """Refuse unless this rank's device holds its share of the weights.
+
+    ZeRO-3 shards all of them. The other stages shard none, and only expert parallelism then makes the share smaller.
+    """
     parallel = machine.config.parallel
     total = sum(declared.size for declared in spec.declarations.values())
     if parallel.zero_stage == 3:
@@ -199,4 +202,5 @@ def _measure_free_bytes(device: torch.device, ranks_on_node: int) -> int:
 
 
 def _format_gib(size: float) -> str:
+    """Return a number of bytes as text, such as "1,024.0 GiB", for a message."""
     return f"{size / GIB:,.1f} GiB"

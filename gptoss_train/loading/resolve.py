@@ -377,8 +377,3 @@ class Architecture:
     model: ModelConfig
     rope: RopeScaling | None
     origin: str
-
-
-def find_architecture(config: TrainConfig, stated: StatedKeys) -> Architecture:
-    resolved = resolve_model(config, stated, fetch=Fetch.SETTINGS)
-    return Architecture(resolved.spec.config, resolved.start_rope, resolved.note)

@@ -51,7 +51,15 @@ def deepspeed_settings(
     spec: ModelSpec,
     clip_norm: float,
 ) -> dict[str, Any]:
-    """Return DeepSpeed's configuration. A `clip_norm` of 0 turns clipping off."""
+    """Return DeepSpeed's configuration.
+
+    Args:
+        machine: The ZeRO stage, the expert degree and whether the optimizer is offloaded.
+        device: This rank's device. Communication overlaps computation only on a GPU.
+        dtype: The dtype of the weights that the passes compute with.
+        spec: The model, whose sizes decide those of the buckets.
+        clip_norm: The gradient norm to clip to. 0 turns clipping off.
+    """
     return {
         "zero_optimization": _zero_settings(machine, spec, on_gpu=device.type == "cuda"),
         # Its list of tested optimizers lacks subclasses.

@@ -208,7 +208,10 @@ class LocalRange:
 
 
 def list_local_ranges(model: GptOss, spec: ModelSpec, parallel: ParallelConfig) -> Iterator[LocalRange]:
-    """Yield what this rank keeps of each parameter of an allocated model."""
+    """Yield what this rank keeps of each parameter of an allocated model.
+
+    That is the whole parameter, or this rank's block of the experts. At stage 3 it is one partition of either.
+    """
     # DeepSpeed keeps its state in attributes that it adds to the parameters.
     parameter: Any
     for name, parameter in model.named_parameters():
