@@ -46,11 +46,11 @@ def peak_and_plan(zero_stage, split, seq_len, recompute, offload):
     work = StagePlan.for_stage(stage, machine.mesh.size, 1)
     torch.ones(8, 8, device=machine.device).requires_grad_().matrix_power(2).sum().backward()  # cuBLAS's workspaces
     before = torch.cuda.memory_allocated()
-    learner = build_learner(RandomWeights(MODEL, stage.rope, 0), machine.config, machine)
-    take_step(learner, work, machine)  # in which the compiler tunes, and ZeRO-3 learns what to prefetch
+    train_step = build_learner(RandomWeights(MODEL, stage.rope, 0), machine.config, machine)
+    take_step(train_step, work, machine)  # in which the compiler tunes, and ZeRO-3 learns what to prefetch
     torch.cuda.reset_peak_memory_stats()
-    take_step(learner, work, machine)
-    learner.engine.close()
+    take_step(train_step, work, machine)
+    train_step.engine.close()
     planned = estimate_memory(JobSpec.from_config(machine.config, MODEL, machine.mesh.size, on_gpu=True), work).peak
     return torch.cuda.max_memory_allocated() - before, planned
 

@@ -1,4 +1,4 @@
-"""Each operation beside its float64 twin, on any device and in any precision. tests/gpu runs these too."""
+"""Each operation beside its float64 reference, on any device and in any precision. tests/gpu runs these too."""
 
 import random
 
@@ -19,7 +19,7 @@ GPT_OSS = SwigluParams(7.0, 1.702, 1.0)
 
 
 class Case:
-    """Seeded inputs in one precision, and the comparison of an operation with its twin."""
+    """Seeded inputs in one precision, and the comparison of an operation with its reference."""
 
     def __init__(self, dtype=torch.float32, device="cpu", seed=0):
         self.dtype, self.device = dtype, torch.device(device)
@@ -30,11 +30,11 @@ class Case:
         values = torch.randn(shape, generator=self.generator, dtype=torch.float64) * scale
         return values.to(self.device, dtype or self.dtype)
 
-    def compare(self, fast, twin, tolerance=None, **inputs):
+    def compare(self, fast, reference, tolerance=None, **inputs):
         """Checks the output and the gradient of every input that is not None. Returns the fast gradients."""
         leaves = {name: x.detach().requires_grad_() for name, x in inputs.items() if x is not None}
         exact = {name: x.detach().double().requires_grad_() for name, x in leaves.items()}
-        got, want = fast(**(inputs | leaves)), twin(**(inputs | exact))
+        got, want = fast(**(inputs | leaves)), reference(**(inputs | exact))
         assert got.shape == want.shape
         grad = self.noise(*got.shape, dtype=got.dtype)
         got.backward(grad)
@@ -106,7 +106,7 @@ class Case:
             work = plan_routing(chosen, experts, TokenDispatcher(), backend, tile, keep)
             return routed_experts(x, weights, ExpertWeights(gate_up, gate_up_bias, down), down_bias, form, work)
 
-        def twin(x, weights, gate_up, gate_up_bias, down, down_bias):
+        def reference(x, weights, gate_up, gate_up_bias, down, down_bias):
             if not bias:
                 gate_up_bias, down_bias = gate_up.new_zeros(experts, 2 * width), down.new_zeros(experts, hidden)
             return routed_experts_reference(x, weights, chosen, gate_up, gate_up_bias, down, down_bias, form)
@@ -117,7 +117,7 @@ class Case:
         beyond = 20 * self.noise(experts, 2 * width).sign() * (torch.arange(2 * width, device=self.device) % 4 == 0)
         return self.compare(
             fast,
-            twin,
+            reference,
             x=self.noise(tokens, hidden),
             weights=self.noise(tokens, top, dtype=self.upcast).softmax(-1),
             gate_up=self.noise(experts, hidden, 2 * width, scale=(1 if coarse else 5) / hidden**0.5),

@@ -63,7 +63,7 @@ def experts(x, w):
     return out
 
 
-def twin(tensors, rope, tokens):
+def reference(tensors, rope, tokens):
     x = tensors["embedding.weight"][tokens]
     for layer in range(LITE.num_hidden_layers):
         w = {name.removeprefix(f"layers.{layer}."): tensor for name, tensor in tensors.items()}
@@ -73,14 +73,14 @@ def twin(tensors, rope, tokens):
 
 
 @pytest.mark.parametrize("rope", [PLAIN, YARN])
-def test_logits_and_every_gradient_match_the_twin(rope):
+def test_logits_and_every_gradient_match_the_reference(rope):
     weights = NoisyWeights(LITE, rope)
     for layer in range(LITE.num_hidden_layers):
         weights.tensors[f"layers.{layer}.attention.sinks"] = torch.tensor([-3.0, 0.5, 2.5, -0.25])  # two are clamped
     model = build_model(weights)
     tensors = {name: tensor.double().requires_grad_() for name, tensor in weights.tensors.items()}
     tokens = torch.randint(LITE.vocab_size, (150,), generator=torch.Generator().manual_seed(0))
-    logits = model(tokens[None])[0], twin(tensors, rope, tokens)
+    logits = model(tokens[None])[0], reference(tensors, rope, tokens)
     assert relative_error(*logits) < 1e-4
     for each in logits:
         F.cross_entropy(each[:-1], tokens[1:]).backward()
