@@ -62,7 +62,13 @@ def score_documents(
     documents: Iterable[PackedSequence],
     seq_len: int,
 ) -> Iterator[tuple[TokenLosses, TokenHits]]:
-    """Yield the losses and hits of each document, in order. None may be longer than `seq_len`. Collective."""
+    """Yield the losses and hits of each document, in order. Collective.
+
+    Args:
+        score: The model.
+        documents: Documents of at most `seq_len` tokens. They are read only as far as they are being scored.
+        seq_len: The length of the sequences that `score` takes.
+    """
     sequences = _pack_documents(documents, seq_len)
     sequences_per_call = max(1, BATCH_TOKENS // seq_len)
     while batch := list(itertools.islice(sequences, sequences_per_call)):
@@ -97,14 +103,18 @@ def _join_documents(documents: list[PackedSequence], seq_len: int) -> PackedSequ
     padded = PackedSequence.empty(seq_len)
     lengths = tuple(len(document.tokens) for document in documents)
     sequence = PackedSequence(padded.tokens, padded.labels, lengths)
-    for document, (start, stop) in zip(documents, _document_bounds(sequence), strict=True):
+    bounds = _document_bounds(sequence)
+    for document, (start, stop) in zip(documents, bounds, strict=True):
         sequence.tokens[start:stop] = document.tokens
         sequence.labels[start:stop] = document.labels
     return sequence
 
 
 def loss_by_position(documents: Sequence[PackedSequence], losses: Sequence[TokenLosses]) -> list[PositionBand]:
-    """Average the documents' losses over bands of positions. A band with no predicted token is left out."""
+    """Average the documents' losses over bands of positions: 0 to 16, 16 to 32, 32 to 64, and so on.
+
+    A model that uses its context has a lower loss in each later band. A band with no predicted token is left out.
+    """
     longest = max(len(document_losses) for document_losses in losses)
     loss_sums = np.zeros(longest)
     token_counts = np.zeros(longest, np.int64)
@@ -119,7 +129,8 @@ def loss_by_position(documents: Sequence[PackedSequence], losses: Sequence[Token
         stop = min(max(FIRST_BAND_POSITIONS, 2 * start), longest)
         tokens = int(token_counts[start:stop].sum())
         if tokens:
-            mean_loss = float(loss_sums[start:stop].sum() / tokens)
+            total_loss = loss_sums[start:stop].sum()
+            mean_loss = float(total_loss / tokens)
             bands.append(PositionBand(start, stop, tokens, mean_loss))
         start = stop
     return bands
@@ -165,7 +176,8 @@ def measure_distant_context(
             )
             windows.append(window)
             token_counts.append(np.count_nonzero(labels != IGNORE_INDEX))
-            long_sums.append(document_losses[first_counted:stop].sum(dtype=np.float64))
+            long_losses = document_losses[first_counted:stop]
+            long_sums.append(long_losses.sum(dtype=np.float64))
 
     tokens = int(sum(token_counts))
     if not tokens:
@@ -176,7 +188,9 @@ def measure_distant_context(
     long_loss = float(sum(long_sums) / tokens)
     short_loss = float(sum(short_sums) / tokens)
 
-    stretch_starts = np.unique(np.arange(_INDEPENDENT_STRETCHES) * len(windows) // _INDEPENDENT_STRETCHES)
+    # The windows are divided into equal runs. With fewer windows than stretches, each window is one.
+    even_starts = np.arange(_INDEPENDENT_STRETCHES) * len(windows) // _INDEPENDENT_STRETCHES
+    stretch_starts = np.unique(even_starts)
     gain_by_window = np.subtract(short_sums, long_sums)
     gain_by_stretch = np.add.reduceat(gain_by_window, stretch_starts)
     tokens_by_stretch = np.add.reduceat(token_counts, stretch_starts)
@@ -218,9 +232,13 @@ def _student_t_quantile(degrees_of_freedom: int) -> float:
     With n degrees of freedom and t = sqrt(n) tan(a), the density of the angle a is proportional to cos(a)^(n - 1).
     """
     scale = math.sqrt(degrees_of_freedom)
-    angles = np.linspace(0, min(math.pi / 2, 10 / scale), 10_001)
+    # With many degrees of freedom, nearly all the mass lies at small angles.
+    largest_angle = min(math.pi / 2, 10 / scale)
+    angles = np.linspace(0, largest_angle, 10_001)
     midpoints = (angles[1:] + angles[:-1]) / 2
-    cumulative_mass = np.cumsum(np.cos(midpoints) ** (degrees_of_freedom - 1))
+    density = np.cos(midpoints) ** (degrees_of_freedom - 1)
+    cumulative_mass = np.cumsum(density)
     # This covers the positive half of the distribution, 95% of which lies below the quantile.
-    angle = np.interp(0.95 * cumulative_mass[-1], cumulative_mass, angles[1:])
+    wanted_mass = 0.95 * cumulative_mass[-1]
+    angle = np.interp(wanted_mass, cumulative_mass, angles[1:])
     return scale * math.tan(angle)

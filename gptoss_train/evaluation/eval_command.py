@@ -16,7 +16,8 @@ from torch import Tensor
 
 from gptoss_train.config.commands import EvalCommandConfig
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.config.model import MXFP4
+from gptoss_train.config.evaluation import EvalSuiteConfig
+from gptoss_train.config.model import MXFP4, RopeScaling
 from gptoss_train.data.cache import ProgressFn
 from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.preparation.workload import PREPARE_COMMAND_PLACEHOLDER
@@ -50,87 +51,28 @@ def run_evaluation(
 ) -> dict[str, Any]:
     """Evaluate the weights at `config.source`, print the results, and write them to `config.out`. Collective.
 
-    Returns the evaluation's record.
+    Args:
+        config: The command's settings.
+        machine: This rank's device and process groups.
+        info: Prints a line of progress or of results.
+
+    Returns:
+        The evaluation's record, which `eval_record` describes.
     """
     peers = machine.mesh.peers
     out = config.out
     if out:
         peers.run_on_rank0(lambda: check_result_file("eval", out))
-    task_registry = load_task_registry(config.eval, peers)
 
-    source = open_source_collective(str(config.source), config.data.cache, peers, machine.device)
-    rope = choose_rope(source, config.yarn_factor)
-    seq_len = config.seq_len or source.rope.length
-    peers.run_on_all_ranks(lambda: _check_retrieval_lengths(config.eval.retrieval.lengths, seq_len))
-    tokenizer = _choose_tokenizer_collective(source, config.tokenizer, peers)
-
-    text = None
-    text_name = None
-    if config.eval.tokens:
-        text = peers.run_on_all_ranks(
-            lambda: choose_eval_text(source, config.data, config.held_out, config.eval.sources)
-        )
-        text_name = peers.run_and_broadcast(text.describe)
-
-    model_settings = {"yarn_factor": rope.yarn_factor, "quantize": MXFP4 if quantized_dtype(source) else None}
-    text_origin = f", from {text_name}" if text else ""
-    info(f"Sequences of {seq_len:,} tokens with {describe_model(model_settings)}{text_origin}")
-    length_warning = context_length_warning(source, config.yarn_factor, seq_len)
-    if length_warning:
-        logger.warning(length_warning)
-
-    tasks = None
-    if config.eval.tasks:
-        tasks = TaskSuite(
-            config=config.eval,
-            registry=task_registry,
-            tokenizer=tokenizer,
-            seq_lens=[seq_len],
-            peers=peers,
-            info=info,
-        )
-
-    corpus = None
-    label = TextLabel()
-    if text:
-        corpus, label = _open_text(
-            text=text,
-            tokenizer=tokenizer,
-            source_name=str(config.source),
-            machine=machine,
-            info=info,
-        )
-        if label.remarks:
-            info(f"This text {label.describe()}.")
-            text_name = f"{text_name}, which {label.describe()}"
-        for warning in corpus.held_out_warnings(seq_len, text.pooled_sources):
-            logger.warning(warning)
-
+    inputs = _open_inputs(config, machine, info)
     record = {
         "source": config.source,
-        "text": text_name,
-        "held_out_by_run": label.is_held_out,
-        "seq_len": seq_len,
-        **model_settings,
+        "text": inputs.text_name,
+        "held_out_by_run": inputs.is_held_out,
+        "seq_len": inputs.seq_len,
+        **_model_settings(inputs.source, inputs.rope),
+        **_run_model(inputs, config.eval, machine, _throttle(info)),
     }
-    progress = _throttle(info)
-    spec = inference_spec(source, device=machine.device).with_rope(rope)
-    weights = spec.with_transforms(_ReportReads(progress))
-    with open_for_inference(weights, rope, machine, seq_len) as (forward, layout):
-        evaluation = Evaluation.empty()
-        if text and corpus:
-            score = _ScorerWithProgress(make_scorer(forward, layout, spec, machine.mesh), peers.size, progress)
-            evaluation = evaluate(
-                score=score,
-                corpus=corpus,
-                source_names=text.pooled_sources,
-                seq_len=seq_len,
-                config=config.eval,
-                pretrained_len=rope.original_length,
-            )
-        record |= evaluation.to_json()
-        if tasks:
-            record |= tasks.run(Decoder(forward, spec, machine, INFERENCE_TOKENS), seq_len, progress)
 
     for line in format_eval_lines(record):
         info(line)
@@ -138,6 +80,129 @@ def run_evaluation(
         peers.run_on_rank0(lambda: write_result_file("eval", out, record))
         info(f"Wrote {out}")
     return record
+
+
+@dataclass
+class _EvalInputs:
+    """All that an evaluation needs, opened and checked. The weights' values have not been read yet.
+
+    Attributes:
+        source: The weights.
+        rope: The RoPE scaling to run them with.
+        seq_len: The length of the sequences, and the context of the tasks.
+        tasks: The harness's tasks, if `eval.tasks` names any.
+        corpus: The held-out text, unless `eval.tokens` is 0.
+        pooled_sources: The sources of `corpus` that are scored together.
+        text_name: A description of that text, with its label.
+        is_held_out: Whether the weights' run held out all of that text. None where that is not known.
+    """
+
+    source: ModelSource
+    rope: RopeScaling
+    seq_len: int
+    tasks: TaskSuite | None = None
+    corpus: Corpus | None = None
+    pooled_sources: Sequence[str] = ()
+    text_name: str | None = None
+    is_held_out: bool | None = None
+
+
+def _open_inputs(config: EvalCommandConfig, machine: Machine, info: ProgressFn) -> _EvalInputs:
+    """Open the weights, the tasks and the text, with the cheapest refusals first. Collective."""
+    peers = machine.mesh.peers
+    task_registry = load_task_registry(config.eval, peers)
+
+    source = open_source_collective(str(config.source), config.data.cache, peers, machine.device)
+    rope = choose_rope(source, config.yarn_factor)
+    seq_len = config.seq_len or source.rope.length
+    peers.run_on_all_ranks(lambda: _check_retrieval_lengths(config.eval.retrieval.lengths, seq_len))
+    tokenizer = _choose_tokenizer_collective(source, config.tokenizer, peers)
+    inputs = _EvalInputs(source, rope, seq_len)
+
+    def choose_text() -> EvalText:
+        return choose_eval_text(
+            source,
+            data_config=config.data,
+            held_out_names=config.held_out,
+            extra_names=config.eval.sources,
+        )
+
+    text = None
+    heading = f"Sequences of {seq_len:,} tokens with {describe_model(_model_settings(source, rope))}"
+    if config.eval.tokens:
+        text = peers.run_on_all_ranks(choose_text)
+        inputs.text_name = peers.run_and_broadcast(text.describe)
+        heading += f", from {inputs.text_name}"
+    info(heading)
+    length_warning = context_length_warning(source, config.yarn_factor, seq_len)
+    if length_warning:
+        logger.warning(length_warning)
+
+    # The tasks are checked before the text is opened, since tokenizing that may take long.
+    if config.eval.tasks:
+        inputs.tasks = TaskSuite(
+            config=config.eval,
+            registry=task_registry,
+            tokenizer=tokenizer,
+            seq_lens=[seq_len],
+            peers=peers,
+            info=info,
+        )
+    if text is None:
+        return inputs
+
+    inputs.corpus, label = _open_text(
+        text=text,
+        tokenizer=tokenizer,
+        source_name=str(config.source),
+        machine=machine,
+        info=info,
+    )
+    inputs.pooled_sources = text.pooled_sources
+    inputs.is_held_out = label.is_held_out
+    if label.remarks:
+        info(f"This text {label.describe()}.")
+        inputs.text_name = f"{inputs.text_name}, which {label.describe()}"
+    for warning in inputs.corpus.held_out_warnings(seq_len, text.pooled_sources):
+        logger.warning(warning)
+    return inputs
+
+
+def _model_settings(source: ModelSource, rope: RopeScaling) -> dict[str, Any]:
+    """Return the keys of the record that say how the model computes."""
+    return {
+        "yarn_factor": rope.yarn_factor,
+        "quantize": MXFP4 if quantized_dtype(source) else None,
+    }
+
+
+def _run_model(
+    inputs: _EvalInputs,
+    config: EvalSuiteConfig,
+    machine: Machine,
+    progress: ProgressFn,
+) -> dict[str, Any]:
+    """Load the weights, score the text, and run the tasks. Collective. Returns the results' keys of the record."""
+    spec = inference_spec(inputs.source, device=machine.device).with_rope(inputs.rope)
+    weights = spec.with_transforms(_ReportReads(progress))
+    with open_for_inference(weights, inputs.rope, machine, inputs.seq_len) as (forward, layout):
+        evaluation = Evaluation.empty()
+        if inputs.corpus is not None:
+            scorer = make_scorer(forward, layout, spec, machine.mesh)
+            evaluation = evaluate(
+                score=_ScorerWithProgress(scorer, machine.mesh.size, progress),
+                corpus=inputs.corpus,
+                source_names=inputs.pooled_sources,
+                seq_len=inputs.seq_len,
+                config=config,
+                pretrained_len=inputs.rope.original_length,
+            )
+        results = evaluation.to_json()
+
+        if inputs.tasks is not None:
+            decoder = Decoder(forward, spec, machine, INFERENCE_TOKENS)
+            results |= inputs.tasks.run(decoder, inputs.seq_len, progress)
+    return results
 
 
 def _check_retrieval_lengths(lengths: list[int], seq_len: int) -> None:
@@ -174,7 +239,9 @@ def _open_text(
     except UserError as error:
         # The data pipeline may advise tokenizing ahead of time, and leaves the command for its caller to fill in.
         command = shlex.join(["gptoss", "prepare", f"init_from={source_name}", "data.prepare_all=true"])
-        error.args = (str(error).replace(PREPARE_COMMAND_PLACEHOLDER, f"{command} (with the same data settings)"),)
+        advice = f"{command} (with the same data settings)"
+        message = str(error).replace(PREPARE_COMMAND_PLACEHOLDER, advice)
+        error.args = (message,)
         raise
 
     peers.run_on_all_ranks(lambda: _check_no_added_tokens(corpus.tokenizer, tokenizer))

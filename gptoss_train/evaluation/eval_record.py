@@ -32,7 +32,13 @@ def source_losses(record: EvalRecord) -> dict[str, float]:
 
 
 def task_metrics(record: EvalRecord) -> dict[tuple[str, str], tuple[float | None, float | None]]:
-    """Return the value and the standard error of each metric, by task and metric. RULER's tasks are left out."""
+    """Return the value and the standard error of each of the harness's metrics.
+
+    RULER's tasks are left out, since they have a table of their own.
+
+    Returns:
+        A dict such as {("arc_easy", "acc"): (0.41, 0.01)}. A figure that the harness lacks is None.
+    """
     ruler_scores = (record.get("ruler") or {}).get("scores", {})
     metrics = {}
     for task, figures in record.get("tasks", {}).items():
@@ -64,7 +70,8 @@ def describe_model(record: EvalRecord) -> str:
 
 def depth_labels(edges: list[float]) -> list[str]:
     """Return a label such as "20-40%" for each depth band of a retrieval grid."""
-    return [f"{low * 100:.0f}-{high:.0%}" for low, high in itertools.pairwise(edges)]
+    percentages = [f"{edge * 100:.0f}" for edge in edges]
+    return [f"{low}-{high}%" for low, high in itertools.pairwise(percentages)]
 
 
 def describe_effective_length(summary: Mapping[str, Any]) -> str:
@@ -84,14 +91,18 @@ def describe_effective_length(summary: Mapping[str, Any]) -> str:
         length_text = f"under {lengths[0]:,}"
     else:
         length_text = "unknown"
-    return (
-        f"Effective length: {length_text}, for a mean above {100 * summary['threshold']:g} on "
-        f"{len(summary['scores'])} of {len(ruler.TASKS)} tasks"
-    )
+
+    threshold = 100 * summary["threshold"]
+    tasks_run = len(summary["scores"])
+    all_tasks = len(ruler.TASKS)
+    return f"Effective length: {length_text}, for a mean above {threshold:g} on {tasks_run} of {all_tasks} tasks"
 
 
 def format_eval_lines(record: EvalRecord) -> Iterator[str]:
-    """Yield the lines that `gptoss eval` prints for a record."""
+    """Yield the lines that `gptoss eval` prints for a record.
+
+    The results on held-out text are left out only if there are none and tasks were run instead.
+    """
     if record["tokens"] or "tasks" not in record:
         yield from _format_loss_lines(record)
         yield _format_distant_context(record["distant_context"])
@@ -110,14 +121,16 @@ def format_task_lines(record: EvalRecord) -> Iterator[str]:
     task_width = max((len(task) for task, _ in metrics), default=0)
     metric_width = max((len(metric) for _, metric in metrics), default=0)
     for (task, metric), (value, standard_error) in metrics.items():
-        line = f"  {task:<{task_width}}  {metric:<{metric_width}}  {_format_figure(value)}"
+        label = f"{task.ljust(task_width)}  {metric.ljust(metric_width)}"
+        line = f"  {label}  {_format_figure(value)}"
         if standard_error:
             line += f" +- {standard_error:.4f}"
         yield line
 
     for task, text in record.get("task_texts", {}).items():
-        if text["cut"]:
-            yield f"  {task}: {text['cut']:,} of {text['requests']:,} requests were cut to fit the context"
+        num_cut = text["cut"]
+        if num_cut:
+            yield f"  {task}: {num_cut:,} of {text['requests']:,} requests were cut to fit the context"
 
     if record.get("ruler"):
         yield from _format_ruler_lines(record["ruler"])
@@ -130,8 +143,10 @@ def _format_ruler_lines(summary: Mapping[str, Any]) -> Iterator[str]:
 
     rows = summary["scores"] | {"mean": summary["mean"]}
     for task, scores in rows.items():
-        cells = ["failed" if score is None else f"{100 * score:.1f}" for score in scores]
-        row = "".join(cell.rjust(9) for cell in cells)
+        row = ""
+        for score in scores:
+            cell = "failed" if score is None else f"{100 * score:.1f}"
+            row += cell.rjust(9)
         yield f"  {task:<18}{row}"
     yield f"  {describe_effective_length(summary)}"
 
@@ -165,19 +180,26 @@ def _format_distant_context(distant: Mapping[str, Any] | None) -> str:
 def _format_retrieval_lines(task: str, grid: Mapping[str, Any]) -> Iterator[str]:
     """Yield one task's table, with a row for each length and a column for each depth band."""
     yield f"Retrieval: {task}, by length and depth (a guess in the right form: 1 in {1 / grid['chance']:,.0f})"
-    header = "".join(label.rjust(10) for label in depth_labels(grid["depths"]))
+    labels = depth_labels(grid["depths"])
+    header = "".join(label.rjust(10) for label in labels)
     yield f"  {'':>9}{header}  lift, in nats"
 
     for index, length in enumerate(grid["lengths"]):
+        correct_by_band = grid["correct"][index]
+        trials_by_band = grid["trials"][index]
         cells = ""
-        for correct, trials in zip(grid["correct"][index], grid["trials"][index], strict=True):
+        for correct, trials in zip(correct_by_band, trials_by_band, strict=True):
             cells += f"{correct}/{trials}".rjust(10)
-        lift = grid["lift_by_length"][index]
-        lift_text = _format_estimate(lift["mean"], lift["interval"])
-        yield f"  {length:>9,}{cells}  {lift_text}"
+        lift = _format_lift(grid["lift_by_length"][index])
+        yield f"  {length:>9,}{cells}  {lift}"
 
-    overall = _format_estimate(grid["lift"]["mean"], grid["lift"]["interval"])
+    overall = _format_lift(grid["lift"])
     yield f"  The fact lifts its answer's log-probability by {overall}. Intervals are at 95%."
+
+
+def _format_lift(lift: Mapping[str, Any]) -> str:
+    """Format how much a hidden fact raises its answer's log-probability, in nats."""
+    return _format_estimate(lift["mean"], lift["interval"])
 
 
 def _format_loss(figures: Mapping[str, Any]) -> str:

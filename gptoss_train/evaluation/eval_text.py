@@ -95,7 +95,14 @@ class EvalText:
         peers: Peers,
         holds_gpus: bool,
     ) -> tuple[Corpus, TextLabel]:
-        """Open the text on all ranks, and return it with its label. Collective. Rank 0 tokenizes what is missing."""
+        """Open the text on all ranks, and return it with its label. Collective.
+
+        Args:
+            tokenizer: The model's tokenizer.
+            report: Prints the progress of rank 0, which tokenizes what the cache lacks.
+            peers: The ranks.
+            holds_gpus: Whether GPUs stand idle meanwhile, in which case a long preparation is refused.
+        """
         label = TextLabel()
 
         def prepare() -> Corpus:
@@ -104,7 +111,9 @@ class EvalText:
             return corpus
 
         corpus = prepare_corpus_collective(prepare, self.data, peers)
-        return self._with_original_settings(corpus), TextLabel(**peers.broadcast(asdict(label)))
+        # Only rank 0 has compared the text with the run.
+        label = TextLabel(**peers.broadcast(asdict(label)))
+        return self._with_original_settings(corpus), label
 
     def _prepare(
         self,
@@ -128,7 +137,9 @@ class EvalText:
             sources[name] = replace(source, **changes.get(name, {}))
         # The main source's settings are those of `data` itself.
         held_out_only = replace(self.data, sources=sources, **changes.get(MAIN_SOURCE, {}))
-        demand = self._make_demand(whole_sources={name for name in changes if changes[name]})
+        # A source that has only its held-out text left is taken whole.
+        whole_sources = {name for name in changes if changes[name]}
+        demand = self._make_demand(whole_sources)
         preparer = DataPreparer(held_out_only, report, holds_gpus)
         corpus = prepare_corpus(preparer, tokenizer, tokenizer.size, [], names, summaries=False, demand=demand)
 
@@ -187,7 +198,8 @@ def choose_eval_text(
             stated[key] = value
 
     stated_sources = list(data_config.sources)
-    if data_config.kind != "files" or data_config.paths or data_config.val_paths or data_config.dataset:
+    names_text = data_config.paths or data_config.val_paths or data_config.dataset
+    if names_text or data_config.kind != "files":
         stated_sources.insert(0, MAIN_SOURCE)
 
     slices: SlicesBySource | None
@@ -229,8 +241,10 @@ def _describe_held_out_text(name: str, preparer: DataPreparer) -> str:
     source = preparer.data.by_name.get(name)
     if source is None:
         return name
-    if source.val_paths or source.val_split:
-        return ", ".join(source.val_paths) or f"{source.dataset} ({source.val_split})"
+    if source.val_paths:
+        return ", ".join(source.val_paths)
+    if source.val_split:
+        return f"{source.dataset} ({source.val_split})"
 
     # Opening the text explains what is wrong with a source that cannot be listed.
     with suppress(UserError):
@@ -238,7 +252,8 @@ def _describe_held_out_text(name: str, preparer: DataPreparer) -> str:
             _, validation_files = preparer.sources.open_raw(name).inputs()
             if validation_files:
                 return f"the validation split of {', '.join(source.paths)}"
-    return f"the held-out share of {', '.join(source.paths) or source.dataset or 'the standard library'}"
+    origin = ", ".join(source.paths) or source.dataset or "the standard library"
+    return f"the held-out share of {origin}"
 
 
 def _changes_to_drop_training_text(source: SourceConfig) -> dict[str, Any]:
@@ -288,6 +303,7 @@ class _TrainingRun:
         """Rebuild the stage that the checkpoint was saved in, as far as its stream of sequences depends on it."""
         name = self.history.stage
         settings = self.history.settings
+        stored_values = {key: settings[f"stages.{name}.{key}"] for key in _STORED_STAGE_KEYS}
         return Stage(
             name=name,
             rope=self.checkpoint.rope,
@@ -295,7 +311,7 @@ class _TrainingRun:
             micro_batch_tokens=None,
             sequence_parallel=1,
             recompute=False,
-            **{key: settings[f"stages.{name}.{key}"] for key in _STORED_STAGE_KEYS},
+            **stored_values,
         )
 
 
@@ -319,9 +335,14 @@ class _TextLabeller:
     remarks: list[str] = field(default_factory=list)
 
     def check_and_label(self) -> TextLabel:
-        """Return the text's label. Unless the user chose the text, refuse if it is not what the run held out."""
+        """Compare the text with the run, and return its label.
+
+        Raises:
+            UserError: If the user did not choose the text, and it is not what the run held out.
+        """
         history = self.run.history
-        if _tokenizer_identity(self.run.checkpoint.tokenizer) != _tokenizer_identity(self.corpus.tokenizer):
+        run_tokenizer = self.run.checkpoint.tokenizer
+        if _tokenizer_identity(run_tokenizer) != _tokenizer_identity(self.corpus.tokenizer):
             self.remarks.append("is read with another tokenizer or template than the run's")
 
         # Checkpoints of the oldest formats have no record of their held-out text.
@@ -334,17 +355,20 @@ class _TextLabeller:
         else:
             self._check_shares_unchanged()
 
+        # Any text that the run has not vouched for is searched for in its training text.
         suspect_sources = [*unmatched_sources, *unchecked_sources]
         trained_texts = []
         if suspect_sources:
-            trained_texts = find_trained_text(history, self.run.checkpoint.tokenizer, self.preparer, is_own_run=False)
+            trained_texts = find_trained_text(history, run_tokenizer, self.preparer, is_own_run=False)
         trained_counts = self._count_trained_documents(suspect_sources, trained_texts)
         if trained_counts:
             counts = ", ".join(f"{count:,} of '{name}'" for name, count in trained_counts.items())
             self.remarks.append(f"has documents that the weights were trained on ({counts})")
             return TextLabel(is_held_out=False, remarks=self.remarks)
 
-        unavailable_sources = {text.record.source for text in trained_texts if text.documents is None}
+        # Finding nothing proves little if some of the training text is not on this machine.
+        unavailable_texts = [text for text in trained_texts if text.documents is None]
+        unavailable_sources = {text.record.source for text in unavailable_texts}
         if unavailable_sources and (history.record or self.chosen_by_user):
             names = ", ".join(f"'{source}'" for source in sorted(unavailable_sources))
             self.remarks.append(
@@ -417,7 +441,8 @@ class _TextLabeller:
         if self.preparer.sources.find_prepared(name):
             return False
         source = self.preparer.data.by_name[name]
-        return not source.val_paths and not source.val_split and source.kind != "stdlib"
+        has_own_held_out_text = source.val_paths or source.val_split
+        return not has_own_held_out_text and source.kind != "stdlib"
 
     def _count_trained_documents(self, source_names: list[str], trained_texts: list[TrainedText]) -> dict[str, int]:
         """Count the named sources' held-out documents that are in the training text, as far as that is at hand.
@@ -439,10 +464,12 @@ class _TextLabeller:
             if not count:
                 continue
 
+            # A run with no record did not check its own held-out text, so here that text may prove to be trained on.
+            is_runs_own_text = not self.chosen_by_user and name in history.sources()
             if self.corpus.data.val_skip_trained:
                 self.corpus = exclude_from_held_out(self.preparer, self.corpus, name, trained_hashes)
                 self.preparer.report(f"{count:,} document(s) of '{name}' were trained on, and are not scored.")
-            elif not self.chosen_by_user and history.record is None and name in history.sources():
+            elif is_runs_own_text and history.record is None:
                 raise UserError(
                     f"{count:,} of the {len(text.documents):,} held-out document(s) of the source '{name}' were "
                     f"trained on by {history.checkpoint}, as another source had them too. A score on them would be too "

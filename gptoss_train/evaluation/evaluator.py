@@ -117,7 +117,8 @@ def evaluate(
     pooled = tuple(corpus.data.text_sources(source_names))
     single_sources = sorted({*pooled, *corpus.scored})
     # A single pooled source is the same group as that source by itself, and is read and scored once.
-    groups = dict.fromkeys([pooled, *((name,) for name in single_sources)])
+    single_groups = [(name,) for name in single_sources]
+    groups = dict.fromkeys([pooled, *single_groups])
     num_sequences = math.ceil(config.tokens / seq_len)
     token_bytes = corpus.tokenizer.token_byte_lengths()
     samples: dict[tuple[str, ...], _HeldOutSample] = run_read(
@@ -139,10 +140,11 @@ def evaluate(
     for group, sample in samples.items():
         if len(group) != 1 or not sample.sequences:
             continue
+        (name,) = group
         if group == pooled:
-            loss_by_source[group[0]] = pooled_loss
+            loss_by_source[name] = pooled_loss
         else:
-            _, loss_by_source[group[0]] = _score_sample(score, sample, seq_len)
+            _, loss_by_source[name] = _score_sample(score, sample, seq_len)
     if not pooled_loss.tokens:
         # A run may choose to hold nothing out.
         return Evaluation.empty(loss_by_source)
@@ -194,12 +196,13 @@ def _read_sample(
         return _HeldOutSample(sequences, documents=[])
 
     documents = [document for sequence in sequences for document in split_documents(sequence)]
+    decoded_bytes = int(token_bytes[labels].sum())
     lost_bytes = _count_lost_bytes(corpus, sequences)
     return _HeldOutSample(
         sequences=sequences,
         documents=documents,
         predicted_tokens=len(labels),
-        text_bytes=int(token_bytes[labels].sum()) + round(lost_bytes or 0),
+        text_bytes=decoded_bytes + round(lost_bytes or 0),
         has_all_bytes=lost_bytes is not None,
         text_id=_digest_text(corpus, source_names, documents, token_bytes),
     )
@@ -240,13 +243,14 @@ def _count_lost_bytes(corpus: Corpus, sequences: list[PackedSequence]) -> float 
     Returns None if some bytes are lost and their number was not recorded when the text was tokenized.
     """
     total = 0.0
-    for source_name, source_sequences in itertools.groupby(sequences, lambda sequence: str(sequence.entry)):
+    sequences_by_source = itertools.groupby(sequences, lambda sequence: str(sequence.entry))
+    for source_name, source_sequences in sequences_by_source:
         labels = _predicted_labels(source_sequences)
         bytes_per_token = lost_bytes_per_token(corpus.held_out_table(source_name))
         if bytes_per_token is not None:
             total += bytes_per_token * len(labels)
             continue
-        warnings = corpus.indexes[source_name].record.get("warnings", {})
+        warnings = corpus.indexes[source_name].warnings
         if "lossy" in warnings or has_unknown_token(labels, corpus.tokenizer):
             return None
     return total

@@ -95,7 +95,9 @@ def sample_token(
     if temperature == 0:
         return int(logits.argmax())
     logits = logits.double()
-    probabilities = ((logits - logits.max()) / temperature).softmax(-1)
+    # The maximum is subtracted first, so that a tiny temperature does not overflow.
+    scaled_logits = (logits - logits.max()) / temperature
+    probabilities = scaled_logits.softmax(-1)
     sorted_probabilities, order = probabilities.sort(descending=True, stable=True)
 
     cumulative = sorted_probabilities.cumsum(0)
@@ -171,7 +173,8 @@ def stream_chat_answer(
             header_tokens.append(token)
             continue
         header = tokenizer.decode(header_tokens)
-        is_final = f"{harmony.CHANNEL}final" in header or harmony.CHANNEL not in header
+        has_channel = harmony.CHANNEL in header
+        is_final = not has_channel or f"{harmony.CHANNEL}final" in header
         body_tokens = itertools.takewhile(lambda body_token: body_token != body_end_id, remaining_tokens)
         for piece in stream_text(tokenizer, [token], body_tokens):
             yield is_final, piece

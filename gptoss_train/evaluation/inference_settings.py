@@ -18,7 +18,11 @@ from gptoss_train.run.state import RunState
 
 
 def choose_tokenizer(source: ModelSource, config: TokenizerConfig) -> Tokenizer:
-    """Return the tokenizer that `config` names, or else the one that came with the weights."""
+    """Return the tokenizer that `config` names, or else the one that came with the weights.
+
+    Raises:
+        UserError: If there is neither, or if the tokenizer would have tokens that the weights lack.
+    """
     if config.add_tokens:
         raise UserError("tokenizer.add_tokens is for `train`: the weights must learn those tokens. Drop it here.")
 
@@ -74,7 +78,8 @@ def _find_planned_betas(state: RunState, trained_length: int) -> list[float] | N
     settings = state.settings
     for name in state.stages[state.stages.index(state.stage) :]:
         prefix = f"stages.{name}"
-        if settings[f"{prefix}.yarn_factor"] == 1 and settings[f"{prefix}.seq_len"] > trained_length:
+        has_plain_rope = settings[f"{prefix}.yarn_factor"] == 1
+        if has_plain_rope and settings[f"{prefix}.seq_len"] > trained_length:
             # A longer stage on plain RoPE comes first, so any later betas are for its length and not for this one.
             return None
         betas = settings.get(f"{prefix}.yarn_betas")

@@ -50,7 +50,10 @@ class Lift:
         """Average the lifts of single trials. Those of one haystack share a control, and so are not independent."""
         sums = [sum(lifts) for lifts in lifts_by_haystack]
         counts = [len(lifts) for lifts in lifts_by_haystack]
-        return Lift(sum(sums) / sum(counts), confidence_interval(sums, counts))
+        return Lift(
+            mean=sum(sums) / sum(counts),
+            interval=confidence_interval(sums, counts),
+        )
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,8 @@ def evaluate_retrieval(
             trials[length_index, band] += 1
             if hits[answer].all():
                 correct[length_index, band] += 1
-            haystack_lifts.append(float((control_losses[answer] - losses[answer]).sum()))
+            lift_by_token = control_losses[answer] - losses[answer]
+            haystack_lifts.append(float(lift_by_token.sum()))
         lifts[length_index].append(haystack_lifts)
 
     return RetrievalGrid(
@@ -222,7 +226,8 @@ def _draw_decoys(
         candidates = draw_facts(task, len(facts), tokenizer, key, attempt)
         for index, candidate in enumerate(candidates):
             fact = facts[index]
-            if decoys[index] is fact and len(candidate.statement) == len(fact.statement):
+            needs_decoy = decoys[index] is fact
+            if needs_decoy and len(candidate.statement) == len(fact.statement):
                 decoys[index] = replace(fact, statement=candidate.statement)
         if set(decoys).isdisjoint(facts):
             break

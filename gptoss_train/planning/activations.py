@@ -113,7 +113,9 @@ def _saved_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     by_recomputed_layers = recomputed * residual
     by_recomputed_layers += recomputed_full * _attention_output_bytes(job, stage_plan)
 
-    routing = job.sizes.layers * tokens * model.num_experts_per_tok * _ROUTING_BYTES
+    # Every layer keeps its routing, also a recomputed one. RoPE's cosines and sines are shared by all layers.
+    routed_tokens = tokens * model.num_experts_per_tok
+    routing = job.sizes.layers * routed_tokens * _ROUTING_BYTES
     rope_angles = tokens * model.head_dim * FP32_BYTES
     if model.unrotated_fraction:
         rope_angles *= 2
@@ -127,7 +129,9 @@ def _saved_by_ordinary_layers(job: JobSpec, stage_plan: StagePlan) -> float:
     experts = _saved_by_experts(job, stage_plan)
     full_layer = _saved_until_router(job, stage_plan, full_attention=True) + experts
     sliding_layer = _saved_until_router(job, stage_plan, full_attention=False) + experts
-    windows = job.model.windows[stage_plan.recomputed_layers(job) :]
+    # The recomputed layers are the first ones.
+    recomputed = stage_plan.recomputed_layers(job)
+    windows = job.model.windows[recomputed:]
     return sum(full_layer if window is None else sliding_layer for window in windows)
 
 
@@ -183,7 +187,9 @@ def _query_and_key_sizes(
     if full_attention:
         # Ulysses sequence parallelism copies key-value heads where there are too few to give each rank one.
         kv_heads = max(kv_heads, stage_plan.stage.sequence_parallel)
-    return model.num_attention_heads * model.head_dim, kv_heads * model.head_dim
+    query_size = model.num_attention_heads * model.head_dim
+    key_size = kv_heads * model.head_dim
+    return query_size, key_size
 
 
 def _attention_output_bytes(job: JobSpec, stage_plan: StagePlan) -> int:
@@ -198,7 +204,8 @@ def _attention_matrix_bytes(job: JobSpec, stage_plan: StagePlan) -> int:
     """Return the bytes of one layer's fp32 attention probabilities, which only the reference back end builds."""
     if job.flash_attention:
         return 0
-    return stage_plan.micro_batch_tokens * stage_plan.stage.seq_len * job.model.num_attention_heads * FP32_BYTES
+    query_key_pairs = stage_plan.micro_batch_tokens * stage_plan.stage.seq_len
+    return query_key_pairs * job.model.num_attention_heads * FP32_BYTES
 
 
 def _list_layer_temporaries(job: JobSpec, stage_plan: StagePlan) -> list[_LayerTemporaries]:
@@ -221,8 +228,9 @@ def _list_layer_temporaries(job: JobSpec, stage_plan: StagePlan) -> list[_LayerT
         # The layer runs again up to its router, beside the input and the attention output that it had saved. The
         # ordinary layers are the last ones, so their activations are free again before any layer is recomputed.
         has_full_layer = None in job.model.windows
-        rebuilt = _saved_until_router(job, stage_plan, has_full_layer) - _residual_bytes(job, stage_plan)
-        growth = rebuilt - _saved_by_ordinary_layers(job, stage_plan)
+        growth = _saved_until_router(job, stage_plan, has_full_layer)
+        growth -= _residual_bytes(job, stage_plan)
+        growth -= _saved_by_ordinary_layers(job, stage_plan)
         if has_full_layer:
             growth -= _attention_output_bytes(job, stage_plan)
         experts, weight_gradients = _experts_backward_bytes(job, stage_plan, is_recomputed=True)
@@ -260,7 +268,10 @@ def _experts_backward_bytes(
 ) -> tuple[float, float]:
     """Return the bytes of the temporaries in the routed experts' backward pass, which takes one tile at a time.
 
-    The first figure is the worst. The second holds later, while the gradients of the matrices are computed.
+    A recomputed layer has not saved the tokens' gate and up projections, and computes them again for each tile.
+
+    Returns:
+        The bytes at the worst moment, and the bytes later on, while the gradients of the matrices are computed.
     """
     model = job.model
     # Until the last step, all figures are bytes for each routed token.

@@ -53,7 +53,8 @@ class Traffic:
     @property
     def sent(self) -> float:
         """The bytes of all transfers together."""
-        transfers = (*self.gradients, *self.weights, self.experts, self.attention, self.muon)
+        ring_transfers = [*self.gradients, *self.weights]
+        transfers = [*ring_transfers, self.experts, self.attention, self.muon]
         return sum(transfer.sent for transfer in transfers) + self.offload_bytes
 
 
@@ -79,7 +80,10 @@ def estimate_traffic(job: JobSpec, stage_plan: StagePlan) -> Traffic:
         weights=weights,
         experts=_expert_transfer(job, stage_plan),
         attention=_attention_transfer(job, stage_plan),
-        muon=Transfer(sent=estimate_muon_cost(job).sent_bytes, group_size=job.ranks),
+        muon=Transfer(
+            sent=estimate_muon_cost(job).sent_bytes,
+            group_size=job.ranks,
+        ),
         offload_bytes=_offload_bytes(job, stage_plan),
     )
 
@@ -109,7 +113,7 @@ def _ring_transfers(
 
 
 def _expert_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
-    """Return the all-to-alls that take tokens to their experts' ranks and back, in all layers."""
+    """Return the bytes and the calls of a step's all-to-alls that take tokens to their experts' ranks and back."""
     layers = job.sizes.layers
     recomputed = stage_plan.recomputed_layers(job)
     # A token has a copy for each of its experts, and those for the rank's own experts stay where they are.
@@ -134,7 +138,7 @@ def _expert_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
 
 
 def _attention_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
-    """Return the exchanges of sequence parallelism, in all layers."""
+    """Return the bytes and the calls of a step's exchanges for sequence parallelism, in all layers."""
     model = job.model
     degree = stage_plan.stage.sequence_parallel
     micro_batches = stage_plan.split.micro_batches
@@ -143,7 +147,8 @@ def _attention_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
     # These count the heads (vectors of head_dim values) that one layer sends in one pass over the step's tokens. A
     # full layer exchanges q, k, v and its output (Ulysses). A sliding layer needs only the keys and values of the
     # window before the rank's first token (the halo).
-    heads_per_token = 2 * model.num_attention_heads + 2 * max(model.num_key_value_heads, degree)
+    kv_heads = max(model.num_key_value_heads, degree)
+    heads_per_token = 2 * model.num_attention_heads + 2 * kv_heads
     full_layer_heads = stage_plan.step_tokens * heads_per_token * (1 - 1 / degree)
     halo_tokens = min(model.sliding_window - 1, stage_plan.micro_batch_tokens * (degree - 1))
     sliding_layer_heads = micro_batches * halo_tokens * 2 * model.num_key_value_heads
@@ -221,6 +226,9 @@ def _communicator_bytes(communicator: Communicator, cluster: Cluster) -> int:
     peers_on_node = min(communicator.ranks, cluster.ranks_per_node) - 1
     if communicator.ranks > cluster.ranks_per_node:
         # The peers on other nodes share one more pool of buffers, however many they are.
-        return 2 * _COMMUNICATOR_BYTES + peers_on_node * _NETWORK_CHANNELS * _CHANNEL_BYTES
-    channels = _NVLINK_CHANNELS if cluster.device.nvlink else _PCIE_CHANNELS
-    return _COMMUNICATOR_BYTES + peers_on_node * channels * _CHANNEL_BYTES
+        shared_bytes = 2 * _COMMUNICATOR_BYTES
+        channels = _NETWORK_CHANNELS
+    else:
+        shared_bytes = _COMMUNICATOR_BYTES
+        channels = _NVLINK_CHANNELS if cluster.device.nvlink else _PCIE_CHANNELS
+    return shared_bytes + peers_on_node * channels * _CHANNEL_BYTES

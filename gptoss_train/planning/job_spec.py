@@ -51,13 +51,19 @@ class JobSpec:
         optimizer_state_size: The values that the optimizer keeps beside the fp32 master weights, on all ranks.
         muon_sizes: The sizes of the matrices that Muon updates.
         ranks: The world size.
+        on_gpu: Whether the ranks have GPUs.
         dtype_bytes: The bytes of one weight or activation in the forward pass.
         fused: Whether torch.compile fuses the pointwise operations.
         flash_attention: Whether attention's memory is linear in the sequence length.
         flash2: Whether the settings name an attention back end that is FlashAttention-2.
+        zero_stage: 1 shards the optimizer's state, 2 also the gradients, and 3 also the weights.
+        expert_degree: The number of ranks among which each layer's experts are divided.
         sequence_degrees: The sequence-parallel degrees of all stages. A job opens all their groups at its start.
         overlap: The setting `parallel.overlap`, which has an effect only under expert parallelism.
         grouped_experts: Whether the experts use a grouped matmul, and not a loop.
+        offload_optimizer: Whether the master weights and the optimizer's state are on the host.
+        moe_tile_tokens: The most tokens in a tile, in a stage with recomputation.
+        loss_chunk_tokens: The tokens whose logits exist at once.
         stated_imbalance: The setting `cluster.expert_imbalance`. If it is unset, the router decides.
         uneven_router: Whether the router may be as uneven as that of OpenAI's weights.
     """
@@ -93,7 +99,15 @@ class JobSpec:
         on_gpu: bool,
         imbalance: float | None = None,
     ) -> "JobSpec":
-        """Describe a job on `ranks` devices. A bare architecture gets the transforms that `config` asks for."""
+        """Gather what the estimates need from a job's settings.
+
+        Args:
+            config: The settings of the layout, the kernels and the optimizer.
+            model: The model. A bare architecture gets the transforms that `config` asks for.
+            ranks: The world size.
+            on_gpu: Whether the ranks have GPUs.
+            imbalance: The imbalance to assume, in place of the one that suits the router.
+        """
         spec = model if isinstance(model, ModelSpec) else build_spec(model, config)
         bf16 = uses_bf16(config.precision, on_gpu)
         stages = config.resolved_stages() if isinstance(config, TrainConfig) else []
@@ -267,7 +281,11 @@ def _has_uneven_router(config: StepConfig, spec: ModelSpec) -> bool:
 
 def uneven_imbalance(model: ModelConfig, degree: int) -> float:
     """Return the imbalance of an uneven router among `degree` ranks, interpolated between the published figures."""
-    log_imbalance = np.interp(np.log(degree), np.log(_MEASURED_DEGREES), np.log(_MEASURED_IMBALANCES))
+    log_imbalance = np.interp(
+        x=np.log(degree),
+        xp=np.log(_MEASURED_DEGREES),
+        fp=np.log(_MEASURED_IMBALANCES),
+    )
     # A token chooses an expert at most once.
     highest_possible = model.num_local_experts / model.num_experts_per_tok
     return round(min(float(np.exp(log_imbalance)), highest_possible), 2)
@@ -319,9 +337,11 @@ def estimate_muon_cost(job: JobSpec) -> MuonCost:
         received_values = max(mean_received, sizes.largest_block)
     batch_values = BATCH_COPIES * min(max(BATCH_ELEMENTS, sizes.largest_block), values_per_round)
 
+    # A rank's share of the sharded values goes to the owners and comes back, except for what it owns itself.
+    exchanged_bytes = 2 * job.dtype_bytes * sharded_values / job.ranks
     return MuonCost(
         flops=flops,
         updated_parameters=values_per_rank,
-        sent_bytes=2 * job.dtype_bytes * sharded_values / job.ranks * (1 - 1 / job.ranks),
+        sent_bytes=exchanged_bytes * (1 - 1 / job.ranks),
         buffer_bytes=job.dtype_bytes * (received_values + max(batch_values, 2 * received_values)),
     )

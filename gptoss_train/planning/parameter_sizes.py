@@ -5,7 +5,7 @@ with no change here. "Experts" are the parameters that expert parallelism divide
 others. Every size in this module is a number of values, and not of bytes.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
@@ -46,17 +46,13 @@ class ParameterSizes:
     experts: int
 
     @staticmethod
-    def of(
-        model: ModelSpec | ModelConfig,
-        trainable_only: bool = False,
-        without: Collection[str] = (),
-    ) -> "ParameterSizes":
+    def of(model: ModelSpec | ModelConfig, trainable_only: bool = False) -> "ParameterSizes":
         """Count a model's parameters. With `trainable_only`, a frozen parameter has the size 0."""
         spec = model if isinstance(model, ModelSpec) else ModelSpec.from_config(model)
 
         def list_sizes(module: nn.Module, *, experts: bool) -> tuple[int, ...]:
             return tuple(
-                0 if (trainable_only and declaration.frozen) or declaration.role in without else declaration.size
+                0 if trainable_only and declaration.frozen else declaration.size
                 for declaration in collect_declarations(module).values()
                 if declaration.split_by_expert == experts
             )

@@ -22,7 +22,7 @@ from gptoss_train.data.preparation.workload import PreparationCost
 from gptoss_train.data.slices import DataDemand
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import GIB, format_bytes, format_memory, format_number, wrap_text
-from gptoss_train.loading.resolve import Architecture, ResolvedModel, build_spec
+from gptoss_train.loading.resolve import ResolvedModel
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.optimizer import list_optimizer_state
@@ -50,7 +50,7 @@ class PlanReport:
 
 def make_plan_report(
     config: PlanConfig,
-    resolved: ResolvedModel | Architecture,
+    resolved: ResolvedModel,
     layout_typed: bool,
     presets: Mapping[str, ModelConfig],
 ) -> PlanReport:
@@ -63,10 +63,6 @@ def make_plan_report(
             asks for its figures. Otherwise the layout is a recipe's, which may just be meant for more ranks.
         presets: The other models that `cluster.days` answers for, by name.
     """
-    if isinstance(resolved, Architecture):
-        resolved = ResolvedModel(
-            build_spec(resolved.model, config), config.tokenizer, resolved.rope, note=resolved.origin
-        )
     spec = resolved.spec
     # Starting weights come with a note on their origin, and with their own tokenizer.
     note = resolved.note or _check_tokenizer_fits(config)
@@ -97,24 +93,26 @@ def make_plan_report(
         configured = RunPlan.for_stages(job, stages, cluster)
         configured_text = format_plan_table("As configured", configured, config.cluster.price_per_gpu_hour)
 
+    advice = _advise_on_layout(
+        config=config,
+        job=job,
+        stages=stages,
+        cluster=cluster,
+        configured=configured,
+    )
+    other_models = _describe_other_models(
+        config=config,
+        job=job,
+        stages=stages,
+        cluster=cluster,
+        presets=presets,
+    )
     paragraphs = [
         note,
         _describe_job(job, cluster),
         configured_text,
-        *_advise_on_layout(
-            config=config,
-            job=job,
-            stages=stages,
-            cluster=cluster,
-            configured=configured,
-        ),
-        _describe_other_models(
-            config=config,
-            job=job,
-            stages=stages,
-            cluster=cluster,
-            presets=presets,
-        ),
+        *advice,
+        other_models,
         describe_storage(config, spec, stages),
         _describe_assumptions(config, job, cluster),
     ]

@@ -109,7 +109,10 @@ class RunPlan:
         return replace(self, stage_plans=stage_plans)
 
     def to_overrides(self, configured_job: JobSpec, configured_stages: list[Stage]) -> list[str]:
-        """Return the overrides that give this plan, when added to the command that gave the configured layout."""
+        """Return the overrides that give this plan, when added to the command that gave the configured layout.
+
+        The degrees, the ZeRO stage and `recompute` are always there. The other keys are there only where they change.
+        """
         job = self.job
         settings: dict[str, object] = {
             "parallel.zero_stage": job.zero_stage,
@@ -284,8 +287,9 @@ def _fitting_stage_plans(
     # Then each micro-batch size is tried in rising order, with as little recomputation as it needs.
     for size in divisors(stage.global_batch_size):
         sized = StagePlan.for_stage(all_recomputed, job.ranks, size)
-        is_too_large = sized.split.micro_batch_size < size or sized.micro_batch_tokens > _MAX_MICRO_BATCH_TOKENS
-        if size > 1 and (is_too_large or not job.on_gpu):
+        exceeds_batch = sized.split.micro_batch_size < size
+        is_useful = job.on_gpu and sized.micro_batch_tokens <= _MAX_MICRO_BATCH_TOKENS
+        if size > 1 and (exceeds_batch or not is_useful):
             return
         stated = plan.with_least_recomputation(_state_micro_batch(sized), max_fill)
         if stated is None:

@@ -64,7 +64,10 @@ class StepTime:
 
 
 def estimate_step_time(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> StepTime:
-    """Estimate the seconds of one optimizer step of a stage."""
+    """Estimate the seconds of one optimizer step of a stage.
+
+    It leaves out reading data, evaluations and checkpoints, and assumes that every sequence is one document.
+    """
     expert_matmuls = _expert_matmul_seconds(job, stage_plan, cluster)
     compute = expert_matmuls + _dense_matmul_seconds(job, stage_plan, cluster)
     compute += _attention_seconds(job, stage_plan, cluster)
@@ -162,7 +165,8 @@ def _attention_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) ->
         layers = model.windows.count(window)
         keys_per_query = count_attention_pairs(seq_len, window) / seq_len
         # These are the multiply-adds of one layer's q @ k. The forward pass has two such matmuls, so 4 FLOPs for each.
-        multiply_adds = stage_plan.step_tokens * model.num_attention_heads * model.head_dim * keys_per_query
+        query_values = stage_plan.step_tokens * model.num_attention_heads * model.head_dim
+        multiply_adds = query_values * keys_per_query
 
         forward_runs = layers
         if window:
@@ -276,7 +280,11 @@ def _exposed_zero_seconds(
     cluster: Cluster,
     compute_seconds: float,
 ) -> float:
-    """Return the seconds that ZeRO's reductions and gathers add to a step, after compute has hidden what it can."""
+    """Return the seconds that ZeRO's reductions and gathers add to a step, after compute has hidden what it can.
+
+    Nothing overlaps on a CPU, or at stage 1, whose collectives come after the last backward pass. Stage 2 hides a part
+    of its reductions.
+    """
     reductions = sum(_ring_seconds(transfer, cluster) for transfer in traffic.gradients)
     gathers = sum(_ring_seconds(transfer, cluster) for transfer in traffic.weights)
     if not job.on_gpu or job.zero_stage == 1:
@@ -308,7 +316,8 @@ def _exposed_zero_seconds(
 
 def _ranks_on_node(transfer: Transfer, cluster: Cluster) -> int:
     """Return how many ranks of a transfer's group are on one node."""
-    return min(transfer.group_size, max(1, cluster.ranks_per_node // transfer.rank_stride))
+    most_on_node = max(1, cluster.ranks_per_node // transfer.rank_stride)
+    return min(transfer.group_size, most_on_node)
 
 
 def _ring_seconds(transfer: Transfer, cluster: Cluster) -> float:

@@ -127,8 +127,8 @@ def reading_model():
 
     real = suite.answer_requests
 
-    def answer(requests, decoder, tokenizer, *rest):
-        pairs = zip(requests, real(requests, decoder, tokenizer, *rest), strict=True)
+    def answer(requests, decoder, tokenizer, **rest):
+        pairs = zip(requests, real(requests, decoder, tokenizer, **rest), strict=True)
         return [tokenizer.decode(asked.prompt) if len(asked.prompt) < 1024 else text for asked, text in pairs]
 
     with mock.patch.object(suite, "answer_requests", answer):

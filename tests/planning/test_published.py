@@ -1,4 +1,4 @@
-"""The plan beside measurements that others have published. docs/plan-rates.md has the sources."""
+"""The plan beside measurements that others have published. docs/design/planner.md has the sources."""
 
 import pytest
 

@@ -72,6 +72,12 @@ class TaskRegistry:
     """
 
     def __init__(self, names: Sequence[str], task_dir: Path | None) -> None:
+        """Load the named tasks, and refuse a name that is unknown or a task that is named twice.
+
+        Args:
+            names: The setting `eval.tasks`.
+            task_dir: The folder of the user's own task files. Their names come before the harness's.
+        """
         self._task_dir = task_dir
         with as_user_error(f"The tasks in eval.task_dir={task_dir} cannot be listed: ", " A name must be text."):
             self._local_manager = TaskManager(include_path=task_dir, include_defaults=False)
@@ -89,8 +95,9 @@ class TaskRegistry:
         self.loaded: dict[str, LoadedTasks] = {}
         name_by_task: dict[str, str] = {}
         for name, manager in managers.items():
+            load = partial(_load_tasks, manager, name)
             with as_user_error(f"The task {name} in eval.tasks cannot be loaded: "):
-                self.loaded[name] = retry_hub_request(partial(_load_tasks, manager, name), terminal.write_stderr)
+                self.loaded[name] = retry_hub_request(load, terminal.write_stderr)
             for task in self.loaded[name]["tasks"]:
                 self._check_task_files(task)
                 first_name = name_by_task.setdefault(task, name)
@@ -206,7 +213,8 @@ class TaskRunner:
         for name, task in tasks.items():
             for instance in task.instances:
                 self._instances += [instance] * instance.repeats
-            self._text_ids[name] = digest([_whole_text(instance) for instance in task.instances])
+            texts = [_whole_text(instance) for instance in task.instances]
+            self._text_ids[name] = digest(texts)
         self.requests = _RequestEncoder(self._instances, tokenizer).encode_all()
 
     @property
@@ -225,9 +233,15 @@ class TaskRunner:
             for instance, request in zip(self._instances, self.requests, strict=True)
             if instance.task_name in task_names
         ]
-        num_cut = len([request for request in requests if request.uncut_seq_len > seq_len])
-        text_id = digest([self._text_ids[task] for task in task_names], seq_len if num_cut else None)
-        return {"text_id": text_id, "requests": len(requests), "cut": num_cut}
+        cut_requests = [request for request in requests if request.uncut_seq_len > seq_len]
+        # The sequence length changes what the model sees only if it cuts a request.
+        cut_length = seq_len if cut_requests else None
+        text_ids = [self._text_ids[task] for task in task_names]
+        return {
+            "text_id": digest(text_ids, cut_length),
+            "requests": len(requests),
+            "cut": len(cut_requests),
+        }
 
     def score(self, answers: Sequence[Answer]) -> dict[str, dict[str, Any]]:
         """Have the harness score the answers. Returns each task's or group's figures, under keys such as `acc,none`."""
@@ -248,8 +262,12 @@ class TaskRunner:
 
         results = {}
         for name, figures in output["results"].items():
-            metric_keys = [key for key in figures if "," in key or key == "sample_len"]
-            results[name] = {key: _to_json_number(figures[key]) for key in metric_keys}
+            metrics = {}
+            for key, value in figures.items():
+                # The other keys are the harness's names for display.
+                if "," in key or key == "sample_len":
+                    metrics[key] = _to_json_number(value)
+            results[name] = metrics
         return results
 
 
@@ -260,7 +278,8 @@ def make_chat_renderer(tokenizer: Tokenizer) -> ChatRenderer:
             "eval.task_chat_template=true needs a chat template, and the tokenizer has none. Set it to false, or name "
             "one in tokenizer.chat_template."
         )
-    template = ChatTemplate(tokenizer.metadata.templates[DEFAULT_TEMPLATE], tokenizer.metadata.roles)
+    metadata = tokenizer.metadata
+    template = ChatTemplate(metadata.templates[DEFAULT_TEMPLATE], metadata.roles)
 
     def render(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         answer_start = ""
@@ -314,7 +333,11 @@ def _build_instances(
 
 
 class _RequestEncoder:
-    """Turns the harness's instances into requests in tokens, as its `hf` model does. Each text is encoded once."""
+    """Turns the harness's instances into requests in tokens, as its `hf` model does. Each text is encoded once.
+
+    The harness has three types of instance: "loglikelihood" has a context and a continuation, "loglikelihood_rolling"
+    has one text to score, and "generate_until" has a prompt and the settings for generating from it.
+    """
 
     def __init__(self, instances: Sequence[Instance], tokenizer: Tokenizer) -> None:
         self._instances = instances
@@ -331,7 +354,8 @@ class _RequestEncoder:
             if instance.request_type == "loglikelihood":
                 question = _question(instance)
                 length = self._count_unchanged_context(instance)
-                self._context_lengths[question] = min(length, self._context_lengths.get(question, length))
+                shortest_so_far = self._context_lengths.get(question, length)
+                self._context_lengths[question] = min(length, shortest_so_far)
 
     def encode_all(self) -> list[Request]:
         """Return the request of each instance."""
@@ -365,7 +389,9 @@ class _RequestEncoder:
         whole = self._ids_by_text[_whole_text(instance)]
         shorter = min(len(context), len(whole))
         differences = np.flatnonzero(context[:shorter] != whole[:shorter])
-        return int(differences[0]) if len(differences) else shorter
+        if len(differences):
+            return int(differences[0])
+        return shorter
 
 
 def _encode_texts(instances: Sequence[Instance], tokenizer: Tokenizer) -> dict[str, TokenIds]:
@@ -472,7 +498,12 @@ class _ReplayModel(LM):
             self._answers_by_instance.setdefault(id(instance), []).append(answer)
 
     def _replay(self, requests: list[Instance]) -> list[Answer]:
-        return [self._answers_by_instance[id(instance)].pop(0) for instance in requests]
+        """Return the next known answer to each instance."""
+        answers = []
+        for instance in requests:
+            remaining = self._answers_by_instance[id(instance)]
+            answers.append(remaining.pop(0))
+        return answers
 
     loglikelihood = _replay
     loglikelihood_rolling = _replay
@@ -483,7 +514,9 @@ def _to_json_number(value: Any) -> int | float | None:
     """Return a finite number as Python's own type, and None for anything else, such as a standard error of "N/A"."""
     if isinstance(value, np.generic):
         value = value.item()
-    return value if isinstance(value, int | float) and np.isfinite(value) else None
+    if isinstance(value, int | float) and np.isfinite(value):
+        return value
+    return None
 
 
 @contextlib.contextmanager

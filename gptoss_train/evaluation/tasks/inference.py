@@ -51,6 +51,11 @@ class SharedPrefix:
         """The number of input tokens of all continuations. The last token of each is only a label."""
         return sum(len(continuation) - 1 for continuation in self.continuations)
 
+    @property
+    def input_tokens(self) -> int:
+        """The number of tokens that go through the model."""
+        return len(self.context) + self.continuation_tokens
+
     def to_json(self) -> dict[str, Any]:
         """Return what another rank needs in order to score the continuations."""
         return {
@@ -72,7 +77,11 @@ class _Prompt:
 
     def to_json(self) -> dict[str, Any]:
         """Return the arguments of a `_Completion`. The index is the seed, so the batching changes no sample."""
-        return vars(self.request) | {"prompt": self.request.prompt.tolist(), "seed": self.request_index}
+        return {
+            **vars(self.request),
+            "prompt": self.request.prompt.tolist(),
+            "seed": self.request_index,
+        }
 
 
 def answer_requests(
@@ -141,6 +150,13 @@ def _run_batches(
     """Run rank 0's batches, one on each rank at a time. Collective. Rank 0 gets each result with its request's index.
 
     Neighbouring batches cost about the same, so the ranks wait little for each other.
+
+    Args:
+        batches: The batches on rank 0. The other ranks give none.
+        make_passes: Makes the pass generator for one batch. That returns a result for each of the batch's
+            `request_indices`.
+        decoder: The model.
+        progress: It is called after each round of batches.
     """
     peers = decoder.machine.mesh.peers
     num_batches = peers.broadcast(len(batches))
@@ -169,7 +185,7 @@ def _batch_shared_prefixes(
 ) -> list[list[SharedPrefix]]:
     """Form batches, the longest first. A batch fits in one pass of `pass_tokens`, unless it is a single prefix."""
     prefixes = _group_by_context(requests, seq_len, pass_tokens)
-    prefixes.sort(key=lambda prefix: len(prefix.context) + prefix.continuation_tokens, reverse=True)
+    prefixes.sort(key=lambda prefix: prefix.input_tokens, reverse=True)
 
     batches: list[list[SharedPrefix]] = []
     longest_context = 0
@@ -220,11 +236,13 @@ def _split_into_windows(
         yield request.context[-max_context:], request.continuation
         return
 
+    # Each token is predicted once. The last window is shorter, and so gets more context than the others' one token.
     tokens = request.tokens
     for start in range(1, len(tokens), seq_len):
         stop = min(start + seq_len, len(tokens))
         context_start = max(stop - seq_len - 1, 0)
-        yield tokens[context_start:start], tokens[start:stop]
+        context = tokens[context_start:start]
+        yield context, tokens[start:stop]
 
 
 class _Target(NamedTuple):
@@ -289,9 +307,12 @@ def _score_continuations(decoder: Decoder, prefixes: JsonBatch) -> PassGenerator
     miss_counts = np.zeros(num_continuations)
 
     def accumulate(output: tuple[Tensor, Tensor], continuation_indices: list[int]) -> None:
+        """Add a pass's losses and hits, both [scored tokens], to the continuations that they belong to."""
         losses, hits = output
-        np.add.at(loss_sums, continuation_indices, losses.cpu().double().numpy())
-        np.add.at(miss_counts, continuation_indices, ~hits.cpu().numpy())
+        token_losses = losses.cpu().double().numpy()
+        token_misses = ~hits.cpu().numpy()
+        np.add.at(loss_sums, continuation_indices, token_losses)
+        np.add.at(miss_counts, continuation_indices, token_misses)
 
     texts = [plan.text for plan in plans]
     capacity = max(len(text) for text in texts)
@@ -387,10 +408,11 @@ def _complete_prompts(
     while True:
         # One transfer from the device serves all greedy completions.
         greedy_tokens = logits.argmax(-1).tolist()
+        unfinished = []
         for index, completion in enumerate(active):
             completion.append_token(greedy_tokens[index], logits[index])
-
-        unfinished = [index for index, completion in enumerate(active) if not completion.is_finished()]
+            if not completion.is_finished():
+                unfinished.append(index)
         if not unfinished:
             return [completion.decode() for completion in completions]
         if len(unfinished) < len(active):
@@ -438,7 +460,9 @@ class _Completion:
         if not self._temperature:
             self.tokens.append(greedy_token)
             return
-        num_candidates = min(self._top_k, len(logits)) if self._top_k else len(logits)
+        num_candidates = len(logits)
+        if self._top_k:
+            num_candidates = min(self._top_k, num_candidates)
         top_logits, top_tokens = logits.topk(num_candidates)
         choice = sample_token(top_logits, self._temperature, self._top_p, self._generator)
         self.tokens.append(int(top_tokens[choice]))

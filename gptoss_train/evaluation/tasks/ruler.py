@@ -40,14 +40,18 @@ def summarize(scores: Mapping[str, Mapping[int, float | None]]) -> dict[str, Any
     The effective length is the longest up to which every mean score passes the threshold. A score is None where its
     task failed. That length then has no mean, and so does not pass.
     """
-    lengths = sorted({length for scores_by_length in scores.values() for length in scores_by_length})
+    all_lengths: set[int] = set()
+    for scores_by_length in scores.values():
+        all_lengths.update(scores_by_length)
+    lengths = sorted(all_lengths)
     table = {}
     for task, scores_by_length in scores.items():
         table[task] = [scores_by_length.get(length) for length in lengths]
 
     means = []
     for column in zip(*table.values(), strict=True):
-        means.append(None if None in column else sum(column) / len(column))
+        has_failure = None in column
+        means.append(None if has_failure else sum(column) / len(column))
 
     effective_length = None
     for length, mean in zip(lengths, means, strict=True):

@@ -41,9 +41,14 @@ def load_ruler(
     limit: int | None,
     as_chat: bool = False,
 ) -> LoadedTasks:
-    """Load one RULER task with up to `limit` texts of `length` tokens.
+    """Load one RULER task, with its texts made for one length.
 
-    With `as_chat` the texts leave room for the chat template, whose start would otherwise be cut off.
+    Args:
+        task: One of `ruler.TASKS`.
+        length: The tokens of a prompt and its longest answer together.
+        tokenizer: Measures the texts.
+        limit: The most texts to make. None makes the harness's 500.
+        as_chat: Whether the texts leave room for the chat template, whose start would otherwise be cut off.
     """
     template_ids = _encode_empty_chat(tokenizer) if as_chat else []
     manager = TaskManager(

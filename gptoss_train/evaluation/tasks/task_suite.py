@@ -33,7 +33,9 @@ class _TaskUnit:
     ruler_length: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.name} at {self.ruler_length:,} tokens" if self.ruler_length else self.name
+        if self.ruler_length:
+            return f"{self.name} at {self.ruler_length:,} tokens"
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -248,7 +250,8 @@ class TaskSuite:
 
     def _ruler_lengths(self, seq_len: int) -> list[int]:
         """Return the rising lengths at which RULER is run with `seq_len` tokens of context."""
-        lengths = sorted(set(self._config.ruler_lengths or ruler.default_lengths(seq_len)))
+        wanted_lengths = self._config.ruler_lengths or ruler.default_lengths(seq_len)
+        lengths = sorted(set(wanted_lengths))
         return [length for length in lengths if MIN_RULER_LENGTH <= length <= seq_len]
 
     def _make_ruler_runner(self, unit: _TaskUnit, limit: int | None) -> "TaskRunner":

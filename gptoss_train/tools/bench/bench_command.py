@@ -1,6 +1,13 @@
 """The course of `gptoss bench`: the cheap refusals, the hardware, and then real training steps under each layout.
 
-The launched ranks run this module and never touch a GPU. All measuring is done by their child processes.
+The launched ranks run this module and never touch a GPU. All measuring is done by their child processes:
+
+1. `hardware_survey` times each rank's matmuls and the links, and names those that are slow.
+2. `trials` lists the layouts to try: the configured one, and the planner's best for the surveyed hardware.
+3. `timed_steps` times training steps of each stage under each layout.
+4. `trials` finds the `cluster.*` settings with which `gptoss plan` gives the measured time.
+
+`child_process` starts and watches the children, and `bench_report` words the results.
 """
 
 import shlex
@@ -95,21 +102,16 @@ def run_bench(
     slow_hardware = find_slow_hardware(survey, cluster)
     console.info(bench_report.describe_hardware(survey, slow_hardware))
 
-    trials = []
-    for candidate in list_candidates(
+    candidates = list_candidates(
         config=config,
         model=model,
         start_rope=start_rope,
         cluster=cluster,
         compose=compose,
-    ):
-        heading = f"Layout: {candidate.name}. {shlex.join(candidate.overrides)}"
-        console.info(f"\n{heading.rstrip()}")
-        layers = candidate.model.num_hidden_layers
-        if layers < model.num_hidden_layers:
-            console.info(
-                f"  This is a slice: {layers} of the model's {model.num_hidden_layers} layers fit these ranks."
-            )
+    )
+    trials = []
+    for candidate in candidates:
+        _announce_candidate(candidate, model.num_hidden_layers, console)
         trials.append(children.run_trial(candidate, survey))
 
     if len(trials) > 1 or config.bench.layouts:
@@ -118,11 +120,24 @@ def run_bench(
     if best:
         console.info(f"\n{bench_report.describe_calibration(best)}")
         console.info(f"\n{bench_report.describe_caveats(survey)}")
-    peers.run_on_all_ranks(
-        lambda: write_result_file("bench", out, bench_record(trials, slow_hardware)) if out else None
-    )
+
+    def write_record() -> None:
+        if out:
+            write_result_file("bench", out, bench_record(trials, slow_hardware))
+
+    # The file is written even if no layout finished, since it records how each one failed.
+    peers.run_on_all_ranks(write_record)
     if best is None:
         raise AllRanksError(_explain_why_none_finished(trials))
+
+
+def _announce_candidate(candidate: Candidate, model_layers: int, console: Console) -> None:
+    """Print a layout's name and overrides, and say if it has fewer than the whole model's layers."""
+    heading = f"Layout: {candidate.name}. {shlex.join(candidate.overrides)}"
+    console.info(f"\n{heading.rstrip()}")
+    layers = candidate.model.num_hidden_layers
+    if layers < model_layers:
+        console.info(f"  This is a slice: {layers} of the model's {model_layers} layers fit these ranks.")
 
 
 def _check_cluster_settings(config: BenchConfig, ranks: int) -> None:
@@ -137,8 +152,9 @@ def _check_cluster_settings(config: BenchConfig, ranks: int) -> None:
             f"Drop the setting, or start {stated.gpus} with launch/torchrun.sh bench."
         )
     if stated.gpu and (stated.gpu.lower() == CPU) != on_cpu:
+        devices = "CPUs" if on_cpu else "GPUs"
         raise UserError(
-            f"cluster.gpu={stated.gpu}, but this job runs on {'CPUs' if on_cpu else 'GPUs'}, and bench measures those. "
+            f"cluster.gpu={stated.gpu}, but this job runs on {devices}, and bench measures those. "
             "Drop the setting, or use `gptoss plan` for other hardware."
         )
 
@@ -168,7 +184,10 @@ def _resolve_architecture(
 
 @dataclass(frozen=True)
 class _ChildRunner:
-    """Runs each measurement in new child processes, and prints what they find."""
+    """Runs each measurement in new child processes, and prints what they find.
+
+    New children start with an empty device, so neither the memory nor the failure of one layout reaches the next.
+    """
 
     child_command: ChildCommandFn
     mesh: Mesh
@@ -205,8 +224,9 @@ class _ChildRunner:
         stage_names, untried_failure = _list_stages_worth_trying(candidate, survey.capacity_bytes)
         child_failure = None
         if stage_names:
+            stop_override = f"run.until='{stage_names[-1]}'"
             child_failure = supervise(
-                command=self.child_command([*candidate.overrides, f"run.until='{stage_names[-1]}'"]),
+                command=self.child_command([*candidate.overrides, stop_override]),
                 task=make_steps_task(candidate.model, candidate.start_rope),
                 mesh=self.mesh,
                 timeout_minutes=candidate.config.bench.timeout_minutes,

@@ -9,7 +9,7 @@ from gptoss_train.planning.job_spec import StagePlan
 from gptoss_train.tools.bench.child_process import ChildFailure
 from gptoss_train.tools.bench.hardware_survey import HardwareSurvey, format_gigabits, format_tflops
 from gptoss_train.tools.bench.timed_steps import StageTiming
-from gptoss_train.tools.bench.trials import ClusterValues, Trial, find_fastest_trial, to_cluster_overrides
+from gptoss_train.tools.bench.trials import BenchFigures, ClusterValues, Trial, find_fastest_trial, to_cluster_overrides
 
 
 def describe_hardware(survey: HardwareSurvey, slow_hardware: list[str]) -> str:
@@ -58,13 +58,11 @@ def describe_stage(trial: Trial, stage_plan: StagePlan) -> str:
 
     measured = trial.measured_figures(stage_plan)
     planned = trial.planned_figures(stage_plan)
-    rows = [
-        ["", "measured", "plan (estimate)"],
-        ["tokens/s", f"{measured.tokens_per_second:,.0f}", f"{planned.tokens_per_second:,.0f}"],
-        ["MFU", f"{measured.mfu:.1%}", f"{planned.mfu:.1%}"],
-        ["peak memory", f"{measured.peak_memory_gib:,.2f} GiB", f"{planned.peak_memory_gib:,.2f} GiB"],
-        ["one step", format_duration(measured.step_seconds), format_duration(planned.step_seconds)],
-    ]
+    rows = [["", "measured", "plan (estimate)"]]
+    planned_cells = _format_figures(planned)
+    for label, measured_cell in _format_figures(measured).items():
+        rows.append([label, measured_cell, planned_cells[label]])
+
     routing = (
         f"Routing, of random tokens by random weights: the busiest expert took {timing.busiest_expert:.2f} times the "
         f"mean, and the busiest rank {timing.busiest_rank:.2f} times (expert degree {trial.plan.job.expert_degree})."
@@ -77,18 +75,29 @@ def describe_stage(trial: Trial, stage_plan: StagePlan) -> str:
     return heading + "\n" + textwrap.indent("\n".join(body), "    ")
 
 
+def _format_figures(figures: BenchFigures) -> dict[str, str]:
+    """Format one column of a stage's table, by the labels of its rows."""
+    return {
+        "tokens/s": f"{figures.tokens_per_second:,.0f}",
+        "MFU": f"{figures.mfu:.1%}",
+        "peak memory": f"{figures.peak_memory_gib:,.2f} GiB",
+        "one step": format_duration(figures.step_seconds),
+    }
+
+
 def _describe_method(timing: StageTiming) -> str:
     """Say whether whole steps were timed, or shorter ones from which the step's time was extrapolated."""
     seconds = timing.timed_seconds
     if not timing.single_seconds:
-        return (
-            f"{len(seconds)} whole step(s) took {min(seconds):.3g} to {max(seconds):.3g} s. "
-            "The figures are the median's."
-        )
+        fastest = min(seconds)
+        slowest = max(seconds)
+        return f"{len(seconds)} whole step(s) took {fastest:.3g} to {slowest:.3g} s. The figures are the median's."
+
+    single = statistics.median(timing.single_seconds)
+    several = statistics.median(seconds)
     return (
-        f"Scaled to {timing.micro_batches} micro-batches along the line through steps of 1 "
-        f"({statistics.median(timing.single_seconds):.3g} s) and of {timing.timed_micro_batches} "
-        f"({statistics.median(seconds):.3g} s), each the median of {len(seconds)}."
+        f"Scaled to {timing.micro_batches} micro-batches along the line through steps of 1 ({single:.3g} s) and of "
+        f"{timing.timed_micro_batches} ({several:.3g} s), each the median of {len(seconds)}."
     )
 
 
@@ -102,7 +111,9 @@ def describe_failure(failure: ChildFailure) -> str:
 def describe_layouts(trials: list[Trial]) -> str:
     """Give a table with a row for each layout, and the overrides of the fastest."""
     header = ["Layout"]
-    header += [f"{stage_plan.stage.name} tokens/s" for stage_plan in trials[0].plan.stage_plans]
+    # All layouts have the same stages.
+    for stage_plan in trials[0].plan.stage_plans:
+        header.append(f"{stage_plan.stage.name} tokens/s")
     header += ["peak memory", "all steps"]
     rows = [_format_layout_row(trial, len(header)) for trial in trials]
     table = format_table([header, *rows])
@@ -113,7 +124,8 @@ def describe_layouts(trials: list[Trial]) -> str:
     if not best.candidate.overrides:
         return f"{table}\nThe configured layout is the fastest."
     advice = f"The fastest is: {best.candidate.name}. To use it, add these at the end of the command:"
-    return f"{table}\n{advice}\n  {shlex.join(best.candidate.overrides)}"
+    overrides = shlex.join(best.candidate.overrides)
+    return f"{table}\n{advice}\n  {overrides}"
 
 
 def _format_layout_row(trial: Trial, num_columns: int) -> list[str]:
@@ -131,7 +143,11 @@ def _format_layout_row(trial: Trial, num_columns: int) -> list[str]:
 
 
 def describe_calibration(trial: Trial) -> str:
-    """Give the `cluster.*` overrides with which `gptoss plan` matches the whole trial, and each stage by itself."""
+    """Give the `cluster.*` overrides with which `gptoss plan` matches the whole trial, and each stage by itself.
+
+    One efficiency seldom suits both a stage of short sequences, which is mostly matmuls, and one of long sequences,
+    which is mostly attention.
+    """
     run_values = trial.calibrate(list(trial.timings))
     if run_values is None:
         return "No cluster.* values make the plan agree: its fixed costs alone are more than these steps took."

@@ -90,7 +90,10 @@ def run_child(config: BenchConfig) -> None:
         except UserError as error:
             last_report = {"error": str(error), "details": ""}
         except Exception as error:
-            last_report = {"error": f"{type(error).__name__}: {error}", "details": traceback.format_exc()}
+            last_report = {
+                "error": f"{type(error).__name__}: {error}",
+                "details": traceback.format_exc(),
+            }
         report_file.write(json.dumps(last_report) + "\n")
     parent_watcher.join()
 
@@ -121,8 +124,15 @@ def supervise(
 ) -> ChildFailure | None:
     """Start `command` as this rank's child, give it the task, and watch it. Collective.
 
-    Every rank's `on_result` gets the results of rank 0's child as they come. All ranks return the same failure, or
-    None if all children finished.
+    Args:
+        command: The child's command line. It must end up in `run_child`.
+        task: What `make_survey_task` or `make_steps_task` returned.
+        mesh: The supervising ranks.
+        timeout_minutes: The children are killed after this long.
+        on_result: On every rank, it gets the results of rank 0's child as they come.
+
+    Returns:
+        The same failure on all ranks, or None if all children finished.
     """
     deadline = time.monotonic() + 60 * timeout_minutes
     with tempfile.TemporaryFile() as report_file, tempfile.TemporaryFile() as log_file:
@@ -156,7 +166,8 @@ def supervise(
             finally:
                 child.kill()
 
-    gathered = mesh.peers.broadcast(mesh.peers.gather(asdict(local_failure) if local_failure else None))
+    local_fields = asdict(local_failure) if local_failure else None
+    gathered = mesh.peers.broadcast(mesh.peers.gather(local_fields))
     if all_done:
         return None
     failures = [ChildFailure(**fields) for fields in gathered if fields]
@@ -184,7 +195,8 @@ def _poll_children(
         is_late = time.monotonic() > deadline
         any_working, any_failed, any_late = mesh.any(not is_done, has_failed, is_late)
 
-        new_results = [report["result"] for report in reports[results_passed_on:] if "result" in report]
+        new_reports = reports[results_passed_on:]
+        new_results = [report["result"] for report in new_reports if "result" in report]
         for result in mesh.peers.broadcast(new_results):
             on_result(result)
             results_passed_on += 1

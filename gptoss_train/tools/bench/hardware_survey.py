@@ -60,6 +60,9 @@ class HardwareSurvey:
 
     Attributes:
         device: The device's name as CUDA gives it, or CPU.
+        on_gpu: Whether the ranks have GPUs.
+        bf16: Whether the matmuls were timed in bf16, for which a GPU's rating holds.
+        description: The devices, the precision and the back ends, as `train` names them.
         warning: What `train` would warn of about the attention back end.
         nodes: The ranks of each node.
         hosts: The host name of each rank.
@@ -68,6 +71,7 @@ class HardwareSurvey:
         peak_flops: The FLOP/s that MFU is counted against, as in training.
         matmul_flops: The sustained FLOP/s of each rank.
         memory_rate: The bytes a second that the slowest rank reads and writes.
+        links: The speed of every measured pair and group.
     """
 
     device: str
@@ -99,19 +103,21 @@ class HardwareSurvey:
         """Return the bytes a second of each link of one kind."""
         return [link.rate for link in self.links if link.kind == kind]
 
-    def describe_rank(self, rank: int) -> str:
-        """Name a rank with its host."""
-        return f"rank {rank} ({self.hosts[rank]})"
-
 
 def take_survey(
     machine: Machine,
     expert_degree: int,
     sequence_degrees: list[int],
 ) -> HardwareSurvey:
-    """Measure the devices, and the links that a layout with these degrees uses. Collective.
+    """Measure the devices and the links. Collective.
 
-    Only rank 0's result has the links.
+    Args:
+        machine: This rank's device and process groups.
+        expert_degree: The expert-parallel degree whose groups are timed.
+        sequence_degrees: The sequence-parallel degrees whose groups are timed.
+
+    Returns:
+        The survey. Only rank 0's has the links.
     """
     mesh = machine.mesh
 
@@ -120,7 +126,8 @@ def take_survey(
 
     # A node is known by its first rank.
     ranks_by_node: dict[int, list[int]] = {}
-    for rank, first_rank in enumerate(all_gather(mesh.rank - mesh.rank_info.local_rank)):
+    first_ranks = all_gather(mesh.rank - mesh.rank_info.local_rank)
+    for rank, first_rank in enumerate(first_ranks):
         ranks_by_node.setdefault(first_rank, []).append(rank)
     nodes = [ranks_by_node[first_rank] for first_rank in sorted(ranks_by_node)]
 
@@ -173,7 +180,8 @@ def _measure_matmul_flops(machine: Machine) -> float:
             _synchronize(machine.device)
             matmuls += matmuls_per_sync
             seconds = time.perf_counter() - start
-        rates.append(2 * size**3 * matmuls / seconds)
+        flops = 2 * size**3 * matmuls
+        rates.append(flops / seconds)
     # The first window is a warmup.
     return max(rates[1:])
 
@@ -259,7 +267,8 @@ def _measure_groups(
                 sent_bytes *= 2  # It is a reduce-scatter and an all-gather.
                 collective = partial(dist.all_reduce, tensor, group=process_group)
             else:
-                collective = partial(dist.all_to_all_single, incoming[:elements], tensor, group=process_group)
+                output = incoming[:elements]
+                collective = partial(dist.all_to_all_single, output, tensor, group=process_group)
             seconds = _time_fastest_run(collective, mesh.device)
             links.append(Link(kind, ranks, sent_bytes / seconds))
     return links
@@ -320,7 +329,9 @@ def groups_to_measure(
         replica_groups = [ranks[first::expert_degree] for first in range(expert_degree)]
         groups_by_kind["all-reduce among an expert's holders"] = replica_groups
     for degree in sorted({expert_degree, *sequence_degrees} - {1}):
-        consecutive_groups = [ranks[first : first + degree] for first in range(0, world_size, degree)]
+        # Expert and sequence parallelism both exchange among consecutive ranks.
+        first_ranks = range(0, world_size, degree)
+        consecutive_groups = [ranks[first : first + degree] for first in first_ranks]
         groups_by_kind[f"all-to-all in groups of {degree}"] = consecutive_groups
     return groups_by_kind
 
@@ -387,7 +398,8 @@ def _describe_slow_ranks(survey: HardwareSurvey, cluster: Cluster) -> Iterator[s
     rating = cluster.device.flops
     rating_applies = survey.on_gpu and survey.bf16
     for rank, flops in enumerate(survey.matmul_flops):
-        finding = f"Rank {rank} ({survey.hosts[rank]}) is slow: its matmuls reach {format_tflops(flops)} TFLOP/s"
+        host = survey.hosts[rank]
+        finding = f"Rank {rank} ({host}) is slow: its matmuls reach {format_tflops(flops)} TFLOP/s"
         if flops < _SLOW_RANK_SHARE_OF_OTHERS * healthy:
             yield f"{finding}, and others' {format_tflops(healthy)}."
         elif rating_applies and flops < _SLOW_RANK_SHARE_OF_RATING * rating:
@@ -402,11 +414,13 @@ def _describe_slow_links(
     """Yield sentences on the slow links of one kind. `rating` is in bytes a second, and None for a collective."""
     links = [link for link in survey.links if link.kind == kind]
     healthy = _healthy_rate(survey.link_rates(kind))
-    slow_links = [link for link in links if link.rate < _SLOW_LINK_SHARE_OF_OTHERS * healthy]
+    threshold = _SLOW_LINK_SHARE_OF_OTHERS * healthy
+    slow_links = [link for link in links if link.rate < threshold]
     comparison = f"where others reach {format_gigabits(healthy)}"
 
     share_of_rating = _SLOW_LINK_SHARE_OF_RATING if survey.on_gpu else _SLOW_CPU_LINK_SHARE_OF_RATING
     if rating and healthy < rating * share_of_rating:
+        # Even the better links are far below their rating, so comparing them with each other would hide the problem.
         comparison_with_rating = f"where the plan assumes a rating of {format_gigabits(rating)}"
         if len(links) == 1:
             slow_links = links
@@ -419,17 +433,20 @@ def _describe_slow_links(
     suspect_ranks = {rank for link in slow_links for rank in link.ranks}
     for rank in sorted(suspect_ranks):
         links_of_rank = [link for link in links if rank in link.ranks]
-        if len(links_of_rank) > 1 and all(link in slow_links for link in links_of_rank):
+        all_are_slow = all(link in slow_links for link in links_of_rank)
+        if len(links_of_rank) > 1 and all_are_slow:
             blamed_ranks.add(rank)
             fastest = format_gigabits(max(link.rate for link in links_of_rank))
-            subject = f"Every link of {survey.describe_rank(rank)}"
+            subject = f"Every link of rank {rank} ({survey.hosts[rank]})"
             yield f"{subject} is slow, in {kind}: at most {fastest} Gbit/s, {comparison}."
 
     for link in slow_links:
         if blamed_ranks.intersection(link.ranks):
             continue
         if rating:
-            subject = "The link between " + " and ".join(map(survey.describe_rank, link.ranks))
+            ends = [f"rank {rank} ({survey.hosts[rank]})" for rank in link.ranks]
+            subject = "The link between " + " and ".join(ends)
         else:
-            subject = f"For ranks {', '.join(map(str, link.ranks))}, the {kind}"
+            members = ", ".join(map(str, link.ranks))
+            subject = f"For ranks {members}, the {kind}"
         yield f"{subject} is slow: {format_gigabits(link.rate)} Gbit/s, {comparison}."

@@ -79,7 +79,11 @@ class OnDeviceRandomWeights:
         if stop - start <= _WEIGHT_SAMPLE_SIZE:
             return sample
         values = torch.empty(stop - start, device=self._generator.device)
-        return values.normal_(float(sample.mean()), float(sample.std()), generator=self._generator)
+        return values.normal_(
+            mean=float(sample.mean()),
+            std=float(sample.std()),
+            generator=self._generator,
+        )
 
 
 def random_batches(
@@ -88,13 +92,21 @@ def random_batches(
     machine: Machine,
     count: int | None = None,
 ) -> list[MicroBatch]:
-    """Return this rank's micro-batches of a whole step, or `count` full ones. Each sequence is one random document."""
+    """Return this rank's micro-batches of random tokens. Each sequence is one document, as the planner assumes.
+
+    Args:
+        model: The architecture, whose vocabulary the tokens are drawn from.
+        stage_plan: The stage's sequence length and batch, and how the batch is split.
+        machine: This rank's process groups.
+        count: The number of full micro-batches to make. None makes those of a whole step.
+    """
     stage = stage_plan.stage
     split = stage_plan.split
 
     def make_sequence(index: int) -> PackedSequence:
         tokens = np.random.default_rng(index).integers(0, model.vocab_size, stage.seq_len)
-        return PackedSequence(tokens, np.roll(tokens, -1), (stage.seq_len,))
+        labels = np.roll(tokens, -1)
+        return PackedSequence(tokens, labels, lengths=(stage.seq_len,))
 
     num_sequences = stage.global_batch_size
     if count is not None:
@@ -119,8 +131,8 @@ def time_stages(
     mesh = machine.mesh
     stages = config.timed_stages(start_rope)
     generator = torch.Generator(machine.device).manual_seed(config.seed + mesh.rank)
-    weights = OnDeviceRandomWeights(RandomWeights(model, stages[0].rope, config.seed), generator)
-    spec = build_spec(weights, config)
+    initialization = RandomWeights(model, stages[0].rope, config.seed)
+    spec = build_spec(OnDeviceRandomWeights(initialization, generator), config)
 
     # `train` sizes its micro-batches by the real device, whatever `cluster` says.
     plan = plan_training(
@@ -171,7 +183,8 @@ def _time_stage(
         return time.perf_counter() - start, result
 
     shortest_step = batches[:1] if extrapolates else batches
-    for _ in range(math.ceil((_WARMUP_MICRO_BATCHES - 1) / len(shortest_step))):
+    short_warmup_steps = math.ceil((_WARMUP_MICRO_BATCHES - 1) / len(shortest_step))
+    for _ in range(short_warmup_steps):
         time_step(shortest_step)
     # Gradients are first accumulated in a step of two micro-batches, which needs other buffers.
     time_step(batches[:2] if extrapolates else batches)
@@ -231,6 +244,12 @@ def extrapolate_step_seconds(
     """Return the seconds of a step of `wanted` micro-batches, from those of a step of one and of a step of `count`.
 
     The optimizer, and at ZeRO stage 1 the reduction, are paid once in a step, so the time is not in proportion.
+
+    Args:
+        single: The seconds of a step of one micro-batch.
+        several: The seconds of a step of `count` micro-batches.
+        count: At least 2.
+        wanted: The number of micro-batches in a whole step. A last one that is not full counts as a fraction.
     """
     seconds_per_micro_batch = (several - single) / (count - 1)
     if not 0 < seconds_per_micro_batch < several / count:

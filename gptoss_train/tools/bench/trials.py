@@ -36,13 +36,22 @@ _MAX_SPEED_FACTOR = 1e3
 
 @dataclass(frozen=True)
 class Candidate:
-    """A layout to try."""
+    """A layout to try.
+
+    Attributes:
+        name: "configured", or its place among the planner's layouts.
+        overrides: What turns the user's command into this layout.
+        config: The settings with those overrides applied.
+        model: The architecture, which `bench.fit` may have cut to fewer layers.
+        start_rope: The RoPE of the starting weights, if there are any.
+        plan: The planner's estimate of the layout on the surveyed hardware.
+    """
 
     name: str
-    overrides: list[str]  # They turn the user's command into this layout.
-    config: BenchConfig  # with the overrides applied
+    overrides: list[str]
+    config: BenchConfig
     model: ModelConfig
-    start_rope: RopeScaling | None  # of the starting weights
+    start_rope: RopeScaling | None
     plan: RunPlan
 
 
@@ -103,14 +112,18 @@ def list_candidates(
         num_proposals = max(num_proposals, 1)
 
     job = _make_job(config, model, cluster)
-    proposals = rank_plans(job, stages, cluster)[:num_proposals] if num_proposals else []
+    proposals = []
+    if num_proposals:
+        proposals = rank_plans(job, stages, cluster)[:num_proposals]
     for place, proposal in enumerate(proposals, start=1):
         # A proposal is applied as the user would apply it, so the line that is printed is the one that was timed.
         overrides = [*depth_overrides, *proposal.to_overrides(job, stages)]
         changed_config = compose(overrides)
         plan = _plan_as_configured(changed_config, model, start_rope, cluster)
         if candidates and plan == candidates[0].plan:
-            candidates[0] = replace(candidates[0], name=f"configured, and planner's {place}", overrides=overrides)
+            # The same layout is not timed twice.
+            name = f"configured, and planner's {place}"
+            candidates[0] = replace(candidates[0], name=name, overrides=overrides)
         else:
             candidates.append(
                 Candidate(
@@ -145,7 +158,8 @@ def _plan_as_configured(
     cluster: Cluster,
 ) -> RunPlan:
     """Return the plan that `gptoss plan` gives for these settings."""
-    return RunPlan.for_stages(_make_job(config, model, cluster), config.timed_stages(start_rope), cluster)
+    job = _make_job(config, model, cluster)
+    return RunPlan.for_stages(job, config.timed_stages(start_rope), cluster)
 
 
 def _truncate_to_fit(
@@ -154,10 +168,17 @@ def _truncate_to_fit(
     stages: list[Stage],
     cluster: Cluster,
 ) -> tuple[ModelConfig, list[str]]:
-    """Return the model with as many of its first layers as fit, and the overrides that cut it so."""
+    """Return the model with as many of its first layers as fit, and the overrides that cut it so.
+
+    Raises:
+        AllRanksError: If not even the fewest layers fit, or if a model that comes from `init_from` would need cutting.
+    """
 
     def truncate(layers: int) -> ModelConfig:
-        return replace(model, num_hidden_layers=layers, layer_types=model.layer_types and model.layer_types[:layers])
+        layer_types = model.layer_types
+        if layer_types:
+            layer_types = layer_types[:layers]
+        return replace(model, num_hidden_layers=layers, layer_types=layer_types)
 
     def list_plans(layers: int) -> list[RunPlan]:
         return rank_plans(_make_job(config, truncate(layers), cluster), stages, cluster)
@@ -290,10 +311,11 @@ class Trial:
         """Derive a stage's throughput and MFU from the time of its step. `peak_flops` is one rank's."""
         counts = ModelCounts.of(self.plan.job.spec)
         model_flops = stage.global_batch_size * counts.flops([stage.seq_len])
+        world_size = len(self.survey.hosts)
         return BenchFigures(
             step_seconds=step_seconds,
             tokens_per_second=stage.batch_tokens / step_seconds,
-            mfu=model_flops / (step_seconds * peak_flops * len(self.survey.hosts)),
+            mfu=model_flops / (step_seconds * peak_flops * world_size),
             peak_memory_gib=peak_memory_gib,
         )
 
@@ -335,10 +357,12 @@ def _measure_cluster(stated: ClusterConfig, survey: HardwareSurvey) -> ClusterVa
     efficiency = Cluster.from_config(replace(stated, **values)).device.efficiency
     node_rates = survey.link_rates(NODE_REDUCTION)
     if node_rates:
-        values["link_gbps"] = _round_as_printed(min(node_rates) / efficiency.node_ring / GIGABIT)
+        rating = min(node_rates) / efficiency.node_ring
+        values["link_gbps"] = _round_as_printed(rating / GIGABIT)
     network_rates = survey.link_rates(BETWEEN_NODES)
     if network_rates:
-        values["network_gbps"] = _round_as_printed(min(network_rates) / efficiency.network_all_to_all / GIGABIT)
+        rating = min(network_rates) / efficiency.network_all_to_all
+        values["network_gbps"] = _round_as_printed(rating / GIGABIT)
     return values
 
 
@@ -357,7 +381,8 @@ def _fit_rates(
 ) -> ClusterValues | None:
     """Return the changes to `cluster_config` with which the plan's stages take `measured_seconds`, if any do.
 
-    It bisects on one speed factor. Up to 1, that is the kernels' efficiency. Above 1, it raises every rate.
+    It bisects on one speed factor. Up to 1, that is the kernels' efficiency. Above 1, it raises every rate. No factor
+    is enough if the plan's fixed costs, such as launching kernels, already take longer than was measured.
     """
     ratings = {
         "tflops": plan.cluster.device.flops / 1e12,
@@ -369,8 +394,10 @@ def _fit_rates(
     def changes_at(factor: float) -> ClusterValues:
         changes = {}
         if factor > 1:
-            changes = {key: _round_as_printed(rating * factor) for key, rating in ratings.items()}
-        return changes | {"efficiency": _round_as_printed(min(factor, 1))}
+            for key, rating in ratings.items():
+                changes[key] = _round_as_printed(rating * factor)
+        changes["efficiency"] = _round_as_printed(min(factor, 1))
+        return changes
 
     def is_too_slow(factor: float) -> bool:
         cluster = Cluster.from_config(replace(cluster_config, **changes_at(factor)))
