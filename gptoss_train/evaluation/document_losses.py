@@ -37,14 +37,23 @@ class PositionBand:
 
 @dataclass(frozen=True)
 class DistantContext:
-    """The loss of the same tokens when predicted from all that precedes them, and from at most `short_length`."""
+    """The loss of the same tokens with their whole context and with a short one.
+
+    Attributes:
+        short_length: The most tokens of the short context.
+        tokens: The number of predictions that are compared.
+        long_loss: Their mean loss, in nats, given all that precedes them in their document.
+        short_loss: Their mean loss given only the short context.
+        gain: The difference. It is negative where the distant context does harm.
+        interval: The gain's 95% confidence interval.
+    """
 
     short_length: int
     tokens: int
     long_loss: float
     short_loss: float
-    gain: float  # in nats; negative where the distant context does harm
-    interval: tuple[float, float] | None  # the gain's 95% confidence interval
+    gain: float
+    interval: tuple[float, float] | None
 
 
 def split_documents(sequence: PackedSequence) -> Iterator[PackedSequence]:

@@ -189,7 +189,10 @@ def _read_sample(
     num_sequences: int,
     token_bytes: NDArray[np.int64],
 ) -> _HeldOutSample:
-    """Read up to `num_sequences` held-out sequences of the named sources. `token_bytes` has each id's UTF-8 length."""
+    """Read up to `num_sequences` held-out sequences of the named sources, and count their tokens and bytes.
+
+    `token_bytes` is [tokenizer size], the number of UTF-8 bytes that each id decodes to.
+    """
     sequences = corpus.held_out_sequences(seq_len, num_sequences, source_names)
     labels = _predicted_labels(sequences)
     if not len(labels):

@@ -74,7 +74,10 @@ def next_token_logits(
     chunk_tokens: int = PREFILL_TOKENS,
     rope: RopeScaling | None = None,
 ) -> Tensor:
-    """Add the tokens to the cache in chunks, and return the logits of the token that follows them: [vocab_size]."""
+    """Add the tokens to the cache, and return the logits of the token that follows them: [vocab_size].
+
+    The tokens go through the model `chunk_tokens` at a time, and only the last one goes through the head.
+    """
     token_ids = torch.tensor(tokens, device=model.norm.weight.device)
     for chunk in token_ids.split(chunk_tokens):
         positions = cache.extend([len(chunk)])

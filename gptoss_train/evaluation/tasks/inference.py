@@ -40,11 +40,17 @@ JsonBatch = list[dict[str, Any]]  # a batch on its way to a rank
 
 @dataclass
 class SharedPrefix:
-    """A context, and the continuations of it that are to be scored."""
+    """A context, and the continuations of it that are to be scored.
 
-    context: TokenIds  # never empty
-    continuations: list[TokenIds] = field(default_factory=list)  # nor is any of these
-    request_indices: list[int] = field(default_factory=list)  # for each continuation
+    Attributes:
+        context: At least one token.
+        continuations: Each has at least one token.
+        request_indices: The request that each continuation belongs to.
+    """
+
+    context: TokenIds
+    continuations: list[TokenIds] = field(default_factory=list)
+    request_indices: list[int] = field(default_factory=list)
 
     @property
     def continuation_tokens(self) -> int:
@@ -73,6 +79,7 @@ class _Prompt:
 
     @property
     def request_indices(self) -> list[int]:
+        """The requests that its results belong to, as for a `SharedPrefix`."""
         return [self.request_index]
 
     def to_json(self) -> dict[str, Any]:
@@ -322,9 +329,14 @@ def _score_continuations(decoder: Decoder, prefixes: JsonBatch) -> PassGenerator
         positions_to_score.append([target.position for target in plan.targets])
 
     for prefill_pass, picks in decoder.prefill(cache, texts, positions_to_score):
-        targets = [plans[text_index].targets[target_index] for text_index, target_index in picks]
-        output = yield replace(prefill_pass, labels=[target.label for target in targets])
-        accumulate(output, [target.continuation_index for target in targets])
+        labels = []
+        continuation_indices = []
+        for text_index, target_index in picks:
+            target = plans[text_index].targets[target_index]
+            labels.append(target.label)
+            continuation_indices.append(target.continuation_index)
+        output = yield replace(prefill_pass, labels=labels)
+        accumulate(output, continuation_indices)
 
     if any(plan.branches for plan in plans):
         branch_pass, continuation_indices = _make_branch_pass(cache, plans)

@@ -113,7 +113,13 @@ class TaskSuite:
     ) -> dict[str, Any]:
         """Run all tasks with `seq_len` tokens of context, and return their keys of an evaluation's record. Collective.
 
-        A task that fails is listed under `task_errors`, and the others go on.
+        Returns:
+            A dict with these keys. A task that fails does not stop the others.
+
+            - `tasks`: each task's figures, under the harness's names such as `acc,none`.
+            - `task_texts`: a digest of each task's text, and how many of its requests were cut.
+            - `task_errors`: the message of each task that failed.
+            - `ruler`: RULER's table and effective length, or None if it was not run.
         """
         figures: dict[str, Any] = {}
         texts: dict[str, Any] = {}
