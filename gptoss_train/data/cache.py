@@ -94,6 +94,7 @@ def read_or_compute_record(path: Path, compute: Callable[[], dict[str, Any]], re
     record = read_record(path)
     if record is not None:
         return record
+
     with file_lock(path, report):
         record = read_record(path)
         if record is None:

@@ -109,6 +109,7 @@ class Corpus:
         source_slices = (self.slices or {}).get(name)
         if source_slices is None or stage not in source_slices.stages:
             return [self._whole_table(name)]
+
         tables = []
         for part in source_slices.stages[stage][entry]:
             if source_slices.is_whole(part):
@@ -269,6 +270,7 @@ def _open_shared_index(location: IndexLocation, tokenizer: Tokenizer) -> SourceI
     index = open_index(location, tokenizer)
     if index is None:
         raise _not_shared_error(location.folder)
+
     # The user's binary files may lie on another file system than the index. The first of them stands for all.
     external_shard = next((shard for shard in index.shards if shard.external_path), None)
     if external_shard and not external_shard.is_intact():

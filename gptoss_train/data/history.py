@@ -16,7 +16,6 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.tree import unflatten
 from gptoss_train.config.validation import settings_from_dict
 from gptoss_train.data import migrate
-from gptoss_train.data.manifest_state import as_state
 from gptoss_train.data.record import DataRecord
 from gptoss_train.data.slices import DataDemand, SlicesBySource, read_slices
 from gptoss_train.data.tokenizer.core import Tokenizer
@@ -72,11 +71,11 @@ class DataHistory:
     record: DataRecord | None
 
     @staticmethod
-    def from_checkpoint(checkpoint: Path, state: RunStateView | dict[str, Any] | None) -> "DataHistory | None":
+    def from_checkpoint(checkpoint: Path, state: RunStateView | None) -> "DataHistory | None":
         """Read the history from a checkpoint's state. A checkpoint that no run wrote has no state, and gives None."""
-        if state is None or (isinstance(state, dict) and "history" not in state):
+        if state is None:
             return None
-        state = as_state(state)
+
         return DataHistory(
             checkpoint=checkpoint,
             step=state.step,
@@ -162,7 +161,7 @@ class DataStart:
         config: TrainConfig,
         checkpoint: Path,
         model: ModelConfig,
-        state: RunStateView | dict[str, Any],
+        state: RunStateView,
     ) -> "DataStart":
         """Return the start of a run that resumes from a checkpoint.
 
@@ -172,7 +171,6 @@ class DataStart:
             model: The architecture in its manifest.
             state: The training state in its manifest.
         """
-        state = as_state(state)
         stages = config.resolved_stages(state.init_rope)
         finished_count = len(state.begun_stages) - 1
         return DataStart(
@@ -200,6 +198,7 @@ def read_stage_mixture(settings: dict[str, Any], stage: str) -> dict[str, Mixtur
     for key, source in settings.items():
         if not key.startswith(prefix) or not key.endswith(".source"):
             continue
+
         entry_key = key.removesuffix(".source")
         weight = settings[f"{entry_key}.weight"]
         if weight:

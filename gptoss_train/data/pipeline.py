@@ -170,6 +170,7 @@ def prepare_array_task(
             if demand is None or not may_be_sliced(preparer.data.by_name[name]):
                 preparer.make_task_shards(name, tokenizer, task, tasks)
                 continue
+
             extent = SourceSlicer(
                 preparer=preparer,
                 name=name,
@@ -267,6 +268,7 @@ def drop_held_out(
     for number, name in enumerate(names, 1):
         if _is_divided_by_its_index(corpus, name, held_out):
             continue
+
         dropped_by_table = {}
         for key, table in corpus.trained_tables(name).items():
             if len(table) > _SLOW_TABLE_DOCUMENTS or timer.is_due():
@@ -275,6 +277,7 @@ def drop_held_out(
             overlap = held_out.find_overlap(table)
             if not overlap.documents:
                 continue
+
             selection = _select_trainable(
                 preparer=preparer,
                 index=corpus.indexes[name],
@@ -301,7 +304,7 @@ def exclude_from_held_out(
 ) -> Corpus:
     """Take the documents with these hashes out of a source's held-out text, so that they are not scored.
 
-    They stay out of the source's training tables, so its sequences do not change.
+    The source's index is not changed, so they do not move to its training table.
 
     Args:
         preparer: Its cache gets the smaller table.
@@ -311,6 +314,7 @@ def exclude_from_held_out(
     """
     if not len(hashes):
         return corpus
+
     index = corpus.indexes[name]
     table = corpus.held_out_table(name)
 
@@ -374,6 +378,7 @@ def _check_min_workload(
     for name in names:
         if preparer.sources.find_prepared(name):
             continue
+
         if demand:
             wanted_tokens[name] = demand.min_tokens(name, data)
         else:
@@ -437,6 +442,7 @@ def _is_sliced(preparer: DataPreparer, name: str, demand: DataDemand) -> bool:
     """
     if name in demand.whole:
         return False
+
     has_slices = name in demand.assigned
     if preparer.sources.find_prepared(name):
         return has_slices
@@ -469,6 +475,7 @@ def _open_or_build_index(
     prepared = preparer.sources.find_prepared(name)
     if prepared:
         return prepared.folder.open_index(prepared.name), False
+
     index = preparer.find_index(name, tokenizer)
     if index is None or (add_checksums and not migrate.has_checksums(index.record)):
         return preparer.make_index(name, tokenizer)

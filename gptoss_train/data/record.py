@@ -245,6 +245,7 @@ def _open_index_variants(location: IndexLocation, tokenizer: Tokenizer) -> Itera
     index = open_index(location, tokenizer)
     if index is None:
         return
+
     if any(shard.is_in_place for shard in index.shards):
         # Only the pointers to an index know the paths of those files.
         root = Path(location.root)

@@ -159,9 +159,11 @@ def _apply_unchecked_if_stage_changed(
     """
     if history is None or history.record is None:
         return None
+
     recorded = history.record.stages[history.stage]
     if recorded.inputs == _stage_digest(opened, stages[0]):
         return None
+
     corpus = _HeldOutTracker(
         preparer=preparer,
         corpus=opened,
@@ -254,6 +256,7 @@ class _HeldOutTracker:
         """List what the run has held out so far, oldest first, with `was_scored` brought up to date."""
         if self._history is None or self._history.record is None:
             return []
+
         data_record = self._history.record
         scored_sources = {*self._history.sources(), *data_record.scored}
         records = list(data_record.replaced)
@@ -324,6 +327,7 @@ class _HeldOutTracker:
                 "the same, but the text in its files is not. Put it back. To score other text from here on, give that "
                 f"text another path and name it in {source_key(name)}.val_paths."
             )
+
         self._notes.append(
             f"Changed from step {step + 1} on: the held-out text of '{name}'. Its scores cannot be "
             "compared with the earlier ones."
@@ -336,9 +340,11 @@ class _HeldOutTracker:
         for record in reversed(earlier_records):
             if not record.was_scored and not record.has_dropped:
                 continue
+
             name = record.table.source
             if name in self._held_out and record.fingerprint in current_fingerprints:
                 continue
+
             text = find_held_out_text(
                 record=record,
                 preparer=self._preparer,
@@ -355,6 +361,7 @@ class _HeldOutTracker:
         for name in history.sources():
             if name in self._held_out:
                 continue
+
             corpus = reopen_source(self._preparer, self._tokenizer, history, name)
             if corpus:
                 self._held_out[name] = self._make_tracked_text(corpus, name)
@@ -402,6 +409,7 @@ class _HeldOutTracker:
         count = int(np.isin(text.hashes(), trained_hashes).sum())
         if not self._corpus.data.val_skip_trained:
             raise self._already_trained_error(text, count, matching_texts[0])
+
         self._exclude_documents(text.source, trained_hashes.tolist())
         self._notes.append(
             f"{count:,} of the {len(text.documents):,} held-out document(s) of '{text.source}' were already "
@@ -447,6 +455,7 @@ class _HeldOutTracker:
                 f"cannot be checked, as the text of its source '{source}' is gone or has changed. Put it back, or hold "
                 f"out nothing new: {key}.val_fraction=0, with no {key}.val_paths."
             )
+
         for name in names:
             tracked = self._held_out[name]
             unchecked = sorted({*tracked.record.unchecked, source})
@@ -474,6 +483,7 @@ class _HeldOutTracker:
         """Take the documents with these hashes out of a source's held-out text, and note them in its record."""
         if not hashes:
             return
+
         hash_array = np.array(hashes, np.uint64)
         if name in self._corpus.indexes:
             self._corpus = exclude_from_held_out(
@@ -515,6 +525,7 @@ class _HeldOutTracker:
         missing = {name: tracked for name, tracked in self._held_out.items() if tracked.text is None}
         if not missing or history is None or history.record is None or not self._run_checks:
             return False
+
         recorded = _table_fingerprints(stage.tables for stage in history.record.stages.values())
         current = _table_fingerprints(_stage_tables(corpus, stage) for stage in self._stages)
         if current <= recorded:

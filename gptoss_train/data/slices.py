@@ -26,7 +26,6 @@ from numpy.typing import NDArray
 
 from gptoss_train.config.data import DataConfig, SourceConfig
 from gptoss_train.config.stages import Stage
-from gptoss_train.data.manifest_state import as_state
 
 if TYPE_CHECKING:
     from gptoss_train.data.history import RunStateView
@@ -128,9 +127,8 @@ class DataDemand:
     needs_all_assigned: bool = False
 
     @staticmethod
-    def from_checkpoint(stages: Sequence[Stage], state: "RunStateView | dict[str, Any]") -> "DataDemand | None":
+    def from_checkpoint(stages: Sequence[Stage], state: "RunStateView") -> "DataDemand | None":
         """Return the demand of a run that resumes from `state`. It is None for a run that stores no slices."""
-        state = as_state(state)
         stored = read_slices(state)
         if stored is None:
             return None
@@ -198,6 +196,7 @@ def slices_from_json(stored: dict[str, Any] | None) -> SlicesBySource | None:
     """Undo `slices_to_json`."""
     if stored is None:
         return None
+
     slices = {}
     for name, source in stored.items():
         stages = {stage: _parse_entries(entries) for stage, entries in source["stages"].items()}

@@ -130,6 +130,7 @@ def find_held_out_text(
 
     if documents is None:
         return None
+
     return HeldOutText(
         source=name,
         documents=documents,

@@ -162,6 +162,7 @@ class TextBatchEncoder:
         decoded = self._tokenizer.decode(ids).strip()
         if original == decoded:
             return None
+
         first_difference = len(commonprefix([original, decoded]))  # noqa: RUF071
         start = max(0, first_difference - 10)
         excerpt = slice(start, start + 40)
@@ -177,9 +178,11 @@ class TextBatchEncoder:
         markers = [match[0] for match in matches if match]
         if len(markers) < max(_MIN_RENDERED_DOCUMENTS, _MIN_RENDERED_SHARE * len(contents)):
             return {}
+
         marker = markers[0].decode()
         if self._tokenizer.backend.token_to_id(marker) not in self._tokenizer.special_ids:
             return {}
+
         text = (
             f"and those after it are conversations in a chat template. As text, {marker} is split into ordinary "
             "tokens, which no served prompt has. Give their messages to data=chat, or their ids to data=tokens."
@@ -192,9 +195,11 @@ def _describe_chat_marker(text: bytes) -> str | None:
     # Searching for substrings is much faster than the pattern, and rules out nearly every text.
     if b"<|" not in text and b"[INST]" not in text and b"<start_of_turn>" not in text:
         return None
+
     match = _CHAT_MARKER.search(text)
     if match is None:
         return None
+
     return (
         f"has the chat marker {match[0].decode()}. Markers stay text, and are split into ordinary tokens. "
         "To train on conversations as such, give them as messages to data=chat."
@@ -235,6 +240,7 @@ def _encode_conversations(encoder: ChatEncoder, rows: list[bytes]) -> EncodedBat
     for number, row in enumerate(rows):
         if not row:
             continue
+
         assert isinstance(row, ConversationJson)
         with as_user_error(f"{row.where}: "):
             chats = _encode_row(encoder, row)

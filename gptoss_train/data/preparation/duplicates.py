@@ -131,6 +131,7 @@ class AliasFinder:
                 token_count = int(stops[end - 1]) - batch_start
                 if not token_count:
                     continue
+
                 data = reader.read(batch_start * dtype.itemsize, token_count * dtype.itemsize)
                 ids = np.frombuffer(data, dtype)
                 yield self._normalizer.find_aliases(
@@ -264,6 +265,7 @@ def select_conversations(store: TokenStore, hashes: Iterable[Hashes], below: int
     """
     if not any(shard.state.has_answers for shard in store.shards):
         return
+
     wanted = concatenate_hashes(hashes)
     for rows, answers in _read_conversations(store):
         is_wanted = np.isin(rows, wanted) | (rows < np.uint64(below))

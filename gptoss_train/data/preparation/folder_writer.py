@@ -39,6 +39,7 @@ def check_destination(out: Path, cache: Path) -> None:
         raise UserError(f"out={out} is a file. Name a folder.")
     if cache.resolve().is_relative_to(out.resolve()):
         raise UserError(f"out={out} holds data.cache_dir, and a prepared folder stands alone. Name another folder.")
+
     names = {path.name for path in out.glob("*")} - {"lost+found"}
     has_visible_files = any(not name.startswith(".") for name in names)
     if has_visible_files and not _is_earlier_output(out, names):
@@ -101,6 +102,7 @@ def _is_earlier_output(out: Path, names: set[str]) -> bool:
     if PREPARED_MANIFEST not in names:
         has_only_expected_files = all(name in _CONTENT_ENTRIES or name.startswith(".") for name in names)
         return UNFINISHED_MARKER in names and has_only_expected_files
+
     try:
         manifest = read_record(out / PREPARED_MANIFEST)
     except UserError:

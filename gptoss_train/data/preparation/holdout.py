@@ -144,6 +144,7 @@ class HeldOutFilter:
             self._cut_at[rule.cut_hash] = min(earlier_cut, rule.cut_at)
         if not rule.below:
             return
+
         sample = TextSample(inputs, SURVEY_BYTES, max_tokens)
         self._add_texts(text for text in sample if text_hash(text) < rule.below)
         if not sample.is_complete:
@@ -218,6 +219,7 @@ def _choose_rule(inputs: list[TextInput], config: SourceConfig) -> HoldoutRule:
     share = config.val_fraction
     if share == 0:
         return HoldoutRule()
+
     survey = _survey(inputs, config)
     if survey is None:
         return HoldoutRule()

@@ -132,6 +132,7 @@ class _TrainHeldOutSplitter:
         """Count the documents of the training inputs that are dropped as copies of held-out ones."""
         if not len(self._excluded_hashes):
             return 0
+
         copies = 0
         for chunk in self._read_chunks(from_held_out_inputs=False):
             copies += int(self._is_excluded(chunk.hashes).sum())
@@ -142,6 +143,7 @@ class _TrainHeldOutSplitter:
         for indexed, shard_address in zip(self._shards, self._store.starts, strict=False):
             if indexed.is_held_out != from_held_out_inputs:
                 continue
+
             for records, offsets in indexed.shard.documents():
                 yield DocumentChunk(
                     hashes=records["hash"].copy(),
@@ -170,6 +172,7 @@ class _TrainHeldOutSplitter:
         """Return the first held-out token of the cut document, or 0 if there is no such document."""
         if self._holdout.cut_hash is None:
             return 0
+
         for chunk in self._read_chunks(from_held_out_inputs=False):
             is_cut = chunk.hashes == np.uint64(self._holdout.cut_hash)
             matches = chunk.select(is_cut)

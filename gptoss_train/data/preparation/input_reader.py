@@ -113,6 +113,7 @@ class InputReader:
         """
         if isinstance(source_input, TextInput):
             return source_input
+
         return TextInput(
             label=source_input.label,
             size=source_input.size,

@@ -80,6 +80,7 @@ class HeldOutText:
         store = self.documents.store
         if not store.shards:
             return []
+
         shard_numbers: set[int] = set()
         for chunk in self.documents.chunks():
             shard_numbers.update(np.unique(store.shards_at(chunk.starts)).tolist())
@@ -169,6 +170,7 @@ class _SortedEntries:
         """Return the indices of the `hashes` that have an entry, and the first entry of each."""
         if not len(self):
             return np.empty(0, np.intp), np.empty(0, _ENTRY_DTYPE)
+
         # Leaving out the last hash keeps every slot within the array.
         slots = self._hashes[:-1].searchsorted(hashes)
         indices = np.flatnonzero(self._hashes[slots] == hashes)
@@ -206,10 +208,12 @@ class HeldOutSet:
         """Compare a training table with the set. The cache keeps the result for a large table."""
         if len(table) < CHUNK_DOCUMENTS:
             return self._compute_overlap(table)
+
         path = self._cache.record_path("overlap", digest(self._key, table.fingerprint))
         record = read_record(path)
         if record:
             return Overlap(**record)
+
         overlap = self._compute_overlap(table)
 
         # A run on prepared folders needs no cache that it can write to.
@@ -348,6 +352,7 @@ class HeldOutSet:
         for owner, text in enumerate(self.texts):
             if text.is_exact:
                 continue
+
             hashes = np.unique(text.hashes())
             for shard_aliases in self._alias_finder.find(text.shards()):
                 is_fragment = shard_aliases["is_part"] & (shard_aliases["size"] < _MIN_PART_BYTES)

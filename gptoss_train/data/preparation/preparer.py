@@ -129,6 +129,7 @@ class DataPreparer:
         train_inputs, held_out_inputs = self.sources.open_raw(name).inputs()
         if held_out_inputs:
             return HoldoutRule()
+
         reader = self._make_reader(name, tokenizer)
         return make_holdout_rule(
             self.cache,
@@ -150,6 +151,7 @@ class DataPreparer:
         pointer_path = self._index_pointer_path(key, blocks)
         if pointer_path in self._open_indexes:
             return self._open_indexes[pointer_path]
+
         pointer = read_record(pointer_path)
         if pointer is None and blocks:
             return None
@@ -334,6 +336,7 @@ class DataPreparer:
         prepared = self.sources.find_prepared(name)
         if prepared:
             return prepared.folder.shard_inputs(prepared.name)
+
         train_groups, held_out_groups = self.input_groups(name)
 
         def list_inputs(shard_number: int) -> list[tuple[str, int]]:
@@ -398,6 +401,7 @@ class DataPreparer:
             states = [indexed.shard.state for indexed in shards if indexed.is_held_out == is_held_out]
             if not states or any(state.documents for state in states):
                 continue
+
             side = "held-out" if is_held_out else "training"
             reason = "every row is null or empty"
             if shards[0].shard.state.conversations:

@@ -119,6 +119,7 @@ class IdBatchEncoder:
         offset = self._padding.find_hole(ids, ends, between_documents)
         if offset is None:
             return {}
+
         text = (
             "has hundreds of zeros in a row, as an unfinished download or write leaves them. Fetch or write it again. "
             "If they are padding, remove it, or give a table with an attention_mask."

@@ -98,6 +98,7 @@ def check_prepared_masks(key: str, prepared: PreparedSource, cache: DataCache) -
     settings = prepared.settings
     if settings["reader_version"] != FIRST_READER_VERSION or settings["kind"] not in ("chat", "files", "tokens"):
         return
+
     known_keys = {field.name for field in fields(SourceConfig)}
     known_settings = {name: value for name, value in settings.items() if name in known_keys}
     config = replace(SourceConfig(**known_settings), reader_version=READER_VERSION)
@@ -113,6 +114,7 @@ def check_prepared_masks(key: str, prepared: PreparedSource, cache: DataCache) -
             f"{cause}, and its source '{prepared.name}' has some: {search.evidence} Prepare the files again, into "
             f"another folder, or name them in {key}.paths."
         )
+
     if not search.is_conclusive:
         logger.warning(
             f"{cause}. Not all the inputs of its source '{prepared.name}', such as {paths[0]}, could be checked for "
@@ -125,6 +127,7 @@ def find_test_files(prepared: PreparedSource) -> list[str]:
     settings = prepared.settings
     if settings["reader_version"] != FIRST_READER_VERSION or not settings["paths"]:
         return []
+
     labels = prepared.folder.list_training_inputs(prepared.name)
     root, _, _ = commonprefix(labels).rpartition("/")  # noqa: RUF071  (the labels may be URLs)
     labels_by_path = {label.removeprefix(f"{root}/"): label for label in labels}
@@ -170,6 +173,7 @@ def _search_files(
     for path in _sample_files(paths):
         if not Path(path).is_file():
             continue
+
         if config.kind == "files":
             reader = TextReader(key, config)
             has_fields = reader.format(path) not in PLAIN_FORMATS

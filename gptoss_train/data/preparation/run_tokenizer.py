@@ -132,6 +132,7 @@ def _make_base_tokenizer(
     """
     if folder and (config.kind == "bpe" or config.base == TokenizerConfig(**folder.tokenizer_settings).base):
         return folder.tokenizer
+
     if config.kind == "bpe":
         for name in _list_id_sources(preparer, names):
             source = preparer.data.by_name[name]

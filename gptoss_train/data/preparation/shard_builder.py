@@ -141,6 +141,7 @@ class ShardBuilder:
         if not isinstance(group[0], ArrayInput):
             folder = self._shard_folder(self._content_digest(group))
             return self._build(folder, group, title, max_tokens)
+
         array = self._reader.open_array(group[0])
         folder = self._array_folder(group[0], array)
 
@@ -208,6 +209,7 @@ class ShardBuilder:
         """
         if isinstance(group[0], ArrayInput):
             return self._count_cached_array_tokens(group[0])
+
         content_record = read_record(self._content_record(group))
         if content_record is None:
             return CachedTokens()
@@ -411,6 +413,7 @@ class ShardBuilder:
         self._tokens_since_report += new_tokens
         if not self._report_timer.is_due():
             return
+
         speed = self._tokens_since_report / self._report_timer.elapsed
         self._cache.report(f"{title}: {state.documents:,} documents, {state.tokens:,} tokens, {speed:,.0f} tokens/s")
         self._report_timer.restart()
@@ -465,6 +468,7 @@ class ShardBuilder:
         """
         if array.masks:
             return self._shard_folder(array_input.stamp)
+
         content = array_input.content_digest(None)
         attempt = 0
         while True:
@@ -522,6 +526,7 @@ def _is_shard_of(folder: Path, array: TokenArray) -> bool:
     # An unfinished shard proves nothing, since two files may differ in the part that it has not read.
     if shard is None or not shard.state.complete:
         return False
+
     try:
         shard.file(TOKENS_FILE).verify(shard.file_sizes[TOKENS_FILE])
     except UserError:

@@ -178,6 +178,7 @@ class SourceSlicer:
             missing_tokens = self._count_missing_tokens(need, entry_slices)
             if not missing_tokens:
                 continue
+
             stop = self._find_slice_stop(first_free, missing_tokens, need.min_length)
             if stop:
                 new_slices = [Slice(first_free, stop)]
@@ -213,6 +214,7 @@ class SourceSlicer:
             return 0
         if not entry_slices:
             return math.inf if self._must_take_whole(need) else need.tokens
+
         counts = self._tokens_by_position(need.min_length)
         assigned_tokens = 0
         for part in entry_slices:
@@ -281,6 +283,7 @@ class SourceSlicer:
         needs_whole = first_free == self._end or any(map(self._must_take_whole, self._needs))
         if needs_whole or self._estimator.is_tokenized(self._name):
             return self._end
+
         group_sizes = self._group_sizes()
         source_tokens = self._estimator.estimate_source_tokens(self._name)
         demanded_tokens = self._demand.min_tokens(self._name, self._preparer.data)

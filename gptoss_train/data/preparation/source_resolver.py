@@ -112,6 +112,7 @@ class SourceResolver:
         for name in self._data.text_sources(names):
             if self._data.settings_of(name).split == ALL_SPLITS:
                 continue
+
             key = self._settings_key(name)
             prepared = self.find_prepared(name)
             if prepared:
@@ -138,6 +139,7 @@ class SourceResolver:
             config = self._data.settings_of(name)
             if config.is_first_reader:
                 continue
+
             key = self._settings_key(name)
             prepared = self.find_prepared(name)
             if prepared:
@@ -277,6 +279,7 @@ def _check_settings_fit_folder(
 
     if config.ignore_fields and config.ignore_fields != stored["ignore_fields"]:
         raise UserError(f"{key}.ignore_fields cannot change {path}. Drop the setting, or prepare it again with it.")
+
     for name in ("val_fraction", "max_tokens"):
         value = getattr(config, name)
         if value is not None and value != stored[name]:

@@ -150,6 +150,7 @@ class ArrayScanner:
         """Refuse a document that is too long. The error points to id number `position`."""
         if length_with_separator <= self._max_document_tokens + 1:
             return
+
         array = self._array
         advice = ""
         if not array.document_ends:

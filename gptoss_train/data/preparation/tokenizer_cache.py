@@ -53,6 +53,7 @@ class TokenizerCache:
         path = Path(str(config.name)).expanduser()
         if path.exists():
             return Tokenizer.load(path, config.separator)
+
         for key in migrate.downloaded_tokenizer_keys(config, needs_chat_template=for_chat):
             tokenizer = _load_cached(self._cache.tokenizer_folder(key))
             if tokenizer:
@@ -158,6 +159,7 @@ class TokenizerCache:
         train_inputs, held_out_inputs = self._sources.open_raw(name).inputs()
         if held_out_inputs:
             return HoldoutRule()
+
         return make_holdout_rule(
             self._cache,
             key=self._sources.split_key(name),

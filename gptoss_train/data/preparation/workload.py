@@ -165,6 +165,7 @@ class WorkEstimator:
         costs = {name: cost for name, cost in costs.items() if cost.tokens > 0}
         if not costs:
             return
+
         breakdown = "; ".join(f"{name}: {cost.describe()}" for name, cost in costs.items())
         check_free_space(
             self._preparer.cache.root,
@@ -259,6 +260,7 @@ class WorkEstimator:
         """Look up how much of each group of these inputs is tokenized, without reading any of them."""
         if self._tokenizer is None:
             return _CacheStatus(unfinished_inputs=list(inputs))
+
         builder = self._preparer.make_shard_builder(name, self._tokenizer)
         holdout = self._preparer.find_holdout_rule(name, self._tokenizer)
         status = _CacheStatus()
@@ -297,6 +299,7 @@ class WorkEstimator:
         is_from_hub = isinstance(preparer.sources.open_raw(name), HubSource)
         if self._tokenizer is None or is_from_hub or not (preparer.cache.root / "shards").is_dir():
             return False
+
         builder = preparer.make_shard_builder(name, self._tokenizer)
         groups, _ = preparer.input_groups(name)
         if not groups or builder.has_seen(groups[0]) or total_size(groups[0]) > _MAX_PROBED_BYTES:

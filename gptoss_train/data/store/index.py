@@ -218,6 +218,7 @@ class IndexLocation:
             return rebuild_hint(folder)
         if self.kind == "prepared":
             return RepairHint(COPY_AGAIN)
+
         return RepairHint(
             f"The same command fetches it again. If that does not help: {COPY_AGAIN}",
             on_damage=lambda: invalidate_copies(folder),
@@ -342,6 +343,7 @@ def open_index(location: IndexLocation, tokenizer: Tokenizer) -> SourceIndex | N
     stored_record = read_record(folder / INDEX_FILE, advice)
     if stored_record is None:
         return None
+
     files = table_files(folder, stored_record, [TRAIN_SIDE, HELD_OUT_SIDE], repair)
     if not _is_intact(folder, files):
         return None
@@ -368,6 +370,7 @@ def open_selection(folder: Path, index: SourceIndex) -> Selection | None:
     record = read_record(folder / INDEX_FILE)
     if record is None:
         return None
+
     files = table_files(folder, record, [SELECTED_SIDE], rebuild_hint(folder))
     if not _is_intact(folder, files):
         return None

@@ -220,6 +220,7 @@ class Shard:
         """
         if self.state.tokens < max_tokens:
             return self
+
         # The sum of the masks is dropped, as it covers whatever was tokenized beyond the limit.
         state = replace(self.state, rows=0, documents=0, tokens=0, further=0, span=None, mask_sum=0)
         for records, _ in self.documents():
@@ -242,6 +243,7 @@ class Shard:
         """Add checksums on disk if the shard has content without any. The caller holds the shard's lock."""
         if self.state.seals or not self.state.rows:
             return
+
         sizes = self.file_sizes
         self.state.seals = {
             TOKENS_FILE: migrate.add_checksums(self.open_tokens(vocab_size), sizes[TOKENS_FILE]),
@@ -280,6 +282,7 @@ def _sum_mask_hashes(documents: NDArray[np.void], ids: NDArray[np.integer]) -> i
     """Add up the hashes of the documents that have a loss mask. A sum does not depend on their order or files."""
     if ids.min(initial=0) >= 0:
         return 0
+
     ends = np.cumsum(documents["length"], dtype=np.int64)
     total = 0
     for document in np.split(ids.astype(MASKED_TOKEN_DTYPE), ends[:-1]):
