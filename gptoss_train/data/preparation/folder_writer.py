@@ -1,6 +1,9 @@
 """Writes a prepared folder for `gptoss prepare out=`: all that training needs, and nothing that points outside it.
 
 Every byte is checked against its checksum as it is copied. store/prepared_folder.py reads the result.
+
+The manifest is written last, so a folder that has one is complete. A folder is replaced only if it is this command's
+own unfinished or damaged output, since a run may depend on any other.
 """
 
 import shutil

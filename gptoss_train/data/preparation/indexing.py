@@ -1,4 +1,8 @@
-"""Divides a source's documents between training and held out, and writes its index and selections from it."""
+"""Divides a source's documents between training and held out, and writes its index and selections from it.
+
+Shards know nothing of this division. It is made only here, from the documents' hashes, so another `val_fraction` needs
+a new index but, for a source that is tokenized whole, no new shards.
+"""
 
 import shutil
 from collections.abc import Iterator

@@ -1,6 +1,8 @@
 """Finds the documents, the padding and the signs of damage in token ids that another tool wrote.
 
 A binary file of ids may be huge, so it is read once from front to back, in *spans* of whole documents.
+
+A span always ends with a whole document, so spans can be encoded independently, and work can resume after any of them.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,9 @@
 """Estimates what preparing will cost before it begins, and refuses work that lacks the disk or the time.
 
 The estimates rest on the sizes of the input files and on what the cache already holds, so almost no input is read.
+
+The disk is checked for every job. The time is checked only for a job that holds GPUs, which is told to run
+`gptoss prepare` on CPUs first.
 """
 
 import math

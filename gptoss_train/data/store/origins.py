@@ -1,4 +1,8 @@
-"""Traces a stored document back to the input file and the row that it came from, for `gptoss inspect`."""
+"""Traces a stored document back to the input file and the row that it came from, for `gptoss inspect`.
+
+No row numbers are stored. Each document's record counts the empty rows before it, and each shard notes the row at
+which each of its inputs begins, so the row follows from a running sum.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
