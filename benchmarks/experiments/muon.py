@@ -39,6 +39,7 @@ from benchmarks.experiments.trials import (
 from benchmarks.speed.timing import seconds
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import set_up_machine
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.job_spec import StagePlan
 from gptoss_train.tools.bench.timed_steps import random_batches
@@ -77,9 +78,8 @@ def step_seconds(model: list[str]) -> dict[str, float]:
         work = StagePlan.for_stage(stage, 1, stage.global_batch_size)
         with contextlib.redirect_stdout(None):
             learner = build_learner(RandomWeights(config.model, stage.rope, 0), config, machine)
-        step = functools.partial(
-            learner.step, random_batches(config.model, work, machine), PassLayout.of(work), stage.rope
-        )
+        spec = ModelSpec.from_config(config.model, stage.rope)
+        step = functools.partial(learner.run, random_batches(config.model, work, machine), PassLayout.of(work), spec)
         steps |= {
             name: functools.partial(step, 1e-4),
             f"{name} with norms": functools.partial(step, 1e-4, measure=True),

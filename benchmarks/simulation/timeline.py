@@ -29,7 +29,9 @@ from benchmarks.simulation.trace_real_models import MetaMeter, bytes_sent, group
 from gptoss_train.cli.app import run_app
 from gptoss_train.config.commands import PlanConfig
 from gptoss_train.engine.forward import PassLayout
+from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.counts import ModelCounts, count_attention_pairs
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.hardware import (
     ALL_TO_ALL_OVERLAP_COST,
@@ -166,13 +168,12 @@ def estimate(config: PlanConfig, name: str) -> Estimate:
         del batches[2:-1]
         with recorder:
             learner = build_learner(weights, config, machine)
-            learner.step(
-                batches[:1] * 2, PassLayout.of(work), stage.rope, 1e-5
-            )  # ZeRO-3 learns the order of the layers
+            # ZeRO-3 learns the order of the layers.
+            learner.run(batches[:1] * 2, PassLayout.of(work), ModelSpec(weights), 1e-5)
             device.synchronize()
             first, recorder.peak, recorder.sent, backward = len(device.tasks), 0, 0, learner.engine.backward
             learner.engine.backward = lambda loss: (backward(loss), marks.append((len(device.tasks), recorder.sent)))
-            learner.step(batches, PassLayout.of(work), stage.rope, 1e-5)
+            learner.run(batches, PassLayout.of(work), ModelSpec(weights), 1e-5)
     replay(device.tasks)
     # The second micro-batch stands for those that were left out.
     (begin, sent_before), (end, sent_after), more = marks[0], marks[:2][-1], passes - len(batches)
@@ -195,7 +196,7 @@ def estimate(config: PlanConfig, name: str) -> Estimate:
         estimate_step_time(job, work, cluster).step,
         stage.batch_tokens / job.ranks,
         stage.global_batch_size
-        * ModelCounts.of(config.model, config.freeze).flops([stage.seq_len])
+        * ModelCounts.of(build_spec(config.model, config)).flops([stage.seq_len])
         / job.ranks
         / cluster.device.flops,
         recorder.sent + more * (sent_after - sent_before),

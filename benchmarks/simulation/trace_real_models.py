@@ -37,6 +37,7 @@ from gptoss_train.engine.machine import Machine
 from gptoss_train.kernels.attention.selection import BackendChoice
 from gptoss_train.kernels.experts import routed as experts_operation
 from gptoss_train.kernels.fusion import set_fusion
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights, build_meta_model, parameter_declarations
 from gptoss_train.planning.activations import estimate_activations
 from gptoss_train.planning.communication import estimate_traffic
@@ -207,14 +208,14 @@ def trace(case: Case) -> list[tuple[float, float]]:
             parameter.requires_grad_(declared.role not in case.freeze)
         batch, objective = random_batches(model, work, machine)[0], bare_objective(config, 1, 1, META)
         with meter:
-            ModelWithLoss(bare, machine)(batch, PassLayout.of(work), stage.rope, objective).backward()
+            ModelWithLoss(bare, machine)(batch, PassLayout.of(work), ModelSpec(weights), objective).backward()
             traced = meter.peak
             learner = build_learner(weights, config, machine)
             meter.peak = meter.sent = 0  # it has counted the placeholders that a new model starts with
             take_step(learner, work, machine)
             sent = meter.sent
             with torch.no_grad():
-                learner.engine(batch, PassLayout.of(work), stage.rope)  # as an evaluation does
+                learner.engine(batch, PassLayout.of(work), ModelSpec(weights))  # as an evaluation does
     return [
         (traced, estimate_activations(job, work).peak),
         (meter.peak, estimate_memory(job, work).peak),

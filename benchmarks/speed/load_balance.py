@@ -42,6 +42,7 @@ from gptoss_train.engine.batches import CostModel, make_micro_batches
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.engine.step import TrainStep
+from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.weights import RandomWeights
 
@@ -121,7 +122,7 @@ def count_busy(overrides: list[str], count: int) -> None:
         split, means = BatchSplit(stage.global_batch_size, groups, micro_rows), [sum(flops) / groups for flops in steps]
         in_turn = sum(duration([split.round_robin(group) for group in range(groups)], flops) for flops in steps)
         by_cost = [
-            duration(workload_of(step, config, stage, stream, counts).deal(split, stage.seq_len), flops)
+            duration(workload_of(step, config, stage, stream, counts).balance(split, stage.seq_len), flops)
             for step, flops in enumerate(steps)
         ]
         worst = min(mean / taken for mean, taken in zip(means, by_cost, strict=True))
@@ -139,7 +140,7 @@ def time_host(overrides: list[str], count: int) -> None:
     stream, split = prepare(config, stage).stream(stage, config.seed), BatchSplit(stage.global_batch_size, 64, 4)
     began = time.process_time()
     for step in range(count):
-        workload_of(step, config, stage, stream, counts).deal(split, stage.seq_len)
+        workload_of(step, config, stage, stream, counts).balance(split, stage.seq_len)
     seconds = (time.process_time() - began) / count
     print(
         f"\nBalancing pretraining's {stage.global_batch_size:,} sequences over 64 groups takes the host "
@@ -175,8 +176,8 @@ def time_on_this_rank(overrides: list[str], rounds: int) -> None:
     config, stage = compose(*overrides)
     machine, counts, layout = set_up_machine(config), ModelCounts.of(config.model), PassLayout(1, 1)
     stream, mesh = prepare(config, stage).stream(stage, config.seed), machine.mesh
-    learner = TrainStep(config.model, config, machine)
-    learner.engine.load(RandomWeights(config.model, stage.rope, config.seed).read)
+    spec = build_spec(RandomWeights(config.model, stage.rope, config.seed), config)
+    learner = TrainStep(spec, config, machine)
 
     def row(step: int, number: int) -> PackedSequence:
         return stream.sequence(step * stage.global_batch_size + number)
@@ -188,7 +189,7 @@ def time_on_this_rank(overrides: list[str], rounds: int) -> None:
         batches = make_micro_batches(
             functools.partial(row, step), stage.global_batch_size, stage.seq_len, 1, 1, mesh, workload
         )
-        learner.step(batches, layout, stage.rope, 0.0)  # the weights stay, so both deals route alike
+        learner.run(batches, layout, spec, 0.0)  # the weights stay, so both deals route alike
         return time.perf_counter() - began, max(mesh.peers.gather(time.thread_time() - cpu_began), default=0.0)
 
     seconds(0, True)
@@ -197,7 +198,7 @@ def time_on_this_rank(overrides: list[str], rounds: int) -> None:
         times.append({by_cost: seconds(step, by_cost) for by_cost in (step % 2 == 0, step % 2 == 1)})
         workload = workload_of(step, config, stage, stream, counts)
         flops = workload.costs(split, stage.seq_len)
-        deals = [split.round_robin(0), split.round_robin(1)], workload.deal(split, stage.seq_len)
+        deals = [split.round_robin(0), split.round_robin(1)], workload.balance(split, stage.seq_len)
         gains.append(duration(deals[0], flops) / duration(deals[1], flops))
     learner.engine.close()
     if mesh.rank == 0:

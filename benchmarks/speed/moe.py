@@ -28,7 +28,7 @@ def contenders(model: ModelConfig, x: Tensor, compiled: bool) -> dict[str, Calla
 
     def ours(backend: str = "auto") -> None:
         _, weights, experts = layer.route(x)
-        work = layer.schedule(experts, replace(execution, experts_backend=backend), keep=True)
+        work = layer.plan(experts, replace(execution, experts_backend=backend), keep=True)
         torch.autograd.grad(layer(x, weights, work), [x, *layer.parameters()], grad)
 
     @functools.cache

@@ -19,7 +19,7 @@ from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.engine.batches import make_micro_batches
 from gptoss_train.engine.forward import ModelWithLoss, PassLayout
 from gptoss_train.engine.machine import set_up_machine
-from gptoss_train.model.spec import build_model
+from gptoss_train.model.spec import ModelSpec, build_model
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.training.stages import learning_rate
 from gptoss_train.training.trainer import Trainer
@@ -79,7 +79,8 @@ def engine(config: TrainConfig, turn: Turn) -> None:
 def bare(config: TrainConfig, turn: Turn) -> None:
     """Our model and its objective alone."""
     (stage,), machine = config.resolved_stages(), set_up_machine(config)
-    model = build_model(RandomWeights(config.model, stage.rope, config.seed), DEVICE, DTYPE)
+    spec = ModelSpec(RandomWeights(config.model, stage.rope, config.seed))
+    model = build_model(spec, DEVICE, DTYPE)
     forward, update, layout = (
         ModelWithLoss(model, machine),
         _optimizer(model, config),
@@ -96,7 +97,7 @@ def bare(config: TrainConfig, turn: Turn) -> None:
     ]
     for batch, lr in steps:
         forward(
-            batch, layout, stage.rope, bare_objective(config, stage.batch_tokens, stage.global_batch_size, DEVICE)
+            batch, layout, spec, bare_objective(config, stage.batch_tokens, stage.global_batch_size, DEVICE)
         ).backward()
         update(lr)
         turn()

@@ -34,7 +34,7 @@ from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.engine.scoring import INFERENCE_TOKENS
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
 from gptoss_train.loading.sources import open_source
-from gptoss_train.model.spec import build_model
+from gptoss_train.model.spec import ModelSpec, build_model
 
 CHOICE = {"output_type": "multiple_choice", "doc_to_text": "context", "doc_to_target": "label"}
 GENERATION = {
@@ -94,7 +94,7 @@ def compare(run: Path, folder: Path, names: list[str], batch_sizes: list[int], r
     source, machine = open_source(run), set_up_machine(MachineConfig(precision="fp32"))
     peers, length = machine.mesh.peers, source.rope.length
     forward = ModelWithLoss(build_model(source, machine.device, machine.dtype), machine)
-    decoder = Decoder(forward, source.config, source.rope, machine, INFERENCE_TOKENS)
+    decoder = Decoder(forward, ModelSpec(source), machine, INFERENCE_TOKENS)
     load = partial(HFLM, str(folder / "hf"), dtype="float32", device=str(machine.device))
     models = {size: load(batch_size=size) for size in batch_sizes}
 

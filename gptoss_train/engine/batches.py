@@ -72,8 +72,6 @@ class CostModel:
         lockstep = self.parallel.zero_stage > 1 or self.parallel.expert > 1
         return balance_by_cost(split, self.costs(split, seq_len), lockstep)
 
-    deal = balance  # TRANSITIONAL
-
 
 def make_micro_batches(
     read_sequence: Callable[[int], PackedSequence],

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gptoss_train.config.model import ModelConfig
 from gptoss_train.engine.forward import CachedPass, PassLayout
 from gptoss_train.engine.machine import Machine
 from gptoss_train.model.kv_cache import KvCache
@@ -37,7 +36,6 @@ class Decoder:
         machine: Machine,
         pass_tokens: int,
         between: Callable[[], object] = lambda: None,
-        *old: Any,  # TRANSITIONAL
     ) -> None:
         """Wrap a model that is already on its devices.
 
@@ -48,9 +46,6 @@ class Decoder:
             pass_tokens: The most tokens that a rank puts through the model at once.
             between: All ranks call it before each pass. It may raise, to stop them all.
         """
-        if isinstance(spec, ModelConfig):  # TRANSITIONAL
-            spec, machine, pass_tokens = ModelSpec.from_config(spec, machine), pass_tokens, between  # TRANSITIONAL
-            between = old[0] if old else lambda: None  # TRANSITIONAL
         self.machine = machine
         self.pass_tokens = pass_tokens
         self._forward = forward

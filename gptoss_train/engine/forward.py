@@ -13,7 +13,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gptoss_train.config.model import RopeScaling
 from gptoss_train.config.optimization import LossConfig
 from gptoss_train.config.parallelism import choose_tile_tokens
 from gptoss_train.distributed.expert_parallel import ExpertParallelExchange
@@ -279,8 +278,6 @@ class ModelWithLoss(nn.Module):
         config = self._machine.config
         tile_limit = config.memory.moe_tile_tokens if limit_tiles else None
         experts_held = self.model.config.num_local_experts // self._dispatcher.degree
-        if isinstance(spec, RopeScaling):  # TRANSITIONAL
-            spec = type("Old", (), {"rope": spec, "quantize": None})  # TRANSITIONAL
         return ExecutionContext(
             attend=attend,
             rope=spec.rope,

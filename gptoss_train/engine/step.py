@@ -8,7 +8,6 @@ import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ from torch import Tensor
 
 from gptoss_train.checkpoint.manifest import WEIGHT
 from gptoss_train.checkpoint.store import ParamShard
-from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.optimization import MUON, StepConfig
 from gptoss_train.engine.batches import MicroBatch
 from gptoss_train.engine.forward import LossTerm, ModelWithLoss, Objective, PassLayout
@@ -24,7 +22,6 @@ from gptoss_train.engine.machine import Machine
 from gptoss_train.engine.step_timer import StepTimer, StepTiming
 from gptoss_train.kernels.documents import to_device
 from gptoss_train.loading.inference import defer_read_errors
-from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.execution import MetricAccumulator, check_metric_names_unused
 from gptoss_train.model.gpt_oss import Attention, GptOss
@@ -75,8 +72,6 @@ class TrainStep:
         # DeepSpeed takes seconds to import, which a refused or finished run should not pay.
         from gptoss_train.engine.zero.engine import ZeroEngine
 
-        if isinstance(spec, ModelConfig):  # TRANSITIONAL
-            spec = build_spec(spec, config)  # TRANSITIONAL
         self._config = config
         self._machine = machine
         self._mesh = machine.mesh
@@ -137,12 +132,6 @@ class TrainStep:
         """Let go of the model, so that its memory can be freed."""
         self.engine.close()
 
-    # TRANSITIONAL: the old API, until its last user has moved.
-    def step(self, batches: Any, layout: Any, rope: Any, lr: float, *rest: Any, **options: Any) -> StepResult:
-        names = ("norm_limit", "before_update", "measure", "entries")
-        return self.run(batches, layout, rope, lr, **dict(zip(names, rest, strict=False)), **options)
-
-    # END TRANSITIONAL
     def run(
         self,
         batches: list[MicroBatch],

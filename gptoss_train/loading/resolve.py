@@ -367,13 +367,3 @@ def _list_differences(stored: ModelConfig, configured: ModelConfig) -> list[str]
     if "layer_types" in names and replace(stored, layer_types=configured.layer_types).windows == stored.windows:
         names.remove("layer_types")
     return names
-
-
-# TRANSITIONAL: the old API, until its last user has moved.
-
-
-@dataclass(frozen=True)
-class Architecture:
-    model: ModelConfig
-    rope: RopeScaling | None
-    origin: str

@@ -1,11 +1,11 @@
 """A model's parameter and FLOP counts, from its declarations. MFU and the balancing of sequences both use them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.model.parameters import Declaration
-from gptoss_train.model.spec import Freeze, ModelSpec
+from gptoss_train.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,9 @@ class ModelCounts:
     backpropagates: bool
 
     @staticmethod
-    def of(model: ModelSpec | ModelConfig, freeze: Collection[str] = ()) -> "ModelCounts":
+    def of(model: ModelSpec | ModelConfig) -> "ModelCounts":
         """Count a model. A bare architecture has nothing frozen."""
         spec = model if isinstance(model, ModelSpec) else ModelSpec.from_config(model)
-        if freeze:  # TRANSITIONAL
-            spec = spec.with_transforms(Freeze(freeze))
         config = spec.config
         everything = list(spec.declarations.values())
         trained = [declared for declared in everything if not declared.frozen]

@@ -242,8 +242,6 @@ class MixtureOfExperts(nn.Module):
             quantize=execution.quantize,
         )
 
-    schedule = plan  # TRANSITIONAL
-
     def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
         """Map [tokens, hidden] to [tokens, hidden]."""
         # The shared expert comes first, because the routed ones must be the last operation that is recomputed.

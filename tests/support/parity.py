@@ -20,7 +20,8 @@ from gptoss_train.engine.batches import make_micro_batches
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.engine.step import TrainStep
-from gptoss_train.model.spec import build_model
+from gptoss_train.loading.resolve import build_spec
+from gptoss_train.model.spec import ModelSpec, build_model
 from tests.support.models import SMALL, NoisyWeights
 from tests.support.references import PlainMuon, clip_queries, watch_logits
 
@@ -148,7 +149,9 @@ def make_learner(
         **rest,
     )
     machine = set_up_machine(config)
-    return TrainStep(weights.config, config, machine, {"own": own_term} if term else {}), machine.mesh
+    return TrainStep(
+        build_spec(weights.config, config), config, machine, {"own": own_term} if term else {}
+    ), machine.mesh
 
 
 def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute=0, broken=None, **layout):
@@ -162,7 +165,8 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
         for step, (rope, count) in enumerate(STEPS):
             degree, rows, seq_len = sequence[step // 2], micro_rows[step // 2], rope.length
             batches = make_micro_batches(functools.partial(row_for, variant, step), count, seq_len, rows, degree, mesh)
-            results.append(learner.step(batches, PassLayout(degree, rows, recompute), rope, LR, measure=step == 2))
+            spec = ModelSpec.from_config(weights.config, rope)
+            results.append(learner.run(batches, PassLayout(degree, rows, recompute), spec, LR, measure=step == 2))
     shares = [
         [
             share.name,
@@ -170,7 +174,7 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
             share.tensors["weight"].tolist(),
             *[each.tolist() for kind, each in share.tensors.items() if kind in ("exp_avg", "momentum")],
         ]
-        for share in learner.engine.shares
+        for share in learner.shards
     ]
     assert layout.get("zero") != 3 or learner.model.layers[0].moe.gate_up.numel() == 0, "it was never released"
     trained = [name for name, p in learner.model.named_parameters() if p.requires_grad]

@@ -11,7 +11,9 @@ from gptoss_train.config.optimization import StepConfig
 from gptoss_train.engine.forward import Objective, PassLayout
 from gptoss_train.engine.machine import Machine
 from gptoss_train.engine.step import StepResult, TrainStep
+from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.execution import MetricAccumulator
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import Weights
 from gptoss_train.planning.job_spec import StagePlan
 from gptoss_train.tools.bench.timed_steps import random_batches
@@ -51,13 +53,14 @@ class TensorMeter(TorchDispatchMode):
 
 
 def build_learner(weights: Weights, config: StepConfig, machine: Machine) -> TrainStep:
-    learner = TrainStep(weights.config, config, machine)
+    learner = TrainStep(build_spec(weights.config, config), config, machine)
     learner.engine.load(weights.read)
     return learner
 
 
 def take_step(learner: TrainStep, work: StagePlan, machine: Machine) -> StepResult:
-    return learner.step(random_batches(learner.model.config, work, machine), PassLayout.of(work), work.stage.rope, 1e-5)
+    spec = ModelSpec.from_config(learner.model.config, work.stage.rope)
+    return learner.run(random_batches(spec.config, work, machine), PassLayout.of(work), spec, 1e-5)
 
 
 def bare_objective(config: StepConfig, tokens: int, rows: int, device: torch.device) -> Objective:

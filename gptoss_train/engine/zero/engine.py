@@ -160,10 +160,6 @@ class ZeroEngine:
         )
         self._warm_up_expert_groups()
 
-    @property
-    def shares(self) -> list[ParamShard]:  # TRANSITIONAL
-        return self.shards
-
     def __call__(self, *args: Any) -> Any:
         """Run the module's forward pass."""
         result = self._engine(*args)
