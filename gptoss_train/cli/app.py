@@ -21,6 +21,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import ValueType
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -191,6 +192,9 @@ def _check_group_options(overrides: list[str]) -> None:
     for override in parse_overrides(overrides):
         group = override.key_or_group
         if group not in PRESETS or override.is_delete():
+            continue
+        if override.value_type is ValueType.GLOB_CHOICE_SWEEP:
+            # A glob matches only the names of the group's files.
             continue
         options = override.sweep_iterator() if override.is_choice_sweep() else [override.value()]
         for option in options:

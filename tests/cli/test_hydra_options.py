@@ -36,6 +36,11 @@ def test_the_settings_of_each_job_of_a_sweep_can_be_shown():
     ]
 
 
+def test_a_glob_sweeps_over_a_groups_options():
+    shown = command("train", ["--multirun", "optimizer=glob(*)", "--cfg", "job"])["out"]
+    assert [job["optimizer"]["name"] for job in yaml.safe_load_all(shown)] == ["adamw", "muon"]
+
+
 def test_a_sweep_leaves_a_file_of_hydras_name_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (mine := tmp_path / "runs/multirun.yaml").parent.mkdir()
