@@ -58,6 +58,7 @@ class TrainStep:
         *,
         updates_done: int | None = None,
         on_forward: Callable[..., None] | None = None,
+        cleanup: contextlib.ExitStack | None = None,
     ) -> None:
         """Build the model, and load this rank's shard of its weights. Collective.
 
@@ -68,6 +69,8 @@ class TrainStep:
             loss_terms: The user's additions to the loss, by name.
             updates_done: For a resume, the optimizer's steps so far. Its state is then loaded too.
             on_forward: A forward hook for the head, which is therefore called once in every pass.
+            cleanup: Gets `close` before the weights are loaded. If loading fails, the caller can then report that
+                first, and close the engine, which may hang after a failure, later.
         """
         # DeepSpeed takes seconds to import, which a refused or finished run should not pay.
         from gptoss_train.engine.zero.engine import ZeroEngine
@@ -88,6 +91,8 @@ class TrainStep:
             device=machine.device,
             dtype=machine.dtype,
         )
+        if cleanup is not None:
+            cleanup.callback(self.close)
         self._counts = ModelCounts.of(spec)
         self._parameter_names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         self._attention_layers = [module for module in self.model.modules() if isinstance(module, Attention)]
@@ -106,17 +111,9 @@ class TrainStep:
             self._loss_terms[name] = timed(term)
 
         if spec.has_weights:
-            self._load(spec, updates_done)
-
-    def _load(self, spec: ModelSpec, updates_done: int | None) -> None:
-        """Fill this rank's shards. If any rank's read is refused, all raise that. Collective."""
-        try:
+            # If any rank's read is refused, all ranks raise that error.
             with defer_read_errors(spec, self._mesh.peers) as weights:
                 self.engine.load(weights.read, updates_done)
-        except BaseException:
-            # The caller never gets this object, and so cannot close it.
-            self.close()
-            raise
 
     @property
     def shards(self) -> list[ParamShard]:

@@ -112,8 +112,7 @@ class Trainer:
 
         events = find_handled_events(services.user_code, self._mesh.peers)
         loss_terms = GuardedLossTerms(services.user_code, run.machine.device)
-        self.train_step = _build_train_step(run, loss_terms, services.watchdog)
-        cleanup.callback(self.train_step.close)
+        self.train_step = _build_train_step(run, loss_terms, services.watchdog, cleanup)
 
         self._user_code = UserCodeRunner(
             run=run,
@@ -457,7 +456,12 @@ class Trainer:
         )
 
 
-def _build_train_step(run: PreparedRun, loss_terms: GuardedLossTerms, watchdog: Watchdog) -> TrainStep:
+def _build_train_step(
+    run: PreparedRun,
+    loss_terms: GuardedLossTerms,
+    watchdog: Watchdog,
+    cleanup: contextlib.ExitStack,
+) -> TrainStep:
     """Shard the model over the ranks, and load its weights, and on a resume its optimizer's state. Collective."""
     # The weights of a run's own checkpoint are left to the guards, which can roll them back.
     is_own_checkpoint = run.resumed is not None and not run.is_branch
@@ -470,6 +474,7 @@ def _build_train_step(run: PreparedRun, loss_terms: GuardedLossTerms, watchdog: 
         loss_terms.terms,
         updates_done=updates_done,
         on_forward=watchdog.record_forward_pass,
+        cleanup=cleanup,
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from gptoss_train import load_model
+from gptoss_train.errors import UserError
 from gptoss_train.model import gpt_oss as transformer
 from gptoss_train.model import weights
 from tests.checkpoint.formats.published import (
@@ -72,6 +74,26 @@ def test_initialisation_reaches_every_value(run, whole_run, zero):
     run.train(*layout, count=2, fault=[storage_that_starts_as_nan])
     assert run.state(1).isfinite().all()
     assert run.records()[0]["loss"] == pytest.approx(whole_run.records()[0]["loss"], rel=1e-5)
+
+
+@contextlib.contextmanager
+def loading_that_fails(log):
+    """The engine notes in `log` that it is closed."""
+    from gptoss_train.engine.zero.engine import ZeroEngine
+
+    def close(engine, real=ZeroEngine.close):
+        with Path(log).open("a") as file:
+            file.write("closing\n")
+        real(engine)
+
+    with mock.patch.multiple(ZeroEngine, close=close, load=mock.Mock(side_effect=UserError("unreadable"))):
+        yield
+
+
+def test_a_failure_to_load_is_logged_before_the_engine_is_closed(run):
+    log = run.dir / "logs/train.log"
+    assert run.refusal(fault=[loading_that_fails, str(log)]) == "unreadable"
+    assert re.findall("unreadable|closing", log.read_text()) == ["unreadable", "closing"]
 
 
 @contextlib.contextmanager
