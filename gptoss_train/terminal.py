@@ -1,7 +1,7 @@
 """The package's only way to the terminal. Whatever leaves through it has no secrets and no control characters.
 
-Results and progress go through `write` and `write_stderr`. Warnings are ordinary `logging` calls. This module shows
-them, or hands them to the running job, so that they also reach its log file and W&B.
+Results and progress go through `write` and `write_stderr`. Warnings are `logging` calls on a logger from
+`get_logger`. This module shows them, or hands them to the running job, so that they also reach its log file and W&B.
 """
 
 import contextlib
@@ -25,6 +25,8 @@ _UNSAFE_CHARACTERS = re.compile(
     "\ud800-\udfff"  # halves of a surrogate pair
     "]"
 )
+
+_PACKAGE_LOGGER = logging.getLogger("gptoss_train")
 
 # The last one gets the warnings. A job adds one for as long as it runs.
 _warning_listeners: list[Callable[[logging.LogRecord], None]] = []
@@ -99,12 +101,21 @@ class SafeFormatter(logging.Formatter):
         return sanitize(super().format(record))
 
 
+def get_logger(name: str) -> logging.Logger:
+    """Return a logger for a module's warnings, which is heard whatever else the process has done to `logging`.
+
+    A user's script or a library may call `logging.disable` or `dictConfig`, and that must not hide a failed save. So the
+    logger stays out of the registry of `logging.getLogger`, and only passes its records to the package's handlers.
+    """
+    logger = _AlwaysOnLogger(name)
+    logger.parent = _PACKAGE_LOGGER
+    return logger
+
+
 def show_warnings() -> None:
-    """Send the package's warnings through this module alone, whatever else the process has done to `logging`."""
-    logger = logging.getLogger("gptoss_train")
-    logger.setLevel(logging.WARNING)
-    logger.addHandler(_WarningHandler())
-    logger.propagate = False
+    """Send the package's warnings through this module, and not to the root logger."""
+    _PACKAGE_LOGGER.addHandler(_WarningHandler())
+    _PACKAGE_LOGGER.propagate = False
 
 
 def take_over_process() -> None:
@@ -122,8 +133,21 @@ def take_over_process() -> None:
     sys.stderr = sys.stderr or io.StringIO()
 
 
+class _AlwaysOnLogger(logging.Logger):
+    """Logs every warning, even under `logging.disable`."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= logging.WARNING
+
+
 class _WarningHandler(logging.Handler):
     """Gives each warning to the newest listener. With no listener, one rank on each node shows it."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # The base class takes a lock here. A listener that is stuck on a stalled disk would then hold back the
+        # watchdog's warning about that very stall.
+        self.emit(record)
+        return True
 
     def emit(self, record: logging.LogRecord) -> None:
         if _warning_listeners:

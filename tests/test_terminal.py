@@ -3,16 +3,21 @@
 import contextlib
 import io
 import os
+import queue
 import re
 import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 import gptoss_train
 from gptoss_train.cli.main import run_command
+from gptoss_train.terminal import get_logger, redirect_warnings
 from tests.data.corpora import prose, write_jsonl
 from tests.reporting.test_tracking import wandb_launch
+from tests.support.ranks import environment
 from tests.support.runs import GPTOSS
 
 CLEAR_SCREEN = "\x1b[2J"
@@ -23,6 +28,43 @@ def test_only_one_module_writes_to_the_terminal():
     ways_round = re.compile(r"(?<![\w.])print\b(?=[(,)])|std(out|err)\.write|os\.write\([12],|sys\.exit\(f?\"")
     found = {path.name for path in package.rglob("*.py") if ways_round.search(path.read_text())}
     assert found == {"terminal.py"}
+
+
+def test_every_module_takes_its_logger_from_the_terminal():
+    package = Path(gptoss_train.__file__).parent
+    assert not [path.name for path in package.rglob("*.py") if "getLogger(__name__)" in path.read_text()]
+
+
+def test_a_warning_is_shown_though_the_caller_has_turned_logging_off():
+    script = """
+import logging, logging.config
+from gptoss_train.terminal import get_logger
+logger = get_logger("gptoss_train.run.saver")
+logging.config.dictConfig({"version": 1})
+logging.disable(logging.CRITICAL)
+logger.warning("not saved")
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True)
+    assert done.stderr == "warning: not saved\n"
+
+
+def test_a_warning_that_is_stuck_on_a_disk_does_not_hold_back_the_next():
+    heard = queue.Queue()
+    disk_answers = threading.Event()
+
+    def listener(text):
+        heard.put(text)
+        if text == "first":
+            disk_answers.wait()
+
+    logger = get_logger("gptoss_train.run.saver")
+    with redirect_warnings(listener):
+        try:
+            for text in ("first", "second"):
+                threading.Thread(target=logger.warning, args=[text]).start()
+                assert heard.get(timeout=60) == text
+        finally:
+            disk_answers.set()
 
 
 def test_control_characters_in_a_file_name_are_spelled_out(tmp_path, capsys):

@@ -4,7 +4,6 @@
 a sweep, each job's output goes into a subfolder with the job's name.
 """
 
-import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -17,12 +16,13 @@ from gptoss_train.cli.sweep import sweep_job_name
 from gptoss_train.config.commands import CompareConfig, EvalCommandConfig, ExportConfig, GenerateConfig, PlotConfig
 from gptoss_train.errors import AllRanksError, UserError, as_user_error
 from gptoss_train.remote.urls import is_url
+from gptoss_train.terminal import get_logger
 
 if TYPE_CHECKING:
     from gptoss_train.data.tokenizer.core import Tokenizer
     from gptoss_train.metrics.console import Console
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _FREE_TEXT_ARGUMENT = re.compile(r"\+{0,2}(?P<key>prompt|message|system)=(?P<text>.*)", re.DOTALL)
 

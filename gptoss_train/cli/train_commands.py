@@ -4,7 +4,6 @@ All three take the same overrides, and merge them alike with the stored settings
 tokenizes, and `inspect` prints, exactly what `train` would train on.
 """
 
-import logging
 import os
 import shlex
 import sys
@@ -25,13 +24,14 @@ from gptoss_train.config.stated import stated_settings
 from gptoss_train.config.train import TrainConfig, in_subfolder
 from gptoss_train.errors import UserError
 from gptoss_train.launcher import TORCHRUN, get_rank_info
+from gptoss_train.terminal import get_logger
 from gptoss_train.training.settings import LaunchRequest, may_have_checkpoint, settings_for_new_run
 
 if TYPE_CHECKING:
     from gptoss_train.data.corpus import Corpus
     from gptoss_train.data.history import DataStart
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def train_command(arguments: list[str]) -> None:

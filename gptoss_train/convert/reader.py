@@ -4,7 +4,6 @@ Opening a folder checks every tensor's name, shape and type against config.json,
 range of a parameter can be read in our layout, so that a rank reads only its own shard of the model.
 """
 
-import logging
 import math
 import re
 from collections.abc import Iterator
@@ -44,8 +43,9 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import TOKENIZER_FILE
 from gptoss_train.errors import UserError
 from gptoss_train.model.weights import CPU
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # The original format has no tokenizer files. A model with at least this vocabulary uses o200k_harmony.
 _HARMONY_SIZE = 200_019

@@ -14,7 +14,6 @@ Preparing has two phases. `open_sources` takes each source by itself, as far as 
 with the run's earlier checkpoints.
 """
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,8 +39,9 @@ from gptoss_train.data.sources.file_source import FileSource, no_paths_error
 from gptoss_train.data.store.index import DocumentChunk, DocumentTable, Selection, SourceIndex
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SLOW_TABLE_DOCUMENTS = 10**7  # A table of so many documents takes some seconds to compare with held-out text.
 

@@ -5,7 +5,6 @@ the run, even if the source is later changed or removed. Text that is newly held
 weights were already trained on. The result is written into a `DataRecord`, from which the next launch continues.
 """
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -37,8 +36,9 @@ from gptoss_train.data.trained_text import (
     reopen_source,
 )
 from gptoss_train.errors import UserError
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # With these settings of a source, a user chooses its held-out text. Their order is part of a stored digest.
 _HELD_OUT_SETTINGS = (

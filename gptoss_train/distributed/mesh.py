@@ -7,7 +7,6 @@ consecutive ranks. A process that runs alone gets a mesh of one rank, so no othe
 import atexit
 import contextlib
 import functools
-import logging
 import os
 import resource
 import socket
@@ -28,8 +27,9 @@ from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import RankFailedError, UserError, is_on_every_rank
 from gptoss_train.kernels.documents import to_device
 from gptoss_train.launcher import TORCHRUN, RankInfo, check_master_address, export_rank_variables, get_rank_info
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # This covers our gloo groups, the store and NCCL, with room to spare.
 _SOCKETS_PER_RANK = 16

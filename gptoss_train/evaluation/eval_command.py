@@ -4,7 +4,6 @@ Everything that can be refused is checked before the weights are loaded: the out
 tokenizer and the text.
 """
 
-import logging
 import shlex
 import time
 from collections.abc import Sequence
@@ -37,8 +36,9 @@ from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, open_source_collective
 from gptoss_train.model.spec import ModelSpec, Transform
 from gptoss_train.outputs import check_result_file, write_result_file
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _TOKENS_BETWEEN_PROGRESS_UPDATES = 32_768  # for each rank
 _SECONDS_BETWEEN_PROGRESS_LINES = 10

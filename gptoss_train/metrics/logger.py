@@ -6,7 +6,6 @@ TensorBoard, subclass `MetricLogger`, write out `event.scalars()` in `log`, and 
 """
 
 import contextlib
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +17,9 @@ from gptoss_train.files import fsync_path
 from gptoss_train.run.directory import RunDir
 from gptoss_train.run.journal import Journal, Record
 from gptoss_train.run.state import TrainState
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 AlertLevel = Literal["INFO", "WARN", "ERROR"]
 

@@ -6,7 +6,6 @@ queued for that thread. If W&B fails, the run warns and goes on without it.
 
 import contextlib
 import importlib
-import logging
 import netrc
 import os
 import queue
@@ -24,8 +23,9 @@ from gptoss_train.metrics.logger import AlertLevel, MetricEvent, MetricLogger
 from gptoss_train.run.directory import RunDir
 from gptoss_train.run.state import TrainState
 from gptoss_train.secrets import redact_settings
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SECONDS_TO_CONNECT = 30
 _SECONDS_TO_FINISH = 60

@@ -159,8 +159,7 @@ class OptimizerUpdate:
             first_factor, skipped = divmod(shard.start, length)
             factor_count = math.ceil((skipped + count) / length)
             shard_factors = factors[first_factor : first_factor + factor_count].to(flat.device)
-            multipliers = shard_factors.repeat_interleave(length)[skipped : skipped + count]
-            shard.view(flat)[:count] *= multipliers
+            shard.view(flat)[:count] *= shard_factors.repeat_interleave(length)[skipped : skipped + count]
 
 
 class ShardedOptimizer(torch.optim.Optimizer):

@@ -6,7 +6,6 @@ same thread watches for hangs: `hangs.py` has its decisions, and `heartbeat.py` 
 """
 
 import contextlib
-import logging
 import os
 import re
 import threading
@@ -24,8 +23,9 @@ from gptoss_train.launcher import TORCHRUN
 from gptoss_train.resilience.hangs import POLLS_TO_RESPOND, HangState, Observation, diagnose, track_progress
 from gptoss_train.resilience.heartbeat import Heartbeat
 from gptoss_train.resilience.signals import StopRequests
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _POLL_SECONDS = 1
 # The main thread gets this long to meet the failure by itself, before its connections are broken.

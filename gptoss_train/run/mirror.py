@@ -5,7 +5,6 @@ complete. Every write follows the rules in `run.ownership`. `run.upload` calls t
 """
 
 import contextlib
-import logging
 import os
 import re
 import shutil
@@ -37,8 +36,9 @@ from gptoss_train.run.ownership import (
     read_uploaded_run_id,
 )
 from gptoss_train.run.retention import select_prunable
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class Mirror:

@@ -5,7 +5,6 @@ deleted: one that the upload's course did not go through is set aside.
 """
 
 import contextlib
-import logging
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -37,8 +36,9 @@ from gptoss_train.run.ownership import (
     uploaded_manifest_file,
 )
 from gptoss_train.run.resume import find_newest_intact
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _WITHOUT_THE_STORE = "To go on from an earlier checkpoint instead, set checkpoint.upload to another URL or to null."
 

@@ -8,7 +8,6 @@ renaming the folder, so a kill at any moment leaves either a complete checkpoint
 stalls.
 """
 
-import logging
 import shutil
 import socket
 import time
@@ -37,8 +36,9 @@ from gptoss_train.model.weights import Declaration, parameter_declarations
 from gptoss_train.optim.optimizer import list_optimizer_state
 from gptoss_train.run.directory import UNFINISHED_SUFFIX, RunDir, checkpoint_name
 from gptoss_train.run.state import Health, RunState
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _SLOW_DISK_BYTES_PER_SECOND = 2e8
 _STALL_WARNING_SECONDS = 120

@@ -6,7 +6,6 @@ trains the missing steps again.
 """
 
 import contextlib
-import logging
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,8 +19,9 @@ from gptoss_train.errors import UserError
 from gptoss_train.run.directory import CHECKPOINTS_DIR, RunDir, checkpoint_name, list_checkpoints
 from gptoss_train.run.retention import read_complete_manifest
 from gptoss_train.run.state import RunState
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # Gives the manifest of the checkpoint at a path or a URL, or None if that checkpoint is incomplete.
 ManifestReader = Callable[[str], Manifest | None]

@@ -5,7 +5,6 @@ training is over do the ranks wait for what is left, and only for as long as tha
 """
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,8 +18,9 @@ from gptoss_train.remote.retry import backoff_seconds
 from gptoss_train.run.directory import RunDir
 from gptoss_train.run.mirror import Mirror
 from gptoss_train.run.ownership import LeaseLost, UploadConflict
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # Once training is over, a store that fails or is silent for this long is given up on.
 FINAL_TIMEOUT_SECONDS = 45.0

@@ -11,7 +11,6 @@ A rollback changes only the run folder. It sets the later checkpoints aside, and
 get other batches. The job then resumes from the folder as any launch does.
 """
 
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -37,10 +36,11 @@ from gptoss_train.run.restore import fetch_checkpoint_before
 from gptoss_train.run.saver import CheckpointManager
 from gptoss_train.run.selection import find_weight_fault
 from gptoss_train.run.state import HIGH_LOSSES_FOR_FAULT, Health
+from gptoss_train.terminal import get_logger
 from gptoss_train.training.stages import iterate_batches
 from gptoss_train.training.startup import PreparedRun
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # So many losses above chance in a row are a divergence where no step is left to recover in.
 _ABOVE_CHANCE_STEPS_AT_END = 3

@@ -8,7 +8,6 @@ It returns a result only if the run is safe: saved, and also uploaded if it has 
 """
 
 import contextlib
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -35,6 +34,7 @@ from gptoss_train.run.lock import claim_run_dir
 from gptoss_train.run.restore import restore_from_upload
 from gptoss_train.run.resume import check_outside_parent
 from gptoss_train.run.upload import UploadOutcome, upload_in_background
+from gptoss_train.terminal import get_logger
 from gptoss_train.training.agenda import NothingToTrain
 from gptoss_train.training.guards import RolledBack
 from gptoss_train.training.interface import Result
@@ -44,7 +44,7 @@ from gptoss_train.training.startup import PreparedRun, prepare_run
 from gptoss_train.training.trainer import JobServices, Trainer
 from gptoss_train.training.user_code import UserCode, UserCodeFailed, load_user_code_collective
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # The disk may be what has failed, so a failure waits only this long for its line in the log file.
 _LOG_TIMEOUT_SECONDS = 3

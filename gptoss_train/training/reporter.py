@@ -4,7 +4,6 @@ Every rank builds the records, since every rank's callbacks see them. Only rank 
 """
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -29,11 +28,12 @@ from gptoss_train.model.execution import check_metric_names_unused
 from gptoss_train.model.spec import build_model
 from gptoss_train.run.journal import Record, read_last_record
 from gptoss_train.run.scored_texts import group_scores_by_text
+from gptoss_train.terminal import get_logger
 from gptoss_train.training.stages import describe_no_extension
 from gptoss_train.training.startup import PreparedRun
 from gptoss_train.training.user_code import UserCodeRunner
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 # Draws the plots of a run folder into another folder, and returns their files.
 DrawPlots = Callable[[Path, Path], list[Path]]

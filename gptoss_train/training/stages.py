@@ -1,6 +1,5 @@
 """One stage of a recipe on these ranks: its learning rate, its micro-batch layout, its batches and its description."""
 
-import logging
 import math
 from collections.abc import Iterator
 
@@ -14,9 +13,10 @@ from gptoss_train.evaluation.eval_record import describe_rope
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.planning.search import choose_micro_batch_size
 from gptoss_train.run.state import TrainState, count_substitutions
+from gptoss_train.terminal import get_logger
 from gptoss_train.training.startup import PreparedRun
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 def learning_rate(stage: Stage, steps_done: int) -> float:

@@ -4,7 +4,6 @@ The run folder does not change until every check has passed. All ranks call each
 says otherwise.
 """
 
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,6 +46,7 @@ from gptoss_train.run.resume import (
 )
 from gptoss_train.run.selection import SavedManifest
 from gptoss_train.run.state import RunState, TrainState
+from gptoss_train.terminal import get_logger
 from gptoss_train.training import checks
 from gptoss_train.training.agenda import (
     Agenda,
@@ -61,7 +61,7 @@ from gptoss_train.training.checkpoint_lookup import open_parent
 from gptoss_train.training.data_start import find_first_start, read_data_history
 from gptoss_train.training.settings import LaunchRequest, LaunchSettings, RestartLaunch, settings_for_resume
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _MAX_NEW_TOKENS_SHOWN = 16
 

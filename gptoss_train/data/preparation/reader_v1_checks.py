@@ -5,7 +5,6 @@ test files. Its tokens open like any others and do not show this, so these check
 under version 1 keeps its data, which is why this is a refusal for new runs and not a migration.
 """
 
-import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -30,8 +29,9 @@ from gptoss_train.data.sources.token_fields import UnsupportedFieldError
 from gptoss_train.data.sources.token_source import TokenSource
 from gptoss_train.data.store.prepared_folder import PreparedSource
 from gptoss_train.errors import UserError
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 T = TypeVar("T")
 

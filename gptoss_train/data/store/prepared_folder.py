@@ -10,7 +10,6 @@ A folder in an object store is read through a local copy, to which each source i
 """
 
 import hashlib
-import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,8 +25,9 @@ from gptoss_train.errors import UserError
 from gptoss_train.remote.copies import fetch_files, invalidate_copies, local_copy_path
 from gptoss_train.remote.filesystem import RemoteFile, RemotePath, StoreUnreachable
 from gptoss_train.remote.urls import is_url
+from gptoss_train.terminal import get_logger
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 PREPARED_MANIFEST = "prepared.json"
 UNFINISHED_MARKER = ".unfinished"  # This file exists while the folder is being written.
