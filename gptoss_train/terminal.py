@@ -104,8 +104,8 @@ class SafeFormatter(logging.Formatter):
 def get_logger(name: str) -> logging.Logger:
     """Return a logger for a module's warnings, which is heard whatever else the process has done to `logging`.
 
-    A user's script or a library may call `logging.disable` or `dictConfig`, and that must not hide a failed save. So the
-    logger stays out of the registry of `logging.getLogger`, and only passes its records to the package's handlers.
+    A user's script or a library may call `logging.disable` or `dictConfig`, and that must not hide a failed save. The
+    logger therefore stays out of the registry of `logging.getLogger`, and passes its records to the package's handlers.
     """
     logger = _AlwaysOnLogger(name)
     logger.parent = _PACKAGE_LOGGER

@@ -36,9 +36,10 @@ def test_the_settings_of_each_job_of_a_sweep_can_be_shown():
     ]
 
 
-def test_a_glob_sweeps_over_a_groups_options():
-    shown = command("train", ["--multirun", "optimizer=glob(*)", "--cfg", "job"])["out"]
-    assert [job["optimizer"]["name"] for job in yaml.safe_load_all(shown)] == ["adamw", "muon"]
+def test_a_glob_sweeps_over_a_groups_options(tmp_path):
+    assert command("plan", ["--multirun", "optimizer=glob(*)", f"out={tmp_path}/plan.json"])["error"] is None
+    names = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.json"))
+    assert len(names) == 2 and "adamw" in names[0] and "muon" in names[1]
 
 
 def test_a_sweep_leaves_a_file_of_hydras_name_alone(tmp_path, monkeypatch):
