@@ -1,20 +1,33 @@
-"""Writes that survive a kill, a power cut or another job, and the check that there is room for them.
+"""Writing files safely: atomically, with room for them, and never over a file that is the user's.
 
 A file or a folder is written under a hidden temporary name, flushed to the disk, and then renamed. So a reader finds
-either all of it or none of it.
+either all of it or none of it, even after a kill or a power cut.
+
+A command replaces only its own earlier output, which it recognizes by its content. That needs no record beside it, and
+holds for the outputs of every release. A prepared data folder is not handled here: it is recognized by its manifest,
+which `prepare` reads in any case.
 """
 
 import fcntl
 import glob
+import json
 import os
+import re
 import shutil
+import struct
+import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 _TEMPORARY_SUFFIX = ".draft"
 
@@ -113,3 +126,123 @@ def _remove_temporary_folders(path: Path) -> None:
     pattern = f".{glob.escape(path.name)}.*{_TEMPORARY_SUFFIX}"
     for temporary in path.parent.glob(pattern):
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+_SIGNATURE_BYTES = 512
+_MAX_RESULT_BYTES = 2**26
+_DPI = 110
+
+# The keys that every JSON result of a command has.
+_RESULT_KEYS = {
+    "eval": {"source", "seq_len", "yarn_factor"},
+    "plan": {"parameters", "stages"},
+    "bench": {"stages", "layouts", "hardware"},
+}
+
+# A PNG file names the program that drew it, and gives its resolution in dots per metre.
+_DOTS_PER_METRE = round(_DPI / 0.0254)
+_PNG = rb"\x89PNG.*Software\x00Matplotlib.*pHYs" + re.escape(struct.pack(">II", _DOTS_PER_METRE, _DOTS_PER_METRE))
+# Ours has spaces in its header, which the safetensors library writes without.
+_SAFETENSORS = rb'.{8}\{"__metadata__": \{"format": "pt"(\}, "[\w.]+": \{"dtype"|, "companions_v1")'
+# Ours has `general.file_type` as its second key, where llama.cpp's converter has `general.type`.
+_GGUF = rb"GGUF.{28}general\.architecture.{12}gpt-oss.{8}general\.file_type"
+
+# How the binary outputs of each command begin.
+_SIGNATURES = {
+    "plot": _PNG,
+    "compare": _PNG,
+    "export": _SAFETENSORS + b"|" + _GGUF,
+}
+
+
+def is_output_of(command: str, path: Path) -> bool:
+    """Return whether `gptoss COMMAND` wrote this file."""
+    if not path.is_file():
+        return False
+    if command in _RESULT_KEYS:
+        return _RESULT_KEYS[command] <= _read_json_keys(path)
+    with path.open("rb") as file:
+        head = file.read(_SIGNATURE_BYTES)
+    return re.match(_SIGNATURES[command], head, re.DOTALL) is not None
+
+
+def check_replaceable(command: str, paths: Iterable[Path]) -> None:
+    """Refuse unless each path is unused, an empty file such as `mktemp` makes, or an earlier output of the command."""
+    for path in paths:
+        if not path.exists():
+            continue
+        is_empty_file = path.is_file() and path.stat().st_size == 0
+        if not is_empty_file and not is_output_of(command, path):
+            raise not_replaceable_error(command, path)
+
+
+def not_replaceable_error(command: str, path: Path) -> UserError:
+    """Return the error for a file that is in the way of a command's output."""
+    return UserError(
+        f"{path} exists, and `gptoss {command}` did not write it, so it is not replaced. "
+        "Choose another out=, or move that file away."
+    )
+
+
+def check_result_file(command: str, out: str) -> None:
+    """Make the folder of a command's JSON file, and refuse a path that cannot or must not be written.
+
+    A command calls this before its work, so that a bad `out` costs no time.
+    """
+    with _explain_write_errors(out):
+        path = _follow_links(out)
+        if out.endswith("/") or (path.exists() and not path.is_file()):
+            raise UserError(f"out={out} is not a plain file. Name one, as in out=result.json.")
+        check_replaceable(command, [Path(out).expanduser()])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Only a real write shows that the folder is writable.
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def write_result_file(command: str, out: str, record: Mapping[str, Any]) -> None:
+    """Write a command's result as JSON. If that fails, the file stays as it was."""
+    # Another file may have appeared while the command worked.
+    check_result_file(command, out)
+    with _explain_write_errors(out):
+        write_atomically(_follow_links(out), json.dumps(record, indent=2) + "\n")
+
+
+def save_figures(command: str, figures: Mapping[Path, "Figure"]) -> list[Path]:
+    """Write each figure to its PNG file, and return the paths. None is written if one would replace a user's file."""
+    check_replaceable(command, figures)
+    for path, figure in figures.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=_DPI)
+    return list(figures)
+
+
+def _read_json_keys(path: Path) -> set[str]:
+    """Return the top-level keys of a JSON object, and no keys for a file of any other kind."""
+    if path.stat().st_size > _MAX_RESULT_BYTES:
+        return set()
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return set()
+    return set(content) if isinstance(content, dict) else set()
+
+
+def _follow_links(out: str) -> Path:
+    """Resolve symbolic links, so that a write replaces the file and not the link to it."""
+    path = Path(out).expanduser()
+    try:
+        # From Python 3.13 on, only the strict form reports a loop of links.
+        return path.resolve(strict=True)
+    except FileNotFoundError:
+        return path.resolve()
+
+
+@contextmanager
+def _explain_write_errors(out: str) -> Iterator[None]:
+    """Turn a failure of the file system into a `UserError` that names `out`."""
+    try:
+        yield
+    # pathlib raises RuntimeError for a loop of links and for an unknown ~user.
+    except (OSError, RuntimeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise UserError(f"out={out} cannot be written ({cause}). Choose another place.") from None

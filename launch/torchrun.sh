@@ -30,7 +30,7 @@ import signal
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 from gptoss_train.errors import UserError
-from gptoss_train.distributed.device import choose_device
+from gptoss_train.distributed.mesh import choose_device
 
 advice = "On a CPU, say how many ranks to start, as in NPROC_PER_NODE=2."
 try:

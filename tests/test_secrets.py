@@ -11,7 +11,7 @@ import yaml
 from gptoss_train import Callback, UserError, compose
 from gptoss_train.cli.main import show_error
 from gptoss_train.secrets import redact, redact_settings
-from tests.reporting.test_tracking import wandb_launch
+from tests.metrics.test_wandb import wandb_launch
 from tests.support.runs import command
 
 SECRET, OTHER = "xoxb-41c7e0aa93d2", "sk-7b20f3d1c6e48"

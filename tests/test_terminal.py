@@ -16,7 +16,7 @@ import gptoss_train
 from gptoss_train.cli.main import run_command
 from gptoss_train.terminal import get_logger, redirect_warnings
 from tests.data.corpora import prose, write_jsonl
-from tests.reporting.test_tracking import wandb_launch
+from tests.metrics.test_wandb import wandb_launch
 from tests.support.ranks import environment
 from tests.support.runs import GPTOSS
 

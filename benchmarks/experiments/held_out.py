@@ -13,7 +13,7 @@ from torch import Tensor
 from gptoss_train.config.data import MAIN_SOURCE, DataConfig
 from gptoss_train.config.evaluation import EvalSuiteConfig
 from gptoss_train.data.sequence import PackedSequence
-from gptoss_train.engine.scoring import Scorer, Scores
+from gptoss_train.engine.inference import Scorer, Scores
 from gptoss_train.evaluation.eval_text import choose_eval_text
 from gptoss_train.evaluation.evaluator import evaluate
 from gptoss_train.evaluation.inference_settings import choose_rope

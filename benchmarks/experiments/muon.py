@@ -43,7 +43,7 @@ from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.job_spec import StagePlan
 from gptoss_train.tools.bench.timed_steps import random_batches
-from tests.support.tensor_meter import build_learner
+from tests.support.tensor_meter import build_train_step
 
 MUON, LENGTHS = "optimizer=muon", (200, 266, 400)  # the last is the recipe's own, and AdamW's
 TUNINGS = ((10, 0.9), (10, 0.8), (20, 0.9))  # vector_lr_ratio and beta1
@@ -77,7 +77,7 @@ def step_seconds(model: list[str]) -> dict[str, float]:
         machine, stage = set_up_machine(config), config.resolved_stages()[0]
         work = StagePlan.for_stage(stage, 1, stage.global_batch_size)
         with contextlib.redirect_stdout(None):
-            learner = build_learner(RandomWeights(config.model, stage.rope, 0), config, machine)
+            learner = build_train_step(RandomWeights(config.model, stage.rope, 0), config, machine)
         spec = ModelSpec.from_config(config.model, stage.rope)
         step = functools.partial(learner.run, random_batches(config.model, work, machine), PassLayout.of(work), spec)
         steps |= {

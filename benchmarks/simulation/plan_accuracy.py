@@ -26,7 +26,7 @@ from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from gptoss_train.planning.peak_memory import estimate_memory
-from tests.support.tensor_meter import TensorMeter, build_learner, take_step
+from tests.support.tensor_meter import TensorMeter, build_train_step, take_step
 
 TARGET = 0.15
 LITE = {"tie_word_embeddings": True, "attention_bias": False, "mlp_bias": False, "num_shared_experts": 1}
@@ -136,7 +136,7 @@ def measure(case: Case) -> tuple[float, float, str]:
     (stage,) = resolve_stages({"only": written}, None, case.sequence, case.recompute, case.layers)
     work, weights = StagePlan.for_stage(stage, ranks, 1), RandomWeights(model, stage.rope, 0)
     with TensorMeter() as meter, contextlib.redirect_stdout(None):
-        learner = build_learner(weights, config, machine)
+        learner = build_train_step(weights, config, machine)
         take_step(learner, work, machine)
     learner.engine.close()
     peak = torch.tensor(meter.peak)

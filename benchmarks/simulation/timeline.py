@@ -29,13 +29,13 @@ from benchmarks.simulation.trace_real_models import MetaMeter, bytes_sent, group
 from gptoss_train.cli.app import run_app
 from gptoss_train.config.commands import PlanConfig
 from gptoss_train.engine.forward import PassLayout
+from gptoss_train.formatting import GIB
 from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.counts import ModelCounts, count_attention_pairs
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.hardware import (
     ALL_TO_ALL_OVERLAP_COST,
-    GIB,
     NETWORK_RING_OVERLAP_COST,
     NODE_RING_OVERLAP_COST,
     Cluster,
@@ -46,7 +46,7 @@ from gptoss_train.planning.peak_memory import estimate_memory
 from gptoss_train.planning.search import RunPlan
 from gptoss_train.planning.step_time import estimate_step_time
 from gptoss_train.tools.bench.timed_steps import random_batches
-from tests.support.tensor_meter import build_learner
+from tests.support.tensor_meter import build_train_step
 
 
 def _bytes(*values: Any) -> int:
@@ -167,7 +167,7 @@ def estimate(config: PlanConfig, name: str) -> Estimate:
             del batches[2:]
         del batches[2:-1]
         with recorder:
-            learner = build_learner(weights, config, machine)
+            learner = build_train_step(weights, config, machine)
             # ZeRO-3 learns the order of the layers.
             learner.run(batches[:1] * 2, PassLayout.of(work), ModelSpec(weights), 1e-5)
             device.synchronize()

@@ -44,7 +44,7 @@ from gptoss_train.planning.communication import estimate_traffic
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from gptoss_train.planning.peak_memory import estimate_memory
 from gptoss_train.tools.bench.timed_steps import random_batches
-from tests.support.tensor_meter import TensorMeter, bare_objective, build_learner, take_step
+from tests.support.tensor_meter import TensorMeter, bare_objective, build_train_step, take_step
 
 META = torch.device("meta")
 MODELS = {"20b": ModelConfig(), "120b": ModelConfig(num_hidden_layers=36, num_local_experts=128)}
@@ -210,7 +210,7 @@ def trace(case: Case) -> list[tuple[float, float]]:
         with meter:
             ModelWithLoss(bare, machine)(batch, PassLayout.of(work), ModelSpec(weights), objective).backward()
             traced = meter.peak
-            learner = build_learner(weights, config, machine)
+            learner = build_train_step(weights, config, machine)
             meter.peak = meter.sent = 0  # it has counted the placeholders that a new model starts with
             take_step(learner, work, machine)
             sent = meter.sent

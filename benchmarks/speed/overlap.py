@@ -26,7 +26,7 @@ from gptoss_train.config.stages import StageConfig, resolve_stages
 from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.job_spec import StagePlan
-from tests.support.tensor_meter import build_learner, take_step
+from tests.support.tensor_meter import build_train_step, take_step
 
 ROWS, LENGTH = 16, 128
 
@@ -52,7 +52,7 @@ def measure(arguments: argparse.Namespace, recompute: bool) -> str:
         parallel = ParallelConfig(expert=2, overlap=overlap)
         config = StepConfig(parallel=parallel, experts=ExpertsConfig(backend=arguments.backend), device="cpu")
         machine = set_up_machine(config)
-        steps[overlap] = build_learner(weights, config, machine), work, machine
+        steps[overlap] = build_train_step(weights, config, machine), work, machine
     times = defaultdict(list)
     for _, mbit, overlap in itertools.product(range(1 + arguments.rounds), (None, arguments.mbit), steps):
         throttle(mbit)

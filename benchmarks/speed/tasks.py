@@ -28,10 +28,9 @@ from benchmarks.experiments.trials import print_header, print_row, quoted
 from gptoss_train.config.evaluation import EvalSuiteConfig
 from gptoss_train.config.parallelism import MachineConfig
 from gptoss_train.data.sources.stdlib_source import StdlibSource
-from gptoss_train.engine.decoding import Decoder
 from gptoss_train.engine.forward import ModelWithLoss
+from gptoss_train.engine.inference import INFERENCE_TOKENS, Decoder
 from gptoss_train.engine.machine import set_up_machine
-from gptoss_train.engine.scoring import INFERENCE_TOKENS
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
 from gptoss_train.loading.sources import open_source
 from gptoss_train.model.spec import ModelSpec, build_model

@@ -15,8 +15,7 @@ import torch.distributed as dist
 
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.distributed import sequence_parallel as sequence
-from gptoss_train.distributed.device import choose_device
-from gptoss_train.distributed.mesh import init_distributed
+from gptoss_train.distributed.mesh import choose_device, init_distributed
 from gptoss_train.kernels.documents import Documents
 
 TARGET = 0.52

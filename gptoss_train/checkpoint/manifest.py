@@ -19,7 +19,7 @@ from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.errors import UserError
 
 if TYPE_CHECKING:
-    from gptoss_train.model.weights import Declaration
+    from gptoss_train.model.parameters import Declaration
 
 FORMAT_VERSION = 5
 MANIFEST_FILE = "manifest.json"

@@ -87,7 +87,7 @@ def launch_training(
     if not from_shell:
         check_command(config, stated)
 
-    from gptoss_train.distributed.device import choose_device
+    from gptoss_train.distributed.mesh import choose_device
     from gptoss_train.tools.plots import draw_run
     from gptoss_train.training.job import run_job
 

@@ -24,7 +24,7 @@ from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.resume import LaunchHardware, merge_resumed_settings
 from gptoss_train.config.stated import NOTHING_STATED, StatedKeys, stated_settings
 from gptoss_train.errors import UserError
-from gptoss_train.outputs import check_result_file, write_result_file
+from gptoss_train.files import check_result_file, write_result_file
 
 if TYPE_CHECKING:
     from gptoss_train.loading.resolve import ResolvedModel

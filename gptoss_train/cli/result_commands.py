@@ -129,9 +129,9 @@ def _read_prompt(config: GenerateConfig) -> str:
 
 def _generate(config: GenerateConfig, prompt_text: str) -> None:
     """Load the model on one device, and print what it generates as it comes."""
-    from gptoss_train.convert.hub import is_hub_id
+    from gptoss_train.convert.download import is_hub_id
+    from gptoss_train.engine.inference import check_memory_to_generate
     from gptoss_train.engine.machine import choose_attention, set_up_device
-    from gptoss_train.engine.scoring import check_memory_to_generate
     from gptoss_train.evaluation.generation import encode_chat_prompt, generate
     from gptoss_train.evaluation.inference_settings import choose_rope, choose_tokenizer, context_length_warning
     from gptoss_train.kernels.attention.selection import verify_backend

@@ -29,7 +29,7 @@ from gptoss_train.training.settings import LaunchRequest, may_have_checkpoint, s
 
 if TYPE_CHECKING:
     from gptoss_train.data.corpus import Corpus
-    from gptoss_train.data.history import DataStart
+    from gptoss_train.data.record import DataStart
 
 logger = get_logger(__name__)
 
@@ -192,7 +192,7 @@ def _find_data_start(config: TrainConfig, subfolder: str = "", as_new_run: bool 
         subfolder: The subfolder of a sweep's job.
         as_new_run: Whether to ignore any checkpoint, and also the checks that only a run which will be trained needs.
     """
-    from gptoss_train.data.history import DataStart
+    from gptoss_train.data.record import DataStart
 
     stated = stated_settings(config)
     config = in_subfolder(config, subfolder)

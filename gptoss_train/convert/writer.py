@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gptoss_train.checkpoint.tensor_file import write_tensor_file
+from gptoss_train.checkpoint.store import write_tensor_file
 from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.convert.model_files import INDEX_FILE, SINGLE_FILE, write_json
 from gptoss_train.convert.tensor_mapping import TensorMapping, interleave, pack_mxfp4
@@ -21,7 +21,7 @@ from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.model.weights import Weights
 
 # About this many values are converted at once.
-_RUN = 2**20
+_CHUNK_VALUES = 2**20
 
 
 class _RowChunk(NamedTuple):
@@ -149,7 +149,7 @@ def _read_row_chunks(weights: Weights, mapping: TensorMapping) -> Iterator[_RowC
     stacked_shape = mapping.shape if mapping.is_expert_matrix else (1, *mapping.shape)
     experts, row_count, *row_shape = stacked_shape
     width = math.prod(row_shape)
-    rows_per_chunk = max(_RUN // width // MXFP4_BLOCK, 1) * MXFP4_BLOCK
+    rows_per_chunk = max(_CHUNK_VALUES // width // MXFP4_BLOCK, 1) * MXFP4_BLOCK
 
     for expert in range(experts):
         for first_row in range(0, row_count, rows_per_chunk):

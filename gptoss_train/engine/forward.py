@@ -111,7 +111,7 @@ class PassLayout:
 
     sequence_degree: int
     # The sequences in a micro-batch.
-    micro_rows: int
+    micro_batch_size: int
     # So many of the first layers use activation checkpointing.
     recompute_layers: int = 0
 
@@ -120,7 +120,7 @@ class PassLayout:
         """Return the layout that the planner has worked out for a stage."""
         return PassLayout(
             sequence_degree=plan.stage.sequence_parallel,
-            micro_rows=plan.split.micro_batch_size,
+            micro_batch_size=plan.split.micro_batch_size,
             recompute_layers=plan.stage.recomputed_layers,
         )
 

@@ -14,13 +14,13 @@ import torch
 
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.parallelism import MachineConfig
-from gptoss_train.distributed.device import choose_device
-from gptoss_train.distributed.mesh import Mesh, init_distributed
+from gptoss_train.distributed.mesh import Mesh, choose_device, init_distributed
 from gptoss_train.errors import UserError
+from gptoss_train.formatting import GIB
 from gptoss_train.kernels.attention.selection import BackendChoice, choose_backend, verify_backend
 from gptoss_train.kernels.fusion import set_fusion
 from gptoss_train.kernels.loss import default_chunk_tokens
-from gptoss_train.planning.hardware import GIB, rated_peak_flops
+from gptoss_train.planning.hardware import rated_peak_flops
 
 # The parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1

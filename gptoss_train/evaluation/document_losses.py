@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
-from gptoss_train.engine.scoring import Scorer
+from gptoss_train.engine.inference import Scorer
 
 BATCH_TOKENS = 2**22  # in one call of the scorer: enough sequences for many ranks, in under 100 MB
 FIRST_BAND_POSITIONS = 16  # Each later band of positions doubles the context.

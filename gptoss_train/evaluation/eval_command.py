@@ -23,19 +23,18 @@ from gptoss_train.data.preparation.workload import PREPARE_COMMAND_PLACEHOLDER
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.distributed.peers import Peers
-from gptoss_train.engine.decoding import Decoder
+from gptoss_train.engine.inference import INFERENCE_TOKENS, Decoder, Scorer, Scores, make_scorer, open_for_inference
 from gptoss_train.engine.machine import Machine
-from gptoss_train.engine.scoring import INFERENCE_TOKENS, Scorer, Scores, make_scorer, open_for_inference
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation.eval_record import describe_model, format_eval_lines
 from gptoss_train.evaluation.eval_text import EvalText, TextLabel, choose_eval_text
 from gptoss_train.evaluation.evaluator import Evaluation, evaluate
 from gptoss_train.evaluation.inference_settings import choose_rope, choose_tokenizer, context_length_warning
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
+from gptoss_train.files import check_result_file, write_result_file
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, open_source_collective
 from gptoss_train.model.spec import ModelSpec, Transform
-from gptoss_train.outputs import check_result_file, write_result_file
 from gptoss_train.terminal import get_logger
 
 logger = get_logger(__name__)

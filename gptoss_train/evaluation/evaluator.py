@@ -20,7 +20,7 @@ from gptoss_train.data.cache import digest
 from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.data.tokenizer.decoded_text import has_unknown_token, lost_bytes_per_token
-from gptoss_train.engine.scoring import Scorer
+from gptoss_train.engine.inference import Scorer
 from gptoss_train.evaluation.document_losses import (
     DistantContext,
     PositionBand,

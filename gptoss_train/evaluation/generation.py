@@ -1,7 +1,7 @@
 """Generating from one prompt with a whole model on one device, and streaming the text as it comes.
 
 This serves `gptoss generate` and the sample at the end of a run, which want each token as soon as it exists and have no
-process group. Batches of prompts on a sharded model go through `tasks.inference`, which samples with the same function.
+process group. Batches of prompts on a sharded model go through `tasks.request_runner`, which samples in the same way.
 """
 
 import itertools

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gptoss_train.config.evaluation import RetrievalGridConfig
+from gptoss_train.data.sampling.epochs import derive_key
 from gptoss_train.data.sampling.needles import (
     ANSWERS,
     Fact,
@@ -26,10 +27,9 @@ from gptoss_train.data.sampling.needles import (
     min_haystack_length,
     uniform_draw,
 )
-from gptoss_train.data.sampling.shuffle import derive_key
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.tokenizer.core import Tokenizer
-from gptoss_train.engine.scoring import Scorer
+from gptoss_train.engine.inference import Scorer
 from gptoss_train.evaluation.document_losses import confidence_interval, score_documents
 
 _MAX_DEFAULT_TRIALS = 25  # in a cell of the grid

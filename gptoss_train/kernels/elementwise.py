@@ -22,10 +22,10 @@ def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Divide each token by its root mean square, and multiply by `weight`. x: [tokens, hidden]."""
-    return _RmsNorm.apply(x, weight, eps)
+    return _RmsNormFunction.apply(x, weight, eps)
 
 
-class _RmsNorm(torch.autograd.Function):
+class _RmsNormFunction(torch.autograd.Function):
     """Saves only the input and one scale for each token."""
 
     @staticmethod

@@ -22,8 +22,7 @@ from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.optimization import StepConfig
 from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.convert.fetch import fetch_source
-from gptoss_train.convert.hub import download_model, is_hub_id
+from gptoss_train.convert.download import download_model, fetch_source, is_hub_id
 from gptoss_train.convert.model_files import CONFIG_FILE
 from gptoss_train.convert.reader import read_architecture
 from gptoss_train.data.tokenizer.additions import apply_tokenizer_config
@@ -261,7 +260,7 @@ def describe_source(name: str) -> tuple[ModelConfig, RopeScaling] | None:
         return manifest.model, manifest.rope
 
     if not folder.exists() and is_hub_id(name):
-        hub_folder = _hub_folder(name)
+        hub_folder = _fetch_hub_config(name)
         if hub_folder is None:
             return None
         folder = hub_folder
@@ -271,7 +270,7 @@ def describe_source(name: str) -> tuple[ModelConfig, RopeScaling] | None:
     return source.config, source.rope
 
 
-def _hub_folder(hub_id: str) -> Path | None:
+def _fetch_hub_config(hub_id: str) -> Path | None:
     """Return the folder in the Hub's cache that has a model's config.json. None if the Hub does not give it."""
     import huggingface_hub as hub
 

@@ -11,8 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from gptoss_train.checkpoint.store import Checkpoint
-from gptoss_train.convert.fetch import fetch_source
-from gptoss_train.convert.hub import download_model, is_hub_id
+from gptoss_train.convert.download import download_model, fetch_source, is_hub_id
 from gptoss_train.convert.model_files import CONFIG_FILE, GENERATION_FILE, check_no_adapter, list_file_names, read_json
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.data.tokenizer.core import Tokenizer

@@ -30,15 +30,16 @@ from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.optimizer import list_optimizer_state
 from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.run.directory import CHECKPOINTS_DIR, DAMAGED_SUFFIX, RunDir
-from gptoss_train.run.history import (
+from gptoss_train.run.selection import SavedManifest, verify_checkpoint_collective
+from gptoss_train.run.state import (
     CHANGEABLE_SECTIONS,
     FIXED_SECTIONS,
     STAGE_SCHEDULE_KEYS,
     STAGE_SHAPE_KEYS,
     History,
+    RunState,
+    TrainState,
 )
-from gptoss_train.run.selection import SavedManifest, verify_checkpoint_collective
-from gptoss_train.run.state import RunState, TrainState
 from gptoss_train.secrets import redact_settings
 
 # The tokenizer's other settings only add to it, and so may change.

@@ -23,16 +23,16 @@ from torch import Tensor
 
 from gptoss_train.background import finishes_within, run_in_background
 from gptoss_train.checkpoint.manifest import MANIFEST_FILE, Manifest, StoredFile, file_sha256, rank_file_name
-from gptoss_train.checkpoint.store import ParamShard
-from gptoss_train.checkpoint.tensor_file import write_tensor_file
+from gptoss_train.checkpoint.store import ParamShard, write_tensor_file
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.files import fsync_path, write_atomically
+from gptoss_train.model.parameters import Declaration
 from gptoss_train.model.spec import ModelSpec
-from gptoss_train.model.weights import Declaration, parameter_declarations
+from gptoss_train.model.weights import parameter_declarations
 from gptoss_train.optim.optimizer import list_optimizer_state
 from gptoss_train.run.directory import UNFINISHED_SUFFIX, RunDir, checkpoint_name
 from gptoss_train.run.state import Health, RunState

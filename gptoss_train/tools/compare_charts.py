@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
-from gptoss_train.outputs import save_figures
+from gptoss_train.files import save_figures
 from gptoss_train.run.scored_texts import ScoredText, has_several_tokenizations
 from gptoss_train.tools.charts import escape_math, new_figure, windowed_means
 from gptoss_train.tools.compare import LoggedRun, list_scored_texts

@@ -46,12 +46,11 @@ from gptoss_train.data.tokenizer.hf_files import (
     TOKENIZER_FILE,
 )
 from gptoss_train.errors import UserError
-from gptoss_train.files import fsync_path, write_atomically
+from gptoss_train.files import check_replaceable, fsync_path, not_replaceable_error, write_atomically
 from gptoss_train.formatting import GIB, format_memory
 from gptoss_train.loading.average import AveragedWeights
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, generation_defaults, open_source
-from gptoss_train.outputs import check_replaceable, not_replaceable_error
 
 _STAGING_FOLDER = ".unfinished-export"
 _SPECIAL_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -12,7 +12,7 @@ import numpy as np
 
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation.eval_record import describe_model, task_metrics
-from gptoss_train.outputs import save_figures
+from gptoss_train.files import save_figures
 from gptoss_train.run.directory import METRICS_FILE, RunDir
 from gptoss_train.run.journal import ENTRY_LOSS_PREFIX, Record, migrate_eval_record
 from gptoss_train.run.scored_texts import pooled_name

@@ -22,7 +22,6 @@ from gptoss_train.loading.resolve import ResolvedModel
 from gptoss_train.metrics.console import Console
 from gptoss_train.resilience.divergence import DivergenceDetector
 from gptoss_train.run.directory import RunDir
-from gptoss_train.run.history import History, format_value
 from gptoss_train.run.resume import (
     ResumeOrigin,
     check_settings_unchanged,
@@ -30,7 +29,7 @@ from gptoss_train.run.resume import (
     settings_to_yaml,
 )
 from gptoss_train.run.selection import find_weight_fault
-from gptoss_train.run.state import RunState, TrainState
+from gptoss_train.run.state import History, RunState, TrainState, format_value
 from gptoss_train.training import checks
 from gptoss_train.training.interface import Result
 from gptoss_train.training.settings import LaunchSettings

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.convert.fetch import fetch_source
+from gptoss_train.convert.download import fetch_source
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.loading.sources import fetch_collective, find_checkpoint_collective

@@ -21,9 +21,8 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.loading.sources import ModelSource
 from gptoss_train.model.spec import ModelSpec
-from gptoss_train.run.history import format_value
 from gptoss_train.run.resume import ResumeOrigin
-from gptoss_train.run.state import RunState, TrainState
+from gptoss_train.run.state import RunState, TrainState, format_value
 from gptoss_train.training.settings import LaunchSettings
 
 # Tells whether this launch brings a key's value. What a run has already begun with is never refused.

@@ -10,15 +10,14 @@ from gptoss_train.config.stages import StageConfig
 from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.validation import settings_from_dict
-from gptoss_train.data.history import DataHistory, DataStart
+from gptoss_train.data.record import DataHistory, DataStart
 from gptoss_train.data.tokenizer.additions import apply_tokenizer_config
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.loading.resolve import Fetch, ResolvedModel, resolve_model
-from gptoss_train.run.history import History
 from gptoss_train.run.resume import read_run_settings
 from gptoss_train.run.selection import SavedManifest, find_newest_manifest
-from gptoss_train.run.state import RunState
+from gptoss_train.run.state import History, RunState
 from gptoss_train.training.checkpoint_lookup import find_own_manifest, find_parent_manifest
 from gptoss_train.training.settings import LaunchRequest, settings_for_new_run, settings_for_resume
 

@@ -24,8 +24,7 @@ import torch
 from gptoss_train.config.stages import Stage
 from gptoss_train.engine.batches import MicroBatch
 from gptoss_train.engine.forward import PassLayout
-from gptoss_train.engine.step import StepResult, TrainStep
-from gptoss_train.engine.step_timer import StepTiming
+from gptoss_train.engine.step import StepResult, StepTiming, TrainStep
 from gptoss_train.errors import AllRanksError, UnrecoverableError
 from gptoss_train.metrics.console import Console
 from gptoss_train.resilience.divergence import RouterCollapseDetector

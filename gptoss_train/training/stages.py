@@ -101,7 +101,7 @@ def iterate_batches(
             lambda index: stream.sequence(first + index),
             stage.global_batch_size,
             stage.seq_len,
-            layout.micro_rows,
+            layout.micro_batch_size,
             layout.sequence_degree,
             mesh,
             cost_model,
@@ -125,7 +125,7 @@ def describe_stage(run: PreparedRun, stage: Stage, layout: PassLayout) -> Iterat
     ]
     if stage.quantize:
         details.append("MXFP4 experts")
-    micro_batch_tokens = layout.micro_rows * stage.seq_len // layout.sequence_degree
+    micro_batch_tokens = layout.micro_batch_size * stage.seq_len // layout.sequence_degree
     details.append(f"micro-batches of {micro_batch_tokens:,} tokens for each rank")
     if stage.recompute:
         layers = run.spec.config.num_hidden_layers

@@ -12,7 +12,7 @@ from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.parallelism import check_layout
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
-from gptoss_train.convert.hub import is_hub_id
+from gptoss_train.convert.download import is_hub_id
 from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.pipeline import check_sources, check_workload, list_eval_sources
 from gptoss_train.data.preparation.preparer import DataPreparer
@@ -22,8 +22,8 @@ from gptoss_train.data.run_corpus import prepare_run_corpus
 from gptoss_train.data.sampling.stream import SequenceStream
 from gptoss_train.data.slices import DataDemand, slices_to_json
 from gptoss_train.data.tokenizer.core import Tokenizer
-from gptoss_train.distributed.corpus import prepare_corpus_collective
 from gptoss_train.distributed.peers import Peers, check_shared_folder
+from gptoss_train.distributed.shared_corpus import prepare_corpus_collective
 from gptoss_train.engine.machine import Machine
 from gptoss_train.errors import mark_on_every_rank
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
@@ -35,7 +35,6 @@ from gptoss_train.model.spec import ModelSpec
 from gptoss_train.planning.search import memory_fit_warnings
 from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.run.directory import DAMAGED_SUFFIX, RunDir, set_aside
-from gptoss_train.run.history import History
 from gptoss_train.run.resume import (
     ResumeOrigin,
     check_data_unchanged,
@@ -45,7 +44,7 @@ from gptoss_train.run.resume import (
     settings_to_yaml,
 )
 from gptoss_train.run.selection import SavedManifest
-from gptoss_train.run.state import RunState, TrainState
+from gptoss_train.run.state import History, RunState, TrainState
 from gptoss_train.terminal import get_logger
 from gptoss_train.training import checks
 from gptoss_train.training.agenda import (

@@ -19,8 +19,7 @@ import torch
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.engine.batches import MicroBatch
-from gptoss_train.engine.decoding import Decoder
-from gptoss_train.engine.scoring import INFERENCE_TOKENS, Scores, make_scorer
+from gptoss_train.engine.inference import INFERENCE_TOKENS, Decoder, Scores, make_scorer
 from gptoss_train.engine.step import TrainStep
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.evaluation.evaluator import Evaluation, evaluate
@@ -366,7 +365,7 @@ class Trainer:
         """Run the evaluation tasks, and return their part of the evaluation's record."""
         # A pass gets no more tokens than one of training has, whose memory is known to fit.
         layout = self._layouts[stage.name]
-        training_tokens = layout.micro_rows * stage.seq_len // layout.sequence_degree
+        training_tokens = layout.micro_batch_size * stage.seq_len // layout.sequence_degree
         decoder = Decoder(
             forward=self.train_step.engine,
             spec=spec,

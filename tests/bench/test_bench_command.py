@@ -9,8 +9,7 @@ from unittest import mock
 
 import pytest
 
-from gptoss_train.distributed.device import choose_device
-from gptoss_train.distributed.mesh import init_distributed
+from gptoss_train.distributed.mesh import choose_device, init_distributed
 from gptoss_train.tools.bench.child_process import supervise
 from tests.planning.plans import plan, rows
 from tests.support.ranks import ROOT, environment

@@ -9,7 +9,7 @@ import torch
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.hardware import Cluster
-from gptoss_train.tools.bench.bench_report import describe_calibration
+from gptoss_train.tools.bench.bench_command import describe_calibration
 from gptoss_train.tools.bench.timed_steps import (
     OnDeviceRandomWeights,
     StageTiming,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.data.preparation import sorting
+from gptoss_train.data.preparation import indexing as sorting
 from gptoss_train.data.store import checksums
 from gptoss_train.data.store.checksums import (
     BLOCK_BYTES,

@@ -67,7 +67,7 @@ def limit_cases(hub, folder, case):
     """The rate limit sets in at one request after another, and only sleeping lets its window pass."""
     from huggingface_hub import hf_hub_download
 
-    from gptoss_train.convert.hub import download_model
+    from gptoss_train.convert.download import download_model
     from gptoss_train.convert.huggingface import write_config
 
     settings = write_config(load_model_preset("tiny"), RopeScaling(256, 256), packed=False)

@@ -17,7 +17,8 @@ from gptoss_train.config.data import DataConfig, MixtureEntry, SourceConfig, Tok
 from gptoss_train.data import cache
 from gptoss_train.data.corpus import open_corpus
 from gptoss_train.data.pipeline import prepare_array_task
-from gptoss_train.data.preparation import batches, shard_builder
+from gptoss_train.data.preparation import shard_builder
+from gptoss_train.data.preparation import tokenizing as batches
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.tokenizer.core import Tokenizer, train_bpe
 from gptoss_train.errors import UserError
@@ -77,7 +78,7 @@ def test_shards_are_the_same_for_any_workers_and_any_array(tmp_path, folder, tok
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from gptoss_train.data.preparation import batches, shard_builder
+from gptoss_train.data.preparation import tokenizing as batches, shard_builder
 from gptoss_train.data.store import shards
 from tests.data.corpora import files, prepare
 

@@ -13,8 +13,8 @@ import pytest
 import tokenizers
 
 from gptoss_train.config.data import TokenizerConfig
+from gptoss_train.data.preparation import pretokenized as scan
 from gptoss_train.data.preparation import shard_builder as encode
-from gptoss_train.data.preparation import token_scan as scan
 from gptoss_train.data.sources import token_arrays as arrays
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import TokenizerMetadata

@@ -8,7 +8,7 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation.generation import generate, sample_token, stream_text
 from tests.data.corpora import byte_tokenizer
-from tests.support.models import YARN, noisy_model, transformers_twin
+from tests.support.models import YARN, noisy_model, transformers_reference
 
 
 def frequencies(probabilities, temperature, top_p, draws=3000):
@@ -20,7 +20,7 @@ def frequencies(probabilities, temperature, top_p, draws=3000):
 def test_greedy_text_after_a_long_prompt_is_that_of_transformers():
     model = noisy_model(YARN)
     prompt = torch.randint(97, (1, 600), generator=torch.Generator().manual_seed(0))
-    want = transformers_twin(model).generate(prompt, max_new_tokens=20, do_sample=False)[0, 600:].tolist()
+    want = transformers_reference(model).generate(prompt, max_new_tokens=20, do_sample=False)[0, 600:].tolist()
     assert len(set(want)) > 5
     assert list(generate(model, prompt[0].tolist(), 20, temperature=0)) == want
 

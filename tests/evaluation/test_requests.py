@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from gptoss_train.config.parallelism import MachineConfig
-from gptoss_train.engine.decoding import Decoder
 from gptoss_train.engine.forward import ModelWithLoss
+from gptoss_train.engine.inference import Decoder
 from gptoss_train.engine.machine import set_up_machine
-from gptoss_train.evaluation.tasks.inference import answer_requests
+from gptoss_train.evaluation.tasks.request_runner import answer_requests
 from gptoss_train.evaluation.tasks.requests import GenerationRequest, LikelihoodRequest, PerplexityRequest
 from gptoss_train.model.spec import ModelSpec
 from tests.data.corpora import byte_tokenizer

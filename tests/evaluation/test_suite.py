@@ -10,14 +10,14 @@ import torch.nn.functional as F
 
 from gptoss_train.config.evaluation import EvalConfig, RetrievalGridConfig
 from gptoss_train.data.sequence import IGNORE_INDEX
-from gptoss_train.engine.scoring import Scores
+from gptoss_train.engine.inference import Scores
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation import document_losses as documents
 from gptoss_train.evaluation.evaluator import evaluate
 from gptoss_train.evaluation.retrieval_grid import Lift
 from tests.data.corpora import byte_tokenizer, corpus_of, files, prepare, prose, texts_of_lengths, write_jsonl
 from tests.data.test_retrieval import merging_tokenizer
-from tests.support.models import noisy_model, transformers_twin
+from tests.support.models import noisy_model, transformers_reference
 
 NO_RETRIEVAL = EvalConfig(tokens=10**6, retrieval=RetrievalGridConfig(tasks=[]))
 
@@ -84,7 +84,7 @@ def grids(score, corpus, seq_len=1024, pretrained=256, **settings):
 def test_loss_and_bits_per_byte_are_those_of_transformers_on_the_whole_text(tmp_path):
     text, model = "Größe, 北 and " + prose(1, words=(50, 50))[0], noisy_model(vocab_size=257)
     ids = torch.tensor([[*byte_tokenizer().encode(text), byte_tokenizer().separator]])
-    want = float(transformers_twin(model)(ids, labels=ids).loss.detach())
+    want = float(transformers_reference(model)(ids, labels=ids).loss.detach())
     got = evaluate(of_model(model), held_out(tmp_path, [text]), ["main"], 512, NO_RETRIEVAL, 64)
     size = len(text.encode())  # the separator is predicted, and the first byte is not
     assert (got.tokens, got.bytes) == (size, size - 1)

@@ -10,7 +10,7 @@ from matplotlib.image import imread
 from safetensors.torch import load_file, save_file
 
 from tests.evaluation.local_tasks import write_tasks
-from tests.reporting.test_tracking import wandb_rows
+from tests.metrics.test_wandb import wandb_rows
 from tests.support.runs import TinyRun, thorough
 from tests.training.test_divergence import LONG, wrecked_at
 

@@ -19,7 +19,7 @@ from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from gptoss_train.planning.peak_memory import estimate_memory
 from tests.gpu.runs import ON_GPU, SPLIT
 from tests.support.runs import command, thorough
-from tests.support.tensor_meter import build_learner, take_step
+from tests.support.tensor_meter import build_train_step, take_step
 
 MODEL = ModelConfig(
     vocab_size=2048,
@@ -46,7 +46,7 @@ def peak_and_plan(zero_stage, split, seq_len, recompute, offload):
     work = StagePlan.for_stage(stage, machine.mesh.size, 1)
     torch.ones(8, 8, device=machine.device).requires_grad_().matrix_power(2).sum().backward()  # cuBLAS's workspaces
     before = torch.cuda.memory_allocated()
-    train_step = build_learner(RandomWeights(MODEL, stage.rope, 0), machine.config, machine)
+    train_step = build_train_step(RandomWeights(MODEL, stage.rope, 0), machine.config, machine)
     take_step(train_step, work, machine)  # in which the compiler tunes, and ZeRO-3 learns what to prefetch
     torch.cuda.reset_peak_memory_stats()
     take_step(train_step, work, machine)

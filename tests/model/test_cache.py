@@ -9,7 +9,7 @@ from gptoss_train.evaluation.generation import next_token_logits
 from gptoss_train.model import kv_cache as cache_module
 from gptoss_train.model.execution import ExecutionContext
 from gptoss_train.model.kv_cache import KvCache
-from tests.support.models import PLAIN, SMALL, YARN, noisy_model, relative_error, transformers_twin
+from tests.support.models import PLAIN, SMALL, YARN, noisy_model, relative_error, transformers_reference
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -32,7 +32,7 @@ def cached_logits(model, tokens, chunks):
 def test_cached_logits_equal_those_of_transformers_far_past_the_window(rope):
     model, tokens = noisy_model(rope), random_tokens(700)
     got = cached_logits(model, tokens, [100, 27, 1, 1, 128, 300, 129, *[1] * 14])
-    torch.testing.assert_close(got, transformers_twin(model)(tokens[None]).logits[0], atol=2e-4, rtol=0)
+    torch.testing.assert_close(got, transformers_reference(model)(tokens[None]).logits[0], atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -20,7 +20,7 @@ from tests.support.models import (
     in_transformers_layout,
     noisy_model,
     relative_error,
-    transformers_twin,
+    transformers_reference,
 )
 
 
@@ -49,7 +49,7 @@ def packed_logits(model, tokens, lengths, **options):
 )
 def test_logits_and_every_gradient_match_transformers(rope, changes):
     ours = noisy_model(rope, **changes)
-    theirs, tokens = transformers_twin(ours), random_tokens(2, 333)
+    theirs, tokens = transformers_reference(ours), random_tokens(2, 333)
     logits = ours(tokens), theirs(tokens).logits
     assert relative_error(*logits) < 1e-4
     for each in logits:

@@ -1,4 +1,4 @@
-"""Muon's maths and its owners. tests/runtime/test_parity.py holds every layout to the plain process."""
+"""Muon's maths and its owners. tests/engine/test_parity.py holds every layout to the plain process."""
 
 import random
 import shutil

@@ -17,7 +17,7 @@ from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from gptoss_train.planning.peak_memory import estimate_memory
-from tests.support.tensor_meter import build_learner, take_step
+from tests.support.tensor_meter import build_train_step, take_step
 
 TINY = ModelConfig(
     vocab_size=2048,
@@ -41,7 +41,7 @@ def allocators_peak_and_plan(zero_stage, seq_len, recompute):
     weights, work = RandomWeights(TINY, stage.rope, 0), StagePlan.for_stage(stage, 1, 1)
     gc.collect()  # an earlier engine, freed while recording, would count against this one
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        learner = build_learner(weights, machine.config, machine)
+        learner = build_train_step(weights, machine.config, machine)
         take_step(learner, work, machine)
     learner.engine.close()
     events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())

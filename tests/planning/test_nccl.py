@@ -17,7 +17,7 @@ from gptoss_train.planning.communication import list_communicators, nccl_bytes
 from gptoss_train.planning.hardware import Cluster
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from tests.planning.plans import GIB, figures, plan
-from tests.support.tensor_meter import build_learner, take_step
+from tests.support.tensor_meter import build_train_step, take_step
 
 SMALL = ModelConfig(
     vocab_size=2048,
@@ -44,7 +44,7 @@ def traced_communicators(config, ranks, sequence):
     )
     work, meter = StagePlan.for_stage(stage, ranks, 1), MetaMeter()
     with pretend_cluster(config, SMALL, job_of(config, ranks), work, meter) as machine, meter:
-        take_step(build_learner(RandomWeights(SMALL, stage.rope, 0), config, machine), work, machine)
+        take_step(build_train_step(RandomWeights(SMALL, stage.rope, 0), config, machine), work, machine)
     return sorted((size, "alltoall_base_" in names) for (_, size), names in meter.collectives.items())
 
 

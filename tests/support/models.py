@@ -80,7 +80,7 @@ def in_transformers_layout(config, tensors):
     return out
 
 
-def transformers_twin(model):
+def transformers_reference(model):
     from transformers import GptOssConfig, GptOssForCausalLM
 
     config, rope = model.config, model.rope

@@ -135,7 +135,7 @@ def plain_process(variant, freeze=(), term=False, optimizer=()):
     return losses, norms, state, terms, seen_by_step
 
 
-def make_learner(
+def make_train_step(
     weights, zero=1, expert=1, offload=False, overlap=False, backend="auto", term=False, optimizer=None, **rest
 ):
     memory = MemoryConfig(offload_optimizer=offload, moe_tile_tokens=100, loss_chunk_tokens=128)
@@ -159,7 +159,7 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
     weights, results = weights_for(variant), []
     # Small buckets, so that some parameters are larger than one, as at real sizes.
     with mock.patch("gptoss_train.planning.parameter_sizes.bucket_size", lambda _: 6000):
-        learner, mesh = make_learner(weights, **layout)
+        learner, mesh = make_train_step(weights, **layout)
     learner.engine.load(weights.read)
     with BREAKAGES[broken]() if broken else contextlib.nullcontext():
         for step, (rope, count) in enumerate(STEPS):

@@ -52,7 +52,7 @@ class TensorMeter(TorchDispatchMode):
         self.now -= self.live.pop(key)
 
 
-def build_learner(weights: Weights, config: StepConfig, machine: Machine) -> TrainStep:
+def build_train_step(weights: Weights, config: StepConfig, machine: Machine) -> TrainStep:
     learner = TrainStep(build_spec(weights.config, config), config, machine)
     learner.engine.load(weights.read)
     return learner

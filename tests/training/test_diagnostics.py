@@ -1,4 +1,4 @@
-"""What a run logs for finding the cause of a spike, and QK-clip. tests/runtime/test_parity.py checks the values."""
+"""What a run logs for finding the cause of a spike, and QK-clip. tests/engine/test_parity.py checks the values."""
 
 import math
 

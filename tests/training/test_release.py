@@ -10,7 +10,7 @@ import torch
 
 from gptoss_train import compose
 from gptoss_train.resilience.divergence import DivergenceDetector, RouterCollapseDetector
-from tests.checkpoint.formats.published import BLOCKY, save_hf, save_hf_mxfp4, small_tokenizer, stock_model
+from tests.convert.published import BLOCKY, save_hf, save_hf_mxfp4, small_tokenizer, stock_model
 from tests.data.chats import conversations, write_rows
 from tests.support.models import PLAIN
 from tests.support.runs import TinyRun, command

@@ -12,7 +12,7 @@ from gptoss_train.config.commands import ExportConfig
 from gptoss_train.data.tokenizer.additions import with_chat_support
 from gptoss_train.model.weights import parameter_declarations
 from gptoss_train.tools.export import export
-from tests.checkpoint.formats.published import BLOCKY, save_hf, save_hf_mxfp4, small_tokenizer, stock_model
+from tests.convert.published import BLOCKY, save_hf, save_hf_mxfp4, small_tokenizer, stock_model
 from tests.data.chats import conversations, in_transformers, write_rows
 from tests.support.models import PLAIN, in_transformers_layout, relative_error
 from tests.support.references import nearest_mxfp4

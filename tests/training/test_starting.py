@@ -13,14 +13,7 @@ from gptoss_train import load_model
 from gptoss_train.errors import UserError
 from gptoss_train.model import gpt_oss as transformer
 from gptoss_train.model import weights
-from tests.checkpoint.formats.published import (
-    TOKENS,
-    save_hf,
-    save_hf_mxfp4,
-    save_original,
-    small_tokenizer,
-    stock_model,
-)
+from tests.convert.published import TOKENS, save_hf, save_hf_mxfp4, save_original, small_tokenizer, stock_model
 from tests.support.models import relative_error
 from tests.training.test_resume import steps_that_change_nothing
 
@@ -42,7 +35,7 @@ def test_weights_without_a_tokenizer_get_no_newly_trained_one(run, tmp_path):
 @contextlib.contextmanager
 def a_hub_that_gives_only_settings(folder):
     with (
-        mock.patch("gptoss_train.loading.resolve._hub_folder", return_value=Path(folder)),
+        mock.patch("gptoss_train.loading.resolve._fetch_hub_config", return_value=Path(folder)),
         mock.patch("gptoss_train.loading.sources.download_model", side_effect=AssertionError("downloaded")),
     ):
         yield

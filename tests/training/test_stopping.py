@@ -64,7 +64,7 @@ def test_a_second_job_on_a_live_folder_is_refused(stopped_at):
 
 @contextlib.contextmanager
 def signal_in_the_first_pass_of_an_evaluation():
-    from gptoss_train.engine import scoring
+    from gptoss_train.engine import inference as scoring
 
     real = scoring.make_micro_batches
 

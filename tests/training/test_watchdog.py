@@ -13,9 +13,8 @@ import torch
 
 from gptoss_train.config.parallelism import ParallelConfig
 from gptoss_train.launcher import RankInfo
-from gptoss_train.resilience.hangs import HangState, Observation, diagnose, track_progress
 from gptoss_train.resilience.heartbeat import MissingRanks
-from gptoss_train.resilience.watchdog import TrainerActivity, Watchdog
+from gptoss_train.resilience.watchdog import HangState, Observation, TrainerActivity, Watchdog, diagnose, track_progress
 from gptoss_train.terminal import redirect_warnings
 
 CONFIG = ParallelConfig(timeout_minutes=30, frozen_minutes=5)

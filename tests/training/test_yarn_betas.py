@@ -11,7 +11,7 @@ import torch
 from gptoss_train import load_model
 from gptoss_train.evaluation.inference_settings import choose_rope
 from gptoss_train.loading.sources import open_source
-from tests.checkpoint.formats.published import BLOCKY, TOKENS, edit_config, save_hf, small_tokenizer, stock_model
+from tests.convert.published import BLOCKY, TOKENS, edit_config, save_hf, small_tokenizer, stock_model
 from tests.support.models import PLAIN, relative_error
 from tests.training.earlier_release import as_of_first_defaults
 from tests.training.test_served import exported

@@ -257,7 +257,7 @@ def _render_answers(
     total_characters = 0
     for index in reversed(range(len(messages))):
         _, mark = marked_messages[index]
-        if not mark.is_learnt:
+        if not mark.is_trained:
             continue
         rendered = _render_last_message(
             conversation=conversation | {"messages": messages[: index + 1]},
@@ -477,7 +477,7 @@ def _split_parallel_calls(marked_messages: list[_MarkedMessage]) -> Iterator[_Ma
             yield message | {"tool_calls": [call]}, mark
             # Only the first call's message has the reasoning and the content.
             message = {"role": message["role"], "content": ""}
-            mark = LossMark(mark.is_learnt)
+            mark = LossMark(mark.is_trained)
             if results:
                 yield results.pop(_find_result(call, results))
 

@@ -46,7 +46,7 @@ class LossMark:
         skipped: The ranges of its content that are left out even so.
     """
 
-    is_learnt: bool
+    is_trained: bool
     skipped: Sequence[CharRange] = ()
 
 
@@ -71,18 +71,18 @@ def read_loss_mark(
     if ranges and message_flag is not False:
         length = len(message.get("content", ""))
         trained_ranges = _parse_trained_ranges(ranges, length, label)
-        return LossMark(is_learnt=bool(trained_ranges), skipped=_complement(trained_ranges, length))
+        return LossMark(is_trained=bool(trained_ranges), skipped=_complement(trained_ranges, length))
 
     default = message["role"] == ASSISTANT if message_flag is None else message_flag
     if all(flag is None for flag in part_flags):
-        return LossMark(is_learnt=default)
+        return LossMark(is_trained=default)
 
     is_part_trained = [default if flag is None else flag for flag in part_flags]
     if not any(is_part_trained):
-        return LossMark(is_learnt=False)
+        return LossMark(is_trained=False)
     if message_flag is False:
         raise UserError(f"{label} is marked as not to be learnt, and a part of it as to be learnt. Remove one mark")
-    return LossMark(is_learnt=True, skipped=_find_skipped_ranges(parts, is_part_trained, label))
+    return LossMark(is_trained=True, skipped=_find_skipped_ranges(parts, is_part_trained, label))
 
 
 def read_train_flag(

@@ -421,11 +421,11 @@ def _read_messages(
     """Check each message, and return their loss marks. A flag on the whole row can switch them all off."""
     # A system prompt from a column has no raw message.
     inserted = len(messages) - len(raw_messages)
-    marks = [LossMark(is_learnt=False)] * inserted
+    marks = [LossMark(is_trained=False)] * inserted
     for number, (message, raw) in enumerate(zip(messages[inserted:], raw_messages, strict=True), start=1):
         marks.append(_read_message(message, raw, f"message {number}", template_names))
     if read_train_flag(row, "the row", _ROW_FLAG_COLUMNS) is False or row.get("loss") is False:
-        return [LossMark(is_learnt=False)] * len(messages)
+        return [LossMark(is_trained=False)] * len(messages)
     return marks
 
 
@@ -477,7 +477,7 @@ def _read_message(
             )
 
     mark = read_loss_mark(message, parts, label)
-    if mark.is_learnt:
+    if mark.is_trained:
         _check_not_undesirable(message, label)
     return mark
 

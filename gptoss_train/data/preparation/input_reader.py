@@ -18,9 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.config.data import SourceConfig
-from gptoss_train.data.preparation.batches import ChatBatchEncoder, EncodeJob, TextBatchEncoder
-from gptoss_train.data.preparation.pretokenized import IdBatchEncoder
-from gptoss_train.data.preparation.token_scan import ArrayScanner, TokenSpan
+from gptoss_train.data.preparation.pretokenized import ArrayScanner, IdBatchEncoder, TokenSpan
+from gptoss_train.data.preparation.tokenizing import ChatBatchEncoder, EncodeJob, TextBatchEncoder
 from gptoss_train.data.sources.input_types import ArrayInput, ChatInput, SourceInput, TextInput, TokenRowsInput
 from gptoss_train.data.sources.mask_files import DATATROVE_MASK
 from gptoss_train.data.sources.token_arrays import TokenArray, check_ids_in_vocabulary

@@ -4,6 +4,9 @@ The ids are decoded, so that a document gets the hash of its text, as it would f
 documents are left out. Rows of a table are copied into the shard. A binary file stays where it is, and the shard only
 records where its documents lie.
 
+A binary file of ids may be huge, so it is scanned once from front to back for documents, padding and signs of damage.
+The scan cuts it into *spans* of whole documents, which can be encoded independently. Work can resume after any span.
+
 In *masked* ids, a token that takes no loss is the complement of its id, `~id`, which is negative.
 """
 
@@ -12,17 +15,256 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.config.data import SourceConfig
-from gptoss_train.data.preparation.batches import EncodedBatch, EncodeJob, RowProblem, batch_rows
-from gptoss_train.data.preparation.token_scan import Offsets, PaddingDetector, TokenSpan
+from gptoss_train.data.preparation.tokenizing import EncodedBatch, EncodeJob, RowProblem, batch_rows
+from gptoss_train.data.sources.input_file import unreadable_file_error
 from gptoss_train.data.sources.token_arrays import TokenArray, check_ids_in_vocabulary
 from gptoss_train.data.store.shards import DOCUMENT_DTYPE, IN_PLACE_DOCUMENT_DTYPE, NO_SEPARATOR_FLAG
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.decoded_text import FastDecoder
+from gptoss_train.errors import UserError
+
+SPAN_TOKENS = 2**19
+
+# A special token other than the pad token and the stop tokens is padding only in a run of at least this length.
+_MIN_PADDING_RUN = 3
+# A hole is a run of so many zeros, as an unfinished download leaves them.
+_HOLE_TOKENS = 512
+# Where id 0 is a special token, a shorter run of zeros between documents is padding.
+_HOLE_TOKENS_BETWEEN_DOCUMENTS = 4096
+
+Offsets = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class TokenSpan:
+    """Consecutive whole documents of a binary file.
+
+    Attributes:
+        position: The offset of the first id in the file, in ids.
+        ends: The end of each document in `ids`. The last is `len(ids)`.
+    """
+
+    position: int
+    ids: NDArray[np.integer]
+    ends: Offsets
+
+
+class ArrayScanner:
+    """Splits a binary file into spans, by its index of documents if it has one and by its separators otherwise.
+
+    Args:
+        array: The file.
+        separator: The id that ends a document.
+        max_document_tokens: A longer document is refused before it is read, as it usually means a wrong separator.
+        key: The source's key in the settings, for that error.
+    """
+
+    def __init__(
+        self,
+        array: TokenArray,
+        separator: int,
+        max_document_tokens: int,
+        key: str,
+    ) -> None:
+        self._array = array
+        self._separator = separator
+        self._max_document_tokens = max_document_tokens
+        self._key = key
+        self._id_bytes = np.dtype(array.dtype).itemsize
+
+    def spans(self, position: int = 0, documents_before: int = 0) -> Iterator[TokenSpan]:
+        """Yield the spans from id `position` on, which lies after `documents_before` documents.
+
+        A span has about `SPAN_TOKENS` ids, or more if one document does.
+        """
+        array = self._array
+        try:
+            with Path(array.path).open("rb") as file:
+                file.seek(array.offset + position * self._id_bytes)
+                if array.document_ends:
+                    yield from self._split_by_index(
+                        file=file,
+                        end_chunks=array.document_ends(),
+                        position=position,
+                        documents_to_skip=documents_before,
+                    )
+                else:
+                    yield from self._split_by_separator(file, position)
+        except OSError as error:
+            raise unreadable_file_error(array.label, error) from None
+
+    def _split_by_index(
+        self,
+        file: BinaryIO,
+        end_chunks: Iterator[Offsets],
+        position: int,
+        documents_to_skip: int,
+    ) -> Iterator[TokenSpan]:
+        """Yield the spans of a file whose index lists the ends of its documents.
+
+        Args:
+            file: The file, open at id `position`.
+            end_chunks: The end of every document from the first on, in ids, a chunk at a time.
+            position: The offset of the first id to read.
+            documents_to_skip: The documents that end at or before `position`.
+        """
+        for chunk in end_chunks:
+            ends = chunk[documents_to_skip:]
+            documents_to_skip = max(0, documents_to_skip - len(chunk))
+            while len(ends):
+                count = max(1, int(ends.searchsorted(position + SPAN_TOKENS, "right")))
+                span_ends = ends[:count] - position
+                self._check_length(np.diff(span_ends, prepend=0).max(), position)
+                span_length = int(span_ends[-1])
+                yield TokenSpan(position, self._read(file, span_length), span_ends)
+                position += span_length
+                ends = ends[count:]
+
+    def _split_by_separator(self, file: BinaryIO, position: int) -> Iterator[TokenSpan]:
+        """Yield the spans of a file that is open at id `position`. Its last document may lack the separator."""
+        total = self._array.count
+        unfinished: list[NDArray[np.integer]] = []  # The beginning of the document at `position`.
+        for start in range(position, total, SPAN_TOKENS):
+            ids = self._read(file, min(SPAN_TOKENS, total - start))
+            ends = np.flatnonzero(ids == self._separator) + 1
+            is_end_of_file = start + len(ids) == total
+            if is_end_of_file and ids[-1] != self._separator:
+                ends = np.append(ends, len(ids))
+
+            unfinished_length = start - position
+            first_end = ends[0] if len(ends) else len(ids)
+            self._check_length(unfinished_length + first_end, position)
+            if len(ends):
+                last_end = ends[-1]
+                span_ids = np.concatenate([*unfinished, ids[:last_end]], dtype=self._array.dtype)
+                yield TokenSpan(position, span_ids, ends + unfinished_length)
+                position += len(span_ids)
+                unfinished = [ids[last_end:]]
+            else:
+                unfinished.append(ids)
+
+    def _read(self, file: BinaryIO, count: int) -> NDArray[np.integer]:
+        """Read the next `count` ids."""
+        size = count * self._id_bytes
+        data = file.read(size)
+        if len(data) < size:
+            raise UserError(
+                f"{self._array.label} has been cut short while it was read. Let it be written to its end first."
+            )
+        return np.frombuffer(data, self._array.dtype)
+
+    def _check_length(self, length_with_separator: int, position: int) -> None:
+        """Refuse a document that is too long. The error points to id number `position`."""
+        if length_with_separator <= self._max_document_tokens + 1:
+            return
+
+        array = self._array
+        advice = ""
+        if not array.document_ends:
+            advice = (
+                f" It has no separator (id {self._separator}): check the tokenizer, "
+                f"tokenizer.separator{array.dtype_hint}."
+            )
+        raise UserError(
+            f"{array.label} has a document of more than {self._max_document_tokens:,} tokens, from id number "
+            f"{position:,} on.{advice} If it is meant, raise {self._key}.max_document_mb."
+        )
+
+
+class PaddingDetector:
+    """Tells padding, and the zeros of an unfinished download, from the tokens of documents."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._is_special = np.zeros(tokenizer.size, bool)
+        self._is_special[tokenizer.special_ids] = True
+        self._stop_ids = tokenizer.stop_ids
+        # A pad token that also ends a text does not count as padding where it stands alone.
+        pad_id = tokenizer.role_ids["pad_token"]
+        self._pad_id = -1 if pad_id in tokenizer.stop_ids else pad_id
+
+    def trim(self, ids: NDArray[np.integer], starts: Offsets, stops: Offsets) -> tuple[Offsets, Offsets]:
+        """Return the bounds of the documents `ids[start:stop]` without a run of a special token at either end.
+
+        One token of a run is kept if it belongs to the text: a stop token at the end, or at the beginning a token that
+        is neither the pad token nor a stop token.
+
+        Args:
+            ids: [tokens], without masks.
+            starts: [documents], the offset at which each document begins.
+            stops: [documents], the offset at which each ends. Neither array is changed.
+        """
+        candidates = np.flatnonzero(stops - starts >= 2)
+        firsts = starts[candidates]
+        lasts = stops[candidates] - 1
+
+        # Most documents have no padding, so those that need a closer look are picked out all at once.
+        is_left_padded = self._may_be_padding(ids[firsts], neighbors=ids[firsts + 1])
+        is_right_padded = self._may_be_padding(ids[lasts], neighbors=ids[lasts - 1])
+
+        starts = starts.copy()
+        stops = stops.copy()
+        for number in candidates[is_right_padded].tolist():
+            document = ids[starts[number] : stops[number]]
+            backwards = document[::-1]
+            is_stop_token = backwards[0] in self._stop_ids
+            stops[number] -= self._count_leading_padding(backwards, keep_one=is_stop_token)
+
+        for number in candidates[is_left_padded].tolist():
+            document = ids[starts[number] : stops[number]]
+            if len(document):
+                is_beginning_of_text = not self._is_pad_or_stop(document[0])
+                starts[number] += self._count_leading_padding(document, keep_one=is_beginning_of_text)
+        return starts, stops
+
+    def find_hole(self, ids: NDArray[np.integer], ends: Offsets, between_documents: bool) -> int | None:
+        """Return the offset of a long run of zeros in the documents that have these `ends`, or None.
+
+        Args:
+            ids: [tokens], without masks.
+            ends: [documents], the offset at which each document ends.
+            between_documents: Where id 0 is a special token and so may be padding, whether a very long run between two
+                documents counts too.
+        """
+        holes = _find_zero_blocks(ids, _HOLE_TOKENS)
+        if len(holes) and self._is_special[0]:
+            padded_starts = np.append(0, ends[:-1])
+            starts, stops = self.trim(ids, padded_starts, ends)
+            documents = starts.searchsorted(holes, "right") - 1
+            is_within_document = (documents >= 0) & (holes + _HOLE_TOKENS <= stops[documents])
+            holes = holes[is_within_document]
+            if between_documents and not len(holes):
+                holes = _find_zero_blocks(ids, _HOLE_TOKENS_BETWEEN_DOCUMENTS)
+        return int(holes[0]) if len(holes) else None
+
+    def _may_be_padding(self, outermost: NDArray[np.integer], neighbors: NDArray[np.integer]) -> NDArray[np.bool_]:
+        """Return, for the outermost id of each document, whether it is the pad token or a repeated special token."""
+        is_pad = outermost.astype(np.int64) == self._pad_id
+        return self._is_special[outermost] & ((outermost == neighbors) | is_pad)
+
+    def _is_pad_or_stop(self, token: int) -> bool:
+        return token in (self._pad_id, *self._stop_ids)
+
+    def _count_leading_padding(self, ids: NDArray[np.integer], keep_one: bool) -> int:
+        """Count the padding with which `ids` begin. With `keep_one`, one token of the run belongs to the document."""
+        run_length = int(np.append(ids != ids[0], True).argmax())
+        if run_length < _MIN_PADDING_RUN and not self._is_pad_or_stop(ids[0]):
+            return 0
+        return run_length - 1 if keep_one else run_length
+
+
+def _find_zero_blocks(ids: NDArray[np.integer], block_size: int) -> NDArray[np.intp]:
+    """Return the offsets of the aligned blocks of `block_size` ids that are all zero."""
+    block_count = len(ids) // block_size
+    blocks = ids[: block_count * block_size].reshape(-1, block_size)
+    return np.flatnonzero(~blocks.any(axis=1)) * block_size
+
 
 _NON_ASCII_SPACES = [re.escape(chr(code).encode()) for code in range(0x80, 0x3001) if chr(code).isspace()]
 # This matches UTF-8 that is empty or for which `str.isspace` holds, without decoding it.
@@ -35,7 +277,7 @@ def unmask(masked_ids: NDArray[np.integer]) -> NDArray[np.integer]:
 
 
 @dataclass(frozen=True)
-class _Documents:
+class _ScannedDocuments:
     """The documents of a batch that are not blank. Their bounds leave out padding and the closing separator."""
 
     records: NDArray[np.void]
@@ -138,7 +380,7 @@ class IdBatchEncoder:
             stops = np.where(ends_in_separator, stops - 1, stops)
         return starts, stops
 
-    def _find_documents(self, ids: NDArray[np.integer], ends: Offsets, dtype: np.dtype) -> _Documents:
+    def _find_documents(self, ids: NDArray[np.integer], ends: Offsets, dtype: np.dtype) -> _ScannedDocuments:
         """Make records of `dtype`, with hashes and lengths, for the documents that have these `ends`."""
         starts, stops = self._find_text_bounds(ids, ends)
         texts = self._decoder.decode_ranges(ids, starts, stops)
@@ -151,7 +393,7 @@ class IdBatchEncoder:
         records = np.zeros(len(rows), dtype)
         records["hash"] = np.frombuffer(digests, "<u8")[::4]
         records["length"] = stops[rows] - starts[rows] + 1
-        return _Documents(records, rows, starts[rows], stops[rows])
+        return _ScannedDocuments(records, rows, starts[rows], stops[rows])
 
     def _locate_documents(self, array: TokenArray, span: TokenSpan) -> EncodedBatch:
         """Make the records of one span of a binary file. This runs on a worker thread.

@@ -231,5 +231,5 @@ def _describe_masked_answers(rows: Iterable[bytes]) -> Iterator[str]:
             yield f"{row.where} has an answer that is labelled as undesirable."
             continue
         for message, mark in zip(chat.conversation["messages"], chat.marks, strict=True):
-            if message["role"] == ASSISTANT and (mark.skipped or not mark.is_learnt):
+            if message["role"] == ASSISTANT and (mark.skipped or not mark.is_trained):
                 yield f"{row.where} marks an answer."

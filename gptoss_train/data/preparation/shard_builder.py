@@ -23,9 +23,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gptoss_train.data.cache import DataCache, ReportTimer, digest, read_record
-from gptoss_train.data.preparation.batches import EncodedBatch, EncodeJob
 from gptoss_train.data.preparation.holdout import HoldoutRule, text_hash
 from gptoss_train.data.preparation.input_reader import InputReader
+from gptoss_train.data.preparation.tokenizing import EncodedBatch, EncodeJob
 from gptoss_train.data.slices import BLOCK_POSITIONS
 from gptoss_train.data.sources.input_types import ArrayInput, ChatInput, SourceInput, TextInput
 from gptoss_train.data.sources.token_arrays import TokenArray

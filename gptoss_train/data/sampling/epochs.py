@@ -11,8 +11,12 @@ The index of a sequence is resolved in these steps:
 2. That epoch's order of the blocks gives the block, and the index within that.
 3. `permuted_index` shuffles that index, so that neighbouring sequences hold unrelated text.
 4. The block's packing gives the sequence's segments, whose tokens are then read from the store.
+
+The shuffles use plain integer arithmetic, so that no library's update can change the data order of a seed. A *key* is a
+63-bit seed. `derive_key` makes an independent one for each purpose, so no generator has any state.
 """
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -30,9 +34,54 @@ from gptoss_train.data.sampling.packing import (
     count_shared_sequences,
     pack_worst_fit,
 )
-from gptoss_train.data.sampling.shuffle import derive_key, permutation, permuted_index
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.data.store.index import DocumentTable
+
+_UINT64_MASK = 2**64 - 1
+_FEISTEL_ROUNDS = 6
+
+# The constants of SplitMix64.
+_INCREMENT = 0x9E3779B97F4A7C15
+_MULTIPLIER_1 = 0xBF58476D1CE4E5B9
+_MULTIPLIER_2 = 0x94D049BB133111EB
+
+
+def derive_key(*parts: int | str) -> int:
+    """Hash the parts into a 63-bit key."""
+    text = "\0".join(map(str, parts))
+    hashed = hashlib.sha256(text.encode()).digest()
+    return int.from_bytes(hashed[:8], "little") >> 1
+
+
+def permutation(size: int, key: int) -> NDArray[np.int64]:
+    """Return a random permutation of range(size), by sorting the outputs of SplitMix64."""
+    values = np.arange(size, dtype=np.uint64) * np.uint64(_INCREMENT) + np.uint64(key)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(_MULTIPLIER_1)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(_MULTIPLIER_2)
+    values = values ^ (values >> np.uint64(31))
+    # The values are distinct, so every sorting algorithm gives the same order.
+    return np.argsort(values)
+
+
+def permuted_index(position: int, size: int, key: int) -> int:
+    """Return one element of a random permutation of range(size), without building the permutation.
+
+    A Feistel network permutes the integers of an even number of bits. It is applied again until the result is below
+    `size`, which is known as cycle walking. This is a different permutation from that of `permutation`.
+    """
+    half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    half_mask = (1 << half_bits) - 1
+    while True:
+        left = position >> half_bits
+        right = position & half_mask
+        for round_number in range(_FEISTEL_ROUNDS):
+            mixed = ((key + round_number * _INCREMENT + right) * _MULTIPLIER_1) & _UINT64_MASK
+            mixed = ((mixed ^ (mixed >> 32)) * _MULTIPLIER_2) & _UINT64_MASK
+            left, right = right, left ^ (mixed >> (64 - half_bits))
+        position = (left << half_bits) | right
+        if position < size:
+            return position
+
 
 # These four decide which sequences a seed gives, so changing one breaks the resume of existing runs.
 # A block has at least this many documents,
@@ -59,7 +108,7 @@ class DocumentSpan:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _PackedBlock:
     """One block, shuffled and packed for one epoch. Its segments refer to documents by their place in its lists."""
 
     document_numbers: list[int]  # in the whole table
@@ -160,7 +209,7 @@ class EpochSampler:
         sizes = np.array(sampled_sizes)
         return float(np.maximum(sizes - position, 0).sum() / sizes.sum())
 
-    def _locate(self, index: int) -> tuple[_Block, list[Segment]]:
+    def _locate(self, index: int) -> tuple[_PackedBlock, list[Segment]]:
         """Return the block of a sequence, and its segments."""
         epoch, index_in_epoch = divmod(index, self.sequences_per_epoch)
         order, cumulative_sequences = self._block_order(epoch)
@@ -233,20 +282,20 @@ class EpochSampler:
         order = permutation(self._num_blocks, derive_key(self._key, epoch))
         return order, np.cumsum(self._sequences_per_block[order])
 
-    def _pack_block(self, epoch: int, block_number: int) -> _Block:
+    def _pack_block(self, epoch: int, block_number: int) -> _PackedBlock:
         """Shuffle a block's documents for one epoch, and pack them."""
         numbers = np.arange(block_number, len(self.documents), self._num_blocks)
         order = permutation(len(numbers), derive_key(self._key, epoch, block_number, "documents"))
         numbers = numbers[order]
         lengths = self._lengths_of(numbers)
-        return _Block(
+        return _PackedBlock(
             document_numbers=numbers.tolist(),
             document_lengths=lengths.tolist(),
             packing=self._make_packing(lengths),
             shuffle_key=derive_key(self._key, epoch, block_number, "rows"),
         )
 
-    def _read(self, block: _Block, segments: list[Segment]) -> PackedSequence:
+    def _read(self, block: _PackedBlock, segments: list[Segment]) -> PackedSequence:
         """Read the tokens of some segments from the store, and make their labels."""
         buffer = PackedSequence.empty(self._seq_len)
         position = 0
@@ -287,7 +336,7 @@ class JoinedEpochSampler(EpochSampler):
         self._only_block = self._block(0, 0)
         self._packed_epoch = lru_cache(maxsize=2)(self._pack_epoch)
 
-    def _locate(self, index: int) -> tuple[_Block, list[Segment]]:
+    def _locate(self, index: int) -> tuple[_PackedBlock, list[Segment]]:
         """Return the only block, and the segments of a sequence."""
         return self._only_block, self._segments(index)
 

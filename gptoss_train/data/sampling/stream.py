@@ -18,9 +18,15 @@ from gptoss_train.data.sampling.chat_packing import (
     make_sampler,
     select_trainable_conversations,
 )
-from gptoss_train.data.sampling.epochs import MAX_PADDING, ChainedSampler, DocumentSpan, EpochSampler, stage_epochs
+from gptoss_train.data.sampling.epochs import (
+    MAX_PADDING,
+    ChainedSampler,
+    DocumentSpan,
+    EpochSampler,
+    derive_key,
+    stage_epochs,
+)
 from gptoss_train.data.sampling.needles import FillerFn, retrieval_sequence
-from gptoss_train.data.sampling.shuffle import derive_key
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.store.index import DocumentTable, SourceIndex
 from gptoss_train.data.tokenizer.core import Tokenizer

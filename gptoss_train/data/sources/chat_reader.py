@@ -213,7 +213,7 @@ def _hash_answers(chat: Chat) -> list[int]:
     running_hash = hashlib.sha256()
     for message, mark in zip(chat.conversation["messages"], chat.marks, strict=True):
         running_hash.update(json.dumps(_essential_content(message), sort_keys=True, default=str).encode())
-        if mark.is_learnt and len(hashes) < MAX_ANSWER_HASHES:
+        if mark.is_trained and len(hashes) < MAX_ANSWER_HASHES:
             hashes.append(int.from_bytes(running_hash.digest()[:8], "little"))
     return hashes
 

@@ -13,10 +13,10 @@ from gptoss_train.config.evaluation import MIN_RULER_LENGTH, EvalSuiteConfig
 from gptoss_train.data.cache import ProgressFn
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.distributed.peers import Peers
-from gptoss_train.engine.decoding import Decoder
+from gptoss_train.engine.inference import Decoder
 from gptoss_train.errors import UserError, as_user_error
 from gptoss_train.evaluation.tasks import ruler
-from gptoss_train.evaluation.tasks.inference import answer_requests
+from gptoss_train.evaluation.tasks.request_runner import answer_requests
 
 if TYPE_CHECKING:
     from gptoss_train.evaluation.tasks.harness import LoadedTasks, TaskRegistry, TaskRunner

@@ -119,7 +119,7 @@ def attention(
     q = q.contiguous()
     k = k.contiguous()
     v = v.contiguous()
-    return _Attention.apply(q, k, v, sinks, documents, window, kernel, saved, watch)
+    return _AttentionFunction.apply(q, k, v, sinks, documents, window, kernel, saved, watch)
 
 
 def attention_and_lse(
@@ -159,7 +159,7 @@ def get_kernel(backend: str, device: torch.device) -> AttentionKernel:
     return kernels[backend]
 
 
-class _Attention(torch.autograd.Function):
+class _AttentionFunction(torch.autograd.Function):
     """Runs a back end's two passes under autograd, and saves only the inputs, the output and the log-sum-exp."""
 
     @staticmethod

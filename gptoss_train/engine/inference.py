@@ -1,0 +1,332 @@
+"""Inference under training's layouts: loading a sharded model, scoring sequences, and decoding from a cache.
+
+A `Scorer` is the one thing that the held-out evaluations ask of a model, so they run the same on a model that is being
+trained and on one that was loaded for them. Before loading, a model that cannot fit is refused. Only the memory that is
+certain to be needed counts for that.
+
+A `Decoder` runs passes over cached texts, of which each rank has its own. Sharded weights need every rank in every
+pass, although one rank's texts may take more passes than another's. So the work on a batch of texts is written as a
+generator of passes, and `Decoder.run` keeps the ranks' generators in step.
+"""
+
+import contextlib
+import itertools
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.parallelism import check_expert_degree, check_sequence_degree
+from gptoss_train.data.sequence import PackedSequence
+from gptoss_train.distributed.mesh import Mesh
+from gptoss_train.engine.batches import make_micro_batches
+from gptoss_train.engine.forward import CachedPass, ModelWithLoss, PassLayout
+from gptoss_train.engine.machine import Machine, host_bytes
+from gptoss_train.errors import UserError
+from gptoss_train.formatting import GIB
+from gptoss_train.loading.inference import defer_read_errors
+from gptoss_train.model.counts import ModelCounts
+from gptoss_train.model.kv_cache import KvCache
+from gptoss_train.model.spec import ModelSpec, build_model
+from gptoss_train.model.weights import Weights
+
+# The tokens for each rank and pass, unless one sequence has more.
+INFERENCE_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each token's score. Both arrays are [sequences, seq_len], and 0 where a token has no label."""
+
+    losses: NDArray[np.float32]  # in nats
+    hits: NDArray[np.bool_]  # whether the label was the likeliest token
+
+
+# Scores sequences of one length. Every rank calls it with the same sequences, and every rank gets all the scores.
+Scorer = Callable[[Sequence[PackedSequence]], Scores]
+
+
+def make_scorer(
+    forward: Callable[..., tuple[Tensor, ...]],
+    layout: PassLayout,
+    spec: ModelSpec,
+    mesh: Mesh,
+) -> Scorer:
+    """Return a scorer for a model that is already on its devices.
+
+    Args:
+        forward: A `ModelWithLoss`, or the engine around one.
+        layout: How the sequences are spread over the ranks.
+        spec: That model with the RoPE and the quantization to score with.
+        mesh: This rank's place in the job.
+    """
+
+    @torch.no_grad()
+    def score(sequences: Sequence[PackedSequence]) -> Scores:
+        """Score this rank's share of the sequences, and sum the results over the ranks. Collective."""
+        count = len(sequences)
+        seq_len = len(sequences[0].tokens)
+        # The losses, and then the hits. Each rank fills in its own tokens, so the sum over ranks has them all.
+        results = torch.zeros(2, count, seq_len, device=mesh.device)
+        batches = make_micro_batches(
+            sequences.__getitem__,
+            count=count,
+            seq_len=seq_len,
+            micro_batch_size=layout.micro_batch_size,
+            sequence_degree=layout.sequence_degree,
+            mesh=mesh,
+        )
+        for batch in batches:
+            flat = torch.zeros(2, len(batch.numbers) * seq_len, device=mesh.device)
+            flat[0, batch.shard], flat[1, batch.shard] = forward(batch, layout, spec)
+            for number, values in zip(batch.numbers, flat.split(seq_len, dim=1), strict=True):
+                if number is not None:
+                    results[:, number] = values
+        losses, hits = mesh.sum(results).cpu().numpy()
+        return Scores(losses, hits > 0)
+
+    return score
+
+
+@contextlib.contextmanager
+def open_for_inference(
+    weights: Weights,
+    rope: RopeScaling,
+    machine: Machine,
+    seq_len: int,
+) -> Iterator[tuple[nn.Module, PassLayout]]:
+    """Load weights with no optimizer, for the length of a block. Collective.
+
+    Args:
+        weights: Plain weights or a `ModelSpec`, such as `inference_spec` gives.
+        rope: The model's own RoPE scaling.
+        machine: This rank's device, and the layout.
+        seq_len: The length of the sequences that will be scored.
+
+    Yields:
+        The module to call, and its layout for that length.
+    """
+    spec = ModelSpec.of(weights).with_rope(rope)
+    parallel = machine.config.parallel
+    mesh = machine.mesh
+
+    def check() -> None:
+        """Refuse a layout that does not divide the model, or under which it does not fit."""
+        check_expert_degree(parallel.expert, spec.config, mesh.size)
+        check_sequence_degree("parallel.sequence", parallel.sequence, spec.config, seq_len, mesh.size)
+        check_memory_to_score(spec, machine)
+
+    mesh.peers.run_on_all_ranks(check)
+    machine.verify_attention(spec.config)
+    layout = PassLayout(
+        sequence_degree=parallel.sequence,
+        micro_batch_size=max(1, INFERENCE_TOKENS * parallel.sequence // seq_len),
+    )
+    if mesh.size == 1:
+        yield ModelWithLoss(build_model(spec, machine.device, machine.dtype), machine), layout
+        return
+
+    # DeepSpeed takes seconds to import, and one rank does not need it.
+    from gptoss_train.engine.zero.engine import shard_for_inference
+
+    model = spec.build_meta_model(parallel.expert)
+    module = ModelWithLoss(model, machine)
+    with contextlib.ExitStack() as stack:
+        with defer_read_errors(spec, mesh.peers) as checked:
+            sharded = shard_for_inference(
+                module=module,
+                model=model,
+                spec=checked,
+                machine=machine.config,
+                device=machine.device,
+                dtype=machine.dtype,
+            )
+            forward = stack.enter_context(sharded)
+        yield forward, layout
+
+
+def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
+    """Refuse unless this rank's device holds its share of the weights.
+
+    ZeRO-3 shards all of them. The other stages shard none, and only expert parallelism then makes the share smaller.
+    """
+    parallel = machine.config.parallel
+    total = sum(declared.size for declared in spec.declarations.values())
+    if parallel.zero_stage == 3:
+        parameters = total / machine.mesh.size
+    else:
+        experts = sum(declared.size for declared in spec.declarations.values() if declared.split_by_expert)
+        parameters = total - experts + experts / parallel.expert
+
+    weight_bytes = parameters * machine.dtype.itemsize
+    free_bytes = _measure_free_bytes(machine.device, machine.mesh.local_size)
+    if weight_bytes > free_bytes:
+        narrower = ", or use precision=bf16" if machine.dtype == torch.float32 else ""
+        raise UserError(
+            f"The model does not fit: a rank's weights take {_format_gib(weight_bytes)}, and {machine.device} has "
+            f"{_format_gib(free_bytes)} for them. Spread them over more devices with parallel.zero_stage=3{narrower}."
+        )
+
+
+def check_memory_to_generate(
+    model: ModelConfig,
+    tokens: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    """Refuse unless one device holds the whole model and the key-value cache of so many tokens."""
+    weight_bytes = ModelCounts.of(model).total * dtype.itemsize
+    cache_bytes = KvCache(model, tokens, torch.device("meta"), dtype).nbytes
+    free_bytes = _measure_free_bytes(device, ranks_on_node=1)
+    if weight_bytes + cache_bytes <= free_bytes:
+        return
+
+    if weight_bytes <= free_bytes:
+        way_out = "Lower max_tokens, or shorten the prompt."
+    elif dtype == torch.float32 and weight_bytes / 2 <= free_bytes:
+        way_out = "Use precision=bf16."
+    else:
+        way_out = "Use a device with more memory, or `gptoss export` it in MXFP4 for llama.cpp or vLLM."
+    raise UserError(
+        f"The model does not fit: its weights take {_format_gib(weight_bytes)} and the cache of {tokens:,} tokens "
+        f"{_format_gib(cache_bytes)}, and {device} has {_format_gib(free_bytes)} for them. {way_out}"
+    )
+
+
+def _measure_free_bytes(device: torch.device, ranks_on_node: int) -> int:
+    """Return what other processes have left of a GPU, or a rank's share of all the host's memory."""
+    if device.type == "cpu":
+        return host_bytes() // ranks_on_node
+    free, _ = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + cached
+
+
+def _format_gib(size: float) -> str:
+    """Return a number of bytes as text, such as "1,024.0 GiB", for a message."""
+    return f"{size / GIB:,.1f} GiB"
+
+
+R = TypeVar("R")
+
+# Yields the passes that it needs, is sent what the model gives for each, and returns its result.
+PassGenerator = Generator[CachedPass, Any, R]
+
+# A cached pass has no use for the layout, but the model's forward takes one.
+_NO_LAYOUT = PassLayout(sequence_degree=1, micro_batch_size=1)
+
+
+class Decoder:
+    """Runs passes through a model with a key-value cache, on all ranks at once."""
+
+    def __init__(
+        self,
+        forward: Callable[..., Any],
+        spec: ModelSpec,
+        machine: Machine,
+        pass_tokens: int,
+        between: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Wrap a model that is already on its devices.
+
+        Args:
+            forward: A `ModelWithLoss`, or the engine around one.
+            spec: That model as the passes are to use it, with their RoPE and quantization.
+            machine: This rank's device.
+            pass_tokens: The most tokens that a rank puts through the model at once.
+            between: All ranks call it before each pass. It may raise, to stop them all.
+        """
+        self.machine = machine
+        self.pass_tokens = pass_tokens
+        self._forward = forward
+        self._spec = spec
+        self._between = between
+
+    def cache(self, capacity: int, texts: int) -> KvCache:
+        """Make an empty cache for so many texts of up to `capacity` tokens."""
+        return KvCache(
+            self._spec.config,
+            capacity,
+            device=self.machine.device,
+            dtype=self.machine.dtype,
+            texts=texts,
+            backend=self.machine.attention.backend,
+        )
+
+    def prefill(
+        self,
+        cache: KvCache,
+        texts: Sequence[Sequence[int]],
+        picks: Sequence[Sequence[int]],
+    ) -> Iterator[tuple[CachedPass, list[tuple[int, int]]]]:
+        """Yield the passes that put the texts, packed end to end, into an empty cache.
+
+        Args:
+            cache: The empty cache. Each pass is announced to it just before it is yielded.
+            texts: Each text's token ids.
+            picks: For each text, the rising positions whose outputs are wanted.
+
+        Yields:
+            A pass, and the origin of each of its picks: the number of the text, and the index in `picks[text]`.
+        """
+        tokens = list(itertools.chain(*texts))
+        text_edges = np.cumsum([0, *map(len, texts)])
+        flat_picks = []
+        origins = []
+        for text, positions in enumerate(picks):
+            for index, position in enumerate(positions):
+                flat_picks.append(int(text_edges[text]) + position)
+                origins.append((text, index))
+
+        for start in range(0, len(tokens), self.pass_tokens):
+            stop = start + self.pass_tokens
+            tokens_per_text = np.diff(text_edges.clip(start, stop)).tolist()
+            inside = slice(bisect_left(flat_picks, start), bisect_left(flat_picks, stop))
+            cached = CachedPass(
+                cache=cache,
+                tokens=tokens[start:stop],
+                positions=cache.extend(tokens_per_text),
+                picks=[pick - start for pick in flat_picks[inside]],
+            )
+            yield cached, origins[inside]
+
+    @torch.no_grad()
+    def run(self, work: PassGenerator[R] | None) -> R | None:
+        """Run this rank's passes, and return its generator's result. Collective.
+
+        A rank that has no work, or is done with it, runs idle passes until all are done.
+        """
+        output = None
+        result = None
+        while True:
+            cached = None
+            if work is not None:
+                try:
+                    cached = work.send(output)
+                except StopIteration as end:
+                    work = None
+                    result = end.value
+
+            self._between()
+            own_tokens = len(cached.tokens) if cached else 0
+            (most_tokens,) = self.machine.mesh.peers.max([own_tokens])
+            if not most_tokens:
+                return result
+
+            if cached is None:
+                cached = self._make_idle_pass()
+            if self.machine.config.parallel.expert > 1:
+                # Expert parallelism needs as many tiles on every rank.
+                cached = cached.padded(most_tokens)
+            output = self._forward(cached, _NO_LAYOUT, self._spec)
+
+    def _make_idle_pass(self) -> CachedPass:
+        """Return a pass over one token, whose output nobody wants."""
+        cache = self.cache(capacity=1, texts=1)
+        return CachedPass(cache, tokens=[0], positions=cache.extend([1]), picks=[])
