@@ -12,7 +12,16 @@ from tests.support.ranks import Ranks, environment, environment_with_gpus
 from tests.support.runs import TinyRun, write_corpus
 
 # Folders and files that are cheap to give ranks of their own, which evens out the two workers.
-FEW_RANKS = {"evaluation", "remote", "reporting", "test_api", "test_examples", "test_guard", "test_stopping"}
+FEW_RANKS = {
+    "docs", "evaluation", "metrics", "remote", "run", "tools",
+    "test_api", "test_examples", "test_guard", "test_stopping",
+}  # fmt: skip
+
+# The quick tier has every test that needs none of these fixtures, outside these folders and files.
+PROCESS_FIXTURES = {"ranks", "gpu_ranks", "simulated_gpu", "launch"}
+SLOW = {
+    "bench", "gpu", "simulated_gpu",
+}  # fmt: skip
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -26,12 +35,21 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """One worker keeps the ranks alive and takes most tests that use them. The other takes the rest, by file."""
-    for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    for item in items:
+        if is_quick(item):
+            item.add_marker(pytest.mark.quick)
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def is_quick(item):
+    if item.get_closest_marker("thorough") or PROCESS_FIXTURES & set(item.fixturenames):
+        return False
+    return not SLOW & {item.path.stem, item.path.parent.name}
 
 
 def group_of(item):
+    """One worker keeps the ranks alive and takes most tests that use them. The other takes the rest, by file."""
     if {"gpu_ranks", "simulated_ranks"} & set(item.fixturenames):
         return "gpu_ranks"
     on_ranks = "ranks" in item.fixturenames and "launch" not in item.fixturenames
