@@ -11,8 +11,8 @@ import yaml
 from gptoss_train import Callback, UserError, compose
 from gptoss_train.cli.main import show_error
 from gptoss_train.secrets import redact, redact_settings
-from tests.metrics.test_wandb import wandb_launch
 from tests.support.runs import command
+from tests.support.wandb_runs import wandb_launch
 
 SECRET, OTHER = "xoxb-41c7e0aa93d2", "sk-7b20f3d1c6e48"
 NOTIFY = f"callbacks.notify._target_={__name__}.Notify"

@@ -16,9 +16,9 @@ import gptoss_train
 from gptoss_train.cli.main import run_command
 from gptoss_train.terminal import get_logger, redirect_warnings
 from tests.data.corpora import prose, write_jsonl
-from tests.metrics.test_wandb import wandb_launch
 from tests.support.ranks import environment
 from tests.support.runs import GPTOSS
+from tests.support.wandb_runs import wandb_launch
 
 CLEAR_SCREEN = "\x1b[2J"
 

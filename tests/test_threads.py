@@ -50,7 +50,7 @@ def test_wandb_parses_no_python_beside_the_main_thread(new_process, tmp_path):
 def answer_with_a_collection_due(folder):
     """It falls on each allocation in turn. Freeing a thread's locals takes the lock that listing threads holds."""
     faulthandler.dump_traceback_later(60, exit=True)
-    roll_call, over = Heartbeat(folder, "job", SimpleNamespace(rank=0, describe_rank=str)), threading.Event()
+    heartbeat, over = Heartbeat(folder, "job", SimpleNamespace(rank=0, describe_rank=str)), threading.Event()
     for allocations in range(1, 30):
         for _ in range(3):
             threading.Thread(target=over.wait).start()
@@ -61,12 +61,12 @@ def answer_with_a_collection_due(folder):
         del cycle
         gc.set_threshold(gc.get_count()[0] + allocations)
         gc.enable()
-        roll_call.beat(allocations)
+        heartbeat.beat(allocations)
     over.set()
     faulthandler.cancel_dump_traceback_later()
     return gc.isenabled()
 
 
-def test_a_rank_answers_the_roll_call_whenever_garbage_is_collected(new_process, tmp_path):
+def test_a_rank_sends_its_heartbeat_whenever_garbage_is_collected(new_process, tmp_path):
     assert new_process(answer_with_a_collection_due, tmp_path)
     assert (tmp_path / "stack-job-rank-00000-at-29.txt").read_text().count("most recent call last") >= 87

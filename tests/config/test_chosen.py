@@ -36,7 +36,7 @@ def test_of_two_ways_to_say_one_thing_the_one_that_is_stated_last_wins(own):
     assert config.eval.retrieval.trials is config.data.val_split is None
 
 
-def test_a_stage_inherits_the_mixture_and_the_quantisation_unless_it_states_them(own):
+def test_a_stage_inherits_the_mixture_and_the_quantization_unless_it_states_them(own):
     first = ["+data.sources.a.paths=[a.jsonl]", "+stages.pretrain.mixture.a.weight=1", "stages.pretrain.quantize=mxfp4"]
     found = stages(*first, "+stages.x.steps=1", "+stages.x.quantize=null", "+stages.y.steps=1")
     assert [stage.sources for stage in found.values()] == [["a"]] * 4

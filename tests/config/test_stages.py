@@ -32,14 +32,14 @@ def test_extended_weights_keep_their_rope():
     assert resolve(start=release)[0].rope == release
 
 
-def test_every_row_is_dealt_once_and_all_groups_do_equal_work():
+def test_every_row_is_assigned_once_and_all_groups_do_equal_work():
     for rows in range(1, 14):
         for groups in range(1, 6):
             for micro_rows in range(1, 5):
-                dealt = [BatchSplit(rows, groups, micro_rows).round_robin(group) for group in range(groups)]
-                numbers = [number for group in dealt for batch in group for number in batch if number is not None]
+                assigned = [BatchSplit(rows, groups, micro_rows).round_robin(group) for group in range(groups)]
+                numbers = [number for group in assigned for batch in group for number in batch if number is not None]
                 assert sorted(numbers) == list(range(rows))
-                assert len({tuple(map(len, group)) for group in dealt}) == 1
+                assert len({tuple(map(len, group)) for group in assigned}) == 1
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_bf16_is_written_on_request_or_when_it_loses_nothing(trained, tmp_path):
 
 
 @pytest.mark.parametrize("config", [BLOCKY, SQUARE])
-def test_quantised_formats_hold_the_same_nearby_weights(trained, tmp_path, config):
+def test_quantized_formats_hold_the_same_nearby_weights(trained, tmp_path, config):
     weights = trained(config)
     for format in ("hf_mxfp4", "original"):
         export("run", tmp_path / format, format=format, shard_gib=50 * KIB)

@@ -15,7 +15,7 @@ def random_packed(seed, low, high):
     return blocks, torch.randint(low, high, (3, 50, 7), dtype=torch.uint8, generator=generator)
 
 
-def test_dequantising_equals_transformers_at_every_finite_scale():
+def test_dequantizing_equals_transformers_at_every_finite_scale():
     blocks, scales = random_packed(0, 0, 253)
     want = convert_moe_packed_tensors(blocks, scales, dtype=torch.float64).mT
     assert torch.equal(unpack_mxfp4(blocks, scales).double(), want)

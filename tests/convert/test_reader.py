@@ -293,7 +293,7 @@ def test_any_range_equals_that_part_of_the_whole(folders, kind):
             assert torch.equal(source.read(name, start, stop), whole[start:stop]), (name, start, stop)
 
 
-def test_a_range_dequantises_only_the_blocks_that_it_touches(folders, monkeypatch):
+def test_a_range_dequantizes_only_the_blocks_that_it_touches(folders, monkeypatch):
     sizes, real = [], reader.unpack_mxfp4
     monkeypatch.setattr(reader, "unpack_mxfp4", lambda *packed: sizes.append(packed[1].numel() * 32) or real(*packed))
     source, expert = open_source(folders["mxfp4"]), 96 * 64

@@ -59,7 +59,7 @@ def under_gguf_names(model):
 
 
 @pytest.mark.parametrize(
-    ("save", "settings", "twin", "kinds"),
+    ("save", "settings", "reference", "kinds"),
     [
         (save_hf, ["gguf"], ["hf"], {"F32"}),
         (save_hf, ["gguf", "bf16"], ["hf"], {"F32", "BF16"}),
@@ -67,12 +67,12 @@ def under_gguf_names(model):
         (save_hf_mxfp4, ["gguf"], ["hf"], {"F32", "BF16", "MXFP4"}),
     ],
 )
-def test_the_gguf_package_reads_back_transformers_weights(tmp_path, save, settings, twin, kinds):
+def test_the_gguf_package_reads_back_transformers_weights(tmp_path, save, settings, reference, kinds):
     (tokenizer := with_chat_support(small_tokenizer())).save(source := save(tmp_path / "source"))
     assert "llama.cpp rounds YaRN's bounds" in notes_of(source, tmp_path / "out", *settings)
-    notes_of(source, tmp_path / "twin", *twin)
+    notes_of(source, tmp_path / "reference", *reference)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.gguf"]
-    file, want = gguf.GGUFReader(tmp_path / "out/model.gguf"), under_gguf_names(stock_model(tmp_path / "twin"))
+    file, want = gguf.GGUFReader(tmp_path / "out/model.gguf"), under_gguf_names(stock_model(tmp_path / "reference"))
     assert {each.tensor_type.name for each in file.tensors} == kinds
     assert {each.name for each in file.tensors} == want.keys()
     for each in file.tensors:

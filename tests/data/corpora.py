@@ -111,3 +111,8 @@ def flip(path, at=None):
     content = bytearray(path.read_bytes())
     content[len(content) // 2 if at is None else at] ^= 1
     path.write_bytes(content)
+
+
+@cache
+def merging_tokenizer():
+    return train_bpe([*prose(200), *(f"The pass key is {number}.\n@a=B" for number in range(10_000, 10_400))], 400)

@@ -23,7 +23,7 @@ from gptoss_train.data.store.checksums import (
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from tests.data.corpora import byte_tokenizer, files, flip, prepare, prose, stage, stored, write_jsonl
-from tests.data.test_shards import FIXTURE, open_fixture
+from tests.data.stored import FIXTURE, open_fixture
 
 
 @pytest.mark.parametrize("seed", range(4))

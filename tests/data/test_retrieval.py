@@ -1,6 +1,7 @@
+"""Describe this module."""
+
 import re
 from collections import Counter
-from functools import cache
 
 import numpy as np
 import pytest
@@ -8,14 +9,8 @@ import pytest
 from gptoss_train.config.data import RetrievalConfig
 from gptoss_train.data.sampling.needles import retrieval_sequence
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
-from gptoss_train.data.tokenizer.core import train_bpe
 from gptoss_train.errors import UserError
-from tests.data.corpora import byte_tokenizer, prose
-
-
-@cache
-def merging_tokenizer():
-    return train_bpe([*prose(200), *(f"The pass key is {number}.\n@a=B" for number in range(10_000, 10_400))], 400)
+from tests.data.corpora import byte_tokenizer, merging_tokenizer, prose
 
 
 def filler(tokenizer, seq_len):

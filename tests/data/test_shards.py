@@ -1,9 +1,10 @@
+"""Describe this module."""
+
 import hashlib
 import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,22 +12,13 @@ import psutil
 import pytest
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig
-from gptoss_train.data.pipeline import prepare_corpus
-from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.sampling.epochs import EpochSampler
 from gptoss_train.data.store.checksums import RepairHint
 from gptoss_train.data.store.index import HISTOGRAM_DTYPE, DocumentTable
 from gptoss_train.data.store.shards import Shard, ShardState, TokenStore
 from gptoss_train.errors import UserError
 from tests.data.corpora import prepare, prose, stage, stored
-
-ROOT = Path(__file__).parents[2]
-FIXTURE = ROOT / "tests" / "fixtures" / "shards_v1"  # the Hub data set example/notes: prose(40), in two files
-
-
-def open_fixture(folder=FIXTURE, **options):
-    data = DataConfig(kind="hub", dataset="example/notes", cache_dir=str(folder))
-    return prepare_corpus(DataPreparer(data, print), TokenizerConfig(), 300, ["main"], **options)
+from tests.data.stored import FIXTURE, ROOT, open_fixture
 
 
 def open_prepared_fixture():

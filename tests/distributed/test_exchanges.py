@@ -1,4 +1,4 @@
-"""The exchanges on real ranks, against the twins on the whole input."""
+"""The exchanges on real ranks, against the references on the whole input."""
 
 import math
 import random
@@ -49,7 +49,7 @@ def sharded_attention_errors(seeds):
 
 
 @pytest.mark.parametrize("count", [2, 4])
-def test_sharded_attention_matches_the_twin_for_any_shard_window_and_documents(ranks, count):
+def test_sharded_attention_matches_the_reference_for_any_shard_window_and_documents(ranks, count):
     assert max(ranks(count, sharded_attention_errors, seeds=30)) < 1e-5
 
 
@@ -71,8 +71,8 @@ def test_a_windowed_layer_sends_127_rows_to_the_next_rank_and_their_gradients_ba
 
 def syncs_in_the_expert_exchange():
     weights, reads = weights_for("skewed"), []
-    learner, mesh = make_train_step(weights, zero=2, expert=2)
-    learner.engine.load(weights.read)
+    train_step, mesh = make_train_step(weights, zero=2, expert=2)
+    train_step.engine.load(weights.read)
     batches = make_micro_batches(lambda number: row_for("skewed", 0, number), 4, 160, 2, 1, mesh)
 
     def noting(name):
@@ -86,8 +86,8 @@ def syncs_in_the_expert_exchange():
 
     names = ("tolist", "item", "cpu", "numpy", "nonzero", "__int__", "__float__", "__bool__", "__index__")
     with mock.patch.multiple(torch.Tensor, **{name: noting(name) for name in names}):
-        learner.run(batches, PassLayout(1, 2, recompute_layers=2), ModelSpec.of(weights), 1e-4)
-    learner.engine.close()
+        train_step.run(batches, PassLayout(1, 2, recompute_layers=2), ModelSpec.of(weights), 1e-4)
+    train_step.engine.close()
     return [Path(file).stem for file in reads if "gptoss_train/distributed/" in file or "gptoss_train/model/" in file]
 
 
@@ -107,10 +107,10 @@ def most_whole_elements_while_building():
         most[0] = max(most[0], sum(each.numel() for each in made))
 
     with mock.patch.object(placement, "allocate", allocate):
-        learner, _ = make_train_step(weights, zero=3)
+        train_step, _ = make_train_step(weights, zero=3)
     with mock.patch.object(weights, "read", wraps=weights.read) as read:
-        learner.engine.load(weights.read)
-    learner.engine.close()
+        train_step.engine.load(weights.read)
+    train_step.engine.close()
     return most[0], sum(stop - start for _, start, stop in (call.args for call in read.call_args_list))
 
 
@@ -124,17 +124,19 @@ def test_at_stage_3_no_rank_builds_or_reads_more_than_its_share(ranks):
 def bf16_sum_of_micro_batches(zero):
     """One gradient and then 15 of 1/1024 of it, over that gradient alone. A sum in bf16 would stay at 1."""
     weights, norms = weights_for("skewed"), []
-    learner, mesh = make_train_step(weights, zero=zero, precision="bf16")
-    learner.engine.load(weights.read)
+    train_step, mesh = make_train_step(weights, zero=zero, precision="bf16")
+    train_step.engine.load(weights.read)
     (batch,) = make_micro_batches(lambda number: row_for("skewed", 0, 0), 2, 160, 1, 1, mesh)
     objective = Objective(
         LOSS, {}, dict.fromkeys(("predicted", "rows", "tokens"), torch.ones(())), 1, MetricAccumulator()
     )
     for scales in ([1], [1] + [2**-10] * 15):
         for scale in scales:
-            learner.engine.backward(scale * learner.engine(batch, PassLayout(1, 1), ModelSpec.of(weights), objective))
-        norms.append(learner.engine.step(OptimizerUpdate(0.0)))
-    learner.engine.close()
+            train_step.engine.backward(
+                scale * train_step.engine(batch, PassLayout(1, 1), ModelSpec.of(weights), objective)
+            )
+        norms.append(train_step.engine.step(OptimizerUpdate(0.0)))
+    train_step.engine.close()
     return norms[1] / norms[0]
 
 

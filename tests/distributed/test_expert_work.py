@@ -22,11 +22,11 @@ ROWS = 4 * 160 * 2  # of all ranks, in one layer
 @contextlib.contextmanager
 def stepping(recompute_layers=0, **layout):
     weights = weights_for("skewed")
-    learner, mesh = make_train_step(weights, backend="grouped", **layout)
-    learner.engine.load(weights.read)
+    train_step, mesh = make_train_step(weights, backend="grouped", **layout)
+    train_step.engine.load(weights.read)
     batches = make_micro_batches(lambda number: row_for("skewed", 0, number), 4, 160, 2, 1, mesh)
-    yield lambda: learner.run(batches, PassLayout(1, 2, recompute_layers), ModelSpec.of(weights), 1e-4)
-    learner.engine.close()
+    yield lambda: train_step.run(batches, PassLayout(1, 2, recompute_layers), ModelSpec.of(weights), 1e-4)
+    train_step.engine.close()
 
 
 def products_and_values_sent(recompute_layers, overlap):

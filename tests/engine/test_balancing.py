@@ -34,44 +34,46 @@ def in_turn(split):
     return [split.round_robin(group) for group in range(split.groups)]
 
 
-def duration(deal, costs, lockstep):
-    work = [[sum(costs[-1 if number is None else number] for number in batch) for batch in group] for group in deal]
+def duration(assignment, costs, lockstep):
+    work = [
+        [sum(costs[-1 if number is None else number] for number in batch) for batch in group] for group in assignment
+    ]
     return sum(map(max, zip(*work, strict=True))) if lockstep else max(map(sum, work))
 
 
-def every_deal(rows, sizes):
+def every_assignment(rows, sizes):
     if not sizes:
         yield []
         return
     for first in itertools.combinations(rows, sizes[0]):
-        for rest in every_deal([row for row in rows if row not in first], sizes[1:]):
+        for rest in every_assignment([row for row in rows if row not in first], sizes[1:]):
             yield [first, *rest]
 
 
 @pytest.mark.parametrize("lockstep", [True, False])
-def test_each_row_is_dealt_once_in_the_same_shapes_and_never_slower_than_in_turn(lockstep):
+def test_each_row_is_assigned_once_in_the_same_shapes_and_never_slower_than_in_turn(lockstep):
     rng = random.Random(0)
     for _ in range(400):
         split = BatchSplit(rng.randint(1, 40), rng.randint(1, 9), rng.randint(1, 6))
         costs = draw_costs(rng, split)
-        deal = balance_by_cost(split, costs, lockstep)
-        numbers = [number for group in deal for batch in group for number in batch if number is not None]
+        assignment = balance_by_cost(split, costs, lockstep)
+        numbers = [number for group in assignment for batch in group for number in batch if number is not None]
         assert sorted(numbers) == list(range(split.num_sequences))
-        assert [list(map(len, group)) for group in deal] == [list(map(len, group)) for group in in_turn(split)]
-        assert duration(deal, costs, lockstep) <= duration(in_turn(split), costs, lockstep)
+        assert [list(map(len, group)) for group in assignment] == [list(map(len, group)) for group in in_turn(split)]
+        assert duration(assignment, costs, lockstep) <= duration(in_turn(split), costs, lockstep)
 
 
 @pytest.mark.parametrize("lockstep", [True, False])
 @pytest.mark.parametrize(
     "split", [BatchSplit(6, 2, 1), BatchSplit(6, 3, 1), BatchSplit(5, 2, 2), BatchSplit(8, 2, 2), BatchSplit(7, 2, 3)]
 )
-def test_the_deal_is_close_to_the_best_of_all(split, lockstep):
+def test_the_assignment_is_close_to_the_best_of_all(split, lockstep):
     rng, shape = random.Random(1), list(map(len, split.round_robin(0)))
-    flat = list(every_deal(range(split.num_slots), shape * split.groups))
-    deals = [[hands[at : at + len(shape)] for at in range(0, len(hands), len(shape))] for hands in flat]
+    flat = list(every_assignment(range(split.num_slots), shape * split.groups))
+    assignments = [[bins[at : at + len(shape)] for at in range(0, len(bins), len(shape))] for bins in flat]
     for _ in range(6):
         costs = draw_costs(rng, split)
-        best = min(duration(deal, costs, lockstep) for deal in deals)
+        best = min(duration(assignment, costs, lockstep) for assignment in assignments)
         allowed = 1 if lockstep and split.micro_batch_size == 1 else 1.02
         assert duration(balance_by_cost(split, costs, lockstep), costs, lockstep) <= allowed * best
 
@@ -85,7 +87,7 @@ def test_groups_that_meet_at_every_micro_batch_also_get_even_totals(micro_rows):
 
 
 @pytest.mark.parametrize("lockstep", [True, False])
-def test_rows_of_one_cost_are_dealt_in_turn(lockstep):
+def test_rows_of_one_cost_are_assigned_in_turn(lockstep):
     split = BatchSplit(22, 4, 4)
     assert balance_by_cost(split, [5] * split.num_slots, lockstep) == in_turn(split)
 
@@ -105,7 +107,7 @@ def numbers_on_each_rank(lengths, ranks, degree=1, **parallel):
     return found
 
 
-def test_ranks_reach_one_deal_alone_and_long_rows_meet_long_ones():
+def test_ranks_reach_one_assignment_alone_and_long_rows_meet_long_ones():
     lengths = [LONG, SHORT] * 4 + [SHORT]
     first, first_too, second, second_too = numbers_on_each_rank(lengths, 4, degree=2, zero_stage=3)
     assert (first, second) == (first_too, second_too)
@@ -138,7 +140,7 @@ def test_padding_and_empty_rows_cost_what_short_documents_do():
 
 
 def under_layout_by_cost(**layout):
-    """Runs on each rank. Every other row passes for a long one, so that dealing in turn is never the best."""
+    """Runs on each rank. Every other row passes for a long one, so that round-robin is never the best."""
     moved = []
 
     def by_cost(row, *rest):
@@ -156,9 +158,9 @@ def under_layout_by_cost(**layout):
 
 
 @pytest.mark.parametrize("layout", [{"zero": 1}, {"zero": 3, "expert": 2}], ids=["zero1", "zero3-expert2"])
-def test_rows_dealt_by_cost_give_the_gradients_of_one_plain_process(ranks, layout):
+def test_rows_assigned_by_cost_give_the_gradients_of_one_plain_process(ranks, layout):
     results = ranks(2, under_layout_by_cost, **layout)
-    assert all(results[0]["moved"]), "the deal was meant to differ in every step"
+    assert all(results[0]["moved"]), "the assignment was meant to differ in every step"
     found = parity.errors(results)
     assert max(found["loss"], found["norm"]) < 1e-5 and max(found["gradients"], found["weights"]) < 1e-4, found
 
@@ -175,11 +177,11 @@ def costs_checked_against_rows():
         yield
 
 
-def test_a_run_deals_the_rows_that_it_trains_on_also_in_a_skipped_batch(run):
+def test_a_run_balances_the_rows_that_it_trains_on_also_in_a_skipped_batch(run):
     overrides = ("guard.skip_batches=[2,6]", "stages.extend.batch_tokens=640", "stages.extend.micro_batch_tokens=128")
     run.train(*overrides, "parallel.zero_stage=2", count=2, fault=[costs_checked_against_rows])
-    dealt = run.records()
+    balanced = run.records()
     run.dir = run.dir.with_name("alone")
     run.train(*overrides)
     for key in ("loss", "grad_norm"):
-        assert [row[key] for row in dealt] == pytest.approx([row[key] for row in run.records()], rel=1e-5)
+        assert [row[key] for row in balanced] == pytest.approx([row[key] for row in run.records()], rel=1e-5)

@@ -11,7 +11,7 @@ from gptoss_train.config.data import DataConfig, TokenizerConfig
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.evaluation.evaluator import evaluate
 from tests.data.corpora import byte_tokenizer, files, prepare, write_jsonl
-from tests.evaluation.test_suite import BY_POSITION, NO_RETRIEVAL
+from tests.evaluation.scorers import BY_POSITION, NO_RETRIEVAL
 
 # Each begins with `a`, a token of one byte that is never predicted.
 TEXTS = [f"a {'λέξη ' * number}b{'   ' * number}c {'ab' * number}" for number in range(1, 41)]

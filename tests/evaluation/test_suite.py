@@ -1,3 +1,5 @@
+"""Describe this module."""
+
 import json
 import math
 import re
@@ -10,16 +12,22 @@ import torch.nn.functional as F
 
 from gptoss_train.config.evaluation import EvalConfig, RetrievalGridConfig
 from gptoss_train.data.sequence import IGNORE_INDEX
-from gptoss_train.engine.inference import Scores
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation import document_losses as documents
 from gptoss_train.evaluation.evaluator import evaluate
 from gptoss_train.evaluation.retrieval_grid import Lift
-from tests.data.corpora import byte_tokenizer, corpus_of, files, prepare, prose, texts_of_lengths, write_jsonl
-from tests.data.test_retrieval import merging_tokenizer
+from tests.data.corpora import (
+    byte_tokenizer,
+    corpus_of,
+    files,
+    merging_tokenizer,
+    prepare,
+    prose,
+    texts_of_lengths,
+    write_jsonl,
+)
+from tests.evaluation.scorers import BY_POSITION, NO_RETRIEVAL, scorer
 from tests.support.models import noisy_model, transformers_reference
-
-NO_RETRIEVAL = EvalConfig(tokens=10**6, retrieval=RetrievalGridConfig(tasks=[]))
 
 
 def held_out(folder, texts):
@@ -32,22 +40,6 @@ def book(tmp_path_factory):
     return held_out(tmp_path_factory.mktemp("book"), ["".join(prose(40))])
 
 
-def scorer(score_document):
-    """From a function of one document's tokens and labels, which gives its losses and hits."""
-
-    def score(rows):
-        results = np.zeros((2, len(rows), len(rows[0].tokens)), np.float32)
-        for number, row in enumerate(rows):
-            start = 0
-            for length in row.lengths:
-                span, start = slice(start, start + length), start + length
-                results[:, number, span] = score_document(row.tokens[span], row.labels[span])
-            results[:, number, row.labels == IGNORE_INDEX] = 0
-        return Scores(results[0], results[1] > 0)
-
-    return score
-
-
 def of_model(model):
     @torch.no_grad()
     def score_document(tokens, labels):
@@ -55,10 +47,6 @@ def of_model(model):
         return F.cross_entropy(logits, labels, reduction="none").numpy(), (logits.argmax(-1) == labels).numpy()
 
     return scorer(score_document)
-
-
-# A token's loss is its position.
-BY_POSITION = scorer(lambda tokens, labels: (np.arange(len(tokens)), np.zeros(len(tokens))))
 
 
 def reader(reach=math.inf, digits=5):

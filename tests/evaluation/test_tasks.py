@@ -10,9 +10,9 @@ from matplotlib.image import imread
 from safetensors.torch import load_file, save_file
 
 from tests.evaluation.local_tasks import write_tasks
-from tests.metrics.test_wandb import wandb_rows
+from tests.support.faults import LONG, wrecked_at
 from tests.support.runs import TinyRun, thorough
-from tests.training.test_divergence import LONG, wrecked_at
+from tests.support.wandb_runs import wandb_rows
 
 GOOD = ["pick", "both", "shots", "last_word", "pages", "write"]
 LIVELY = "model.initializer_range=0.5"  # so that every token of the context matters

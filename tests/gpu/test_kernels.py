@@ -18,9 +18,8 @@ from gptoss_train.kernels.loss import cross_entropy
 from gptoss_train.model.execution import ExecutionContext, LocalAttention
 from gptoss_train.model.spec import build_model
 from gptoss_train.model.weights import RandomWeights
-from tests.kernels.cases import GPT_OSS, TOLERANCE, Case
-from tests.kernels.test_experts import there_and_back
-from tests.model.test_cache import cached_logits, random_tokens
+from tests.kernels.cases import GPT_OSS, TOLERANCE, Case, there_and_back
+from tests.model.cached import cached_logits, random_tokens
 from tests.simulated_gpu.settings import VARIABLE
 from tests.support.models import PLAIN, SMALL, YARN, noisy_model, relative_error
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.gpu.runs import ON_GPU, SHAPE, SPLIT
+from tests.support.faults import LONG, wrecked_at
 from tests.support.models import relative_error
 from tests.support.runs import TinyRun, command, thorough
-from tests.training.test_divergence import LONG, wrecked_at
 
 OFFLOAD = "memory.offload_optimizer=true"
 OPTIMIZERS = {"adamw": ("optimizer=adamw",), "muon": ("optimizer=muon", "optimizer.qk_clip=6")}

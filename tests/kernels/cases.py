@@ -8,7 +8,7 @@ from gptoss_train.kernels.attention.operation import attention, attention_refere
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.elementwise import rms_norm, rms_norm_reference, rotate_reference, split_and_rotate
 from gptoss_train.kernels.experts.backends import ExpertWeights, SwigluParams
-from gptoss_train.kernels.experts.dispatch import TokenDispatcher
+from gptoss_train.kernels.experts.dispatch import Route, TokenDispatcher
 from gptoss_train.kernels.experts.routed import plan_routing, routed_experts, routed_experts_reference
 from gptoss_train.kernels.loss import cross_entropy, cross_entropy_reference
 from gptoss_train.kernels.matmul import linear_fp32
@@ -142,3 +142,14 @@ def random_attention_shape(seed):
         "kv_heads": kv_heads,
         "dim": draw.choice([8, 16, 24]),
     }
+
+
+def expert_weights(case):
+    return ExpertWeights(*(case.noise(*shape) for shape in ((2, 8, 32), (2, 32), (2, 16, 8))))
+
+
+def there_and_back(kernel, matrices, rows, counts):
+    experts = kernel(matrices, GPT_OSS, rows, Route(slice(None), torch.tensor(counts, device=rows.device)))
+    results, projected = experts.forward()
+    found = experts.backward(projected, torch.ones_like(results), torch.ones(len(rows), device=rows.device), True)
+    return results, found.rows, found.matrices()

@@ -1,3 +1,5 @@
+"""Describe this module."""
+
 import random
 
 import pytest
@@ -12,9 +14,9 @@ from gptoss_train.kernels.experts.backends import (
     SwigluParams,
     swiglu_reference,
 )
-from gptoss_train.kernels.experts.dispatch import Route, TokenDispatcher, sort_by_expert
+from gptoss_train.kernels.experts.dispatch import TokenDispatcher, sort_by_expert
 from gptoss_train.kernels.experts.routed import plan_routing, routed_experts
-from tests.kernels.cases import GPT_OSS, Case
+from tests.kernels.cases import GPT_OSS, Case, expert_weights, there_and_back
 
 CUDA = torch.device("cuda")
 both_paths = pytest.mark.parametrize("backend", ["looped", "grouped"])
@@ -49,17 +51,6 @@ def test_any_load_matches_float64_and_unused_experts_get_zero_gradients(backend,
     gradients = Case(seed=seed).mixture(tokens, backend, unused, experts, top, **sizes)
     for name in ("gate_up", "gate_up_bias", "down", "down_bias"):
         assert not gradients[name][unused].any(), name
-
-
-def expert_weights(case):
-    return ExpertWeights(*(case.noise(*shape) for shape in ((2, 8, 32), (2, 32), (2, 16, 8))))
-
-
-def there_and_back(kernel, matrices, rows, counts):
-    experts = kernel(matrices, GPT_OSS, rows, Route(slice(None), torch.tensor(counts, device=rows.device)))
-    results, projected = experts.forward()
-    found = experts.backward(projected, torch.ones_like(results), torch.ones(len(rows), device=rows.device), True)
-    return results, found.rows, found.matrices()
 
 
 @pytest.mark.parametrize("kernel", [LoopedExperts, FusedLoopedExperts, GroupedExperts])

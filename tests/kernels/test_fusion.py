@@ -7,8 +7,7 @@ from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.experts.backends import GroupedExperts
 from gptoss_train.kernels.fusion import fused, fusion
 from gptoss_train.model.execution import ExecutionContext, LocalAttention
-from tests.kernels.cases import Case
-from tests.kernels.test_experts import expert_weights, there_and_back
+from tests.kernels.cases import Case, expert_weights, there_and_back
 from tests.support.models import noisy_model
 
 

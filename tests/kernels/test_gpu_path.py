@@ -14,7 +14,7 @@ from tests.kernels.watch import Watch
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch has no meta addmm with out_dtype")
 META, CONFIG, TOKENS = torch.device("meta"), ModelConfig(num_hidden_layers=2), 32_768
-WAYS = {"kept": {}, "recomputed": {"recompute_layers": 2, "tile_tokens": 16_384}, "quantised": {"quantize": True}}
+WAYS = {"kept": {}, "recomputed": {"recompute_layers": 2, "tile_tokens": 16_384}, "quantized": {"quantize": True}}
 
 
 @pytest.fixture(scope="module", params=WAYS.values(), ids=WAYS)

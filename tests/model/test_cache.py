@@ -1,3 +1,5 @@
+"""Describe this module."""
+
 import random
 from dataclasses import replace
 
@@ -9,23 +11,10 @@ from gptoss_train.evaluation.generation import next_token_logits
 from gptoss_train.model import kv_cache as cache_module
 from gptoss_train.model.execution import ExecutionContext
 from gptoss_train.model.kv_cache import KvCache
+from tests.model.cached import cached_logits, random_tokens
 from tests.support.models import PLAIN, SMALL, YARN, noisy_model, relative_error, transformers_reference
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-
-
-def random_tokens(count, seed=0):
-    return torch.randint(SMALL.vocab_size, (count,), generator=torch.Generator().manual_seed(seed))
-
-
-@torch.no_grad()
-def cached_logits(model, tokens, chunks):
-    weight = model.norm.weight
-    cache = KvCache(model.config, len(tokens), weight.device, weight.dtype)
-    for tensor in (*cache.keys, *cache.values):
-        tensor.fill_(torch.nan)  # a row that is read before it is written spoils everything
-    parts = [model.hidden(part, cache.extend([len(part)]), ExecutionContext(cache))[0] for part in tokens.split(chunks)]
-    return model.head(torch.cat(parts))
 
 
 @pytest.mark.parametrize("rope", [PLAIN, YARN])

@@ -13,10 +13,10 @@ from gptoss_train.model.weights import parameter_declarations
 from gptoss_train.optim import muon
 from gptoss_train.optim.muon import RankRange, assign_owners
 from gptoss_train.optim.optimizer import OptimizerUpdate, Rescaling, ShardSlice
+from tests.support.faults import gradients_scaled
 from tests.support.models import SMALL, relative_error
 from tests.support.references import PlainMuon, newton_schulz
 from tests.support.runs import thorough
-from tests.training.test_guard import gradients_scaled
 
 MUON = "optimizer=muon"
 CPU = torch.device("cpu")

@@ -10,8 +10,8 @@ from gptoss_train.config.optimization import OptimizerConfig
 from gptoss_train.model.spec import ModelSpec, build_model
 from gptoss_train.model.weights import RandomWeights
 from gptoss_train.optim.optimizer import make_update_rules
+from tests.support.faults import steps_that_change_nothing
 from tests.support.models import PLAIN, SMALL
-from tests.training.test_resume import steps_that_change_nothing
 
 TIED = replace(SMALL, tie_word_embeddings=True)
 

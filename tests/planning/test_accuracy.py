@@ -41,9 +41,9 @@ def allocators_peak_and_plan(zero_stage, seq_len, recompute):
     weights, work = RandomWeights(TINY, stage.rope, 0), StagePlan.for_stage(stage, 1, 1)
     gc.collect()  # an earlier engine, freed while recording, would count against this one
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        learner = build_train_step(weights, machine.config, machine)
-        take_step(learner, work, machine)
-    learner.engine.close()
+        train_step = build_train_step(weights, machine.config, machine)
+        take_step(train_step, work, machine)
+    train_step.engine.close()
     events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")
     return max(itertools.accumulate(changes)), estimate_memory(

@@ -10,7 +10,7 @@ from gptoss_train.tools import charts
 from gptoss_train.tools.compare import format_comparison, read_runs
 from gptoss_train.tools.compare_charts import comparison_chart
 from tests.support.runs import TinyRun, write_corpus
-from tests.tools.test_compare import write_run
+from tests.tools.run_folders import write_run
 
 MEASURES = "eval.tokens=256", "eval.retrieval.tasks=[]"
 

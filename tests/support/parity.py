@@ -159,14 +159,14 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
     weights, results = weights_for(variant), []
     # Small buckets, so that some parameters are larger than one, as at real sizes.
     with mock.patch("gptoss_train.planning.parameter_sizes.bucket_size", lambda _: 6000):
-        learner, mesh = make_train_step(weights, **layout)
-    learner.engine.load(weights.read)
+        train_step, mesh = make_train_step(weights, **layout)
+    train_step.engine.load(weights.read)
     with BREAKAGES[broken]() if broken else contextlib.nullcontext():
         for step, (rope, count) in enumerate(STEPS):
             degree, rows, seq_len = sequence[step // 2], micro_rows[step // 2], rope.length
             batches = make_micro_batches(functools.partial(row_for, variant, step), count, seq_len, rows, degree, mesh)
             spec = ModelSpec.from_config(weights.config, rope)
-            results.append(learner.run(batches, PassLayout(degree, rows, recompute), spec, LR, measure=step == 2))
+            results.append(train_step.run(batches, PassLayout(degree, rows, recompute), spec, LR, measure=step == 2))
     shares = [
         [
             share.name,
@@ -174,11 +174,11 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
             share.tensors["weight"].tolist(),
             *[each.tolist() for kind, each in share.tensors.items() if kind in ("exp_avg", "momentum")],
         ]
-        for share in learner.shards
+        for share in train_step.shards
     ]
-    assert layout.get("zero") != 3 or learner.model.layers[0].moe.gate_up.numel() == 0, "it was never released"
-    trained = [name for name, p in learner.model.named_parameters() if p.requires_grad]
-    learner.engine.close()
+    assert layout.get("zero") != 3 or train_step.model.layers[0].moe.gate_up.numel() == 0, "it was never released"
+    trained = [name for name, p in train_step.model.named_parameters() if p.requires_grad]
+    train_step.engine.close()
     return {
         "losses": [result.metrics["loss"] for result in results],
         "terms": [result.metrics.get("loss/own") for result in results],

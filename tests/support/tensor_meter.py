@@ -53,14 +53,14 @@ class TensorMeter(TorchDispatchMode):
 
 
 def build_train_step(weights: Weights, config: StepConfig, machine: Machine) -> TrainStep:
-    learner = TrainStep(build_spec(weights.config, config), config, machine)
-    learner.engine.load(weights.read)
-    return learner
+    train_step = TrainStep(build_spec(weights.config, config), config, machine)
+    train_step.engine.load(weights.read)
+    return train_step
 
 
-def take_step(learner: TrainStep, work: StagePlan, machine: Machine) -> StepResult:
-    spec = ModelSpec.from_config(learner.model.config, work.stage.rope)
-    return learner.run(random_batches(spec.config, work, machine), PassLayout.of(work), spec, 1e-5)
+def take_step(train_step: TrainStep, work: StagePlan, machine: Machine) -> StepResult:
+    spec = ModelSpec.from_config(train_step.model.config, work.stage.rope)
+    return train_step.run(random_batches(spec.config, work, machine), PassLayout.of(work), spec, 1e-5)
 
 
 def bare_objective(config: StepConfig, tokens: int, rows: int, device: torch.device) -> Objective:

@@ -18,6 +18,7 @@ from gptoss_train.loading.inference import load_model
 from gptoss_train.tools.charts import loss_chart
 from tests.data.corpora import prose, write_jsonl
 from tests.support.runs import TinyRun, command, thorough
+from tests.training.launches import recording_rows
 
 NASTY = "\x1b[31mred\x07 [bold]${oc.env:HOME}\u202e\nRow 9: forged"
 
@@ -36,18 +37,6 @@ def mixture(root):
         "eval.sources=[notes]", "eval.tokens=4096", "eval.retrieval.tasks=[]", "checkpoint.every_steps=1",
         "guard.skip_batches=[3]", "+stages.extend.mixture.main.weight=1",
     ]  # fmt: skip
-
-
-@contextlib.contextmanager
-def recording_rows(path):
-    def row(self, index, original=SequenceStream.sequence):
-        found = original(self, index)
-        with open(path, "a") as file:  # noqa: PTH123
-            print(json.dumps([found.entry, found.tokens.tolist(), found.labels.tolist(), found.lengths]), file=file)
-        return found
-
-    with mock.patch.object(SequenceStream, "sequence", row):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,12 @@
+"""Describe this module."""
+
 import contextlib
 import json
 import math
 import random
 import re
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
@@ -13,12 +15,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gptoss_train.resilience.divergence import DivergenceDetector, RouterCollapseDetector
+from tests.support.faults import LONG, gradients_scaled, wrecked_at
 from tests.support.ranks import wait_until
 from tests.support.runs import command, thorough
-from tests.training.test_guard import gradients_scaled
 
 VOCABULARY = 50_000
-LONG = ("stages.pretrain.steps=24", "~stages.extend", "guard.divergence_steps=15", "checkpoint.keep=1")
 
 
 def verdict(losses, entries=None):
@@ -66,22 +67,6 @@ def test_noise_spikes_and_entries_with_losses_of_their_own_are_no_divergence(see
 def test_a_loss_that_stays_high_is_a_divergence(after, stops_at, first):
     found = verdict(healthy(1000, random.Random(0), noise=0.01) + after)
     assert found == (stops_at, first) if stops_at < 2000 else found == pytest.approx((stops_at, first), abs=40)
-
-
-@contextlib.contextmanager
-def wrecked_at(steps, for_good=False):
-    """Those steps' own batches make a huge update."""
-    from gptoss_train.training.trainer import Trainer
-
-    real = Trainer.step
-
-    def step(self, stage, batch):
-        number = self.state.step + 1
-        own = for_good or not any(first <= number <= last for first, last in self.state.replaced)
-        real(self, replace(stage, lr=5.0) if own and number in steps else stage, batch)
-
-    with mock.patch.object(Trainer, "step", step):
-        yield
 
 
 def test_a_diverged_run_stops_and_the_same_command_resumes_from_the_last_healthy_checkpoint(run):
@@ -172,9 +157,9 @@ def wrecked_and_watched():
     def build(self, *arguments):
         assert all(storage.expired() for storage in earlier)
         real(self, *arguments)
-        learner = self.train_step
-        state = [tensor for share in learner.shards for tensor in share.tensors.values()]
-        held = [getattr(each, "ds_tensor", each) for each in learner.model.parameters()]
+        train_step = self.train_step
+        state = [tensor for share in train_step.shards for tensor in share.tensors.values()]
+        held = [getattr(each, "ds_tensor", each) for each in train_step.model.parameters()]
         earlier.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in (*state, *held))
 
     with mock.patch.object(Trainer, "__init__", build), wrecked_at([6]):
@@ -225,13 +210,8 @@ def test_a_collapsed_router_is_named_once_and_an_uneven_one_is_not():
     assert not any(every_expert_is_chosen.observe(torch.full((1, 2), 0.5)) for _ in range(100))
 
 
-class Favour:
-    """A loss term that drives every token to the first two experts."""
-
-    def __call__(self, tokens):
-        return -10 * tokens.router_logits.log_softmax(-1)[..., :2].mean((0, 2))
-
-
 def test_a_run_warns_of_its_collapsed_router(run):
     overrides = ("stages.pretrain.steps=40", "stages.pretrain.lr=3e-2", "run.until=pretrain")
-    assert "warning: The router has collapsed" in run.train(*overrides, f"loss.terms.t._target_={__name__}.Favour")
+    assert "warning: The router has collapsed" in run.train(
+        *overrides, "loss.terms.t._target_=tests.support.faults.Favour"
+    )

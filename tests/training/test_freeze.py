@@ -1,3 +1,5 @@
+"""Describe this module."""
+
 import contextlib
 import json
 from dataclasses import replace
@@ -17,15 +19,10 @@ from gptoss_train.model.execution import ExecutionContext
 from gptoss_train.model.spec import Freeze, ModelSpec
 from tests.support.models import noisy_model
 from tests.support.parity import ROLES, is_frozen
+from tests.training.launches import LAYOUTS
 
 FREEZE = ["experts", "router", "embedding"]
 OVERRIDE = f"freeze=[{','.join(FREEZE)}]"
-LAYOUTS = [
-    (2, ["parallel.zero_stage=1", "parallel.expert=2"]),
-    (4, ["parallel.zero_stage=3", "parallel.expert=2", "memory.recompute=true"]),
-    (2, ["parallel.zero_stage=2", "memory.offload_optimizer=true"]),
-    (1, ["parallel.zero_stage=3"]),
-]
 
 
 def test_frozen_fp32_weights_pass_through_bf16_training_and_every_layout_unrounded(run, whole_run):

@@ -1,32 +1,12 @@
-import contextlib
-import os
+"""Describe this module."""
+
 import re
-from unittest import mock
 
 import pytest
 import torch
 
+from tests.support.faults import gradients_scaled
 from tests.support.runs import thorough
-
-
-@contextlib.contextmanager
-def gradients_scaled(factor, steps):
-    """On the last rank only, in these steps, unless guard.skip_batches has replaced their batch."""
-    from gptoss_train.engine.zero.engine import ZeroEngine
-    from gptoss_train.training.trainer import Trainer
-
-    real_step, real_backward, scale = Trainer.step, ZeroEngine.backward, [1.0]
-
-    def step(self, *arguments):
-        bad = self.state.step + 1 in set(steps) - set(self.config.guard.skip_batches)
-        scale[0] = float(factor) if bad and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1 else 1.0
-        real_step(self, *arguments)
-
-    with (
-        mock.patch.object(Trainer, "step", step),
-        mock.patch.object(ZeroEngine, "backward", lambda self, loss: real_backward(self, loss * scale[0])),
-    ):
-        yield
 
 
 @pytest.mark.parametrize("zero", [1, 2, 3])

@@ -13,7 +13,7 @@ import pytest
 from gptoss_train.training.startup import PreparedRun
 from tests.data.corpora import prose, write_jsonl
 from tests.support.runs import TinyRun, command
-from tests.training.test_slices import small_slices
+from tests.training.launches import small_slices
 
 TEXTS = prose(40, words=(12, 24))
 SCORING = ["eval.tokens=4096", "eval.retrieval.tasks=[]"]

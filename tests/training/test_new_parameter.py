@@ -20,7 +20,7 @@ from gptoss_train.planning.parameter_sizes import ParameterSizes
 from tests.support.models import SMALL, noisy_model, relative_error
 from tests.support.ranks import ROOT
 from tests.support.runs import command
-from tests.training.test_freeze import LAYOUTS
+from tests.training.launches import LAYOUTS
 
 ON = "model.qk_norm=true"
 

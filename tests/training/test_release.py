@@ -15,7 +15,7 @@ from tests.data.chats import conversations, write_rows
 from tests.support.models import PLAIN
 from tests.support.runs import TinyRun, command
 from tests.training.earlier_release import as_of_first_defaults
-from tests.training.test_served import SCORED, exported
+from tests.training.launches import SCORED, exported
 
 SAMPLING = {"do_sample": True, "temperature": 0.5, "top_k": 7, "max_new_tokens": 9}
 SHRUNK = [

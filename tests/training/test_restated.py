@@ -13,7 +13,7 @@ from gptoss_train.config.resume import RunSettings, merge_resumed_settings, trai
 from gptoss_train.config.stated import finalize_config
 from gptoss_train.config.tree import flatten
 from tests.training.earlier_release import without_run_settings
-from tests.training.test_stated import goes_on, launch, settings_of, stages_of
+from tests.training.launches import goes_on, launch, settings_of, stages_of
 
 
 def experiment(folder, text):

@@ -1,3 +1,5 @@
+"""Describe this module."""
+
 import contextlib
 import shutil
 from dataclasses import replace
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 from gptoss_train.checkpoint import store
 from gptoss_train.run import directory
+from tests.support.faults import steps_that_change_nothing
 from tests.support.runs import write_corpus
 
 LAYOUTS = [
@@ -57,12 +60,6 @@ def test_a_run_that_changes_layout_at_every_step_keeps_its_curve(run, whole_run)
     for got, want in zip(run.curve(), whole_run.curve(), strict=True):
         assert got[:2] == want[:2] and got[2:] == pytest.approx(want[2:], rel=1e-5)
     assert torch.allclose(run.state(7), whole_run.state(7), atol=1e-6)
-
-
-@contextlib.contextmanager
-def steps_that_change_nothing():
-    with mock.patch("gptoss_train.engine.zero.engine.ZeroEngine._within_limit", return_value=False):
-        yield
 
 
 @pytest.mark.thorough

@@ -1,4 +1,4 @@
-"""Conversations, added tokens and quantised stages, in real runs, against transformers."""
+"""Conversations, added tokens and quantized stages, in real runs, against transformers."""
 
 import json
 from dataclasses import replace
@@ -8,26 +8,16 @@ import torch
 
 from gptoss_train import load_model
 from gptoss_train.checkpoint.store import Checkpoint
-from gptoss_train.config.commands import ExportConfig
 from gptoss_train.data.tokenizer.additions import with_chat_support
 from gptoss_train.model.weights import parameter_declarations
-from gptoss_train.tools.export import export
 from tests.convert.published import BLOCKY, save_hf, save_hf_mxfp4, small_tokenizer, stock_model
 from tests.data.chats import conversations, in_transformers, write_rows
 from tests.support.models import PLAIN, in_transformers_layout, relative_error
 from tests.support.references import nearest_mxfp4
 from tests.support.runs import BLOCKS, command, thorough
+from tests.training.launches import SCORED, exported
 
 ROWS = conversations(4, turns=1, words=3)
-SCORED = ["eval.tokens=512", "eval.retrieval.tasks=[]"]
-
-
-def exported(source, out, format="hf", precision="auto"):
-    export(
-        ExportConfig(source=str(source), out=str(out), format=format, precision=precision),
-        lambda _: None,
-    )
-    return out
 
 
 def stored(checkpoint, kind="weight"):
@@ -85,7 +75,7 @@ def test_a_step_on_conversations_has_transformers_loss_and_gradients(run, base, 
 
 
 @pytest.mark.parametrize("precision", ["fp32", thorough("bf16")])
-def test_the_mxfp4_export_scores_what_a_quantised_stage_reported(run, tmp_path, precision):
+def test_the_mxfp4_export_scores_what_a_quantized_stage_reported(run, tmp_path, precision):
     settings = [*BLOCKS, *SCORED, f"precision={precision}", "+stages.serve={steps:2,quantize:mxfp4}"]
     run.train(*settings, "run.stop_at_step=8")
     assert "stages.serve.quantize (mxfp4 -> null)" in run.refusal(*settings, "+stages.serve.quantize=null")
@@ -102,14 +92,14 @@ def test_the_mxfp4_export_scores_what_a_quantised_stage_reported(run, tmp_path, 
     assert all(each.equal(packed[name]) for name, each in served.items() if each.ndim == 3)
 
 
-def test_weights_on_the_grid_begin_a_quantised_stage_unchanged(run, tmp_path):
+def test_weights_on_the_grid_begin_a_quantized_stage_unchanged(run, tmp_path):
     small_tokenizer().save(release := save_hf_mxfp4(tmp_path / "release"))
     run.train(f"init_from='{release}'", *SCORED, "stages.pretrain.quantize=mxfp4", "run.stop_at_step=1")
     before, entering = run.records("evaluations")
     assert before["loss"] == entering["loss"]
 
 
-def test_a_quantised_stage_needs_whole_blocks(run):
+def test_a_quantized_stage_needs_whole_blocks(run):
     assert "model.hidden_size to be a multiple of 32" in run.refusal("stages.extend.quantize=mxfp4")
     assert "stages.extend.quantize" in run.refusal("stages.extend.quantize=int4")
 

@@ -10,24 +10,12 @@ from unittest import mock
 
 import pytest
 
-from gptoss_train.data.preparation.shard_builder import ShardBuilder
 from gptoss_train.engine.machine import Machine
 from tests.data.corpora import prose, write_jsonl
 from tests.support.runs import TinyRun, command
-from tests.training.test_data import recording_rows
+from tests.training.launches import small_slices
 
 CONSTANT = ["stages.pretrain.warmup=0", "stages.pretrain.final_lr_ratio=1"]  # so a stage's length changes no step
-
-
-@contextlib.contextmanager
-def small_slices(may_tokenize=True, rows=None):
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch("gptoss_train.data.slices.MIN_SLICE_TOKENS", 600))
-        if not may_tokenize:
-            stack.enter_context(mock.patch.object(ShardBuilder, "_fill", side_effect=AssertionError("tokenized")))
-        if rows:
-            stack.enter_context(recording_rows(rows))
-        yield
 
 
 def said(name, *arguments, may_tokenize=True):

@@ -16,8 +16,8 @@ from gptoss_train import load_model
 from gptoss_train.config.commands import ExportConfig
 from gptoss_train.errors import UserError
 from gptoss_train.tools.export import export
+from tests.support.faults import Favour, wrecked_at
 from tests.support.runs import thorough
-from tests.training.test_divergence import Favour, wrecked_at
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EVERY_STEP = ("checkpoint.every_steps=1", "checkpoint.keep=1")

@@ -14,8 +14,8 @@ from gptoss_train.errors import UserError
 from gptoss_train.model import gpt_oss as transformer
 from gptoss_train.model import weights
 from tests.convert.published import TOKENS, save_hf, save_hf_mxfp4, save_original, small_tokenizer, stock_model
+from tests.support.faults import steps_that_change_nothing
 from tests.support.models import relative_error
-from tests.training.test_resume import steps_that_change_nothing
 
 
 @pytest.mark.parametrize("form", ["hf", "hf_mxfp4", "original"])

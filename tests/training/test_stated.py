@@ -13,9 +13,9 @@ import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 
 import gptoss_train
-from gptoss_train.config.tree import flatten
 from tests.support.runs import command
 from tests.training.earlier_release import without_run_settings
+from tests.training.launches import goes_on, launch, settings_of, stages_of
 
 CHOICES = {
     "stages.pretrain.lr": [1e-4, 2e-4, 3e-3], "stages.pretrain.final_lr_ratio": [0.25, 1.0],
@@ -25,26 +25,6 @@ CHOICES = {
     "memory.recompute": [True, False], "parallel.zero_stage": [1, 2], "diagnostics.every_steps": [None, 50],
     "parallel.timeout_minutes": [30.0, 45.0], "attention.backend": ["auto", "reference"],
 }  # fmt: skip
-
-
-def launch(run, *overrides, name="train", count=1, fault=None):
-    """Runs a command that has nothing but the run's folder and these overrides."""
-    arguments = [f"run.dir='{run.dir}'", *overrides]
-    return run.ranks(count, command, name=name, arguments=arguments, fault=fault and [__name__, *fault])[0]
-
-
-def goes_on(run, *overrides, **options):
-    result = launch(run, *overrides, **options)
-    assert result["error"] is None
-    return result["out"]
-
-
-def settings_of(run):
-    return dict(flatten(yaml.safe_load((run.dir / "config.yaml").read_text())))
-
-
-def stages_of(run):
-    return list(yaml.safe_load((run.dir / "config.yaml").read_text())["stages"])
 
 
 def test_over_random_overrides_a_resume_changes_only_what_was_stated(run):
@@ -130,7 +110,7 @@ def test_a_preset_that_we_change_does_not_reach_a_run_whose_command_repeats_it(r
         began_with["data.reader_version"] = 1
     assert "stages.pretrain.seq_len (32 -> 4096)" in launch(run, "recipe=long_131k")["error"]
     for step in (2, 3):
-        goes_on(run, *presets, f"run.stop_at_step={step}", fault=["presets_of_a_later_release"])
+        goes_on(run, *presets, f"run.stop_at_step={step}", fault=presets_of_a_later_release)
         assert settings_of(run) == began_with | {"run.stop_at_step": step}
     assert "optimizer (muon -> adamw)" in run.refusal("optimizer=adamw")
     assert "model.hidden_size (24 ->" in launch(run, "model=lite_502m")["error"]

@@ -14,7 +14,7 @@ from gptoss_train.loading.sources import open_source
 from tests.convert.published import BLOCKY, TOKENS, edit_config, save_hf, small_tokenizer, stock_model
 from tests.support.models import PLAIN, relative_error
 from tests.training.earlier_release import as_of_first_defaults
-from tests.training.test_served import exported
+from tests.training.launches import exported
 
 OLD_BETAS = "stages.extend.yarn_betas=[32,1]"
 
