@@ -1,4 +1,4 @@
-# A model of 1.5M parameters, which trains on a laptop's CPU in minutes.
+# A model of 1.5M parameters, which trains on two CPU cores in minutes.
 vocab_size: 2048
 hidden_size: 128
 intermediate_size: 128

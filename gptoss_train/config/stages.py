@@ -46,8 +46,8 @@ class StageConfig(Section):
     seq_len: SequenceLength | None = None
     """The number of tokens in a sequence. If unset, it is the previous stage's."""
     batch_tokens: _BatchTokens | None = None
-    """The number of tokens in one optimizer step, over all ranks. It must be a multiple of `seq_len`. If unset, it is
-    the previous stage's."""
+    """The number of tokens in one optimizer step, over all ranks. It must be a multiple of `seq_len`, for at most
+    2^22 sequences. If unset, it is the previous stage's."""
     steps: Annotated[int, Gt(0), Le(MAX_STEPS)] | None = None
     """The stage's length in optimizer steps. A stage needs either this or `tokens`."""
     tokens: PositiveFloat | None = None

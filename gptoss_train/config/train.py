@@ -115,8 +115,8 @@ class WandbConfig(Section):
     """Logging to Weights & Biases. If it fails, training goes on."""
 
     mode: Annotated[str, OneOf("auto", "online", "offline", "disabled")] = "auto"
-    """`auto` follows `WANDB_MODE`, and then what `wandb offline` or `wandb disabled` has saved. Failing those, it is
-    online if an API key is set, and otherwise offline."""
+    """`auto` follows `WANDB_MODE`. Without that it is offline if there is no API key. With a key it is online, unless
+    `wandb offline` or `wandb disabled` has saved another mode."""
     project: str = "gptoss_train"
     """The project. `WANDB_PROJECT` replaces the default."""
     entity: str | None = None

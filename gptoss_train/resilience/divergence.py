@@ -243,7 +243,7 @@ class RouterCollapseDetector:
         return (
             f"The router has collapsed in layer {layers}: over the last {_ROUTER_WINDOW_STEPS} steps, "
             f"{self._busy_experts} of {self._experts} experts had {worst:.1%} of the choices. The others have stopped "
-            "learning. Raise loss.balance_coef, or lower the rate."
+            "learning. Raise loss.balance_coef, or lower the learning rate."
         )
 
     def find_balanced_layers(self, load: Tensor) -> set[int]:

@@ -126,7 +126,7 @@ def describe_step(
     trained_fingerprint = (fingerprints or {}).get(stage.name, stream.fingerprint)
     if trained_fingerprint != stream.fingerprint:
         raise UserError(
-            f"The data of stage {stage.name} has changed since the run trained on it, so its rows would be others. "
+            f"The data of stage {stage.name} has changed since the run trained on it, so its sequences would differ. "
             "Put it back, or say where it is now with data.paths=[...]."
         )
 
@@ -203,7 +203,7 @@ def _describe_batch(
 ) -> str:
     """Return the heading: the step's place in its stage, and how many sequences each entry of the mixture gave."""
     place = f"stage {stage.name}, {steps_before + 1:,} of {stage.steps:,}"
-    line = f"Step {step:,} ({place}): {len(batch):,} row(s) of {stage.seq_len:,} tokens"
+    line = f"Step {step:,} ({place}): {len(batch):,} sequence(s) of {stage.seq_len:,} tokens"
     entry_counts = Counter(item.sequence.entry for item in batch)
     for entry, count in sorted(entry_counts.items()):
         line += f", {count:,} of {entry}"
@@ -211,7 +211,7 @@ def _describe_batch(
 
 
 def _describe_sequence(item: _BatchItem, number: int, seq_len: int) -> str:
-    line = f"Row {number:,}: entry {item.sequence.entry}, source {item.source}"
+    line = f"Sequence {number:,}: entry {item.sequence.entry}, source {item.source}"
     padding = seq_len - sum(item.sequence.lengths)
     if padding:
         line += f", {padding:,} tokens of padding"

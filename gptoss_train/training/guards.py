@@ -459,7 +459,7 @@ def _require_healthy_checkpoint(
         )
     raise UnrecoverableError(
         f"{problem}, and nothing was changed. Put one back from a copy, or go on from these with "
-        "guard.divergence_margin=null and a lower rate."
+        "guard.divergence_margin=null and a lower learning rate."
     )
 
 

@@ -292,7 +292,7 @@ def _describe_evaluations(evaluations: list[Record]) -> Iterator[str]:
         for score in text.scores:
             yield f"  Loss {describe_moment(score.record)}: {describe_loss(score.figures)}"
     if len(texts) > 1:
-        yield "Each source and each row length has its own text, so compare losses within a text."
+        yield "Each source and each sequence length has its own text, so compare losses within a text."
     for record in evaluations:
         yield from describe_tasks(record)
 

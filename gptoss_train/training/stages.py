@@ -60,7 +60,7 @@ def choose_layout(run: PreparedRun, stage: Stage) -> PassLayout:
     split = BatchSplit(stage.global_batch_size, data_parallel_groups, micro_batch_size)
     if split.idle_share:
         logger.warning(
-            f"The {stage.global_batch_size} row(s) of stages.{stage.name}.batch_tokens do not divide among "
+            f"The {stage.global_batch_size} sequence(s) of stages.{stage.name}.batch_tokens do not divide among "
             f"{split.groups} groups of ranks. The result is the same, but {split.idle_share:.0%} of the work is wasted."
         )
     for warning in run.streams[stage.name].warnings():

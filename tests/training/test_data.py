@@ -20,7 +20,7 @@ from tests.data.corpora import prose, write_jsonl
 from tests.support.runs import TinyRun, command, thorough
 from tests.training.launches import recording_rows
 
-NASTY = "\x1b[31mred\x07 [bold]${oc.env:HOME}\u202e\nRow 9: forged"
+NASTY = "\x1b[31mred\x07 [bold]${oc.env:HOME}\u202e\nSequence 9: forged"
 
 
 def said(name, *arguments):
@@ -109,7 +109,7 @@ def test_inspect_prints_what_a_step_really_drew_also_before_it_has_run(mixed):
     tokenizer = Tokenizer.load(run.checkpoint(7))
     for step in (2, 3):
         out = said("inspect", f"source='{run.dir}'", f"step={step}")
-        assert re.findall(r"^Row \d: entry (\w+)", out, re.MULTILINE) == [entry for entry, *_ in rows[step]]
+        assert re.findall(r"^Sequence \d: entry (\w+)", out, re.MULTILINE) == [entry for entry, *_ in rows[step]]
         for entry, ids, _, lengths in rows[step]:
             assert entry != "main" or f"    | {tokenizer.decode(ids[: lengths[0]])}\n" in out
     assert said("inspect", *run.arguments(*mixture(run.dir.parent)), "step=3") == out
@@ -132,7 +132,7 @@ def test_inspect_traces_each_text_to_its_file_and_row_and_escapes_it(mixed, tmp_
     for path, row, text in found:
         written = json.loads((notes / path).read_text().splitlines()[int(row) - 1])["text"]
         assert text == (r"\x1b[31mred\x07 [bold]${oc.env:HOME}\u202e" if written == NASTY else written)
-    assert "\n    | Row 9: forged" in out
+    assert "\n    | Sequence 9: forged" in out
     said("prepare", *data, *shape, f"out='{tmp_path}/out'")
     assert said("inspect", "data=tokens", f"data.paths=['{tmp_path}/out']", *shape) == out
 
