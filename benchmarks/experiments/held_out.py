@@ -45,10 +45,10 @@ class AnswersOnly:
         v: Tensor,
         sinks: Tensor,
         window: int | None,
-        kept: SavedAttention | None,
+        saved: SavedAttention | None,
     ) -> Tensor:
         if window or layer != self.last_layer:
-            return self.ordinary(layer, q, k, v, sinks, window, kept)
+            return self.ordinary(layer, q, k, v, sinks, window, saved)
         out = torch.zeros_like(q)
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         for at in self.scored:

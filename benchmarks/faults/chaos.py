@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-    ours = [f"gptoss_train.{name}" for name in ("cli.train", "training.loop", "engine.zero.engine")]
+    ours = [f"gptoss_train.{name}" for name in ("cli.train_commands", "training.job", "engine.zero.engine")]
     forks.set_forkserver_preload([*ours, "torch._dynamo", "deepspeed.runtime.zero.stage3"])
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)

@@ -2,10 +2,11 @@
 
     python -m benchmarks.speed.load_balance [--paths FILES] [--long-paths FILES] [--only counted|timed]
 
-Counted: the rows of 20b's extension stage in recipe=long_131k come from the data pipeline, and each micro-batch is
-charged its FLOPs. Ranks are busy for their mean work over the sum of each micro-batch's busiest group. The limit is
-that of any deal of whole rows, one in each micro-batch. It is counted twice: on the documents as they are, and with
-those of the short entry cut to the length of a web page.
+Counted: the sequences of 20b's extension stage come from the data pipeline, and each micro-batch is charged its FLOPs.
+The stage is that of recipe=long_131k, but with a mixture of 40% long and 60% short, where the recipe has 70% long.
+The ranks' busy share is their mean work over the sum of each micro-batch's busiest group. The limit is the best that
+any assignment of whole sequences, one in each micro-batch, can reach. It is counted twice: on the documents as they
+are, and with those of the short entry cut to the length of a web page.
 
 Timed: two real ranks train model=tiny on the CPU, with half of the tokens in documents that fill a row and half in
 short ones, cut from the same text. Each step is taken under both deals, in alternating order, and the time includes
@@ -71,14 +72,16 @@ def data_overrides(arguments: argparse.Namespace, scratch: Path) -> list[str]:
 
 
 def short_source(overrides: list[str], tokens: int, scratch: Path) -> list[str]:
-    """Overrides that define the source `short`: the main one's training text, cut into documents of so many tokens."""
-    corpus, path = prepare(*compose(*overrides)), scratch / f"short-{tokens}.jsonl"
+    """Cut the main source's training text into documents of `tokens` tokens. Returns overrides that name it `short`."""
+    corpus = prepare(*compose(*overrides))
     documents = corpus.indexes["main"].train
-    lengths = documents.histogram["length"].repeat(documents.histogram["count"])
+    path = scratch / f"short-{tokens}.jsonl"
     with path.open("w") as file:
-        for start, length in zip(documents.places["start"].tolist(), lengths.tolist(), strict=True):
-            for at in range(start, start + length - tokens, tokens):
-                print(json.dumps({"text": corpus.tokenizer.decode(documents.store.read(at, tokens))}), file=file)
+        for chunk in documents.chunks():
+            for start, length in zip(chunk.starts.tolist(), chunk.lengths.tolist(), strict=True):
+                for offset in range(start, start + length - tokens, tokens):
+                    text = corpus.tokenizer.decode(documents.store.read(offset, tokens))
+                    print(json.dumps({"text": text}), file=file)
     return [f"+data.sources.short.paths=['{path}']", "+data.sources.short.val_fraction=0"]
 
 

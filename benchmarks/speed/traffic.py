@@ -42,7 +42,7 @@ def main() -> None:
         q, k, v = (ones(tokens // mesh.size, count, model.head_dim) for count in heads)
         with (
             mock.patch.object(dist, "all_to_all_single", counted),
-            mock.patch.object(sequence, "attention", lambda q, k, v, *_: q + k.mean() + v.mean()),
+            mock.patch.object(sequence, "attention", lambda q, k, v, *_, **__: q + k.mean() + v.mean()),
         ):
             layer(q, k, v, ones(heads[0]), window, None).sum().backward()
         return int(mesh.sum(torch.tensor(sum(sent), device=mesh.device)))
