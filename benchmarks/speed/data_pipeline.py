@@ -1,4 +1,4 @@
-"""How fast is text prepared, in how much memory, and how fast are rows drawn?
+"""How fast is text prepared, in how much memory, and how fast are sequences drawn?
 
     python -m benchmarks.speed.data_pipeline [--megabytes 50 500] [--tokenizer ID_OR_FOLDER] [--scratch FOLDER]
 
@@ -34,12 +34,13 @@ from gptoss_train.data.sources.stdlib_source import StdlibSource
 from gptoss_train.data.tokenizer.core import Tokenizer, download_tokenizer, train_bpe
 
 BARE_BATCH = 1000  # documents
-BARE_TOKENS = 20_000_000  # enough to know the rate
-# Row lengths, with the pretrained length where they extend it.
+BARE_TOKENS = 20_000_000  # enough to know the speed
+# Sequence lengths, with the pretrained length where they extend it.
 SHAPES = [(256, None), (4096, None), (4096, 256), (131_072, 4096)]
 
 
 def write_input(path: Path, text: str, megabytes: int) -> None:
+    """Write `megabytes` of JSON Lines, whose documents are random passages of `text`."""
     rng = random.Random(0)
     with path.open("w", encoding="utf-8") as file:
         written = 0
@@ -49,63 +50,82 @@ def write_input(path: Path, text: str, megabytes: int) -> None:
             written += file.write(json.dumps({"id": written, "text": text[start : start + length]}) + "\n")
 
 
-def bare_rate(path: Path, tokenizer_folder: Path) -> tuple[float, float]:
-    """Tokens per second of the library's fastest call, and the cores that it kept busy. Reading is not counted."""
+def measure_tokenizer(path: Path, tokenizer_folder: Path) -> tuple[float, float]:
+    """Return the tokens a second of the library's fastest call, and the cores it kept busy. Reading is not counted."""
     backend = tokenizers.Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
-    tokens, seconds, busy = 0, 0.0, 0.0
+    tokens = 0
+    seconds = 0.0
+    cpu_seconds = 0.0
     with path.open(encoding="utf-8") as file:
-        while tokens < BARE_TOKENS and (batch := [json.loads(line)["text"] for line in islice(file, BARE_BATCH)]):
-            start, busy_before = time.perf_counter(), time.process_time()
+        while tokens < BARE_TOKENS:
+            batch = [json.loads(line)["text"] for line in islice(file, BARE_BATCH)]
+            if not batch:
+                break
+            start = time.perf_counter()
+            cpu_start = time.process_time()
             tokens += sum(map(len, backend.encode_batch_fast(batch, add_special_tokens=False)))
             seconds += time.perf_counter() - start
-            busy += time.process_time() - busy_before
-    return tokens / seconds, busy / seconds
+            cpu_seconds += time.process_time() - cpu_start
+    return tokens / seconds, cpu_seconds / seconds
 
 
-def prepared(path: Path, tokenizer_folder: Path, cache: Path) -> Corpus:
+def prepare(path: Path, tokenizer_folder: Path, cache: Path) -> Corpus:
+    """Prepare one file as the main source, or open it if the cache has it."""
     data = DataConfig(paths=[str(path)], cache_dir=str(cache))
     return prepare_corpus(
-        DataPreparer(data, lambda line: None),
-        TokenizerConfig(kind="hf", name=str(tokenizer_folder)),
-        2**31,
-        [MAIN_SOURCE],
+        preparer=DataPreparer(data, lambda line: None),
+        tokenizer=TokenizerConfig(kind="hf", name=str(tokenizer_folder)),
+        vocab_size=2**31,
+        trained=[MAIN_SOURCE],
     )
 
 
-def prepare_rate(path: Path, tokenizer_folder: Path, cache: Path) -> tuple[float, float, float]:
-    """Tokens per second from the file to the finished index, the cores kept busy, and the peak resident MiB."""
-    start, busy_before = time.perf_counter(), time.process_time()
-    index = prepared(path, tokenizer_folder, cache).indexes[MAIN_SOURCE]
-    seconds, busy = time.perf_counter() - start, time.process_time() - busy_before
-    return (index.train.tokens + index.held_out.tokens) / seconds, busy / seconds, peak_mebibytes()
+def measure_preparation(path: Path, tokenizer_folder: Path, cache: Path) -> tuple[float, float, float]:
+    """Return the tokens a second from the file to the finished index, the cores kept busy, and the peak MiB."""
+    start = time.perf_counter()
+    cpu_start = time.process_time()
+    index = prepare(path, tokenizer_folder, cache).indexes[MAIN_SOURCE]
+    seconds = time.perf_counter() - start
+    cpu_seconds = time.process_time() - cpu_start
+    tokens = index.train.tokens + index.held_out.tokens
+    return tokens / seconds, cpu_seconds / seconds, peak_mebibytes()
 
 
 def peak_mebibytes() -> float:
-    if (status := Path("/proc/self/status")).exists():  # ru_maxrss would count the parent's peak too
+    """Return this process's peak resident size."""
+    status = Path("/proc/self/status")
+    if status.exists():  # On Linux, ru_maxrss would count the parent's peak too.
         return int(status.read_text().split("VmHWM:")[1].split()[0]) / 2**10
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def loader_lines(path: Path, tokenizer_folder: Path, cache: Path) -> list[str]:
-    corpus, lines = prepared(path, tokenizer_folder, cache), []
-    for seq_len, pretrained in SHAPES:
-        lengths = {"pretrain": pretrained or seq_len, "measured": seq_len}
+def measure_sampling(path: Path, tokenizer_folder: Path, cache: Path) -> list[str]:
+    """Draw sequences of each shape from far into a run, and return a table's row for each shape."""
+    corpus = prepare(path, tokenizer_folder, cache)
+    lines = []
+    for seq_len, pretrained_len in SHAPES:
+        lengths = {"pretrain": pretrained_len or seq_len, "measured": seq_len}
         stages = {
             name: StageConfig(seq_len=length, batch_tokens=length, steps=1, lr=1.0) for name, length in lengths.items()
         }
         start = time.perf_counter()
         stream = corpus.stream(resolve_stages(stages, None, 1, False)[-1], 0)
         stream.sequence(10**9)
-        first, start = time.perf_counter() - start, time.perf_counter()
-        rows = 20_000_000 // seq_len
-        tokens = sum(sum(stream.sequence(10**9 + index).lengths) for index in range(rows))
-        rate, kind = tokens / (time.perf_counter() - start), "extension" if pretrained else "pretraining"
-        padding = 1 - tokens / (rows * seq_len)
-        lines.append(f"| {kind} | {seq_len:,} | {rate / 1e6:.1f}M | {padding:.2%} | {first * 1000:.0f} ms |")
+        startup_seconds = time.perf_counter() - start
+
+        count = 20_000_000 // seq_len
+        start = time.perf_counter()
+        tokens = sum(sum(stream.sequence(10**9 + index).lengths) for index in range(count))
+        speed = tokens / (time.perf_counter() - start)
+
+        kind = "extension" if pretrained_len else "pretraining"
+        padding = 1 - tokens / (count * seq_len)
+        lines.append(f"| {kind} | {seq_len:,} | {speed / 1e6:.1f}M | {padding:.2%} | {startup_seconds * 1000:.0f} ms |")
     return lines
 
 
-def alone(function: Callable[..., Any], *arguments: Path) -> Any:
+def run_in_new_process(function: Callable[..., Any], *arguments: Path) -> Any:
+    """Call a function in a new process, so that the peak memory is that of the call alone."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -130,21 +150,24 @@ def main() -> None:
     )
     print("| Input | Bare tokenizer, tokens/s | prepare, tokens/s | Ratio | Peak memory |\n|" + " --- |" * 5)
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        folder, path = Path(scratch, "tokenizer"), Path(scratch, "input.jsonl")
+        folder = Path(scratch, "tokenizer")
+        path = Path(scratch, "input.jsonl")
         tokenizer.save(folder)
         for number, megabytes in enumerate(options.megabytes):
             write_input(path, "\n".join(modules), megabytes)
             runs = []
             for repeat in range(1 if number else options.repeats):
                 cache = Path(scratch, f"cache-{number}-{repeat}")
-                runs.append((*alone(bare_rate, path, folder), *alone(prepare_rate, path, folder, cache)))
-            bare, bare_cores, rate, cores, peak = map(statistics.median, zip(*runs, strict=True))
+                tokenizing = run_in_new_process(measure_tokenizer, path, folder)
+                preparing = run_in_new_process(measure_preparation, path, folder, cache)
+                runs.append((*tokenizing, *preparing))
+            bare, bare_cores, speed, cores, peak = map(statistics.median, zip(*runs, strict=True))
             print(
-                f"| {megabytes} MB | {bare / 1e6:.2f}M on {bare_cores:.1f} cores | {rate / 1e6:.2f}M on {cores:.1f} "
-                f"cores | {rate / bare:.2f} | {peak:.0f} MiB |"
+                f"| {megabytes} MB | {bare / 1e6:.2f}M on {bare_cores:.1f} cores | {speed / 1e6:.2f}M on {cores:.1f} "
+                f"cores | {speed / bare:.2f} | {peak:.0f} MiB |"
             )
-        print("\n| Rows | Length | Tokens/s, one thread | Padding | Start-up to row 10^9 |\n|" + " --- |" * 5)
-        print("\n".join(alone(loader_lines, path, folder, cache)))
+        print("\n| Stage | Length | Tokens/s, one thread | Padding | Start-up to sequence 10^9 |\n|" + " --- |" * 5)
+        print("\n".join(run_in_new_process(measure_sampling, path, folder, cache)))
 
 
 if __name__ == "__main__":

@@ -20,8 +20,10 @@ GPTOSS = [sys.executable, "-m", "gptoss_train"]
 
 
 def resident_bytes(process: psutil.Process) -> int:
+    """Return the resident size of a process and its descendants, or 0 if one of them has just ended."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+        family = [process, *process.children(recursive=True)]
+        return sum(member.memory_info().rss for member in family)
     return 0
 
 
@@ -29,7 +31,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         subprocess.run([*GPTOSS, "--help"], check=True, stdout=subprocess.DEVNULL)
-        help_seconds, began, peak = time.perf_counter() - began, time.perf_counter(), 0
+        help_seconds = time.perf_counter() - began
+
+        peak = 0
+        began = time.perf_counter()
         process = psutil.Popen([*GPTOSS, "train", *sys.argv[1:]], cwd=folder)
         while process.poll() is None:
             peak = max(peak, resident_bytes(process))

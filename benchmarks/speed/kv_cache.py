@@ -1,4 +1,4 @@
-"""The generation cache of lite_502m at 131,072 tokens, against the same model with every layer full.
+"""How large is the key-value cache of lite_502m at 131,072 tokens, beside the same model with every layer full?
 
     python -m benchmarks.speed.kv_cache
 
@@ -21,10 +21,12 @@ GIB = 2**30
 
 
 def peak_resident_bytes() -> int:
+    """Return this process's peak resident size. macOS reports it in bytes, and Linux in KiB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def filled_cache_bytes(config: ModelConfig) -> int:
+    """Allocate and fill a model's cache, and return its size."""
     cache = KvCache(config, TOKENS, torch.device("cpu"), torch.bfloat16)
     for tensor in (*cache.keys, *cache.values):
         tensor.fill_(1)  # pages that were never written take no memory
@@ -34,7 +36,8 @@ def filled_cache_bytes(config: ModelConfig) -> int:
 def main() -> None:
     lite = ModelConfig(**yaml.safe_load((Path(__file__).parents[2] / "conf/model/lite_502m.yaml").read_text()))
     models = {"alternating": lite, "all full": replace(lite, layer_types=[FULL_ATTENTION] * lite.num_hidden_layers)}
-    before, sizes = peak_resident_bytes(), []
+    before = peak_resident_bytes()
+    sizes = []
     for name, config in models.items():  # the smaller first, as the peak only ever rises
         sizes.append(filled_cache_bytes(config))
         grown = peak_resident_bytes() - before

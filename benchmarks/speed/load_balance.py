@@ -1,4 +1,4 @@
-"""How much waiting does dealing rows by cost save, against dealing them in turn?
+"""How much waiting does balancing sequences by their cost save, against handing them out round-robin?
 
     python -m benchmarks.speed.load_balance [--paths FILES] [--long-paths FILES] [--only counted|timed]
 
@@ -8,8 +8,8 @@ The ranks' busy share is their mean work over the sum of each micro-batch's busi
 any assignment of whole sequences, one in each micro-batch, can reach. It is counted twice: on the documents as they
 are, and with those of the short entry cut to the length of a web page.
 
-Timed: two real ranks train model=tiny on the CPU, with half of the tokens in documents that fill a row and half in
-short ones, cut from the same text. Each step is taken under both deals, in alternating order, and the time includes
+Timed: two real ranks train model=tiny on the CPU, with half of the tokens in documents that fill a sequence and
+half in short ones, cut from the same text. Each step is taken both ways, in alternating order, and the time includes
 making its micro-batches. It needs two idle cores. The ratio of the busier rank's CPU time is given too: where it is
 well above the speed-up, something else was using them.
 
@@ -17,7 +17,6 @@ The text is Python's standard library, unless --paths names files. --long-paths 
 """
 
 import argparse
-import functools
 import json
 import os
 import platform
@@ -38,7 +37,6 @@ from gptoss_train.data.corpus import Corpus
 from gptoss_train.data.pipeline import prepare_corpus
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.sampling.stream import SequenceStream
-from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.engine.batches import CostModel, make_micro_batches
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import set_up_machine
@@ -48,23 +46,29 @@ from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.weights import RandomWeights
 
 WEB_PAGE_TOKENS = 1024
-TIMED_ROWS, TIMED_SHORT_TOKENS = 8, 256
+TIMED_SEQUENCES = 8
+TIMED_SHORT_TOKENS = 256
+
+# For each data-parallel group, its micro-batches, as the indices of their sequences. None is an empty sequence.
+Assignment = list[list[list[int | None]]]
 
 
 def compose(*overrides: str) -> tuple[TrainConfig, Stage]:
-    """The settings, and their extension stage."""
-    found: list[TrainConfig] = []
-    run_app("train", TrainConfig, found.append, list(overrides))
-    return found[0], found[0].resolved_stages(None)[-1]
+    """Return the settings that the overrides give, and their extension stage."""
+    configs: list[TrainConfig] = []
+    run_app("train", TrainConfig, configs.append, list(overrides))
+    return configs[0], configs[0].resolved_stages(None)[-1]
 
 
 def prepare(config: TrainConfig, stage: Stage) -> Corpus:
+    """Prepare the sources of a stage, in silence."""
     return prepare_corpus(
         DataPreparer(config.data, lambda line: None), config.tokenizer, config.model.vocab_size, stage.sources
     )
 
 
 def data_overrides(arguments: argparse.Namespace, scratch: Path) -> list[str]:
+    """Return the overrides that choose the text and the cache."""
     overrides = [f"data.cache_dir='{scratch / 'cache'}'"]
     if arguments.paths:
         overrides += ["data=files", f"data.paths={arguments.paths}"]
@@ -85,17 +89,29 @@ def short_source(overrides: list[str], tokens: int, scratch: Path) -> list[str]:
     return [f"+data.sources.short.paths=['{path}']", "+data.sources.short.val_fraction=0"]
 
 
-def workload_of(step: int, config: TrainConfig, stage: Stage, stream: SequenceStream, counts: ModelCounts) -> CostModel:
-    return CostModel(lambda number: stream.lengths(step * stage.global_batch_size + number), counts, config.parallel)
+def make_cost_model(
+    step: int, config: TrainConfig, stage: Stage, stream: SequenceStream, counts: ModelCounts
+) -> CostModel:
+    """Return the costs of one step's sequences, as the trainer would balance them."""
+    first = step * stage.global_batch_size
+    return CostModel(lambda number: stream.lengths(first + number), counts, config.parallel)
 
 
-def duration(deal: list[list[list[int | None]]], flops: list[int]) -> int:
-    """The sum over the micro-batches of the busiest group's FLOPs."""
-    work = [[sum(flops[number] for number in batch if number is not None) for batch in group] for group in deal]
-    return sum(map(max, zip(*work, strict=True)))
+def round_robin(split: BatchSplit, groups: int) -> Assignment:
+    """Return the assignment that ignores the costs."""
+    return [split.round_robin(group) for group in range(groups)]
+
+
+def critical_path_flops(assignment: Assignment, flops: list[int]) -> int:
+    """Return the sum over the micro-batches of the busiest group's FLOPs."""
+    total = 0
+    for simultaneous in zip(*assignment, strict=True):
+        total += max(sum(flops[number] for number in batch if number is not None) for batch in simultaneous)
+    return total
 
 
 def counted(arguments: argparse.Namespace, scratch: Path) -> None:
+    """Count the FLOPs of 20b's extension stage, and time the host's work of balancing."""
     overrides = ["model=gpt_oss_20b", "recipe=long_131k", *data_overrides(arguments, scratch)]
     overrides += ["stages.extend.mixture.long.weight=0.4", "stages.extend.mixture.short.weight=0.6"]
     if arguments.long_paths:
@@ -107,43 +123,48 @@ def counted(arguments: argparse.Namespace, scratch: Path) -> None:
 
 
 def count_busy(overrides: list[str], count: int) -> None:
+    """Print the share of `count` steps in which ranks compute, for several layouts."""
     config, stage = compose(*overrides)
-    stream, counts = prepare(config, stage).stream(stage, config.seed), ModelCounts.of(config.model)
-    print(
-        f"\n20b, {count} steps of {stage.global_batch_size} x {stage.seq_len:,} tokens", *stream.describe(), sep="\n  "
-    )
-    steps = [
-        [
-            counts.flops(stream.sequence(step * stage.global_batch_size + number).lengths)
-            for number in range(stage.global_batch_size)
-        ]
-        for step in range(count)
-    ]
-    print("\n| Groups | Rows in a micro-batch | Busy, in turn | Busy, by cost | Its worst step | Limit | Speed-up |")
+    stream = prepare(config, stage).stream(stage, config.seed)
+    counts = ModelCounts.of(config.model)
+    batch_size = stage.global_batch_size
+    print(f"\n20b, {count} steps of {batch_size} x {stage.seq_len:,} tokens", *stream.describe(), sep="\n  ")
+    flops_by_step = []
+    for step in range(count):
+        indices = range(step * batch_size, (step + 1) * batch_size)
+        flops_by_step.append([counts.flops(stream.sequence(index).lengths) for index in indices])
+
+    print("\n| Groups | Micro-batch size | Busy, round-robin | Busy, by cost | Its worst step | Limit | Speed-up |")
     print("| --- " * 7 + "|")
-    for groups, micro_rows in ((8, 1), (16, 1), (8, 2), (16, 2)):
-        split, means = BatchSplit(stage.global_batch_size, groups, micro_rows), [sum(flops) / groups for flops in steps]
-        in_turn = sum(duration([split.round_robin(group) for group in range(groups)], flops) for flops in steps)
-        by_cost = [
-            duration(workload_of(step, config, stage, stream, counts).balance(split, stage.seq_len), flops)
-            for step, flops in enumerate(steps)
-        ]
-        worst = min(mean / taken for mean, taken in zip(means, by_cost, strict=True))
-        least = sum(sum(sorted(flops, reverse=True)[::groups]) for flops in steps)
-        limit = f"{sum(means) / least:.1%}" if micro_rows == 1 else ""
+    for groups, micro_batch_size in ((8, 1), (16, 1), (8, 2), (16, 2)):
+        split = BatchSplit(batch_size, groups, micro_batch_size)
+        means = [sum(flops) / groups for flops in flops_by_step]
+        unbalanced = sum(critical_path_flops(round_robin(split, groups), flops) for flops in flops_by_step)
+        balanced = []
+        for step, flops in enumerate(flops_by_step):
+            assignment = make_cost_model(step, config, stage, stream, counts).balance(split, stage.seq_len)
+            balanced.append(critical_path_flops(assignment, flops))
+
+        worst = min(mean / longest for mean, longest in zip(means, balanced, strict=True))
+        # At best, the costliest sequences all run at the same time, then the next costliest, and so on.
+        least = sum(sum(sorted(flops, reverse=True)[::groups]) for flops in flops_by_step)
+        limit = f"{sum(means) / least:.1%}" if micro_batch_size == 1 else ""
         print(
-            f"| {groups} | {micro_rows} | {sum(means) / in_turn:.1%} | {sum(means) / sum(by_cost):.1%} | {worst:.1%} "
-            f"| {limit} | {in_turn / sum(by_cost):.2f} |"
+            f"| {groups} | {micro_batch_size} | {sum(means) / unbalanced:.1%} | {sum(means) / sum(balanced):.1%} "
+            f"| {worst:.1%} | {limit} | {unbalanced / sum(balanced):.2f} |"
         )
 
 
 def time_host(overrides: list[str], count: int) -> None:
+    """Print the CPU time that balancing one step of pretraining takes."""
     config, _ = compose(*overrides)
-    stage, counts = config.resolved_stages(None)[0], ModelCounts.of(config.model)
-    stream, split = prepare(config, stage).stream(stage, config.seed), BatchSplit(stage.global_batch_size, 64, 4)
+    stage = config.resolved_stages(None)[0]
+    counts = ModelCounts.of(config.model)
+    stream = prepare(config, stage).stream(stage, config.seed)
+    split = BatchSplit(stage.global_batch_size, 64, 4)
     began = time.process_time()
     for step in range(count):
-        workload_of(step, config, stage, stream, counts).balance(split, stage.seq_len)
+        make_cost_model(step, config, stage, stream, counts).balance(split, stage.seq_len)
     seconds = (time.process_time() - began) / count
     print(
         f"\nBalancing pretraining's {stage.global_batch_size:,} sequences over 64 groups takes the host "
@@ -152,10 +173,11 @@ def time_host(overrides: list[str], count: int) -> None:
 
 
 def timed(arguments: argparse.Namespace, scratch: Path) -> None:
+    """Launch two ranks for each ZeRO stage, which time real steps."""
     length = arguments.length
     overrides = [
         *data_overrides(arguments, scratch), "device=cpu", f"stages.extend.seq_len={length}",
-        f"stages.extend.batch_tokens={TIMED_ROWS * length}",
+        f"stages.extend.batch_tokens={TIMED_SEQUENCES * length}",
     ]  # fmt: skip
     overrides += short_source(overrides, TIMED_SHORT_TOKENS, scratch)
     overrides.append(f"+stages.extend.mixture={{long:{{source:main,min_length:{length}}},short:{{source:short}}}}")
@@ -166,51 +188,72 @@ def timed(arguments: argparse.Namespace, scratch: Path) -> None:
         *described,
         sep="\n  ",
     )
-    print("\n| ZeRO stage | Tokens/s, in turn | Tokens/s, by cost | Speed-up | Its range | By CPU time | By FLOPs |")
+    print(
+        "\n| ZeRO stage | Tokens/s, round-robin | Tokens/s, by cost | Speed-up | Its range | By CPU time | By FLOPs |"
+    )
     print("| --- " * 7 + "|", flush=True)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     for zero in arguments.zero_stages:
-        own = [f"--rounds={arguments.rounds}", "--as-rank", *overrides, f"parallel.zero_stage={zero}"]
-        command = [*launcher, "--nproc-per-node=2", "-m", __spec__.name, *own]
+        rank_options = [f"--rounds={arguments.rounds}", "--as-rank", *overrides, f"parallel.zero_stage={zero}"]
+        command = [*launcher, "--nproc-per-node=2", "-m", __spec__.name, *rank_options]
         subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
 
 def time_on_this_rank(overrides: list[str], rounds: int) -> None:
+    """Time `rounds` steps both ways, and print their row of the table on rank 0. Collective."""
     config, stage = compose(*overrides)
-    machine, counts, layout = set_up_machine(config), ModelCounts.of(config.model), PassLayout(1, 1)
-    stream, mesh = prepare(config, stage).stream(stage, config.seed), machine.mesh
+    machine = set_up_machine(config)
+    mesh = machine.mesh
+    counts = ModelCounts.of(config.model)
+    layout = PassLayout(sequence_degree=1, micro_batch_size=1)
+    stream = prepare(config, stage).stream(stage, config.seed)
     spec = build_spec(RandomWeights(config.model, stage.rope, config.seed), config)
-    learner = TrainStep(spec, config, machine)
+    train_step = TrainStep(spec, config, machine)
 
-    def row(step: int, number: int) -> PackedSequence:
-        return stream.sequence(step * stage.global_batch_size + number)
-
-    def seconds(step: int, by_cost: bool) -> tuple[float, float]:
-        """By the clock, and of the busier rank's CPU."""
-        workload = workload_of(step, config, stage, stream, counts) if by_cost else None
-        began, cpu_began = time.perf_counter(), time.thread_time()
+    def time_step(step: int, by_cost: bool) -> tuple[float, float]:
+        """Return a step's seconds by the clock, and of the busier rank's CPU."""
+        cost_model = make_cost_model(step, config, stage, stream, counts) if by_cost else None
+        began = time.perf_counter()
+        cpu_began = time.thread_time()
         batches = make_micro_batches(
-            functools.partial(row, step), stage.global_batch_size, stage.seq_len, 1, 1, mesh, workload
+            read_sequence=lambda number: stream.sequence(step * stage.global_batch_size + number),
+            count=stage.global_batch_size,
+            seq_len=stage.seq_len,
+            micro_batch_size=1,
+            sequence_degree=1,
+            mesh=mesh,
+            cost_model=cost_model,
         )
-        learner.run(batches, layout, spec, 0.0)  # the weights stay, so both deals route alike
-        return time.perf_counter() - began, max(mesh.peers.gather(time.thread_time() - cpu_began), default=0.0)
+        train_step.run(batches, layout, spec, lr=0.0)  # The weights stay, so the tokens are routed alike both ways.
+        seconds = time.perf_counter() - began
+        return seconds, max(mesh.peers.gather(time.thread_time() - cpu_began), default=0.0)
 
-    seconds(0, True)
-    split, times, gains = BatchSplit(stage.global_batch_size, 2, 1), [], []
+    time_step(0, by_cost=True)  # a warm-up
+    split = BatchSplit(stage.global_batch_size, 2, 1)
+    # Both are keyed by whether the step was balanced by cost.
+    clock_seconds: dict[bool, list[float]] = {False: [], True: []}
+    cpu_seconds = {False: 0.0, True: 0.0}
+    flops_ratios = []
     for step in range(rounds):
-        times.append({by_cost: seconds(step, by_cost) for by_cost in (step % 2 == 0, step % 2 == 1)})
-        workload = workload_of(step, config, stage, stream, counts)
-        flops = workload.costs(split, stage.seq_len)
-        deals = [split.round_robin(0), split.round_robin(1)], workload.balance(split, stage.seq_len)
-        gains.append(duration(deals[0], flops) / duration(deals[1], flops))
-    learner.engine.close()
+        order = (True, False) if step % 2 == 0 else (False, True)
+        for by_cost in order:
+            clock, cpu = time_step(step, by_cost)
+            clock_seconds[by_cost].append(clock)
+            cpu_seconds[by_cost] += cpu
+        cost_model = make_cost_model(step, config, stage, stream, counts)
+        flops = cost_model.costs(split, stage.seq_len)
+        balanced_flops = critical_path_flops(cost_model.balance(split, stage.seq_len), flops)
+        flops_ratios.append(critical_path_flops(round_robin(split, 2), flops) / balanced_flops)
+    train_step.engine.close()
+
     if mesh.rank == 0:
-        in_turn, by_cost = (stage.batch_tokens / statistics.mean(each[deal][0] for each in times) for deal in (0, 1))
-        ratios = [each[False][0] / each[True][0] for each in times]
-        by_cpu = sum(each[False][1] for each in times) / sum(each[True][1] for each in times)
+        unbalanced = stage.batch_tokens / statistics.mean(clock_seconds[False])
+        balanced = stage.batch_tokens / statistics.mean(clock_seconds[True])
+        ratios = [slow / fast for slow, fast in zip(clock_seconds[False], clock_seconds[True], strict=True)]
+        cpu_ratio = cpu_seconds[False] / cpu_seconds[True]
         print(
-            f"| {config.parallel.zero_stage} | {in_turn:,.0f} | {by_cost:,.0f} | {by_cost / in_turn:.2f} "
-            f"| {min(ratios):.2f} to {max(ratios):.2f} | {by_cpu:.2f} | {statistics.mean(gains):.2f} |"
+            f"| {config.parallel.zero_stage} | {unbalanced:,.0f} | {balanced:,.0f} | {balanced / unbalanced:.2f} "
+            f"| {min(ratios):.2f} to {max(ratios):.2f} | {cpu_ratio:.2f} | {statistics.mean(flops_ratios):.2f} |"
         )
 
 
@@ -220,8 +263,8 @@ def main() -> None:
     parser.add_argument("--long-paths", nargs="+", help="counted: the same, for the mixture's long entry")
     parser.add_argument("--only", choices=("counted", "timed"))
     parser.add_argument("--steps", type=int, default=50, help="counted: how many steps")
-    parser.add_argument("--rounds", type=int, default=4, help="timed: how many steps under each deal")
-    parser.add_argument("--length", type=int, default=8192, help="timed: the tokens in a row")
+    parser.add_argument("--rounds", type=int, default=4, help="timed: how many steps each way")
+    parser.add_argument("--length", type=int, default=8192, help="timed: the tokens in a sequence")
     parser.add_argument("--zero-stages", type=int, nargs="+", choices=(1, 2, 3), default=[1, 3], help="timed")
     parser.add_argument("--as-rank", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

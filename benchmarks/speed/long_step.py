@@ -2,8 +2,8 @@
 
     python -m benchmarks.speed.long_step [--lengths 8192 32768 131072]
 
-Each row is a `gptoss train` process of its own with model=tiny and recomputation: one pretraining step, then one
-extension step on a row that is a single document. Memory is the peak resident size of the largest rank.
+Each case is a `gptoss train` process of its own, with model=tiny and activation checkpointing: one pretraining step,
+then one extension step on a sequence that is a single document. Memory is the largest rank's peak resident size.
 """
 
 import argparse
@@ -24,18 +24,20 @@ from gptoss_train.data.preparation.preparer import DataPreparer
 
 
 def check_single_document(text: Path, length: int) -> None:
+    """Exit unless the extension's first sequence is one whole document of `length` tokens."""
     data = DataConfig(paths=[str(text)], cache_dir=str(text.parent / "cache"))
     corpus = prepare_corpus(DataPreparer(data, lambda line: None), TokenizerConfig(), 2048, ["main"])
-    written = {
+    stages = {
         name: StageConfig(seq_len=size, batch_tokens=size, steps=1, lr=1e-3)
         for name, size in (("pretrain", 256), ("extend", length))
     }
-    lengths = corpus.stream(resolve_stages(written, None, 1, True)[1], 0).sequence(0).lengths
+    lengths = corpus.stream(resolve_stages(stages, None, 1, True)[1], 0).sequence(0).lengths
     if lengths != (length,):
-        raise SystemExit(f"The row holds documents of {lengths} tokens, not one of {length}.")
+        raise SystemExit(f"The sequence holds documents of {lengths} tokens, not one of {length}.")
 
 
-def step(text: Path, length: int, ranks: int) -> dict:
+def run_step(text: Path, length: int, ranks: int) -> dict:
+    """Train up to the first extension step, and return that step's metrics."""
     run = text.parent / f"run-{length}-{ranks}"
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     overrides = [
@@ -61,10 +63,10 @@ def main() -> None:
         text.write_bytes(b"".join(path.read_bytes() for path in sources))
         for length, ranks in [*((length, 1) for length in lengths), (lengths[-1], 2)]:
             check_single_document(text, length)
-            row = step(text, length, ranks)
+            metrics = run_step(text, length, ranks)
             print(
-                f"{length:>8}{ranks:>7}{row['loss']:>12.7f}{row['grad_norm']:>12.7f}{row['peak_memory_gib']:>10.2f}"
-                f"{length / row['tokens_per_second']:>9.0f}",
+                f"{length:>8}{ranks:>7}{metrics['loss']:>12.7f}{metrics['grad_norm']:>12.7f}{metrics['peak_memory_gib']:>10.2f}"
+                f"{length / metrics['tokens_per_second']:>9.0f}",
                 flush=True,
             )
 

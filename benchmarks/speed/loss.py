@@ -10,12 +10,13 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from benchmarks.speed.timing import DEVICE, MODELS, Table, noise, options, race
+from benchmarks.speed.timing import DEVICE, MODELS, Table, make_parser, noise, time_in_turns
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.kernels.loss import cross_entropy, default_chunk_tokens
 
 
 def contenders(model: ModelConfig, tokens: int) -> dict[str, Callable[[], object]]:
+    """Return our chunked loss at three chunk sizes, and the loss on whole logits."""
     hidden = noise(tokens, model.hidden_size).requires_grad_()
     weight = (0.02 * noise(model.vocab_size, model.hidden_size)).requires_grad_()
     labels = torch.randint(model.vocab_size, (tokens,), device=DEVICE)
@@ -33,11 +34,12 @@ def contenders(model: ModelConfig, tokens: int) -> dict[str, Callable[[], object
 
 
 def main() -> None:
-    arguments = options(__doc__, ("8x512", "4x4096")).parse_args()
-    model, table = MODELS[arguments.model], Table(arguments)
+    arguments = make_parser(__doc__, cpu_shapes="8x512", gpu_shapes="4x4096").parse_args()
+    model = MODELS[arguments.model]
+    table = Table(arguments)
     for shape in arguments.shapes:
         flops = 6 * model.hidden_size * model.vocab_size * shape.tokens
-        table.add(f"{shape.tokens:,} tokens", flops, race(contenders(model, shape.tokens), arguments.rounds))
+        table.add(f"{shape.tokens:,} tokens", flops, time_in_turns(contenders(model, shape.tokens), arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -22,11 +22,13 @@ WORDS = ("tide", "moon", "coast", "bread", "oven", "map", "sailor", "river", "sn
 
 
 def documents(count: int, seed: int) -> list[str]:
+    """Return `count` texts of random words."""
     rng = random.Random(seed)
     return [" ".join(rng.choices(WORDS, k=rng.randint(50, 150))) for _ in range(count)]
 
 
 def write(path: Path, texts: list[str]) -> Path:
+    """Write texts as JSON Lines, and return the path."""
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
 
@@ -34,7 +36,8 @@ def write(path: Path, texts: list[str]) -> Path:
 def measure(sources: int, count: int) -> tuple[float, int]:
     """Prepare so many sources of `count` documents. Returns the seconds, and the files in the cache."""
     with tempfile.TemporaryDirectory() as name:
-        folder, test = Path(name), documents(5, -1)
+        folder = Path(name)
+        test = documents(5, seed=-1)
         main, *others = (write(folder / f"{seed}.jsonl", documents(count, seed + 2) + test) for seed in range(sources))
         defined = [f"s{number}:{{paths:[{path}]}}" for number, path in enumerate(others)]
         defined.append(f"test:{{val_paths:[{write(folder / 'test.jsonl', test)}]}}")

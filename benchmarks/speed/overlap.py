@@ -8,6 +8,7 @@ overlap. It needs Linux, `unshare` and `tc`.
 """
 
 import argparse
+import functools
 import itertools
 import os
 import statistics
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from benchmarks.speed.timing import MODELS, seconds
+from benchmarks.speed.timing import MODELS, time_call
 from gptoss_train.config.optimization import StepConfig
 from gptoss_train.config.parallelism import ExpertsConfig, ParallelConfig
 from gptoss_train.config.stages import StageConfig, resolve_stages
@@ -28,14 +29,17 @@ from gptoss_train.model.weights import RandomWeights
 from gptoss_train.planning.job_spec import StagePlan
 from tests.support.tensor_meter import build_train_step, take_step
 
-ROWS, LENGTH = 16, 128
+SEQUENCES = 16
+SEQ_LEN = 128
 
 
 def loopback_bytes() -> int:
+    """Return the bytes that the loopback interface has carried so far."""
     return int(Path("/proc/net/dev").read_text().split("lo:")[1].split()[0])
 
 
 def throttle(mbit: int | None) -> None:
+    """Limit the loopback interface to `mbit` Mbit/s, or free it for None. Collective."""
     limit = ["tbf", "rate", f"{mbit}mbit", "burst", "128kb", "latency", "2s"] if mbit else ["pfifo"]
     if dist.get_rank() == 0:
         subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *limit], check=True)
@@ -43,23 +47,28 @@ def throttle(mbit: int | None) -> None:
 
 
 def measure(arguments: argparse.Namespace, recompute: bool) -> str:
+    """Time steps with and without overlap, on a free and on a slow link, and return the table's row. Collective."""
     model = replace(MODELS["cpu"], num_local_experts=arguments.experts, intermediate_size=1024, vocab_size=512)
-    (stage,) = resolve_stages(
-        {"only": StageConfig(seq_len=LENGTH, batch_tokens=ROWS * LENGTH, steps=1, lr=0.0)}, None, 1, recompute
-    )
-    work, weights, steps = StagePlan.for_stage(stage, 2, ROWS), RandomWeights(model, stage.rope, 0), {}
+    stage_config = StageConfig(seq_len=SEQ_LEN, batch_tokens=SEQUENCES * SEQ_LEN, steps=1, lr=0.0)
+    (stage,) = resolve_stages({"only": stage_config}, start=None, sequence_parallel=1, recompute=recompute)
+    plan = StagePlan.for_stage(stage, 2, SEQUENCES)
+    weights = RandomWeights(model, stage.rope, 0)
+    steps = {}
     for overlap in (False, True):
         parallel = ParallelConfig(expert=2, overlap=overlap)
         config = StepConfig(parallel=parallel, experts=ExpertsConfig(backend=arguments.backend), device="cpu")
         machine = set_up_machine(config)
-        steps[overlap] = build_train_step(weights, config, machine), work, machine
+        steps[overlap] = functools.partial(take_step, build_train_step(weights, config, machine), plan, machine)
+
     times = defaultdict(list)
-    for _, mbit, overlap in itertools.product(range(1 + arguments.rounds), (None, arguments.mbit), steps):
-        throttle(mbit)
-        before = loopback_bytes()
-        times[bool(mbit), overlap].append(seconds(lambda step=steps[overlap]: take_step(*step)))
-        sent = loopback_bytes() - before
-    free, free_overlapped, slow, slow_overlapped = (statistics.median(each[1:]) for each in times.values())
+    for _ in range(1 + arguments.rounds):
+        for mbit, overlap in itertools.product((None, arguments.mbit), steps):
+            throttle(mbit)
+            before = loopback_bytes()
+            times[bool(mbit), overlap].append(time_call(steps[overlap]))
+            sent = loopback_bytes() - before
+    # The first round is a warm-up.
+    free, free_overlapped, slow, slow_overlapped = (statistics.median(seconds[1:]) for seconds in times.values())
     return (
         f"| {'on' if recompute else 'off'} | {sent / 2**20:,.0f} | {free:.2f} | {free_overlapped:.2f} | {slow:.2f} | "
         f"{slow_overlapped:.2f} | {(slow - slow_overlapped) / (slow - free):.0%} |"
@@ -68,7 +77,7 @@ def measure(arguments: argparse.Namespace, recompute: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--mbit", type=int, default=400, help="the link's rate, for both directions together")
+    parser.add_argument("--mbit", type=int, default=400, help="the link's speed, for both directions together")
     parser.add_argument("--experts", type=int, default=8)
     parser.add_argument("--backend", choices=("looped", "grouped"), default="grouped")
     parser.add_argument("--rounds", type=int, default=9)
@@ -81,7 +90,7 @@ def main() -> None:
         raise SystemExit(subprocess.run([*namespace, sys.executable, *launch], env=variables).returncode)
     lines = [measure(arguments, recompute) for recompute in (False, True)]
     if dist.get_rank() == 0:
-        print("| Recomputation | MiB a step | Free link, s | With overlap | Slow link, s | With overlap | Hidden |")
+        print("| Checkpointing | MiB a step | Free link, s | With overlap | Slow link, s | With overlap | Hidden |")
         print("| --- " * 7 + "|", *lines, sep="\n")
 
 

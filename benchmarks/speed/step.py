@@ -2,9 +2,9 @@
 
     python -m benchmarks.speed.step [--model small] [--shapes 8x512 1x4096] [--only TEXT ...] [--apart]
 
-Each contender has a process of its own, and they take one step each in turn, on the same rows with the same optimizer.
-The text is Python's standard library as one document, so that packing saves us no work. On a CPU the peak is that of
-the whole process.
+Each contender has a process of its own, and they take one step each in turn, on the same sequences with the same
+optimizer. The text is Python's standard library as one document, so that packing saves us no work. On a CPU the peak
+is that of the whole process.
 """
 
 import contextlib
@@ -23,25 +23,28 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed import step_loops
-from benchmarks.speed.timing import DEVICE, MODELS, Result, Shape, Table, describe_failure, now, options
+from benchmarks.speed.timing import DEVICE, MODELS, Result, Shape, Table, describe_failure, make_parser, now
 from gptoss_train.config.data import DataConfig
 from gptoss_train.config.stages import StageConfig
 from gptoss_train.config.train import RunConfig, TrainConfig, WandbConfig
 from gptoss_train.model.counts import ModelCounts
 
-Loop = Callable[[TrainConfig, step_loops.Turn], None]
-LOOPS: dict[str, Loop] = {"gptoss train": step_loops.engine, "gptoss model in a bare loop": step_loops.bare}
+Loop = Callable[[TrainConfig, step_loops.AfterStep], None]
+LOOPS: dict[str, Loop] = {"gptoss train": step_loops.trainer_loop, "gptoss model in a bare loop": step_loops.bare_loop}
 if DEVICE.type == "cuda":
     for kernel in ("flash_attention_4", "flex_attention"):
-        LOOPS[f"transformers, {kernel}"] = functools.partial(step_loops.peer, attention=kernel, experts="grouped_mm")
+        LOOPS[f"transformers, {kernel}"] = functools.partial(
+            step_loops.transformers_loop, attention=kernel, experts="grouped_mm"
+        )
 else:  # eager attention is the only kind with which transformers trains gpt-oss on a CPU
-    peer = functools.partial(step_loops.peer, attention="eager", experts="grouped_mm")
-    LOOPS["transformers, grouped_mm experts"] = peer
-    LOOPS["transformers, eager experts"] = functools.partial(peer, experts="eager")
-    LOOPS["transformers, tuned malloc"] = functools.partial(peer, keep_memory=True)
+    reference = functools.partial(step_loops.transformers_loop, attention="eager", experts="grouped_mm")
+    LOOPS["transformers, grouped_mm experts"] = reference
+    LOOPS["transformers, eager experts"] = functools.partial(reference, experts="eager")
+    LOOPS["transformers, tuned malloc"] = functools.partial(reference, keep_memory=True)
 
 
 def peak_bytes() -> int:
+    """Return the peak memory so far: of the tensors on a GPU, or of the whole process on a CPU."""
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated()
     if sys.platform == "darwin":
@@ -51,11 +54,11 @@ def peak_bytes() -> int:
 
 
 def serve(name: str, config: TrainConfig, pipe: Connection) -> None:
-    """Sends each step's time and the peak so far, or a failure. The first step includes the start-up."""
+    """Run one contender, and send each step's time and the peak so far, or a failure. Step 1 includes the start-up."""
     pipe.recv()
     began = now()
 
-    def turn() -> None:
+    def after_step() -> None:
         nonlocal began
         pipe.send((now() - began, peak_bytes()))
         if not pipe.recv():
@@ -64,30 +67,45 @@ def serve(name: str, config: TrainConfig, pipe: Connection) -> None:
 
     with (Path(config.run.dir).parent / f"{os.getpid()}.log").open("w") as log, contextlib.redirect_stdout(log):
         try:
-            LOOPS[name](config, turn)
-        except Exception as error:  # a peer may be missing, or run out of memory
+            LOOPS[name](config, after_step)
+        except Exception as error:  # a library may be missing, or run out of memory
             pipe.send(describe_failure(error))
 
 
+def request_step(pipe: Connection) -> tuple[float, int] | str:
+    """Let a contender take one step. Returns its seconds and peak bytes, or why it failed."""
+    try:
+        pipe.send(True)
+        return pipe.recv()
+    except (EOFError, OSError):
+        return "its process died"
+
+
 def take_turns(names: list[str], config: TrainConfig, warm_up: int, rounds: int) -> dict[str, Result | str]:
-    spawn, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    """Start a process for each contender, and time their steps in turns. A string is a failure."""
+    spawn = multiprocessing.get_context("spawn")
+    pipes = {}
+    processes = {}
     for name in names:
         pipes[name], far_end = spawn.Pipe()
-        processes.append(spawn.Process(target=serve, args=(name, config, far_end), daemon=True))
-        processes[-1].start()
+        processes[name] = spawn.Process(target=serve, args=(name, config, far_end), daemon=True)
+        processes[name].start()
         far_end.close()
+
     results: dict[str, Result | str] = {name: Result([], 0) for name in names}
     for step in range(warm_up + rounds):
         for name, result in results.items():
-            if isinstance(result, Result):
-                try:
-                    pipes[name].send(True)
-                    reply = pipes[name].recv()
-                except (EOFError, OSError):
-                    reply = "its process died"
-                timed = [reply[0]] * (step >= warm_up)
-                results[name] = reply if isinstance(reply, str) else Result(result.times + timed, reply[1])
-    for name, process in zip(names, processes, strict=True):
+            if isinstance(result, str):
+                continue
+            reply = request_step(pipes[name])
+            if isinstance(reply, str):
+                results[name] = reply
+                continue
+            seconds, peak = reply
+            times = [*result.times, seconds] if step >= warm_up else []
+            results[name] = Result(times, peak)
+
+    for name, process in processes.items():
         if isinstance(results[name], Result):
             pipes[name].send(False)
         process.join()
@@ -95,6 +113,7 @@ def take_turns(names: list[str], config: TrainConfig, warm_up: int, rounds: int)
 
 
 def write_text(path: Path) -> Path:
+    """Write the first 2 MiB of the standard library as one file, and return its path."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     path.write_bytes(b"".join(source.read_bytes() for source in sources)[: 2**21].decode(errors="ignore").encode())
     return path
@@ -102,6 +121,7 @@ def write_text(path: Path) -> Path:
 
 def with_shape(config: TrainConfig, shape: Shape, steps: int, folder: Path) -> TrainConfig:
     # Twice the steps, so that the stage's end and its checkpoint are never reached.
+    """Return the settings of a new run with one stage, whose batch is a single micro-batch of this shape."""
     stage = StageConfig(
         seq_len=shape.length, batch_tokens=shape.tokens, steps=2 * steps, lr=1e-4, micro_batch_tokens=shape.tokens
     )
@@ -109,24 +129,27 @@ def with_shape(config: TrainConfig, shape: Shape, steps: int, folder: Path) -> T
 
 
 def main() -> None:
-    parser = options(__doc__, ("8x512 1x4096", "4x4096"), gpu_model="small")
+    parser = make_parser(__doc__, cpu_shapes="8x512 1x4096", gpu_shapes="4x4096", gpu_model="small")
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="contenders whose names hold one")
     parser.add_argument("--apart", action="store_true", help="one contender at a time, for a model that fills the GPU")
     parser.add_argument("--warm-up", type=int, default=2, help="untimed steps, 1 or more")
     parser.add_argument("--wandb", choices=("disabled", "offline"), default="disabled")
     arguments = parser.parse_args()
-    model, table = MODELS[arguments.model], Table(arguments, "Tokens/s")
+    model = MODELS[arguments.model]
+    table = Table(arguments, "Tokens/s")
     names = [name for name in LOOPS if any(text in name for text in arguments.only)]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
         data = DataConfig(kind="files", paths=[str(write_text(folder / "text.txt"))], cache_dir=str(folder / "cache"))
         base = TrainConfig(model=model, data=data, compile=arguments.compile, wandb=WandbConfig(mode=arguments.wandb))
         for shape in arguments.shapes:
-            config, results = with_shape(base, shape, arguments.warm_up + arguments.rounds, folder), {}
-            step_loops.corpus(config)
-            for group in [[name] for name in names] if arguments.apart else [names]:
+            config = with_shape(base, shape, arguments.warm_up + arguments.rounds, folder)
+            step_loops.prepare(config)
+            groups = [[name] for name in names] if arguments.apart else [names]
+            results: dict[str, Result | str] = {}
+            for group in groups:
                 results |= take_turns(group, config, arguments.warm_up, arguments.rounds)
-            flops = ModelCounts.of(model).flops([shape.length] * shape.rows)
+            flops = ModelCounts.of(model).flops([shape.length] * shape.sequences)
             table.add(str(shape), flops, results, lambda result, n=shape.tokens: f"{n / result.seconds:,.0f}")
 
 

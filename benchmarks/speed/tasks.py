@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -58,69 +59,91 @@ TASKS = {
 
 
 def write_tasks(folder: Path) -> None:
-    text, draw = b"".join(b"".join(each.texts()) for each in StdlibSource().inputs()[1]).decode(), random.Random(0)
+    """Write each task's documents and its YAML file into `folder`."""
+    held_out_packages = StdlibSource().inputs()[1]
+    text = b"".join(b"".join(package.texts()) for package in held_out_packages).decode()
+    rng = random.Random(0)
 
     def document() -> dict[str, object]:
-        start, label = draw.randrange(len(text) - 20_000), draw.randrange(4)
-        cut = text.index(" ", start + draw.randrange(100, 400))
-        starts = [cut + 1 if at == label else draw.randrange(len(text) - 200) for at in range(4)]
+        start = rng.randrange(len(text) - 20_000)
+        label = rng.randrange(4)
+        cut = text.index(" ", start + rng.randrange(100, 400))
+        starts = [cut + 1 if at == label else rng.randrange(len(text) - 200) for at in range(4)]
         return {
             "context": text[start:cut],
-            "endings": [text[each : each + draw.randrange(20, 120)] for each in starts],
+            "endings": [text[first : first + rng.randrange(20, 120)] for first in starts],
             "label": label,
             "word": text[cut:].split()[0],
-            "page": text[start : start + draw.randrange(2000, 20_000)],
+            "page": text[start : start + rng.randrange(2000, 20_000)],
         }
 
     for name, (count, settings, metrics) in TASKS.items():
-        (data := folder / f"{name}.jsonl").write_text("".join(json.dumps(document()) + "\n" for _ in range(count)))
+        data = folder / f"{name}.jsonl"
+        data.write_text("".join(json.dumps(document()) + "\n" for _ in range(count)))
         files = {"data_files": {"test": str(data)}, "cache_dir": str(folder / "cache")}
         task = {"task": name, "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
         task["metric_list"] = [{"metric": metric} for metric in metrics]
         (folder / f"{name}.yaml").write_text(json.dumps(task | settings))
 
 
-def timed(work: Callable[[], dict[str, float]]) -> tuple[float, dict[str, float]]:
+@dataclass(frozen=True)
+class Timing:
+    """One run of a task: how long it took, and the harness's figures."""
+
+    seconds: float
+    figures: dict[str, float]
+
+
+def timed(work: Callable[[], dict[str, float]]) -> Timing:
+    """Time a task, with its output hidden."""
     with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
-        began, figures = time.perf_counter(), work()
-    return time.perf_counter() - began, figures
+        began = time.perf_counter()
+        figures = work()
+    return Timing(time.perf_counter() - began, figures)
 
 
 def compare(run: Path, folder: Path, names: list[str], batch_sizes: list[int], rounds: int) -> None:
+    """Time each task on our model and on the harness's, and print the table."""
     export = [sys.executable, "-m", "gptoss_train", "export", f"source={quoted(run)}", f"out={quoted(folder / 'hf')}"]
     subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
     write_tasks(folder)
-    source, machine = open_source(run), set_up_machine(MachineConfig(precision="fp32"))
-    peers, length = machine.mesh.peers, source.rope.length
+    source = open_source(run)
+    machine = set_up_machine(MachineConfig(precision="fp32"))
+    peers = machine.mesh.peers
+    length = source.rope.length
     forward = ModelWithLoss(build_model(source, machine.device, machine.dtype), machine)
     decoder = Decoder(forward, ModelSpec(source), machine, INFERENCE_TOKENS)
     load = partial(HFLM, str(folder / "hf"), dtype="float32", device=str(machine.device))
     models = {size: load(batch_size=size) for size in batch_sizes}
 
-    def ours(name: str) -> dict[str, float]:
+    def run_ours(name: str) -> dict[str, float]:
         config = EvalSuiteConfig(tasks=[name], task_dir=str(folder))
         tasks = TaskSuite(config, load_task_registry(config, peers), source.tokenizer, [length], peers, print)
         return tasks.run(decoder, length)["tasks"][name]
 
-    def theirs(name: str, size: int) -> dict[str, float]:
+    def run_theirs(name: str, size: int) -> dict[str, float]:
         manager = TaskManager(include_path=folder, include_defaults=False)
-        found = simple_evaluate(
+        output = simple_evaluate(
             models[size], tasks=[name], task_manager=manager, bootstrap_iters=1000, log_samples=False
         )
-        return found["results"][name]
+        return output["results"][name]
 
     print_header("Task", "Ours, seconds", "`hf`, seconds", "Its batch size", "Ratio", "Largest difference")
     for name in names:
-        metrics = TASKS[name][-1]
-        sides = {0: partial(ours, name)} | {size: partial(theirs, name, size) for size in batch_sizes}
-        results = [{size: timed(work) for size, work in sides.items()}]
-        best = min(batch_sizes, key=lambda size: results[0][size][0])
-        results += [{size: timed(sides[size]) for size in (0, best)} for _ in range(rounds - 1)]
-        seconds = {size: min(each[size][0] for each in results) for size in (0, best)}
-        gap = max(abs(results[0][0][1][f"{key},none"] - results[0][best][1][f"{key},none"]) for key in metrics)
-        print_row(
-            name, f"{seconds[0]:.2f}", f"{seconds[best]:.2f}", best, f"{seconds[best] / seconds[0]:.1f}x", f"{gap:.0e}"
-        )
+        ours = [timed(partial(run_ours, name))]
+        by_batch_size = {size: timed(partial(run_theirs, name, size)) for size in batch_sizes}
+        best_size = min(batch_sizes, key=lambda size: by_batch_size[size].seconds)
+        theirs = [by_batch_size[best_size]]
+        for _ in range(rounds - 1):
+            ours.append(timed(partial(run_ours, name)))
+            theirs.append(timed(partial(run_theirs, name, best_size)))
+
+        our_seconds = min(timing.seconds for timing in ours)
+        their_seconds = min(timing.seconds for timing in theirs)
+        keys = [f"{metric},none" for metric in TASKS[name][-1]]
+        gap = max(abs(ours[0].figures[key] - theirs[0].figures[key]) for key in keys)
+        ratio = their_seconds / our_seconds
+        print_row(name, f"{our_seconds:.2f}", f"{their_seconds:.2f}", best_size, f"{ratio:.1f}x", f"{gap:.0e}")
 
 
 def main() -> None:

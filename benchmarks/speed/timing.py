@@ -1,4 +1,8 @@
-"""What the speed benchmarks share: models, options, timing in turns, and the table."""
+"""What the speed benchmarks share: models, options, timing in turns, and the table of results.
+
+A *contender* is one of the implementations that a benchmark compares. The first is the one that the others are held
+against.
+"""
 
 import argparse
 import contextlib
@@ -22,6 +26,7 @@ from tests.support.tensor_meter import TensorMeter
 
 
 def _model(layers: int, hidden: int, heads: tuple[int, int, int], experts: tuple[int, int], vocab: int) -> ModelConfig:
+    """Return a model's settings. `heads` is (query, key-value, size), and `experts` is (all, active)."""
     return ModelConfig(
         num_hidden_layers=layers, hidden_size=hidden, intermediate_size=hidden, vocab_size=vocab,
         num_attention_heads=heads[0], num_key_value_heads=heads[1], head_dim=heads[2],
@@ -39,28 +44,33 @@ MODELS = {
 
 @dataclass(frozen=True)
 class Shape:
-    rows: int
+    """The size of a batch: so many sequences of one length."""
+
+    sequences: int
     length: int
 
     @staticmethod
     def parse(text: str) -> "Shape":
+        """Read a shape such as "8x512"."""
         return Shape(*map(int, text.split("x")))
 
     @property
     def tokens(self) -> int:
-        return self.rows * self.length
+        """The tokens of all sequences."""
+        return self.sequences * self.length
 
     def __str__(self) -> str:
-        return f"{self.rows} x {self.length:,}"
+        return f"{self.sequences} x {self.length:,}"
 
 
-def options(doc: str, shapes: tuple[str, str], gpu_model: str = "20b_slice") -> argparse.ArgumentParser:
-    """`shapes` has the defaults for a CPU and for a GPU."""
+def make_parser(doc: str, cpu_shapes: str, gpu_shapes: str, gpu_model: str = "20b_slice") -> argparse.ArgumentParser:
+    """Return a parser with the shared options. Their defaults depend on whether there is a GPU."""
     on_gpu = torch.cuda.is_available()
+    shapes = gpu_shapes if on_gpu else cpu_shapes
+    default_shapes = [Shape.parse(text) for text in shapes.split()]
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default=gpu_model if on_gpu else "cpu")
-    default = [Shape.parse(text) for text in shapes[on_gpu].split()]
-    parser.add_argument("--shapes", nargs="+", type=Shape.parse, default=default, metavar="ROWSxLENGTH")
+    parser.add_argument("--shapes", nargs="+", type=Shape.parse, default=default_shapes, metavar="SEQUENCESxLENGTH")
     parser.add_argument("--rounds", type=int, default=5, help="timed runs of each contender")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=on_gpu, help="fuse our kernels")
     return parser
@@ -71,32 +81,35 @@ DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 
 
 def now() -> float:
-    """The time at which the device has finished its work."""
+    """Wait for the device to finish its work, and return the time in seconds."""
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def seconds(work: Callable[[], object]) -> float:
+def time_call(work: Callable[[], object]) -> float:
+    """Return the seconds that `work` takes, on the device too."""
     began = now()
     work()
     return now() - began
 
 
 def noise(*shape: int) -> torch.Tensor:
+    """Return a tensor of standard normal values, on the benchmark's device and in its dtype."""
     return torch.randn(shape, device=DEVICE, dtype=DTYPE)
 
 
-def fill(module: torch.nn.Module) -> torch.nn.Module:
-    """Gives a module on the meta device random weights, made on the device, where that is quick."""
+def randomize(module: torch.nn.Module) -> torch.nn.Module:
+    """Give a module on the meta device random weights. They are drawn on the device, where that is quick."""
     module = module.to(DTYPE).to_empty(device=DEVICE)
     for name, parameter in module.named_parameters():
-        torch.nn.init.normal_(parameter, mean=name.endswith("norm.weight"), std=0.02)
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        torch.nn.init.normal_(parameter, mean=mean, std=0.02)
     return module
 
 
-def peer_config(model: ModelConfig, **settings: str) -> Any:
-    """The same architecture for transformers, with plain RoPE."""
+def transformers_config(model: ModelConfig, **settings: str) -> Any:
+    """Return the same architecture as a config of transformers, with plain RoPE."""
     from transformers import GptOssConfig
 
     names = (
@@ -108,37 +121,41 @@ def peer_config(model: ModelConfig, **settings: str) -> Any:
 
 
 def describe_failure(error: BaseException) -> str:
+    """Return an exception as one short line, which fits in a table's cell."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
 
 
 @dataclass(frozen=True)
 class Result:
+    """A contender's seconds in each timed run, and its peak memory."""
+
     times: list[float]
     peak_bytes: int
 
     @property
     def seconds(self) -> float:
+        """The median time."""
         return statistics.median(self.times)
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, Result | str]:
-    """Times the contenders in turns, so that a change in the machine's speed hits all. A string is a failure."""
+def time_in_turns(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, Result | str]:
+    """Time the contenders in turns, so that a change in the machine's speed hits all. A string is a failure."""
     results: dict[str, Result | str] = {}
     for name, work in contenders.items():
         try:
             work()
             results[name] = Result([], _peak_bytes(work))
-        except Exception as error:  # a peer may be missing, or run out of memory
+        except Exception as error:  # a library may be missing, or run out of memory
             results[name] = describe_failure(error)
     for _ in range(rounds):
         for name, result in results.items():
             if isinstance(result, Result):
-                result.times.append(seconds(contenders[name]))
+                result.times.append(time_call(contenders[name]))
     return results
 
 
 def _peak_bytes(work: Callable[[], object]) -> int:
-    """Of the tensors that `work` makes. On a CPU they are counted without the compiler."""
+    """Return the peak bytes of the tensors that `work` makes. On a CPU they are counted without the compiler."""
     if DEVICE.type == "cpu":
         with fusion(False), TensorMeter() as meter:
             work()
@@ -150,22 +167,24 @@ def _peak_bytes(work: Callable[[], object]) -> int:
 
 
 class Table:
-    """Markdown, printed as the rows come, so that a benchmark that is cut short loses nothing."""
+    """A Markdown table that is printed row by row, so that a benchmark that is cut short loses nothing."""
 
     def __init__(self, arguments: argparse.Namespace, *extra_columns: str) -> None:
+        """Set up the allocator and the compiler, measure the matmul FLOP/s, and print the heading."""
         keep_freed_memory()
         set_fusion(arguments.compile)
         size = choose_matmul_size(DEVICE, DTYPE) if DEVICE.type == "cuda" else 1024
         x = noise(size, size)
-        self.rate = 2 * size**3 / min(seconds(lambda: torch.mm(x, x)) for _ in range(20))
-        print(f"{_hardware()}; {str(DTYPE).removeprefix('torch.')} matmul rate {self.rate / 1e9:,.0f} GFLOP/s")
+        self.matmul_flops = 2 * size**3 / min(time_call(lambda: torch.mm(x, x)) for _ in range(20))
+        print(f"{_hardware()}; {str(DTYPE).removeprefix('torch.')} matmul {self.matmul_flops / 1e9:,.0f} GFLOP/s")
         print(_versions())
         print(f"Model {arguments.model}; compile {arguments.compile}; median of {arguments.rounds} runs, in turns\n")
-        columns = ("Case", "What", "ms", "Fastest, ms", "Time / first", "Peak MiB", "Of matmul rate", *extra_columns)
+        columns = ("Case", "What", "ms", "Fastest, ms", "Time / first", "Peak MiB", "Of matmul speed", *extra_columns)
         self._print(*columns)
         self._print(*["---"] * len(columns))
 
     def add(self, case: str, flops: float, results: dict[str, Result | str], *extra: Callable[[Result], str]) -> None:
+        """Print a row for each contender in one case, and exit if the first contender failed."""
         first = next(iter(results.values()))
         for name, result in results.items():
             if isinstance(result, str):
@@ -178,7 +197,7 @@ class Table:
                 f"{min(result.times) * 1e3:,.1f}",
                 f"{result.seconds / first.seconds:.2f}" if isinstance(first, Result) else "",
                 f"{result.peak_bytes / 2**20:,.0f}",
-                f"{flops / result.seconds / self.rate:.0%}",
+                f"{flops / result.seconds / self.matmul_flops:.0%}",
                 *(column(result) for column in extra),
             )
         if isinstance(first, str):
@@ -190,6 +209,7 @@ class Table:
 
 
 def _hardware() -> str:
+    """Return the name of the GPU, or of the CPU with its threads."""
     if DEVICE.type == "cuda":
         return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
     listing = Path("/proc/cpuinfo")
@@ -198,8 +218,9 @@ def _hardware() -> str:
 
 
 def _versions() -> str:
-    found = [f"Python {platform.python_version()}"]
+    """Return the versions of Python and of the installed libraries that bear on speed."""
+    versions = [f"Python {platform.python_version()}"]
     for package in ("torch", "triton", "deepspeed", "transformers", "flash-attn", "flash-attn-4"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{package} {importlib.metadata.version(package)}")
-    return ", ".join(found)
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+    return ", ".join(versions)

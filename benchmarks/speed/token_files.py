@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.speed.data_pipeline import alone, peak_mebibytes
+from benchmarks.speed.data_pipeline import peak_mebibytes, run_in_new_process
 from gptoss_train.config.data import MAIN_SOURCE, DataConfig, TokenizerConfig
 from gptoss_train.data.pipeline import check_sources, prepare_corpus
 from gptoss_train.data.preparation.preparer import DataPreparer
@@ -27,25 +27,35 @@ CHUNK = 2**24
 
 
 def write_ids(path: Path, text: np.ndarray, separator: int, count: int, length: int | None) -> None:
-    """Of real text, cut at random into documents of 1,000 tokens on average. With `length`, random ids."""
+    """Write a file of `count` ids.
+
+    Without `length` they are the ids of `text`, cut at random into documents of 1,000 tokens on average. With `length`
+    they are drawn from `text` at random, in documents of that many tokens.
+    """
     rng = np.random.default_rng(0)
     with path.open("wb") as file:
         for start in range(0, count, CHUNK):
             size = min(CHUNK, count - start)
-            ids = rng.choice(text, size) if length else np.resize(np.roll(text, start), size)
-            ids[slice(length - 1, None, length) if length else rng.integers(size, size=size // 1000)] = separator
+            if length:
+                ids = rng.choice(text, size)
+                ids[length - 1 :: length] = separator
+            else:
+                ids = np.resize(np.roll(text, start), size)
+                ids[rng.integers(size, size=size // 1000)] = separator
             ids[-1] = separator
             file.write(ids)
         os.fsync(file.fileno())
 
 
-def forget(path: Path) -> None:
+def evict_from_page_cache(path: Path) -> None:
+    """Drop a file from the page cache, so that the next read comes from the disk."""
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def read_seconds(path: Path) -> float:
-    forget(path)
+    """Return the seconds that a plain read of the file takes."""
+    evict_from_page_cache(path)
     began = time.perf_counter()
     with path.open("rb") as file:
         while file.read(2**20):
@@ -54,22 +64,26 @@ def read_seconds(path: Path) -> float:
 
 
 def open_seconds(path: Path, tokenizer: Path, cache: Path) -> tuple[float, float]:
-    """From the file to the finished index, and the peak resident MiB."""
-    forget(path)
-    data, began = (
-        DataConfig(kind="tokens", paths=[str(path)], dtype="uint16", cache_dir=str(cache)),
-        time.perf_counter(),
-    )
+    """Return the seconds from the file to the finished index, and the peak resident MiB."""
+    evict_from_page_cache(path)
+    data = DataConfig(kind="tokens", paths=[str(path)], dtype="uint16", cache_dir=str(cache))
+    began = time.perf_counter()
     prepare_corpus(
-        DataPreparer(data, lambda line: None), TokenizerConfig(kind="hf", name=str(tokenizer)), 2**16, [MAIN_SOURCE]
+        preparer=DataPreparer(data, lambda line: None),
+        tokenizer=TokenizerConfig(kind="hf", name=str(tokenizer)),
+        vocab_size=2**16,
+        trained=[MAIN_SOURCE],
     )
     return time.perf_counter() - began, peak_mebibytes()
 
 
 def check_seconds(folder: Path, cache: Path) -> tuple[float, float, float]:
+    """Return the seconds of a plain listing of the files and of our check of them, and the peak resident MiB."""
     began = time.perf_counter()
     sum(entry.stat().st_size for inner in os.scandir(folder) for entry in os.scandir(inner))
-    plain, began = time.perf_counter() - began, time.perf_counter()
+    plain = time.perf_counter() - began
+
+    began = time.perf_counter()
     check_sources(DataPreparer(DataConfig(paths=[str(folder)], cache_dir=str(cache)), print), [MAIN_SOURCE])
     return plain, time.perf_counter() - began, peak_mebibytes()
 
@@ -92,18 +106,21 @@ def main() -> None:
         tokenizer.save(root / "tokenizer")
         print("| Input | Plain read, MB/s | Opening, MB/s | Ratio | Tokens/s | Peak memory |\n|" + " --- |" * 6)
         for number, (label, count, length) in enumerate(cases):
-            write_ids(path := root / "ids.bin", text, tokenizer.separator, count, length)
-            plain = alone(read_seconds, path)
-            seconds, peak = alone(open_seconds, path, root / "tokenizer", root / f"cache-{number}")
-            rates = f"{count / 5e5 / plain:,.0f} | {count / 5e5 / seconds:,.0f} | {plain / seconds:.2f}"
-            print(f"| {label} | {rates} | {count / 1e6 / seconds:.1f}M | {peak:.0f} MiB |", flush=True)
+            path = root / "ids.bin"
+            write_ids(path, text, tokenizer.separator, count, length)
+            plain = run_in_new_process(read_seconds, path)
+            seconds, peak = run_in_new_process(open_seconds, path, root / "tokenizer", root / f"cache-{number}")
+            speeds = f"{count / 5e5 / plain:,.0f} | {count / 5e5 / seconds:,.0f} | {plain / seconds:.2f}"
+            print(f"| {label} | {speeds} | {count / 1e6 / seconds:.1f}M | {peak:.0f} MiB |", flush=True)
         print("\n| Files | Plain listing | Checking | Peak memory |\n|" + " --- |" * 4)
         made = 0
         for count in sorted(options.files):
-            for number in range(made, made := count):
-                (folder := root / "files" / str(number // 1000)).mkdir(parents=True, exist_ok=True)
+            for number in range(made, count):
+                folder = root / "files" / str(number // 1000)
+                folder.mkdir(parents=True, exist_ok=True)
                 (folder / f"{number}.txt").touch()
-            plain, seconds, peak = alone(check_seconds, root / "files", root / "cache")
+            made = count
+            plain, seconds, peak = run_in_new_process(check_seconds, root / "files", root / "cache")
             print(f"| {count:,} | {plain:.1f} s | {seconds:.1f} s | {peak:.0f} MiB |", flush=True)
 
 
