@@ -9,7 +9,7 @@ o200k_base.tiktoken. The texts are compared, markers included, for training and 
 import json
 from collections.abc import Iterator
 
-import openai_harmony as theirs
+import openai_harmony as reference
 
 from benchmarks.experiments.trials import print_header, print_row
 from gptoss_train.data.chat import harmony
@@ -27,68 +27,78 @@ TOOLS = [
     {"name": "tide", "description": "The tide.", "parameters": {"type": "object", "properties": FIELDS}},
     {"name": "now", "description": "The time."},
 ]
-RULE, ASKED = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "How high is the sea in Brést?"}
-ANSWERED = {"role": "assistant", "content": "Four metres."}
-REASONED = ANSWERED | {"thinking": "It is spring tide."}
+SYSTEM = {"role": "system", "content": "Be brief."}
+QUESTION = {"role": "user", "content": "How high is the sea in Brést?"}
+ANSWER = {"role": "assistant", "content": "Four metres."}
+REASONED_ANSWER = ANSWER | {"thinking": "It is spring tide."}
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"place": "Brést"}}}
-CALLED = {"role": "assistant", "thinking": "Look it up.", "tool_calls": [CALL]}
+TOOL_CALL = {"role": "assistant", "thinking": "Look it up.", "tool_calls": [CALL]}
 RESULT = {"role": "tool", "name": "tide", "content": '{"height": 4}'}
-WRAPPED = [{"type": "function", "function": tool} for tool in TOOLS]
+TOOL_SPECS = [{"type": "function", "function": tool} for tool in TOOLS]
 CASES: dict[str, Conversation] = {
-    "An answer": {"messages": [ASKED, ANSWERED]},
-    "Instructions and reasoning": {"messages": [RULE, ASKED, REASONED]},
-    "An earlier answer": {"messages": [ASKED, REASONED, ASKED, REASONED]},
-    "A call": {"messages": [ASKED, CALLED], "tools": WRAPPED},
-    "A call and its result": {"messages": [RULE, ASKED, CALLED, RESULT, REASONED], "tools": WRAPPED},
-    "An earlier call": {"messages": [RULE, ASKED, CALLED, RESULT, REASONED, ASKED, ANSWERED], "tools": WRAPPED},
+    "An answer": {"messages": [QUESTION, ANSWER]},
+    "Instructions and reasoning": {"messages": [SYSTEM, QUESTION, REASONED_ANSWER]},
+    "An earlier answer": {"messages": [QUESTION, REASONED_ANSWER, QUESTION, REASONED_ANSWER]},
+    "A call": {"messages": [QUESTION, TOOL_CALL], "tools": TOOL_SPECS},
+    "A call and its result": {"messages": [SYSTEM, QUESTION, TOOL_CALL, RESULT, REASONED_ANSWER], "tools": TOOL_SPECS},
+    "An earlier call": {
+        "messages": [SYSTEM, QUESTION, TOOL_CALL, RESULT, REASONED_ANSWER, QUESTION, ANSWER],
+        "tools": TOOL_SPECS,
+    },
 }
 
 
-def their_messages(conversation: Conversation) -> Iterator[theirs.Message]:
-    say, messages = theirs.Message.from_role_and_content, conversation["messages"]
-    developer = theirs.DeveloperContent.new()
-    if messages[0] is RULE:
-        developer = developer.with_instructions(RULE["content"])
+def reference_messages(conversation: Conversation) -> Iterator[reference.Message]:
+    """Yield a conversation as the messages of OpenAI's library."""
+    make_message = reference.Message.from_role_and_content
+    messages = conversation["messages"]
+    developer = reference.DeveloperContent.new()
+    if messages[0] is SYSTEM:
+        developer = developer.with_instructions(SYSTEM["content"])
     if "tools" in conversation:
-        developer = developer.with_function_tools([theirs.ToolDescription.new(**tool) for tool in TOOLS])
-    if messages[0] is RULE or "tools" in conversation:
-        yield say(theirs.Role.DEVELOPER, developer)
+        developer = developer.with_function_tools([reference.ToolDescription.new(**tool) for tool in TOOLS])
+    if messages[0] is SYSTEM or "tools" in conversation:
+        yield make_message(reference.Role.DEVELOPER, developer)
     for message in messages:
         if message["role"] == "user":
-            yield say(theirs.Role.USER, message["content"])
+            yield make_message(reference.Role.USER, message["content"])
         elif message["role"] == "tool":
-            author = theirs.Author.new(theirs.Role.TOOL, f"functions.{message['name']}")
-            result = theirs.Message.from_author_and_content(author, message["content"])
+            author = reference.Author.new(reference.Role.TOOL, f"functions.{message['name']}")
+            result = reference.Message.from_author_and_content(author, message["content"])
             yield result.with_channel("commentary").with_recipient("assistant")
         elif message["role"] == "assistant":
             if "thinking" in message:
-                yield say(theirs.Role.ASSISTANT, message["thinking"]).with_channel("analysis")
-            for call in (each["function"] for each in message.get("tool_calls", ())):
-                asking = say(theirs.Role.ASSISTANT, json.dumps(call["arguments"], ensure_ascii=False))
+                yield make_message(reference.Role.ASSISTANT, message["thinking"]).with_channel("analysis")
+            for tool_call in message.get("tool_calls", ()):
+                call = tool_call["function"]
+                asking = make_message(reference.Role.ASSISTANT, json.dumps(call["arguments"], ensure_ascii=False))
                 asking = asking.with_channel("commentary").with_recipient(f"functions.{call['name']}")
                 yield asking.with_content_type("<|constrain|>json")
             if "content" in message:
-                yield say(theirs.Role.ASSISTANT, message["content"]).with_channel("final")
+                yield make_message(reference.Role.ASSISTANT, message["content"]).with_channel("final")
 
 
 def main() -> None:
-    encoding = theirs.load_harmony_encoding(theirs.HarmonyEncodingName.HARMONY_GPT_OSS)
-    template, differing = ChatTemplate(harmony.template(), {}), []
+    encoding = reference.load_harmony_encoding(reference.HarmonyEncodingName.HARMONY_GPT_OSS)
+    template = ChatTemplate(harmony.template(), {})
+    differing = []
     print_header("Conversation", "For training", "As a prompt")
     for name, whole in CASES.items():
-        begun = whole | {"messages": whole["messages"][:-1]}
-        finished, asking = (theirs.Conversation.from_messages(list(their_messages(each))) for each in (whole, begun))
+        prompt = whole | {"messages": whole["messages"][:-1]}
+        their_whole = reference.Conversation.from_messages(list(reference_messages(whole)))
+        their_prompt = reference.Conversation.from_messages(list(reference_messages(prompt)))
         # By default it drops the reasoning before a first answer even if that is the last, and the one to be learned.
-        dropping = theirs.RenderConversationConfig(auto_drop_analysis=REASONED in begun["messages"])
+        dropping = reference.RenderConversationConfig(auto_drop_analysis=REASONED_ANSWER in prompt["messages"])
+        training_ids = encoding.render_conversation_for_training(their_whole, dropping)
+        prompt_ids = encoding.render_conversation_for_completion(their_prompt, reference.Role.ASSISTANT)
         pairs = [
-            (template.render(whole), encoding.render_conversation_for_training(finished, dropping)),
-            (template.render(begun, True), encoding.render_conversation_for_completion(asking, theirs.Role.ASSISTANT)),
+            (strip_generation_tags(template.render(whole)), encoding.decode(training_ids)),
+            (strip_generation_tags(template.render(prompt, True)), encoding.decode(prompt_ids)),
         ]
-        texts = [(strip_generation_tags(ours), encoding.decode(ids)) for ours, ids in pairs]
-        print_row(name, *("equal" if ours == other else "differs" for ours, other in texts))
-        differing += [pair for pair in texts if pair[0] != pair[1]]
-    for ours, other in differing:
-        print(f"\nOurs:   {ours!r}\nTheirs: {other!r}")
+        print_row(name, *("equal" if ours == theirs else "differs" for ours, theirs in pairs))
+        differing += [(ours, theirs) for ours, theirs in pairs if ours != theirs]
+    for ours, theirs in differing:
+        print(f"\nOurs:   {ours!r}\nTheirs: {theirs!r}")
     raise SystemExit(bool(differing))
 
 

@@ -1,4 +1,4 @@
-"""Scoring a checkpoint on its run's held-out text in this process, through the code of `gptoss eval`."""
+"""Scores a checkpoint on its run's held-out text in this process, through the code of `gptoss eval`."""
 
 import json
 import math
@@ -53,38 +53,52 @@ class AnswersOnly:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         for at in self.scored:
             seen = slice(at - int(self.ordinary.documents.positions[at]), at + 1)
-            scores = torch.einsum("hd,khd->hk", q[at], k[seen]) / math.sqrt(q.shape[-1])
-            out[at] = torch.einsum("hk,khd->hd", torch.cat([scores, sinks[:, None]], 1).softmax(1)[:, :-1], v[seen])
+            logits = torch.einsum("hd,khd->hk", q[at], k[seen]) / math.sqrt(q.shape[-1])
+            weights = torch.cat([logits, sinks[:, None]], 1).softmax(1)[:, :-1]
+            out[at] = torch.einsum("hk,khd->hd", weights, v[seen])
         return out
 
 
 @torch.no_grad()
-def score_row(model: GptOss, row: PackedSequence, shortcut: bool) -> tuple[Tensor, Tensor]:
-    padding = len(row.tokens) - sum(row.lengths)
-    documents = Documents(row.lengths + (padding,) * bool(padding), torch.device("cpu"))
-    ordinary, scored = LocalAttention(documents, "torch"), np.flatnonzero(row.labels >= 0).tolist()
+def score_sequence(model: GptOss, sequence: PackedSequence, shortcut: bool) -> tuple[Tensor, Tensor]:
+    """Return each token's loss, and whether its label was the top choice. `shortcut` attends with `AnswersOnly`."""
+    padding = len(sequence.tokens) - sum(sequence.lengths)
+    lengths = (*sequence.lengths, padding) if padding else sequence.lengths
+    documents = Documents(lengths, torch.device("cpu"))
+    ordinary = LocalAttention(documents, "torch")
+    scored = np.flatnonzero(sequence.labels >= 0).tolist()
     attend = AnswersOnly(ordinary, len(model.layers) - 1, scored) if shortcut else ordinary
-    hidden, _ = model.hidden(torch.tensor(row.tokens), documents.positions, ExecutionContext(attend, tile_tokens=2048))
-    losses, hits = torch.zeros(len(hidden)), torch.zeros(len(hidden), dtype=torch.bool)
-    losses[scored], hits[scored] = model.head(hidden[scored], torch.tensor(row.labels[scored]), 2048, True)
+    execution = ExecutionContext(attend, tile_tokens=2048)
+    hidden, _ = model.hidden(torch.tensor(sequence.tokens), documents.positions, execution)
+
+    losses = torch.zeros(len(hidden))
+    hits = torch.zeros(len(hidden), dtype=torch.bool)
+    losses[scored], hits[scored] = model.head(hidden[scored], torch.tensor(sequence.labels[scored]), 2048, True)
     return losses, hits
 
 
-def scorer(model: GptOss) -> Scorer:
+def make_scorer(model: GptOss) -> Scorer:
+    """Return a scorer for the model, after checking that the shortcut gives what ordinary attention does."""
     tokens = np.arange(1000) * 7 % 251
     probe = PackedSequence(tokens, np.where(tokens < 5, tokens, -1), (300, 700))
-    torch.testing.assert_close(*(score_row(model, probe, shortcut) for shortcut in (True, False)), atol=1e-4, rtol=0)
+    with_shortcut = score_sequence(model, probe, shortcut=True)
+    reference = score_sequence(model, probe, shortcut=False)
+    torch.testing.assert_close(with_shortcut, reference, atol=1e-4, rtol=0)
 
-    def score(rows: Any) -> Scores:
-        results = [score_row(model, row, shortcut=(row.labels >= 0).mean() < 0.01) for row in rows]
-        return Scores(*(np.stack(column) for column in zip(*results, strict=True)))
+    def score(sequences: Any) -> Scores:
+        results = []
+        for sequence in sequences:
+            scored_share = (sequence.labels >= 0).mean()
+            results.append(score_sequence(model, sequence, shortcut=scored_share < 0.01))
+        losses, hits = zip(*results, strict=True)
+        return Scores(np.stack(losses), np.stack(hits))
 
     return score
 
 
-def score(checkpoint: Path, yarn_factor: float, measures: dict[int, EvalSuiteConfig]) -> dict[str, Record]:
-    """A record for each length of row. It is kept beside the run, and not made again."""
-    file = checkpoint.parents[1] / f"scores-{checkpoint.name}-x{yarn_factor}-{max(measures)}.json"
+def score(checkpoint: Path, yarn_factor: float, suites: dict[int, EvalSuiteConfig]) -> dict[str, Record]:
+    """Return an evaluation's record for each sequence length. They are stored beside the run, and not made again."""
+    file = checkpoint.parents[1] / f"scores-{checkpoint.name}-x{yarn_factor}-{max(suites)}.json"
     if not file.exists():
         source = open_source(checkpoint)
         assert source.tokenizer
@@ -92,8 +106,8 @@ def score(checkpoint: Path, yarn_factor: float, measures: dict[int, EvalSuiteCon
         model.rope = choose_rope(source, yarn_factor)
         corpus = choose_eval_text(source, DataConfig(), [MAIN_SOURCE]).open(source.tokenizer, lambda _: None)
         records = {
-            length: evaluate(scorer(model), corpus, [MAIN_SOURCE], length, config, min(measures)).to_json()
-            for length, config in measures.items()
+            length: evaluate(make_scorer(model), corpus, [MAIN_SOURCE], length, config, min(suites)).to_json()
+            for length, config in suites.items()
         }
         file.write_text(json.dumps(records, indent=2))
     return json.loads(file.read_text())

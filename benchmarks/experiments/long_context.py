@@ -13,7 +13,7 @@ import math
 from pathlib import Path
 
 from benchmarks.experiments.held_out import score
-from benchmarks.experiments.trials import Trials, mean_and_range, options, print_header, print_row, quoted
+from benchmarks.experiments.trials import Trials, make_parser, mean_and_range, print_header, print_row, quoted
 from gptoss_train.config.evaluation import EvalSuiteConfig, RetrievalGridConfig
 from gptoss_train.config.model import SLIDING_ATTENTION
 from gptoss_train.run.journal import Record
@@ -34,65 +34,81 @@ ARMS = {
 
 
 def train(trials: Trials, length: int, models: list[list[str]], overrides: list[str]) -> list[dict[str, Path]]:
+    """Train each model through the extension to `length`, and return the last checkpoint of each of its stages."""
     common = ["run.until=null", "eval.tokens=0", "guard.divergence_margin=1", *overrides]
     if length == 8192:
-        return [run.checkpoints for run in trials(["experiment=retrieval_4_keys", *each, *common] for each in models)]
-    short = trials(["experiment=retrieval", *each, *common, "run.until=pretrain"] for each in models)
+        return [run.checkpoints for run in trials(["experiment=retrieval_4_keys", *model, *common] for model in models)]
+    short = trials(["experiment=retrieval", *model, *common, "run.until=pretrain"] for model in models)
     starts = [f"init_from={quoted(run.checkpoints['pretrain'])}" for run in short]
     return [run.checkpoints for run in trials(["experiment=retrieval_131k", start, *common] for start in starts)]
 
 
-def recalled(records: list[Record], row: int) -> str:
-    """In percent for each seed, or with the 95% Wilson interval if there is only one."""
+def format_recall(records: list[Record], length_index: int) -> str:
+    """Format the recall at one length: in percent for each seed, or for a single seed with its 95% Wilson interval."""
     grids = [record["retrieval"]["needle"] for record in records]
-    counts = [(sum(grid["correct"][row]), sum(grid["trials"][row])) for grid in grids]
+    counts = [(sum(grid["correct"][length_index]), sum(grid["trials"][length_index])) for grid in grids]
     if len(counts) > 1:
-        return ", ".join(f"{100 * found / trials:.1f}" for found, trials in counts) + "%"
-    ((found, trials),) = counts
-    spread = 1.96 * math.sqrt(found * (trials - found) / trials + 1.96**2 / 4)
-    low, high = ((found + 1.96**2 / 2 + sign * spread) / (trials + 1.96**2) for sign in (-1, 1))
-    return f"{found}/{trials} ({abs(low) * 100:.0f}-{high:.0%})"
+        return ", ".join(f"{100 * correct / trials:.1f}" for correct, trials in counts) + "%"
+
+    correct, trials = counts[0]
+    z = 1.96
+    center = correct + z**2 / 2
+    spread = z * math.sqrt(correct * (trials - correct) / trials + z**2 / 4)
+    low = (center - spread) / (trials + z**2)
+    high = (center + spread) / (trials + z**2)
+    return f"{correct}/{trials} ({abs(low) * 100:.0f}-{high:.0%})"
 
 
 def report(out: Path, length: int, arms: dict[str, list[dict[str, Record]]]) -> None:
+    """Print a row for each arm, over its seeds, and draw the first seed's charts."""
     short = length // STRETCH
     print_header(
-        "", *(f"{what} at {each:,}" for what in ("Recall", "Loss") for each in (short, length)), "Gain", "Lift"
+        "", f"Recall at {short:,}", f"Recall at {length:,}", f"Loss at {short:,}", f"Loss at {length:,}", "Gain", "Lift"
     )
     for name, seeds in arms.items():
-        near, far = ([records[str(each)] for records in seeds] for each in (short, length))
-        losses = (mean_and_range([record["loss"] for record in records]) for records in (near, far))
-        lift = mean_and_range([record["retrieval"]["needle"]["lift_by_length"][-1]["mean"] for record in far], 1)
-        gain = mean_and_range([record["distant_context"]["gain"] for record in far])
-        print_row(name, recalled(far, 0), recalled(far, -1), *losses, gain, lift)
-    first = {name: seeds[0][str(length)] for name, seeds in arms.items()}
-    grids = {name: record["retrieval"]["needle"] for name, record in first.items()}
+        near = [records[str(short)] for records in seeds]
+        far = [records[str(length)] for records in seeds]
+        lifts = [record["retrieval"]["needle"]["lift_by_length"][-1]["mean"] for record in far]
+        print_row(
+            name,
+            format_recall(far, 0),
+            format_recall(far, -1),
+            mean_and_range([record["loss"] for record in near]),
+            mean_and_range([record["loss"] for record in far]),
+            mean_and_range([record["distant_context"]["gain"] for record in far]),
+            mean_and_range(lifts, digits=1),
+        )
+
+    first_seed = {name: seeds[0][str(length)] for name, seeds in arms.items()}
+    grids = {name: record["retrieval"]["needle"] for name, record in first_seed.items()}
     score_charts.retrieval_chart(grids).savefig(out / f"retrieval-{length}.png", dpi=90)
-    charts.position_chart(first).savefig(out / f"loss-by-position-{length}.png", dpi=90)
+    charts.position_chart(first_seed).savefig(out / f"loss-by-position-{length}.png", dpi=90)
 
 
 def main() -> None:
-    parser = options(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--lengths", type=int, nargs="+", choices=list(NEEDLES), default=list(NEEDLES))
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     trials = Trials(arguments)
     for length in arguments.lengths:
-        short, seeds = length // STRETCH, range(arguments.seeds if length == 8192 else 1)
-        *runs, control = train(trials, length, [*([f"seed={seed}"] for seed in seeds), [WINDOWED]], arguments.overrides)
+        short = length // STRETCH
+        seeds = range(arguments.seeds if length == 8192 else 1)
+        models = [[f"seed={seed}"] for seed in seeds]
+        *runs, control = train(trials, length, [*models, [WINDOWED]], arguments.overrides)
         grid = RetrievalGridConfig(
             tasks=["needle"], lengths=[short, 8 * short, length], needles=NEEDLES[length], trials=TRIALS[length]
         )
-        measures = {
+        suites = {
             short: EvalSuiteConfig(tokens=HELD_OUT_TOKENS, retrieval=RetrievalGridConfig(tasks=[])),
             length: EvalSuiteConfig(tokens=HELD_OUT_TOKENS, retrieval=grid),
         }
-        scoring = {
-            name: [trials.pool.submit(score, run[stage], factor, measures) for run in ([control] if windowed else runs)]
-            for name, (windowed, stage, factor) in ARMS.items()
-        }
-        report(trials.out, length, {name: [each.result() for each in jobs] for name, jobs in scoring.items()})
+        scoring = {}
+        for name, (is_control, stage, yarn_factor) in ARMS.items():
+            scored_runs = [control] if is_control else runs
+            scoring[name] = [trials.pool.submit(score, run[stage], yarn_factor, suites) for run in scored_runs]
+        report(trials.out, length, {name: [job.result() for job in jobs] for name, jobs in scoring.items()})
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
         [--device cpu]
     python -m benchmarks.experiments.quantization --memory [--shard-gib 0.5] [--scratch FOLDER]
 
-The first form scores the same rows with each set of weights, so the error bar is that of the paired differences.
+The first form scores the same sequences with each set of weights, so the error bar is that of the paired differences.
 The second exports a random model with the release's expert size, each time in a process of its own. It needs Linux.
 """
 
@@ -45,41 +45,49 @@ MEMORY_MODEL = ModelConfig(vocab_size=16_384, num_hidden_layers=4, num_local_exp
 
 
 def expert_matrices(model: GptOss) -> list[Tensor]:
+    """Return every expert's [in, out] matrices, as views of the model's parameters."""
     return [matrix for parameter in model.parameters() if parameter.ndim == 3 for matrix in parameter]
 
 
-def max_based(matrix: Tensor, exponent: Callable[[Tensor], Tensor]) -> Tensor:
-    """An [in, out] matrix, rounded to MXFP4 with the scales that `exponent` picks."""
-    blocks, grid = matrix.unflatten(0, (-1, 32)), GRID.to(matrix.device)
+def quantize_by_max(matrix: Tensor, exponent: Callable[[Tensor], Tensor]) -> Tensor:
+    """Round an [in, out] matrix to MXFP4, with the scales that `exponent` picks."""
+    blocks = matrix.unflatten(0, (-1, 32))
+    grid = GRID.to(matrix.device)
     scale = exponent(blocks.abs().amax(1, keepdim=True)).clamp(-127, 127).exp2()
     nearest = grid[torch.bucketize(blocks.abs() / scale, (grid[1:] + grid[:-1]) / 2)]
     return (nearest * scale).copysign(blocks).flatten(0, 1)
 
 
-def row_losses(model: GptOss, rows: Tensor) -> Tensor:
-    return torch.stack([F.cross_entropy(model(row[None, :-1])[0], row[1:]) for row in rows]).double()
+def sequence_losses(model: GptOss, sequences: Tensor) -> Tensor:
+    """Return the mean loss of each sequence, given [sequences, seq_len + 1] tokens."""
+    return torch.stack(
+        [F.cross_entropy(model(sequence[None, :-1])[0], sequence[1:]) for sequence in sequences]
+    ).double()
 
 
 @torch.no_grad()
 def report_loss(args: argparse.Namespace, scratch: Path) -> None:
+    """Print the held-out loss in bf16 and under each way to choose MXFP4's scales, beside the exact weights'."""
     source = open_source(args.source)
     if source.tokenizer is None:
         raise SystemExit(f"{args.source} has no tokenizer.")
     length = args.seq_len or source.rope.original_length
     texts = [path.read_text(encoding="utf-8-sig") for path in args.held_out]
     tokens = torch.tensor([token for ids in source.tokenizer.encode_batch(texts) for token in ids])
-    rows = tokens.unfold(0, length + 1, length)
-    rows = rows[:: math.ceil(len(rows) * length / args.tokens)].to(args.device)
+    sequences = tokens.unfold(0, length + 1, length)
+    sequences = sequences[:: math.ceil(len(sequences) * length / args.tokens)].to(args.device)
     exact = load_model(args.source, args.device)
-    base, matrices = row_losses(exact, rows), expert_matrices(exact)
-    print(f"{len(rows)} rows of {length} tokens. Unquantised loss: {base.mean():.4f} nats\n")
+    base = sequence_losses(exact, sequences)
+    matrices = expert_matrices(exact)
+    print(f"{len(sequences)} sequences of {length} tokens. Unquantized loss: {base.mean():.4f} nats\n")
     print("| Weights | Experts' relative error | Loss | Rise | Standard error |\n| --- | --- | --- | --- | --- |")
 
     def report(label: str, model: GptOss) -> None:
         squares = sum((a - b).square().sum() for a, b in zip(expert_matrices(model), matrices, strict=True))
         error = math.sqrt(squares / sum(matrix.square().sum() for matrix in matrices))
-        losses = row_losses(model, rows)
-        rise, spread = (losses - base).mean(), (losses - base).std() / math.sqrt(len(rows))
+        losses = sequence_losses(model, sequences)
+        rise = (losses - base).mean()
+        spread = (losses - base).std() / math.sqrt(len(sequences))
         print(f"| {label} | {error:.2%} | {losses.mean():.4f} | {rise:+.4f} | {spread:.4f} |")
 
     export(ExportConfig(source=args.source, out=str(scratch / "bf16"), precision="bf16"), lambda _: None)
@@ -89,31 +97,34 @@ def report_loss(args: argparse.Namespace, scratch: Path) -> None:
     report("MXFP4, least-error scales", model)
     for label, exponent in MAX_BASED.items():
         for target, matrix in zip(expert_matrices(model), matrices, strict=True):
-            target.copy_(max_based(matrix, exponent))
+            target.copy_(quantize_by_max(matrix, exponent))
         report(f"MXFP4, exponent {label}", model)
 
 
-def resident(field: str) -> int:
-    """Unlike ru_maxrss, these figures do not start from the parent process's."""
+def resident_bytes(field: str) -> int:
+    """Return a size from /proc/self/status. Unlike ru_maxrss, it does not start from the parent process's."""
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def measured_export(settings: ExportConfig) -> tuple[float, int]:
-    """CPU seconds, and the peak of resident memory above what the libraries take."""
-    before, began = resident("VmRSS"), time.process_time()
+    """Export, and return the CPU seconds and the peak of resident memory above what the libraries take."""
+    before = resident_bytes("VmRSS")
+    began = time.process_time()
     export(settings, lambda _: None)
-    return time.process_time() - began, resident("VmHWM") - before
+    return time.process_time() - began, resident_bytes("VmHWM") - before
 
 
 def report_memory(args: argparse.Namespace, scratch: Path) -> None:
-    weights, source = RandomWeights(MEMORY_MODEL, RopeScaling(4096, 4096), 0), scratch / "source"
+    """Print the size, the memory and the time of four exports of a random model."""
+    weights = RandomWeights(MEMORY_MODEL, RopeScaling(4096, 4096), 0)
+    source = scratch / "source"
     source.mkdir()
     write_json(source / CONFIG_FILE, huggingface.write_config(weights.config, weights.rope, packed=False))
     WeightWriter(weights, map_tensors(weights.config, huggingface.TENSOR_NAMES), torch.float32).write(
         source, 2**32, True, print
     )
     train_bpe(["GGUF needs a tokenizer. " * 2], 300).save(source)
-    count = sum(each.size for each in parameter_declarations(weights.config).values())
+    count = sum(declared.size for declared in parameter_declarations(weights.config).values())
     print(f"{count:,} parameters, {torch.get_num_threads()} threads, shard_gib={args.shard_gib}\n")
     print("| Export | Written | Largest shard | Peak memory | CPU seconds |\n| --- | --- | --- | --- | --- |")
     for name, format in (("source", "hf"), ("source", "hf_mxfp4"), ("hf_mxfp4", "hf"), ("hf_mxfp4", "gguf")):
@@ -140,7 +151,8 @@ def main() -> None:
     if not args.memory and not args.held_out:
         parser.error("give a source and held-out text, or --memory")
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-        (report_memory if args.memory else report_loss)(args, Path(scratch))
+        report = report_memory if args.memory else report_loss
+        report(args, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python -m benchmarks.experiments.release_stand_in TEXT_FOLDER [--seeds 3] [--rates 1e-5 1e-4]
 
 The stand-in is pretrained on Python, taught conversations about the standard library, and exported in MXFP4. The
-experiment's first stage, with 64 steps of short rows, then fine-tunes it on the prose in TEXT_FOLDER.
+experiment's first stage, with 64 steps of short sequences, then fine-tunes it on the prose in TEXT_FOLDER.
 
 The first table says how much of the gain on held-out prose an MXFP4 export keeps. The second says what the mixture does
 to held-out conversations. It fails unless the experiment's own export keeps nine tenths.
@@ -18,8 +18,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.experiments.held_out import scorer
-from benchmarks.experiments.trials import STEPS, Trials, files, mean_and_range, options, print_header, print_row, quoted
+from benchmarks.experiments.held_out import make_scorer
+from benchmarks.experiments.trials import (
+    STEPS_KEY,
+    Trials,
+    file_overrides,
+    make_parser,
+    mean_and_range,
+    print_header,
+    print_row,
+    quoted,
+)
 from gptoss_train import load_model
 from gptoss_train.config.commands import ExportConfig
 from gptoss_train.config.data import MAIN_SOURCE, DataConfig
@@ -30,10 +39,12 @@ from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.spec import build_model
 from gptoss_train.tools.export import export
 
-LENGTH, ROWS, CHATS = 256, 128, "chats"
+LENGTH = 256
+SEQUENCES = 128
+CHATS = "chats"
 PRETRAINING = [
     "~stages.extend", "run.until=null", "optimizer=muon", "eval.tokens=0", "model.vocab_size=1024",
-    "model.num_hidden_layers=2", f"{STEPS}=400", "loss.balance_coef=0",
+    "model.num_hidden_layers=2", f"{STEPS_KEY}=400", "loss.balance_coef=0",
     "+stages.chat={steps:100,lr:1e-3,schedule:linear,final_lr_ratio:0,mixture:{chats:{weight:3},main:{weight:1}}}",
 ]  # fmt: skip
 SHRUNK = [
@@ -58,7 +69,7 @@ MIXTURES = {
 
 @dataclass(frozen=True)
 class Outcome:
-    """Falls in held-out loss from the stand-in's, in nats."""
+    """What fine-tuning did to one stand-in. A gain is a fall in held-out loss from the stand-in's, in nats."""
 
     exact_gain: float  # on prose, with the optimizer's own weights
     exported_gain: float  # on prose, after an MXFP4 export
@@ -79,71 +90,84 @@ def write_conversations(path: Path) -> None:
     path.write_text("".join(lines))
 
 
-def in_mxfp4(run: Path) -> Path:
+def export_mxfp4(run: Path) -> Path:
+    """Export a run with MXFP4 experts, unless that is done, and return the export's folder."""
     if not (run / "mxfp4/config.json").exists():
         export(ExportConfig(source=str(run), out=str(run / "mxfp4"), format="hf_mxfp4", overwrite=True), lambda _: None)
     return run / "mxfp4"
 
 
-def loss(model: GptOss, rows: list[PackedSequence]) -> float:
-    total = scorer(model)(rows).losses.sum(dtype=np.float64)
-    return float(total / sum(int((row.labels >= 0).sum()) for row in rows))
+def mean_loss(model: GptOss, sequences: list[PackedSequence]) -> float:
+    """Return the loss for each predicted token of the sequences."""
+    total = make_scorer(model)(sequences).losses.sum(dtype=np.float64)
+    return float(total / sum(int((sequence.labels >= 0).sum()) for sequence in sequences))
 
 
 def expert_values(model: GptOss) -> torch.Tensor:
+    """Return all of the experts' matrices as one flat tensor."""
     return torch.cat([matrix.flatten() for layer in model.layers for matrix in (layer.moe.gate_up, layer.moe.down)])
 
 
 def measure(stand_in: Path, run: Path) -> Outcome:
-    checkpoint, names = open_source(run), [MAIN_SOURCE, CHATS]
+    """Score a fine-tuned run and its export against the stand-in that it began from."""
+    checkpoint = open_source(run)
+    names = [MAIN_SOURCE, CHATS]
     corpus = choose_eval_text(checkpoint, DataConfig(), names).open(checkpoint.tokenizer, lambda _: None)
-    prose, chats = (corpus.held_out_sequences(LENGTH, ROWS, [name]) for name in names)
-    before, exact, exported = load_model(stand_in), build_model(checkpoint).eval(), load_model(in_mxfp4(run))
-    first_loss = loss(before, prose)
+    prose, chats = (corpus.held_out_sequences(LENGTH, SEQUENCES, [name]) for name in names)
+    before = load_model(stand_in)
+    exact = build_model(checkpoint).eval()
+    exported = load_model(export_mxfp4(run))
+    first_loss = mean_loss(before, prose)
     return Outcome(
-        exact_gain=first_loss - loss(exact, prose),
-        exported_gain=first_loss - loss(exported, prose),
-        chat_gain=loss(before, chats) - loss(exported, chats),
+        exact_gain=first_loss - mean_loss(exact, prose),
+        exported_gain=first_loss - mean_loss(exported, prose),
+        chat_gain=mean_loss(before, chats) - mean_loss(exported, chats),
         changed=float((expert_values(before) != expert_values(exported)).double().mean()),
     )
 
 
 def main() -> None:
-    parser = options(__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-5, 1e-4], help="the second table takes the last")
+    parser.add_argument(
+        "--rates", type=float, nargs="+", default=[1e-5, 1e-4], help="learning rates; table 2 has the last"
+    )
     arguments = parser.parse_args()
-    trials, seeds = Trials(arguments), [f"seed={seed}" for seed in range(arguments.seeds)]
-    write_conversations(conversations := trials.out / "conversations.jsonl")
+    trials = Trials(arguments)
+    seeds = [f"seed={seed}" for seed in range(arguments.seeds)]
+    conversations = trials.out / "conversations.jsonl"
+    write_conversations(conversations)
     chats = f"+data.sources.chats={{kind:chat,val_fraction:0.1,paths:[{quoted(conversations)}]}}"
-    stand_ins = [in_mxfp4(run.dir) for run in trials([*PRETRAINING, chats, seed] for seed in seeds)]
+    stand_ins = [export_mxfp4(run.dir) for run in trials([*PRETRAINING, chats, seed] for seed in seeds)]
 
-    def outcomes(rate: float, overrides: list[str]) -> list[Outcome]:
-        common = [*SHRUNK, *files(arguments.text), chats, f"stages.extend.lr={rate}", *overrides]
-        runs = trials([*common, seed, f"init_from={quoted(each)}"] for seed, each in zip(seeds, stand_ins, strict=True))
+    def outcomes(lr: float, overrides: list[str]) -> list[Outcome]:
+        common = [*SHRUNK, *file_overrides(arguments.text), chats, f"stages.extend.lr={lr}", *overrides]
+        starts = [f"init_from={quoted(stand_in)}" for stand_in in stand_ins]
+        runs = trials([*common, seed, start] for seed, start in zip(seeds, starts, strict=True))
         return list(trials.pool.map(measure, stand_ins, [run.dir for run in runs]))
 
     least_kept = 1.0
-    print_header("Rate", "", "Gain, exact weights", "Gain, exported", "Kept, %", "Expert values changed, %")
-    for rate in arguments.rates:
+    print_header("Learning rate", "", "Gain, exact weights", "Gain, exported", "Kept, %", "Expert values changed, %")
+    for lr in arguments.rates:
         for label, overrides in EXPERTS.items():
-            found = outcomes(rate, overrides)
-            kept = [each.exported_gain / each.exact_gain for each in found]
+            results = outcomes(lr, overrides)
+            kept = [outcome.exported_gain / outcome.exact_gain for outcome in results]
             if label == AS_SHIPPED:
                 least_kept = min(least_kept, *kept)
             print_row(
-                f"{rate:g}",
+                f"{lr:g}",
                 label,
-                mean_and_range([each.exact_gain for each in found]),
-                mean_and_range([each.exported_gain for each in found]),
-                mean_and_range([100 * each for each in kept], 1),
-                mean_and_range([100 * each.changed for each in found], 2),
+                mean_and_range([outcome.exact_gain for outcome in results]),
+                mean_and_range([outcome.exported_gain for outcome in results]),
+                mean_and_range([100 * share for share in kept], 1),
+                mean_and_range([100 * outcome.changed for outcome in results], 2),
             )
     print_header("", "Gain on prose", "Gain on conversations")
     for label, overrides in MIXTURES.items():
-        found = outcomes(arguments.rates[-1], overrides)
-        prose, chat = [each.exported_gain for each in found], [each.chat_gain for each in found]
+        results = outcomes(arguments.rates[-1], overrides)
+        prose = [outcome.exported_gain for outcome in results]
+        chat = [outcome.chat_gain for outcome in results]
         print_row(label, mean_and_range(prose), mean_and_range(chat))
     trials.pool.shutdown()
     raise SystemExit(least_kept < 0.9)

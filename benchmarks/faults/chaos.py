@@ -26,15 +26,16 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.faults.chaos_faults import mixed
-from benchmarks.faults.chaos_jobs import LAYOUTS, SMALL, Job, forks, losses, state
+from benchmarks.faults.chaos_jobs import LAYOUTS, SMALL, Job, forks, latest_step, losses, state
 
 LARGE = ["model.vocab_size=320", "model.hidden_size=512", "model.intermediate_size=512", "model.num_local_experts=16"]
 STEPS_PER_KILL = 8
 
 
-def strike(job: Job, rng: random.Random, may_be_early: bool) -> tuple[str, tuple[int, float] | None]:
+def kill_at_random(job: Job, rng: random.Random, may_be_early: bool) -> tuple[str, tuple[int, float] | None]:
     """Kill the job at a random moment. Returns what it was doing, and its first step and loss if it got so far."""
-    aim, first = rng.choice(["start-up" if may_be_early else "step", "step", "save"]), None
+    aim = rng.choice(["start-up" if may_be_early else "step", "step", "save"])
+    first = None
     if aim == "start-up":
         deadline = time.monotonic() + rng.uniform(0, 1.5)
         job.wait_until(lambda: time.monotonic() > deadline or job.first_step())
@@ -47,42 +48,62 @@ def strike(job: Job, rng: random.Random, may_be_early: bool) -> tuple[str, tuple
             job.wait_until(job.saving)
         time.sleep(rng.uniform(0, 0.004 if aim == "save" else 0.04))
     job.kill(rng)
-    return "in a save" if job.saving() else "in a step" if job.first_step() else "in start-up", first
+
+    if job.saving():
+        return "in a save", first
+    if job.first_step():
+        return "in a step", first
+    return "in start-up", first
 
 
 def same_layout(scratch: Path, overrides: list[str], kills: int, rng: random.Random) -> bool:
-    calm, rough, steps = scratch / "calm", scratch / "rough", kills * STEPS_PER_KILL + 20
+    """Kill and resume a run on one layout, and return whether it ends exactly as an uninterrupted run does."""
+    reference = scratch / "reference"
+    killed = scratch / "killed"
+    steps = kills * STEPS_PER_KILL + 20
     overrides = [*overrides, *SMALL, f"stages.pretrain.steps={kills}", f"stages.extend.steps={steps - kills}"]
-    Job(calm, overrides, LAYOUTS[0]).finish()
-    moments = Counter(strike(Job(rough, overrides, LAYOUTS[0]), rng, True)[0] for _ in range(kills))
-    Job(rough, overrides, LAYOUTS[0]).finish()
-    states = [state(run, steps) for run in (calm, rough)]
-    same_state, same_curve = len(states[0]) == 2 and states[0] == states[1], losses(calm) == losses(rough)
+    Job(reference, overrides, LAYOUTS[0]).finish()
+    moments = Counter[str]()
+    for _ in range(kills):
+        moment, _ = kill_at_random(Job(killed, overrides, LAYOUTS[0]), rng, may_be_early=True)
+        moments[moment] += 1
+    Job(killed, overrides, LAYOUTS[0]).finish()
+
+    reference_state = state(reference, steps)
+    same_state = len(reference_state) == 2 and reference_state == state(killed, steps)
+    same_curve = losses(reference) == losses(killed)
     print(f"same layout: {kills} kills {dict(moments)}, {steps} steps")
     print(f"  weights and Adam state bit for bit: {same_state}; every step's loss logged once and equal: {same_curve}")
     return same_state and same_curve
 
 
 def changing_layout(scratch: Path, overrides: list[str], kills: int, rng: random.Random) -> bool:
-    run, copy, errors, moments = scratch / "changing", scratch / "copy", [], Counter()
+    """Resume a run on another layout after each kill, and return whether each first step matches the old layout's."""
+    run = scratch / "changing"
+    copy = scratch / "copy"
+    errors = []
+    moments = Counter[str]()
     overrides = [*overrides, *SMALL, f"stages.pretrain.steps={kills}", "stages.extend.steps=100000"]
     layouts = [LAYOUTS[0]]
     for _ in range(kills):
         layouts.append(rng.choice([layout for layout in LAYOUTS if layout != layouts[-1]]))
-    moments[strike(Job(run, overrides, layouts[0]), rng, False)[0]] += 1
+    moment, _ = kill_at_random(Job(run, overrides, layouts[0]), rng, may_be_early=False)
+    moments[moment] += 1
     for number, (old, new) in enumerate(itertools.pairwise(layouts), 1):
         shutil.rmtree(copy, ignore_errors=True)
         shutil.copytree(run, copy)
-        step = 1 + max((int(path.name[5:]) for path in run.glob("checkpoints/step-" + "?" * 8)), default=0)
+        step = 1 + latest_step(run)
         last_step = f"run.stop_at_step={step}"
         Job(copy, [*overrides, last_step], old).finish()
         if number < kills:
-            moment, first = strike(Job(run, overrides, new), rng, False)
+            moment, first = kill_at_random(Job(run, overrides, new), rng, may_be_early=False)
             moments[moment] += 1
         else:
             Job(run, [*overrides, last_step], new).finish()
             first = losses(run)[-1]
-        errors.append(abs(first[1] / losses(copy)[-1][1] - 1) if first[0] == step else float("inf"))
+        first_step, first_loss = first
+        _, reference_loss = losses(copy)[-1]
+        errors.append(abs(first_loss / reference_loss - 1) if first_step == step else float("inf"))
     once_each = [step for step, _ in losses(run)] == list(range(1, step + 1))
     print(f"changing layout: {kills} kills {dict(moments)}, {step} steps")
     print(f"  first step against the old layout: worst relative error {max(errors):.1e}; each step once: {once_each}")
@@ -90,7 +111,8 @@ def changing_layout(scratch: Path, overrides: list[str], kills: int, rng: random
 
 
 def pause(scratch: Path, overrides: list[str], kills: int, rng: random.Random) -> bool:
-    """With nothing to do after a stage, training waits for the commit: that is a blocking save."""
+    """Print how long a save pauses training, beside the time until it is committed, which a blocking save takes."""
+    # With nothing to do after a stage, training waits for the commit.
     stages = ["stages.pretrain.steps=1", "stages.pretrain.batch_tokens=256", "~stages.extend"]
     stages += [f"+stages.again{number}.steps=1" for number in range(4)]
     log = Job(scratch / "pause", [*overrides, *LARGE, *stages], LAYOUTS[1]).finish()
@@ -118,8 +140,8 @@ def main() -> None:
         overrides = ["data=files", f"data.paths=['{text}']", f"data.cache_dir='{scratch / 'cache'}'"]
         overrides += ["eval.tokens=0", "run.sample_tokens=0", "wandb.mode=disabled"]
         counts = dict.fromkeys(parts, options.kills) | {"mixed": options.faults}
-        held = [parts[name](scratch, overrides, counts[name], random.Random(options.seed)) for name in options.only]
-    sys.exit(not all(held))
+        passed = [parts[name](scratch, overrides, counts[name], random.Random(options.seed)) for name in options.only]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

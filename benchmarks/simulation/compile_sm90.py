@@ -46,11 +46,13 @@ FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def fake(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Return a tensor with no data that claims to be on a GPU."""
     with FAKE:
         return torch.empty(shape, dtype=dtype, device="cuda:0")
 
 
 def compile_flash4() -> None:
+    """Compile both passes of flash-attn-4 for several packings of documents, and print the new kernels of each."""
     os.environ.update(FLASH_ATTENTION_ARCH="sm_90", CUTE_DSL_ARCH="sm_90a", FLASH_ATTENTION_NUM_SMS="132")
     import cutlass.cute
 
@@ -61,7 +63,8 @@ def compile_flash4() -> None:
         heads = (MODEL.num_attention_heads, MODEL.num_key_value_heads, MODEL.num_key_value_heads)
         leaves = (*(fake(tokens, count, MODEL.head_dim) for count in heads), fake(heads[0]))
         for window in MODEL.windows:
-            inputs, began = AttentionInputs(*leaves, documents, window), time.perf_counter()
+            inputs = AttentionInputs(*leaves, documents, window)
+            began = time.perf_counter()
             with FAKE, torch.no_grad(), mock.patch("cutlass.cute.compile", wraps=cutlass.cute.compile) as compiler:
                 out, lse = FLASH4.forward(inputs)
                 gradients = FLASH4.backward(inputs, out, lse, torch.empty_like(out))
@@ -72,16 +75,20 @@ def compile_flash4() -> None:
 
 
 def fused_calls(tokens: int) -> dict[Callable, tuple[Any, ...]]:
-    """Each fused function, with its first arguments in a pass on meta tensors."""
+    """Return each fused function, with the arguments of its first call in a pass on meta tensors."""
     calls: dict[Callable, tuple[Any, ...]] = {}
 
     def recording(function: Callable) -> Callable:
-        return lambda *arguments: (calls.setdefault(function, arguments), function(*arguments))[1]
+        def call(*arguments: Any) -> Any:
+            calls.setdefault(function, arguments)
+            return function(*arguments)
+
+        return call
 
     model = build_meta_model(MODEL, RopeScaling(tokens, tokens)).bfloat16()
     documents = Documents((tokens,), torch.device("meta"))
-    no_product = mock.patch("gptoss_train.kernels.loss.weight_grad_fp32")  # torch 2.11 cannot run it on meta tensors
-    with fusion.fusion(True), mock.patch.object(fusion, "_compile", recording), no_product:
+    no_matmul = mock.patch("gptoss_train.kernels.loss.weight_grad_fp32")  # torch 2.11 cannot run it on meta tensors
+    with fusion.fusion(True), mock.patch.object(fusion, "_compile", recording), no_matmul:
         execution = ExecutionContext(LocalAttention(documents, "torch"), quantize=True)
         hidden, _ = model.hidden(documents.positions, documents.positions, execution)
         model.head(hidden, documents.positions, default_chunk_tokens(MODEL.vocab_size, on_gpu=True)).backward()
@@ -93,7 +100,9 @@ class Generated(BaseException):
 
 
 @contextlib.contextmanager
-def pretending_to_an_h100() -> Iterator[None]:
+def simulated_h100() -> Iterator[None]:
+    """Make torch.compile write code for an H100, and raise `Generated` with that code."""
+
     def stop(graph: GraphLowering) -> None:
         raise Generated(graph.codegen()[0].value)
 
@@ -117,6 +126,8 @@ def pretending_to_an_h100() -> Iterator[None]:
 
 
 def generate(function: Callable, arguments: tuple[Any, ...]) -> str:
+    """Return the source that torch.compile writes for a fused function on a GPU."""
+
     def on_gpu(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
@@ -132,20 +143,21 @@ def generate(function: Callable, arguments: tuple[Any, ...]) -> str:
 
 
 def registers_and_spills(name: str, source: str) -> list[tuple[int, int]]:
-    """For each tuning of a Triton kernel: its registers, and its bytes of stack."""
+    """Return the registers and the bytes of stack of a Triton kernel, for each of its tunings."""
     import triton
 
-    tuner, found = getattr(PyCodeCache.load(source), name), []
+    tuner = getattr(PyCodeCache.load(source), name)
+    usages = []
     for tuning in tuner.configs:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             Path(cubin.name).write_bytes(tuner._precompile_config(tuning).kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-        found.append(tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())))
-    return found
+        usages.append(tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())))
+    return usages
 
 
 def compile_fused(tokens: int) -> bool:
-    """Whether every kernel has a tuning that does not spill."""
+    """Compile the fused regions and print their table. Returns whether every kernel has a tuning with no spill."""
     print(
         "| Region | Kernels | Large fp32 buffers | Offsets | Most registers | Tunings that spill |\n"
         + "| --- " * 6
@@ -153,7 +165,7 @@ def compile_fused(tokens: int) -> bool:
     )
     fits = True
     for function, arguments in fused_calls(tokens).items():
-        with pretending_to_an_h100():
+        with simulated_h100():
             source = generate(function, arguments)
             kernels = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", source, re.DOTALL)
             usages = [registers_and_spills(*kernel) for kernel in kernels]

@@ -30,7 +30,7 @@ from tests.support.tensor_meter import TensorMeter, build_train_step, take_step
 
 TARGET = 0.15
 LITE = {"tie_word_embeddings": True, "attention_bias": False, "mlp_bias": False, "num_shared_experts": 1}
-# Each model, with the length of its rows.
+# Each model, with the length of its sequences.
 SHAPES = {
     "state": (
         ModelConfig(
@@ -81,6 +81,8 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Case:
+    """A model of `SHAPES`, and the settings that it is trained with."""
+
     shape: str
     precision: str = "fp32"
     zero_stage: int = 1
@@ -88,7 +90,7 @@ class Case:
     sequence: int = 1
     recompute: bool = False
     offload: bool = False
-    layers: int | None = None  # that are recomputed
+    layers: int | None = None  # that use activation checkpointing
     overlap: bool = False
     experts: str = "auto"
     freeze: tuple[str, ...] = ()
@@ -96,7 +98,9 @@ class Case:
 
 
 def cases(ranks: int) -> Iterator[Case]:
-    degrees, both = sorted({1, ranks}), (False, True)
+    """Yield the cases for a job of so many ranks."""
+    degrees = sorted({1, ranks})
+    both = (False, True)
     for precision in ("fp32", "bf16"):
         for zero_stage in (1, 2, 3):
             yield from (Case("state", precision, zero_stage, expert) for expert in degrees)
@@ -107,7 +111,11 @@ def cases(ranks: int) -> Iterator[Case]:
         for freeze in (("experts",), ("attention", "embedding"), tuple(str(role) for role in Role if role != "head")):
             yield Case("activations", precision, 3, freeze=freeze)
         for expert, sequence, recompute in itertools.product(degrees, degrees, both):
-            yield Case("activations", precision, 1 + recompute + (expert > 1), expert, sequence, recompute)
+            # The ZeRO stage varies with the other settings, so that all three occur.
+            zero_stage = 2 if recompute else 1
+            if expert > 1:
+                zero_stage += 1
+            yield Case("activations", precision, zero_stage, expert, sequence, recompute)
         for layers, expert in itertools.product((1, 2, 3), degrees):
             yield Case("activations", precision, 3, expert, recompute=True, layers=layers)
         for recompute, experts in itertools.product(both, ("looped", "grouped")):
@@ -118,7 +126,7 @@ def cases(ranks: int) -> Iterator[Case]:
 
 
 def measure(case: Case) -> tuple[float, float, str]:
-    """The measured peak, the planned one, and the moment at which the plan expects it."""
+    """Return the measured peak bytes, the planned ones, and the moment at which the plan expects them. Collective."""
     model, seq_len = SHAPES[case.shape]
     settings = MemoryConfig(recompute=case.recompute, offload_optimizer=case.offload, moe_tile_tokens=256)
     parallel = ParallelConfig(zero_stage=case.zero_stage, expert=case.expert, overlap=case.overlap)
@@ -129,42 +137,45 @@ def measure(case: Case) -> tuple[float, float, str]:
         device="cpu",
         precision=case.precision,
     )
-    config.freeze, config.optimizer.name = list(case.freeze), case.optimizer
+    config.freeze = list(case.freeze)
+    config.optimizer.name = case.optimizer
     machine = set_up_machine(config)
     ranks = machine.mesh.size
-    written = StageConfig(seq_len=seq_len, batch_tokens=2 * seq_len * ranks // case.sequence, steps=1, lr=0.0)
-    (stage,) = resolve_stages({"only": written}, None, case.sequence, case.recompute, case.layers)
-    work, weights = StagePlan.for_stage(stage, ranks, 1), RandomWeights(model, stage.rope, 0)
+    stage_config = StageConfig(seq_len=seq_len, batch_tokens=2 * seq_len * ranks // case.sequence, steps=1, lr=0.0)
+    (stage,) = resolve_stages({"only": stage_config}, None, case.sequence, case.recompute, case.layers)
+    stage_plan = StagePlan.for_stage(stage, ranks, 1)
+    weights = RandomWeights(model, stage.rope, 0)
     with TensorMeter() as meter, contextlib.redirect_stdout(None):
-        learner = build_train_step(weights, config, machine)
-        take_step(learner, work, machine)
-    learner.engine.close()
+        train_step = build_train_step(weights, config, machine)
+        take_step(train_step, stage_plan, machine)
+    train_step.engine.close()
     peak = torch.tensor(meter.peak)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     job = JobSpec.from_config(config, model, ranks, on_gpu=False)
-    planned = estimate_memory(job, work)  # on a CPU, the meter also sees the host's copy of the frozen weights
-    return (
-        int(peak),
-        planned.peak + planned.offloaded + 4 * (job.owned_parameters - job.updated_parameters),
-        planned.moment,
-    )
+    planned = estimate_memory(job, stage_plan)
+    # On a CPU, the meter also sees the host's fp32 copy of the frozen weights.
+    frozen_bytes = 4 * (job.owned_parameters - job.updated_parameters)
+    return int(peak), planned.peak + planned.offloaded + frozen_bytes, planned.moment
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=["state", "activations", "logits"])
-    shapes, mesh = parser.parse_args().shapes, set_up_machine(StepConfig(device="cpu")).mesh
-    say = print if mesh.rank == 0 else lambda *_, **__: None
-    say(f"{'measured MiB':>12}{'planned':>9}{'error':>8}  {'moment':<22}case")
+    shapes = parser.parse_args().shapes
+    mesh = set_up_machine(StepConfig(device="cpu")).mesh
+    show = print if mesh.rank == 0 else lambda *_, **__: None
+    show(f"{'measured MiB':>12}{'planned':>9}{'error':>8}  {'moment':<22}case")
     errors = []
-    for case in (case for case in cases(mesh.size) if case.shape in shapes):
+    for case in cases(mesh.size):
+        if case.shape not in shapes:
+            continue
         measured, planned, moment = measure(case)
         errors.append(planned / measured - 1)
         settings = " ".join(f"{key}={value}" for key, value in vars(case).items() if value != getattr(Case, key, None))
-        say(f"{measured / 2**20:>12.2f}{planned / 2**20:>9.2f}{errors[-1]:>+8.1%}  {moment:<22}{settings}", flush=True)
+        show(f"{measured / 2**20:>12.2f}{planned / 2**20:>9.2f}{errors[-1]:>+8.1%}  {moment:<22}{settings}", flush=True)
         gc.collect()
     misses = sum(abs(error) > TARGET for error in errors)
-    say(f"{len(errors)} case(s): {min(errors):+.1%} to {max(errors):+.1%}, {misses} beyond {TARGET:.0%}")
+    show(f"{len(errors)} case(s): {min(errors):+.1%} to {max(errors):+.1%}, {misses} beyond {TARGET:.0%}")
 
 
 if __name__ == "__main__":

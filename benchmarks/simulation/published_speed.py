@@ -20,6 +20,8 @@ from gptoss_train.cli.main import run_command
 
 @dataclass(frozen=True)
 class Published:
+    """A run that others have measured, with the overrides that plan it."""
+
     name: str
     tokens_per_second: int  # for each GPU
     gpus: int
@@ -28,8 +30,11 @@ class Published:
     stage: str = "pretrain"
 
 
-def _batch(rows: int, micro_rows: int) -> str:
-    return f"stages.pretrain.batch_tokens={rows * 4096} stages.pretrain.micro_batch_tokens={micro_rows * 4096}"
+def _batch(sequences: int, micro_batch_size: int) -> str:
+    """Return the overrides for a batch and a micro-batch of so many sequences of 4,096 tokens."""
+    return (
+        f"stages.pretrain.batch_tokens={sequences * 4096} stages.pretrain.micro_batch_tokens={micro_batch_size * 4096}"
+    )
 
 
 _20B = "experiment=gpt_oss_20b_8xh100"
@@ -38,7 +43,7 @@ _120B = "experiment=gpt_oss_120b_64xh100"
 _MEGATRON = f"parallel.zero_stage=1 memory.recompute=false {_batch(1280, 4)}"
 
 PUBLISHED = [
-    # Automodel recomputes nothing. With our fp32 optimizer state, these layouts fit only with recomputation.
+    # Automodel uses no activation checkpointing. With our fp32 optimizer state, these layouts fit only with it.
     Published("Automodel, 20b, 8 H100", 13_058, 8, _20B, f"parallel.expert=8 {_batch(256, 2)}"),
     Published("Automodel, 120b, 64 H100", 7626, 64, _120B, f"parallel.expert=64 {_batch(512, 2)}"),
     Published("Megatron-Bridge, 120b, 64 H100", 5993, 64, _120B, f"{_MEGATRON} {_batch(1280, 1)}"),
@@ -77,11 +82,11 @@ def planned(run: Published, overrides: Sequence[str] = ()) -> tuple[float, bool]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("overrides", nargs="*", help="added to every plan, as in parallel.overlap=false")
-    more = parser.parse_args().overrides
+    extra = parser.parse_args().overrides
     print(f"{'Run':<34}{'published':>10}{'as shipped':>16}{'with its own settings':>31}")
     for run in PUBLISHED:
         cells = []
-        for overrides in (more, [*run.own_settings.split(), *more]):
+        for overrides in (extra, [*run.own_settings.split(), *extra]):
             speed, fits = planned(run, overrides)
             cells.append(f"{speed:>10,.0f}  {speed / run.tokens_per_second:.2f}{'' if fits else ' (does not fit)':<15}")
         print(f"{run.name:<34}{run.tokens_per_second:>10,}{''.join(cells)}".rstrip(), flush=True)

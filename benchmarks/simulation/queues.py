@@ -3,7 +3,7 @@
 import contextlib
 import heapq
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -18,6 +18,8 @@ _COLLECTIVES = (
 
 @dataclass(eq=False)
 class Task:
+    """A kernel, a transfer or a meeting point of streams. `replay` fills in `launch`, `start` and `followers`."""
+
     name: str
     kind: str
     queue: str | None  # which runs one task at a time; None for a mere meeting point
@@ -31,14 +33,19 @@ class Task:
 
     @property
     def end(self) -> float:
+        """The time at which the task is done."""
         return self.start + self.seconds
 
     @property
     def needs(self) -> list["Task"]:
-        return self.after + [self.not_before] * (self.not_before is not None)
+        """The tasks that must have their times before this one can get its own."""
+        if self.not_before is None:
+            return self.after
+        return [*self.after, self.not_before]
 
     @property
     def ready(self) -> float:
+        """The earliest time at which the task could start if its queue were free."""
         return max([task.end for task in self.after] + [self.not_before.launch if self.not_before else 0.0])
 
 
@@ -46,7 +53,8 @@ class Stream:
     """Stands for CUDA's streams and events, and for a collective's handle. Each is a place in the work so far."""
 
     def __init__(self, device: "Device", last: Task | None = None) -> None:
-        self.device, self.last = device, last
+        self.device = device
+        self.last = last
         self.tensors: object = None  # a collective's, which stay alive until it is waited for
 
     def wait_stream(self, other: "Stream") -> None:
@@ -69,44 +77,48 @@ class Stream:
 
 
 class Device:
-    """The host takes no time to issue work, but issues none past a point where it waits."""
+    """A GPU that notes its work as tasks. The host takes no time to issue work, but issues none while it waits."""
 
     def __init__(self) -> None:
         self.tasks: list[Task] = []
-        self.host, self.default = Stream(self), Stream(self)
-        self.current, self._streams = self.default, [self.default]
+        self.host = Stream(self)
+        self.default = Stream(self)
+        self.current = self.default
+        self._streams = [self.default]
         self._communicators: dict[str, Stream] = {}
         self._collective: Task | None = None
 
     def meet(self, *streams: Stream) -> Task:
-        self.tasks.append(Task("", "", None, 0.0, [stream.last for stream in streams if stream.last]))
-        return self.tasks[-1]
+        """Add and return a meeting point, which comes after the work so far on these streams."""
+        return self._add_task(streams, name="", kind="", queue=None, seconds=0.0)
 
     def kernel(self, name: str, kind: str, seconds: float) -> None:
-        """Kernels of all streams share the device's units and its memory, so they share one queue."""
-        task = self.current.last = self.meet(self.current, self.host)
-        task.name, task.kind, task.queue, task.seconds = name, kind, COMPUTE, seconds
+        """Add a kernel to the current stream. All streams share the device's units and memory, and so one queue."""
+        self.current.last = self._add_task([self.current, self.host], name, kind, COMPUTE, seconds)
 
     def collective(
         self, name: str, kind: str, seconds: float, link: str, communicator: str, overlap_cost: float = 0.0
     ) -> None:
-        own = self._communicators.setdefault(communicator, Stream(self))
-        task = own.last = self.meet(own, self.current, self.host)
-        task.name, task.kind, task.queue, task.seconds = name, kind, link, seconds
+        """Add a transfer over `link` to its communicator's stream. It waits for the current stream."""
+        stream = self._communicators.setdefault(communicator, Stream(self))
+        task = self._add_task([stream, self.current, self.host], name, kind, link, seconds)
         task.slowdown = overlap_cost * seconds
         if os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1":
             task.not_before = self._collective
+        stream.last = task
         self._collective = task
 
     def synchronize(self, *_: object) -> None:
+        """Make the host wait for all work so far."""
         self.host.last = self.meet(self.host, *self._streams, *self._communicators.values())
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
-        """DeepSpeed then takes the branches that it takes on a GPU."""
+        """Stand in for DeepSpeed's accelerator, so that DeepSpeed takes the branches that it takes on a GPU."""
         from deepspeed.accelerator import get_accelerator
 
-        accelerator, stream = type(get_accelerator()), staticmethod(self._new_stream)
+        accelerator = type(get_accelerator())
+        stream = staticmethod(self._new_stream)
         lacking = ("is_synchronized_device", "resolves_data_dependency", "handles_memory_backpressure")
         with (
             mock.patch.multiple(accelerator, Stream=stream, Event=staticmethod(lambda **_: Stream(self))),
@@ -123,22 +135,33 @@ class Device:
         ):
             yield
 
+    def _add_task(self, streams: Iterable[Stream], name: str, kind: str, queue: str | None, seconds: float) -> Task:
+        task = Task(name, kind, queue, seconds, after=[stream.last for stream in streams if stream.last])
+        self.tasks.append(task)
+        return task
+
     def _new_stream(self) -> Stream:
         self._streams.append(Stream(self))
         return self._streams[-1]
 
     @contextlib.contextmanager
     def _on(self, stream: Stream) -> Iterator[None]:
-        before, self.current = self.current, stream
+        before = self.current
+        self.current = stream
         yield
         self.current = before
 
     def _with_handle(self, collective: Callable[..., Any]) -> Callable[..., Stream | None]:
+        """Wrap a collective so that its handle is a `Stream`, and a blocking call waits for that."""
+
         def call(*args: Any, async_op: bool = False, **kwargs: Any) -> Stream | None:
             collective(*args, **kwargs)
             handle = Stream(self, self._collective)
             handle.tensors = args
-            return handle if async_op else handle.wait()
+            if async_op:
+                return handle
+            handle.wait()
+            return None
 
         return call
 
@@ -146,7 +169,8 @@ class Device:
 def replay(tasks: list[Task]) -> None:
     """Give each task its start. A queue takes its tasks in the order in which they become ready."""
     order = {task: number for number, task in enumerate(tasks)}
-    missing, free = {task: len(task.needs) for task in tasks}, dict[str, float]()
+    missing = {task: len(task.needs) for task in tasks}
+    free: dict[str, float] = {}  # the time from which each queue is free
     for task in tasks:
         for need in task.needs:
             need.followers.append(task)
@@ -154,7 +178,8 @@ def replay(tasks: list[Task]) -> None:
     while ready:
         time, number = heapq.heappop(ready)
         task = tasks[number]
-        task.launch, task.start = time, max(time, free.get(task.queue or "", 0.0))
+        task.launch = time
+        task.start = max(time, free.get(task.queue or "", 0.0))
         if task.queue:
             free[task.queue] = task.end
         for follower in task.followers:
@@ -164,9 +189,9 @@ def replay(tasks: list[Task]) -> None:
 
 
 def holding_up(task: Task) -> Task:
-    """The transfer that a kernel waited for."""
+    """Return the transfer that a kernel waited for."""
     while task.queue in (None, COMPUTE) and task.after:
-        task = max(task.after, key=lambda each: each.end)
-    while task.not_before and task.not_before.launch == task.launch > max(each.end for each in task.after):
+        task = max(task.after, key=lambda earlier: earlier.end)
+    while task.not_before and task.not_before.launch == task.launch > max(earlier.end for earlier in task.after):
         task = task.not_before
     return task

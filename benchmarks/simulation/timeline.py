@@ -1,11 +1,11 @@
-"""Where would a step's time go? An estimate, from a replay of one rank's real step at the planner's rates.
+"""Where would a step's time go? An estimate, from a replay of one rank's real step at the planner's speeds.
 
     python -m benchmarks.simulation.timeline experiment=gpt_oss_20b_8xh100 [OVERRIDE ...]
         [--stage NAME] [--trace FOLDER]
 
 The step runs on meta tensors, as in trace_real_models.py. Its kernels and collectives are then replayed on a compute
-queue and a queue for each kind of link, with the waits that the code issued. Each row is one document, and under expert
-parallelism this rank is the busiest in every layer. ui.perfetto.dev opens the traces.
+queue and a queue for each kind of link, with the waits that the code issued. Each sequence is one document, and under
+expert parallelism this rank is the busiest in every layer. ui.perfetto.dev opens the traces.
 """
 
 import argparse
@@ -41,7 +41,7 @@ from gptoss_train.planning.hardware import (
     Cluster,
 )
 from gptoss_train.planning.hardware import DeviceSpec as Gpu
-from gptoss_train.planning.job_spec import JobSpec
+from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from gptoss_train.planning.peak_memory import estimate_memory
 from gptoss_train.planning.search import RunPlan
 from gptoss_train.planning.step_time import estimate_step_time
@@ -50,8 +50,9 @@ from tests.support.tensor_meter import build_train_step
 
 
 def _bytes(*values: Any) -> int:
-    tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor) and each.is_meta)
-    return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
+    """Return the bytes of the device's tensors among the values. An expanded tensor counts as its storage."""
+    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_meta)
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
 
 
 def _arithmetic(name: str, args: Any, kwargs: Any, gpu: Gpu, vocab_size: int) -> tuple[str, float]:
@@ -69,9 +70,12 @@ def _arithmetic(name: str, args: Any, kwargs: Any, gpu: Gpu, vocab_size: int) ->
         left, right = args[-2:]
         return "Muon's matmuls", 2 * left.numel() * right.shape[-1] / gpu.flops / efficiency.dense
     if name.startswith("_flash_attention"):
-        backward, left = name.endswith("backward"), kwargs.get("window_size_left")
-        (tokens, heads, dim), length = args[backward].shape, args[8 if backward else 5]
-        keys = count_attention_pairs(length, left and left + 1) / length
+        backward = name.endswith("backward")
+        tokens, heads, dim = args[1 if backward else 0].shape  # of the queries
+        length = args[8 if backward else 5]  # of the longest document
+        keys_to_the_left = kwargs.get("window_size_left")
+        window = keys_to_the_left and keys_to_the_left + 1
+        keys = count_attention_pairs(length, window) / length
         flops = (10 if backward else 4) * heads * dim * tokens * keys
         return "attention", flops / gpu.flops / efficiency.attention(keys, backward)
     return "", 0
@@ -87,7 +91,8 @@ class Recorder(MetaMeter):
         self._vocab_size = vocab_size
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = super().__torch_dispatch__(operation, types, args, kwargs), operation._opname
+        result = super().__torch_dispatch__(operation, types, args, kwargs)
+        name = operation._opname
         if operation.namespace == "c10d":
             self._collective(name, args)
         elif name in ("_local_scalar_dense", "_to_copy", "copy_") and _bytes(args) and not _bytes(result):
@@ -104,6 +109,7 @@ class Recorder(MetaMeter):
         return result
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Stand in for the compiler, and record each call of a fused function as one kernel."""
         fused = super().fuse(function)
 
         def call(*args: Any) -> Any:
@@ -114,12 +120,16 @@ class Recorder(MetaMeter):
         return call
 
     def _kernel(self, name: str, moved: int, kind: str = "", arithmetic_seconds: float = 0) -> None:
+        """Record a kernel that reads and writes `moved` bytes."""
         if moved:
             other = "small operations" if self.device.current is self.device.default else "ZeRO's copies"
             self.device.kernel(name, kind or other, max(self._cluster.memory_seconds(moved), arithmetic_seconds))
 
     def _collective(self, name: str, args: Any) -> None:
-        cluster, group, sent = self._cluster, group_of(args), bytes_sent(name, args)
+        """Record a collective, with its kind told from its arguments and its time from the cluster's links."""
+        cluster = self._cluster
+        group = group_of(args)
+        sent = bytes_sent(name, args)
         size = group.size()
         on_node = sum(rank < cluster.ranks_per_node for rank in dist.get_process_group_ranks(group))
         if name == "alltoall_base_":
@@ -139,7 +149,7 @@ class Recorder(MetaMeter):
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of one step."""
+    """The time, traffic and memory of one step on one rank, as replayed and as planned."""
 
     title: str
     seconds: dict[str, float]  # of the compute queue, by what it does or waits for
@@ -153,77 +163,140 @@ class Estimate:
     events: list[dict[str, Any]]
 
 
+@dataclass(frozen=True)
+class _RecordedStep:
+    """The tasks of a step in which only the first, the second and perhaps the last micro-batch were run."""
+
+    previous: Task  # the last task before the step
+    tasks: list[Task]
+    second_pass: set[Task]  # It stands for the micro-batches that were left out.
+    left_out: int
+    sent: float  # bytes, of the whole step
+
+    def repeats(self, task: Task) -> int:
+        """Return how often a task would run in the whole step."""
+        return 1 + self.left_out if task in self.second_pass else 1
+
+
+def _record_step(config: PlanConfig, job: JobSpec, stage_plan: StagePlan, recorder: Recorder) -> _RecordedStep:
+    """Run a warm-up step and a recorded step on meta tensors."""
+    device = recorder.device
+    weights = RandomWeights(config.model, stage_plan.stage.rope, 0)
+    spec = ModelSpec(weights)
+    layout = PassLayout.of(stage_plan)
+    marks = []  # the tasks and the bytes sent so far, after each backward pass
+    with pretend_cluster(config, config.model, job, stage_plan, recorder) as machine, device.standing_in():
+        batches = random_batches(config.model, stage_plan, machine)
+        # A last micro-batch is run only if it is smaller than the others.
+        if len(batches[-1].numbers) == stage_plan.split.micro_batch_size:
+            del batches[2:]
+        del batches[2:-1]
+        with recorder:
+            train_step = build_train_step(weights, config, machine)
+            # ZeRO-3 learns the order of the layers.
+            train_step.run(batches[:1] * 2, layout, spec, lr=1e-5)
+            device.synchronize()
+
+            first = len(device.tasks)
+            recorder.peak = 0
+            recorder.sent = 0
+            backward = train_step.engine.backward
+
+            def backward_and_mark(loss: Tensor) -> None:
+                backward(loss)
+                marks.append((len(device.tasks), recorder.sent))
+
+            train_step.engine.backward = backward_and_mark
+            train_step.run(batches, layout, spec, lr=1e-5)
+
+    begin, sent_before = marks[0]
+    end, sent_after = marks[1] if len(marks) > 1 else marks[0]
+    left_out = stage_plan.split.micro_batches - len(batches)
+    return _RecordedStep(
+        previous=device.tasks[first - 1],
+        tasks=device.tasks[first:],
+        second_pass=set(device.tasks[begin:end]),
+        left_out=left_out,
+        sent=recorder.sent + left_out * (sent_after - sent_before),
+    )
+
+
+def _seconds_by_kind(step: _RecordedStep) -> dict[str, float]:
+    """Return the compute queue's seconds in a replayed step, by what it does or waits for, the largest first."""
+    seconds = Counter[str]()
+    kernels = [task for task in step.tasks if task.queue == COMPUTE]
+    clock = step.previous.end
+    for task in sorted(kernels, key=lambda task: task.start):
+        seconds[task.kind] += step.repeats(task) * task.seconds
+        if task.start > clock:
+            seconds[f"waiting for {holding_up(task).kind}"] += step.repeats(task) * (task.start - clock)
+        clock = task.end
+
+    # The queues run side by side for free. On a GPU a transfer slows the kernels beside it, unless they wait for it.
+    for kinds in (("weight gathering", "gradient reduction"), ("expert exchange",)):
+        least = sum(task.slowdown * step.repeats(task) for task in step.tasks if task.kind in kinds)
+        waited = sum(seconds[f"waiting for {kind}"] for kind in kinds)
+        seconds["slowed by traffic"] += max(0.0, least - waited)
+    return dict(seconds.most_common())
+
+
 def estimate(config: PlanConfig, name: str) -> Estimate:
+    """Record and replay one step of the stage `name`. It makes a process group, so it needs a process of its own."""
     cluster = Cluster.from_config(config.cluster)
     recorder = Recorder(cluster, config.model.vocab_size)
     job = JobSpec.from_config(config, config.model, cluster.ranks, True, config.cluster.expert_imbalance)
     plan = RunPlan.for_stages(job, config.resolved_stages(), cluster)
-    (work,) = (each for each in plan.stage_plans if each.stage.name == name)
-    stage, device = work.stage, recorder.device
-    weights, passes, marks = RandomWeights(config.model, stage.rope, 0), work.split.micro_batches, []
-    with pretend_cluster(config, config.model, job, work, recorder) as machine, device.standing_in():
-        batches = random_batches(config.model, work, machine)
-        if len(batches[-1].numbers) == work.split.micro_batch_size:
-            del batches[2:]
-        del batches[2:-1]
-        with recorder:
-            learner = build_train_step(weights, config, machine)
-            # ZeRO-3 learns the order of the layers.
-            learner.run(batches[:1] * 2, PassLayout.of(work), ModelSpec(weights), 1e-5)
-            device.synchronize()
-            first, recorder.peak, recorder.sent, backward = len(device.tasks), 0, 0, learner.engine.backward
-            learner.engine.backward = lambda loss: (backward(loss), marks.append((len(device.tasks), recorder.sent)))
-            learner.run(batches, PassLayout.of(work), ModelSpec(weights), 1e-5)
-    replay(device.tasks)
-    # The second micro-batch stands for those that were left out.
-    (begin, sent_before), (end, sent_after), more = marks[0], marks[:2][-1], passes - len(batches)
-    tasks, seconds = device.tasks[first:], Counter[str]()
-    repeated, clock = set(device.tasks[begin:end]), device.tasks[first - 1].end
-    for task in sorted((task for task in tasks if task.queue == COMPUTE), key=lambda task: task.start):
-        count = 1 + more * (task in repeated)
-        seconds[task.kind] += count * task.seconds
-        if task.start > clock:
-            seconds[f"waiting for {holding_up(task).kind}"] += count * (task.start - clock)
-        clock = task.end
-    # The queues run side by side for free. On a GPU a transfer slows the kernels beside it, unless they wait for it.
-    for kinds in (("weight gathering", "gradient reduction"), ("expert exchange",)):
-        least = sum(task.slowdown * (1 + more if task in repeated else 1) for task in tasks if task.kind in kinds)
-        waited = sum(seconds[f"waiting for {kind}"] for kind in kinds)
-        seconds["slowed by traffic"] += max(0.0, least - waited)
+    (stage_plan,) = (candidate for candidate in plan.stage_plans if candidate.stage.name == name)
+    stage = stage_plan.stage
+
+    step = _record_step(config, job, stage_plan, recorder)
+    replay(recorder.device.tasks)
+
+    passes = f"{stage_plan.split.micro_batches} micro-batch(es) of {stage_plan.micro_batch_tokens:,} tokens"
+    sequence_flops = ModelCounts.of(build_spec(config.model, config)).flops([stage.seq_len])
     return Estimate(
-        f"{name}: {passes} micro-batch(es) of {work.micro_batch_tokens:,} tokens on each of {job.ranks} ranks",
-        dict(seconds.most_common()),
-        estimate_step_time(job, work, cluster).step,
-        stage.batch_tokens / job.ranks,
-        stage.global_batch_size
-        * ModelCounts.of(build_spec(config.model, config)).flops([stage.seq_len])
-        / job.ranks
-        / cluster.device.flops,
-        recorder.sent + more * (sent_after - sent_before),
-        recorder.peak,
-        estimate_memory(job, work).peak,
-        plan.usable_bytes,
-        _events([task for task in tasks if task.queue]),
+        title=f"{name}: {passes} on each of {job.ranks} ranks",
+        seconds=_seconds_by_kind(step),
+        planned_seconds=estimate_step_time(job, stage_plan, cluster).step,
+        tokens=stage.batch_tokens / job.ranks,
+        seconds_at_peak=stage.global_batch_size * sequence_flops / job.ranks / cluster.device.flops,
+        sent=step.sent,
+        peak=recorder.peak,
+        planned_peak=estimate_memory(job, stage_plan).peak,
+        usable=plan.usable_bytes,
+        events=_trace_events([task for task in step.tasks if task.queue]),
     )
 
 
-def _events(tasks: list[Task]) -> list[dict[str, Any]]:
-    """Chrome's trace format, with a track for each queue."""
-    queues, began = sorted({task.queue for task in tasks}), min(task.start for task in tasks)
-    names = [{"ph": "M", "name": "thread_name", "pid": 0, "tid": n, "args": {"name": q}} for n, q in enumerate(queues)]
-    return names + [
-        {"ph": "X", "name": task.name, "cat": task.kind, "pid": 0, "tid": queues.index(task.queue)}
-        | {"ts": (task.start - began) * 1e6, "dur": task.seconds * 1e6}
-        for task in tasks
-    ]
+def _trace_events(tasks: list[Task]) -> list[dict[str, Any]]:
+    """Return the tasks in Chrome's trace format, with a track for each queue."""
+    queues = sorted({task.queue for task in tasks})
+    began = min(task.start for task in tasks)
+    events: list[dict[str, Any]] = []
+    for track, queue in enumerate(queues):
+        events.append({"ph": "M", "name": "thread_name", "pid": 0, "tid": track, "args": {"name": queue}})
+    for task in tasks:
+        events.append(
+            {
+                "ph": "X",
+                "name": task.name,
+                "cat": task.kind,
+                "pid": 0,
+                "tid": queues.index(task.queue),
+                "ts": (task.start - began) * 1e6,
+                "dur": task.seconds * 1e6,
+            }
+        )
+    return events
 
 
 def compose(overrides: list[str]) -> PlanConfig:
-    found: list[PlanConfig] = []
+    """Return the settings as `gptoss plan` reads them. An experiment's name gives the number of GPUs."""
+    configs: list[PlanConfig] = []
     gpus = [f"cluster.gpus={count}" for count in re.findall(r"experiment=\w+_(\d+)xh100", " ".join(overrides))]
     ConfigStore.instance().store("train_schema", PlanConfig)
-    run_app("plan", PlanConfig, found.append, [*gpus, *overrides])
-    return found[0]
+    run_app("plan", PlanConfig, configs.append, [*gpus, *overrides])
+    return configs[0]
 
 
 def main() -> None:
@@ -236,22 +309,22 @@ def main() -> None:
     # A process for each stage, because each has a process group and an engine of its own.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in [arguments.stage] if arguments.stage else config.stages:
-            found = pool.submit(estimate, config, name).result()
-            step = sum(found.seconds.values())
-            print(f"Estimate for {found.title}")
-            for kind, seconds in found.seconds.items():
+            result = pool.submit(estimate, config, name).result()
+            step = sum(result.seconds.values())
+            print(f"Estimate for {result.title}")
+            for kind, seconds in result.seconds.items():
                 print(f"  {kind:<32}{seconds:>8.2f} s{seconds / step:>6.0%}")
             print(
-                f"  {'one step':<32}{step:>8.2f} s, plan {found.planned_seconds / step - 1:+.1%}\n"
-                f"  {found.tokens / step:,.0f} tokens/s for each GPU, MFU {found.seconds_at_peak / step:.1%}, "
-                f"{found.sent / 1e12:.2f} TB sent\n"
-                f"  peak {found.peak / GIB:.1f} GiB, plan {found.planned_peak / GIB:.1f}, "
-                f"usable {found.usable / GIB:.1f}",
+                f"  {'one step':<32}{step:>8.2f} s, plan {result.planned_seconds / step - 1:+.1%}\n"
+                f"  {result.tokens / step:,.0f} tokens/s for each GPU, MFU {result.seconds_at_peak / step:.1%}, "
+                f"{result.sent / 1e12:.2f} TB sent\n"
+                f"  peak {result.peak / GIB:.1f} GiB, plan {result.planned_peak / GIB:.1f}, "
+                f"usable {result.usable / GIB:.1f}",
                 flush=True,
             )
             if arguments.trace:
                 arguments.trace.mkdir(parents=True, exist_ok=True)
-                (arguments.trace / f"{name}.json").write_text(json.dumps({"traceEvents": found.events}))
+                (arguments.trace / f"{name}.json").write_text(json.dumps({"traceEvents": result.events}))
 
 
 if __name__ == "__main__":

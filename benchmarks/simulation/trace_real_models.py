@@ -52,13 +52,15 @@ MODELS = {"20b": ModelConfig(), "120b": ModelConfig(num_hidden_layers=36, num_lo
 
 @dataclass(frozen=True)
 class Case:
+    """A model of `MODELS`, and the layout that it is traced in."""
+
     model: str
     ranks: int
     zero_stage: int
     expert: int
     sequence: int
     seq_len: int = 131_072
-    micro_rows: int = 1
+    micro_batch_size: int = 1
     recompute: bool = True
     compile: bool = True
     layers: int | None = None  # unset: all
@@ -80,20 +82,21 @@ CASES = [
 
 
 def group_of(args: Any) -> dist.ProcessGroup:
+    """Return the process group among the arguments of a c10d operator."""
     return dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
 
 
 def bytes_sent(collective: str, args: Any) -> float:
-    """By rank 0, to other ranks. Reductions and gathers go around a ring."""
+    """Return the bytes that rank 0 sends to other ranks in a collective. Reductions and gathers go around a ring."""
     size = group_of(args).size()
     if collective == "alltoall_base_" and (splits := args[4]):
         return args[1].nbytes * (1 - splits[0] / max(sum(splits), 1))
-    whole = max((each.nbytes for each in tree_leaves(args) if isinstance(each, Tensor)), default=0)
+    whole = max((leaf.nbytes for leaf in tree_leaves(args) if isinstance(leaf, Tensor)), default=0)
     return whole * (1 - 1 / size) * (2 if collective == "allreduce_" else 1)
 
 
 class MetaMeter(TensorMeter):
-    """Whatever the host reads from a meta tensor is 0 if it is a flag, and otherwise 1."""
+    """Counts the memory and traffic of meta tensors. A value that the host reads is 0 for a flag, and otherwise 1."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -118,14 +121,16 @@ class MetaMeter(TensorMeter):
         return super().__torch_dispatch__(operation, types, args, kwargs)
 
     def counts(self, value: Any) -> bool:
+        """Return whether a value takes memory on the simulated device."""
         return isinstance(value, Tensor) and value.is_meta and not self.fusing
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Stands in for the compiler. The results' shapes are worked out once, and nothing else is allocated."""
+        """Stand in for the compiler. The results' shapes are worked out once, and nothing else is allocated."""
         known: dict[Any, Any] = {}
 
         def call(*args: Any) -> Any:
-            if (key := tuple(arg.shape for arg in args if isinstance(arg, Tensor))) not in known:
+            key = tuple(arg.shape for arg in args if isinstance(arg, Tensor))
+            if key not in known:
                 self.fusing = True
                 known[key] = function(*args)
                 self.fusing = False
@@ -136,10 +141,11 @@ class MetaMeter(TensorMeter):
 
 @contextlib.contextmanager
 def pretend_cluster(
-    config: StepConfig, model: ModelConfig, job: JobSpec, work: StagePlan, meter: MetaMeter
+    config: StepConfig, model: ModelConfig, job: JobSpec, stage_plan: StagePlan, meter: MetaMeter
 ) -> Iterator[Machine]:
+    """Make this process rank 0 of a fake process group, and yield a machine whose engine runs on meta tensors."""
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(job.ranks), "DS_ACCELERATOR": "cpu"}
-    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")  # as `join` does
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")  # as `init_distributed` does
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job.ranks)
     from deepspeed.accelerator import get_accelerator
 
@@ -155,11 +161,12 @@ def pretend_cluster(
         return real(experts, *rest)
 
     def even_sizes(_: ExpertParallelExchange, sent: Tensor, received: Tensor) -> Any:
-        """This rank takes `job.expert_load` times its share of the rows."""
+        """Return the split sizes of even routing, where this rank receives `job.expert_load` times its share."""
         sent.cpu()
-        rows, experts = torch.tensor(tile_rows[-len(sent) :]), model.num_local_experts
-        each = ((rows[:, None] + torch.arange(experts)) // experts).view(sent.shape)
-        return [each.tolist(), (each * job.expert_load).long().tolist()]
+        rows = torch.tensor(tile_rows[-len(sent) :])
+        experts = model.num_local_experts
+        sizes = ((rows[:, None] + torch.arange(experts)) // experts).view(sent.shape)
+        return [sizes.tolist(), (sizes * job.expert_load).long().tolist()]
 
     set_fusion(job.fused)
     with (
@@ -184,8 +191,9 @@ def pretend_cluster(
 
 
 def trace(case: Case) -> list[tuple[float, float]]:
-    """Bytes as traced and as planned: the activations' peak, that of a step and an evaluation, and a step's traffic."""
-    model, meter = MODELS[case.model], MetaMeter()
+    """Return (traced, planned) bytes: the activations' peak, a step and an evaluation's peak, and a step's traffic."""
+    meter = MetaMeter()
+    model = MODELS[case.model]
     model = replace(model, num_hidden_layers=case.layers or model.num_hidden_layers)
     config = StepConfig(
         parallel=ParallelConfig(zero_stage=case.zero_stage, expert=case.expert),
@@ -193,33 +201,33 @@ def trace(case: Case) -> list[tuple[float, float]]:
         freeze=list(case.freeze),
     )
     config.optimizer.name = case.optimizer
-    rows = 2 * case.micro_rows * case.ranks // case.sequence  # ZeRO's buffers are all there by the second micro-batch
-    written = StageConfig(seq_len=case.seq_len, batch_tokens=rows * case.seq_len, steps=1, lr=0.0)
-    (stage,) = resolve_stages({"only": written}, None, case.sequence, case.recompute)
-    job, work = (
-        JobSpec.from_config(config, model, case.ranks, on_gpu=True, imbalance=1),
-        StagePlan.for_stage(stage, case.ranks, case.micro_rows),
-    )
+    # ZeRO's buffers are all there by the second micro-batch.
+    sequences = 2 * case.micro_batch_size * case.ranks // case.sequence
+    stage_config = StageConfig(seq_len=case.seq_len, batch_tokens=sequences * case.seq_len, steps=1, lr=0.0)
+    (stage,) = resolve_stages({"only": stage_config}, None, case.sequence, case.recompute)
+    job = JobSpec.from_config(config, model, case.ranks, on_gpu=True, imbalance=1)
+    stage_plan = StagePlan.for_stage(stage, case.ranks, case.micro_batch_size)
     weights = RandomWeights(model, stage.rope, 0)
-    with pretend_cluster(config, model, job, work, meter) as machine:
+    with pretend_cluster(config, model, job, stage_plan, meter) as machine:
         bare = build_meta_model(model, stage.rope, case.expert).bfloat16()
         for parameter, declared in zip(bare.parameters(), parameter_declarations(model).values(), strict=True):
             parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
             parameter.requires_grad_(declared.role not in case.freeze)
-        batch, objective = random_batches(model, work, machine)[0], bare_objective(config, 1, 1, META)
+        batch = random_batches(model, stage_plan, machine)[0]
+        objective = bare_objective(config, 1, 1, META)
         with meter:
-            ModelWithLoss(bare, machine)(batch, PassLayout.of(work), ModelSpec(weights), objective).backward()
+            ModelWithLoss(bare, machine)(batch, PassLayout.of(stage_plan), ModelSpec(weights), objective).backward()
             traced = meter.peak
-            learner = build_train_step(weights, config, machine)
+            train_step = build_train_step(weights, config, machine)
             meter.peak = meter.sent = 0  # it has counted the placeholders that a new model starts with
-            take_step(learner, work, machine)
+            take_step(train_step, stage_plan, machine)
             sent = meter.sent
             with torch.no_grad():
-                learner.engine(batch, PassLayout.of(work), ModelSpec(weights))  # as an evaluation does
+                train_step.engine(batch, PassLayout.of(stage_plan), ModelSpec(weights))  # as an evaluation does
     return [
-        (traced, estimate_activations(job, work).peak),
-        (meter.peak, estimate_memory(job, work).peak),
-        (sent, estimate_traffic(job, work).sent),
+        (traced, estimate_activations(job, stage_plan).peak),
+        (meter.peak, estimate_memory(job, stage_plan).peak),
+        (sent, estimate_traffic(job, stage_plan).sent),
     ]
 
 
