@@ -120,9 +120,8 @@ def report_memory(args: argparse.Namespace, scratch: Path) -> None:
     source = scratch / "source"
     source.mkdir()
     write_json(source / CONFIG_FILE, huggingface.write_config(weights.config, weights.rope, packed=False))
-    WeightWriter(weights, map_tensors(weights.config, huggingface.TENSOR_NAMES), torch.float32).write(
-        source, 2**32, True, print
-    )
+    writer = WeightWriter(weights, map_tensors(weights.config, huggingface.TENSOR_NAMES), torch.float32)
+    writer.write(source, shard_bytes=2**32, with_index=True, metadata={}, report=print)
     train_bpe(["GGUF needs a tokenizer. " * 2], 300).save(source)
     count = sum(declared.size for declared in parameter_declarations(weights.config).values())
     print(f"{count:,} parameters, {torch.get_num_threads()} threads, shard_gib={args.shard_gib}\n")
