@@ -6,19 +6,20 @@ nothing in it goes stale.
     shards/KEY/         token ids (store/shards.py)
     indexes/KEY/        a source's sorted tables of documents, or a selection from one (store/index.py)
     tokenizers/KEY/     a trained or downloaded tokenizer
-    records/KIND-KEY    small results, by kind:
-        content         the digest of a group of inputs, under their paths, sizes and dates
-        array           the shard that stands for a binary file of ids
-        range           where a shard of a random part of a group stops
-        holdout         which share of a source is held out
-        index, extent   the index of a whole source, or the latest one of a random part
-        tokenizer       the BPE that was trained on some sources
-        positions       the tokens at each position of an index
-        aliases         the hashes of a shard's normalized texts
-        overlap         how a training table overlaps with held-out text
-        checked         that a source's first rows have no loss masks
+    records/KIND-KEY    small results. Each kind is described by the module of preparation/ that writes it:
+        content         the digest of some input files, under their paths, sizes and dates (shard_builder.py)
+        array           the shard that indexes a binary file of ids (shard_builder.py)
+        range           how far a random part of some input files is tokenized (shard_builder.py)
+        holdout         which documents of a source are held out (holdout.py)
+        index, extent   the index of a whole source, or the latest one of a random part (preparer.py)
+        tokenizer       the BPE that was trained on some sources (tokenizer_cache.py)
+        positions       the tokens in each hash bucket of an index (slicing.py)
+        aliases         the hashes of a shard's normalized texts (duplicates.py)
+        overlap         how a training table overlaps with held-out text (overlap.py)
+        checked         a note that a source's first rows have no loss masks (reader_v1_checks.py)
 
-A *record* is a JSON file with a format version and a checksum.
+A *record* is a JSON file with a format version and a checksum. A *pointer* is a record that names a folder of the
+cache. Its key comes from the paths, sizes and dates of the inputs, so the folder is found without reading them.
 
 Work on the cache reports its progress through `DataCache.report`. Warnings go through `logging`.
 """
@@ -82,7 +83,7 @@ def read_record(path: Path, advice: str = DELETE_AND_RETRY) -> dict[str, Any] | 
             "Upgrade it, or prepare the data again in another folder."
         )
 
-    # A record of format 1 has no checksum. If one is there, the version itself may be what is damaged.
+    # Format 1 has no checksum, so a record that has one and claims format 1 may have a damaged version.
     must_match = version > 1 or checksum
     if must_match and checksum != digest(record):
         raise UserError(f"{path} is damaged: it does not match its checksum. {advice}")

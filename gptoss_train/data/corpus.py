@@ -1,9 +1,9 @@
 """A run's prepared sources, from which its training sequences and its held-out sequences are drawn.
 
-A source's index is the same for every run. What depends on the run lies over it as *selections*, which are smaller
-tables in the cache:
+A source's index has two tables of documents, one for training and one held out, and is the same for every run. What
+depends on the run is kept as *selections*, which are subsets of those tables, stored in the cache. A source may have:
 
-- one for each slice that a mixture entry trains on,
+- one for each slice (a random part of the source, see slices.py) that a mixture entry trains on,
 - one that replaces the whole training table, if another source holds out some of its documents, and
 - one that replaces the held-out table, if only a part of that is scored.
 
@@ -62,7 +62,7 @@ class Corpus:
         indexes: The index of each source, by name.
         scored: The sources that every evaluation scores, whatever the stage trains on.
         slices: The slices that the entries take. A source that is not listed is taken whole.
-        selections: The tables that lie over the indexes, by source and then by key.
+        selections: The subsets that are used in place of the indexes' tables, by source and then by key.
         dropped: For each source, how many of its training documents other sources hold out.
         record: What checkpoints store of the data. It is set only if the corpus was prepared for a run.
     """
@@ -96,15 +96,9 @@ class Corpus:
         return entries
 
     def tables(self, name: str, stage: str, entry: str) -> list[DocumentTable]:
-        """Return the tables of the slices that one entry takes of the source `name`, in their order.
+        """Return one table for each slice that the mixture entry `entry` of `stage` takes of the source `name`.
 
-        Args:
-            name: The source.
-            stage: The name of the stage.
-            entry: The entry's label in that stage's mixture.
-
-        Returns:
-            One table for each slice. An entry that takes the whole source has a single table.
+        The tables are in the order of training. An entry that takes the whole source has a single table.
         """
         source_slices = (self.slices or {}).get(name)
         if source_slices is None or stage not in source_slices.stages:
@@ -159,8 +153,12 @@ class Corpus:
         for name in self.data.text_sources(names):
             table = self.held_out_table(name)
             if table:
-                cuts_conversations = self.data.settings_of(name).is_first_reader
-                samplers[name] = make_sampler(table, seq_len, True, 0, cuts_conversations)
+                split_long_conversations = self.data.settings_of(name).is_first_reader
+                keep_documents_whole = True
+                shuffle_key = 0
+                samplers[name] = make_sampler(
+                    table, seq_len, keep_documents_whole, shuffle_key, split_long_conversations
+                )
 
         # The smallest source goes first, so that the larger ones make up for what it lacks.
         smallest_first = sorted(samplers, key=lambda name: samplers[name].sequences_per_epoch)
@@ -173,7 +171,7 @@ class Corpus:
         return sequences
 
     def held_out_warnings(self, seq_len: int, names: Iterable[str]) -> list[str]:
-        """Warn of held-out conversations that are too long to score whole, in the named and the scored sources."""
+        """Return warnings of held-out conversations too long to score whole, in the named and the scored sources."""
         warnings = []
         for name in self.data.text_sources([*names, *self.scored]):
             # Reader version 1 splits a long conversation, and so scores all of it.
@@ -229,7 +227,7 @@ class Corpus:
         return selection.documents if selection else self.indexes[name].train
 
     def _index_without_dropped(self, name: str) -> SourceIndex:
-        """Return a source's index with its training table replaced by `_whole_table`."""
+        """Return a source's index, without the training documents that other sources hold out."""
         return replace(self.indexes[name], train=self._whole_table(name))
 
 
@@ -271,7 +269,7 @@ def _open_shared_index(location: IndexLocation, tokenizer: Tokenizer) -> SourceI
     if index is None:
         raise _not_shared_error(location.folder)
 
-    # The user's binary files may lie on another file system than the index. The first of them stands for all.
+    # The user's binary files may lie on another file system than the index. Only the first is checked.
     external_shard = next((shard for shard in index.shards if shard.external_path), None)
     if external_shard and not external_shard.is_intact():
         raise _not_shared_error(external_shard.external_path)
@@ -291,7 +289,7 @@ def describe_dropped(count: int) -> str:
 
 
 def _summarize_source(name: str, index: SourceIndex, dropped: int) -> list[str]:
-    """Describe a source, of whose training documents other sources hold out `dropped`."""
+    """Return the summary lines of one source. `dropped` counts its training documents that other sources hold out."""
     train = index.train
     held_out = index.held_out
     if index.share is None:

@@ -6,9 +6,11 @@
 | 2 | Conversations, and the chat template of a downloaded tokenizer |
 | 3 | Counts of lost bytes, and several documents from one row |
 
-The fields that formats 3 and 4 added are optional, so older records are valid without them. The rest is made up for
-here, in memory: a cache or a prepared folder may be read-only, or shared with an older program. Only `add_checksums`
-writes, and only for a shard that is about to be extended or indexed again.
+The fields that formats 3 and 4 added are optional, so older records are valid without them. What else is missing is
+filled in here, in memory, since a cache or a prepared folder may be read-only or shared with an older program. Only
+`add_checksums` writes, and only for a shard that is about to be extended or indexed again.
+
+Data of the newest format goes through these functions too, and comes out unchanged.
 
 Cache keys are digests of records *as stored*. Never compute a key from what these functions return.
 """
@@ -41,8 +43,8 @@ if TYPE_CHECKING:
 def upgrade_index_record(record: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of an index's record that has every required field of the newest format.
 
-    A record of format 1 gets an empty "seals", for itself and for each shard, which `stored_file` turns into unverified
-    reads. The record of a selection has no shards, and is accepted too.
+    "seals" is the stored name for the checksums of files. A record of format 1 gets none, for itself or for its shards,
+    so `stored_file` reads its files unverified. The record of a selection has no shards, and is accepted too.
     """
     shard_defaults: dict[str, Any] = {
         "dtype": record.get("dtype"),  # Format 1 has one dtype for all shards.
@@ -60,7 +62,7 @@ def has_checksums(index_record: dict[str, Any]) -> bool:
 
 
 def upgrade_pointer(pointer: dict[str, Any] | None, key: str) -> dict[str, Any]:
-    """Return the record that names the folder of an index or of a trained tokenizer.
+    """Return the pointer (see cache.py) to the folder of an index or of a trained tokenizer, or make up a missing one.
 
     Format 1 wrote no pointers. It named each folder by the `key` under which the pointer is looked up.
     """
@@ -104,7 +106,7 @@ def upgrade_source_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_data_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return a run's stored `data` section, in which a source that is older than `reader_version` has version 1."""
+    """Return a run's stored `data` section, with `reader_version` set to 1 for each source that lacks that key."""
     first_reader = {"reader_version": FIRST_READER_VERSION}
     sources = {name: first_reader | source for name, source in settings.get("sources", {}).items()}
     return first_reader | settings | {"sources": sources}
@@ -149,7 +151,7 @@ def stored_file(
     repair: RepairHint,
     min_size: int,
 ) -> ChecksummedFile:
-    """Describe a file of a shard or an index, given the checksum in its record.
+    """Return an unopened handle to a file of a shard or an index, given the checksum in its record.
 
     Args:
         path: The file.
@@ -179,4 +181,4 @@ def add_checksums(reader: FileReader, size: int) -> Checksum:
             there is not certified by the new checksums.
         size: The bytes that the shard's state counts as valid.
     """
-    return write_checksummed(reader.file.path, reader.chunks(size), only_sums=True)
+    return write_checksummed(reader.file.path, reader.chunks(size), checksums_only=True)

@@ -1,17 +1,17 @@
 """The entry points of the data pipeline: check the sources, and prepare or open them as a `Corpus`.
 
-Preparing has two phases. `open_sources` takes each source by itself, as far as the cache lacks it:
+Preparing has two phases. `open_sources` takes each source by itself, and skips the steps that are cached:
 
 1. List its inputs (preparation/source_resolver.py), and choose the tokenizer (preparation/run_tokenizer.py).
-2. Refuse work that lacks the disk or the time (preparation/workload.py).
-3. Choose the share that is held out (preparation/holdout.py).
+2. Refuse work that would take too much disk space or time (preparation/workload.py).
+3. Choose the documents that are held out (preparation/holdout.py).
 4. Tokenize it into shards (preparation/shard_builder.py), or only the slices that a run needs (preparation/slicing.py).
 5. Sort its documents into an index (preparation/indexing.py).
 
 `drop_held_out` then removes from every training table whatever any source holds out (preparation/overlap.py).
 
 `prepare_corpus` runs both phases. A training run goes through run_corpus.py instead, which also compares the result
-with the run's earlier checkpoints.
+with the run's earlier checkpoints. The package's docstring defines the terms, such as shard, index, table and slice.
 """
 
 import math
@@ -49,8 +49,8 @@ _SLOW_TABLE_DOCUMENTS = 10**7  # A table of so many documents takes some seconds
 def list_eval_sources(preparer: DataPreparer, named: Iterable[str], stages: Sequence[Stage] = ()) -> list[str]:
     """List the sources that every evaluation scores, whatever the current stage trains on.
 
-    They are those `named` in eval.sources, those with nothing but held-out text, and those that name held-out text
-    while none of a run's `stages` trains on them.
+    They are the sources `named` in eval.sources, the sources that have only held-out text, and the sources that have
+    validation files although none of the run's `stages` trains on them.
     """
     data = preparer.data
     names = [*named, *preparer.sources.list_held_out_only()]
@@ -83,7 +83,7 @@ def check_workload(
     names: Iterable[str],
     demand: DataDemand | None,
 ) -> None:
-    """Refuse what `prepare_corpus` would for lack of disk or time, without training a tokenizer or tokenizing.
+    """Make `prepare_corpus`'s checks of disk space and time, without training a tokenizer or tokenizing.
 
     A job that holds GPUs calls this first, so that it can send a long preparation to CPUs before it loads any weights.
     The arguments are as for `prepare_corpus`, and `names` are all sources, trained or scored.
@@ -130,7 +130,8 @@ def prepare_corpus(
         demand=demand,
     )
 
-    # The index of a single source has already divided it, unless its held-out inputs have copies in other forms.
+    # A single source cannot overlap with text that was split off it. Validation files can, since the index drops only
+    # exact copies, and a copy may differ in white space or in format.
     has_held_out_inputs = any(index.has_held_out_inputs for index in corpus.indexes.values())
     may_overlap = len(corpus.indexes) > 1 or has_held_out_inputs
     if trained and may_overlap:
@@ -153,11 +154,8 @@ def prepare_array_task(
 ) -> None:
     """Do one task's share of the tokenizing for a job array. After all tasks, only the indexes are left to build.
 
-    Args:
-        preparer: As for `prepare_corpus`, like `tokenizer`, `vocab_size` and `demand`.
-        names: All sources, trained or scored.
-        task: This task's number, from 0. It takes every `tasks`-th shard of each source from this number on.
-        tasks: The number of tasks in the array.
+    `task` counts from 0, and takes every `tasks`-th shard of each source. `names` are all sources, trained or scored.
+    The other arguments are as for `prepare_corpus`.
     """
     names = preparer.data.text_sources(names)
     with _explain_write_errors(preparer.data):
@@ -171,13 +169,7 @@ def prepare_array_task(
                 preparer.make_task_shards(name, tokenizer, task, tasks)
                 continue
 
-            extent = SourceSlicer(
-                preparer=preparer,
-                name=name,
-                tokenizer=tokenizer,
-                demand=demand,
-                whole_index=None,
-            ).next_extent()
+            extent = SourceSlicer(preparer, name, tokenizer, demand, whole_index=None).next_extent()
             if extent:
                 preparer.make_task_shards(name, tokenizer, task, tasks, extent)
 
@@ -256,7 +248,7 @@ def drop_held_out(
         held_out: The text that must not be trained on. It may come from sources that are not in `corpus`.
 
     Returns:
-        The corpus with those selections, and the keys of the held-out texts because of which documents were dropped.
+        The corpus with those selections, and the `HeldOutText.key` of each text that caused a drop.
 
     Raises:
         UserError: If a table has nothing left.
@@ -266,7 +258,7 @@ def drop_held_out(
     overlapping_texts: set[str] = set()
     timer = ReportTimer()
     for number, name in enumerate(names, 1):
-        if _is_divided_by_its_index(corpus, name, held_out):
+        if _is_already_dropped_by_index(corpus, name, held_out):
             continue
 
         dropped_by_table = {}
@@ -302,15 +294,10 @@ def exclude_from_held_out(
     name: str,
     hashes: NDArray[np.uint64],
 ) -> Corpus:
-    """Take the documents with these hashes out of a source's held-out text, so that they are not scored.
+    """Take the documents with these hashes out of the held-out table of the source `name`, so that none is scored.
 
-    The source's index is not changed, so they do not move to its training table.
-
-    Args:
-        preparer: Its cache gets the smaller table.
-        corpus: A corpus that has the source.
-        name: The source.
-        hashes: The hashes of documents that the weights were already trained on.
+    This is for documents that the weights were already trained on. The smaller table goes into the cache. The source's
+    index is not changed, so the documents do not move to its training table.
     """
     if not len(hashes):
         return corpus
@@ -338,7 +325,7 @@ def report_sources(corpus: Corpus, new_sources: Sequence[str], report: ProgressF
 
 
 def verify_corpus(preparer: DataPreparer, corpus: Corpus) -> int:
-    """Check every byte of a corpus against its checksum, and return their number. A prepared folder is read whole."""
+    """Verify all checksums of a corpus, and return the number of bytes. A prepared folder is verified whole."""
     total_bytes = 0
     folders = {}
     for name, index in corpus.indexes.items():
@@ -372,7 +359,10 @@ def _check_min_workload(
     names: list[str],
     demand: DataDemand | None,
 ) -> None:
-    """Check the least work of all sources together. One with few long documents may need more, and is checked again."""
+    """Refuse if even a lower bound on the work for all sources together exceeds the disk space or the time allowed.
+
+    A source with few long documents may turn out to need more. The slicer checks that when it finds out.
+    """
     data = preparer.data
     wanted_tokens = {}
     for name in names:
@@ -438,7 +428,8 @@ def _open_source(
 def _is_sliced(preparer: DataPreparer, name: str, demand: DataDemand) -> bool:
     """Return whether a run takes slices of a source.
 
-    A run that began on text keeps its slices if it resumes with the same documents as ids or as a prepared folder.
+    Token ids and prepared folders are normally taken whole. But a run that began on raw text keeps its slices if it
+    resumes with the same documents in one of those forms.
     """
     if name in demand.whole:
         return False
@@ -482,7 +473,7 @@ def _open_or_build_index(
     return index, False
 
 
-def _is_divided_by_its_index(corpus: Corpus, name: str, held_out: HeldOutSet) -> bool:
+def _is_already_dropped_by_index(corpus: Corpus, name: str, held_out: HeldOutSet) -> bool:
     """Return whether `held_out` has only the source's own text, all copies of which its index has already dropped."""
     fingerprint = corpus.held_out_table(name).fingerprint
     for text in held_out.texts:
@@ -501,15 +492,10 @@ def _select_trainable(
     held_out: HeldOutSet,
     overlap_key: str,
 ) -> Selection:
-    """Return a training table without its held-out text, as a selection in the cache.
+    """Return a training table of `index` without its held-out text, as a selection in the cache.
 
-    Args:
-        preparer: Its cache gets the selection.
-        index: The index that `table` is a part of.
-        table: The training table.
-        held_out: The text to take out of it.
-        overlap_key: A digest of what that takes out. It names the selection, so that other sets with the same effect
-            share it.
+    The selection is named by `overlap_key`, a digest of what is taken out. So different sets of held-out text that have
+    the same effect share one selection.
     """
     key = digest(index.record, table.fingerprint, overlap_key)
     with _explain_write_errors(preparer.data):

@@ -1,11 +1,15 @@
 """What a checkpoint stores about its run's data: the text that is held out, and the text that was trained on.
 
-`DataRecord` holds the fingerprints and paths of tables, and no documents. So it stays small, and a table can be checked
-against it wherever the table is found or made again. It also counts the epochs over each source, to warn of repeated
-text. Its field names, and those of its parts, belong to the checkpoint format.
+A *table* lists the documents of one source's training split or held-out split (store/index.py). A *launch* is one start
+or resume of a run. A *slice* is the random part of a source that one entry of a stage's mixture takes (slices.py).
 
-`DataHistory` reads that record back, and `DataStart` is the point from which a launch's data starts. `gptoss train`,
-`prepare`, `eval` and `inspect` all go through those two, so they agree on a run's data without loading any weights.
+`DataRecord` goes into every checkpoint. It has the fingerprints and paths of tables, and no documents. So it stays
+small, and a later launch can still tell whether the data has changed, and keep held-out text out of training. It also
+counts the epochs over each source. Its field names, and those of its parts, belong to the checkpoint format.
+
+`DataHistory` is that record as it is read back from a checkpoint, and `DataStart` bundles all that is needed to prepare
+a launch's data. `gptoss train`, `prepare`, `eval` and `inspect` all go through those two, so they agree on a run's data
+without loading any weights.
 """
 
 from collections import defaultdict
@@ -49,9 +53,9 @@ class TableRecord:
 
     Attributes:
         source: The name of the source that it belongs to.
-        fingerprint: The table's fingerprint. It is empty if only the source is known.
-        path: The table's places file.
-        min_length: Shorter documents were not used.
+        fingerprint: A digest of the table's documents. It is empty if only the source is known.
+        path: The table's file of hashes and addresses, such as indexes/KEY/train.places.npy.
+        min_length: The entry of the mixture did not use documents with fewer tokens.
     """
 
     source: str
@@ -65,10 +69,10 @@ class TableRecord:
         return TableRecord(source, table.fingerprint, str(table.places.path), min_length)
 
     def find(self, cache_dir: Path, tokenizer: Tokenizer) -> DocumentTable | None:
-        """Open the table where it was, or else in `cache_dir`. Its store is empty if its tokens are gone.
+        """Open the table at its recorded path, or else in `cache_dir`, in case the cache has been moved.
 
-        The second place serves a cache that has been moved. A table is accepted only if it has the recorded
-        fingerprint.
+        A table is accepted only if it has the recorded fingerprint. If its shards of tokens are gone, its `store` is
+        empty, and only the hashes and lengths of its documents can be read.
 
         Returns:
             The whole table, to which `min_length` has not been applied, or None if it is in neither place.
@@ -77,15 +81,10 @@ class TableRecord:
         side, _, _ = path.name.partition(".")
         for folder in (path.parent, cache_dir / "indexes" / path.parent.name):
             try:
-                record = read_record(folder / INDEX_FILE) or {}
-                files = table_files(
-                    folder=folder,
-                    stored_record=record,
-                    sides=[side],
-                    repair=RepairHint(f"Delete {folder}."),
-                )
-                # A selection names the index whose shards it uses.
-                index_folder = Path(record.get("index", folder))
+                index_json = read_record(folder / INDEX_FILE) or {}
+                files = table_files(folder, index_json, sides=[side], repair=RepairHint(f"Delete {folder}."))
+                # A table that is a subset of another names the index whose shards it uses.
+                index_folder = Path(index_json.get("index", folder))
                 table = open_table(files, side, _find_token_store(index_folder, cache_dir, tokenizer))
             except (OSError, UserError):
                 continue
@@ -96,20 +95,24 @@ class TableRecord:
 
 @dataclass(frozen=True)
 class HeldOutRecord:
-    """The text that one source holds out.
+    """Identifies the text that one source holds out for evaluation.
 
     Attributes:
-        table: The text without the `skipped` documents.
-        fingerprint: The fingerprint of the text with those documents, by which a later launch recognizes it.
-        choice: A digest of the settings and the tokenizer that gave this text.
-        cut_hash: The hash of the one document of which only the end is held out.
-        cut_at: The tokens before that end.
-        skipped: The hashes of the documents that were already trained on.
-        has_dropped: Whether documents were dropped from a training table because of this text.
-        was_scored: Whether it was evaluated on before the launch that wrote this record.
-        is_share: Whether it was chosen among the source's training inputs.
-        is_exact: Whether only documents with the same hash count as copies, as under reader version 1.
-        unchecked: The trained sources that it could not be compared with.
+        table: The held-out documents that evaluations score, which leaves out the `skipped` ones.
+        fingerprint: The fingerprint of the held-out table before any document was skipped. A later launch compares it
+            to tell whether the source still holds out the same text.
+        choice: A digest of the settings and the tokenizer that chose the text. If the fingerprint changes and this does
+            not, the files have changed without the user asking for other text.
+        cut_hash: The hash of a document whose beginning is trained on and whose end is held out, if there is one.
+        cut_at: The offset, in tokens, at which the held-out end of that document begins.
+        skipped: The hashes of held-out documents that are never scored, because the weights had already been trained
+            on them (data.val_skip_trained).
+        has_dropped: Whether some training table had copies of this text, which were dropped from it.
+        was_scored: Whether a launch before the one that wrote this record evaluated on the text.
+        is_share: Whether the text was split off the training files, and does not come from validation files.
+        is_exact: Whether only a document with the same hash counts as a copy, and not one that differs in white space
+            or in format. It is set for runs that began under version 1 of the input readers.
+        unchecked: The sources that the weights were trained on, but that could not be found to compare with this text.
     """
 
     table: TableRecord
@@ -136,10 +139,11 @@ class StageRecord:
 
     Attributes:
         tables: The tables that it trains on. The list is empty if they are not known.
-        inputs: A digest of the stage's documents, before any are dropped as held out.
-        rows: A digest of the documents that its sequences are made from.
-        whole_epochs: For each source, the epochs of the entries that take all of it, added up.
-        sample_epochs: For each source, the most epochs of any entry that takes a slice of it.
+        inputs: A digest of the stage's documents before held-out text is dropped from them. It covers the first slice
+            of each entry.
+        rows: The same digest after held-out text is dropped, and so of the documents that are really trained on.
+        whole_epochs: For each source, the sum of the epochs of the mixture entries that take the whole source.
+        sample_epochs: For each source, the highest number of epochs among the entries that take only a slice.
     """
 
     tables: list[TableRecord]
@@ -162,7 +166,7 @@ class DataRecord:
     Attributes:
         tokenizer: The tokenizer's fingerprint.
         held_out: What each source holds out, including the sources that only finished stages use.
-        replaced: What sources held out before they were changed. It is still never trained on.
+        replaced: The earlier held-out texts of sources that now hold out other text. They are still never trained on.
         scored: The sources that every evaluation scores.
         stages: What each stage trains on, by its name, including the stages that have not begun.
         inherited: What the weights of init_from were trained on.
@@ -175,8 +179,8 @@ class DataRecord:
     stages: dict[str, StageRecord]
     inherited: list[TableRecord]
 
-    def list_dropping_texts(self) -> list[HeldOutRecord]:
-        """List the held-out texts because of which documents were dropped from training tables."""
+    def list_held_out_causing_drops(self) -> list[HeldOutRecord]:
+        """List the held-out texts, current and replaced, whose copies were dropped from a training table."""
         records = [*self.held_out.values(), *self.replaced]
         return [record for record in records if record.has_dropped]
 
@@ -198,7 +202,7 @@ class DataRecord:
 
 
 def record_epochs(record: DataRecord, streams: Mapping[str, SequenceStream]) -> DataRecord:
-    """Add the epochs of the stages that are left, whose `streams` are given by name, to a record.
+    """Return `record` with the epochs of the remaining stages filled in. `streams` has those stages by name.
 
     The record already has the epochs of the finished stages, so `repetition_warnings` can then judge the whole run.
     """
@@ -241,7 +245,7 @@ def repetition_warnings(record: DataRecord) -> list[str]:
 
 
 def _find_token_store(index_folder: Path, cache_dir: Path, tokenizer: Tokenizer) -> TokenStore:
-    """Open the tokens of an index, where it was or else in `cache_dir`. The store is empty if they are gone."""
+    """Open an index's shards at their recorded path, or else in `cache_dir`. The store is empty if they are gone."""
     for root in (index_folder.parents[1], cache_dir):
         kind = "prepared" if (root / PREPARED_MANIFEST).exists() else "cache"
         location = IndexLocation(str(root), index_folder.name, kind=kind)
@@ -252,13 +256,17 @@ def _find_token_store(index_folder: Path, cache_dir: Path, tokenizer: Tokenizer)
 
 
 def _open_index_variants(location: IndexLocation, tokenizer: Tokenizer) -> Iterator[SourceIndex]:
-    """Yield an index with each set of user's files that its in-place shards may stand for, and then with none."""
+    """Yield each way of opening an index, for the caller to find one whose token files all exist.
+
+    An in-place shard reads its ids from a pre-tokenized file of the user's, whose path the index does not store. The
+    cache's pointer files (cache.py) have the paths, and several point to one index if the user's files were moved. So
+    the index is yielded once with the paths of each such pointer, and last with no paths.
+    """
     index = open_index(location, tokenizer)
     if index is None:
         return
 
     if any(shard.is_in_place for shard in index.shards):
-        # Only the pointers to an index know the paths of those files.
         root = Path(location.root)
         for pointer in map(read_record, (root / "records").glob("index-*.json")):
             if pointer and pointer["name"] == location.name:
@@ -304,7 +312,7 @@ class DataHistory:
     Attributes:
         checkpoint: The checkpoint's folder.
         step: The steps that its run had done.
-        mixtures: For each stage that has begun, its entries that have a weight.
+        mixtures: The mixture of each stage that has begun, in order, without the entries of weight 0.
         settings: The run's settings, under dotted keys.
         slices: The slices that the run takes, or None if it takes whole sources.
         record: What the run holds out and trains on. Checkpoints of formats 1 to 4 have no such record.
@@ -338,7 +346,7 @@ class DataHistory:
         return list(self.mixtures)[-1]
 
     def sources(self, stage: str | None = None) -> list[str]:
-        """List the sources whose documents one stage has trained on, or that any stage has."""
+        """List the sources that `stage` has trained on. Without a stage, list those of all stages that have begun."""
         stages = [stage] if stage else list(self.mixtures)
         names: set[str] = set()
         for name in stages:
@@ -362,10 +370,11 @@ class DataStart:
         tokenizer: The tokenizer of the weights, or else the settings for making one.
         stages: All stages of the run.
         remaining: The stages from the current one on.
-        demand: The slices that those stages need, or None if the run takes whole sources.
-        checkpoint: The checkpoint from which the run resumes.
-        history: What that checkpoint tells about the run's data.
-        parent: For a new run, what the checkpoint of init_from tells.
+        demand: How much of each source those stages need, or None if the run takes whole sources.
+        checkpoint: The checkpoint from which the run resumes, or None for a new run.
+        history: The data history of that checkpoint.
+        parent: For a new run, the data history of the checkpoint of init_from. Neither constructor below sets it. The
+            caller adds it once it has opened that checkpoint.
     """
 
     config: TrainConfig
@@ -387,11 +396,8 @@ class DataStart:
     ) -> "DataStart":
         """Return the start of a run that has done no step.
 
-        Args:
-            config: The run's settings.
-            model: The architecture, which is that of init_from if that is set.
-            tokenizer: The tokenizer of init_from, or else the settings for making one.
-            rope: The RoPE scaling of init_from, from which the stages' own scalings follow.
+        If init_from is set, `model`, `tokenizer` and `rope` are those of its weights. The RoPE scaling of each stage
+        follows from `rope`.
         """
         stages = config.resolved_stages(rope)
         return DataStart(
@@ -410,14 +416,7 @@ class DataStart:
         model: ModelConfig,
         state: RunStateView,
     ) -> "DataStart":
-        """Return the start of a run that resumes from a checkpoint.
-
-        Args:
-            config: The settings with which the run resumes.
-            checkpoint: The checkpoint's folder, which has the run's tokenizer.
-            model: The architecture in its manifest.
-            state: The training state in its manifest.
-        """
+        """Return the start of a run that resumes from the folder `checkpoint`, which has this `model` and `state`."""
         stages = config.resolved_stages(state.init_rope)
         finished_count = len(state.begun_stages) - 1
         return DataStart(

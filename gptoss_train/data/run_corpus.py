@@ -3,6 +3,8 @@
 Whatever any source of any stage holds out is dropped from the stages that are left, and stays held out for the rest of
 the run, even if the source is later changed or removed. Text that is newly held out is first compared with all that the
 weights were already trained on. The result is written into a `DataRecord`, from which the next launch continues.
+
+The package's docstring defines the terms, such as table, slice and launch.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,7 +31,7 @@ from gptoss_train.data.slices import DataDemand
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.trained_text import (
     TrainedText,
-    find_dropping_texts,
+    find_held_out_causing_drops,
     find_held_out_text,
     find_trained_text,
     reopen_source,
@@ -65,7 +67,7 @@ def prepare_run_corpus(
     summaries: bool = True,
     add_checksums: bool = False,
 ) -> Corpus:
-    """Prepare the `stages` that a run has left, and return their corpus with the run's record.
+    """Prepare the data of a run's remaining `stages`, and return it as a corpus that has the run's `DataRecord`.
 
     Args:
         preparer: Has the data settings, the cache and the callback for progress.
@@ -141,7 +143,7 @@ def rebuild_stage_corpus(
         trained=stage.sources,
         demand=demand,
     )
-    held_out = find_dropping_texts(preparer, tokenizer, history)
+    held_out = find_held_out_causing_drops(preparer, tokenizer, history)
     corpus, _ = drop_held_out(preparer, corpus, corpus.indexes, held_out)
     return corpus
 
@@ -152,9 +154,13 @@ def _apply_unchecked_if_stage_changed(
     stages: Sequence[Stage],
     history: DataHistory | None,
 ) -> Corpus | None:
-    """Return the corpus without the checks if the current stage's training text has changed, and None otherwise.
+    """Skip the checks of held-out text if they failed only because the current stage's training text has changed.
 
-    The held-out text has then changed too, but only as a consequence. The resume goes on to refuse the real cause.
+    Changed training files also change the text that is split off them, so an error about held-out text would hide the
+    real cause. The resume finds the changed training text in the corpus that this returns, and refuses it there.
+
+    Returns:
+        The unchecked corpus, or None if the stage's training text is the same and the error stands.
     """
     if history is None or history.record is None:
         return None
@@ -197,7 +203,9 @@ class _HeldOutTracker:
     Args:
         preparer: Has the data settings and the cache.
         corpus: The sources of this launch, with nothing dropped yet.
-        stages: As for `prepare_run_corpus`, like `history` and `parent`.
+        stages: The stages from the current one on.
+        history: The data history of the checkpoint from which the run resumes.
+        parent: For a new run, the data history of the checkpoint of init_from.
         run_checks: Whether to refuse held-out text that has changed, was trained on, or is gone.
     """
 
@@ -311,13 +319,7 @@ class _HeldOutTracker:
         return _TrackedText(record, text)
 
     def _check_change_was_asked_for(self, name: str, previous: HeldOutRecord, current: HeldOutRecord) -> None:
-        """Let a source that has been scored hold out other text only if its settings have changed too.
-
-        Args:
-            name: The source.
-            previous: What it held out in the last launch.
-            current: What it holds out in this one, which has another fingerprint.
-        """
+        """Refuse a scored source whose held-out text has changed since the last launch while its settings have not."""
         assert self._history is not None
         step = self._history.step
         if previous.choice == current.choice:
@@ -333,7 +335,7 @@ class _HeldOutTracker:
         )
 
     def _track_earlier_texts(self, earlier_records: list[HeldOutRecord]) -> None:
-        """Go on holding out what the run has scored or dropped, whatever has become of its source."""
+        """Keep holding out each earlier text that was scored or caused drops, even if its source is gone."""
         assert self._history is not None
         current_fingerprints = {tracked.record.fingerprint for tracked in self._held_out.values()}
         for record in reversed(earlier_records):
@@ -344,12 +346,7 @@ class _HeldOutTracker:
             if name in self._held_out and record.fingerprint in current_fingerprints:
                 continue
 
-            text = find_held_out_text(
-                record=record,
-                preparer=self._preparer,
-                tokenizer=self._tokenizer,
-                history=self._history,
-            )
+            text = find_held_out_text(record, self._preparer, self._tokenizer, self._history)
             if name in self._held_out:
                 self._replaced.insert(0, _TrackedText(record, text))
             else:
@@ -368,12 +365,12 @@ class _HeldOutTracker:
         return list(self._reopened)
 
     def _check_not_trained(self, names: list[str]) -> None:
-        """Refuse these sources' held-out text if it was trained on, unless data.val_skip_trained leaves that out."""
+        """Refuse these sources' held-out text if it was trained on. With data.val_skip_trained, skip such documents."""
         trained_texts = self._find_and_record_trained_text()
         texts = _available_texts(self._held_out[name] for name in names)
 
         # One pass with all texts together finds the few tables against which each must be compared by itself.
-        all_held_out = self._make_set(texts)
+        all_held_out = self._make_held_out_set(texts)
         overlapping = []
         for trained in trained_texts:
             if trained.documents is None:
@@ -385,13 +382,8 @@ class _HeldOutTracker:
                 self._check_text_not_trained(text, overlapping)
 
     def _check_text_not_trained(self, text: HeldOutText, trained_texts: list[TrainedText]) -> None:
-        """Refuse or exclude the documents of one held-out text that occur in any of these tables.
-
-        Args:
-            text: What one source newly holds out.
-            trained_texts: Tables that the weights were trained on, all of which have been found.
-        """
-        held_out = self._make_set([text])
+        """Refuse or skip the documents of one held-out text that occur in any of `trained_texts`."""
+        held_out = self._make_held_out_set([text])
         matching_texts = []
         hash_arrays = []
         for trained in trained_texts:
@@ -443,8 +435,8 @@ class _HeldOutTracker:
     def _handle_missing_trained_text(self, trained: TrainedText, names: list[str]) -> None:
         """Deal with a trained table that is gone, so that the held-out text of `names` cannot be compared with it.
 
-        A run must keep the tables of its own record, so that is an error. Older checkpoints and the weights of other
-        runs may come without their data, so that is noted in the record and warned of.
+        That is an error for a table in the run's own record. Older checkpoints and the weights of other runs may come
+        without their data, so for those the source is only listed as `unchecked`, which gives a warning.
         """
         source = trained.record.source
         if self._history and trained.stage and trained.record.fingerprint:
@@ -461,13 +453,7 @@ class _HeldOutTracker:
             tracked.record = replace(tracked.record, unchecked=unchecked)
 
     def _already_trained_error(self, text: HeldOutText, count: int, trained: TrainedText) -> UserError:
-        """Return the error for a held-out text that was trained on.
-
-        Args:
-            text: The held-out text.
-            count: How many of its documents were trained on.
-            trained: One table that had some of them.
-        """
+        """Return the error for `count` held-out documents that were trained on, some of them in `trained`."""
         history = self._history or self._parent
         assert history is not None
         trained_by = f"stage {trained.stage}" if trained.stage else "the run that its weights came from"
@@ -485,20 +471,10 @@ class _HeldOutTracker:
 
         hash_array = np.array(hashes, np.uint64)
         if name in self._corpus.indexes:
-            self._corpus = exclude_from_held_out(
-                preparer=self._preparer,
-                corpus=self._corpus,
-                name=name,
-                hashes=hash_array,
-            )
+            self._corpus = exclude_from_held_out(self._preparer, self._corpus, name, hash_array)
             corpus = self._corpus
         else:
-            corpus = exclude_from_held_out(
-                preparer=self._preparer,
-                corpus=self._reopened[name],
-                name=name,
-                hashes=hash_array,
-            )
+            corpus = exclude_from_held_out(self._preparer, self._reopened[name], name, hash_array)
 
         documents = corpus.held_out_table(name)
         tracked = self._held_out[name]
@@ -507,18 +483,19 @@ class _HeldOutTracker:
         tracked.text = replace(tracked.text, documents=documents)
 
     def _drop_held_out(self) -> tuple[Corpus, set[str]]:
-        """Drop every tracked text from the training tables. Returns what `drop_held_out` does."""
+        """Drop every tracked text from the training tables. Returns the corpus, and the keys of the texts found."""
         texts = _available_texts([*self._held_out.values(), *self._replaced])
         trained = list_stage_sources(self._stages)
-        return drop_held_out(self._preparer, self._corpus, trained, self._make_set(texts))
+        return drop_held_out(self._preparer, self._corpus, trained, self._make_held_out_set(texts))
 
-    def _make_set(self, texts: list[HeldOutText]) -> HeldOutSet:
+    def _make_held_out_set(self, texts: list[HeldOutText]) -> HeldOutSet:
         return self._preparer.make_held_out_set(texts, self._tokenizer)
 
     def _rebuild_missing_texts(self, corpus: Corpus) -> bool:
         """Prepare again the held-out texts that the cache has lost, if needed. Returns whether that was done.
 
-        It is not needed if all training tables of `corpus` are in the record, as those have no held-out text.
+        It is not needed if the record lists all training tables of `corpus`, since an earlier launch has then already
+        dropped the held-out text from them.
         """
         history = self._history
         missing = {name: tracked for name, tracked in self._held_out.items() if tracked.text is None}

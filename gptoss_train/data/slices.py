@@ -1,8 +1,9 @@
 """Slices: the random part of a large source that each mixture entry trains on, so that only that part is tokenized.
 
-Every document has a *position*, and a *slice* is a range of positions. The position follows from a hash of the text, so
-a slice is a uniform sample however the source is sorted. To bound what must be read, the shards of a very large source
-are first assigned round-robin to *blocks*, and the positions run through one block after another.
+Every document falls into a numbered hash bucket, called its *position*, and a *slice* is a range of positions. As the
+bucket follows from a hash of the text, a slice is a uniform sample however the source is sorted. To bound what must be
+read, the shards of a very large source are first assigned round-robin to *blocks*. Each block has 1,024 positions of
+its own, so a slice within the first block needs only that block's shards.
 
 The entries of a run take consecutive slices, in the order of the stages, so that none repeats another's text. An entry
 that finds too little left takes the whole source. preparation/slicing.py assigns slices, and checkpoints store them.
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
 
 # These decide which documents a stage gets. Changing one changes the later stages of runs that have begun.
 BLOCK_POSITIONS = 1024
-BLOCK_SHARDS = 16  # A block has at least so many shards,
-BLOCK_BYTES = 4 * 10**9  # and so many bytes of the source.
+BLOCK_SHARDS = 16  # The fewest shards in a block.
+BLOCK_BYTES = 4 * 10**9  # The fewest bytes of input in a block.
 MIN_SLICE_TOKENS = 2**24  # Because of this minimum, a small source is always taken whole.
 _PACKING_MARGIN = 1.02  # This allows for sequences that are packed more tightly than those of an entry's first slice.
 
@@ -44,7 +45,7 @@ class Slice:
 
     start: int
     stop: int
-    fingerprint: str = ""  # That of the table of its documents, once that is known.
+    fingerprint: str = ""  # A digest of its documents. It is empty until the slice's table has been made.
 
     @property
     def key(self) -> str:
@@ -56,7 +57,7 @@ class Slice:
 class SourceSlices:
     """The slices that a run takes of one source. The field names are stored."""
 
-    blocks: int
+    blocks: int  # The number of blocks into which the source is divided.
     # By stage and then by mixture entry. An entry has more than one slice if its stage has been lengthened.
     stages: dict[str, dict[str, list[Slice]]] = field(default_factory=dict)
 
@@ -94,7 +95,7 @@ class EntryDemand:
     Attributes:
         stage: The name of the stage.
         entry: The entry's label in that stage's mixture.
-        source: The source with its documents. For a synthetic entry that is the main one.
+        source: The source whose documents it needs. A synthetic entry takes its filler text from the main source.
         tokens: The entry's share of the stage's tokens, with a small margin.
         min_length: Only documents of at least so many tokens count.
     """
@@ -108,7 +109,7 @@ class EntryDemand:
 
 @dataclass(frozen=True)
 class DataDemand:
-    """What a run needs of its sources: the stages that it has yet to finish, and the slices that it is bound to.
+    """What a run needs of its sources: the stages that it has yet to finish, and the slices that it already has.
 
     Where a function takes None in place of a demand, it prepares whole sources.
 
@@ -160,7 +161,7 @@ class DataDemand:
 
 
 def may_be_sliced(config: SourceConfig) -> bool:
-    """Return whether a new run slices a source. Ids need no tokenizing, and `max_tokens` already chooses a part."""
+    """Return whether a new run slices a source. Ids need no tokenizing, and `max_tokens` already limits the work."""
     return config.kind in ("files", "hub", "chat") and config.max_tokens is None
 
 

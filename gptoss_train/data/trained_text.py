@@ -1,8 +1,8 @@
 """Finds again the text that a checkpoint's run trained on or held out, so that new text can be compared with it.
 
-A checkpoint's `DataRecord` names those tables. A table that the cache has lost is prepared again from the run's
-settings, and is accepted if it has the recorded fingerprint. For a checkpoint with no record, the settings are all
-there is.
+A checkpoint's `DataRecord` (record.py) names the tables of those documents. A table that the cache has lost is prepared
+again from the run's settings, and is accepted if it has the recorded fingerprint. An older checkpoint has no record, so
+its sources are opened from its settings alone. The functions for that case have "unrecorded" in their names.
 """
 
 from collections.abc import Iterator
@@ -68,16 +68,9 @@ def find_trained_text(
     @cache
     def rebuild_tables(source: str) -> dict[str, DocumentTable]:
         rebuilder = preparer if is_own_run else _make_preparer_if_cheap(history, preparer)
-        return (
-            _rebuild_training_tables(
-                preparer=rebuilder,
-                tokenizer=tokenizer,
-                history=history,
-                name=source,
-            )
-            if rebuilder
-            else {}
-        )
+        if rebuilder is None:
+            return {}
+        return _rebuild_training_tables(rebuilder, tokenizer, history, source)
 
     texts = []
     for record, stage in _list_recorded_tables(history, history.record).items():
@@ -98,34 +91,19 @@ def find_held_out_text(
     history: DataHistory,
     may_rebuild: bool = False,
 ) -> HeldOutText | None:
-    """Find a held-out text that a run has recorded. Returns None if it is gone or has changed.
+    """Find a held-out text that the checkpoint of `history` has recorded. Returns None if it is gone or has changed.
 
-    Args:
-        record: The text's record.
-        preparer: Has the run's data settings and the cache.
-        tokenizer: The run's tokenizer.
-        history: The data history of the checkpoint which has the record.
-        may_rebuild: Whether to prepare the source again if the cache has lost the text.
+    `preparer` and `tokenizer` are the run's own. With `may_rebuild`, the source is prepared again if the cache has lost
+    the text.
     """
     name = record.table.source
     documents = record.table.find(preparer.cache.root, tokenizer)
     if documents is None and may_rebuild:
-        corpus = reopen_source(
-            preparer=preparer,
-            tokenizer=tokenizer,
-            history=history,
-            name=name,
-            may_tokenize=True,
-            with_slices=False,
-        )
+        corpus = reopen_source(preparer, tokenizer, history, name, may_tokenize=True, with_slices=False)
         if corpus and corpus.held_out_table(name).fingerprint == record.fingerprint:
             skipped = np.array(record.skipped, np.uint64)
-            documents = exclude_from_held_out(
-                preparer=preparer,
-                corpus=corpus,
-                name=name,
-                hashes=skipped,
-            ).held_out_table(name)
+            corpus = exclude_from_held_out(preparer, corpus, name, skipped)
+            documents = corpus.held_out_table(name)
 
     if documents is None:
         return None
@@ -140,19 +118,10 @@ def find_held_out_text(
     )
 
 
-def find_dropping_texts(preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory) -> HeldOutSet:
-    """Find the held-out texts because of which a run has dropped documents from its training tables."""
-    records = history.record.list_dropping_texts() if history.record else []
-    texts = [
-        find_held_out_text(
-            record=record,
-            preparer=preparer,
-            tokenizer=tokenizer,
-            history=history,
-            may_rebuild=True,
-        )
-        for record in records
-    ]
+def find_held_out_causing_drops(preparer: DataPreparer, tokenizer: Tokenizer, history: DataHistory) -> HeldOutSet:
+    """Find the held-out texts whose copies a run has dropped from its training tables."""
+    records = history.record.list_held_out_causing_drops() if history.record else []
+    texts = [find_held_out_text(record, preparer, tokenizer, history, may_rebuild=True) for record in records]
     return preparer.make_held_out_set([text for text in texts if text], tokenizer)
 
 
@@ -175,7 +144,7 @@ def reopen_source(
         with_slices: Whether the tables of the run's slices are needed, and not only the held-out text.
 
     Returns:
-        A corpus of that one source, or None if its inputs are gone, or are not tokenized and may not be.
+        A corpus of that one source, or None if its inputs are gone, or would need tokenizing without `may_tokenize`.
     """
     slices = (history.slices or {}).get(name)
     demand = None
@@ -220,21 +189,19 @@ def _rebuild_training_tables(
     corpus = reopen_source(preparer, tokenizer, history, name, may_tokenize=True)
     if corpus is None:
         return {}
-    held_out = find_dropping_texts(preparer, tokenizer, history)
+    held_out = find_held_out_causing_drops(preparer, tokenizer, history)
     corpus, _ = drop_held_out(preparer, corpus, [name], held_out)
     return {table.fingerprint: table for table in corpus.trained_tables(name).values()}
 
 
 def _make_preparer_if_cheap(history: DataHistory, current: DataPreparer) -> DataPreparer | None:
-    """Return a silent preparer of another run's sources in the current cache, if their files are local and small.
+    """Return a preparer of the sources of another run, or None unless their files are local and small.
 
-    Args:
-        history: The data history of the other run, which has its settings.
-        current: The preparer of the present command, whose cache and workers are used.
+    It has the data settings in `history`, but the cache and the workers of `current`. It reports no progress.
     """
     names = set(history.sources())
     if history.record:
-        names.update(record.table.source for record in history.record.list_dropping_texts())
+        names.update(record.table.source for record in history.record.list_held_out_causing_drops())
     try:
         data = replace(history.data(), cache_dir=current.data.cache_dir, workers=current.data.workers)
     except UserError:
@@ -284,13 +251,7 @@ def _reopen_unrecorded_sources(
             rebuilder = _make_preparer_if_cheap(history, current)
             if rebuilder:
                 for name in missing:
-                    corpora[name] = reopen_source(
-                        preparer=rebuilder,
-                        tokenizer=tokenizer,
-                        history=history,
-                        name=name,
-                        may_tokenize=True,
-                    )
+                    corpora[name] = reopen_source(rebuilder, tokenizer, history, name, may_tokenize=True)
     return corpora
 
 
@@ -316,7 +277,7 @@ def _have_slices_changed(
     stage: str,
     label: str,
 ) -> bool:
-    """Compare an entry's tables with the fingerprints of its slices, which checkpoints have from format 4 on."""
+    """Return whether an entry's tables differ from the fingerprints of its slices, stored from format 4 on."""
     source_slices = (history.slices or {}).get(name)
     if source_slices is None:
         return False

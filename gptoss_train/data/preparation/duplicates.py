@@ -1,10 +1,10 @@
 """Finds documents that have the same content as a held-out one, but another hash.
 
-A document's hash decides its place in the order, so it covers the text exactly as it was read. Two things then hide a
-copy:
+A document's hash decides its place in the training order, so it covers the text exactly as it was read. A copy can
+therefore have another hash, in two ways:
 
-- A text may come with other white space around it, behind a token that begins a text, or packed into one row with
-  others. Each text in such a document has an *alias*, the hash of the normalized text. Aliases are found from a shard's
+- A text may come with other white space around it, after a BOS token, or packed into one row with other texts. Each
+  text in such a document has an *alias*, which is the hash of the normalized text. Aliases are found from a shard's
   tokens, in one pass.
 - A conversation may be written in another format, or have more or fewer turns. Two conversations are copies if the last
   answer of one is also an answer of the other, after the same messages. Conversations that only open alike, as with a
@@ -31,7 +31,7 @@ from gptoss_train.data.tokenizer.decoded_text import FastDecoder
 
 Hashes = NDArray[np.uint64]
 
-# One alias. A document that is already one normalized text has none.
+# The record of one alias. A document that is already a single normalized text has no alias.
 ALIAS_DTYPE = np.dtype(
     [
         ("document", "<u8"),  # The document's own hash.
@@ -43,7 +43,7 @@ ALIAS_DTYPE = np.dtype(
 
 _BOUNDARY_ROLES = ("bos_token", "eos_token", "cls_token", "sep_token")  # These tokens divide the texts of a row.
 _BATCH_TOKENS = 2**19
-_MIN_CACHED_TOKENS = 2**20  # The aliases of a smaller shard are found again in a moment.
+_MIN_CACHED_TOKENS = 2**20  # The aliases of a smaller shard are quick to compute, and are not cached.
 
 
 def concatenate_hashes(arrays: Iterable[Hashes]) -> Hashes:
@@ -226,7 +226,7 @@ class ConversationHashes(NamedTuple):
     """The hashes of some conversations, one for each input row.
 
     Attributes:
-        rows: [conversations]
+        rows: [conversations], the hash of each whole conversation.
         answers: [conversations, MAX_ANSWER_HASHES], with the last answer in the last column.
     """
 
@@ -234,11 +234,11 @@ class ConversationHashes(NamedTuple):
     answers: Hashes
 
     def last_answers(self) -> tuple[Hashes, Hashes]:
-        """Return the hash of each row, and beside it that of its last answer."""
+        """Return two parallel arrays: the hash of each conversation, and the hash of its last answer."""
         return self.rows, self.answers[:, -1]
 
     def all_answers(self) -> tuple[Hashes, Hashes]:
-        """Return the hash of a row once for each of its answers, and beside it that of the answer."""
+        """Return two parallel arrays with an element for each answer: its conversation's hash, and its own."""
         is_not_padding = np.ones(self.answers.shape, bool)
         is_not_padding[:, 1:] = self.answers[:, 1:] != self.answers[:, :-1]
         answer_counts = is_not_padding.sum(axis=1)
@@ -261,7 +261,7 @@ def select_conversations(store: TokenStore, hashes: Iterable[Hashes], below: int
     Args:
         store: The shards. Only those that have the hashes of answers are read.
         hashes: Arrays of hashes of rows. They are not consumed if the store has no conversations.
-        below: The bound of a held-out share, as in `HoldoutRule`.
+        below: The hash below which documents are held out, as in `HoldoutRule`.
     """
     if not any(shard.state.has_answers for shard in store.shards):
         return
@@ -291,9 +291,9 @@ class HeldOutConversations:
         self._by_any_answer = _RowsByAnswer(*held_out.all_answers())
 
     def find_copies(self, store: TokenStore) -> tuple[Hashes, Hashes]:
-        """Return the hashes of the copies in a store, and beside each that of a held-out conversation it copies.
+        """Return two parallel arrays: the hash of each copy in a store, and that of the conversation that it copies.
 
-        The two arrays have one length. A held-out conversation that is itself in the store counts as its own copy.
+        A held-out conversation that is itself in the store counts as its own copy.
         """
         matches = []
         if not self._is_empty:

@@ -101,7 +101,7 @@ def write_prepared_folder(
 
 
 def _is_earlier_output(out: Path, names: set[str]) -> bool:
-    """Recognize a prepared folder by its checksummed manifest, and an unfinished one by its marker and its files."""
+    """Return whether `out`, which has the entries `names`, is a finished or an unfinished prepared folder."""
     if PREPARED_MANIFEST not in names:
         has_only_expected_files = all(name in _CONTENT_ENTRIES or name.startswith(".") for name in names)
         return UNFINISHED_MARKER in names and has_only_expected_files
@@ -115,7 +115,7 @@ def _is_earlier_output(out: Path, names: set[str]) -> bool:
 
 
 def _content_digest(indexes: dict[str, SourceIndex], tokenizer: Tokenizer, reader_version: int) -> str:
-    """Return a digest of all in a prepared folder that affects training."""
+    """Return a digest of everything in a prepared folder that affects training."""
     tables = {}
     shards = []
     for name, index in indexes.items():
@@ -133,7 +133,7 @@ def _content_digest(indexes: dict[str, SourceIndex], tokenizer: Tokenizer, reade
 
 
 def _has_manifest_for(out: Path, content: str) -> bool:
-    """Return whether `out` is a finished prepared folder of this content. One of other content is refused."""
+    """Return whether `out` is a finished prepared folder with this content digest. Refuse it if it has another."""
     manifest = read_record(out / PREPARED_MANIFEST, f"Remove {out}, and it will be written again.")
     if manifest and manifest["content"] != content:
         raise UserError(f"out={out} holds other prepared data, which a run may need. Remove it, or name another.")
@@ -192,14 +192,9 @@ def _write_source(
     index: SourceIndex,
     preparer: DataPreparer,
 ) -> dict[str, Any]:
-    """Copy the shards and the index of one source, and record the inputs that each shard came from.
+    """Copy the shards and the index of the source `name` into `out`, and record the inputs of each shard.
 
-    Args:
-        out: The prepared folder.
-        number: The source's number in it, which names its files. The source's name might not be a valid path.
-        name: The source's name in `preparer`.
-        index: The source's index.
-        preparer: Knows the source's settings and inputs.
+    The files are named by the source's `number`, since its name might not be a valid path.
 
     Returns:
         The source's entry in the manifest, with the size of each of its files.

@@ -1,11 +1,11 @@
-"""Chooses the share of a source that is held out, and samples the text from which a tokenizer learns.
+"""Chooses the documents of a source that are held out, and samples the text from which a tokenizer learns.
 
 The choice rests on a hash of each text: the documents with the lowest hashes are held out. Copies of a document
-therefore fall on the same side, whatever files they are in.
+are therefore all held out or all trained on, whatever files they are in.
 
-The choice is made before the source is tokenized, from a survey of its first `SURVEY_BYTES`. For a small source that is
-all of it, and the share is then met closely. For a large one the share is a fraction of the range of hashes, which a
-document can be tested against without knowing any other.
+The choice is made before the source is tokenized, from a *survey*, which hashes a sample of `SURVEY_BYTES` of its text.
+That is all of a small source, so `val_fraction` is then met closely. A large source holds out that fraction of the
+range of hashes, so each document can be tested by itself.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ _DEFAULT_SHARE = 0.01
 _MAX_DEFAULT_SHARE = 0.05
 _TARGET_HELD_OUT_BYTES = 256_000
 
-_MIN_INPUT_SHARE = 1 / 16  # Each sampled input may give this share of a sample, so that few inputs need opening.
+_MIN_INPUT_SHARE = 1 / 16  # Even a small input may fill this fraction of a sample, so that few inputs need opening.
 _ORDERING_BYTES = 4096  # A digest of so many leading bytes decides the order in which inputs are sampled.
 
 
@@ -55,8 +55,8 @@ class HoldoutRule:
 
     Attributes:
         below: Documents with a lower hash are held out whole.
-        cut_hash: The hash of one further document, which is *cut*: it is too large to hold out whole, as a corpus's
-            only book is.
+        cut_hash: The hash of one further document, which is *cut* in two so that only its end is held out. It is too
+            large to hold out whole, as when the corpus is a single book.
         cut_at: The byte from which that document is held out.
     """
 
@@ -197,7 +197,7 @@ def make_holdout_rule(
     inputs: list[TextInput],
     config: SourceConfig,
 ) -> HoldoutRule:
-    """Return the rule that the cache has under `key`, and choose it first if it has none.
+    """Return the `HoldoutRule` that the cache has under `key`. If there is none, choose one and store it.
 
     Args:
         cache: The rule is stored there, so every job and every later launch holds out the same text.
@@ -213,8 +213,8 @@ def make_holdout_rule(
 def _choose_rule(inputs: list[TextInput], config: SourceConfig) -> HoldoutRule:
     """Hold out the documents with the lowest hashes, up to about `val_fraction` of the text.
 
-    The rule never takes nothing and never everything. The exception is a source of one conversation, which cannot be
-    cut in two and so holds nothing out.
+    Unless `val_fraction` is 0, the rule holds out some text and leaves some for training. The exception is a source of
+    one conversation, which cannot be cut in two and so holds nothing out.
     """
     share = config.val_fraction
     if share == 0:
@@ -273,7 +273,7 @@ def _rule_for_large_source(
     target_bytes: float,
     may_cut: bool,
 ) -> HoldoutRule:
-    """Take `share` of the range of hashes. The sample only proves that neither side is empty.
+    """Hold out the lowest `share` of the range of hashes. The sample only ensures that neither split is empty.
 
     Args:
         survey: A sample of the source.
@@ -288,7 +288,7 @@ def _rule_for_large_source(
     if lowest_hash < below <= survey.hashes[-1]:
         return HoldoutRule(below=below)
 
-    # One side has none of the sampled documents, so a document is cut to give it some text.
+    # One of the two splits has none of the sampled documents, so a document is cut to give it some text.
     size = survey.sizes[0]
     return HoldoutRule(
         below=min(below, lowest_hash),
@@ -298,7 +298,7 @@ def _rule_for_large_source(
 
 
 def _rule_for_small_source(survey: _Survey, target_bytes: float, may_cut: bool) -> HoldoutRule:
-    """Take documents by rising hash until they reach `target_bytes`, and cut the last if it overshoots by much."""
+    """Hold out documents by rising hash until they reach `target_bytes`. Cut the last if it overshoots by much."""
     cumulative_bytes = np.cumsum(survey.sizes * survey.counts)
     last = int(np.searchsorted(cumulative_bytes, target_bytes))
     last_hash = survey.hashes[last]

@@ -1,4 +1,6 @@
-"""Divides a source's documents between training and held out, and writes its index and selections from it.
+"""Divides a source's documents between training and held out, and writes its index (store/index.py).
+
+It also writes selections, which are subsets of an index's tables in the same format.
 
 Shards know nothing of this division. It is made only here, from the documents' hashes, so another `val_fraction` needs
 a new index but, for a source that is tokenized whole, no new shards.
@@ -67,8 +69,8 @@ def write_sorted_table(folder: Path, side: str, read_chunks: ReadChunksFn) -> di
     Returns:
         The checksum of each file, by its name.
     """
-    distribution = _measure(read_chunks())
-    bucket_paths = _distribute(read_chunks(), distribution, folder)
+    distribution = _measure_distribution(read_chunks())
+    bucket_paths = _write_buckets(read_chunks(), distribution, folder)
 
     histogram = distribution.histogram
     places_name = f"{side}.places.npy"
@@ -79,7 +81,7 @@ def write_sorted_table(folder: Path, side: str, read_chunks: ReadChunksFn) -> di
     return {places_name: places_checksum, lengths_name: lengths_checksum}
 
 
-def _measure(chunks: Iterator[DocumentChunk]) -> _Distribution:
+def _measure_distribution(chunks: Iterator[DocumentChunk]) -> _Distribution:
     """The first pass: count the documents of each length."""
     counts: Counter[int] = Counter()
     lowest_hash = float(2**64)
@@ -91,7 +93,8 @@ def _measure(chunks: Iterator[DocumentChunk]) -> _Distribution:
             lowest_hash = min(lowest_hash, float(hashes.min()))
             highest_hash = max(highest_hash, float(hashes.max()))
 
-    bins = [(length, counts[length], 0) for length in sorted(counts)]
+    hash_sum = 0
+    bins = [(length, counts[length], hash_sum) for length in sorted(counts)]
     return _Distribution(
         histogram=np.array(bins, HISTOGRAM_DTYPE),
         lowest_hash=lowest_hash,
@@ -99,7 +102,7 @@ def _measure(chunks: Iterator[DocumentChunk]) -> _Distribution:
     )
 
 
-def _distribute(chunks: Iterator[DocumentChunk], distribution: _Distribution, folder: Path) -> list[Path]:
+def _write_buckets(chunks: Iterator[DocumentChunk], distribution: _Distribution, folder: Path) -> list[Path]:
     """The second pass: append each document to the bucket of its estimated rank. Returns the buckets in order."""
     bin_lengths = distribution.histogram["length"].copy()
     bin_counts = distribution.histogram["count"].copy()
@@ -107,7 +110,7 @@ def _distribute(chunks: Iterator[DocumentChunk], distribution: _Distribution, fo
     hash_range = max(distribution.highest_hash - distribution.lowest_hash, 1)
 
     paths: dict[int, Path] = {}
-    for entries in _gather(chunks):
+    for entries in _join_chunks(chunks):
         bins = bin_lengths.searchsorted(entries["length"])
         # The estimate never falls as the length or the hash rises, which keeps the buckets in order.
         hash_quantiles = (entries["hash"] - distribution.lowest_hash) / hash_range
@@ -125,7 +128,7 @@ def _distribute(chunks: Iterator[DocumentChunk], distribution: _Distribution, fo
     return [paths[bucket] for bucket in sorted(paths)]
 
 
-def _gather(chunks: Iterator[DocumentChunk]) -> Iterator[NDArray[np.void]]:
+def _join_chunks(chunks: Iterator[DocumentChunk]) -> Iterator[NDArray[np.void]]:
     """Join chunks into batches that are large enough to be worth a write to every bucket."""
     pending: list[NDArray[np.void]] = []
     pending_count = 0
@@ -183,7 +186,7 @@ def write_index(
     Args:
         folder: The index's folder, which must not exist.
         shards: The training shards, and then the shards of any held-out inputs.
-        holdout: The share of the training shards that is held out.
+        holdout: Says which documents of the training shards are held out.
         tokenizer: The tokenizer that made the ids. It finds the token at which a document is cut.
         extent_fields: Further fields of index.json. There are none unless the index has only a random part of its
             source.
@@ -260,7 +263,7 @@ class _TrainHeldOutSplitter:
             yield chunk.shortened(lengths)
 
     def held_out_chunks(self) -> Iterator[DocumentChunk]:
-        """Yield the held-out documents. Of the one that is cut, that is the end."""
+        """Yield the held-out documents. Of a document that `holdout` cuts in two, only the end is yielded."""
         yield from self._read_chunks(from_held_out_inputs=True)
         for chunk in self._read_chunks(from_held_out_inputs=False):
             training_lengths = self._training_lengths(chunk)
@@ -299,16 +302,10 @@ class _TrainHeldOutSplitter:
         chunks = self._read_chunks(from_held_out_inputs=True)
         held_out_hashes = np.unique(concatenate_hashes(chunk.hashes for chunk in chunks))
         below = self._holdout.below
-        conversations = HeldOutConversations(
-            select_conversations(
-                store=self._store,
-                hashes=[held_out_hashes],
-                below=below,
-            )
-        )
+        conversations = HeldOutConversations(select_conversations(self._store, [held_out_hashes], below=below))
         copies, _ = conversations.find_copies(self._store)
 
-        # A copy with a lower hash is held out itself.
+        # A copy whose hash is below the bound is itself held out, and so is not excluded.
         return np.union1d(held_out_hashes, copies[copies >= np.uint64(below)])
 
     def _find_cut_token(self, tokenizer: Tokenizer) -> int:

@@ -7,6 +7,9 @@
 | `TokenRowsInput` | Masked ids | `IdBatchEncoder`, which copies them |
 | `ArrayInput` with mask files | Masked ids | `IdBatchEncoder`, which copies them |
 | `ArrayInput` without | None, as it is read in spans | `IdBatchEncoder`, which leaves it in place |
+
+In *masked ids*, a token that takes no loss is given as `~id`. A *span* is a stretch of whole documents of a binary file
+(pretokenized.py).
 """
 
 from collections.abc import Iterable, Iterator
@@ -38,7 +41,7 @@ class InputReader:
         tokenizer: The tokenizer that makes the ids, or that made them.
 
     Attributes:
-        fingerprint: A digest of all in the tokenizer that affects this kind of source. It is part of each shard's key.
+        fingerprint: A digest of what in the tokenizer affects this kind of source. It is part of each shard's key.
     """
 
     def __init__(self, key: str, config: SourceConfig, tokenizer: Tokenizer) -> None:
@@ -106,7 +109,7 @@ class InputReader:
         return not any(mask.label.endswith(DATATROVE_MASK) for mask in masks)
 
     def as_text(self, source_input: SourceInput) -> TextInput:
-        """View any input as text. Ids are decoded, so the same documents are held out whichever way they come.
+        """View any input as text. Ids are decoded, so that a corpus holds out the same documents as text or as ids.
 
         A blank document of ids gives an empty text, as an empty row of a text file does.
         """

@@ -33,7 +33,7 @@ from gptoss_train.data.preparation.duplicates import (
 from gptoss_train.data.store.index import DocumentChunk, DocumentTable, SourceIndex
 from gptoss_train.data.store.shards import CHUNK_DOCUMENTS, NO_SEPARATOR_FLAG, Shard
 
-# An entry says that any training document with a certain hash has held-out text.
+# An *entry* here says that any training document with a certain hash has held-out text, and from which token on.
 _ENTRY_DTYPE = np.dtype(
     [
         ("hash", "<u8"),  # The hash of the training document.
@@ -42,7 +42,7 @@ _ENTRY_DTYPE = np.dtype(
         ("owner", "<i4"),  # The number of the `HeldOutText` that the held-out document belongs to.
     ]
 )
-# A packed row begins and ends in mid-text, and a shorter piece says nothing about the document that it came from.
+# A row of several packed texts begins and ends in mid-text. A piece shorter than this could match by chance.
 _MIN_PART_BYTES = 32
 
 
@@ -53,10 +53,11 @@ class HeldOutText:
     Attributes:
         source: The source's name.
         documents: The table of its held-out documents.
-        cut_hash: The hash of the one document of which only the end is held out.
-        cut_at: The tokens before that end.
-        is_share: Whether it was chosen among the source's training inputs.
-        is_exact: Whether only documents with the same hash count as copies, as under reader version 1.
+        cut_hash: The hash of a document whose beginning is trained on and whose end is held out, if there is one.
+        cut_at: The offset, in tokens, at which the held-out end of that document begins.
+        is_share: Whether the text was split off the training files, and does not come from validation files.
+        is_exact: Whether only a document with the same hash counts as a copy, and not one that differs in white space
+            or in format. It is set for runs that began under version 1 of the input readers.
     """
 
     source: str
@@ -98,18 +99,14 @@ def make_held_out_text(
     index: SourceIndex,
     is_exact: bool,
 ) -> HeldOutText:
-    """Describe the held-out `documents` of an index, and find the one that is cut in two, if any is.
+    """Build a source's `HeldOutText`, which includes finding the document that is cut in two, if there is one.
 
-    Args:
-        source: The source's name.
-        documents: The index's held-out table, or a selection from it.
-        index: The source's index.
-        is_exact: As in `HeldOutText`.
+    `documents` is the held-out table of `index`, or a selection from it.
     """
     if not documents or index.has_held_out_inputs:
         return HeldOutText(source, documents, is_exact=is_exact)
 
-    # A share holds out the lowest hashes, so only the highest of them can be cut.
+    # holdout.py holds out the documents with the lowest hashes, and cuts at most the last of those.
     highest_hash, start = max(map(_find_highest_hash, documents.chunks()))
     shard_number = documents.store.shard_at(start)
     offset = start % NO_SEPARATOR_FLAG - documents.store.starts[shard_number]
@@ -141,9 +138,9 @@ class Overlap:
     """How a training table overlaps with held-out text. The field names are stored.
 
     Attributes:
-        documents: The training documents that have held-out text.
-        key: A digest of what is left of them.
-        owners: The keys of the held-out texts that they overlap with.
+        documents: How many training documents have held-out text.
+        key: A digest of those documents' hashes, and of their lengths without that text.
+        owners: The `HeldOutText.key` of each held-out text that they overlap with.
     """
 
     documents: int
@@ -177,7 +174,7 @@ class _SortedEntries:
         return indices, self._entries[slots[indices]]
 
     def all_matches(self, hashes: Hashes) -> tuple[NDArray[np.intp], NDArray[np.void]]:
-        """Return a copy of every entry that has one of `hashes`, after the index of that hash.
+        """Return the indices of the `hashes` that have entries, and a copy of all those entries.
 
         A hash with several entries appears once for each, so the two arrays have one length.
         """
@@ -187,7 +184,9 @@ class _SortedEntries:
 
 
 class HeldOutSet:
-    """The documents that any of several sources holds out. It takes 36 bytes for each, and as many for each alias.
+    """The documents that any of several sources holds out. It takes 36 bytes for each document or alias.
+
+    An alias is the hash of a document's normalized text (duplicates.py).
 
     Args:
         texts: What each source holds out. Empty ones are left out.
@@ -265,15 +264,11 @@ class HeldOutSet:
         table: DocumentTable,
         chunk: DocumentChunk,
     ) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-        """Return how many tokens of each document come before any held-out one, and the owner that decides that.
-
-        Args:
-            table: The training table that `chunk` comes from.
-            chunk: Some of its documents.
+        """Find how much of each document in `chunk`, a part of the training table `table`, may be trained on.
 
         Returns:
-            Two arrays with a value for each document. One that has no held-out text keeps its length, and its owner
-            means nothing.
+            For each document, the tokens before its first held-out one, and the number of the `HeldOutText` that holds
+            that token out. A document without held-out text keeps its length, and its number means nothing.
         """
         lengths = chunk.lengths.copy()
         owners = np.zeros(len(lengths), np.int32)
@@ -285,7 +280,7 @@ class HeldOutSet:
         return lengths, owners
 
     def _entries_for(self, table: DocumentTable) -> tuple[_SortedEntries, _SortedEntries]:
-        """Return the held-out documents under their own hashes, and under those of their copies in `table`."""
+        """Return two sets of entries: for exact copies of held-out documents, and for other forms in `table`."""
         key = (table.places.path, table.fingerprint)
         if key not in self._copies_by_table:
             self._copies_by_table[key] = _SortedEntries(list(self._find_copies(table)))
@@ -321,7 +316,8 @@ class HeldOutSet:
     def _select_texts_to_search(self, table: DocumentTable) -> NDArray[np.bool_]:
         """Return, for each held-out text, whether `table` is searched for other forms of it.
 
-        A source's own share is known by its hashes alone, so that its sequences do not depend on what else is held out.
+        Text that was split off the table's own source is matched by exact hash only. The source's sequences are then
+        the same whether or not other sources hold out text.
         """
         table_folders = {shard.folder for shard in table.store.shards}
         flags = []

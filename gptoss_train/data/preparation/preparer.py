@@ -1,13 +1,14 @@
 """Takes a source from its settings to its shards and its index in the cache. Each step is done once.
 
-Results are stored under digests of their content. A *pointer* record, under the sizes and dates of the inputs, names
-each result. So an unchanged source is not read, and one that was only touched or moved is read but not tokenized.
+Results are stored under digests of their content. A *pointer* is a small JSON file, keyed by the sizes and dates of the
+inputs, that names a result. So an unchanged source is not read, and one that was only touched or moved is read but not
+tokenized. A *group* is the list of input files that make one shard (shard_builder.py).
 
 Each result is made from the one before it, and a change of settings redoes only what depends on it:
 
 | Result | It depends on |
 | --- | --- |
-| The holdout rule | The inputs, `val_fraction` and `max_tokens` |
+| The holdout rule (holdout.py) | The inputs, `val_fraction` and `max_tokens` |
 | A shard | The content of one group of inputs, and the tokenizer |
 | The index | The part of each shard that is taken, and the holdout rule |
 
@@ -48,7 +49,7 @@ from gptoss_train.errors import UserError
 class Extent:
     """The random part of a source that is tokenized: the documents at the positions below `reach`.
 
-    slices.py defines positions, and the blocks that they run through.
+    A position is a hash bucket, and a source has `BLOCK_POSITIONS` of them in each of its `blocks` (data/slices.py).
 
     For example, with 2 blocks of 1,024 positions, a reach of 1,100 takes all of the even-numbered groups of inputs, and
     76 positions of the odd-numbered ones.
@@ -117,7 +118,7 @@ class DataPreparer:
         return self.tokenizers.find_named(config, for_chat)
 
     def find_holdout_rule(self, name: str, tokenizer: Tokenizer) -> HoldoutRule | None:
-        """Return the rule by which a source holds out a share of its training inputs, if one has been chosen."""
+        """Return the rule that splits held-out text off a source's training inputs, if one has been chosen."""
         _, held_out_inputs = self.sources.open_raw(name).inputs()
         if held_out_inputs:
             return HoldoutRule()
@@ -125,7 +126,7 @@ class DataPreparer:
         return HoldoutRule(**record) if record else None
 
     def make_holdout_rule(self, name: str, tokenizer: Tokenizer) -> HoldoutRule:
-        """Return the rule by which a source holds out a share. It takes nothing if there are held-out inputs."""
+        """Return a source's holdout rule, choosing it if needed. With held-out inputs, the rule splits nothing off."""
         train_inputs, held_out_inputs = self.sources.open_raw(name).inputs()
         if held_out_inputs:
             return HoldoutRule()
@@ -144,8 +145,8 @@ class DataPreparer:
         Args:
             name: The source.
             tokenizer: The tokenizer whose ids are wanted.
-            blocks: If it is set, the latest index of an extent with so many blocks is opened, and not that of the
-                whole.
+            blocks: Without it, the index of the whole source is opened. With it, the index of the latest `Extent` that
+                has this number of blocks is opened.
         """
         key = self._index_key(name, tokenizer)
         pointer_path = self._index_pointer_path(key, blocks)
@@ -164,7 +165,7 @@ class DataPreparer:
         return index
 
     def make_index(self, name: str, tokenizer: Tokenizer, extent: Extent | None = None) -> tuple[SourceIndex, bool]:
-        """Tokenize a source and index it, as far as the cache lacks either.
+        """Tokenize a source and index it, skipping whatever the cache already has.
 
         Args:
             name: The source.
@@ -177,27 +178,12 @@ class DataPreparer:
         """
         train_groups, held_out_groups = self.input_groups(name)
         holdout = self.make_holdout_rule(name, tokenizer)
-        builder = self.make_shard_builder(
-            name=name,
-            tokenizer=tokenizer,
-            announcement=self._describe_work(name, extent),
-        )
+        builder = self.make_shard_builder(name, tokenizer, announcement=self._describe_work(name, extent))
         if extent:
             train_shards = _build_extent(builder, name, train_groups, extent, holdout)
         else:
-            train_shards = self._build_side(
-                builder=builder,
-                name=name,
-                groups=train_groups,
-                is_held_out=False,
-            )
-
-        held_out_shards = self._build_side(
-            builder=builder,
-            name=name,
-            groups=held_out_groups,
-            is_held_out=True,
-        )
+            train_shards = self._build_side(builder, name, train_groups, is_held_out=False)
+        held_out_shards = self._build_side(builder, name, held_out_groups, is_held_out=True)
         shards = train_shards + held_out_shards
 
         # A small random part of a sound source may well be empty.
@@ -216,12 +202,7 @@ class DataPreparer:
             }
             pointer_blocks = extent.blocks
 
-        location, is_new = self._write_index_once(
-            shards=shards,
-            holdout=holdout,
-            tokenizer=tokenizer,
-            extent_fields=extent_fields,
-        )
+        location, is_new = self._write_index_once(shards, holdout, tokenizer, extent_fields)
         pointer_path = self._index_pointer_path(self._index_key(name, tokenizer), pointer_blocks)
         write_record(pointer_path, location.to_pointer())
         self._open_indexes.pop(pointer_path, None)
@@ -391,7 +372,7 @@ class DataPreparer:
         return shards
 
     def _check_has_text(self, name: str, shards: list[IndexedShard]) -> None:
-        """Refuse a source if its training shards, or its held-out shards, have no document between them.
+        """Refuse a source if its training shards, or its held-out shards, are all without documents.
 
         The usual cause is a wrong `text_field`, which makes every row look empty.
         """

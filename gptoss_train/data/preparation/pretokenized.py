@@ -48,6 +48,7 @@ class TokenSpan:
 
     Attributes:
         position: The offset of the first id in the file, in ids.
+        ids: [tokens], as they are in the file, with any padding.
         ends: The end of each document in `ids`. The last is `len(ids)`.
     """
 
@@ -229,8 +230,8 @@ class PaddingDetector:
         Args:
             ids: [tokens], without masks.
             ends: [documents], the offset at which each document ends.
-            between_documents: Where id 0 is a special token and so may be padding, whether a very long run between two
-                documents counts too.
+            between_documents: This matters only if id 0 is a special token, which makes zeros between documents look
+                like padding. If it is set, a very long run there is reported too.
         """
         holes = _find_zero_blocks(ids, _HOLE_TOKENS)
         if len(holes) and self._is_special[0]:
@@ -313,13 +314,14 @@ class IdBatchEncoder:
 
     def jobs_for_spans(self, array: TokenArray, spans: Iterable[TokenSpan]) -> Iterator[EncodeJob]:
         """Yield the jobs that locate the documents of a binary file, which stays in place."""
-        # Once glibc has freed this much at once, it keeps each span's memory for the next.
+        # Allocating and freeing a large array raises glibc's threshold for using mmap. The memory of each span is then
+        # reused for the next, and is not mapped and unmapped again.
         np.empty(2**24, np.uint8)
         for span in spans:
             yield EncodeJob(partial(self._locate_documents, array, span), len(span.ids))
 
     def decode_documents(self, ids: NDArray[np.integer], ends: Offsets) -> Iterator[bytes]:
-        """Yield the text of each document that has one of these `ends`. That of a blank one is empty."""
+        """Yield the text of each document in `ids`. A document of nothing but white space gives an empty text."""
         starts, stops = self._find_text_bounds(ids, ends)
         for text in self._decoder.decode_ranges(ids, starts, stops):
             yield b"" if _BLANK_TEXT.fullmatch(text) else bytes(text)
@@ -451,7 +453,7 @@ class IdBatchEncoder:
         """Return the ids to store for one row of a batch that has loss masks.
 
         A document whose tokens all take a loss is stored as its text would be. Any other ends with the last token that
-        takes a loss. With S for the separator and P for padding:
+        takes a loss. With S for the separator, P for padding, and ~ for a token that takes no loss:
 
             a  b  c ~P ~P   gives   a  b  c
             a  b  c         gives   a  b  c  S

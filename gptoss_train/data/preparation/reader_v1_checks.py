@@ -1,8 +1,8 @@
-"""Checks of tokens that version 1 of the input readers may have made, in a cache or in a prepared folder.
+"""Keeps new runs off tokens that version 1 of the input readers made wrongly, in a cache or in a prepared folder.
 
-That version ignored loss masks and the fields that switch an answer off, and it trained on a folder's validation and
-test files. Its tokens open like any others and do not show this, so these checks look at the inputs. A run that began
-under version 1 keeps its data, which is why this is a refusal for new runs and not a migration.
+That version ignored loss masks and the fields that exclude an answer from the loss, and it trained on a folder's
+validation and test files. The stored tokens do not show this, so these checks look at the input files. A run that began
+under version 1 must keep its sequences, so the tokens are refused for new runs and are never converted.
 """
 
 from collections import deque
@@ -44,8 +44,8 @@ _MAX_CONVERSATIONS = 50_000
 class _MaskSearch(NamedTuple):
     """The result of looking for loss masks in the inputs of a prepared source."""
 
-    evidence: str | None  # A sentence that says where one is.
-    is_conclusive: bool = True
+    evidence: str | None  # A sentence that says where a mask is, or None if none was found.
+    is_conclusive: bool = True  # It is False if the user should be warned that some inputs were not read.
 
 
 def check_text_has_no_masks(
@@ -54,15 +54,11 @@ def check_text_has_no_masks(
     source: FileSource,
     cache: DataCache,
 ) -> None:
-    """Refuse loss masks beside rows of text, as tokenizing would. The cache may have their tokens from any version.
+    """Refuse a source of text whose rows have fields with loss masks or weights.
 
-    The first rows of some files are read, once for each state of the source.
-
-    Args:
-        key: The source's key in the settings, for the error.
-        config: The source's settings.
-        source: The source's files.
-        cache: Gets a record that the source has passed.
+    Tokenizing refuses such rows too, but it does not run if the cache has their tokens from version 1. This reads the
+    first rows of some files, and notes in `cache` that they passed, so it is repeated only when the files change. `key`
+    is the source's key in the settings, for the error.
     """
     reader = TextReader(key, config)
     train_inputs, held_out_inputs = source.inputs()
@@ -86,7 +82,7 @@ def check_text_has_no_masks(
 
 
 def check_prepared_masks(key: str, prepared: PreparedSource, cache: DataCache) -> None:
-    """Refuse a prepared source of reader version 1 if its input files have loss masks, which it then ignores.
+    """Refuse a prepared source of reader version 1 if its input files have loss masks, which its tokens lack.
 
     If the files of conversations are gone, or are too many to read, this only warns.
 
@@ -148,13 +144,14 @@ def find_test_files(prepared: PreparedSource) -> list[str]:
 
 def _sample_files(files: list[T]) -> list[T]:
     """Return up to `_MAX_FILES` of `files`, evenly spaced."""
-    return files[:: len(files) // _MAX_FILES + 1]
+    stride = len(files) // _MAX_FILES + 1
+    return files[::stride]
 
 
 def _find_mask_error(texts: Iterable[bytes]) -> UnsupportedFieldError | None:
     """Read the first rows of a file, and return the error for a mask among them."""
     try:
-        deque(islice(texts, _MAX_ROWS_PER_TEXT_FILE), maxlen=0)
+        deque(islice(texts, _MAX_ROWS_PER_TEXT_FILE), maxlen=0)  # This reads the rows and discards them.
     except UnsupportedFieldError as error:
         return error
     except UserError:
@@ -222,7 +219,7 @@ def _search_conversations(key: str, config: SourceConfig, paths: list[str]) -> _
 
 
 def _describe_masked_answers(rows: Iterable[bytes]) -> Iterator[str]:
-    """Yield a sentence for each answer that its row switches off, in whole or in part."""
+    """Yield a sentence for each answer that its row excludes from the loss, in whole or in part."""
     for row in filter(None, rows):
         assert isinstance(row, ConversationJson)
         try:

@@ -78,7 +78,7 @@ def find_run_tokenizer(
     vocab_size: int,
     names: list[str],
 ) -> Tokenizer | None:
-    """Do as `prepare_run_tokenizer` does, but return None where that would train a BPE."""
+    """Return the tokenizer that `prepare_run_tokenizer` would, or None if that would have to train a BPE."""
     if isinstance(given, TokenizerConfig) and given.kind == "bpe":
         # With a prepared folder or with ids, a BPE is never trained.
         has_prepared_source = any(map(preparer.sources.find_prepared, names))
@@ -120,7 +120,7 @@ def _make_base_tokenizer(
     folder: PreparedFolder | None,
     has_chat: bool,
 ) -> Tokenizer:
-    """Return the tokenizer before the settings add to it. A prepared folder's is taken unless they name another.
+    """Return the tokenizer without what the settings add to it. A prepared folder's is used unless they name another.
 
     Args:
         preparer: Has the sources and the cache.

@@ -1,10 +1,10 @@
 """Tokenizes inputs into the shards of the cache, on all cores and in bounded memory.
 
 A *group* is the list of inputs that make one shard: one large file, or several small ones. A shard is named by the
-content of its group, and is committed every few seconds, so a killed job loses only those.
+content of its group, and is committed every few seconds, so a killed job loses only a few seconds of work.
 
-A run that needs only a random part of a source tokenizes only the documents in a range of *positions*, which slices.py
-defines. A group then has one shard for each such range.
+A run that needs only a random part of a source tokenizes only the documents in a range of *positions*, which are hash
+buckets (data/slices.py). A group then has one shard for each such range.
 """
 
 import math
@@ -45,7 +45,7 @@ from gptoss_train.data.store.shards import (
 from gptoss_train.data.tokenizer.decoded_text import may_lose_bytes
 from gptoss_train.errors import UserError
 
-GROUP_BYTES = 16_000_000  # Smaller inputs share a shard.
+GROUP_BYTES = 16_000_000  # Consecutive inputs share a shard up to this total size.
 COMMIT_SECONDS = 5.0
 # This bounds the text that is being tokenized at once, as the tokenizer needs nearly 200 times as much memory.
 _IN_FLIGHT_BYTES_PER_WORKER = 2_000_000
@@ -86,7 +86,7 @@ class CachedTokens(NamedTuple):
 
 @dataclass(frozen=True)
 class _PositionRange:
-    """The documents at some positions of a block. The field names are part of a cache key.
+    """The documents whose hash bucket is from `start` up to `stop`. The field names are part of a cache key.
 
     The range that starts at 0 also has all held-out documents, so that they do not depend on how much is tokenized.
     """
@@ -146,13 +146,8 @@ class ShardBuilder:
         folder = self._array_folder(group[0], array)
 
         # Ids with a loss mask cannot stay in place. They are copied, as the rows of a table are.
-        return self._build(
-            folder=folder,
-            group=group,
-            title=title,
-            max_tokens=max_tokens,
-            in_place_array=None if array.masks else array,
-        )
+        in_place_array = None if array.masks else array
+        return self._build(folder, group, title, max_tokens, in_place_array=in_place_array)
 
     def build_positions(
         self,
@@ -181,7 +176,7 @@ class ShardBuilder:
         # Another job may claim the next range first, and with a lower stop.
         while not ranges or ranges[-1].stop < stop:
             start = ranges[-1].stop if ranges else 0
-            next_record = self._range_record(content, holdout, start)
+            next_record = self._range_record_path(content, holdout, start)
             self._cache.read_or_compute(next_record, lambda: {"stop": stop})
             ranges = self._read_ranges(content, holdout)
 
@@ -189,15 +184,7 @@ class ShardBuilder:
         for positions in ranges:
             if positions.start < stop:
                 folder = self._shard_folder(content, positions)
-                shards.append(
-                    self._build(
-                        folder=folder,
-                        group=group,
-                        title=title,
-                        max_tokens=math.inf,
-                        positions=positions,
-                    )
-                )
+                shards.append(self._build(folder, group, title, max_tokens=math.inf, positions=positions))
         return shards
 
     def count_cached_tokens(self, group: InputGroup, holdout: HoldoutRule | None) -> CachedTokens:
@@ -210,7 +197,7 @@ class ShardBuilder:
         if isinstance(group[0], ArrayInput):
             return self._count_cached_array_tokens(group[0])
 
-        content_record = read_record(self._content_record(group))
+        content_record = read_record(self._content_record_path(group))
         if content_record is None:
             return CachedTokens()
 
@@ -231,7 +218,7 @@ class ShardBuilder:
 
     def has_seen(self, group: InputGroup) -> bool:
         """Return whether the cache knows these inputs with their present paths, sizes and dates."""
-        return self._content_record(group).exists()
+        return self._content_record_path(group).exists()
 
     def has_content(self, group: InputGroup, holdout: HoldoutRule) -> bool:
         """Read a group to tell whether the cache has its tokens from before its files were touched or moved."""
@@ -253,7 +240,9 @@ class ShardBuilder:
 
         Args:
             folder: The shard's folder in the cache.
-            group: As for `build`, like `title` and `max_tokens`.
+            group: The inputs.
+            title: The words with which each line of progress begins.
+            max_tokens: The work stops at the end of the batch that reaches so many tokens.
             in_place_array: The group's one binary file, if the shard is to leave the ids in it.
             positions: If it is set, the documents outside this range count as empty rows.
         """
@@ -342,11 +331,8 @@ class ShardBuilder:
     ) -> None:
         """Run the jobs and append their batches to the shard, until they end or it has `max_tokens`.
 
-        Args:
-            shard: The shard, whose lock the caller holds. Its state is updated in place.
-            group: Its inputs, whose labels appear in errors and warnings.
-            jobs: The work on the rows that follow those in the shard.
-            max_tokens: As for `build`, like `title`.
+        The caller holds the shard's lock, and `jobs` encode the rows that follow those already in it. The shard's state
+        is updated in place. `group` and `title` are used only in messages.
         """
         state = shard.state
         committed_at = time.monotonic()
@@ -398,7 +384,10 @@ class ShardBuilder:
             yield future.result()
 
     def _handle_problems(self, batch: EncodedBatch, state: ShardState, group: InputGroup) -> None:
-        """Raise a batch's error, and keep its warnings. A run under reader version 1 has begun, and is only warned."""
+        """Raise a batch's error, and store its warnings in `state`.
+
+        Under reader version 1 an error is only a warning, since the run has already trained on these inputs.
+        """
         for kind, problem in (batch.warnings | batch.errors).items():
             shard_row = state.rows + problem.row
             input_number = bisect_right(state.first_rows, shard_row) - 1
@@ -429,11 +418,11 @@ class ShardBuilder:
 
     def _content_digest(self, group: InputGroup) -> str:
         """Return a digest of a group's content. Its files are read for this only if they are new, touched or moved."""
-        path = self._content_record(group)
+        path = self._content_record_path(group)
         return self._cache.read_or_compute(path, lambda: {"digest": _read_content_digest(group)})["digest"]
 
-    def _content_record(self, group: InputGroup) -> Path:
-        """Return the record that maps the paths, sizes and dates of a group to the digest of its content."""
+    def _content_record_path(self, group: InputGroup) -> Path:
+        """Return the path of the record that maps a group's paths, sizes and dates to the digest of its content."""
         stamps = [source_input.stamp for source_input in group]
         return self._cache.record_path("content", digest(stamps))
 
@@ -441,13 +430,13 @@ class ShardBuilder:
         """List a group's consecutive ranges. The first job to need a range has chosen where it stops."""
         ranges = []
         start = 0
-        while record := read_record(self._range_record(content, holdout, start)):
+        while record := read_record(self._range_record_path(content, holdout, start)):
             ranges.append(_PositionRange(start, record["stop"], holdout))
             start = record["stop"]
         return ranges
 
-    def _range_record(self, content: str, holdout: HoldoutRule, start: int) -> Path:
-        """Return the record that says where the range of positions that begins at `start` stops."""
+    def _range_record_path(self, content: str, holdout: HoldoutRule, start: int) -> Path:
+        """Return the path of the record that has the stop of the range of positions from `start`."""
         key = digest(self._reader.fingerprint, content, asdict(holdout), start)
         return self._cache.record_path("range", key)
 
@@ -457,14 +446,15 @@ class ShardBuilder:
         def make_pointer() -> dict[str, str]:
             return {"shard": self._choose_folder(array_input, array).name}
 
-        record = self._cache.read_or_compute(self._array_record(array_input), make_pointer)
+        record = self._cache.read_or_compute(self._array_record_path(array_input), make_pointer)
         return self._cache.shard_folder(record["shard"])
 
     def _choose_folder(self, array_input: ArrayInput, array: TokenArray) -> Path:
         """Choose the shard for a binary file that the cache has not seen with this path, size and date.
 
-        A new file should be read once, and not first for a digest, so its digest covers only its index and its two
-        ends. A file with the digest of an earlier one must therefore also match the checksums of that one's shard.
+        The file may be huge and should be read only once, so its digest covers only its index and its two ends. Two
+        files can therefore share a digest. A shard under that digest is reused only if the file matches all its
+        checksums, and otherwise the next `attempt` gives another folder.
         """
         if array.masks:
             return self._shard_folder(array_input.stamp)
@@ -477,12 +467,12 @@ class ShardBuilder:
                 return folder
             attempt += 1
 
-    def _array_record(self, array_input: ArrayInput) -> Path:
-        """Return the record that maps the path, size and date of a binary file to its shard."""
+    def _array_record_path(self, array_input: ArrayInput) -> Path:
+        """Return the path of the record that maps the path, size and date of a binary file to its shard."""
         return self._cache.record_path("array", digest(array_input.stamp, self._reader.fingerprint))
 
     def _count_cached_array_tokens(self, array_input: ArrayInput) -> CachedTokens:
-        pointer = read_record(self._array_record(array_input))
+        pointer = read_record(self._array_record_path(array_input))
         if not pointer:
             return CachedTokens()
         state = read_record(self._cache.shard_folder(pointer["shard"]) / STATE_FILE)

@@ -1,6 +1,8 @@
 """Assigns slices of one source to the mixture entries of a run, and tokenizes only as far as they reach.
 
-slices.py defines slices and positions. The *reach* is the first position that is not tokenized yet.
+Every document falls into a hash bucket, called its *position*, and a *slice* is a range of positions (data/slices.py).
+A source is tokenized from position 0 upwards, and the *reach* is the first position that is not tokenized yet. A *need*
+is the number of tokens that one entry of one stage's mixture must have.
 
 Estimates decide how much is tokenized. Exact counts decide where a slice ends. So the sequences never depend on an
 estimate, on what the cache already held, or on how the work was shared between jobs.
@@ -8,8 +10,8 @@ estimate, on what the cache already held, or on how the work was shared between 
 The work is a loop:
 
 1. Try to give every entry its slices from the exact counts of tokens at each tokenized position.
-2. If those run out, estimate the reach that would do. The first estimate comes from a small pilot, and later ones from
-   all that is tokenized.
+2. If those run out, estimate the reach that would do. The first estimate comes from a *pilot*, which tokenizes a small
+   sample. Later ones come from all that is tokenized.
 3. Tokenize and index up to that reach, and try again.
 
 Once every entry has its slices, each slice is written to the cache as a table of its own.
@@ -44,9 +46,8 @@ from gptoss_train.errors import UserError
 _PILOT_SHARDS = 3  # The first estimate is made from a little of so many evenly spaced shards.
 _ESTIMATE_MARGIN = 1.1  # Estimates are raised by this factor, since falling short means reading the inputs again.
 _WHOLE_SOURCE_SHARE = 0.8  # Beyond this share a source is tokenized whole, which serves every other run too.
-# A reach that proved too short grows at least by these factors. The second holds while no document is long enough.
-_MIN_GROWTH = 1.05
-_MIN_BLIND_GROWTH = 4
+_MIN_GROWTH = 1.05  # A reach that proved too short grows at least by this factor.
+_MIN_GROWTH_WITHOUT_LONG_DOCUMENTS = 4  # This applies while no tokenized document has the entry's min_length.
 
 # Takes a length, and estimates the tokens at one position that are in documents of at least that length.
 DensityFn = Callable[[int], float]
@@ -118,12 +119,12 @@ class SourceSlicer:
         """Tokenize what the cache lacks, and open the slices of the stages that are still to train.
 
         Raises:
-            UserError: If the disk or the time for the work is lacking, or the text of an assigned slice has changed.
+            UserError: If the work needs too much disk space or time, or the text of an assigned slice has changed.
         """
         is_new = False
         plan = self._assign_slices()
         while isinstance(plan, _TokenizeMore):
-            extent = self._check_extent(plan.reach)
+            extent = self._make_checked_extent(plan.reach)
             self._latest_index, is_new = self._preparer.make_index(self._name, self._tokenizer, extent)
             self._token_counts.clear()
             plan = self._assign_slices()
@@ -131,21 +132,21 @@ class SourceSlicer:
         selections: dict[str, Selection] = {}
         for need in self._needs:
             entries = plan.stages[need.stage]
-            selections |= self._select_slices(entries[need.entry])
+            selections |= self._open_training_tables(entries[need.entry])
             entries[need.entry] = self._add_fingerprints(entries[need.entry], selections)
         if self._demand.needs_all_assigned:
-            selections |= self._select_slices(plan.slices)
+            selections |= self._open_training_tables(plan.slices)
 
         held_out = None
         if plan.is_sampled and self._blocks > 1:
-            # Only the first block's share is held out, so the text stays the same when more blocks are tokenized.
-            held_out = self._select(HELD_OUT_SIDE, Slice(0, BLOCK_POSITIONS))
+            # Only the first block's held-out text is scored, so it stays the same when more blocks are tokenized.
+            held_out = self._open_slice_table(HELD_OUT_SIDE, Slice(0, BLOCK_POSITIONS))
         return SlicedSource(self._index, plan, selections, held_out, is_new)
 
     def next_extent(self) -> Extent | None:
         """Return what is to be tokenized next, or None if the cache has enough."""
         plan = self._assign_slices()
-        return self._check_extent(plan.reach) if isinstance(plan, _TokenizeMore) else None
+        return self._make_checked_extent(plan.reach) if isinstance(plan, _TokenizeMore) else None
 
     @property
     def _index(self) -> SourceIndex:
@@ -209,7 +210,7 @@ class SourceSlicer:
         return [Slice(start, stop) for start, stop in ranges if start < stop]
 
     def _count_missing_tokens(self, need: EntryDemand, entry_slices: list[Slice]) -> float:
-        """Return what an entry needs beyond its slices. That is infinite if it must take the whole source."""
+        """Return the tokens that an entry needs beyond its slices, or infinity if it must take the whole source."""
         if any(map(self._assigned.is_whole, entry_slices)):
             return 0
         if not entry_slices:
@@ -237,7 +238,7 @@ class SourceSlicer:
             min_length: Only documents of at least so many tokens count towards `tokens`.
         """
         stop = start
-        # A slice must have the minimum of all slices, and also `tokens` in documents that are long enough.
+        # A slice must have `MIN_SLICE_TOKENS` in all, and also `tokens` in documents that are long enough.
         for wanted_tokens, length in ((slices.MIN_SLICE_TOKENS, 0), (tokens, min_length)):
             tokenized = self._index.train.with_min_length(length)
             if start >= self._reach or wanted_tokens > tokenized.tokens:
@@ -351,20 +352,23 @@ class SourceSlicer:
         def density(min_length: int) -> float:
             return int(self._tokens_by_position(min_length).sum()) / reach
 
-        min_growth = _MIN_GROWTH if density(needs[0].min_length) else _MIN_BLIND_GROWTH
+        min_growth = _MIN_GROWTH if density(needs[0].min_length) else _MIN_GROWTH_WITHOUT_LONG_DOCUMENTS
         estimate = first_free + _estimate_positions(needs, density)
         return min(self._end, max(estimate, math.ceil(min_growth * reach)))
 
     def _held_out_reach(self) -> int:
-        """Return the reach that gives the held-out text. A block's share is tokenized with its first position."""
+        """Return the reach that a source needs for its held-out text alone.
+
+        Text that is split off raw training inputs is tokenized with position 0, so it needs 1. Any other needs 0.
+        """
         sources = self._preparer.sources
         if sources.find_prepared(self._name):
             return 0
         _, held_out_inputs = sources.open_raw(self._name).inputs()
         return 0 if held_out_inputs else 1
 
-    def _check_extent(self, reach: int) -> Extent:
-        """Return the extent up to `reach`, or refuse it if the disk or the time for tokenizing it is lacking."""
+    def _make_checked_extent(self, reach: int) -> Extent:
+        """Return the extent up to `reach`, or refuse it if tokenizing it needs too much disk space or time."""
         if reach == self._end:
             wanted_tokens = math.inf
         elif self._reach:
@@ -374,15 +378,15 @@ class SourceSlicer:
         self._estimator.check({self._name: wanted_tokens})
         return Extent(self._blocks, reach)
 
-    def _select_slices(self, parts: list[Slice]) -> dict[str, Selection]:
+    def _open_training_tables(self, parts: list[Slice]) -> dict[str, Selection]:
         """Open the training table of each slice, by its key. A slice of the whole source needs none."""
         selections = {}
         for part in parts:
             if not self._assigned.is_whole(part):
-                selections[part.key] = self._select(TRAIN_SIDE, part)
+                selections[part.key] = self._open_slice_table(TRAIN_SIDE, part)
         return selections
 
-    def _select(self, side: str, part: Slice) -> Selection:
+    def _open_slice_table(self, side: str, part: Slice) -> Selection:
         """Open the table of one side's documents within a slice, and first write it if the cache lacks it."""
         documents = self._index.train if side == TRAIN_SIDE else self._index.held_out
 
@@ -395,7 +399,7 @@ class SourceSlicer:
         return make_selection(self._preparer.cache, key, self._index, read_chunks)
 
     def _add_fingerprints(self, entry_slices: list[Slice], selections: dict[str, Selection]) -> list[Slice]:
-        """Note the documents of each slice of an entry, and refuse a later slice whose documents have changed."""
+        """Return an entry's slices with their fingerprints, and refuse a later slice whose documents have changed."""
         fingerprinted = []
         has_changed = []
         for part in entry_slices:

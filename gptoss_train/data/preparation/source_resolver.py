@@ -57,7 +57,7 @@ class SourceResolver:
         self._folders: dict[str, PreparedFolder | None] = {}
 
     def find_prepared(self, name: str) -> PreparedSource | None:
-        """Return the source of a prepared folder that `name` stands for, or None if it stands for raw inputs.
+        """Return the prepared folder's source that `name` refers to, or None if it refers to raw inputs.
 
         Raises:
             UserError: If there is no such source, or its settings contradict the prepared folder that they name.
@@ -78,7 +78,7 @@ class SourceResolver:
         return prepared.settings["kind"] if prepared else self._data.by_name[name].kind
 
     def split_key(self, name: str) -> str:
-        """Return a key for all that decides which text of a raw source is trained on, and which is held out."""
+        """Return a cache key for what decides which text of a raw source is trained on, and which is held out."""
         config = self._data.by_name[name]
         return digest(self.open_raw(name).stamp, config.val_fraction, config.max_tokens)
 
@@ -134,7 +134,7 @@ class SourceResolver:
                 )
 
     def check_loss_masks_applied(self, names: Iterable[str]) -> None:
-        """Keep a new run off tokens in which reader version 1 has ignored the inputs' loss masks."""
+        """Refuse a new run whose tokens may come from reader version 1, if the inputs have loss masks."""
         for name in self._data.text_sources(names):
             config = self._data.settings_of(name)
             if config.is_first_reader:
@@ -148,7 +148,7 @@ class SourceResolver:
                 check_text_has_no_masks(key, config, source, self._cache)
 
     def _settings_key(self, name: str) -> str:
-        """Return the key under which a source is configured. One that the main folder brings has that of main."""
+        """Return a source's key in the settings. A source that only the main folder has gets the main source's."""
         return source_key(name if name in self._data.by_name else MAIN_SOURCE)
 
     def _make_raw_source(self, name: str) -> DataSource:

@@ -1,7 +1,7 @@
 """Trains or downloads a tokenizer once, and keeps it in the cache.
 
-A trained BPE is stored under a digest of its sample of text. A pointer record, under the sizes and dates of the inputs,
-names that folder, so that a later launch reads no input to find it.
+A trained BPE is stored under a digest of its sample of text. A small JSON file, keyed by the sizes and dates of the
+inputs, points to that folder, so that a later launch finds it without reading any input.
 """
 
 import json
@@ -76,13 +76,7 @@ class TokenizerCache:
         return _load_cached(self._cache.tokenizer_folder(pointer["name"]))
 
     def make_bpe(self, config: TokenizerConfig, vocab_size: int, names: Sequence[str]) -> Tokenizer:
-        """Load the BPE for these inputs, and first train it if no job has.
-
-        Args:
-            config: The `tokenizer` section of the settings, which gives the size of the sample.
-            vocab_size: The most tokens that it may have.
-            names: The sources of the run.
-        """
+        """Load the BPE of at most `vocab_size` tokens for these inputs, and first train it if no job has."""
         tokenizer = self.find_bpe(config, vocab_size, names)
         if tokenizer:
             return tokenizer
@@ -133,9 +127,9 @@ class TokenizerCache:
         return texts
 
     def _read_held_out_text(self, names: Sequence[str]) -> HeldOutFilter:
-        """Read what the named sources hold out, besides the main source's own share.
+        """Read what the named sources hold out, except for the text that is split off the main source.
 
-        The caller cuts that share out by the main source's own rule, which needs no reading.
+        The caller leaves that text out by the main source's `HoldoutRule`, which needs no reading.
         """
         held_out = HeldOutFilter()
         timer = ReportTimer()

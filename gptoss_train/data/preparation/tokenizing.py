@@ -56,12 +56,12 @@ class EncodedBatch:
     """A batch of input rows, ready to be appended to a shard.
 
     Attributes:
-        documents: Document records, in which `skipped` is not set yet.
+        documents: The records for documents.bin (store/shards.py). The shard builder fills in their `skipped` field.
         document_rows: The row of the batch that gave each document. The other rows are empty.
         ids: The ids as they are stored.
         row_count: The rows in the batch, including the empty ones.
         warnings: The first problem of each kind. Kinds and texts are stored in the shard's state.
-        errors: Likewise, for problems that stop the work. Under reader version 1 they are only warnings.
+        errors: The first problem of each kind that stops the work. Under reader version 1 they are only warnings.
     """
 
     documents: NDArray[np.void]
@@ -173,7 +173,7 @@ class TextBatchEncoder:
         )
 
     def _find_rendered_chats(self, contents: list[bytes], row_numbers: list[int]) -> dict[str, RowProblem]:
-        """Detect conversations that come as text, whose markers the model would never see as special tokens."""
+        """Return an error if the rows are conversations in a chat template, whose markers would stay plain text."""
         matches = [_CHAT_MARKER.search(content, 0, _MARKER_SEARCH_BYTES) for content in contents]
         markers = [match[0] for match in matches if match]
         if len(markers) < max(_MIN_RENDERED_DOCUMENTS, _MIN_RENDERED_SHARE * len(contents)):
@@ -191,7 +191,7 @@ class TextBatchEncoder:
 
 
 def _describe_chat_marker(text: bytes) -> str | None:
-    """Warn of a chat template's marker in a text. Returns None if there is none."""
+    """Return the warning for a text that has a chat template's marker, or None if it has none."""
     # Searching for substrings is much faster than the pattern, and rules out nearly every text.
     if b"<|" not in text and b"[INST]" not in text and b"<start_of_turn>" not in text:
         return None
@@ -284,7 +284,7 @@ def _encode_row(encoder: ChatEncoder, row: ConversationJson) -> list[EncodedChat
 
     conversation = json.loads(row)
     answers = [message for message in conversation["messages"] if message["role"] == ASSISTANT]
-    # Version 1 refused rows that switch an answer off, so the run has none of them and they can be encoded properly.
+    # Version 1 refused rows that exclude an answer from the loss, so no run depends on how it would encode them.
     if any(answer.get("weight") == 0 or answer.get("train") == 0 for answer in answers):
         return encoder.encode(row.row, row.field)
     return [encoder.encode_whole(conversation)] if answers else []

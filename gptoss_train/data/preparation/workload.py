@@ -1,4 +1,4 @@
-"""Estimates what preparing will cost before it begins, and refuses work that lacks the disk or the time.
+"""Estimates what preparing will cost before it begins, and refuses work that needs too much disk space or time.
 
 The estimates rest on the sizes of the input files and on what the cache already holds, so almost no input is read.
 
@@ -113,7 +113,8 @@ class _CacheStatus:
     """How far the cache has got with some inputs.
 
     Attributes:
-        unfinished_tokens: The tokens that the cache already has of those.
+        unfinished_inputs: The inputs that are not tokenized to their end.
+        unfinished_tokens: The tokens that the cache already has of those inputs.
         total_tokens: The tokens that it has of all the inputs.
     """
 
@@ -137,7 +138,7 @@ class WorkEstimator:
         self._vocab_size = tokenizer.size if tokenizer else vocab_size
 
     def check(self, wanted_tokens: Mapping[str, float]) -> None:
-        """Refuse if the disk or the time is lacking to have so many training tokens of each source in the cache.
+        """Refuse if caching the wanted training tokens of every source needs too much disk space or time.
 
         Args:
             wanted_tokens: The tokens of each source, including what the cache already has. Infinity means all of it.
@@ -209,18 +210,9 @@ class WorkEstimator:
             )
 
         train_inputs, held_out_inputs = source.inputs()
-        train = self._estimate_remaining(
-            name=name,
-            inputs=train_inputs,
-            wanted_tokens=wanted_tokens,
-            is_held_out=False,
-        )
-        held_out = self._estimate_remaining(
-            name=name,
-            inputs=held_out_inputs,
-            wanted_tokens=config.max_tokens or math.inf,
-            is_held_out=True,
-        )
+        wanted_held_out_tokens = config.max_tokens or math.inf
+        train = self._estimate_remaining(name, train_inputs, wanted_tokens, is_held_out=False)
+        held_out = self._estimate_remaining(name, held_out_inputs, wanted_held_out_tokens, is_held_out=True)
         return PreparationCost.estimate(
             tokens=train.tokens + held_out.tokens,
             kind=config.kind,
@@ -254,7 +246,7 @@ class WorkEstimator:
         tokens = max(0.0, min(tokens_left_in_inputs, tokens_still_wanted))
         share_read = tokens / max(size.tokens, 1)
         if self._preparer.data.by_name[name].max_tokens is None:
-            # A random slice reads at least one block of the inputs to its end.
+            # A random slice reads at least one block of the inputs (data/slices.py) to its end.
             blocks = count_blocks([total_size(group) for group in group_inputs(inputs)])
             share_read = max(share_read, 1 / blocks)
         return _InputSize(stored_bytes=size.stored_bytes * share_read, tokens=tokens)
@@ -276,7 +268,7 @@ class WorkEstimator:
         return status
 
     def _estimate_size(self, name: str, inputs: Sequence[SourceInput], is_held_out: bool) -> _InputSize:
-        """Estimate the size of some of the inputs of one side."""
+        """Estimate the bytes and the tokens of some of a source's training inputs, or of its held-out inputs."""
         config = self._preparer.data.by_name[name]
         source = self._preparer.sources.open_raw(name)
         if isinstance(source, HubSource):
@@ -297,7 +289,10 @@ class WorkEstimator:
         return _InputSize(total_size(inputs), tokens)
 
     def _has_moved(self, name: str) -> bool:
-        """Return whether a source's files only look new, because they were touched or moved. One group is read."""
+        """Return whether a source's files only look new, because they were touched or moved.
+
+        This reads the files of its first shard.
+        """
         preparer = self._preparer
         is_from_hub = isinstance(preparer.sources.open_raw(name), HubSource)
         if self._tokenizer is None or is_from_hub or not (preparer.cache.root / "shards").is_dir():

@@ -42,7 +42,7 @@ class RepairHint:
 
     Attributes:
         advice: The last sentence of the error.
-        on_damage: Makes the next launch replace the file.
+        on_damage: It is called when damage is found, to make the next launch replace the file.
     """
 
     advice: str
@@ -64,7 +64,7 @@ def has_bytes(path: Path, size: int) -> bool:
 
 @dataclass(frozen=True)
 class ChecksummedFile:
-    """Describes a file and its checksums. Making one opens nothing.
+    """An unopened handle to a file and its checksums.
 
     Attributes:
         path: The file with the data.
@@ -112,7 +112,8 @@ class ChecksummedFile:
 class FileReader:
     """Reads byte ranges of a file from any thread. The file stays open until nothing refers to the reader.
 
-    It is not memory-mapped: a page fault fetches too much, and a failed one is a signal and not an exception.
+    It is not memory-mapped: a page fault would read far more than one document, and an I/O error in a mapping kills the
+    process with a signal where this class raises an exception.
     """
 
     def __init__(self, file: ChecksummedFile) -> None:
@@ -195,10 +196,10 @@ class ChecksummingWriter:
 
     Args:
         file: The file. It is created if it is missing.
-        only_sums: Whether the data is taken to be in the file already, so that only the checksums are written.
+        checksums_only: Whether the data is taken to be in the file already, so that only the checksums are written.
     """
 
-    def __init__(self, file: ChecksummedFile, only_sums: bool = False) -> None:
+    def __init__(self, file: ChecksummedFile, checksums_only: bool = False) -> None:
         self._size = file.checksum.size
         whole_blocks, tail_size = divmod(self._size, BLOCK_BYTES)
         self._tail = b""
@@ -208,7 +209,7 @@ class ChecksummingWriter:
         self._sums_file = _open_for_writing(file.sums_path, whole_blocks * _SUM_BYTES)
         self._open_files = [self._sums_file]
         self._data_file: BinaryIO | None = None
-        if not only_sums:
+        if not checksums_only:
             self._data_file = _open_for_writing(file.path, self._size)
             self._open_files.append(self._data_file)
 
@@ -239,10 +240,10 @@ class ChecksummingWriter:
                 file.close()
 
 
-def write_checksummed(path: Path, chunks: Iterable[Any], only_sums: bool = False) -> Checksum:
-    """Write a whole file and its block checksums. With `only_sums`, the file is there and `chunks` is its content."""
+def write_checksummed(path: Path, chunks: Iterable[Any], checksums_only: bool = False) -> Checksum:
+    """Write `chunks` as a file with block checksums. With `checksums_only`, the file already has that content."""
     file = ChecksummedFile(path, sums_path_of(path), EMPTY_CHECKSUM, RepairHint(""))
-    with ChecksummingWriter(file, only_sums) as writer:
+    with ChecksummingWriter(file, checksums_only=checksums_only) as writer:
         for chunk in chunks:
             writer.write(chunk)
         return writer.commit()

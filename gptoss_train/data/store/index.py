@@ -8,7 +8,7 @@ An index is a folder with these files:
 
     index.json          the shards that hold the tokens, and the checksums of the other files
     SIDE.lengths.npy    the histogram of lengths
-    SIDE.places.npy     the hash and the start of each document
+    SIDE.places.npy     the *places* file: the hash of each document, and its start address in a `TokenStore`
 
 A *selection* is a subset of one table, such as a random slice. It is stored in the same way, over the same shards.
 """
@@ -189,7 +189,7 @@ class IndexLocation:
     Attributes:
         root: The folder that holds shards/ and indexes/.
         name: The name of the index's folder.
-        external_paths: The user's file for each in-place shard, by name.
+        external_paths: The user's file for each in-place shard (see shards.py), by the name of the shard's folder.
         kind: "cache", "prepared", or "fetched" for the local copy of a prepared folder in an object store.
     """
 
@@ -229,8 +229,9 @@ class IndexedShard(NamedTuple):
     """A shard as an index uses it. Under `max_tokens`, `shard` is only the leading part of what is stored.
 
     Attributes:
+        shard: The shard.
         is_held_out: Whether it was made from held-out inputs, such as val_paths.
-        group: The number of the group of inputs that it was made from, among the groups of its side.
+        group: The number of the group of input files that it was made from. Each side numbers its groups from 0.
     """
 
     shard: Shard
@@ -266,10 +267,10 @@ class SourceIndex:
         location: Where the index is.
         indexed_shards: The training shards, and then those of any held-out inputs.
         files: The index's own files, by name.
-        copies: The training documents that were dropped because the source also holds them out.
+        copies: How many training documents were dropped because the source also holds them out.
         warnings: The first warning of each kind.
-        reach: If only a random part of the source is tokenized, the position at which that part ends.
-        share: The fraction of the source in that part.
+        reach: If only a random part of the source is tokenized, the position (data/slices.py) at which that part ends.
+        share: The fraction of the source in that part. Both are None if the whole source is tokenized.
         record: index.json as it is stored. Only cache keys are made from it.
     """
 
@@ -291,12 +292,12 @@ class SourceIndex:
 
     @property
     def has_held_out_inputs(self) -> bool:
-        """Whether the held-out text comes from inputs of its own, and is not a share of the training inputs."""
+        """Whether the held-out text comes from inputs of its own, and is not split off the training inputs."""
         return any(indexed.is_held_out for indexed in self.indexed_shards)
 
     @property
     def skipped(self) -> int:
-        """The input rows that were null or empty."""
+        """The number of input rows that were null or empty."""
         return sum(_count_empty_rows(shard.state) for shard in self.shards)
 
     @property
@@ -383,7 +384,7 @@ def table_files(
     sides: Iterable[str],
     repair: RepairHint,
 ) -> dict[str, ChecksummedFile]:
-    """Describe the two files of each side's table, by name. None of them is opened.
+    """Return unopened handles to the two files of each side's table, by file name.
 
     Args:
         folder: The folder of an index or of a selection.

@@ -53,7 +53,7 @@ def _find_rows(store: TokenStore, shard_number: int, starts: set[int]) -> Iterat
     rows_before = 0
     for records, offsets in store.shards[shard_number].documents():
         addresses = store.starts[shard_number] + offsets % NO_SEPARATOR_FLAG
-        # Each document lies so many rows after the one before it.
+        # How many rows each document lies after the one before it.
         row_steps = records["skipped"].astype(np.int64) + 1
         rows = rows_before + np.cumsum(row_steps)
         in_chunk = [start for start in remaining if start % NO_SEPARATOR_FLAG <= addresses[-1]]

@@ -1,4 +1,4 @@
-"""Reads a *prepared folder*, which `gptoss prepare out=` writes and which needs no cache and no input files.
+"""Reads a *prepared folder*: tokenized data that `gptoss prepare out=` wrote, which needs no cache or input files.
 
     prepared.json         the manifest, which is written last: each source's settings, and the size of every file
     tokenizer.json        the tokenizer, with tokenizer_config.json
@@ -38,7 +38,7 @@ def shard_name(source_number: int, shard_number: int) -> str:
     return f"{source_number}-{shard_number:05d}"
 
 
-# This file without a manifest shows that a folder is an unfinished prepared one, and not a folder of inputs.
+# A folder that has this file but no manifest is an unfinished prepared folder, and not a folder of inputs.
 _FIRST_TOKENS_FILE = f"shards/{shard_name(0, 0)}/{TOKENS_FILE}"
 
 
@@ -165,7 +165,7 @@ class PreparedFolder:
         return self._remote.files()
 
     def _check_size(self, name: str, expected: int, actual: int | None) -> None:
-        """Refuse a file whose size is not that in the manifest. `actual` is None if the file is missing."""
+        """Refuse a file whose size differs from the manifest's. `actual` is None if the file is missing."""
         if actual == expected:
             return
         problem = "is missing" if actual is None else f"is damaged: it has {actual:,} bytes, not {expected:,}"
@@ -192,9 +192,7 @@ class PreparedSource(NamedTuple):
 def open_prepared_folder(path: str, cache: DataCache) -> PreparedFolder | None:
     """Open the prepared folder at a local path or a URL. Returns None if `path` is something else.
 
-    Args:
-        path: One of a source's paths.
-        cache: Holds the local copy of a folder in an object store.
+    A folder in an object store is copied into `cache` as its files are needed.
 
     Raises:
         UserError: If `path` has the shards of a prepared folder but no manifest.

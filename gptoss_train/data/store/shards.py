@@ -3,11 +3,12 @@
 A shard is a folder. `tokens.bin` has the ids of its documents end to end, each closed by the separator token.
 `documents.bin` has a hash and a length for each document. `shard.json` says how much of both files is valid.
 
-An *in-place* shard stands for a binary file of ids that the user has, and so has no `tokens.bin`. Its documents may
-have gaps between them and may lack the separator, so each also has its start.
+An *in-place* shard points into a binary file of ids that the user has, and does not copy it. In the cache it has no
+`tokens.bin`, while in a prepared folder `tokens.bin` is a copy of the user's ids. Its documents may have gaps between
+them and may lack the separator, so `documents.bin` also has the start of each.
 
-A shard of conversations stores no separator, and stores a token that takes no loss as the complement of its id, `~id`.
-Ids that come with a loss mask are stored in the same way.
+A token that takes no loss is stored as the complement of its id, `~id`, which is negative. That applies to
+conversations, and to ids that come with a loss mask. No separator is added to a conversation or counted in its length.
 
 A *row* is a row of an input file. It usually gives one document. An empty row gives none, and a conversation may give
 several.
@@ -28,7 +29,7 @@ from numpy.typing import NDArray
 
 from gptoss_train.data import migrate
 from gptoss_train.data.cache import read_record, write_record
-from gptoss_train.data.store.checksums import ChecksummedFile, ChecksummingWriter, FileReader, RepairHint
+from gptoss_train.data.store.checksums import Checksum, ChecksummedFile, ChecksummingWriter, FileReader, RepairHint
 
 if TYPE_CHECKING:
     from gptoss_train.data.tokenizer.core import Tokenizer
@@ -42,15 +43,15 @@ DAMAGED_MARKER = "damaged"  # A file of this name makes the next launch rebuild 
 DOCUMENT_DTYPE = np.dtype(
     [
         ("hash", "<u8"),  # The hash of its text.
-        ("length", "<u4"),  # Its tokens, with the separator, whether that is stored or not.
+        ("length", "<u4"),  # Its tokens. For plain text that includes the separator, even where that is not stored.
         ("skipped", "<i4"),  # The empty rows just before it, or -1 if the previous document came from the same row.
     ]
 )
 # An in-place shard adds the offset of the document's first id in the user's file.
 IN_PLACE_DOCUMENT_DTYPE = np.dtype([*DOCUMENT_DTYPE.descr, ("start", "<i8")])
-# A tokenizer that can lose text adds the bytes that the ids do not decode to, which bits per byte must count.
+# With a tokenizer that can lose text, each record adds how many bytes were lost, for the metric of bits per byte.
 LOSSY_DOCUMENT_DTYPE = np.dtype([*DOCUMENT_DTYPE.descr, ("lost_bytes", "<i4")])
-# A conversation adds the hashes of its answers, for preparation/duplicates.py. One with fewer repeats its last.
+# A conversation adds the hashes of its answers, for preparation/duplicates.py. They are padded by repeating the last.
 MAX_ANSWER_HASHES = 16
 CHAT_DOCUMENT_DTYPE = np.dtype([*DOCUMENT_DTYPE.descr, ("answers", "<u8", (MAX_ANSWER_HASHES,))])
 
@@ -66,7 +67,7 @@ def token_dtype(vocab_size: int) -> str:
 
 
 def rebuild_hint(folder: Path) -> RepairHint:
-    """Return the hint for a folder of the cache, which the next launch rebuilds if it is damaged."""
+    """Return the `RepairHint` for a folder of the cache: mark it as damaged, so that the next launch rebuilds it."""
     return RepairHint("The same command prepares it again.", on_damage=(folder / DAMAGED_MARKER).touch)
 
 
@@ -80,13 +81,13 @@ class ShardState:
         documents: The valid records in documents.bin.
         tokens: The sum of their lengths.
         complete: Whether the inputs have been read to their end.
-        seals: The `Checksum` of each file, by its name.
-        offset: For an in-place shard, the bytes before the first id of the user's file.
-        first_rows: The row at which each input that has been begun starts.
+        seals: The checksums: the `Checksum` of each file, by its name.
+        offset: For an in-place shard, the bytes before the first id of the user's file. It is None for any other.
+        first_rows: For each input that has been begun, the number of its first row within the shard.
         warnings: The first warning of each kind.
-        span: For an in-place shard that was read beyond `max_tokens`, the ids that are taken.
+        span: Set only in an in-place shard that `Shard.truncated` has cut: how many ids of the user's file are used.
         conversations: Whether the documents are conversations, which packing must not split.
-        further: The documents that are not the first of their row.
+        further: How many documents are not the first of their row. Only a conversation can give several.
         counts_lost_bytes: Whether the document records have `lost_bytes`.
         has_answers: Whether the document records have `answers`.
         mask_sum: A sum of hashes of the masked documents' ids, by which a resume notices another loss mask.
@@ -138,7 +139,7 @@ class Shard:
         if self.state.span:
             return self.state.span
         checksum = self.state.seals.get(TOKENS_FILE)
-        stored_bytes = checksum[0] if checksum else 0
+        stored_bytes = Checksum(*checksum).size if checksum else 0
         return stored_bytes // np.dtype(self.state.dtype).itemsize
 
     @property
@@ -161,7 +162,10 @@ class Shard:
         }
 
     def file(self, name: str) -> ChecksummedFile:
-        """Describe `TOKENS_FILE` or `DOCUMENTS_FILE`. The block checksums of a user's file are in the shard."""
+        """Return an unopened handle to `TOKENS_FILE` or `DOCUMENTS_FILE`.
+
+        With an `external_path`, the handle to the tokens reads the user's file, against checksums in this folder.
+        """
         file = migrate.stored_file(
             path=self.folder / name,
             checksum=self.state.seals.get(name),
@@ -216,7 +220,8 @@ class Shard:
     def truncated(self, max_tokens: float) -> "Shard":
         """Return a view of the first documents, up to and including the one that reaches `max_tokens`.
 
-        How far a shard was tokenized beyond the limit depends on its batches and on earlier jobs. The view does not.
+        How far a shard was tokenized beyond the limit depends on its batches and on earlier jobs. Cutting it here gives
+        every job the same documents.
         """
         if self.state.tokens < max_tokens:
             return self
@@ -255,9 +260,7 @@ class Shard:
 def find_shard(folder: Path, external_path: str | None = None) -> Shard | None:
     """Open a shard of the cache. Returns None if it is missing or known to be damaged.
 
-    Args:
-        folder: The shard's folder.
-        external_path: The user's file that it stands for, if it is an in-place shard.
+    For an in-place shard, `external_path` is the user's file that holds the ids.
     """
     record = read_record(folder / STATE_FILE)
     if record is None:
@@ -303,7 +306,7 @@ class ShardWriter:
         self._shard = shard
         self._document_dtype = shard.document_dtype
         with ExitStack() as stack:
-            token_writer = ChecksummingWriter(shard.file(TOKENS_FILE), only_sums=bool(shard.external_path))
+            token_writer = ChecksummingWriter(shard.file(TOKENS_FILE), checksums_only=bool(shard.external_path))
             self._token_writer = stack.enter_context(token_writer)
             self._document_writer = stack.enter_context(ChecksummingWriter(shard.file(DOCUMENTS_FILE)))
             self._stack = stack.pop_all()
