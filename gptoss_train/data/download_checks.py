@@ -1,4 +1,4 @@
-"""Recognizes data that is not all there, which would otherwise be trained on without a word.
+"""Detects incomplete downloads of data, which would otherwise be trained on silently.
 
 A failed download leaves one of three traces: a *placeholder* (a Git LFS pointer or an error page under the file's
 name), a *partial file* (such as `a.bin.part`), or a gap in a series of shards named N-of-M. A folder can also hold data
@@ -46,12 +46,12 @@ _SHARD_NAME = re.compile(
     r"(?P<prefix>.*?)(?<!\d)(?P<number>\d{1,6})(?P<of>[-_]of[-_])(?P<total>\d{1,6})(?!\d)(?P<suffix>[^/]*)"
 )
 
-# A folder's unreadable files may be skipped if they are within either limit.
+# A folder's unreadable files may be skipped if they are at most this share of its bytes, or at most this many bytes.
 _MAX_SKIPPED_SHARE = 0.1
 _NEGLIGIBLE_BYTES = 1024
 # An archive of text unpacks to at least this many times its size.
 _MIN_COMPRESSION_RATIO = 3
-# A few scripts have made the data, and many are the data.
+# Up to _MAX_SCRIPTS scripts in a folder are taken for the tools that made its data. Any more are taken for data.
 _SCRIPT_EXTENSIONS = (".py", ".sh", ".ipynb")
 _MAX_SCRIPTS = 5
 
@@ -67,7 +67,7 @@ _ARCHIVE = re.compile(r".*\.(zip|tar|tgz|tbz2?|txz|7z|rar|gz|gzip|zstd?|xz|lzma|
 
 
 def check_not_placeholder(name: str, head: bytes, may_be_html: bool = False) -> None:
-    """Refuse a file that only stands in for the real one.
+    """Refuse a file that holds a Git LFS pointer, an error page or the like in place of its data.
 
     Args:
         name: The file's name, for the message.
@@ -119,7 +119,7 @@ class _ShardName:
     @staticmethod
     def parse(name: str) -> "_ShardName | None":
         """Return the parsed name, or None if the file is not one of a series."""
-        if "of" not in name[-80:]:  # This spares most of a million names the slow pattern.
+        if "of" not in name[-80:]:  # There may be millions of names, and the pattern is slow.
             return None
         match = _SHARD_NAME.fullmatch(name)
         if not match:
@@ -221,7 +221,7 @@ def check_little_is_skipped(
     Args:
         where: The setting and the path, for the message.
         read: The size in bytes of each file that will be read.
-        skipped: The size in bytes of each file that will not.
+        skipped: The size in bytes of each file that will be skipped.
         advice: A sentence on the formats that can be read.
         readable_glob: A glob that the user can give to take only the readable files.
     """

@@ -16,8 +16,9 @@ class PackedSequence:
     Attributes:
         tokens: [seq_len], the input ids.
         labels: [seq_len], the next token of the same document, or IGNORE_INDEX. They are already shifted.
-        lengths: The length of each document, which is above 0. The tokens beyond their sum are padding.
-        entry: The mixture entry that the sequence was drawn from, or the source of a held-out sequence.
+        lengths: The length of each document or part of one, which is above 0. The tokens beyond their sum are padding.
+        entry: The name of the entry in the stage's data mixture that the sequence was drawn from. For a held-out
+            sequence it is the name of its source.
     """
 
     tokens: NDArray[np.int64]

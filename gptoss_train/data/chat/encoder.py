@@ -1,11 +1,12 @@
 """Tokenizes conversations, so that each answer is predicted just as the model will have to write it.
 
-Templates rewrite the past: harmony drops an earlier answer's reasoning, and ends it with another token. One rendering
-of a whole conversation would therefore train on text that the model never sees or writes. So each answer is rendered
-as the last message, and a conversation may become several documents. Answers share a document wherever the later one's
-text begins with the earlier one's.
+A chat template may render an earlier answer differently from the last one. Harmony, the format of gpt-oss, drops its
+reasoning and ends it with another token. One rendering of a whole conversation would therefore train on text that the
+model never sees or writes. So each answer is rendered as the last message, and a conversation may become several
+documents. Answers share a document wherever the later one's text begins with the earlier one's.
 
 The ids are those of transformers' `apply_chat_template`, except that a special token quoted in a message stays text.
+For that, TOKEN_BREAK is put inside it before rendering, and removed again while the text is tokenized.
 """
 
 import copy
@@ -108,7 +109,7 @@ class ChatEncoder:
                 self._template_names |= template.referenced_names
         self.end_of_turn_tokens = self._turn_finders[DEFAULT_TEMPLATE].end_of_turn_tokens
 
-        # This matches the first character of a special token, after which it can be broken.
+        # The pattern matches the first character of a special token, after which TOKEN_BREAK is inserted.
         breakable_tokens = [token for token in special_tokens if len(token) > 1]
         self._special_token_start = re.compile(f"(?={any_token_pattern(breakable_tokens)}).", re.DOTALL)
 
@@ -158,7 +159,7 @@ class ChatEncoder:
         return value
 
     def _encode_rendered(self, rendered: _RenderedChat) -> EncodedChat:
-        """Tokenize a text. A token is trained on if it overlaps a range that is."""
+        """Tokenize a text. A token is trained on if it overlaps any of the trained ranges."""
         if rendered.dropped:
             return EncodedChat(
                 ids=np.array([self._tokenizer.separator], np.int32),
@@ -166,10 +167,12 @@ class ChatEncoder:
                 dropped=rendered.dropped,
             )
         ids, offsets = self._tokenize(rendered.text)
+        token_starts = offsets[:, 0]
+        token_stops = offsets[:, 1]
         loss_mask = np.zeros(len(ids), np.bool_)
         for start, stop in rendered.trained_ranges:
-            first_token = offsets[:, 1].searchsorted(start, "right")
-            stop_token = offsets[:, 0].searchsorted(stop)
+            first_token = token_stops.searchsorted(start, "right")
+            stop_token = token_starts.searchsorted(stop)
             loss_mask[first_token:stop_token] = True
         if not loss_mask[1:].any():  # The first token is never predicted.
             raise UserError(_NO_ASSISTANT_TOKENS)
@@ -192,9 +195,10 @@ class ChatEncoder:
         ids: list[int],
         offsets: list[CharRange],
     ) -> tuple[list[int], list[CharRange]]:
-        """Split each quoted special token that the model's own vocabulary has put together again.
+        """Split each quoted special token that was tokenized as one token despite its TOKEN_BREAK.
 
-        Each token that replaces one takes over its offsets in `text`. Returns the new ids and their offsets.
+        That happens where the vocabulary itself holds the token, as Unigram's does. Every piece keeps the offsets of
+        the whole token. Returns the new ids and their offsets.
         """
         split_ids = []
         split_offsets = []
@@ -212,7 +216,7 @@ class ChatEncoder:
 
     @cached_property
     def _break_removing_backend(self) -> tokenizers.Tokenizer:
-        """A copy that also removes each TOKEN_BREAK, in its normalizer and so after it has found the special tokens."""
+        """Like `_backend`, but its normalizer removes each TOKEN_BREAK. Special tokens are matched before that."""
         spec = self._backend_spec()
         normalizers = [{"type": "Replace", "pattern": {"String": TOKEN_BREAK}, "content": ""}]
         if spec["normalizer"]:
@@ -235,7 +239,7 @@ def _render_answers(
     marks: list[LossMark],
     finder: TurnFinder,
 ) -> list[_RenderedChat]:
-    """Return the fewest texts in which every message that is trained on follows all that came before it.
+    """Render a conversation as the fewest texts in which each trained message looks as it does when it is the last.
 
     For example, take question 1, answer 1, question 2 and answer 2:
 
@@ -343,7 +347,7 @@ def _count_leading_whitespace(text: str) -> int:
 
 
 def _locate_skipped_ranges(text: str, content: str, mark: LossMark) -> list[CharRange]:
-    """Translate a mark's ranges into positions in the text, and clip them to the stripped content."""
+    """Translate `mark.skipped` into positions in the rendered text, clipped to the stripped content."""
     content_start = _find_content_start(text, content)
     stripped_start = content_start + _count_leading_whitespace(content)
     stripped_stop = content_start + len(content.rstrip())
@@ -378,7 +382,8 @@ def _find_dropped_content(
 ) -> str | None:
     """Describe the first thing that the template leaves out of a conversation, or return None if it shows all.
 
-    Each thing gets a unique tag before the conversation is rendered, since its text may also stand elsewhere.
+    It appends a unique tag to each message, tool and document, and looks for the tags in the rendering. A search for
+    the content itself would not do, since the same text may also stand elsewhere.
     """
     descriptions: dict[str, str] = {}
 
@@ -405,7 +410,8 @@ def _find_dropped_content(
 def _tag_messages(messages: list[Message], make_tag: Callable[[str], str]) -> None:
     """Append a tag to each text of the messages that must be shown.
 
-    A template may drop the reasoning before the last message, and what was said beside an earlier tool call.
+    A template is allowed to drop the reasoning of earlier messages, and the content of an earlier message with a tool
+    call, so those get no tag.
     """
     *earlier, last = messages
     earlier_without_calls = [message for message in earlier if "tool_calls" not in message]

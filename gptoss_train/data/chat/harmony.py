@@ -9,7 +9,7 @@ START = "<|start|>"
 MESSAGE = "<|message|>"
 END = "<|end|>"
 CHANNEL = "<|channel|>"
-# The model ends its turn with the first after a final answer, and with the second after a tool call.
+# The model ends its turn with <|return|> after a final answer, and with <|call|> after a tool call.
 STOPS = ["<|return|>", "<|call|>"]
 TOKENS = [START, MESSAGE, END, CHANNEL, "<|constrain|>", *STOPS]
 

@@ -15,7 +15,7 @@ from gptoss_train.errors import UserError
 # A range of characters, as (start, stop).
 CharRange = tuple[int, int]
 
-# Each of these is 1 or true for what is trained on, and 0 or false for what is only context.
+# Each of these fields is 1 or true for what is trained on, and 0 or false for what is only context.
 TRAIN_FLAGS = (
     "weight",
     "loss",
@@ -39,11 +39,11 @@ _FLAG_OF_TEXT = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
 
 @dataclass(frozen=True)
 class LossMark:
-    """What the loss covers of one message.
+    """Says which parts of one message count in the loss.
 
     Attributes:
-        is_learnt: Whether the message is trained on at all.
-        skipped: The ranges of its content that are left out even so.
+        is_trained: Whether the message is trained on at all.
+        skipped: The ranges of characters in its content that are not trained on, though the rest is.
     """
 
     is_trained: bool
@@ -73,7 +73,8 @@ def read_loss_mark(
         trained_ranges = _parse_trained_ranges(ranges, length, label)
         return LossMark(is_trained=bool(trained_ranges), skipped=_complement(trained_ranges, length))
 
-    default = message["role"] == ASSISTANT if message_flag is None else message_flag
+    is_assistant = message["role"] == ASSISTANT
+    default = is_assistant if message_flag is None else message_flag
     if all(flag is None for flag in part_flags):
         return LossMark(is_trained=default)
 
@@ -144,7 +145,7 @@ def _parse_trained_ranges(
     length: int,
     label: str,
 ) -> list[CharRange]:
-    """Return those of axolotl's ranges that are trained on, clipped to `length`. Its `end_offset` is inclusive."""
+    """Return the trained ranges in axolotl's `train_detail`, clipped to `length`. Its `end_offset` is inclusive."""
     trained = []
     for item in ranges:
         fields = item if isinstance(item, dict) else {}

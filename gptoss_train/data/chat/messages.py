@@ -1,9 +1,9 @@
 """Normalizes messages from the formats in which people store them to the one that chat templates take.
 
 That form is OpenAI's, as transformers uses it: `role`, `content`, `tool_calls`, and reasoning under `thinking` and
-`reasoning_content`. The JSON of a normalized conversation is hashed to order it and to hold it out, so it must never
-change for a row that could be read before, not even in the order of its keys. Whatever else a row means is left to
-`row_schema.py`.
+`reasoning_content`. The hash of a normalized conversation's JSON decides its place in the data order, and whether it is
+held out. So that JSON must never change for a row that is accepted today, not even in the order of its keys. Loss marks
+and a row's other columns are left to `row_schema.py`.
 
 Throughout, `label` names a value for error messages, as in "message 3".
 
@@ -30,11 +30,13 @@ Conversation = dict[str, Any]
 
 ASSISTANT = "assistant"
 
-# The fields of a row that may hold its messages, and the further ones that belong to the conversation.
+# The fields of a row that may hold its messages.
 MESSAGES_FIELDS = ("messages", "conversations", "conversation")
+# The other fields of a row that belong to the conversation.
 SYSTEM_FIELD = "system"
 TOOLS_FIELD = "tools"
 TEMPLATE_KWARGS_FIELD = "chat_template_kwargs"
+# The names under which a message or a row may hold reasoning.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _ROLE_OF_ALIAS = {
@@ -124,7 +126,7 @@ def normalize_conversation(row: dict[str, Any], field: str) -> Conversation | No
 
 
 def normalized_role(raw_message: Any) -> str | None:
-    """Return the role of a message as a file has it, or None if it has no known one."""
+    """Return the standard role of a raw message, such as `user` for `human`, or None if it has no known role."""
     if not isinstance(raw_message, dict):
         return None
     alias = raw_message.get("role") or raw_message.get("from")
@@ -160,7 +162,7 @@ def _normalize_message(raw: Any, label: str) -> Message:
     """Normalize one message. Fields that are not known here follow the known ones, sorted by name."""
     if not isinstance(raw, dict):
         raise UserError(f'{label} is not an object such as {{"role": "user", "content": "..."}}')
-    # Each field is popped as it is understood. Those of ShareGPT, `from` and `value`, go even if they are not used.
+    # Each field is popped as it is understood. ShareGPT's `from` and `value` are popped even if they are unused.
     fields = {key: value for key, value in raw.items() if value is not None}
     role_alias = fields.pop("role", fields.pop("from", None))
     content = fields.pop("content", fields.pop("value", None))
@@ -234,7 +236,7 @@ def _split_assistant_content(
 
 
 def _choose_reasoning(candidates: list[str | None]) -> str | None:
-    """Return the first candidate that has text, or else an empty one. None if the message has no such field."""
+    """Return the first candidate that has text. Failing that, return "" if any is "", and None if all are None."""
     for candidate in candidates:
         if candidate:
             return candidate

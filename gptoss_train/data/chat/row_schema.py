@@ -1,11 +1,12 @@
 """Parses one row of a fine-tuning data set, and refuses it if any of its meaning would be lost.
 
 The formats are those of OpenAI, TRL, axolotl, LLaMA-Factory and ms-swift. Every field that one of them gives a meaning
-is either supported or refused by name, because ignoring it would silently train on something else than the file's
+is either supported or refused, because ignoring it would silently train on something other than what the file's
 maker meant. A column that none of them knows, such as `id` or `source`, is metadata.
 
 Reading takes two steps. `to_messages_row` turns a question and an answer in columns of their own into a list of
-messages. `parse_chat_row` then normalizes the messages, reads their loss marks, and runs the checks.
+messages. `parse_chat_row` then normalizes the messages, reads their *loss marks* (which say what is trained on;
+see marks.py), and runs the checks.
 """
 
 import re
@@ -53,11 +54,11 @@ _QUESTION_ANSWER_PAIRS = (
     ("question", "answer"),
     ("input", "output"),
 )
-# A row with several of these shows them all, in this order.
+# If a row has several of these columns, the user's message joins them in this order.
 _QUESTION_COLUMNS = ("instruction", "prompt", "query", "question")
-# These follow the question, each on a line of its own.
+# These columns follow the question in that message, each on a line of its own.
 _INPUT_COLUMNS = ("input", "context")
-# One of these is the answer to messages that end without one.
+# If a row's messages end without an answer, the first of these columns supplies it.
 _ANSWER_COLUMNS = ("completion", "response", "output")
 _SYSTEM_COLUMNS = (SYSTEM_FIELD, "system_prompt")
 _HISTORY_COLUMN = "history"
@@ -69,7 +70,7 @@ _TEMPLATE_VARIABLE_COLUMNS = (
     "model_identity",
     "builtin_tools",
 )
-# These switch the whole row on or off. `loss` is not among them, since beside the messages it may be a score.
+# Flags that say whether the whole row is trained on. `loss` is not among them, since as a column it may be a score.
 _ROW_FLAG_COLUMNS = (
     *(key for key in TRAIN_FLAGS if key != "loss"),
     "sample_weight",
@@ -89,7 +90,7 @@ _REASONING_MODES = (
     "high",
 )
 
-# These are refused unless the messages already have their text, as there is no one place to show them.
+# These columns are refused unless their text is also in the messages, as there is no standard place to insert it.
 _CONTEXT_COLUMNS = (
     "instruction",
     "context",
@@ -99,7 +100,7 @@ _CONTEXT_COLUMNS = (
     "choices",
     "options",
 )
-# The rest are refused whenever they hold something that matters.
+# The next five groups are refused whenever their value would change the input or the loss.
 _PREFERENCE_COLUMNS = (
     "chosen",
     "rejected",
@@ -156,12 +157,12 @@ KNOWN_COLUMNS = (
     "loss",
 )
 
-# Messages, parts and calls carry metadata too. An unknown field is refused if a word of its name is one of these,
+# An unknown field of a message, a part or a call is refused if its name has one of these words. Any other is metadata.
 _SUSPICIOUS_WORD = re.compile(
     r"loss|mask(s|ed)?|weights?|train(ing|able)?|learn|ignored?|images?|videos?|audios?|attachments?|files?|tools?|"
     r"functions?|calls?|reasoning|thinking|thoughts?|recipient"
 )
-# unless its last word shows it to be an identifier or a measurement.
+# A field whose name ends in one of these words is always metadata, such as `tool_call_id` or `reasoning_tokens`.
 _METADATA_SUFFIXES = (
     "id",
     "ids",
@@ -232,18 +233,18 @@ def to_messages_row(row: ChatRow) -> tuple[ChatRow, str]:
 
 
 def parse_chat_row(row: ChatRow, field: str, template_names: Set[str] | None) -> Chat:
-    """Read all that a row from `to_messages_row` says, or refuse it.
+    """Turn a row from `to_messages_row` into a conversation with loss marks, or refuse it.
 
     Args:
         field: The field that holds the messages.
-        template_names: The variables and fields that the chat template reads. With None, nothing is refused that some
-            template might read.
+        template_names: The variables and fields that the chat template reads. None means that the template is not
+            known yet, and skips the checks that depend on it.
     """
     _check_not_preference_row(row, field)
     _check_no_unsupported_columns(row)
     raw_messages = _complete_messages(row, field)
     conversation = _build_conversation(row, field, raw_messages)
-    marks = _read_messages(row, conversation["messages"], raw_messages, template_names)
+    marks = _read_loss_marks(row, conversation["messages"], raw_messages, template_names)
 
     conversation = _template_variables(row) | conversation
     _check_context_is_shown(row, field, conversation)
@@ -272,11 +273,11 @@ def _history_messages(row: ChatRow) -> list[Message]:
 
 
 def _pair_messages(row: ChatRow, question_key: str, answer_key: str) -> list[Message]:
-    """Turn Alpaca's or TRL's pair into messages. As in TRL, an answer within the prompt is only context."""
+    """Turn Alpaca's or TRL's pair into messages. As in TRL, an answer within the prompt takes no loss."""
     question = row[question_key]
     prompt: list[Message]
     if isinstance(question, list):
-        prompt = [_as_context(message) for message in question]
+        prompt = [_without_loss(message) for message in question]
         if any(_has_content(row.get(key)) for key in _INPUT_COLUMNS if key != question_key):
             raise UserError(f"'{question_key}' is a list of messages, and the row has further input. Put that in one")
     else:
@@ -291,7 +292,7 @@ def _pair_messages(row: ChatRow, question_key: str, answer_key: str) -> list[Mes
 
 
 def _join_question(row: ChatRow, question_key: str, answer_key: str) -> str:
-    """Join all that a row asks, with each column on a line of its own and without those that repeat another."""
+    """Build the user's message from the question and input columns, one to a line, without any that repeats another."""
     question = _column_text(row[question_key], question_key)
     columns = {}
     for key in (*_QUESTION_COLUMNS, *_INPUT_COLUMNS):
@@ -309,7 +310,7 @@ def _join_question(row: ChatRow, question_key: str, answer_key: str) -> str:
         if other in question:
             del texts[key]
         elif question and question.strip() in other:
-            # Alpaca's `prompt` is the row in a template of its own, which may end with the answer. Any other column
+            # Alpaca's `prompt` is the row in Alpaca's own template, which may end with the answer. Any other column
             # that contains the question is the fuller one.
             is_rendered = question_key == "instruction" or other.endswith(str(row[answer_key]).strip())
             texts.pop(key if is_rendered else question_key, None)
@@ -343,7 +344,7 @@ def _reasoning_columns(row: ChatRow) -> dict[str, str]:
 
 
 def _column_text(value: Any, key: str) -> str:
-    """Return a column's text. The answer to a sum may be stored as a number."""
+    """Return a column's text. A number is allowed too, as in the answer to a maths question."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise UserError(f"'{key}' is not text")
     return str(value)
@@ -358,8 +359,8 @@ def _as_messages(value: Any, role: str) -> list[Any]:
     return [{"role": role, "content": value}]
 
 
-def _as_context(message: Any) -> Any:
-    """Take an answer out of the loss, unless it has a mark of its own."""
+def _without_loss(message: Any) -> Any:
+    """Give an assistant's message the weight 0, unless it has a loss mark of its own."""
     if normalized_role(message) == ASSISTANT and all(message.get(key) is None for key in MARK_FIELDS):
         return message | {"weight": 0}
     return message
@@ -372,7 +373,7 @@ def _complete_messages(row: ChatRow, field: str) -> list[Any]:
     """Return the row's messages, with the question or the answer that it keeps in a column if they lack one."""
     messages = parse_json_field(row[field], list, f"'{field}'")
     if normalized_role(messages[0]) == ASSISTANT and row.get("prompt"):
-        prompt = [_as_context(message) for message in _as_messages(row["prompt"], "user")]
+        prompt = [_without_loss(message) for message in _as_messages(row["prompt"], "user")]
         messages = [*prompt, *messages]
     answer = next((row[key] for key in _ANSWER_COLUMNS if key != field and row.get(key)), None)
     if answer and normalized_role(messages[-1]) != ASSISTANT:
@@ -412,7 +413,7 @@ def _system_prompt(row: ChatRow) -> str | None:
     return prompts.pop() if prompts else None
 
 
-def _read_messages(
+def _read_loss_marks(
     row: ChatRow,
     messages: list[Message],
     raw_messages: list[Any],
@@ -423,19 +424,21 @@ def _read_messages(
     inserted = len(messages) - len(raw_messages)
     marks = [LossMark(is_trained=False)] * inserted
     for number, (message, raw) in enumerate(zip(messages[inserted:], raw_messages, strict=True), start=1):
-        marks.append(_read_message(message, raw, f"message {number}", template_names))
+        marks.append(_check_message_and_read_mark(message, raw, f"message {number}", template_names))
     if read_train_flag(row, "the row", _ROW_FLAG_COLUMNS) is False or row.get("loss") is False:
         return [LossMark(is_trained=False)] * len(messages)
     return marks
 
 
-def _read_message(
+def _check_message_and_read_mark(
     message: Message,
     raw: Message,
     label: str,
     template_names: Set[str] | None,
 ) -> LossMark:
-    """Check the fields that normalizing left on a message, and return its loss mark. A refusal becomes its content.
+    """Check the fields that normalizing left on a message, and return its loss mark.
+
+    OpenAI's field `refusal`, in which an assistant declines to answer, becomes the message's content.
 
     Args:
         message: The normalized message, which is changed in place.
@@ -517,7 +520,7 @@ def _normalize_function_fields(conversation: Conversation) -> None:
 
 
 def _check_not_preference_row(row: ChatRow, field: str) -> None:
-    """Refuse a row that compares answers, unless its messages are one of those, as UltraFeedback's are."""
+    """Refuse a row that compares answers, unless its messages are one of the answers, as in UltraFeedback."""
     if field in _PREFERENCE_COLUMNS or (row.get(field) and row[field] == row.get("chosen")):
         return
     for key in _PREFERENCE_COLUMNS:
@@ -540,7 +543,7 @@ def _check_not_undesirable(fields: dict[str, Any], label: str) -> None:
 
 
 def _check_no_unsupported_columns(row: ChatRow) -> None:
-    """Refuse the columns that would change the input or the loss in a way that is not offered."""
+    """Refuse the columns that would change the input or the loss in a way that is not supported."""
     _check_not_undesirable(row, "its answer")
     for key in _MEDIA_COLUMNS:
         if _has_content(row.get(key)):
@@ -582,7 +585,7 @@ def _check_context_is_shown(
     field: str,
     conversation: Conversation,
 ) -> None:
-    """Refuse a column that the answer may rest on, unless the conversation has its text too."""
+    """Refuse a column of context or reasoning whose text is not in the conversation, as the model would not see it."""
     keys = []
     for key in (*_CONTEXT_COLUMNS, _DOCUMENTS_COLUMN):
         if key != field and key not in conversation:
@@ -631,7 +634,7 @@ def _check_variables_are_read(
     conversation: Conversation,
     template_names: Set[str],
 ) -> None:
-    """Refuse text that a row has for another template to show. A number or a flag that is not read loses no text."""
+    """Refuse a template variable with text that this template never reads. An unread number or flag is harmless."""
     for key, value in conversation.items():
         if key not in ("messages", TOOLS_FIELD) and _has_content(value) and key not in template_names:
             raise UserError(

@@ -33,11 +33,11 @@ from gptoss_train.errors import UserError, as_user_error
 # Templates write today's date, and the same data must give the same tokens tomorrow.
 TEMPLATE_DATE = datetime(2025, 8, 5)
 
-# These three are runs of Unicode's noncharacters, which no text has.
-# The first two are put around whatever `{% generation %}` encloses.
+# Three sentinels, made of Unicode's noncharacters so that no real text has them.
+# These two are put around whatever `{% generation %}` encloses. A *tagged* text is a rendering that still has them.
 _GENERATION_START = "\ufdd0\ufdef\ufdd1"
 _GENERATION_END = "\ufdd0\ufdef\ufdd2"
-# The third is put inside a special token that a message quotes, so that the tokenizer takes it for plain text.
+# This one is put inside a special token that a message quotes, so that the tokenizer takes it for plain text.
 TOKEN_BREAK = "\ufdd0\ufdef\ufdd3"
 
 # The messages with which `TurnFinder` probes a template.
@@ -131,7 +131,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Implement the `tojson` filter as transformers does. Jinja's own escapes HTML."""
+    """Implement the `tojson` filter as transformers does. Jinja's own filter would escape HTML."""
     text = json.dumps(
         value,
         ensure_ascii=ensure_ascii,
@@ -157,8 +157,9 @@ class TurnFinder:
 
     Attributes:
         end_of_turn_tokens: The special tokens with which the template ends a final answer, or a tool call.
-        stop_tokens: Those, and the tokenizer's own stop tokens.
-        takes_arguments_as_text: Whether a call's arguments may be JSON in a string. Most templates would quote it.
+        stop_tokens: The end-of-turn tokens, and the tokenizer's own stop tokens.
+        takes_arguments_as_text: Whether a call's arguments may be JSON in a string. Most templates would encode such a
+            string a second time, and so need an object.
         shows_several_calls: Whether the template renders more than the first call of a message.
     """
 
@@ -172,7 +173,7 @@ class TurnFinder:
 
         Args:
             special_tokens: All of the tokenizer's special tokens, as text.
-            stop_tokens: Those of them at which the tokenizer says that generation stops.
+            stop_tokens: The tokens at which the tokenizer says that generation stops.
         """
         self._template = template
         special = any_token_pattern(special_tokens)
@@ -207,7 +208,7 @@ class TurnFinder:
 
         self._opening = _find_turn_opening(special, question, prompt, final_answer, earlier_answer)
         self._turn_pattern = None
-        # A message's text can imitate neither delimiter only if both have special tokens.
+        # The pattern is safe only if a turn both opens and closes with special tokens, which no message can imitate.
         if self.end_of_turn_tokens and re.search(special, self._opening):
             self._turn_pattern = re.compile(f"{re.escape(self._opening)}(.*?(?:{any_closing_token}))", re.DOTALL)
 
@@ -243,7 +244,7 @@ class TurnFinder:
         turns = turns[len(earlier_turns) :] or turns[-1:]
         if not turns or not self._opening:
             return text, turns
-        turn_start = turns[0][0]
+        turn_start, _ = turns[0]
         if prompt.endswith(self._opening) and text.endswith(self._opening, 0, turn_start):
             # gpt-oss's released template drops the reasoning of calls once they have led to an answer. The model that
             # writes that answer still sees it, so the turn is spliced onto the prompt.
@@ -355,13 +356,15 @@ def _probe_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
 def _find_turn_opening(special_pattern: str, question: str, prompt: str, *answered: str) -> str:
     """Return the part of the generation prompt with which every turn of the assistant opens.
 
+    In ChatML, that is `<|im_start|>assistant` and a newline.
+
     Args:
         special_pattern: Matches any special token.
         question: The rendering of a question.
         prompt: The same with the generation prompt.
         answered: Renderings in which that question has its answer.
     """
-    # The texts are compared in units that split no special token, so two that begin alike have nothing in common.
+    # Each special token is compared as one unit, or else <|end|> and <|return|> would share the prefix "<|".
     unit = re.compile(f"{special_pattern}|.", re.DOTALL)
     prompt_units = unit.findall(prompt)
     start = _common_prefix_length([unit.findall(question), prompt_units])

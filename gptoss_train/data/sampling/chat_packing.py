@@ -1,16 +1,17 @@
 """Packs whole conversations into sequences, so that no answer is trained on or scored without all that came before it.
 
 Bin packing has no formula for its number of sequences, and `EpochSampler` needs that number for every block without
-packing any. But blocks take their documents round-robin from a list sorted by length, so the k-th shortest conversation
-of any block is at most as long as the last one of round k. Those upper bounds are packed once, and every block puts its
-k-th shortest conversation into the k-th slot. That wastes less than one sequence in each block.
+packing any. (A *block* is a share of the documents that is packed by itself; see epochs.py.) But blocks take their
+documents round-robin from a list sorted by length, so the k-th shortest conversation of any block is at most as long as
+the last one of round k. That upper bound is the size of *slot* k. The slots are packed once, and every block puts its
+k-th shortest conversation into slot k. That wastes less than one sequence in each block.
 
 For example, take two blocks, sequences of 10 tokens, and conversations of 2, 3, 5, 6, 7 and 9 tokens:
 
     slot       0  1  2
     block 0    2  5  7
     block 1    3  6  9
-    its size   3  6  9
+    slot size  3  6  9
 
 Those sizes are packed into the two sequences [slot 2] and [slot 1, slot 0], which both blocks then use.
 """
@@ -36,7 +37,7 @@ _INCOMPLETE_LENGTH = 1
 
 
 class ConversationsTooLongError(UserError):
-    """Too many conversations exceed a stage's seq_len. Their cached tokens would still serve a larger one."""
+    """Too many conversations exceed a stage's seq_len. Their cached tokens stay valid for a larger seq_len."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class SkippedConversations:
 
     Attributes:
         total: All conversations, skipped or not.
-        incomplete: Those of which the chat template drops a part.
-        too_long: Those that are longer than a sequence.
+        incomplete: The conversations of which the chat template drops a part, such as a tool call.
+        too_long: The conversations that are longer than a sequence.
         sufficient_seq_len: The smallest seq_len at which few enough would be skipped.
         longest: The length of the longest, in tokens.
     """
@@ -63,7 +64,7 @@ class SkippedConversations:
         seq_len: int,
         min_length: int,
     ) -> "SkippedConversations":
-        """Count them from the tables' histograms, among the conversations of at least `min_length` tokens."""
+        """Count from the tables' histograms of lengths. Complete conversations under `min_length` are ignored."""
         histogram = np.concatenate([table.histogram for table in tables])
         is_counted = (histogram["length"] == _INCOMPLETE_LENGTH) | (histogram["length"] >= min_length)
         histogram = histogram[is_counted]
@@ -73,6 +74,7 @@ class SkippedConversations:
 
         total = int(counts.sum())
         incomplete = int(counts[lengths == _INCOMPLETE_LENGTH].sum())
+        # How many would be skipped if seq_len were each of the lengths.
         skipped_at_length = total - np.cumsum(counts) + incomplete
         is_sufficient = skipped_at_length <= max(MAX_SKIPPED_SHARE * total, incomplete)
         return SkippedConversations(
@@ -173,7 +175,7 @@ class ConversationSampler(EpochSampler):
         super().__init__(documents, seq_len, keep_whole=True, key=key)
 
     def _count_sequences_per_block(self) -> NDArray[np.int64]:
-        """Count each block's shared sequences, and those of its conversations that are too long to share one."""
+        """Count each block's sequences: those that its slots fill, and those that its overlong conversations take."""
         lengths = self.documents.histogram["length"]
         fits = lengths <= self._seq_len
         fitting_per_block = self._sum_per_block(fits.astype(np.int64))
@@ -238,14 +240,14 @@ def make_sampler(
     seq_len: int,
     keep_whole: bool,
     key: int,
-    cuts: bool = False,
+    split_long: bool = False,
 ) -> EpochSampler:
-    """Return the sampler that suits the documents.
+    """Return a `ConversationSampler` for conversations, and an `EpochSampler` for plain text.
 
     Args:
         keep_whole: For plain text, whether to cut as few documents as possible.
-        cuts: For conversations, whether to split those that are too long in place of truncating them.
+        split_long: For conversations, whether to split those that are too long in place of truncating them.
     """
     if documents.store.has_conversations:
-        return ConversationSampler(documents, seq_len, key, split_long=cuts)
+        return ConversationSampler(documents, seq_len, key, split_long)
     return EpochSampler(documents, seq_len, keep_whole, key)

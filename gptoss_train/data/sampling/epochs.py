@@ -12,6 +12,9 @@ The index of a sequence is resolved in these steps:
 3. `permuted_index` shuffles that index, so that neighbouring sequences hold unrelated text.
 4. The block's packing gives the sequence's segments, whose tokens are then read from the store.
 
+A *segment* is a run of one document's tokens within a sequence, as (document, offset, size), where `document` counts
+within the block. A `DocumentSpan` is the same run for callers, with the document's position in the token store.
+
 The shuffles use plain integer arithmetic, so that no library's update can change the data order of a seed. A *key* is a
 63-bit seed. `derive_key` makes an independent one for each purpose, so no generator has any state.
 """
@@ -83,18 +86,19 @@ def permuted_index(position: int, size: int, key: int) -> int:
             return position
 
 
-# These four decide which sequences a seed gives, so changing one breaks the resume of existing runs.
-# A block has at least this many documents,
+# The next four constants decide which sequences a seed gives, so changing one breaks the resume of existing runs.
+# The fewest documents in a block.
 MIN_BLOCK_DOCUMENTS = 4096
-# and the tokens of at least this many sequences, depending on the packing.
+# The fewest sequences that a block's tokens must fill, when it is packed with `ConcatAndChunk`.
 MIN_CHUNKED_BLOCK_SEQUENCES = 2048
+# The same minimum when it is packed with `WholeDocuments`.
 MIN_WHOLE_BLOCK_SEQUENCES = 256
-# From this share of padding on, the epochs of a small source are joined.
+# If a small source would have this share of padding or more, context extension uses `JoinedEpochSampler` for it.
 MAX_PADDING = Fraction(2, 100)
 
 # How many sequences are looked at to estimate a statistic of them all.
-_SAMPLED_SEQUENCES = 4096
-_SAMPLED_JOINED_SEQUENCES = 64
+_SEQUENCES_PER_ESTIMATE = 4096
+_JOINED_SEQUENCES_PER_ESTIMATE = 64
 
 
 @dataclass(frozen=True)
@@ -136,8 +140,6 @@ class EpochSampler:
         """Count the sequences of an epoch. It reads only the histogram of the documents' lengths.
 
         Args:
-            documents: The documents to sample.
-            seq_len: The tokens in each sequence.
             keep_whole: Whether to pack with `WholeDocuments` in place of `ConcatAndChunk`.
             key: The seed of all its shuffles.
         """
@@ -185,7 +187,7 @@ class EpochSampler:
         ]
 
     def evenly_spaced(self, count: int) -> list[PackedSequence]:
-        """Read up to `count` different sequences, at even steps through as few blocks as have that many."""
+        """Read up to `count` different sequences of epoch 0, evenly spaced within as few blocks as possible."""
         sequences: list[PackedSequence] = []
         for block_number in range(self._num_blocks):
             available = int(self._sequences_per_block[block_number])
@@ -199,12 +201,15 @@ class EpochSampler:
                 sequences.append(self._read(block, block.packing.segments(index)))
         return sequences
 
-    def estimate_share_beyond(self, position: int) -> float:
-        """Estimate the share of tokens that lie beyond `position` in their segment, and so have more context."""
+    def estimate_long_context_share(self, position: int) -> float:
+        """Estimate the share of tokens that have at least `position` tokens of their document before them.
+
+        Only tokens within the same sequence count, since the model sees no others.
+        """
         if min(self._seq_len, self.documents.longest) <= position:
             return 0.0
         sampled_sizes = []
-        for segments in self._sample_sequences():
+        for segments in self._typical_sequences():
             sampled_sizes += [size for _, _, size in segments]
         sizes = np.array(sampled_sizes)
         return float(np.maximum(sizes - position, 0).sum() / sizes.sum())
@@ -226,13 +231,13 @@ class EpochSampler:
         )
         return block, block.packing.segments(index_in_block)
 
-    def _sample_sequences(self) -> list[list[Segment]]:
+    def _typical_sequences(self) -> list[list[Segment]]:
         """Return the segments of some typical sequences."""
-        # This block got the middle one of the longest `num_blocks` documents, so its lengths are the most typical.
+        # Blocks differ most in their longest document. This is the block whose longest document is the median of those.
         block_number = (len(self.documents) - self._num_blocks // 2 - 1) % self._num_blocks
         block = self._block(0, block_number)
         count = int(self._sequences_per_block[block_number])
-        stride = -(-count // _SAMPLED_SEQUENCES)
+        stride = -(-count // _SEQUENCES_PER_ESTIMATE)  # rounded up
         return [block.packing.segments(index) for index in range(0, count, stride)]
 
     def _count_sequences_per_block(self) -> NDArray[np.int64]:
@@ -292,6 +297,7 @@ class EpochSampler:
             document_numbers=numbers.tolist(),
             document_lengths=lengths.tolist(),
             packing=self._make_packing(lengths),
+            # "rows" means sequences. The word is hashed, so changing it would change the data order.
             shuffle_key=derive_key(self._key, epoch, block_number, "rows"),
         )
 
@@ -310,7 +316,8 @@ class EpochSampler:
             buffer.labels[position : position + count - 1] = ids[1:]
             position += size
 
-        # A token that is masked out of the loss is stored as the complement of its id, which is negative.
+        # A token that is masked out of the loss is stored as the complement of its id, which is negative. The maximum
+        # of x and ~x undoes that for the inputs, and the labels of such tokens are ignored.
         return PackedSequence(
             tokens=np.maximum(buffer.tokens, ~buffer.tokens),
             labels=np.where(buffer.labels < 0, IGNORE_INDEX, buffer.labels),
@@ -340,9 +347,9 @@ class JoinedEpochSampler(EpochSampler):
         """Return the only block, and the segments of a sequence."""
         return self._only_block, self._segments(index)
 
-    def _sample_sequences(self) -> list[list[Segment]]:
+    def _typical_sequences(self) -> list[list[Segment]]:
         """Return the segments of the first sequences, which cover at least one whole epoch."""
-        return [self._segments(index) for index in range(_SAMPLED_JOINED_SEQUENCES)]
+        return [self._segments(index) for index in range(_JOINED_SEQUENCES_PER_ESTIMATE)]
 
     def _segments(self, index: int) -> list[Segment]:
         """Collect a sequence's segments from the epochs that it overlaps."""
@@ -364,7 +371,7 @@ class JoinedEpochSampler(EpochSampler):
             for offset in range(0, lengths[document], seq_len):
                 size = min(seq_len, lengths[document] - offset)
                 segments.append((document, offset, size))
-        segments.sort(key=lambda segment: -segment[2])  # longest first
+        segments.sort(key=_longest_first)
 
         # The epoch finishes the previous epoch's last sequence, fills some whole ones, and begins another.
         head_tokens = -(epoch * self._epoch_tokens) % seq_len
@@ -377,6 +384,11 @@ class JoinedEpochSampler(EpochSampler):
         return [sequence for sequence in (head, *shuffled, tail) if sequence]
 
 
+def _longest_first(segment: Segment) -> int:
+    _, _, size = segment
+    return -size
+
+
 def stage_epochs(
     documents: DocumentTable,
     seq_len: int,
@@ -385,9 +397,10 @@ def stage_epochs(
 ) -> EpochSampler:
     """Return the sampler that a training stage uses for plain text. A context extension keeps documents whole."""
     sampler = EpochSampler(documents, seq_len, keep_whole=extends_context, key=key)
-    # Only a source of under 50 sequences can pad too much, through the last sequence of each epoch.
+    # Rounding an epoch up to n whole sequences pads less than 1/n of it, so only a small n can reach MAX_PADDING.
     is_small = 1 < sampler.sequences_per_epoch < 1 / MAX_PADDING
-    if extends_context and is_small and 1 - sampler.fill >= MAX_PADDING:
+    padding = 1 - sampler.fill
+    if extends_context and is_small and padding >= MAX_PADDING:
         return JoinedEpochSampler(documents, seq_len, key)
     return sampler
 
@@ -395,7 +408,7 @@ def stage_epochs(
 class ChainedSampler:
     """Gives one epoch of each of several samplers in turn, and then repeats the last one for ever.
 
-    A mixture entry that takes only a sample of a large source gets a further *slice* of that source whenever its stage
+    A stage may train on only a random subset of a large source, called a *slice*, and gets a further slice whenever it
     is lengthened. With one sampler for each slice, a new slice changes no earlier sequence.
     """
 
@@ -405,8 +418,9 @@ class ChainedSampler:
         # Each sampler before the last, with the number of sequences that it gives.
         self._leading = []
         for sampler in samplers[:-1]:
-            # This equals `sequences_per_epoch`, unless the sampler joins its epochs.
-            count = sampler.documents.tokens // (sampler.fill * seq_len)
+            tokens_per_sequence = sampler.fill * seq_len
+            # The count equals `sequences_per_epoch`, except for a `JoinedEpochSampler`, where it is rounded down.
+            count = sampler.documents.tokens // tokens_per_sequence
             self._leading.append((sampler, count))
 
     def sequence(self, index: int) -> PackedSequence:

@@ -29,7 +29,7 @@ from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 
-# These two decide which sequences a seed gives, so changing one breaks the resume of existing runs.
+# The possible answers of each task, and the names of needles. Changing either breaks the resume of existing runs.
 ANSWERS: dict[str, Sequence[object]] = {
     "needle": string.ascii_uppercase,
     "passkey": range(10_000, 100_000),
@@ -46,7 +46,7 @@ FillerFn = Callable[[int], PackedSequence]
 
 @dataclass(frozen=True)
 class Fact:
-    """A statement to hide, and the question whose answer it gives."""
+    """A statement to hide in the text, the question that asks for it, and the answer, all as token ids."""
 
     statement: TokenIds
     question: TokenIds
@@ -89,7 +89,7 @@ def retrieval_sequence(
     Args:
         config: The source's task and its options.
         filler: Gives the ordinary text. Its sequences are read from the same `index` on.
-        seed: The key of the mixture entry.
+        seed: The seed of the mixture entry.
     """
     key = derive_key(seed, "retrieval", index)
     if config.task == COPY_TASK:
@@ -121,7 +121,7 @@ def _build_repeated_passage(
     separator: int,
     key: int,
 ) -> Haystack:
-    """Build the copy task: one passage over and over, of which every repetition counts as the answer."""
+    """Build the copy task: one passage over and over. Everything after its first occurrence counts as the answer."""
     # The period varies from 1/8 to 1/2 of the sequence, so the copy must be found by content and not by position.
     period = round(seq_len * (1 + 3 * uniform_draw(key, "period")) / 8)
     period = max(period, 1)
@@ -179,7 +179,7 @@ def _draw_answer(task: str, key: int, decoy: int, fact_number: int) -> object:
 def min_haystack_length(task: str, facts: list[Fact]) -> int:
     """Return the fewest tokens in which the task fits.
 
-    It allows a token for each character, so that a length which fits one draw does not fail on a later one.
+    It allows a token for each character, so that a length which fits these facts also fits any that are drawn later.
     """
     return max(_CHARACTERS_PER_FACT[task] * len(facts), _count_fact_tokens(facts))
 

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 # makes one for every document on the path that loads a batch.
 Segment = tuple[int, int, int]
 
-# The padding that `WholeDocuments` may spend on room to keep documents whole.
+# The percentage of its shared sequences that `WholeDocuments` may leave as padding, in order to cut fewer documents.
 _SPARE_PERCENT = 1
 
 
@@ -38,7 +38,7 @@ def count_chunked_sequences(
     tokens: NDArray[np.int64],
     seq_len: int,
 ) -> NDArray[np.int64]:
-    """Return how many sequences so many tokens need when they are laid end to end, elementwise."""
+    """Return ceil(tokens / seq_len) elementwise: the sequences that the tokens need when they are laid end to end."""
     return -(-tokens // seq_len)
 
 
@@ -47,7 +47,9 @@ def count_shared_sequences(
     segments: NDArray[np.int64],
     seq_len: int,
 ) -> NDArray[np.int64]:
-    """Return how many sequences `WholeDocuments` gives to the segments that are shorter than one, elementwise.
+    """Return into how many sequences `WholeDocuments` packs the segments shorter than `seq_len`, elementwise.
+
+    That is as many as _SPARE_PERCENT of padding allows, but at least enough for the tokens and at most one per segment.
 
     Args:
         tokens: The total length of those segments.
@@ -82,7 +84,7 @@ class ConcatAndChunk:
 
 
 class WholeDocuments:
-    """Cuts as few documents as it can.
+    """A packing that cuts as few documents as it can.
 
     A long document fills as many sequences of its own as it can, and those come first. Its remainder, and every short
     document, is bin-packed into shared sequences. The number of those is fixed beforehand, which bounds the padding.
@@ -127,7 +129,7 @@ def pack_worst_fit(
     tokens, and their sum must hold all the segments.
     """
     sequences: list[list[Segment]] = [[] for _ in capacities]
-    # heapq keeps the smallest item on top, so the free room is negated.
+    # The items are (-free room, index of the sequence), since heapq keeps the smallest on top.
     heap = sorted((-capacity, index) for index, capacity in enumerate(capacities))
 
     def add_to_emptiest(segment: Segment, size: int) -> None:

@@ -1,8 +1,12 @@
 """The endless stream of sequences that one training stage reads.
 
-A stage's *mixture* has *entries*, each of which draws on one source with a weight. The stream interleaves the entries
-so that each gets its share of the tokens. A sequence depends only on the seed, the stage and its index in the stream.
-So the stream has no state to save, any rank can read any sequence, and the parallel layout cannot change a batch.
+A *stage* is one phase of a run, such as pretraining or context extension. Its *mixture* has *entries*, each of which
+draws on one source with a weight. The stream interleaves the entries so that each gets its share of the tokens. A
+sequence depends only on the seed, the stage and its index in the stream. So the stream has no state to save, any rank
+can read any sequence, and the parallel layout cannot change a batch.
+
+An entry may read only a random subset of a large source, called a *slice*, and gets a further slice when its stage is
+lengthened. A *synthetic* entry builds retrieval tasks (see needles.py) around filler text from the main source.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +39,8 @@ from gptoss_train.errors import UserError
 # A context extension gets a warning if a smaller share of its tokens lies beyond the pretrained length.
 _MIN_LONG_CONTEXT_SHARE = 0.01
 
-# A batch that is passed over is replaced by the one this many sequences further along the stream.
+# A batch that is skipped, by `guard.skip_batches` or after a rollback, is replaced by its *substitute*: the batch this
+# many sequences further along the stream.
 _SUBSTITUTE_OFFSET = 2**44
 
 
@@ -44,7 +49,7 @@ def first_sequence_index(stage: Stage, steps_done: int, substitutions: int) -> i
 
     Args:
         steps_done: The number of the stage's steps before this batch.
-        substitutions: How many times this step's batch has been passed over, as after a rollback.
+        substitutions: How many times this step's batch has been skipped and replaced.
     """
     return steps_done * stage.global_batch_size + substitutions * _SUBSTITUTE_OFFSET
 
@@ -61,9 +66,9 @@ class _Entry:
         content_digest: Identifies what the sequences are made from.
         distinct_tokens: The tokens in the distinct documents that it draws on.
         distinct_documents: The number of those documents.
-        is_sample: Whether those are fewer than the source has.
+        is_sample: Whether it reads only slices of its source, and not the whole.
         synthesize: Builds a synthetic sequence, which is one document, from the filler and an index.
-        skipped: The conversations that are left out.
+        skipped: Counts the conversations that are left out. It is None for plain text, and with reader_version 1.
     """
 
     name: str
@@ -128,12 +133,13 @@ class SequenceStream:
         self.entry_names = [entry.name for entry in self._entries]
 
         # An entry whose sequences have padding needs more of them for its share of the tokens.
-        demands = [entry.weight / entry.fill for entry in self._entries]
-        self._sequence_shares = [demand / sum(demands) for demand in demands]
+        sequence_weights = [entry.weight / entry.fill for entry in self._entries]
+        self._sequence_shares = [weight / sum(sequence_weights) for weight in sequence_weights]
         # Each entry's share of the sequences that the entries before it leave, as (numerator, denominator).
-        self._shares_of_rest = [
-            (demand / sum(demands[position:])).as_integer_ratio() for position, demand in enumerate(demands)
-        ]
+        self._shares_of_rest = []
+        for position, weight in enumerate(sequence_weights):
+            share_of_rest = weight / sum(sequence_weights[position:])
+            self._shares_of_rest.append(share_of_rest.as_integer_ratio())
         self.fingerprint = digest(
             seed,
             stage.name,
@@ -179,7 +185,7 @@ class SequenceStream:
             count_before = (index * numerator + denominator // 2) // denominator
             count_after = ((index + 1) * numerator + denominator // 2) // denominator
             if count_after > count_before:
-                # A substitute comes from the first slice, so that it stays the same when the entry gets further ones.
+                # A substitute comes from the first slice, so that it stays the same when the entry gets more slices.
                 sampler = entry.sampler.first if is_substitute else entry.sampler
                 return entry, sampler, count_before
             index -= count_before
@@ -191,13 +197,7 @@ class SequenceStream:
         config: MixtureEntry,
         tables: Sequence[DocumentTable],
     ) -> _Entry:
-        """Choose the documents of one entry, and build its samplers.
-
-        Args:
-            name: The entry's key in the mixture.
-            config: Its settings.
-            tables: Its slices of the source, in the order in which they are read.
-        """
+        """Choose the documents of the entry `name` from its slices in `tables`, and build its samplers."""
         stage = self._stage
         source = config.source or name
         key = derive_key(self._seed, stage.name, name)
@@ -229,7 +229,7 @@ class SequenceStream:
             slices=slices,
             key=key,
             is_synthetic=is_synthetic,
-            split_long=skipped is None,
+            split_long=skipped is None,  # Otherwise the long conversations have just been left out.
         )
         return _Entry(
             name=name,
@@ -260,21 +260,21 @@ class SequenceStream:
         """
         seq_len = self._stage.seq_len
 
-        def sample(documents: DocumentTable, slice_key: int) -> EpochSampler:
+        def sampler_for(documents: DocumentTable, slice_key: int) -> EpochSampler:
             if is_synthetic or documents.store.has_conversations:
                 return make_sampler(
                     documents=documents,
                     seq_len=seq_len,
                     keep_whole=False,
                     key=slice_key,
-                    cuts=split_long,
+                    split_long=split_long,
                 )
             return stage_epochs(documents, seq_len, self._stage.extends_context, slice_key)
 
-        samplers = [sample(slices[0], key)]
+        samplers = [sampler_for(slices[0], key)]
         for number, documents in enumerate(slices[1:], start=1):
             if documents:
-                samplers.append(sample(documents, derive_key(key, "slice", number)))
+                samplers.append(sampler_for(documents, derive_key(key, "slice", number)))
         return ChainedSampler(samplers, seq_len)
 
     def _build_synthesizer(
@@ -317,7 +317,7 @@ class SequenceStream:
         return content
 
     def epochs_per_entry(self) -> list[tuple[str, float, bool]]:
-        """Return (source, epochs in the whole stage, whether it is only a sample) for each entry of stored text."""
+        """Return (source, epochs in the whole stage, whether it reads only slices) for each non-synthetic entry."""
         return [
             (entry.source, epochs, entry.is_sample)
             for entry, epochs in zip(self._entries, self._count_epochs(), strict=True)
@@ -352,7 +352,7 @@ class SequenceStream:
         if entry.skipped:
             return (
                 f"{amount} conversation(s), {padding}; skipped: {entry.skipped.too_long:,} longer than a sequence and "
-                f"{entry.skipped.incomplete:,} that the template shortens"
+                f"{entry.skipped.incomplete:,} of which the chat template drops a part"
             )
         if entry.conversations:
             return f"{amount} conversation(s), {entry.conversations.too_long:,} longer than a sequence, {padding}"
@@ -422,6 +422,6 @@ class SequenceStream:
             if entry.synthesize:
                 share = 1 - length / self._stage.seq_len  # Such a sequence is one document.
             else:
-                share = entry.sampler.first.estimate_share_beyond(length)
+                share = entry.sampler.first.estimate_long_context_share(length)
             weighted_shares.append(float(entry.weight) * share)
         return sum(weighted_shares) / float(sum(entry.weight for entry in self._entries))

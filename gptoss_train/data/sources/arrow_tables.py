@@ -1,8 +1,8 @@
 """Reads some columns of a Parquet or Arrow file, in small batches and with bounded memory.
 
 A few kilobytes of either format can decompress to many gigabytes, and pyarrow has no limit of its own. So the size that
-a compressed chunk will have is read from the file's metadata and judged first, and a file that would exhaust the memory
-is refused by name.
+a chunk will have once it is decompressed is first read from the file's metadata, and a file that would exhaust the
+memory is refused. A *chunk* is a column chunk of Parquet, or a record batch of Arrow.
 """
 
 import struct
@@ -16,14 +16,16 @@ from gptoss_train.errors import UserError
 TABLE_FORMATS = (".parquet", ".arrow")
 BATCH_ROWS = 64
 
-# A chunk may always decompress to the first size, and to the second if it does not grow absurdly.
+# A chunk that decompresses to no more than this always passes `_check_growth`.
 _SAFE_CHUNK_BYTES = 2**26
+# A chunk that decompresses to more than this is refused if its compression ratio is absurd.
 _MAX_CHUNK_BYTES = 2**28
-# Text grows less than 10 times as it is decompressed.
+# Thresholds for the compression ratio, which is under 10 for ordinary text.
 _UNUSUAL_GROWTH = 50
 _ABSURD_GROWTH = 500
-# What one item of a list takes in Arrow, and what it is taken to cost by the time that a batch has been converted.
+# The bytes of one item of a list in Arrow.
 _ITEM_BYTES = 8
+# An estimate of the bytes of that item once its batch has been converted to Python or NumPy.
 _CONVERTED_ITEM_BYTES = 32
 
 _ARROW_FILE_MAGIC = b"ARROW1"
@@ -34,7 +36,7 @@ ColumnFilter = Sequence[str] | Callable[[Any], bool]
 
 
 class RowErrors(Protocol):
-    """Words errors with the settings of the source that is being read."""
+    """Builds errors whose advice names the settings of the source that is being read. `TextReader` implements it."""
 
     def missing_field_error(
         self,
@@ -86,7 +88,7 @@ class _TableReader:
     errors: RowErrors
 
     def read_parquet(self, stream: BinaryIO) -> Iterator[Any]:
-        """Read a Parquet file one row group at a time, in batches as large as all its chunks safely allow."""
+        """Read a Parquet file one row group at a time, in smaller batches where its rows may be very large."""
         from pyarrow.parquet import ParquetFile
 
         table = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
@@ -134,16 +136,17 @@ class _TableReader:
         uncompressed = chunk.total_uncompressed_size
         items_bytes = _ITEM_BYTES * chunk.num_values
         safe_rows = BATCH_ROWS
-        # The ids in a list may take no room at all until they are read. Only the main column is judged by that: a mask
-        # has no more items, and always compresses well.
-        if chunk.num_values > rows and is_main_column:
+        # Run-length encoding can hide a huge list of ids in a tiny chunk, so lists are also checked by their number of
+        # items. Other columns are exempt, as a mask has no more items than the ids and always compresses that well.
+        holds_lists = chunk.num_values > rows
+        if holds_lists and is_main_column:
             self._check_growth(where, rows, compressed, items_bytes)
             safe_rows = max(1, _SAFE_CHUNK_BYTES * rows // (_CONVERTED_ITEM_BYTES * chunk.num_values))
         if items_bytes > 2 * self.max_value_bytes * rows:
             raise self.errors.too_large_error(f"A row of {where}")
         self._check_growth(where, rows, compressed, uncompressed)
         if uncompressed > max(_UNUSUAL_GROWTH * compressed, _SAFE_CHUNK_BYTES // BATCH_ROWS):
-            return 1  # A dictionary may give its largest value to every row.
+            return 1  # With dictionary encoding, every row may expand to the chunk's largest value.
         return safe_rows
 
     def read_arrow(self, stream: BinaryIO) -> Iterator[Any]:
@@ -173,7 +176,7 @@ class _TableReader:
             raise ValueError("its rows end before the file does, as in an unfinished download")
 
     def _check_arrow_messages(self, messages: Iterable[Any]) -> None:
-        """Refuse a compressed batch that is too large. A file whose first batch is not compressed has none that is."""
+        """Refuse a compressed batch that is too large. A writer compresses all of a file's batches, or none."""
         for message in messages:
             if message.type not in ("record batch", "dictionary"):
                 continue
@@ -206,11 +209,7 @@ class _TableReader:
     ) -> None:
         """Refuse a chunk whose average row is too large, or which is too large to decompress at once.
 
-        Args:
-            where: The chunk's place, for messages.
-            rows: The number of rows in the chunk.
-            compressed: Its bytes in the file.
-            uncompressed: Its bytes once it is read.
+        `compressed` is its size in the file and `uncompressed` its size in memory, both in bytes.
         """
         # Rows may average twice the largest value, which leaves room for their encoding.
         limit_for_rows = max(

@@ -1,7 +1,8 @@
 """Reads the conversations in a JSON file or a table.
 
 Data preparation handles every document as bytes, whose hash orders it and decides whether it is held out. A
-conversation therefore travels as the JSON of its normalized form, which is the same whatever format its file has.
+conversation is therefore passed on as the JSON of its normalized form (see chat/messages.py), which is the same
+whatever format its file has.
 """
 
 import hashlib
@@ -62,7 +63,7 @@ class ConversationJson(bytes):
 
 
 class ConversationReader(TextReader):
-    """Yields a `ConversationJson` for each row."""
+    """Reads the files of a chat source, and yields a `ConversationJson` for each row."""
 
     text_formats = JSON_FORMATS
     input_type = ChatInput
@@ -74,7 +75,7 @@ class ConversationReader(TextReader):
 
     @property
     def _messages_field(self) -> str:
-        """The field in which the messages are expected first of all."""
+        """The field that holds the messages: the one that `text_field` names, or by default `messages`."""
         return MESSAGES_FIELDS[0] if self._detects_format else self.config.text_field
 
     @cached_property
@@ -84,7 +85,7 @@ class ConversationReader(TextReader):
 
     @property
     def cache_tag(self) -> str:
-        """What cache keys say about how a row is read. The tokens of one reader version must never serve another."""
+        """The part of a cache key that says how rows are read. Reader versions must not share cached tokens."""
         tag = f"conversations in {self._messages_field}"
         if self.config.is_first_reader:
             return tag
@@ -124,7 +125,7 @@ class ConversationReader(TextReader):
             raise self.missing_field_error(where, self._messages_field, columns)
 
     def _to_conversation(self, raw_row: ChatRow, where: str) -> ConversationJson:
-        """Normalize one row. Its marks are read, and its other fields checked, only once the template is known."""
+        """Normalize one row. Its loss marks and other fields are checked later, once the chat template is known."""
         self._check_has_conversation(raw_row, where)
         try:
             row, field = self._clean_row(raw_row)
@@ -195,7 +196,7 @@ def _drop_nan_fields(fields: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Drop the null keys at any depth, as a table gives each object every key that any of its kind has."""
+    """Drop null-valued keys at any depth. Arrow gives all structs of a column the same keys, filled with nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -219,7 +220,7 @@ def _hash_answers(chat: Chat) -> list[int]:
 
 
 def _essential_content(message: Message) -> list[Any]:
-    """Return what a message says, without the marks, ids and metadata in which two copies of it may differ."""
+    """Return a message's role, texts and calls, without the loss marks, ids and metadata that may vary."""
     role = "system" if message["role"] == "developer" else message["role"]
     texts = [message.get(key, "").strip() for key in ("thinking", "content")]
     functions = [call["function"] for call in message.get("tool_calls", ())]

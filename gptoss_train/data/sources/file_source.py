@@ -1,8 +1,9 @@
-"""The source for files of text or conversations, and the base of the one for token ids.
+"""The data source for files of text or conversations. `TokenSource` extends it to files of token ids.
 
 It expands the user's paths, keeps the files that a reader knows, divides them into training and held-out files, and
 refuses a download that is incomplete. All of that goes by names, sizes and dates: the only file that it reads is a
-folder's README. A run with reader_version 1 knew no splits and made no such refusal, and goes on as it began.
+folder's README. A source with reader_version 1 (`config.is_first_reader`) ignores splits and only warns of an
+incomplete download, so that an older run resumes with the same data.
 
 A folder of a Hub data set is typical. With `data.paths=[wiki]` and no further setting:
 
@@ -68,13 +69,13 @@ _FileSet = dict[str, InputFile]
 
 @dataclass(frozen=True)
 class _ExpandedPath:
-    """What one of the user's paths stands for.
+    """The files that one of the user's paths, folders or globs expands to.
 
     Attributes:
         where: The setting and the path, for messages.
         listing: All the files that it matches.
-        files: Those that will be read.
-        skipped: The names of those that no reader knows.
+        files: The matched files that a reader knows, of whichever split.
+        skipped: The names of the matched files whose format no reader knows.
         splits: The split of each file that has one, by name. It is empty if all files are for training.
     """
 
@@ -84,8 +85,8 @@ class _ExpandedPath:
     skipped: list[str]
     splits: dict[str, str]
 
-    def files_marked(self, split: str) -> list[InputFile]:
-        """Return the files that their names or the card assign to a split."""
+    def files_in_split(self, split: str) -> list[InputFile]:
+        """Return the files that their names or the data set card assign to a split."""
         return [file for file in self.files if self.splits.get(file.name) == split]
 
     def select_split(self, split: str) -> list[InputFile]:
@@ -99,15 +100,15 @@ class _ExpandedPath:
             for file in self.files:
                 if contains_word(listing.relative_name(file.name), split):
                     by_name.append(file)
-            return self.files_marked(split) or by_name
+            return self.files_in_split(split) or by_name
 
         training_files = []
         for file in self.files:
             # A file that has no split is for training.
             if self.splits.get(file.name, TRAIN_SPLIT) == TRAIN_SPLIT:
                 training_files.append(file)
-        # A path that itself names held-out files, as `test-*` does, means them.
-        if not training_files and split_of_name(listing.last_words) in (VALIDATION_SPLIT, TEST_SPLIT):
+        # A user whose path asks for held-out files by name, as `test-*` does, wants to train on them.
+        if not training_files and split_of_name(listing.path_ending) in (VALIDATION_SPLIT, TEST_SPLIT):
             return self.files
         return training_files
 
@@ -117,10 +118,10 @@ class FileSource:
 
     Attributes:
         stamp: A digest that changes whenever the documents may have.
-        notes: Messages on the files that their names keep from training.
-        warnings: Messages on files that may be damaged or missing.
-        ignored: The files that no reader knows.
-        trained_test_files: The held-out files that are trained on unasked, which only reader_version 1 does.
+        notes: Messages that say which files are not trained on because of their split.
+        warnings: Messages about files that may be damaged or missing.
+        ignored: The files whose format no reader knows.
+        trained_test_files: The validation and test files that are trained on because reader_version 1 ignores splits.
     """
 
     def __init__(self, key: str, config: SourceConfig, cache_dir: Path) -> None:
@@ -139,7 +140,7 @@ class FileSource:
         self._key = key
         self._config = config
         self._reader = make_reader(key, config)
-        # The cache may lie inside a folder of texts, and its records are JSON.
+        # The cache may lie inside a folder of texts, where its own JSON files would be taken for data.
         self._cache_prefixes = tuple(f"{cache_dir.resolve() / folder}/" for folder in CACHE_FOLDERS)
         self._list_folder = cache(list_folder)
         self._partial_files_in = cache(self._find_partial_files_in)
@@ -150,7 +151,7 @@ class FileSource:
         val_paths = [self._expand("val_paths", pattern) for pattern in config.val_paths]
         train_paths = [self._expand("paths", pattern) for pattern in config.paths]
         all_paths = [*train_paths, *val_paths]
-        train, held_out = self._divide(train_paths, val_paths)
+        train, held_out = self._choose_train_and_held_out(train_paths, val_paths)
         self._check_complete(all_paths, used_files=[*train.values(), *held_out.values()])
         self.ignored = [name for path in all_paths for name in path.skipped]
 
@@ -176,11 +177,11 @@ class FileSource:
         return [listing.file(name) for name in listing if self._reader.format(name)]
 
     def _is_sidecar(self, name: str) -> bool:
-        """Return whether a file that was not selected belongs to one that was."""
+        """Return whether a file only accompanies a data file, as an index does. Files of text have no such sidecars."""
         return False
 
     def _select_possible_data(self, unreadable: list[str]) -> list[str]:
-        """Return those of the files that no reader knows which the user may have meant to train on."""
+        """Return the unreadable files that the user may have meant to train on."""
         if self._config.extensions:
             # A user who names extensions has already chosen among the folder's kinds of text.
             return [name for name in unreadable if is_archive(name)]
@@ -266,17 +267,17 @@ class FileSource:
         """Return whether a file is read whole, as one document."""
         return self._reader.format(name) in PLAIN_FORMATS
 
-    def _divide(
+    def _choose_train_and_held_out(
         self,
         train_paths: list[_ExpandedPath],
         val_paths: list[_ExpandedPath],
     ) -> tuple[_FileSet, _FileSet]:
-        """Return the files to train on and those to hold out, and take a note of any that are neither.
+        """Return the files to train on and those to hold out, and add any others to `notes`.
 
         What is held out is decided by the first of these rules that applies:
 
         1. The files in `val_paths`. They are taken out of the training files too.
-        2. None, if `val_fraction` is set. Data preparation then holds out documents by their hashes.
+        2. No file, if `val_fraction` is set. Data preparation then holds out documents by their hashes.
         3. The validation split of each path that also has a training split.
         """
         config = self._config
@@ -293,9 +294,9 @@ class FileSource:
             return train, held_out
 
         if not config.val_paths and config.val_fraction is None:
-            # Unless the user has said what to hold out, a data set's own validation split serves.
-            data_sets = [path for path in train_paths if path.files_marked(TRAIN_SPLIT)]
-            held_out = _without(_file_set(path.files_marked(VALIDATION_SPLIT) for path in data_sets), train)
+            # Unless the user has said what to hold out, a data set's own validation split is held out.
+            data_sets = [path for path in train_paths if path.files_in_split(TRAIN_SPLIT)]
+            held_out = _without(_file_set(path.files_in_split(VALIDATION_SPLIT) for path in data_sets), train)
             if held_out:
                 self.notes.append(f"{self._key}.paths: holding out the validation split, {_describe_files(held_out)}.")
 
@@ -310,7 +311,7 @@ class FileSource:
         return train, held_out
 
     def _training_files(self, path: _ExpandedPath) -> list[InputFile]:
-        """Return what to train on of one of `paths`, and refuse a path that lacks the split in the setting `split`."""
+        """Return the training files of one of `paths`, and refuse a path that lacks the configured `split`."""
         if self._config.is_first_reader:
             return path.files
         files = path.select_split(self._config.split)
@@ -322,10 +323,10 @@ class FileSource:
         return files
 
     def _held_out_files(self, path: _ExpandedPath) -> list[InputFile]:
-        """Return what to score of one of `val_paths`. Of a whole data set, that is its validation or its test split."""
-        if self._config.is_first_reader or not path.files_marked(TRAIN_SPLIT):
+        """Return the files to hold out of one of `val_paths`. A whole data set gives its validation or test split."""
+        if self._config.is_first_reader or not path.files_in_split(TRAIN_SPLIT):
             return path.files
-        return path.files_marked(VALIDATION_SPLIT) or path.files_marked(TEST_SPLIT)
+        return path.files_in_split(VALIDATION_SPLIT) or path.files_in_split(TEST_SPLIT)
 
     def _note_unused(
         self,
@@ -334,7 +335,7 @@ class FileSource:
         used: _FileSet,
         advice: str,
     ) -> None:
-        """Take a note of the readable files under `setting` that are neither trained on nor held out."""
+        """Add a message to `notes` about the readable files of `setting` that are neither trained on nor held out."""
         unused = _without(_file_set(path.files for path in paths), used)
         if unused:
             self.notes.append(f"{self._key}.{setting}: leaving out other splits, {_describe_files(unused)}. {advice}.")
@@ -403,12 +404,14 @@ class FileSource:
         for path in paths:
             if path.listing.is_one_file:
                 continue
-            sizes = {
-                file.name: file.size
-                for file in path.files
-                # A document file is a shard only if its number is padded, unlike that of chapter-1-of-3.txt.
-                if file.name in used_names and ("000" in file.name or not self._is_document_file(file.name))
-            }
+            sizes = {}
+            for file in path.files:
+                if file.name not in used_names:
+                    continue
+                # A file that is read whole is a shard only if its number is padded, unlike chapter-1-of-3.txt.
+                may_be_shard = "000" in file.name or not self._is_document_file(file.name)
+                if may_be_shard:
+                    sizes[file.name] = file.size
             yield from describe_missing_shards(
                 sizes=sizes,
                 present=present,
@@ -416,12 +419,12 @@ class FileSource:
             )
 
     def _find_partial_files(self, path: _ExpandedPath) -> list[str]:
-        """Return the partial downloads of data, such as `a.bin.part`, in a path's folders or beside what it names."""
+        """Return the partial downloads of data, such as `a.bin.part`, in a path's folders or beside its files."""
         targets = _download_targets(path.skipped)
         local_folders = {parent_folder(name) for name in path.listing.named if not is_url(name)}
         for folder in local_folders:
             for name, target in self._partial_files_in(folder).items():
-                if path.listing.covers(target):
+                if path.listing.matches_sibling(target):
                     targets[name] = target
 
         partial_files = []
@@ -445,14 +448,14 @@ def digest_file_content(
     read_settings: object,
     first_bytes: int | None,
 ) -> str:
-    """Return a digest of how a file is read, and of its first so many bytes or, with None, of them all.
+    """Return a digest of a file's content and of the settings with which it is read.
 
     Args:
         read_settings: The settings that decide which documents the bytes give, such as the format and the field.
         first_bytes: How much of the file to read, or None for all of it.
     """
     if isinstance(file, RemoteFile) and file.version and not first_bytes:
-        # The store's version stands for the content, or else the file would be downloaded twice.
+        # The object store's version id is hashed in place of the content, or the file would be downloaded twice.
         return digest(read_settings, *file_identity(file))
     try:
         with file.open() as stream:
@@ -467,7 +470,7 @@ def digest_file_content(
 
 
 def _read_card(listing: PathListing, any_file: InputFile) -> bytes:
-    """Return the start of the README in a listed folder, or nothing. `any_file` tells which file system it is on."""
+    """Return the start of a folder's README, or b"" if it has none. `any_file` tells which file system it is on."""
     if not listing.is_folder:
         return b""
     card = find_sibling(any_file, f"{listing.root}/{CARD_FILE}")

@@ -1,7 +1,8 @@
 """The source for a data set on the Hugging Face Hub, which is read through `datasets`.
 
-Each shard of a split is one input. The data set's commit and its number of shards are recorded in the cache when they
-are first seen, so later launches read the same data, and need the network only for shards that are not yet tokenized.
+Each shard of a split is one input (see input_types.py). The data set's commit and its number of shards are saved in the
+cache, as small JSON *records*, when they are first seen. So a resumed run reads the same data, and needs the network
+only for shards that are not yet tokenized.
 """
 
 import math
@@ -54,7 +55,7 @@ class HubSource:
             key: The key of the source's settings, such as `data`, for messages.
             config: Those settings.
             cache: The cache of prepared data, in which the commit and the numbers of shards are recorded.
-            report: Is told of retries, and of waits for another job.
+            report: Receives messages about retries, and about waiting for another job.
         """
         self._key = key
         self._config = config
@@ -111,7 +112,7 @@ class HubSource:
 
     @cached_property
     def _commit(self) -> str:
-        """The first commit that was seen, since a branch may move between the tasks of an array or before a resume."""
+        """The data set's commit, pinned on first use: a branch may move before a resume, or during a job array."""
         dataset = str(self._config.dataset)
         revision = self._config.revision
 
@@ -134,7 +135,7 @@ class HubSource:
         return self._records_folder / f"{kind}-{self._digest_split(split)}.json"
 
     def _list_shards(self, split: str | None) -> list[TextInput]:
-        """Return an input for each shard of a split. Their number is asked of the Hub only the first time."""
+        """Return an input for each shard of a split. The Hub is asked for their number only the first time."""
         if split is None:
             return []
         record = read_or_compute_record(
@@ -177,8 +178,8 @@ class HubSource:
         """Open a split at the pinned commit. Without `streaming`, this downloads the whole data set."""
         import datasets
 
-        # Its own retries go on inside a compressed file's decoder, which has lost bytes by then. `_read_shard` starts
-        # the shard over instead.
+        # `datasets` would retry a failed read through a compressed file's decoder, which has lost bytes by then. So its
+        # retries are turned off, and `_read_shard` starts the shard over.
         datasets.config.STREAMING_READ_MAX_RETRIES = 1
         config = self._config
         if not config.streaming:
@@ -215,11 +216,9 @@ class HubSource:
         index: int,
         num_shards: int,
     ) -> Iterator[bytes]:
-        """Yield a shard's documents. After a passing failure it starts over, and skips those that it has yielded.
+        """Yield the documents of shard `index`, which `label` names in messages.
 
-        Args:
-            label: The shard's name, for messages.
-            index: Its number among the split's `num_shards`, from 0.
+        After a transient failure it reads the shard again from its start, and skips the rows that it has yielded.
         """
         rows_done = 0
         failures = 0

@@ -1,4 +1,4 @@
-"""Input files, on this machine or in an object store, and how a user's path, folder, glob or URL expands to them.
+"""Input files, local or in an object store, and how a user's path, folder, glob or URL expands to them.
 
 A source may have millions of files, so names are plain strings, and no local file is stat'ed until it is asked for.
 """
@@ -29,7 +29,7 @@ _AUXILIARY_FILE = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class LocalFile:
-    """A file on this machine, with its status at the time it was listed."""
+    """A local file, with the result of `stat` at the time it was listed."""
 
     name: str  # its absolute path
     real_path: str  # the same with links resolved
@@ -93,7 +93,7 @@ def open_checked(file: InputFile, may_be_html: bool = False) -> BinaryIO:
 
 
 def unreadable_file_error(name: str, error: Exception) -> UserError:
-    """Word the error of the system or of a parser for the user."""
+    """Turn an error of the operating system or of a parser into a `UserError` that names the file."""
     cause = getattr(error, "strerror", None) or str(error).rstrip(".")
     return UserError(f"{name} cannot be read: {cause}. Replace it, or leave it out.")
 
@@ -123,12 +123,12 @@ def list_folder(folder: str) -> list[str]:
 
 
 class PathListing:
-    """The files that one of the user's paths stands for. Iterating yields their absolute paths or URLs.
+    """The files that one of the user's paths expands to. Iterating yields their absolute paths or URLs.
 
     Attributes:
         exists: Whether the path matches anything.
         is_one_file: Whether the path is that of a single file.
-        root: The folder that the path names, or else the one where its wildcards or its file's name begin.
+        root: The folder that the path names. For a file or a glob, it is the last folder before any wildcard.
         named: The files that the path or the glob itself matches, as opposed to those found within a folder.
 
     For example:
@@ -181,12 +181,12 @@ class PathListing:
         return not self._tail
 
     @property
-    def last_words(self) -> str:
-        """The end of the path, which says what the user is after: any text among wildcards, and the last folder."""
+    def path_ending(self) -> str:
+        """The text in which to look for a split's keyword: the glob without wildcards, and then the root's name."""
         return re.sub(r"[][*?]", "/", self._tail) + "/" + base_name(self.root)
 
-    def covers(self, name: str) -> bool:
-        """Return whether the path would take in a file that lies beside those that it names.
+    def matches_sibling(self, name: str) -> bool:
+        """Return whether the path also refers to `name`, a file in the same folder as the files in `named`.
 
         That is so if the file fits the last part of a glob, or if it belongs to the one named file, as an index does.
         """
@@ -201,7 +201,7 @@ class PathListing:
 
     def would_list(self, missing: str, sibling: str) -> bool:
         """Return whether a missing file would have been listed, given a listed one in the same folder."""
-        return sibling not in self.named or self.covers(missing)
+        return sibling not in self.named or self.matches_sibling(missing)
 
     def _list_local(self, pattern: str, excluded_prefixes: tuple[str, ...]) -> None:
         """List a local file, a folder with all that is under it, or the files and folders that a glob matches."""
@@ -291,7 +291,7 @@ def _walk(folder: str, visited: set[str]) -> Iterator[tuple[str, str]]:
 
 
 def _walk_remote(folder: RemotePath) -> Iterator[tuple[str, RemoteFile]]:
-    """Yield the URL and the file for each one under a remote folder, leaving out the same things as `_walk`."""
+    """Yield each file under a remote folder, with its URL. It leaves out the same files as `_walk`."""
     files = folder.files()
     prepared_folders = tuple(
         path.removesuffix(PREPARED_MANIFEST) for path in files if path.endswith(f"/{PREPARED_MANIFEST}")
@@ -312,7 +312,7 @@ def _nearest_existing_parent(path: Path) -> Path:
 
 
 def _expand_glob(pattern: Path) -> list[Path]:
-    """Return a glob's matches. Leading folders that exist are taken literally, and no wildcard matches auxiliaries."""
+    """Return a glob's matches. Leading folders that exist are taken literally, and wildcards skip _AUXILIARY_FILE."""
     root = _nearest_existing_parent(pattern)
     relative_pattern = str(pattern.relative_to(root))
     names = glob.glob(relative_pattern, root_dir=root, recursive=True)  # noqa: PTH207

@@ -23,7 +23,8 @@ class SourceInput:
         label: Its name in messages.
         size: Its bytes as stored, or a nominal figure where that is unknown.
         stamp: A digest of what is known without reading it, such as its path, size and date.
-        content_digest: Returns a digest of its first so many bytes, or with None of all, and of how they are read.
+        content_digest: Takes a number of leading bytes, or None for the whole input. Returns a digest of those bytes
+            and of the settings with which they are read.
     """
 
     label: str
@@ -76,7 +77,7 @@ class ArrayInput(SourceInput):
 
 
 class DataSource(Protocol):
-    """What every kind of source offers."""
+    """The interface of `FileSource`, `TokenSource`, `HubSource` and `StdlibSource`."""
 
     @property
     def stamp(self) -> str:
@@ -84,7 +85,7 @@ class DataSource(Protocol):
 
     @property
     def warnings(self) -> Sequence[str]:
-        """What the user should be told about the source's files."""
+        """Messages about files that may be damaged or missing."""
 
     def inputs(self) -> tuple[Sequence[SourceInput], Sequence[SourceInput]]:
         """Return the inputs to train on, and those that the source itself holds out."""

@@ -2,7 +2,7 @@
 
 datatrove writes `X.ds.loss`. Other writers name such a *sidecar* after the ids: OLMo's `token_ids_part_0.npy` has
 `labels_mask_part_0.npy`, and GPT-NeoX's `X_text_document.bin` has `X_label_document.bin`. So two files belong together
-if their names are the same but for the words listed here.
+if their names differ only in _SIDECAR_WORDS and _QUALIFIER_WORDS.
 """
 
 import re
@@ -33,7 +33,7 @@ _BOUNDARY_WORDS = {
     "role",
 }
 _SIDECAR_WORDS = _MASK_WORDS | _LABEL_WORDS | _BOUNDARY_WORDS
-# These may be in the name of the ids or of the sidecar alone.
+# Words that may appear in only one of the two names, and are ignored when the names are compared.
 _QUALIFIER_WORDS = {
     "token",
     "tokens",
@@ -89,7 +89,7 @@ def _name_words(name: str) -> list[str]:
 
 @dataclass(frozen=True)
 class MaskFile:
-    """A file with one value for each id of another.
+    """A loss mask or labels on disk, with one value for each id in a file of token ids.
 
     Attributes:
         label: Its path or its URL, for messages.
@@ -108,7 +108,7 @@ class MaskFile:
     has_labels: bool
 
     def masks_any_token(self) -> bool:
-        """Return whether any token is left out of the loss. It reads the file up to the first that is."""
+        """Return whether any token is left out of the loss. It stops reading at the first such token."""
         for start in range(0, self.count, _VALUES_PER_READ):
             values = self._read(start, min(_VALUES_PER_READ, self.count - start))
             if not self._to_loss_mask(values).all():
@@ -130,7 +130,7 @@ class MaskFile:
     def _to_loss_mask(self, values: NDArray[Any]) -> NDArray[np.bool_]:
         """Turn the file's values into flags that are True for each token that is trained on."""
         if self.has_labels:
-            # The cast matters, as the two values wrap around in an unsigned type.
+            # The cast matters, as -100 and -1 wrap around in an unsigned type.
             ignored_labels = np.array([-100, -1]).astype(values.dtype)
             return ~np.isin(values, ignored_labels)
         if ((values != 0) & (values != 1)).any():
@@ -153,7 +153,7 @@ def open_mask_file(file: LocalFile, label: str, ids_label: str, count: int) -> M
 
     Args:
         file: The mask, or its local copy.
-        label: The mask's own path or URL, whose words tell labels from flags.
+        label: The mask's own path or URL, whose name says whether it holds labels or a 0/1 mask.
         ids_label: The name of the file of ids, for messages.
         count: The number of ids in that file.
     """

@@ -1,8 +1,9 @@
 """Tells a folder's training, validation and test files apart, by its data set card and by their names.
 
-The keywords and their separators are those of `datasets.data_files`, and apply as they stand to tables and files of
-ids. Books and source code have such words in their names by chance (`test_utils.py`), so a *document file*, which is
-read whole as one document, needs more evidence from the files around it.
+A *keyword* is a word such as `train`, `dev` or `test` in a path. The keywords and their separators are those of
+`datasets.data_files`, and a keyword alone decides the split of a table or a file of token ids. Books and source code
+have such words in their names by chance (`test_utils.py`), so a *document file*, which is read whole as one document,
+needs more evidence from the files around it.
 
 For example:
 
@@ -10,7 +11,7 @@ For example:
 | ------------------------------------------- | --------------- | ----------------------------------------- |
 | train.jsonl, my_test.jsonl                  | my_test.jsonl   | A keyword is enough for a file of rows.   |
 | wiki_train.txt, wiki_test.txt               | wiki_test.txt   | The name has a counterpart for training.  |
-| corpus.txt, corpus_test.txt                 | corpus_test.txt | The name has one without the keyword.     |
+| corpus.txt, corpus_test.txt                 | corpus_test.txt | The name also exists without the keyword. |
 | moby_dick.txt, the_test_of_time.txt         | none            | Nothing confirms the keyword.             |
 | utils.py, test_utils.py                     | none            | Source code needs train/ and test/.       |
 """
@@ -55,10 +56,12 @@ _HELD_OUT_SPLIT_NAME = re.compile(
 
 _PROSE_EXTENSION = re.compile(r"\.(txt|text|raw|tokens)(\.\w+)?$", re.IGNORECASE)
 _MARKUP_EXTENSION = re.compile(r"\.(md|markdown|rst)(\.\w+)?$", re.IGNORECASE)
-# Names that stand for a split wherever they are, and names that do so in a folder without source code.
+# Names that stand for a split wherever they are.
 _CERTAIN_SPLIT_NAME = re.compile(r"(test|validation|valid|val)(\.[\w.]+)?", re.IGNORECASE)
+# Names that stand for a split in a folder without source code.
 _LIKELY_SPLIT_NAME = re.compile(r"(eval|dev|held_?out|holdout)\.[\w.]+", re.IGNORECASE)
-# The share of a folder's source files that must lie in train/ and test/, for those to be more than two packages.
+# For code or markup, this share of a folder's files must belong to splits. Otherwise train/ and test/ are just two
+# packages among others.
 _MIN_SHARE_IN_SPLITS = 0.8
 # A folder with no more files than this may hold just one for each of train, validation and test.
 _MAX_FILES_OF_PLAIN_SPLIT = 3
@@ -84,7 +87,7 @@ def find_splits(
 
     Args:
         paths: The files, relative to the folder that the user gave.
-        documents: Those of them that are document files.
+        documents: The paths that are document files.
         card: The folder's README. What it says of a file overrides the file's name.
     """
     paths = list(paths)
@@ -114,8 +117,8 @@ def _find_splits_of_hub_shards(paths: Iterable[str]) -> dict[str, str]:
 def _interpret_split_names(names: Set[str]) -> dict[str, str]:
     """Map the names of one data set's splits to the splits that they stand for.
 
-    Beside a training split, an unknown name is a split of its own. Without one, as where each language is a split, all
-    are for training unless they sound like `devtest`.
+    If the data set has a training split, a name without a keyword stays a split of its own. If it has none, as where
+    each language is a split, such a name counts as training data unless it looks held out, like `devtest`.
     """
     has_training_split = any(split_of_name(name) == TRAIN_SPLIT for name in names)
     splits = {}
@@ -139,7 +142,12 @@ def _find_splits_in_card(paths: list[str], card: bytes) -> dict[str, str]:
     # A split such as `full` may list the files of the others too. The last rule wins, so the known splits go after the
     # unknown ones, the held-out ones after training, and a narrow glob after a wide one.
     precedence = {TRAIN_SPLIT: 1, VALIDATION_SPLIT: 2, TEST_SPLIT: 2}
-    rules.sort(key=lambda rule: (precedence.get(rule[0], 0), -len(rule[1])))
+
+    def rule_order(rule: tuple[str, list[str]]) -> tuple[int, int]:
+        split, matching_paths = rule
+        return precedence.get(split, 0), -len(matching_paths)
+
+    rules.sort(key=rule_order)
     splits: dict[str, str] = {}
     for split, matching_paths in rules:
         splits |= dict.fromkeys(matching_paths, split)
@@ -181,7 +189,7 @@ class _KeywordName:
 
     @property
     def family(self) -> tuple[str, str]:
-        """What it has in common with the same name for another split, as `wiki_train` and `wiki_test` have."""
+        """The parent folder, and the name with `*` for its keyword. `wiki_train` and `wiki_test` are one family."""
         return self.parent, _KEYWORD.sub("*", self.name, count=1)
 
 
@@ -200,7 +208,7 @@ def _find_keyword_names(path: str) -> Iterator[_KeywordName]:
 
 
 def _find_splits_by_keyword(paths: list[str], documents: Set[str]) -> dict[str, str]:
-    """Return the split of each file whose path has a keyword that can be believed."""
+    """Return the split of each file whose path has a keyword, unless the keyword seems to be there by chance."""
     if not any(_HELD_OUT_KEYWORD.search(path) for path in paths):
         return {}
     names_by_path = {path: list(_find_keyword_names(path)) for path in paths}
@@ -242,7 +250,7 @@ class _SplitEvidence:
 
         # Only the very word `train` makes a pair, since `training.md` and `evaluation.md` are two pages of a manual.
         paired_families = {name.family for name in all_names if contains_word(name.name, TRAIN_SPLIT)}
-        # These three count files, by folder.
+        # For each folder: its files that are in such a pair, its files in subfolders with a keyword, and all its files.
         self._paired_files = Counter(
             name.parent for name in all_names if not name.is_folder and name.family in paired_families
         )
@@ -261,16 +269,19 @@ class _SplitEvidence:
         return bool(_CERTAIN_SPLIT_NAME.fullmatch(name.name))
 
     def confirms_for_document(self, name: _KeywordName, path: str) -> bool:
-        """Judge a name in the path of a document file. Prose needs the least evidence, and source code the most."""
+        """Return whether a name in the path of a document file stands for a split.
+
+        Prose needs the least evidence, markup such as Markdown needs more, and source code the most.
+        """
         is_file_among_texts = not name.is_folder and not self._has_code
         if _PROSE_EXTENSION.search(path):
-            is_likely = bool(_LIKELY_SPLIT_NAME.fullmatch(name.name)) or self._has_unmarked_sibling(path)
+            is_likely = bool(_LIKELY_SPLIT_NAME.fullmatch(name.name)) or self._has_sibling_without_keyword(path)
             return self.confirms(name) or (is_file_among_texts and is_likely)
 
         has_training_sibling = name.family in self._families_with_training
         files_in_folder = self._files_under[name.parent]
         if is_file_among_texts:
-            if self._has_unmarked_sibling(path) and files_in_folder <= _MAX_FILES_OF_PLAIN_SPLIT:
+            if self._has_sibling_without_keyword(path) and files_in_folder <= _MAX_FILES_OF_PLAIN_SPLIT:
                 return True
             paired_share = self._paired_files[name.parent] / files_in_folder
             return has_training_sibling and paired_share >= _MIN_SHARE_IN_SPLITS
@@ -278,8 +289,8 @@ class _SplitEvidence:
         share_in_splits = self._files_in_split_folders[name.parent] / files_in_folder
         return name.is_folder and has_training_sibling and share_in_splits >= _MIN_SHARE_IN_SPLITS
 
-    def _has_unmarked_sibling(self, path: str) -> bool:
+    def _has_sibling_without_keyword(self, path: str) -> bool:
         """Return whether another file has the same name without the keyword, as corpus.txt has for corpus_test.txt."""
         folder, slash, name = path.rpartition("/")
-        unmarked_name = _KEYWORD_WITH_SEPARATOR.sub("", name, count=1)
-        return unmarked_name != name and folder + slash + unmarked_name in self._paths
+        plain_name = _KEYWORD_WITH_SEPARATOR.sub("", name, count=1)
+        return plain_name != name and folder + slash + plain_name in self._paths

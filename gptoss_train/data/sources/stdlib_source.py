@@ -40,7 +40,7 @@ class StdlibSource:
                 self._inputs[name] = _make_input(name, text)
         if any(name not in self._inputs for name in _HELD_OUT_MODULES):
             raise UserError(f"data=stdlib found no Python source in {root}. Use data=files with your own text.")
-        # The stamps go by content, because each node may have its own copy of Python.
+        # These cache keys hash the content and not the files' dates, because each node may have its own copy of Python.
         self.stamp = digest([item.stamp for item in self._inputs.values()])
 
     def inputs(self) -> tuple[list[TextInput], list[TextInput]]:

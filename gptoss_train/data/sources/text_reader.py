@@ -1,6 +1,6 @@
 """Reads the text documents in one file: plain text, JSON, CSV, Parquet or Arrow, and the first three compressed too.
 
-The JSON and CSV loaders of `datasets` guess types and shift ragged rows without a word, so those formats use Python's
+The JSON and CSV loaders of `datasets` guess types and silently shift ragged rows, so those formats use Python's
 own parsers, which also tell the line of an error. No more is read at once than one document may hold, so a bad file
 gives an error and does not exhaust the memory. Throughout, `where` is a row's place for messages: "a.jsonl, line 3".
 
@@ -101,12 +101,13 @@ class TextReader:
     key: str
     config: SourceConfig
 
-    # The formats that it reads beside Parquet and Arrow, and the type of the inputs that it serves.
+    # The formats that this reader knows besides Parquet and Arrow.
     text_formats: ClassVar[tuple[str, ...]] = (
         *PLAIN_FORMATS,
         *JSON_FORMATS,
         *_CSV_DELIMITERS,
     )
+    # The class with which a source describes each file that this reader reads.
     input_type: ClassVar[type[TextInput]] = TextInput
 
     @property
@@ -116,11 +117,11 @@ class TextReader:
 
     @property
     def cache_tag(self) -> str:
-        """What cache keys say about how a row is read. It must tell a text from a conversation."""
+        """The part of a cache key that says how rows are read. `ConversationReader` gives a different one."""
         return self.config.text_field
 
     def format(self, name: str) -> str | None:
-        """Return a file's extension under any compression, or None if it cannot be read.
+        """Return a file's extension without that of its compression, or None if this reader cannot read the file.
 
         For example, it is ".jsonl" for a.jsonl.zst. It is None for a.parquet.gz, since a table must allow seeking. An
         extension in the setting `extensions` gives ".txt", so that such a file is read whole.
@@ -248,7 +249,7 @@ class TextReader:
         file: InputFile,
         example_field: str,
     ) -> Iterator[tuple[dict[str, Any], str]]:
-        """Yield each object of a JSON file with its place. `example_field` serves only the error for other values."""
+        """Yield each object of a JSON file with its place. `example_field` is only used in an error message."""
         with self._open_text(file) as stream:
             for row, where in self._read_json_values(file.name, stream):
                 if not isinstance(row, dict):
@@ -389,7 +390,7 @@ class TextReader:
             # A run of zeros breaks Parquet's own structure, so its parser notices.
             yield from texts
             return
-        # In Arrow's buffer of text, a run may span several short rows.
+        # Arrow stores its texts end to end, so a run of zeros may span several short rows.
         zero_run = _ZERO_RUN.encode()
         recent = b""
         for text in texts:
@@ -444,19 +445,14 @@ class TextReader:
         wanted: str,
         fields: Iterable[str],
     ) -> UserError:
-        """Return the error for a row that lacks a field. It lists those that are there, and suggests a setting.
-
-        Args:
-            wanted: The field that is missing.
-            fields: Those that the row has.
-        """
+        """Return the error for a row that lacks the field `wanted`. It lists the row's `fields`, and suggests a fix."""
         names = list(fields)
         listed = ", ".join(repr(name[:60]) for name in names[:30]) or "none"
         advice = self._missing_field_advice(wanted, names)
         return UserError(f"{where} has no field '{wanted}'. Fields found: {listed}. {advice}")
 
     def _missing_field_advice(self, wanted: str, names: list[str]) -> str:
-        """Suggest the likeliest mend: the field under another case, another kind of source, or another field."""
+        """Suggest the likeliest fix: the field in other letter case, another kind of source, or another field."""
         for name in names:
             if name and name.strip().lower() == wanted.lower():
                 return f"Case counts: set {self.key}.text_field={name}."
@@ -483,7 +479,7 @@ class TextReader:
 
 
 def kind_setting(key: str, kind: str) -> str:
-    """Return the override that gives a source another kind. The main source takes it as a preset."""
+    """Return the override that gives a source another kind. For the main source it is `data=KIND`."""
     return f"data={kind}" if key == "data" else f"{key}.kind={kind}"
 
 

@@ -49,7 +49,7 @@ DocumentEndsFn = Callable[[], Iterator[NDArray[np.int64]]]
 
 @dataclass(frozen=True)
 class TokenArray:
-    """Says how to read the ids in a binary file.
+    """The layout of a binary file of token ids: all that is needed to read them.
 
     Attributes:
         label: Its path or its URL, for messages.
@@ -57,12 +57,13 @@ class TokenArray:
         dtype: The type of its ids, as NumPy writes it.
         offset: The bytes before the first id.
         count: The number of ids.
-        document_ends: Reads its index. It is None where only separators tell the documents apart.
-        dtype_hint: A clause to end the advice about a bad id with, if the type is only the user's word.
-        has_known_size: Whether its size is known to be the one that its writer gave it, so it is not truncated.
-        is_padded: Whether its writer fills it up with separators.
+        document_ends: Reads its index. It is None where only separator tokens tell the documents apart.
+        dtype_hint: Text for error messages, such as ", and check data.dtype=uint16". It is empty if the file itself
+            declares its type.
+        has_known_size: Whether its size is known to be complete, which rules out a truncated file.
+        is_padded: Whether its writer pads it to a fixed size with separators.
         first_id: Its first id, if it has any.
-        masks: Those of its loss masks that leave out any token.
+        masks: Its loss mask files, without any that mask no token.
     """
 
     label: str
@@ -155,7 +156,7 @@ def open_token_array(
         vocabulary: The size of the tokenizer's vocabulary.
     """
     try:
-        # A file with an index or metadata is known to hold ids. With reader_version 1, any file is taken to.
+        # A file with an index or metadata is known to hold ids. With reader_version 1, every file is assumed to.
         is_known = bool(index or metadata or config.is_first_reader)
         head, header = _read_head(file, label, config.dtype, is_known)
         declared = _read_declared_layout(file, header, index, metadata)
@@ -202,7 +203,7 @@ def _read_head(
     dtype: str | None,
     is_known: bool,
 ) -> tuple[bytes, ArrayHeader | None]:
-    """Return the start of a file, and its header if it has one. Refuses a file that holds something else than ids.
+    """Return the start of a file, and its header if it has one. Refuses a file that holds something other than ids.
 
     Args:
         dtype: The user's setting, if there is one.
@@ -228,7 +229,7 @@ def _read_declared_layout(
     index: LocalFile | None,
     metadata: LocalFile | None,
 ) -> _DeclaredLayout:
-    """Take the layout from the header if there is one, and else from Megatron's or datatrove's sidecars."""
+    """Take the layout from the header if there is one, and else from Megatron's or datatrove's index and metadata."""
     if header:
         return _DeclaredLayout(
             dtype=header.dtype,
@@ -311,8 +312,8 @@ def _check_size(
 def _find_wider_dtype(head: bytes, dtype: np.dtype, vocabulary: int) -> str | None:
     """Return the file's real type if it is wider than `dtype`, or else None.
 
-    Ids that are read too narrow all look valid, so no later check would notice. But real ids that are read too wide do
-    not, so a wider type under which they are all valid is the real one.
+    Ids that are read with too narrow a type all look valid, so no later check would notice. With too wide a type, they
+    fall outside the vocabulary. So a wider type under which all ids are valid is the real one.
 
     For example, the uint32 ids [7, 9] read as uint16 give [7, 0, 9, 0], which are all in the vocabulary. The uint16
     ids [7, 9] read as uint32 give [589831], which is not.
@@ -329,8 +330,11 @@ def _find_wider_dtype(head: bytes, dtype: np.dtype, vocabulary: int) -> str | No
 class _MegatronIndex:
     """Megatron's .idx file, in which a document is a run of *sequences*, such as sentences.
 
-    After the header come three arrays: each sequence's length in ids, each sequence's offset in bytes, and the number
-    of each document's first sequence, which ends with the number of all sequences.
+    After the header come three arrays:
+
+        lengths      each sequence's length in ids
+        pointers     each sequence's offset in the .bin file, in bytes
+        boundaries   the number of each document's first sequence, and finally the number of all sequences
     """
 
     _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, documents plus one
@@ -361,7 +365,7 @@ class _MegatronIndex:
         self._id_bytes = np.dtype(self.dtype).itemsize
         self._num_sequences = num_sequences
         self._num_boundaries = num_boundaries
-        # Each of these takes a start and a stop.
+        # Each of these functions takes a start and a stop, and returns that slice of its array.
         self._read_lengths = partial(_read_index_entries, file, "<i4", lengths_offset)
         self._read_pointers = partial(_read_index_entries, file, "<i8", pointers_offset)
         self._read_boundaries = partial(_read_index_entries, file, "<i8", boundaries_offset)
@@ -407,17 +411,14 @@ class _MegatronIndex:
         self,
         start: int,
         stop: int,
-        first_id: int,
+        first_position: int,
     ) -> NDArray[np.int64]:
-        """Return where some sequences end, in ids, and check that they lie end to end from `first_id` on.
+        """Return where the sequences in range(start, stop) end, counted in ids.
 
-        Args:
-            start: The number of the first sequence.
-            stop: One more than the number of the last.
-            first_id: The position in the .bin file at which the first must begin.
+        It also checks that they lie end to end, beginning at `first_position` in the .bin file.
         """
         lengths = self._read_lengths(start, stop)
-        ends = first_id + np.cumsum(lengths)
+        ends = first_position + np.cumsum(lengths)
         expected_pointers = (ends - lengths) * self._id_bytes
         if (lengths < 0).any():
             raise _damaged_index_error(self._file)
@@ -430,7 +431,7 @@ def _read_datatrove_layout(
     index: LocalFile | None,
     metadata: LocalFile | None,
 ) -> _DeclaredLayout:
-    """Read datatrove's sidecars. The index is an int64 for each document's end, and either file may be missing."""
+    """Read datatrove's index, which has an int64 for each document's end, and its metadata. Either may be missing."""
     dtype = None
     count = None
     if metadata:
@@ -443,11 +444,12 @@ def _read_datatrove_layout(
     if index is None:
         return _DeclaredLayout(dtype, count)
 
-    open_checked(index).close()
+    open_checked(index).close()  # This refuses the placeholder of a failed download.
     num_documents, extra_bytes = divmod(index.size, 8)
     last_end = 0
     if num_documents:
-        last_end = int(_read_index_entries(index, "<i8", 0, num_documents - 1, num_documents)[0])
+        last_entry = _read_index_entries(index, "<i8", offset=0, start=num_documents - 1, stop=num_documents)
+        last_end = int(last_entry[0])
     if extra_bytes or count not in (None, last_end):
         raise _damaged_index_error(index)
     return _DeclaredLayout(
@@ -462,7 +464,7 @@ def _read_datatrove_ends(
     num_documents: int,
     last_end: int,
 ) -> Iterator[NDArray[np.int64]]:
-    """Yield the entries of datatrove's index a chunk at a time, and check that they rise no further than the last."""
+    """Yield the entries of datatrove's index in chunks, and check that they are sorted and at most `last_end`."""
     previous_end = 0
     for start in range(0, num_documents, INDEX_CHUNK):
         ends = _read_index_entries(
@@ -485,14 +487,7 @@ def _read_index_entries(
     start: int,
     stop: int,
 ) -> NDArray[np.int64]:
-    """Read a slice of one of an index's arrays, and refuse an index that ends too early.
-
-    Args:
-        dtype: The type of the array's entries.
-        offset: The byte at which the array begins in the file.
-        start: The first entry to read.
-        stop: One more than the last.
-    """
+    """Read the entries [start:stop] of the array at byte `offset` of an index, and refuse a truncated index."""
     try:
         entries = np.fromfile(
             index.name,

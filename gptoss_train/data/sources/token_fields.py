@@ -27,12 +27,12 @@ from gptoss_train.errors import UserError
 
 INPUT_IDS_FIELD = "input_ids"
 
-# This is 0 on padding. A packed row may number its documents 1, 2, 3 in it.
+# The attention mask is 0 on padding. A packed row may number its documents 1, 2, 3 in it.
 _ATTENTION_MASK = "attention_mask"
-# These hold the ids or the next ids, and -100 where there is no loss.
+# Fields of labels, which hold the ids or the next ids, and -100 where there is no loss.
 _LABEL_FIELDS = ("labels", "label", "label_ids", "targets", "target_ids")
 _SHIFTED_LABELS = "shift_labels"
-# These hold 1 or 0 for each token.
+# Fields that hold 1 for each token that is trained on, and 0 for the others.
 _LOSS_MASK_FIELDS = (
     "completion_mask",
     "assistant_masks",
@@ -50,12 +50,12 @@ _LOSS_MASK_FIELDS = (
     "weight",
     "sample_weight",
 )
-# These may instead be one number, for the whole row.
+# The loss mask fields that may instead hold one number, for the whole row.
 _ROW_WEIGHT_FIELDS = ("weight", "loss_weight", "sample_weight", "loss_mask")
-# These give the number of tokens at the start that have no loss.
+# Fields that give the number of tokens at the start that have no loss.
 _PROMPT_LENGTH_FIELDS = ("prompt_length", "prompt_len", "answer_start_idx")
 
-# These divide a packed row into documents.
+# Fields that divide a packed row into documents.
 _POSITION_IDS = "position_ids"
 _DOCUMENT_ID_FIELDS = (
     "document_ids",
@@ -67,6 +67,7 @@ _DOCUMENT_ID_FIELDS = (
 _DOCUMENT_LENGTH_FIELDS = ("seq_lengths", "seq_lens", "doc_lens")
 _DOCUMENT_START_FIELDS = ("cu_seqlens", "seq_start_id")
 
+# Lists that tokenizers often save, and that affect neither the loss nor the documents' boundaries.
 _HARMLESS_FIELDS = (
     "token_type_ids",
     "special_tokens_mask",
@@ -84,10 +85,10 @@ _SUPPORTED_FIELDS = _MASKING_FIELDS.union(
 )
 _MASK_LIKE_NAME = re.compile("mask|loss", re.IGNORECASE)
 
-# These cannot be applied to a row of text, since they count another tokenizer's tokens or weight the whole row.
+# Fields that cannot be applied to a row of text, since they count another tokenizer's tokens or weight the whole row.
 TEXT_ROW_MASK_FIELDS = frozenset(("labels", "no_loss_ranges", "loss", *_LOSS_MASK_FIELDS)) - {"weights"}
 
-# Refuses ids that the tokenizer lacks.
+# A function that raises if any id is outside the tokenizer's vocabulary.
 CheckIdsFn = Callable[[NDArray[np.integer]], None]
 
 
@@ -154,14 +155,14 @@ class TokenFields:
         Args:
             fields: The row's relevant fields.
             is_first_row: Whether it is the first row of its file.
-            check_ids: Is called on each document before any of its ids is complemented.
+            check_ids: Checks each document's ids against the vocabulary, before any is replaced by `~id`.
         """
         if not fields:
             check_ids(ids)
             return [ids]
         try:
             if self._is_first_reader:
-                unpadded = ids[_TokenRow(ids, fields).is_token]
+                unpadded = ids[_TokenRow(ids, fields).is_unpadded]
                 check_ids(unpadded)
                 return [unpadded]
             unprefixed_fields = {}
@@ -181,18 +182,18 @@ class _TokenRow:
     """One row of ids, with its other fields under their names without any prefix.
 
     Attributes:
-        is_token: [row length], False on padding.
+        is_unpadded: [row length], False on padding.
     """
 
     def __init__(self, ids: NDArray[np.integer], fields: Mapping[str, Any]) -> None:
         self._ids = ids
         self._fields = fields
         self._attention_mask = self._per_token(_ATTENTION_MASK)
-        self.is_token: NDArray[np.bool_]
+        self.is_unpadded: NDArray[np.bool_]
         if self._attention_mask is None:
-            self.is_token = np.ones(len(ids), bool)
+            self.is_unpadded = np.ones(len(ids), bool)
         else:
-            self.is_token = self._attention_mask != 0
+            self.is_unpadded = self._attention_mask != 0
 
     def check_no_unknown_masks(self, is_first_row: bool) -> None:
         """Refuse an unknown list of numbers that is named like a mask, or that has a number for each token."""
@@ -200,7 +201,7 @@ class _TokenRow:
             value = self._fields[name]
             if len(value) == 0 or isinstance(value[0], str):
                 continue
-            # Only a file's first row is judged by lengths, as any list is as long as some row by chance.
+            # Lengths are compared only in a file's first row. Over many rows, any list would match once by chance.
             has_one_per_token = is_first_row and len(value) == len(self._ids) > 1
             if _MASK_LIKE_NAME.search(name) or has_one_per_token:
                 raise FieldError(name, "is unknown, and may say which tokens to learn, as 'labels' and 'loss_mask' do")
@@ -209,10 +210,10 @@ class _TokenRow:
         """Return the row's documents. A row that has weight 0, or only padding, gives one empty document."""
         if any(self._has_zero_weight(name) for name in _ROW_WEIGHT_FIELDS):
             return [self._ids[:0]]
-        if not self.is_token.any():
+        if not self.is_unpadded.any():
             return [self._ids[:0]]
-        ids = self._ids[self.is_token]
-        loss_mask = self._loss_mask()[self.is_token]
+        ids = self._ids[self.is_unpadded]
+        loss_mask = self._loss_mask()[self.is_unpadded]
         starts = self._document_starts()
         shifted_labels = self._find_shifted_labels(starts)
 
@@ -221,7 +222,7 @@ class _TokenRow:
             document = ids[start:stop].astype(np.int64)
             is_trained = loss_mask[start:stop]
             if shifted_labels is not None:
-                # Each flag is about the token after its own, so the last label is one more token of the document.
+                # Shifted labels describe the next token. So the last label adds a token, and the mask moves by one.
                 if is_trained[-1]:
                     document = np.append(document, int(shifted_labels[stop - 1]))
                 is_trained = np.append(True, is_trained)[: len(document)]
@@ -239,7 +240,7 @@ class _TokenRow:
         return weight == 0
 
     def _label_fields(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Yield each field of labels with its name. A single number or a word there is a class, and is harmless."""
+        """Yield each field of labels with its name. One number or word is a class label, and is ignored."""
         for name in (*_LABEL_FIELDS, _SHIFTED_LABELS):
             value = self._fields.get(name)
             has_one_per_token = isinstance(value, list | np.ndarray) and len(value) == len(self._ids)
@@ -256,11 +257,11 @@ class _TokenRow:
         Args:
             starts: Where the documents after the first begin.
         """
-        ids = self._ids[self.is_token]
+        ids = self._ids[self.is_unpadded]
         shifted_labels = None
         has_unshifted = False
         for name, padded_labels in self._label_fields():
-            labels = padded_labels[self.is_token]
+            labels = padded_labels[self.is_unpadded]
             is_ignored = labels < 0
             if name != _SHIFTED_LABELS and (is_ignored | (labels == ids)).all():
                 has_unshifted = True
@@ -275,7 +276,10 @@ class _TokenRow:
         return shifted_labels
 
     def _loss_mask(self) -> NDArray[np.bool_]:
-        """Return the tokens that every mask keeps, as [row length]. A prompt's length counts only if there is none."""
+        """Return [row length], True for the tokens that all of the row's labels and masks train on.
+
+        A field with the prompt's length is used only if the row has neither labels nor masks.
+        """
         masks = [labels >= 0 for _, labels in self._label_fields()]
         for name in _LOSS_MASK_FIELDS:
             if name in _ROW_WEIGHT_FIELDS and isinstance(self._fields.get(name), int | float):
@@ -291,8 +295,8 @@ class _TokenRow:
             for name in _PROMPT_LENGTH_FIELDS:
                 prompt_length = self._fields.get(name)
                 if isinstance(prompt_length, int | float):
-                    masks.append(np.cumsum(self.is_token) > prompt_length)
-        return np.logical_and.reduce(masks) if masks else self.is_token
+                    masks.append(np.cumsum(self.is_unpadded) > prompt_length)
+        return np.logical_and.reduce(masks) if masks else self.is_unpadded
 
     def _document_starts(self) -> NDArray[np.intp]:
         """Return where the documents after the first begin, among the tokens that are not padding.
@@ -310,11 +314,11 @@ class _TokenRow:
         changes = []
         for numbering in numberings:
             if numbering is not None:
-                changes.append(np.diff(numbering[self.is_token]) != 0)
+                changes.append(np.diff(numbering[self.is_unpadded]) != 0)
 
         positions = self._per_token(_POSITION_IDS)
         if positions is not None:
-            steps = np.diff(positions[self.is_token].astype(np.int64))
+            steps = np.diff(positions[self.is_unpadded].astype(np.int64))
             if (steps > 1).any():
                 raise FieldError(_POSITION_IDS, "skips positions, and those of a document must follow each other")
             changes.append(steps < 1)
@@ -328,7 +332,7 @@ class _TokenRow:
         For example, the lengths [2, 3] give [0, 0, 1, 1, 1].
         """
         row_length = len(self._ids)
-        token_count = int(self.is_token.sum())
+        token_count = int(self.is_unpadded.sum())
         for name in (*_DOCUMENT_LENGTH_FIELDS, *_DOCUMENT_START_FIELDS):
             if not _is_list_of_numbers(self._fields.get(name)):
                 continue
@@ -343,7 +347,7 @@ class _TokenRow:
 
             # Some writers count the padding in their boundaries, and some do not.
             counts_padding = boundaries[-1] > token_count
-            positions = np.arange(row_length) if counts_padding else np.cumsum(self.is_token) - 1
+            positions = np.arange(row_length) if counts_padding else np.cumsum(self.is_unpadded) - 1
             yield boundaries.searchsorted(positions, "right")
 
     def _per_token(self, name: str) -> NDArray[Any] | None:
@@ -374,7 +378,7 @@ def check_text_row_has_no_mask(row: Mapping[str, Any], config: SourceConfig) -> 
     names = TEXT_ROW_MASK_FIELDS.intersection(row).difference(config.ignore_fields, [config.text_field])
     for name in sorted(names):
         value = row[name]
-        # These two may just be a model's score, or kilograms.
+        # A column `loss` may just be a model's score, and `weight` a physical weight.
         may_be_measurement = name in ("loss", "weight")
         if isinstance(value, list):
             masks_tokens = IGNORE_INDEX in value if name == "labels" else any(item != 1 for item in value)

@@ -1,8 +1,8 @@
 """Recognizes what a binary file holds from its first bytes.
 
 Any bytes at all can be read as raw token ids, so a header that is taken for ids, or a file of another kind, would be
-trained on without a word. The headers of NumPy, llm.c and Lit-GPT are read. Other well-known formats are refused by
-name. Throughout, `head` is the start of the file, and `label` is its name for messages.
+trained on silently. The headers of NumPy, llm.c and Lit-GPT are read. Other well-known formats are recognized and
+refused. Throughout, `head` is the start of the file, and `label` is its name for messages.
 """
 
 import re
@@ -22,7 +22,7 @@ DTYPE_OF_MEGATRON_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u
 _LLMC_HEADER = struct.Struct("<iii")  # magic, version, number of ids
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-# Its magic numbers are dates, and its files of weights and of evaluation questions have one too.
+# llm.c's magic numbers are dates. Its files of weights and of evaluation questions have other dates in this range.
 _LLMC_MAGIC_RANGE = range(20240000, 20250000)
 
 _LITGPT_HEADER = struct.Struct("<7sQBQ")  # magic, version, type code, number of ids
@@ -92,7 +92,7 @@ def read_numpy_header(stream: BinaryIO, label: str, kinds: str = "iu") -> ArrayH
             shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
         else:
             shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
-    except Exception as error:  # NumPy parses the header as Python, and fails in all the ways of that.
+    except Exception as error:  # NumPy evaluates the header as a Python literal, which can raise many errors.
         raise UserError(f"{label} is truncated or damaged: {error}. Fetch it again.") from None
 
     long_dimensions = [size for size in shape if size != 1]
@@ -116,7 +116,7 @@ def check_may_be_raw_ids(
     label: str,
     dtype: str | None,
 ) -> None:
-    """Refuse a file without a known header, unless all of its bytes may be ids.
+    """Refuse a file without a header of token ids if it looks like something else, such as a pickle, a mask or text.
 
     Args:
         stream: The open file, of which a few bytes beyond the head are read.

@@ -2,7 +2,7 @@
 
 Its files are of two kinds. Binary files hold one flat array of ids, and may have *sidecars*: an index, metadata, or a
 loss mask. JSON files and tables have the ids of a document in each row. `TokenSource` sorts a folder's files into
-those kinds, and `_TokenRowReader` reads the second.
+those kinds. token_arrays.py opens the binary files, and `_TokenRowReader` reads the rows.
 """
 
 import hashlib
@@ -50,7 +50,7 @@ from gptoss_train.errors import UserError
 from gptoss_train.remote.copies import fetch_files, local_copy_path
 from gptoss_train.remote.filesystem import RemoteFile
 
-# The last of these is Dolma's list of documents.
+# Sidecars that are known by their extension. The .csv.gz is Dolma's list of documents.
 _SIDECAR_EXTENSIONS = (
     ".idx",
     ".IDX",
@@ -59,14 +59,14 @@ _SIDECAR_EXTENSIONS = (
     DATATROVE_MASK,
     ".csv.gz",
 )
-# A sidecar of one of these formats is known by its name alone.
+# In these formats, only the words in a file's name tell a sidecar from a file of ids (see mask_files.py).
 _NAMED_SIDECAR_FORMATS = (".bin", ".npy")
-# The text that the ids were made from, and the files of their tokenizer and of their writer.
+# Files that may be skipped silently: the text that the ids were made from, and the tokenizing tool's own files.
 _HARMLESS_FILE = re.compile(
     r".*\.(txt|pkl)|.*(tokenizer|vocab|_tokens|config|index|meta|stat|info|manifest|summary|args).*\.json",
     re.IGNORECASE,
 )
-# A binary file is recognized after a move by this much of each of its ends.
+# The content digest of a binary file covers this many bytes at each of its ends.
 _END_BYTES = 2**20
 
 # A row's ids or None, its other relevant fields, and its place for messages.
@@ -85,10 +85,10 @@ class _ArrayFiles:
 
 @dataclass(frozen=True)
 class _FolderSidecars:
-    """The binary sidecars of one folder: by the file of ids that they describe, and all together."""
+    """The .bin and .npy sidecars of one folder."""
 
-    by_ids: dict[str, list[str]]
-    names: set[str]
+    by_ids: dict[str, list[str]]  # for each file of ids, its sidecars
+    names: set[str]  # all of those sidecars
 
 
 class TokenSource(FileSource):
@@ -107,14 +107,14 @@ class TokenSource(FileSource):
             key: The key of the source's settings, such as `data`, for messages.
             config: Those settings.
             cache_dir: The cache of prepared data. Remote binary files are copied into it once they are opened.
-            report: Is told of those downloads.
+            report: Receives messages about those downloads.
         """
         self._cache_dir = cache_dir
         self._report = report
         self._row_reader = _TokenRowReader(key, config)
         self._sidecars_in = cache(self._find_sidecars_in)
         self._array_sizes: dict[str, int] = {}
-        # The base class lists the files through the methods below, so it comes after what they need.
+        # The base constructor calls the methods below, which need the attributes above.
         super().__init__(key, config, cache_dir)
         self._arrays_per_size = Counter(self._array_sizes.values())
 
@@ -130,7 +130,7 @@ class TokenSource(FileSource):
         return listing
 
     def _select_readable(self, listing: PathListing) -> list[InputFile]:
-        """Return the listed files that hold ids. An index stands for the file that it belongs to."""
+        """Return the listed files that hold ids. A listed index brings in the file that it belongs to."""
         listed = set(listing)
         files = {}
         for name in listing:
@@ -146,7 +146,7 @@ class TokenSource(FileSource):
                 files[name] = listing.file(name)
 
         if not files and self._config.dtype:
-            # With a type, a file of any other extension that the user names is taken for raw ids.
+            # If `dtype` is set, a file of any other extension that the user names is taken for raw ids.
             return [
                 listing.file(name)
                 for name in listing.named
@@ -167,7 +167,7 @@ class TokenSource(FileSource):
         return self._reader.format(name) in JSON_FORMATS + TABLE_FORMATS
 
     def _without_sidecars(self, files: dict[str, InputFile]) -> list[InputFile]:
-        """Drop the binary files that only describe another. Refuses any but a mask, as it could not be applied."""
+        """Drop the sidecars from `files`. A sidecar of document boundaries cannot be applied, and is refused."""
         ids_by_sidecar = {}
         for name in files:
             for sidecar in self._sidecars_of(name):
@@ -200,7 +200,7 @@ class TokenSource(FileSource):
         return name.endswith(_SIDECAR_EXTENSIONS)
 
     def _select_possible_data(self, unreadable: list[str]) -> list[str]:
-        """Leave out the texts and the settings that tokenizing tools keep beside their ids."""
+        """Return the unreadable files that may be data, without those that tokenizing tools keep beside their ids."""
         return [name for name in select_possible_data(unreadable) if not _HARMLESS_FILE.fullmatch(base_name(name))]
 
     def _format_advice(self, unreadable: list[str]) -> str:
@@ -239,10 +239,11 @@ class TokenSource(FileSource):
         )
 
     def _make_array_input(self, file: InputFile) -> ArrayInput:
-        """Describe a binary file. Unless it has a mask, training will read it where it lies."""
+        """Describe a binary file. Unless it has a mask, training reads it in place, with no copy."""
         files = self._find_array_files(file)
         self._array_sizes[file.name] = file.size
-        # The ctime is left out, so that a chmod costs nothing. Checksums notice an edit that keeps the size and date.
+        # [:3] drops the ctime, so that a chmod does not invalidate the cache. Checksums notice an edit that keeps the
+        # size and the mtime.
         identities: list[object] = []
         for part in (file, files.index, files.metadata):
             identities.append(file_identity(part)[:3] if part else None)
@@ -275,13 +276,13 @@ class TokenSource(FileSource):
 
     @property
     def _array_check_settings(self) -> list[object]:
-        """What cache keys hold about the checks, so that a file that passed under laxer ones is judged again."""
+        """The settings that decide which binary files pass. They go into cache keys, so a change repeats the checks."""
         if self._config.is_first_reader:
             return []
         return [self._config.reader_version, self._config.allow_unclosed]
 
     def _digest_array_content(self, files: _ArrayFiles, first_bytes: int | None) -> str:
-        """Return a digest of a file's first so many bytes or, with None, of both its ends and its whole index."""
+        """Return a digest of a file's first `first_bytes`, or with None of both its ends and its whole index."""
         file = files.ids
         try:
             with file.open() as stream:
@@ -368,7 +369,7 @@ class _TokenRowReader:
         file: InputFile,
         vocabulary: int,
     ) -> Iterator[NDArray[np.integer]]:
-        """Yield each document's ids, with masked tokens complemented. A row without ids gives an empty document."""
+        """Yield each document's ids, with `~id` for a masked token. A row without ids gives an empty document."""
         rows = self._read_table_rows(file) if self._is_table(file) else self._read_json_rows(file)
         is_first_row = True
         for ids, fields, where in rows:

@@ -33,7 +33,7 @@ def apply_tokenizer_config(tokenizer: Tokenizer, config: TokenizerConfig) -> Tok
 
 
 def match_prepared_tokenizer(tokenizer: Tokenizer, prepared: Tokenizer) -> Tokenizer:
-    """Copy the added tokens and the templates that a prepared folder's copy of the same tokenizer has."""
+    """Give a tokenizer the added tokens and chat templates of `prepared`, its copy in `gptoss prepare`'s output."""
     metadata = tokenizer.metadata
     if prepared.metadata.templates and not metadata.templates:
         metadata = replace(
@@ -64,7 +64,7 @@ def with_chat_support(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _check_markers_in_vocabulary(tokenizer: Tokenizer) -> None:
-    """Refuse a template whose markers would be tokenized as plain text."""
+    """Refuse a template with markers such as <|im_end|> that the vocabulary lacks, as they would be plain text."""
     markers = dict.fromkeys(_TEMPLATE_MARKER.findall(tokenizer.metadata.templates[DEFAULT_TEMPLATE]))
     missing = [marker for marker in markers if tokenizer.backend.token_to_id(marker) is None]
     if missing:

@@ -48,7 +48,7 @@ class Tokenizer:
         base_size: The size without the tokens that a run has added.
         separator: The id of the token that ends a document.
         special_ids: The ids of all special tokens.
-        role_ids: The id of `eos_token`, `pad_token` and whichever other roles are defined.
+        role_ids: The id of the special token in each *role* that is defined, such as `eos_token` or `pad_token`.
         stop_ids: The ids at which generation stops.
         metadata: The roles, stop tokens and chat templates, as text.
     """
@@ -62,9 +62,9 @@ class Tokenizer:
     ) -> None:
         """Wrap `backend`, which is reconfigured in place.
 
-        Some models, such as Unigram, hold special tokens in their own vocabulary and so can find one in plain text.
-        With `split_special_tokens`, such a token is replaced by the ids of its characters. Only tokenizers that were
-        saved without this option leave it off, so that their runs keep their ids.
+        Some algorithms, such as Unigram, hold special tokens in their own vocabulary and so can find one in plain text.
+        With `split_special_tokens`, such a token is replaced by the ids of its characters. It is off only for a
+        tokenizer that an older release saved without this option, so that its run keeps its ids.
         """
         backend.no_padding()
         backend.no_truncation()
@@ -111,7 +111,7 @@ class Tokenizer:
         return self._special_token_splits.get(token_id, [token_id])
 
     def _split_special_ids(self, ids: list[int]) -> list[int]:
-        """Replace each special token that the model has found in a text by the ids of its characters."""
+        """Replace each special token that the backend has found in plain text by the ids of its characters."""
         if self._special_token_splits.keys().isdisjoint(ids):
             return ids
         return [plain_id for token_id in ids for plain_id in self.plain_text_ids(token_id)]
@@ -175,7 +175,7 @@ class Tokenizer:
         )
 
     def fingerprint_for(self, kind: str) -> str:
-        """Return a digest of what decides the stored ids of one kind of source.
+        """Return a digest of what decides the stored ids of a source, given its `kind` such as "chat" or "tokens".
 
         Conversations also depend on the templates and on the added tokens that those use. Files of ids may hold any
         added token. Plain text depends on neither.
@@ -251,12 +251,12 @@ def download_tokenizer(
     separator: str | None,
     report: ProgressFn = terminal.write_stderr,
 ) -> Tokenizer:
-    """Download a tokenizer from the Hugging Face Hub, with whichever sidecar files it has.
+    """Download a tokenizer from the Hugging Face Hub, with whichever of SIDECAR_FILES its repository has.
 
     Args:
         name: The repository, such as openai/gpt-oss-20b.
         separator: Overrides the separator that the files name.
-        report: Is told of retries while the Hub is busy.
+        report: Receives messages about retries while the Hub is busy.
     """
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
@@ -323,7 +323,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 def _find_special_token_splits(backend: tokenizers.Tokenizer) -> dict[int, list[int]]:
-    """Map each special token that the model can find in plain text to the ids of its characters."""
+    """Map each special token that `backend.model` can find in plain text to the ids of its characters."""
     model = backend.model
     unknown_tokens = {getattr(model, "unk_token", None)}
     if isinstance(model, tokenizers.models.Unigram):
@@ -337,7 +337,7 @@ def _find_special_token_splits(backend: tokenizers.Tokenizer) -> dict[int, list[
             continue
         if model.token_to_id(token.content) != token_id:
             continue
-        # If one of its characters is unknown, no text has this token. tokenizers raises nothing narrower for that.
+        # If one of its characters is unknown, no text gives this token, and tokenizers raises a bare Exception.
         with suppress(Exception):
             probes = [f"{around}{token.content}{around}" for around in ("", "a", " ", "\n")]
             encodings = backend.encode_batch_fast(probes, add_special_tokens=False)

@@ -1,6 +1,7 @@
-"""The text that token ids decode to: producing it in bulk, and measuring how far it falls short of the original.
+"""Decodes token ids in bulk, and counts the bytes of text that tokenizing loses.
 
-`FastDecoder` serves data that another tool has tokenized, since a document is identified by a hash of its text.
+A document is identified by a hash of its text, so data that another tool has tokenized must be decoded first. That is
+what `FastDecoder` is for.
 
 The *lost bytes* of a text are those that its ids do not decode to, because of unknown tokens or a normalizer. Bits per
 byte counts them, or else a tokenizer would gain from what it drops. They are recorded for each document while it is
@@ -22,7 +23,7 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 # The decoder copies tokens in machine words of this many bytes.
 _WORD_BYTES = 8
 
-# In a larger source, the held-out documents among so many stand for the rest.
+# `lost_bytes_per_token` opens no further shard after this many documents, and takes those as a sample of the source.
 _MAX_DOCUMENTS_READ = 2**21
 
 # The pre-tokenizers that only split a text, unless one of their options says otherwise.
@@ -32,8 +33,8 @@ _LOSSLESS_PRE_TOKENIZERS = ("ByteLevel", "Split", "Digits", "Punctuation")
 class FastDecoder:
     """Decodes ids with NumPy, many times faster than a tokenizer's own decoder.
 
-    Each token's first 8 bytes are written as one unaligned word, and so are its next 8 if it has any. Very few tokens
-    are longer than that, and the rest of those is copied byte by byte.
+    Each token's first 8 bytes are written as one unaligned machine word (a uint64), and so are its next 8 if it has
+    any. Very few tokens are longer than that, and their remaining bytes are copied one by one.
 
     For example, "Hello" and " world" are written as two words, of which the second overwrites the padding of the first:
 
@@ -108,7 +109,7 @@ class FastDecoder:
         """Copy the bytes beyond the second word of some long tokens, which begin at `offsets` in `text`."""
         tail_lengths = self._lengths[ids] - 2 * _WORD_BYTES
         tail_starts = np.cumsum(tail_lengths) - tail_lengths
-        # These have one element for each byte that is copied.
+        # The following arrays have one element for each byte that is copied.
         index_in_tail = np.arange(tail_lengths.sum()) - np.repeat(tail_starts, tail_lengths)
         index_in_token = index_in_tail + 2 * _WORD_BYTES
         sources = np.repeat(self._vocabulary_offsets[ids], tail_lengths) + index_in_token
@@ -162,7 +163,7 @@ class LostBytesCounter:
         self._token_utf8 = tokenizer.token_utf8
 
     def count(self, text: bytes, ids: list[int]) -> int:
-        """Return a text's lost bytes. They are negative where the ids decode to more, such as added spaces."""
+        """Return a text's lost bytes. The count is negative if the ids decode to more, as when spaces are added."""
         decoded_bytes = int(self._token_lengths[ids].sum())
         first_id = ids[0]
         opens_with_space = self._token_lengths[first_id] > 0 and self._token_utf8[first_id].startswith(b" ")
@@ -173,7 +174,7 @@ class LostBytesCounter:
 
 
 def lost_bytes_per_token(table: DocumentTable) -> float | None:
-    """Return the lost bytes of a table's documents for each predicted token, or None if they were not recorded."""
+    """Return the mean lost bytes per predicted token of a table's documents, or None if they were not recorded."""
     store = table.store
     if not all(shard.state.counts_lost_bytes for shard in store.shards):
         return None
@@ -203,6 +204,7 @@ def lost_bytes_per_token(table: DocumentTable) -> float | None:
 def _starts_and_lengths_in_stored_order(table: DocumentTable) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return where each of a table's documents begins in the store, and its length, both sorted by the former."""
     chunks = list(table.chunks())
+    # A stored start may carry NO_SEPARATOR_FLAG as a high bit, which the modulo removes.
     starts = np.concatenate([chunk_starts % NO_SEPARATOR_FLAG for _, chunk_starts, _ in chunks])
     lengths = np.concatenate([chunk_lengths for _, _, chunk_lengths in chunks])
     order = starts.argsort()
@@ -215,7 +217,7 @@ def has_unknown_token(ids: NDArray[np.int64], tokenizer: Tokenizer) -> bool:
     model_unknown_token = getattr(tokenizer.backend.model, "unk_token", None)
     if model_unknown_token:
         candidates.append(tokenizer.backend.token_to_id(model_unknown_token))
-    # Many tokenizers give this role to the token that ends a text or a turn, and never use it.
+    # Many tokenizers set `unk_token` to the token that ends a text or a turn, and never use it for unknown text.
     unknown_ids = []
     for token_id in candidates:
         if token_id is not None and token_id not in tokenizer.stop_ids:

@@ -1,8 +1,8 @@
 """Reads a Hugging Face tokenizer from disk, without depending on transformers.
 
 tokenizer.json holds the vocabulary and the merges. *Sidecar files* in the same folder, such as tokenizer_config.json
-and chat_template.jinja, add tokens, give special tokens their roles, and hold the chat templates. Where several files
-say the same thing, the precedence is that of transformers.
+and chat_template.jinja, add tokens, give special tokens their *roles* (`eos_token`, `pad_token` and so on), and hold
+the chat templates. Where several files say the same thing, the precedence is that of transformers.
 
 | File                                | What is read of it                                        |
 | ----------------------------------- | --------------------------------------------------------- |
@@ -119,7 +119,7 @@ def read_tokenizer_files(path: Path, separator: str | None) -> TokenizerFiles:
     config = _read_json_object(file.with_name(TOKENIZER_CONFIG_FILE))
     _add_sidecar_tokens(backend, file, config)
 
-    # A tokenizer that we saved without the key for splitting must keep the ids that it gave.
+    # An older release saved no SPLIT_SPECIAL_TOKENS_KEY and did not split, and its runs must keep their ids.
     was_saved_by_us = SEPARATOR_KEY in config
     split_special_tokens = bool(config.get(SPLIT_SPECIAL_TOKENS_KEY, not was_saved_by_us))
     return TokenizerFiles(
@@ -183,7 +183,7 @@ def _add_sidecar_tokens(
         ) from None
 
     for token_id, content, token in entries:
-        # An entry that disagrees with the tokenizer belongs to another one in the same folder.
+        # An entry that would not get its listed id belongs to another tokenizer in the same folder.
         if backend.token_to_id(content) is None and token_id == backend.get_vocab_size():
             flags = {flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token}
             backend.add_tokens([tokenizers.AddedToken(content, **flags)])
