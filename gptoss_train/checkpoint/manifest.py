@@ -61,7 +61,7 @@ class Manifest:
         optimizer_state: For each trained parameter, the kinds of tensor that are stored beside its weight.
         training: The state of the run, exactly as it was stored. Read it through `run.state.RunState`.
         files: Every file of the checkpoint except the manifest itself.
-        quantize: The quantization that the weights were last trained with.
+        quantize: "mxfp4" if the weights were last trained with quantization-aware training, and otherwise None.
         precision: The precision in which they were trained, "bf16" or "fp32". Formats 1 and 2 did not record it.
     """
 
@@ -76,7 +76,7 @@ class Manifest:
     def to_text(self) -> str:
         """Return the content of the manifest's file, in the newest format."""
         content = asdict(self)
-        content["context"] = content.pop("rope")
+        content["context"] = content.pop("rope")  # The file has `rope` under this key.
         header = {"format_version": FORMAT_VERSION, "sha256": _content_sha256(content)}
         return json.dumps(header | content)
 
@@ -169,7 +169,7 @@ def _cover_exactly(ranges: list[StoredRange], size: int) -> bool:
 
 
 def _check_model_keys(model: dict[str, Any], folder: Path | str) -> None:
-    """Refuse an architecture with settings that `ModelConfig` does not have, as a modified copy of this code saves."""
+    """Refuse an architecture with settings that `ModelConfig` lacks. A fork of this code may have saved it."""
     known = {field.name for field in fields(ModelConfig)}
     unknown = sorted(model.keys() - known)
     if unknown:

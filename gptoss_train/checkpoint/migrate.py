@@ -8,7 +8,7 @@
 
 The migration has three parts, so that a reader pays only for what it uses. `migrate_manifest` is enough to read the
 weights. `migrate_training` covers the state of the run. `rebuild_run_settings` recovers the settings of formats 1 to 4,
-for which it also needs the run's config.yaml.
+for which it also needs the run's config.yaml. `run.state` describes the stored `progress`, `history` and `health`.
 
 Whatever is filled in has the value that it had when the checkpoint was saved, and not today's default, so a run goes
 on as it began.
@@ -34,7 +34,7 @@ _Json = dict[str, Any]
 # Format 1 always trained every parameter, and always with AdamW.
 _FORMAT_1_OPTIMIZER_STATE = ["exp_avg", "exp_avg_sq"]
 
-# What the code did before these became settings, where that is not their default.
+# The values that were built into the code before these became settings, where they differ from today's defaults.
 _VALUES_BEFORE_THE_SETTING = {
     "optimizer.name": "adamw",
     "optimizer.vector_lr_ratio": 1.0,
@@ -78,11 +78,12 @@ def migrate_training(training: _Json) -> _Json:
     """
     progress = training["progress"]
     history = training["history"]
+    init_rope = training["start"]  # The RoPE settings of the weights of `init_from`.
     no_losses_yet = {"since": progress["step"]}
     return {
         "progress": {"losses": no_losses_yet} | progress,
-        "history": history | {"settings": _complete_settings(history, training["start"])},
-        "start": training["start"],
+        "history": history | {"settings": _complete_settings(history, init_rope)},
+        "start": init_rope,
         "generation": training.get("generation", {}),
         "data": training.get("data"),
         "health": training.get("health") or _infer_health(progress),
@@ -104,7 +105,7 @@ def _infer_health(progress: _Json) -> _Json:
 
 
 def _complete_settings(history: _Json, init_rope: _Json | None) -> _Json:
-    """Return a history's flat settings, with those that are newer than the checkpoint."""
+    """Return a history's flat settings, with a value for each setting that was introduced after it was saved."""
     stored = history["settings"]
     sections = ["freeze", "resume_from", "optimizer", "loss", "precision"]
     if stored["init_from"] is None:  # Otherwise the weights bring the architecture, and the history has none.
@@ -129,7 +130,7 @@ def _source_defaults(stored: _Json) -> _Json:
 
 
 def _stage_defaults(stored: _Json, stages: list[str], init_rope: _Json | None) -> _Json:
-    """Return the flat settings that every stage had before they were stored."""
+    """Return the values that each stage had for the keys that older checkpoints did not store, as flat settings."""
     defaults: _Json = {}
     for name in stages:
         defaults[f"stages.{name}.warmup_steps"] = None
@@ -169,7 +170,7 @@ def rebuild_run_settings(
         init_rope: The RoPE settings of the weights of `init_from`.
         world_size: The number of ranks that saved the checkpoint.
         last_launch: The content of the run's config.yaml, which has the other settings. None if it is gone.
-        fallback: What stands in for a config.yaml that is gone.
+        fallback: The config that supplies those other settings if config.yaml is gone.
     """
     if last_launch:
         values = train_config_to_dict(settings_from_dict(last_launch, TrainConfig))
@@ -189,9 +190,9 @@ def rebuild_run_settings(
     if "experiment" in run_section:
         choices["experiment"] = values["run"]["experiment"]
     return RunSettings(
-        values,
-        ConfigProvenance(choices=choices, has_gaps=True),
-        LaunchHardware(world_size, None),
+        values=values,
+        provenance=ConfigProvenance(choices=choices, has_gaps=True),
+        hardware=LaunchHardware(ranks=world_size, device=None),
         uploads_from=run_section.get("dir"),
     )
 
@@ -241,19 +242,15 @@ def _rebuild_stage(written: _Json, trained: _Json, previous: _Json) -> _Json:
     return stage
 
 
-def _pin_yarn(
-    stages: _Json,
-    settings: _Json,
-    model: ModelConfig,
-    init_rope: RopeScaling | None,
-) -> None:
-    """Write into `stages` each YaRN factor and each pair of betas that they would not derive by themselves."""
+def _pin_yarn(stages: _Json, settings: _Json, model: ModelConfig, init_rope: RopeScaling | None) -> None:
+    """Set a stage's YaRN factor and betas in `stages` wherever the derived defaults differ from what was trained."""
     has_first_defaults = defaults_version(settings) == FIRST_DEFAULTS_VERSION
     model_for_betas = None if has_first_defaults else model
 
     def derive_rope(index: int) -> RopeScaling:
         configs = settings_from_dict(stages, dict[str, StageConfig])
-        return resolve_stages(configs, init_rope, 1, False, model=model_for_betas)[index].rope
+        resolved = resolve_stages(configs, init_rope, sequence_parallel=1, recompute=False, model=model_for_betas)
+        return resolved[index].rope
 
     for index, (name, stage) in enumerate(stages.items()):
         factor = settings[f"stages.{name}.yarn_factor"]

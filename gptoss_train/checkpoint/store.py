@@ -3,8 +3,8 @@
 Any range of any flattened parameter can be read, whichever ranks' files it spans. That is how a checkpoint is loaded
 under a parallel layout other than the one that saved it.
 
-Files are written one tensor at a time, by our own code. The library's writer needs every tensor at once. It also gives
-neither a checksum nor the operating system's error when the disk is full.
+Files are written one tensor at a time, by our own code. The writer of safetensors needs every tensor at once. It also
+gives neither a checksum nor the operating system's error when the disk is full.
 """
 
 import contextlib
@@ -96,7 +96,7 @@ class Checkpoint:
             if low >= high:
                 continue
             path = self.folder / piece.file_name
-            # The file is opened for each read, because a mapping that stayed would keep all that was read in memory.
+            # The file is opened for each read, because a lasting memory map would keep every page that was read.
             with self._explain_removal(path), safe_open(path, "pt") as file:
                 stored = file.get_slice(f"{kind}/{name}")
                 overlap = stored[low - piece.start : high - piece.start]
@@ -158,7 +158,7 @@ TensorLayout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
 _HEADER_ALIGNMENT = 8
 
-# A single sync at the end could take so long that a slow disk would pass for a stalled one.
+# A single fsync at the end could take so long that the saver would mistake a slow disk for a stalled one.
 _BYTES_BETWEEN_SYNCS = 2**30
 
 

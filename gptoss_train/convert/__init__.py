@@ -1,1 +1,1 @@
-"""Reading and writing the published formats: Hugging Face's, OpenAI's original one and GGUF, plain or in MXFP4."""
+"""Reading and writing the published formats: Hugging Face's, OpenAI's original and GGUF, with or without MXFP4."""

@@ -28,7 +28,7 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.model.weights import Weights, parameter_declarations
 
-# Each format maps to the fields of ModelConfig that may differ from gpt-oss's.
+# For each export format, these are the fields of ModelConfig in which a model may differ from gpt-oss.
 _SUPPORTED_FIELDS = {
     "hf": huggingface.SUPPORTED_FIELDS,
     # transformers' MXFP4 experts ignore `swiglu_alpha`.
@@ -226,7 +226,7 @@ def llama_cpp_notes(config: ModelConfig, rope: RopeScaling) -> Iterator[str]:
     if rope.yarn_factor == 1:
         return
     low, high = yarn_bounds(config.head_dim, config.rope_theta, rope)
-    our_ramp = _yarn_ramp(config, low, width=high - low or 0.001)
+    our_ramp = _yarn_ramp(config, low, width=(high - low) or 0.001)  # Equal bounds would divide by zero.
     ramp_by_default = _llama_cpp_ramp(config, rope, YARN_BETAS)
     ramp_with_our_betas = _llama_cpp_ramp(config, rope, rope.betas)
 

@@ -1,7 +1,7 @@
 """Downloading weights, from the Hugging Face Hub or from a URL, into a local folder.
 
-A Hub model goes into the Hub client's usual cache. A URL may name a run's upload, one checkpoint or a published model.
-Small files come first, so that a model that we cannot read is refused before its weights are downloaded.
+A Hub model goes into the Hub client's usual cache. A URL may name a run's remote copy, a checkpoint or a published
+model. Small files come first, so that a model that we cannot read is refused before its weights are downloaded.
 """
 
 import os
@@ -49,7 +49,7 @@ def download_model(name: str, with_weights: bool = True) -> Path:
     """Download what the cache lacks of a model's config, tokenizer and weights, and return their folder."""
     folder = _download_snapshot(name, [CONFIG_FILE, ADAPTER_CONFIG_FILE])
     check_no_adapter(name, list_file_names(folder))
-    # This refuses another architecture.
+    # This is called only to refuse a model that is not gpt-oss before its weights are downloaded.
     read_architecture(folder)
 
     settings = read_json(folder / CONFIG_FILE)
@@ -145,7 +145,7 @@ def fetch_source(
     Args:
         source: A URL, a path or a Hub id. The URL of a run stands for its newest checkpoint.
         cache: The folder for the copy. By default it is the user's cache.
-        settings_only: Fetch only the manifest or config.json, and no weights.
+        settings_only: Fetch only what describes the architecture, a checkpoint's manifest or config.json.
         with_tokenizer: With `settings_only`, fetch the tokenizer and the other small files too.
     """
     if not is_url(source):

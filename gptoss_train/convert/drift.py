@@ -1,7 +1,8 @@
 """Estimating how much of the experts' training survives rounding to MXFP4, from a sample of their values.
 
-The points of MXFP4's grid lie at least a twelfth of a block's largest value apart. An expert that begins on the grid,
-as those of OpenAI's release do, is rounded back to where it began unless training has moved it by half of that.
+MXFP4's "grid" is the set of values that it can represent, which lie at least a twelfth of a block's largest value
+apart. A weight that begins on the grid, as the experts of OpenAI's release do, is rounded back to where it began unless
+training has moved it by half of that spacing.
 
 The sample consists of bands. A band is 32 whole rows of a matrix, so it cuts no block of values that share a scale.
 """
@@ -59,7 +60,7 @@ def _list_bands(weights: Weights) -> list[tuple[str, int, int]]:
 
 
 def _spread_indices(band_count: int) -> list[int]:
-    """Choose bands evenly over a parameter's experts, each shifted by one more so that they lie in different rows."""
+    """Return the indices of evenly spaced bands. The nth is shifted by n, so they do not all begin an expert."""
     indices = set()
     for number in range(_BANDS_PER_PARAMETER):
         evenly_spaced = number * band_count // _BANDS_PER_PARAMETER

@@ -1,7 +1,8 @@
 """Describing a tokenizer in GGUF's metadata, and finding where llama.cpp would still tokenize differently.
 
 A GGUF file holds a vocabulary and its merges, but no pre-tokenizer: it only names one that llama.cpp has built in.
-A difference that every prompt or answer would meet is refused. A rare one, or one with a remedy, gets a note.
+An export is refused if llama.cpp would get every prompt or answer wrong. If a difference is rare or has a remedy, the
+user gets a note instead.
 """
 
 import json
@@ -66,7 +67,7 @@ class GgufTokenizer:
 
 
 def describe_tokenizer(tokenizer: Tokenizer | None, vocab_size: int) -> GgufTokenizer:
-    """Translate a tokenizer into GGUF's keys, padded to the model's `vocab_size`. Refuse one that llama.cpp lacks."""
+    """Translate a tokenizer into GGUF's keys, padded to `vocab_size`. Refuse one that llama.cpp cannot reproduce."""
     if tokenizer is None:
         raise UserError("A GGUF file holds its tokenizer, and the source has none. Put its tokenizer.json beside it.")
     tokenizer_json = json.loads(tokenizer.backend.to_str())
@@ -76,7 +77,7 @@ def describe_tokenizer(tokenizer: Tokenizer | None, vocab_size: int) -> GgufToke
 
     stop_ids = _assign_stop_roles(tokenizer)
     role_ids = {
-        # A start token must be named, or else llama.cpp would assume that of another model.
+        # A BOS token must be named, or else llama.cpp would assume the id that another model uses.
         "bos": tokenizer.role_ids.get("bos_token", tokenizer.separator),
         "padding": tokenizer.role_ids["pad_token"],
         **stop_ids,
@@ -119,7 +120,7 @@ def _list_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> tuple[list[str], 
 def _assign_stop_roles(tokenizer: Tokenizer) -> dict[str, int]:
     """Assign the tokenizer's stop tokens to the three roles that GGUF has for them.
 
-    The first stop token is `eos`. For the other two roles, tokens that llama.cpp does not know already come first.
+    The first stop token is `eos`. `eot` and `eom` go first to tokens at which llama.cpp would not stop by itself.
     """
     first, *others = tokenizer.stop_ids
     others.sort(key=lambda token_id: tokenizer.backend.id_to_token(token_id) in _BUILT_IN_STOP_TOKENS)

@@ -52,7 +52,7 @@ TENSOR_NAMES = TensorNames(
     transposes_experts=True,
 )
 
-# These fields of ModelConfig may differ from gpt-oss's. llama.cpp has the other three built in.
+# These fields of ModelConfig may differ from gpt-oss's. llama.cpp hard-codes the three that are left out.
 SUPPORTED_FIELDS = huggingface.SUPPORTED_FIELDS - {"swiglu_limit", "swiglu_alpha", "layer_types"}
 
 # GGUF stores each MXFP4 block together with its scale.
@@ -166,7 +166,7 @@ def _add_tokenizer_metadata(file: Any, tokenizer: GgufTokenizer) -> None:
 
 
 def _add_tensor_headers(file: Any, writer: WeightWriter) -> None:
-    """Add each tensor's name, type and shape. The gguf package takes the last axis in bytes."""
+    """Add each tensor's name, type and shape to the gguf package's writer, which takes the last axis in bytes."""
     for mapping in writer.mappings:
         dtype = _stored_dtype(mapping, writer)
         ggml_type = import_gguf().GGMLQuantizationType[_GGML_TYPES[dtype]]
@@ -189,7 +189,7 @@ def _stored_shape(mapping: TensorMapping) -> list[int]:
     unpacked = replace(mapping, packed=False)
     shape = list(unpacked.stored_shapes[mapping.name])
     if mapping.is_interleaved:
-        shape[1] //= 2
+        shape[1] //= 2  # Axis 1 has the outputs, of which gate and up each get half.
     return shape
 
 

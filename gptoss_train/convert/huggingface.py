@@ -48,7 +48,7 @@ _SHARED_FIELDS = (
     "initializer_range", "swiglu_limit", "swiglu_alpha", "tie_word_embeddings", "attention_bias",
 )  # fmt: skip
 
-# These are all the fields that an import reads.
+# These are all the fields of config.json that we read when loading a model.
 _READ_FIELDS = frozenset({
     *_SHARED_FIELDS, "model_type", "quantization_config", "num_experts", "layer_types", "max_position_embeddings",
     "original_max_position_embeddings", "rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor",
@@ -78,8 +78,8 @@ _SYNONYMS = {
     "hidden_act_alpha": "swiglu_alpha",
 }
 
-# Tools add notes of their own to a config, and nobody can list those. An unknown field is therefore taken for a note,
-# unless its name mentions a part of the model.
+# Tools add metadata of their own to a config, and nobody can list it all. An unknown field is therefore ignored, unless
+# its name mentions a part of the model.
 _NAMES_A_MODEL_PART = re.compile(
     r"(^|_)(act|activation|adapter|alibi|attention|attn|bias|clamp|clip|embed|embedding|expert|ffn|gate|head|hidden|"
     r"intermediate|kv|layer|layernorm|logit|lora|mlp|moe|mtp|multiplier|norm|peft|position|qk|qkv|quant|quantization|"
@@ -139,7 +139,7 @@ def read_config(settings: dict[str, Any]) -> tuple[ModelConfig, RopeScaling]:
 
 
 def _check_unread_fields(settings: Mapping[str, Any], config: ModelConfig) -> None:
-    """Refuse a field that an import does not read, if it could change what the model computes."""
+    """Refuse a field of config.json that we do not read, if it could change what the model computes."""
     for key, value in settings.items():
         if key in _READ_FIELDS or key in _HARMLESS_FIELDS:
             continue

@@ -94,7 +94,7 @@ def read_field(settings: Mapping[str, Any], key: str, default: Any) -> Any:
 
 
 def is_huggingface_config(settings: Mapping[str, Any]) -> bool:
-    """Tell Hugging Face's config.json from that of OpenAI's original format, which names no architecture."""
+    """Return whether a config.json is Hugging Face's. That of OpenAI's original format names no architecture."""
     return "model_type" in settings
 
 
@@ -109,7 +109,7 @@ def match_names(names: Collection[str], *patterns: str) -> list[str]:
 
 
 def list_adapter_files(names: Collection[str]) -> list[str]:
-    """Return those file names under which peft and MLX save an adapter."""
+    """Return the `names` that are files of an adapter, as peft or MLX saves one."""
     return match_names(names, *_ADAPTER_FILES)
 
 

@@ -58,7 +58,7 @@ _ROPE_KEYS = {
 
 # OpenAI's loader takes whatever a file leaves out from gpt-oss-120b.
 _DEFAULT_MODEL = ModelConfig(num_hidden_layers=36, num_local_experts=128)
-_DEFAULT_ROPE = RopeScaling(4096, 131_072, 32.0)
+_DEFAULT_ROPE = RopeScaling(original_length=4096, length=131_072, yarn_factor=32.0)
 
 # These fields of ModelConfig may differ from gpt-oss's. Trained weights do not depend on `initializer_range`.
 SUPPORTED_FIELDS = frozenset({*_MODEL_KEYS.values(), "initializer_range"})
@@ -78,7 +78,7 @@ def read_config(settings: dict[str, Any]) -> tuple[ModelConfig, RopeScaling]:
     original_length = rope_fields["original_length"]
     yarn_factor = rope_fields["yarn_factor"]
     if yarn_factor <= 1:
-        return config, RopeScaling(original_length, original_length)
+        return config, RopeScaling(original_length, length=original_length)
     return config, RopeScaling(length=round(original_length * yarn_factor), **rope_fields)
 
 

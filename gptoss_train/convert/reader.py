@@ -1,7 +1,8 @@
 """Reading the weights of a folder in Hugging Face's or OpenAI's original format.
 
 Opening a folder checks every tensor's name, shape and type against config.json, and reads no weights. After that, any
-range of a parameter can be read in our layout, so that a rank reads only its own shard of the model.
+range of one of our parameters can be read, so that a rank reads only its own shard of the model.
+`convert.tensor_mapping` describes how the stored tensors differ from our parameters.
 """
 
 import math
@@ -154,7 +155,7 @@ class PublishedModel:
                 self._tensors[full_name] = self._tensors.pop(name)
 
     def _detect_packing(self, mapping: TensorMapping) -> TensorMapping:
-        """Return the packed form of a mapping if the files hold its blocks or scales."""
+        """Return the mapping's MXFP4 form if the files hold its blocks or scales, and otherwise the mapping itself."""
         packed = mapping.as_packed()
         is_stored_packed = any(name in self._tensors for name in packed.stored_shapes)
         return packed if is_stored_packed else mapping
@@ -212,10 +213,10 @@ class PublishedModel:
         first_expert = first_row // rows_per_expert
         stop_expert = math.ceil(stop_row / rows_per_expert)
         for expert in range(first_expert, stop_expert):
-            expert_row = expert * rows_per_expert
-            first = max(first_row - expert_row, 0)
-            last = min(stop_row - expert_row, rows_per_expert)
-            yield as_chunk(expert_row + first, self._read_expert_rows(mapping, expert, first, last))
+            rows_before = expert * rows_per_expert
+            first = max(first_row - rows_before, 0)
+            last = min(stop_row - rows_before, rows_per_expert)
+            yield as_chunk(rows_before + first, self._read_expert_rows(mapping, expert, first, last))
 
     def _read_expert_rows(self, mapping: TensorMapping, expert: int, start: int, stop: int) -> Tensor:
         """Read the rows from `start` to `stop` of one expert's [inputs, outputs] matrix."""
@@ -246,7 +247,7 @@ class PublishedModel:
 
 
 def read_architecture(folder: Path) -> tuple[ModelConfig, RopeScaling, TensorNames]:
-    """Read a folder's config.json, in either format. Returns the model, its RoPE scaling and the format's names."""
+    """Read a folder's config.json, in either format. Returns the architecture, the RoPE and the tensor names."""
     check_no_adapter(folder, list_file_names(folder))
     path = folder / CONFIG_FILE
     settings = read_json(path)

@@ -63,10 +63,10 @@ class TensorMapping:
     """One of our parameters, or a range of its rows, that a format stores under one name."""
 
     name: str
-    """The format's name."""
+    """The tensor's name in the format."""
 
     parameter: str
-    """Our name."""
+    """The parameter's name in our model."""
 
     start: int
     """Where the range begins in the flattened parameter."""
@@ -75,6 +75,7 @@ class TensorMapping:
     """The range's shape in our layout."""
 
     names: TensorNames
+    """The format's conventions."""
 
     packed: bool = False
     """Whether the format stores the range in MXFP4."""
@@ -199,7 +200,7 @@ def _pack_blocks(values: Tensor) -> tuple[Tensor, Tensor]:
     """Encode fp32 [blocks, 32] as uint8 blocks [blocks, 16] and scales [blocks]."""
     points, exponents = find_nearest_grid_points(values.abs())
 
-    # Twice the grid's points are 0, 1, 2, 3, 4, 6, 8 and 12. The least of three lines maps those to the codes 0 to 7.
+    # Doubled, FP4's magnitudes are x = 0, 1, 2, 3, 4, 6, 8, 12. Their codes 0 to 7 are min(x, x // 2 + 2, x // 4 + 4).
     doubled = points.mul_(2).to(torch.uint8)
     codes = doubled.minimum((doubled >> 1) + 2)
     codes = codes.minimum((doubled >> 2) + 4)

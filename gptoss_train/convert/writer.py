@@ -1,4 +1,6 @@
-"""Writing weights as safetensors files in a published layout.
+"""Writing weights as safetensors files, in Hugging Face's or OpenAI's original format.
+
+`convert.tensor_mapping` describes how those formats differ from our parameters, and how they pack experts in MXFP4.
 
 The weights are converted a chunk of rows at a time, and each tensor is written as soon as it is whole. An export
 therefore needs the memory of its largest tensor, and not that of the model.
@@ -25,7 +27,7 @@ _CHUNK_VALUES = 2**20
 
 
 class _RowChunk(NamedTuple):
-    """Consecutive rows of a parameter in our layout. `expert` is 0 for a parameter that is not an expert matrix."""
+    """Consecutive rows of a parameter as our model holds it. `expert` is 0 unless it is a stack of expert matrices."""
 
     expert: int
     first_row: int
@@ -34,7 +36,7 @@ class _RowChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightWriter:
-    """Converts `weights` into the tensors that `mappings` lists. Those that are not packed get the type `dtype`."""
+    """Converts `weights` into the tensors that `mappings` lists. A tensor gets `dtype` unless it is in MXFP4."""
 
     weights: Weights
     mappings: list[TensorMapping]
@@ -60,7 +62,8 @@ class WeightWriter:
     ) -> None:
         """Write the weights into `folder`, as files of at most `shard_bytes` each unless one tensor is larger.
 
-        Every file's header gets `metadata`. With `with_index`, several files also get transformers' index.
+        Every file's header gets `metadata`. If there are several files, `with_index` also writes transformers'
+        model.safetensors.index.json.
         """
         shards = self._split_into_shards(shard_bytes)
         weight_map = {}
@@ -83,9 +86,13 @@ class WeightWriter:
             write_json(folder / INDEX_FILE, index)
 
     def convert(self, mapping: TensorMapping) -> list[Tensor]:
-        """Build the stored tensors of one mapping, in the order of `mapping.stored_shapes`."""
+        """Build the stored tensors of one mapping, in the order of `mapping.stored_shapes`.
+
+        We hold an expert's matrix as [inputs, outputs]. A format may store it transposed, as [outputs, inputs]. MXFP4
+        is always transposed, with blocks of [outputs, inputs / 32, 16] and scales of [outputs, inputs / 32].
+        """
         tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in self._header_entries(mapping).values()]
-        # Our rows are the columns of a transposed matrix.
+        # This is the axis of a stored matrix along which our rows run. In MXFP4 it counts blocks of 32 rows.
         axis = 1 if mapping.is_transposed else 0
         for expert, first_row, values in _read_row_chunks(self.weights, mapping):
             if mapping.is_interleaved:
@@ -135,7 +142,8 @@ def is_exact_in_bf16(weights: Weights, mappings: list[TensorMapping]) -> bool:
 def is_exact_in_mxfp4(weights: Weights, mappings: list[TensorMapping]) -> bool:
     """Return whether packing the experts' matrices in MXFP4 is possible and would change no value."""
     expert_matrices = [mapping for mapping in mappings if mapping.is_expert_matrix]
-    if any(mapping.shape[1] % MXFP4_BLOCK for mapping in expert_matrices):
+    input_sizes = [mapping.shape[1] for mapping in expert_matrices]
+    if any(size % MXFP4_BLOCK for size in input_sizes):
         return False
     for mapping in expert_matrices:
         for chunk in _read_row_chunks(weights, mapping):
@@ -149,7 +157,8 @@ def _read_row_chunks(weights: Weights, mapping: TensorMapping) -> Iterator[_RowC
     stacked_shape = mapping.shape if mapping.is_expert_matrix else (1, *mapping.shape)
     experts, row_count, *row_shape = stacked_shape
     width = math.prod(row_shape)
-    rows_per_chunk = max(_CHUNK_VALUES // width // MXFP4_BLOCK, 1) * MXFP4_BLOCK
+    blocks_per_column = max(_CHUNK_VALUES // width // MXFP4_BLOCK, 1)
+    rows_per_chunk = blocks_per_column * MXFP4_BLOCK
 
     for expert in range(experts):
         for first_row in range(0, row_count, rows_per_chunk):

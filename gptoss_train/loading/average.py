@@ -1,7 +1,7 @@
 """The mean of several sources' weights, for `gptoss export average_with=...`.
 
-A mean is a model only if the sources have one architecture, one tokenizer and a common ancestor. Weights that began
-apart have their hidden units in different orders. Each of these is checked before any mean is taken.
+The mean is a working model only if the sources share an architecture, a tokenizer and a common ancestor, since weights
+from different initializations have their hidden units in different orders. All three are checked first.
 """
 
 import json
@@ -22,10 +22,10 @@ from gptoss_train.model.spec import ModelSpec
 from gptoss_train.run.directory import RunDir
 from gptoss_train.run.state import RunState
 
-# The correlation is taken over so many runs of values from each parameter, spread over its rows and experts.
-_SAMPLED_RUNS = 16
-_RUN_VALUES = 1024
-# Weights that began apart have a correlation of about 0, and fine-tunings of one model nearly 1.
+# The correlation is taken over this many ranges of each parameter, of this length, spread over its rows and experts.
+_SAMPLED_RANGES = 16
+_RANGE_LENGTH = 1024
+# Weights from different initializations have a correlation of about 0, and fine-tunings of one model nearly 1.
 _LEAST_CORRELATION = 0.2
 _WAY_OUT = "Average checkpoints of one run, of its branches, or of runs with the same init_from."
 
@@ -37,7 +37,7 @@ class AveragedWeights:
         """Open the `others`, and refuse any that cannot be averaged with `first`."""
         self.config = first.config
         self.rope = first.rope
-        # Sentences for the user.
+        # The export shows these remarks to the user.
         self.notes: list[str] = []
         self._sources = [refuse_non_finite(first)]
         for name in others:
@@ -59,8 +59,8 @@ class AveragedWeights:
 
 def _check_same_architecture(first: ModelSource, other: ModelSource, name: str) -> None:
     """Refuse weights whose settings make them compute something else, and list those settings."""
-    expected = _list_architecture(first.config)
-    actual = _list_architecture(other.config)
+    expected = _architecture_settings(first.config)
+    actual = _architecture_settings(other.config)
     differences = [
         f"model.{key} ({json.dumps(actual[key])}, not {json.dumps(expected[key])})"
         for key in expected
@@ -73,11 +73,11 @@ def _check_same_architecture(first: ModelSource, other: ModelSource, name: str) 
         )
 
 
-def _list_architecture(config: ModelConfig) -> dict[str, Any]:
+def _architecture_settings(config: ModelConfig) -> dict[str, Any]:
     """Return the settings that decide what a model computes from its weights."""
     settings = asdict(config)
     del settings["initializer_range"]
-    # Which layers slide may be written out or left unset.
+    # The default pattern of sliding-window layers may be written out or left unset, which is no difference.
     default = ModelConfig(num_hidden_layers=config.num_hidden_layers, sliding_window=config.sliding_window)
     if config.windows == default.windows:
         settings["layer_types"] = None
@@ -96,9 +96,9 @@ def _check_same_tokenizer(first: ModelSource, other: ModelSource, name: str) -> 
 
 
 def _check_common_ancestor(first: ModelSource, other: ModelSource, name: str) -> None:
-    """Refuse weights that began apart.
+    """Refuse weights that do not descend from the same initialization.
 
-    Two checkpoints may record the answer. Exports and fine-tunings do not, so their values are compared.
+    For two checkpoints, their seeds and their runs' folders may settle that. Otherwise their values must correlate.
     """
     first_settings = _read_run_settings(first)
     other_settings = _read_run_settings(other)
@@ -111,6 +111,7 @@ def _check_common_ancestor(first: ModelSource, other: ModelSource, name: str) ->
                 f"average_with has {name}, which began from seed={other_seed}, and the source from "
                 f"seed={first_seed}. Their units are in different orders, so the mean would be no model. {_WAY_OUT}"
             )
+        # They are related if one run or parent run is common to both.
         if first_seed == other_seed and _find_run_and_parent(first) & _find_run_and_parent(other):
             return
 
@@ -162,7 +163,7 @@ def _measure_correlation(first: ModelSpec, other: ModelSpec) -> float:
 
 
 def _sample(spec: ModelSpec, name: str, size: int) -> Tensor:
-    """Read evenly spaced runs of a parameter's values."""
-    stride = max(size // _SAMPLED_RUNS, _RUN_VALUES)
-    runs = [spec.read(name, start, min(start + _RUN_VALUES, size)) for start in range(0, size, stride)]
-    return torch.cat(runs)
+    """Read evenly spaced ranges of a parameter's values."""
+    stride = max(size // _SAMPLED_RANGES, _RANGE_LENGTH)
+    ranges = [spec.read(name, start, min(start + _RANGE_LENGTH, size)) for start in range(0, size, stride)]
+    return torch.cat(ranges)

@@ -1,9 +1,9 @@
-"""Reading weights for use: checked for NaN and infinity, and rounded as their last stage of training rounded them.
+"""Reading weights for inference: checked for NaN and infinity, and rounded to MXFP4 if training ended that way.
 
 Both happen as each range is read, so neither takes a second pass over the weights.
 
-A checkpoint holds the exact weights that the optimizer updates, but a quantized stage computed with rounded ones. Those
-are the model that was trained, so evaluation, generation and export all take them.
+A checkpoint holds the exact weights that the optimizer updates, but a stage of quantization-aware training computed
+with rounded ones. The rounded weights are the model that was trained, so evaluation, generation and export use them.
 """
 
 import math
@@ -39,9 +39,10 @@ def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: to
 
 
 def inference_spec(weights: Weights, like: Weights | None = None, device: torch.device = CPU) -> ModelSpec:
-    """Return the weights as inference takes them: finite, and rounded as their last stage, or that of `like`, did.
+    """Return a spec that checks the weights for NaN and infinity, and rounds them if their last stage was quantized.
 
-    `device` does the rounding.
+    If `like` is given, its last stage decides the rounding instead. That is for an average of checkpoints, which has
+    no stage of its own. The rounding runs on `device`.
     """
     # The check comes first, because rounding could hide a NaN.
     spec = refuse_non_finite(weights)
@@ -67,7 +68,7 @@ class _RoundOnRead(Transform):
     device: torch.device
 
     def edit_model(self, model: GptOss) -> None:
-        """Clear the mark that has the forward pass round."""
+        """Turn off the fake quantization in the model's forward pass."""
         Quantize(None).edit_model(model)
 
     def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
@@ -82,7 +83,7 @@ class _RoundOnRead(Transform):
         bands_start = start // band_values * band_values
         bands_stop = math.ceil(stop / band_values) * band_values
         rows = inner.read(name, bands_start, bands_stop).view(-1, columns)
-        # Every range has another size, and would be compiled anew.
+        # Compilation is turned off, since every range has another size and would be compiled anew.
         with fusion(False):
             rounded = fake_quantize_mxfp4(rows.to(self.device, self.dtype))
         return rounded.flatten()[start - bands_start : stop - bands_start].float()
@@ -110,7 +111,7 @@ class _RefuseNonFinite(Transform):
 
 
 def _non_finite_error(source: Weights, name: str, index: int) -> UserError:
-    """Name the folder and the tensor, as the files spell it, that hold element `index` of a parameter."""
+    """Build the error for a bad element `index` of a parameter. It names the folder, and the tensor as it is stored."""
     if isinstance(source, PublishedModel):
         return UserError(
             f"The weights in {source.folder} cannot be used: {source.stored_name(name, index)} holds NaN or infinity. "
@@ -122,7 +123,7 @@ def _non_finite_error(source: Weights, name: str, index: int) -> UserError:
 
 @contextmanager
 def defer_read_errors(weights: Weights, peers: Peers) -> Iterator[ModelSpec]:
-    """Yield the model to load from. If any rank's read is refused, every rank raises that when the block ends.
+    """Yield the model to load from. If a read fails on any rank, every rank raises that error when the block ends.
 
     Each rank reads only its own ranges, and loading ends in collectives, so a rank that raised at once would leave the
     others waiting. Collective.
@@ -135,13 +136,13 @@ def defer_read_errors(weights: Weights, peers: Peers) -> Iterator[ModelSpec]:
 
 
 class _DeferErrors(Transform):
-    """Keeps the first refusal of a read, and gives zeros from then on."""
+    """Keeps the message of the first `UserError` that a read raises, and returns zeros from then on."""
 
     def __init__(self) -> None:
         self.error: str | None = None
 
     def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
-        """Read a range, or give zeros once a read has been refused."""
+        """Read a range, or return zeros once a read has failed."""
         if self.error is None:
             try:
                 return inner.read(name, start, stop, state)

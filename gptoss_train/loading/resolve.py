@@ -1,10 +1,11 @@
-"""Resolving a config into the model that it means: the one place that knows `init_from`, `freeze` and the tokenizer.
+"""Deciding a run's architecture, starting weights, tokenizer and frozen parameters from its config.
 
 Training, `plan`, `bench` and `prepare` all call `resolve_model`, so they agree on the model. They differ only in how
 much of `init_from` they are willing to download.
 
-Weights bring their own architecture, RoPE and tokenizer. A `model.*` setting that the user states beside them is
-*restated*: it is applied if it changes no parameter's shape, and refused otherwise.
+Weights bring their own architecture, RoPE and tokenizer. A `model.*` setting that the user has "stated", which means
+given explicitly and not through a default or a preset (see `config.stated`), overrides that architecture if it changes
+no parameter's shape. Otherwise it is refused.
 """
 
 import enum
@@ -44,7 +45,7 @@ from gptoss_train.run.selection import SavedManifest, find_newest_manifest
 R = TypeVar("R")
 
 # The settings that change what a model computes, and the shape of none of its parameters.
-_RESTATABLE = (
+_OVERRIDABLE_SETTINGS = (
     "num_experts_per_tok",
     "sliding_window",
     "layer_types",
@@ -67,22 +68,23 @@ _HUB_TIMEOUT_SECONDS = 3
 class Fetch(enum.Enum):
     """How much of `init_from` is downloaded and opened."""
 
-    # The architecture and the RoPE. If the Hub is out of reach, a `model=` that the user chose stands in.
+    # The architecture and the RoPE settings, for `plan`, `bench` and the checks before training's download. If the Hub
+    # cannot be reached, the architecture is taken from a `model=` preset that the user chose.
     SETTINGS = enum.auto()
-    # The tokenizer too. Weights that have none are opened after all.
+    # The tokenizer too, for preparing data. If the source has no tokenizer, this behaves as `WEIGHTS`.
     TOKENIZER = enum.auto()
-    # Everything, with the tensors' names and shapes checked.
+    # Everything, for training. The tensors' names and shapes are checked.
     WEIGHTS = enum.auto()
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """The model that a config means, and what is known of the weights that it starts from."""
+    """The model that a config describes, and what is known of the weights that it starts from."""
 
-    # It has the RoPE and the quantization with which the weights were last trained. A new model has its first stage's.
+    # The model, with the RoPE and quantization that its weights were last trained with, or else its first stage's.
     spec: ModelSpec
     tokenizer_config: TokenizerConfig
-    # The RoPE of the starting weights. None for a new model, and for weights that are out of reach.
+    # The RoPE of the starting weights. None for a new model, and if the Hub could not be reached.
     start_rope: RopeScaling | None = None
     # The starting weights, if they were opened.
     source: ModelSource | None = None
@@ -94,10 +96,10 @@ class ResolvedModel:
     note: str = ""
 
     def choose_tokenizer(self) -> Tokenizer | TokenizerConfig:
-        """Return the weights' own tokenizer, with the tokens and the template that the config adds.
+        """Return the weights' own tokenizer, or else the config from which the caller is to build one.
 
-        A new model, and weights that came without one, get the configured tokenizer, which has yet to be made.
-        `Fetch.SETTINGS` does not look for the weights' tokenizer.
+        The weights' tokenizer gets the tokens and the chat template that the config adds. The config is returned for a
+        new model, for weights that came without a tokenizer, and after `Fetch.SETTINGS`, which does not look for one.
         """
         if self.tokenizer_folder is not None:
             return apply_tokenizer_config(Tokenizer.load(self.tokenizer_folder), self.tokenizer_config)
@@ -126,35 +128,28 @@ def resolve_model(
 
     Args:
         config: The settings.
-        stated: The keys that the user stated. With None, no `model.*` setting is applied or refused.
+        stated: The keys that the user gave explicitly. With None, no `model.*` setting is applied or refused.
         fetch: How much of `init_from` to download and open.
-        resumed: The checkpoint from which the run goes on. It takes the place of `init_from`, and nothing is restated.
-        peers: Makes `Fetch.WEIGHTS` collective: all ranks open the same weights, and raise the same refusal.
+        resumed: The checkpoint that the run resumes. It replaces `init_from`, and no `model.*` setting overrides it.
+        peers: Makes `Fetch.WEIGHTS` collective: all ranks open the same weights, and raise the same error.
         device: Where experts in MXFP4 will be decoded.
     """
     if resumed is not None:
-        start = _from_opened(config, resumed)
+        resolved = _from_source(config, resumed)
     elif config.init_from is None:
-        start = _from_scratch(config)
+        resolved = _from_scratch(config)
     else:
-        start = _find_init_from(
-            config,
-            name=config.init_from,
-            stated=stated,
-            fetch=fetch,
-            peers=peers,
-            device=device,
-        )
-        start = _restate(start, config, stated, peers)
+        resolved = _from_init_from(config, config.init_from, stated, fetch, peers, device)
+        resolved = _override_architecture(resolved, config, stated, peers)
 
-    spec = build_spec(replace(start.spec, seed=config.seed), config)
+    spec = build_spec(replace(resolved.spec, seed=config.seed), config)
     if resumed is not None:
         _run_check(lambda: resumed.check_all_declared(spec.declarations), peers)
-    return replace(start, spec=spec)
+    return replace(resolved, spec=spec)
 
 
 def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
-    """Apply the transforms that the settings ask for, to some weights or to a bare architecture. It reads no file."""
+    """Return the spec of some weights or of a bare architecture, with `config.freeze` applied. It reads no file."""
     spec = ModelSpec.from_config(base) if isinstance(base, ModelConfig) else ModelSpec.of(base)
     if config.freeze:
         spec = spec.with_transforms(Freeze(tuple(config.freeze)))
@@ -162,7 +157,7 @@ def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
 
 
 def _run_check(check: Callable[[], R], peers: Peers | None) -> R:
-    """Call a function that may refuse. With `peers` it is collective, and all ranks raise any one's refusal."""
+    """Call a function that may raise `UserError`. With `peers`, all ranks call it, and all raise if any does."""
     return check() if peers is None else peers.run_on_all_ranks(check)
 
 
@@ -178,7 +173,7 @@ def _from_scratch(config: TrainConfig) -> ResolvedModel:
     return ResolvedModel(ModelSpec(weights).for_stage(first_stage), config.tokenizer)
 
 
-def _from_opened(config: TrainConfig, source: ModelSource) -> ResolvedModel:
+def _from_source(config: TrainConfig, source: ModelSource) -> ResolvedModel:
     """Describe weights that have been opened, as they were last trained."""
     spec = ModelSpec(source)
     checkpoint = None
@@ -196,7 +191,7 @@ def _from_opened(config: TrainConfig, source: ModelSource) -> ResolvedModel:
     )
 
 
-def _find_init_from(
+def _from_init_from(
     config: TrainConfig,
     name: str,
     stated: StatedKeys | None,
@@ -208,19 +203,19 @@ def _find_init_from(
     if fetch is Fetch.SETTINGS:
         return _from_settings(config, name, stated)
     if fetch is Fetch.TOKENIZER:
-        start = _from_settings_and_tokenizer(config, name)
-        if start is not None:
-            return start
+        resolved = _from_settings_and_tokenizer(config, name)
+        if resolved is not None:
+            return resolved
     if peers is None:
-        return _from_opened(config, open_source(name, config.data.cache, device))
-    return _from_opened(config, open_source_collective(name, config.data.cache, peers, device))
+        return _from_source(config, open_source(name, config.data.cache, device))
+    return _from_source(config, open_source_collective(name, config.data.cache, peers, device))
 
 
 def _from_settings(config: TrainConfig, name: str, stated: StatedKeys | None) -> ResolvedModel:
-    """Describe `init_from` by its settings alone. Only a chosen `model=` stands in for an unreachable Hub id."""
-    description = describe_source(name)
-    if description is not None:
-        model, rope = description
+    """Describe `init_from` by its settings alone. If the Hub cannot be reached, use the user's `model=` preset."""
+    architecture = describe_source(name)
+    if architecture is not None:
+        model, rope = architecture
         return ResolvedModel(
             spec=ModelSpec.from_config(model, rope),
             tokenizer_config=config.tokenizer,
@@ -243,10 +238,16 @@ def _from_settings(config: TrainConfig, name: str, stated: StatedKeys | None) ->
 
 
 def _can_preset_stand_in(stated: StatedKeys, release_preset: str | None) -> bool:
-    """Return whether the user typed `model=`, or chose an experiment whose preset does not contradict the Hub id."""
+    """Return whether the config's `model` preset can be taken as the architecture of an unreachable Hub id.
+
+    It can if the user gave `model=` explicitly. A preset that an experiment file selected must also match
+    `release_preset`, which is the preset for that Hub id if the id is one of OpenAI's releases.
+    """
     if "model" in stated:
         return True
-    return stated.is_chosen("model") and release_preset in (None, stated.provenance.choices.get("model"))
+    if not stated.is_chosen("model"):
+        return False
+    return release_preset is None or release_preset == stated.provenance.choices.get("model")
 
 
 def describe_source(name: str) -> tuple[ModelConfig, RopeScaling] | None:
@@ -265,7 +266,8 @@ def describe_source(name: str) -> tuple[ModelConfig, RopeScaling] | None:
             return None
         folder = hub_folder
     if (folder / CONFIG_FILE).is_file():
-        return read_architecture(folder)[:2]
+        model, rope, _tensor_names = read_architecture(folder)
+        return model, rope
     source = open_source(folder)
     return source.config, source.rope
 
@@ -300,7 +302,8 @@ def _from_settings_and_tokenizer(config: TrainConfig, name: str) -> ResolvedMode
         folder, manifest = checkpoint
         base = NoWeights(manifest.model, manifest.rope)
     elif (folder / CONFIG_FILE).is_file() and (folder / TOKENIZER_FILE).is_file():
-        base = NoWeights(*read_architecture(folder)[:2])
+        model, rope, _tensor_names = read_architecture(folder)
+        base = NoWeights(model, rope)
     else:
         return None
     return ResolvedModel(
@@ -312,19 +315,20 @@ def _from_settings_and_tokenizer(config: TrainConfig, name: str) -> ResolvedMode
     )
 
 
-def _restate(
-    start: ResolvedModel, config: TrainConfig, stated: StatedKeys | None, peers: Peers | None
+def _override_architecture(
+    resolved: ResolvedModel, config: TrainConfig, stated: StatedKeys | None, peers: Peers | None
 ) -> ResolvedModel:
-    """Apply the stated `model.*` settings to the weights of `init_from`."""
-    is_out_of_reach = start.start_rope is None
-    if stated is None or is_out_of_reach:
-        return start
+    """Override the architecture of the weights of `init_from` with the `model.*` settings that the user stated."""
+    # Weights always have RoPE settings, so these are missing only if the Hub could not be reached.
+    is_hub_unreachable = resolved.start_rope is None
+    if stated is None or is_hub_unreachable:
+        return resolved
 
     name = str(config.init_from)
-    model = _run_check(lambda: _apply_stated_settings(start.spec.config, config.model, stated, name), peers)
-    if model == start.spec.config:
-        return start
-    return replace(start, spec=start.spec.with_transforms(Reconfigure(model)))
+    model = _run_check(lambda: _apply_stated_settings(resolved.spec.config, config.model, stated, name), peers)
+    if model == resolved.spec.config:
+        return resolved
+    return replace(resolved, spec=resolved.spec.with_transforms(Reconfigure(model)))
 
 
 def _apply_stated_settings(
@@ -335,15 +339,15 @@ def _apply_stated_settings(
 ) -> ModelConfig:
     """Return the architecture of the weights at `source`, with the stated settings that change no shape.
 
-    Any other stated setting that differs is refused. A preset that was chosen with `model=` describes the weights, so
-    it has to agree with them.
+    Any other stated setting that differs is refused. A preset that the user gave with `model=` describes the weights,
+    so it has to agree with them, except in `initializer_range`, on which trained weights do not depend.
     """
     is_preset_stated = "model" in stated
     applied = {}
     refused = []
     for name in _list_differences(stored, configured):
         is_stated = f"model.{name}" in stated
-        if is_stated and name in _RESTATABLE:
+        if is_stated and name in _OVERRIDABLE_SETTINGS:
             applied[name] = getattr(configured, name)
         elif is_stated or (is_preset_stated and name != "initializer_range"):
             refused.append(f"model.{name}={getattr(configured, name)} (they have {getattr(stored, name)})")
@@ -362,7 +366,7 @@ def _apply_stated_settings(
 def _list_differences(stored: ModelConfig, configured: ModelConfig) -> list[str]:
     """Return the names of the settings in which two architectures differ."""
     names = [name for name, value in vars(configured).items() if value != getattr(stored, name)]
-    # Which layers slide may be written out or left unset.
+    # The default pattern of sliding-window layers may be written out or left unset, which is no difference.
     if "layer_types" in names and replace(stored, layer_types=configured.layer_types).windows == stored.windows:
         names.remove("layer_types")
     return names

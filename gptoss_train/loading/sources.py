@@ -33,7 +33,7 @@ _SOURCE_KINDS = (
     "a run folder, a checkpoint folder, a Hugging Face folder or Hub id, or a folder in OpenAI's original format"
 )
 
-# The fields of generation_config.json that are no sampling defaults.
+# These fields of generation_config.json are not sampling defaults, and do not pass on to exports.
 _NOT_SAMPLING_DEFAULTS = (
     # The special ids come from the run's tokenizer.
     "bos_token_id",
@@ -108,7 +108,8 @@ def fetch_collective(source: str, cache: Path, peers: Peers) -> str:
 def find_checkpoint_collective(path: Path, peers: Peers) -> Checkpoint | None:
     """Open the checkpoint that `path` stands for. None if it is neither a checkpoint nor a run. Collective.
 
-    Only rank 0 lists the folder, so all ranks get the same checkpoint even of a live run. They share the checksums.
+    Only rank 0 lists the folder, so all ranks get the same checkpoint even of a live run. The ranks divide the work
+    of verifying its checksums.
     """
     names = peers.run_and_broadcast(lambda: [str(folder) for folder in list_candidates(path)])
     if not names:
@@ -138,6 +139,6 @@ def generation_defaults(weights: Weights) -> dict[str, Any]:
 
     fields = read_json(source.folder / GENERATION_FILE)
     if fields.get("max_length") == source.rope.length:
-        # It only repeats the context, which a run may extend.
+        # It only repeats the context length, which a run may extend.
         del fields["max_length"]
     return {key: value for key, value in fields.items() if key not in _NOT_SAMPLING_DEFAULTS}

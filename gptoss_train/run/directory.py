@@ -6,13 +6,17 @@
     evaluations.jsonl   a record for each evaluation
     launches.jsonl      a record for each time that a launch began, stopped or finished
     rollbacks.jsonl     a record for each rollback
-    uploads.json        what the folder knows of its upload
+    uploads.json        which of the remote copy's checkpoints this folder has saved or restored
     STOP                created by the user, to make the run save and stop
     logs/  plots/  profile/
     checkpoints/step-00000100/
 
-A checkpoint that must not be resumed from is "set aside": renamed with a suffix that says why, and kept. A run's
-upload has the same layout, with two files of its own. Importing this module does not import torch.
+A "launch" is one invocation of `gptoss train` on the folder, so a run that was resumed has several. The .jsonl files
+are "journals" (see `run.journal`). A checkpoint that must not be resumed from is "set aside": renamed with a suffix
+that says why, and kept. A run's "upload" is its remote copy at the URL `checkpoint.upload`, which has the same layout
+and two files of its own.
+
+Importing this module does not import torch.
 """
 
 import contextlib
@@ -51,10 +55,10 @@ METRICS_FILE = "metrics.jsonl"
 EVALUATIONS_FILE = "evaluations.jsonl"
 ROLLBACKS_FILE = "rollbacks.jsonl"
 
-# The files that are uploaded beside the checkpoints, in the order in which they are sent.
+# A run's "records" are the small files that are uploaded beside the checkpoints. They are sent in this order.
 RECORD_FILES = (IDENTITY_FILE, CONFIG_FILE, METRICS_FILE, EVALUATIONS_FILE, ROLLBACKS_FILE)
 
-# Only an upload has these. The first names its newest checkpoint, and the second the job that writes to it.
+# Only the remote copy has these files. The first names its newest checkpoint, and the second the job that writes to it.
 LAST_UPLOAD_FILE = "last-upload.json"
 WRITER_FILE = "writer.json"
 
@@ -62,7 +66,7 @@ WRITER_FILE = "writer.json"
 UNFINISHED_SUFFIX = ".unfinished-"
 DAMAGED_SUFFIX = ".damaged-"
 DIVERGED_SUFFIX = ".diverged-"
-SUPERSEDED_SUFFIX = ".superseded-"  # Another job went on from an earlier step, and the upload holds its course.
+SUPERSEDED_SUFFIX = ".superseded-"  # Another job resumed from an earlier step, and the upload has that job's steps.
 
 _REMOVING_SUFFIX = ".removing"
 _UNDONE_PREFIX = ".undone-from-"
@@ -115,7 +119,7 @@ class RunDir:
     # Settings
 
     def prepare(self, config: TrainConfig) -> None:
-        """Create what a launch writes into, and store the launch's settings without their secrets."""
+        """Create run.json and the subfolders if need be, and store the launch's settings without their secrets."""
         self.run_id()
         self.checkpoints.mkdir(exist_ok=True)
         self.logs.mkdir(exist_ok=True)
@@ -129,7 +133,7 @@ class RunDir:
     # Journals
 
     def read_steps(self) -> Iterator[Record]:
-        """Yield the record of each step. There may be too many to hold at once."""
+        """Yield the metrics of each step, one record at a time, since a long run may have too many to hold at once."""
         for record in iterate_records(self.metrics_file):
             if "stage" in record:
                 yield record
@@ -154,7 +158,10 @@ class RunDir:
         write_atomically(self.rollbacks_file, "".join(lines))
 
     def replaced_ranges(self, in_checkpoint: list[list[int]]) -> list[list[int]]:
-        """Return each rollback's first and last step with other batches: a checkpoint's, and then the later ones."""
+        """Return, for each rollback, the first and the last step whose batches it replaced with other data.
+
+        `in_checkpoint` has the ranges that the resumed checkpoint stores. The journal adds those of later rollbacks.
+        """
         ranges = list(in_checkpoint)
         for record in self.read_rollbacks():
             if record["number"] > len(in_checkpoint):
@@ -164,7 +171,8 @@ class RunDir:
     def expected_step(self) -> int:
         """Return a step that the newest checkpoint must have reached, or 0 if none is known.
 
-        It is the step that the last launch saved as it stopped or finished. In an upload it is the last that arrived.
+        It is the step that the last launch saved as it stopped or finished. A folder that is itself an upload has no
+        journal of launches, so there it is the step of the last checkpoint that arrived.
         """
         launches = _read_records_if_possible(self.launches_file)
         if launches:
@@ -192,8 +200,8 @@ class RunDir:
     def prune(self, keep: int, upcoming: Manifest | None = None) -> None:
         """Delete the checkpoints that the rule in `run.retention` allows.
 
-        Unless this makes room for an `upcoming` save, all but the newest of the unfinished and of the diverged
-        folders go too. Damaged ones always stay.
+        Unless this makes room for an `upcoming` save, it also deletes the unfinished and the diverged folders, except
+        the newest of each kind and any healthy checkpoint that ended a stage. Damaged checkpoints always stay.
         """
         saved = self.saved_checkpoints()
         steps = select_prunable(saved, keep, lambda step: read_complete_manifest(saved[step]), upcoming)
@@ -225,7 +233,8 @@ class RunDir:
     def mark_undone(self, first_step: int) -> None:
         """Tell the upload that its checkpoints from `first_step` on are diverged or damaged, and must be set aside.
 
-        The mark is an empty file, so it outlasts this launch if the store cannot be reached.
+        This "undone mark" is an empty file in the run folder, so it outlasts this launch if the object store cannot be
+        reached. `run.mirror` acts on the mark and then removes it.
         """
         (self.path / f"{_UNDONE_PREFIX}{first_step}").touch()
 
@@ -250,7 +259,7 @@ class RunDir:
     def wandb_variables(self) -> dict[str, str]:
         """Return the environment variables that tell W&B which of its runs this is.
 
-        Those that the user sets are stored, or a later launch without them would split the run in two.
+        Variables that the user sets are stored, or a later launch without them would begin a second run in W&B.
         """
         stored = self._read_identity().get("wandb", {})
         variables = dict(stored)
@@ -283,7 +292,7 @@ class RunDir:
         self._update_identity(has_saved=False)
 
     def read_amendment(self, checkpoint_id: str) -> str | None:
-        """Return the settings that `write_amendment` stored for a checkpoint, if those were the last that it stored."""
+        """Return the settings that the last `write_amendment` stored, or None if they are for another checkpoint."""
         try:
             amendments = dict(self._read_identity()["amendment"])
         except (OSError, ValueError, KeyError, TypeError):  # A bad file is refused when the folder is claimed.
@@ -291,7 +300,7 @@ class RunDir:
         return amendments.get(checkpoint_id)
 
     def write_amendment(self, checkpoint_id: str, settings: str) -> None:
-        """Store settings that take the place of a checkpoint's own."""
+        """Store settings, as YAML, that a resume takes in place of those in the checkpoint. See `run.resume`."""
         self.run_id()
         self._update_identity(amendment={checkpoint_id: settings})
 
@@ -333,7 +342,7 @@ class RunDir:
         raise self._not_a_run_error(self.identity_file)
 
     def _has_our_checkpoint(self) -> bool:
-        """Tell this trainer's checkpoints by their files, since other trainers also write `checkpoints/step-N`."""
+        """Return whether the folder has a checkpoint in our format. Other trainers also write `checkpoints/step-N`."""
         eight_digits = "[0-9]" * 8
         for folder in self.checkpoints.glob(f"step-{eight_digits}*"):
             if not folder.is_dir():

@@ -1,7 +1,8 @@
-"""Reading a run from its upload: listing its checkpoints, and fetching one of them or the run's records.
+"""Reading a run from an object store: listing its checkpoints, and fetching one of them or the run's records.
 
-An upload has the layout of a run folder. A checkpoint's manifest is sent last, so a folder in the store that has a
-manifest is complete. Everything is read from a local copy, which `remote.copies` keeps up to date.
+A run's remote copy, its "upload", has the layout of a run folder (see `run.directory`). Its "records" are the small
+files beside the checkpoints: run.json, config.yaml and the .jsonl journals. A checkpoint's manifest is sent last, so a
+folder in the store that has a manifest is complete. Files are read from a local cache, which `remote.copies` keeps.
 """
 
 import re
@@ -115,7 +116,7 @@ def has_checkpoint(files: Listing) -> bool:
 
 
 def fetch_newest_manifest(files: Listing, root: Path, beside: Iterable[str]) -> Path:
-    """Fetch the newest checkpoint's manifest, and those of the files `beside` it that exist. Returns their folder."""
+    """Fetch the newest checkpoint's manifest, and any of its files that `beside` names. Returns the local folder."""
     folder = "." if MANIFEST_FILE in files else list(uploaded_checkpoints(files).values())[-1]
     names = [str(Path(folder, name)) for name in (MANIFEST_FILE, *beside)]
     fetch_files({root / name: files[name] for name in names if name in files})
@@ -125,7 +126,7 @@ def fetch_newest_manifest(files: Listing, root: Path, beside: Iterable[str]) -> 
 def fetch_newest_checkpoint(url: str, files: Listing, root: Path, cache: Path) -> Path:
     """Fetch the checkpoint that `url` stands for, by the rule in `run.selection`. Returns the folder of its copy.
 
-    `root` is the place of the URL's copy within `cache`.
+    `files` is the listing of `url`, and `root` is the folder within `cache` that holds the local copy of `url`.
     """
     if MANIFEST_FILE in files:
         checkpoint = download_checkpoint(url, files, ".", root, terminal.write_stderr)
@@ -168,7 +169,7 @@ def _download_newest(url: str, files: Listing, root: Path) -> "Checkpoint":
 
 
 def _list_expected_steps(url: str, files: Listing, root: Path) -> list[int]:
-    """Return steps whose checkpoints the upload should hold, going by its other files."""
+    """Return steps that the run is known to have saved, from last-upload.json and from its end-of-stage evaluations."""
     run_url, _, last_part = url.rpartition("/")
 
     def find_record(name: str) -> RemoteFile | None:
@@ -198,8 +199,8 @@ def _list_expected_steps(url: str, files: Listing, root: Path) -> list[int]:
 def fetch_run_records(source: str, with_checkpoints: bool = False) -> Path:
     """Return a local path with the records of a run, and none of its weights. A local `source` is returned as it is.
 
-    The copy of a URL includes the records of the runs under it, such as those of a sweep. With `with_checkpoints`, it
-    has each checkpoint's manifest and the newest one's tokenizer in place of the metrics and the evaluations.
+    The copy of a URL includes the records of the runs under it, such as those of a sweep. `with_checkpoints` fetches
+    what `gptoss inspect` needs instead: the config, the rollbacks, every manifest, and the newest tokenizer.
     """
     if not is_url(source):
         return Path(source).expanduser()

@@ -1,6 +1,6 @@
 """Journals: the append-only JSON Lines files in which a run records its steps, evaluations, launches and rollbacks.
 
-Every record has a `step`. A kill or a full disk may leave a torn line, which readers skip. A resumed run first cuts
+Every record has a `step`. A kill or a full disk may leave half a line, which readers skip. A resumed run first cuts
 each journal back to its checkpoint, so every step appears once.
 """
 
@@ -16,10 +16,10 @@ from gptoss_train.errors import UserError
 
 Record = dict[str, Any]
 
-# In a step's record, this and the name of a mixture entry give the key of that entry's loss.
+# In a step's record, the loss of each entry of the data mixture is under this prefix and the entry's name.
 ENTRY_LOSS_PREFIX = "loss/entry/"
 
-# Version 1 did not say which text it scored, and may lack the losses by source and the retrieval lift.
+# A record of version 1 does not identify the held-out text, and may lack the losses by source and retrieval's `lift`.
 EVAL_RECORD_VERSION = 2
 
 _BLOCK_BYTES = 2**16
@@ -80,7 +80,7 @@ def read_last_record(path: Path) -> Record:
 
 
 def _parse_line(line: bytes) -> Record | None:
-    """Decode a line. Returns None if it is torn, or if a live run is halfway through writing it."""
+    """Decode a line. Returns None if it was cut short, or if a live run is halfway through writing it."""
     try:
         record = json.loads(line)
     except ValueError:
@@ -145,6 +145,7 @@ def migrate_eval_record(record: Record, path: Path) -> Record:
 
 
 def _migrate_eval_version_1(record: Record) -> Record:
+    """Add the keys of version 2. `pooled` lists the data sources over which the record's own loss was taken."""
     sources = {}
     pooled: list[str] = []
     for name, stored in record.get("sources", {}).items():

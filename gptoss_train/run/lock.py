@@ -25,10 +25,10 @@ _USE_ANOTHER_DISK = "Put run.dir on an ordinary disk, and let checkpoint.upload=
 
 @contextlib.contextmanager
 def claim_run_dir(run_dir: RunDir, peers: Peers, hint: str = "") -> Iterator[None]:
-    """Hold a run folder for this job, for as long as the context lasts. Collective.
+    """Lock a run folder for this job, for as long as the context lasts. All ranks must call it.
 
     It refuses a folder that another job holds, that not all ranks see, or whose file system cannot lock it or commit
-    a checkpoint. If the folder is locked, `hint` is given as a likelier cause than another job.
+    a checkpoint. If the folder is already locked and there is a `hint`, the error gives that as the likely cause.
     """
     is_rank0 = peers.rank == 0
     with contextlib.ExitStack() as stack:
@@ -87,7 +87,7 @@ def _remove_if_unused(run_dir: RunDir) -> None:
 
 
 def _check_can_commit(run_dir: RunDir, world_size: int) -> None:
-    """Try what commits a save: renaming a folder with as many files as a checkpoint has.
+    """Check that the file system can rename a folder with as many files as a checkpoint has, which commits a save.
 
     The number matters because gcsfuse renames a folder only up to a limit of files.
     """

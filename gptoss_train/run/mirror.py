@@ -1,4 +1,4 @@
-"""Bringing a run's upload up to date with its folder.
+"""Syncing a run folder, one way, to its remote copy at the URL `checkpoint.upload`, which is called "the store" here.
 
 A checkpoint's manifest is sent after all its other files, so a checkpoint in the store that has a manifest is
 complete. Every write follows the rules in `run.ownership`. `run.upload` calls this from a background thread.
@@ -42,14 +42,15 @@ logger = get_logger(__name__)
 
 
 class Mirror:
-    """Sends a store whatever it lacks of a run folder. A failure is raised, and the next `sync` goes on from there.
+    """Uploads the files of a run folder that the store lacks. A failure is raised, and the next `sync` resumes there.
 
     Args:
         url: The value of `checkpoint.upload`.
         keep: How many of the newest checkpoints the store keeps. With None, nothing there is deleted.
         run_dir: The run folder.
         info: Shows a line of progress.
-        on_progress: Is given the sizes of the files in flight, whenever one of them begins, advances or ends.
+        on_progress: A function to call whenever the sync makes progress, with the sizes of the files in flight. The
+            list is empty for progress that is no transfer, such as a deletion.
 
     Attributes:
         files_sent: The number of checkpoints' files that have arrived so far.
@@ -72,10 +73,11 @@ class Mirror:
         self._history = UploadHistory(run_dir, self._remote.url)
         self._lease = Lease(self._remote, run_dir, self._history)
 
-        # This is None once the store has answered, and has turned out not to be ahead of this launch.
+        # The step that this job resumed from. It becomes None once the store is known to hold no later step.
         self._unchecked_resume_step: int | None = max(run_dir.saved_checkpoints(), default=0)
         self._uploaded: set[Path] = set()
         self._damaged: set[Path] = set()
+        # These files have been uploaded, but their checkpoint's manifest has not. A retry skips them.
         self._files_awaiting_manifest: set[Path] = set()
         self._sizes_in_flight: dict[str, int] = {}
         self._in_flight_lock = threading.Lock()
@@ -103,13 +105,15 @@ class Mirror:
             self._set_aside_undone_steps(files)
             self._write_last_upload(files)
             local = self._run_dir.saved_checkpoints().values()
-            self._uploaded = sent | {folder for folder in local if self._is_in_store(folder, files)}
+            self._uploaded = sent | {folder for folder in local if self._needs_no_upload(folder, files)}
 
             pending = self.pending_checkpoints()
-            # The records go before a checkpoint, so that the store's journals never end earlier than its weights.
-            if pending or not sent:
+            is_first_pass = not sent
+            # The metrics and the config go before each checkpoint, so that they never end earlier than the weights.
+            if pending or is_first_pass:
                 self._send_records(files)
-            if self._keep and (sent or not pending):
+            has_sent_newest = not is_first_pass or not pending
+            if self._keep and has_sent_newest:
                 self._prune_or_warn(self._keep, files)
             if not pending:
                 self._is_sync_unfinished = False
@@ -131,14 +135,14 @@ class Mirror:
             self._lease.acquire()
             self._files_awaiting_manifest.clear()  # Another job may have written over them.
 
-        # The store is listed again under the lease, since one that is out of reach can look empty.
+        # A store that cannot be reached may list as empty. Holding the lease shows that it answers, so list it again.
         files = self._remote.files()
         self._check_and_adopt(files)
         self._unchecked_resume_step = None
         return files
 
     def _check_and_adopt(self, files: Listing) -> None:
-        """Raise `UploadConflict` unless this launch may write to the store, and adopt its newest checkpoint."""
+        """Raise `UploadConflict` unless this job may write to the store. Record its newest checkpoint as our own."""
         self._history.check_may_write(files)
         self._check_store_not_ahead(files)
         steps = uploaded_checkpoints(files)
@@ -146,7 +150,7 @@ class Mirror:
             self._history.adopt(max(steps), files)
 
     def _check_store_not_ahead(self, files: Listing) -> None:
-        """Raise `UploadConflict` if this launch began behind a store that was out of reach at the time."""
+        """Raise `UploadConflict` if the store, unreachable at start-up, has a later step than this job resumed."""
         resume_step = self._unchecked_resume_step
         newest_step = max(list_valid_steps(files, self._run_dir), default=0)
         if resume_step is not None and newest_step > resume_step:
@@ -157,7 +161,10 @@ class Mirror:
             )
 
     def _set_aside_undone_steps(self, files: Listing) -> None:
-        """Hide from later restores the checkpoints that were rolled back or found damaged. It updates `files` too."""
+        """Hide the store's checkpoints that were rolled back or found damaged, by renaming their manifests.
+
+        `RunDir.mark_undone` has recorded from which step on. The listing `files` is updated to match.
+        """
         marks = self._run_dir.undone_marks()
         if not marks:
             return
@@ -167,7 +174,8 @@ class Mirror:
         if remaining:
             self._history.adopt(remaining[-1], files)  # It is about to become the newest.
 
-        # The newest goes last, since it is what shows that the others are this folder's.
+        # The newest is renamed last. The right to write is judged by the store's newest checkpoint, so after an
+        # interruption that must still be one that this folder knows.
         for step, folder in checkpoints.items():
             if step < first_undone:
                 continue
@@ -183,7 +191,7 @@ class Mirror:
         self._run_dir.clear_undone_marks(marks)
 
     def _write_last_upload(self, files: Listing) -> None:
-        """Record in the store which checkpoint is its newest, so that no reader takes an older one if that is lost."""
+        """Record the step of the store's newest checkpoint there, so that readers notice if it goes missing."""
         steps = uploaded_checkpoints(files)
         existing = files.get(LAST_UPLOAD_FILE)
         if not steps and existing is None:
@@ -193,8 +201,12 @@ class Mirror:
             self._lease.check_held()
             self._remote.write(LAST_UPLOAD_FILE, content)
 
-    def _is_in_store(self, folder: Path, files: Listing) -> bool:
-        """Return whether the store has that checkpoint intact, or has one in its place that must stay."""
+    def _needs_no_upload(self, folder: Path, files: Listing) -> bool:
+        """Return whether a local checkpoint can be left out of the upload.
+
+        It can if the store has it intact, if the store has another job's checkpoint of that step, which must stay, or
+        if the store has that step and the local files are gone.
+        """
         uploaded = files_under(_name_in_store(folder), files)
         if MANIFEST_FILE not in uploaded:
             return False
@@ -214,21 +226,23 @@ class Mirror:
         return self._history.is_untouched(manifest, [uploaded[name] for name in sizes])
 
     def _send_records(self, files: Listing) -> None:
-        """Send the run's identity, settings and journals."""
+        """Send the small files beside the checkpoints: run.json, config.yaml and the .jsonl journals."""
         previous_run_id = read_uploaded_run_id(files)
         for path in self._run_dir.record_files:
             if path.exists():
                 self._put(path, path.name)
             elif path.name in files and not uploaded_checkpoints(files) and previous_run_id != self._run_dir.run_id():
-                # The file is of another run that never saved, and a restore would take it for this run's.
+                # The store's file was left by another run that never saved, and a restore would take it as ours.
                 self._remove(path.name)
 
     def _send_checkpoint(self, folder: Path, files: Listing) -> None:
+        """Upload one checkpoint with its manifest last, in place of any copy of that step that the store has."""
         name = _name_in_store(folder)
         uploaded = files_under(name, files)
         uploaded_manifest = uploaded.get(MANIFEST_FILE)
         with self._link_files(folder) as links:
             manifest_path = links / MANIFEST_FILE
+            # Checksums read every byte, so they are checked only before a copy is replaced, or if the manifest is gone.
             needs_verifying = uploaded_manifest is not None or not manifest_path.exists()
             if needs_verifying and not self._is_intact(links, folder):
                 return
@@ -309,6 +323,7 @@ class Mirror:
             shutil.rmtree(staging, ignore_errors=True)
 
     def _put(self, path: Path, name: str) -> None:
+        """Upload one file under `name`, and break off with `LeaseLost` if another job takes over the store."""
         self._lease.check_held()
         size = path.stat().st_size
 

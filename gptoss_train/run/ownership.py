@@ -1,4 +1,6 @@
-"""The two rules for who may write to a run's upload, so that no job ever replaces another job's work.
+"""The two rules for who may write to a run's remote copy, so that no job ever replaces another job's work.
+
+The remote copy is called the run's "upload", and "the store" is the place that holds it: the URL `checkpoint.upload`.
 
 A run folder may write only if it knows the newest checkpoint in the store. It "knows" the checkpoints that it has
 saved or restored. If it knows the newest, then all that the store holds is the folder's own past. If not, another job
@@ -61,7 +63,7 @@ class LeaseLost(RemoteError):
 
 
 class UploadHistory:
-    """What a run folder knows of its upload, kept in the folder's `uploads.json`.
+    """The record of which uploaded checkpoints a run folder has saved or restored, kept in its `uploads.json`.
 
     A checkpoint is identified by a digest of its manifest, which holds the checksums of all its other files.
 
@@ -77,7 +79,7 @@ class UploadHistory:
         self.is_recorded = bool(stored)
         self.writer_id: str | None = stored.get("writer")
         self._known_digests: set[str] = set(stored.get("manifests", ()))
-        # For each uploaded checkpoint, a digest of the versions that the store gave its files.
+        # For each uploaded checkpoint, a digest of its files' versions in the store, which change with the content.
         self._file_versions: dict[str, str] = stored.get("versions", {})
         self._digest_cache: dict[RemoteFile, str] = {}
 
@@ -117,8 +119,8 @@ class UploadHistory:
         if run_id is None:
             is_same_run = any(self.knows(step, files) for step in steps)
         else:
-            # The folder may have got a new id. Only its record counts then: another run with equal settings would
-            # have equal checkpoints too.
+            # The folder may have got a new id. Only uploads.json counts then, and not the local checkpoints, since
+            # another run with equal settings would have equal checkpoints too.
             digests = (self._step_digest(step, files) for step in steps)
             is_same_run = any(digest in self._known_digests for digest in digests)
         if not is_same_run:
@@ -148,7 +150,7 @@ class UploadHistory:
         return not self.is_recorded and self._has_same_metrics(step, files)
 
     def has_uploaded(self, manifest: bytes) -> bool:
-        """Return whether a store has ever had the checkpoint with this manifest."""
+        """Return whether the folder has ever sent the checkpoint with this manifest to a store, or found it in one."""
         return _digest(manifest) in self._known_digests
 
     def is_copy_of(self, uploaded: RemoteFile, manifest: bytes) -> bool:
@@ -156,7 +158,7 @@ class UploadHistory:
         return self._file_digest(uploaded) == _digest(manifest)
 
     def adopt(self, step: int, files: Listing) -> None:
-        """Record that the store's checkpoint of that step is part of the folder's past."""
+        """Record the store's checkpoint of that step as this folder's own, so that `knows` accepts it from now on."""
         digest = self._step_digest(step, files)
         if digest not in self._known_digests:
             self._known_digests.add(digest)
@@ -188,7 +190,7 @@ class UploadHistory:
         return self._file_versions[key] == versions_digest
 
     def save(self) -> None:
-        """Write `uploads.json`. A full disk must not hold up the upload, so a failure waits for the next call."""
+        """Write `uploads.json`. A failure is ignored, since a full disk must not hold up the upload."""
         content = {
             "format_version": _UPLOADS_FORMAT_VERSION,
             "writer": self.writer_id,
@@ -222,7 +224,7 @@ class UploadHistory:
         return _digest(self._url.encode() + manifest)
 
     def _has_same_metrics(self, step: int, files: Listing) -> bool:
-        """Return whether the folder and the store have the same record of a step. Its timings tell launches apart."""
+        """Return whether both metrics.jsonl have the same line for a step. Its timings differ between any two jobs."""
         uploaded = files.get(METRICS_FILE)
         local = self._run_dir.metrics_file
         if uploaded is None or not local.exists():
@@ -244,10 +246,10 @@ class _Writer:
 
 
 class Lease:
-    """One launch's right to write under a URL.
+    """One job's exclusive right to write under a URL, kept in the store's `writer.json`.
 
     Attributes:
-        was_held: Whether this job was the writer when the store was last asked.
+        was_held: Whether this job was the writer when the store was last asked. Unlike `is_held`, it makes no request.
     """
 
     def __init__(self, remote: RemotePath, run_dir: RunDir, history: UploadHistory) -> None:
@@ -312,12 +314,14 @@ class Lease:
     def _is_known_to_have_ended(self, writer: _Writer) -> bool:
         if writer.released:
             return True
-        # This job holds the folder's lock, so the folder's last launch has ended. A copy of it has another path.
+        # This job holds the folder's lock, so the folder's previous job has ended. The path is compared because a
+        # copy of the folder has the same id, and a lock of its own.
         if writer.id == self._history.writer_id and writer.folder == self._folder:
             return True
         return time.time() - writer.unix_time > _MAX_CLOCK_SKEW_SECONDS
 
     def _send_heartbeats(self) -> None:
+        """Rewrite `writer.json` at intervals while the lease is held. The last write marks the lease as released."""
         remote = None
         is_last = False
         while not is_last:
@@ -349,7 +353,7 @@ class Lease:
 
 
 def list_valid_steps(files: Listing, run_dir: RunDir) -> list[int]:
-    """Return the steps of the store's checkpoints that the folder has not marked as undone, oldest first."""
+    """Return the steps of the store's checkpoints, oldest first, without those that `RunDir.mark_undone` rules out."""
     marks = run_dir.undone_marks()
     steps = list(uploaded_checkpoints(files))
     if not marks:
@@ -383,7 +387,7 @@ def read_uploaded_run_id(files: Listing) -> str | None:
 
 
 def _read_writer(remote: RemotePath) -> _Writer | None:
-    """Return the store's writer, or None if it names none. Earlier releases named none."""
+    """Read the store's `writer.json`. Returns None if it is unreadable or missing, as under earlier releases."""
     try:
         fields = json.loads(remote.content(WRITER_FILE) or b"")
         _check_format(f"{remote.url}/{WRITER_FILE}", fields.pop("format_version"), _WRITER_FORMAT_VERSION)

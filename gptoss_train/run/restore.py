@@ -1,7 +1,10 @@
 """Bringing a run back from `checkpoint.upload` when its folder is lost, has been left behind, or is damaged.
 
 A checkpoint is downloaded into a staging folder, verified, and only then moved into place. No local checkpoint is ever
-deleted: one that the upload's course did not go through is set aside.
+deleted. If another job resumed from an earlier step and uploaded its own continuation, the local checkpoints after that
+step are "superseded", and are set aside under another name.
+
+The "upload" or "the store" is the run's remote copy. `run.directory` and `run.ownership` define the other terms.
 """
 
 import contextlib
@@ -50,10 +53,10 @@ def restore_from_upload(
     peers: Peers,
     info: Callable[[str], None],
 ) -> Iterator[Checkpoint | None]:
-    """Give the folder the newest intact checkpoint of its upload, or refuse a store that is not this job's. Collective.
+    """Fetch the upload's newest intact checkpoint if the folder lacks it, or refuse another job's store. Collective.
 
     It yields the folder's newest checkpoint if that has been verified on the way, so that the caller need not verify
-    it again. If the run was restored, a refusal within the context also says where the run came from.
+    it again. If the run was restored, an `AllRanksError` within the context also says where the run came from.
     """
     if url is None:
         yield None
@@ -110,7 +113,7 @@ def _verify_or_replace_newest(
 class _Download:
     """The result of looking for an intact checkpoint in the store."""
 
-    folder: Path | None = None  # of its verified copy, if there is one
+    folder: Path | None = None  # the verified local copy, if one was found
     damaged: dict[int, str] = field(default_factory=dict)  # the error of each later checkpoint, by step, newest first
 
     def warn_of_damaged(self) -> None:
@@ -130,7 +133,7 @@ class _Restorer:
         self._staging = run_dir.restore_staging
         self._local = run_dir.saved_checkpoints()
         # A run that has rolled back to its start has no checkpoint either, but has lost nothing.
-        self._is_empty = not self._local and not run_dir.checkpoints_with_suffix(DIVERGED_SUFFIX)
+        self._is_folder_empty = not self._local and not run_dir.checkpoints_with_suffix(DIVERGED_SUFFIX)
 
     def catch_up(self) -> bool:
         """Fetch the run if the store is ahead of the folder. Returns whether a checkpoint was fetched."""
@@ -188,7 +191,7 @@ class _Restorer:
         self._install_checkpoint(download.folder)
 
     def _mark_unrecorded_rollback(self) -> None:
-        """Mark a rollback that only the diverged checkpoints show, because an earlier release left no mark."""
+        """Call `mark_undone` for a rollback under an earlier release, which left only the diverged checkpoints."""
         if self._history.is_recorded:
             return
         newest_step = max(self._local, default=0)
@@ -206,18 +209,21 @@ class _Restorer:
         lease = Lease(self._remote, self._run_dir, self._history)
         lease.wait_until_free(self._info)
         files = self._remote.files()  # The last job may have sent more during the wait.
-        if not self._is_empty or self._run_dir.has_saved():
+        if not self._is_folder_empty or self._run_dir.has_saved():
             self._history.check_same_run(files)
         try:
             lease.mark_free()
         except RemoteError:
-            if self._is_empty:
+            if self._is_folder_empty:
                 raise
         return files
 
     def _list_later_steps(self, files: Listing) -> list[int]:
-        """Return the steps that the store has beyond the folder's. It refuses another job's course that is behind."""
-        if self._is_own_course(files):
+        """Return the steps of the store's checkpoints that are later than the folder's newest.
+
+        If there are none, this job is about to write to the store, so one that holds another job's work is refused.
+        """
+        if self._is_own_upload(files):
             steps = list_valid_steps(files, self._run_dir)
         else:
             steps = list(uploaded_checkpoints(files))
@@ -227,14 +233,14 @@ class _Restorer:
             self._history.check_may_write(files)
         return later_steps
 
-    def _is_own_course(self, files: Listing) -> bool:
+    def _is_own_upload(self, files: Listing) -> bool:
         """Return whether the store's newest checkpoint came from this folder, and not from another job."""
         return self._history.find_foreign_newest(files) is None
 
     def _check_can_train_without_store(self, error: RemoteError) -> None:
         """Raise the store's `error`, with an explanation, if the store may hold steps that the folder lacks."""
         path = self._run_dir.path
-        if self._is_empty:
+        if self._is_folder_empty:
             raise type(error)(
                 f"{path} has no checkpoint, and checkpoint.upload may hold the run, so nothing was trained. "
                 f"{error} Then run the same command."
@@ -250,20 +256,20 @@ class _Restorer:
     def _restore(self, later_steps: list[int], files: Listing) -> bool:
         """Put the newest intact checkpoint among `later_steps` into the folder. Returns whether there was one."""
         run_dir = self._run_dir
-        is_own_course = self._is_own_course(files)
-        self._announce(is_own_course)
+        is_own_upload = self._is_own_upload(files)
+        self._announce(is_own_upload)
 
         superseded = self._list_superseded(files)
         download = self._download_newest_intact(later_steps, files)
-        has_left_the_course = bool(superseded) and not is_own_course
-        if download.folder is None and (not self._local or has_left_the_course):
+        has_forked = bool(superseded) and not is_own_upload
+        if download.folder is None and (not self._local or has_forked):
             raise UserError(
                 f"{'. '.join(download.damaged.values())}. There is no good checkpoint to restore, and nothing was "
                 "changed. Put a copy of one there, or choose another URL."
             )
         download.warn_of_damaged()
 
-        if not is_own_course:  # The marks are about steps of a course that the store does not hold.
+        if not is_own_upload:  # The folder's undone marks do not apply to another job's checkpoints.
             run_dir.clear_undone_marks(run_dir.undone_marks())
         if download.folder and run_dir.undone_marks():
             # The folder's journals know of a rollback and the store's do not, so the folder keeps its own.
@@ -276,10 +282,10 @@ class _Restorer:
         self._history.adopt(later_steps[-1], files)
         return download.folder is not None
 
-    def _announce(self, is_own_course: bool) -> None:
-        state = "has no checkpoint" if self._is_empty else "is behind its upload"
+    def _announce(self, is_own_upload: bool) -> None:
+        state = "has no checkpoint" if self._is_folder_empty else "is behind its upload"
         self._info(f"{self._run_dir.path} {state}. Restoring the run from {self._url}.")
-        if is_own_course and self._local:
+        if is_own_upload and self._local:
             self._info(
                 "To go back on purpose, remove the later checkpoints from both the folder and the upload. To keep "
                 "them, branch: give resume_from= an earlier checkpoint, with a new run.dir and a new URL."
@@ -326,7 +332,8 @@ class _Restorer:
             names.remove(IDENTITY_FILE)
         fetch_files({self._staging / name: files[name] for name in names})
 
-        # The journals are about to be equal, so from here on that must not count as proof of a shared past.
+        # Without uploads.json, equal metrics count as proof that the store's checkpoints are this folder's. The metrics
+        # are about to be copied from the store, so that file must exist first.
         self._history.save()
         if superseded:
             self._set_aside_superseded(superseded)
@@ -340,7 +347,7 @@ class _Restorer:
         run_dir.record_save()
 
     def _set_aside_superseded(self, superseded: list[Path]) -> None:
-        """Keep the folder's own course apart, with a copy of its records in the newest of its checkpoints."""
+        """Set the superseded checkpoints aside, and copy the folder's config and journals into the newest of them."""
         newest = set_aside(superseded, SUPERSEDED_SUFFIX)[0]
         for path in self._run_dir.record_files:
             if path.exists():

@@ -1,8 +1,8 @@
 """Resuming a run: finding its checkpoint, reading its stored settings, and refusing changes to its past.
 
-A launch resumes from its own folder's newest intact checkpoint. If the folder has none, it may instead branch from the
-checkpoint that `resume_from` names, which is called its parent. Either way, the steps already done must be exactly
-those that the launch's settings would have produced.
+A launch (one invocation of `gptoss train`) resumes from its own folder's newest intact checkpoint. If the folder has
+none, it may instead branch from the checkpoint that `resume_from` names, which is called its parent. Either way, the
+steps already done must be exactly those that the launch's settings would have produced.
 
 A launch that changes settings but takes no step saves no checkpoint that could hold them. It stores them in the run
 folder as an "amendment" to the checkpoint that it resumed.
@@ -42,7 +42,7 @@ from gptoss_train.run.state import (
 )
 from gptoss_train.secrets import redact_settings
 
-# The tokenizer's other settings only add to it, and so may change.
+# These settings of the tokenizer cannot change on a resume. Its other settings only add to it, and so may change.
 _FIXED_TOKENIZER_KEYS = ("tokenizer.kind", "tokenizer.name", "tokenizer.separator", "tokenizer.sample_mb")
 
 
@@ -136,7 +136,7 @@ def settings_to_yaml(settings: RunSettings) -> str:
 def read_run_settings(saved: SavedManifest, given: TrainConfig, amendment: str | None = None) -> RunSettings:
     """Return the settings that a run's checkpoint was trained under, or those of its `amendment` if there is one.
 
-    `given` is the command's own config. It stands in for whatever an older checkpoint and its run do not have.
+    `given` is the command's own config. It fills the gaps of an older checkpoint whose run has lost its config.yaml.
     """
     folder, manifest = saved
     state = RunState.from_manifest(manifest)
@@ -194,12 +194,7 @@ def _read_last_launch(checkpoint: Path) -> dict[str, Any] | None:
 # What a resume may change
 
 
-def check_settings_unchanged(
-    then: History,
-    now: History,
-    progress: TrainState,
-    origin: ResumeOrigin,
-) -> list[str]:
+def check_settings_unchanged(then: History, now: History, progress: TrainState, origin: ResumeOrigin) -> list[str]:
     """Refuse settings that would have changed the steps already done.
 
     `then` and `progress` are the checkpoint's, and `now` is this launch's. Returns a description of each change that is
@@ -214,10 +209,11 @@ def check_settings_unchanged(
     planned_steps = now.stage_steps(progress.stage)
     finished = [f"stages.{name}" for name in begun[:-1]]
     has_ended = progress.stage_step == then.stage_steps(progress.stage) == planned_steps
-    if has_ended and begun != then.stages:  # The run is about to leave the stage, and is not going back to it.
+    has_next_stage = begun != then.stages
+    if has_ended and has_next_stage:  # The run is about to leave the stage, so its schedule is now fixed too.
         finished.append(current)
 
-    # Users choose the optimizer as a config group, which sets more than this one key.
+    # The message says `optimizer` for `optimizer.name`, since users choose it as a config group: `optimizer=muon`.
     forbidden = [change.replace(".name", "") for change in then.changes(now, "optimizer.name")]
     shape = [f"{current}.{key}" for key in STAGE_SHAPE_KEYS]
     forbidden += then.changes(now, *FIXED_SECTIONS, *_FIXED_TOKENIZER_KEYS, *finished, *shape)
@@ -231,12 +227,7 @@ def check_settings_unchanged(
     return then.changes(now, *CHANGEABLE_SECTIONS, *schedule)
 
 
-def check_data_unchanged(
-    then: History,
-    now: History,
-    progress: TrainState,
-    origin: ResumeOrigin,
-) -> None:
+def check_data_unchanged(then: History, now: History, progress: TrainState, origin: ResumeOrigin) -> None:
     """Refuse other data for the current stage. Data is compared by content, so files and caches may move."""
     if then.streams[progress.stage] == now.streams[progress.stage]:
         return

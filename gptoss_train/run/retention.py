@@ -1,6 +1,7 @@
 """The rule for which checkpoints may be deleted.
 
-It depends only on the manifests and on the sizes of the files, so a run folder and its upload follow the same rule.
+It depends only on the manifests and on the sizes of the files, so a run folder and its remote copy share the rule.
+The "guards" are the checks for divergence and for router collapse, which may roll the run back to a healthy checkpoint.
 A checkpoint is "complete" here if its manifest is readable and all its files have their recorded sizes. Checksums are
 not checked, as that would read every byte.
 """
@@ -12,7 +13,8 @@ from gptoss_train.checkpoint.manifest import MANIFEST_FILE, Manifest
 from gptoss_train.errors import UserError
 from gptoss_train.run.state import RunState
 
-# From this `keep` on, a healthy run has two healthy checkpoints anyway, so a reserve costs it no space.
+# From this `keep` on, the divergence guard gets a second healthy checkpoint in reserve. A healthy run then has two
+# anyway, so the reserve costs it no space.
 _MIN_KEEP_FOR_RESERVE = 3
 
 
@@ -24,7 +26,7 @@ def select_prunable(
 ) -> list[int]:
     """Return the `steps` whose checkpoints may be deleted, oldest first.
 
-    These always stay:
+    These checkpoints always stay:
     - the newest `keep`;
     - each that ended a stage, even if the stage was lengthened later;
     - for each guard, the newest that it has seen to be healthy;
@@ -34,9 +36,9 @@ def select_prunable(
 
     Args:
         steps: The steps of all saved checkpoints.
-        keep: The number of newest checkpoints that stay.
-        read_manifest: Gives the manifest of a step, or None if that checkpoint is incomplete.
-        upcoming: The manifest of a checkpoint that is about to be written, whose health is the latest.
+        keep: The value of `checkpoint.keep` or of `checkpoint.upload_keep`.
+        read_manifest: Returns the manifest of a step, or None if that checkpoint is incomplete.
+        upcoming: The manifest of a checkpoint that is about to be written. It has the guards' latest findings.
     """
     steps = sorted(steps)
     if len(steps) <= keep:

@@ -59,7 +59,7 @@ class SaveOutcome:
 class Saver:
     """Writes one rank's part of a checkpoint in the background, and on rank 0 commits it and prunes older ones.
 
-    Creating it is collective. `peers` must be a channel that no other thread uses.
+    All ranks must create it. Its thread runs collectives on `peers`, so no other thread may use that process group.
     """
 
     def __init__(
@@ -77,6 +77,7 @@ class Saver:
         self._launch_id = peers.broadcast(uuid.uuid4().hex[:8])
         self._ranges = {shard.name: [shard.start, shard.stop] for shard in shards}
 
+        # The live tensors are those that training updates. A save writes their copies in host memory.
         self._live_tensors: dict[str, Tensor] = {}
         self._host_tensors: dict[str, Tensor] = {}
         for shard in shards:
@@ -100,7 +101,7 @@ class Saver:
         header: Manifest,
         declarations: Mapping[str, Declaration] | None = None,
     ) -> None:
-        """Copy the state to host memory, and return while it is written. Collective.
+        """Copy the state to host memory, and return while a thread writes it. All ranks must call it.
 
         Call `finish` before starting again.
 
@@ -160,15 +161,11 @@ class Saver:
         return pending.result()
 
     def _record_progress(self, path: Path | None) -> None:
+        """Reset the stall timer, and note the path being written. None means that this rank waits for the others."""
         self._last_progress_time = time.monotonic()
         self._current_path = str(path or "")
 
-    def _write(
-        self,
-        folder: Path,
-        header: Manifest,
-        declarations: Mapping[str, Declaration] | None,
-    ) -> str | None:
+    def _write(self, folder: Path, header: Manifest, declarations: Mapping[str, Declaration] | None) -> str | None:
         """Write and commit the checkpoint. Returns the error on every rank if that failed. Collective."""
         rank = self._peers.rank
         temporary = folder.with_name(f"{folder.name}{UNFINISHED_SUFFIX}{self._launch_id}")
@@ -249,18 +246,15 @@ class CheckpointManager:
     All ranks create it and call its methods at the same points of the training loop.
 
     Args:
-        run_dir: The run folder.
-        config: The run's settings.
-        mesh: The job's ranks.
         shards: This rank's parts of the parameters and of the optimizer's state.
-        tokenizer: It is saved with every checkpoint.
+        tokenizer: The tokenizer that is saved with every checkpoint.
         spec: The model that is trained.
         precision: The precision in which it is trained, "bf16" or "fp32".
         state: The run's state. Its `progress` must be the object that the trainer advances.
-        resumed_from: The checkpoint that this launch began from.
+        resumed_from: The checkpoint that this job resumed from, if any.
         is_branch: Whether that checkpoint is another run's, so that this run has yet to save its step.
         info: Shows a line of progress.
-        on_saved: Is called with the folder of each checkpoint that has been committed.
+        on_saved: A function to call with the folder of each checkpoint that has been committed.
 
     Attributes:
         newest: The newest checkpoint that is known to be complete.
@@ -298,8 +292,8 @@ class CheckpointManager:
         self._last_save_step = None if is_branch else state.step
         self._last_save_time = time.monotonic()
 
-        # A stage that was shortened to end at an existing checkpoint ended there, which that checkpoint cannot know.
-        # Only rank 0 needs these steps, since it writes the manifest.
+        # The user may shorten a stage so that it ends at an existing checkpoint, whose manifest then does not say so.
+        # Later manifests list such steps, so that pruning spares them. Only rank 0 needs them, as it writes manifests.
         evaluated_steps = run_dir.end_evaluations() if mesh.rank == 0 else {}
         self._earlier_stage_ends = [step for step in evaluated_steps if step <= state.step]
 
@@ -314,7 +308,7 @@ class CheckpointManager:
         return self._saver.is_busy
 
     def is_due(self) -> bool:
-        """Return whether a periodic save is due. It goes by this rank's clock, so the ranks must still agree."""
+        """Return whether a periodic save is due by this rank's clock. The caller must make the ranks agree."""
         if self._state.progress.skipped_in_a_row:
             return False
         every_minutes = self._config.checkpoint.every_minutes
@@ -353,7 +347,7 @@ class CheckpointManager:
         limit = self._config.parallel.disk_timeout_seconds
         seconds = self._saver.stalled_seconds
         path = self._saver.current_path
-        # A rank that only waits gets longer, since the one that it waits for may just be slower.
+        # A rank with no path is only waiting. It warns later, since the rank that it waits for may just be slower.
         warn_after = min(limit / 3, _STALL_WARNING_SECONDS) if path else limit / 2
         if seconds < warn_after:
             return
@@ -406,7 +400,7 @@ class CheckpointManager:
         return "There is no checkpoint yet."
 
     def _is_still_stalled(self, limit: float) -> bool:
-        """Look again after a second, since the whole process may only have been suspended."""
+        """Return whether the save is still stalled a second later. The process may only have been suspended."""
         return not self._saver.finishes_within(1) and self._saver.stalled_seconds > limit
 
     def _report_failure(self, outcome: SaveOutcome) -> None:

@@ -1,6 +1,6 @@
 """Grouping held-out losses by the text that was scored.
 
-Each source and each sequence length has its own held-out text, and losses of different texts cannot be compared. The
+Each data source and sequence length has its own held-out text, and losses of different texts cannot be compared. The
 run's summary, `gptoss compare` and the plots therefore put only the losses of one text into one table or curve.
 
 An evaluation has a loss for each source, and a "pooled" loss over the sources that its stage trains on.
@@ -27,7 +27,7 @@ class TextScore:
     Attributes:
         run: The index of the evaluation's run among those given.
         record: The whole evaluation.
-        figures: The text's `loss`, `bits_per_byte`, `tokens`, `bytes` and `text_id`.
+        figures: The text's `loss`, `bits_per_byte`, `tokens`, `bytes`, and `text_id`, which identifies its content.
         source: The text's source, or None if it pools several.
     """
 
@@ -38,7 +38,7 @@ class TextScore:
 
     @property
     def is_pooled(self) -> bool:
-        """Whether this is the evaluation's own `loss`, and not only that of one of its `sources`."""
+        """Whether this is the evaluation's pooled, top-level `loss`, as opposed to an entry under its `sources`."""
         return self.figures is self.record
 
 
@@ -62,7 +62,7 @@ class ScoredText:
 
     @property
     def is_pooled(self) -> bool:
-        """Whether any evaluation gave this text's loss as its own."""
+        """Whether this text gave the pooled loss of any evaluation."""
         return any(score.is_pooled for score in self.scores)
 
 
@@ -76,7 +76,7 @@ def group_scores_by_text(runs: Sequence[Sequence[RecordView]], origins: Sequence
     """Group the losses in each run's evaluations by text. The texts of the pooled losses come first.
 
     An older record has no `text_id`. Its text is recognized by its counts of tokens and bytes, and by its run's entry
-    in `origins`, which stands for the settings that name the data.
+    in `origins`, which describes the settings that chose that run's held-out data.
     """
     scores: list[TextScore] = []
     for run, records in enumerate(runs):
@@ -126,7 +126,7 @@ def _iterate_scores(run: int, record: RecordView) -> Iterator[TextScore]:
 
 
 def _group_by_key(scores: list[TextScore], origins: Sequence[str]) -> dict[_TextKey, list[TextScore]]:
-    """Group scores by text. One without a `text_id` joins a text that has one and looks the same."""
+    """Group scores by text. A score with no `text_id` joins any text of the same origin, source, length and counts."""
 
     def fallback_id(score: TextScore) -> str:
         origin = origins[score.run] if origins else None

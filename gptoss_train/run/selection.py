@@ -23,11 +23,11 @@ from gptoss_train.terminal import get_logger
 
 logger = get_logger(__name__)
 
-# Gives the manifest of the checkpoint at a path or a URL, or None if that checkpoint is incomplete.
+# A function that returns the manifest of the checkpoint at a path or a URL, or None if that checkpoint is incomplete.
 ManifestReader = Callable[[str], Manifest | None]
 
-# Weights have diverged if their held-out loss is this many times that of a uniform guess. Overfitting alone can make
-# it somewhat worse than the guess.
+# Weights have diverged if their held-out loss is over this many times that of a uniform guess. Overfitting alone can
+# make it somewhat worse than the guess.
 _DIVERGED_LOSS_RATIO = 2
 
 
@@ -65,7 +65,7 @@ def find_newest_manifest(folders: list[Path]) -> SavedManifest | None:
 
 
 def list_candidates(path: Path) -> list[Path]:
-    """Return the checkpoint folders that `path` stands for, oldest first. A run that has lost its last is refused."""
+    """Return the folders of the checkpoints at `path`, oldest first. Refuse a run whose last save has gone missing."""
     run_dir = _as_run_dir(path)
     # This is read before the listing, since a live run may save and end between the two.
     expected_step = run_dir.expected_step()
@@ -84,17 +84,17 @@ def list_candidates(path: Path) -> list[Path]:
 def open_candidate(
     path: Path,
     folders: Sequence[Path],
-    verified: Callable[[Path], Checkpoint] = open_verified,
+    open_checkpoint: Callable[[Path], Checkpoint] = open_verified,
 ) -> Checkpoint:
-    """Open the last of the `folders` that `list_candidates` found for `path`, with the function `verified`.
+    """Open the last of the `folders` that `list_candidates` found for `path`. `open_checkpoint` must also verify it.
 
     A checkpoint that `path` names directly is opened even if its weights have diverged, so that they can be examined.
     """
     if list(folders) == [path]:
-        return verified(path)
+        return open_checkpoint(path)
     return open_newest(
         locations=[str(folder) for folder in folders],
-        open_checkpoint=lambda location: verified(Path(location)),
+        open_checkpoint=lambda location: open_checkpoint(Path(location)),
         read_manifest=_read_local_manifest,
     )
 
@@ -167,7 +167,7 @@ def describe_alternative(locations: Sequence[str], read_manifest: ManifestReader
 
 
 def find_weight_fault(checkpoint: Checkpoint) -> str | None:
-    """Return what is known to be wrong with a checkpoint's weights, as a clause for a message."""
+    """Return what is known to be wrong with a checkpoint's weights, as a clause for a message, or None."""
     state = RunState.from_manifest(checkpoint.manifest)
     if state is None:
         return None

@@ -3,8 +3,9 @@
 `TrainState` changes with every step. `RunState` adds all else that a resumed run needs, and is the only reader and
 writer of a manifest's `training` section. The names of these classes' fields are stored keys.
 
-`History` holds the settings that decide a run's maths. A launch that resumes a run builds its own, and compares it with
-the checkpoint's. `run.resume` then refuses any difference that would have changed steps that are already done.
+`History` holds the settings that decide a run's maths. A launch (one invocation of `gptoss train`) that resumes a run
+builds its own `History`, and compares it with the checkpoint's. `run.resume` then refuses any difference that would
+have changed steps that are already done. A "stage" is one phase of training, such as pretraining or context extension.
 """
 
 import copy
@@ -51,10 +52,11 @@ class History:
 
     Attributes:
         settings: Flat values under the keys that users type, with the stages resolved. It also has each stage's
-            `warmup_lengths.NAME`, the `defaults_version`, and the `slices` that were sampled from large sources.
+            `warmup_lengths.NAME` in steps, the `defaults_version`, and the `slices`, which are the parts of large data
+            sources that the run has sampled (see `data.slices`).
         stages: The names of all stages in order, including those that have not begun.
         streams: For each stage, a fingerprint of the content of its data.
-        run_settings: All the settings with their provenance, as YAML. None in checkpoint formats 1 to 4.
+        run_settings: All the settings and where each came from, as YAML. None in checkpoint formats 1 to 4.
     """
 
     settings: dict[str, Any]
@@ -97,7 +99,7 @@ class History:
 
     @property
     def has_first_defaults(self) -> bool:
-        """Whether the run began under version 1 of the defaults, whose YaRN betas and micro-batches it keeps."""
+        """Whether the run began under version 1 of the defaults. It keeps their YaRN betas and micro-batches."""
         return defaults_version(self.settings) == FIRST_DEFAULTS_VERSION
 
     def stage_steps(self, name: str) -> int:
@@ -131,7 +133,7 @@ class History:
                 continue
             if key.endswith(IN_PYTHON_KEY) or is_under(key, *incomparable_terms):
                 continue
-            # A key that only one side has comes from another release, unless the user names such entries.
+            # A key that only one side has comes from another release, unless it is in a section that the user names.
             is_in_both = key in self.settings and key in now.settings
             if not is_in_both and not _is_in_named_entry(key):
                 continue
@@ -143,9 +145,10 @@ class History:
         return changes
 
     def _list_incomparable_terms(self, now: "History") -> list[str]:
-        """Return the loss terms that `now` has as Python objects, if this history could not describe such objects.
+        """Return the keys of the loss terms whose settings cannot be compared between this history and `now`.
 
-        A history without `run_settings` holds only a name for such a term, and no true one for a `functools.partial`.
+        They are the terms that a program passed as Python objects. An older history, without `run_settings`, holds only
+        a name for such a term, and a wrong name if the object is a `functools.partial`.
         """
         if self.run_settings is not None:
             return []
@@ -190,10 +193,10 @@ class TrainState:
         skipped: The steps whose update was not applied.
         skipped_in_a_row: How many of the latest steps were skipped.
         recent_norms: The gradient norms of this stage's last applied steps.
-        losses: The state of the divergence detector.
-        replaced: For each rollback, the first and the last step that got other batches.
-        once_even_layers: The layers whose router has ever balanced its load.
-        routers_even_at: The last step in which all of those layers were balanced.
+        losses: The state of the divergence detector, which watches the training loss.
+        replaced: For each rollback, the first and the last step whose batches it replaced with other data.
+        once_even_layers: The layers whose router has, in any step so far, balanced its load over the experts.
+        routers_even_at: The last step in which all of those layers were balanced. None before the first is recorded.
     """
 
     stage: str = ""
@@ -244,11 +247,11 @@ class TrainState:
 
 @dataclass(frozen=True)
 class Health:
-    """What the guards knew about a run's weights when a checkpoint was saved.
+    """What the checks for divergence and router collapse (`training.guards`) knew when a checkpoint was saved.
 
     Attributes:
-        sound_steps: The last step whose weights were healthy by the divergence guard, and then, if there is one, the
-            last by the guard against router collapse.
+        sound_steps: The last healthy step according to each guard. The first entry is the divergence guard's. The
+            second, which may be missing, is that of the guard against router collapse.
         fault: What is wrong with this checkpoint's own weights, as a clause for a message. None if nothing is.
         stage_ends: Earlier steps at which a stage ended. That stage may have been lengthened since.
     """
@@ -266,10 +269,11 @@ class RunState:
         progress: Where the run stands.
         history: The settings and the data that it was trained under.
         init_rope: The RoPE settings of the weights of `init_from`. None for a run from random weights.
-        generation: The sampling defaults of those weights, which pass on to exports.
-        data_record: The JSON record of the text that is held out and trained on, which `data` reads and writes.
+        generation: Those weights' sampling defaults, from their generation_config.json. They pass on to exports.
+        data_record: Which documents are held out and which are trained on, as JSON. `data.record` defines it.
         health: The guards' findings.
-        health_is_inferred: Whether `health` was worked out from earlier losses, with none taken on these weights.
+        health_is_inferred: Whether the checkpoint is too old to store `health`, which was then worked out from the
+            losses of earlier steps.
     """
 
     progress: TrainState

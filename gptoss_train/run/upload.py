@@ -1,7 +1,7 @@
 """The background thread of rank 0 that keeps a run's copy under `checkpoint.upload` up to date.
 
-Training never waits for it, and no failure of the store ends training: the thread warns and tries again. Only when
-training is over do the ranks wait for what is left, and only for as long as that makes progress.
+Training never waits for it, and no failure of the object store ends training: the thread warns and tries again. Only
+when training is over do the ranks wait for what is left, and only for as long as that makes progress.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ logger = get_logger(__name__)
 FINAL_TIMEOUT_SECONDS = 45.0
 
 _POLL_SECONDS = 0.5
-_PAUSE_AFTER_REFUSAL_SECONDS = 60.0
+_PAUSE_AFTER_LASTING_ERROR_SECONDS = 60.0
 _SECONDS_BETWEEN_WARNINGS = 1800.0
 _ALERT_TITLE = "An upload failed"
 
@@ -50,7 +50,7 @@ def upload_in_background(
     info: Callable[[str], None],
     on_conflict: Callable[[], None],
 ) -> Iterator[UploadOutcome]:
-    """Upload the run for as long as the context lasts, and wait for the rest when it ends. Collective.
+    """Upload the run for as long as the context lasts, and then wait for the upload to finish. Collective.
 
     The outcome that it yields is filled in once the context has ended. `on_conflict` is called from the upload's thread
     if the store turns out to be another job's, and should make the run stop.
@@ -107,7 +107,8 @@ class _Uploader:
         self._failures_in_a_row = 0
         self._next_warning_times: dict[type, float] = {}
 
-        # After training, these hold the number of files sent by the last failure, and when that number last rose.
+        # These tell whether the retries after training get anywhere: the count of files that had been sent at the last
+        # failure, and the time of the failure at which that count last rose.
         self._files_sent = -1
         self._files_sent_time = 0.0
 
@@ -141,18 +142,19 @@ class _Uploader:
         self._training_is_over.set()
 
     def _extend_deadline(self, sizes_in_flight: list[int]) -> None:
-        """Allow the time that the files in flight, which share the link, may need to show progress again."""
+        """Move the deadline of `finish` to when the files in flight must show progress again, even on a slow link."""
         unreported_bytes = sum(min(size, _UNREPORTED_BYTES) for size in sizes_in_flight)
         self._deadline = time.monotonic() + FINAL_TIMEOUT_SECONDS + unreported_bytes / _SLOWEST_BYTES_PER_SECOND
 
     def _run(self) -> None:
+        """Sync whenever the store is behind, and once more when training is over. This is the thread's body."""
         while not self._mirror.is_closed:
             is_final = self._training_is_over.is_set()
             try:
                 if is_final or self._mirror.is_behind:
                     self._mirror.sync()
             except UploadConflict as conflict:
-                # To go on would be to train for a store that will never take the result.
+                # The run is stopped, since none of its further checkpoints could be uploaded.
                 self._conflict = conflict
                 self._on_conflict()
                 return
@@ -181,22 +183,22 @@ class _Uploader:
             return False
 
         if self._failures_in_a_row > 1 or not is_harmless:
-            self._warn_now_and_then(type(error))
-        pause = backoff_seconds(self._failures_in_a_row) if is_transient else _PAUSE_AFTER_REFUSAL_SECONDS
+            self._warn_rate_limited(type(error))
+        pause = backoff_seconds(self._failures_in_a_row) if is_transient else _PAUSE_AFTER_LASTING_ERROR_SECONDS
         self._training_is_over.wait(pause)
         if is_final:
             time.sleep(_POLL_SECONDS)  # The wait above returns at once when training is over.
         return True
 
     def _seconds_without_new_file(self) -> float:
-        """Return the time since the first failure that followed the arrival of a whole file."""
+        """Return for how long the attempts have been failing without any further file reaching the store."""
         now = time.monotonic()
         if self._mirror.files_sent != self._files_sent:
             self._files_sent = self._mirror.files_sent
             self._files_sent_time = now
         return now - self._files_sent_time
 
-    def _warn_now_and_then(self, error_type: type) -> None:
+    def _warn_rate_limited(self, error_type: type) -> None:
         """Warn of the last error, unless there has recently been a warning for one of its type."""
         now = time.monotonic()
         if now < self._next_warning_times.get(error_type, now):
