@@ -1,1 +1,4 @@
-"""Process groups, agreement between ranks, and the collectives of sequence and expert parallelism."""
+"""Process groups, agreement between ranks, and the collectives of sequence and expert parallelism.
+
+Sequence parallelism (the key parallel.sequence) is what torchtitan calls context parallelism.
+"""

@@ -35,8 +35,8 @@ _DEFAULT_JOIN_SECONDS = 600
 class _Agent(LocalElasticAgent):
     """torchrun's agent for one node, with the changes that the module's docstring lists."""
 
-    # The restarts left to the last agent that started any ranks. torchrun does not hand its agent to the caller, so
-    # `run_agent` reads the number from the class.
+    # How many restarts the agent had left when it last started its ranks, or None if it has started none. torchrun
+    # does not hand its agent to the caller, so `run_agent` reads the number from the class.
     restarts_left: ClassVar[int | None] = None
     _got_signal = False
 
@@ -53,6 +53,7 @@ class _Agent(LocalElasticAgent):
             raise
 
     def _invoke_run(self, *arguments: Any) -> RunResult:
+        """Run torchrun's loop. Losing the rendezvous is no failure if this node's ranks go on to succeed."""
         try:
             return super()._invoke_run(*arguments)
         except RendezvousConnectionError:
@@ -67,9 +68,10 @@ class _Agent(LocalElasticAgent):
         return super()._start_workers(worker_group)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        """Poll the ranks. Give up the remaining restarts if a failed rank asks for that, and name any killed ranks."""
         result = super()._monitor_workers(worker_group)
 
-        # A rank that a signal has ended could not say so. The ranks are listed in the order of their failures, because
+        # A rank that a signal has killed cannot report it. The ranks are listed in the order of their failures, because
         # this agent may itself have killed the later ones.
         killed = []
         for rank, failure in result.failures.items():
@@ -87,7 +89,7 @@ class _Agent(LocalElasticAgent):
         super()._restart_workers(worker_group)
 
     def _wait_for_success(self, seconds: float) -> RunResult | None:
-        """Return the result if this node's ranks were healthy and all end well within `seconds`, and otherwise None."""
+        """Return the result if this node's ranks are healthy and all succeed within `seconds`, and otherwise None."""
         if self._worker_group.state != WorkerState.HEALTHY:
             return None
         deadline = time.monotonic() + seconds
@@ -103,7 +105,7 @@ class _Agent(LocalElasticAgent):
 def run_agent(arguments: list[str]) -> None:
     """Run torchrun with these command-line arguments, and with our agent in place of its own.
 
-    The nodes meet through a store on the first node. If that node is missing or lost, the others wait for it for as
+    The rendezvous uses a TCP store on the first node. If that node is missing or lost, the others wait for it as
     many seconds as the environment variable JOIN_SECONDS says. Losing it uses up one restart.
     """
     options = torchrun.parse_args(arguments)
@@ -140,7 +142,7 @@ def run_agent(arguments: list[str]) -> None:
 def _handle_signal(number: int, _: FrameType | None) -> None:
     """Raise torchrun's exception for a signal, and ignore later signals.
 
-    A second one, as when a preemption follows the warning of the time limit, would abandon the ranks' save.
+    A second signal, as when a preemption follows the scheduler's warning of its time limit, would cut the save short.
     """
     for later in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(later, signal.SIG_IGN)

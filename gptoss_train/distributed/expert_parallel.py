@@ -1,7 +1,8 @@
 """Dropless expert parallelism: rank r of a group holds the r-th block of experts, and tokens are sent to them.
 
-A row is the copy of a token that goes to one of its chosen experts. A tile is the tokens that the MoE layer works on at
-once, and a route carries a tile's rows to a chunk of each rank's local experts.
+A *row* is the copy of a token that goes to one of its chosen experts. A *tile* is the part of a micro-batch's tokens
+that the MoE layer works on at once. Each rank's local experts are split into *chunks*, and a *route* carries a tile's
+rows to the same chunk on every rank. The base classes are in kernels/experts/dispatch.py.
 
 There is one all-to-all for each local expert. Rows then arrive sorted by expert, with no further pass over them, and
 the first experts can start while the rows of the others are on their way.
@@ -43,7 +44,7 @@ class ExpertParallelExchange(TokenDispatcher):
         """Tell every rank how many rows it will get, and return each tile's routes. Collective over the group.
 
         Args:
-            counts: [tiles, local experts, ranks], the rows that this rank sends to each expert.
+            counts: [tiles, local experts, ranks], the number of rows that this rank sends to each expert.
         """
         outgoing = counts.permute(2, 0, 1).contiguous()  # [ranks, tiles, local experts]
         incoming = torch.empty_like(outgoing)
@@ -91,12 +92,12 @@ class _AllToAllRoute(Route):
 
     @cached_property
     def sizes(self) -> list[int]:
-        """The rows that arrive for each expert of the chunk."""
+        """The number of rows that arrive for each expert of the chunk."""
         return _rows_per_expert(self.receive_sizes)
 
     @cached_property
     def rows_sent(self) -> int:
-        """The rows that this rank sends along the route."""
+        """The number of rows that this rank sends along the route."""
         return sum(_rows_per_expert(self.send_sizes))
 
     def dispatch(self, values: Tensor) -> RowTransfer:
@@ -112,6 +113,7 @@ class _AllToAllTransfer(RowTransfer):
         self._route = route
         self._local_rows = values.narrow(0, route.first_row, route.rows_sent)
         received = values.new_empty(sum(route.sizes), *values.shape[1:])
+        # This is a stack: `wait_dispatch` pops `received`, and `wait_combine` then pops `values`.
         self._values.append(received)
         self._start(self._local_rows, route.send_sizes, received, route.receive_sizes)
 

@@ -2,8 +2,9 @@
 
 A GPU that torch cannot use is an error that names the cause, and never a silent run on the CPU.
 
-The mesh has one axis, since to ZeRO every rank is data parallel. Sequence and expert parallelism each use subgroups of
-consecutive ranks. A process that runs alone gets a mesh of one rank, so no other code needs a case for it.
+`Mesh` is not torch's `DeviceMesh`. It has one axis, since to ZeRO every rank is data parallel. Expert parallelism and
+sequence parallelism (which torchtitan calls context parallelism) each use subgroups of consecutive ranks. A process
+that runs alone gets a mesh of one rank, so no other code needs a case for it.
 """
 
 import atexit
@@ -34,9 +35,26 @@ from gptoss_train.kernels.documents import to_device
 from gptoss_train.launcher import TORCHRUN, RankInfo, check_master_address, export_rank_variables, get_rank_info
 from gptoss_train.terminal import get_logger
 
+logger = get_logger(__name__)
+
+# This covers our gloo groups, the rendezvous store and NCCL, with room to spare.
+_SOCKETS_PER_RANK = 16
+_RENDEZVOUS_REMINDER_SECONDS = 30
+_EXIT_BARRIER_SECONDS = 5
+_FAILURE_BARRIER_SECONDS = 5
+_STORE_POLL_SECONDS = 0.02
+_WARM_UP_VALUES_PER_RANK = 2**16
+# Nothing is ever sent with this tag, so a receive on it always times out.
+_UNUSED_TAG = 2**20
+
 # The values of CUDA_VISIBLE_DEVICES that hide all GPUs. Slurm sets the last for a job that asked for none.
 _NO_VISIBLE_DEVICES = ("", "-1", "NoDevFiles")
-_ADVICE = "Install a build of torch that suits the GPU and its driver, as launch/setup.sh does, or use device=cpu."
+_TORCH_BUILD_ADVICE = (
+    "Install a build of torch that suits the GPU and its driver, as launch/setup.sh does, or use device=cpu."
+)
+
+
+# Choosing the device
 
 
 def choose_device(requested: str) -> torch.device:
@@ -68,7 +86,7 @@ def _check_cpu_fallback(requested: str, torch_warnings: list[str]) -> None:
     if not are_gpus_hidden:
         cause = _explain_unusable_gpu(torch_warnings)
         if cause:
-            raise UserError(f"device={requested}, but {cause}. {_ADVICE}")
+            raise UserError(f"device={requested}, but {cause}. {_TORCH_BUILD_ADVICE}")
 
     if requested == "auto":
         return
@@ -94,7 +112,7 @@ def _check_gpu(requested: str, index: int) -> None:
         architectures = ", ".join(torch.cuda.get_arch_list())
         raise UserError(
             f"device={requested}, but torch {torch.__version__} has no kernels for {name} "
-            f"(sm_{major}{minor}), only for {architectures}. {_ADVICE}"
+            f"(sm_{major}{minor}), only for {architectures}. {_TORCH_BUILD_ADVICE}"
         )
 
 
@@ -153,17 +171,7 @@ def _has_kernels(capability: int) -> bool:
     return False
 
 
-logger = get_logger(__name__)
-
-# This covers our gloo groups, the store and NCCL, with room to spare.
-_SOCKETS_PER_RANK = 16
-_RENDEZVOUS_REMINDER_SECONDS = 30
-_EXIT_BARRIER_SECONDS = 5
-_FAILURE_BARRIER_SECONDS = 5
-_STORE_POLL_SECONDS = 0.02
-_WARM_UP_VALUES_PER_RANK = 2**16
-# Nothing is ever sent with this tag, so a receive on it always times out.
-_UNUSED_TAG = 2**20
+# The process groups
 
 
 class Mesh:
@@ -172,7 +180,7 @@ class Mesh:
     Attributes:
         world: The default process group, which uses NCCL on GPUs and gloo on CPUs.
         peers: Host-side collectives for the main thread.
-        background_peers: The same for the thread that writes checkpoints.
+        background_peers: Host-side collectives on a separate group, for the thread that writes checkpoints.
         hosts: The host name of each rank.
         local_size: The number of ranks on this host.
         aborted: Whether `abort` has broken this rank's connections.
@@ -191,8 +199,8 @@ class Mesh:
         self.aborted = False
         self._subgroups: dict[int, dist.ProcessGroup] = {}
 
-        # A barrier on a group that has not been used takes the GPU whose index is the rank modulo the node's GPUs.
-        # That is another rank's wherever a node has more GPUs than ranks, and DeepSpeed begins with a barrier.
+        # This binds the default group to this rank's GPU before DeepSpeed's first barrier. On an unused group a barrier
+        # guesses the GPU as the rank modulo the node's GPUs, which is wrong wherever a node has more GPUs than ranks.
         dist.all_reduce(torch.zeros(1, device=device))
 
     def describe_rank(self, rank: int) -> str:
@@ -297,6 +305,9 @@ def _close_gloo_connections(group: Any) -> None:
         with contextlib.suppress(RuntimeError):
             receive = group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG)
             receive.wait(timedelta(milliseconds=1))
+
+
+# Joining and leaving the job
 
 
 def init_distributed(device: torch.device, timeout_minutes: float) -> Mesh:
@@ -408,7 +419,8 @@ def _agree_on_new_prefix(store: dist.Store, rank_info: RankInfo, timeout: timede
     """Return a key prefix that is the same on all ranks, and that no earlier attempt has used.
 
     torchrun's store outlives a restart with the dead workers' addresses in it, and its restart count can differ between
-    nodes. So each rank asks under a random name of its own, and rank 0 answers until all have confirmed.
+    nodes. So rank 0 draws a random prefix. Each other rank asks for it under a random name of its own, which no stale
+    answer can match, and rank 0 answers until all have confirmed.
     """
     random_name = uuid.uuid4().hex
     if rank_info.rank != 0:

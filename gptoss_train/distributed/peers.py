@@ -33,8 +33,8 @@ class Peers:
     Every method but `count_as_waiting` is a collective. Only one thread at a time may use an instance.
 
     Attributes:
-        wait_seconds: The time spent so far in the collectives that come between steps. The search for stragglers
-            subtracts it, because it measures the slowest rank and not this one.
+        wait_seconds: The time spent so far in the collectives that come between steps. Straggler detection leaves it
+            out of this rank's timings, because it is time spent waiting for the slowest rank.
     """
 
     def __init__(self) -> None:
@@ -131,7 +131,8 @@ class Peers:
         message = self.first_error(message)
         if message:
             shared_error = AllRanksError(message)
-            shared_error.status = ExitStatus(self.max([status])[0])
+            (highest_status,) = self.max([status])
+            shared_error.status = ExitStatus(highest_status)
             raise shared_error
         return result
 

@@ -1,11 +1,14 @@
 """Sequence parallelism: attention over tokens that are cut into equal, consecutive shards, one for each rank.
 
+This is what torchtitan calls context parallelism, and has nothing to do with tensor parallelism. The key
+parallel.sequence sets its degree.
+
 A full-attention layer uses Ulysses: an all-to-all trades this rank's shard of every head for all tokens of some heads,
 and a second one trades the result back. A sliding-window layer needs only the last few keys and values before its
 shard, called the halo, and fetches just those.
 
 In this module q is [shard tokens, heads, head dim], k and v are [shard tokens, key-value heads, head dim], and sinks is
-[heads]. Every output has the shape of q.
+[heads]: gpt-oss's learned logit for each head, which joins the softmax's denominator. Every output has the shape of q.
 """
 
 from dataclasses import dataclass
@@ -29,7 +32,7 @@ class SequenceParallelAttention:
     Attributes:
         documents: The document boundaries of the whole group's tokens.
         backend: The name of the attention kernel.
-        bounds: Where to record the bounds on the attention logits, if they are wanted.
+        bounds: Collects an upper bound on each head's attention logits, if QK-clip or the diagnostics want it.
     """
 
     documents: Documents
@@ -47,7 +50,12 @@ class SequenceParallelAttention:
         window: int | None,
         saved: SavedAttention | None,
     ) -> Tensor:
-        """Return the attention output of this rank's shard. `window` is None in a full-attention layer."""
+        """Return the attention output of this rank's shard.
+
+        Args:
+            window: The length of the sliding window, or None in a full-attention layer.
+            saved: Under activation checkpointing, keeps the kernel's output so that it is not recomputed.
+        """
         watch = None
         if window is None:
             if self.bounds:
@@ -79,10 +87,10 @@ class SequenceParallelAttention:
 
         # q, k and v travel in one all-to-all, side by side along the heads.
         parts = [x.unflatten(1, (degree, -1)).transpose(0, 1) for x in (q, k, v)]
-        local_heads = [part.shape[2] for part in parts]
+        head_counts = [part.shape[2] for part in parts]
         qkv = torch.cat(parts, dim=2)  # [ranks, shard tokens, local heads, head dim]
         qkv = self._transpose_ranks(qkv).flatten(0, 1)  # [all tokens, local heads, head dim]
-        q, k, v = qkv.split(local_heads, dim=1)
+        q, k, v = qkv.split(head_counts, dim=1)
 
         local_sinks = sinks.chunk(degree)[self.group.rank()]
         output = attention(q, k, v, local_sinks, self.documents, window, self.backend, saved, watch)

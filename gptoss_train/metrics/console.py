@@ -22,6 +22,8 @@ _SECONDS_BETWEEN_LINES = 10
 # The ETA follows the mean duration of about this many of the latest steps.
 _ETA_WINDOW_STEPS = 200
 _MAX_ETA_SECONDS = timedelta.max.days * 86_400
+# An evaluation's "moment" says when in a stage it was made. Both of the first two come before the stage's first step:
+# "before" has the RoPE and the quantization that the weights were trained with, and "untrained" has the stage's own.
 _MOMENT_TEMPLATES = {
     "before": "before {stage}",
     "untrained": "on entering {stage}",
@@ -99,7 +101,7 @@ class Console:
             figures += f"  ETA {self._update_eta(seconds, stage_steps - stage_step)}"
         self._steps_shown += 1
 
-        # A bar replaces stdout, which before rich 15 then denies being a terminal.
+        # While a bar is shown, rich replaces stdout with a proxy, whose `isatty` is false before rich 15.
         if self._bar or sys.stdout.isatty():
             self._draw_bar(record["stage"], stage_step, stage_steps, figures)
 
@@ -172,7 +174,8 @@ class ConsoleLogger(MetricLogger):
 
 
 def _format_step_figures(record: Record) -> str:
-    """Format the loss and the throughput, which both the bar and the lines show."""
+    """Format a step's loss and throughput, for the progress bar and for the plain lines."""
+    # A step that was applied has a NaN loss only if its batch had no token to predict.
     has_no_targets = math.isnan(record["loss"]) and not record["skipped"]
     loss = "nothing to predict" if has_no_targets else f"loss {record['loss']:.4f}"
     return f"{loss}  {record['tokens_per_second']:,.0f} tokens/s"

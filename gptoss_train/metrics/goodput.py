@@ -1,4 +1,7 @@
-"""Goodput: the fraction of a run's wall time, over all of its launches, that went on steps which were kept."""
+"""Goodput: the fraction of a run's wall time that was spent on steps which were kept.
+
+It covers all of the run's launches (invocations of `gptoss train`), and the time between them.
+"""
 
 import time
 from enum import StrEnum

@@ -37,7 +37,7 @@ class MetricEvent:
 
 @dataclass(frozen=True)
 class LaunchEvent(MetricEvent):
-    """The beginning, the stop or the end of one launch of the run, with its goodput so far."""
+    """The beginning, the early stop or the end of one invocation of `gptoss train`, with the run's goodput so far."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class StepEvent(MetricEvent):
     seconds: float
 
     def scalars(self) -> dict[str, Any]:
-        """Return the step's single values, and a few for each layer in place of its tables."""
+        """Return the step's scalar metrics, and a summary of each per-layer metric, such as the experts' load."""
         scalars = {name: value for name, value in self.record.items() if not isinstance(value, list)}
         return scalars | _summarize_layer_tables(self.record)
 
@@ -59,7 +59,7 @@ class EvaluationEvent(MetricEvent):
     """One evaluation on held-out text or tasks."""
 
     def scalars(self) -> dict[str, Any]:
-        """Return the evaluation's numbers. Those from before a stage's first step get curves of their own."""
+        """Return the evaluation's numbers. Baselines from before a stage's first step get their own prefix."""
         moment = self.record["moment"]
         prefix = "eval" if moment in ("during", "end") else f"eval_{moment}"
         scalars = {}
@@ -186,7 +186,7 @@ class JsonLinesLogger(MetricLogger):
         }
 
     def log(self, event: MetricEvent) -> None:
-        """Append the event's record. If the disk is full, warn once, and let the journal hold the line."""
+        """Append the event's record. If the disk is full, warn once. The `Journal` keeps the line for a later try."""
         journal = self._journals[type(event)]
         try:
             journal.append(event.record)
@@ -213,7 +213,7 @@ class JsonLinesLogger(MetricLogger):
 
 
 def _summarize_layer_tables(record: Record) -> dict[str, float]:
-    """Reduce a step's tables to a few scalars for each layer. An expert's load is relative to an even share."""
+    """Reduce a step's per-expert and per-head metrics to a few scalars for each layer. A load of 1 is an even share."""
     scalars = {}
     layers = zip(record.get("expert_load", ()), record.get("sinks", ()), strict=False)
     for layer, (load, sinks) in enumerate(layers):

@@ -33,7 +33,7 @@ _SECONDS_TO_FINISH = 60
 _MAX_QUEUED_CALLS = 10_000
 _MAX_ALERT_BYTES = 4000
 _MAX_TITLE_CHARACTERS = 60
-# Our mode for each of W&B's names for one. Any other name means offline.
+# This maps W&B's names for its modes to ours. Any other name means offline.
 _MODES = {
     "online": "online",
     "run": "online",
@@ -41,7 +41,7 @@ _MODES = {
     "disabled": "disabled",
 }
 
-# A call for W&B's thread to make. It takes the W&B run.
+# A queued call, which W&B's thread makes with the `wandb.Run` as its argument.
 _Call = Callable[[Any], object]
 
 
@@ -74,7 +74,7 @@ class WandbLogger(MetricLogger):
         if self.mode == "disabled":
             return
         # The import parses Python, as torch.compile does, and before 3.11.8 two threads that do so at once can fail
-        # (CPython's gh-106905). So it happens on this thread. If it fails, W&B's thread meets that again, and warns.
+        # (CPython's gh-106905). So it happens on this thread. A failure recurs on W&B's thread, which warns of it.
         with contextlib.suppress(Exception):
             importlib.import_module("wandb")
         self._thread = threading.Thread(
@@ -152,6 +152,7 @@ class WandbLogger(MetricLogger):
             self._calls.put(call)
 
     def _submit_unless_stuck(self, call: _Call) -> None:
+        """Queue a call, or drop it if W&B has fallen too far behind."""
         if self._calls.qsize() < _MAX_QUEUED_CALLS:
             self._submit(call)
 
@@ -230,7 +231,7 @@ def resolve_mode(requested: str) -> str:
 
 
 def _resolve_mode_or_warn(requested: str) -> str:
-    """Return what `resolve_mode` does, or "offline" with a warning if that fails."""
+    """Return the result of `resolve_mode`, or "offline" with a warning if that fails."""
     try:
         return resolve_mode(requested)
     except Exception as error:

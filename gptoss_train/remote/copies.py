@@ -32,7 +32,7 @@ def user_cache() -> Path:
 
 
 def local_copy_path(url: str, cache: Path) -> Path:
-    """Return where the copy of a URL belongs. Files that lie side by side in a store do so in the cache too."""
+    """Return where the copy of a URL belongs. The cache mirrors the remote folder structure."""
     path = cache / FETCHED_DIR
     for part in re.split(r"::|://|/", url):
         if part in (".", ".."):  # These would lead out of the cache.
@@ -91,6 +91,7 @@ def _fetch_file(
     report: Callable[[str], None],
     cancelled: Event,
 ) -> None:
+    """Download one file under a lock, continuing its partial file if there is one. Give up once `cancelled` is set."""
     if cancelled.is_set():
         return
     with file_lock(path, report):
@@ -111,6 +112,7 @@ def _fetch_file(
 
 
 def _count_missing_bytes(path: Path, file: RemoteFile) -> int:
+    """Return the bytes that are left to download, given what the partial file already has."""
     try:
         return file.size - _partial_file(path, file).stat().st_size
     except OSError:
@@ -118,6 +120,7 @@ def _count_missing_bytes(path: Path, file: RemoteFile) -> int:
 
 
 def _is_current(path: Path, file: RemoteFile) -> bool:
+    """Return whether `path` is a complete copy of this version of the remote file."""
     try:
         if path.stat().st_size != file.size:
             return False

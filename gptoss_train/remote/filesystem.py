@@ -1,7 +1,7 @@
-"""Files under a URL, through fsspec.
+"""Files under a URL, through fsspec. A "store" is whatever serves them: S3, GCS, Azure, a web server and so on.
 
 Each of fsspec's file systems has errors of its own. Here every failure becomes a `RemoteError` whose message holds no
-credential. A failure that may pass, such as a dropped connection, is retried for a while and then raised as
+credential. A transient failure, such as a dropped connection, is retried for a while and then raised as
 `StoreUnreachable`. A refusal or a wrong name is raised at once.
 """
 
@@ -22,16 +22,16 @@ from gptoss_train.secrets import redact
 
 R = TypeVar("R")
 
-# What fsspec tells of one file or folder.
+# fsspec's `info` dict for one file or folder.
 _Info = dict[str, Any]
 
-# The time for one request, over all of its attempts.
+# A request is retried for this long.
 PATIENCE_SECONDS = 30.0
 
-# In one download or upload.
+# A download or an upload transfers at most this many files at a time.
 MAX_PARALLEL_FILES = 8
 
-# This is s3fs's default for each file.
+# s3fs transfers this many parts of each file at a time, by default.
 _S3_PARALLEL_PARTS = 10
 
 # gcsfs repeats a 401 "Invalid Credentials" for up to 36 s before it raises it.
@@ -60,11 +60,11 @@ logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 class RemoteError(UserError):
-    """A store cannot be used as it was asked to be."""
+    """A request to a store has failed, or its URL cannot be used."""
 
 
 class StoreUnreachable(RemoteError):
-    """A store has failed in a way that may pass, unlike a refusal or a wrong name."""
+    """A request has failed for a reason that may be transient, unlike a refusal or a wrong name."""
 
     status = ExitStatus.STORE_UNREACHABLE
 
@@ -93,12 +93,7 @@ class RemotePath:
     def file(self, name: str = "") -> "RemoteFile | None":
         """Look up one file. Returns None if there is nothing of that name, or a folder."""
         path = self._join(name)
-        info: _Info = self._request(
-            lambda: self._system.info(path),
-            name,
-            if_missing=dict,
-            is_quick=True,
-        )
+        info: _Info = self._request(lambda: self._system.info(path), name, if_missing=dict, is_quick=True)
         if info.get("type") != "file":
             return None
         return self._make_file(path, info)
@@ -108,11 +103,7 @@ class RemotePath:
         folder = self._join(name)
         if self._retries:
             self._check_reachable(name)
-        infos: dict[str, _Info] = self._request(
-            lambda: self._system.find(folder, detail=True),
-            name,
-            if_missing=dict,
-        )
+        infos: dict[str, _Info] = self._request(lambda: self._system.find(folder, detail=True), name, if_missing=dict)
 
         prefix = f"{folder}/"
         files = {}
@@ -124,10 +115,7 @@ class RemotePath:
 
     def matches(self) -> "list[RemoteFile | RemotePath]":
         """List the files and folders that match this glob."""
-        infos: dict[str, _Info] = self._request(
-            lambda: self._system.glob(self._path, detail=True),
-            if_missing=dict,
-        )
+        infos: dict[str, _Info] = self._request(lambda: self._system.glob(self._path, detail=True), if_missing=dict)
         matches: list[RemoteFile | RemotePath] = []
         for path, info in sorted(infos.items()):
             if info["type"] == "file":
@@ -137,7 +125,7 @@ class RemotePath:
         return matches
 
     def check_bucket(self) -> None:
-        """Refuse a bucket that does not exist, which a listing does not tell from an empty folder."""
+        """Raise if the S3 or GCS bucket does not exist. A listing would just show it as an empty folder."""
         if not self.url.startswith(("s3:", "s3a:", "gs:", "gcs:")):
             return
         bucket = self._path.partition("/")[0]
@@ -145,7 +133,7 @@ class RemotePath:
             raise RemoteError(f"{self.url} cannot be used: there is no bucket {bucket}, or no access to it.")
 
     def is_folder(self, folder: Path) -> bool:
-        """Return whether this URL names that local folder."""
+        """Return whether this is a file:// URL of the local `folder`."""
         return self._is_local and Path(self._path).resolve() == folder.resolve()
 
     def content(self, name: str) -> bytes | None:
@@ -240,6 +228,7 @@ class RemotePath:
         return self._system.unstrip_protocol(path)
 
     def _make_file(self, path: str, info: _Info) -> "RemoteFile":
+        """Turn fsspec's `info` into a `RemoteFile`, with one more request if it lacks the size."""
         url = self._url_of(path)
         if info.get("size") is None:  # A web server's listing has no sizes.
             info = self._request(lambda: self._system.info(path), url=url)
@@ -261,7 +250,7 @@ class RemotePath:
         except StoreUnreachable:
             raise
         except RemoteError:
-            pass  # A policy may allow only what lies under the name.
+            pass  # An access policy may forbid the folder's own name, and still allow the files under it.
 
     def _request(
         self,
@@ -319,7 +308,7 @@ class RemoteFile:
         path: Its path, as fsspec's file system has it.
         name: Its URL.
         size: Its size in bytes.
-        version: A text that changes with the content. It is empty if the store tells nothing of the kind.
+        version: An ETag, a modification time or the like, which changes with the content. Empty if the store has none.
     """
 
     remote: RemotePath
@@ -374,6 +363,7 @@ class _RangeReader(io.RawIOBase):
         return len(data)
 
     def _fetch_block(self, min_bytes: int) -> None:
+        """Replace the buffered block with one that begins at the current position."""
         read_ahead = min(8 * len(self._block), _MAX_READ_AHEAD_BYTES)
         block_bytes = max(min_bytes, read_ahead)
         stop = min(self._position + block_bytes, self._file.size)
@@ -423,7 +413,7 @@ def _to_remote_error(error: Exception, url: str) -> RemoteError:
 
 
 def _is_permanent(error: BaseException) -> bool:
-    """Return whether an error is a refusal or a wrong name, as opposed to a failure that may pass."""
+    """Return whether an error is a refusal or a wrong name, as opposed to a transient failure."""
     if isinstance(error, FileNotFoundError):
         # fsspec's HTTP client raises this for every failure, with the true one as its cause.
         cause = error.__cause__

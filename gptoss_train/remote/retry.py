@@ -1,4 +1,8 @@
-"""Trying a request again when a server is busy or a connection drops."""
+"""A retry loop with exponential backoff, and its policy for the Hugging Face Hub.
+
+The Hub's policy retries only HTTP 408, 429 and 5xx. The policy for object stores such as S3, which also retries a
+dropped connection, is in `filesystem.py`.
+"""
 
 import re
 import time
@@ -30,7 +34,7 @@ def call_with_retries(request: Callable[[], R], choose_pause: Callable[[Exceptio
     while True:
         try:
             return request()
-        except Exception as error:  # The clients of the stores and of the Hub share no base class.
+        except Exception as error:  # The errors of the object stores and of the Hub share no base class.
             failures += 1
             pause = choose_pause(error, failures)
             if pause is None:
@@ -38,8 +42,8 @@ def call_with_retries(request: Callable[[], R], choose_pause: Callable[[Exceptio
         time.sleep(pause)
 
 
-def retry_hub_request(work: Callable[[], R], report: Callable[[str], None]) -> R:
-    """Call `work`, which asks the Hugging Face Hub, and try again while the Hub says that it is busy."""
+def retry_hub_request(request: Callable[[], R], report: Callable[[str], None]) -> R:
+    """Call `request`, which asks the Hugging Face Hub, and try again while the Hub says that it is busy."""
 
     def choose_pause(error: Exception, failures: int) -> float | None:
         status = retryable_status(error)
@@ -49,11 +53,15 @@ def retry_hub_request(work: Callable[[], R], report: Callable[[str], None]) -> R
         report(f"The Hub answered HTTP {status}. Trying again in {pause:.0f} s.")
         return pause
 
-    return call_with_retries(work, choose_pause)
+    return call_with_retries(request, choose_pause)
 
 
 def backoff_seconds(failures: int, error: BaseException | None = None) -> float:
-    """Return the seconds to wait before the next attempt: doubling from 1, or as many as the server has asked for."""
+    """Return the seconds to wait before the next attempt.
+
+    The backoff doubles from 1 s up to 30 s. If the response behind `error` asks for a longer pause, that is granted, up
+    to 10 minutes.
+    """
     doublings = min(failures - 1, 16)  # An upload may fail for days, and the power must not overflow.
     backoff = min(2.0**doublings, MAX_BACKOFF_SECONDS)
     requested = max(map(_requested_pause, _iterate_responses(error)), default=0.0)
@@ -61,7 +69,7 @@ def backoff_seconds(failures: int, error: BaseException | None = None) -> float:
 
 
 def retryable_status(error: BaseException) -> int | None:
-    """Return the HTTP status behind an error, if it is one that a later attempt may not meet."""
+    """Return the HTTP status behind an error, if it is transient (408, 429 or 5xx), and otherwise None."""
     for response in _iterate_responses(error):
         status = getattr(response, "status_code", 0)
         if status in (_REQUEST_TIMEOUT, _TOO_MANY_REQUESTS) or status >= _FIRST_SERVER_ERROR:

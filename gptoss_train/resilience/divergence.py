@@ -1,7 +1,8 @@
 """Detecting that training has gone wrong without an exception: a diverging loss, or a collapsed router.
 
-`DivergenceDetector` tells a divergence from a spike by the losses alone. Each entry of the data mixture has a baseline,
-the upper quartile of its recent losses. With `margin` the setting guard.divergence_margin, a step's loss is
+`DivergenceDetector` tells a divergence from a spike by the losses alone. Each entry of the data mixture (each of its
+weighted sources) has a baseline, the upper quartile of its recent losses. The margin is the setting
+guard.divergence_margin. A step's loss is
 
 - rising if it exceeds the baseline by a quarter of the margin,
 - high if it exceeds the baseline by the margin, and
@@ -29,14 +30,14 @@ _MIN_BASELINE_LOSSES = 8
 _ABOVE_CHANCE_POINTS = 5
 _HIGH_LOSS_POINTS = 1
 _NORMAL_LOSS_POINTS = -4
-# From this fraction of the margin on, the weights may already be harmed.
+# A loss is rising from this fraction of the margin on. The weights may then already be harmed.
 _RISING_FRACTION = 0.25
 # A rise that lasts longer than this before the loss is high is a plateau, whose weights are worth keeping.
 _MAX_RISE_STEPS = 200
 
 # A router's load is averaged over this many steps.
 _ROUTER_WINDOW_STEPS = 20
-# These are fractions of a layer's routing choices that go to the busier half of its experts.
+# These are thresholds for the fraction of a layer's routing choices that go to the busier half of its experts.
 _COLLAPSED_FRACTION = 0.99
 _BALANCED_FRACTION = 0.9
 _UNBALANCED_FIRST_STEP_FRACTION = 0.95
@@ -44,17 +45,17 @@ _UNBALANCED_FIRST_STEP_FRACTION = 0.95
 
 @dataclass
 class DivergenceDetector:
-    """The state of the rule that the module's docstring describes.
+    """Keeps the baselines and the score that the module's docstring describes, and notes when a rise began.
 
     Checkpoints store the fields under these names, so that a resumed run judges as an uninterrupted one does.
 
     Attributes:
-        since: The steps that were done when the detector began. Their weights count as healthy.
-        guessing: The loss of a uniform prediction, or the first loss if that is higher.
+        since: The number of steps that were done when the detector began. The weights of that time count as healthy.
+        guessing: The loss at chance: that of a uniform prediction, or the first step's loss if that is higher.
         recent: The latest losses of each entry of the mixture. They are kept apart, since entries differ in loss.
         levels: The baseline of each entry.
         rising_from: The step at which the current rise began, if there is one.
-        high_from: The step at which the score last left zero, unless it is zero again.
+        high_from: The step from which the score has been above zero, or None while it is zero.
         score: The sum of the steps' points, which never falls below zero.
         high_in_a_row: The number of consecutive high losses up to the latest.
         wild_in_a_row: The number of consecutive losses above chance up to the latest.
@@ -117,19 +118,19 @@ class DivergenceDetector:
         self.high_from = self.high_from or step
 
     def record_harm(self, step: int, reference_step: int) -> None:
-        """Record that the weights after `step` do worse on the batch of `reference_step` than that step's did."""
+        """Backdate the rise, because the loss on the batch of `reference_step` has got worse by the end of `step`."""
         rise_start = max(reference_step + 1, step - _MAX_RISE_STEPS)
         self.rising_from = min(self.rising_from or rise_start, rise_start)
         self.high_from = self.high_from or self.rising_from
 
     def last_settled(self, step: int) -> int:
-        """Return the last step whose checkpoint `record_harm` could still go back to, as things stand after `step`."""
+        """Return the last step that would stay trusted if `record_harm` backdated a rise right after `step`."""
         if self.settled_step is None or self.settled_step == step:
             return step
         return max(self.settled_step - 1, step - _MAX_RISE_STEPS - 2)
 
     def for_next_stage(self, step: int) -> DivergenceDetector:
-        """Return the detector for a stage that begins after `step`.
+        """Return the detector for a stage (a training phase) that begins after `step`.
 
         That is a new detector, unless the loss is above chance: such a loss must not become the stage's baseline.
         """
@@ -161,7 +162,7 @@ class DivergenceDetector:
         self.score = max(0, self.score + points)
 
     def _update_rise(self, step: int, is_rising: bool) -> None:
-        """Move the steps from which the loss has been rising and high. Both last for as long as there is a score."""
+        """Update `high_from` and `rising_from`. Neither is cleared while the score is above zero."""
         if self.score:
             self.high_from = self.high_from or step
         else:
@@ -174,10 +175,10 @@ class DivergenceDetector:
             self.rising_from = None
 
     def _update_settled(self, step: int, loss: float, margin: float) -> None:
-        """Take a step whose loss is not rising as the settled one, unless it is early and above the first loss."""
+        """Make a step whose loss is not rising the `settled_step`, unless it is early and well above the first loss."""
         if self.first_loss is None:
             self.first_loss = loss
-        # Harm in the first steps is taken into the baselines, so there the first loss is the only sound measure.
+        # Harm in the first steps raises the baselines themselves, so only the first loss can reveal it.
         is_early = step - self.since <= _MAX_RISE_STEPS
         if not is_early or loss <= self.first_loss + _RISING_FRACTION * margin:
             self.settled_step = step
@@ -193,7 +194,7 @@ class DivergenceDetector:
 
         baseline = statistics.quantiles(window, n=4)[-1]
         if len(earlier) == _BASELINE_WINDOW:
-            # Once the window is full the baseline only falls, so that a slow climb cannot take it along.
+            # Once the window is full the baseline only falls, so that a slowly climbing loss cannot drag it up.
             baseline = min(baseline, self.levels.get(name, baseline))
         self.levels[name] = baseline
 
@@ -205,7 +206,7 @@ class RouterCollapseDetector:
     """
 
     def __init__(self, experts: int, top: int, may_begin_uneven: bool = False) -> None:
-        """Watch routers that choose the `top` of `experts`.
+        """Watch routers that send each token to `top` of their `experts` experts.
 
         With `may_begin_uneven`, a layer whose load is lopsided in the first step never counts as collapsed.
         """

@@ -1,7 +1,7 @@
 """Finding the rank that the others wait for, through files in the run folder, since no collective can tell.
 
 Heartbeats are sent on demand. A rank that has made no progress for a while creates a request file. While that exists,
-a thread of every live rank keeps a heartbeat file, which holds the rank's stack, and whose name says how many
+a thread of every live rank keeps a heartbeat file, which holds its stack trace, and whose name says how many
 collectives the rank has begun. All ranks begin the same collectives in the same order, so the culprit either has no
 file or has the lowest count. A rank keeps touching its file, so that one which freezes later does not pass for alive.
 """
@@ -54,7 +54,7 @@ class Heartbeat:
     """This rank's end of the protocol: it requests heartbeats, sends its own, and reads those of the others."""
 
     def __init__(self, folder: Path, launch_id: str, mesh: Mesh) -> None:
-        """Keep the files in `folder`. `launch_id` is the same on all ranks, and sets them apart from earlier files."""
+        """Keep the files in `folder`. `launch_id`, which all ranks share, tells them from those of earlier jobs."""
         self._folder = folder
         self._mesh = mesh
         self._prefix = f"stack-{launch_id}-rank-"
@@ -77,7 +77,7 @@ class Heartbeat:
         self._request_file.unlink(missing_ok=True)
 
     def beat(self, collectives: int) -> None:
-        """Show that this rank is alive, and has begun so many collectives."""
+        """Show that this rank is alive, and how many collectives it has begun."""
         path = self._path(self._mesh.rank, collectives)
         if path == self._heartbeat_file:
             path.touch()
@@ -116,7 +116,7 @@ class Heartbeat:
         )
 
     def describe(self, missing: MissingRanks) -> str:
-        """Return a clause that names the culprits, and says where the stacks are."""
+        """Return the part of a message that names the culprits, and says where the stack traces are."""
         stacks = self._folder / f"{self._prefix}*"
         ranks = missing.culprits
         if not ranks:

@@ -1,4 +1,4 @@
-"""Requests to save and stop: signals, the STOP file, the wall-clock budget, and a conflict over the upload.
+"""Requests to save and stop: signals, the STOP file, run.max_minutes, and another job using `checkpoint.upload`.
 
 A request only sets a flag on the rank that receives it. The ranks compare their flags after each step, and all of them
 then raise `StopTraining` at the same point, where they can still save together.
@@ -34,9 +34,9 @@ class StopRequests:
     """The requests to stop that this rank has received.
 
     Attributes:
-        signalled: Whether a signal has arrived.
-        preempted: Whether one has arrived that no person at the terminal sent.
-        upload_conflict: Whether the store of `checkpoint.upload` has turned out to belong to another job.
+        signalled: Whether a signal has arrived, or `request` was called.
+        preempted: Whether a signal other than Ctrl-C has arrived, which presumably comes from a scheduler.
+        upload_conflict: Whether the URL of `checkpoint.upload` has turned out to belong to another job.
     """
 
     def __init__(self, stop_file: Path | None, max_minutes: float | None) -> None:
@@ -67,7 +67,7 @@ class StopRequests:
         self.signalled = True
 
     def report_upload_conflict(self) -> None:
-        """Ask the run to stop, because its store belongs to another job. Any thread may call it."""
+        """Ask the run to stop, because another job uploads to the same URL. Any thread may call it."""
         self.upload_conflict = True
 
     def poll(self, seconds_needed: float) -> dict[str, bool]:
@@ -86,7 +86,7 @@ class StopRequests:
         }
 
     def remove_stop_file(self) -> None:
-        """Delete the STOP file, so that the next launch does not stop at once."""
+        """Delete the STOP file, so that a resumed run does not stop at once."""
         if self._stop_file:
             self._stop_file.unlink(missing_ok=True)
 

@@ -36,7 +36,7 @@ class StragglerDetector:
         work: float,
         step_seconds: float,
     ) -> list[str]:
-        """Record one step, and return warnings on rank 0, at most one for each rank in a launch. Collective.
+        """Record one step, and return warnings on rank 0. No rank is reported twice. Collective.
 
         Args:
             host_seconds: The time on the host between steps: reading the batch, callbacks and logging.
@@ -72,7 +72,8 @@ def find_slow_ranks(timings: np.ndarray) -> Iterator[tuple[int, str]]:
     """
     host_seconds, compute_seconds, work, step_seconds = np.moveaxis(timings, -1, 0)
 
-    # Long documents take more time, and short ones more time for each FLOP. Only a slow device has both.
+    # A rank with long documents takes more time, and a rank with short ones more time for each FLOP. Only a rank with
+    # a slow device takes more of both.
     median_compute = _median_over_ranks(compute_seconds)
     seconds_per_work = compute_seconds / work
     time_ratio = compute_seconds / median_compute.clip(1e-9)
@@ -95,5 +96,5 @@ def find_slow_ranks(timings: np.ndarray) -> Iterator[tuple[int, str]]:
 
 
 def _median_over_ranks(values: np.ndarray) -> np.ndarray:
-    """Reduce [ranks, steps] to [steps]. Of two middle values it takes the lower, so of two ranks the faster."""
+    """Reduce [ranks, steps] to [steps] by the lower median, so that with two ranks the faster one is the reference."""
     return np.quantile(values, 0.5, axis=0, method="lower")

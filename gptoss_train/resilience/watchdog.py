@@ -1,7 +1,7 @@
 """Ending the whole job, with the right message, when one rank fails or hangs.
 
 The first rank that knows the cause writes it to a failure file in the run folder. The others learn of the failure when
-a collective breaks. NCCL's collectives would rather wait, so each rank also has a thread that polls for the file.
+a collective breaks. NCCL's collectives wait instead of breaking, so each rank also has a thread that polls for it.
 
 The same thread watches for hangs, and polls once a second. Its decisions are two pure functions. `track_progress`
 counts the polls in which this rank has not moved, and decides when to ask all ranks for heartbeats (see
@@ -35,16 +35,25 @@ from gptoss_train.resilience.heartbeat import Heartbeat, MissingRanks
 from gptoss_train.resilience.signals import StopRequests
 from gptoss_train.terminal import get_logger
 
+logger = get_logger(__name__)
+
+_POLL_SECONDS = 1
 # A live rank answers a request for heartbeats within this many polls.
 POLLS_TO_RESPOND = 5
 # Heartbeats are requested after this many polls without progress at the latest.
 _MAX_STALLED_POLLS = 60
 # A rank that has sent no heartbeat for this many polls is not merely late.
 _MAX_UNRESPONSIVE_POLLS = 60
-# A process on a CPU is computing if it uses more than one part in this many of a core.
+# A rank without a GPU is still computing if it uses more than one second of CPU time in this many seconds.
 _IDLE_CPU_RATIO = 20
-# A warning comes when a sixth of the limit has passed.
+# A hang gets a warning after 10 s for each minute of its time limit, which is a sixth of that limit.
 _WARNING_SECONDS_PER_LIMIT_MINUTE = 10
+# The main thread gets this long to notice the failure by itself, before its connections are broken.
+_SECONDS_BEFORE_ABORT = 2
+_BROKEN_CONNECTION = re.compile(r"gloo|NCCL|Timed out|Connection (closed|reset)")
+
+
+# Deciding whether the job hangs
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class Observation:
 
     Attributes:
         progress: A count of collectives and forward passes, which changes whenever the rank moves.
-        is_training: Whether a step has been taken. Until then, native code may silence a healthy rank for long.
+        is_training: Whether a step has been taken. Until then, native code may block a healthy rank's heartbeats.
         is_saving: Whether a checkpoint is being written. A save has a time limit of its own.
         is_signalled: Whether a signal has asked the rank to stop.
         is_raising: Whether the main thread has raised, and is looking for the cause.
@@ -75,7 +84,7 @@ class HangState:
     Attributes:
         progress: The last poll's `Observation.progress`.
         stalled_polls: The consecutive polls without progress.
-        idle_polls: Those of them that came after the last save.
+        idle_polls: The consecutive polls without progress in which no checkpoint was being written either.
         cpu_seconds: The process's CPU time when `idle_polls` was last 0.
         wants_heartbeats: Whether this rank is asking for heartbeats.
         has_warned: Whether the present hang has had its warning.
@@ -97,9 +106,9 @@ class Hang:
 
     Attributes:
         seconds: How long it has lasted.
-        setting: The key under `parallel` that limits it.
+        setting: The key under `parallel` that sets its time limit: "timeout_minutes" or "frozen_minutes".
         limit_minutes: That key's value.
-        is_limited: Whether the job will end at the limit.
+        is_limited: Whether the limit is enforced. If not, the job may wait for ever.
         is_fatal: Whether the job must end now. Otherwise the hang gets a warning.
     """
 
@@ -111,7 +120,7 @@ class Hang:
 
 
 def track_progress(state: HangState, observation: Observation, config: ParallelConfig) -> HangState:
-    """Return the state after one more poll."""
+    """Return the state after one more poll: count a poll without progress, and decide whether to ask for heartbeats."""
     stalled_polls = state.stalled_polls + 1 if observation.progress == state.progress else 0
     is_idle = stalled_polls > 0 and not observation.is_saving
     state = replace(
@@ -123,7 +132,8 @@ def track_progress(state: HangState, observation: Observation, config: ParallelC
     if not is_idle and observation.cpu_seconds is not None:
         state = replace(state, cpu_seconds=observation.cpu_seconds)
 
-    # A launcher that has lost a rank signals the others, and kills them half a minute later.
+    # A launcher that has lost a rank signals the others, and kills them half a minute later. So after a signal there
+    # is little time to name the lost rank.
     patience = POLLS_TO_RESPOND if observation.is_signalled else _MAX_STALLED_POLLS
     shortest_limit_seconds = 60 * min(config.timeout_minutes, config.frozen_minutes)
     if stalled_polls > min(patience, shortest_limit_seconds / 3):
@@ -161,12 +171,14 @@ def diagnose(
     elif not missing.lagging:
         hang = _diagnose_common_stall(state, observation, config, world_size)
     elif rank in missing.lagging:
+        # The ranks that wait for this one report it.
         hang = None
     else:
         hang = _hang_under_timeout(state.stalled_polls, config, is_limited=True)
     if hang is None or hang.is_fatal:
         return state, hang
 
+    # An unresponsive rank gets its warning at once, and any other hang only after a while.
     is_overdue = hang.seconds >= _WARNING_SECONDS_PER_LIMIT_MINUTE * hang.limit_minutes
     if state.has_warned or not (missing.unresponsive or is_overdue):
         return state, None
@@ -182,7 +194,7 @@ def _diagnose_unresponsive_rank(state: HangState, observation: Observation, conf
         # Its heartbeat may only be late.
         return None
 
-    # The shorter limit does not hold during a save, which may keep the disk too busy for a heartbeat.
+    # The shorter limit, frozen_minutes, does not hold during a save, which may keep the disk too busy for a heartbeat.
     should_respond = observation.is_training and not observation.is_saving
     if should_respond and config.frozen_minutes < config.timeout_minutes:
         setting = "frozen_minutes"
@@ -213,7 +225,7 @@ def _diagnose_common_stall(
         is_computing = observation.cpu_seconds - state.cpu_seconds > state.idle_polls / _IDLE_CPU_RATIO
         if is_computing:
             return None
-    # A process that is alone may be waiting for a person.
+    # A single process may be waiting for a person, as in a debugger.
     is_limited = observation.is_training and world_size > 1
     return _hang_under_timeout(state.idle_polls, config, is_limited)
 
@@ -229,12 +241,7 @@ def _hang_under_timeout(seconds: int, config: ParallelConfig, is_limited: bool) 
     )
 
 
-logger = get_logger(__name__)
-
-_POLL_SECONDS = 1
-# The main thread gets this long to meet the failure by itself, before its connections are broken.
-_SECONDS_BEFORE_ABORT = 2
-_BROKEN_CONNECTION = re.compile(r"gloo|NCCL|Timed out|Connection (closed|reset)")
+# The background threads
 
 
 @dataclass(frozen=True)
@@ -256,7 +263,7 @@ class Watchdog:
         stop_requests: StopRequests,
         on_fatal: Callable[[str], None],
     ) -> None:
-        """Agree with the other ranks on the names of this launch's files in the folder `logs`. Collective.
+        """Agree with the other ranks on the names of this job's files in the folder `logs`. Collective.
 
         Args:
             on_fatal: Called with the cause, on a background thread, when the job must end and the main thread may
@@ -281,7 +288,7 @@ class Watchdog:
         self._state = HangState()
         self._polls = 0
         self._polls_since_request = POLLS_TO_RESPOND
-        self._beating_polls = 0
+        self._beating_polls = 0  # The consecutive polls in which this rank has sent a heartbeat.
 
         # Any thread may set this, to end the background threads.
         self._polling_done = threading.Event()
@@ -334,11 +341,11 @@ class Watchdog:
             self._get_activity = TrainerActivity
 
     def record_forward_pass(self, *_: object) -> None:
-        """Count a micro-batch as progress, since some layouts have no collective to show that a long step moves."""
+        """Count a micro-batch as progress, since a long step may have no collective before its end."""
         self._forward_passes += 1
 
     def poll(self) -> str | None:
-        """Do one second's watching, and return why the job must end, if it must."""
+        """Look once for a hang or for another rank's failure. Returns why the job must end, or None if it may go on."""
         if self._mesh.rank_info.launcher == TORCHRUN and os.getppid() != self._launcher_pid:
             return "torchrun was killed. Its workers end too, so that they do not hold the run folder."
 
@@ -427,7 +434,7 @@ class Watchdog:
         """Poll until the job is over. This is the first background thread."""
         while not self._polling_done.wait(_POLL_SECONDS):
             message = None
-            # A kind of process group that the user's script has made may raise a RuntimeError.
+            # Counting the collectives may raise a RuntimeError for a process group that the user's script has made.
             with contextlib.suppress(OSError, RuntimeError):
                 message = self.poll()
             self._polls += 1
@@ -479,7 +486,7 @@ class Watchdog:
         return f"rank {rank} failed: {cause} (host {self._mesh.hosts[rank]})"
 
     def _find_culprit(self) -> str | None:
-        """Name the ranks that broke a collective. Returns None if they cannot be told, or one has reported itself."""
+        """Name the ranks that broke a collective. Returns None if that is unclear, or one has reported itself."""
         with contextlib.suppress(OSError):
             for _ in range(POLLS_TO_RESPOND):
                 if self._failure_file.exists():

@@ -1,9 +1,9 @@
-"""Where a launch starts, and what it has left to do from there.
+"""Where a launch (one invocation of `gptoss train`) starts, and what it has left to do from there.
 
 A launch starts from one of four places: the run's own newest checkpoint, the checkpoint of a parent run (`resume_from`,
 which makes the run a branch), the weights of `init_from`, or random weights. `startup.py` finds that `StartPoint`.
 This module compares it with the launch's settings, which gives the `Agenda`: the stages and steps that are left, and
-the settings that change from here on.
+the settings that change from here on. A stage is a training phase, and the recipe is the run's list of stages.
 """
 
 from dataclasses import dataclass, replace
@@ -50,12 +50,13 @@ class StartPoint:
     """Where a launch starts from, and under which settings.
 
     Attributes:
-        origin: The run that the launch goes on from, as messages name it.
+        origin: The path of the run that the launch resumes or branches from, and which of the two it does.
         checkpoint: The run's own checkpoint or its parent's, or None for a new run.
-        stored: What that checkpoint stores about its run.
+        stored: The counters, settings and data fingerprints in that checkpoint.
         damaged: The run's newer checkpoints that failed verification, each with its error.
         state: The run's counters at the start.
         model: The model, with the weights that the launch begins from.
+        preparer: Finds and tokenizes the data sources.
     """
 
     settings: LaunchSettings
@@ -86,12 +87,12 @@ class StartPoint:
 
     @property
     def init_rope(self) -> RopeScaling | None:
-        """The RoPE that the weights of `init_from` came with, whichever launch opened them."""
+        """The RoPE that the weights of `init_from` came with. A resumed run reads it from its checkpoint."""
         return self.stored.init_rope if self.stored else self.model.start_rope
 
     @property
     def has_first_defaults(self) -> bool:
-        """Whether the run began under version 1 of the defaults, which it keeps."""
+        """Whether the run began under version 1 of the defaults, whose YaRN betas and micro-batch sizes it keeps."""
         return self.past is not None and self.past.has_first_defaults
 
 
@@ -101,10 +102,10 @@ class Agenda:
 
     Attributes:
         stages: All of the recipe's stages.
-        remaining: The stages from the current one on. That one may have no steps left.
-        past: The history that the checkpoint stores, or None for a new run.
-        history: This launch's settings, as yet without the fingerprints of its data.
-        changes: The settings that differ from those of `past`, and alter the maths of the steps to come.
+        remaining: The current stage, which may have no steps left, and the stages after it.
+        past: The settings and the data that the checkpoint was trained under, or None for a new run.
+        history: The same for this launch. The fingerprints of the data are added once it has been prepared.
+        changes: Each setting that differs from `past` and alters the maths of later steps, as "key (old -> new)".
         idle_reason: Why there is nothing to do, or an empty string if there is something.
         is_finished: Whether that reason is the end of the recipe.
         has_steps: Whether any step is left. Without one there may still be an evaluation to make.
@@ -120,7 +121,7 @@ class Agenda:
     has_steps: bool
 
     def is_new(self, key: str) -> bool:
-        """Return whether the settings under a key come from this launch, and not from the run's past."""
+        """Return whether the run is new, or this launch changes any setting under a dotted key."""
         return self.past is None or self.past.settings_under(key) != self.history.settings_under(key)
 
 
@@ -139,19 +140,16 @@ def make_agenda(start: StartPoint) -> Agenda:
     changes = []
     if past:
         changes = peers.run_on_all_ranks(
-            lambda: check_settings_unchanged(
-                then=past,
-                now=history,
-                progress=state,
-                origin=start.origin,
-            )
+            lambda: check_settings_unchanged(then=past, now=history, progress=state, origin=start.origin)
         )
 
+    # The weights are suspect if they were saved with signs of a divergence.
     is_suspect = False
     if start.checkpoint and config.guard.divergence_margin:
         is_suspect = bool(find_weight_fault(start.checkpoint))
     is_suspect = peers.broadcast(is_suspect)
-    # Other settings, such as a higher learning rate, may rightly bring a higher loss.
+    # New settings, such as a higher learning rate, may rightly raise the loss. So the divergence detector forgets its
+    # baselines on a branch, and after a change, unless that would hide a divergence which has already begun.
     is_healthy = not state.losses.score and not is_suspect
     if start.origin.is_parent or (changes and is_healthy):
         state.losses = DivergenceDetector(since=state.step)
@@ -180,7 +178,7 @@ def _explain_if_idle(start: StartPoint, remaining: list[Stage], is_suspect: bool
     stop_at_step = start.config.run.stop_at_step
     subject = f"resume_from={start.origin.path}" if start.origin.is_parent else f"The run in {start.run_dir.path}"
 
-    # A stage is not done while the guard has yet to judge its weights, or if the run stopped before its evaluation.
+    # A stage is not done while its weights are suspected of diverging, or if its final evaluation is still missing.
     is_stage_done = state.stage_step == stage.steps and not is_suspect
     if is_stage_done and start.config.eval.is_enabled:
         is_stage_done = state.step in start.run_dir.end_evaluations()
@@ -198,7 +196,7 @@ def _explain_if_idle(start: StartPoint, remaining: list[Stage], is_suspect: bool
 
 
 def check_resume(start: StartPoint, agenda: Agenda) -> None:
-    """Refuse stated settings that would have no effect on a resumed run, and stored ones that cannot have any."""
+    """Refuse a resume whose changes would have no effect, that omits a stored callback, or that changes the model."""
     checks.check_changes_have_effect(
         start.settings,
         maths_changes=agenda.changes,
@@ -209,14 +207,14 @@ def check_resume(start: StartPoint, agenda: Agenda) -> None:
     )
     if not agenda.idle_reason:
         checks.check_code_is_named(start.settings, start.origin)
-    # The releases that stored no settings passed over `model.*` beside `init_from`, and their commands still go on.
+    # Old releases, which stored no settings, ignored `model.*` beside `init_from`. Their commands must still resume.
     has_stored_settings = start.past is not None and start.past.run_settings is not None
     if start.config.init_from and has_stored_settings:
         checks.check_architecture_unchanged(start.settings, start.model.spec.config, start.origin)
 
 
 def end_without_training(start: StartPoint, agenda: Agenda, console: Console) -> NoReturn:
-    """Keep any changed settings, say why there is nothing to do, and raise `NothingToTrain`. Collective."""
+    """Store any changed settings, say why there is nothing to do, and raise `NothingToTrain`. Collective."""
     start.peers.run_on_rank0(lambda: store_settings_if_no_save_follows(start, agenda))
     console.info(agenda.idle_reason)
     result = Result(
@@ -262,7 +260,7 @@ def announce_resume(start: StartPoint, agenda: Agenda, console: Console) -> None
 
 
 def _describe_kept_settings(settings: LaunchSettings) -> str:
-    """Name the run's own values that stand where the command alone would give others, the maths first."""
+    """List the stored settings that override the command's defaults, beginning with those that affect the maths."""
     keys = sorted(settings.kept, key=lambda key: not is_under(key, "stages", "optimizer", "loss"))
     listed = " ".join(f"{key}={format_value(settings.kept[key])}" for key in keys[:_MAX_KEPT_SETTINGS_SHOWN])
     if len(keys) > _MAX_KEPT_SETTINGS_SHOWN:

@@ -1,7 +1,8 @@
 """Finding the checkpoint that a command's settings point to: the run's own, or that of `resume_from`.
 
-Either may lie under a URL. A manifest is enough to resolve the settings, so the weights are fetched only when a run
-really branches from them. A parent is only ever read.
+The run that `resume_from` names is the *parent*, and is only ever read. Either checkpoint may be in an object store.
+A checkpoint's manifest (its JSON metadata) is enough to resolve the settings, so a parent's weights are fetched only
+when a run really branches from them.
 """
 
 from pathlib import Path
@@ -19,7 +20,10 @@ from gptoss_train.run.selection import SavedManifest, find_newest_manifest
 
 
 def find_own_manifest(config: TrainConfig, in_store: bool) -> SavedManifest | None:
-    """Find the run's newest checkpoint in its folder. If it has none and `in_store` is set, look in its upload."""
+    """Return the manifest of the run's newest checkpoint, or None if it has none.
+
+    If the run folder has no checkpoint and `in_store` is set, the object store of `checkpoint.upload` is searched too.
+    """
     run_dir = RunDir(Path(config.run.dir).expanduser())
     saved = find_newest_manifest(list(run_dir.saved_checkpoints().values()))
     if saved or not in_store or config.checkpoint.upload is None:
@@ -33,7 +37,7 @@ def find_own_manifest(config: TrainConfig, in_store: bool) -> SavedManifest | No
 
 
 def find_parent_manifest(config: TrainConfig, in_store: bool) -> SavedManifest | None:
-    """Find the checkpoint of `resume_from`. One under a URL is looked for only if `in_store` is set."""
+    """Return the manifest of the checkpoint of `resume_from`, or None. A URL is searched only if `in_store` is set."""
     if not config.resume_from:
         return None
     if is_url(config.resume_from) and not in_store:
@@ -42,7 +46,7 @@ def find_parent_manifest(config: TrainConfig, in_store: bool) -> SavedManifest |
 
 
 def open_parent(resume_from: str, cache: Path, peers: Peers) -> Checkpoint:
-    """Fetch, verify and open the checkpoint of `resume_from`. A run stands for its newest checkpoint. Collective."""
+    """Fetch, verify and open the checkpoint of `resume_from`, or the newest one if it names a run. Collective."""
     path = Path(fetch_collective(resume_from, cache, peers)).expanduser()
     checkpoint = find_checkpoint_collective(path, peers)
     if checkpoint is None:
@@ -55,6 +59,6 @@ def open_parent(resume_from: str, cache: Path, peers: Peers) -> Checkpoint:
 
 
 def _fetch_newest_manifest(source: str, cache: Path) -> SavedManifest | None:
-    """Return the newest manifest at a path or a URL. The copy of a URL has the tokenizer beside it."""
+    """Return the newest manifest at a path or a URL. From a URL, the checkpoint's tokenizer is downloaded too."""
     folder = fetch_source(source, cache, settings_only=True, with_tokenizer=True)
     return find_newest_manifest(list_checkpoints(Path(folder).expanduser()))

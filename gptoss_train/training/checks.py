@@ -1,7 +1,10 @@
-"""The checks of a launch's settings that need its model, its data or its checkpoint. Start-up calls them.
+"""The checks of the settings that need the model, the data or the checkpoint. `startup.py` and `agenda.py` call them.
 
-Settings under which a run cannot work, or which would have no effect, are refused. Settings that are carried out
-exactly, and are only unlikely to be meant, get a warning. `config` has the checks of the settings alone.
+Settings under which a run cannot work, or which would have no effect, are refused. Settings that work, and are only
+unlikely to be meant, get a warning. The package `config` has the checks that need nothing but the settings.
+
+A launch is one invocation of `gptoss train`. A setting is *stated* if the user gave it, on the command line or in a
+file of their own, and did not get it from a default or a preset.
 """
 
 import itertools
@@ -25,10 +28,10 @@ from gptoss_train.run.resume import ResumeOrigin
 from gptoss_train.run.state import RunState, TrainState, format_value
 from gptoss_train.training.settings import LaunchSettings
 
-# Tells whether this launch brings a key's value. What a run has already begun with is never refused.
+# Tells whether this launch sets or changes the settings under a key. A value that the run already has is never refused.
 IsNew = Callable[[str], bool]
 
-_EXPERIMENTS_FOR_THE_RELEASE = ("extend_20b_8xh100", "serve_20b_8xh100")
+_EXPERIMENTS_FOR_OPENAI_WEIGHTS = ("extend_20b_8xh100", "serve_20b_8xh100")
 _DEFAULT_RECIPE = "recipe/quickstart"
 # This is over ten times the default model. The embedding and the head are left out, because a large vocabulary alone
 # does not make the default learning rate unsuitable.
@@ -43,7 +46,7 @@ _TRAINING_ONLY_KEYS = ("eval", "guard", "diagnostics", "callbacks", "tokenizer.a
 
 
 def list_settings_warnings(config: TrainConfig, spec: ModelSpec, stages: list[Stage]) -> Iterator[str]:
-    """Yield a warning for each setting that is carried out exactly, but may not be what the user wants."""
+    """Yield a warning for each setting that is valid, but may not be what the user wants."""
     is_top1_routing = spec.config.num_experts_per_tok == 1 and spec.config.num_local_experts > 1
     if is_top1_routing and Role.ROUTER not in spec.frozen_roles:
         yield (
@@ -79,7 +82,7 @@ def check_warmup_lengths(stages: list[Stage], is_new: IsNew) -> None:
 
 
 def check_qk_clip(config: TrainConfig, stages: list[Stage], is_new: IsNew) -> None:
-    """Refuse a limit for QK-clip that not even uniform attention would keep."""
+    """Refuse a limit for QK-clip that even uniform attention would exceed, since its log-sum-exp is log(seq_len)."""
     limit = config.optimizer.qk_clip
     longest = max(stage.seq_len for stage in stages)
     uniform_bound = math.log(longest)
@@ -91,7 +94,7 @@ def check_qk_clip(config: TrainConfig, stages: list[Stage], is_new: IsNew) -> No
 
 
 def check_new_tokens(spec: ModelSpec, original: Tokenizer, tokenizer: Tokenizer) -> None:
-    """Refuse to add tokens to trained weights whose rows for them are frozen. `original` came with the weights."""
+    """Refuse new tokens if the embedding or the head is frozen. `original` is the weights' own tokenizer."""
     new_tokens = tokenizer.ids_to_tokens(range(original.size, tokenizer.size))
     frozen = " and ".join(role for role in (Role.EMBEDDING, Role.HEAD) if role in spec.frozen_roles)
     if new_tokens and frozen:
@@ -112,7 +115,7 @@ def check_extensions(
     Args:
         stages: All of the recipe's stages, since each is compared with the one before it.
         init_rope: The RoPE of the weights before the first stage, or None if they are random.
-        streams: The data of the stages that are left. The others are not checked.
+        streams: The data of the stages that are left. Finished stages are not checked.
     """
     previous_ropes = [init_rope, *(stage.rope for stage in stages)]
     for previous, stage in zip(previous_ropes, stages, strict=False):
@@ -143,7 +146,7 @@ def check_recipe_suits_weights(config: TrainConfig, stated: StatedKeys, spec: Mo
 
 def describe_experiment_mismatch(config: TrainConfig, rope: RopeScaling) -> str | None:
     """Return a message if an experiment for OpenAI's release is given base weights, which have plain RoPE."""
-    if config.run.based_on not in _EXPERIMENTS_FOR_THE_RELEASE or rope.yarn_factor != 1:
+    if config.run.based_on not in _EXPERIMENTS_FOR_OPENAI_WEIGHTS or rope.yarn_factor != 1:
         return None
     return (
         f"experiment={config.run.based_on} fine-tunes OpenAI's release, with frozen experts, no balance loss and "
@@ -165,7 +168,8 @@ def _check_default_learning_rates(config: TrainConfig, stated: StatedKeys, spec:
     defaults = {}
     for name, stage in config.stages.items():
         key = f"stages.{name}.lr"
-        if stated.provenance.writers.get(key) == _DEFAULT_RECIPE:
+        is_from_default_recipe = stated.provenance.writers.get(key) == _DEFAULT_RECIPE
+        if is_from_default_recipe:
             defaults[key] = stage.lr
     if defaults:
         listed = " and ".join(f"{key}={lr:g}" for key, lr in defaults.items())
@@ -229,8 +233,9 @@ def check_changes_have_effect(
     """Refuse changed settings that would have no effect, because the run has no steps left to apply them to.
 
     Args:
-        maths_changes: The changes that alter the maths, each as "key (old -> new)".
-        idle_reason: Why the launch has nothing at all to do, or an empty string. Without steps it may still evaluate.
+        maths_changes: The changes that would alter what a step computes, each as "key (old -> new)".
+        has_steps: Whether any step is left. A launch without one may still have an evaluation to make.
+        idle_reason: Why the launch has nothing at all to do, or an empty string.
     """
     unused = []
     if not has_steps:
@@ -258,7 +263,7 @@ def _ends_stage_here(change: str, state: TrainState) -> bool:
 
 
 def check_code_is_named(settings: LaunchSettings, origin: ResumeOrigin) -> None:
-    """Refuse to go on silently without a callback or a loss term that only the run's stored settings name."""
+    """Refuse a resume that omits a callback or a loss term of the run, since stored settings never import code."""
     if not settings.unnamed_code:
         return
     names = " and ".join(settings.unnamed_code)
@@ -272,7 +277,7 @@ def check_code_is_named(settings: LaunchSettings, origin: ResumeOrigin) -> None:
 def check_architecture_unchanged(settings: LaunchSettings, model: ModelConfig, origin: ResumeOrigin) -> None:
     """Refuse a stated `model.*` setting that differs from the `model` of a run which began from `init_from`.
 
-    Only the checkpoint has the architecture of such a run, so comparing the histories would not find the change.
+    The stored settings of such a run leave out the architecture, so the usual comparison would not find the change.
     """
     stated = settings.request.stated
     changes = []

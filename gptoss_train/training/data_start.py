@@ -1,5 +1,7 @@
-"""Where a command's run would start, as far as its data depends on that: its stages, tokenizer and held-out text.
+"""Working out which data `gptoss train` would need for a command, without starting to train.
 
+That depends on whether the run is new, resumes its own checkpoint, or branches from that of `resume_from` (its parent).
+The answer is a `DataStart`: the stages that are left, the tokenizer, and the text that is already held out.
 `gptoss prepare`, `gptoss inspect` and the first check of a GPU job all ask this module, so they agree on the data.
 """
 
@@ -21,15 +23,15 @@ from gptoss_train.run.state import History, RunState
 from gptoss_train.training.checkpoint_lookup import find_own_manifest, find_parent_manifest
 from gptoss_train.training.settings import LaunchRequest, settings_for_new_run, settings_for_resume
 
-# Two runs have the same data if they agree in the first settings, apart from the second.
+# Two runs have the same data if they agree in all settings under `_DATA_KEYS`, apart from `_IRRELEVANT_DATA_KEYS`.
 _DATA_KEYS = ("data", "tokenizer", "init_from", "model.vocab_size")
 _IRRELEVANT_DATA_KEYS = ("data.cache_dir", "data.workers", "data.max_prepare_minutes")
 
 
 def find_start(config: TrainConfig, stated: StatedKeys, with_weights: bool) -> DataStart:
-    """Return the start after the run's own checkpoint, or else after its parent's, or else that of a new run.
+    """Return the `DataStart` that follows from the run's own checkpoint, or else from its parent's, or from neither.
 
-    No checkpoint's weights are read. Those of `init_from` are downloaded and checked only `with_weights`.
+    No checkpoint's weights are read. The weights of `init_from` are downloaded and checked if `with_weights` is set.
     """
     request = LaunchRequest(config, stated)
     saved = find_own_manifest(config, in_store=True)
@@ -38,15 +40,15 @@ def find_start(config: TrainConfig, stated: StatedKeys, with_weights: bool) -> D
 
 
 def find_first_start(request: LaunchRequest, with_weights: bool) -> DataStart:
-    """Return the start of a run that has no checkpoint of its own: after its parent's, or else that of a new run."""
+    """Return the `DataStart` of a run without a checkpoint of its own: a branch if it has a parent, or a new run."""
     saved = find_parent_manifest(request.config, in_store=True)
     start = _start_after_checkpoint(saved, request, is_branch=True)
     return start or start_of_new_run(settings_for_new_run(request).config, with_weights)
 
 
 def start_of_new_run(config: TrainConfig, with_weights: bool) -> DataStart:
-    """Return the start of a new run, whatever `run.dir` holds."""
-    model = resolve_model(config, None, fetch=Fetch.WEIGHTS if with_weights else Fetch.TOKENIZER)
+    """Return the `DataStart` of a new run, whatever `run.dir` holds."""
+    model = resolve_model(config, stated=None, fetch=Fetch.WEIGHTS if with_weights else Fetch.TOKENIZER)
     start = DataStart.for_new_run(
         config=config,
         model=model.spec.config,
@@ -57,7 +59,7 @@ def start_of_new_run(config: TrainConfig, with_weights: bool) -> DataStart:
 
 
 def read_data_history(model: ResolvedModel) -> DataHistory | None:
-    """Return what the starting weights were trained on and held out from, if they are a checkpoint that records it."""
+    """Return which text the starting weights were trained on and which was held out, if their checkpoint says so."""
     if model.checkpoint is None:
         return None
     folder, manifest = model.checkpoint
@@ -65,7 +67,11 @@ def read_data_history(model: ResolvedModel) -> DataHistory | None:
 
 
 def with_stored_stages(config: TrainConfig, checkpoints: list[Path]) -> TrainConfig:
-    """Return the settings of a run's config.yaml, with stages that mean what they did to the release that wrote it."""
+    """Return `config`, which was read from a run's config.yaml, with the stages that the run really trained under.
+
+    That changes only the runs of old releases, whose checkpoints store no settings. Their stages are rebuilt from the
+    newest checkpoint, since the present release might read the file differently.
+    """
     saved = find_newest_manifest(checkpoints)
     state = saved.state if saved else None
     if saved is None or state is None or state.history.run_settings:
@@ -75,9 +81,10 @@ def with_stored_stages(config: TrainConfig, checkpoints: list[Path]) -> TrainCon
 
 
 def _start_after_checkpoint(saved: SavedManifest | None, request: LaunchRequest, is_branch: bool) -> DataStart | None:
-    """Return the start after a checkpoint, or None if `gptoss train` could not go on from there.
+    """Return the `DataStart` that follows from a checkpoint, or None if `gptoss train` could not resume from it.
 
-    Unless the user has named the run, one with other data merely lies in the default folder, and is passed over.
+    If the user has not named a run, the default folder may hold an unrelated one. So a checkpoint with other data
+    settings then gives None too.
     """
     state = saved.state if saved else None
     if saved is None or state is None:
@@ -94,7 +101,8 @@ def _start_after_checkpoint(saved: SavedManifest | None, request: LaunchRequest,
     if list(config.stages)[: len(begun_stages)] != begun_stages:
         return None
     start = DataStart.from_checkpoint(config, saved.folder, saved.manifest.model, state)
-    changes = state.history.changes(History.from_config(config, start.stages, {}), *_DATA_KEYS)
+    new_history = History.from_config(config, start.stages, streams={})
+    changes = state.history.changes(new_history, *_DATA_KEYS)
     has_same_data = all(change.startswith(_IRRELEVANT_DATA_KEYS) for change in changes)
     if not is_named and not has_same_data:
         return None

@@ -7,8 +7,11 @@ A step's loss is taken before its update, so it says nothing about the weights t
 therefore scores a batch that the run has trained on once more. Text, RoPE and quantization are the same both times, so
 only the weights can make a difference.
 
-A rollback changes only the run folder. It sets the later checkpoints aside, and records in rollbacks.jsonl which steps
-get other batches. The job then resumes from the folder as any launch does.
+A rollback changes only the run folder. It renames the later checkpoints out of the way, and records in rollbacks.jsonl
+which steps get other batches. The job then resumes from the folder, as a new process would.
+
+`state.losses` is the run's `DivergenceDetector`. See resilience/divergence.py for its fields, and for what makes a loss
+rising, high or above chance. A stage is a training phase, and a launch is one invocation of `gptoss train`.
 """
 
 import math
@@ -41,7 +44,8 @@ from gptoss_train.training.startup import PreparedRun
 
 logger = get_logger(__name__)
 
-# So many losses above chance in a row are a divergence where no step is left to recover in.
+# This many losses above chance in a row count as a divergence when the run cannot recover: at the end of a stage, or
+# when its steps keep being skipped.
 _ABOVE_CHANCE_STEPS_AT_END = 3
 
 
@@ -62,7 +66,7 @@ class LossProbe:
         """Probe the model of `train_step`.
 
         Args:
-            layouts: The layout of each stage, by its name.
+            layouts: Each stage's micro-batch size and parallelism, by the stage's name.
             read_data: Calls a function that reads data, and raises on every rank if that fails on any.
         """
         self._run = run
@@ -81,7 +85,7 @@ class LossProbe:
     def compute_loss(self, step: int) -> float:
         """Return the cross-entropy on the batch of a step of the current stage. Collective.
 
-        Any batch but the kept one is read again, which must not happen while the next step's is being read.
+        Unless `keep_batch` holds that batch, it is read again. That must not happen while a batch is being prefetched.
         """
         mesh = self._run.machine.mesh
         stage = self._run.current_stage
@@ -90,17 +94,18 @@ class LossProbe:
             batch = self._read_data(lambda: self._read_batch(stage, step))
 
         spec = self._run.spec.for_stage(stage)
+        # The summed loss and the number of predicted tokens share a tensor, so that one all-reduce serves both.
         totals = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         for micro_batch in batch:
             losses, _ = self._train_step.engine(micro_batch, self._layouts[stage.name], spec)
-            labels = micro_batch.columns[1]
+            _, labels, _, _ = micro_batch.columns
             totals[0] += losses.sum(dtype=torch.float64)
             totals[1] += int((labels >= 0).sum())
         loss_sum, predicted_tokens = mesh.sum(totals).tolist()
         return loss_sum / max(predicted_tokens, 1)
 
     def _read_batch(self, stage: Stage, step: int) -> list[MicroBatch]:
-        """Read a step's batch again, as the only one that is left of a stage which ends with that step."""
+        """Read a step's batch again, by iterating from just before that step over a stage that is cut off after it."""
         state = self._run.state
         stage_step = state.stage_step - (state.step - step)
         state_before = replace(state, step=step - 1, stage_step=stage_step - 1)
@@ -133,7 +138,7 @@ class Guards:
         self._detects_divergence = self._config.divergence_margin is not None
         self._margin = self._config.divergence_margin or math.inf
 
-        # A trained router, such as the release's, may be far from balanced, with no balance loss asking it to change.
+        # A trained router, such as OpenAI's, may be far from balanced, and without a balance loss it stays that way.
         may_begin_uneven = run.config.init_from is not None and run.config.loss.balance_coef == 0
         self._routers = RouterCollapseDetector(
             experts=run.spec.config.num_local_experts,
@@ -143,17 +148,17 @@ class Guards:
         self._stragglers = StragglerDetector(run.machine.mesh)
 
         # The last step of this launch whose update was applied, and its loss.
-        self._last_step = 0
-        self._last_loss: float | None = None
+        self._last_applied_step = 0
+        self._last_applied_loss: float | None = None
         # The step after which a stage's final weights were last probed.
-        self._stage_end_step: int | None = None
+        self._probed_stage_end: int | None = None
         # What is wrong with the present weights, as a clause for a message.
         self._fault: str | None = None
         if run.resumed and self._detects_divergence:
             self._fault = find_weight_fault(run.resumed)
 
     def observe(self, result: StepResult, batch: list[MicroBatch]) -> None:
-        """Record a step in the run's state, which a checkpoint of that step will store."""
+        """Feed a step's loss and expert loads to the detectors' state, which a checkpoint of that step will store."""
         state = self._state
         loss = result.metrics["loss"]
         if not result.applied or not math.isfinite(loss):
@@ -163,6 +168,7 @@ class Guards:
             # The batch had nothing to predict, as in the first part of a long conversation.
             return
 
+        # These are the losses on each entry of the data mixture.
         entry_losses = {name: value for name, value in result.metrics.items() if name.startswith(ENTRY_LOSS_PREFIX)}
         state.losses.observe(
             step=state.step,
@@ -175,8 +181,8 @@ class Guards:
         state.record_balanced_layers(balanced_layers)
 
         self._probe.keep_batch(state.step, batch)
-        self._last_step = state.step
-        self._last_loss = loss
+        self._last_applied_step = state.step
+        self._last_applied_loss = loss
         self._fault = None
 
     def check_step(self, result: StepResult, timing: StepTiming, step_seconds: float) -> None:
@@ -197,21 +203,21 @@ class Guards:
         state = self._state
         is_stuck = state.skipped_in_a_row >= self._config.max_bad_steps
         has_high_score = state.losses.score >= self._config.divergence_steps
-        # Skipped steps add nothing to the score, so weights that are stuck above chance count as diverged too.
-        has_diverged = has_high_score or (is_stuck and self._is_above_chance())
+        # Skipped steps add nothing to the detector's score, so weights stuck above chance count as diverged too.
+        has_diverged = has_high_score or (is_stuck and self._stays_above_chance())
         if self._detects_divergence and has_diverged:
-            self._give_up(self._describe_divergence(), diverged=True)
+            self._rollback_or_abort(self._describe_divergence(), diverged=True)
         if is_stuck:
             cause = f"{state.skipped_in_a_row} steps in a row were skipped, up to step {state.step}."
-            self._give_up(cause, diverged=False)
+            self._rollback_or_abort(cause, diverged=False)
 
     def probe_stage_end(self) -> bool:
         """Return whether a stage's final weights are healthy. If they are not, the caller must call `reject_stage`."""
         state = self._state
-        if not self._detects_divergence or self._stage_end_step == state.step:
+        if not self._detects_divergence or self._probed_stage_end == state.step:
             return True
-        if self._is_above_chance():
-            self._give_up(self._describe_divergence(), diverged=True)
+        if self._stays_above_chance():
+            self._rollback_or_abort(self._describe_divergence(), diverged=True)
 
         self._fault = None
         for step, loss in sorted(self._choose_reference_losses().items()):
@@ -219,29 +225,30 @@ class Guards:
             if self._fault:
                 state.losses.record_harm(state.step, step)
                 break
-        self._stage_end_step = state.step
+        self._probed_stage_end = state.step
         return self._fault is None
 
     def reject_stage(self) -> NoReturn:
         """Roll back or abort at the end of a stage whose weights `probe_stage_end` has found diverged."""
         cause = f"The run has diverged at the end of stage {self._state.stage}: {self._fault}."
-        self._give_up(cause, diverged=True)
+        self._rollback_or_abort(cause, diverged=True)
 
     def probe_checkpoint(self, is_last: bool) -> Health:
-        """Return the health of the weights that are about to be saved. It `is_last` if no step is about to follow."""
+        """Return the health of the weights that are about to be saved. `is_last` says that no step follows."""
         state = self._state
-        is_stage_end = self._stage_end_step == state.step
+        is_stage_end = self._probed_stage_end == state.step
         last_loss = self._last_loss_of_stage()
         if self._detects_divergence and not is_stage_end and last_loss is not None:
-            self._fault = self._probe_for_harm(self._last_step, last_loss) or self._describe_high_loss()
+            self._fault = self._probe_for_harm(self._last_applied_step, last_loss) or self._describe_high_loss()
 
+        # Pruning spares the last checkpoint from before a possible divergence, and from before a router's collapse.
         healthy_steps = [self._find_last_healthy_step(is_stage_end, is_last)]
         if state.routers_even_at is not None:
             healthy_steps.append(state.routers_even_at)
         return Health(healthy_steps, self._fault)
 
     def warn_if_diverging(self) -> None:
-        """Warn of suspect weights at a stop, where no step follows that could settle the matter."""
+        """Warn if the run stops with weights that may have diverged, since no later step will settle the matter."""
         if self._fault:
             logger.warning(
                 f"The run may have begun to diverge: {self._fault}. Its last healthy checkpoint, if it has one, is "
@@ -265,7 +272,7 @@ class Guards:
 
         first_suspect = detector.first_suspect
         if first_suspect is None:
-            # A rise that is too small to count here may still begin with the next step, which then goes back further.
+            # The loss is not rising yet. But the next step's loss could still put the blame on this step's update.
             is_final = is_last and not self._fault and not self._config.max_rollbacks
             first_suspect = step + 1 if is_final else step
         return min(first_suspect - 1, detector.last_settled(step))
@@ -273,7 +280,7 @@ class Guards:
     def _last_loss_of_stage(self) -> float | None:
         """Return the loss of this launch's last applied step, if that belongs to the current stage."""
         steps_before_stage = self._state.step - self._state.stage_step
-        return self._last_loss if self._last_step > steps_before_stage else None
+        return self._last_applied_loss if self._last_applied_step > steps_before_stage else None
 
     def _choose_reference_losses(self) -> dict[int, float]:
         """Return the steps whose batches test a stage's final weights, each with the loss to compare against."""
@@ -281,7 +288,7 @@ class Guards:
         references = {}
         last_loss = self._last_loss_of_stage()
         if last_loss is not None:
-            references[self._last_step] = last_loss
+            references[self._last_applied_step] = last_loss
         if detector.settled_step is not None:
             references[detector.settled_step] = detector.settled_loss
         if not references and detector.guessing is not None:
@@ -290,7 +297,7 @@ class Guards:
         return references
 
     def _probe_for_harm(self, step: int, reference_loss: float) -> str | None:
-        """Describe how much worse the weights have become on the batch of `step`, if that is beyond the margin."""
+        """Score the batch of `step` again, and describe the loss if it exceeds `reference_loss` by the margin."""
         loss = self._probe.compute_loss(step)
         if loss <= reference_loss + self._margin:
             return None
@@ -299,7 +306,7 @@ class Guards:
             f"{reference_loss:.3g} or less"
         )
 
-    def _is_above_chance(self) -> bool:
+    def _stays_above_chance(self) -> bool:
         """Return whether the last few losses have all been worse than a uniform prediction's."""
         return self._state.losses.wild_in_a_row >= _ABOVE_CHANCE_STEPS_AT_END
 
@@ -315,7 +322,7 @@ class Guards:
         detector = self._state.losses
         baselines = " and ".join(f"{baseline:.3g}" for baseline in detector.levels.values())
         before = baselines or f"{detector.guessing:.3g}"
-        present = "high" if self._last_loss is None else f"{self._last_loss:.3g}"
+        present = "high" if self._last_applied_loss is None else f"{self._last_applied_loss:.3g}"
         return (
             f"The run has diverged: its loss began to rise at step {detector.rising_from}, from {before} or less, and "
             f"is {present} at step {self._state.step}."
@@ -341,8 +348,8 @@ class Guards:
             warning += f" The last checkpoint up to step {step}, if there is one, is never pruned."
         logger.warning(warning, extra={"title": "A router has collapsed"})
 
-    def _give_up(self, cause: str, diverged: bool) -> NoReturn:
-        """Leave the present weights, by a rollback or by ending the run."""
+    def _rollback_or_abort(self, cause: str, diverged: bool) -> NoReturn:
+        """Give up the present weights, by a rollback or by ending the run."""
         rollback_or_abort(cause, diverged, self._run, self._checkpoints, self._console)
 
 
@@ -376,7 +383,7 @@ def rollback_or_abort(
     if not may_roll_back and not diverged:
         raise UnrecoverableError(f"{abort_reason} {checkpoints.describe_newest()} {_advise_on_skipped_steps(run)}")
 
-    # Even a run that ends here has its diverged checkpoints set aside, so that no command takes them.
+    # Even a run that ends here has its diverged checkpoints set aside, so that no command loads them.
     first_suspect = state.losses.first_suspect or state.step
     _require_healthy_checkpoint(cause, run, first_suspect, console)
     healthy = peers.run_and_broadcast(lambda: _set_aside_checkpoints(run.run_dir, first_suspect))
@@ -426,8 +433,8 @@ def _advise_on_skipped_steps(run: PreparedRun) -> str:
 def _choose_last_replaced_step(run: PreparedRun, first_suspect: int) -> int:
     """Return the last step that gets another batch after the rollback. It lies within the current stage.
 
-    It follows only from how the rise began. Rounding decides how a diverged run goes on, and the clock decides which
-    checkpoints there are, so neither may count if every layout is to give the same result.
+    It depends only on when the loss began to rise, so that a run gives the same result on any number of ranks. The
+    step at which the divergence was declared depends on rounding, and the steps of the checkpoints on the clock.
     """
     state = run.state
     guard = run.config.guard
@@ -443,7 +450,7 @@ def _require_healthy_checkpoint(
     first_suspect: int,
     console: Console,
 ) -> None:
-    """Raise if the checkpoints from before `first_suspect` are gone, and the upload cannot supply one. Collective.
+    """Raise if the checkpoints from before `first_suspect` are gone, and checkpoint.upload has none. Collective.
 
     Rolling back would then throw all of the training away, which is for a person to decide.
     """
@@ -464,9 +471,10 @@ def _require_healthy_checkpoint(
 
 
 def _fetch_healthy_checkpoint(run: PreparedRun, first_suspect: int, console: Console) -> str | None:
-    """Fetch an earlier checkpoint from the upload, if the folder has lost them all or that of a later stage's end.
+    """Download a checkpoint from before `first_suspect` from checkpoint.upload, if the run folder lacks a good one.
 
-    Returns the error if the store could not be asked.
+    That is so if the folder has lost all such checkpoints, or if a stage has ended since the newest that it has.
+    Returns an error message if the object store could not be asked, and otherwise None.
     """
     url = run.config.checkpoint.upload
     if not url:
@@ -480,7 +488,7 @@ def _fetch_healthy_checkpoint(run: PreparedRun, first_suspect: int, console: Con
 
 
 def _list_saved_steps_before(run_dir: RunDir, step: int) -> list[int]:
-    """Return the steps before `step` of which the folder has a checkpoint."""
+    """Return the steps of the folder's checkpoints from before `step`."""
     return [saved for saved in run_dir.saved_checkpoints() if saved < step]
 
 
@@ -490,7 +498,7 @@ def _has_lost_checkpoints_before(run_dir: RunDir, step: int) -> bool:
 
 
 def _set_aside_checkpoints(run_dir: RunDir, first_suspect: int) -> str | None:
-    """Set aside the checkpoints from `first_suspect` on, and return the path of the newest that is left."""
+    """Rename the checkpoints from `first_suspect` on as diverged, and return the path of the newest that is left."""
     if not _list_saved_steps_before(run_dir, first_suspect):
         # This comes first, so that a kill never leaves a run that seems to have lost its checkpoints.
         run_dir.forget_saves()

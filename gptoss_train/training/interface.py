@@ -25,7 +25,7 @@ class RunView(Protocol):
 
     @property
     def stage(self) -> str:
-        """The current stage's name."""
+        """The name of the current stage, which is a training phase such as "pretrain"."""
 
     @property
     def rank(self) -> int:
@@ -40,10 +40,10 @@ class RunView(Protocol):
         """A copy of the settings, with the architecture that is being trained."""
 
     def weight(self, name: str) -> "Tensor":
-        """Return a copy of a whole parameter, in fp32 on the CPU. One rank may ask for it, or several."""
+        """Return a copy of a whole parameter, in fp32 on the CPU. Not all ranks have to call it."""
 
     def stop(self) -> None:
-        """Make all ranks save and stop before the next step. One rank may ask for it, or several."""
+        """Make all ranks save and stop before the next step. A call on one rank is enough."""
 
 
 class Callback:
@@ -64,7 +64,7 @@ class Result:
     """How a call of `train` ended. It is the same on every rank.
 
     Attributes:
-        finished: Whether the whole recipe is done.
+        finished: Whether all of the run's stages are done.
         checkpoint: The newest checkpoint.
         step: The optimizer steps done, over all stages.
         dir: The run folder.

@@ -4,7 +4,7 @@
 metric loggers and the watchdog. It then prepares the run and hands it to a `Trainer`. After a rollback it does both
 again from the newest checkpoint, exactly as a new process would, so there is no second way to load a state.
 
-It returns a result only if the run is safe: saved, and also uploaded if it has a store.
+It returns a result only if the run is safe: saved, and also uploaded if `checkpoint.upload` names an object store.
 """
 
 import contextlib
@@ -58,11 +58,12 @@ def run_job(
     may_exit: bool,
     draw_plots: DrawPlots | None = None,
 ) -> Result:
-    """Run or resume the recipe. However that ends, nothing is left on the device. Collective.
+    """Train or resume a run through its stages. However that ends, nothing is left on the device. Collective.
 
     Args:
         load_code: Builds the user's callbacks and loss terms.
-        may_exit: Whether another rank's failure may end this process. Otherwise it raises here.
+        may_exit: Whether a hang or another rank's failure may end this process. If not, as under the Python API, this
+            function raises instead.
         draw_plots: Draws the run's plots at the end of each stage, for the loggers that take images.
     """
     try:
@@ -95,7 +96,7 @@ def _set_up_and_train(
     config = settings.config
     goodput = GoodputTimer()
     with contextlib.ExitStack() as stack:
-        # Setting up the machine may turn fusion on or off. This restores the caller's choice afterwards.
+        # Setting up the machine may turn kernel fusion on or off. This restores the caller's choice afterwards.
         stack.enter_context(fusion(is_fusing()))
         machine = set_up_machine(config)
         mesh = machine.mesh
@@ -170,7 +171,7 @@ def _train_with_rollbacks(
             result = nothing.result
             break
 
-        # The tasks are kept through a rollback, since their data may go out of reach in the meantime.
+        # The evaluation tasks are kept through a rollback, since loading their data again could fail.
         tasks = run.tasks
         with contextlib.suppress(RolledBack):
             return _train_and_upload(config, run, services, goodput, cleanup)
@@ -182,9 +183,10 @@ def _train_with_rollbacks(
         free_closed_engines()
         torch.cuda.empty_cache()
 
-    # An earlier launch may have left part of the upload undone.
+    # There is nothing to train, but an earlier job may have left part of the upload undone. Leaving the context
+    # waits for that upload.
     cleanup.enter_context(services.stop_requests.handle_signals())
-    with _upload(config, machine.mesh, services) as upload:
+    with _background_upload(config, machine.mesh, services) as upload:
         pass
     _check_uploaded(upload)
     return result
@@ -196,7 +198,7 @@ def _restore_and_prepare(
     services: JobServices,
     tasks: TaskSuite | None,
 ) -> PreparedRun:
-    """Bring the run folder up to date from its upload, if it has one, and prepare the run."""
+    """Bring the run folder up to date from the remote copy at `checkpoint.upload`, if any, and prepare the run."""
     url = settings.config.checkpoint.upload
     run_dir = services.run_dir
     console = services.console
@@ -218,7 +220,7 @@ def _train_and_upload(
     """
     cleanup.enter_context(services.stop_requests.handle_signals())
     user_error = None
-    with _upload(config, run.machine.mesh, services) as upload:
+    with _background_upload(config, run.machine.mesh, services) as upload:
         trainer = Trainer(run, services, goodput, cleanup)
         try:
             result = trainer.train()
@@ -229,7 +231,7 @@ def _train_and_upload(
     services.watchdog.stop()
     if user_error is not None:
         if isinstance(user_error, SystemExit):
-            # Its status may well be 0, which would claim that the run is safe.
+            # Its exit status may well be 0, which would claim that the run is safe.
             _check_uploaded(upload, was_stopped=True, interrupted=True)
         elif upload.failure:
             logger.warning(upload.failure, extra={"title": "An upload failed"})
@@ -241,7 +243,9 @@ def _train_and_upload(
     return result
 
 
-def _upload(config: TrainConfig, mesh: Mesh, services: JobServices) -> contextlib.AbstractContextManager[UploadOutcome]:
+def _background_upload(
+    config: TrainConfig, mesh: Mesh, services: JobServices
+) -> contextlib.AbstractContextManager[UploadOutcome]:
     """Return a context that uploads the run in the background, and waits at its end for what is left. Collective."""
     return upload_in_background(
         config.checkpoint,
@@ -253,7 +257,7 @@ def _upload(config: TrainConfig, mesh: Mesh, services: JobServices) -> contextli
 
 
 def _check_uploaded(upload: UploadOutcome, was_stopped: bool = False, interrupted: bool = False) -> None:
-    """Raise if the store lacks part of the run. A run that `was_stopped` on request must not be restarted for that."""
+    """Raise if the upload is incomplete. If the run was stopped on request, the error forbids an automatic restart."""
     if not upload.failure:
         return
     error = NotUploadedError(upload.failure)

@@ -1,6 +1,7 @@
 """What a run reports: the records of its steps and evaluations, and the summary at its end.
 
-Every rank builds the records, since every rank's callbacks see them. Only rank 0 has loggers to send them to.
+A record is a dict that becomes one line of a JSON Lines file in the run folder. Every rank builds the records, since
+every rank's callbacks see them. Only rank 0 has loggers to send them to. A launch is one invocation of `gptoss train`.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from gptoss_train.model.spec import build_model
 from gptoss_train.run.journal import Record, read_last_record
 from gptoss_train.run.scored_texts import group_scores_by_text
 from gptoss_train.terminal import get_logger
-from gptoss_train.training.stages import describe_no_extension
+from gptoss_train.training.stages import explain_if_no_context_is_added
 from gptoss_train.training.startup import PreparedRun
 from gptoss_train.training.user_code import UserCodeRunner
 
@@ -38,7 +39,8 @@ logger = get_logger(__name__)
 # Draws the plots of a run folder into another folder, and returns their files.
 DrawPlots = Callable[[Path, Path], list[Path]]
 
-# A model whose per-layer tables have more values than this gets them logged only every few steps.
+# A table is a metric with a row for each layer, such as the experts' load. If a step's tables have more values than
+# this, they are logged only every few steps.
 _TABLE_VALUES_PER_STEP = 512
 # The summary's sample is generated on one rank's CPU, so a larger model gets none.
 _MAX_PARAMETERS_TO_SAMPLE = 1_000_000_000
@@ -159,7 +161,7 @@ class Reporter:
         return bool(peers.broadcast(is_logged))
 
     def _open_loggers(self) -> tuple[Record, Record]:
-        """Open the loggers, and return the latest record of any earlier launch and that of the step resumed from."""
+        """Open the loggers. Returns the last record that any earlier launch logged, and that of the resumed step."""
         run_dir = self._run.run_dir
         last_records = [read_last_record(run_dir.metrics_file), read_last_record(run_dir.launches_file)]
         latest = max(last_records, key=lambda record: record.get("unix_time", 0))
@@ -183,13 +185,13 @@ class Reporter:
             "skipped_steps": state.skipped,
             "rollbacks": len(state.replaced),
         }
-        model_names = {*result.metrics, *result.tables} - {"loss"}
-        check_metric_names_unused(model_names, record.keys())
+        model_metric_names = {*result.metrics, *result.tables} - {"loss"}
+        check_metric_names_unused(model_metric_names, record.keys())
         record |= self._goodput.metrics()
         record |= result.metrics
 
         if not result.predicted:
-            # Every loss, a user's terms included, is a mean over the predicted tokens. NaN is written as null.
+            # The batch had no token to predict, and every loss is a mean over those tokens. NaN is written as null.
             for name in result.metrics:
                 if name == "loss" or name.startswith("loss/"):
                     record[name] = math.nan
@@ -214,19 +216,14 @@ def _make_profiler(run: PreparedRun, console: Console) -> torch.profiler.profile
         console.info(f"Wrote the profiler trace {trace}.")
 
     warmup = min(config.wait, 1)
-    schedule = torch.profiler.schedule(
-        wait=config.wait - warmup,
-        warmup=warmup,
-        active=config.steps,
-        repeat=1,
-    )
+    schedule = torch.profiler.schedule(wait=config.wait - warmup, warmup=warmup, active=config.steps, repeat=1)
     return torch.profiler.profile(schedule=schedule, on_trace_ready=write_trace, record_shapes=True)
 
 
 def sample_initial_experts(run: PreparedRun) -> list[Tensor] | None:
-    """Return a sample of the experts' weights, with a warning, if they are MXFP4 values and are about to be trained.
+    """If experts that were loaded from MXFP4 are about to be trained, warn, and return a sample of their weights.
 
-    The summary compares the sample with the final weights.
+    The summary compares the sample with the final weights, to show how much of the training an MXFP4 export would keep.
     """
     if run.config.init_from is None or Role.EXPERTS in run.spec.frozen_roles:
         return None
@@ -247,7 +244,7 @@ def show_summary(
     goodput: GoodputTimer,
     console: Console,
 ) -> None:
-    """Show the run's held-out losses and task scores, its incidents, its goodput, and a sample of generated text.
+    """Show the run's held-out losses and task scores, its skipped steps and rollbacks, its goodput, and a sample.
 
     Args:
         checkpoint: The newest checkpoint, from which the sample is generated.
@@ -258,9 +255,9 @@ def show_summary(
     for line in _describe_evaluations(run.run_dir.read_evaluations()):
         console.info(f"  {line}")
     for stage in run.stages:
-        note = describe_no_extension(run, stage)
+        note = explain_if_no_context_is_added(run, stage, subject=f"Stage {stage.name}")
         if note:
-            console.info(f"  Stage {stage.name} {note}")
+            console.info(f"  {note}")
     if checkpoint and initial_experts:
         changed = changed_fraction(initial_experts, Checkpoint(checkpoint))
         console.info(
@@ -283,7 +280,7 @@ def show_summary(
 
 
 def _describe_evaluations(evaluations: list[Record]) -> Iterator[str]:
-    """Yield the losses at the stages' starts and ends, grouped by the text that they are of, and then the tasks."""
+    """Yield lines for the losses at the stages' starts and ends, grouped by held-out text, and then for the tasks."""
     evaluations = [record for record in evaluations if record["moment"] != "during"]
     texts = group_scores_by_text([evaluations])
     for text in texts:

@@ -1,7 +1,8 @@
-"""The settings of a launch, which is one call of `gptoss train` on a run that may take many.
+"""The settings of a launch. A launch is one invocation of `gptoss train`, so a run that is resumed has several.
 
 A new run gets the command's settings. A run that has begun keeps its own, which its checkpoints store, and only what
 the command states is applied to them. A key is "stated" if the user typed it or wrote it in a file of their own.
+A branch is a run that begins from the checkpoint, and so from the settings, of its parent, which `resume_from` names.
 
 Importing this module does not import torch, so that a new run's bad settings are refused at once.
 """
@@ -47,13 +48,14 @@ class LaunchSettings:
 
     Attributes:
         config: The settings that the run trains under.
-        to_store: The same with their provenance, as checkpoints will store them.
+        to_store: The same settings with a note of where each came from, as checkpoints will store them.
         step: The step of the checkpoint, or -1 for a new run.
-        kept: The run's own values, where the command alone would give others.
+        kept: The stored values that stay in force, although the command alone would give other values.
         changed: The old and the new value of each setting that changes, without secrets.
         unnamed_code: The callbacks and loss terms that only the stored settings name. They are never imported.
-        amendment: The settings that were read in place of the checkpoint's, if a launch without steps has left any.
-        has_moved: Whether a run that uploads is in another folder than it was.
+        amendment: The YAML that was read in place of the checkpoint's settings, if any. A launch that changes settings
+            but saves no checkpoint leaves it in the run folder.
+        has_moved: Whether the run has `checkpoint.upload`, and its folder is not the one that it last uploaded from.
     """
 
     request: LaunchRequest
@@ -67,20 +69,24 @@ class LaunchSettings:
     has_moved: bool = False
 
     def has_changes_to_keep(self, is_finished: bool) -> bool:
-        """Return whether the next launch must find these settings, and not those of the checkpoint."""
+        """Return whether this launch changes settings that later launches must keep, even if it saves no checkpoint."""
         if self.has_moved:
             return True
         for key in self.changed:
             if not is_layout_key(key):
                 return True
-            # A layout is kept only if the user stated it, and a finished run has no use for one.
+            # A layout key (parallelism, micro-batch size and the like) is kept only if the user stated it, and a
+            # finished run has no use for one.
             if key in self.request.stated and not is_finished:
                 return True
         return False
 
 
 class RestartLaunch(Exception):
-    """Raised on all ranks when the run turns out to have `settings` of its own that the job must be set up with."""
+    """Raised on all ranks when a checkpoint that was found late changes settings that the job was already set up with.
+
+    The caller runs the job again with `settings`.
+    """
 
     def __init__(self, settings: LaunchSettings) -> None:
         super().__init__("the launch starts again with the run's own settings")
@@ -95,7 +101,10 @@ def may_have_checkpoint(config: TrainConfig) -> bool:
 
 
 def resolve_settings(request: LaunchRequest) -> LaunchSettings:
-    """Return the checked settings of a launch. A remote store is asked only if the command cannot stand by itself."""
+    """Return the checked settings of a launch, merged with those of its checkpoint if it has one.
+
+    An object store is searched for a checkpoint only if the command's settings are invalid without stored ones.
+    """
     request.config.check_job()
     settings = _settings_from_newest_checkpoint(request, in_store=False)
     if settings:
@@ -110,7 +119,7 @@ def resolve_settings(request: LaunchRequest) -> LaunchSettings:
 
 
 def check_command(config: TrainConfig, stated: StatedKeys) -> None:
-    """Refuse settings that are wrong by themselves, unless those of the run that they go on with make them right."""
+    """Refuse a command's settings unless they are valid, by themselves or merged with those of its checkpoint."""
     try:
         _check_standalone(config, stated)
     except UserError:
@@ -137,7 +146,10 @@ def settings_for_new_run(request: LaunchRequest) -> LaunchSettings:
 
 
 def settings_for_resume(saved: "SavedManifest", request: LaunchRequest, is_branch: bool) -> LaunchSettings:
-    """Check and return the settings with which a run goes on from its own checkpoint, or a branch from its parent's."""
+    """Apply the command's stated keys to the settings in a checkpoint, and check and return the result.
+
+    The checkpoint is the run's own, or with `is_branch` its parent's.
+    """
     from gptoss_train.run.resume import read_amendment, read_run_settings
 
     amendment = None if is_branch else read_amendment(saved)
@@ -158,6 +170,7 @@ def settings_for_resume(saved: "SavedManifest", request: LaunchRequest, is_branc
     new_values = _flatten_without_secrets(to_store)
     kept = _find_kept_values(to_store, command_values)
     unnamed_code = _find_unnamed_code(config, command_values)
+    # These checks concern only a command that trains.
     if request.hardware:
         check_resume_changes(config, request.stated, stored)
         if has_moved:
@@ -182,7 +195,7 @@ def settings_for_resume(saved: "SavedManifest", request: LaunchRequest, is_branc
 def _settings_from_newest_checkpoint(request: LaunchRequest, in_store: bool) -> LaunchSettings | None:
     """Return the settings that follow from the run's newest checkpoint or else its parent's, or None without either.
 
-    Remote stores are looked in only if `in_store`.
+    Object stores are searched only if `in_store` is set.
     """
     if not may_have_checkpoint(request.config):
         return None
@@ -214,7 +227,7 @@ def _find_kept_values(settings: RunSettings, command_values: dict[str, Any]) -> 
 
 
 def _find_changes(old_values: dict[str, Any], new_values: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Return the old and the new value of each lasting setting that the launch changes."""
+    """Return the old and the new value of each changed setting, apart from those that hold for one launch only."""
     changes = {}
     for key in old_values | new_values:
         is_from_newer_release = key not in old_values and not is_under(key, *_USER_NAMED_SECTIONS)

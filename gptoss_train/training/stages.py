@@ -1,4 +1,8 @@
-"""One stage of a recipe on these ranks: its learning rate, its micro-batch layout, its batches and its description."""
+"""What the trainer needs for one stage: its learning rate, its micro-batch size, its batches and its description.
+
+A stage is a training phase, such as pretraining or context extension, and not a pipeline stage. Its `sequence_parallel`
+(the key parallel.sequence) is the degree of what torchtitan calls context parallelism.
+"""
 
 import math
 from collections.abc import Iterator
@@ -22,8 +26,9 @@ logger = get_logger(__name__)
 def learning_rate(stage: Stage, steps_done: int) -> float:
     """Return the learning rate of the step that follows `steps_done` steps of a stage.
 
-    It rises linearly over the warm-up, stays at its peak if the schedule is "wsd", and then decays. The decay would
-    reach `final_lr_ratio` of the peak one step after the last.
+    It rises linearly over the warm-up, stays at its peak if the schedule is "wsd", and then decays: along a cosine if
+    the schedule is "cosine", and otherwise linearly. The decay would reach `final_lr_ratio` of the peak one step after
+    the last.
     """
     warmup_steps = stage.warmup_length
     if steps_done < warmup_steps:
@@ -42,7 +47,10 @@ def learning_rate(stage: Stage, steps_done: int) -> float:
 
 
 def choose_layout(run: PreparedRun, stage: Stage) -> PassLayout:
-    """Choose a stage's micro-batch size, and warn of whatever does not suit its batches or its data. Collective."""
+    """Return a stage's micro-batch size, sequence-parallel degree and activation checkpointing. Collective.
+
+    It also creates the stage's sequence-parallel process group, and warns of idle ranks and of problems with the data.
+    """
     mesh = run.machine.mesh
     micro_batch_size = choose_micro_batch_size(
         config=run.config,
@@ -70,9 +78,9 @@ def choose_layout(run: PreparedRun, stage: Stage) -> PassLayout:
             logger.warning(warning)
 
     return PassLayout(
-        stage.sequence_parallel,
-        min(micro_batch_size, split.sequences_per_group),
-        stage.recomputed_layers,
+        sequence_degree=stage.sequence_parallel,
+        micro_batch_size=min(micro_batch_size, split.sequences_per_group),
+        recompute_layers=stage.recomputed_layers,
     )
 
 
@@ -94,6 +102,7 @@ def iterate_batches(
 
     def read_batch(stage_steps_done: int) -> list[MicroBatch]:
         step = steps_before_stage + stage_steps_done + 1
+        # A step gets a different batch for each time that guard.skip_batches or a rollback has replaced it.
         substitutions = count_substitutions(step, config.guard.skip_batches, state.replaced)
         first = first_sequence_index(stage, stage_steps_done, substitutions)
         cost_model = CostModel(lambda index: stream.lengths(first + index), counts, config.parallel)
@@ -118,7 +127,7 @@ def iterate_batches(
 
 
 def describe_stage(run: PreparedRun, stage: Stage, layout: PassLayout) -> Iterator[str]:
-    """Yield the lines that announce a stage: its size, its layout and its data."""
+    """Yield the lines that announce a stage: its size, its micro-batches and its data."""
     details = [
         f"{stage.steps:,} step(s) of {stage.global_batch_size:,} x {stage.seq_len:,} tokens",
         describe_rope(stage.rope.yarn_factor),
@@ -132,20 +141,20 @@ def describe_stage(run: PreparedRun, stage: Stage, layout: PassLayout) -> Iterat
         details.append(f"{min(stage.recomputed_layers, layers)} of {layers} layers recomputed")
     yield f"Stage {stage.name}: {', '.join(details)}"
 
-    note = describe_no_extension(run, stage)
+    note = explain_if_no_context_is_added(run, stage, subject="It")
     if note:
-        yield f"  It {note}"
+        yield f"  {note}"
     for line in run.streams[stage.name].describe():
         yield f"  {line}"
 
 
-def describe_no_extension(run: PreparedRun, stage: Stage) -> str | None:
-    """Say what a stage named "extend" does if its weights have that context already. The text has no subject."""
+def explain_if_no_context_is_added(run: PreparedRun, stage: Stage, subject: str) -> str | None:
+    """Return a sentence that begins with `subject`, if a stage is named "extend" but leaves the RoPE as it was."""
     position = run.stages.index(stage)
     previous_rope = run.stages[position - 1].rope if position > 0 else run.init_rope
     if stage.name != "extend" or stage.rope != previous_rope:
         return None
     return (
-        f"is fine-tuning, and adds no context: the weights already had {stage.rope.length:,} tokens with "
+        f"{subject} is fine-tuning, and adds no context: the weights already had {stage.rope.length:,} tokens with "
         f"{describe_rope(stage.rope.yarn_factor)}."
     )

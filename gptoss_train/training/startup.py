@@ -1,4 +1,7 @@
-"""Everything that is settled before the model is built. `prepare_run` lists the steps, with the cheap refusals first.
+"""Start-up before the model is built: finding the checkpoint, checking the settings, and preparing the data.
+
+`prepare_run` lists the steps, with the cheap checks first. A launch is one invocation of `gptoss train`, a stage is a
+training phase, and a branch is a run that begins from the checkpoint of another run, its parent (`resume_from`).
 
 The run folder does not change until every check has passed. All ranks call each function here, unless its docstring
 says otherwise.
@@ -72,12 +75,13 @@ class PreparedRun:
     Attributes:
         spec: The model and the weights to begin from, with the RoPE and quantization they were last trained with.
         resumed: The checkpoint that has those weights and the optimizer's state, or None for a new run.
-        is_branch: Whether that checkpoint belongs to the parent run.
+        is_branch: Whether that checkpoint belongs to the parent run, and not to this one.
         init_rope: The RoPE that the weights of `init_from` came with.
         stages: All of the recipe's stages, including the finished ones.
         state: The run's counters. The trainer advances this very object.
         history: The settings and the data that the run's checkpoints record.
-        streams: The training sequences of each stage that the run has left.
+        streams: The training sequences of the current stage and of each later one, by the stage's name.
+        tasks: The evaluation tasks of eval.tasks, or None without any.
     """
 
     config: TrainConfig
@@ -100,7 +104,7 @@ class PreparedRun:
         return next(stage for stage in self.stages if stage.name == self.state.stage)
 
     def make_run_state(self) -> RunState:
-        """Return what a checkpoint stores about the run. Its counters are the live ones."""
+        """Return what a checkpoint stores about the run. It refers to `state` itself, and so stays current."""
         return RunState(
             progress=self.state,
             history=self.history,
@@ -133,14 +137,15 @@ def prepare_run(
     agenda = make_agenda(start)
     if start.checkpoint:
         start.peers.run_on_all_ranks(lambda: check_resume(start, agenda))
-    # Other data is refused even for a finished run, and only its content can tell whether it is other data.
+    # A launch with nothing to do ends here, unless its data settings have changed. Different data is an error even
+    # then, and only preparing it shows whether its content differs.
     if agenda.idle_reason and start.past and not start.past.changes(agenda.history, "data"):
         end_without_training(start, agenda, console)
 
     _check_schedules_and_layout(start, agenda)
     registry = None if tasks else load_task_registry(config.eval, start.peers)
     demand = DataDemand.from_checkpoint(agenda.stages, start.stored) if start.stored else DataDemand(agenda.stages)
-    _check_machine(start, agenda, demand, console)
+    _check_machine_and_warn(start, agenda, demand, console)
 
     corpus, streams = prepare_data(start, agenda.remaining, demand)
     history = _check_data(start, agenda, corpus, streams)
@@ -158,7 +163,7 @@ def prepare_run(
             info=console.info,
         )
 
-    start.peers.run_on_all_ranks(lambda: _begin_run_dir(start, agenda, console))
+    start.peers.run_on_all_ranks(lambda: _set_up_run_dir(start, agenda, console))
     announce_resume(start, agenda, console)
     return PreparedRun(
         config=config,
@@ -224,7 +229,7 @@ def _resolve_start(
 
     preparer = DataPreparer(config.data, console.info, machine.on_gpu)
     if checkpoint:
-        model = resolve_model(config, None, resumed=checkpoint, peers=peers)
+        model = resolve_model(config, stated=None, resumed=checkpoint, peers=peers)
     else:
         model = _open_init_from(settings, machine, preparer, console)
     return StartPoint(
@@ -242,12 +247,12 @@ def _resolve_start(
 
 
 def _check_data_workload(request: LaunchRequest, world_size: int, console: Console) -> None:
-    """Refuse a long preparation of data while GPUs wait, before any tokenizer is trained or weights are downloaded.
+    """Refuse to tokenize data for a long time while the job's GPUs sit idle. Only rank 0 calls it.
 
-    Only rank 0 calls it.
+    It comes before any tokenizer is trained or any weights are downloaded.
     """
     start = find_first_start(request, with_weights=False)
-    preparer = DataPreparer(start.config.data, console.info, True)
+    preparer = DataPreparer(start.config.data, console.info, holds_gpus=True)
     _check_layout_and_sources(
         config=start.config,
         model=start.model,
@@ -266,9 +271,12 @@ def _refresh_settings(
     is_branch: bool,
     peers: Peers,
 ) -> LaunchSettings:
-    """Return `settings`, or those that follow from the checkpoint if they were resolved without it.
+    """Return `settings`, or resolve them again if they are stale, which means that they predate the checkpoint.
 
-    That is so when the checkpoint has only just come from a store, or a parent that is still running has saved since.
+    That happens when the checkpoint has only just been downloaded, or when a parent that is still running has saved.
+
+    Raises:
+        RestartLaunch: If the new settings differ in any that the job has already been set up with.
     """
     saved = SavedManifest(checkpoint.folder, checkpoint.manifest)
     is_from_this_launch = stored.history.run_settings == settings_to_yaml(settings.to_store)
@@ -284,14 +292,14 @@ def _refresh_settings(
         return settings
 
     refreshed = peers.run_on_all_ranks(lambda: settings_for_resume(saved, settings.request, is_branch))
-    (needs_restart,) = peers.max([_list_job_settings(refreshed.config) != _list_job_settings(settings.config)])
+    (needs_restart,) = peers.max([_list_setup_settings(refreshed.config) != _list_setup_settings(settings.config)])
     if needs_restart:
         raise mark_on_every_rank(RestartLaunch(refreshed))
     return refreshed
 
 
-def _list_job_settings(config: TrainConfig) -> list[object]:
-    """Return the settings that a job has used by the time it opens its checkpoint."""
+def _list_setup_settings(config: TrainConfig) -> list[object]:
+    """Return the settings that the job is set up with before it opens its checkpoint. Changing one takes a restart."""
     return [
         config.parallel.timeout_minutes,
         config.parallel.frozen_minutes,
@@ -335,7 +343,7 @@ def _open_init_from(
 
 
 def _check_before_download(settings: LaunchSettings, world_size: int, preparer: DataPreparer) -> None:
-    """Refuse whatever the settings of remote weights already show to be wrong. Only rank 0 calls it."""
+    """Check the run against the architecture of remote weights, before downloading them. Only rank 0 calls it."""
     config = settings.config
     name = str(config.init_from)
     is_remote = is_hub_id(name) or is_url(name)
@@ -357,7 +365,7 @@ def _check_before_download(settings: LaunchSettings, world_size: int, preparer: 
 
 
 def _check_schedules_and_layout(start: StartPoint, agenda: Agenda) -> None:
-    """Refuse schedules that cannot work, a layout that does not suit the model, and sources that do not exist."""
+    """Refuse an impossible warm-up or QK-clip, parallel degrees that do not suit the model, and missing sources."""
     config = start.config
     peers = start.peers
 
@@ -385,25 +393,28 @@ def _check_layout_and_sources(
     world_size: int,
     preparer: DataPreparer,
 ) -> None:
-    """Refuse a freeze or a parallel layout that does not suit the model, and bad sources. Only rank 0 calls it."""
+    """Check `freeze` and the parallel degrees against the model, and check the data sources. Only rank 0 calls it."""
     config.check_freeze(model)
     check_layout(
         model=model,
         stages=stages,
         expert=config.parallel.expert,
-        sequence=config.parallel.sequence,
+        sequence=config.parallel.sequence,  # torchtitan calls this context parallelism.
         ranks=world_size,
     )
     check_sources(preparer, _list_used_sources(config, stages, preparer))
 
 
-def _check_machine(
+def _check_machine_and_warn(
     start: StartPoint,
     agenda: Agenda,
     demand: DataDemand | None,
     console: Console,
 ) -> None:
-    """Check the optimizer's state, the shared cache and the attention kernel. Then describe the model, and warn."""
+    """Check the checkpoint's optimizer state, that all ranks see the data cache, and that the attention kernel works.
+
+    Then describe the model and the machine, and warn of doubtful settings and of stages that may not fit in memory.
+    """
     config = start.config
     machine = start.machine
     peers = start.peers
@@ -450,8 +461,8 @@ def _list_used_sources(config: TrainConfig, stages: list[Stage], preparer: DataP
 
 
 def _reads_from_cache(start: StartPoint, stages: list[Stage], demand: DataDemand | None) -> bool:
-    """Return whether the ranks will read from data.cache_dir, and not only from local prepared folders."""
-    # The cache also holds the slices that are sampled from a prepared folder.
+    """Return whether the ranks will read from data.cache_dir, and not only from local pre-tokenized folders."""
+    # A slice (the random part of a large source that a stage trains on) is in the cache even for such a folder.
     if demand and any(source.slices and source.is_sampled for source in demand.assigned.values()):
         return True
     for name in _list_used_sources(start.config, stages, start.preparer):
@@ -495,7 +506,7 @@ def _prepare_corpus(start: StartPoint, stages: list[Stage], demand: DataDemand |
     all_names = start.config.data.text_sources(trained_names + eval_names)
     preparer.sources.report_splits(all_names)
 
-    # A checkpoint that is resumed holds the run's own past, and that of `init_from` the past of another run.
+    # A resumed checkpoint records this run's own data, and a checkpoint of `init_from` records another run's.
     data_history = read_data_history(start.model)
     run_history = data_history if start.checkpoint else None
     init_history = None if start.checkpoint else data_history
@@ -503,12 +514,7 @@ def _prepare_corpus(start: StartPoint, stages: list[Stage], demand: DataDemand |
     tokenizer = start.model.choose_tokenizer()
     source = start.model.source
     if spec.frozen_roles and source and source.tokenizer:
-        extended = prepare_run_tokenizer(
-            preparer=preparer,
-            given=tokenizer,
-            vocab_size=vocab_size,
-            names=all_names,
-        )
+        extended = prepare_run_tokenizer(preparer=preparer, given=tokenizer, vocab_size=vocab_size, names=all_names)
         checks.check_new_tokens(spec, source.tokenizer, extended)
     return prepare_run_corpus(
         preparer=preparer,
@@ -528,7 +534,10 @@ def _check_data(
     corpus: Corpus,
     streams: dict[str, SequenceStream],
 ) -> History:
-    """Refuse data that cannot serve its stage or is not the run's own, and return the history with its fingerprints."""
+    """Refuse a context extension without long documents, and data that differs from what the run has trained on.
+
+    Returns this launch's history, with the fingerprints of its data filled in.
+    """
     peers = start.peers
     peers.run_on_all_ranks(lambda: checks.check_extensions(agenda.stages, start.init_rope, streams, agenda.is_new))
     history = replace(
@@ -539,12 +548,7 @@ def _check_data(
     past = start.past
     if past:
         peers.run_on_all_ranks(
-            lambda: check_data_unchanged(
-                then=past,
-                now=history,
-                progress=start.state,
-                origin=start.origin,
-            )
+            lambda: check_data_unchanged(then=past, now=history, progress=start.state, origin=start.origin)
         )
     return history
 
@@ -571,8 +575,8 @@ def _add_new_tokens(model: ResolvedModel, tokenizer: Tokenizer, console: Console
 # The run folder
 
 
-def _begin_run_dir(start: StartPoint, agenda: Agenda, console: Console) -> None:
-    """On rank 0, write the run's settings, open its log file, and set its damaged checkpoints aside."""
+def _set_up_run_dir(start: StartPoint, agenda: Agenda, console: Console) -> None:
+    """On rank 0, write the run's settings, open its log file, and rename its damaged checkpoints out of the way."""
     if start.peers.rank != 0:
         return
     run_dir = start.run_dir

@@ -1,11 +1,14 @@
 """The `Trainer`, which takes a prepared run through its stages. `Trainer._train_stages` is the training loop.
 
+A stage is a training phase, such as pretraining or context extension, and the recipe is the run's list of stages. The
+guards are the checks for divergence in `guards.py`. A launch is one invocation of `gptoss train`.
+
 Every rank runs the same loop, and makes each decision from values that all ranks share. So whatever ends the loop early
 is raised on all ranks at once, between two steps, where they can still save together:
 
 - `StopTraining`: a signal, the STOP file, a limit or a callback asks for a stop.
 - `DataUnreadable` and `UserCodeFailed`: the run saves, and then the error goes on to the caller.
-- `RolledBack`: a guard has set the latest checkpoints aside, and the caller builds a new trainer.
+- `RolledBack`: a guard has discarded the latest steps, and the caller builds a new trainer from an earlier checkpoint.
 """
 
 import contextlib
@@ -56,7 +59,7 @@ class DataUnreadable(AllRanksError):
 
 @dataclass(frozen=True)
 class JobServices:
-    """What the job lends to a trainer. These outlast a rollback, which the trainer and its model do not."""
+    """The objects that `job.py` opens once for the process. They outlast a rollback, unlike a trainer and its model."""
 
     run_dir: RunDir
     console: Console
@@ -85,7 +88,7 @@ class Trainer:
         goodput: GoodputTimer,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        """Build the model, and load its weights and optimizer state.
+        """Build the model, load its weights and optimizer state, and set up checkpoints, guards and logging.
 
         Args:
             goodput: A timer that has run since the start-up began, so that the start-up counts too.
@@ -105,6 +108,7 @@ class Trainer:
         # This has the RoPE and the quantization that the present weights were last trained with.
         self._trained_spec = run.spec
 
+        # Only the stages that are left have a stream of data.
         self._stages = [stage for stage in run.stages if stage.name in run.streams]
         self._layouts = {stage.name: choose_layout(run, stage) for stage in self._stages}
         self._initial_experts = self._mesh.peers.run_on_rank0(lambda: sample_initial_experts(run))
@@ -231,7 +235,7 @@ class Trainer:
     # Stages
 
     def _enter_stage(self, stage: Stage) -> None:
-        """Announce a stage. Unless it is resumed, also evaluate the weights that it is given."""
+        """Switch to a stage and announce it. If it has taken no step yet, evaluate the weights that it begins with."""
         self._stop_if_callback_asked()
         self.state.enter_stage(stage.name)
         # The allocator's cached blocks have the sizes of the previous stage.
@@ -257,12 +261,12 @@ class Trainer:
             self._mesh.peers.run_on_rank0(self._reporter.log_plots)
 
     def _check_final_weights(self, stage: Stage) -> None:
-        """Roll back or abort if a stage's final weights have diverged. They are saved and scored first, for study."""
+        """Roll back or abort if a stage's final weights have diverged. Save and score them first, for debugging."""
         are_healthy = self._guards.probe_stage_end()
         self._goodput.record(TimeCategory.SAVING)
         if not are_healthy:
             self._save(is_last=True)
-            # An evaluation at the moment "end" would count as the stage's result.
+            # An evaluation that is labelled "end" would count as the stage's result.
             self._evaluate(stage, "during")
             self._guards.reject_stage()
 
@@ -276,7 +280,7 @@ class Trainer:
             yield batch
 
     def _read_data(self, read: Callable[[], R]) -> R:
-        """Return what `read` does. If it fails on any rank, all ranks raise `DataUnreadable`."""
+        """Call `read`, and return its result. If it fails on any rank, all ranks raise `DataUnreadable`."""
         message = None
         try:
             data = read()
@@ -295,11 +299,15 @@ class Trainer:
         return is_due and self.state.stage_step < stage.steps
 
     def _are_tasks_due(self) -> bool:
-        """Return whether the run has tasks, and eval.task_every_steps falls on this step."""
+        """Return whether the run has evaluation tasks, and eval.task_every_steps falls on this step."""
         return self._run.tasks is not None and _is_multiple(self.state.step, self.config.eval.task_every_steps)
 
     def _evaluate_before_stage(self, stage: Stage) -> None:
-        """Score weights that come from another run or another kind of stage: as they were, and as `stage` runs them."""
+        """Take the baselines of a stage that begins with imported weights, or changes the RoPE or the quantization.
+
+        "before" scores the weights with the RoPE and the quantization that they were trained with. "untrained" scores
+        them with the stage's own, before any step has adapted them.
+        """
         old = self._trained_spec
         is_imported = self.state.step == 0 and self.config.init_from is not None
         changes_quantization = stage.quantize != old.quantize
@@ -314,7 +322,8 @@ class Trainer:
         """Score held-out text of the stage's sources and of eval.sources at the stage's length, and tasks if due.
 
         Args:
-            moment: "before", "untrained", "during" or "end", as evaluations.jsonl records it.
+            moment: When in the stage this is, as evaluations.jsonl records it: "during", at its "end", or one of the
+                two baselines of `_evaluate_before_stage`, "before" and "untrained".
             spec: The RoPE and quantization to run the model with, if not the stage's.
         """
         wants_tasks = moment == "end" or (moment == "during" and self._are_tasks_due())
@@ -337,15 +346,11 @@ class Trainer:
         self._reporter.log_evaluation(record)
 
     def _score_held_out_text(self, stage: Stage, spec: ModelSpec) -> Evaluation:
-        """Score the held-out text. A request to stop is heeded between two passes."""
+        """Score the held-out text. A request to stop is heeded between two forward passes."""
         if not self.config.eval.tokens:
             return Evaluation.empty()
-        score = make_scorer(
-            forward=self.train_step.engine,
-            layout=self._layouts[stage.name],
-            spec=spec,
-            mesh=self._mesh,
-        )
+        layout = self._layouts[stage.name]
+        score = make_scorer(forward=self.train_step.engine, layout=layout, spec=spec, mesh=self._mesh)
 
         def score_unless_stopped(sequences: Sequence[PackedSequence]) -> Scores:
             self._share_flags_or_stop()
@@ -363,7 +368,7 @@ class Trainer:
 
     def _run_tasks(self, tasks: TaskSuite, stage: Stage, spec: ModelSpec) -> Record:
         """Run the evaluation tasks, and return their part of the evaluation's record."""
-        # A pass gets no more tokens than one of training has, whose memory is known to fit.
+        # A forward pass gets no more tokens than a training micro-batch has, since those are known to fit in memory.
         layout = self._layouts[stage.name]
         training_tokens = layout.micro_batch_size * stage.seq_len // layout.sequence_degree
         decoder = Decoder(
@@ -378,13 +383,13 @@ class Trainer:
     # Saving and stopping
 
     def save_branch_point(self) -> None:
-        """Save a new branch before its first step, so that it no longer depends on its parent's checkpoint."""
+        """Save a run that begins from `resume_from` before its first step, so that it needs that checkpoint no more."""
         if self._run.is_branch:
             self._save(is_last=True)
             self._wait_for_save()
 
     def _save(self, is_last: bool = False) -> None:
-        """Start to save the present step in the background. It `is_last` if no step is about to follow."""
+        """Start to save the present step in the background. `is_last` says that no step is about to follow."""
         self._loggers.flush()
         if self._checkpoints.needs_save():
             health = self._guards.probe_checkpoint(is_last)
@@ -403,7 +408,7 @@ class Trainer:
             raise StopTraining("a callback asked for it")
 
     def _share_flags_or_stop(self, *flags: bool) -> list[bool]:
-        """Return whether each flag is true on any rank. The same collective carries the requests to stop.
+        """Return whether each flag is true on any rank, and check for requests to stop in the same all-reduce.
 
         Raises:
             StopTraining: If any rank has been asked to stop.
@@ -412,10 +417,12 @@ class Trainer:
         seconds_needed = 2 * self._reporter.step_seconds + 1.5 * self._checkpoints.save_seconds
         reasons = self._stop_requests.poll(seconds_needed)
         shared = self._mesh.any(*flags, *reasons.values())
-        for reason, holds in zip(reasons, shared[len(flags) :], strict=True):
-            if holds:
+        shared_flags = shared[: len(flags)]
+        shared_reasons = shared[len(flags) :]
+        for reason, applies in zip(reasons, shared_reasons, strict=True):
+            if applies:
                 raise StopTraining(reason, interrupted=True)
-        return shared[: len(flags)]
+        return shared_flags
 
     def _save_and_stop(self, reason: str, interrupted: bool = False) -> None:
         """Save the present step, and tell the user that the run has stopped and why."""
@@ -462,7 +469,7 @@ def _build_train_step(
     cleanup: contextlib.ExitStack,
 ) -> TrainStep:
     """Shard the model over the ranks, and load its weights, and on a resume its optimizer's state. Collective."""
-    # The weights of a run's own checkpoint are left to the guards, which can roll them back.
+    # Non-finite weights are refused, except in the run's own checkpoint: there the guards can roll back instead.
     is_own_checkpoint = run.resumed is not None and not run.is_branch
     spec = run.spec if is_own_checkpoint else refuse_non_finite(run.spec)
     updates_done = run.state.step - run.state.skipped if run.resumed else None

@@ -2,9 +2,14 @@
 
 An exception in the user's code is held, and raised on all ranks at the next point where they are in step.
 
-After each event, the ranks repeat one small host-side collective until no rank has a request left. A callback that asks
-for a sharded weight joins those rounds early, so the ranks that have finished their callbacks serve it. The last round
-tells all ranks of a failure or of a wish to stop. An event that no callback handles has no rounds at all.
+A callback on a single rank may call `run.weight`, which needs the shards of all ranks. So after each event (a step, an
+evaluation or a checkpoint), the ranks go through rounds of one small all-reduce, which takes the maximum of
+
+    [the index of a parameter that the rank wants, whether it has failed, whether it wants to stop].
+
+`run.weight` joins those rounds from within its callback, and all ranks then assemble the parameter. The first round in
+which no rank wants one is the last, and tells all ranks of a failure or of a wish to stop. An event that no callback
+handles has no rounds at all.
 """
 
 import copy
@@ -45,7 +50,12 @@ class UserCodeFailed(Exception):
 
 @dataclass(frozen=True)
 class UserCode:
-    """The user's callbacks, by the names that messages give them, and loss terms, by their names in loss.terms."""
+    """The code that the user adds to a run.
+
+    Attributes:
+        callbacks: The callbacks, each under the name that error messages call it by.
+        terms: The extra terms of the loss, each under its name in loss.terms.
+    """
 
     callbacks: Mapping[str, object] = field(default_factory=dict)
     terms: Mapping[str, LossTerm] = field(default_factory=dict)
@@ -63,7 +73,7 @@ class UserCode:
 
 
 def _check_callback(key: str, callback: object) -> None:
-    """Raise if a callback handles no event, unless it is a `Callback` with no method that looks misspelled."""
+    """Raise if a callback handles no event. A subclass of `Callback` may, unless it has a misspelled `on_` method."""
     if any(_handles(callback, event) for event in EVENTS):
         return
     message = f"{key} is a {type(callback).__name__}, which has none of {', '.join(EVENTS)}."
@@ -149,7 +159,8 @@ def _share_failure(error: BaseException | None, peers: Peers) -> BaseException |
 class GuardedLossTerms:
     """The user's loss terms, wrapped so that they never raise in the middle of a forward pass.
 
-    The other ranks are then in the pass's collectives. So after a failure the terms give zeros, and the passes go on.
+    An exception there would leave the other ranks waiting in the pass's collectives. So after a failure the terms give
+    zeros, and `UserCodeRunner.check_loss_terms` raises before the update.
 
     Attributes:
         terms: The wrapped terms, by name.
@@ -165,7 +176,7 @@ class GuardedLossTerms:
             self.terms[name] = self._wrap(name, term)
 
     def _wrap(self, name: str, term: LossTerm) -> LossTerm:
-        """Return a term that holds the first exception of `term`, and from then on gives zeros."""
+        """Return a term that stores the first exception of `term` in `error`, and from then on gives zeros."""
 
         def guarded_term(tokens: Tokens) -> Tensor:
             if self.error is None:
@@ -211,7 +222,7 @@ class UserCodeRunner:
         loss_terms: GuardedLossTerms,
         shards: list[ParamShard],
     ) -> None:
-        """Run the callbacks of `code`.
+        """Get ready to call the callbacks of `code`.
 
         Args:
             events: The result of `find_handled_events`, which is the same on all ranks.
@@ -266,6 +277,7 @@ class UserCodeRunner:
         # Each round serves the highest index that any rank asks for, so this rank's turn may come later.
         wanted = self._parameter_names.index(name)
         while True:
+            # A failure or a wish to stop is reported later, in this rank's `_synchronize`.
             served, _, _ = self._peers.max([wanted, False, False])
             weight = self._assemble_weight(served)
             if served == wanted:
@@ -326,7 +338,7 @@ class UserCodeRunner:
 
 @dataclass(frozen=True)
 class _CallbackView:
-    """The implementation of `RunView`."""
+    """The `run` that a callback is given. `RunView` documents it."""
 
     step: int
     stage: str
