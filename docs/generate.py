@@ -82,11 +82,13 @@ gptoss train model=lite_502m stages.pretrain.lr=6e-4
 ```
 
 [Configuration](configuration.md) explains overrides, files of your own, and what a resume does with them.
-[Commands](commands.md) has the settings of the other commands.
+[Commands](commands.md) has the settings of the other commands. The defaults here are those of `train`:
+[`gptoss eval`](commands.md#gptoss-eval) has larger ones for some `eval` keys.
 
 `null` means that a setting is unset, and any setting whose default is `null` may be set back to it. An integer may be
-written as `1e3`. The upper limits on sizes only catch typing errors: within them, `gptoss plan` says what fits. Where a
-default option of a group sets a key, the tables also give the value that the key has if no file sets it."""
+written as `1e3`. The upper limits on sizes only catch typos: within them, `gptoss plan` says what fits. A default
+of the form "A in `model=tiny`, else B" gives the value in a group's default option, and then the value that the
+key has if no file sets it."""
 
 _COMMANDS_INTRO = """\
 Every command takes its settings as `key=value`, and `gptoss COMMAND --help` lists them with their values. All commands
@@ -114,7 +116,7 @@ class Setting:
 
 
 def list_settings(schema: type, prefix: str = "") -> Iterator[Setting]:
-    """Yield every setting of a dataclass and of the sections inside it. `NAME` stands for the name of an entry.
+    """Yield every setting of a dataclass and of the sections inside it. `NAME` stands for a user-chosen name.
 
     A field that is a section is yielded itself only if it has a docstring.
     """
@@ -159,7 +161,12 @@ def _settings_page() -> Iterator[str]:
     for group in sorted(PRESETS, key=_GROUP_ORDER.index):
         yield _group_table(group, default=provenance.choices[group])
 
-    defaults = _describe_composed_defaults(to_flat_dict(config), provenance.writers)
+    train_values = to_flat_dict(config)
+    defaults = _describe_composed_defaults(train_values, provenance.writers)
+    for key, eval_default in _read_command_defaults("eval").items():
+        if key in train_values:
+            defaults[key] = f"{_format_value(train_values[key])} in `train`, {eval_default} in `gptoss eval`"
+
     settings = list(list_settings(TrainConfig))
     for section in sorted(dict.fromkeys(setting.section for setting in settings), key=_section_rank):
         in_section = [setting for setting in settings if setting.section == section]
@@ -170,6 +177,8 @@ def _settings_page() -> Iterator[str]:
         if section:
             yield _wrap(_class_docstring(_section_class(section))) + _further_reading(section)
         yield _settings_table(in_section, defaults)
+        if section == "eval":
+            yield from _describe_changed_defaults("eval")
 
 
 def _group_table(group: str, default: str | None) -> str:
@@ -201,20 +210,20 @@ def _describe_composed_defaults(composed: dict[str, Any], writers: dict[str, str
 def _further_sources_section(section: str, in_section: list[Setting], settings: list[Setting]) -> Iterator[str]:
     """Yield the paragraphs for `data.sources.NAME`, without repeating the keys that it shares with `data`."""
     in_main_source = {(setting.key, setting.description) for setting in settings}
-    special = [
+    own_settings = [
         setting
         for setting in in_section
         if (setting.key.replace("data.sources.NAME", "data"), setting.description) not in in_main_source
     ]
-    if not special:
+    if not own_settings:
         return
-    shared = [setting.key.rpartition(".")[2] for setting in in_section if setting not in special]
+    shared = [setting.key.rpartition(".")[2] for setting in in_section if setting not in own_settings]
     yield f"## `{section}`"
     yield _wrap(
         f"A further source takes the keys of `data` from `{shared[0]}` to `{shared[-1]}`, and those of "
-        "`data.retrieval`. It may be of one more kind."
+        "`data.retrieval`. Its `kind` may also be `retrieval`."
     )
-    yield _settings_table(special, {})
+    yield _settings_table(own_settings, {})
 
 
 def _commands_page() -> Iterator[str]:
@@ -243,17 +252,14 @@ def _command_section(name: str) -> Iterator[str]:
         yield "[Settings](settings.md) lists its keys."
         return
 
-    defaults = {}
-    if not issubclass(schema, TrainConfig):
-        top_level_file = yaml.safe_load((CONF_DIR / f"{name}.yaml").read_text())
-        defaults = {key: _format_value(value) for key, value in flatten(top_level_file)}
+    defaults = {} if issubclass(schema, TrainConfig) else _read_command_defaults(name)
 
     in_train = {(setting.key, setting.description) for setting in list_settings(TrainConfig)}
     settings = list(list_settings(schema))
-    special = [
+    own_settings = [
         setting for setting in settings if setting.key in defaults or (setting.key, setting.description) not in in_train
     ]
-    shared = dict.fromkeys(setting.key.split(".")[0] for setting in settings if setting not in special)
+    shared = dict.fromkeys(setting.key.split(".")[0] for setting in settings if setting not in own_settings)
     if issubclass(schema, TrainConfig):
         yield "It takes all the [settings of `train`](settings.md), and these:"
     elif shared:
@@ -261,7 +267,27 @@ def _command_section(name: str) -> Iterator[str]:
         not_taken = [key for key, _ in sorted(in_train) if _is_missing_from(key, shared, settings)]
         exception = f" It has no {format_choices(f'`{key}`' for key in not_taken)}." if not_taken else ""
         yield _wrap(f"It takes these [settings of `train`](settings.md): {names}.{exception} Its own are:")
-    yield _settings_table(special, defaults)
+    yield _settings_table(own_settings, defaults)
+    if not issubclass(schema, TrainConfig):
+        yield from _describe_changed_defaults(name)
+
+
+def _read_command_defaults(name: str) -> dict[str, str]:
+    """Return the values that a command's top-level file, conf/NAME.yaml, sets, formatted and by dotted key."""
+    content = yaml.safe_load((CONF_DIR / f"{name}.yaml").read_text())
+    return {key: _format_value(value) for key, value in flatten(content)}
+
+
+def _describe_changed_defaults(name: str) -> Iterator[str]:
+    """Yield a sentence and a table on the keys whose defaults in a command differ from those in `train`, if any do."""
+    train_values = to_flat_dict(compose())
+    rows = []
+    for key, default in _read_command_defaults(name).items():
+        if key in train_values:
+            rows.append([f"`{key}`", _format_value(train_values[key]), default])
+    if rows:
+        yield f"`gptoss {name}` and `gptoss train` have different defaults for these keys:"
+        yield _table(["Key", "Default in `gptoss train`", f"Default in `gptoss {name}`"], rows)
 
 
 def _is_missing_from(key: str, shared: Iterable[str], settings: list[Setting]) -> bool:

@@ -1,8 +1,8 @@
 """The exceptions that users are meant to read, and the exit status that each leads to.
 
 A `UserError` is shown as one line with no traceback. Any other exception is a bug, of ours or of the user's own code,
-and keeps its traceback. In a job of several ranks it also matters who knows of an error: if every rank has it, the
-ranks are still in step, and only one on each node needs to report it.
+and keeps its traceback. In a job of several ranks it also matters which ranks raise an error. If all of them do, none
+is left waiting in a collective, and only one on each node needs to report it.
 """
 
 import contextlib
@@ -25,15 +25,15 @@ class ExitStatus(IntEnum):
     FAILED = 1
     """The command refused its input, or failed. The message says what is saved."""
     NOT_UPLOADED = 74  # EX_IOERR of sysexits.h
-    """The last step is saved in `run.dir`, but the upload lacks some of the run. Keep that disk."""
+    """The last step is saved in `run.dir`, but its copy at `checkpoint.upload` is incomplete. Keep that disk."""
     STORE_UNREACHABLE = 75  # EX_TEMPFAIL of sysexits.h
     """An object store that the command needs does not answer. Run the same command later."""
     INTERRUPTED = 130
-    """Ctrl-C ended the command, where there was no run to save or when it was pressed a second time."""
+    """Ctrl-C ended the command without a save: there was no run to save, or it was pressed a second time."""
 
 
 class UserError(Exception):
-    """An error that the user can mend. Its message names the cause and the way out, and is shown with no traceback."""
+    """An error that the user can fix. Its message names the cause and the remedy, and is shown with no traceback."""
 
     status = ExitStatus.FAILED
     """The exit status of a command that ends with this error."""
@@ -46,7 +46,7 @@ class AllRanksError(UserError):
 
 
 class UnrecoverableError(AllRanksError):
-    """An error that a restarted job would only train its way back to, such as a divergence."""
+    """An error that a restarted job would run into again, such as a divergence."""
 
     no_restart: str | None = NO_RESTART_SAME_ERROR
 
@@ -56,7 +56,7 @@ class NotUploadedError(AllRanksError):
 
     status = ExitStatus.NOT_UPLOADED
     interrupted = False
-    """Whether a stop was requested, as in `Result`. If so, the rest of a sweep ends too."""
+    """Whether the run ended because a stop was requested. If so, the rest of a sweep ends too."""
 
 
 class RankFailedError(AllRanksError):
@@ -103,7 +103,7 @@ def mark_on_every_rank(error: BaseException) -> BaseException:
 
 
 def is_on_every_rank(error: BaseException) -> bool:
-    """Return whether all ranks are raising this error, so that they are in step and may go on to another run."""
+    """Return whether all ranks are raising this error, so that they may go on to a sweep's next job together."""
     if _ON_EVERY_RANK in vars(error):
         return True
     return isinstance(error, AllRanksError) and not isinstance(error, RankFailedError)
@@ -111,9 +111,9 @@ def is_on_every_rank(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def as_user_error(before: str = "", after: str = "") -> Iterator[None]:
-    """Turn any failure of the block into a one-line `UserError`, with the cause between `before` and `after`.
+    """Turn any failure of the block into a one-line `UserError`, whose message is `before`, the cause and `after`.
 
-    This is for somebody else's code and data, which may fail in any way.
+    This is for third-party code and the user's data, which may fail in any way.
     """
     try:
         yield

@@ -1,10 +1,10 @@
-"""Writing files safely: atomically, with room for them, and never over a file that is the user's.
+"""Writing files safely: atomically, after a check of the free space, and never over a file of the user's.
 
 A file or a folder is written under a hidden temporary name, flushed to the disk, and then renamed. So a reader finds
 either all of it or none of it, even after a kill or a power cut.
 
-A command replaces only its own earlier output, which it recognizes by its content. That needs no record beside it, and
-holds for the outputs of every release. A prepared data folder is not handled here: it is recognized by its manifest,
+A command replaces only its own earlier output, which it recognizes by its content. That needs no marker file, and
+works for the outputs of every release. A prepared data folder is not handled here: it is recognized by its manifest,
 which `prepare` reads in any case.
 """
 
@@ -128,6 +128,9 @@ def _remove_temporary_folders(path: Path) -> None:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
+# The rest of this module guards the outputs of the commands.
+
+# How much of a binary file is read in order to recognize it.
 _SIGNATURE_BYTES = 512
 _MAX_RESULT_BYTES = 2**26
 _DPI = 110
@@ -139,12 +142,12 @@ _RESULT_KEYS = {
     "bench": {"stages", "layouts", "hardware"},
 }
 
-# A PNG file names the program that drew it, and gives its resolution in dots per metre.
+# Our PNG files are told by Matplotlib's name and by our resolution, which the file gives in dots per metre.
 _DOTS_PER_METRE = round(_DPI / 0.0254)
 _PNG = rb"\x89PNG.*Software\x00Matplotlib.*pHYs" + re.escape(struct.pack(">II", _DOTS_PER_METRE, _DOTS_PER_METRE))
-# Ours has spaces in its header, which the safetensors library writes without.
+# Our safetensors files have spaces in their JSON header. The safetensors library writes none.
 _SAFETENSORS = rb'.{8}\{"__metadata__": \{"format": "pt"(\}, "[\w.]+": \{"dtype"|, "companions_v1")'
-# Ours has `general.file_type` as its second key, where llama.cpp's converter has `general.type`.
+# Our GGUF files have `general.file_type` as their second key, where llama.cpp's converter has `general.type`.
 _GGUF = rb"GGUF.{28}general\.architecture.{12}gpt-oss.{8}general\.file_type"
 
 # How the binary outputs of each command begin.
@@ -208,7 +211,7 @@ def write_result_file(command: str, out: str, record: Mapping[str, Any]) -> None
 
 
 def save_figures(command: str, figures: Mapping[Path, "Figure"]) -> list[Path]:
-    """Write each figure to its PNG file, and return the paths. None is written if one would replace a user's file."""
+    """Write each figure to its PNG file, and return the paths. It first checks that none replaces a user's file."""
     check_replaceable(command, figures)
     for path, figure in figures.items():
         path.parent.mkdir(parents=True, exist_ok=True)

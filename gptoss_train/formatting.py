@@ -31,7 +31,7 @@ def format_table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """Format a time in the largest unit of which it has at least two, as in "0.312 s" or "12.4 days"."""
+    """Format a time in the largest unit that gives a number of 2 or more, as in "0.312 s" or "12.4 days"."""
     for unit, unit_seconds in _TIME_UNITS.items():
         if seconds >= 2 * unit_seconds:
             return f"{seconds / unit_seconds:,.1f} {unit}"

@@ -1,7 +1,7 @@
 """Decides whether this process is one rank of a job, from the environment variables that launchers leave behind.
 
 Shells, batch scripts and notebooks inherit such variables without being ranks, so no single variable proves anything.
-torchrun is always believed. Another launcher is believed only if MASTER_ADDR tells the ranks where to meet.
+torchrun's variables are always trusted. Another launcher's are trusted only if MASTER_ADDR is set too.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _PLAIN_VARIABLES = "RANK and WORLD_SIZE"
 
 @dataclass(frozen=True)
 class RankInfo:
-    """This process's place in its job. The defaults describe a process that runs alone."""
+    """This process's rank, world size and launcher. The defaults describe a process that runs alone."""
 
     rank: int = 0
     size: int = 1
@@ -33,7 +33,7 @@ class RankInfo:
     launcher: str = ""
     """What started the process, as messages name it."""
     warning: str = ""
-    """Why a process that runs alone may have been meant as one rank of several."""
+    """A message for the user, if the process runs alone although a launcher started it as one of several."""
 
     @property
     def is_node_reporter(self) -> bool:
@@ -43,7 +43,7 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class _LauncherVariables:
-    """The names of the environment variables through which a launcher tells a process its place."""
+    """The names of the environment variables through which a launcher gives a process its rank and world size."""
 
     launcher: str
     rank: str = "RANK"
@@ -51,7 +51,7 @@ class _LauncherVariables:
     local_rank: str = "LOCAL_RANK"
 
     def read(self) -> RankInfo | None:
-        """Return the place that the variables give, or None if they are missing or contradict each other."""
+        """Return the ranks that the variables give, or None if they are missing or contradict each other."""
         rank = _read_number(self.rank)
         size = _read_number(self.size)
         if rank is None or size is None or rank >= size:
@@ -69,7 +69,7 @@ _TASK_LAUNCHERS = (
 
 
 def get_rank_info() -> RankInfo:
-    """Work out this process's rank, world size and launcher. It imports nothing, and contacts no other process."""
+    """Work out this process's rank, world size and launcher. It neither imports torch nor communicates."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         from_torchrun = _LauncherVariables(TORCHRUN).read()
         if from_torchrun:
@@ -103,7 +103,7 @@ def get_rank_info() -> RankInfo:
 
 
 def export_rank_variables(rank_info: RankInfo) -> None:
-    """Set the environment variables from which torch and DeepSpeed read this process's place."""
+    """Set the environment variables from which torch and DeepSpeed read this process's rank and world size."""
     os.environ["RANK"] = str(rank_info.rank)
     os.environ["WORLD_SIZE"] = str(rank_info.size)
     os.environ["LOCAL_RANK"] = str(rank_info.local_rank)
@@ -117,7 +117,8 @@ def export_rank_variables(rank_info: RankInfo) -> None:
 def check_master_address(rank_info: RankInfo) -> None:
     """Refuse RANK and WORLD_SIZE without MASTER_ADDR.
 
-    The tasks of srun or mpirun may each be meant as a separate run, but a RANK among several has no such meaning.
+    The tasks of srun or mpirun get only a warning, since each may be meant as a separate run. RANK and WORLD_SIZE can
+    only mean one job.
     """
     if rank_info.warning and rank_info.launcher == _PLAIN_VARIABLES:
         raise UserError(
@@ -157,7 +158,7 @@ def without_launcher_flags(arguments: list[str]) -> list[str]:
 
 
 def _read_other_launchers() -> RankInfo | None:
-    """Return the place that the innermost launcher other than torchrun gives, if any does."""
+    """Return the rank and world size from the innermost launcher other than torchrun, or None if there is none."""
     # Plain variables come from deepspeed, a Kubernetes operator or the user's own script.
     candidates = [_LauncherVariables(_PLAIN_VARIABLES)]
     candidates += [variables for variables in _TASK_LAUNCHERS if variables.local_rank in os.environ]

@@ -9,7 +9,7 @@ A secret is any of these:
 
 The trainer's own settings, such as paths and learning rates, are stored as they are wherever they came from, since they
 define the run. A stored secret becomes a reference such as `${oc.env:NAME}` if it came from the environment, so that a
-resume can read it again. Any other becomes `***`.
+resume can read it again. Any other secret becomes `***`.
 """
 
 import os
@@ -27,7 +27,7 @@ USER_CODE_SECTIONS = ("callbacks", "loss.terms")
 # A shorter value would also match ordinary text.
 _MIN_SECRET_LENGTH = 8
 
-# The dotted key of an argument of the user's code. `_target_` is the class's name, and no argument.
+# The dotted key of an argument of the user's code. `_target_` names the class, and is not an argument.
 _USER_CODE_ARGUMENT = re.compile(rf"({'|'.join(map(re.escape, USER_CODE_SECTIONS))})\.[^.]+\.(?!_target_$)")
 
 _CREDENTIAL = "SECRET|PASSWORD|PASSWD|WEBHOOK|CONNECTION_STRING|AUTHORIZATION|(API|ACCESS|ACCOUNT|PRIVATE|S3)[_-]?KEY"
@@ -38,9 +38,10 @@ _CREDENTIAL_ARGUMENT = re.compile(f"{_CREDENTIAL}|CREDENTIAL|^AUTH$", re.IGNOREC
 _ENV_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _ENV_PREFIX = "${oc.env:"
 
-# A password may hold any character. A name by itself is a secret only over HTTP: Azure and SSH put an account there.
+# The `user:password@` of a URL, where the password may hold any character. A bare `name@` is a secret only over HTTP,
+# since Azure and SSH put an account's name there.
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*@|(?:(?<=http://)|(?<=https://))[^\s/@]+@")
-# A query runs to the next space, less the punctuation of the sentence around it.
+# The `?key=value...` of a URL. It runs to the next space, without the punctuation of the sentence around it.
 _URL_QUERY = re.compile(r"(://[^\s?#]*[?#])[\w.%&-]+=\S*?(?=[]'\",.;:)}]*(?:\s|$))")
 # A password, or a query's parameter, whose value is a reference.
 _REFERENCE_IN_URL = re.compile(r"\$\{oc\.env:\w+\}(?=@)|[\w.%-]+=\$\{oc\.env:\w+\}&?")
@@ -90,6 +91,7 @@ def redact_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def register_secrets(settings: dict[str, Any]) -> None:
     """Keep out of all later messages the arguments of the user's code that are named like credentials."""
+    # Redacting registers each secret that it finds.
     redact_settings(settings)
 
 
@@ -108,12 +110,12 @@ def register_interpolation(key: str, value: Any, written: str) -> None:
 
 
 def resolve_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    """Read the secrets of stored settings from the environment again. Those that it lacks stay as they were stored."""
+    """Fill in the `${oc.env:NAME}` references of stored settings. One whose variable is unset stays as it is."""
     return dict(_map_settings(_resolve_setting, settings))
 
 
 def describe_missing_secrets(settings: dict[str, Any]) -> list[str]:
-    """Return a sentence for each argument of the user's code that is still redacted, which says how to give it."""
+    """For each argument of the user's code that is still redacted, return a sentence on how to supply it."""
     advice = []
 
     def add_advice(key: str, value: Any) -> Any:
@@ -177,6 +179,7 @@ def _is_plain_credential(key: str, value: Any) -> bool:
 
 def _redact_literal_urls(text: str) -> str:
     """Hide a URL's login and query, unless references to the environment give all their values."""
+    # Take the references out, and see whether what is left still has anything to hide.
     literal = _REFERENCE_IN_URL.sub("", text)
     literal = _LOGIN_WITHOUT_PASSWORD.sub("", literal)
     literal = _ENV_REFERENCE.sub("x", literal)
@@ -226,7 +229,7 @@ def _replace_by_references(text: str, variables: dict[str, str]) -> str:
 
 
 def _map_settings(change: Callable[[str, Any], Any], value: Any, key: str = "") -> Any:
-    """Apply `change` to each dotted key and its value, and go on into each dict or list that it leaves alone."""
+    """Replace each value by `change(dotted_key, value)`. Where that returns the same dict or list, recurse into it."""
     changed = change(key, value)
     if changed is not value:
         return changed

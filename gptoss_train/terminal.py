@@ -28,7 +28,7 @@ _UNSAFE_CHARACTERS = re.compile(
 
 _PACKAGE_LOGGER = logging.getLogger("gptoss_train")
 
-# The last one gets the warnings. A job adds one for as long as it runs.
+# A stack of listeners, of which only the last gets the warnings. A job adds its own for as long as it runs.
 _warning_listeners: list[Callable[[logging.LogRecord], None]] = []
 
 
@@ -53,7 +53,7 @@ def write(text: str) -> None:
 
 
 def write_stderr(text: str) -> None:
-    """Show a line on standard error, apart from the command's result."""
+    """Show a line on standard error, which keeps it out of the command's result."""
     _write_and_flush(sanitize(text) + "\n", sys.stderr)
 
 
@@ -102,7 +102,7 @@ class SafeFormatter(logging.Formatter):
 
 
 def get_logger(name: str) -> logging.Logger:
-    """Return a logger for a module's warnings, which is heard whatever else the process has done to `logging`.
+    """Return a logger for a module's warnings, which works however the process has configured `logging`.
 
     A user's script or a library may call `logging.disable` or `dictConfig`, and that must not hide a failed save. The
     logger therefore stays out of the registry of `logging.getLogger`, and passes its records to the package's handlers.
@@ -163,7 +163,7 @@ def _escape_unencodable(text: str, stream: TextIO) -> str:
 
 
 def _write_and_flush(text: str, stream: TextIO) -> bool:
-    """Write to a stream at once, and return whether that worked. A lost reader never ends a training job."""
+    """Write to a stream at once, and return whether that worked. A closed pipe never ends a training job."""
     try:
         stream.write(_escape_unencodable(text, stream))
         stream.flush()

@@ -1,4 +1,8 @@
-"""The Python API for training, `compose` and `train`, and the launch that it shares with `gptoss train`."""
+"""The Python API for training, `compose` and `train`, and `launch_training`, which `gptoss train` calls too.
+
+A launch is one invocation of a run, which may take several to finish. A setting is *stated* if the user gave it
+explicitly: see `config/stated.py`.
+"""
 
 import copy
 import functools
@@ -45,9 +49,9 @@ def train(
     callbacks: "Iterable[Callback]" = (),
     loss_terms: "Mapping[str, LossTerm] | None" = None,
 ) -> "Result":
-    """Run or resume a recipe. Collective: under torchrun, every rank calls it.
+    """Train the stages of `config`, or resume the run in `run.dir`. Under torchrun, every rank must call it.
 
-    It never exits the process. An exception in a callback or a loss term comes out as it is, once the run has saved.
+    It never exits the process. An exception in a callback or a loss term is raised unchanged, once the run has saved.
 
     Args:
         config: The settings, as `compose` returns them. They are not changed.
@@ -73,17 +77,17 @@ def launch_training(
     loss_terms: "Mapping[str, LossTerm]",
     from_shell: bool,
 ) -> "Result":
-    """Merge a command's settings with those of its run, if that has begun, and train. Collective.
+    """Merge a command's settings with the stored ones of the run, if it has begun, and train. All ranks must call it.
 
     Args:
         config: The command's settings. They are not changed.
-        stated: Which of them the user stated.
+        stated: The keys that the user set explicitly.
         callbacks: Callbacks that were passed as objects.
         loss_terms: Loss terms that were passed as objects, by name.
         from_shell: Whether this is the `gptoss` command, which has checked `config` already and owns the process.
             Another rank's failure may then end the process, and the user's code is looked for in the current folder.
     """
-    config, stated = _with_launch_details(config, stated, loss_terms)
+    config, stated = _with_run_dir_and_terms(config, stated, loss_terms)
     if not from_shell:
         check_command(config, stated)
 
@@ -111,7 +115,7 @@ def launch_training(
     try:
         return launch(settings)
     except RestartLaunch as restart:
-        # The run turned out to have stored settings, as when it was restored from its upload.
+        # The run turned out to have stored settings, as when it was restored from `checkpoint.upload`.
         settings = restart.settings
     run = settings.config.run
     if run.max_minutes:
@@ -121,7 +125,7 @@ def launch_training(
     return launch(settings)
 
 
-def _with_launch_details(
+def _with_run_dir_and_terms(
     config: TrainConfig, stated: StatedKeys, loss_terms: "Mapping[str, LossTerm]"
 ) -> tuple[TrainConfig, StatedKeys]:
     """Return a copy of the settings that has the run's actual folder, and the loss terms passed as objects."""
@@ -131,7 +135,7 @@ def _with_launch_details(
 
     config = copy.deepcopy(config)
     config.run.dir = str(Path(config.run.dir).expanduser())
-    # A term changes the maths, so the run's settings describe it too.
+    # A loss term changes the maths, so its description is stored with the settings, for a resume to compare.
     config.loss.terms |= {name: describe_loss_term(term) for name, term in loss_terms.items()}
     stated = replace(stated, whole=stated.whole | {f"loss.terms.{name}" for name in loss_terms})
 

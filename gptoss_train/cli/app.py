@@ -1,7 +1,7 @@
 """Turns a command line into a checked config, by running the command as a Hydra app with a typed schema.
 
 `run_app` serves the shell, where Hydra also handles `--help`, `--cfg` and sweeps. `compose_config` serves Python. In
-both, Hydra's own errors become one-line `UserError`s that name the key and the way out.
+both, Hydra's own errors become one-line `UserError`s that name the key and the remedy.
 """
 
 import contextlib
@@ -58,7 +58,7 @@ C = TypeVar("C")
 
 _HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
-# The commands that go by the stored settings of a run that has begun.
+# The commands that merge their settings with the stored ones of a run that has begun.
 _RESUMING_COMMANDS = ("train", "prepare", "inspect")
 
 _MISSING_HEADER = "The file of this {group} must begin with the line: # @package _global_"
@@ -151,7 +151,11 @@ def compose_config(name: str, schema: type[C], arguments: list[str], config_dir:
 
 
 def attach_stated_keys(config: TrainConfig) -> StatedKeys:
-    """Work out what the user stated for the running job, change `config` as follows from that, and attach it."""
+    """Work out which keys the user set explicitly in the running Hydra job, and attach that record to `config`.
+
+    It also changes `config` in place: it drops the default recipe's stages if the user's files replace them, and unsets
+    keys that the user's overrule, such as a recipe's `tokens` beside the user's `steps`.
+    """
     stated = drop_default_stages(config, trace_stated_keys())
     record_composition(config, stated)
     return stated
@@ -188,7 +192,7 @@ def _make_search_path(config_dir: str | Path | None) -> ConfigSearchPath:
 
 
 def _check_group_options(overrides: list[str]) -> None:
-    """Refuse an option of a config group that is no name, as in `experiment=null`. Hydra would give a traceback."""
+    """Refuse an option of a config group that is not a name, as in `experiment=null`. Hydra would give a traceback."""
     for override in parse_overrides(overrides):
         group = override.key_or_group
         if group not in PRESETS or override.is_delete():
@@ -240,7 +244,7 @@ def _to_checked_config(composed: DictConfig, name: str, arguments: list[str] | N
     Args:
         composed: The config of the running Hydra job.
         name: The command.
-        arguments: The whole command line, from which a sweep's job finds its run folder. Python has none.
+        arguments: The whole command line, from which a sweep's job finds its run folder. It is None from Python.
     """
     _register_interpolations(composed)
     config = OmegaConf.to_object(composed)
@@ -267,7 +271,7 @@ def _to_checked_config(composed: DictConfig, name: str, arguments: list[str] | N
 
 
 def _find_unknown_keys(value: Any, prefix: str = "") -> Iterator[str]:
-    """Yield the dotted keys that are no settings, which a `+` has forced past the schema."""
+    """Yield the dotted keys that the schema lacks, and that an override with `+` has added all the same."""
     if dataclasses.is_dataclass(value):
         known = {field.name for field in dataclasses.fields(value)}
         value = vars(value)
@@ -278,14 +282,14 @@ def _find_unknown_keys(value: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _register_secrets_in_arguments(arguments: list[str]) -> None:
-    """Tell `secrets` of the raw arguments, before Hydra or an error about its grammar can show one."""
+    """Register the secrets in the raw command line, before Hydra or one of its parsing errors can show one."""
     for argument in arguments:
         key, _, value = argument.lstrip("+").partition("=")
         register_secrets({key: value.strip("'\"")})
 
 
 def _register_interpolations(composed: DictConfig) -> None:
-    """Tell `secrets` which settings came from the environment, while their references can still be seen."""
+    """Tell `secrets.py` which settings come from `${oc.env:...}`, before the interpolations are resolved."""
     written = dict(_walk_leaves(OmegaConf.to_container(composed, resolve=False)))
     for key, text in written.items():
         if not isinstance(text, str):
@@ -300,7 +304,11 @@ def _register_interpolations(composed: DictConfig) -> None:
 
 
 def _inline_user_code_references(text: str, written: dict[str, Any]) -> str:
-    """Replace each reference to an argument of the user's code by that argument's text, which may name a secret."""
+    """Replace each `${key}` that points at an argument of a callback or a loss term by that argument's text.
+
+    This shows whether `text` depends on the environment indirectly. `written` has all the settings, flat and with
+    their interpolations unresolved.
+    """
 
     def inline(reference: re.Match[str]) -> str:
         key = reference[1]

@@ -27,8 +27,8 @@ _Patch = contextlib.AbstractContextManager[object]
 def lenient_composition(may_resume: bool) -> Iterator[None]:
     """Let composition accept 1e3 for an integer, and `---` or comments above a file's `# @package` header.
 
-    If the command `may_resume`, also accept an override of an entry, such as a stage, that only the run's stored
-    settings may have.
+    With `may_resume`, also accept an override of a stage, a source or the like that the config lacks, since the stored
+    settings of the resumed run may have it.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(_accept_whole_floats())
@@ -63,7 +63,7 @@ def without_multirun_file() -> _Patch:
 
 
 def argparse_help_as_text() -> _Patch:
-    """Let Hydra build its parser on Python 3.14, whose argparse refuses the lazy object that is one option's help."""
+    """Let Hydra build its parser on Python 3.14, whose argparse refuses a help text that is not a `str`."""
     add_argument = argparse.ArgumentParser.add_argument
 
     def patched(parser: argparse.ArgumentParser, *names: str, **options: Any) -> argparse.Action:
@@ -107,7 +107,8 @@ def _find_package_header() -> _Patch:
 def _assume_missing_entries() -> _Patch:
     """Let an override change or remove an entry that the config lacks, since the run that it resumes may have it.
 
-    `check_entries_exist` refuses such an entry later, if the run lacks it too.
+    An entry is a section whose name the user chooses, such as a stage. `check_entries_exist` refuses it later, if the
+    run lacks it too.
     """
     apply_overrides = ConfigLoaderImpl._apply_overrides_to_config
 

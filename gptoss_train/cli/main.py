@@ -36,7 +36,7 @@ COMMANDS = {
     ),
     "prepare": Command(
         module="train_commands",
-        summary="Tokenize a corpus ahead of time. out=FOLDER writes it so that it stands alone.",
+        summary="Tokenize a corpus ahead of time. out=FOLDER writes a self-contained copy.",
     ),
     "inspect": Command(
         module="train_commands",
@@ -48,7 +48,7 @@ COMMANDS = {
     ),
     "bench": Command(
         module="plan_commands",
-        summary="Measure this hardware and time real steps, beside the plan. It needs no data.",
+        summary="Measure this hardware, time real steps, and compare with the plan. It needs no data.",
     ),
     "eval": Command(
         module="result_commands",
@@ -101,7 +101,7 @@ def main() -> None:
 
 
 def run_command(command: str, arguments: list[str]) -> None:
-    """Run `gptoss COMMAND ARGUMENTS` in this process, and let its errors out."""
+    """Run `gptoss COMMAND ARGUMENTS` in this process, without catching its errors."""
     if command not in COMMANDS:
         raise AllRanksError(f"'{command}' is not a command. Use one of: {', '.join(COMMANDS)}.")
     module = importlib.import_module(f"gptoss_train.cli.{COMMANDS[command].module}")

@@ -4,7 +4,8 @@ Three things are rewritten, each because a plain command would otherwise fail or
 
 - A value that can only be text is quoted. Our own sweeps make such paths, as in `run.dir=runs/sweep/seed=1`.
 - A name that looks like a number is quoted. Hydra would turn the folder `2026_01_05` into `20260105`.
-- A new entry is created before its fields. Hydra cannot apply `+stages.anneal.steps=100` to a typed config by itself.
+- A new *entry* (a stage, a part of its mixture, or a data source) is created before its fields are set. Hydra cannot
+  apply `+stages.anneal.steps=100` to a typed config by itself.
 """
 
 import argparse
@@ -95,7 +96,7 @@ def hydra_command_lines(prepared: list[str]) -> list[list[str]]:
 
 
 def _check_flags(arguments: list[str]) -> None:
-    """Refuse the flags over which Hydra would give a traceback."""
+    """Refuse the flags, and the combinations of flags, that would make Hydra raise or load a pickle."""
     flags = parse_flags(arguments)
     if flags.experimental_rerun is not None:
         raise AllRanksError("--experimental-rerun would load a pickle. To go on with a run, give its run.dir.")
@@ -109,7 +110,7 @@ def _check_flags(arguments: list[str]) -> None:
 
 
 def _quote_plain_text(override: str) -> str:
-    """Quote a value that Hydra cannot parse and that can only be meant as text. Otherwise show how to quote it."""
+    """Quote an unparsable value that can only be text. Refuse any other unparsable one, and show how to quote it."""
     if _is_parsable(override):
         return override
     key, equals, value = override.partition("=")
@@ -144,7 +145,7 @@ def _quote_numeric_names(override: str) -> str:
         parsed = parse_overrides([f"name={name}"])[0].value()
         if not isinstance(parsed, int | float) or str(parsed) == name:
             return name
-        # A run that was begun under the number's spelling must not be begun anew beside it.
+        # An earlier command may have made `20260105` for `2026_01_05`. Quoting now would start a second run beside it.
         if Path(str(parsed)).exists() and not Path(name).exists():
             raise AllRanksError(
                 f"{key}={name} looks like the number {parsed}, and a path of that name exists. Quote the one that "
@@ -185,7 +186,7 @@ def _with_new_entries(overrides: list[str]) -> list[str]:
     """Put an override that creates each new entry before the overrides that set its fields.
 
     A sweep keeps only the last override of a key, so all the new entries of one mapping are created by one override.
-    They stay apart only around an override that deletes from the mapping or sets all of it, which must keep its place.
+    An override that deletes from the mapping or sets all of it must keep its place, so a new group begins after it.
     For example, `+stages.a.steps=1 +stages.b.steps=2` becomes:
 
         ++stages={a:{},b:{}} ++stages.a.steps=1 ++stages.b.steps=2
@@ -200,9 +201,9 @@ def _with_new_entries(overrides: list[str]) -> list[str]:
                 result.append(open_additions[mapping])
             if name not in open_additions[mapping].names:
                 open_additions[mapping].names.append(name)
-        result.append(_with_right_plus_signs(override))
+        result.append(_normalize_plus_prefix(override))
         for mapping in list(open_additions):
-            if _rearranges(override, mapping):
+            if _replaces_or_deletes_from(override, mapping):
                 del open_additions[mapping]
     return [str(override) for override in result]
 
@@ -215,19 +216,19 @@ def _added_entries(override: str) -> list[str]:
     return [match[0] for match in matches if match]
 
 
-def _with_right_plus_signs(override: str) -> str:
+def _normalize_plus_prefix(override: str) -> str:
     """Return an override with the prefix that Hydra needs, where `++` sets a key whether or not it exists."""
     bare = override.lstrip("+")
-    # Hydra refuses a + on a group that has a default. Commands that choose a user's own `optimizer` file may have one.
+    # Accept `+optimizer=my_file` too, though Hydra refuses a + on a group that has a default.
     if re.match(r"optimizer=(?!\{)", bare):
         return bare
-    # No key of the user's code exists beforehand, so the user need not write a + there.
+    # Callbacks and loss terms have no schema, so all their keys are new, and the user need not write a + there.
     if bare.startswith(USER_CODE_PREFIXES) or _added_entries(override):
         return f"++{bare}"
     return override
 
 
-def _rearranges(override: str, mapping: str) -> bool:
+def _replaces_or_deletes_from(override: str, mapping: str) -> bool:
     """Return whether an override sets or deletes the whole of a mapping, or deletes one of its entries."""
     key = override.lstrip("+~").partition("=")[0]
     if is_under(mapping, key):

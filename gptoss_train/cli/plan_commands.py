@@ -1,7 +1,7 @@
 """The commands that find out how a run would go on given hardware: `plan` estimates it, and `bench` measures it.
 
-Both compose conf/train.yaml under a schema with a few more keys. `bench` times each layout in child processes, and each
-child is this module, run with `python -m`.
+Both compose conf/train.yaml under a schema with a few more keys. A *layout* is a choice of ZeRO stage, parallel degrees
+and micro-batch size. `bench` times each layout in child processes, and each child is this module, run with `python -m`.
 """
 
 import re
@@ -36,10 +36,10 @@ _LAYOUT_KEY_ENDINGS = ("parallel.expert", "parallel.sequence", ".sequence_parall
 
 @dataclass(frozen=True)
 class _NamedRun(Generic[C]):
-    """The run that a command names with `run.dir` or `resume_from`, as `train` would go on with it."""
+    """An existing run that the command points at with `run.dir` or `resume_from`, as `train` would resume it."""
 
     config: C
-    """The run's settings, with what the command states."""
+    """The run's stored settings, with the command's explicit ones applied."""
     model: "ResolvedModel"
     """The model of the run's checkpoint, without its weights."""
 
@@ -65,7 +65,7 @@ def _bench_child(arguments: list[str]) -> None:
 
 
 def _use_as_train_schema(schema: type[PlanConfig]) -> None:
-    """Give conf/train.yaml a subclass of its schema, since conf/plan.yaml and conf/bench.yaml just include it."""
+    """Register `schema` in place of `TrainConfig` for conf/train.yaml, which plan.yaml and bench.yaml include."""
     ConfigStore.instance().store("train_schema", schema)
 
 
@@ -118,7 +118,7 @@ def _fill_in_cluster(config: PlanConfig) -> None:
 
 
 def _bench(config: BenchConfig, arguments: list[str]) -> None:
-    """Measure the hardware and the layouts, and give the benchmark the means to vary the command's settings."""
+    """Run the benchmark. It gets two functions for trying further overrides, since it must not import Hydra."""
     from gptoss_train.tools.bench.bench_command import run_bench
 
     stated = stated_settings(config)
@@ -149,7 +149,7 @@ def _bench(config: BenchConfig, arguments: list[str]) -> None:
 
 
 def _check_same_model_as_named_run(config: BenchConfig, stated: StatedKeys) -> None:
-    """Refuse to time the command's model in place of that of a run which the command names."""
+    """Refuse a `run.dir` or `resume_from` whose run has another model, since `bench` would time the wrong one."""
     named_run = _find_named_run(config, stated, hardware=None)
     if named_run is None:
         return
@@ -162,7 +162,7 @@ def _check_same_model_as_named_run(config: BenchConfig, stated: StatedKeys) -> N
 
 
 def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | None) -> _NamedRun[C] | None:
-    """Return the run at a stated `run.dir` or at `resume_from`, or None if there is no checkpoint of one.
+    """Return the run at an explicit `run.dir` or at `resume_from`, or None if no checkpoint is there.
 
     The default `run.dir` does not count, so that a plan does not depend on what happens to lie in `runs/`.
     """
@@ -179,7 +179,9 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
         return None
     folder = saved.folder
     is_branch = own_saved is None
-    stored = read_run_settings(saved, config, None if is_branch else read_amendment(saved))
+    # The amendment has the settings that a launch changed after that checkpoint was saved.
+    amendment = None if is_branch else read_amendment(saved)
+    stored = read_run_settings(saved, config, amendment)
 
     # The first merge gives the run's own model, with defaults for any keys that are newer than the run.
     unchanged, _ = merge_resumed_settings(stored, config, NOTHING_STATED, hardware, is_branch)
@@ -198,7 +200,7 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
 
 
 def _is_layout_typed() -> bool:
-    """Return whether the running job's command line sets the layout, and does not leave that to a recipe."""
+    """Return whether the running job's command line sets a parallel degree or a micro-batch size."""
     return any(key.endswith(_LAYOUT_KEY_ENDINGS) for key in typed_keys())
 
 

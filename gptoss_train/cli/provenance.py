@@ -1,7 +1,11 @@
 """Traces each setting of the running Hydra job to the file or the override that wrote it.
 
-Hydra hands over only the merged values. To tell what the user stated (see `config/stated.py`), we go through the job's
-defaults list again: first its files in the order in which Hydra merges them, and then the command line's overrides.
+Hydra hands over only the merged values. To tell which of them the user set explicitly (*stated*, as `config/stated.py`
+calls it), we go through the job's defaults list again: first its files in the order in which Hydra merges them, and
+then the command line's overrides.
+
+A key's *writer* is the file that last set it. A file's *chooser* is the file that selected it from its config group, or
+that included it. Either is `USER` for the command line.
 """
 
 from collections.abc import Iterator
@@ -65,7 +69,7 @@ class _ConfigFile:
         return str(self.default.config_path)
 
     def is_schema(self) -> bool:
-        """Return whether this is a command's dataclass, and no file at all."""
+        """Return whether this is a command's dataclass, which the defaults list names like a file."""
         return self.loaded.is_schema_source and self.name.endswith("_schema")
 
     def is_preset(self) -> bool:
@@ -145,7 +149,7 @@ def trace_stated_keys() -> StatedKeys:
 
 
 def _load_defaults_list(overrides: list[Override]) -> tuple[list[_ConfigFile], list[Override]]:
-    """Return the running job's files in the order of merging, and the overrides that set values and choose no group."""
+    """Return the running job's files in the order of merging, and its overrides of values, as opposed to groups."""
     job = HydraConfig.get()
     search_path = ConfigSearchPathImpl()
     for source in job.runtime.config_sources:
@@ -168,13 +172,13 @@ def _load_defaults_list(overrides: list[Override]) -> tuple[list[_ConfigFile], l
         if file.is_schema():
             continue
         if file.is_preset():
-            _check_shadows_nothing(file.name, repository)
+            _check_no_user_file_is_shadowed(file.name, repository)
         files.append(file)
     return files, defaults_list.config_overrides
 
 
-def _check_shadows_nothing(preset: str, repository: CachingConfigRepository) -> None:
-    """Refuse a file of the user's that differs from our preset of the same name, which Hydra takes in its place."""
+def _check_no_user_file_is_shadowed(preset: str, repository: CachingConfigRepository) -> None:
+    """Refuse a user's file that has the name of one of our presets and other content. Hydra would ignore it."""
     if "/" not in preset:
         return
     ours, *others = [source for source in repository.get_sources() if source.is_config(preset)]
@@ -201,7 +205,7 @@ def _find_group_choosers(files: list[_ConfigFile], group_overrides: list[Overrid
 
 
 def _find_chooser(file: _ConfigFile, group_choosers: dict[str, str], choices: dict[str, Any]) -> str | None:
-    """Return the file or the user that brought a file in, or None if a command's own defaults list did."""
+    """Return the file or `USER` that selected or included `file`, or None if a command's own defaults list did."""
     group, _, option = file.name.partition("/")
     if choices.get(group) == option:
         return group_choosers.get(group)
@@ -225,7 +229,8 @@ def _list_stages_written_by(writers: dict[str, str], files: set[str]) -> tuple[s
 def _record_overrides(writers: dict[str, str], overrides: list[Override]) -> tuple[set[str], set[str]]:
     """Record the command line's overrides in `writers`.
 
-    Returns the keys that they remove, and the entries that they change or remove though no file has them.
+    Returns the keys that they remove, and the *assumed* entries: the stages, sources and the like that they change or
+    remove though no file has them. Only a resumed run can have those.
     """
     removed: set[str] = set()
     assumed: set[str] = set()

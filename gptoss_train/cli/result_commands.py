@@ -1,7 +1,7 @@
 """The commands that act on what a run has made.
 
-`eval`, `generate` and `export` take weights, which may as well be another tool's. `plot` and `compare` take metrics. In
-a sweep, each job's output goes into a subfolder with the job's name.
+`eval`, `generate` and `export` take weights, which may also come from another tool. `plot` and `compare` take metrics.
+In a sweep, each job's output goes into a subfolder with the job's name.
 """
 
 import re
@@ -69,7 +69,7 @@ def compare_command(arguments: list[str]) -> None:
 
 
 def _evaluate(config: EvalCommandConfig, arguments: list[str]) -> None:
-    """Score the weights, and print and write the results. Collective."""
+    """Score the weights, and print and write the results. All ranks must call it."""
     from gptoss_train.engine.machine import set_up_machine
     from gptoss_train.evaluation.eval_command import run_evaluation
     from gptoss_train.metrics.console import Console
@@ -157,7 +157,7 @@ def _generate(config: GenerateConfig, prompt_text: str) -> None:
         prompt = encode_chat_prompt(tokenizer, config.message, config.system)
     else:
         prompt = tokenizer.encode(prompt_text)
-    # After a separator, the model begins a document.
+    # An empty prompt becomes the end-of-document token, after which the model begins a new document.
     prompt = prompt or [tokenizer.separator]
 
     length = len(prompt) + config.max_tokens

@@ -1,4 +1,4 @@
-"""The jobs of a `--multirun` sweep: the folder or file name that tells each apart, and going on when one fails.
+"""Names the jobs of a `--multirun` sweep, for their folders and files, and keeps the sweep going when one fails.
 
 A job is named by the overrides that vary, as in `seed=1+stages.pretrain.lr=0.01`. Hydra's own numbering would give a
 job another's folder as soon as the sweep is widened or narrowed.
@@ -38,7 +38,7 @@ _MAX_CAUSE_CHARACTERS = 100
 def sweep_job_name(arguments: list[str]) -> str:
     """Return the running job's name, which is fit for a folder. Outside a sweep it is empty.
 
-    `arguments` are those of the whole command, from which it tells the overrides that vary.
+    `arguments` is the whole sweep's command line, which shows which overrides vary.
     """
     if not _is_sweep():
         return ""
@@ -54,10 +54,10 @@ def sweep_job_name(arguments: list[str]) -> str:
 
 
 def find_run_subfolder(arguments: list[str], root: str) -> str:
-    """Return the folder under `root` of the running job's run. Outside a sweep it is empty.
+    """Return the name of the running job's run folder under `root`. Outside a sweep it is empty.
 
-    A sweep that is narrowed to some of its jobs varies fewer keys, so their names get shorter. Such a job goes on in
-    the existing folder whose name has the job's own name and, beyond that, only overrides that the job has too. For
+    A sweep that is narrowed to some of its jobs varies fewer keys, so their names get shorter. Such a job resumes in an
+    existing folder if the folder's name includes the job's name, and the job has every override in that name. For
     example, `--multirun seed=1,2 optimizer=muon` finds the folders `seed=1+optimizer=muon` and `seed=2+optimizer=muon`
     of an earlier sweep over both keys.
     """
@@ -81,7 +81,7 @@ def find_run_subfolder(arguments: list[str], root: str) -> str:
 
 
 def with_sweep_job_name(out: str, arguments: list[str]) -> str:
-    """Return the path of an output file, to whose name a sweep's job adds its own."""
+    """Return the path `out` with the job's name added, as in `plan-seed=1.json`. Outside a sweep it is unchanged."""
     name = sweep_job_name(arguments)
     if not name:
         return out
@@ -98,6 +98,7 @@ class _JobOutcome:
     """A short line on why the job failed, or None if it is done."""
     status: int = 0
     is_worth_restart: bool = False
+    """Whether the job failed in a way that a restart by the launcher might get past."""
 
 
 class Sweep:
@@ -108,7 +109,10 @@ class Sweep:
         self._outcomes: list[_JobOutcome] = []
 
     def run(self, job: Callable[[], object]) -> None:
-        """Run one job. In a sweep, a failure is shown and kept for `finish`, unless it left the ranks out of step."""
+        """Run one job. In a sweep, a failure is shown and kept for `finish`.
+
+        A failure of only some ranks is raised at once, since the others may be waiting in a collective.
+        """
         name = sweep_job_name(self._arguments)
         # Hydra's other launchers run a job in another process, where nothing that is kept here would be seen.
         if not name or "BasicLauncher" not in HydraConfig.get().launcher._target_:
@@ -192,7 +196,7 @@ def _overrides_as_name_parts() -> list[tuple[str, str]]:
     for index, override in enumerate(parse_overrides(job_overrides())):
         key = override.key_or_group
         value = override.get_value_element_as_str()
-        # An interpolation is named by its value, except in the user's code, which may be given secrets that way.
+        # The name has an interpolation's value, except for callbacks and loss terms, where that may be a secret.
         if "${" in value and not key.startswith(USER_CODE_PREFIXES):
             with contextlib.suppress(OmegaConfBaseException):
                 value = HydraConfig.get().overrides.task[index].partition("=")[2]

@@ -71,14 +71,7 @@ def _instantiate(key: str, value: Any) -> Any:
         kwargs = _instantiate(key, kwargs)
 
     is_partial = bool(value.get("_partial_"))
-    _check_arguments(
-        setting=setting,
-        key=key,
-        target=target,
-        args=args,
-        kwargs=kwargs,
-        is_partial=is_partial,
-    )
+    _check_arguments(setting, key, target, args, kwargs, is_partial)
     if is_partial:
         return functools.partial(target, *args, **kwargs)
     return target(*args, **kwargs)
@@ -115,15 +108,10 @@ def _explain_import_failure(setting: str, cause: BaseException) -> BaseException
 def _check_arguments(
     setting: str, key: str, target: Any, args: list[Any], kwargs: dict[str, Any], is_partial: bool
 ) -> None:
-    """Refuse arguments that do not fit the target's signature, so that a typing error gives no traceback.
+    """Refuse arguments that do not fit the target's signature, so that a typo gives no traceback.
 
-    Args:
-        setting: The override that names the target, for the error to quote.
-        key: The dotted key of the entry.
-        target: The class or function.
-        args: Its positional arguments.
-        kwargs: Its keyword arguments.
-        is_partial: Whether further arguments will follow, so that some may be missing.
+    The error quotes `setting`, the override that names the target, and `key`, the dotted key of its section. With
+    `is_partial`, arguments may be missing.
     """
     try:
         signature = inspect.signature(target)

@@ -1,7 +1,7 @@
-"""torchrun as launch/torchrun.sh runs it. It takes the same arguments, and however it ends, it says so in one line.
+"""A wrapper of torchrun for launch/torchrun.sh. It takes the same arguments, and reports a failure in one line.
 
 Plain torchrun follows a rank's one-line error with a long traceback of its own, and exits with status 1. This entry
-point keeps the rank's error as the last thing of substance on the screen, and passes the rank's exit status on.
+point leaves that traceback out, so that the rank's error stays in view, and passes the rank's exit status on.
 """
 
 import logging

@@ -1,7 +1,8 @@
 """The commands that act on a run's own settings and data: `train`, `prepare` and `inspect`.
 
 All three take the same overrides, and merge them alike with the stored settings of a run that has begun. So `prepare`
-tokenizes, and `inspect` prints, exactly what `train` would train on.
+tokenizes, and `inspect` prints, exactly what `train` would train on. A setting is *stated* if the user gave it
+explicitly: see `config/stated.py`.
 """
 
 import os
@@ -63,7 +64,7 @@ def _train(config: TrainConfig, arguments: list[str]) -> None:
     try:
         result = launch_training(config, stated, callbacks=[], loss_terms={}, from_shell=True)
     except UserError as error:
-        # The data package advises `gptoss prepare`, but only this one knows the overrides to give it.
+        # The data package advises `gptoss prepare`, but only this module knows the overrides to give it.
         if PREPARE_COMMAND_PLACEHOLDER in str(error):
             command = shlex.join(["gptoss", "prepare", *arguments])
             error.args = (str(error).replace(PREPARE_COMMAND_PLACEHOLDER, command),)
@@ -74,12 +75,12 @@ def _train(config: TrainConfig, arguments: list[str]) -> None:
 
 
 def _prepare(config: PrepareConfig, arguments: list[str]) -> None:
-    """Tokenize and index what the run still needs, or this task's part of it, and describe the result."""
+    """Tokenize and index what the run still needs, or one job-array task's part of it, and describe the result."""
     subfolder = find_run_subfolder(arguments, config.run.dir)
     out = Path(config.out).expanduser() / subfolder if config.out else None
     array = config.array
 
-    # Under torchrun, rank 0 does it all. Another launcher's variables may be those of a shell, whose user is waiting.
+    # Under torchrun, rank 0 does it all. Another launcher's rank is ignored, as an interactive shell may inherit one.
     rank_info = get_rank_info()
     if array.tasks is None and rank_info.launcher == TORCHRUN and rank_info.rank > 0:
         return
@@ -99,7 +100,7 @@ def _prepare(config: PrepareConfig, arguments: list[str]) -> None:
 
     start = _find_data_start(config, subfolder, as_new_run=out is not None)
     if start.checkpoint:
-        # From here on, the settings are the run's own, with what the command states.
+        # From here on, the settings are the run's stored ones, with the command's explicit ones applied.
         config = cast(PrepareConfig, start.config)
         preparer = DataPreparer(config.data, terminal.write)
         terminal.write(f"Preparing for the run that goes on from {start.checkpoint}.")
@@ -109,7 +110,7 @@ def _prepare(config: PrepareConfig, arguments: list[str]) -> None:
     all_sources = [*train_sources, *eval_sources]
     preparer.sources.report_splits(all_sources)
     preparer.sources.check_loss_masks_applied(train_sources)
-    # A prepared folder must serve any run, so it gets whole sources.
+    # `demand` limits the work to the parts of each source that this run needs. A folder for `out` must serve any run.
     demand = None if out else start.demand
 
     if array.task is not None and array.tasks is not None:
@@ -185,12 +186,10 @@ def _describe_corpus(corpus: "Corpus", stages: Iterable[Stage], seed: int) -> No
 
 
 def _find_data_start(config: TrainConfig, subfolder: str = "", as_new_run: bool = False) -> "DataStart":
-    """Return where `train` would start under the same overrides.
+    """Return the settings, tokenizer, remaining stages and checkpoint that `train` would start with.
 
-    Args:
-        config: The command's settings.
-        subfolder: The subfolder of a sweep's job.
-        as_new_run: Whether to ignore any checkpoint, and also the checks that only a run which will be trained needs.
+    `subfolder` is that of a sweep's job. `as_new_run` ignores any checkpoint, and skips the checks that matter only to
+    a run that will be trained.
     """
     from gptoss_train.data.record import DataStart
 
@@ -227,7 +226,7 @@ def _inspect(config: InspectConfig) -> None:
 
 
 def _describe_step_of_run(source: str, command: InspectConfig) -> Iterator[str]:
-    """Return the lines that describe a step of an existing run, which is checked against what the run recorded."""
+    """Return the lines that describe a step of an existing run. Its batch is checked against the run's record."""
     from gptoss_train.tools.inspection import describe_step, read_run
     from gptoss_train.training.data_start import with_stored_stages
 

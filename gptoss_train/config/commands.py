@@ -36,7 +36,7 @@ from gptoss_train.remote.urls import check_local_path, check_no_credentials
 
 @dataclass(kw_only=True)
 class ArrayConfig:
-    """This process's place in a job array, whose tasks each tokenize a part of the data."""
+    """Which task of a job array, such as Slurm's, this process is. Each task tokenizes a part of the data."""
 
     task: int | None = None
     """This task's number, counted from 0."""
@@ -60,9 +60,9 @@ class PrepareConfig(TrainConfig):
 
     array: ArrayConfig = field(default_factory=ArrayConfig)
     out: str | None = None
-    """A new or empty folder to which the prepared data is written so that it stands alone, for `data=tokens`."""
+    """A new or empty folder for a self-contained copy of the prepared data, which `data=tokens` can train on."""
     verify: bool = False
-    """Whether to read all the prepared data against its checksums."""
+    """Whether to read all the prepared data and verify its checksums."""
 
     def check(self) -> None:
         """Refuse what `train` would, and a bad `out` or `array`."""
@@ -78,8 +78,9 @@ class InspectConfig(TrainConfig):
     """The settings of `gptoss inspect`."""
 
     source: str | None = None
-    """A run, whose own settings are then used. Beside it, only `data` keys may be given, to say where the run's data
-    has moved. If unset, the settings are those of `train` on this command line."""
+    """A run folder, whose stored settings are then used. Of the settings of `train`, only `data` keys may be given with
+    it, to say where the run's data has moved. If unset, the settings are those that `train` would take from this
+    command line."""
     step: Annotated[int, Ge(1)] = 1
     """The step whose batch is printed, counted from 1 across the stages."""
     characters: NonNegativeInt | None = None
@@ -105,7 +106,7 @@ class ClusterConfig:
     `a100_40gb`, `l40s`, `rtx_4090` or `cpu`. If unset, it is `cpu` with `device=cpu`, or the GPU in the experiment's
     name, or else `h100`. `bench` detects the GPU."""
     gpus_per_node: RankCount = 8
-    """The number of GPUs that share NVLink. For a GB200 rack, give the rack's."""
+    """The number of GPUs that share NVLink. For a GB200 rack, give the number in the rack."""
     gpu_memory_gib: PositiveFloat | None = None
     """The memory of one GPU. If unset, it is that of `cluster.gpu`. For a GPU that is not listed, name the nearest
     and set this."""
@@ -123,8 +124,8 @@ class ClusterConfig:
     """The share of the rated FLOP/s that all matmuls and attention reach. If unset, each kernel has its own share on
     each GPU."""
     expert_imbalance: Annotated[float, Ge(1), FINITE] | None = None
-    """Under expert parallelism, the tokens of the busiest rank's experts over the mean. If unset, it is 1.25, or more
-    for a router that is expected to be uneven."""
+    """Under expert parallelism, the tokens routed to the busiest rank divided by the mean. If unset, it is 1.25, or
+    more for a router that is expected to be uneven."""
     days: Annotated[float, Gt(0), Le(36_500)] | None = None
     """A budget of days. If it is set, the plan also says how many tokens they would train."""
     price_per_gpu_hour: PositiveFloat | None = None
@@ -153,7 +154,8 @@ class TrialConfig:
     """How much `gptoss bench` measures."""
 
     layouts: NonNegativeInt = 0
-    """The number of the planner's best layouts to try, besides the configured one."""
+    """The number of the planner's best layouts (ZeRO stage, parallel degrees and micro-batch size) to try, besides the
+    configured one."""
     fit: bool = False
     """Whether to take the planner's best layout if the configured one cannot run on these ranks, or is not expected to
     fit. If the model is too large as well, as many of its layers as fit are timed."""
@@ -162,7 +164,8 @@ class TrialConfig:
     seconds: NonNegativeFloat = 3.0
     """The shortest time for which each stage is timed."""
     micro_batches: Annotated[int, Ge(2), Le(MAX_BATCH_SIZE)] = 4
-    """A step with more micro-batches is timed with this many and with one, and its time is scaled up."""
+    """The most micro-batches in a timed step. A larger step's time is extrapolated from steps with this many
+    micro-batches and with one."""
     timeout_minutes: PositiveFloat = 20.0
     """The time limit for one layout."""
 
@@ -174,7 +177,7 @@ class BenchConfig(PlanConfig):
     bench: TrialConfig = field(default_factory=TrialConfig)
 
     def timed_stages(self, start: RopeScaling | None) -> list[Stage]:
-        """Return the stages that `train` would run, which end with that of `run.until`."""
+        """Return the stages that `train` would run, up to `run.until`. `start` is the RoPE scaling of `init_from`."""
         stages = self.resolved_stages(start)
         if not self.run.until:
             return stages
@@ -201,7 +204,7 @@ class EvalCommandConfig(MachineConfig):
     that the source was trained on."""
     yarn_factor: YarnFactor | None = None
     """YaRN's scale, where 1 is plain RoPE. If unset, it is the source's. YaRN's original length stays the pretrained
-    one, and weights with plain RoPE get the betas that their extension would."""
+    one. Weights with plain RoPE get the betas that a context extension would give them."""
     held_out: list[str] = field(default_factory=list)
     """The names of the data sources to score, such as `[main,long]`. If empty, they are those of the stage that the
     weights come from."""
@@ -240,7 +243,7 @@ class GenerateConfig:
     temperature: Annotated[float, Ge(0), FINITE, Hint("0 is greedy.")] = 0.8
     """The sampling temperature. 0 is greedy."""
     top_p: Annotated[float, Interval(gt=0, le=1), Hint("For greedy text use temperature=0.")] = 0.95
-    """Sample from the fewest likeliest tokens whose probabilities add up to this."""
+    """Nucleus sampling: sample from the smallest set of likeliest tokens whose probabilities add up to this."""
     seed: Seed = 0
     """The seed of the sampling. The same seed gives the same text."""
     ignore_eos: bool = False
@@ -248,14 +251,14 @@ class GenerateConfig:
     yarn_factor: YarnFactor | None = None
     """YaRN's scale, as in `eval`. If unset, it is the source's."""
     device: DeviceName = "auto"
-    """The kind of device, of which generation uses one. `auto` takes a GPU if there is one."""
+    """The kind of device. Generation runs on a single one. `auto` takes a GPU if there is one."""
     precision: Precision = "auto"
     """The type to compute in. `auto` is bf16 on a GPU and fp32 on a CPU."""
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     """The tokenizer for weights that came without one, with the keys of `train`."""
     message: str = ""
-    """A user's message for the model to answer, in place of `prompt`. It goes through the chat template. In harmony,
-    only the answer goes to standard output, and the reasoning goes to standard error."""
+    """A user's message for the model to answer, in place of `prompt`. It goes through the chat template. In gpt-oss's
+    harmony format, only the answer goes to standard output, and the reasoning goes to standard error."""
     system: str = ""
     """Instructions that go before `message`."""
     attention: AttentionConfig = field(default_factory=AttentionConfig)
@@ -282,18 +285,18 @@ class ExportConfig:
     """The format: Hugging Face's, OpenAI's original one, or llama.cpp's. All but `hf` and `gguf` quantize the experts
     to MXFP4."""
     precision: Precision = "auto"
-    """The type of all that is not MXFP4. With `hf` and `gguf`, `auto` loses nothing: it is bf16 if every value fits,
-    and otherwise fp32. With the other formats it is bf16, as in OpenAI's weights. After a quantized stage it is always
-    that stage's precision."""
+    """The dtype of the tensors that are not in MXFP4. With `hf` and `gguf`, `auto` loses nothing: it is bf16 if every
+    value fits, and otherwise fp32. With the other formats it is bf16, as in OpenAI's weights. After a quantized stage
+    `auto` is always that stage's precision."""
     shard_gib: Annotated[float, Gt(0)] = 4.0
-    """The most that one file holds. A larger tensor gets a file to itself."""
+    """The largest size of one file, in GiB. A larger tensor gets a file to itself."""
     overwrite: bool = False
     """Whether `out` may hold files. An earlier export's model and tokenizer files are then replaced, and other files
     stay. The export is refused if you have added or edited a template, a tokenizer's file or `generation_config.json`
-    there. A GGUF file and a folder's other model do not replace each other. The source, a checkpoint, and a model that
-    another tool saved are never replaced."""
+    there. A GGUF export does not replace a model in another format, nor the reverse. The source, a checkpoint, and a
+    model that another tool saved are never replaced."""
     average_with: list[str] = field(default_factory=list)
-    """Further sources. The export is then the mean of them all, with equal weights."""
+    """Further weights, in the forms of `source`. The export is then the unweighted mean of these and `source`."""
 
     @property
     def is_mxfp4(self) -> bool:

@@ -27,6 +27,7 @@ from gptoss_train.remote.urls import check_local_path, check_no_credentials
 
 MAIN_SOURCE = "main"
 
+# The values of `SourceConfig.reader_version`.
 FIRST_READER_VERSION = 1
 READER_VERSION = 2
 
@@ -34,13 +35,13 @@ RETRIEVAL_TASKS = ("needle", "passkey")
 COPY_TASK = "copy"
 """A further retrieval task, which is for training only."""
 
-# Each needle has a letter for its key.
+# A needle's key is one letter of the alphabet, so there are at most 26.
 NeedleCount = Annotated[int, Interval(ge=1, le=26)]
 
 _TEXT_KINDS = ("files", "tokens", "hub", "chat", "stdlib")
 _ID_TYPES = ("uint16", "uint32", "int32", "int64", "uint8", "int16", "uint64")
 
-# The kinds of source that heed each of these keys. On any other kind the key is refused.
+# The kinds of source that use each of these keys. On any other kind the key is refused.
 _KINDS_BY_KEY = {
     "paths": ("files", "tokens", "chat"),
     "val_paths": ("files", "tokens", "chat"),
@@ -62,7 +63,7 @@ class RetrievalConfig(Section):
     needles: NeedleCount = 4
     """The number of facts in each sequence of the needle task. The other tasks ignore it."""
     answers_only: bool = False
-    """Whether to predict only the answers or the repeats, and not the text around them."""
+    """Whether the loss counts only the answers or the repeated passage, and not the text around them."""
 
     def check(self, key: str) -> None:
         """Refuse values that are out of range. `key` is where these settings are, as users type it."""
@@ -90,10 +91,10 @@ class SourceConfig(Section):
     split: str = "train"
     """The split to train on, of a Hub data set or among the files of a folder. `all` takes every file."""
     ignore_fields: list[str] = field(default_factory=list)
-    """Fields of the rows, such as masks and weights, that are to be neither heeded nor refused."""
+    """Fields of the rows to ignore, such as loss masks and weights, which would otherwise be applied or refused."""
     reader_version: int = READER_VERSION
-    """The version of the file readers. A run keeps the version that it began with, and so its sequences. Version 1
-    heeds no splits in folders, no loss masks beside token ids, and no headers of token files."""
+    """The version of the file readers. A run keeps the version that it began with, so that an upgrade does not change
+    its data. Version 1 ignores splits in folders, loss masks beside token ids, and the headers of token files."""
 
     paths: list[str] = field(default_factory=list)
     """The files, folders, globs or URLs to train on, for the kinds `files`, `tokens` and `chat`."""
@@ -113,8 +114,8 @@ class SourceConfig(Section):
     dtype: Annotated[str, OneOf(*_ID_TYPES)] | None = None
     """The type of the ids in raw binary files, for the kind `tokens`."""
     allow_unclosed: bool = False
-    """Whether to accept a binary file that has no separator, or a raw one that does not end in a separator, for the
-    kind `tokens`."""
+    """Whether to accept a binary file that has no separator (the end-of-document token), or a raw one that does not
+    end in a separator, for the kind `tokens`."""
 
     dataset: str | None = None
     """The id of a data set on the Hugging Face Hub, for the kinds `hub` and `chat`."""
@@ -131,7 +132,7 @@ class SourceConfig(Section):
 
     @property
     def is_first_reader(self) -> bool:
-        """Whether the source belongs to a run that began under version 1 of the readers, and keeps its sequences."""
+        """Whether the source belongs to a run that began under version 1 of the file readers, and still uses them."""
         return self.reader_version == FIRST_READER_VERSION
 
     @property
@@ -154,10 +155,10 @@ class DataConfig(SourceConfig):
     sources: dict[str, SourceConfig] = field(default_factory=dict)
     """Further sources, by name. Add one with `+`, as in `'+data.sources.code.paths=[repos]'`."""
     prepare_all: bool = False
-    """Whether to tokenize whole sources, and not only the samples that the stages need."""
+    """Whether to tokenize whole sources, and not only as much of each as the stages need."""
     max_prepare_minutes: PositiveFloat | None = 10.0
-    """The longest estimated preparation for which a run keeps its GPUs waiting. A longer one is refused, with the
-    `gptoss prepare` command to run first. `null` allows any."""
+    """The longest that a run may keep its GPUs waiting while it prepares data. If the estimate is longer, the run is
+    refused, with the `gptoss prepare` command to run first. `null` means no limit."""
     val_skip_trained: bool = False
     """Whether to leave out of evaluations the held-out documents that the weights were already trained on."""
 
@@ -176,7 +177,7 @@ class DataConfig(SourceConfig):
         return name in self.sources and self.sources[name].kind == "retrieval"
 
     def settings_of(self, name: str) -> SourceConfig:
-        """Return a source's settings. A source that a prepared folder brings has those of the main source."""
+        """Return a source's settings. One that is defined only inside a prepared folder has the main source's."""
         return self.by_name.get(name, self)
 
     def text_sources(self, names: Iterable[str]) -> list[str]:
@@ -184,7 +185,7 @@ class DataConfig(SourceConfig):
         return sorted({MAIN_SOURCE if self.is_synthetic(name) else name for name in names})
 
     def may_have_source(self, name: str) -> bool:
-        """Return whether a source is defined, or could come with a prepared folder, which only reading it can tell."""
+        """Return whether a source is defined here, or might be in a folder from `gptoss prepare`, which is not read."""
         return name in self.by_name or self.kind == "tokens"
 
     def check(self) -> None:
@@ -210,7 +211,7 @@ class TokenizerConfig(Section):
     separator: str | None = None
     """The token that ends a document, for the kind `hf`. If unset, it is `<|endoftext|>`, or else the eos token."""
     sample_mb: PositiveFloat = 64.0
-    """The megabytes of text to learn from, for the kind `bpe`."""
+    """The megabytes of text to train the tokenizer on, for the kind `bpe`."""
     add_tokens: list[str] = field(default_factory=list)
     """Further special tokens. They are also added to a tokenizer that comes with weights."""
     chat_template: str | None = None
@@ -218,7 +219,7 @@ class TokenizerConfig(Section):
 
     @property
     def base(self) -> "TokenizerConfig":
-        """These settings without those that add to a tokenizer, and so also apply to one that comes with weights."""
+        """These settings without `add_tokens` and `chat_template`, which apply on top of any tokenizer."""
         return replace(self, add_tokens=[], chat_template=None)
 
     def check(self) -> None:

@@ -1,6 +1,6 @@
 """What an evaluation measures: held-out loss, retrieval, and the tasks of lm-evaluation-harness.
 
-The defaults are cheap, since training uses them. conf/eval.yaml asks for more on behalf of `gptoss eval`.
+The defaults are cheap, since training uses them. conf/eval.yaml gives `gptoss eval` larger ones.
 """
 
 from dataclasses import dataclass, field
@@ -36,13 +36,16 @@ class RetrievalGridConfig(Section):
     """The lengths to test, in tokens. If empty, they are `seq_len`, halved up to five times, down to the pretrained
     length. A length that is too short for a task is left out."""
     depths: Annotated[int, Gt(0), Le(MAX_SEQ_LEN)] = 4
-    """The number of equal bands that a text is cut into. A fact goes at a random place in its band."""
+    """The number of depths to test. The text is cut into this many equal bands, and a fact goes at a random place in
+    its band."""
     needles: NeedleCount = 4
-    """The number of needles in each text of the needle task. Each needle is one trial."""
+    """The number of facts in each text of the needle task. The question about one fact is one trial."""
     trials: Annotated[int, Ge(0), Le(MAX_SEQ_LEN)] | None = None
-    """The number of trials for each length and depth. If unset, it is what `tokens` pays for, from 1 to 25."""
+    """The number of trials for each length and depth. If unset, it is as many as `eval.retrieval.tokens` allows, but
+    at least 1 and at most 25."""
     tokens: PositiveInt = 4096
-    """The budget of tokens for each task and length. The controls cost as much again."""
+    """The budget of tokens for each task and length. Each text is scored a second time as a control, with other facts,
+    which doubles the cost."""
 
 
 @dataclass(kw_only=True)
@@ -54,7 +57,7 @@ class EvalSuiteConfig(Section):
     0 turns off everything but `eval.tasks`."""
     retrieval: RetrievalGridConfig = field(default_factory=RetrievalGridConfig)
     sources: list[str] = field(default_factory=list)
-    """The names of sources that are also scored each by itself, whether or not they are trained on."""
+    """The names of data sources that each also get a score of their own, whether or not they are trained on."""
     tasks: list[str] = field(default_factory=list)
     """The names of tasks, groups or tags of lm-evaluation-harness."""
     task_dir: str | None = None
@@ -80,7 +83,7 @@ class EvalSuiteConfig(Section):
         check_local_path("eval.task_dir", self.task_dir)
 
     def check_sources(self, data: DataConfig) -> None:
-        """Refuse a name in `sources` that is no source of text in `data`."""
+        """Refuse a name in `sources` that is not a source of text in `data`."""
         for name in self.sources:
             if data.may_have_source(name) and not data.is_synthetic(name):
                 continue
@@ -93,10 +96,10 @@ class EvalSuiteConfig(Section):
 
 @dataclass(kw_only=True)
 class EvalConfig(EvalSuiteConfig):
-    """The evaluations during training. Each stage's end has one."""
+    """The evaluations during training. One runs at the end of each stage."""
 
     every_steps: PositiveInt | None = None
     """Also evaluate every so many steps within a stage."""
     task_every_steps: PositiveInt | None = None
-    """The tasks run at each stage's end, and also every so many steps. The measures on held-out text then run with
-    them."""
+    """Also run `eval.tasks` every so many steps, and not only at each stage's end. The evaluation on held-out text
+    then runs with them."""

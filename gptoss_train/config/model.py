@@ -1,9 +1,11 @@
 """The model's architecture, under Hugging Face's field names, and the RoPE scaling that a set of weights has.
 
 YaRN interpolates RoPE's slow frequencies, keeps its fast ones, and ramps linearly in between. Two betas place the ramp.
-A beta is a number of turns within the pretrained length, and its bound is the index of the frequency that makes so
-many turns. gpt-oss, transformers and vLLM use the bounds as they are. llama.cpp rounds them outwards, and takes 32 and
-1 for the betas whatever a gpt-oss file says. So a new extension gets betas whose bounds are the integers that llama.cpp
+A beta is a number of rotations within the pretrained length. Its *bound* is the index of the frequency that makes that
+many rotations.
+
+gpt-oss, transformers and vLLM use the bounds unrounded. llama.cpp rounds them outwards, and takes 32 and 1 for the
+betas whatever a gpt-oss file says. So a new context extension gets betas whose bounds are the integers that llama.cpp
 arrives at, and every server then computes the same model.
 """
 
@@ -43,7 +45,7 @@ MXFP4_BLOCK = 32
 YARN_BETAS = (32.0, 1.0)
 """The fast and the slow beta, as in YaRN's paper and in OpenAI's weights."""
 
-# The relative error of eight roundings, which is more than a bound in fp32 can gather.
+# The relative error of eight fp32 roundings, which is more than computing a bound in fp32 can accumulate.
 _FP32_ERROR = 2**-21
 
 
@@ -61,7 +63,7 @@ class Role(StrEnum):
 
 @dataclass(kw_only=True)
 class ModelConfig(Section):
-    """The model's architecture. The fields carry Hugging Face's names, and with `init_from` the weights bring them."""
+    """The model's architecture. The fields carry Hugging Face's names, and with `init_from` come from the weights."""
 
     # The defaults are those of gpt-oss-20b.
     vocab_size: Annotated[int, Gt(0), Le(MAX_VOCAB_SIZE)] = 201_088
@@ -91,8 +93,8 @@ class ModelConfig(Section):
     rms_norm_eps: PositiveFloat = 1e-5
     """The epsilon of every RMSNorm."""
     initializer_range: PositiveFloat = 0.02
-    """The standard deviation of the initial matrices. Those that add to the residual stream get it divided by
-    sqrt(2 x layers). Biases and sinks start at 0."""
+    """The standard deviation of the initial matrices. For the projections that add to the residual stream, it is
+    divided by sqrt(2 x layers). Biases and sinks start at 0."""
     swiglu_limit: PositiveFloat | None = 7.0
     """The value at which an expert's gate and linear inputs are clamped. `null` turns the clamp off."""
 
@@ -112,7 +114,7 @@ class ModelConfig(Section):
     sink_range: list[float] | None = None
     """The range `[low, high]` to which the attention sinks are clamped. If unset, they are not clamped."""
     unrotated_fraction: Fraction = 0.0
-    """The share of RoPE's fastest frequencies that full layers leave unrotated."""
+    """The share of RoPE's frequencies, taken from the fastest, that full-attention layers leave unrotated."""
     qk_norm: bool = False
     """Whether each head of q and k has an RMSNorm before RoPE. gpt-oss has none, so such a model cannot be exported."""
 
@@ -162,7 +164,7 @@ class RopeScaling:
     original_length: int
     """The length that was pretrained with plain RoPE."""
     length: int
-    """The longest length that has been trained since."""
+    """The longest length that has been trained, including any context extension."""
     yarn_factor: float = 1.0
     """YaRN's scale. 1 is plain RoPE."""
     beta_fast: float = YARN_BETAS[0]
@@ -204,10 +206,10 @@ def llama_cpp_bounds(model: ModelConfig, original_length: int, betas: tuple[floa
 
 
 def with_integer_bounds(model: ModelConfig, rope: RopeScaling) -> RopeScaling:
-    """Return `rope` with the betas nearest to 32 and 1, outwards, whose bounds are integers.
+    """Return `rope` with its betas moved from 32 and 1 so that their bounds are the integers that llama.cpp uses.
 
     Each bound lies a few millionths inside its integer, so that rounding it outwards gives that integer even in fp32.
-    A beta whose bound is clamped to the same place stays as it is.
+    A beta stays 32 or 1 if its bound is that integer already, as when it is clamped.
     """
     low, high = llama_cpp_bounds(model, rope.original_length, YARN_BETAS)
     # Where clamping leaves no room between the bounds, each library has its own rule. This is llama.cpp's ramp.

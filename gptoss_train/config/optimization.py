@@ -47,11 +47,11 @@ class OptimizerConfig(Section):
     """The learning rate of the embedding, norms, biases and sinks, as a multiple of the stage's `lr`. It is 10 with
     `optimizer=muon` and in the default recipe, and otherwise 1."""
     qk_clip: PositiveFloat | None = None
-    """The largest attention logit that is allowed. After each step, a head whose logits may exceed it has its query
-    weights scaled down. If unset, there is no limit."""
+    """The largest attention logit that QK-Clip allows. After each step, a head whose logits may exceed it has its
+    query weights scaled down. If unset, there is no limit."""
     base_width: PositiveInt | None = None
     """The `model.hidden_size` at which the learning rates were tuned. A model of another width then scales its learning
-    rates and its initialization to match."""
+    rates and its initialization to match, in the manner of muP."""
 
     def width_mult(self, model: ModelConfig) -> float:
         """Return the model's width over `base_width`, or 1 if that is unset."""
@@ -78,7 +78,7 @@ class StepConfig(MachineConfig):
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     freeze: list[Annotated[str, OneOf(*map(str, Role))]] = field(default_factory=list)
-    """The roles whose parameters are not trained."""
+    """The kinds of parameter that are not trained. A bias is frozen with its matrix."""
 
     def check(self) -> None:
         """Refuse values that are out of range, and settings that leave nothing to train."""

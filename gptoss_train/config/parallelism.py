@@ -1,8 +1,11 @@
-"""How the work is laid on the hardware: the settings, which layouts can run, and how a batch is split under one.
+"""How the work is spread over the ranks: the settings, which layouts can run, and how a batch is split under one.
 
 A layout is a choice of ZeRO stage, expert-parallel degree, sequence-parallel degree and micro-batch size. Apart from
-`precision`, nothing here changes the maths. The ranks that share one sequence form a sequence group, and the groups are
-data parallel to each other.
+`precision`, nothing here changes the maths. Sequence parallelism here is what torchtitan calls context parallelism: the
+ranks that share one sequence form a *sequence group*, and the groups are data parallel to each other.
+
+Within an MoE layer, a *tile* is the part of a micro-batch's tokens that goes through the experts at once. A *chunk* is
+the part of a tile that is routed to some of each rank's experts, and that is sent in an all-to-all of its own.
 """
 
 import math
@@ -63,13 +66,13 @@ class ParallelConfig(Section):
     timeout_minutes: Annotated[float, Gt(0), Le(MAX_MINUTES)] = 30.0
     """How long the job waits for a rank that is stuck, or for a disk. Preparing data does not count."""
     overlap: bool = False
-    """Whether, under expert parallelism, some tokens travel to their experts while others are computed."""
+    """Whether to overlap expert parallelism's all-to-all with the experts' computation."""
     frozen_minutes: PositiveFloat = 5.0
-    """How long training waits for a rank whose process gives no sign of life."""
+    """How long training waits for a rank whose process has stopped sending heartbeats."""
 
     @property
     def disk_timeout_seconds(self) -> float:
-        """How long a rank waits for its disk. It gives up before the others give up on it, so the cause is named."""
+        """How long a rank waits for its disk. It is below the collectives' timeout, so the error names the disk."""
         return 0.8 * 60 * self.timeout_minutes
 
 
@@ -95,8 +98,8 @@ class AttentionConfig(Section):
     """The attention kernel."""
 
     backend: Annotated[str, OneOf("auto", *ATTENTION_BACKENDS)] = "auto"
-    """`auto` takes the first of the others that can run, and a named one never falls back. `reference` takes memory
-    that is quadratic in the length, and is the only one for fp32 on a GPU."""
+    """The attention kernel. `auto` takes the first of the others that can run, and a named one never falls back.
+    `reference` takes memory that is quadratic in the length, and is the only one for fp32 on a GPU."""
 
 
 @dataclass(kw_only=True)
@@ -117,7 +120,7 @@ class MachineConfig(Section):
     attention: AttentionConfig = field(default_factory=AttentionConfig)
     experts: ExpertsConfig = field(default_factory=ExpertsConfig)
     device: DeviceName = "auto"
-    """The kind of device. `auto` takes a GPU if there is one. A GPU that torch cannot use is then an error."""
+    """The kind of device. `auto` takes a GPU if there is one, and fails if torch cannot use that GPU."""
     precision: Precision = "auto"
     """The type to compute in. `auto` is bf16 on a GPU and fp32 on a CPU. Training in bf16 keeps fp32 master weights and
     sums gradients in fp32."""
@@ -139,7 +142,7 @@ def uses_bf16(precision: str, on_gpu: bool) -> bool:
 
 
 def is_layout_key(key: str) -> bool:
-    """Return whether a dotted key only says how the work is laid on the hardware."""
+    """Return whether a dotted key is a layout setting, which says how the work is spread over the hardware."""
     return is_hardware_key(key) or _MEMORY_KEYS.fullmatch(key) is not None
 
 
@@ -210,7 +213,7 @@ def _check_quantizable(model: ModelConfig, stage: Stage) -> None:
 
 
 def _check_micro_batch_tokens(stage: Stage) -> None:
-    """Refuse a micro-batch that is not a rank's part of a whole number of sequences which divides the batch."""
+    """Refuse `micro_batch_tokens` unless it is one rank's share of N sequences, where N divides the batch size."""
     valid = [size * stage.seq_len // stage.sequence_parallel for size in divisors(stage.global_batch_size)]
     if stage.micro_batch_tokens is not None and stage.micro_batch_tokens not in valid:
         raise UserError(
@@ -225,7 +228,8 @@ class BatchSplit:
     """How a batch's sequences are divided among the sequence groups, and into micro-batches.
 
     Every group runs the same number of equally large micro-batches, as ZeRO-3 and the experts' all-to-all require.
-    Where the sequences do not divide evenly, empty ones fill the gaps, so any number of ranks can run any batch.
+    Where the sequences do not divide evenly, empty ones fill the gaps, so any number of ranks can run any batch. A
+    *slot* is the place of one sequence, real or empty.
     """
 
     num_sequences: int
@@ -265,24 +269,24 @@ class BatchSplit:
         return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
-def choose_experts_per_chunk(held: int, overlap: bool) -> int:
-    """Return how many of the `held` experts of a rank work on a tile of tokens together."""
+def choose_experts_per_chunk(local_experts: int, overlap: bool) -> int:
+    """Return how many of a rank's experts share one all-to-all. Without `overlap`, all of them do."""
     if not overlap:
-        return held
-    return math.ceil(held / _MAX_CHUNKS_PER_TILE)
+        return local_experts
+    return math.ceil(local_experts / _MAX_CHUNKS_PER_TILE)
 
 
-def choose_tile_tokens(tokens: int, limit: int | None, held: int, overlap: bool) -> int:
+def choose_tile_tokens(tokens: int, limit: int | None, local_experts: int, overlap: bool) -> int:
     """Return how many of a micro-batch's `tokens` go through the experts at once.
 
     Args:
         tokens: The tokens of the micro-batch on this rank.
         limit: The most tokens that memory allows in a tile, or None for any number.
-        held: The number of experts on this rank.
-        overlap: Whether the all-to-all is to overlap with compute, for which it needs several chunks. They are cut by
-            expert where that gives enough, since each further tile costs a sum of the experts' gradients.
+        local_experts: The number of experts on this rank.
+        overlap: Whether the all-to-all is to overlap with compute, for which it needs several chunks. More tiles
+            are made only if the rank has too few experts for that, since each tile adds to the experts' gradients.
     """
     tiles = math.ceil(tokens / (limit or tokens))
     if overlap:
-        tiles = max(tiles, math.ceil(_MIN_CHUNKS_PER_LAYER / held))
+        tiles = max(tiles, math.ceil(_MIN_CHUNKS_PER_LAYER / local_experts))
     return math.ceil(tokens / tiles)

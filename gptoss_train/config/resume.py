@@ -1,10 +1,12 @@
-"""The settings of a run that is resumed or branched: the run's own, changed only by what the user states.
+"""Merges a run's stored settings with those of the command that resumes it, or that branches a new run from it.
 
-Every checkpoint stores all the settings, so a resume needs only `run.dir`. A preset changes the stored settings only if
-it is newly chosen, and a file of the user's only where it was edited. What belongs to one launch, such as
-`run.stop_at_step`, always comes from the command.
+Every checkpoint stores all the settings, so a resume needs only `run.dir`. The stored ones hold, except where the user
+*states* a setting, that is, gives it explicitly. A preset (a file that we ship in conf/) changes them only if it is
+newly chosen, and a file of the user's only where it was edited. What belongs to one launch, such as `run.stop_at_step`,
+always comes from the command.
 
 `resume_changes.py` decides which keys the command changes. This module merges the two trees of settings accordingly.
+An *entry* is a section whose name the user chooses, such as a stage. The *user's code* is callbacks and loss terms.
 """
 
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -28,13 +30,14 @@ from gptoss_train.secrets import USER_CODE_SECTIONS
 C = TypeVar("C", bound=TrainConfig)
 
 PER_LAUNCH_KEYS = ("run.dir", "run.until", "run.stop_at_step", "run.max_minutes", "profile", "device")
-"""The settings that hold for one launch, and that a resume therefore never takes from the run."""
+"""The settings that hold for one invocation only, and that a resume therefore never takes from the run."""
 
 IN_PYTHON_KEY = "_in_python_"
 """Marks a loss term that a program gave to `train` as an object, and that no settings can build."""
 
-# A branch is a job of its own, and its parent may be a stranger's. So it inherits no code to run and no place to write.
-_PER_JOB_KEYS = (
+# The keys that a branch does not inherit. Its parent may be a stranger's run, so it takes over no code to run and no
+# place to write to.
+_KEYS_NOT_INHERITED = (
     "resume_from",
     "checkpoint.upload",
     "wandb.project",
@@ -50,7 +53,7 @@ _SOURCE_KEYS = {source_field.name for source_field in fields(SourceConfig)} - {"
 
 @dataclass(frozen=True)
 class LaunchHardware:
-    """What a launch runs on, as far as the layout depends on it."""
+    """The world size and the kind of device, which decide whether stored parallelism settings still apply."""
 
     ranks: int
     device: str | None
@@ -70,10 +73,12 @@ class RunSettings:
     """The nested settings, as `asdict` gives them."""
     provenance: ConfigProvenance = field(default_factory=ConfigProvenance)
     hardware: LaunchHardware | None = None
+    """What the launch that stored these settings ran on, if that is known."""
     removed: list[str] = field(default_factory=list)
     """The entries that the user has taken out, so that a command which removes them can be repeated."""
     uploads_from: str | None = None
-    """The run's folder, if the run uploads. It is absolute, except that an earlier release stored it as typed."""
+    """The run's local folder, if `checkpoint.upload` is set. A resume compares it, to notice a moved or copied run.
+    It is absolute, except that an earlier release stored it as typed."""
 
 
 def merge_resumed_settings(
@@ -92,26 +97,20 @@ def merge_resumed_settings(
         The merged settings as a config to run with, and as a record to store.
     """
     command_values = train_config_to_dict(config)
-    command_sections = (*stated.whole, *PER_LAUNCH_KEYS)
+    always_from_command = (*stated.whole, *PER_LAUNCH_KEYS)
     if is_branch:
-        command_sections += _PER_JOB_KEYS
+        always_from_command += _KEYS_NOT_INHERITED
     is_same_hardware = hardware and stored.hardware and hardware.matches(stored.hardware)
     inputs = ResumeInputs(
         run=_make_side(stored.values, stored.provenance),
         command=_make_side(command_values, stated.provenance),
         stated=stated,
-        command_sections=command_sections,
+        always_from_command=always_from_command,
         is_new_hardware=not is_same_hardware,
     )
     changes = find_changes(inputs)
 
-    values = _merge_section(
-        run=stored.values,
-        command=command_values,
-        prefix="",
-        inputs=inputs,
-        changes=changes,
-    )
+    values = _merge_section(stored.values, command_values, prefix="", inputs=inputs, changes=changes)
     stage_order = _merge_stage_order(list(values["stages"]), inputs, changes)
     values["stages"] = {name: values["stages"][name] for name in stage_order}
     merged = _build_config(values, stated)
@@ -144,14 +143,9 @@ def _make_side(values: dict[str, Any], provenance: ConfigProvenance) -> ResumeSi
 def _merge_section(
     run: dict[str, Any], command: dict[str, Any], prefix: str, inputs: ResumeInputs, changes: ResumeChanges
 ) -> dict[str, Any]:
-    """Merge the two sides of one section, and of the sections inside it.
+    """Merge the run's and the command's nested values of one section, and of the sections inside it.
 
-    Args:
-        run: The run's nested values in this section.
-        command: The command's nested values in this section.
-        prefix: What the section's keys begin with, such as `stages.extend.`. It is empty at the top level.
-        inputs: Both sides in full.
-        changes: What the command changes.
+    `prefix` is what the section's dotted keys begin with, such as `stages.extend.`. It is empty at the top level.
     """
     redefined = _find_redefined_names(run, command, prefix, changes)
     is_user_code = _is_user_code(prefix)
@@ -159,7 +153,7 @@ def _merge_section(
     merged = {}
     for name in run | command:
         key = f"{prefix}{name}"
-        if name in redefined or is_under(key, *inputs.command_sections):
+        if name in redefined or is_under(key, *inputs.always_from_command):
             # The command decides, also by leaving the key out.
             if name in command:
                 merged[name] = command[name]
@@ -171,18 +165,12 @@ def _merge_section(
             if key in changes.keys:
                 merged[name] = command[name]
         elif isinstance(command[name], dict) and isinstance(run.get(name, {}), dict):
-            merged[name] = _merge_section(
-                run=run.get(name, {}),
-                command=command[name],
-                prefix=f"{key}.",
-                inputs=inputs,
-                changes=changes,
-            )
-        elif key in changes.keys or inputs.is_layout_for_new_hardware(key):
+            merged[name] = _merge_section(run.get(name, {}), command[name], f"{key}.", inputs, changes)
+        elif key in changes.keys or inputs.is_reset_by_new_hardware(key):
             merged[name] = command[name]
         elif name in run:
             merged[name] = run[name]
-        # Otherwise the key is newer than the run. It is left out, to get the schema's default and not a preset's value.
+        # Otherwise the setting was added after the run began. Left out, it gets the schema's default, not a preset's.
     return merged
 
 
@@ -194,7 +182,7 @@ def _is_user_code(prefix: str) -> bool:
 def _find_redefined_names(
     run: dict[str, Any], command: dict[str, Any], prefix: str, changes: ResumeChanges
 ) -> set[str]:
-    """Return the names in a section whose stored values lose their meaning, because it becomes another thing.
+    """Return the names in a section whose stored values no longer apply, so that the command's are taken.
 
     That happens when a source or the tokenizer gets another `kind`, and when the user's code gets another `_target_`.
     """
@@ -204,6 +192,7 @@ def _find_redefined_names(
         return applies and run.get(name) != command.get(name)
 
     if _is_user_code(prefix):
+        # A loss term that was passed as a Python object is now named in the settings.
         moves_into_settings = IN_PYTHON_KEY in run and f"{prefix}_target_" in changes.keys
         if is_changed("_target_") or moves_into_settings:
             return {*run, *command}
@@ -220,9 +209,9 @@ def _find_redefined_names(
 
 
 def _is_abandoned_entry(key: str, inputs: ResumeInputs, changes: ResumeChanges) -> bool:
-    """Return whether to drop an entry that the command lacks.
+    """Return whether to drop an entry, such as a stage, that the run has and the command lacks.
 
-    It is dropped if the file that brought it has been replaced, or is the user's and has lost it.
+    It is dropped if the file that defined it has been replaced, or if the user has deleted it from that file.
     """
     if not is_entry(key):
         return False
@@ -257,7 +246,7 @@ def _merge_stage_order(names: list[str], inputs: ResumeInputs, changes: ResumeCh
 
 
 def _build_config(values: dict[str, Any], stated: StatedKeys) -> TrainConfig:
-    """Turn merged values into a config, with its stages in their places."""
+    """Turn merged values into a config, with its stages in order."""
     # The arguments of the user's code have no schema, and are taken as they are.
     typed_values = dict(values)
     typed_values["callbacks"] = {}
@@ -268,7 +257,7 @@ def _build_config(values: dict[str, Any], stated: StatedKeys) -> TrainConfig:
 
     for name, stage in config.stages.items():
         for side in ("before", "after"):
-            # If the stage that placed this one is gone, this one stays where it is.
+            # If the stage that `before` or `after` names is gone, this stage stays where it is.
             if getattr(stage, side) not in config.stages and f"stages.{name}.{side}" not in stated:
                 setattr(stage, side, None)
     config.stages = sort_stages(config.stages, strict=False)

@@ -7,7 +7,8 @@ side is mostly defaults and presets, which must not change the run. `find_change
 2. A stated key applies, unless a file of the user's merely repeats it. That would undo an earlier override.
 3. A key that applies also unsets its alternative, as `steps` unsets `tokens`.
 
-`stated.py` defines stated, preset and entry. A run that began under an earlier release has no record of where its
+A key is *stated* if the user gave it explicitly, a *preset* is a config file that we ship, and an *entry* is a section
+whose name the user chooses: see `stated.py`. A run that began under an earlier release has no record of where its
 settings came from (`has_gaps`). There we judge by the values, and ask the user where a wrong guess would do harm.
 """
 
@@ -25,11 +26,11 @@ from gptoss_train.errors import UserError
 from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.secrets import HIDDEN
 
-# The keys by which a preset is told for certain from the others of its group.
+# If a preset gives one of these keys another value than the run has, it is certainly a new choice.
 _PRESET_IDENTITY_KEYS = r"optimizer\.name|(data|tokenizer)\.kind"
-# The keys that suggest another preset, in a run with no record of its presets.
+# A difference in one of these keys only suggests a new choice. They serve for a run with no record of its presets.
 _PRESET_HINT_KEYS = r"model\..+|data\.dataset|tokenizer\.name"
-# The keys that the record of an earlier release spells in its own way, so that they cannot be compared with a file.
+# The keys that an earlier release stored in another form than a file gives them, so that the two cannot be compared.
 _RESPELLED_KEYS = re.compile(r"model\..+|freeze|init_from|resume_from|stages\.[^.]+\.(before|after)")
 
 # An interpolation of another setting, such as ${stages.pretrain.lr}.
@@ -49,19 +50,19 @@ class ResumeSide:
 
 @dataclass(frozen=True)
 class ResumeInputs:
-    """What a resume's settings are decided from."""
+    """The run's and the command's settings, and all else that decides how they are merged."""
 
     run: ResumeSide
     command: ResumeSide
     stated: StatedKeys
-    """What the command states."""
-    command_sections: tuple[str, ...]
-    """The keys that are the command's with everything under them, whatever the run has."""
+    """The keys and config groups that the user gave explicitly in this command."""
+    always_from_command: tuple[str, ...]
+    """The keys and sections that are exactly as in the command, whatever the run has."""
     is_new_hardware: bool
     """Whether the ranks or the kind of device differ from the run's last launch, or are not known."""
 
-    def is_layout_for_new_hardware(self, key: str) -> bool:
-        """Return whether a layout key takes the command's value because the hardware has changed.
+    def is_reset_by_new_hardware(self, key: str) -> bool:
+        """Return whether a parallelism or kernel setting takes the command's value because the hardware has changed.
 
         A setting that saves memory stays as it was, unless the command or one of its presets has a value for it.
         """
@@ -99,14 +100,14 @@ def group_of(file: str) -> str:
 
 
 def find_changes(inputs: ResumeInputs) -> ResumeChanges:
-    """Return the files and the keys that the command changes. It refuses where that cannot be told."""
+    """Return the files and the keys that the command changes. It raises a `UserError` if that is unclear."""
     run = inputs.run
     command = inputs.command
     files = _find_file_changes(inputs)
     if run.provenance.has_gaps:
         _check_unrecorded_files(inputs, files)
 
-    keys = {key for key in inputs.stated if not _is_repeated(key, inputs, files)}
+    keys = {key for key in inputs.stated if not _is_repeated_by_file(key, inputs, files)}
     keys.update(command.provenance.keys_written_by(*files.new_files))
     keys.update(run.provenance.keys_written_by(*files.replaced_files))
     keys = _with_overruled_keys(keys, inputs)
@@ -160,7 +161,8 @@ def _is_newly_chosen(file: str, inputs: ResumeInputs) -> bool:
 def _looks_new(file: str, inputs: ResumeInputs) -> bool:
     """Judge by the run's values whether a preset is new, where an earlier release did not record the run's choice.
 
-    Only keys that no resume may change count, so a wrong guess ends in a refusal.
+    It looks only at keys that a resume may not change. So a preset that is wrongly taken for new leads to an error, and
+    never to a silent change.
     """
     if group_of(file) != "recipe":
         return _differs_from_run(file, _PRESET_HINT_KEYS, inputs)
@@ -176,7 +178,7 @@ def _looks_new(file: str, inputs: ResumeInputs) -> bool:
 
 
 def _differs_from_run(file: str, pattern: str, inputs: ResumeInputs) -> bool:
-    """Return whether a file of the command gives a key that matches `pattern` another value than the run has set."""
+    """Return whether one of the command's files and the run set any key that matches `pattern` to different values."""
     for key in _matching_keys(file, pattern, inputs):
         run_value = inputs.run.flat.get(key)
         command_value = inputs.command.flat.get(key)
@@ -186,12 +188,12 @@ def _differs_from_run(file: str, pattern: str, inputs: ResumeInputs) -> bool:
 
 
 def _matching_keys(file: str, pattern: str, inputs: ResumeInputs) -> list[str]:
-    """Return the keys that match `pattern` and that have their value in the command from this file."""
+    """Return the keys that match `pattern`, among those that this file of the command was the last to set."""
     keys = inputs.command.provenance.keys_written_by(file)
     return [key for key in keys if re.fullmatch(pattern, key)]
 
 
-def _is_repeated(key: str, inputs: ResumeInputs, files: FileChanges) -> bool:
+def _is_repeated_by_file(key: str, inputs: ResumeInputs, files: FileChanges) -> bool:
     """Return whether a stated key comes from a file of the user's that said the same at the last launch.
 
     Suppose that a file says `lr: 1e-3`, and that one launch overrode it with `lr=1e-4`. The next launch gives the file
@@ -210,7 +212,8 @@ def _is_repeated(key: str, inputs: ResumeInputs, files: FileChanges) -> bool:
         return key in inputs.run.flat and run_value == command_value
 
     text = command.own_values[file].get(key)
-    if run.own_values[file].get(key, _MISSING) != text:
+    was_edited = run.own_values[file].get(key, _MISSING) != text
+    if was_edited:
         return False
     was_overridden = run.writers.get(key) != file
     if was_overridden or run_value in (None, command_value):
@@ -224,17 +227,21 @@ def _is_repeated(key: str, inputs: ResumeInputs, files: FileChanges) -> bool:
 
 def _run_keeps_other_value(key: str, inputs: ResumeInputs, files: FileChanges) -> bool:
     """Return whether the run has another value for a key than the command, and will keep it."""
-    if is_under(key, *inputs.command_sections):
+    if is_under(key, *inputs.always_from_command):
         return False
     if inputs.command.provenance.writers.get(key) in files.new_files:
         return False
-    if key in inputs.stated and not _is_repeated(key, inputs, files):
+    if key in inputs.stated and not _is_repeated_by_file(key, inputs, files):
         return False
     return inputs.run.flat.get(key) != inputs.command.flat.get(key)
 
 
 def _with_overruled_keys(keys: set[str], inputs: ResumeInputs) -> set[str]:
-    """Add to the `keys` that apply the alternatives that they unset, unless the run has been trained with both."""
+    """Return `keys`, which the command changes, together with the alternatives that they unset.
+
+    For example, a new `steps` must also clear the run's `tokens`, or that would win. An alternative is not cleared if
+    the run has already been trained with both values.
+    """
     overruled = inputs.stated.overruled
     # These are the command's values as the user wrote them, before composition unset any.
     written = dict(inputs.command.flat)
@@ -246,7 +253,7 @@ def _with_overruled_keys(keys: set[str], inputs: ResumeInputs) -> set[str]:
     applied = replace(inputs.stated, keys=frozenset(keys))
     result = set(keys)
     for loser, winner in find_overruled_keys(written, applied).items():
-        # An earlier release let `loser` win even if `winner` was stated later. That same command goes on as it began.
+        # An earlier release used `loser` even if `winner` was stated later. Repeating such a command keeps that.
         has_same_values = all(inputs.run.flat.get(key) == written.get(key) for key in (loser, winner))
         has_same_order = position_in_run.get(loser, -1) <= position_in_run.get(winner, -1)
         if loser in overruled and has_same_values and has_same_order:
@@ -266,7 +273,10 @@ class _Disagreement:
 
 
 def _check_unrecorded_files(inputs: ResumeInputs, files: FileChanges) -> None:
-    """Refuse a user's file that differs from a run with no record of it, since it may be edited or overridden."""
+    """Refuse a user's file that differs from the run, if the run has no record of what that file said.
+
+    The user may have edited the file since, or may have overridden it when the run began. Only they can say which.
+    """
     disagreements = _find_disagreements(inputs, files)
     if not disagreements:
         return
@@ -292,7 +302,7 @@ def _find_disagreements(inputs: ResumeInputs, files: FileChanges) -> list[_Disag
     for key, file in command.provenance.writers.items():
         if file not in unrecorded_files:
             continue
-        if is_under(key, *inputs.command_sections) or inputs.is_layout_for_new_hardware(key):
+        if is_under(key, *inputs.always_from_command) or inputs.is_reset_by_new_hardware(key):
             continue
 
         override_for_file = _format_override(key, command.flat.get(key))

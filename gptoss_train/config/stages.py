@@ -1,7 +1,8 @@
 """The stages of a recipe, as the user writes them (`StageConfig`) and with every default filled in (`Stage`).
 
-A run trains its stages in order. Each has its own sequence length, batch size, learning-rate schedule and data mixture.
-Context extension is a stage with longer sequences, whose YaRN factor follows from the lengths before it.
+A stage is a phase of training, such as pretraining, and has nothing to do with pipeline parallelism. A run trains its
+stages in order. Each has its own sequence length, batch size, learning-rate schedule and data mixture. Context
+extension is a stage with longer sequences, whose YaRN factor follows from the lengths before it.
 """
 
 import math
@@ -32,6 +33,7 @@ from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_choices
 
 ALL_LAYERS = sys.maxsize
+"""The value of `Stage.recomputed_layers` when every layer uses activation checkpointing."""
 
 NO_QUANTIZATION = "none"
 """The value of `quantize` that turns it off. Unset, it would be inherited from the previous stage."""
@@ -41,7 +43,7 @@ _BatchTokens = Annotated[int, Gt(0), Le(MAX_BATCH_TOKENS)]
 
 @dataclass(kw_only=True)
 class StageConfig(Section):
-    """One stage of the recipe, as the user writes it."""
+    """One stage of the recipe, which is a phase of training with its own length, learning rate and data."""
 
     seq_len: SequenceLength | None = None
     """The number of tokens in a sequence. If unset, it is the previous stage's."""
@@ -67,7 +69,7 @@ class StageConfig(Section):
     warmup_steps: NonNegativeInt | None = None
     """The warm-up as a number of steps, in place of `warmup`. It may not exceed the stage's steps."""
     decay: Fraction = 0.2
-    """The share of the steps over which `wsd` decays. Stating it for a stage with another schedule is refused."""
+    """The share of the steps over which `wsd` decays. Setting it on a stage with another schedule is an error."""
     final_lr_ratio: Fraction = 0.1
     """The learning rate at which the decay ends, as a share of `lr`."""
 
@@ -76,17 +78,18 @@ class StageConfig(Section):
     131,072 gets 32, and a shorter stage after that keeps 32. Set 1 to train longer sequences with plain RoPE, whose
     length then counts as the pretrained one."""
     yarn_betas: list[float] | None = None
-    """YaRN's betas, as `[fast,slow]`. If unset, weights that have YaRN keep theirs, and a new extension takes the betas
-    nearest to 32 and 1 whose bounds are integers, so that llama.cpp computes the same model."""
+    """YaRN's betas, as `[fast,slow]`. If unset, weights that have YaRN keep theirs, and a new extension takes betas
+    near 32 and 1 that put the ends of YaRN's ramp on whole frequency indices, so llama.cpp computes the same model."""
     mixture: dict[str, MixtureEntry] = field(default_factory=dict)
-    """The stage's data, as entries by name. If empty, it is the previous stage's, or else the source `main` alone."""
+    """The data sources that the stage mixes, as named entries with weights. If empty, it is the previous stage's, or
+    else the source `main` alone, which is `data` itself."""
     quantize: Annotated[str, OneOf(MXFP4, NO_QUANTIZATION)] | None = None
     """`mxfp4` trains and evaluates the experts fake-quantized, as they will be served, and `none` turns that off. If
     unset, it is the previous stage's."""
 
     micro_batch_tokens: _BatchTokens | None = None
-    """The most tokens in one pass on one rank. It must be N x `seq_len` / the sequence-parallel degree, where N divides
-    the batch's sequences. If unset, a value that fits in memory is chosen."""
+    """The tokens in one micro-batch on one rank. It must be N x `seq_len` / the sequence-parallel degree, where N
+    divides the batch's sequences. If unset, a value that fits in memory is chosen."""
     sequence_parallel: RankCount | None = None
     """The number of ranks that share a sequence in this stage. If unset, it is `parallel.sequence`."""
     recompute: bool | None = None
@@ -112,15 +115,15 @@ class Stage:
     rope: RopeScaling
     """The RoPE scaling that this stage trains with."""
     mixture: dict[str, MixtureEntry]
-    """It is never empty, and every entry names its source."""
+    """The stage's data. It is never empty, and every entry names its source."""
     micro_batch_tokens: int | None
     sequence_parallel: int
     recompute: bool
     recompute_layers: int | None = None
-    """None stands for all layers."""
+    """How many layers use activation checkpointing if `recompute` is set. None stands for all layers."""
     warmup_steps: int | None = None
     longest_warmup: int = sys.maxsize
-    """The most steps that the share `warmup` may come to. A resume sets it when it lengthens a stage."""
+    """A cap on `warmup` x `steps`. A resume sets it, so that lengthening a stage does not lengthen its warm-up."""
     quantize: str | None = None
     """`mxfp4`, or None for no quantization."""
 
@@ -150,7 +153,7 @@ class Stage:
 
     @property
     def extends_context(self) -> bool:
-        """Whether the sequences are longer than in pretraining. The weights may already have been trained on such."""
+        """Whether the sequences are longer than in pretraining. An earlier stage may have reached this length."""
         return self.seq_len > self.rope.original_length
 
 
@@ -342,7 +345,7 @@ def _resolve_quantize(config: StageConfig, previous: Stage | None) -> str | None
 def _resolve_rope(
     before: RopeScaling | None, seq_len: int, config: StageConfig, model: ModelConfig | None
 ) -> RopeScaling:
-    """Return the RoPE scaling of a stage with sequences of `seq_len`, whose weights come to it with `before`."""
+    """Return the RoPE scaling of a stage. `before` is that of the weights as it begins, or None for random ones."""
     before = before or RopeScaling(seq_len, seq_len)
 
     yarn_factor = config.yarn_factor

@@ -1,12 +1,13 @@
-"""Which settings the user stated, and what follows from that.
+"""Tracks which settings the user gave explicitly, and resolves conflicts between keys by that.
 
 A setting is *stated* if the user gave it on the command line, in a YAML file of their own, or in Python, even with its
 default value. What a default or a *preset* (a file that we ship in conf/) supplies is not stated. The distinction
-matters in two places. A resume applies only stated settings to the run's own. And where two keys say one thing, such as
-a stage's `steps` and `tokens`, the one that was stated last wins.
+matters in two places. A resume applies only stated settings to the run's stored ones. And where two keys are
+*alternatives* for one thing, such as a stage's `steps` and `tokens`, the one stated last *overrules* the other.
 
 `cli/provenance.py` works out what was stated when Hydra composes a config. This module keeps that with the config,
-and adds what a program assigns afterwards. An *entry* is a section whose name the user chooses, such as a stage.
+and adds what a *program* (the user's own script, which calls `compose` and `train`) assigns afterwards. An *entry* is a
+section whose name the user chooses, such as a stage.
 """
 
 import re
@@ -30,13 +31,13 @@ from gptoss_train.config.tree import (
 from gptoss_train.config.validation import normalize_settings
 
 USER = "user"
-"""Stands for the command line or a program, where a provenance otherwise has the name of a file."""
+"""What `ConfigProvenance` has in place of a file's name, for the command line or the user's program."""
 
 # The key of a stage, of an entry of its mixture, of a source, of a callback or of a loss term.
 _ENTRY = re.compile(r"stages\.[^.]+(\.mixture\.[^.]+)?|(data\.sources|callbacks|loss\.terms)\.[^.]+")
 
-# Pairs of keys that say one thing, by the section that has them. When both are set, the second of a pair would win. So
-# it is unset when the first is stated after it.
+# For each pattern of a section, its pairs of alternatives as {key: alternative}. When both are set, the alternative
+# would win. So it is unset when the key is stated after it.
 _ALTERNATIVES = {
     r"stages\.[^.]+": {"steps": "tokens", "warmup": "warmup_steps", "before": "after", "after": "before"},
     r"eval\.retrieval": {"tokens": "trials"},
@@ -58,13 +59,13 @@ class ConfigProvenance:
     files: dict[str, str | None] = field(default_factory=dict)
     """For each file that was used, what chose it: another file, `USER`, or None if it is a default."""
     choices: dict[str, str | None] = field(default_factory=dict)
-    """The option of each config group."""
+    """The option that was selected in each config group, such as `{"recipe": "quickstart"}`."""
     own_files: list[str] = field(default_factory=list)
-    """Those of the files that are the user's, and not presets."""
+    """The files that the user wrote, as opposed to presets."""
     own_values: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What each of the user's files says, before any override."""
+    """For each of the user's files, its dotted keys and values, before any override."""
     has_gaps: bool = False
-    """Whether the run began under a release that recorded none of this."""
+    """Whether the run began under a release that recorded no provenance, so that these fields are incomplete."""
 
     def keys_written_by(self, *writers: str) -> list[str]:
         """Return the keys that have their values from any of these files, or from `USER`, in the order of writing."""
@@ -77,16 +78,16 @@ class StatedKeys(Set[str]):
 
     keys: frozenset[str] = frozenset()
     whole: frozenset[str] = frozenset()
-    """The keys that the user removed, or replaced together with everything under them."""
+    """The keys that the user removed, or replaced whole. A resume keeps none of the run's values under them."""
     provenance: ConfigProvenance = field(default_factory=ConfigProvenance)
     orders_stages: bool = False
-    """Whether a program has put the stages in an order."""
+    """Whether a program has reordered the stages, or has replaced them all."""
     user_file_stages: tuple[str, ...] = ()
     """The stages that the user's files mention, in the files' order."""
     assumed: frozenset[str] = frozenset()
     """The entries that an override changes or removes though the config lacks them. A resumed run may have them."""
     overruled: dict[str, Any] = field(default_factory=dict)
-    """The values that were unset, by key, because their alternatives were stated later."""
+    """For each key that was unset because its alternative was stated later, the value that it had."""
 
     def __contains__(self, key: object) -> bool:
         return key in self.keys
@@ -119,7 +120,7 @@ NOTHING_STATED = StatedKeys()
 
 @dataclass(frozen=True)
 class _Composition:
-    """A config as it was when Hydra had composed it, against which a program's later changes are told."""
+    """A snapshot of a config as Hydra composed it. Comparing with it shows what a program has changed since."""
 
     stated: StatedKeys
     flat_values: dict[str, Any]
@@ -141,8 +142,8 @@ def enclosing_entries(key: str) -> list[str]:
 
 
 def record_composition(config: TrainConfig, stated: StatedKeys) -> None:
-    """Change a newly composed config as follows from `stated`, and attach `stated` to it for `stated_settings`."""
-    stated = _apply_consequences(config, stated)
+    """Resolve a newly composed config's conflicts in place, and attach `stated` to it for `stated_settings`."""
+    stated = _resolve_conflicts(config, stated)
     attach_composition(config, _Composition(stated, to_flat_dict(config), list(config.stages)))
 
 
@@ -187,7 +188,7 @@ def stated_settings(config: TrainConfig) -> StatedKeys:
 def finalize_config(config: TrainConfig) -> tuple[TrainConfig, StatedKeys]:
     """Return a copy of a program's config, as the command line would give it, and what the program has stated."""
     finalized: TrainConfig = normalize_settings(config, TrainConfig)
-    stated = _apply_consequences(finalized, stated_settings(config))
+    stated = _resolve_conflicts(finalized, stated_settings(config))
     for name, stage in config.stages.items():
         # Only an assigned None turns quantization off. A stage that was merely built without it inherits it.
         if stage.quantize is None and "quantize" not in assigned_fields(stage):
@@ -196,7 +197,7 @@ def finalize_config(config: TrainConfig) -> tuple[TrainConfig, StatedKeys]:
 
 
 def find_overruled_keys(flat_values: dict[str, Any], stated: StatedKeys) -> dict[str, str]:
-    """Return the keys that must be unset, each with the alternative that the user stated in its place.
+    """Return the keys that must be unset, each with the key that the user stated in its place.
 
     For example, if a recipe gives a stage `tokens` and the command line gives it `steps`, the result is
     `{"stages.NAME.tokens": "stages.NAME.steps"}`. Left set, the recipe's `tokens` would win.
@@ -236,7 +237,7 @@ def _get_alternative(key: str) -> str | None:
 
 
 def _find_composition(config: TrainConfig) -> _Composition | None:
-    """Return the composition of the outermost section that has one. `dataclasses.replace` loses that of the top."""
+    """Return the composition of the outermost section that has one. A copy by `dataclasses.replace` has none."""
     for _, section in walk_sections(config):
         composition = get_composition(section)
         if composition is not None:
@@ -249,8 +250,9 @@ def _find_replaced_sections(
 ) -> set[str]:
     """Return the keys of the sections that a program has replaced whole, so that all their values count as stated.
 
-    These are the sections that it assigned and the entries that it built. Of a mere copy of a composed section, only
-    the values that differ count as stated. So such a copy is left out, and so are the sections and dicts around it.
+    These are the sections that it assigned and the entries that it built. A copy of a composed section, as in
+    `config.model = replace(config.model, head_dim=32)`, states only the values that differ. So such a copy is left
+    out, and so are the sections and dicts around it.
     """
     sections = {prefix.removesuffix("."): section for prefix, section in walk_sections(config)}
     replaced = set(assigned_sections)
@@ -270,8 +272,12 @@ def _find_replaced_sections(
     return replaced - with_parent_keys(copies)
 
 
-def _apply_consequences(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
-    """Change `config` as follows from `stated`, and return `stated` with a record of the values that were unset."""
+def _resolve_conflicts(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
+    """Change `config` in place so that what was stated takes effect, and return `stated` with `overruled` filled in.
+
+    This unsets overruled alternatives, turns a stated `quantize=null` into `none`, sorts the stages, and drops tuned
+    optimizer settings that do not suit the run.
+    """
     writers = stated.provenance.writers
     unset = _unset_overruled_keys(config, stated)
     for name, stage in config.stages.items():

@@ -1,4 +1,4 @@
-"""Checks that a run does what the user said, for which they must know what was stated (see `stated.py`).
+"""The checks that depend on which settings the user *stated*, that is, gave explicitly (see `stated.py`).
 
 The defaults make `gptoss train` work with no arguments: a toy recipe, on Python's standard library. Those defaults must
 never slip into a real run unnoticed. So a new run is refused if it would train a stage or a corpus that only a default
@@ -23,7 +23,7 @@ _STDLIB_HINT = "To train on the standard library, add data=stdlib."
 
 
 def drop_default_stages(config: TrainConfig, stated: StatedKeys) -> StatedKeys:
-    """Take the default recipe's stages out of `config`, if the user's files have stages that stand by themselves.
+    """Take the default recipe's stages out of `config`, if the user's files define a complete first stage.
 
     Returns `stated` without the provenance of the stages that were dropped.
     """
@@ -49,7 +49,7 @@ def check_entries_exist(stated: StatedKeys, known: Collection[str], composed: Co
     """Refuse an override of a stage, a source or another entry that neither the config nor the run has.
 
     Args:
-        stated: What the command states.
+        stated: What the command states. Its `assumed` has the entries that the config lacked.
         known: The keys and sections of the run that it resumes, if any.
         composed: The keys and sections of the command's own config.
     """
@@ -79,7 +79,7 @@ def check_new_run_settings(config: TrainConfig, stated: StatedKeys) -> None:
     if config.data.kind == "stdlib" and not is_corpus_chosen:
         _check_default_corpus(config, stages, stated)
     for stage in stages:
-        _check_one_length(config, stage, stated)
+        _check_steps_and_tokens_agree(config, stage, stated)
         _check_decay_applies(stage, stated)
 
 
@@ -154,10 +154,11 @@ def _check_model_choice(stated: StatedKeys) -> None:
 
 
 def _check_default_corpus(config: TrainConfig, stages: list[Stage], stated: StatedKeys) -> None:
-    """Refuse the standard library in place of the user's text. It may come before that text, as a toy's pretraining.
+    """Refuse a run that would train on the default corpus, Python's standard library, by mistake.
 
-    There are three ways to get there by mistake: the user defines sources that no mixture names, a recipe leads from
-    the user's text back to the main source, or a large recipe is chosen with no data at all.
+    There are three such mistakes: the user defines sources that no mixture names, a recipe leads from the user's text
+    back to the main source, or a large recipe is chosen with no data at all. Stages on the standard library that come
+    before those on the user's text are accepted, as the pretraining of a toy model.
     """
     user_sources = {
         name
@@ -208,7 +209,7 @@ def _find_unstated_main_entry(config: TrainConfig, stage: Stage, stated: StatedK
     return None
 
 
-def _check_one_length(config: TrainConfig, stage: Stage, stated: StatedKeys) -> None:
+def _check_steps_and_tokens_agree(config: TrainConfig, stage: Stage, stated: StatedKeys) -> None:
     """Refuse a user's file that gives a stage both `steps` and `tokens`, unless the two agree."""
     key = f"stages.{stage.name}"
     written = config.stages[stage.name]

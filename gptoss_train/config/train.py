@@ -1,8 +1,12 @@
-"""`TrainConfig`, which holds everything that `gptoss train` takes, and its sections about the run as a job.
+"""`TrainConfig`, which holds everything that `gptoss train` takes, and its sections on running the job.
+
+A *run* is everything that is trained in one `run.dir`. A *launch* is one invocation of it, so a run that is resumed has
+several. A *branch* is a new run that goes on from another run's checkpoint (`resume_from`). A *recipe* is a list of
+stages, such as pretraining and then context extension.
 
 A few defaults are worked out in code, and so are not among a run's stored settings. They have a version. A run's
 checkpoints hold the version that it began under, and its branches inherit that. In version 1, a new extension had YaRN
-betas of 32 and 1, and micro-batch sizes were derived otherwise.
+betas of 32 and 1, and micro-batch sizes were chosen by another rule.
 """
 
 import os
@@ -47,25 +51,25 @@ _MAX_RUN_DIR_BYTES = 3800
 
 @dataclass(kw_only=True)
 class RunConfig(Section):
-    """Where the run lives, and when this launch of it stops."""
+    """Where the run lives, and when this launch (one invocation of `gptoss train`) stops."""
 
     dir: str = "runs/default"
     """The run folder, which all ranks must see. If it holds a run, that run is resumed. The default is
-    `runs/<model>-<recipe>-<experiment>`, without what is not chosen."""
+    `runs/<model>-<recipe>-<experiment>`, leaving out any part that is not chosen."""
     until: str | None = None
     """The name of the stage after which this launch saves and exits with status 0. No schedule changes."""
     stop_at_step: PositiveInt | None = None
     """The step after which this launch saves and exits with status 0. No schedule changes."""
     max_minutes: PositiveFloat | None = None
-    """The wall-clock budget of this launch. It stops early enough for two steps and a save, going by the last ones."""
+    """The wall-clock budget of this launch. It stops when the time left is about that of two steps and a save."""
     sample_tokens: Annotated[int, Ge(0), Le(MAX_SEQ_LEN)] = 64
-    """The length of the sample that is printed at the end. A model above 1B parameters prints none: use
+    """The tokens of generated text to print when the run ends. A model above 1B parameters prints none: use
     `gptoss generate`."""
     experiment: str | None = None
     """The name of the chosen experiment, for the record."""
     based_on: str | None = None
-    """Marks an experiment for OpenAI's weights, which refuses weights with plain RoPE. Some shipped experiments set it,
-    and an experiment of yours that is based on one inherits it."""
+    """The name of a shipped experiment that is meant for OpenAI's weights. Such an experiment sets this itself,
+    and one of yours that is based on it inherits it. The run then refuses weights with plain RoPE."""
 
 
 @dataclass(kw_only=True)
@@ -77,7 +81,8 @@ class CheckpointConfig(Section):
     every_minutes: PositiveFloat | None = 30.0
     """Save every so many minutes. `null` turns that off."""
     keep: PositiveInt = 3
-    """The number of the newest checkpoints to keep. Each stage's final one and the newest healthy one stay too."""
+    """The number of the newest checkpoints to keep. Each stage's final one stays too, and so does the newest one that
+    the guards found healthy."""
     upload: str | None = None
     """A URL, such as `s3://BUCKET/RUN`, to which each checkpoint is also copied."""
     upload_keep: PositiveInt | None = None
@@ -93,13 +98,13 @@ class GuardConfig(Section):
     spike_factor: Annotated[float, Ge(1), FINITE] | None = None
     """Also skip a step whose gradient norm is more than this many times the median of the stage's last 32."""
     skip_batches: list[int] = field(default_factory=list)
-    """The steps that get another batch in place of their own. Every other step keeps its batch."""
+    """The steps whose batches are replaced by other data. Every other step keeps its batch."""
     divergence_margin: PositiveFloat | None = 1.0
     """How far above its recent level the loss must be to count as high. `null` turns the divergence guard off."""
     divergence_steps: PositiveInt = 100
     """The number of steps with a high loss that make a divergence."""
     max_rollbacks: NonNegativeInt = 0
-    """How often, over all its launches, the run may roll back to a healthy checkpoint by itself."""
+    """How many times, over all its launches, the run may roll back to a healthy checkpoint by itself."""
 
 
 @dataclass(kw_only=True)
@@ -143,7 +148,7 @@ class TrainConfig(StepConfig):
     data: DataConfig = field(default_factory=DataConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     stages: dict[str, StageConfig] = field(default_factory=dict)
-    """The recipe's stages by name, which are trained in order. `+` adds a stage, as in `+stages.anneal.steps=100`, and
+    """The phases of training by name, which run in order. `+` adds a stage, as in `+stages.anneal.steps=100`, and
     `~` removes one, as in `'~stages.extend'`."""
     seed: Seed = 0
     """The seed of the initial weights and of the order of the data."""
@@ -172,7 +177,7 @@ class TrainConfig(StepConfig):
         Args:
             start: The RoPE scaling of the weights of `init_from`.
             model: The architecture of the weights of `init_from`.
-            whole_bounds: Whether a stage that turns YaRN on gets betas with integer bounds. If not, it gets 32 and 1.
+            whole_bounds: Whether a stage that turns YaRN on gets the betas of `with_integer_bounds`, and not 32 and 1.
         """
         knows_architecture = self.init_from is None or model is not None
         model = model or self.model

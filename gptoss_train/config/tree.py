@@ -1,8 +1,8 @@
 """The settings as a tree of sections, and the dotted keys by which users name its leaves.
 
-`Section` is the base of the settings' dataclasses. It records what a program assigns to them, because a resume applies
-only what the user has stated, and an assignment states a value even if it equals the default. `stated.py` reads these
-records.
+`Section` is the base of the settings' dataclasses. It records which fields a user's Python program assigns. A resume
+applies only the settings that the user gave explicitly, and an assignment counts even if its value equals the default.
+`stated.py` reads these records.
 """
 
 import dataclasses
@@ -55,11 +55,12 @@ def with_parent_keys(keys: Iterable[str]) -> set[str]:
 class Section:
     """A dataclass of settings that remembers which fields were assigned after it was built."""
 
-    # As slots, the records stay out of vars(), asdict() and comparisons.
+    # As slots, these records stay out of vars(), asdict() and comparisons. The functions below read them.
     __slots__ = ("_assigned", "_composition", "_is_copy")
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
         section = super().__new__(cls)
+        # `dataclasses.replace` passes every field by keyword, which is how its copies are recognized.
         fields = getattr(cls, "__dataclass_fields__", {})
         object.__setattr__(section, "_is_copy", given.keys() == fields.keys())
         return section
@@ -73,7 +74,7 @@ class Section:
 
 
 def walk_sections(value: object, prefix: str = "") -> Iterator[tuple[str, Section]]:
-    """Yield each section in a tree of settings, outermost first, after the prefix of its keys, such as `model.`."""
+    """Yield `(prefix, section)` for each section of a config, outermost first. A prefix is like `model.`."""
     if isinstance(value, Section):
         yield prefix, value
     children = vars(value) if dataclasses.is_dataclass(value) else value
@@ -93,7 +94,7 @@ def is_copy(section: object) -> bool:
 
 
 def attach_composition(config: Section, composition: object) -> None:
-    """Attach a record of how `config` was composed to each of its sections, and forget the assignments so far."""
+    """Attach the record of how Hydra composed `config` to each of its sections, and forget the assignments so far."""
     for _, section in walk_sections(config):
         object.__setattr__(section, "_composition", composition)
         object.__setattr__(section, "_assigned", ())

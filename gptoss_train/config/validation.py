@@ -22,7 +22,7 @@ from annotated_types import Ge, Gt, Interval, Le, Lt
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import format_choices
 
-# Larger sizes are typing errors, and merely planning for one would take minutes or all memory.
+# Larger sizes are taken for typos, and merely planning for one would take minutes or all memory.
 MAX_LAYERS = 1024
 MAX_WIDTH = 2**18
 MAX_HEADS = 4096
@@ -124,7 +124,7 @@ def normalize_settings(value: Any, annotation: Any, key: str = "config") -> Any:
     """Return a deep copy of settings that a program made or changed, in the types that the command line would give.
 
     Paths, tuples, NumPy's values and whole floats are converted. Any other value of the wrong type is refused, and so
-    is an attribute that is no setting.
+    is an attribute that is not a setting.
 
     Args:
         value: A section, or any value in one.
@@ -147,7 +147,7 @@ def normalize_settings(value: Any, annotation: Any, key: str = "config") -> Any:
 def settings_from_dict(value: Any, annotation: Any, key: str = "config") -> Any:
     """Build settings from the nested dicts that a run has stored.
 
-    A key that is newer than the run gets its default, and a key that is newer than this release is refused.
+    A setting that was added after the run began gets its default, and one that this release lacks is refused.
 
     Args:
         value: The stored form of a section, or of any value in one.
@@ -255,7 +255,7 @@ def _normalize_section(section: Any, section_type: type, key: str) -> Any:
 
 
 def _normalize_free_form(value: Any, key: str) -> Any:
-    """Copy an argument of the user's code, which may be anything that YAML can hold."""
+    """Copy an argument of a callback or a loss term, which may be anything that YAML can hold."""
     value = _to_builtin(value)
     if isinstance(value, Mapping):
         return normalize_settings(value, dict[str, Any], key)
