@@ -1,12 +1,15 @@
-"""Reading figures out of an evaluation's JSON record, and formatting the record for a terminal.
+"""Reading metrics out of an evaluation's JSON record, and formatting the record for a terminal.
 
-A record is what `Evaluation.to_json` and `TaskSuite.run` give, with the RoPE and quantization that the model ran with.
-Its keys are:
+A *record* is the dict that `gptoss eval out=FILE` writes, and that a run appends to evaluations.jsonl. Most of it comes
+from `Evaluation.to_json` and `TaskSuite.run`. Its main keys are:
 
-- `loss`, `bits_per_byte`, `tokens`, `bytes`, `text_id`: the loss on the pooled held-out text.
-- `sources`: the same for each source by itself.
+- `loss`, `bits_per_byte`, `tokens`, `bytes`, `text_id`: the loss on the held-out text of all *pooled* data sources
+  together, the size of that text, and its digest.
+- `sources`: the same five keys for each data source by itself.
 - `loss_by_position`, `distant_context`, `retrieval`: how the model uses its context.
-- `tasks`, `task_texts`, `task_errors`, `ruler`: the harness's results. They are there only if tasks were run.
+- `tasks`, `task_texts`, `task_errors`, `ruler`: the results of lm-evaluation-harness (*the harness*). They are there
+  only if tasks were run.
+- `yarn_factor`, `quantize`: the RoPE scaling and the quantization that the model ran with.
 
 This module imports no torch, so that the plots and `gptoss compare` can use it.
 """
@@ -21,7 +24,7 @@ EvalRecord = Mapping[str, Any]
 
 
 def source_losses(record: EvalRecord) -> dict[str, float]:
-    """Return the loss of each source, or nothing if the only source's loss is the record's own."""
+    """Return the loss of each data source, or an empty dict if that would only repeat the overall loss."""
     losses = {}
     for name, figures in record["sources"].items():
         if figures["loss"] is not None:
@@ -37,7 +40,7 @@ def task_metrics(record: EvalRecord) -> dict[tuple[str, str], tuple[float | None
     RULER's tasks are left out, since they have a table of their own.
 
     Returns:
-        A dict such as {("arc_easy", "acc"): (0.41, 0.01)}. A figure that the harness lacks is None.
+        A dict such as {("arc_easy", "acc"): (0.41, 0.01)}. A number that the harness did not give is None.
     """
     ruler_scores = (record.get("ruler") or {}).get("scores", {})
     metrics = {}
@@ -45,7 +48,7 @@ def task_metrics(record: EvalRecord) -> dict[tuple[str, str], tuple[float | None
         if task in ruler_scores:
             continue
         for key, value in figures.items():
-            # The harness names a figure by its metric and the filter on the answers, as in "acc,none".
+            # The harness's keys join a metric and the filter that post-processed the answers, as in "acc,none".
             metric, _, filter_name = key.partition(",")
             if not filter_name or metric.endswith("_stderr"):
                 continue
@@ -80,7 +83,7 @@ def describe_effective_length(summary: Mapping[str, Any]) -> str:
     means = summary["mean"]
     effective_length = summary["effective_length"]
 
-    # The effective length is known only if the next length was measured, and so did not pass.
+    # The effective length is exact only if the next length was measured and fell short. Otherwise it is a lower bound.
     next_index = lengths.index(effective_length) + 1 if effective_length else 0
     next_length_was_measured = next_index < len(means) and means[next_index] is not None
     if effective_length and next_length_was_measured:
@@ -95,7 +98,7 @@ def describe_effective_length(summary: Mapping[str, Any]) -> str:
     threshold = 100 * summary["threshold"]
     tasks_run = len(summary["scores"])
     all_tasks = len(ruler.TASKS)
-    return f"Effective length: {length_text}, for a mean above {threshold:g} on {tasks_run} of {all_tasks} tasks"
+    return f"Effective length: {length_text} (threshold: {threshold:g}; tasks run: {tasks_run} of {all_tasks})"
 
 
 def format_eval_lines(record: EvalRecord) -> Iterator[str]:
@@ -116,7 +119,7 @@ def format_eval_lines(record: EvalRecord) -> Iterator[str]:
 
 
 def format_task_lines(record: EvalRecord) -> Iterator[str]:
-    """Yield a line for each task's metric, one for each task whose requests were cut, and RULER's table."""
+    """Yield a line for each task's metric, one for each task with truncated requests, and RULER's table."""
     metrics = task_metrics(record)
     task_width = max((len(task) for task, _ in metrics), default=0)
     metric_width = max((len(metric) for _, metric in metrics), default=0)
@@ -219,5 +222,5 @@ def _format_estimate(value: float | None, interval: Sequence[float] | None) -> s
 
 
 def _format_figure(value: float | None) -> str:
-    """Format a figure of a record, where None stands for NaN or infinity."""
+    """Format a number from a record, where None stands for NaN or infinity."""
     return "not finite" if value is None else f"{value:.4f}"

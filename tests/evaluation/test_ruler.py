@@ -101,7 +101,7 @@ def test_a_prompt_that_cannot_fit_is_refused_where_the_harness_would_try_for_eve
 @pytest.mark.parametrize(
     ("first", "effective", "words"),
     [
-        ([1, 0.9, 0.7, 1], 8192, "8,192, for"),
+        ([1, 0.9, 0.7, 1], 8192, "8,192 (threshold: 85.6; tasks run: 2 of 13)"),
         ([1, 1, 1, 1], 32_768, "32,768 or more"),
         ([0.712, 1, 1, 1], None, "under 4,096"),
         ([1, None, 1, 1], 4096, "4,096 or more"),
@@ -147,7 +147,7 @@ def test_one_command_gives_the_table_the_picture_and_the_effective_length_on_sha
     record = json.loads((tmp_path / "r.json").read_text())
     assert record["tasks"] == {"niah_single_1": {"1024,none": 1, "2048,none": 0}}
     assert record["ruler"]["effective_length"] == 1024
-    assert "niah_single_1 100.0 0.0 mean 100.0 0.0 Effective length: 1,024, for" in " ".join(out.split())
+    assert "niah_single_1 100.0 0.0 mean 100.0 0.0 Effective length: 1,024 (threshold" in " ".join(out.split())
     assert imread(tmp_path / "r-plots/ruler.png").std() > 0.05
 
 
