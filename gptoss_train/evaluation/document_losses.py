@@ -1,7 +1,9 @@
 """Scoring documents of any lengths, and what their losses say about a model's use of its context.
 
-The engine's `Scorer` takes sequences of one length, so `score_documents` packs documents into such sequences and takes
-the results apart again. A document is a `PackedSequence` that has one document and no padding.
+The engine's `Scorer` takes sequences of one length, so `score_documents` packs documents into such sequences and splits
+the results by document again. Here a *document* is a `PackedSequence` that has one document and no padding.
+
+A function marked "Collective" must be called by all ranks, with the same documents.
 """
 
 import itertools
@@ -15,10 +17,11 @@ from numpy.typing import ArrayLike, NDArray
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.engine.inference import Scorer
 
-BATCH_TOKENS = 2**22  # in one call of the scorer: enough sequences for many ranks, in under 100 MB
-FIRST_BAND_POSITIONS = 16  # Each later band of positions doubles the context.
+BATCH_TOKENS = 2**22  # the most tokens in one call of the scorer: enough for many ranks, in under 100 MB
+FIRST_BAND_POSITIONS = 16  # the width of the first band of positions; each later band ends twice as far in
 
-# The gains of neighbouring tokens are not independent. Those of this many long stretches of the text count as such.
+# The losses of neighbouring tokens are correlated. So the confidence interval of the gain from distant context treats
+# this many long stretches of the text as its independent samples, and not the tokens.
 _INDEPENDENT_STRETCHES = 20
 
 TokenLosses = NDArray[np.float32]  # [document length], in nats; 0 where a token has no label
@@ -40,11 +43,11 @@ class DistantContext:
     """The loss of the same tokens with their whole context and with a short one.
 
     Attributes:
-        short_length: The most tokens of the short context.
+        short_length: The maximum length of the short context, in tokens.
         tokens: The number of predictions that are compared.
         long_loss: Their mean loss, in nats, given all that precedes them in their document.
         short_loss: Their mean loss given only the short context.
-        gain: The difference. It is negative where the distant context does harm.
+        gain: `short_loss - long_loss`. It is negative where the distant context does harm.
         interval: The gain's 95% confidence interval.
     """
 
@@ -71,12 +74,10 @@ def score_documents(
     documents: Iterable[PackedSequence],
     seq_len: int,
 ) -> Iterator[tuple[TokenLosses, TokenHits]]:
-    """Yield the losses and hits of each document, in order. Collective.
+    """Yield each document's per-token losses, and whether each label was the argmax, in order. Collective.
 
-    Args:
-        score: The model.
-        documents: Documents of at most `seq_len` tokens. They are read only as far as they are being scored.
-        seq_len: The length of the sequences that `score` takes.
+    No document may be longer than `seq_len`, the length of the sequences that `score` takes. `documents` is consumed
+    lazily, one batch at a time.
     """
     sequences = _pack_documents(documents, seq_len)
     sequences_per_call = max(1, BATCH_TOKENS // seq_len)
@@ -109,9 +110,9 @@ def _pack_documents(documents: Iterable[PackedSequence], seq_len: int) -> Iterat
 
 def _join_documents(documents: list[PackedSequence], seq_len: int) -> PackedSequence:
     """Lay documents end to end, and pad them to `seq_len`."""
-    padded = PackedSequence.empty(seq_len)
+    padding = PackedSequence.empty(seq_len)
     lengths = tuple(len(document.tokens) for document in documents)
-    sequence = PackedSequence(padded.tokens, padded.labels, lengths)
+    sequence = PackedSequence(padding.tokens, padding.labels, lengths)
     bounds = _document_bounds(sequence)
     for document, (start, stop) in zip(documents, bounds, strict=True):
         sequence.tokens[start:stop] = document.tokens
@@ -157,16 +158,16 @@ def measure_distant_context(
     Each document is scored again in separate windows of `short_length`, counted back from its end.
 
     Args:
-        score: The model.
-        documents: The documents.
-        losses: The token losses of each whole document.
+        score: Runs the model on sequences, and returns their per-token losses.
+        documents: The documents, which have already been scored whole.
+        losses: The per-token losses from that scoring, for each document.
         seq_len: The length of the sequences that `score` takes.
         short_length: The length of a window.
 
     Returns:
         The comparison, or None if no document is longer than one window.
     """
-    # These have an entry for each window.
+    # These three lists have an entry for each window. `long_sums` is its summed loss with the whole context.
     windows = []
     long_sums = []
     token_counts = []
@@ -197,7 +198,7 @@ def measure_distant_context(
     long_loss = float(sum(long_sums) / tokens)
     short_loss = float(sum(short_sums) / tokens)
 
-    # The windows are divided into equal runs. With fewer windows than stretches, each window is one.
+    # Group consecutive windows into stretches of equal size. With few windows, each is a stretch by itself.
     even_starts = np.arange(_INDEPENDENT_STRETCHES) * len(windows) // _INDEPENDENT_STRETCHES
     stretch_starts = np.unique(even_starts)
     gain_by_window = np.subtract(short_sums, long_sums)

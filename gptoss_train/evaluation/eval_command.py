@@ -1,7 +1,10 @@
-"""The course of `gptoss eval`, which every rank runs.
+"""`gptoss eval`: load weights, score held-out text, run the tasks of lm-evaluation-harness, and report the results.
 
-Everything that can be refused is checked before the weights are loaded: the output file, the tasks, the lengths, the
-tokenizer and the text.
+Every rank runs this module. The output file, the tasks, the lengths, the tokenizer and the text are all validated
+before the weights are loaded, so that a mistake costs little time.
+
+Two things are called a source here. `source` is where the weights come from, and a data source is a named corpus under
+`data`. The text of the *pooled* data sources is scored together, as one text.
 """
 
 import shlex
@@ -50,13 +53,10 @@ def run_evaluation(
 ) -> dict[str, Any]:
     """Evaluate the weights at `config.source`, print the results, and write them to `config.out`. Collective.
 
-    Args:
-        config: The command's settings.
-        machine: This rank's device and process groups.
-        info: Prints a line of progress or of results.
+    `info` prints a line of progress or of results.
 
     Returns:
-        The evaluation's record, which `eval_record` describes.
+        The JSON record of the results, whose keys are listed in eval_record.py.
     """
     peers = machine.mesh.peers
     out = config.out
@@ -83,7 +83,7 @@ def run_evaluation(
 
 @dataclass
 class _EvalInputs:
-    """All that an evaluation needs, opened and checked. The weights' values have not been read yet.
+    """All that an evaluation needs, opened and checked. The weights' tensors have not been read yet.
 
     Attributes:
         source: The weights.
@@ -92,8 +92,8 @@ class _EvalInputs:
         tasks: The harness's tasks, if `eval.tasks` names any.
         corpus: The held-out text, unless `eval.tokens` is 0.
         pooled_sources: The sources of `corpus` that are scored together.
-        text_name: A description of that text, with its label.
-        is_held_out: Whether the weights' run held out all of that text. None where that is not known.
+        text_name: Where that text comes from, with any caveats, such as that it was trained on.
+        is_held_out: Whether the run that trained the weights held out all of that text. None if that is not known.
     """
 
     source: ModelSource
@@ -107,7 +107,7 @@ class _EvalInputs:
 
 
 def _open_inputs(config: EvalCommandConfig, machine: Machine, info: ProgressFn) -> _EvalInputs:
-    """Open the weights, the tasks and the text, with the cheapest refusals first. Collective."""
+    """Open the weights, the tasks and the text, and make the cheapest checks first. Collective."""
     peers = machine.mesh.peers
     task_registry = load_task_registry(config.eval, peers)
 
@@ -181,10 +181,14 @@ def _run_model(
     machine: Machine,
     progress: ProgressFn,
 ) -> dict[str, Any]:
-    """Load the weights, score the text, and run the tasks. Collective. Returns the results' keys of the record."""
+    """Load the weights, score the text, and run the tasks. Collective.
+
+    Returns:
+        The part of the record that holds the results.
+    """
     spec = inference_spec(inputs.source, device=machine.device).with_rope(inputs.rope)
-    weights = spec.with_transforms(_ReportReads(progress))
-    with open_for_inference(weights, inputs.rope, machine, inputs.seq_len) as (forward, layout):
+    spec_with_progress = spec.with_transforms(_ReportLoadProgress(progress))
+    with open_for_inference(spec_with_progress, inputs.rope, machine, inputs.seq_len) as (forward, layout):
         evaluation = Evaluation.empty()
         if inputs.corpus is not None:
             scorer = make_scorer(forward, layout, spec, machine.mesh)
@@ -205,7 +209,7 @@ def _run_model(
 
 
 def _check_retrieval_lengths(lengths: list[int], seq_len: int) -> None:
-    """Refuse haystacks that are longer than a sequence."""
+    """Refuse a length of the needle or passkey test that is longer than a sequence."""
     if max(lengths, default=0) > seq_len:
         raise UserError(f"eval.retrieval.lengths={lengths} goes beyond seq_len={seq_len}. Set seq_len={max(lengths)}.")
 
@@ -231,7 +235,7 @@ def _open_text(
     machine: Machine,
     info: ProgressFn,
 ) -> tuple[Corpus, TextLabel]:
-    """Open the text on all ranks, and refuse it if it is empty or the weights cannot read it. Collective."""
+    """Open the text on all ranks, and refuse it if it is empty or has tokens that the model lacks. Collective."""
     peers = machine.mesh.peers
     try:
         corpus, label = text.open_collective(tokenizer, info, peers, machine.on_gpu)
@@ -244,7 +248,7 @@ def _open_text(
         raise
 
     peers.run_on_all_ranks(lambda: _check_no_added_tokens(corpus.tokenizer, tokenizer))
-    peers.run_on_all_ranks(lambda: corpus.check_has_held_out(text.stated_extra_sources))
+    peers.run_on_all_ranks(lambda: corpus.check_has_held_out(text.required_extra_sources))
     peers.run_on_all_ranks(lambda: _check_not_empty(corpus))
     return corpus, label
 
@@ -281,8 +285,8 @@ def _throttle(info: ProgressFn) -> ProgressFn:
 
 
 @dataclass(frozen=True)
-class _ReportReads(Transform):
-    """A transform that changes nothing, and reports which parameter is being read."""
+class _ReportLoadProgress(Transform):
+    """A wrapper around the weights that changes no value, and reports which parameter is being loaded."""
 
     progress: ProgressFn
 

@@ -1,10 +1,16 @@
 """The text that `gptoss eval` scores, and whether the weights were trained on it.
 
 By default the text is what the checkpoint's run held out, and `eval` refuses if the data no longer gives that text.
-The user may name other text. That is scored, but with a *label* which says how it stands to the run: for instance that
-it is not what the run held out, or that some of its documents were trained on.
+The user may name other text. That is scored, but with a *label* of caveats: for instance that it is not what the run
+held out, or that some of its documents were trained on.
 
-A source holds out either text of its own (`val_paths`, `val_split`) or a *share* of its training files.
+Terms:
+
+- A *source* is a named corpus under `data`. (A `ModelSource` is something else: where the weights come from.)
+- A source's held-out text is either separate data (`val_paths`, `val_split`) or a *share*: a fraction that is split off
+  its training files.
+- The *pooled* sources are scored together, as one text. The *extra* sources each get only a loss of their own.
+- A checkpoint's *data record* (data/record.py) has fingerprints of what its run held out and trained on.
 """
 
 from collections.abc import Sequence
@@ -37,7 +43,7 @@ from gptoss_train.run.directory import RunDir
 from gptoss_train.run.state import RunState
 from gptoss_train.secrets import resolve_secrets
 
-# These keys under `data` have no say in which text is scored.
+# Setting these keys under `data` does not count as choosing other text to score.
 _KEYS_THAT_CHOOSE_NO_TEXT = {"cache_dir", "workers", "prepare_all", "max_prepare_minutes", "val_skip_trained"}
 
 # These settings of a stage are enough to rebuild its stream of sequences.
@@ -46,10 +52,10 @@ _STORED_STAGE_KEYS = ("seq_len", "batch_tokens", "steps", "lr", "schedule", "war
 
 @dataclass(frozen=True)
 class TextLabel:
-    """How the scored text stands to the run that trained the weights."""
+    """Whether the run that trained the weights held out the scored text, and any caveats about that text."""
 
     is_held_out: bool | None = None  # whether the run held out all of it; None where that is not known
-    remarks: list[str] = field(default_factory=list)  # Each completes a sentence that begins with "This text".
+    remarks: list[str] = field(default_factory=list)  # Each follows "This text" on screen, and "which" in the JSON.
 
     def describe(self) -> str:
         """Join the remarks into the end of one sentence."""
@@ -64,9 +70,10 @@ class EvalText:
         data: The settings of the sources.
         pooled_sources: The sources whose held-out text is scored together.
         extra_sources: The sources that are scored only by themselves.
-        slices: The slices that the run takes of the sources. None if it takes them whole.
-        stated_extra_sources: Those of `extra_sources` that the user named, and that must therefore hold text out.
-        checkpoint: The checkpoint whose weights are scored, if they are one of ours.
+        slices: The parts of each source that the run tokenized (see data/slices.py). None if the sources are tokenized
+            whole.
+        required_extra_sources: The extra sources that the user named. It is an error if one has no held-out text.
+        checkpoint: The checkpoint whose weights are scored. None for weights in another format, such as an export.
         chosen_by_user: Whether the user's settings chose the text, and not the run's.
     """
 
@@ -74,12 +81,15 @@ class EvalText:
     pooled_sources: list[str]
     extra_sources: Sequence[str] = ()
     slices: SlicesBySource | None = None
-    stated_extra_sources: Sequence[str] = ()
+    required_extra_sources: Sequence[str] = ()
     checkpoint: Checkpoint | None = None
     chosen_by_user: bool = False
 
     def describe(self) -> str:
-        """Name the pooled text. This lists the sources' files, as a folder may have a validation split."""
+        """Say where the pooled text comes from.
+
+        This reads the sources' file listings, to find out whether a folder has a validation split.
+        """
         preparer = DataPreparer(self.data, lambda _: None)
         return "; ".join(_describe_held_out_text(name, preparer) for name in self.pooled_sources)
 
@@ -100,7 +110,7 @@ class EvalText:
         Args:
             tokenizer: The model's tokenizer.
             report: Prints the progress of rank 0, which tokenizes what the cache lacks.
-            peers: The ranks.
+            peers: Carries rank 0's result, or its error, to the other ranks.
             holds_gpus: Whether GPUs stand idle meanwhile, in which case a long preparation is refused.
         """
         label = TextLabel()
@@ -123,13 +133,14 @@ class EvalText:
     ) -> tuple[Corpus, TextLabel]:
         """Tokenize the held-out text, and compare it with the checkpoint's run.
 
-        Where a source has held-out text of its own, its training text is not read.
+        A source with separate held-out data is opened under changed settings, so that its training text is not read.
         """
         names = [*self.pooled_sources, *self.extra_sources]
-        catalog = DataPreparer(self.data, report).sources
+        source_resolver = DataPreparer(self.data, report).sources
         changes = {}
         for name in names:
-            if not catalog.find_prepared(name):
+            # A folder that `gptoss prepare` wrote is already tokenized, so there is nothing to save.
+            if not source_resolver.find_prepared(name):
                 changes[name] = _changes_to_drop_training_text(self.data.by_name[name])
 
         sources = {}
@@ -137,11 +148,19 @@ class EvalText:
             sources[name] = replace(source, **changes.get(name, {}))
         # The main source's settings are those of `data` itself.
         held_out_only = replace(self.data, sources=sources, **changes.get(MAIN_SOURCE, {}))
-        # A source that has only its held-out text left is taken whole.
+        # A source that has only its held-out text left is tokenized whole, and not in slices.
         whole_sources = {name for name in changes if changes[name]}
         demand = self._make_demand(whole_sources)
         preparer = DataPreparer(held_out_only, report, holds_gpus)
-        corpus = prepare_corpus(preparer, tokenizer, tokenizer.size, [], names, summaries=False, demand=demand)
+        corpus = prepare_corpus(
+            preparer,
+            tokenizer,
+            vocab_size=tokenizer.size,
+            trained=[],
+            scored=names,
+            summaries=False,
+            demand=demand,
+        )
 
         run = _TrainingRun.from_checkpoint(self.checkpoint)
         if run is None:
@@ -156,7 +175,10 @@ class EvalText:
         return labeller.corpus, label
 
     def _with_original_settings(self, corpus: Corpus) -> Corpus:
-        """Undo `_changes_to_drop_training_text`, under which a Hub source's held-out split was its training text."""
+        """Return the corpus with the user's data settings, in place of those that `_prepare` changed.
+
+        A Hub source's `val_split` was loaded as if it were the training split, so it is moved to `held_out` here.
+        """
         indexes = dict(corpus.indexes)
         for name, index in corpus.indexes.items():
             source = self.data.by_name.get(name)
@@ -165,13 +187,16 @@ class EvalText:
         return replace(corpus, data=self.data, indexes=indexes, scored=self.extra_sources)
 
     def _make_demand(self, whole_sources: set[str]) -> DataDemand | None:
-        """Ask for the text that the run held out, and for none of the slices that it trained on."""
+        """Return what must be tokenized: the run's held-out text, and none of the slices that it trained on.
+
+        None stands for all of every source.
+        """
         if self.slices is None:
             return None
         held_out_slices = {}
         for name, slices in self.slices.items():
             held_out_slices[name] = replace(slices, stages={}) if slices.is_sampled else slices
-        return DataDemand([], held_out_slices, whole=whole_sources)
+        return DataDemand(stages=[], assigned=held_out_slices, whole=whole_sources)
 
 
 def choose_eval_text(
@@ -180,43 +205,45 @@ def choose_eval_text(
     held_out_names: list[str],
     extra_names: Sequence[str] = (),
 ) -> EvalText:
-    """Choose the text to score: what the user names, or else what the run held out, or else the standard library's.
+    """Choose the text to score: what the user names, or else what the run held out.
+
+    For weights that no run of ours trained, the default is the source code of Python's standard library.
 
     Args:
         source: The weights.
         data_config: The command's `data` settings. Where they name no text, they apply on top of the run's.
         held_out_names: The setting `held_out`, which has the sources to pool. If it is empty, they are the ones that
             `data_config` names, or those of the checkpoint's stage.
-        extra_names: The setting `eval.sources`.
+        extra_names: The setting `eval.sources`, which has the sources to score by themselves.
     """
     checkpoint = source if isinstance(source, Checkpoint) else None
     run = _TrainingRun.from_checkpoint(checkpoint)
     defaults = DataConfig()
-    stated = {}
+    user_settings = {}
     for key, value in vars(data_config).items():
         if value != getattr(defaults, key):
-            stated[key] = value
+            user_settings[key] = value
 
-    stated_sources = list(data_config.sources)
-    names_text = data_config.paths or data_config.val_paths or data_config.dataset
-    if names_text or data_config.kind != "files":
-        stated_sources.insert(0, MAIN_SOURCE)
+    user_sources = list(data_config.sources)
+    names_main_text = data_config.paths or data_config.val_paths or data_config.dataset
+    if names_main_text or data_config.kind != "files":
+        user_sources.insert(0, MAIN_SOURCE)
 
     slices: SlicesBySource | None
     extra_sources = list(extra_names)
-    if stated_sources:
+    if user_sources:
         data = data_config
-        default_names = stated_sources
+        default_names = user_sources
         slices = {}  # With no slices for training, little besides the held-out text is tokenized.
     elif run:
         history = run.history
-        data = replace(_read_data_config(history), **stated)
+        data = replace(_read_data_config(history), **user_settings)
         default_names = history.sources(history.stage)
         slices = history.slices
         if history.record and not held_out_names:
             extra_sources += [name for name in history.record.scored if data.may_have_source(name)]
     else:
-        data = replace(DataConfig(kind="stdlib"), **stated)
+        data = replace(DataConfig(kind="stdlib"), **user_settings)
         default_names = [MAIN_SOURCE]
         slices = None
 
@@ -230,9 +257,9 @@ def choose_eval_text(
         pooled_sources=data.text_sources(held_out_names or default_names),
         extra_sources=extra_sources,
         slices=slices,
-        stated_extra_sources=extra_names,
+        required_extra_sources=extra_names,
         checkpoint=checkpoint,
-        chosen_by_user=bool(stated.keys() - _KEYS_THAT_CHOOSE_NO_TEXT),
+        chosen_by_user=bool(user_settings.keys() - _KEYS_THAT_CHOOSE_NO_TEXT),
     )
 
 
@@ -257,7 +284,10 @@ def _describe_held_out_text(name: str, preparer: DataPreparer) -> str:
 
 
 def _changes_to_drop_training_text(source: SourceConfig) -> dict[str, Any]:
-    """Return the settings that make a source's own held-out text its only text. A share needs all the text."""
+    """Return the changes to a source's settings that leave only its separate held-out data.
+
+    There are none for a source that holds out a share, since the share is cut from the training files.
+    """
     if source.val_paths:
         return {"paths": []}
     if source.val_split:
@@ -266,7 +296,10 @@ def _changes_to_drop_training_text(source: SourceConfig) -> dict[str, Any]:
 
 
 def _read_data_config(history: DataHistory) -> DataConfig:
-    """Return the data settings of the run's last launch, which knows of moved files, or else the checkpoint's."""
+    """Return the data settings in the run folder's config, or the checkpoint's own if there is no such folder.
+
+    The folder's config is from the run's latest restart, so it has the new paths of any files that were moved.
+    """
     run_dir = RunDir.containing(history.checkpoint)
     origin = history.checkpoint
     try:
@@ -320,8 +353,8 @@ class _TextLabeller:
     """Compares the text to score with what a run held out and trained on.
 
     Attributes:
-        corpus: The text. It loses the documents that the run left out of its own evaluations, and with
-            `data.val_skip_trained` those that were trained on.
+        corpus: The text. The comparison removes from it the documents that the run left out of its own evaluations,
+            and with `data.val_skip_trained` also the documents that were trained on.
         preparer: Opens the sources under the command's own data settings.
         run: The run that trained the weights.
         chosen_by_user: Whether the user's settings chose the text. Such text is labelled, and never refused.
@@ -355,7 +388,7 @@ class _TextLabeller:
         else:
             self._check_shares_unchanged()
 
-        # Any text that the run has not vouched for is searched for in its training text.
+        # Unless the run itself checked a source's held-out text, search the training text for its documents.
         suspect_sources = [*unmatched_sources, *unchecked_sources]
         trained_texts = []
         if suspect_sources:
@@ -384,8 +417,8 @@ class _TextLabeller:
         """Look up each source's held-out text among the texts that the run held out.
 
         Returns:
-            The sources whose text is not among them, and those whose text is, but which the run could not compare with
-            all that its weights had seen.
+            Two lists of sources. An *unmatched* source's text is not one that the run held out. An *unchecked* source's
+            text is, but the run could not compare it with all the text that the weights had been trained on.
         """
         records = [*record.replaced, *record.held_out.values()]
         records_by_fingerprint = {held_out.fingerprint: held_out for held_out in records}
@@ -411,9 +444,9 @@ class _TextLabeller:
         return unmatched_sources, unchecked_sources
 
     def _check_shares_unchanged(self) -> None:
-        """For a checkpoint with no record, refuse unless the held-out shares are still those of the run.
+        """For a checkpoint with no data record, refuse if the held-out shares differ from those of the run.
 
-        They are if the checkpoint's stage still gets the same stream of training sequences.
+        The shares count as unchanged if the checkpoint's stage still gets the same stream of training sequences.
         """
         run = self.run
         shares = []
@@ -445,7 +478,7 @@ class _TextLabeller:
         return not has_own_held_out_text and source.kind != "stdlib"
 
     def _count_trained_documents(self, source_names: list[str], trained_texts: list[TrainedText]) -> dict[str, int]:
-        """Count the named sources' held-out documents that are in the training text, as far as that is at hand.
+        """Count each named source's held-out documents that occur in the training text available on this host.
 
         With `data.val_skip_trained`, such documents are dropped from the corpus and not counted.
         """
@@ -481,7 +514,7 @@ class _TextLabeller:
         return counts
 
     def _changed_source_error(self, name: str) -> UserError:
-        """Return the refusal for a source whose held-out text is not what it was during the run."""
+        """Return the error for a source whose held-out text is not what it was during the run."""
         return UserError(
             f"The source '{name}' no longer gives the held-out text that {self.run.history.checkpoint} was scored on, "
             f"as the files or the settings of {source_key(name)} have changed. What it would hold out now may have "

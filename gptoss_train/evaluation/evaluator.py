@@ -1,8 +1,10 @@
 """Evaluating a model on held-out text: its loss, its use of distant context, and retrieval.
 
-Training and `gptoss eval` both call `evaluate`. The text of several sources is *pooled* for the main figures, and each
-source's loss is also given by itself. Every loss comes with a digest of the text that it was measured on, so that two
-losses are compared only when their text is the same.
+Training and `gptoss eval` both call `evaluate`. The main metrics are measured on the *pooled* text, which is that of
+several data sources together, and each source's loss is also given by itself. Every loss comes with a digest of the
+text that it was measured on, so that two losses are compared only when their text is the same.
+
+The results become a JSON *record*, which eval_record.py describes.
 """
 
 import hashlib
@@ -40,9 +42,9 @@ class HeldOutLoss:
 
     loss: float  # in nats for each predicted token
     bits_per_byte: float
-    tokens: int  # that were predicted
-    bytes: int  # of the text that those tokens stand for
-    text_id: str | None  # equal only where the same text was scored
+    tokens: int  # the number of predicted tokens
+    bytes: int  # the UTF-8 size of the text that those tokens stand for
+    text_id: str | None  # a digest of the scored text
 
 
 _NO_LOSS = HeldOutLoss(
@@ -66,7 +68,7 @@ class Evaluation(HeldOutLoss):
 
     @staticmethod
     def empty(sources: dict[str, HeldOutLoss] | None = None) -> "Evaluation":
-        """Return the evaluation of no pooled text."""
+        """Return the result for when there is no pooled text. Single sources may still have losses."""
         return Evaluation(
             **vars(_NO_LOSS),
             pooled=[],
@@ -77,13 +79,13 @@ class Evaluation(HeldOutLoss):
         )
 
     def to_json(self) -> dict[str, Any]:
-        """Return the keys of the evaluation's record. A figure that is not finite becomes null."""
+        """Return the results as a dict for the evaluation's record. A number that is not finite becomes null."""
         return {"version": EVAL_RECORD_VERSION, **asdict(self, dict_factory=_with_null_for_non_finite)}
 
 
 @dataclass(frozen=True)
 class _HeldOutSample:
-    """Held-out sequences, with all that is known of them before they are scored."""
+    """Held-out sequences, split into documents, with the size and the digest of their text."""
 
     sequences: list[PackedSequence]
     documents: list[PackedSequence]
@@ -105,24 +107,26 @@ def evaluate(
     """Evaluate a model on held-out text, in sequences of `seq_len`. Collective.
 
     Args:
-        score: The model.
+        score: Runs the model on sequences, and returns their per-token losses.
         corpus: The text. The sources in `corpus.scored` are not pooled, and get only their own loss.
         source_names: The sources to pool.
         seq_len: The length of the sequences.
         config: How much to score, and the retrieval tasks.
         pretrained_len: The length that the model was pretrained at. Context beyond it counts as distant.
-        run_read: It is given a function that reads all the text, and returns that function's result. All reading is
-            thus over before the first collective, and the caller can put a timeout on the disk.
+        run_read: Calls the function that it is given, which reads all the text, and returns the result. The trainer
+            uses it to put a timeout on the disk. All reading is over before the first collective.
     """
     pooled = tuple(corpus.data.text_sources(source_names))
     single_sources = sorted({*pooled, *corpus.scored})
-    # A single pooled source is the same group as that source by itself, and is read and scored once.
+    # A group is a tuple of sources that get one loss. If only one source is pooled, the pooled group equals that
+    # source's own group, and is read and scored once.
     single_groups = [(name,) for name in single_sources]
     groups = dict.fromkeys([pooled, *single_groups])
     num_sequences = math.ceil(config.tokens / seq_len)
     token_bytes = corpus.tokenizer.token_byte_lengths()
-    samples: dict[tuple[str, ...], _HeldOutSample] = run_read(
-        lambda: {
+
+    def read_samples() -> dict[tuple[str, ...], _HeldOutSample]:
+        return {
             group: _read_sample(
                 corpus=corpus,
                 source_names=group,
@@ -132,7 +136,8 @@ def evaluate(
             )
             for group in groups
         }
-    )
+
+    samples: dict[tuple[str, ...], _HeldOutSample] = run_read(read_samples)
 
     pooled_sample = samples[pooled]
     token_losses, pooled_loss = _score_sample(score, pooled_sample, seq_len)
@@ -164,7 +169,8 @@ def evaluate(
         if grid is not None:
             retrieval[task] = grid
 
-    # Sequences that are no longer than those of pretraining are compared with a quarter of their length.
+    # The gain from distant context compares the whole context with a short one. The short one has the pretraining
+    # length if the sequences are longer than that, and otherwise a quarter of their length.
     short_length = pretrained_len if pretrained_len < seq_len else max(seq_len // 4, 1)
     return Evaluation(
         **vars(pooled_loss),
@@ -265,10 +271,15 @@ def _digest_text(
     documents: list[PackedSequence],
     token_bytes: NDArray[np.int64],
 ) -> str:
-    """Return a digest of the scored text. If that is all that is held out, it does not depend on the tokenizer."""
+    """Return a digest of the scored text.
+
+    If all of the held-out text is scored, the digest comes from the documents' hashes. It then does not depend on the
+    tokenizer, so that runs with different tokenizers can be compared. Otherwise it comes from the scored tokens.
+    """
     tables = [corpus.held_out_table(name) for name in source_names]
     tokens = np.concatenate([document.tokens for document in documents])
-    if len(tokens) == sum(table.tokens for table in tables):
+    scores_all_held_out_text = len(tokens) == sum(table.tokens for table in tables)
+    if scores_all_held_out_text:
         # A document that is held out in part has the hash of the whole, so the bytes tell such parts apart.
         hash_sums = sorted(int(table.histogram["hash_sum"].sum()) for table in tables)
         return digest(hash_sums, int(token_bytes[tokens].sum()))

@@ -1,4 +1,4 @@
-"""Generating from one prompt with a whole model on one device, and streaming the text as it comes.
+"""Generating from one prompt with an unsharded model on one device, and streaming the text as it comes.
 
 This serves `gptoss generate` and the sample at the end of a run, which want each token as soon as it exists and have no
 process group. Batches of prompts on a sharded model go through `tasks.request_runner`, which samples in the same way.
@@ -19,8 +19,10 @@ from gptoss_train.model.execution import ExecutionContext
 from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.kv_cache import KvCache
 
-PREFILL_TOKENS = 512  # of the prompt in one forward pass, which bounds the memory beside the cache
-_DECODE_CONTEXT_TOKENS = 4  # of the prompt, which are enough to hold its last character
+PREFILL_TOKENS = 512  # the most prompt tokens in one forward pass, which bounds the activation memory
+
+# So many of the prompt's last tokens are decoded with the first new one. A character is at most four tokens.
+_DECODE_CONTEXT_TOKENS = 4
 
 
 def generate(
@@ -38,12 +40,12 @@ def generate(
     """Yield up to `max_tokens` tokens that follow the prompt, each before the next is computed.
 
     Args:
-        model: The whole model, on one device.
-        prompt: The token ids to go on from.
+        model: The unsharded model, on one device.
+        prompt: The token ids to continue.
         max_tokens: The most tokens to generate.
         temperature: 0 is greedy.
         top_p: The probability mass of the likeliest tokens that are sampled from.
-        seed: It alone decides the sample. torch's global generator is not used.
+        seed: Seeds the sampling. torch's global generator is not used.
         vocab_limit: Only ids below this are sampled, since a model's vocabulary may be padded beyond its tokenizer's.
         stops: Generation ends at any of these ids, which is not yielded.
         rope: The RoPE scaling to use in place of the model's own.
@@ -109,8 +111,8 @@ def sample_token(
 
     # There is one draw, on the CPU, so that a seed means the same on every device.
     uniform = float(torch.rand((), dtype=torch.float64, generator=generator))
-    place = (cumulative < uniform * cumulative[-1]).sum()
-    return int(order[place])
+    sorted_index = (cumulative < uniform * cumulative[-1]).sum()
+    return int(order[sorted_index])
 
 
 def stream_text(
@@ -156,10 +158,11 @@ def stream_chat_answer(
     prompt: list[int],
     tokens: Iterable[int],
 ) -> Iterator[tuple[bool, str]]:
-    """Yield the text of a reply in pieces, each after a flag that says whether it belongs to the final answer.
+    """Yield a reply in pieces, as pairs of whether the piece belongs to the final answer, and its text.
 
-    Only the harmony format has other pieces. There a reply is a series of messages, each a header that names a channel
-    and then a body, and the messages before the final channel's hold the model's reasoning.
+    In gpt-oss's harmony format, a reply is a series of messages. Each has a header that names a channel, and then a
+    body. The messages before the one in the channel "final" hold the model's reasoning. In any other chat format, the
+    whole reply is the final answer.
     """
     prompt_end = tokenizer.decode(prompt[-len(harmony.OPENING) :])
     if not prompt_end.endswith(harmony.OPENING):

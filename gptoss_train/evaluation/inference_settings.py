@@ -53,7 +53,8 @@ def _load_named_tokenizer(name: str, separator: str | None, vocab_size: int) -> 
 def choose_rope(source: ModelSource, yarn_factor: float | None) -> RopeScaling:
     """Return the weights' RoPE scaling, with `yarn_factor` in place of their own factor if it is set.
 
-    Weights that were trained without YaRN get the betas that a stage which extends them would have.
+    If this adds YaRN to weights that were trained without it, YaRN's `beta_fast` and `beta_slow` are the ones that a
+    context-extension stage would use. So the evaluation shows the model as that stage would start from it.
     """
     if yarn_factor is None:
         return source.rope
@@ -68,15 +69,17 @@ def choose_rope(source: ModelSource, yarn_factor: float | None) -> RopeScaling:
         if betas:
             return replace(rope, beta_fast=betas[0], beta_slow=betas[1])
         if defaults_version(state.settings) == FIRST_DEFAULTS_VERSION:
-            # Those defaults do not move the betas to whole bounds.
+            # A run that began under the first version of the defaults keeps the usual betas when it extends.
             return rope
+    # By default, the betas are nudged so that YaRN's ramp starts and ends at whole frequency indices.
     return with_integer_bounds(source.config, rope)
 
 
 def _find_planned_betas(state: RunState, trained_length: int) -> list[float] | None:
-    """Return the YaRN betas of the stage in which a checkpoint's run was going to extend it, if the run has them."""
+    """Return the `yarn_betas` of the next stage of a checkpoint's run that has them, or None if no stage does."""
     settings = state.settings
-    for name in state.stages[state.stages.index(state.stage) :]:
+    current_and_later_stages = state.stages[state.stages.index(state.stage) :]
+    for name in current_and_later_stages:
         prefix = f"stages.{name}"
         has_plain_rope = settings[f"{prefix}.yarn_factor"] == 1
         if has_plain_rope and settings[f"{prefix}.seq_len"] > trained_length:

@@ -1,11 +1,13 @@
 """Needle-in-a-haystack and passkey retrieval, as a grid of accuracies by context length and depth.
 
 A *haystack* is held-out text with facts hidden in it, followed by a question and its answer for each fact. Each such
-question is one *trial*. The answers are scored and not generated, so a trial costs one forward pass.
+question is one *trial*. The answers are teacher-forced and not generated, so one forward pass scores all trials of a
+haystack. A fact's *depth* is its place in the text, from 0 at the start to 1 at the end, and the grid divides that
+range into `config.depths` equal *bands*.
 
 Every haystack has a *control*: the same text and questions, with *decoys* that state other answers in place of the
 facts. The *lift* is how much more likely the answer is with the fact than with its decoy. It shows that a model uses a
-fact long before the model gets whole answers right.
+fact long before the model gets whole answers right. The control costs a second forward pass.
 """
 
 import itertools
@@ -32,10 +34,13 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.engine.inference import Scorer
 from gptoss_train.evaluation.document_losses import confidence_interval, score_documents
 
-_MAX_DEFAULT_TRIALS = 25  # in a cell of the grid
+_MAX_DEFAULT_TRIALS = 25  # in each cell of the grid, unless `config.trials` is set
 _MAX_DEFAULT_LENGTHS = 6
-_MAX_DECOY_DRAWS = 100
-_UNCOUNTED = -1  # the depth band of a fact that only fills up a length's last haystack
+_MAX_DECOY_DRAWS = 99
+
+# A length's last haystack may have more facts than there are trials left. Those spare facts get this depth band, and
+# are not counted.
+_UNCOUNTED = -1
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,10 @@ class Lift:
 
     @staticmethod
     def from_trials(lifts_by_haystack: Sequence[Sequence[float]]) -> "Lift":
-        """Average the lifts of single trials. Those of one haystack share a control, and so are not independent."""
+        """Average the lifts of single trials.
+
+        The trials of one haystack share a control, so the interval takes each haystack as one independent sample.
+        """
         sums = [sum(lifts) for lifts in lifts_by_haystack]
         counts = [len(lifts) for lifts in lifts_by_haystack]
         return Lift(
@@ -95,7 +103,11 @@ def choose_grid_lengths(
     seq_len: int,
     pretrained_len: int,
 ) -> list[int]:
-    """Return the configured lengths that fit `seq_len`, or else `seq_len` and its halves down to `pretrained_len`."""
+    """Return the lengths to test, in ascending order: the configured ones that fit `seq_len`.
+
+    If none are configured, they are `seq_len`, its half, its quarter and so on, down to `pretrained_len`. Only the
+    longest six are taken.
+    """
     lengths = config.lengths
     if not lengths:
         shortest = min(pretrained_len, seq_len)
@@ -113,12 +125,12 @@ def evaluate_retrieval(
     seq_len: int,
     config: RetrievalGridConfig,
 ) -> RetrievalGrid | None:
-    """Run one retrieval task at several lengths and depths. Collective.
+    """Run one retrieval task at several lengths and depths. All ranks must call it.
 
     Args:
-        score: The model.
+        score: Runs the model on sequences, and returns their per-token losses and whether each label was the argmax.
         task: "needle" or "passkey".
-        lengths: The lengths of the haystacks, rising. Those that are too short to hold the task are left out.
+        lengths: The lengths of the haystacks, ascending. A length that is too short for the task is left out.
         filler: The text to hide the facts in.
         tokenizer: The model's tokenizer.
         seq_len: The length of the sequences that `score` takes.
@@ -134,23 +146,19 @@ def evaluate_retrieval(
     if not plans:
         return None
     lengths = sorted({plan.length for plan in plans})
+    num_bands = config.depths
 
     # The haystacks are built only as they are scored, since all of them together could take gigabytes.
-    haystacks, haystacks_to_score = itertools.tee(
-        _build_haystacks(
-            plans=plans,
-            filler=filler,
-            tokenizer=tokenizer,
-            num_bands=config.depths,
-        )
-    )
+    # One copy of the stream feeds the scorer, and the other tells where the answers are in each result.
+    haystacks, haystacks_to_score = itertools.tee(_build_haystacks(plans, filler, tokenizer, num_bands))
     sequences = (haystack.sequence(answers_only=True) for haystack in haystacks_to_score)
     scored = zip(haystacks, score_documents(score, sequences, seq_len), strict=True)
 
-    trials = np.zeros((len(lengths), config.depths), np.int64)
+    trials = np.zeros((len(lengths), num_bands), np.int64)
     correct = np.zeros_like(trials)
     lifts: list[list[list[float]]] = [[] for _ in lengths]  # [length][haystack][trial]
     for plan in plans:
+        # Each plan has two consecutive results: its haystack's, and then its control's.
         haystack, (losses, hits) = next(scored)
         _, (control_losses, _) = next(scored)
         length_index = lengths.index(plan.length)
@@ -168,7 +176,7 @@ def evaluate_retrieval(
     return RetrievalGrid(
         chance=1 / len(ANSWERS[task]),
         lengths=lengths,
-        depths=[band / config.depths for band in range(config.depths + 1)],
+        depths=[band / num_bands for band in range(num_bands + 1)],
         trials=trials.tolist(),
         correct=correct.tolist(),
         lift=Lift.from_trials(list(itertools.chain.from_iterable(lifts))),
@@ -183,12 +191,13 @@ def _plan_haystacks(
     config: RetrievalGridConfig,
 ) -> list[_HaystackPlan]:
     """Draw the facts for all trials of one length. Returns no plans if the length is too short to hold them."""
+    num_bands = config.depths
     facts_per_haystack = config.needles if task == "needle" else 1
     trials_per_band = config.trials
     if trials_per_band is None:
         affordable_trials = config.tokens // length * facts_per_haystack
-        trials_per_band = min(max(affordable_trials // config.depths, 1), _MAX_DEFAULT_TRIALS)
-    num_trials = config.depths * trials_per_band
+        trials_per_band = min(max(affordable_trials // num_bands, 1), _MAX_DEFAULT_TRIALS)
+    num_trials = num_bands * trials_per_band
 
     plans = []
     for index in range(math.ceil(num_trials / facts_per_haystack)):
@@ -197,8 +206,8 @@ def _plan_haystacks(
         if min_haystack_length(task, facts) > length:
             return []
         # The trials take the depth bands in turn.
-        trials = range(index * facts_per_haystack, (index + 1) * facts_per_haystack)
-        depth_bands = [trial % config.depths if trial < num_trials else _UNCOUNTED for trial in trials]
+        trial_numbers = range(index * facts_per_haystack, (index + 1) * facts_per_haystack)
+        depth_bands = [trial % num_bands if trial < num_trials else _UNCOUNTED for trial in trial_numbers]
         plans.append(
             _HaystackPlan(
                 length=length,
@@ -222,8 +231,8 @@ def _draw_decoys(
     A fact for which no such decoy is drawn stays as it is.
     """
     decoys = list(facts)
-    for attempt in range(1, _MAX_DECOY_DRAWS):
-        candidates = draw_facts(task, len(facts), tokenizer, key, attempt)
+    for attempt in range(1, _MAX_DECOY_DRAWS + 1):
+        candidates = draw_facts(task, len(facts), tokenizer, key, decoy=attempt)
         for index, candidate in enumerate(candidates):
             fact = facts[index]
             needs_decoy = decoys[index] is fact
@@ -251,11 +260,12 @@ def _build_haystacks(
         text = filler_text(read_filler, first_sequence, offset + plan.length, tokenizer.separator)
         text = text[offset:]
 
-        # Each fact lies at a random depth within its band. An uncounted one goes into the last band.
+        # Each fact lies at a random depth within its band. An uncounted fact goes into the last band.
         depths = []
         for index, band in enumerate(plan.depth_bands):
             place_in_band = uniform_draw(plan.key, "depth", index)
-            depths.append((band % num_bands + place_in_band) / num_bands)
+            actual_band = num_bands - 1 if band == _UNCOUNTED else band
+            depths.append((actual_band + place_in_band) / num_bands)
 
         yield build_haystack(plan.facts, depths, text, plan.key)
         yield build_haystack(plan.decoys, depths, text, plan.key)

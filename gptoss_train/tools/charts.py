@@ -1,6 +1,10 @@
 """The figures of a run's losses and of its experts' load, drawn from the records of its steps and evaluations.
 
 They use matplotlib's `Figure` directly and never `pyplot`, so they need no display and keep no global state.
+
+A *step* or an *evaluation* here is its record in the run's log. A *stage* is a phase of training, and an *entry* is one
+weighted part of a stage's data mixture. A *text* is the held-out text of some data sources at one sequence length: the
+*pooled* text is that of all the sources that a stage trains on (see run/scored_texts.py).
 """
 
 import itertools
@@ -22,7 +26,7 @@ from gptoss_train.run.scored_texts import RecordView, ScoredText, group_scores_b
 MAX_POINTS = 1000
 _MAX_LOAD_POINTS = 200
 
-# matplotlib has this many, named "C0" to "C9".
+# matplotlib has this many default colours, named "C0" to "C9".
 _DEFAULT_COLORS = 10
 
 THOUSANDS_FORMATTER = FuncFormatter(lambda value, _: f"{value:,.0f}")
@@ -40,7 +44,7 @@ _FEW_POINTS = 30
 def loss_chart(steps: Sequence[RecordView], evaluations: Sequence[RecordView]) -> Figure:
     """Draw the training loss, and a curve for each held-out text.
 
-    If the mixture has several entries, or sources were scored apart, a second row shows each of them.
+    If the mixture has several entries, or some sources have losses of their own, a second row shows each of them.
     """
     entry_keys = _list_entry_keys(steps)
     texts = group_scores_by_text([evaluations])
@@ -75,7 +79,7 @@ def _list_entry_keys(steps: Sequence[RecordView]) -> list[str]:
 
 
 def _step_points(steps: Sequence[RecordView], key: str) -> NDArray[np.float64]:
-    """Return the number and the value of `key` of each step that has it, as [steps, 2]. A null becomes NaN."""
+    """Return rows of (step number, value of `key`) for the steps that have that key. A null becomes NaN."""
     points = []
     for step in steps:
         if key in step:
@@ -125,7 +129,7 @@ def _draw_entries_and_sources(
     entry_keys: Sequence[str],
     texts: Sequence[ScoredText],
 ) -> None:
-    """Draw each entry's training loss and each source's held-out loss. Those of one name share a colour."""
+    """Draw each entry's training loss and each source's held-out loss. Curves of one name share a colour."""
     entries = [key.removeprefix(ENTRY_LOSS_PREFIX) for key in entry_keys]
     sources = sorted({text.source for text in texts if text.source})
     names = sorted({*sources, *entries})
@@ -162,11 +166,12 @@ def _finish_panel(
     steps: Sequence[RecordView],
     first_step: int,
 ) -> None:
-    """Give a panel of the second row its stages, its title and its legend."""
+    """Add the stage boundaries, the title and the legend to a panel of the second row."""
     _mark_stages(axes, steps, first_step)
     axes.set(xlabel="step", title=title)
     axes.grid(axis="y", alpha=0.3)
     # The labels are passed by hand, since matplotlib leaves out any that begin with an underscore.
+    # The dashed lines are the stage boundaries, which get no entry.
     curves = [line for line in axes.lines if line.get_linestyle() == "-"]
     if curves:
         labels = [str(curve.get_label()) for curve in curves]
@@ -188,7 +193,7 @@ def expert_chart(steps: Sequence[RecordView]) -> Figure:
     """
     figure = new_figure(width=11, height=4.5)
     recent, over_time = figure.subplots(1, 2)
-    recent_count = math.ceil(len(steps) / 20)
+    recent_count = math.ceil(len(steps) / 20)  # the last 5% of the run
     _draw_recent_load(figure, recent, steps[-recent_count:])
     _draw_busiest_experts(over_time, steps)
     return figure
@@ -198,6 +203,7 @@ def _draw_recent_load(figure: Figure, axes: Axes, steps: Sequence[RecordView]) -
     """Draw a heat map of the mean load in `steps`. A small one also has the percentages written in."""
     load = np.mean([step["expert_load"] for step in steps], axis=0)
     layers, experts = load.shape
+    # A load of 1 is an even share of the layer's tokens.
     image = axes.imshow(
         load * experts,
         cmap="RdBu_r",

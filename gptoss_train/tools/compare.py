@@ -1,6 +1,9 @@
 """`gptoss compare`: reading what several runs have logged so far, and laying it out side by side in tables.
 
 The runs are numbered, so that the tables with a column for each run stay narrow. `compare_charts` draws the pictures.
+
+A *branch* is a run that began from another run's checkpoint, so its log does not start at step 1. A *stage* is a phase
+of training. Held-out losses share a table only if they were measured on the same text (see run/scored_texts.py).
 """
 
 import json
@@ -49,18 +52,18 @@ _ABSENT = "-"
 
 @dataclass(frozen=True)
 class LoggedRun:
-    """What one run has logged. Each array has an entry for each logged step, which for a branch begin after the fork.
+    """What one run has logged. Each array has an entry for each logged step.
 
     Attributes:
         label: The run's folder, relative to the one that all the compared runs share.
         settings: Its flat settings, under the keys that users type.
-        steps: The steps' numbers.
+        steps: The steps' numbers. A branch has only the steps after the checkpoint that it began from.
         tokens: The tokens trained on so far.
-        seconds: The time spent in steps so far.
-        losses: The training losses. One that was not finite is NaN.
-        skipped: The number of skipped steps.
+        seconds: The time spent in training steps so far.
+        losses: The training losses, with NaN for a loss that was not finite.
+        skipped: The number of steps whose update was skipped.
         evaluations: The records of its evaluations.
-        tasks: The last of them that ran any tasks, or an empty dict.
+        tasks: The record of the last evaluation that ran tasks of lm-evaluation-harness, or an empty dict.
     """
 
     label: str
@@ -74,7 +77,7 @@ class LoggedRun:
     tasks: Record
 
     def value_at(self, values: NDArray[np.float64], step: int) -> float:
-        """Return the entry of a per-step array at `step`, or at the nearest step that is logged."""
+        """Return the entry of a per-step array at `step`, interpolated if that step is not logged."""
         if len(values) == 0:
             return np.nan
         return float(np.interp(step, self.steps, values))
@@ -106,7 +109,7 @@ def list_scored_texts(runs: Sequence[LoggedRun]) -> list[ScoredText]:
 
 
 def _describe_held_out_settings(run: LoggedRun) -> str:
-    """Return a text that is equal for two runs if their settings hold out the same data."""
+    """Return a string that is equal for two runs if their settings hold out the same data."""
     items = []
     for key in sorted(run.settings):
         last_part = key.split(".")[-1]
@@ -139,6 +142,7 @@ def _natural_sort_key(folder: Path) -> list[str | float]:
 
 
 def _read_run(run_dir: RunDir, label: str) -> LoggedRun:
+    """Read one run's steps, evaluations and settings. A step's time is derived from its tokens and its throughput."""
     keys = ("step", "tokens", "tokens_per_second", "loss", "skipped_steps")
     rows = []
     for record in run_dir.read_steps():
@@ -175,7 +179,10 @@ def _tokens_per_step(steps: NDArray[np.float64], tokens: NDArray[np.float64]) ->
 
 
 def _read_settings(run_dir: RunDir) -> dict[str, Any]:
-    """Return a run's flat settings. One that is newer than the run gets its default, so that it does not differ."""
+    """Return a run's settings by dotted key.
+
+    A setting that was added after the run was made gets its default, so that it does not show as a difference.
+    """
     try:
         stored = run_dir.read_config()
         default_stages = {name: StageConfig() for name in stored["stages"]}
@@ -218,7 +225,7 @@ def _progress_table(runs: Sequence[LoggedRun]) -> str:
 
 
 def _progress_cells(run: LoggedRun) -> list[str]:
-    """Return a run's five cells in that table. A branch shows its first step too."""
+    """Return a run's five cells in the progress table. A branch shows its first step too."""
     if len(run.steps) == 0:
         return [_ABSENT] * 5
     steps = f"{run.steps[-1]:,.0f}"
@@ -242,7 +249,8 @@ def _held_out_tables(runs: Sequence[LoggedRun]) -> Iterator[str]:
     for text in list_scored_texts(runs):
         for score in text.scores:
             stage = score.record["stage"]
-            if score.record is latest[score.run].get(stage):
+            is_latest_of_stage = score.record is latest[score.run].get(stage)
+            if is_latest_of_stage:
                 title = f"Held out, {stage} at {text.seq_len:,} tokens"
                 scores_by_text = scores_by_title.setdefault(title, {})
                 scores_by_text.setdefault(text.name, []).append(score)
@@ -254,7 +262,7 @@ def _held_out_tables(runs: Sequence[LoggedRun]) -> Iterator[str]:
 
 
 def _latest_by_stage(run: LoggedRun) -> dict[str, Record]:
-    """Return each stage's last evaluation, of those that came after some of its training."""
+    """Return each stage's last evaluation, leaving out the evaluations made before the stage's first step."""
     latest = {}
     for record in run.evaluations:
         if record["moment"] in ("during", "end"):
@@ -294,9 +302,10 @@ def _format_retrieval(record: RecordView) -> str:
 
 
 def _task_table(runs: Sequence[LoggedRun]) -> str:
-    """Return a table with a row for each metric and set of prompts, or an empty text if no run has tasks.
+    """Return a table with a row for each metric and set of prompts, or an empty string if no run has tasks.
 
-    A limit, few-shot examples, a chat template or a truncation changes the prompts.
+    Scores share a row only if their prompts were the same. A limit, few-shot examples, a chat template or a truncation
+    changes the prompts.
     """
     cells_by_label: dict[str, dict[str, list[str]]] = {}
     for index, run in enumerate(runs):
@@ -316,7 +325,10 @@ def _task_table(runs: Sequence[LoggedRun]) -> str:
 
 
 def _iterate_task_scores(run: LoggedRun) -> Iterator[tuple[str, str, float | None]]:
-    """Yield each score's label, an id of its prompts, and its value. Where none was recorded, the settings give one."""
+    """Yield each task score's label, a digest of its prompts, and its value.
+
+    If the run recorded no such digest, a digest of the settings that shape the prompts stands in for it.
+    """
     settings_id = digest([run.settings[key] for key in _PROMPT_KEYS])
     for (task, metric), (value, _) in task_metrics(run.tasks).items():
         prompts_id = run.tasks["task_texts"][task]["text_id"] or settings_id

@@ -19,13 +19,14 @@ from gptoss_train.tools.compare import LoggedRun, list_scored_texts
 # For each run, the place of each of its steps on the horizontal axis.
 Positions = Sequence[NDArray[np.float64]]
 
-# The longest run's curve is averaged down to this many points, since runs differ by less than their steps' noise.
+# The longest run's curve is averaged down to about this many points. Otherwise the noise from step to step would hide
+# the differences between runs.
 _TRAINING_POINTS = 50
 
 # Each further ten runs take the same ten colours with the next line style.
 _LINE_STYLES = ("-", "--", ":", "-.")
 
-_MAX_TEXTS = 11
+_MAX_TEXTS = 11  # the held-out texts that get a panel
 _MAX_COLUMNS = 3
 _MAX_LABEL_CHARACTERS = 100
 _AXIS_LABELS = {"loss": "loss (nats per token)", "bits_per_byte": "bits per byte"}
@@ -87,7 +88,7 @@ def _choose_time_unit(runs: Sequence[LoggedRun]) -> tuple[str, int]:
 
 
 def _count_legend_columns(runs: Sequence[LoggedRun]) -> int:
-    """Return how many labels fit side by side. The figure is about 120 characters wide, and a line's sample 10."""
+    """Return how many labels fit side by side. The figure is about 120 characters wide, and a legend key 10."""
     longest_label = max(len(_shorten(run.label)) for run in runs)
     fitting = 120 // (10 + longest_label)
     return max(1, min(4, fitting))
@@ -139,10 +140,10 @@ def _draw_held_out_loss(
 
 def _line_style(run_index: int) -> dict[str, Any]:
     """Return the style that a run has in every panel."""
-    decade, color = divmod(run_index, 10)
+    style_index, color_index = divmod(run_index, 10)
     return {
-        "color": f"C{color}",
-        "linestyle": _LINE_STYLES[decade % len(_LINE_STYLES)],
+        "color": f"C{color_index}",
+        "linestyle": _LINE_STYLES[style_index % len(_LINE_STYLES)],
         "linewidth": 1.3,
     }
 

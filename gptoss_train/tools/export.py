@@ -3,6 +3,8 @@
 An export appears whole or not at all. It is written into a hidden staging folder inside `out`, and then moved into
 place. It replaces only what an earlier export wrote: the weights' metadata records a digest of each sidecar file (the
 tokenizer, the chat templates and generation_config.json), so that a file that the user has since edited is not lost.
+
+A *published* source is a model in Hugging Face's or OpenAI's format, as opposed to one of our checkpoints.
 """
 
 import contextlib
@@ -85,16 +87,20 @@ def export(settings: ExportConfig, report: Callable[[str], None] = terminal.writ
 
 
 def _write_export(source_name: str, out: Path, settings: ExportConfig, report: Callable[[str], None]) -> WeightWriter:
-    """Check all that can be checked, write the export and publish it. Returns the writer, which knows its size."""
+    """Validate the source and the destination, write the export, and move it into `out`.
+
+    Returns:
+        The writer, which knows the export's size and precision.
+    """
     source_names = [source_name, *settings.average_with]
     _check_destination(out, source_names, settings)
 
     source = open_source(source_name)
-    mean = AveragedWeights(source, settings.average_with)
-    spec = inference_spec(mean if settings.average_with else source, source)
+    averaged = AveragedWeights(source, settings.average_with)
+    spec = inference_spec(averaged if settings.average_with else source, like=source)
     weights = ExportableWeights(spec, settings.format)
 
-    notes = mean.notes + weights.notes
+    notes = averaged.notes + weights.notes
     gguf_tokenizer = None
     if settings.is_gguf:
         tokenizer = source.tokenizer
@@ -125,12 +131,12 @@ def _write_export(source_name: str, out: Path, settings: ExportConfig, report: C
             )
         # Other files may have appeared while the weights were written.
         _check_destination(out, source_names, settings)
-        _publish(staging, out, settings)
+        _move_into_place(staging, out, settings)
     return writer
 
 
 def _load_tokenizer_if_readable(source: ModelSource, report: Callable[[str], None]) -> Tokenizer | None:
-    """Return the source's tokenizer. One that cannot be read is no error if its files can be copied as they are."""
+    """Return the source's tokenizer, or None if it has none or if unreadable files can be copied as they are."""
     try:
         tokenizer = source.tokenizer
     except UserError as error:
@@ -147,12 +153,12 @@ def _load_tokenizer_if_readable(source: ModelSource, report: Callable[[str], Non
 def _make_writer(
     weights: ExportableWeights,
     settings: ExportConfig,
-    quantized_in: torch.dtype | None,
+    qat_dtype: torch.dtype | None,
 ) -> WeightWriter:
-    """Decide whether the experts are packed, and which type the other tensors get.
+    """Return a writer, after deciding whether the experts are packed in MXFP4, and which dtype the other tensors get.
 
-    `quantized_in` is the precision of the quantized stage that trained the weights, if there was one. With
-    `precision=auto` such weights keep that precision, so that the export scores what the stage reported.
+    `qat_dtype` is the dtype in which the weights were trained with quantized experts, or None if they were not. With
+    `precision=auto` such weights keep that dtype, so that the export has the loss that training reported.
     """
     if settings.is_gguf:
         names = gguf_writer.TENSOR_NAMES
@@ -164,15 +170,15 @@ def _make_writer(
 
     packs_experts = settings.is_mxfp4
     if not packs_experts and settings.is_gguf and settings.precision == "auto":
-        packs_experts = quantized_in is not None or is_exact_in_mxfp4(weights, mappings)
+        packs_experts = qat_dtype is not None or is_exact_in_mxfp4(weights, mappings)
     if packs_experts:
         mappings = [mapping.as_packed() for mapping in mappings]
 
     unpacked = [mapping for mapping in mappings if not mapping.packed]
     if settings.precision != "auto":
         dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
-    elif quantized_in is not None:
-        dtype = quantized_in
+    elif qat_dtype is not None:
+        dtype = qat_dtype
     elif settings.is_mxfp4 or is_exact_in_bf16(weights, unpacked):
         dtype = torch.bfloat16
     else:
@@ -254,7 +260,7 @@ def _check_destination(out: Path, source_names: list[str], settings: ExportConfi
         if source_path.exists() and out.samefile(source_path):
             raise UserError(f"out={out} is the source itself. Name another folder.")
 
-    # Such files belong to a checkpoint, or would stay in the folder and be loaded with the export.
+    # Other safetensors or adapter files belong to a checkpoint, or would stay and be loaded with the export.
     model_files = _list_model_files(out)
     foreign_files = [path.name for path in out.glob("[!.]*.safetensors") if path not in model_files]
     foreign_files += list_adapter_files(list_file_names(out))
@@ -274,6 +280,7 @@ def _check_destination(out: Path, source_names: list[str], settings: ExportConfi
 
 
 def _check_free_space(out: Path, needed_bytes: int) -> None:
+    """Refuse an export that would not fit on the disk beside any earlier one, which is removed only at the end."""
     free_bytes = shutil.disk_usage(out).free
     if free_bytes < needed_bytes:
         raise UserError(
@@ -282,12 +289,13 @@ def _check_free_space(out: Path, needed_bytes: int) -> None:
 
 
 def _check_no_sidecar_is_lost(out: Path, staging: Path) -> None:
-    """Refuse if publishing the export in `staging` would remove a file that the user added to `out` or edited there."""
+    """Refuse if moving the export from `staging` into `out` would remove a file that the user added or edited."""
     recorded_digests = _read_recorded_digests(out)
     new_digests = _digest_sidecars(staging)
     for name, digest in _digest_sidecars(out).items():
-        # Some exports have no record. Among their files, the chat templates are the ones that users add.
-        was_exported = not name.endswith(".jinja") if recorded_digests is None else recorded_digests.get(name) == digest
+        # If the earlier export recorded no digests, only the chat templates are taken to be the user's.
+        is_chat_template = name.endswith(".jinja")
+        was_exported = not is_chat_template if recorded_digests is None else recorded_digests.get(name) == digest
         if not was_exported and new_digests.get(name) != digest:
             raise UserError(
                 f"{out / name} is not known to be the earlier export's own, and would be lost. Move it away and put it "
@@ -321,7 +329,7 @@ def _list_sidecars(folder: Path) -> list[Path]:
 def _list_model_files(folder: Path) -> list[Path]:
     """List the files of a safetensors model, with config.json first.
 
-    That file is removed first and published last. Without it, no tool takes a mix of old and new files for a model.
+    That file is removed first and moved in last. Without it, no tool takes a mix of old and new files for a model.
     """
     return _glob_all(folder, CONFIG_FILE, INDEX_FILE, *SIDECAR_FILES, WEIGHT_FILES)
 
@@ -359,7 +367,7 @@ def _staging_folder(out: Path) -> Iterator[Path]:
         yield staging
 
 
-def _publish(staging: Path, out: Path, settings: ExportConfig) -> None:
+def _move_into_place(staging: Path, out: Path, settings: ExportConfig) -> None:
     """Move the export into `out` file by file, because `out` may be a mount point, or hold a model card."""
     if not settings.is_gguf:
         # A sidecar file may have been edited while the weights were written.

@@ -1,7 +1,8 @@
 """`gptoss inspect`: showing what one step trains on.
 
 A step's batch depends only on the settings, the data and the step's number, so it is rebuilt here without a model.
-Each sequence is shown with its entry of the mixture, and each of its parts with its file, its document and its text.
+Each sequence is shown with the *entry* of the stage's data mixture that it was drawn for. A packed sequence has several
+*parts*, each a document or a piece of one, and each part is shown with its file, its document's number and its text.
 """
 
 from collections import Counter
@@ -32,7 +33,7 @@ from gptoss_train.run.download import fetch_run_records
 from gptoss_train.run.state import RunState, count_substitutions
 from gptoss_train.terminal import escape_control_characters
 
-# For each source, and for each of its documents by the place of its first token: the file, and the document's number.
+# origins[data source][offset of a document's first token] is the document's file and its number in that file.
 _Origins = dict[str, dict[int, tuple[str, int]]]
 
 
@@ -40,12 +41,12 @@ _Origins = dict[str, dict[int, tuple[str, int]]]
 class StoredRun:
     """A run that has begun. Of its checkpoints, only the manifests and the tokenizers are read."""
 
-    config: TrainConfig  # of its last launch
+    config: TrainConfig  # as of its latest start or restart
     checkpoints: dict[int, Path]  # by step
     run_dir: RunDir
 
     def replaced(self) -> list[list[int]]:
-        """Return the first and the last step of each range that a rollback gave other batches."""
+        """Return the [first, last] ranges of steps that were retrained on other batches after a rollback."""
         in_checkpoint = []
         if self.checkpoints:
             _, state = self._read_checkpoint(max(self.checkpoints))
@@ -53,7 +54,7 @@ class StoredRun:
         return self.run_dir.replaced_ranges(in_checkpoint)
 
     def starting_point(self, config: TrainConfig) -> DataStart | None:
-        """Return what the run's data depends on after its newest checkpoint, or None if the run has not saved."""
+        """Return the inputs for rebuilding the run's data from its newest checkpoint, or None if it has none."""
         if not self.checkpoints:
             return None
         step = max(self.checkpoints)
@@ -61,7 +62,10 @@ class StoredRun:
         return DataStart.from_checkpoint(config, self.checkpoints[step], manifest.model, state)
 
     def fingerprints(self, step: int) -> dict[str, str]:
-        """Return the fingerprint of the data that the first checkpoint from `step` on was saved on, by its stage."""
+        """Return {stage name: fingerprint of its data}, as recorded by the first checkpoint at or after `step`.
+
+        If no checkpoint is that late, the newest one is used. Without checkpoints the dict is empty.
+        """
         if not self.checkpoints:
             return {}
         later_steps = [saved for saved in self.checkpoints if saved >= step]
@@ -108,7 +112,9 @@ def describe_step(
     fingerprints: dict[str, str] | None = None,
     replaced: Sequence[Sequence[int]] = (),
 ) -> Iterator[str]:
-    """Yield the lines that describe a step's batch. Each is safe for a terminal, and those of a text begin with a bar.
+    """Yield the lines that describe a step's batch.
+
+    Control characters are escaped, and each line that quotes a document begins with "|".
 
     Args:
         start: The run's settings, tokenizer and stages.
@@ -116,7 +122,7 @@ def describe_step(
         characters: How much to show of each part's text. None shows all of it.
         report: Shows progress, in case the data has to be prepared.
         fingerprints: The fingerprints that the stages' data had when it was trained on, where they are known.
-        replaced: The ranges of steps that rollbacks gave other batches.
+        replaced: The [first, last] ranges of steps that were retrained on other batches after a rollback.
     """
     config = start.config
     stage, steps_before = _locate_step(step, start.stages)
@@ -130,6 +136,7 @@ def describe_step(
             "Put it back, or say where it is now with data.paths=[...]."
         )
 
+    # A step gets another batch each time that `guard.skip_batches` or a rollback rejects the one that it had.
     substitutions = count_substitutions(step, config.guard.skip_batches, replaced)
     first = first_sequence_index(stage, steps_before, substitutions)
     batch = []
@@ -172,11 +179,11 @@ def _open_corpus(start: DataStart, stage: Stage, preparer: DataPreparer) -> Corp
         preparer,
         start.tokenizer,
         vocab_size,
-        start.remaining,
-        eval_sources,
-        start.demand,
-        start.history,
-        start.parent,
+        stages=start.remaining,
+        scored=eval_sources,
+        demand=start.demand,
+        history=start.history,
+        parent=start.parent,
     )
 
 

@@ -1,4 +1,4 @@
-"""`gptoss plot`: drawing a run's journals, or the result of `gptoss eval`, as PNG files.
+"""`gptoss plot`: drawing a run's logs, or the result of `gptoss eval`, as PNG files.
 
 This module chooses which records go into which picture. `charts` and `score_charts` draw them, and are imported only
 then, since they import matplotlib.
@@ -18,6 +18,9 @@ from gptoss_train.run.journal import ENTRY_LOSS_PREFIX, Record, migrate_eval_rec
 from gptoss_train.run.scored_texts import pooled_name
 
 _MAX_EVALUATIONS_PER_PICTURE = 6
+
+# An evaluation's `moment` says when in a stage it was made. "before" and "untrained" both precede the stage's first
+# step: "before" with the previous RoPE and quantization, and "untrained" with the stage's own.
 _MOMENT_LABELS = {
     "before": "before {stage}",
     "untrained": "start of {stage}",
@@ -69,6 +72,7 @@ def default_plot_dir(file: Path) -> Path:
 
 def _choose_featured(evaluations: list[Record]) -> dict[str, Record]:
     """Choose the evaluations to show in detail, by label: those at the stages' starts and ends, and the latest."""
+    # `tokens` counts the pooled text, which is that of all the sources that a stage trains on.
     pooled = [record for record in evaluations if record["tokens"]]
     chosen = [record for record in pooled[:-1] if record["moment"] != "during"]
     chosen += pooled[-1:]
@@ -149,5 +153,6 @@ def _compact_step(record: Record) -> Record:
 
 
 def _label(record: Record) -> str:
+    """Return an evaluation's name in a legend, such as "after extend, YaRN x32"."""
     moment = _MOMENT_LABELS[record["moment"]].format(**record)
     return f"{moment}, {describe_model(record)}"

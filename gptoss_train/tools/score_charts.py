@@ -38,7 +38,7 @@ class _TaskPoint(NamedTuple):
     standard_error: float | None
 
 
-# The points of one metric by the id of their prompts, since no line may join scores of different prompts.
+# The points of one metric, by the digest of their prompts. Scores on different prompts get separate curves.
 _Curves = dict[str | None, list[_TaskPoint]]
 
 
@@ -90,7 +90,7 @@ def _heat_map_inches(grids: Mapping[str, RecordView]) -> tuple[float, float]:
 
 
 def _draw_lifts(figure: SubFigure, grids: Mapping[str, RecordView], any_correct: bool) -> None:
-    """Draw a curve of the lift by length for each grid. Without `any_correct`, the title says so."""
+    """Draw a curve of the lift by length for each grid. The title says if no trial is correct."""
     axes = figure.subplots()
     axes.axhline(0, color="gray", linewidth=1)
     middle = (len(grids) - 1) / 2
@@ -151,10 +151,10 @@ def _draw_heat_map(axes: Axes, title: str, grid: RecordView) -> AxesImage:
     accuracy = correct / trials
     image = axes.imshow(accuracy, cmap="viridis", vmin=0, vmax=1, aspect="auto")
     for cell in np.ndindex(trials.shape):
-        band, length = cell
+        band, length_index = cell
         is_bright = accuracy[cell] > 0.6
         axes.text(
-            length,
+            length_index,
             band,
             f"{correct[cell]}/{trials[cell]}",
             ha="center",

@@ -1,6 +1,11 @@
 """Running the tasks of lm-evaluation-harness on our own, possibly sharded, model. Start reading at task_suite.py.
 
-The harness expects to call a model. Here it runs on rank 0 alone, and only before and after the model does: it builds
-its requests, all ranks answer them as plain tokens, and the harness then scores the answers. A task's code therefore
-never runs between two collectives. Only `harness` and `ruler_data` import the harness.
+Normally the harness calls the model. Here the work is split into three steps, so that a task's own code, which may
+fail or be slow, never runs between the collectives of a forward pass:
+
+1. On rank 0, the harness builds its requests, which are tokenized.
+2. All ranks answer those requests.
+3. On rank 0, the harness scores the answers.
+
+Only `harness` and `ruler_data` import the harness.
 """

@@ -2,7 +2,7 @@
 
 `TaskRegistry` finds and loads the named tasks. `TaskRunner` turns a task's requests into tokens, as the harness's `hf`
 model would, and later has the harness score the answers. An *instance* is the harness's word for one request, with its
-text in `args`.
+text in `args`. A *document* is its word for one example of a task's data set, which may give several instances.
 """
 
 import contextlib
@@ -53,12 +53,12 @@ HARNESS_TASKS_DIR = Path(lm_eval.tasks.__file__).parent
 
 _BOOTSTRAP_RESAMPLES = 1000  # for the standard errors that have no formula
 _DEFAULT_TOP_K = 50  # what transformers samples from, unless told otherwise
-_ENCODE_BATCH_SIZE = 64  # texts; an encoding takes far more memory than its ids
+_ENCODE_BATCH_SIZE = 64  # texts in one call of the tokenizer, whose output takes far more memory than the ids
 
 # These generation settings are not supported, but do nothing at these values.
 _NEUTRAL_GENERATION_KWARGS = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
 
-LoadedTasks = dict[str, Any]  # what `TaskManager.load` gives for one name; its entry "tasks" has them by name
+LoadedTasks = dict[str, Any]  # what `TaskManager.load` returns; its entry "tasks" maps names to task objects
 ChatRenderer = Callable[..., str]
 Question = tuple[str, int, str]  # a task, the index of its document, and the context that the choices share
 
@@ -76,7 +76,7 @@ class TaskRegistry:
 
         Args:
             names: The setting `eval.tasks`.
-            task_dir: The folder of the user's own task files. Their names come before the harness's.
+            task_dir: The folder of the user's own task files. They take precedence over the harness's of the same name.
         """
         self._task_dir = task_dir
         with as_user_error(f"The tasks in eval.task_dir={task_dir} cannot be listed: ", " A name must be text."):
@@ -106,12 +106,12 @@ class TaskRegistry:
 
     @cached_property
     def _full_manager(self) -> TaskManager:
-        """The index of the user's tasks and the harness's. It takes many seconds, so it waits until it is needed."""
+        """The index of the user's tasks and the harness's. Building it takes many seconds, so that is done lazily."""
         with harness_environment():
             return TaskManager(include_path=self._task_dir)
 
     def _find_manager(self, name: str) -> TaskManager:
-        """Return the cheapest index that can load a name, and refuse a name that none has."""
+        """Return the index of the user's tasks if it can load `name`, or else the full one. Refuse an unknown name."""
         self._check_task_files(name)
         if self._is_wholly_local(name):
             return self._local_manager
@@ -171,10 +171,12 @@ def _load_tasks(manager: TaskManager, name: str) -> LoadedTasks:
 
 
 class TaskRunner:
-    """A task, group or tag, whose requests are built once. It can score any number of sets of answers to them.
+    """The requests of one task, group or tag, and the scoring of their answers. It does not run the model.
+
+    The requests are built once, and `score` may be called after each evaluation.
 
     Attributes:
-        requests: The requests in tokens. One that the task repeats is there as often.
+        requests: The tokenized requests. If a task sets `repeats`, each of its requests is listed that many times.
     """
 
     def __init__(
@@ -188,9 +190,9 @@ class TaskRunner:
         """Build the requests.
 
         Args:
-            loaded: The tasks.
+            loaded: The harness's tasks for one name in `eval.tasks`.
             tokenizer: The model's tokenizer.
-            limit: The most documents of each task. None takes all.
+            limit: The maximum number of documents of each task. None takes all.
             fewshot: The number of examples before each question. None takes the task's own.
             as_chat: Whether the prompts go through the tokenizer's chat template.
         """
@@ -209,7 +211,7 @@ class TaskRunner:
                 )
 
         self._instances: list[Instance] = []  # one for each request
-        self._text_ids: dict[str, str] = {}  # by task
+        self._text_ids: dict[str, str] = {}  # a digest of each task's text
         for name, task in tasks.items():
             for instance in task.instances:
                 self._instances += [instance] * instance.repeats
@@ -225,7 +227,7 @@ class TaskRunner:
     def describe_text(self, name: str, seq_len: int) -> dict[str, Any]:
         """Identify what the model sees of one task, or of all tasks for a group's name, at a sequence length.
 
-        Returns a digest of the text, the number of requests, and how many of those are cut to fit.
+        Returns a digest of the text, the number of requests, and how many of those are truncated (`cut`).
         """
         task_names = [name] if name in self._text_ids else list(self._text_ids)
         requests = [
@@ -244,7 +246,7 @@ class TaskRunner:
         }
 
     def score(self, answers: Sequence[Answer]) -> dict[str, dict[str, Any]]:
-        """Have the harness score the answers. Returns each task's or group's figures, under keys such as `acc,none`."""
+        """Have the harness score the answers. Returns each task's or group's metrics, under keys such as `acc,none`."""
         # The instances still hold the answers of the previous call.
         for instance in self._instances:
             instance.resps = []
@@ -289,7 +291,7 @@ def make_chat_renderer(tokenizer: Tokenizer) -> ChatRenderer:
             messages = messages[:-1]
         prompt = strip_generation_tags(template.render({"messages": messages}, add_generation_prompt=True))
         if prompt.endswith(harmony.OPENING):
-            # In harmony, only a header may follow that, and never the answer itself.
+            # In gpt-oss's harmony format, the assistant's turn must name a channel before the answer can begin.
             prompt += f"{harmony.CHANNEL}final{harmony.MESSAGE}"
         return prompt + answer_start
 
@@ -297,7 +299,10 @@ def make_chat_renderer(tokenizer: Tokenizer) -> ChatRenderer:
 
 
 def backend_with_special_tokens(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
-    """Return a copy of the tokenizer's back end that encodes a special token's text as that token, as `hf` does."""
+    """Return a copy of the tokenizer's back end that encodes a special token's text as that token.
+
+    The harness's `hf` model does so too, whereas our own tokenizer encodes such text as plain characters.
+    """
     return tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
 
 
@@ -315,7 +320,7 @@ def _build_instances(
     if getattr(task, "MULTIMODAL", False):
         raise UserError(f"{name} needs a model that takes more than text, {advice}")
 
-    # A task that is defined with no examples keeps none, whatever the setting.
+    # As in the harness, a task that is defined as zero-shot stays so, whatever `fewshot` says.
     task_fewshot = task.get_config("num_fewshot")
     if fewshot is None or task_fewshot == 0:
         fewshot = task_fewshot or 0
@@ -347,12 +352,13 @@ class _RequestEncoder:
         start_id = tokenizer.role_ids.get("bos_token", tokenizer.role_ids["eos_token"])
         self._start_ids = np.array([start_id], np.int32)
 
-        # An answer may merge with the context's last tokens, and is then scored from the first token that changed. The
-        # other choices of its question are scored from there too, so that none pays for text that another gets free.
+        # The tokenizer may merge an answer with the context's last tokens. The answer is then scored from the first
+        # token that changed. All choices of a question are scored from the earliest such token, so that their
+        # log-probabilities cover the same part of the context and can be compared.
         self._context_lengths: dict[Question, int] = {}
         for instance in instances:
             if instance.request_type == "loglikelihood":
-                question = _question(instance)
+                question = _question_of(instance)
                 length = self._count_unchanged_context(instance)
                 shortest_so_far = self._context_lengths.get(question, length)
                 self._context_lengths[question] = min(length, shortest_so_far)
@@ -375,7 +381,7 @@ class _RequestEncoder:
             return PerplexityRequest(np.concatenate([self._start_ids, whole]))
 
         _check_has_tokens_to_score(instance, len(whole) - self._count_unchanged_context(instance))
-        context_length = self._context_lengths[_question(instance)]
+        context_length = self._context_lengths[_question_of(instance)]
         if context_length:
             return LikelihoodRequest(whole[:context_length], whole[context_length:])
         # No token of the context is left, so the start token takes its place, unless the text begins with one.
@@ -423,7 +429,7 @@ def _whole_text(instance: Instance) -> str:
     return instance.args[0]
 
 
-def _question(instance: Instance) -> Question:
+def _question_of(instance: Instance) -> Question:
     """Return what an instance has in common with the other choices of its multiple-choice question."""
     return instance.task_name, instance.doc_id, instance.args[0]
 
@@ -521,9 +527,9 @@ def _to_json_number(value: Any) -> int | float | None:
 
 @contextlib.contextmanager
 def harness_environment() -> Iterator[None]:
-    """Run the harness's code with its own seeds, but without its progress bars and its advice on its command line.
+    """Run the harness's code with its default seeds, and without its progress bars and warnings.
 
-    Tasks draw from the global random generators, which a user's callback may use too, so those are put back.
+    Tasks draw from the global random generators, which a user's callback may use too, so their state is restored.
     """
     logger = logging.getLogger("lm_eval")
     log_level = logger.level

@@ -1,11 +1,15 @@
-"""Answering requests on all ranks, through the engine's key-value cache.
+"""Answering the tokenized requests of lm-evaluation-harness on all ranks, through the engine's key-value cache.
 
 Rank 0 sorts the requests by length, forms batches, and sends one batch to each rank at a time. A rank works through its
 batch with a *pass generator*, which yields each forward pass that it needs and is sent the pass's output. The engine's
 `Decoder` drives those generators, so that ranks with different work still run the same collectives.
 
 A context that several likelihood requests share, such as the question of a multiple-choice task, goes through the
-model once.
+model once. Its continuations are then scored as *branches*: they are packed into one pass, in which each attends only
+to the cached context and to itself.
+
+A *pass* is one forward pass, of at most `decoder.pass_tokens` tokens. Its *picks* are the positions whose outputs are
+wanted.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,11 +35,11 @@ from gptoss_train.evaluation.tasks.requests import (
 )
 from gptoss_train.model.kv_cache import KvCache
 
-_MAX_PROMPTS_PER_BATCH = 256  # Each prompt has a vector of logits.
+_MAX_PROMPTS_PER_BATCH = 256  # This bounds the logits, which are [prompts, vocab_size].
 _CACHE_SIZE_IN_PASSES = 8  # A batch's cache holds the tokens of so many passes, or one prompt if that is more.
 
-BatchProgressFn = Callable[[int, int], None]  # It is given the number of batches done, and the number of all.
-JsonBatch = list[dict[str, Any]]  # a batch on its way to a rank
+BatchProgressFn = Callable[[int, int], None]  # It is given the number of finished batches, and the total.
+JsonBatch = list[dict[str, Any]]  # a batch in the form in which it is sent to a rank
 
 
 @dataclass
@@ -79,11 +83,11 @@ class _Prompt:
 
     @property
     def request_indices(self) -> list[int]:
-        """The requests that its results belong to, as for a `SharedPrefix`."""
+        """The one request's index, in a list, so that `_run_batches` can treat a prompt like a `SharedPrefix`."""
         return [self.request_index]
 
     def to_json(self) -> dict[str, Any]:
-        """Return the arguments of a `_Completion`. The index is the seed, so the batching changes no sample."""
+        """Return the arguments of a `_Completion`. The request's index seeds it, so batching changes no sample."""
         return {
             **vars(self.request),
             "prompt": self.request.prompt.tolist(),
@@ -101,14 +105,14 @@ def answer_requests(
     """Answer each request with at most `seq_len` tokens of context. Collective.
 
     Args:
-        requests: The requests on rank 0. The other ranks give none.
-        decoder: The model.
+        requests: The requests on rank 0. The other ranks pass an empty list.
+        decoder: Runs the model's forward passes on all ranks.
         tokenizer: Decodes generated text, and knows the stop tokens.
         seq_len: The most tokens that the model sees at once.
         progress: It is called after each round of batches.
 
     Returns:
-        On rank 0, the answer to each request. The other ranks get none.
+        On rank 0, the answer to each request. The other ranks get an empty list.
     """
     scoring_requests = {}
     generation_requests = {}
@@ -128,14 +132,8 @@ def answer_requests(
         all_greedy[index] = all_greedy[index] and is_greedy
 
     prompt_batches = _batch_prompts(generation_requests, seq_len, decoder.pass_tokens)
-    texts = dict(
-        _run_batches(
-            batches=prompt_batches,
-            make_passes=partial(_complete_prompts, decoder, tokenizer),
-            decoder=decoder,
-            progress=progress,
-        )
-    )
+    completions = _run_batches(prompt_batches, partial(_complete_prompts, decoder, tokenizer), decoder, progress)
+    texts = dict(completions)
 
     answers: list[Answer] = []
     for index, request in enumerate(requests):
@@ -154,16 +152,19 @@ def _run_batches(
     decoder: Decoder,
     progress: BatchProgressFn,
 ) -> list[tuple[int, Any]]:
-    """Run rank 0's batches, one on each rank at a time. Collective. Rank 0 gets each result with its request's index.
+    """Run rank 0's batches, one on each rank at a time. Collective.
 
-    Neighbouring batches cost about the same, so the ranks wait little for each other.
+    The batches are sorted by length, so those of one round cost about the same, and no rank waits long.
 
     Args:
-        batches: The batches on rank 0. The other ranks give none.
-        make_passes: Makes the pass generator for one batch. That returns a result for each of the batch's
+        batches: The batches on rank 0. The other ranks pass an empty list.
+        make_passes: Makes the pass generator for one batch. The generator returns a result for each of the batch's
             `request_indices`.
-        decoder: The model.
+        decoder: Runs the model's forward passes on all ranks.
         progress: It is called after each round of batches.
+
+    Returns:
+        On rank 0, pairs of a request's index and a result. A request that has several windows has several pairs.
     """
     peers = decoder.machine.mesh.peers
     num_batches = peers.broadcast(len(batches))
@@ -190,7 +191,10 @@ def _batch_shared_prefixes(
     seq_len: int,
     pass_tokens: int,
 ) -> list[list[SharedPrefix]]:
-    """Form batches, the longest first. A batch fits in one pass of `pass_tokens`, unless it is a single prefix."""
+    """Batch the scoring requests, the longest first.
+
+    A batch fits in one pass of `pass_tokens`, except that a longer prefix is a batch by itself.
+    """
     prefixes = _group_by_context(requests, seq_len, pass_tokens)
     prefixes.sort(key=lambda prefix: prefix.input_tokens, reverse=True)
 
@@ -198,7 +202,7 @@ def _batch_shared_prefixes(
     longest_context = 0
     longest_continuations = 0
     for prefix in prefixes:
-        # The cache and the attention to it are as large as if every prefix of a batch had the longest of both parts.
+        # The cache and attention are padded, so each prefix costs the batch's longest context and continuations.
         longest_context = max(longest_context, len(prefix.context))
         longest_continuations = max(longest_continuations, prefix.continuation_tokens)
         tokens_per_prefix = longest_context + longest_continuations
@@ -243,7 +247,8 @@ def _split_into_windows(
         yield request.context[-max_context:], request.continuation
         return
 
-    # Each token is predicted once. The last window is shorter, and so gets more context than the others' one token.
+    # Each token is predicted once. A full window has one token of context. The last window may be shorter, and then
+    # its context is extended backwards to fill `seq_len`.
     tokens = request.tokens
     for start in range(1, len(tokens), seq_len):
         stop = min(start + seq_len, len(tokens))
@@ -379,7 +384,7 @@ def _batch_prompts(
     seq_len: int,
     pass_tokens: int,
 ) -> list[list[_Prompt]]:
-    """Form batches, the longest first. A prompt loses its start if it leaves no room for its answer."""
+    """Batch the generation requests, the longest first. A prompt is truncated from the left to fit its answer."""
     prompts = []
     for index, request in requests.items():
         max_prompt_tokens = seq_len - request.max_tokens
@@ -463,7 +468,7 @@ class _Completion:
         self._top_k = top_k
         self._generator = torch.Generator().manual_seed(seed)
         self._stop_strings = [stop for stop in until if stop]
-        # A token has at least one byte, so this many tokens cover any stop string that ends in the newest.
+        # A token has at least one byte, so the last `_tail_tokens` tokens hold any stop string that has just ended.
         stop_bytes = [len(stop.encode()) for stop in self._stop_strings]
         self._tail_tokens = 1 + max(stop_bytes, default=0)
 

@@ -1,4 +1,8 @@
-"""The three kinds of request that a task makes of a model, in tokens, and the context that each one needs."""
+"""The three kinds of request that a task of lm-evaluation-harness makes of a model, after tokenization.
+
+The harness calls them `loglikelihood`, `loglikelihood_rolling` and `generate_until`. Each request knows the sequence
+length below which it cannot be answered at all, and the length below which it is truncated (*cut*).
+"""
 
 from dataclasses import dataclass
 
@@ -17,7 +21,7 @@ class LikelihoodRequest:
 
     @property
     def min_seq_len(self) -> int:
-        """The shortest sequence length at which it can be answered. What else does not fit is cut from the left."""
+        """The shortest sequence length at which it can be answered. The context is cut from the left to fit."""
         return len(self.continuation)
 
     @property
@@ -66,4 +70,7 @@ class GenerationRequest:
 
 
 Request = LikelihoodRequest | PerplexityRequest | GenerationRequest
-Answer = tuple[float, bool] | float | str  # to each of those, in the same order
+
+# The answer to a `LikelihoodRequest` is its log-probability and whether it is the greedy continuation. The answer to a
+# `PerplexityRequest` is its log-probability, and the answer to a `GenerationRequest` is the text.
+Answer = tuple[float, bool] | float | str

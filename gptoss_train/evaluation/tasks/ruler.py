@@ -1,6 +1,6 @@
-"""RULER (Hsieh et al., 2024): its tasks, its lengths, and the effective length that sums up its scores.
+"""The long-context benchmark RULER (Hsieh et al., 2024): its tasks, its lengths, and a model's effective length.
 
-This module does not import the harness, so that records can be read without it. `ruler_data` makes the texts.
+This module does not import lm-evaluation-harness, so that results can be read without it. `ruler_data` makes the texts.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,9 @@ TASKS_BY_NAME = {
 }
 
 SHORTEST_PUBLISHED_LENGTH = 4096
-THRESHOLD = 0.856  # The mean score at a length must be above this, which is that of Llama-2-7B at 4,096 tokens.
+
+# A model passes at a length if its mean score over the tasks is above this, the score of Llama-2-7B at 4,096 tokens.
+THRESHOLD = 0.856
 
 
 def default_lengths(seq_len: int) -> list[int]:
@@ -37,8 +39,8 @@ def default_lengths(seq_len: int) -> list[int]:
 def summarize(scores: Mapping[str, Mapping[int, float | None]]) -> dict[str, Any]:
     """Return the entry `ruler` of an evaluation's record, from the scores by task and length.
 
-    The effective length is the longest up to which every mean score passes the threshold. A score is None where its
-    task failed. That length then has no mean, and so does not pass.
+    The effective length is the longest length up to which every mean score passes the threshold. A score is None if
+    its task raised an error. That length then has no mean, and so does not pass.
     """
     all_lengths: set[int] = set()
     for scores_by_length in scores.values():

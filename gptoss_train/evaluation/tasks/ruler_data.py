@@ -1,7 +1,9 @@
-"""Loading the harness's RULER tasks, one length at a time.
+"""Loading the RULER tasks of lm-evaluation-harness, one length at a time.
 
 The harness's own code makes the texts, so they are the published ones. Parts of that code are patched while it runs:
 our tokenizer measures the texts, only as many are made as will be scored, and a text that cannot fit is refused.
+
+*Filler* is the distracting text around a task's facts. The harness shrinks it until the prompt fits the length.
 """
 
 import copy
@@ -27,10 +29,11 @@ from gptoss_train.evaluation.tasks.harness import (
     make_chat_renderer,
 )
 
-_MAX_ATTEMPTS = 2000  # to fit one text, each with less filler than the last
+_MAX_ATTEMPTS = 2000  # After so many attempts to fit one text, the harness's loop counts as stuck.
 _FILLER_SIZE_WHEN_STUCK = 5  # enough for every task's code to make a text without raising
 
-# This task leaves room for an example that its prompt omits. If no room is left, it would list no words.
+# The common-words task reserves room for an example that its prompt then omits. At short lengths that could leave it
+# with no words to list, so it gets a minimum.
 _MIN_FILLER_SIZES = {"ruler_cwe": 10}
 
 
@@ -94,8 +97,11 @@ def _encode_empty_chat(tokenizer: Tokenizer) -> list[int]:
 class _TextMakerPatches:
     """Stand-ins for three functions of the harness's RULER code.
 
-    That code makes 500 texts whatever the limit. Where no text can fit it may try for ever, and it catches every
-    exception. So after many attempts it is told that its text has no tokens, and that text is then refused.
+    That code makes 500 texts whatever the limit, so `iterate_texts` ends its loop early.
+
+    If a text cannot fit, that code may retry for ever, and an exception cannot stop it because it catches them all. So
+    after `_MAX_ATTEMPTS`, `encode` reports that the text has no tokens. That ends the retries, and `iterate_texts` then
+    raises the error from outside them.
     """
 
     def __init__(
@@ -111,7 +117,7 @@ class _TextMakerPatches:
         self._limit = limit
         self._min_filler_size = min_filler_size
         self._template_ids = template_ids
-        # These are the attempts at the current text. It is None while the harness finds out how much filler fits.
+        # The number of attempts at the current text. It is None while the harness finds out how much filler fits.
         self._attempts: int | None = None
 
     def iterate_texts(self, indices: range, **_: object) -> Iterator[int]:

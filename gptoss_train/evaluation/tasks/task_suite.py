@@ -1,6 +1,7 @@
 """The tasks that `eval.tasks` names: checked once at the start of a job, and then run any number of times.
 
-The harness is an optional dependency and is slow to import, so it is imported only where a task is loaded.
+The tasks are those of lm-evaluation-harness (*the harness*). It is an optional dependency and is slow to import, so it
+is imported only where a task is loaded.
 """
 
 import importlib.util
@@ -27,7 +28,7 @@ _RULER_PACKAGES = ("transformers", "nltk", "wonderwords", "scipy")
 
 @dataclass(frozen=True)
 class _TaskUnit:
-    """What is run, and fails, as one: an entry of `eval.tasks`, or one of RULER's tasks at one length."""
+    """A piece of work that succeeds or fails as a whole: an entry of `eval.tasks`, or a RULER task at one length."""
 
     name: str
     ruler_length: int | None = None
@@ -40,9 +41,15 @@ class _TaskUnit:
 
 @dataclass(frozen=True)
 class _UnitResult:
-    """The figures of a unit's tasks and a description of their text, both by task, or else why there are none."""
+    """The outcome of running one `_TaskUnit`.
 
-    figures: dict[str, Any] = field(default_factory=dict)
+    Attributes:
+        metrics: The harness's metrics, by task.
+        texts: What `TaskRunner.describe_text` says of the prompts, by task.
+        error: The message if the unit failed. The other two are then empty.
+    """
+
+    metrics: dict[str, Any] = field(default_factory=dict)
     texts: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
 
@@ -87,15 +94,15 @@ class TaskSuite:
         peers: Peers,
         info: ProgressFn,
     ) -> None:
-        """Build the tasks' requests, and refuse whatever can fail without the model. Collective.
+        """Build the tasks' requests, and raise every error that can be found without the model. Collective.
 
         Args:
             config: The settings `eval.*`.
             registry: What `load_task_registry` returned on this rank.
             tokenizer: The model's tokenizer.
             seq_lens: The sequence lengths that the suite will be run at.
-            peers: The ranks.
-            info: It is told of a task that is too long for some of those lengths.
+            peers: Carries rank 0's results and errors to the other ranks.
+            info: Prints a notice if a task is too long for some of those lengths.
         """
         self._config = config
         self._tokenizer = tokenizer
@@ -111,17 +118,17 @@ class TaskSuite:
         seq_len: int,
         progress: ProgressFn = lambda _: None,
     ) -> dict[str, Any]:
-        """Run all tasks with `seq_len` tokens of context, and return their keys of an evaluation's record. Collective.
+        """Run all tasks with `seq_len` tokens of context. Collective.
 
         Returns:
-            A dict with these keys. A task that fails does not stop the others.
+            These entries for the evaluation's JSON record. A task that fails does not stop the others.
 
-            - `tasks`: each task's figures, under the harness's names such as `acc,none`.
-            - `task_texts`: a digest of each task's text, and how many of its requests were cut.
+            - `tasks`: each task's metrics, under the harness's names such as `acc,none`.
+            - `task_texts`: a digest of each task's text, and how many of its requests were truncated.
             - `task_errors`: the message of each task that failed.
             - `ruler`: RULER's table and effective length, or None if it was not run.
         """
-        figures: dict[str, Any] = {}
+        metrics: dict[str, Any] = {}
         texts: dict[str, Any] = {}
         errors: dict[str, str] = {}
         ruler_scores: dict[str, dict[int, float | None]] = {}
@@ -131,19 +138,19 @@ class TaskSuite:
             if result.error:
                 errors[str(unit)] = result.error
             if unit.ruler_length is None:
-                figures |= result.figures
+                metrics |= result.metrics
                 texts |= result.texts
                 continue
 
             # The harness names RULER's metric after the length.
             key = f"{unit.ruler_length},none"
-            score = result.figures.get(unit.name, {}).get(key)
+            score = result.metrics.get(unit.name, {}).get(key)
             ruler_scores.setdefault(unit.name, {})[unit.ruler_length] = score
             if score is not None:
-                figures.setdefault(unit.name, {})[key] = score
+                metrics.setdefault(unit.name, {})[key] = score
 
         return {
-            "tasks": figures,
+            "tasks": metrics,
             "task_texts": texts,
             "task_errors": errors,
             "ruler": ruler.summarize(ruler_scores) if ruler_scores else None,
@@ -195,15 +202,15 @@ class TaskSuite:
         def score_answers() -> tuple[dict[str, Any], dict[str, Any]]:
             assert runner is not None
             with as_user_error():
-                figures = runner.score(answers)
-            texts = {name: runner.describe_text(name, seq_len) for name in figures}
-            return figures, texts
+                metrics = runner.score(answers)
+            texts = {name: runner.describe_text(name, seq_len) for name in metrics}
+            return metrics, texts
 
         try:
-            figures, texts = self._peers.run_and_broadcast(score_answers)
+            metrics, texts = self._peers.run_and_broadcast(score_answers)
         except UserError as error:
             return _UnitResult(error=str(error))
-        return _UnitResult(figures, texts)
+        return _UnitResult(metrics, texts)
 
     def _prepare(
         self,
@@ -211,7 +218,7 @@ class TaskSuite:
         seq_lens: Sequence[int],
         info: ProgressFn,
     ) -> None:
-        """Build the requests of every task but RULER's, and check that RULER's can be built. For rank 0."""
+        """Build the requests of every task but RULER's, and check that RULER's can be built. It runs on rank 0."""
         from gptoss_train.evaluation.tasks.harness import TaskRunner
 
         for name, loaded in loaded_by_name.items():
@@ -233,16 +240,16 @@ class TaskSuite:
             self._check_ruler(seq_lens)
 
     def _check_ruler(self, seq_lens: Sequence[int]) -> None:
-        """Refuse RULER unless its lengths fit, and each task can make one text at the shortest.
+        """Refuse RULER unless its lengths fit, and each task can make one text at the shortest length.
 
         The real texts are made when they are run, since all of them would take too much memory to keep.
         """
-        stated_lengths = self._config.ruler_lengths
+        configured_lengths = self._config.ruler_lengths
         longest_seq_len = max(seq_lens)
         lengths = [length for seq_len in seq_lens for length in self._ruler_lengths(seq_len)]
-        if max(stated_lengths, default=0) > longest_seq_len or not lengths:
-            needed = max(stated_lengths, default=MIN_RULER_LENGTH)
-            advice = "Raise seq_len, or lower eval.ruler_lengths." if stated_lengths else "Raise seq_len."
+        if max(configured_lengths, default=0) > longest_seq_len or not lengths:
+            needed = max(configured_lengths, default=MIN_RULER_LENGTH)
+            advice = "Raise seq_len, or lower eval.ruler_lengths." if configured_lengths else "Raise seq_len."
             raise UserError(
                 f"RULER needs a context of {needed:,} tokens, and there are only {longest_seq_len:,}. {advice}"
             )
@@ -255,7 +262,7 @@ class TaskSuite:
                 self._make_ruler_runner(unit, limit=1)
 
     def _ruler_lengths(self, seq_len: int) -> list[int]:
-        """Return the rising lengths at which RULER is run with `seq_len` tokens of context."""
+        """Return the ascending lengths at which RULER is run with `seq_len` tokens of context."""
         wanted_lengths = self._config.ruler_lengths or ruler.default_lengths(seq_len)
         lengths = sorted(set(wanted_lengths))
         return [length for length in lengths if MIN_RULER_LENGTH <= length <= seq_len]

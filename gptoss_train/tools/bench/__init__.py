@@ -1,1 +1,1 @@
-"""`gptoss bench`: what this hardware does, measured with no data. Start reading at bench_command.py."""
+"""`gptoss bench`: measuring the hardware and the training speed, on random tokens. Start at bench_command.py."""

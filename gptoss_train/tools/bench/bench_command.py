@@ -1,4 +1,7 @@
-"""`gptoss bench`: the cheap refusals, the hardware, real training steps under each layout, and the printed report.
+"""`gptoss bench`: measure the hardware, time real training steps under one or more layouts, and print a report.
+
+A *layout* is a choice of parallel degrees, sharding, micro-batch size and activation checkpointing. A *stage* is one
+phase of training, such as pretraining or context extension. The *planner* is the cost model behind `gptoss plan`.
 
 The launched ranks run this module and never touch a GPU. All measuring is done by their child processes:
 
@@ -131,7 +134,8 @@ def _format_figures(figures: BenchFigures) -> dict[str, str]:
 def _describe_method(timing: StageTiming) -> str:
     """Say whether whole steps were timed, or shorter ones from which the step's time was extrapolated."""
     seconds = timing.timed_seconds
-    if not timing.single_seconds:
+    was_extrapolated = bool(timing.single_seconds)
+    if not was_extrapolated:
         fastest = min(seconds)
         slowest = max(seconds)
         return f"{len(seconds)} whole step(s) took {fastest:.3g} to {slowest:.3g} s. The figures are the median's."
@@ -188,8 +192,8 @@ def _format_layout_row(trial: Trial, num_columns: int) -> list[str]:
 def describe_calibration(trial: Trial) -> str:
     """Give the `cluster.*` overrides with which `gptoss plan` matches the whole trial, and each stage by itself.
 
-    One efficiency seldom suits both a stage of short sequences, which is mostly matmuls, and one of long sequences,
-    which is mostly attention.
+    Each stage gets its own line, because one `cluster.efficiency` seldom suits both a stage of short sequences, which
+    is mostly matmuls, and one of long sequences, which is mostly attention.
     """
     run_values = trial.calibrate(list(trial.timings))
     if run_values is None:
@@ -213,7 +217,7 @@ def _describe_stage_calibration(stage_values: ClusterValues | None, run_values: 
     if stage_values is None:
         return "nothing does, as the plan's fixed costs alone are more than its step took"
     if run_values.keys() - stage_values.keys():
-        # The run's line raises rates that this stage leaves alone, so the stage needs a line of its own.
+        # The whole run's overrides set keys that this stage must leave at their defaults, so it needs a full line.
         return f"in place of that line, {' '.join(to_cluster_overrides(stage_values))}"
     changes = {}
     for key, value in stage_values.items():
@@ -224,7 +228,7 @@ def _describe_stage_calibration(stage_values: ClusterValues | None, run_values: 
 
 
 def describe_caveats(survey: HardwareSurvey) -> str:
-    """Say what the measurements leave out, and on a CPU how they differ in kind from the plan's figures."""
+    """Say what the measurements leave out, and on a CPU why memory and MFU are not comparable with the plan's."""
     text = (
         "Each sequence was one document, as the plan assumes. Reading data, evaluation and checkpoints were not timed."
     )
@@ -238,7 +242,7 @@ def describe_caveats(survey: HardwareSurvey) -> str:
 
 ChildCommandFn = Callable[[list[str]], list[str]]  # gives the command line of a child, with more overrides
 
-# A planned peak above this multiple of a rank's memory is beyond the planner's error.
+# If the estimated peak is above this multiple of a rank's memory, the stage is sure to run out, and is not tried.
 _CERTAIN_OOM_FACTOR = 1.3
 
 
@@ -252,10 +256,10 @@ def run_bench(
     """Measure the hardware, time each candidate layout, and print and write the results. Collective.
 
     Args:
-        config: The settings.
-        stated: The keys that the user stated.
-        layout_typed: Whether the command line sets the layout. An impossible layout is refused if it does. If the
-            layout is a recipe's, and other layouts are to be tried, it is left out.
+        config: The command's settings.
+        stated: The keys that the user set explicitly.
+        layout_typed: Whether the layout was given on the command line. If so, an impossible layout is an error. An
+            impossible layout from a config file is only skipped, provided that other layouts are to be tried.
         compose: Gives the settings of the same command with further overrides.
         child_command: Gives the command line of a child process with further overrides.
     """
@@ -328,19 +332,19 @@ def _announce_candidate(candidate: Candidate, model_layers: int, console: Consol
 
 def _check_cluster_settings(config: BenchConfig, ranks: int) -> None:
     """Refuse `cluster.*` settings that describe other hardware than this job has."""
-    stated = config.cluster
+    cluster = config.cluster
     on_cpu = choose_device(config.device).type == CPU
     # This refuses a GPU that the planner does not know.
-    Cluster.from_config(stated)
-    if stated.gpus not in (None, ranks):
+    Cluster.from_config(cluster)
+    if cluster.gpus not in (None, ranks):
         raise UserError(
-            f"cluster.gpus={stated.gpus}, but this job has {ranks} rank(s), and bench measures those. "
-            f"Drop the setting, or start {stated.gpus} with launch/torchrun.sh bench."
+            f"cluster.gpus={cluster.gpus}, but this job has {ranks} rank(s), and bench measures those. "
+            f"Drop the setting, or start {cluster.gpus} with launch/torchrun.sh bench."
         )
-    if stated.gpu and (stated.gpu.lower() == CPU) != on_cpu:
+    if cluster.gpu and (cluster.gpu.lower() == CPU) != on_cpu:
         devices = "CPUs" if on_cpu else "GPUs"
         raise UserError(
-            f"cluster.gpu={stated.gpu}, but this job runs on {devices}, and bench measures those. "
+            f"cluster.gpu={cluster.gpu}, but this job runs on {devices}, and bench measures those. "
             "Drop the setting, or use `gptoss plan` for other hardware."
         )
 
@@ -429,7 +433,7 @@ class _ChildRunner:
 def _list_stages_worth_trying(candidate: Candidate, capacity_bytes: int) -> tuple[list[str], ChildFailure | None]:
     """Return the stages before the first that is sure to run out of memory, and the failure to record for that one.
 
-    Filling a host's memory for minutes, to learn what is already sure, would harm whatever else runs there.
+    Such a stage is not tried, because it could fill the host's memory for minutes and harm whatever else runs there.
     """
     names: list[str] = []
     for stage_plan in candidate.plan.stage_plans:

@@ -37,14 +37,17 @@ CRASHED = "crashed"
 FAILED = "failed"
 TIMED_OUT = "timed out"
 
-# A process that dies makes the others fail, and not the other way round. So the earliest kind here is the cause.
-_KINDS_BY_BLAME = (OUT_OF_MEMORY, CRASHED, FAILED)
+# When ranks fail in different ways, the kind that comes first here is reported as the cause. A process that dies makes
+# the others fail, and not the other way round.
+_FAILURE_PRIORITY = (OUT_OF_MEMORY, CRASHED, FAILED)
 
-_ORDER_VARIABLE = "GPTOSS_BENCH_ORDER"
+# This environment variable holds the child's task, and the descriptor of the file to report in, as JSON.
+_TASK_VARIABLE = "GPTOSS_BENCH_ORDER"
+
 _POLL_SECONDS = 0.25
 _LOG_TAIL_CHARACTERS = 4000
 
-# These are the words of Python, torch's two allocators, CUDA, NCCL, cuBLAS, C++ and the kernel.
+# This matches the out-of-memory messages of Python, torch's two allocators, CUDA, NCCL, cuBLAS, C++ and the kernel.
 _OUT_OF_MEMORY_PATTERN = re.compile(
     r"MemoryError|out of memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc",
     re.IGNORECASE,
@@ -81,10 +84,10 @@ def run_child(config: BenchConfig) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
-    order = json.loads(os.environ[_ORDER_VARIABLE])
-    with os.fdopen(order["reports"], "w", buffering=1) as report_file:
+    instructions = json.loads(os.environ[_TASK_VARIABLE])
+    with os.fdopen(instructions["reports"], "w", buffering=1) as report_file:
         try:
-            for result in _run_task(config, order["task"]):
+            for result in _run_task(config, instructions["task"]):
                 report_file.write(json.dumps({"result": asdict(result)}) + "\n")
             last_report: JsonObject = {"done": True}
         except UserError as error:
@@ -137,8 +140,8 @@ def supervise(
     deadline = time.monotonic() + 60 * timeout_minutes
     with tempfile.TemporaryFile() as report_file, tempfile.TemporaryFile() as log_file:
         environment = os.environ | {
-            _ORDER_VARIABLE: json.dumps({"task": task, "reports": report_file.fileno()}),
-            # The children meet through the store that the parents met through, so they need no port of their own.
+            _TASK_VARIABLE: json.dumps({"task": task, "reports": report_file.fileno()}),
+            # The children rendezvous through their parents' TCPStore, so they need no port of their own.
             "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
         with subprocess.Popen(
@@ -173,7 +176,7 @@ def supervise(
     failures = [ChildFailure(**fields) for fields in gathered if fields]
     if not failures:
         return ChildFailure(TIMED_OUT, f"It took more than bench.timeout_minutes={timeout_minutes:g}.")
-    return min(failures, key=lambda failure: _KINDS_BY_BLAME.index(failure.kind))
+    return min(failures, key=lambda failure: _FAILURE_PRIORITY.index(failure.kind))
 
 
 def _poll_children(
@@ -183,7 +186,11 @@ def _poll_children(
     deadline: float,
     on_result: Callable[[JsonObject], None],
 ) -> bool:
-    """Pass on results until all children are done, one fails, or time is up. Collective. Returns whether all are."""
+    """Pass results to `on_result` until all children are done, one fails, or time is up. Collective.
+
+    Returns:
+        Whether all children are done.
+    """
     results_passed_on = 0
     while True:
         time.sleep(_POLL_SECONDS)
@@ -202,7 +209,7 @@ def _poll_children(
             results_passed_on += 1
 
         if any_failed:
-            # A killed process's connections close before it is seen to end.
+            # A killed process's peers fail before its exit status shows. Wait, so that the real cause is found.
             time.sleep(2 * _POLL_SECONDS)
         if any_failed or any_late or not any_working:
             return not any_working

@@ -1,7 +1,10 @@
 """Measuring each rank's device and links with no model, and naming those that are slow.
 
 `take_survey` runs in every rank's child process. It times matmuls, a copy in memory, transfers between pairs of ranks,
-and the collectives that training runs. `find_slow_hardware` compares each figure with its like and with its rating.
+and the collectives that training runs. `find_slow_hardware` compares each speed with the others of its kind, and with
+its *rating*: the nominal speed that the planner (`gptoss plan`) assumes for that hardware.
+
+A *link* is a pair or a group of ranks whose communication is timed. A link's *rate* is its bandwidth in bytes a second.
 """
 
 import itertools
@@ -25,17 +28,19 @@ WITHIN_NODE = "pairs within a node"
 BETWEEN_NODES = "pairs between nodes"
 NODE_REDUCTION = "all-reduce within a node"
 
-# Transfers of these sizes hide the latency.
+# Transfers of these sizes are long enough that latency does not affect the measured bandwidth.
 _GPU_TRANSFER_BYTES = 2**28
 _CPU_TRANSFER_BYTES = 2**23
 _TIMED_REPEATS = 4
 
+# Matmuls are repeated for so many periods of so many seconds, and the fastest period counts.
 _MATMUL_WINDOWS = 3
 _MATMUL_WINDOW_SECONDS = 0.3
-_LONG_MATMUL_SECONDS = 0.005
 
-# A rank or a link is slow below these shares of what the others reach, or of its rating. Healthy links vary more than
-# healthy devices, and nothing reaches its rating.
+_LONG_MATMUL_SECONDS = 0.005  # A matmul that takes this long already fills the device.
+
+# A rank or a link is slow below these fractions of what the others reach, or of its rating. Healthy links vary more
+# than healthy devices, and nothing reaches its rating.
 _SLOW_RANK_SHARE_OF_OTHERS = 0.8
 _SLOW_RANK_SHARE_OF_RATING = 0.4
 _SLOW_LINK_SHARE_OF_OTHERS = 0.6
@@ -56,7 +61,7 @@ class Link:
 
 @dataclass(frozen=True)
 class HardwareSurvey:
-    """What the job's ranks are and what they reach. The fields are the keys under `hardware` in the JSON file.
+    """The job's devices and their measured speeds. The fields are the keys under `hardware` in the JSON file.
 
     Attributes:
         device: The device's name as CUDA gives it, or CPU.
@@ -66,11 +71,11 @@ class HardwareSurvey:
         warning: What `train` would warn of about the attention back end.
         nodes: The ranks of each node.
         hosts: The host name of each rank.
-        capacity_bytes: The memory of the smallest rank.
-        host_bytes: The memory of the smallest node.
+        capacity_bytes: The device memory of the rank that has the least.
+        host_bytes: The host memory of the node that has the least.
         peak_flops: The FLOP/s that MFU is counted against, as in training.
         matmul_flops: The sustained FLOP/s of each rank.
-        memory_rate: The bytes a second that the slowest rank reads and writes.
+        memory_rate: The memory bandwidth of the slowest rank, in bytes read and written a second.
         links: The speed of every measured pair and group.
     """
 
@@ -96,7 +101,7 @@ class HardwareSurvey:
 
     @property
     def link_kinds(self) -> list[str]:
-        """The kinds of link that were measured, in that order."""
+        """The kinds of link, in the order in which they were measured."""
         return list(dict.fromkeys(link.kind for link in self.links))
 
     def link_rates(self, kind: str) -> list[float]:
@@ -114,17 +119,17 @@ def take_survey(
     Args:
         machine: This rank's device and process groups.
         expert_degree: The expert-parallel degree whose groups are timed.
-        sequence_degrees: The sequence-parallel degrees whose groups are timed.
+        sequence_degrees: The sequence-parallel (context-parallel) degrees whose groups are timed.
 
     Returns:
-        The survey. Only rank 0's has the links.
+        The survey. Its `links` are empty on all ranks but 0.
     """
     mesh = machine.mesh
 
     def all_gather(value: Any) -> list[Any]:
         return mesh.peers.broadcast(mesh.peers.gather(value))
 
-    # A node is known by its first rank.
+    # A node is identified by its first rank.
     ranks_by_node: dict[int, list[int]] = {}
     first_ranks = all_gather(mesh.rank - mesh.rank_info.local_rank)
     for rank, first_rank in enumerate(first_ranks):
@@ -160,7 +165,8 @@ def choose_matmul_size(device: torch.device, dtype: torch.dtype) -> int:
 def _measure_matmul_flops(machine: Machine) -> float:
     """Measure the FLOP/s that this rank sustains. Collective.
 
-    All ranks work at once and on random values, since a hot or power-limited GPU is fast in a burst of zeros.
+    All ranks multiply random values at the same time, as in training. A short burst on zeros draws little power, and
+    would not show a GPU that throttles.
     """
     size = choose_matmul_size(machine.device, machine.dtype) if machine.on_gpu else 512
     matmuls_per_sync = 8 if machine.on_gpu else 1
@@ -388,7 +394,10 @@ def format_gigabits(rate: float) -> str:
 
 
 def _healthy_rate(rates: list[float]) -> float:
-    """Return the upper quartile. The median would be a slow rate when one of two nodes is slow."""
+    """Return the speed of healthy hardware, taken as the upper quartile.
+
+    The median would itself be slow if one of two nodes is slow.
+    """
     return sorted(rates)[len(rates) * 3 // 4]
 
 
@@ -443,7 +452,8 @@ def _describe_slow_links(
     for link in slow_links:
         if blamed_ranks.intersection(link.ranks):
             continue
-        if rating:
+        is_pair = bool(rating)  # Only pairs have a rating.
+        if is_pair:
             ends = [f"rank {rank} ({survey.hosts[rank]})" for rank in link.ranks]
             subject = "The link between " + " and ".join(ends)
         else:

@@ -1,5 +1,7 @@
 """Timing real training steps of each stage, on random tokens and random weights. Every rank's child process runs this.
 
+A *stage* is one phase of training, such as pretraining or context extension.
+
 A whole step of a large batch can take minutes. If a step has more than `bench.micro_batches` micro-batches, steps of
 one micro-batch and of that many are timed instead, and the whole step's time is extrapolated from the two.
 """
@@ -31,7 +33,7 @@ from gptoss_train.planning.job_spec import StagePlan
 from gptoss_train.planning.search import plan_training
 
 _WARMUP_MICRO_BATCHES = 3  # The first compiles, and ZeRO-3 prefetches only from the third.
-_WEIGHT_SAMPLE_SIZE = 2**18
+_WEIGHT_SAMPLE_SIZE = 2**18  # the values drawn on the host to find a parameter's mean and standard deviation
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,11 @@ class StageTiming:
         micro_batches: The number of micro-batches in a whole step.
         micro_batch_tokens: The tokens that one rank has in a micro-batch.
         timed_micro_batches: The number of micro-batches in the timed steps.
-        timed_seconds: The time of each step with that many.
+        timed_seconds: The time of each step with `timed_micro_batches` micro-batches.
         single_seconds: The time of each step with one micro-batch. It is empty unless `step_seconds` is extrapolated.
-        peak_memory_gib: The peak memory of the fullest rank.
-        busiest_expert: The tokens of the busiest expert over the mean.
-        busiest_rank: The tokens of the busiest rank of an expert-parallel group over the mean.
+        peak_memory_gib: The highest peak memory of any rank.
+        busiest_expert: The busiest expert's tokens, divided by the mean over experts.
+        busiest_rank: The busiest rank's tokens, divided by the mean over the ranks of an expert-parallel group.
     """
 
     step_seconds: float
@@ -62,9 +64,10 @@ class StageTiming:
 
 
 class OnDeviceRandomWeights:
-    """Weights with the mean and the spread of a real initialization, whose large ranges are drawn on the device.
+    """Random weights with the mean and the standard deviation of the real initialization, but drawn on the device.
 
-    One core of the host would take minutes to draw a large model's shard.
+    The real initialization is drawn on one core of the host, which takes minutes for a large model's shard. Here only a
+    small sample of each range is drawn that way.
     """
 
     def __init__(self, weights: RandomWeights, generator: torch.Generator) -> None:
@@ -178,15 +181,16 @@ def _time_stage(
         # A step ends by reading a sum over all ranks, so the host's clock covers every device's work.
         start = time.perf_counter()
         # A learning rate of 0 costs the same as any other, and keeps the routers from learning their one batch.
-        result = train_step.run(micro_batches, layout, stage_spec, 0.0)
+        result = train_step.run(micro_batches, layout, stage_spec, lr=0.0)
         _check_applied(result)
         return time.perf_counter() - start, result
 
+    # Warm up on at least `_WARMUP_MICRO_BATCHES` micro-batches in all, in the shortest steps that will be timed.
     shortest_step = batches[:1] if extrapolates else batches
     short_warmup_steps = math.ceil((_WARMUP_MICRO_BATCHES - 1) / len(shortest_step))
     for _ in range(short_warmup_steps):
         time_step(shortest_step)
-    # Gradients are first accumulated in a step of two micro-batches, which needs other buffers.
+    # Gradient accumulation allocates buffers of its own, so the last warm-up step has two micro-batches if it can.
     time_step(batches[:2] if extrapolates else batches)
 
     timed_seconds: list[float] = []
@@ -196,7 +200,8 @@ def _time_stage(
         has_too_few = len(timed_seconds) < settings.steps
         is_too_short = sum(timed_seconds + single_seconds) < settings.seconds
         # Clocks differ, and every rank must take the same number of steps.
-        return machine.mesh.any(has_too_few or is_too_short)[0]
+        (any_rank_needs_more,) = machine.mesh.any(has_too_few or is_too_short)
+        return any_rank_needs_more
 
     while needs_more_steps():
         if extrapolates:
@@ -243,34 +248,36 @@ def extrapolate_step_seconds(
 ) -> float:
     """Return the seconds of a step of `wanted` micro-batches, from those of a step of one and of a step of `count`.
 
-    The optimizer, and at ZeRO stage 1 the reduction, are paid once in a step, so the time is not in proportion.
+    The time is linear in the number of micro-batches, but not proportional to it. The optimizer runs once in a step,
+    and at ZeRO stage 1 so does the gradient reduction.
 
     Args:
         single: The seconds of a step of one micro-batch.
         several: The seconds of a step of `count` micro-batches.
-        count: At least 2.
+        count: The number of micro-batches in that step, at least 2.
         wanted: The number of micro-batches in a whole step. A last one that is not full counts as a fraction.
     """
     seconds_per_micro_batch = (several - single) / (count - 1)
     if not 0 < seconds_per_micro_batch < several / count:
-        # That is noise, since neither a micro-batch nor the optimizer takes negative time.
+        # The line gives a micro-batch or the optimizer a negative time, which is noise. Scale in proportion instead.
         seconds_per_micro_batch = several / count
     return several + (wanted - count) * seconds_per_micro_batch
 
 
 def load_imbalance(expert_load: Tensor, groups: int) -> float:
-    """Return the largest load over the mean among equal groups of consecutive experts, averaged over the layers.
+    """Return the ratio of the largest load to the mean, among equal groups of experts, averaged over the layers.
 
     Args:
         expert_load: [layers, experts], each expert's share of its layer's tokens.
-        groups: The number of groups. It is the expert degree for ranks, and the number of experts for single experts.
+        groups: The number of groups of consecutive experts. Give the expert-parallel degree to compare ranks, or the
+            number of experts to compare single experts.
     """
     load_by_group = expert_load.unflatten(1, (groups, -1)).sum(2)
     return max(1.0, groups * float(load_by_group.amax(1).mean()))
 
 
 def _reset_peak_memory(machine: Machine) -> None:
-    """Make the peak that a step reports start again from the memory that is in use."""
+    """Reset the peak-memory counter, so that each stage reports its own peak."""
     if machine.on_gpu:
         # `train` does the same between stages.
         torch.cuda.empty_cache()

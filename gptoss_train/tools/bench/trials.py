@@ -1,7 +1,10 @@
 """The layouts that `gptoss bench` tries, their measurements beside their plans, and the JSON that `out=` gets.
 
-A *candidate* is a layout to try, and a *trial* is a candidate with what was measured of it. A trial can *calibrate* the
-planner: it finds the `cluster.*` settings with which `gptoss plan` gives the measured time.
+A *layout* is a choice of parallel degrees, sharding, micro-batch size and activation checkpointing. A *candidate* is a
+layout to try, and a *trial* is a candidate with its measurements.
+
+The *planner* is the cost model behind `gptoss plan`, and a device's *ratings* are the nominal speeds that it assumes. A
+trial can *calibrate* the planner: it finds the `cluster.*` settings with which the planner gives the measured time.
 """
 
 import bisect
@@ -39,8 +42,8 @@ class Candidate:
     """A layout to try.
 
     Attributes:
-        name: "configured", or its place among the planner's layouts.
-        overrides: What turns the user's command into this layout.
+        name: "configured" for the user's layout, or a name such as "planner's 2" for the planner's second best.
+        overrides: The command-line overrides that turn the user's command into this layout.
         config: The settings with those overrides applied.
         model: The architecture, which `bench.fit` may have cut to fewer layers.
         start_rope: The RoPE of the starting weights, if there are any.
@@ -79,10 +82,11 @@ def list_candidates(
 ) -> list[Candidate]:
     """Return the configured layout if it can run, and then the planner's `bench.layouts` best that differ from it.
 
-    With `bench.fit`, a configured layout that does not fit gives way to the planner's, for as many layers as fit.
+    With `bench.fit`, a configured layout that does not fit in memory is dropped. The model is then cut to as many
+    layers as fit, and the planner's layouts for that model are tried.
 
     Args:
-        config: The settings.
+        config: The command's settings.
         model: The architecture that `train` would build.
         start_rope: The RoPE of the starting weights, if there are any.
         cluster: The surveyed hardware.
@@ -104,10 +108,10 @@ def list_candidates(
         )
 
     num_proposals = config.bench.layouts
-    depth_overrides: list[str] = []
+    layer_overrides: list[str] = []
     configured_fits = bool(candidates) and candidates[0].plan.fits_all()
     if config.bench.fit and not configured_fits:
-        model, depth_overrides = _truncate_to_fit(config, model, stages, cluster)
+        model, layer_overrides = _truncate_to_fit(config, model, stages, cluster)
         candidates = []
         num_proposals = max(num_proposals, 1)
 
@@ -116,8 +120,8 @@ def list_candidates(
     if num_proposals:
         proposals = rank_plans(job, stages, cluster)[:num_proposals]
     for place, proposal in enumerate(proposals, start=1):
-        # A proposal is applied as the user would apply it, so the line that is printed is the one that was timed.
-        overrides = [*depth_overrides, *proposal.to_overrides(job, stages)]
+        # A proposal is applied through command-line overrides, so the printed overrides are exactly what was timed.
+        overrides = [*layer_overrides, *proposal.to_overrides(job, stages)]
         changed_config = compose(overrides)
         plan = _plan_as_configured(changed_config, model, start_rope, cluster)
         if candidates and plan == candidates[0].plan:
@@ -184,11 +188,11 @@ def _truncate_to_fit(
         return rank_plans(_make_job(config, truncate(layers), cluster), stages, cluster)
 
     def is_too_deep(layers: int) -> bool:
-        # More layers are not worth an offloaded optimizer, which would time the host.
+        # Layouts that offload the optimizer are left out, since they would measure the host's speed.
         plans = [plan for plan in list_plans(layers) if not plan.job.offload_optimizer]
         return not any(plan.fits_all(SAFE_FILL) for plan in plans)
 
-    # Layers go in pairs, a sliding one and a full one.
+    # Layers come in pairs: one with sliding-window attention, and one with full attention.
     depths = [*range(2, model.num_hidden_layers, 2), model.num_hidden_layers]
     first_too_deep = bisect.bisect_left(depths, True, key=is_too_deep)
     layers = depths[max(0, first_too_deep - 1)]
@@ -289,12 +293,12 @@ class Trial:
         plan = _plan_as_configured(config, self.candidate.model, self.candidate.start_rope, cluster)
         stage_plans = [stage_plan for stage_plan in plan.stage_plans if stage_plan.stage.name in stage_names]
 
-        rates = _fit_rates(
+        fitted_values = _fit_speed_to_measurement(
             plan=replace(plan, stage_plans=stage_plans),
             cluster_config=config.cluster,
             measured_seconds=self._measured_seconds(stage_plans),
         )
-        return None if rates is None else values | rates
+        return None if fitted_values is None else values | fitted_values
 
     def _measured_seconds(self, stage_plans: list[StagePlan]) -> float:
         """Return the seconds that all steps of these stages would take, at the measured speed."""
@@ -327,9 +331,9 @@ def find_fastest_trial(trials: list[Trial]) -> Trial | None:
 
 
 def describe_cluster(stated: ClusterConfig, survey: HardwareSurvey) -> ClusterValues:
-    """Return the `cluster.*` values that make `gptoss plan` plan for the surveyed ranks.
+    """Return the `cluster.*` values that describe the surveyed hardware to the planner.
 
-    The user's own values stand, except for the numbers of ranks.
+    `stated` has the user's own values. They take precedence, except for `gpus` and `gpus_per_node`.
     """
     detected_gpu = identify_gpu(survey.device) if survey.on_gpu else CPU
     values: ClusterValues = {
@@ -341,19 +345,24 @@ def describe_cluster(stated: ClusterConfig, survey: HardwareSurvey) -> ClusterVa
     if survey.on_gpu:
         values["gpu_memory_gib"] = stated.gpu_memory_gib or _round_as_printed(survey.capacity_bytes / GIB)
     if not stated.gpu and not detected_gpu:
-        # An unknown GPU borrows only the H100's name and links.
+        # An unknown GPU is planned as an H100, but with its own measured FLOP/s and memory bandwidth.
         for key, measured in _measure_device_rates(survey).items():
             values[key] = getattr(stated, key) or measured
     return values
 
 
 def _measure_cluster(stated: ClusterConfig, survey: HardwareSurvey) -> ClusterValues:
-    """Return `describe_cluster`'s values, with the slowest measured links, and an unrated device's measured rates."""
+    """Return the values of `describe_cluster`, with measured speeds in place of ratings.
+
+    The links get the slowest measured bandwidth. A device that the planner does not know also gets its measured FLOP/s
+    and memory bandwidth.
+    """
     values = describe_cluster(stated, survey)
     if identify_gpu(survey.device) is None:
         values |= _measure_device_rates(survey)
 
-    # The settings are ratings, of which the planner assumes that collectives reach only a share.
+    # The settings are nominal bandwidths, and the planner assumes that collectives reach only a fraction of them. So
+    # each measured bandwidth is divided by that fraction.
     efficiency = Cluster.from_config(replace(stated, **values)).device.efficiency
     node_rates = survey.link_rates(NODE_REDUCTION)
     if node_rates:
@@ -367,22 +376,23 @@ def _measure_cluster(stated: ClusterConfig, survey: HardwareSurvey) -> ClusterVa
 
 
 def _measure_device_rates(survey: HardwareSurvey) -> ClusterValues:
-    """Return the measured rates that stand in for a device's ratings."""
+    """Return the measured FLOP/s and memory bandwidth, as `cluster.*` values."""
     return {
         "tflops": _round_as_printed(survey.peak_flops / 1e12),
         "memory_gb_per_second": _round_as_printed(survey.memory_rate / 1e9),
     }
 
 
-def _fit_rates(
+def _fit_speed_to_measurement(
     plan: RunPlan,
     cluster_config: ClusterConfig,
     measured_seconds: float,
 ) -> ClusterValues | None:
     """Return the changes to `cluster_config` with which the plan's stages take `measured_seconds`, if any do.
 
-    It bisects on one speed factor. Up to 1, that is the kernels' efficiency. Above 1, it raises every rate. No factor
-    is enough if the plan's fixed costs, such as launching kernels, already take longer than was measured.
+    It bisects on one speed factor. A factor up to 1 becomes `cluster.efficiency`. A larger one multiplies the FLOP/s
+    and all bandwidths. No factor is enough if the plan's fixed costs, such as launching kernels, already take longer
+    than was measured.
     """
     ratings = {
         "tflops": plan.cluster.device.flops / 1e12,
