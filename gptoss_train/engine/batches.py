@@ -1,7 +1,9 @@
 """From a step's sequences to this rank's flat micro-batches, made ahead of the step that needs them.
 
-The ranks form *groups* of `sequence_degree` neighbours. Each group takes some of the step's sequences, lays a few of
-them end to end as a micro-batch, and gives each of its ranks one shard of those tokens.
+The ranks form *groups* of `sequence_degree` neighbours for sequence parallelism, which torchtitan calls context
+parallelism. Without it, a group is one rank. Each group takes some of the step's sequences, lays a few of them end to
+end as a micro-batch, and gives each of its ranks one shard of those tokens. Every group needs the same number of
+sequences, so *empty* sequences, which are all padding, fill the gaps.
 
 The sequences are spread over the groups by cost, so that no group waits long for another. Attention is quadratic, so a
 sequence that is one long document costs several times one that packs short documents.
@@ -36,9 +38,9 @@ Bin = list[int]
 # The bins by sync point, and then by group.
 BinPlan = list[list[Bin]]
 
-# A swap must gain more than one part in so many of the costliest bin.
+# A swap is made only if it saves more than the costliest bin's cost divided by this.
 _SMALLEST_GAIN_DIVISOR = 1000
-# This bounds the host's time.
+# The limit on swaps bounds the time that balancing takes on the host.
 _MAX_SWAPS = 64
 
 
@@ -47,7 +49,7 @@ def balance_by_cost(split: BatchSplit, costs: Sequence[int], lockstep: bool) -> 
 
     Args:
         split: The numbers of sequences and groups, and the micro-batch size.
-        costs: An entry for each sequence, and then for each empty one that fills a gap.
+        costs: The cost of each sequence, and then of each empty one.
         lockstep: Whether there is a sync point after every micro-batch, and not only at the end of the step.
 
     Returns:
@@ -60,7 +62,8 @@ def balance_by_cost(split: BatchSplit, costs: Sequence[int], lockstep: bool) -> 
     bin_sizes = [min(bin_size, per_group - start) for start in range(0, per_group, bin_size)]
     costliest_first = sorted(range(len(costs)), key=lambda sequence: -costs[sequence])
 
-    # With one sequence in a bin, nothing beats giving each sync point sequences of like cost.
+    # Two or three plans are tried, and the fastest wins. The first is round-robin. The second gives each sync point
+    # sequences of like cost, which is the best possible with one sequence in a bin.
     round_robin = []
     like_costs = []
     start = 0
@@ -74,7 +77,7 @@ def balance_by_cost(split: BatchSplit, costs: Sequence[int], lockstep: bool) -> 
     plans = [round_robin, _assign_to_groups(like_costs, costs)]
 
     if 1 < bin_size < per_group:
-        # With more in a bin, a cheap sequence can also make up for a costly one.
+        # The third fills all bins at once: with several sequences in a bin, a cheap one can make up for a costly one.
         bins = _fill_bins(costliest_first, bin_sizes * groups, costs)
         # Bins of one size and of like cost then share a sync point.
         bins.sort(key=lambda members: (-len(members), -_total_cost(members, costs)))
@@ -113,7 +116,10 @@ def _fill_bins(costliest_first: list[int], sizes: list[int], costs: Sequence[int
 
 
 def _swap_once(bins: list[Bin], costs: Sequence[int]) -> bool:
-    """Swap a sequence of the costliest bin for one of the cheapest bin that has a useful one. False if none has."""
+    """Lighten the costliest bin by swapping one sequence with another bin. Returns whether a swap was made.
+
+    The other bins are tried from the cheapest up.
+    """
     loads = [_total_cost(members, costs) for members in bins]
     by_load = sorted((load, index) for index, load in enumerate(loads))
     heaviest_load, heaviest_index = by_load.pop()
@@ -211,23 +217,25 @@ class MicroBatch:
     numbers: list[int | None]
     # The length of every document in the sequences, padding included.
     lengths: tuple[int, ...]
-    # The same without padding.
+    # The lengths of the real documents, without those of padding.
     text_lengths: tuple[int, ...]
-    # This rank's tokens.
+    # Which of the micro-batch's tokens this rank holds.
     shard: slice
-    # [4, shard tokens]: each token's id, its label, its position in its document, and its sequence (-1 in padding).
+    # [4, shard tokens]: each token's id, its label, its position in its document, and the index of its sequence in this
+    # micro-batch, which is -1 in padding.
     columns: Tensor
     # [tokens], of all the shards: false in padding.
     is_text: Tensor
-    # The entry of the data mixture that each sequence comes from.
+    # The name of the data mixture's entry that each sequence comes from. An empty sequence has None.
     entries: tuple[str | None, ...]
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """What it takes to spread sequences over the groups by their FLOPs. It must be the same on every rank."""
+    """Counts each sequence's FLOPs, and spreads the sequences over the groups by them. All ranks need the same one."""
 
-    # Gives the lengths of a sequence's documents. It is asked about every sequence, so it must read no tokens.
+    # Maps a sequence's index in its batch to the lengths of its documents. Every rank calls it for every sequence, so
+    # it must not read the tokens.
     lengths: Callable[[int], tuple[int, ...]]
     counts: ModelCounts
     parallel: ParallelConfig
@@ -274,7 +282,7 @@ def make_micro_batches(
     else:
         assigned = split.round_robin(group)
 
-    # They are read in the stream's order, as it keeps only the latest blocks of documents laid out.
+    # The sequences are read in rising order, because the data stream caches only the documents that it packed last.
     wanted = sorted(number for number in itertools.chain(*assigned) if number is not None)
     unused = {number: read_sequence(number) for number in wanted}
 
@@ -288,15 +296,7 @@ def make_micro_batches(
         shard_start = rank_in_group * tokens // sequence_degree
         shard_stop = (rank_in_group + 1) * tokens // sequence_degree
         shard = slice(shard_start, shard_stop)
-        batches.append(
-            _flatten(
-                numbers=numbers,
-                sequences=sequences,
-                seq_len=seq_len,
-                shard=shard,
-                device=mesh.device,
-            )
-        )
+        batches.append(_flatten(numbers, sequences, seq_len, shard, mesh.device))
     return batches
 
 
@@ -307,14 +307,9 @@ def _flatten(
     shard: slice,
     device: torch.device,
 ) -> MicroBatch:
-    """Lay the sequences end to end, and keep one shard of their tokens.
+    """Lay the sequences end to end as a micro-batch, and keep one shard of their tokens.
 
-    Args:
-        numbers: Each sequence's index in its batch, or None for an empty one.
-        sequences: The sequences themselves.
-        seq_len: The tokens in each, padding included.
-        shard: This rank's part of all their tokens.
-        device: Where the tensors are bound for, which decides whether they are pinned.
+    The tensors stay on the host. They are pinned if `device` is a GPU.
     """
     lengths: list[int] = []
     text_lengths: list[int] = []
@@ -363,7 +358,7 @@ def _add_padding(lengths: tuple[int, ...], seq_len: int) -> tuple[int, ...]:
 
 
 def prefetch(make: Callable[[int], R], numbers: Iterable[int], seconds: float) -> Iterator[R]:
-    """Yield `make` of each number, with the next one being made on a thread while the last is in use.
+    """Yield `make(number)` for each number. A thread makes the next item while the caller uses the current one.
 
     Args:
         make: Makes one item, such as a step's micro-batches.

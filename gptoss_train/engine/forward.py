@@ -1,7 +1,10 @@
-"""One micro-batch through the model under a layout, and the objective that a training step minimises.
+"""One micro-batch's forward pass through the model, and the objective that a training step minimises.
 
 The objective is the cross-entropy, the routers' auxiliary losses and the user's own terms. Each rank differentiates
 its own *sum* of each, divided by the whole batch's count. So no way of spreading the batch changes the gradient.
+
+A *layout* is how the work is spread over the ranks. Its sequence parallelism is what torchtitan calls context
+parallelism. A token is *predicted* if it has a label, and is a *hit* if that label has the largest logit.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -53,16 +56,17 @@ class Objective:
 
     config: LossConfig
     terms: Mapping[str, LossTerm]
-    # The whole batch's counts of "predicted" tokens, "tokens" and "rows", which are its sequences.
+    # The whole batch's counts, by name: "predicted" tokens, "tokens" without padding, and "rows" (sequences).
     totals: Mapping[str, Tensor]
+    # The world size.
     ranks: int
-    # The run's own metrics.
+    # The built-in metrics.
     metrics: MetricAccumulator
-    # [layers, heads]: the bounds on the attention logits, which the passes raise.
+    # [layers, heads]: a bound on each head's largest attention logit so far. Each forward pass updates it in place.
     logit_bounds: Tensor | None = None
-    # What modules record. It is kept apart, so that no module can add to one of the run's own metrics.
+    # What modules record. It is kept apart, so that no module can add to a built-in metric.
     module_metrics: MetricAccumulator = field(default_factory=MetricAccumulator)
-    # The entries of the data mixture, if each is to have its own loss.
+    # The names of the data mixture's entries, if the loss is also to be logged for each of them.
     entries: Sequence[str] = ()
 
     def built_in_loss(self, cross_entropy: Tensor, balance: Tensor, z: Tensor) -> Tensor:
@@ -75,7 +79,8 @@ class Objective:
 
     def user_loss(self, tokens: Tokens) -> Tensor:
         """Call the user's terms, and return this rank's part of their sum."""
-        # ZeRO-3 needs the same backward pass on every rank, even if a term reads the logits on some ranks only.
+        # The sum starts as a zero that depends on the routers' logits. ZeRO-3 needs the same backward pass on every
+        # rank, even if a term reads those logits on some ranks only.
         total = tokens.router_logits[:0].sum()
         for name, term in self.terms.items():
             values = upcast(term(tokens)).where(tokens.labels >= 0, 0)
@@ -107,12 +112,13 @@ class Objective:
 
 @dataclass(frozen=True)
 class PassLayout:
-    """The part of the layout that may change between stages."""
+    """The part of the layout that may change between the stages of training, such as pretraining and extension."""
 
+    # The number of ranks that share a micro-batch under sequence parallelism.
     sequence_degree: int
-    # The sequences in a micro-batch.
+    # The number of sequences in a micro-batch.
     micro_batch_size: int
-    # So many of the first layers use activation checkpointing.
+    # How many layers use activation checkpointing, counted from the first.
     recompute_layers: int = 0
 
     @staticmethod
@@ -127,9 +133,9 @@ class PassLayout:
 
 @dataclass(frozen=True)
 class CachedPass:
-    """A forward pass over flat tokens that have been announced to a key-value cache.
+    """The inputs of a forward pass with a key-value cache, which `KvCache.extend` or `branch` has prepared for them.
 
-    It gives the logits at the `picks`, or with `labels` their losses and hits.
+    The pass returns the logits of the tokens in `picks`, or with `labels` the losses and hits of those tokens.
     """
 
     cache: KvCache
@@ -141,7 +147,7 @@ class CachedPass:
     labels: Sequence[int] | None = None
 
     def padded(self, tokens: int) -> "CachedPass":
-        """Return the same pass, with padding up to so many tokens."""
+        """Return the same pass, padded to a length of `tokens`."""
         padding = tokens - len(self.tokens)
         return replace(
             self,
@@ -174,7 +180,7 @@ class ModelWithLoss(nn.Module):
         spec: ModelSpec,
         objective: Objective | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Run one pass through the model. Collective.
+        """Run one pass through the model. All ranks must call it.
 
         Args:
             batch: This rank's shard of a micro-batch, or tokens for a key-value cache.
@@ -183,7 +189,8 @@ class ModelWithLoss(nn.Module):
             objective: The step's loss, for a training pass.
 
         Returns:
-            This rank's part of the objective, or else each token's loss and hit. A `CachedPass` has its own results.
+            With an `objective`, this rank's part of it. Without one, each token's loss and hit. For a `CachedPass`,
+            what that class describes.
         """
         if isinstance(batch, CachedPass):
             return self._run_cached(batch, spec)
@@ -211,7 +218,7 @@ class ModelWithLoss(nn.Module):
             spec,
             attend=self._make_attend(batch, layout, bounds),
             tokens=len(tokens),
-            # Without recomputation every tile's activations are kept, so small tiles would save nothing.
+            # Without activation checkpointing every tile's activations are kept, so small tiles would save nothing.
             limit_tiles=layout.recompute_layers > 0,
         )
         execution = replace(
@@ -237,7 +244,7 @@ class ModelWithLoss(nn.Module):
         balance = balance_loss(counts, routing.probabilities, self.model.config.num_experts_per_tok)
 
         loss = objective.built_in_loss(cross_entropy, balance, routing.z.mean())
-        if routing.logits is None:
+        if routing.logits is None:  # The logits are returned only if the user has loss terms.
             return loss
         return loss + objective.user_loss(Tokens(hidden, routing.logits, labels, positions))
 
@@ -274,7 +281,10 @@ class ModelWithLoss(nn.Module):
         tokens: int,
         limit_tiles: bool = True,
     ) -> ExecutionContext:
-        """Return the context of a pass over so many tokens. `limit_tiles` applies `memory.moe_tile_tokens`."""
+        """Return the context of a pass in which this rank has `tokens` tokens.
+
+        The experts take the tokens a *tile* at a time. With `limit_tiles`, a tile has at most `memory.moe_tile_tokens`.
+        """
         config = self._machine.config
         tile_limit = config.memory.moe_tile_tokens if limit_tiles else None
         experts_held = self.model.config.num_local_experts // self._dispatcher.degree

@@ -1,12 +1,16 @@
-"""Inference under training's layouts: loading a sharded model, scoring sequences, and decoding from a cache.
+"""Inference with training's parallelism: loading a sharded model, scoring sequences, and decoding from a cache.
 
 A `Scorer` is the one thing that the held-out evaluations ask of a model, so they run the same on a model that is being
-trained and on one that was loaded for them. Before loading, a model that cannot fit is refused. Only the memory that is
-certain to be needed counts for that.
+trained and on one that was loaded for them. Before loading, a model that cannot fit is refused. That check counts only
+the memory that is certain to be needed.
 
-A `Decoder` runs passes over cached texts, of which each rank has its own. Sharded weights need every rank in every
-pass, although one rank's texts may take more passes than another's. So the work on a batch of texts is written as a
-generator of passes, and `Decoder.run` keeps the ranks' generators in step.
+A `Decoder` runs forward passes with a key-value cache, and each rank has its own texts (prompts and their
+continuations). Sharded weights need every rank in every pass, although one rank's texts may take more passes than
+another's. So the work on a batch of texts is written as a generator of passes, and `Decoder.run` keeps the ranks'
+generators in step.
+
+A *layout* is how the work is spread over the ranks. Its sequence parallelism (`parallel.sequence`) is what torchtitan
+calls context parallelism.
 """
 
 import contextlib
@@ -36,7 +40,7 @@ from gptoss_train.model.kv_cache import KvCache
 from gptoss_train.model.spec import ModelSpec, build_model
 from gptoss_train.model.weights import Weights
 
-# The tokens for each rank and pass, unless one sequence has more.
+# The number of tokens that a rank puts through the model at once, unless its share of one sequence is more.
 INFERENCE_TOKENS = 8192
 
 
@@ -101,11 +105,11 @@ def open_for_inference(
     machine: Machine,
     seq_len: int,
 ) -> Iterator[tuple[nn.Module, PassLayout]]:
-    """Load weights with no optimizer, for the length of a block. Collective.
+    """Load a model with no optimizer, for the duration of a `with` block. All ranks must call it.
 
     Args:
         weights: Plain weights or a `ModelSpec`, such as `inference_spec` gives.
-        rope: The model's own RoPE scaling.
+        rope: The RoPE scaling to build the model with.
         machine: This rank's device, and the layout.
         seq_len: The length of the sequences that will be scored.
 
@@ -152,9 +156,9 @@ def open_for_inference(
 
 
 def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
-    """Refuse unless this rank's device holds its share of the weights.
+    """Raise `UserError` unless this rank's device has room for its share of the weights.
 
-    ZeRO-3 shards all of them. The other stages shard none, and only expert parallelism then makes the share smaller.
+    ZeRO-3 shards all weights. ZeRO-1 and ZeRO-2 shard none, and only expert parallelism then makes the share smaller.
     """
     parallel = machine.config.parallel
     total = sum(declared.size for declared in spec.declarations.values())
@@ -167,10 +171,10 @@ def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
     weight_bytes = parameters * machine.dtype.itemsize
     free_bytes = _measure_free_bytes(machine.device, machine.mesh.local_size)
     if weight_bytes > free_bytes:
-        narrower = ", or use precision=bf16" if machine.dtype == torch.float32 else ""
+        or_bf16 = ", or use precision=bf16" if machine.dtype == torch.float32 else ""
         raise UserError(
             f"The model does not fit: a rank's weights take {_format_gib(weight_bytes)}, and {machine.device} has "
-            f"{_format_gib(free_bytes)} for them. Spread them over more devices with parallel.zero_stage=3{narrower}."
+            f"{_format_gib(free_bytes)} for them. Spread them over more devices with parallel.zero_stage=3{or_bf16}."
         )
 
 
@@ -180,7 +184,7 @@ def check_memory_to_generate(
     device: torch.device,
     dtype: torch.dtype,
 ) -> None:
-    """Refuse unless one device holds the whole model and the key-value cache of so many tokens."""
+    """Raise `UserError` unless one device has room for the whole model and a key-value cache of `tokens` tokens."""
     weight_bytes = ModelCounts.of(model).total * dtype.itemsize
     cache_bytes = KvCache(model, tokens, torch.device("meta"), dtype).nbytes
     free_bytes = _measure_free_bytes(device, ranks_on_node=1)
@@ -240,7 +244,7 @@ class Decoder:
             spec: That model as the passes are to use it, with their RoPE and quantization.
             machine: This rank's device.
             pass_tokens: The most tokens that a rank puts through the model at once.
-            between: All ranks call it before each pass. It may raise, to stop them all.
+            between: A callback that all ranks call before each pass. It may raise, to stop them all.
         """
         self.machine = machine
         self.pass_tokens = pass_tokens
@@ -249,7 +253,7 @@ class Decoder:
         self._between = between
 
     def cache(self, capacity: int, texts: int) -> KvCache:
-        """Make an empty cache for so many texts of up to `capacity` tokens."""
+        """Make an empty cache for `texts` texts of up to `capacity` tokens each."""
         return KvCache(
             self._spec.config,
             capacity,
@@ -268,9 +272,9 @@ class Decoder:
         """Yield the passes that put the texts, packed end to end, into an empty cache.
 
         Args:
-            cache: The empty cache. Each pass is announced to it just before it is yielded.
+            cache: The empty cache. It is extended for a pass just before that is yielded, so run each pass at once.
             texts: Each text's token ids.
-            picks: For each text, the rising positions whose outputs are wanted.
+            picks: For each text, the positions whose outputs are wanted, in rising order.
 
         Yields:
             A pass, and the origin of each of its picks: the number of the text, and the index in `picks[text]`.
@@ -322,7 +326,7 @@ class Decoder:
             if cached is None:
                 cached = self._make_idle_pass()
             if self.machine.config.parallel.expert > 1:
-                # Expert parallelism needs as many tiles on every rank.
+                # The number of the experts' all-to-alls follows from the number of tokens, and must match on all ranks.
                 cached = cached.padded(most_tokens)
             output = self._forward(cached, _NO_LAYOUT, self._spec)
 

@@ -66,12 +66,12 @@ class Machine:
         return f"{self.mesh.size} x {self.name}, {precision}, attention back end: {self.attention.backend}"
 
     def verify_attention(self, model: ModelConfig) -> None:
-        """Refuse the attention back end if it gives wrong results for this model on any rank. Collective."""
+        """Raise if the attention back end gives wrong results for this model on any rank. All ranks must call it."""
         backend = self.attention.backend
         self.mesh.peers.run_on_all_ranks(lambda: verify_backend(backend, model, self.device, self.dtype))
 
     def loss_chunk_tokens(self, model: ModelConfig) -> int:
-        """Return the number of tokens whose logits exist at once."""
+        """Return the number of tokens whose logits the chunked cross-entropy holds at once."""
         return self.config.memory.loss_chunk_tokens or default_chunk_tokens(model.vocab_size, self.on_gpu)
 
     def peak_memory_gib(self) -> float:
@@ -124,7 +124,7 @@ def host_bytes() -> int:
 
 
 def set_up_machine(config: MachineConfig) -> Machine:
-    """Set up this rank's device, and join the job. Collective.
+    """Set up this rank's device, and initialise torch.distributed. All ranks must call it.
 
     It also settles, for the whole process, whether the kernels are compiled and how many threads torch uses.
     """
@@ -134,12 +134,13 @@ def set_up_machine(config: MachineConfig) -> Machine:
     mesh = init_distributed(device, config.parallel.timeout_minutes)
 
     if on_gpu and config.memory.offload_optimizer and torch.get_num_threads() == 1:
-        # torchrun leaves each rank one thread, and under offload Adam is the host's work.
+        # torchrun leaves each rank one thread, but with the optimizer offloaded its step runs on the CPU.
         cores = len(os.sched_getaffinity(0))
         torch.set_num_threads(max(1, cores // mesh.local_size))
     set_fusion(on_gpu if config.compile is None else config.compile)
 
     gpu_bytes = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+    # Only rank 0 receives the gathered sizes.
     all_gpu_bytes = mesh.peers.gather(gpu_bytes)
     smallest_gpu_bytes = mesh.peers.broadcast(min(all_gpu_bytes, default=0))
     attention = mesh.peers.run_on_all_ranks(lambda: choose_attention(config.attention.backend, device, dtype))
@@ -171,7 +172,7 @@ def set_up_device(requested: str, precision: str) -> tuple[torch.device, torch.d
     torch.cuda.set_device(device)
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if torch.cuda.memory_allocated(device):
-        # An earlier job in this process has left some.
+        # An earlier job in this process has left tensors on the GPU.
         free_closed_engines()
         torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
@@ -189,7 +190,7 @@ def choose_attention(requested: str, device: torch.device, dtype: torch.dtype) -
 
 
 def keep_freed_memory() -> None:
-    """Let this process reuse freed blocks of less than 64 MiB.
+    """Have malloc keep freed blocks of less than 64 MiB, so that this process can reuse them.
 
     By default glibc hands them back to the system, so every step takes a page fault for each 4 KiB of activations.
     """
@@ -203,7 +204,7 @@ def keep_freed_memory() -> None:
 
 
 def free_closed_engines() -> None:
-    """Free the tensors of engines that have been closed.
+    """Run the garbage collector until it has freed the tensors of DeepSpeed engines that have been closed.
 
     DeepSpeed's objects refer to each other in cycles, some of which become garbage only once others are collected.
     """
@@ -213,9 +214,9 @@ def free_closed_engines() -> None:
 
 
 def keep_traceback_as_text(error: BaseException | None) -> None:
-    """Turn the tracebacks of an exception and its causes into notes.
+    """Replace the tracebacks of an exception and of its causes by their text, which is attached with `add_note`.
 
-    Their frames hold the model and its activations, for as long as a notebook or a script keeps the exception.
+    A traceback's frames would keep the model and its activations alive while a notebook or a script has the exception.
     """
     if error is None or error.__traceback__ is None:
         return

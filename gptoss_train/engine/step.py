@@ -1,4 +1,4 @@
-"""One optimizer step, with the same maths under every layout.
+"""One optimizer step, with the same maths under every *layout*, which is how the work is spread over the ranks.
 
 `TrainStep` owns the model on its devices and the optimizer. A step counts the whole batch's tokens, runs the forward
 and backward pass of each micro-batch, updates the weights, and reduces all its metrics in one collective.
@@ -6,6 +6,9 @@ and backward pass of each micro-batch, updates the weights, and reduces all its 
 `StepTimer` times the work that is a rank's own, to find stragglers. A step's wall time cannot tell which rank is slow,
 because all wait for the slowest. So only *sections* that have no collective are timed, and the host's time between
 steps, less what it spent waiting for other ranks.
+
+A token is *predicted* if it has a label. The *entries* are the named parts of the data mixture. Sequence parallelism
+(`sequence_degree`) is what torchtitan calls context parallelism. "Collective" means that all ranks must make the call.
 """
 
 import contextlib
@@ -40,7 +43,7 @@ class StepTiming(NamedTuple):
 
     between_steps: float  # seconds on the host before the step: reading the batch, callbacks, logging
     computing: float  # seconds on the device, in the timed sections
-    work: float  # done in those sections, in a unit that all ranks share
+    work: float  # the FLOPs of those sections, or 1 if they are the same work on every rank
 
 
 class StepTimer:
@@ -124,7 +127,7 @@ class StepResult:
     flops: float
     # The metrics that are one number, under their names in metrics.jsonl.
     metrics: dict[str, float]
-    # The metrics that are more, such as each layer's load on each expert.
+    # The metrics that are vectors or matrices, such as each layer's load on each expert.
     tables: dict[str, Tensor]
     # The number of predicted tokens. With none, the losses are empty sums and mean nothing.
     predicted: int
@@ -151,10 +154,10 @@ class TrainStep:
             config: The layout, the optimizer and the loss.
             machine: This rank's device.
             loss_terms: The user's additions to the loss, by name.
-            updates_done: For a resume, the optimizer's steps so far. Its state is then loaded too.
+            updates_done: For a resume, the optimizer's steps so far. The optimizer's state is then loaded too.
             on_forward: A forward hook for the head, which is therefore called once in every pass.
-            cleanup: Gets `close` before the weights are loaded. If loading fails, the caller can then report that
-                first, and close the engine, which may hang after a failure, later.
+            cleanup: A stack on which `close` is registered before the weights are loaded. Closing may hang after a
+                failure, so this lets the caller report a failed load first, and close the engine afterwards.
         """
         # DeepSpeed takes seconds to import, which a refused or finished run should not pay.
         from gptoss_train.engine.zero.engine import ZeroEngine
@@ -163,7 +166,8 @@ class TrainStep:
         self._machine = machine
         self._mesh = machine.mesh
         if config.optimizer.name == MUON and self._mesh.size > 1:
-            # Muon's all-to-alls come only at the end of the first step, when the device may be full.
+            # Muon's all-to-alls come only at the end of the first step, when the device may be too full for NCCL's
+            # buffers. So those are allocated now.
             self._mesh.warm_up_group(self._mesh.world)
 
         self.model = spec.build_meta_model(config.parallel.expert)
@@ -182,7 +186,8 @@ class TrainStep:
         self._attention_layers = [module for module in self.model.modules() if isinstance(module, Attention)]
         self._norm_groups = _NormGroups(self.model, spec)
 
-        # The head's work is the same on every rank, and has no collective once ZeRO's own hooks are over.
+        # The head is always timed, since its work is the same on every rank. The timer's hooks lie inside ZeRO's, so
+        # that no collective falls between them.
         self._timer = StepTimer(self._mesh)
         self.model.head.register_forward_pre_hook(self._timer.start_section)
         self.model.head.register_forward_hook(self._timer.stop_section, prepend=True)
@@ -195,7 +200,7 @@ class TrainStep:
             self._loss_terms[name] = timed(term)
 
         if spec.has_weights:
-            # If any rank's read is refused, all ranks raise that error.
+            # If reading fails on any rank, all ranks raise that error.
             with defer_read_errors(spec, self._mesh.peers) as weights:
                 self.engine.load(weights.read, updates_done)
 
@@ -233,10 +238,11 @@ class TrainStep:
             spec: The model as this stage uses it, from `ModelSpec.for_stage`.
             lr: The stage's learning rate at this step.
             norm_limit: The update is skipped if the gradient's norm is above this.
-            before_update: Is called after the last backward pass. If it raises, the weights and the optimizer's state
-                are still those of the last step.
-            measure: Whether the metrics have the norms by layer and role. A skipped spike has the gradient's anyway.
-            entries: The entries of the data mixture. Each that has a token to predict gets its own loss.
+            before_update: A callback for after the last backward pass. If it raises, the weights and the optimizer's
+                state are still those of the last step.
+            measure: Whether to log the norms of the gradient and of the update for each layer and role. A step that
+                passes `norm_limit` logs the gradient's norms in any case.
+            entries: The entries of the data mixture. The loss is also logged for each one that has a predicted token.
         """
         self._timer.begin_step()
         local_counts = self._count_local(batches, layout)
@@ -261,7 +267,7 @@ class TrainStep:
         self._record_metrics(objective, logit_bounds, batches, squared_norms | local_counts)
         mesh = self._mesh
         reduced = objective.metrics.reduce(mesh.sum, mesh.device, mesh.rank, mesh.size)
-        self._timer.end_step(self._count_padded_flops(batches) if is_independent else 1)
+        self._timer.end_step(work=self._count_padded_flops(batches) if is_independent else 1)
 
         _finish_entry_losses(reduced, entries)
         self._derive_metrics(reduced, list(squared_norms))
@@ -287,7 +293,7 @@ class TrainStep:
         The counts are of the "predicted" tokens, all "tokens" of text, the "rows", which are the sequences, and the
         "flops". Padding and empty sequences are in none of them, since their amount depends on the layout.
         """
-        # The ranks of a sequence group have the same sequences, which only the first of them counts.
+        # The ranks of a sequence-parallel group have the same sequences, which only the first of them counts.
         is_first_of_group = self._mesh.rank % layout.sequence_degree == 0
         predicted = 0
         sequences = 0
@@ -345,8 +351,8 @@ class TrainStep:
     def _sum_squared_norms(self, update: OptimizerUpdate, grad_norm: float, applied: bool) -> dict[str, Tensor]:
         """Return this rank's part of each group's squared "grad_norm" and "update_norm".
 
-        Each is there only if the optimizer measured it, which is decided alike on every rank: both on request, and
-        the gradient's alone for a spike that was refused.
+        The result has both if the step was applied and measured, and only "grad_norm" if it was skipped for a large but
+        finite gradient. Otherwise it is empty. It has the same keys on every rank.
         """
         if not math.isfinite(grad_norm) or (applied and not update.measures):
             return {}
@@ -413,7 +419,7 @@ def _count_predicted(batch: MicroBatch, entry: str) -> int:
 
 
 def _finish_entry_losses(reduced: dict[str, Tensor], entries: Sequence[str]) -> None:
-    """Leave a loss for exactly those mixture entries that had a token to predict, in place."""
+    """Edit `reduced` so that it has a "loss/entry/NAME" for exactly those entries that had a predicted token."""
     if len(entries) == 1:
         if reduced["predicted"]:
             reduced[f"loss/entry/{entries[0]}"] = reduced["loss"]
@@ -445,7 +451,7 @@ class _NormGroups:
         self._group_indices = {name: self._labels.index(label) for name, label in labels.items()}
 
     def sum_squares(self, norms: Mapping[str, Tensor]) -> Tensor:
-        """Return each group's squared norm from those of this rank's slices, by parameter. They add up over ranks."""
+        """Return this rank's part of each group's squared norm, from the norms of its shards by parameter name."""
         if not norms:
             return torch.zeros(len(self._labels), dtype=torch.float64)
         squares = torch.stack(list(norms.values())).double().square()

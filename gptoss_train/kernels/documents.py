@@ -57,7 +57,7 @@ class Documents:
         return torch.arange(self.tokens, device=self.device) - document_start
 
     def between(self, start: int, stop: int) -> "Documents":
-        """Return the boundaries within tokens start..stop. A document that an edge cuts counts as a whole one."""
+        """Return the boundaries within tokens start..stop. Of a document that is cut, only the inside part counts."""
         lengths = []
         for begin, end in itertools.pairwise(self.starts):
             overlap = min(end, stop) - max(begin, start)

@@ -3,7 +3,7 @@
 Each computes in fp32 and has a backward pass of its own. Under autograd they would save fp32 copies of the activations,
 and make several more passes over them.
 
-RoPE rotates the first half of a head against its second half.
+RoPE pairs dimension i of a head with dimension i + head_dim / 2, and not with its neighbour.
 """
 
 from typing import Any
@@ -63,7 +63,7 @@ def _rms_norm_backward(
     normalized = x * scale
     product = grad * normalized
     grad_weight = product.sum(0)
-    # The output does not depend on a token's length, so the gradient loses its component along the token.
+    # The output does not depend on the norm of x, so the gradient loses its component along x.
     along_x = product.mul_(weight).mean(-1, keepdim=True)
     # grad_x = (grad * weight - normalized * along_x) * scale, in the memory of `normalized`.
     grad_x = normalized.mul_(-along_x)

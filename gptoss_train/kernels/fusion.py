@@ -1,7 +1,8 @@
 """torch.compile for the small pure functions that the kernels are made of.
 
-The model as a whole is never compiled. Only the pointwise halves of its autograd Functions are, through the `fused`
+The model as a whole is never compiled. Only the pointwise parts of its autograd Functions are, through the `fused`
 decorator, and each of them once for all token counts. So a new sequence length or routing never compiles again.
+*Fusion* is on when the `compile` setting is, which by default is on a GPU.
 """
 
 import contextlib
@@ -20,9 +21,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
-    # Whether it is used depends on the row count, so it would compile again at each of its thresholds.
+    # Inductor chooses this optimization by the row count, so it would compile again at each of its thresholds.
     "triton.mix_order_reduction": False,
-    # These functions wait on memory: no chain of operations is long enough to be worth an fp32 buffer.
+    # These functions are bound by memory, so it never pays to write an intermediate result to an fp32 buffer.
     "realize_opcount_threshold": 200,
     "realize_reads_threshold": 32,
     "realize_acc_reads_threshold": 32,
@@ -47,7 +48,7 @@ def is_fusing() -> bool:
 
 @contextlib.contextmanager
 def fusion(enabled: bool) -> Iterator[None]:
-    """Turn the compilation of `fused` functions on or off for the length of a block."""
+    """Turn the compilation of `fused` functions on or off for the duration of a `with` block."""
     was_enabled = _enabled
     set_fusion(enabled)
     try:
@@ -59,8 +60,9 @@ def fusion(enabled: bool) -> Iterator[None]:
 def fused(**dynamic_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Decorate a function so that it is compiled, once for all token and row counts, while fusion is on.
 
-    `dynamic_axes` gives, by an argument's name, the axis whose size varies. Every other size is a constant of the
-    compiled code. The result is not differentiable: these functions are the halves of autograd Functions.
+    `dynamic_axes` gives, by an argument's name, the axis whose size varies: `@fused(x=0)` says that `x.shape[0]` does.
+    Every other size is a constant of the compiled code. The result is not differentiable, so use it only inside the
+    forward or the backward pass of an autograd Function.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -120,7 +122,8 @@ def _canonicalize(value: Any, dynamic_axis: int | None) -> Any:
 
 def _compile(function: Callable[..., R]) -> Callable[..., R]:
     """Compile a copy of the function, for one set of constant sizes."""
-    # torch.compile allows a code object 8 variants, and the stages of one run can need more. So each has its own.
+    # torch.compile keeps at most 8 variants of a code object, and one run can need more. So each variant gets a code
+    # object of its own.
     copy = types.FunctionType(function.__code__.replace(), function.__globals__)
     supported = torch._inductor.list_options()
     options = {name: value for name, value in _INDUCTOR_OPTIONS.items() if name in supported}

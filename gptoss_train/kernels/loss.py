@@ -16,12 +16,12 @@ from torch import Tensor
 from gptoss_train.kernels.fusion import accumulation_dtype, fused, upcast
 from gptoss_train.kernels.matmul import weight_grad_fp32
 
-# Is called with each token's loss, [tokens], which has no gradient.
+# A callback that gets each token's loss, [tokens], without a gradient.
 LossWatcher = Callable[[Tensor], None]
 
 _CHUNK_MULTIPLE = 256
-# The logits in one chunk. A GPU wants large matmuls, to hide the update of the fp32 weight gradient. A CPU wants to
-# stay in its cache.
+# The number of logits in one chunk. On a GPU, large matmuls outweigh the update of the fp32 weight gradient that each
+# chunk costs. On a CPU, a chunk should stay in the cache.
 _GPU_CHUNK_LOGITS = 2**30
 _CPU_CHUNK_LOGITS = 2**21
 
@@ -54,7 +54,7 @@ def cross_entropy(
         weight: [vocabulary, hidden], the head's matrix.
         labels: [tokens], negative where nothing is predicted.
         chunk_tokens: The number of tokens whose logits exist at once.
-        watch: Is called with each token's loss.
+        watch: A callback that gets each token's loss.
     """
     return _CrossEntropy.apply(hidden, weight, labels, chunk_tokens, watch)
 
@@ -97,7 +97,7 @@ class _CrossEntropy(torch.autograd.Function):
         chunk_tokens: int,
         watch: LossWatcher | None,
     ) -> Tensor:
-        # A frozen head, or one below which nothing is trained, skips that gradient's matmul.
+        # A gradient that nobody needs is skipped: the head's if that is frozen, and the input's if all before it is.
         grad_hidden = None
         if ctx.needs_input_grad[0]:
             grad_hidden = torch.empty_like(hidden)

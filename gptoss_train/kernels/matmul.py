@@ -22,7 +22,10 @@ def matmul_fp32(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Ten
 
 
 def weight_grad_fp32(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    """Return left.T @ right, in fp32 or better. Given `total`, the result is added to that, in place."""
+    """Return left.T @ right, in fp32 or better. That is a weight's gradient, since it sums over the tokens.
+
+    Given `total`, the result is added to that tensor, in place.
+    """
     if _has_mixed_precision_matmul(left):
         if total is None:
             return torch.mm(left.T, right, out_dtype=torch.float32)

@@ -1,8 +1,8 @@
 """Rounding to MXFP4, whose blocks of 32 four-bit floats share a power-of-two scale.
 
-Quantization-aware training and export both round with these functions, so an export has the very weights that a
-quantized stage computed with. A block takes the scale with the least squared error, which is not always the one that
-its largest value suggests.
+Quantization-aware training and export both round with these functions, so an export has the very weights that
+training computed with. A block takes the scale with the least squared error, which is not always the one that its
+largest value suggests.
 """
 
 import torch
@@ -14,7 +14,8 @@ from gptoss_train.kernels.fusion import fused, is_fusing
 # The magnitudes that a four-bit float can take.
 GRID = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
-# The values to round at once. Uncompiled, the search makes many passes, which should stay in a CPU's cache.
+# The number of values to round at once when uncompiled. The search for the scale then makes many passes over them, so
+# on a CPU they should fit in the cache.
 CPU_CHUNK_VALUES = 2**17
 _GPU_CHUNK_VALUES = 2**24
 
@@ -65,6 +66,7 @@ def find_nearest_grid_points(magnitudes: Tensor) -> tuple[Tensor, Tensor]:
     finer_error = _squared_error(magnitudes, 0.5)
     is_coarser_best = (coarser_error < usual_error) & (coarser_error <= finer_error)
     is_finer_best = finer_error < usual_error.minimum(coarser_error)
+    # The best exponent is the usual one plus 1, 0 or -1.
     shift = is_coarser_best.int() - is_finer_best.int()
 
     points = _round_to_grid(magnitudes.mul_(power_of_two(-shift)), 1.0)
@@ -77,10 +79,11 @@ def _squared_error(magnitudes: Tensor, scale: float) -> Tensor:
 
 
 def _round_to_grid(magnitudes: Tensor, scale: float) -> Tensor:
-    """Return the nearest of `scale` times the grid, with ties to the even code."""
+    """Return the nearest of `scale` times the grid, with ties to the point of even index."""
     magnitudes = magnitudes.clamp(max=GRID[-1] * scale)
     power_below = (magnitudes.view(torch.int32) & _EXPONENT_MASK).view(torch.float32)
-    # The spacing is half of the power of two below a value. Adding 2^23 spacings makes fp32 round the rest away.
+    # The grid's spacing at a value is half of the power of two below that value. A sum with 2^23 spacings has no bits
+    # for anything finer, so adding them and taking them off again rounds to the grid.
     shifter = power_below.clamp_(min=scale).mul_(2.0**22)
     return magnitudes.add_(shifter).sub_(shifter)
 

@@ -1,4 +1,7 @@
-"""A model's parameter and FLOP counts, from its declarations. MFU and the balancing of sequences both use them."""
+"""A model's parameter and FLOP counts, which MFU and the balancing of sequences over the ranks both use.
+
+They come from the `Declaration` that each parameter carries (see `parameters`), so no weights are needed.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,18 +17,19 @@ class ModelCounts:
 
     config: ModelConfig
     total: int
+    # The parameters that are not frozen.
     trained: int
-    # Those that one token uses, without the input embedding.
+    # The parameters that one token uses, without an untied input embedding.
     active: int
-    # Of the active ones, those in matrices, and those in matrices that are trained.
+    # The active parameters that lie in matrices, and the part of those that is not frozen.
     active_in_matmuls: int
     trained_in_matmuls: int
-    # Whether the backward pass goes on beyond the head.
+    # Whether the backward pass goes on beyond the head, because something before the head is trained.
     backpropagates: bool
 
     @staticmethod
     def of(model: ModelSpec | ModelConfig) -> "ModelCounts":
-        """Count a model. A bare architecture has nothing frozen."""
+        """Count a model's parameters. Given only a `ModelConfig`, none of them counts as frozen."""
         spec = model if isinstance(model, ModelSpec) else ModelSpec.from_config(model)
         config = spec.config
         everything = list(spec.declarations.values())
@@ -50,8 +54,9 @@ class ModelCounts:
     def flops(self, lengths: Iterable[int]) -> int:
         """Return the FLOPs of a forward and a backward pass over documents of these lengths.
 
-        Only visible keys count, and no recomputation. A matrix costs one matmul forward, one for its input's gradient,
-        and one for its own unless it is frozen. Attention's backward pass costs twice its forward pass.
+        Keys that the mask hides do not count, and neither does activation checkpointing. A matrix costs one matmul
+        forward, one for its input's gradient, and one for its own gradient unless it is frozen. Attention's backward
+        pass costs twice its forward pass.
         """
         lengths = list(lengths)
         config = self.config
@@ -60,6 +65,7 @@ class ModelCounts:
             pairs_by_window[window] = sum(count_attention_pairs(length, window) for length in lengths)
         pairs = sum(pairs_by_window[window] for window in config.windows)
 
+        # Attention has two matmuls, and a multiply-add is two FLOPs.
         attention_flops = 4 * config.num_attention_heads * config.head_dim * pairs
         multiply_adds = self.active_in_matmuls + self.trained_in_matmuls
         if self.backpropagates:

@@ -1,7 +1,8 @@
 """How one forward pass is carried out, and the metrics that modules record during it.
 
-The caller passes an `ExecutionContext` down through the model. It has all that depends on the layout or on the kind of
-pass, so the modules know no process group and no key-value cache, and the same ones train, evaluate and generate.
+The caller passes an `ExecutionContext` down through the model. It has all that depends on the parallelism or on the
+kind of pass. So the modules know no process group and no key-value cache, and the same modules train, evaluate and
+generate.
 """
 
 from collections import defaultdict
@@ -22,7 +23,8 @@ from gptoss_train.kernels.experts.dispatch import TokenDispatcher
 class Attend(Protocol):
     """Finds the keys that this rank's queries may see, and attends to them.
 
-    The keys may be at hand (`LocalAttention`), on other ranks (sequence parallelism) or in a key-value cache.
+    The keys may be on this rank (`LocalAttention`), in a key-value cache, or on other ranks under sequence parallelism,
+    which torchtitan calls context parallelism.
     """
 
     def __call__(
@@ -42,7 +44,7 @@ class Attend(Protocol):
             q: [tokens, heads, dim], with RoPE applied.
             k, v: [tokens, kv_heads, dim], of the same tokens.
             sinks: [heads].
-            window: The keys that a query sees, its own included. None on a full layer.
+            window: The number of keys that a query sees, its own included. None on a layer with full attention.
             saved: Under activation checkpointing, it carries the result to the recomputation.
         """
 
@@ -53,7 +55,7 @@ class LocalAttention:
 
     documents: Documents
     backend: str
-    # If given, it is raised to each head's largest logit.
+    # If given, it records a bound on each head's largest attention logit.
     bounds: LogitBounds | None = None
 
     def __call__(
@@ -94,7 +96,11 @@ class MetricAccumulator:
         self._divisors: dict[str, str] = {}
 
     def sum(self, name: str, value: Tensor | float, per: str | None = None) -> None:
-        """Add to a sum over calls and ranks. `per` names another sum to divide by: "predicted", "tokens" or "rows"."""
+        """Add to a sum over calls and ranks.
+
+        With `per`, the metric is a mean over one of the batch's counts: "predicted" (the tokens that have a label),
+        "tokens" (all but padding) or "rows" (the sequences).
+        """
         self._sums[name].append(_to_detached_tensor(value))
         if per:
             self._divisors[name] = per
@@ -117,7 +123,7 @@ class MetricAccumulator:
         rank: int,
         ranks: int,
     ) -> dict[str, Tensor]:
-        """Return every metric over all ranks, in float64 on the host. Collective.
+        """Return every metric over all ranks, in float64 on the host. All ranks must call it.
 
         `all_reduce` sums a tensor over the ranks, and is called once.
         """
@@ -129,7 +135,7 @@ class MetricAccumulator:
         for name, values in self._sums.items():
             local[name] = _stack(values, device).sum(0)
         for name, values in self._maxima.items():
-            # Each rank writes to a slot of its own, so that a maximum can ride on the sum.
+            # Each rank writes to a slot of its own, so that the all-reduce of the sums also gathers the maxima.
             largest = _stack(values, device).amax(0)
             slots = largest.new_zeros(ranks, *largest.shape)
             slots[rank] = largest
@@ -148,7 +154,7 @@ class MetricAccumulator:
 
 
 def check_metric_names_unused(names: Set[str], taken: Set[str]) -> None:
-    """Refuse metrics of the user's that have the name of one of the run's own."""
+    """Raise if a metric that the user added has the name of a built-in one."""
     clashes = names & taken
     if clashes:
         raise ValueError(f"The run already has a metric called {min(clashes)!r}. Give yours another name.")
@@ -188,16 +194,16 @@ class ExecutionContext:
     # Takes tokens to the ranks that hold their experts.
     dispatcher: TokenDispatcher = field(default_factory=TokenDispatcher)
     experts_backend: str = "auto"
-    # So many of the first layers use activation checkpointing.
+    # How many layers use activation checkpointing, counted from the first.
     recompute_layers: int = 0
-    # The most tokens that go through the experts at once.
+    # The most tokens that go through the experts at once. With None, all of them do.
     tile_tokens: int | None = None
-    # [sequences, tokens]: 1 where a token belongs to a sequence and is not padding. It is given in a training step,
-    # and the pass then returns the routers' statistics.
+    # [sequences, tokens]: 1 where the token belongs to that sequence and is not padding, and 0 elsewhere. Only a
+    # training step gives it, and the pass then returns the routers' statistics.
     membership: Tensor | None = None
     # Whether those statistics include the routers' logits.
     router_logits: bool = False
-    # What a module records here in a training step is logged.
+    # Collects the metrics that modules record. A training step logs them, and other passes drop them.
     tally: MetricAccumulator = field(default_factory=MetricAccumulator)
-    # Whether the routed experts are rounded to MXFP4.
+    # Whether the routed experts' matrices are rounded to MXFP4 (fake quantization).
     quantize: bool = False

@@ -6,12 +6,12 @@ Each block is
     x = x + mixture_of_experts(norm(x))
 
 Layers alternate between a sliding window and full causal attention. Activations have no batch axis: they are
-[tokens, hidden], with documents laid end to end. Nothing here is sharded. Whatever depends on the layout comes in
-through the `ExecutionContext`.
+[tokens, hidden], with documents laid end to end. Nothing here shards or communicates. Whatever depends on the
+parallelism comes in through the `ExecutionContext`.
 
 Three things differ from the published code, and none changes the function. q, k and v are one matrix. The experts'
-first matrix holds the gate's columns and then the linear ones, because interleaved columns do not vectorise. And the
-router runs in fp32.
+first matrix holds all the gate's columns and then all the up projection's, because interleaved columns do not
+vectorise. And the router runs in fp32.
 """
 
 import math
@@ -104,7 +104,10 @@ class Attention(nn.Module):
         return self.out(out.flatten(1))
 
     def logit_scalers(self, factors: Tensor) -> list["LogitScaler"]:
-        """Say how QK-clip can multiply each head's logits by its factor, or by less. factors: [heads]."""
+        """Return the parameters that QK-clip must rescale to multiply each head's logits by its factor, [heads].
+
+        With `qk_norm`, every head gets the smallest of the factors.
+        """
         head_dim = self.config.head_dim
         if self.config.qk_norm:
             # The norm would undo a change of q, and all heads share its gain.
@@ -117,7 +120,7 @@ class Attention(nn.Module):
 
 
 class LogitScaler(NamedTuple):
-    """A parameter whose first runs of `length` values, when flattened, are each to be multiplied by a factor."""
+    """How QK-clip rescales a parameter: `factors[i]` multiplies its flat values i * length to (i + 1) * length."""
 
     parameter: Tensor
     factors: Tensor
@@ -158,8 +161,9 @@ class MixtureOfExperts(nn.Module):
 
         the sum, over the token's top experts e, of weight[e] * (swiglu(x @ gate_up[e] + bias) @ down[e] + bias)
 
-    Use it in three steps: `route`, `plan`, and the call itself. They are apart so that recomputation can skip `plan`.
-    Under expert parallelism it holds only this rank's `1 / expert_degree` of the experts.
+    Use it in three steps: `route`, `plan`, and the call itself. They are apart so that the recomputation of activation
+    checkpointing can skip `plan`. Under expert parallelism it holds only this rank's `1 / expert_degree` of the
+    experts. `top` is the k of top-k routing.
     """
 
     def __init__(self, config: ModelConfig, expert_degree: int) -> None:
@@ -174,7 +178,7 @@ class MixtureOfExperts(nn.Module):
 
         hidden = config.hidden_size
         width = config.intermediate_size
-        held = self.expert_count // expert_degree
+        local_experts = self.expert_count // expert_degree
         self.router = Router(
             hidden,
             self.expert_count,
@@ -183,7 +187,7 @@ class MixtureOfExperts(nn.Module):
             init=normal(config),
         )
         self.gate_up = parameter(
-            held,
+            local_experts,
             hidden,
             2 * width,
             role=Role.EXPERTS,
@@ -194,14 +198,14 @@ class MixtureOfExperts(nn.Module):
         self.gate_up_bias: Tensor | None = None
         if config.mlp_bias:
             self.gate_up_bias = parameter(
-                held,
+                local_experts,
                 2 * width,
                 role=Role.EXPERTS,
                 init=ZEROS,
                 split_by_expert=True,
             )
         self.down = parameter(
-            held,
+            local_experts,
             width,
             hidden,
             role=Role.EXPERTS,
@@ -231,7 +235,7 @@ class MixtureOfExperts(nn.Module):
         return logits, top_logits.softmax(-1), experts
 
     def plan(self, experts: Tensor, execution: ExecutionContext, keep: bool) -> RoutingPlan:
-        """Sort the tokens by their chosen experts. With `keep`, the first matmul is kept for the backward pass."""
+        """Sort the tokens by their chosen experts. `keep` saves the first matmul's output for the backward pass."""
         return plan_routing(
             experts,
             self.expert_count,
@@ -243,8 +247,9 @@ class MixtureOfExperts(nn.Module):
         )
 
     def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
-        """Map [tokens, hidden] to [tokens, hidden]."""
-        # The shared expert comes first, because the routed ones must be the last operation that is recomputed.
+        """Map [tokens, hidden] to [tokens, hidden]. `weights` are the routing weights from `route`."""
+        # The shared expert comes first. When the routed experts are recomputed they return an uninitialised tensor, so
+        # they must be the last operation of the block that saves anything.
         shared = None if self.shared is None else self.shared(x)
         matrices = ExpertWeights(self.gate_up, self.gate_up_bias, self.down)
         routed = routed_experts(
@@ -271,9 +276,12 @@ class RoutingStats(NamedTuple):
 
 
 def sum_routing(logits: Tensor, experts: Tensor, membership: Tensor) -> RoutingStats:
-    """Sum up one router's choices.
+    """Sum one router's choices and probabilities over each sequence, and its z-loss over all of them.
 
-    logits: [tokens, experts]. experts: [tokens, top]. membership: [sequences, tokens].
+    Args:
+        logits: [tokens, experts].
+        experts: [tokens, top], the chosen experts.
+        membership: [sequences, tokens], 1 where the token belongs to that sequence and is not padding.
     """
     membership = membership.to(logits.dtype)
     chosen = torch.zeros_like(logits).scatter_(1, experts, 1.0)
@@ -325,12 +333,15 @@ class Block(nn.Module):
         sin: Tensor,
         execution: ExecutionContext,
     ) -> tuple[Tensor, ...]:
-        """Return the new x, followed by the fields of `RoutingStats` that the pass asks for."""
+        """Return the new x, followed by the fields of `RoutingStats` that the pass asks for.
+
+        The first `execution.recompute_layers` blocks run under activation checkpointing.
+        """
         needs_backward = torch.is_grad_enabled()
         if not needs_backward or self.attention.layer >= execution.recompute_layers:
             return self._compute(x, cos, sin, execution, _RecomputeCache(), keep=needs_backward)
 
-        # Only a full layer's attention is costly enough to keep.
+        # Full attention is costly enough to save its output. A sliding window is computed again.
         is_full = self.attention.window is None
         cache = _RecomputeCache(attention=SavedAttention() if is_full else None)
         return checkpoint(
@@ -354,7 +365,10 @@ class Block(nn.Module):
         cache: _RecomputeCache,
         keep: bool,
     ) -> tuple[Tensor, ...]:
-        """Run the layer. Under activation checkpointing this is called a second time, with the same `cache`."""
+        """Run the layer. Under activation checkpointing this is called a second time, with the same `cache`.
+
+        With `keep`, the experts save their first matmul's output for the backward pass.
+        """
         if cache.plan is not None:
             # This is the recomputation, whose metrics would count twice.
             execution = replace(execution, tally=MetricAccumulator())
@@ -392,7 +406,7 @@ class GptOss(nn.Module):
         self.layers = nn.ModuleList()
         for layer in range(config.num_hidden_layers):
             self.layers.append(Block(config, layer, expert_degree))
-        # A tied head must keep the embedding's size at any width, so this norm shrinks in its place.
+        # muP scales the head down as the model widens. A tied head is also the embedding, so this norm stands in.
         self.norm = RmsNorm(config.hidden_size, config.rms_norm_eps, makes_logits=config.tie_word_embeddings)
         self.head = Head(config, self.embedding)
 
@@ -428,6 +442,7 @@ class GptOss(nn.Module):
         """
         x = self.embedding(tokens)
 
+        # The layers with full attention need angles of their own only if they leave some frequencies unrotated.
         rope = execution.rope or self.rope
         windowed_angles = rope_cos_sin(self.config, rope, positions, False, x.dtype)
         full_angles = windowed_angles

@@ -1,6 +1,7 @@
 """The key-value cache of a batch of growing texts. A windowed layer keeps only its window, in a ring buffer.
 
-A pass brings flat tokens, in *pieces*: each piece is a run of new tokens for one text. A piece attends to itself in the
+A *text* is one sequence of the batch: a prompt, and whatever has been generated after it. A forward pass has a flat
+list of tokens, made of *pieces*, each of which is a run of new tokens for one text. A piece attends to itself in the
 ordinary training kernel, and here to its text's cached past. The two results are merged by their log-sum-exps. So
 prefilling, decoding and scoring several continuations of one context differ only in their pieces.
 
@@ -31,14 +32,15 @@ Indices = NDArray[np.int64]
 class _ReadPlan:
     """The tokens of a pass that see cached keys, laid out by text."""
 
+    # The texts from the first to the last that has such a token.
     texts: slice
     # The most cached keys that any of those texts has.
     keys: int
-    # [texts, most tokens]: their indices in the pass. A text with fewer tokens has filler.
+    # [texts, most tokens]: the tokens' indices in the pass. A text with fewer tokens is filled up with index 0.
     tokens: Tensor
     # The indices in the flattened `tokens` that are not filler.
     real: Tensor
-    # [texts, most tokens or 1, keys]. None if every token sees every key.
+    # [texts, most tokens or 1, keys]: whether a token may see a key. None if every token sees every key.
     visible: Tensor | None
 
 
@@ -52,7 +54,7 @@ class _WritePlan:
 
 
 class KvCache:
-    """An `Attend` that remembers each text's keys and values from pass to pass.
+    """Attention that remembers each text's keys and values from pass to pass. It is an `ExecutionContext.attend`.
 
     Call `extend` or `branch` before each forward pass, to announce its tokens. Any tokens beyond those are padding.
     """
@@ -66,15 +68,9 @@ class KvCache:
         texts: int = 1,
         backend: str | None = None,
     ) -> None:
-        """Allocate the whole cache.
+        """Allocate the whole cache, for `texts` texts of up to `capacity` tokens each.
 
-        Args:
-            config: The architecture.
-            capacity: The most tokens that a text may have.
-            device: Where the keys and values are kept.
-            dtype: The model's dtype.
-            texts: The number of texts.
-            backend: The attention back end. Unset, it is the fastest that can run.
+        `backend` is the attention back end. If it is None, the fastest that can run is used.
         """
         self.capacity = capacity
         # The tokens that each text has so far.
@@ -103,7 +99,7 @@ class KvCache:
         return sum(buffer.untyped_storage().nbytes() for buffer in buffers)
 
     def extend(self, counts: Sequence[int]) -> Tensor:
-        """Announce so many tokens at the end of each text, which the cache will keep. Returns their positions."""
+        """Announce `counts[i]` new tokens for text i, which the cache will keep. Returns their positions."""
         ends = self.lengths + counts
         if ends.max() > self.capacity:
             raise ValueError(f"{ends.max()} tokens do not fit a cache of {self.capacity}")
@@ -131,7 +127,7 @@ class KvCache:
         return self._to_device(positions)
 
     def keep(self, texts: Sequence[int]) -> None:
-        """Drop all texts but these."""
+        """Drop all texts but those with these indices. The texts that stay are numbered anew, in this order."""
         self.lengths = self.lengths[list(texts)]
         kept = self._to_device(np.array(texts))
         # One layer is replaced at a time, so that the cache never exists twice.
@@ -294,7 +290,7 @@ def _attend_flash(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     else:
         flash = torch.ops.aten._scaled_dot_product_flash_attention
-    # Every key is visible, so the heads that share keys can pass as more queries.
+    # Every key is visible, so the query heads that share a key head can be treated as further query tokens.
     queries = q.flatten(2, 3).contiguous()
     out, lse, *_ = flash(queries, k, v)
     return out.reshape(q.shape), lse.reshape(q.shape[:-1])

@@ -1,4 +1,7 @@
-"""The small modules that the model is built from. They differ from torch's in that they declare their parameters."""
+"""The small modules that the model is built from.
+
+Unlike torch's, they make their parameters with `parameter`, which records each one's role and initialisation.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +15,7 @@ from gptoss_train.model.parameters import ONES, ZEROS, Init, normal, parameter
 
 
 class Linear(nn.Module):
-    """A linear layer. Several `outputs` put as many matrices side by side, so that they share one matmul."""
+    """A linear layer. Given several output widths, it fuses as many projections, such as q, k and v, in one matmul."""
 
     def __init__(self, inputs: int, *outputs: int, bias: bool, role: Role, init: Init) -> None:
         super().__init__()
@@ -89,7 +92,7 @@ class Head(nn.Module):
             chunk_tokens: With labels, the number of tokens whose logits exist at once.
             per_token: Whether to return each token's loss and hit in place of the sum. A hit is a label that was the
                 likeliest token.
-            watch: Is called with each token's loss, when the sum is returned.
+            watch: A callback that gets each token's loss. It is called only if the sum is returned.
         """
         if labels is None:
             return F.linear(hidden, self.weight)

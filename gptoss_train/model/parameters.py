@@ -1,8 +1,11 @@
 """Declaring parameters.
 
-A module declares each parameter where it makes it: its role, its initialisation and how it is laid out. The optimizer,
-the sharding, the checkpoints, the counts and the planner all read that `Declaration`, and never the parameter's name.
-So a new parameter needs no change anywhere else.
+A module declares each parameter where it makes it: its role (attention, experts, norms and so on), its initialisation
+and the meaning of its axes. The optimizer, the sharding, the checkpoints, the counts and the memory planner all read
+that `Declaration`, and never the parameter's name. So a new parameter needs no change anywhere else.
+
+An *empty* parameter or module has no values yet, and is usually on the meta device. Only an empty parameter carries its
+declaration. Once the model is loaded, look it up in `ModelSpec.declarations`.
 """
 
 import math
@@ -69,7 +72,7 @@ class Declaration:
         return bool(self.matrices) and self.role in (Role.ATTENTION, Role.EXPERTS)
 
     def init_at(self, width_mult: float) -> Init:
-        """Return the initialisation in a model `width_mult` times as wide as the one for which `init` was chosen."""
+        """Return `init` scaled as in muP, for a model `width_mult` times as wide as the one that it was chosen for."""
         if self.makes_logits:
             divisor = width_mult
         elif self.is_hidden_matrix:
@@ -92,15 +95,16 @@ def parameter(
 
     Args:
         shape: Its shape on this rank.
-        role: What `freeze` calls it.
-        init: What a new model draws it from.
-        matrices: The output widths of the matrices that it holds side by side, such as q, k and v. Only a parameter
-            that has some gets weight decay, and counts in the FLOPs. It is [outputs, inputs], or with `per_expert`
-            [experts, inputs, outputs].
+        role: The part of the model that it belongs to. The `freeze` setting selects parameters by it.
+        init: The distribution that a new model draws it from.
+        matrices: The output widths of the matrices that it holds side by side, such as q, k and v. Leave it empty for
+            a bias or a scale, which then gets no weight decay and counts no FLOPs. A parameter with matrices is
+            [outputs, inputs], or with `per_expert` [experts, inputs, outputs].
         per_expert: Whether its first axis is the experts, of which a token uses a few.
-        split_by_expert: Whether, moreover, expert parallelism gives each rank a block of that axis.
-        makes_logits: Whether it scales sums over the hidden size of which there are as many at any width.
-            `optimizer.base_width` shrinks such a parameter most. The head's and the router's matrices need not say so.
+        split_by_expert: Whether expert parallelism gives each rank a block of that axis. It implies `per_expert`.
+        makes_logits: Whether it acts as an output layer in muP's sense, with a number of outputs that does not grow
+            with the width. `optimizer.base_width` divides its initial values and its learning rate by the ratio of the
+            widths. The head's and the router's matrices get this by their role.
     """
     is_logit_matrix = bool(matrices) and role in (Role.HEAD, Role.ROUTER)
     empty = nn.Parameter(torch.empty(shape))

@@ -27,7 +27,8 @@ def rope_frequencies(config: ModelConfig, rope: RopeScaling, device: torch.devic
         return plain
 
     low, high = yarn_bounds(config.head_dim, config.rope_theta, rope)
-    ramp_length = high - low or 0.001
+    # Equal bounds give a step, and not a division by zero.
+    ramp_length = (high - low) or 0.001
     ramp = ((index - low) / ramp_length).clamp(0, 1)
     return plain * (1 - ramp) + plain / rope.yarn_factor * ramp
 
@@ -45,8 +46,9 @@ def rope_cos_sin(
         config: The architecture.
         rope: The scaling to apply.
         positions: [tokens], each token's position in its document.
-        full: Whether they are for a full layer, in which `model.unrotated_fraction` of the pairs do not turn.
-        dtype: The model's dtype.
+        full: Whether they are for a layer with full attention. There the fastest `model.unrotated_fraction` of the
+            pairs do not turn.
+        dtype: The model's dtype. It matters only if it is wider than fp32.
     """
     frequencies = rope_frequencies(config, rope, positions.device)
     if full:

@@ -1,11 +1,11 @@
 """The one description of the model that a command works with: base weights, and a list of transforms.
 
 A transform may change the architecture's settings, edit the empty model (add a parameter, freeze one, mark one to be
-rounded in the forward pass), and change what reading a parameter gives. Restated `model.*` settings, `freeze`,
-a stage's `quantize` and added tokens are all transforms.
+rounded in the forward pass), and change what reading a parameter gives. Overrides of a loaded model's `model.*`
+settings, `freeze`, added tokens and the `quantize` of a stage (a phase of training) are all transforms.
 
-The engine, the saver, the planner, the counts and the exporter read only the result: `config`, `rope`, `declarations`,
-`read` and `build_meta_model`. So a new way to adapt a model is one `Transform`, and a line in
+Training, checkpointing, planning and export read only the result: `config`, `rope`, `declarations`, `read` and
+`build_meta_model`. So a new way to adapt a model is one `Transform`, and a line in
 `gptoss_train.loading.resolve.build_spec` that turns its settings into it.
 """
 
@@ -58,7 +58,7 @@ class Transform:
         stop: int,
         state: str | None,
     ) -> Tensor:
-        """Return what `ModelSpec.read` is to give. `inner` is the model as it is before this transform."""
+        """Return elements start..stop of a parameter after this transform. `inner` is the model before it."""
         return inner.read(name, start, stop, state)
 
 
@@ -76,16 +76,17 @@ class NoWeights:
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
-    """Base weights under a list of transforms. It is itself a `Weights`, and deriving another never changes it."""
+    """Base weights under a list of transforms. It is itself a `Weights`, and immutable: `with_*` return a copy."""
 
     base: Weights
     # They apply in order, so the last one sees the work of all the others.
     transforms: tuple[Transform, ...] = ()
-    # The seed of the values that the base lacks.
+    # The seed from which the parameters and the rows that transforms add are drawn.
     seed: int = 0
     # The RoPE to use in place of the base's.
     rope_override: RopeScaling | None = None
-    # The names in a checkpoint, which may hold parameters that a transform adds. Those are then read, and not drawn.
+    # The names of all parameters in the base, if it is a checkpoint. A parameter that a transform adds is read from the
+    # base if it is among them, and is otherwise drawn anew.
     stored_parameters: frozenset[str] = frozenset()
 
     @staticmethod
@@ -95,7 +96,7 @@ class ModelSpec:
 
     @staticmethod
     def of(weights: Weights) -> "ModelSpec":
-        """Describe weights as they are. A `ModelSpec` is returned unchanged."""
+        """Wrap weights in a spec with no transforms. A `ModelSpec` is returned unchanged."""
         return weights if isinstance(weights, ModelSpec) else ModelSpec(weights)
 
     @cached_property
@@ -148,7 +149,8 @@ class ModelSpec:
     def read(self, name: str, start: int, stop: int, state: str | None = None) -> Tensor:
         """Return elements start..stop of a flattened parameter, in fp32.
 
-        Given `state`, such as "exp_avg", they are of that optimizer state. Only a checkpoint has any.
+        Given `state`, such as "exp_avg", that optimizer state is read and not the weights. This needs a checkpoint as
+        the base. The state of a parameter that a transform has just added is zero.
         """
         if not self.transforms:
             read_base: Callable[..., Tensor] = self.base.read
@@ -170,10 +172,11 @@ class ModelSpec:
         return replace(self, rope_override=rope)
 
     def with_vocabulary(self, tokens: int) -> "ModelSpec":
-        """Return this model with room for so many tokens. That is `self` if they already fit."""
+        """Return this model with a vocabulary of at least `tokens`. That is `self` if they already fit."""
         if tokens <= self.config.vocab_size:
             return self
-        vocab_size = tokens + -tokens % _VOCABULARY_MULTIPLE
+        padding = -tokens % _VOCABULARY_MULTIPLE
+        vocab_size = tokens + padding
         if isinstance(self.base, RandomWeights):
             # A new model has learnt nothing, so its new rows are drawn like the others.
             config = replace(self.base.config, vocab_size=vocab_size)
@@ -219,7 +222,7 @@ class Reconfigure(Transform):
 
 @dataclass(frozen=True)
 class Freeze(Transform):
-    """Freezes the parameters that have one of these roles. Those that later transforms add stay trained."""
+    """Freezes the parameters that have one of these roles. Parameters that later transforms add are not frozen."""
 
     roles: Collection[str]
 
@@ -252,8 +255,8 @@ class ResizeEmbeddings(Transform):
     """Adds rows to the embedding and the head, for tokens that a run adds.
 
     A new row is the mean of the old ones, so its logit is the mean logit and takes almost no probability. An embedding
-    that is not also the head gets a random row added, so that the new tokens differ from the start. The optimizer's
-    state goes on with zeros.
+    that is not also the head gets random values on top of that mean, so that the new tokens differ from the start. The
+    optimizer's state for the new rows is zero.
     """
 
     vocab_size: int
@@ -265,7 +268,7 @@ class ResizeEmbeddings(Transform):
         return replace(config, vocab_size=self.vocab_size)
 
     def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
-        """Read the old rows from `inner`, and make up those beyond them."""
+        """Read the old rows from `inner`, and compute the new ones."""
         declared = inner.declarations.get(name)
         if declared is None or stop <= declared.size:
             return inner.read(name, start, stop, state)
@@ -308,5 +311,5 @@ def build_model(weights: Weights, device: torch.device | str = "cpu", dtype: tor
     for name, parameter in model.named_parameters():
         values = torch.empty(parameter.shape, device=device, dtype=dtype)
         fill(values.view(-1), spec.read, name, 0, values.numel())
-        allocate(parameter, values, trained=not spec.declarations[name].frozen)
+        allocate(parameter, values, requires_grad=not spec.declarations[name].frozen)
     return model

@@ -3,6 +3,8 @@
 Random initialisation, our checkpoints and published models are all `Weights`: they give any range of a flattened
 parameter. A model is built empty on the meta device and then filled range by range, so a rank only ever reads its own
 shard, and initialising, resuming and importing are one code path.
+
+A parameter's `Declaration` gives its shape, its role and its initialisation (see `parameters`).
 """
 
 import hashlib
@@ -21,9 +23,9 @@ from gptoss_train.model.parameters import Declaration, Init, collect_declaration
 
 CPU = torch.device("cpu")
 # The RoPE of a model that is given none. With no YaRN factor, the lengths have no effect.
-PLAIN_ROPE = RopeScaling(1, 1)
+PLAIN_ROPE = RopeScaling(original_length=1, length=1)
 
-# The random values that share a seed.
+# How many consecutive values of a parameter are drawn from one seed.
 _SEED_BLOCK_VALUES = 2**18
 # Loading holds no more than this many values at once, beside the model.
 _READ_CHUNK_VALUES = 2**26
@@ -43,19 +45,21 @@ class Weights(Protocol):
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Return elements start..stop of the whole parameter, flattened, in fp32.
 
-        They are on the CPU, unless the weights were opened for a device and MXFP4 was decoded or rounded there.
-        A checkpoint also takes a fourth argument, which names a kind of optimizer state to read in their place.
+        The result is usually on the CPU. A source that decodes or rounds MXFP4 on a GPU may leave it there.
+
+        The `read` of a checkpoint or a `ModelSpec` goes beyond this protocol. Its optional fourth argument names an
+        optimizer state of the parameter, such as "exp_avg", to read in place of the weights.
         """
 
 
 @dataclass(frozen=True)
 class RandomWeights:
-    """The initial weights of a new model. They are the same under every layout."""
+    """The initial weights of a new model. They are the same however the model is sharded."""
 
     config: ModelConfig
     rope: RopeScaling
     seed: int
-    # The model's width over `optimizer.base_width`.
+    # The model's width divided by `optimizer.base_width`. It scales the initialisation as in muP.
     width_mult: float = 1.0
 
     @cached_property
@@ -91,13 +95,16 @@ def build_meta_model(config: ModelConfig, rope: RopeScaling | None = None, exper
 
 
 def parameter_declarations(config: ModelConfig) -> dict[str, Declaration]:
-    """Return every parameter of an architecture, in order, with no transform applied. A tied head has no entry."""
+    """Return the declarations of an architecture's parameters, by name and in order. A tied head has no entry.
+
+    Nothing is frozen, quantized or added. `ModelSpec.declarations` has those changes.
+    """
     return collect_declarations(build_meta_model(config))
 
 
-def allocate(parameter: torch.nn.Parameter, values: Tensor, trained: bool = True) -> None:
+def allocate(parameter: torch.nn.Parameter, values: Tensor, requires_grad: bool = True) -> None:
     """Give a meta parameter real storage. It stays the same object, so a tied head stays tied."""
-    torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, requires_grad=trained))
+    torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, requires_grad=requires_grad))
 
 
 def fill(
@@ -108,7 +115,10 @@ def fill(
     stop: int,
     state: str | None = None,
 ) -> None:
-    """Copy elements start..stop of a parameter, or of that kind of its optimizer `state`, into a flat tensor."""
+    """Copy elements start..stop of a parameter to the beginning of the flat `target`, a chunk at a time.
+
+    `read` is a `Weights.read`. Given `state`, such as "exp_avg", that optimizer state is copied and not the weights.
+    """
     for begin in range(start, stop, _READ_CHUNK_VALUES):
         end = min(begin + _READ_CHUNK_VALUES, stop)
         chunk = target[begin - start : end - start]

@@ -20,20 +20,21 @@ from torch import Tensor
 from gptoss_train.model.parameters import Declaration
 from gptoss_train.optim.optimizer import ShardSlice
 
-# Keller Jordan's quintic, as in torch.optim.Muon. Five rounds leave the singular values between about 0.7 and 1.2.
+# The coefficients of Keller Jordan's Newton-Schulz iteration, as in torch.optim.Muon. Five rounds of it leave the
+# singular values between about 0.7 and 1.2.
 _LINEAR = 3.4445
 _CUBIC = -4.7750
 _QUINTIC = 2.0315
 _ROUNDS = 5
 
-# With this floor, an expert that no token has reached stays where it is.
+# A floor on the norm that a matrix is divided by. An expert that no token has reached then gets a step of zero.
 _SMALLEST_NORM = 1e-7
 # The RMS of a typical step of Adam, for each unit of its learning rate.
 _ADAM_RMS = 0.2
 
 # Matrices of one shape are worked on together, up to this many values.
 BATCH_ELEMENTS = 2**25
-# The copies of such a batch that a round holds. The planner counts them.
+# The number of copies of such a batch that exist during a round. The memory planner counts them.
 BATCH_COPIES = 4
 
 # For each rank, the parts of a flat tensor that are exchanged with it.
@@ -41,12 +42,12 @@ PartsByRank = list[list[slice]]
 
 
 def orthogonalize(matrices: Iterable[Tensor], device: torch.device, dtype: torch.dtype) -> None:
-    """Replace each matrix with Muon's step in its direction, in place. The step is as large as Adam's.
+    """Replace each matrix with Muon's step in its direction, in place. The step is scaled to Adam's RMS.
 
     Args:
         matrices: Whole matrices of any shapes, which may be on the host.
-        device: The device that does the work.
-        dtype: The dtype in which it does so.
+        device: The device that runs Newton-Schulz.
+        dtype: The dtype that it runs in.
     """
     by_shape = defaultdict(list)
     for matrix in matrices:
@@ -96,12 +97,12 @@ class RankRange(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixBlock:
-    """A shortest run of a flattened parameter that cuts no matrix: q, say, or one expert's gate and up."""
+    """The smallest contiguous part of a parameter that holds only whole matrices: q, or one expert's gate and up."""
 
     # Its first index in the flattened parameter.
     start: int
     rows: int
-    # The columns of each of its matrices, which lie side by side.
+    # The number of columns of each of its matrices, which lie side by side.
     columns: tuple[int, ...]
 
     @property
@@ -162,7 +163,7 @@ def assign_owners(
     Args:
         declarations: The model's parameters, by name.
         held: For each parameter that is to be assigned, the range that each rank holds.
-        ranks: The number of ranks.
+        ranks: The world size.
     """
     blocks = []
     for name, all_ranges in held.items():
@@ -194,20 +195,15 @@ def _clip_ranges(ranges: list[RankRange], starts: list[int], block: MatrixBlock)
     end = bisect.bisect_left(starts, block_stop)
     parts = []
     for start, stop, rank in ranges[first:end]:
-        parts.append(
-            RankRange(
-                start=max(start, block.start),
-                stop=min(stop, block_stop),
-                rank=rank,
-            )
-        )
+        parts.append(RankRange(max(start, block.start), min(stop, block_stop), rank))
     return parts
 
 
 class ShardedOrthogonalizer:
     """Orthogonalizes all the matrices in one of ZeRO's flat tensors, whichever ranks hold their parts.
 
-    The blocks that are cut and that this rank owns are put together in a *gathered* buffer, end to end.
+    A block is *cut* if several ranks hold parts of it. The cut blocks that this rank owns are put together in the
+    *gathered* buffer, end to end.
     """
 
     def __init__(
@@ -270,9 +266,9 @@ class ShardedOrthogonalizer:
         self._gathered_size += block.size
 
     def __call__(self, flat: Tensor) -> None:
-        """Orthogonalize the matrices in `flat`, in place. Collective.
+        """Orthogonalize the matrices in `flat`, in place. All ranks must call it.
 
-        Under offload `flat` is on the host, and the device still does the work.
+        With the optimizer offloaded, `flat` is on the host, and the device still does the work.
         """
         gathered = torch.empty(self._gathered_size, device=self._device, dtype=self._dtype)
         if self._has_cut_blocks:

@@ -1,7 +1,8 @@
 """The optimizer: which algorithm, learning rate and decay each parameter gets, and the step itself.
 
-A parameter's `UpdateRule` follows from its declaration. The engine, the checkpoints and the planner all follow the
-rules, so they agree on what state exists.
+A parameter's `UpdateRule` follows from its `Declaration`, which gives its role and its matrices (see
+`model.parameters`). The engine, the checkpoints and the planner all follow the rules, so they agree on what state
+exists. The *scheduled* learning rate is the one that the schedule gives for a step, before any parameter's own ratio.
 
 ZeRO joins the parameters that share a rule into flat fp32 tensors, and gives each rank a shard of those. So
 `ShardedOptimizer` steps flat tensors, in which a `ShardSlice` locates this rank's part of each parameter.
@@ -37,9 +38,9 @@ class UpdateRule:
 
     # "adamw" or "muon".
     algorithm: str
-    # Its learning rate over the stage's.
+    # The parameter's learning rate divided by the scheduled one.
     lr_ratio: float
-    # For each unit of the stage's learning rate, so that no `lr_ratio` changes how fast a weight shrinks.
+    # A step shrinks a weight by this times the scheduled learning rate, whatever its `lr_ratio`.
     weight_decay: float
 
     @property
@@ -66,9 +67,9 @@ def list_optimizer_state(spec: ModelSpec, config: OptimizerConfig) -> dict[str, 
 def _choose_rule(declared: Declaration, config: OptimizerConfig, model: ModelConfig) -> UpdateRule:
     """Choose a parameter's algorithm, learning rate and decay.
 
-    With w the model's width over `optimizer.base_width`:
+    The learning rates scale with the width as in muP. With w the model's width divided by `optimizer.base_width`:
 
-        parameter                         algorithm         learning rate over the stage's
+        parameter                         algorithm         lr_ratio
         attention and expert matrices     optimizer.name    1 / w under AdamW, and 1 / sqrt(w) under Muon
         the head and the router           AdamW             1 / w
         vectors, and an untied embedding  AdamW             optimizer.vector_lr_ratio
@@ -121,7 +122,7 @@ class FlatGroup:
 
 
 class Rescaling(NamedTuple):
-    """Multiplies a flattened parameter's first values: `length` of them by each factor in turn."""
+    """How to rescale a parameter: `factors[i]` multiplies its flat values i * length to (i + 1) * length."""
 
     factors: Tensor
     length: int
@@ -131,11 +132,11 @@ class Rescaling(NamedTuple):
 class OptimizerUpdate:
     """What the optimizer is told for one step, and what it reports of that step."""
 
-    # The stage's learning rate at this step.
+    # The scheduled learning rate of this step.
     lr: float
-    # Applied after the step, by parameter. QK-clip uses them.
+    # QK-clip's rescalings, by parameter name. They are applied after the update.
     rescalings: Mapping[str, Rescaling] = field(default_factory=dict)
-    # Whether to report the norms below. The gradient's are also reported for a step that is refused.
+    # Whether to report the norms below. A step that is skipped reports the gradient's in any case.
     measures: bool = False
 
     # The norms of this rank's slices, by parameter. The gradient's are after clipping, and the step's leave out weight
@@ -166,8 +167,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     """AdamW and Muon on the flat fp32 master weights that ZeRO gives each rank.
 
     ZeRO replaces each group's parameters by flat tensors, and steps them in the same order on every rank. It calls
-    `step` with no arguments, so the engine leaves them in `update` first. It also learns the gradient norm only inside
-    its own step, so `is_step_allowed` is the only place to refuse a spike.
+    `step` with no arguments, so the engine first sets `update` to the learning rate and the rest. ZeRO also learns the
+    gradient norm only inside its own step, so `is_step_allowed` is the only place to skip a gradient spike.
     """
 
     def __init__(
@@ -181,7 +182,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Args:
             groups: torch's parameter groups, which ZeRO flattens.
             config: The betas, eps and Muon's momentum.
-            is_step_allowed: Is asked once the gradient norm is known. If it says no, nothing changes.
+            is_step_allowed: A callback for when the gradient norm is known. If it returns False, the step is skipped.
         """
         super().__init__(groups, {"lr": 0.0})
         self._config = config
@@ -205,7 +206,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """Update the flat tensors that ZeRO has put into the groups, unless the step is refused."""
+        """Update the flat tensors that ZeRO has put into the groups, unless the step is to be skipped."""
         is_allowed = self._is_step_allowed()
         for param_group in self.param_groups:
             for master in param_group["params"]:
@@ -266,7 +267,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self.update.step_norms[shard.name] = step_size * vector_norm(torch.stack(norms))
 
     def _step_muon(self, master: Tensor, gradient: Tensor, group: FlatGroup) -> None:
-        """Take Muon's step, with Nesterov momentum. The gradient's memory becomes the step's.
+        """Take Muon's step, with Nesterov momentum. The step is computed in place, in `gradient`.
 
         momentum = beta * momentum + (1 - beta) * gradient
         step = orthogonalize(beta * momentum + (1 - beta) * gradient)
@@ -279,7 +280,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         group.orthogonalize(step)
 
         lr = self.update.lr * group.rule.lr_ratio
-        # The decay follows the stage's learning rate, without the ratio.
+        # The decay follows the scheduled learning rate, without the ratio.
         master.mul_(1 - self.update.lr * group.rule.weight_decay)
         master.sub_(step, alpha=lr)
         if self.update.measures:

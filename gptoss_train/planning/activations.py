@@ -1,7 +1,9 @@
 """The memory that activations and the model's temporaries take on one rank, for one micro-batch.
 
 Each term follows a tensor in model/ or kernels/, and every result is in bytes. A *routed token* is the copy of a token
-that goes to one of its experts, so a token has `num_experts_per_tok` of them. `job_spec` defines tiles and chunks.
+that goes to one of its experts, so a token has `num_experts_per_tok` of them. A *recomputed* layer uses activation
+checkpointing, and an *ordinary* one does not. A *full* layer has no sliding window. *Fused* means under torch.compile.
+Sequence parallelism is what torchtitan calls context parallelism. `job_spec` defines stages, tiles and chunks.
 """
 
 from dataclasses import dataclass
@@ -22,7 +24,7 @@ class ActivationMemory:
         loss: What the chunked cross-entropy needs on top of `saved`.
         head_backward: What the head's backward pass needs on top of `saved`.
         experts_backward: What the experts' backward pass needs on top of `saved`.
-        experts_weight_gradients: The same later on, while the gradients of the experts' matrices are computed.
+        experts_weight_gradients: What that pass needs later on, while it computes the gradients of the matrices.
         attention_backward: What attention's backward pass needs on top of `saved`.
         embedding_backward: What the embedding's backward pass needs. Nothing is saved by then.
         evaluation: What scoring a micro-batch needs. It saves nothing.
@@ -107,7 +109,7 @@ def _saved_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     tokens = stage_plan.micro_batch_tokens
     residual = _residual_bytes(job, stage_plan)
 
-    # A recomputed layer saves its input. With full attention it saves that output too, so the quadratic part runs once.
+    # A recomputed layer saves its input. A full one also saves attention's output, so the quadratic part runs once.
     recomputed = stage_plan.recomputed_layers(job)
     recomputed_full = model.windows[:recomputed].count(None)
     by_recomputed_layers = recomputed * residual
@@ -274,7 +276,7 @@ def _experts_backward_bytes(
         The bytes at the worst moment, and the bytes later on, while the gradients of the matrices are computed.
     """
     model = job.model
-    # Until the last step, all figures are bytes for each routed token.
+    # Until `bytes_for_tile` multiplies them, these figures are bytes for each routed token.
     hidden_bytes = model.hidden_size * job.dtype_bytes
     inner_bytes = model.intermediate_size * job.dtype_bytes
     recomputed_projections = 2 * inner_bytes if is_recomputed else 0
@@ -306,6 +308,7 @@ def _experts_backward_bytes(
         quantized_weights = sum(job.sizes.layer_experts) / job.expert_degree * job.dtype_bytes
 
     def bytes_for_tile(in_experts: float) -> float:
+        """Return a tile's total, if each routed token takes `in_experts` bytes while its expert works on it."""
         computing = in_transit + job.expert_load * in_experts / job.chunks_per_tile
         return quantized_weights + routed_tokens * max(computing, summing)
 
@@ -319,7 +322,8 @@ def _in_transit_bytes(job: JobSpec, stage_plan: StagePlan, is_recomputed: bool) 
         # The token and its gradient are each gathered once.
         return 2 * hidden_bytes
 
-    # The gradient has one buffer where it is gathered, and one where it arrives. So has a token that was not saved.
+    # The gradient has one buffer on the rank that sends it, and one on the rank that receives it. A recomputed layer
+    # sends the token again too, with two more.
     vectors = 2 if is_recomputed else 1
     in_transit = hidden_bytes * vectors * (1 + job.expert_load)
     if not job.overlaps_dispatch:

@@ -2,6 +2,9 @@
 
 A *trip* is one reduce-scatter or one all-gather around a ring of n ranks, in which each rank sends (1 - 1/n) of the
 tensor. An all-reduce is two trips.
+
+"Dense" parameters are all that expert parallelism does not divide among the ranks. Sequence parallelism is what
+torchtitan calls context parallelism. `job_spec` defines stages and tiles.
 """
 
 from dataclasses import dataclass
@@ -64,7 +67,7 @@ def estimate_traffic(job: JobSpec, stage_plan: StagePlan) -> Traffic:
     if job.zero_stage > 1:
         gradient_trips = micro_batches
     elif _uses_bf16_optimizer(job):
-        gradient_trips = 2  # It all-reduces.
+        gradient_trips = 2  # That optimizer all-reduces the gradients.
     else:
         gradient_trips = 1
 
@@ -120,13 +123,15 @@ def _expert_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
     copies = stage_plan.step_tokens * job.model.num_experts_per_tok
     copies_sent = copies * (1 - 1 / job.expert_degree)
 
-    # Each pass has a dispatch and a combine. Recomputation dispatches once more, and needs no combine.
+    # Each pass sends a copy's hidden vector twice: in the dispatch and in the combine. Activation checkpointing
+    # dispatches once more, and needs no combine.
     vectors = 2 * job.layer_passes * layers + recomputed
     # The routing weight goes with its token, and its gradient comes back.
     routing_weight_bytes = 2 * FP32_BYTES * layers
     bytes_per_copy = vectors * job.model.hidden_size * job.dtype_bytes + routing_weight_bytes
 
-    # Each tile has an all-to-all for each expert that a rank holds. The routing weights travel in their own.
+    # An exchange is one all-to-all for each tile and each expert that a rank holds. The forward pass has two exchanges.
+    # The backward pass has four, because the routing weights travel apart from the gradients.
     exchanges_per_layer = 6 if job.backpropagates else 2
     exchanges = exchanges_per_layer * layers + recomputed
     tiles = stage_plan.split.micro_batches * stage_plan.num_tiles(job)
@@ -173,7 +178,7 @@ def _offload_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     """Return the bytes that optimizer offload moves between one GPU and its host in a step."""
     if not job.offload_optimizer:
         return 0
-    # Stage 3 adds each micro-batch's gradients to the host's by fetching those and sending the sum back.
+    # For each micro-batch, ZeRO-3 fetches the gradients so far from the host, adds to them, and sends the sum back.
     gradient_copies = 2 * stage_plan.split.micro_batches if job.zero_stage == 3 else 1
     bytes_per_parameter = FP32_BYTES * gradient_copies + job.dtype_bytes
     # Muon orthogonalizes on the device, so its updates go there and back.

@@ -23,7 +23,7 @@ NODE_RING_OVERLAP_COST = 0.58
 NETWORK_RING_OVERLAP_COST = 0.29
 ALL_TO_ALL_OVERLAP_COST = 0.37
 
-_UNFRAGMENTED_SHARE = 0.95  # of a device's memory
+_UNFRAGMENTED_SHARE = 0.95  # the share of a device's memory that fragmentation leaves usable
 _CONTEXT_BYTES = GIB  # for the CUDA context, or on a CPU the interpreter
 _DEFAULT_HOST_BYTES_PER_GPU = 128 * GIB
 
@@ -33,17 +33,17 @@ class Efficiency:
     """The shares of its rated speeds that one generation of devices reaches.
 
     Attributes:
-        dense: Of the rated FLOP/s, in ordinary matmuls.
-        experts: Of the rated FLOP/s, in matmuls of a few thousand tokens each, grouped or in a loop.
+        dense: The share of the rated FLOP/s in ordinary matmuls.
+        experts: The share of the rated FLOP/s in matmuls of a few thousand tokens each, grouped or in a loop.
         attention_forward: Pairs of the mean number of keys that a query sees and the share of the rated FLOP/s that
             the forward pass then reaches, at head size 64.
         attention_backward: The backward pass's FLOP/s as a share of the forward pass's.
-        flash2_limit: The most that FlashAttention-2 reaches. It is also torch's own kernel.
-        memory: Of the memory bandwidth.
-        node_ring: Of the link within a node, in an all-gather or a reduce-scatter.
-        node_all_to_all: Of the link within a node, in an all-to-all.
-        network_ring: Of the link between nodes, in an all-gather or a reduce-scatter.
-        network_all_to_all: Of the link between nodes, in an all-to-all.
+        flash2_limit: The largest share that FlashAttention-2 reaches. torch's own kernel is a copy of it.
+        memory: The share of the memory bandwidth.
+        node_ring: The share of the bandwidth within a node, in an all-gather or a reduce-scatter.
+        node_all_to_all: The share of the bandwidth within a node, in an all-to-all.
+        network_ring: The share of the bandwidth between nodes, in an all-gather or a reduce-scatter.
+        network_all_to_all: The share of the bandwidth between nodes, in an all-to-all.
         all_to_all_latency: Seconds that each all-to-all takes, whatever its size.
     """
 
@@ -120,7 +120,7 @@ BLACKWELL = Efficiency(
     node_all_to_all=584 / 900,
 )
 
-# Earlier GPUs borrow Hopper's shares. FlashAttention-2 was written for them, so it has no lower limit there.
+# Earlier GPUs borrow Hopper's shares. FlashAttention-2 was written for them, so it is not held below those shares.
 BEFORE_HOPPER = replace(HOPPER, flash2_limit=1)
 
 # These are guesses, as a CPU's ratings are.
@@ -218,9 +218,10 @@ class Cluster:
 
         return Cluster(
             name=name,
-            device=_apply_stated_rates(DEVICES[name], config),
+            device=_apply_configured_rates(DEVICES[name], config),
             ranks=ranks,
             ranks_per_node=ranks_per_node,
+            # A CPU has no memory of its own.
             device_memory_bytes=device_memory_gib * GIB or host_memory_bytes,
             host_memory_bytes=host_memory_bytes,
             network_rate=config.network_gbps * GIGABIT,
@@ -272,7 +273,7 @@ class Cluster:
         return calls * efficiency.all_to_all_latency + max(node_seconds, network_seconds)
 
 
-def _apply_stated_rates(device: DeviceSpec, config: ClusterConfig) -> DeviceSpec:
+def _apply_configured_rates(device: DeviceSpec, config: ClusterConfig) -> DeviceSpec:
     """Return the device with the rates that the `cluster.*` settings give in place of its ratings."""
     if config.tflops:
         device = replace(device, flops=config.tflops * 1e12)

@@ -1,6 +1,11 @@
 """What an estimate depends on: the settings that hold for a whole job, and those of one stage.
 
-The formulas use a few terms of the routed experts' kernel:
+A *stage* is one phase of training, such as pretraining or context extension, unless it is called a ZeRO stage. A
+*layout* is how the work is spread over the ranks. Its sequence parallelism is what torchtitan calls context
+parallelism, and its *recomputation* is activation checkpointing. "Dense" parameters are all that expert parallelism
+does not divide among the ranks.
+
+The formulas also use a few terms of the routed experts' kernel:
 
 - A *tile* is a run of a micro-batch's tokens that goes through the experts at once.
 - A *chunk* is a set of a rank's experts that work on a tile together. A tile has several chunks when the token
@@ -63,8 +68,8 @@ class JobSpec:
         grouped_experts: Whether the experts use a grouped matmul, and not a loop.
         offload_optimizer: Whether the master weights and the optimizer's state are on the host.
         moe_tile_tokens: The most tokens in a tile, in a stage with recomputation.
-        loss_chunk_tokens: The tokens whose logits exist at once.
-        stated_imbalance: The setting `cluster.expert_imbalance`. If it is unset, the router decides.
+        loss_chunk_tokens: The number of tokens whose logits the chunked cross-entropy holds at once.
+        configured_imbalance: The setting `cluster.expert_imbalance`. If it is unset, `uneven_router` decides.
         uneven_router: Whether the router may be as uneven as that of OpenAI's weights.
     """
 
@@ -88,7 +93,7 @@ class JobSpec:
     offload_optimizer: bool
     moe_tile_tokens: int
     loss_chunk_tokens: int
-    stated_imbalance: float | None
+    configured_imbalance: float | None
     uneven_router: bool
 
     @staticmethod
@@ -103,7 +108,7 @@ class JobSpec:
 
         Args:
             config: The settings of the layout, the kernels and the optimizer.
-            model: The model. A bare architecture gets the transforms that `config` asks for.
+            model: A `ModelSpec` is taken as it is. A `ModelConfig` gets the transforms of `config`, such as `freeze`.
             ranks: The world size.
             on_gpu: Whether the ranks have GPUs.
             imbalance: The imbalance to assume, in place of the one that suits the router.
@@ -141,7 +146,7 @@ class JobSpec:
             offload_optimizer=config.memory.offload_optimizer,
             moe_tile_tokens=config.memory.moe_tile_tokens,
             loss_chunk_tokens=config.memory.loss_chunk_tokens or default_chunk_tokens(spec.config.vocab_size, on_gpu),
-            stated_imbalance=imbalance,
+            configured_imbalance=imbalance,
             uneven_router=_has_uneven_router(config, spec),
         )
 
@@ -162,7 +167,7 @@ class JobSpec:
 
     @property
     def owned_parameters(self) -> float:
-        """The number of parameters in one rank's shard, which it saves, and at ZeRO stage 3 keeps."""
+        """The number of parameters that one rank writes to a checkpoint. At ZeRO stage 3 it keeps no others."""
         return self.sizes.total / self.ranks
 
     @property
@@ -177,7 +182,7 @@ class JobSpec:
 
     @property
     def layer_passes(self) -> int:
-        """How often a micro-batch goes through a layer without recomputation: forward, and usually backward."""
+        """A micro-batch's passes through a layer, without recomputation: 2, or 1 if the layers have no backward."""
         return 2 if self.backpropagates else 1
 
     @property
@@ -214,8 +219,8 @@ class JobSpec:
     @cached_property
     def expert_load(self) -> float:
         """The imbalance: the tokens that the busiest rank's experts receive, for each token that the rank sends."""
-        if self.stated_imbalance is not None:
-            return min(self.stated_imbalance, self.expert_degree)
+        if self.configured_imbalance is not None:
+            return min(self.configured_imbalance, self.expert_degree)
         if self.uneven_router:
             return uneven_imbalance(self.model, self.expert_degree)
         return min(BALANCED_IMBALANCE, self.expert_degree)
@@ -223,7 +228,7 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class StagePlan:
-    """A stage of the recipe, with the way in which its global batch is split into micro-batches."""
+    """A stage of training, with the way in which its global batch is split into micro-batches."""
 
     stage: Stage
     split: BatchSplit
@@ -275,7 +280,7 @@ def _has_uneven_router(config: StepConfig, spec: ModelSpec) -> bool:
     if not isinstance(config, TrainConfig) or config.init_from is None:
         return False
     is_kept_even = config.loss.balance_coef > 0 and Role.ROUTER not in spec.frozen_roles
-    # A balance loss evens out OpenAI's router only in time, and the first step has to fit too.
+    # A balance loss takes many steps to even out OpenAI's router, and the first step has to fit in memory too.
     return not is_kept_even or config.init_from.startswith(_OPENAI_HUB_PREFIX)
 
 
@@ -305,7 +310,8 @@ def estimate_muon_cost(job: JobSpec) -> MuonCost:
     """Estimate the FLOPs, the traffic and the buffers of Muon's step on one rank.
 
     Muon needs each matrix whole. One that ZeRO has sharded is sent to a single owner, which sends the update back.
-    The ranks do this once for each of ZeRO's flat tensors, which is one round.
+    The ranks do this in *rounds*, one for each of ZeRO's flat tensors. A *block* is the smallest part of a parameter
+    that holds only whole matrices (see `optim.muon`).
     """
     sizes = job.muon_sizes
     total_values = sizes.dense + sizes.experts
@@ -314,13 +320,13 @@ def estimate_muon_cost(job: JobSpec) -> MuonCost:
     values_per_rank = total_values / job.ranks
 
     if job.zero_stage == 3:
-        # Stage 3 shards every parameter, but between whole experts where these divide among the ranks.
+        # ZeRO-3 shards every parameter. But if a rank's experts divide evenly among their replicas, no expert is cut.
         sharded_values = sizes.dense if job.ranks > 1 else 0
         if job.experts_per_rank % job.expert_replicas:
             sharded_values += sizes.experts
         values_per_round = min(values_per_rank, job.buckets.size + sizes.largest_block)
     else:
-        # Stages 1 and 2 cut one matrix at each border between two ranks.
+        # ZeRO-1 and ZeRO-2 cut one matrix at each border between two ranks.
         sharded_values = min(total_values, (job.ranks - 1) * sizes.largest_block)
         values_per_round = values_per_rank
 

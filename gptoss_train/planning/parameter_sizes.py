@@ -1,8 +1,8 @@
 """A model's parameter counts, split as ZeRO and expert parallelism split them, and ZeRO's bucket sizes.
 
-All counts come from the parameters' declarations, so a parameter that a module or a transform adds is planned for
-with no change here. "Experts" are the parameters that expert parallelism divides among ranks, and "dense" are all the
-others. Every size in this module is a number of values, and not of bytes.
+All counts come from the `Declaration` that each parameter carries (see `model.parameters`), so a new parameter is
+planned for with no change here. "Experts" are the parameters that expert parallelism divides among ranks, and "dense"
+are all the others. Every size in this module is a number of values, and not of bytes. A "stage" is a ZeRO stage.
 """
 
 from collections.abc import Iterable
@@ -162,6 +162,7 @@ class ZeroBuckets:
         layer = [*sizes.layer_dense, *local_experts]
         gathered_per_layer = sum(values for values in layer if values > persistence_threshold)
         persistent = sizes.layers * (sum(layer) - gathered_per_layer)
+        # The module that is running is a layer, the embedding or the head.
         running_module = max(gathered_per_layer, sizes.vocab_matrix)
         return ZeroBuckets(
             size=size,
@@ -173,5 +174,5 @@ class ZeroBuckets:
 
 
 def bucket_size(parameters: int) -> int:
-    """Return the number of values in one of ZeRO's buckets, for a model with so many parameters."""
+    """Return the number of values in one of ZeRO's buckets, for a model with this number of parameters."""
     return min(parameters // 4, _MAX_BUCKET_SIZE)

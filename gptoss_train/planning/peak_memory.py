@@ -1,6 +1,9 @@
 """One rank's peak memory: ZeRO's lasting state, plus the activations and buffers at the worst moment of a step.
 
 The formulas for ZeRO follow what the pinned DeepSpeed allocates under the engine's settings. Every result is in bytes.
+
+"Stage 1", 2 and 3 are ZeRO's stages, whereas a `stage_plan` is about one phase of training. `job_spec` defines the
+tiles and chunks of the experts' kernel, and a rank's local, owned and updated parameters.
 """
 
 from dataclasses import dataclass
@@ -76,8 +79,8 @@ class _Moment:
 
 
 @dataclass(frozen=True)
-class _GradientMemory:
-    """The bytes of the gradients that last through a step, and those of ZeRO's passing buffers at each moment."""
+class _ZeroMemory:
+    """The bytes of the gradients that last through a step, and those of ZeRO's temporary buffers at each moment."""
 
     lasting: float
     head: float  # while the head runs
@@ -90,11 +93,11 @@ class _GradientMemory:
 def estimate_memory(job: JobSpec, stage_plan: StagePlan) -> MemoryEstimate:
     """Estimate one rank's memory at the worst moment of a stage's step."""
     if job.zero_stage == 1:
-        gradients = _stage_1_memory(job, stage_plan)
+        gradients = _zero1_memory(job, stage_plan)
     elif job.zero_stage == 2:
-        gradients = _stage_2_memory(job, stage_plan)
+        gradients = _zero2_memory(job, stage_plan)
     else:
-        gradients = _stage_3_memory(job, stage_plan)
+        gradients = _zero3_memory(job, stage_plan)
 
     moments = _list_moments(job, stage_plan, gradients)
     worst_name = max(moments, key=lambda name: moments[name].total)
@@ -119,7 +122,7 @@ def estimate_memory(job: JobSpec, stage_plan: StagePlan) -> MemoryEstimate:
 def _list_moments(
     job: JobSpec,
     stage_plan: StagePlan,
-    zero: _GradientMemory,
+    zero: _ZeroMemory,
 ) -> dict[str, _Moment]:
     """Return the moments of a step at which memory may peak, by the names that `gptoss plan` prints."""
     activations = estimate_activations(job, stage_plan)
@@ -174,7 +177,8 @@ def _optimizer_bytes(job: JobSpec) -> tuple[float, float]:
             state_bytes -= FP32_BYTES * job.updated_parameters
         return state_bytes, 0
 
-    # The host also has the gradients, and their sum over micro-batches or the weights to send back, or both.
+    # The host also has the fp32 gradients. Some ZeRO stages add a second fp32 buffer for their sum over micro-batches,
+    # and stages 1 and 2 add the weights that are to go back to the device.
     extra_bytes_per_parameter = FP32_BYTES
     if job.zero_stage == 3 or (job.zero_stage == 2 and not job.bf16):
         extra_bytes_per_parameter += FP32_BYTES
@@ -183,7 +187,7 @@ def _optimizer_bytes(job: JobSpec) -> tuple[float, float]:
     return 0, state_bytes + extra_bytes_per_parameter * job.updated_parameters
 
 
-def _stage_1_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
+def _zero1_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
     """Estimate ZeRO stage 1, where every rank keeps whole gradients, and they are reduced once in a step."""
     layer_gradients = _layer_expert_gradient_bytes(job, stage_plan) + _tied_gradient_bytes(job)
     embedding_gradient = job.dtype_bytes * job.trainable.embedding + _tied_gradient_bytes(job)
@@ -195,7 +199,7 @@ def _stage_1_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
         if job.expert_parallel:
             group_sizes = [job.trainable.dense, job.local_gradients - job.trainable.dense]
         copied_values = sum(size for size in group_sizes if size < _BF16_OPTIMIZER_BUCKET)
-        return _GradientMemory(
+        return _ZeroMemory(
             lasting=(BF16_BYTES + FP32_BYTES) * job.local_gradients,
             head=0,
             layer_backward=layer_gradients,
@@ -207,7 +211,7 @@ def _stage_1_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
     bucket = FP32_BYTES * job.buckets.size
     # The optimizer's step makes an fp32 copy of the rank's shard of the gradients, unless they go straight to the host.
     shard_copy = 0 if job.offload_optimizer and not job.bf16 else FP32_BYTES * job.updated_parameters
-    return _GradientMemory(
+    return _ZeroMemory(
         lasting=FP32_BYTES * job.local_gradients,
         head=bucket,
         layer_backward=bucket + layer_gradients,
@@ -217,7 +221,7 @@ def _stage_1_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
     )
 
 
-def _stage_2_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
+def _zero2_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
     """Estimate ZeRO stage 2, where gradients are reduced in buckets in each backward pass, and a rank keeps a shard."""
     bucket_size = job.buckets.size
     # On a GPU one bucket fills while the other is reduced.
@@ -235,22 +239,22 @@ def _stage_2_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
             # Each micro-batch's shard has a buffer of its own before it joins the sum.
             buckets += lasting
 
-    reduction = _stage_2_reduction_bytes(job, _largest_trainable_in_layer(job))
+    reduction = _zero2_reduction_bytes(job, _largest_trainable_in_layer(job))
     if job.trainable.head > bucket_size and not _tied_gradient_bytes(job):
         # A head that is too large for the bucket waits, and is reduced when the last layer's gradients come.
-        reduction = max(reduction, _stage_2_reduction_bytes(job, job.trainable.head))
+        reduction = max(reduction, _zero2_reduction_bytes(job, job.trainable.head))
 
-    return _GradientMemory(
+    return _ZeroMemory(
         lasting=lasting,
         head=0,
         layer_backward=buckets + _layer_expert_gradient_bytes(job, stage_plan),
         layer_reduction=buckets + reduction,
-        embedding_backward=buckets + _stage_2_reduction_bytes(job, job.trainable.embedding),
+        embedding_backward=buckets + _zero2_reduction_bytes(job, job.trainable.embedding),
         optimizer_step=optimizer_step,
     )
 
 
-def _stage_2_reduction_bytes(job: JobSpec, parameter_size: float) -> float:
+def _zero2_reduction_bytes(job: JobSpec, parameter_size: float) -> float:
     """Return the bytes of one parameter's new gradient, and of the copies made by the reduction that it sets off."""
     # With most of the model frozen, the bucket never fills. The embedding comes last, and joins it only if it fits.
     bucketed_values = job.local_gradients
@@ -266,7 +270,7 @@ def _stage_2_reduction_bytes(job: JobSpec, parameter_size: float) -> float:
     return job.dtype_bytes * parameter_size + copy_bytes * reduced_values
 
 
-def _stage_3_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
+def _zero3_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
     """Estimate ZeRO stage 3, where a layer's weights are gathered for each pass, and its gradients reduced after it."""
     trainable = job.trainable
     reduce_size = job.buckets.stage3_reduce_size
@@ -292,7 +296,7 @@ def _stage_3_memory(job: JobSpec, stage_plan: StagePlan) -> _GradientMemory:
         flat_tensor = min(job.buckets.size + largest_shard, job.updated_parameters)
         step_copy = max(step_copy, FP32_BYTES * flat_tensor)
 
-    return _GradientMemory(
+    return _ZeroMemory(
         lasting=0 if job.offload_optimizer else FP32_BYTES * job.updated_parameters,
         head=bucket + gathered_weights,
         layer_backward=waiting_gradients + gathered_weights + _layer_expert_gradient_bytes(job, stage_plan),
@@ -359,5 +363,5 @@ def _tied_gradient_bytes(job: JobSpec) -> float:
 
 
 def _norm_copy_bytes(job: JobSpec) -> float:
-    """Return the bytes of the float64 copy on which the norm of one parameter's shard of the gradient is taken."""
+    """Return the bytes of the largest float64 copy that DeepSpeed makes of a gradient's shard, to take its norm."""
     return FP64_BYTES * min(_largest_trainable(job), job.updated_parameters)

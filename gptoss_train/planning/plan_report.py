@@ -2,6 +2,8 @@
 
 The report estimates the configured layout and proposes a better one. It then says what a number of days would train,
 what the run puts on disk, and what the estimates assume. It reads no data and no weights.
+
+The package's docstring defines a layout and a stage. A *recipe* is a run's stages with their settings.
 """
 
 import math
@@ -42,7 +44,7 @@ _KNOWN_TOKENIZER_SIZES = {"openai/gpt-oss-20b": 200_019, "openai/gpt-oss-120b": 
 
 @dataclass(frozen=True)
 class PlanReport:
-    """The text that `gptoss plan` prints, and the record that `out=` gets."""
+    """The text that `gptoss plan` prints, and the JSON that it writes to the file `out`."""
 
     text: str
     record: dict[str, Any] | None  # It describes the configured layout, and is None if `train` would refuse that.
@@ -59,12 +61,13 @@ def make_plan_report(
     Args:
         config: The settings of the run and of the cluster.
         resolved: The model that `train` would build. Its weights are not read.
-        layout_typed: Whether the command line sets the layout. An impossible layout is refused if it does, or if `out`
-            asks for its figures. Otherwise the layout is a recipe's, which may just be meant for more ranks.
-        presets: The other models that `cluster.days` answers for, by name.
+        layout_typed: Whether the user typed any key of the layout on the command line. An impossible layout is then
+            an error, as it is if `out` asks for its figures. Otherwise the layout comes from a config file, which may
+            just be meant for more ranks, so the report says so and goes on.
+        presets: The model presets, by name. With `cluster.days`, the report says how many tokens each would train.
     """
     spec = resolved.spec
-    # Starting weights come with a note on their origin, and with their own tokenizer.
+    # Only a run that starts from existing weights has a note. Those bring their own tokenizer, which needs no check.
     note = resolved.note or _check_tokenizer_fits(config)
     config.check_freeze(spec.config)
     cluster = Cluster.from_config(config.cluster)
@@ -193,7 +196,10 @@ def _advise_on_layout(
 
 
 def _is_good_enough(configured: RunPlan, best: RunPlan) -> bool:
-    """Return whether the configured layout is nearly as fast as the best one, and has memory to spare if that has."""
+    """Return whether the configured layout fits and is nearly as fast as the best one.
+
+    If the best layout fits with memory to spare, the configured one must too.
+    """
     max_fill = SAFE_FILL if best.fits_all(SAFE_FILL) else 1.0
     return configured.fits_all(max_fill) and best.total_seconds > _WORTH_CHANGING * configured.total_seconds
 
@@ -224,7 +230,7 @@ def _find_enough_ranks(job: JobSpec, stages: list[Stage], cluster: Cluster) -> i
 
 
 def _describe_recipe_for_days(config: PlanConfig, plan: RunPlan, days: float) -> str:
-    """Say what a plan trains in so many days, and give the overrides that scale the recipe to that length."""
+    """Say what a plan trains in `days` days, and give the overrides that scale the recipe to that length."""
     overrides = []
     for stage_plan, steps in zip(plan.stage_plans, _steps_in_days(plan, days), strict=True):
         stage = stage_plan.stage
@@ -281,14 +287,14 @@ def _describe_other_models(
 
 
 def _steps_in_days(plan: RunPlan, days: float) -> list[int]:
-    """Return each stage's number of steps, when all stages are scaled by one factor to take so many days together."""
+    """Return each stage's number of steps, when all stages are scaled by one factor to take `days` days together."""
     total_seconds = plan.total_seconds
     stages = [stage_plan.stage for stage_plan in plan.stage_plans]
     return [int(stage.steps * days * _SECONDS_PER_DAY / total_seconds) for stage in stages]
 
 
 def _describe_tokens_in_days(plan: RunPlan, days: float) -> str:
-    """Say how many tokens a plan trains in so many days, in all and for each active parameter."""
+    """Say how many tokens a plan trains in `days` days, in all and for each active parameter."""
     tokens = 0
     for stage_plan, steps in zip(plan.stage_plans, _steps_in_days(plan, days), strict=True):
         tokens += steps * stage_plan.stage.batch_tokens
@@ -385,8 +391,8 @@ def _describe_efficiency(config: PlanConfig, job: JobSpec, cluster: Cluster) -> 
 
 def _describe_imbalance(job: JobSpec) -> str:
     """Say how unevenly the router is assumed to load the ranks."""
-    if job.stated_imbalance is not None:
-        return f"cluster.expert_imbalance={job.stated_imbalance:g}"
+    if job.configured_imbalance is not None:
+        return f"cluster.expert_imbalance={job.configured_imbalance:g}"
     if not job.uneven_router:
         return f"cluster.expert_imbalance={BALANCED_IMBALANCE:g}"
     degree = job.expert_degree if job.expert_parallel else _TYPICAL_EXPERT_DEGREE

@@ -1,4 +1,8 @@
-"""One layout's estimates for each stage, as the table that `gptoss plan` prints and as the JSON that it writes."""
+"""One layout's estimates for each stage, as the table that `gptoss plan` prints and as the JSON that it writes.
+
+A *stage* is one phase of training, and a *layout* is how the work is spread over the ranks. In the table, the sequence
+degree is what torchtitan calls the context-parallel degree, and recomputation is activation checkpointing.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Any

@@ -1,8 +1,12 @@
 """The plan for a whole run under one layout, and the search for the fastest layout that fits.
 
+A *stage* is one phase of training, unless it is called a ZeRO stage. A *layout* is a ZeRO stage and an expert degree,
+and for each stage a sequence degree, a micro-batch size and a number of recomputed layers (activation checkpointing).
+The sequence degree is that of sequence parallelism, which torchtitan calls context parallelism.
+
 Training asks two things of this module: the size of a micro-batch that the settings leave open
 (`choose_micro_batch_size`), and whether each stage will fit (`memory_fit_warnings`). `gptoss plan` and `gptoss bench`
-ask for the best layouts (`rank_plans`).
+ask for the best layouts, in order (`rank_plans`).
 
 Several functions take `max_fill`, which is the share of a device's usable memory that a plan may fill.
 """
@@ -33,14 +37,16 @@ SAFE_FILL = 0.9  # the largest share of the usable memory that the planner fills
 # Micro-batches with more tokens for each rank than these gain little speed.
 _CPU_MICRO_BATCH_TOKENS = 4096
 _GPU_MICRO_BATCH_TOKENS = 32_768
-_MAX_MICRO_BATCH_TOKENS = 65_536  # where each micro-batch brings the experts' weights over the network
+# The limit is higher where ZeRO-3 gathers the experts' weights for each micro-batch. The search also stops here.
+_MAX_MICRO_BATCH_TOKENS = 65_536
 
 # The search falls back on these when nothing fits with the configured sizes.
 _SMALL_MOE_TILE_TOKENS = 4096
 _SMALL_LOSS_CHUNK_TOKENS = 1024
 
-# Another micro-batch size rounds differently, so a run that began under version 1 of the defaults keeps the sizes of
-# that version. It allowed the same for NCCL and for the imbalance, whatever the layout and the weights.
+# A run that began under version 1 of the default settings (`first_defaults`) keeps the micro-batch sizes which that
+# version derived, because another size would change its rounding. That version assumed these two constants for NCCL's
+# memory and for the experts' imbalance, whatever the layout and the weights.
 _FIRST_DEFAULTS_NCCL_BYTES = 2 * GIB
 _FIRST_DEFAULTS_IMBALANCE = 1.25
 
@@ -90,6 +96,7 @@ class RunPlan:
         layers = self.job.sizes.layers
 
         def recomputing(count: int) -> StagePlan:
+            """Return the stage's plan with `count` recomputed layers."""
             stage = replace(
                 stage_plan.stage,
                 recompute=count > 0,
@@ -100,12 +107,13 @@ class RunPlan:
         def fits_when_recomputing(count: int) -> bool:
             return self.fits(recomputing(count), max_fill)
 
+        # This is the first count that fits, or `layers + 1` if none does.
         fewest = bisect.bisect_left(range(layers + 1), True, key=fits_when_recomputing)
         return recomputing(fewest) if fewest <= layers else None
 
-    def with_stated_micro_batches(self) -> "RunPlan":
+    def with_explicit_micro_batches(self) -> "RunPlan":
         """Return the same plan, with every stage's micro-batch as a setting, so that its overrides name it."""
-        stage_plans = [_state_micro_batch(stage_plan) for stage_plan in self.stage_plans]
+        stage_plans = [_make_micro_batch_explicit(stage_plan) for stage_plan in self.stage_plans]
         return replace(self, stage_plans=stage_plans)
 
     def to_overrides(self, configured_job: JobSpec, configured_stages: list[Stage]) -> list[str]:
@@ -141,7 +149,7 @@ class RunPlan:
 
 
 def _plan_stage(job: JobSpec, stage: Stage, usable_bytes: float) -> StagePlan:
-    """Plan a stage with its stated micro-batch, or else the largest useful one that fits, or else one sequence."""
+    """Plan a stage with its configured micro-batch, or else the largest useful one that fits, or else one sequence."""
     tokens = stage.micro_batch_tokens or _largest_useful_micro_batch_tokens(job)
     # Those are one rank's tokens, and a sequence-parallel group shares its sequences.
     largest_size = max(1, tokens * stage.sequence_parallel // stage.seq_len)
@@ -169,7 +177,7 @@ def _largest_useful_micro_batch_tokens(job: JobSpec) -> int:
     return _MAX_MICRO_BATCH_TOKENS if gathers_experts else _GPU_MICRO_BATCH_TOKENS
 
 
-def _state_micro_batch(stage_plan: StagePlan) -> StagePlan:
+def _make_micro_batch_explicit(stage_plan: StagePlan) -> StagePlan:
     """Return the same plan of a stage, with its micro-batch written into the stage's settings."""
     stage = replace(stage_plan.stage, micro_batch_tokens=stage_plan.micro_batch_tokens)
     return replace(stage_plan, stage=stage)
@@ -184,8 +192,8 @@ def find_best_plan(job: JobSpec, stages: list[Stage], cluster: Cluster) -> RunPl
 def rank_plans(job: JobSpec, stages: list[Stage], cluster: Cluster) -> list[RunPlan]:
     """Return the best plan for each ZeRO stage and expert degree under which the stages fit, the fastest first.
 
-    Layouts with memory to spare are preferred to those that only just fit. Smaller tiles and loss chunks, and then
-    optimizer offload, come in only where nothing fits without them.
+    Layouts with memory to spare are preferred to those that only just fit. A smaller `memory.moe_tile_tokens` and
+    `memory.loss_chunk_tokens`, and then optimizer offload, come in only where nothing fits without them.
     """
     plain = replace(job, offload_optimizer=False)
     with_small_tiles = replace(
@@ -227,8 +235,8 @@ def _search_sequence_degrees(
 ) -> RunPlan | None:
     """Return the fastest plan over the stages' sequence-parallel degrees, or None if none fits.
 
-    Every degree but 1 and the expert degree opens a communicator, whose memory all the stages then lack. So the
-    stages share at most one such extra degree.
+    Every degree but 1 and the expert degree needs another NCCL communicator, which takes memory from all the
+    stages. So the stages share at most one such extra degree.
     """
     free_degrees = frozenset({1, job.expert_degree})
     valid_degrees: set[int] = set()
@@ -291,10 +299,10 @@ def _fitting_stage_plans(
         is_useful = job.on_gpu and sized.micro_batch_tokens <= _MAX_MICRO_BATCH_TOKENS
         if size > 1 and (exceeds_batch or not is_useful):
             return
-        stated = plan.with_least_recomputation(_state_micro_batch(sized), max_fill)
-        if stated is None:
+        fitting = plan.with_least_recomputation(_make_micro_batch_explicit(sized), max_fill)
+        if fitting is None:
             return
-        yield stated
+        yield fitting
 
 
 def plan_training(
@@ -310,21 +318,22 @@ def plan_training(
 
     Args:
         config: The settings of the layout, the kernels and the optimizer.
-        model: The model. A bare architecture gets the transforms that `config` asks for.
+        model: A `ModelSpec` is taken as it is. A `ModelConfig` gets the transforms of `config`, such as `freeze`.
         stages: The stages to plan.
         ranks: The world size.
         capacity_bytes: The memory of one rank's device.
         on_gpu: Whether the devices are GPUs.
-        first_defaults: Whether the run began under version 1 of the defaults.
+        first_defaults: Whether the run began under version 1 of the default settings, and so keeps the micro-batch
+            sizes which that version derived.
     """
-    # The rated speeds only rank the layouts that fit, so any GPU may pass for the default one.
+    # The plan assumes the default GPU's speeds with the real device's memory. Speeds only order the layouts that fit.
     cluster = Cluster.from_config(ClusterConfig(gpus=ranks, gpu=None if on_gpu else CPU))
     cluster = replace(cluster, device_memory_bytes=capacity_bytes, host_memory_bytes=math.inf)
     plan = RunPlan.for_stages(JobSpec.from_config(config, model, ranks, on_gpu), stages, cluster)
     if not first_defaults:
         return plan
 
-    job = replace(plan.job, stated_imbalance=_FIRST_DEFAULTS_IMBALANCE)
+    job = replace(plan.job, configured_imbalance=_FIRST_DEFAULTS_IMBALANCE)
     usable_bytes = cluster.usable_bytes(_FIRST_DEFAULTS_NCCL_BYTES if ranks > 1 else 0)
     return replace(plan, stage_plans=[_plan_stage(job, stage, usable_bytes) for stage in stages])
 
@@ -385,7 +394,7 @@ def memory_fit_warnings(
     else:
         if first_defaults:
             # This run would not derive the micro-batches that the search did.
-            best = best.with_stated_micro_batches()
+            best = best.with_explicit_micro_batches()
         advice = f"Every stage should fit with: {' '.join(best.to_overrides(configured.job, stages))}"
 
     warnings = []

@@ -3,6 +3,10 @@
 A step is its matmuls and attention (FLOPs over FLOP/s), plus its memory-bound operations (bytes over bandwidth), plus
 the communication that these do not hide. The formulas follow the replay of a traced step in
 benchmarks/simulation/timeline.py, to which their constants are fitted.
+
+"Stage 1", 2 and 3 are ZeRO's stages, whereas a `stage_plan` is about one phase of training. Recomputation is activation
+checkpointing, and sequence parallelism is what torchtitan calls context parallelism. `job_spec` defines tiles and
+chunks. Communication is *exposed* where no compute hides it.
 """
 
 import math
@@ -18,8 +22,8 @@ from gptoss_train.planning.hardware import (
 )
 from gptoss_train.planning.job_spec import JobSpec, StagePlan, estimate_muon_cost
 
-_FORWARD_SHARE = 0.28  # of a step's compute time
-_FP32_SLOWDOWN = 15  # of a GPU without its tensor cores
+_FORWARD_SHARE = 0.28  # the forward pass's share of a step's compute time
+_FP32_SLOWDOWN = 15  # how much slower a GPU's matmuls are in fp32, without its tensor cores
 
 # How often a layer's memory-bound operations read or write a token's vector, forward and backward together.
 _RESIDUAL_ACCESSES = 46  # of the hidden size, outside the experts
@@ -54,8 +58,10 @@ class StepTime:
     """The seconds of one optimizer step."""
 
     compute: float
-    waiting: float  # for other ranks and for the host, with what overlapped traffic takes from the kernels
-    muon: float  # the part of those two that is Muon's
+    # Exposed communication and optimizer offload, plus the time by which overlapped communication slows the kernels.
+    waiting: float
+    # The part of `compute` and `waiting` that is due to Muon.
+    muon: float
 
     @property
     def step(self) -> float:
@@ -111,7 +117,7 @@ def _flop_seconds(
     job: JobSpec,
     cluster: Cluster,
 ) -> float:
-    """Return the seconds of so many FLOPs, in kernels that reach the share `efficiency` of the rated FLOP/s."""
+    """Return the seconds of `flops` FLOPs, in kernels that reach the share `efficiency` of the rated FLOP/s."""
     slowdown = _FP32_SLOWDOWN if job.on_gpu and not job.bf16 else 1
     return flops * slowdown / (cluster.device.flops * efficiency)
 
@@ -130,6 +136,7 @@ def _expert_matmul_seconds(
     # Recomputation skips the down projection, which is a third of the experts' forward pass.
     recomputed_runs = 2 / 3 * stage_plan.recomputed_layers(job)
     layer_runs = job.layer_passes * job.sizes.layers + recomputed_runs
+    # This counts each weight once for every matmul that it is in.
     weights = layer_runs * sum(job.sizes.layer_experts) + job.trainable.experts
     routed_tokens = stage_plan.step_tokens * job.expert_load * model.num_experts_per_tok
     tokens_per_expert = routed_tokens / model.num_local_experts
@@ -222,7 +229,8 @@ def _bytes_per_micro_batch(job: JobSpec, stage_plan: StagePlan) -> float:
     This is why small micro-batches, tiles and loss chunks cost time.
     """
     trainable = job.trainable
-    # Each further tile adds its experts' gradients to the sum so far, and the gradients of several chunks are joined.
+    # Each further tile adds its experts' gradients to the sum so far, with two reads and a write. The gradients of
+    # several chunks are copied into one tensor, with a read and a write.
     gradient_accesses = 3 * (stage_plan.num_tiles(job) - 1)
     if job.chunks_per_tile > 1:
         gradient_accesses += 2
@@ -292,7 +300,7 @@ def _exposed_zero_seconds(
     if job.zero_stage == 2:
         return _STAGE_2_EXPOSED_SHARE * reductions + gathers
 
-    # Stage 3 overlaps both with compute. Three effects each set a least time, and the largest one counts.
+    # Stage 3 overlaps both with compute. Three effects each set a lower bound, and the largest one counts.
     # First, some collectives have nothing to hide behind.
     exposed_share = min(1.0, _STAGE_3_EXPOSED_LAYERS / job.sizes.layers)
     if stage_plan.stage.sequence_parallel > 1 and not job.expert_parallel:

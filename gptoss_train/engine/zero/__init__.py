@@ -16,9 +16,10 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 # Its barriers name no device. The groups have been used by then, so torch takes the right one.
 warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context", UserWarning)
 
-# It prints memory reports, past the logger.
+# This function prints memory reports without going through the logger.
 deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda message, force=False: None
 # Without this, the first start on a CPU spends two minutes compiling a shared-memory collective.
 deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-# Every step imports its Muon optimizer, which we never use, and whose decorators spend seconds importing a compiler.
+# DeepSpeed's step imports its own Muon optimizer, which we never use. The decorators in that module would spend seconds
+# importing a compiler.
 deepspeed.runtime.compiler.compile = lambda: lambda function: function

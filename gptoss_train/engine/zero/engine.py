@@ -3,6 +3,9 @@
 DeepSpeed shards, gathers and reduces. Accumulation over micro-batches, the optimizer, loading and saving are ours.
 `ZeroEngine` finds this rank's part of each parameter in DeepSpeed's flat tensors and offers it as a `ParamShard`, so
 that nothing else has to know which of DeepSpeed's three optimizer classes is at work.
+
+A *master* is one of those flat tensors: this rank's shard of the fp32 weights of a group of parameters. A *rule* is a
+parameter's algorithm, learning rate and decay (see `optim.optimizer`). "Stage" here always means the ZeRO stage.
 """
 
 import contextlib
@@ -62,7 +65,7 @@ def deepspeed_settings(
     """
     return {
         "zero_optimization": _zero_settings(machine, spec, on_gpu=device.type == "cuda"),
-        # Its list of tested optimizers lacks subclasses.
+        # DeepSpeed accepts only the optimizer classes on its own list, and ours is not among them.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         # DeepSpeed scales gradients wrongly once its own accumulation count changes, so it is never told of one.
@@ -87,7 +90,7 @@ def _zero_settings(machine: MachineConfig, spec: ModelSpec, on_gpu: bool) -> dic
     buckets = ZeroBuckets.of(sizes, trained_sizes, machine.parallel.expert)
     settings: dict[str, Any] = {
         "stage": stage,
-        # Stage 1 forbids it when accumulation is ours.
+        # Stage 1 forbids overlap unless DeepSpeed manages the gradient accumulation.
         "overlap_comm": on_gpu and stage > 1,
         "reduce_bucket_size": buckets.size,
         "allgather_bucket_size": buckets.size - buckets.size % 8,
@@ -125,10 +128,10 @@ class ZeroEngine:
         """Allocate and shard the model, with weights of zero until `load` fills them.
 
         Args:
-            module: What gets called.
-            model: The part of it that has the parameters, still on the meta device.
+            module: The module that DeepSpeed wraps and calls: the model with its loss.
+            model: The submodule that has the parameters, still on the meta device.
             spec: What `model` was built from.
-            config: The layout and the optimizer.
+            config: The settings of the parallelism and the optimizer.
             device: This rank's device.
             dtype: The dtype of the weights that the passes compute with.
         """
@@ -207,7 +210,7 @@ class ZeroEngine:
 
     def close(self) -> None:
         """Let go of the model, so that its memory can be freed."""
-        # A user's callback may keep its view of the run, and so this list.
+        # The list is emptied in place, because a user's callback may still hold a reference to it.
         self.shards.clear()
         _destroy(self._engine)
 
@@ -227,7 +230,7 @@ class ZeroEngine:
         return sorted(groups.values(), key=lambda group: "moe" not in group)
 
     def _warm_up_expert_groups(self) -> None:
-        """Have NCCL take the buffers at once that it would take in the first step, when the device may be full."""
+        """Make NCCL allocate its buffers for the experts' groups now. In the first step the device may be full."""
         trains_experts = any(self._spec.declarations[name].split_by_expert for name in self._rules)
         if self._parallel.expert == 1 or not trains_experts:
             return
@@ -258,7 +261,7 @@ class ZeroEngine:
         return self._zero.single_partition_of_fp32_groups
 
     def _list_names_by_master(self) -> list[list[str]]:
-        """Return the parameters that each of the flat tensors is a shard of. It is the same on every rank."""
+        """Return, for each master, the names of its group's parameters. The result is the same on every rank."""
         if self._parallel.zero_stage < 3:
             return [group["names"] for group in self._optimizer.param_groups]
         # Stage 3 cuts each group into smaller ones.
@@ -302,10 +305,11 @@ class ZeroEngine:
         if self._parallel.zero_stage == 3:
             # Each parameter is cut by itself.
             _, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            return list_updated_ranges(declared, degree, 0, parameter.ds_tensor.ds_numel), offset
+            ranges = list_updated_ranges(declared, degree, offset=0, partition_size=parameter.ds_tensor.ds_numel)
+            return ranges, offset
 
         # The parameter is a view of its group's flat weights, which are cut as a whole.
-        ranges = list_updated_ranges(declared, degree, parameter.storage_offset(), master.numel())
+        ranges = list_updated_ranges(declared, degree, offset=parameter.storage_offset(), partition_size=master.numel())
         local = ranges[dist.get_rank()]
         # DeepSpeed knows only this rank's range, and has no mapping if that is empty.
         mapping = parameter._hp_mapping
@@ -343,7 +347,7 @@ def _make_frozen_shard(local: LocalRange) -> ParamShard:
 
 
 def _fill_shard(shard: ParamShard, read: Callable[..., Tensor], with_state: bool) -> None:
-    """Read a shard's weights, and `with_state` its optimizer state, which otherwise stays zero."""
+    """Read a shard's weights. Its optimizer state is read too if `with_state` is set, and otherwise stays zero."""
     for kind, tensor in shard.tensors.items():
         if kind == WEIGHT:
             fill(tensor, read, shard.name, shard.start, shard.stop)
@@ -360,20 +364,20 @@ def shard_for_inference(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Iterator[nn.Module]:
-    """Lay the weights out as in training, with no optimizer, for the length of a block. Collective.
+    """Load and shard the weights as in training, with no optimizer, for the duration of a `with` block. Collective.
 
     Args:
-        module: What would be called without ZeRO.
-        model: The part of it that has the parameters, still on the meta device.
+        module: The module that would be called without ZeRO.
+        model: The submodule that has the parameters, still on the meta device.
         spec: What `model` was built from, and where its weights are read.
-        machine: The layout.
+        machine: The ZeRO stage and the expert degree.
         device: This rank's device.
         dtype: The dtype to compute in.
 
     Yields:
         What to call in place of `module`.
     """
-    settings = deepspeed_settings(machine, device, dtype, spec, 0.0)
+    settings = deepspeed_settings(machine, device, dtype, spec, 0.0)  # There is no gradient to clip.
     settings["zero_optimization"].pop("offload_optimizer", None)
     allocate_model(
         model,

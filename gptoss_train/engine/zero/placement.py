@@ -4,7 +4,7 @@ To ZeRO every rank is data parallel. Expert parallelism comes on top: rank r hol
 and ZeRO shards that block among the ranks that hold the same one.
 
 Ranges here are always those of the flattened whole parameter, with all its experts, since that is how weights are read
-and saved under any layout. At stage 3, 4 ranks with an expert degree of 2 hold these quarters of the experts:
+and saved under any sharding. At ZeRO stage 3, 4 ranks with an expert degree of 2 hold these quarters of the experts:
 
     rank      0    2    1    3
     range  |----|----|----|----|
@@ -31,7 +31,7 @@ from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import allocate
 from gptoss_train.optim.muon import RankRange
 
-# Under ZeRO-3 the host may be so many blocks ahead of the device.
+# How many transformer blocks the host may run ahead of the device under ZeRO-3.
 _BLOCKS_IN_FLIGHT = 2
 
 
@@ -137,14 +137,15 @@ def _get_gather_group(stride: int) -> dist.ProcessGroup:
 
 def _make_partitioner(settings: dict[str, Any], dtype: torch.dtype, expert_degree: int) -> _Partitioner:
     """Return the object that turns whole parameters into ZeRO-3's partitions."""
-    # Gathered one by one, weights need no copy out of a common buffer. But they queue, which an all-to-all of tokens
-    # would wait for. Only the partitioner is told, since the engine would stop prefetching.
+    # Weights that are gathered one by one need no copy out of a common buffer. But those gathers queue, and under
+    # expert parallelism the tokens' all-to-all would wait for them. Only the partitioner gets this setting, because
+    # with it the engine would stop prefetching.
     zero = settings["zero_optimization"] | {"stage3_allgather_sequential": expert_degree == 1}
     return _Partitioner(config_dict_or_path=settings | {"zero_optimization": zero}, dtype=dtype)
 
 
 def _prepare_blocks_for_stage3(model: GptOss) -> None:
-    """Make the block the unit in which ZeRO-3 gathers weights and reduces gradients."""
+    """Make the transformer block the unit in which ZeRO-3 gathers weights and reduces gradients."""
     # A block is gathered whole, so that the same collectives run on every rank and recomputation finds its weights.
     set_z3_leaf_modules(model, [Block])
     _hold_host_back(model)
@@ -154,9 +155,10 @@ def _prepare_blocks_for_stage3(model: GptOss) -> None:
 
 
 def _require_input_grad(_: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Give a block's input a gradient.
+    """Make a block's input require a gradient, although the embedding before it is frozen.
 
-    Stage 3 reduces a block's gradients when its input's is ready. If the input has none, that is before they exist.
+    Stage 3 reduces a block's gradients when the gradient of its input is ready. If the input needs none, it reduces
+    them before they exist.
     """
     x, *rest = arguments
     if not x.requires_grad:
@@ -255,8 +257,8 @@ def list_updated_ranges(
     Args:
         declared: The whole parameter.
         expert_degree: The number of ranks over which experts are split.
-        offset: Where the parameter begins in the flat tensor that ZeRO cuts.
-        partition_size: How much of that tensor each of the ranks that hold the same values takes, in turn.
+        offset: Where the parameter begins in the flat tensor that ZeRO partitions.
+        partition_size: The number of elements in one rank's partition of that tensor.
     """
     degree = expert_degree if declared.split_by_expert else 1
     block_size = declared.size // degree

@@ -14,7 +14,7 @@ from torch import Tensor
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.fusion import fused, upcast
 
-# Is called with a kernel's log-sum-exp and the sinks.
+# A callback that gets a kernel's log-sum-exp, [heads, tokens], and the sinks, [heads].
 LogitWatcher = Callable[[Tensor, Tensor], None]
 
 
@@ -27,7 +27,7 @@ class AttentionInputs:
         k, v: [tokens, kv_heads, dim].
         sinks: [heads].
         documents: The boundaries that no query sees across.
-        window: The keys that a query sees, its own included. None on a full layer.
+        window: The number of keys that a query sees, its own included. None on a layer with full attention.
     """
 
     q: Tensor
@@ -109,21 +109,26 @@ class LogitBounds:
     that it sees. Every kernel returns the log-sum-exp anyway.
     """
 
-    # [layers, heads]. It starts at zero, and is raised in place.
+    # [layers, heads]. It starts at zero, and is updated in place.
     values: Tensor
-    # [tokens], of all the documents. The amount of padding depends on the layout, so padding is left out.
+    # [tokens], of the whole micro-batch: false in padding. Padding is left out of the bounds, because its amount
+    # depends on the number of ranks.
     is_text: Tensor
 
     def watcher(self, layer: int, heads: slice = slice(None), tokens: slice = slice(None)) -> LogitWatcher:
-        """Return the callback for a kernel that works on these heads, and whose last queries are these tokens."""
+        """Return the callback that updates one layer's bounds from a kernel's log-sum-exp.
+
+        Under sequence (context) parallelism a kernel works on only some `heads`, or on only some of the micro-batch's
+        `tokens`. Any queries that it has before those tokens are ignored.
+        """
         values = self.values[layer, heads]
         is_text = self.is_text[tokens]
 
         def watch(lse: Tensor, sinks: Tensor) -> None:
-            """Raise the bounds to the largest log-sum-exp of a token of text."""
+            """Increase the bounds to the largest log-sum-exp of any token that is not padding."""
             own_queries = lse[:, -len(is_text) :]
             largest = own_queries.where(is_text, -torch.inf).amax(1)
-            # The sink is no logit of a query and a key, and rescaling those would never lower it. So it is taken out.
+            # The sink is taken out of the log-sum-exp, because QK-clip rescales only the query-key logits.
             keys_probability = -(sinks - largest).clamp(max=0).expm1()
             without_sink = largest + keys_probability.log()
             torch.maximum(values, without_sink.to(values.dtype), out=values)

@@ -1,9 +1,9 @@
-"""Packed and windowed attention on torch's CPU flash kernel, which knows neither.
+"""Packed and windowed attention on torch's CPU flash kernel, which supports neither packing nor a window.
 
 The kernel takes a dense batch, so the flat tokens are viewed as one, in either of two ways:
 
-- A full layer makes a batch of neighbouring documents of one length. A medium document is further cut into *strips*
-  of queries, each of which is given only the keys up to its own last query.
+- A layer with full attention makes a batch of neighbouring documents of one length. A document of medium length is
+  further cut into *strips* of queries, each of which is given only the keys up to its own last query.
 - A windowed layer makes a batch of small blocks of queries, each beside the *band* of keys that it can reach. A mask
   hides the keys that are outside a query's window or document.
 """
@@ -27,7 +27,7 @@ _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _NO_DROPOUT = 0.0
 
-# The queries that share one band of keys.
+# The number of queries that share one band of keys.
 _BLOCK_QUERIES = 32
 # The kernel's causal mode skips keys only in whole blocks of 512. Below `_LONG_DOCUMENT`, strips waste less.
 _STRIP_QUERIES = 64
@@ -59,12 +59,12 @@ class _Strip:
 @functools.cache
 def _largest_strip_mask(dtype: torch.dtype) -> Tensor:
     """Return the causal mask of the longest document's last strip. Any other strip's is a lower right corner of it."""
-    hidden = torch.full((_STRIP_QUERIES, _LONG_DOCUMENT), -math.inf, dtype=dtype)
-    return hidden.triu(_LONG_DOCUMENT - _STRIP_QUERIES + 1)
+    all_masked = torch.full((_STRIP_QUERIES, _LONG_DOCUMENT), -math.inf, dtype=dtype)
+    return all_masked.triu(_LONG_DOCUMENT - _STRIP_QUERIES + 1)
 
 
 def _cut_into_strips(length: int, dtype: torch.dtype) -> Iterator[_Strip]:
-    """Yield the strips of a document of this length."""
+    """Yield the strips of a document of this length. A short or a long document is a single strip, with no mask."""
     if not 2 * _STRIP_QUERIES < length < _LONG_DOCUMENT:
         yield _Strip(slice(0, length), None)
         return
@@ -152,7 +152,7 @@ def _full_backward(
 
 
 class _Bands:
-    """Each block of queries beside the band of keys that it can reach, as one batch: linear in time and memory."""
+    """Makes a batch of the blocks of queries and their bands of keys, so that a sliding window takes linear time."""
 
     def __init__(self, documents: Documents, window: int, dtype: torch.dtype) -> None:
         self._tokens = documents.tokens

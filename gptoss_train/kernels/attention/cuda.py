@@ -3,7 +3,7 @@
 All take packed documents and a window as they are. Only flash-attn-4 has sinks, and `WithSinks` adds them to the
 others. The backward passes are called directly, because they must be given our own output and log-sum-exp.
 
-The two packages are optional, so each is imported where it is used.
+The two flash-attn packages are optional, so each is imported where it is used.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ def flash_window(window: int) -> tuple[int, int]:
 
 
 def _window_size(inputs: AttentionInputs, unlimited: int | None) -> tuple[int | None, int | None]:
-    """Return a kernel's left and right window. `unlimited` is how that kernel spells a full layer."""
+    """Return a kernel's left and right window. `unlimited` is that kernel's value for no window."""
     if inputs.window:
         return flash_window(inputs.window)
     return (unlimited, unlimited)
@@ -33,7 +33,7 @@ def _max_seqlen(inputs: AttentionInputs) -> int:
 
 
 def _flash_arguments(inputs: AttentionInputs) -> dict[str, Any]:
-    """Return the arguments that both packages take, forward and backward, under the same names."""
+    """Return the arguments that both flash-attn packages take, forward and backward, under the same names."""
     documents = inputs.documents
     return {
         "q": inputs.q,

@@ -1,4 +1,7 @@
-"""The one differentiable attention operation, over any back end, and its reference implementation."""
+"""The one differentiable attention operation, over any back end, and its reference implementation.
+
+The package's docstring gives the shapes, and says what sinks are.
+"""
 
 import math
 from dataclasses import dataclass
@@ -104,10 +107,11 @@ def attention(
         v: [tokens, kv_heads, dim].
         sinks: [heads], each head's logit that joins the softmax denominator.
         documents: The boundaries that no query sees across.
-        window: The keys that a query sees, its own included. None on a full layer.
+        window: The number of keys that a query sees, its own included. None on a layer with full attention.
         backend: "flash4", "flash2", "torch" or "reference".
-        saved: The first call leaves its result there, and the second takes that in place of running the kernel.
-        watch: Is called with the log-sum-exp whenever the kernel runs.
+        saved: For activation checkpointing. The forward pass leaves its result there, and the recomputation takes that
+            in place of running the kernel.
+        watch: A callback that gets the log-sum-exp and the sinks whenever the kernel runs.
     """
     if backend == "reference":
         if watch:

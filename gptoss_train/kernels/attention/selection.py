@@ -30,7 +30,7 @@ _INSTALL = {
     ),
     "flash2": "pip install --no-build-isolation flash-attn==2.8.3",
 }
-# The compute capabilities on which flash-attn-4 has a backward pass with sinks.
+# The major compute capabilities on which flash-attn-4 has a backward pass with sinks.
 _FLASH4_GENERATIONS = (9, 10)
 
 # Relative error against float64. Rounding stays well below these, and a misplaced sink or window lands far above.
@@ -56,6 +56,7 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> 
         return BackendChoice(requested)
 
     backend = next(name for name in ATTENTION_BACKENDS if not _why_unusable(name, device, dtype))
+    # A GPU that uses neither flash-attn package gets a warning that says why.
     if device.type != "cuda" or backend in _MODULES:
         return BackendChoice(backend)
     if backend == "reference":
@@ -105,7 +106,7 @@ def _why_not_importable(backend: str) -> str | None:
     return None
 
 
-# The compiler tunes a kernel for the first sizes that it sees, and these are far too small.
+# torch.compile stays off. It tunes a kernel for the first sizes that it sees, and this check's are far too small.
 @fusion(False)
 def verify_backend(
     backend: str,
@@ -122,10 +123,12 @@ def verify_backend(
     *inputs, grad = (x.to(dtype) for x in exact_inputs)
 
     # Each kind of layer that the model has is checked once.
-    for window in dict.fromkeys(test_window if layer_window else None for layer_window in model.windows):
+    windows = dict.fromkeys(test_window if layer_window else None for layer_window in model.windows)
+    for window in windows:
         exact_leaves = _make_leaves(inputs, torch.device("cpu"), torch.float64)
         exact = _attend(exact_leaves, lengths, window, "reference")
-        # A sink's gradient sums <grad, out> over tokens. With mixed signs, rounding could be all that is left of it.
+        # A sink's gradient sums <grad, out> over tokens. Terms of mixed signs could cancel and leave only rounding
+        # error, so `grad` is flipped wherever a term would be negative.
         grad_dot_out = (grad * exact.detach()).sum(-1, keepdim=True)
         aligned_grad = grad * grad_dot_out.sign()
         expected = (exact.detach(), *torch.autograd.grad(exact, exact_leaves, aligned_grad))
@@ -162,7 +165,8 @@ def _make_test_inputs(model: ModelConfig, tokens: int, window: int) -> tuple[Ten
     v = torch.randn(tokens, kv_heads, model.head_dim, generator=generator)
     grad = torch.randn(tokens, heads, model.head_dim, generator=generator)
 
-    # Some queries score about 8 on the first key outside their window, and some on the last key inside it.
+    # To expose a window that is off by one, 16 queries score about 8 on the key just outside their window, and 15 more
+    # on the oldest key inside it.
     first_keys = k[:32].repeat_interleave(heads // kv_heads, dim=1)
     aimed = first_keys * 8 / model.head_dim**0.5
     q[window : window + 16] = aimed[:16]

@@ -2,7 +2,8 @@
 
 `routed` is the operation that the model calls, `dispatch` moves the tokens, and `backends` has the experts' matmuls.
 
-A *row* is one token's copy for one of the `top` experts that it chose. Shapes: rows are [rows, hidden]; gate_up is
-[experts, hidden, 2 * width]; its bias is [experts, 2 * width]; down is [experts, width, hidden]; its bias is
-[experts, hidden].
+A *row* is one token's copy for one of the `top` experts that it chose. `width` is an expert's intermediate size.
+
+Shapes: rows are [rows, hidden]; gate_up is [experts, hidden, 2 * width]; its bias is [experts, 2 * width]; down is
+[experts, width, hidden]; its bias is [experts, hidden].
 """

@@ -6,7 +6,9 @@ There are three back ends with one interface, `ExpertKernel`:
 - `FusedLoopedExperts` runs an ordinary matmul for each expert, with the same compiled activation.
 - `LoopedExperts` also runs the activation one expert at a time, in place. It is what an uncompiled CPU uses.
 
-The first matmul's output is called `projected`. It holds the gate's columns, and then the linear ones.
+A *row* is one token's copy for one of the experts that it chose. A `Route` says how many rows each expert has (see
+`dispatch`). `width` is an expert's intermediate size. The first matmul's output is called `projected`: it holds the
+gate's columns, and then those of the *linear* half, which is the up projection. `weights` are always routing weights.
 """
 
 import math
@@ -33,7 +35,7 @@ class SwigluParams:
     Attributes:
         limit: The gate is clamped to at most this, and the linear half to this on both sides.
         alpha: The gate is gate * sigmoid(alpha * gate). At 1.702 that is close to GELU.
-        offset: Is added to the linear half, after the clamp.
+        offset: A constant that is added to the linear half, after the clamp.
     """
 
     limit: float = math.inf
@@ -141,12 +143,13 @@ class ExpertGradients(NamedTuple):
     rows: Tensor
     # [rows]: the gradient of the routing weights.
     weights: Tensor
-    # Computes the parameters' gradients. Nothing waits for those, so it may run while the other two travel.
+    # A function that returns the parameters' gradients. It is deferred, so that it can run while an all-to-all sends
+    # the two gradients above back to their ranks.
     matrices: Callable[[], ExpertWeights]
 
 
 class ExpertKernel(Protocol):
-    """The experts of one route at work on their rows, which are sorted by expert."""
+    """A back end's two passes, outside autograd. An instance is made for one set of rows, sorted by expert."""
 
     def __init__(
         self,
@@ -171,8 +174,9 @@ class ExpertKernel(Protocol):
     ) -> ExpertGradients:
         """Differentiate routing weight * result.
 
-        The results are not needed: a weight's gradient is <grad, hidden @ down>, which is <grad @ down.T, hidden>, and
-        grad @ down.T is needed anyway. So recomputation skips the second matmul, and the results' way back.
+        The results are not needed: a routing weight's gradient is <grad, hidden @ down>, which equals
+        <grad @ down.T, hidden>, and grad @ down.T is needed anyway. So activation checkpointing does not repeat the
+        second matmul, or the all-to-all that returns the results.
 
         Args:
             projected: What `project` or `forward` returned.
@@ -185,7 +189,8 @@ class ExpertKernel(Protocol):
 class GroupedExperts:
     """An `ExpertKernel` on torch's grouped matmul.
 
-    In bf16 on Hopper and Blackwell the counts stay on the device. Elsewhere torch reads them back, and loops.
+    In bf16 on Hopper and Blackwell the experts' row counts stay on the device. Elsewhere torch copies them to the host,
+    and loops over the experts.
     """
 
     def __init__(
@@ -286,9 +291,9 @@ def _is_blackwell_or_later(device: torch.device) -> bool:
 
 
 class FusedLoopedExperts(GroupedExperts):
-    """An `ExpertKernel` with an ordinary matmul for each expert, which needs the counts on the host.
+    """An `ExpertKernel` with an ordinary matmul for each expert, which needs the row counts on the host.
 
-    It is for `compile`, under which the activation is one pass over memory for all the experts.
+    It is the "looped" back end under torch.compile, which makes the activation of all experts one pass over memory.
     """
 
     def _matmul(self, rows: Tensor, matrices: Tensor) -> Tensor:
@@ -313,8 +318,8 @@ class FusedLoopedExperts(GroupedExperts):
 class LoopedExperts:
     """An `ExpertKernel` that finishes one expert before it starts the next, so its activations stay in a CPU's cache.
 
-    Without `compile`, every pass over memory counts. So the matmuls apply the activation's constants: the first gives
-    alpha * gate and linear + offset, and the second divides by alpha. What is left is torch's own SiLU, since
+    Without torch.compile, every pass over memory counts. So the matmuls apply the activation's constants: the first
+    gives alpha * gate and linear + offset, and the second divides by alpha. What is left is torch's own SiLU, since
     gate * sigmoid(alpha * gate) = silu(alpha * gate) / alpha.
 
     Here `projected` is [2, rows, width]: those two halves, already clamped.

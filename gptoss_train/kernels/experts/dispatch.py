@@ -1,10 +1,12 @@
 """Taking tokens to their experts, and the experts' results back to the tokens.
 
 The first half of this file permutes within a rank: it sorts the rows (a token's copy for each expert that it chose) by
-expert, and sums the results back into tokens. No step of that needs atomics or the host.
+expert, and sums the results back into tokens. No step of that needs atomics or makes the host wait. `top` is the
+number of experts that a token chooses.
 
 The second half is the interface by which sorted rows reach the ranks that hold their experts. Its base classes are for
-a rank that holds every expert, so they move nothing. Expert parallelism overrides them with all-to-alls.
+a rank that holds every expert, so they move nothing. `distributed.expert_parallel` overrides them with
+all-to-alls. They work on one *tile* at a time, which is a run of a micro-batch's tokens.
 """
 
 from dataclasses import dataclass
@@ -27,8 +29,8 @@ class Permutation:
 
     experts: Tensor  # [tokens, top]: the expert of each choice
     rows: Tensor  # [tokens, top]: the row of each choice
-    choices: Tensor  # [rows]: the flat index of each row's choice
-    counts: Tensor  # [experts on a rank, ranks]: the rows for each expert
+    choices: Tensor  # [rows]: where each row's choice lies in `experts.flatten()`
+    counts: Tensor  # [experts on a rank, ranks]: the number of rows for each expert
 
 
 def sort_by_expert(experts: Tensor, expert_count: int, ranks: int = 1) -> Permutation:
@@ -149,7 +151,7 @@ class RowTransfer:
         self._values.append(values)
 
     def wait_combine(self) -> Tensor:
-        """Wait for this transfer's results. Once all transfers of a tile have, the tensor holds every row's."""
+        """Wait for this transfer's results. The tensor is complete once all of the tile's transfers have waited."""
         return self._values.pop()
 
 
@@ -160,10 +162,11 @@ class Route:
     A tile has several routes when the first experts are to start while the rows of the others are on their way.
     """
 
-    # Which of each rank's experts these are.
+    # The route's experts, as a range of the experts that a rank holds.
     held: slice
-    # The rows that arrive at this rank for each of them.
+    # The number of rows that arrive at this rank for each of those experts.
     counts: Tensor
+    # Whether the rows go through an all-to-all.
     crosses_ranks: ClassVar[bool] = False
 
     @cached_property

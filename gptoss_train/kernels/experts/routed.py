@@ -6,6 +6,10 @@ transfers, so that in both passes one tile's rows can travel while another tile 
 
 The work on a tile is a generator with three phases, between which it pauses: start to dispatch the rows; compute and
 start to send the results back; wait for the results and sum them into tokens.
+
+A *row* is one token's copy for one of the `top` experts that it chose. A *route* is the part of a tile's rows that goes
+to some of each rank's experts, and a *transfer* takes it there and back (see `dispatch`). `weights` are the routing
+weights, and `matrices` are the experts' parameters. *Recomputation* is activation checkpointing's second forward pass.
 """
 
 from collections import deque
@@ -40,6 +44,7 @@ from gptoss_train.kernels.experts.dispatch import (
 from gptoss_train.kernels.fusion import is_fusing
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 
+# The number of times that a tile's generator yields.
 _PAUSES_PER_TILE = 2
 
 
@@ -105,7 +110,7 @@ def plan_routing(
         experts: [tokens, top], the experts that each token chose.
         expert_count: The number of experts on all the ranks.
         dispatcher: Takes rows to the ranks that hold their experts.
-        backend: The value of `experts.backend`.
+        backend: The setting `experts.backend`: "auto", "grouped" or "looped".
         tile_tokens: The most tokens in a tile. With None there is one tile.
         keep: Whether the first matmul's output is kept for the backward pass.
         quantize: Whether both passes use the matrices rounded to MXFP4.
@@ -170,7 +175,7 @@ def routed_experts(
 
 
 class _RoutedExperts(torch.autograd.Function):
-    """Runs the two passes under autograd. It saves the inputs and, if the plan keeps it, the first matmul."""
+    """Runs both passes under autograd. It saves the inputs and, if the plan keeps it, the first matmul's output."""
 
     @staticmethod
     def forward(
@@ -187,7 +192,7 @@ class _RoutedExperts(torch.autograd.Function):
         ctx.swiglu = swiglu
         ctx.plan = plan
         if plan.has_run:
-            # This is the recomputation, which is after the saved inputs alone.
+            # This is the recomputation. It only has to save the inputs, and nothing reads its output.
             ctx.save_for_backward(x, weights, gate_up, bias, down, down_bias)
             return torch.empty_like(x)
 
@@ -209,6 +214,9 @@ class _RoutedExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, gate_up, bias, down, down_bias, *kept = ctx.saved_tensors
         plan: RoutingPlan = ctx.plan
+        # These are the flags of gate_up, bias and down, and then of down_bias.
+        trains_matrices = any(ctx.needs_input_grad[2:5])
+        trains_down_bias = ctx.needs_input_grad[5]
         backward = _BackwardPass(
             grad=grad,
             x=x,
@@ -217,7 +225,7 @@ class _RoutedExperts(torch.autograd.Function):
             swiglu=ctx.swiglu,
             plan=plan,
             kept=kept,
-            is_trained=any(ctx.needs_input_grad[2:5]),
+            is_trained=trains_matrices,
         )
         _run_tiles([backward.run_tile(tile) for tile in plan.tiles], plan.overlap)
 
@@ -225,7 +233,7 @@ class _RoutedExperts(torch.autograd.Function):
         grad_down_bias = None
         if down_bias is not None:
             grad_weights += gradient_through_bias(grad, down_bias, plan.experts)
-            if ctx.needs_input_grad[5]:
+            if trains_down_bias:
                 grad_down_bias = gradient_of_bias(grad, weights, down_bias, plan.experts)
         grad_matrices = backward.grad_matrices or (None, None, None)
         return _concatenate(backward.grad_x), grad_weights, *grad_matrices, grad_down_bias, None, None
@@ -249,9 +257,10 @@ class _ForwardPass:
         self._down_bias = down_bias
         self._swiglu = swiglu
         self._plan = plan
-        # One for each tile.
+        # Each tile's output.
         self.outputs: list[Tensor] = []
-        # If the plan keeps them, two for each route of each tile: its rows or None, and its first matmul's output.
+        # Empty unless `plan.keep`. Then each route of each tile adds two items: its rows (None if they never left this
+        # rank), and its first matmul's output.
         self.kept: list[Tensor | None] = []
 
     def run_tile(self, tile: Tile) -> Iterator[None]:
@@ -318,10 +327,10 @@ class _BackwardPass:
         # The first expert of each route whose part of `grad_matrices` has been written.
         self._summed_routes: set[int | None] = set()
 
-        # One of each for each tile.
+        # Each tile's gradients of its input and of its routing weights.
         self.grad_x: list[Tensor] = []
         self.grad_weights: list[Tensor] = []
-        # It stays None if the experts are frozen.
+        # The parameters' gradients, summed over the tiles. It stays None if the experts are frozen.
         self.grad_matrices: ExpertWeights | None = None
 
     def run_tile(self, tile: Tile) -> Iterator[None]:
@@ -358,7 +367,7 @@ class _BackwardPass:
 
     def _run_route(self, route: Route, transfers: _BackwardTransfers) -> None:
         """Differentiate one route's experts, and start to send the rows' and weights' gradients back."""
-        # Routes are run in the forward pass's order, so its tensors come in the right one.
+        # Routes run in the same order as in the forward pass, so the next two kept tensors are this route's.
         rows: Any = next(self._kept, None)
         projected = next(self._kept, None)
         if transfers.rows:
@@ -409,12 +418,13 @@ class _BackwardPass:
 def _run_tiles(tiles: list[Iterator[None]], overlap: bool) -> None:
     """Run the tiles' generators to their ends: one after another, or with `overlap` as a pipeline.
 
-    In the pipeline, the next tile's rows and the last tile's results travel while a tile computes.
+    In the pipeline, the next tile's rows and the previous tile's results travel while a tile computes.
     """
     if not overlap:
         for tile in tiles:
-            deque(tile, maxlen=0)
+            deque(tile, maxlen=0)  # This runs the generator to its end.
         return
+    # Each turn starts one more tile, and then takes the tiles before it through their next phase.
     for newest in range(len(tiles) + _PAUSES_PER_TILE):
         oldest = max(newest - _PAUSES_PER_TILE, 0)
         for tile in reversed(tiles[oldest : newest + 1]):
