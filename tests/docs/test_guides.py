@@ -42,6 +42,8 @@ LONG_EXPERIMENT = {
     "stages.extend.mixture.long.min_length": 1024,
     "parallel.sequence": 1,
 }
+# These runs define a source beside the default corpus, for which there are checks of its own.
+KEEP_THE_DEFAULT_CORPUS = {"runs/watched"}
 
 
 def write_inputs(folder):
@@ -83,7 +85,9 @@ def tiny_settings(written):
         settings |= LONG_EXPERIMENT
     elif not written.value("init_from"):
         settings |= MODEL
-    if not written.value("data") and not written.value("experiment"):
+    if written.value("run.dir") in KEEP_THE_DEFAULT_CORPUS:
+        settings |= {"data.max_tokens": 100_000, "tokenizer.sample_mb": 0.05}
+    elif not written.value("data") and not written.value("experiment"):
         settings |= {"data": "files", "data.paths": "[my_texts]"}
     if "~stages.pretrain" not in written.arguments and not is_long_experiment:
         settings["stages.pretrain.steps"] = 4
