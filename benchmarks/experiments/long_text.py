@@ -106,11 +106,11 @@ def write_web(path: Path) -> None:
 
 def train_packed(config: TrainConfig, packing: str) -> None:
     """Train with one of the three ways to pack. The package offers only "whole", so the others are patched in."""
-    real_stage_epochs = stream.stage_epochs
+    real_make_sampler = stream.make_stage_sampler
     real_sequence = stream.SequenceStream.sequence
 
     def chunked(documents, seq_len: int, _: bool, key: int):
-        return real_stage_epochs(documents, seq_len, extends_context=False, key=key)
+        return real_make_sampler(documents, seq_len, extends_context=False, key=key)
 
     def as_one_document(self: stream.SequenceStream, index: int):
         packed = real_sequence(self, index)
@@ -118,7 +118,7 @@ def train_packed(config: TrainConfig, packing: str) -> None:
 
     with contextlib.ExitStack() as patches:
         if packing != "whole":
-            patches.enter_context(mock.patch.object(stream, "stage_epochs", chunked))
+            patches.enter_context(mock.patch.object(stream, "make_stage_sampler", chunked))
         if packing == "unmasked":
             patches.enter_context(mock.patch.object(stream.SequenceStream, "sequence", as_one_document))
         train(config)

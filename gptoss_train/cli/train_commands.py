@@ -30,7 +30,7 @@ from gptoss_train.training.settings import LaunchRequest, may_have_checkpoint, s
 
 if TYPE_CHECKING:
     from gptoss_train.data.corpus import Corpus
-    from gptoss_train.data.record import DataStart
+    from gptoss_train.data.history import DataStart
 
 logger = get_logger(__name__)
 
@@ -191,7 +191,7 @@ def _find_data_start(config: TrainConfig, subfolder: str = "", as_new_run: bool 
     `subfolder` is that of a sweep's job. `as_new_run` ignores any checkpoint, and skips the checks that matter only to
     a run that will be trained.
     """
-    from gptoss_train.data.record import DataStart
+    from gptoss_train.data.history import DataStart
 
     stated = stated_settings(config)
     config = in_subfolder(config, subfolder)

@@ -16,6 +16,7 @@ from gptoss_train.config.data import TokenizerConfig, source_key
 from gptoss_train.config.stages import Stage
 from gptoss_train.data.cache import digest
 from gptoss_train.data.corpus import Corpus
+from gptoss_train.data.history import DataHistory
 from gptoss_train.data.pipeline import (
     drop_held_out,
     exclude_from_held_out,
@@ -26,7 +27,7 @@ from gptoss_train.data.pipeline import (
 from gptoss_train.data.preparation.duplicates import concatenate_hashes
 from gptoss_train.data.preparation.overlap import HeldOutSet, HeldOutText
 from gptoss_train.data.preparation.preparer import DataPreparer
-from gptoss_train.data.record import DataHistory, DataRecord, HeldOutRecord, StageRecord, TableRecord
+from gptoss_train.data.record import DataRecord, HeldOutRecord, StageRecord, TableRecord
 from gptoss_train.data.slices import DataDemand
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.trained_text import (

@@ -29,7 +29,7 @@ from gptoss_train.config.data import DataConfig, SourceConfig
 from gptoss_train.config.stages import Stage
 
 if TYPE_CHECKING:
-    from gptoss_train.data.record import RunStateView
+    from gptoss_train.data.history import RunStateView
 
 # These decide which documents a stage gets. Changing one changes the later stages of runs that have begun.
 BLOCK_POSITIONS = 1024

@@ -13,11 +13,12 @@ from functools import cache
 import numpy as np
 
 from gptoss_train.data.corpus import Corpus
+from gptoss_train.data.history import DataHistory
 from gptoss_train.data.pipeline import drop_held_out, exclude_from_held_out, open_sources
 from gptoss_train.data.preparation.overlap import HeldOutSet, HeldOutText
 from gptoss_train.data.preparation.preparer import DataPreparer
 from gptoss_train.data.preparation.shard_builder import total_size
-from gptoss_train.data.record import DataHistory, DataRecord, HeldOutRecord, TableRecord
+from gptoss_train.data.record import DataRecord, HeldOutRecord, TableRecord
 from gptoss_train.data.slices import DataDemand
 from gptoss_train.data.store.index import DocumentTable
 from gptoss_train.data.tokenizer.core import Tokenizer

@@ -28,9 +28,10 @@ from gptoss_train.config.stages import Stage
 from gptoss_train.config.validation import check_choice
 from gptoss_train.data.cache import ProgressFn
 from gptoss_train.data.corpus import Corpus
+from gptoss_train.data.history import DataHistory, read_stage_mixture, restore_data_config
 from gptoss_train.data.pipeline import exclude_from_held_out, prepare_corpus
 from gptoss_train.data.preparation.preparer import DataPreparer
-from gptoss_train.data.record import DataHistory, DataRecord, read_stage_mixture, restore_data_config
+from gptoss_train.data.record import DataRecord
 from gptoss_train.data.run_corpus import rebuild_stage_corpus
 from gptoss_train.data.slices import DataDemand, SlicesBySource
 from gptoss_train.data.tokenizer.core import Tokenizer

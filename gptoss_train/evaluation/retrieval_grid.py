@@ -18,7 +18,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gptoss_train.config.evaluation import RetrievalGridConfig
-from gptoss_train.data.sampling.epochs import derive_key
 from gptoss_train.data.sampling.needles import (
     ANSWERS,
     Fact,
@@ -29,6 +28,7 @@ from gptoss_train.data.sampling.needles import (
     min_haystack_length,
     uniform_draw,
 )
+from gptoss_train.data.sampling.shuffle import derive_key
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.engine.inference import Scorer

@@ -18,9 +18,9 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.validation import settings_from_dict
 from gptoss_train.data.cache import ProgressFn
 from gptoss_train.data.corpus import Corpus
+from gptoss_train.data.history import DataStart, restore_data_config
 from gptoss_train.data.pipeline import list_eval_sources
 from gptoss_train.data.preparation.preparer import DataPreparer
-from gptoss_train.data.record import DataStart, restore_data_config
 from gptoss_train.data.run_corpus import prepare_run_corpus, rebuild_stage_corpus
 from gptoss_train.data.sampling.epochs import DocumentSpan
 from gptoss_train.data.sampling.stream import first_sequence_index

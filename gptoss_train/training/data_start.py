@@ -12,7 +12,7 @@ from gptoss_train.config.stages import StageConfig
 from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.validation import settings_from_dict
-from gptoss_train.data.record import DataHistory, DataStart
+from gptoss_train.data.history import DataHistory, DataStart
 from gptoss_train.data.tokenizer.additions import apply_tokenizer_config
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError

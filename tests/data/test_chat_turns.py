@@ -95,7 +95,7 @@ def test_no_answer_is_learnt_after_something_that_the_template_drops(tmp_path, f
     stream = corpus.stream(stage(64), 0)
     assert "blind" not in "".join(shown(corpus))
     assert min(min(stream.lengths(index)) for index in range(20)) > 1
-    assert "and 1 that the template shortens" in stream.describe()[0]
+    assert "and 1 of which the chat template drops a part" in stream.describe()[0]
     with pytest.raises(UserError, match=f"a part of 1 of the 6 conversations.*Document 6 of .* has {what}"):
         corpus_of_rows(tmp_path, [*simple(5), DROPPED[what]], forgetful).stream(stage(64), 0)
 

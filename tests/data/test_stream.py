@@ -8,7 +8,7 @@ import pytest
 
 from gptoss_train.config.data import RetrievalConfig, SourceConfig
 from gptoss_train.data.sampling import epochs
-from gptoss_train.data.sampling.epochs import permutation, permuted_index
+from gptoss_train.data.sampling.shuffle import permutation, permuted_index
 from gptoss_train.data.sequence import IGNORE_INDEX
 from gptoss_train.errors import UserError
 from tests.data import corpora

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gptoss_train.config.data import COPY_TASK, RetrievalConfig
-from gptoss_train.data.sampling.epochs import derive_key, permutation
+from gptoss_train.data.sampling.shuffle import derive_key, permutation
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError

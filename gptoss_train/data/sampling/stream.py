@@ -27,10 +27,10 @@ from gptoss_train.data.sampling.epochs import (
     ChainedSampler,
     DocumentSpan,
     EpochSampler,
-    derive_key,
-    stage_epochs,
+    make_stage_sampler,
 )
 from gptoss_train.data.sampling.needles import FillerFn, retrieval_sequence
+from gptoss_train.data.sampling.shuffle import derive_key
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.data.store.index import DocumentTable, SourceIndex
 from gptoss_train.data.tokenizer.core import Tokenizer
@@ -269,7 +269,7 @@ class SequenceStream:
                     key=slice_key,
                     split_long=split_long,
                 )
-            return stage_epochs(documents, seq_len, self._stage.extends_context, slice_key)
+            return make_stage_sampler(documents, seq_len, self._stage.extends_context, slice_key)
 
         samplers = [sampler_for(slices[0], key)]
         for number, documents in enumerate(slices[1:], start=1):
