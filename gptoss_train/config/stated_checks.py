@@ -9,7 +9,7 @@ import difflib
 from collections.abc import Collection
 from dataclasses import replace
 
-from gptoss_train.config.data import MAIN_SOURCE
+from gptoss_train.config.data import MAIN_SOURCE, SourceConfig
 from gptoss_train.config.resume import RunSettings
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.stated import USER, StatedKeys
@@ -104,8 +104,7 @@ def check_resume_changes(config: TrainConfig, stated: StatedKeys, stored: RunSet
     for name, source in config.data.sources.items():
         key = f"data.sources.{name}"
         is_new = f"{key}.kind" not in stored_values and stated.mentions(key)
-        is_only_held_out = source.val_paths and not source.paths
-        if is_new and name not in used and not is_only_held_out:
+        if is_new and name not in used and not _is_only_held_out(source):
             raise UserError(
                 f"{key} would have no effect, since no mixture names it. To train on it, add a stage, as in "
                 f"+stages.more.steps=100 +stages.more.mixture.{name}.weight=1. To score it, add it to eval.sources."
@@ -153,6 +152,11 @@ def _check_model_choice(stated: StatedKeys) -> None:
             )
 
 
+def _is_only_held_out(source: SourceConfig) -> bool:
+    """Return whether a source has nothing to train on. Every evaluation scores it, so it needs no mixture."""
+    return bool(source.val_paths) and not source.paths
+
+
 def _check_default_corpus(config: TrainConfig, stages: list[Stage], stated: StatedKeys) -> None:
     """Refuse a run that would train on the default corpus, Python's standard library, by mistake.
 
@@ -162,9 +166,10 @@ def _check_default_corpus(config: TrainConfig, stages: list[Stage], stated: Stat
     """
     user_sources = {
         name
-        for name in config.data.sources
+        for name, source in config.data.sources.items()
         if stated.mentions(f"data.sources.{name}")
         and not config.data.is_synthetic(name)
+        and not _is_only_held_out(source)
         and name not in config.eval.sources
     }
 

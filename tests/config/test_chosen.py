@@ -85,6 +85,13 @@ def test_a_run_that_would_not_be_what_was_asked_for_is_refused_before_any_work(o
     assert named in str(command("prepare", arguments)["error"])
 
 
+def test_a_source_with_only_held_out_text_needs_no_mixture_beside_the_default_corpus(own, tmp_path):
+    (tmp_path / "mine.txt").write_text("Some words to hold out. " * 100)
+    small = ["data.max_tokens=100000", "tokenizer.sample_mb=0.05", "model.vocab_size=320", "~stages.extend"]
+    cache = f"data.cache_dir={tmp_path}/cache"
+    assert command("prepare", ["+data.sources.mine.val_paths=[mine.txt]", cache, *small])["error"] is None
+
+
 @pytest.mark.parametrize(
     "header",
     ["---\n# @package _global_", "\ufeff# Mine.\n\n# @package _global_", "%YAML 1.1\n--- # @package _global_"],
