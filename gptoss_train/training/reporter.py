@@ -143,15 +143,19 @@ class Reporter:
     def log_plots(self) -> None:
         """Draw the run's plots, if a logger takes images. Only rank 0 calls it."""
         run_dir = self._run.run_dir
-        if self._draw_plots and self._loggers.wants_images:
-            try:
-                files = self._draw_plots(run_dir.path, run_dir.plots)
-            except Exception as error:
-                # The host may lack matplotlib, for example.
-                logger.warning(f"The plots for W&B could not be drawn: {error}")
-            else:
-                images = {f"plots/{file.stem}": file for file in files}
-                self._loggers.image(self._state.step, images)
+        if not self._draw_plots or not self._loggers.wants_images:
+            return
+        try:
+            # A branch that begins at a stage's end has logged no step yet.
+            if not any(run_dir.read_steps()):
+                return
+            files = self._draw_plots(run_dir.path, run_dir.plots)
+        except Exception as error:
+            # The host may lack matplotlib, for example.
+            logger.warning(f"The plots for W&B could not be drawn: {error}")
+            return
+        images = {f"plots/{file.stem}": file for file in files}
+        self._loggers.image(self._state.step, images)
         self._goodput.record(TimeCategory.EVALUATION)
 
     def has_end_evaluation(self) -> bool:

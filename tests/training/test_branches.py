@@ -20,6 +20,11 @@ def test_with_nothing_changed_a_branch_is_its_parents_continuation_and_leaves_it
     assert (run.dir / "run.json").read_text() != (whole_run.dir / "run.json").read_text()
 
 
+def test_a_branch_from_a_stages_end_does_not_warn_that_it_has_nothing_to_plot(run, whole_run):
+    with_wandb = ("wandb.mode=offline", "run.stop_at_step=5")
+    assert "could not be drawn" not in run.train(f"resume_from={whole_run.checkpoint(4)}", *with_wandb)
+
+
 def test_a_branch_may_change_layout_and_schedule_and_outlives_its_parent(stopped_at, whole_run, tmp_path):
     parent = stopped_at(2)
     branch, before = replace(parent, dir=tmp_path / "branch"), parent.snapshot()
