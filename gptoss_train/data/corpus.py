@@ -153,12 +153,8 @@ class Corpus:
         for name in self.data.text_sources(names):
             table = self.held_out_table(name)
             if table:
-                split_long_conversations = self.data.settings_of(name).is_first_reader
-                keep_documents_whole = True
-                shuffle_key = 0
-                samplers[name] = make_sampler(
-                    table, seq_len, keep_documents_whole, shuffle_key, split_long_conversations
-                )
+                split_long = self.data.settings_of(name).is_first_reader
+                samplers[name] = make_sampler(table, seq_len, keep_whole=True, key=0, split_long=split_long)
 
         # The smallest source goes first, so that the larger ones make up for what it lacks.
         smallest_first = sorted(samplers, key=lambda name: samplers[name].sequences_per_epoch)

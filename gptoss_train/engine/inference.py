@@ -31,7 +31,7 @@ from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.engine.batches import make_micro_batches
 from gptoss_train.engine.forward import CachedPass, ModelWithLoss, PassLayout
-from gptoss_train.engine.machine import Machine, host_bytes
+from gptoss_train.engine.machine import Machine
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import GIB
 from gptoss_train.loading.inference import defer_read_errors
@@ -39,6 +39,7 @@ from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.kv_cache import KvCache
 from gptoss_train.model.spec import ModelSpec, build_model
 from gptoss_train.model.weights import Weights
+from gptoss_train.planning.hardware import physical_memory_bytes
 
 # The number of tokens that a rank puts through the model at once, unless its share of one sequence is more.
 INFERENCE_TOKENS = 8192
@@ -206,7 +207,7 @@ def check_memory_to_generate(
 def _measure_free_bytes(device: torch.device, ranks_on_node: int) -> int:
     """Return what other processes have left of a GPU, or a rank's share of all the host's memory."""
     if device.type == "cpu":
-        return host_bytes() // ranks_on_node
+        return physical_memory_bytes() // ranks_on_node
     free, _ = torch.cuda.mem_get_info(device)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return free + cached

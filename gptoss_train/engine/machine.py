@@ -20,7 +20,7 @@ from gptoss_train.formatting import GIB
 from gptoss_train.kernels.attention.selection import BackendChoice, choose_backend, verify_backend
 from gptoss_train.kernels.fusion import set_fusion
 from gptoss_train.kernels.loss import default_chunk_tokens
-from gptoss_train.planning.hardware import rated_peak_flops
+from gptoss_train.planning.hardware import physical_memory_bytes, rated_peak_flops
 
 # The parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -58,7 +58,7 @@ class Machine:
     @property
     def capacity_bytes(self) -> int:
         """The GPU's memory, or this rank's share of the host's."""
-        return self.gpu_bytes or host_bytes() // self.mesh.local_size
+        return self.gpu_bytes or physical_memory_bytes() // self.mesh.local_size
 
     def describe(self) -> str:
         """Return the job's hardware as a phrase for the console."""
@@ -116,11 +116,6 @@ class Machine:
             float(torch.mm(x, x)[0, 0])
             seconds.append(time.perf_counter() - began)
         return 2 * size**3 / min(seconds)
-
-
-def host_bytes() -> int:
-    """Return this host's physical memory."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def set_up_machine(config: MachineConfig) -> Machine:
