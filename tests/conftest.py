@@ -17,10 +17,22 @@ FEW_RANKS = {
     "test_api", "test_examples", "test_guard", "test_stopping",
 }  # fmt: skip
 
-# The quick tier has every test that needs none of these fixtures, outside these folders and files.
-PROCESS_FIXTURES = {"ranks", "gpu_ranks", "simulated_gpu", "launch"}
-SLOW = {
-    "bench", "gpu", "simulated_gpu",
+# The quick tier has the tests in these folders that need no ranks, apart from those in the slow files.
+QUICK_FOLDERS = {
+    "checkpoint",
+    "config",
+    "convert",
+    "data",
+    "engine",
+    "evaluation",
+    "kernels",
+    "loading",
+    "model",
+    "optim",
+}
+SLOW_FILES = {
+    "test_defaults", "test_fusion", "test_gpu_path", "test_held_out_record", "test_hub", "test_prepare",
+    "test_prepare_command", "test_prepared_folder", "test_ruler", "test_slices", "test_tasks", "test_tokenizer",
 }  # fmt: skip
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -43,9 +55,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def is_quick(item):
-    if item.get_closest_marker("thorough") or PROCESS_FIXTURES & set(item.fixturenames):
+    if item.get_closest_marker("thorough") or {"ranks", "gpu_ranks", "simulated_gpu"} & set(item.fixturenames):
         return False
-    return not SLOW & {item.path.stem, item.path.parent.name}
+    return item.path.parent.name in QUICK_FOLDERS and item.path.stem not in SLOW_FILES
 
 
 def group_of(item):

@@ -140,7 +140,7 @@ def faults_of_a_run(arguments, plant):
 @pytest.mark.parametrize(
     ("plant", "count", "fault"),
     [
-        (save_with_no_sync, 1, "race: the host reads pinned memory at checkpoint/tensor_file.py"),
+        (save_with_no_sync, 1, "race: the host reads pinned memory at checkpoint/store.py"),
         (overlap_with_no_wait, 2, "writes in all"),
         (host_tensor_for_nccl, 2, "NCCL's allreduce got a host tensor"),
     ],
