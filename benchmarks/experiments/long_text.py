@@ -41,6 +41,7 @@ STRETCH = LONG // SHORT
 # All of the held-out text.
 SUITES = {length: EvalSuiteConfig(tokens=10**6, retrieval=RetrievalGridConfig(tasks=[])) for length in (SHORT, LONG)}
 BASE = [
+    "data=stdlib",  # Unless it is stated, a run that defines the source `web` and does not use it is refused.
     "optimizer=muon", "eval.tokens=0", "model.vocab_size=1024", "model.intermediate_size=64",
     "model.num_hidden_layers=2", "model.num_key_value_heads=4", "stages.pretrain.batch_tokens=4096",
     "stages.pretrain.steps=1250", "stages.pretrain.lr=4e-3", "stages.pretrain.warmup=0.05",
