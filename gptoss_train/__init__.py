@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from gptoss_train.terminal import show_warnings
+from gptoss_train.terminal import install_warning_handler
 
 if TYPE_CHECKING:
     from gptoss_train.cli.api import compose, train
@@ -28,7 +28,7 @@ _MODULES = {
     "train": "cli.api",
 }
 
-show_warnings()
+install_warning_handler()
 
 
 def __getattr__(name: str) -> object:

@@ -1,7 +1,8 @@
-"""The package's only way to the terminal. Whatever leaves through it has no secrets and no control characters.
+"""The package's only way to the terminal. Each message that leaves through it loses its secrets and control characters.
 
 Results and progress go through `write` and `write_stderr`. Warnings are `logging` calls on a logger from
 `get_logger`. This module shows them, or hands them to the running job, so that they also reach its log file and W&B.
+A document or a model's output is no message: `write_content` passes it on as it is, and escapes it only for a terminal.
 """
 
 import contextlib
@@ -112,13 +113,13 @@ def get_logger(name: str) -> logging.Logger:
     return logger
 
 
-def show_warnings() -> None:
+def install_warning_handler() -> None:
     """Send the package's warnings through this module, and not to the root logger."""
     _PACKAGE_LOGGER.addHandler(_WarningHandler())
     _PACKAGE_LOGGER.propagate = False
 
 
-def take_over_process() -> None:
+def install_process_hooks() -> None:
     """Sanitize the Python warnings of all other code, and tolerate a closed standard output or error.
 
     Only the `gptoss` command calls this. The Python API leaves its caller's process as it is.

@@ -84,7 +84,7 @@ _WAIT_FOR_REPORTER_SECONDS = 10
 
 def main() -> None:
     """Run the command that `sys.argv` names, and exit with its status."""
-    terminal.take_over_process()
+    terminal.install_process_hooks()
     words = without_launcher_flags(sys.argv[1:]) or ["--help"]
     command, *arguments = words
 

@@ -57,7 +57,7 @@ def find_run_subfolder(arguments: list[str], root: str) -> str:
     """Return the name of the running job's run folder under `root`. Outside a sweep it is empty.
 
     A sweep that is narrowed to some of its jobs varies fewer keys, so their names get shorter. Such a job resumes in an
-    existing folder if the folder's name includes the job's name, and the job has every override in that name. For
+    existing folder whose name lists all the overrides that vary in this sweep, and only overrides that the job has. For
     example, `--multirun seed=1,2 optimizer=muon` finds the folders `seed=1+optimizer=muon` and `seed=2+optimizer=muon`
     of an earlier sweep over both keys.
     """
@@ -98,7 +98,7 @@ class _JobOutcome:
     """A short line on why the job failed, or None if it is done."""
     status: int = 0
     is_worth_restart: bool = False
-    """Whether the job failed in a way that a restart by the launcher might get past."""
+    """Whether the job failed in a way that a restart by torchrun might get past."""
 
 
 class Sweep:
@@ -134,7 +134,7 @@ class Sweep:
             self._outcomes.append(_JobOutcome(name))
 
     def finish(self, stopped: bool = False) -> None:
-        """If any job failed, show a table of all jobs and raise. A sweep that was `stopped` must not be restarted."""
+        """If any job failed, show a table of all jobs and raise. With `stopped`, tell torchrun not to restart."""
         failures = [outcome for outcome in self._outcomes if outcome.cause is not None]
         if not failures:
             return
@@ -196,7 +196,7 @@ def _overrides_as_name_parts() -> list[tuple[str, str]]:
     for index, override in enumerate(parse_overrides(job_overrides())):
         key = override.key_or_group
         value = override.get_value_element_as_str()
-        # The name has an interpolation's value, except for callbacks and loss terms, where that may be a secret.
+        # The name takes the resolved value of ${...}, except for callbacks and loss terms, where it may be a secret.
         if "${" in value and not key.startswith(USER_CODE_PREFIXES):
             with contextlib.suppress(OmegaConfBaseException):
                 value = HydraConfig.get().overrides.task[index].partition("=")[2]

@@ -120,7 +120,7 @@ def _list_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> tuple[list[str], 
 def _assign_stop_roles(tokenizer: Tokenizer) -> dict[str, int]:
     """Assign the tokenizer's stop tokens to the three roles that GGUF has for them.
 
-    The first stop token is `eos`. `eot` and `eom` go first to tokens at which llama.cpp would not stop by itself.
+    The first stop token is `eos`. llama.cpp stops at some tokens anyway, so `eot` and `eom` are spent on the others.
     """
     first, *others = tokenizer.stop_ids
     others.sort(key=lambda token_id: tokenizer.backend.id_to_token(token_id) in _BUILT_IN_STOP_TOKENS)
@@ -213,7 +213,7 @@ def _normalizer_types(tokenizer_json: dict[str, Any]) -> set[str]:
 
 
 def _tokenization_notes(tokenizer: Tokenizer, tokenizer_json: dict[str, Any], pre_tokenizer: str) -> Iterator[str]:
-    """Yield a note on each kind of text to which llama.cpp would give other ids than the tokenizer does."""
+    """Yield a note on each kind of text to which llama.cpp would give other ids. Refuse if every prompt has it."""
     if "NFC" in _normalizer_types(tokenizer_json):
         yield "llama.cpp does not normalise text to NFC, as this tokenizer does. Give it text in that form."
 

@@ -1,8 +1,8 @@
 """The files in a published model's folder: their names, their JSON, and which of them hold the weights.
 
-The checks here need only the files' names and config.json, so that a model on the Hub or in an object store is refused
-before its weights are fetched. They refuse a folder from which transformers would load another model than we would.
-A file that transformers does not load either is harmless: a model card, a trainer's state or a subfolder.
+The `check_*` functions need only the files' names and config.json, so that a model on the Hub or in an object store is
+refused before its weights are fetched. They refuse a folder in which transformers and this package would pick different
+weights. A file that neither loads is harmless: a model card, a trainer's state or a subfolder.
 """
 
 import json
@@ -71,7 +71,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_field(settings: Mapping[str, Any], key: str, default: Any) -> Any:
     """Return a field of config.json, converted to the type of `default`.
 
-    Every number in these files must be positive, so any other number is refused.
+    Every number in a config.json must be positive, so any other number is refused.
     """
     value = settings.get(key, default)
     expected_type = type(default)
@@ -160,6 +160,7 @@ def select_weight_files(folder: Path, settings: dict[str, Any]) -> list[Path]:
     transformers takes the file that config.json names, or else the single file, or else the shards in the index.
     """
     if not is_huggingface_config(settings) and not (folder / INDEX_FILE).is_file():
+        # OpenAI's format has no index, and the caller then takes every .safetensors file.
         return []
 
     named_file = settings.get("transformers_weights")

@@ -5,7 +5,7 @@ the following, so this module subclasses it:
 
 - A second signal does not interrupt the save that the first one began.
 - A failure that a restart cannot mend is not restarted.
-- A node that has finished waits for rank 0, and a node that has lost the first node waits for its replacement.
+- A node that has finished waits for rank 0, and one that has lost the rendezvous host waits for its replacement.
 - Ranks that a signal has killed are named.
 """
 
@@ -75,6 +75,7 @@ class _Agent(LocalElasticAgent):
         # this agent may itself have killed the later ones.
         killed = []
         for rank, failure in result.failures.items():
+            # The message comes from torchelastic's error file, which a failing rank writes.
             if failure.message in (NO_RESTART_SAME_ERROR, NO_RESTART_STOPPED):
                 self._remaining_restarts = 0
                 _Agent.restarts_left = 0
@@ -111,7 +112,8 @@ def run_agent(arguments: list[str]) -> None:
     options = torchrun.parse_args(arguments)
     join_seconds = float(os.environ.get("JOIN_SECONDS", _DEFAULT_JOIN_SECONDS))
     if options.nnodes != "1":
-        # Otherwise a node that has lived through a restart keeps an address that a new node is never told.
+        # Otherwise the surviving nodes reuse the old MASTER_ADDR and MASTER_PORT after a restart, which a new node
+        # is not told.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
 
     deadline = time.monotonic() + join_seconds

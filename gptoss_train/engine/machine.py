@@ -1,4 +1,4 @@
-"""Setting up this rank's hardware, and managing the process's memory between steps and between runs."""
+"""Setting up this rank's hardware and its memory allocators, and freeing a run's memory when the run ends."""
 
 import ctypes
 import gc
@@ -31,7 +31,10 @@ _MATMUL_TIMINGS = 10
 
 @dataclass(frozen=True)
 class Machine:
-    """This rank's place in the job, with the dtype and the attention back end that it computes with."""
+    """One rank's place in the job, with the dtype and the attention back end that it computes with.
+
+    It describes a single process and its device, and not a node. `mesh` is our own `Mesh`, and not torch's DeviceMesh.
+    """
 
     config: MachineConfig
     mesh: Mesh
@@ -125,6 +128,7 @@ def set_up_machine(config: MachineConfig) -> Machine:
     """
     device, dtype = set_up_device(config.device, config.precision)
     on_gpu = device.type == "cuda"
+    # Otherwise DeepSpeed chooses a device by itself when it is imported.
     os.environ["DS_ACCELERATOR"] = device.type
     mesh = init_distributed(device, config.parallel.timeout_minutes)
 

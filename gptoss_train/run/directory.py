@@ -1,6 +1,6 @@
 """The layout of a run folder, and `RunDir`, through which all other code reads and changes one.
 
-    run.json            the run's id, its W&B variables, and whether it has ever saved
+    run.json            the run's id, its W&B variables, whether it has ever saved, and any amendment
     config.yaml         the settings of the last launch
     metrics.jsonl       a record for each step
     evaluations.jsonl   a record for each evaluation
@@ -12,9 +12,11 @@
     checkpoints/step-00000100/
 
 A "launch" is one invocation of `gptoss train` on the folder, so a run that was resumed has several. The .jsonl files
-are "journals" (see `run.journal`). A checkpoint that must not be resumed from is "set aside": renamed with a suffix
-that says why, and kept. A run's "upload" is its remote copy at the URL `checkpoint.upload`, which has the same layout
-and two files of its own.
+are "journals" (see run/journal.py), and each of their lines is a "record". A "rollback" is the run's automatic return
+to an earlier checkpoint after its loss has diverged. A checkpoint that must not be resumed from is "set aside": renamed
+with a suffix that says why, and kept until `prune` allows otherwise. An "amendment" holds the settings of a launch that
+saved no checkpoint. A run's "upload" is its remote copy at the URL `checkpoint.upload`, which has the same layout and
+two files of its own.
 
 Importing this module does not import torch.
 """
@@ -55,7 +57,7 @@ METRICS_FILE = "metrics.jsonl"
 EVALUATIONS_FILE = "evaluations.jsonl"
 ROLLBACKS_FILE = "rollbacks.jsonl"
 
-# A run's "records" are the small files that are uploaded beside the checkpoints. They are sent in this order.
+# These small files are uploaded beside the checkpoints, in this order.
 RECORD_FILES = (IDENTITY_FILE, CONFIG_FILE, METRICS_FILE, EVALUATIONS_FILE, ROLLBACKS_FILE)
 
 # Only the remote copy has these files. The first names its newest checkpoint, and the second the job that writes to it.
@@ -153,7 +155,7 @@ class RunDir:
         return read_records(self.rollbacks_file)
 
     def record_rollback(self, record: Record) -> None:
-        """Add a rollback to its journal. The file is replaced atomically, since a torn line would change batches."""
+        """Add a rollback to its journal, atomically, since a resume reads it to know which steps get other batches."""
         lines = [json.dumps(rollback) + "\n" for rollback in (*self.read_rollbacks(), record)]
         write_atomically(self.rollbacks_file, "".join(lines))
 
@@ -200,8 +202,8 @@ class RunDir:
     def prune(self, keep: int, upcoming: Manifest | None = None) -> None:
         """Delete the checkpoints that the rule in `run.retention` allows.
 
-        Unless this makes room for an `upcoming` save, it also deletes the unfinished and the diverged folders, except
-        the newest of each kind and any healthy checkpoint that ended a stage. Damaged checkpoints always stay.
+        With `upcoming`, this only makes room for that save. Without it, old unfinished and diverged folders are deleted
+        too. The newest of each kind stays, and so does a healthy one that ended a stage. Damaged checkpoints all stay.
         """
         saved = self.saved_checkpoints()
         steps = select_prunable(saved, keep, lambda step: read_complete_manifest(saved[step]), upcoming)
@@ -224,22 +226,22 @@ class RunDir:
         newest_first = reversed(self.saved_checkpoints().items())
         set_aside([folder for step, folder in newest_first if step >= first_suspect], DIVERGED_SUFFIX)
 
-        # The mark comes last, or the upload could act on it and then send those checkpoints again.
+        # The mark comes last, or the uploader could act on it and then send those checkpoints again.
         remaining = self.saved_checkpoints()
         newest_step = max(remaining, default=0)
         self.mark_undone(newest_step + 1)
         return remaining.get(newest_step)
 
     def mark_undone(self, first_step: int) -> None:
-        """Tell the upload that its checkpoints from `first_step` on are diverged or damaged, and must be set aside.
+        """Tell the uploader to set aside the remote checkpoints from `first_step` on, as diverged or damaged.
 
         This "undone mark" is an empty file in the run folder, so it outlasts this launch if the object store cannot be
-        reached. `run.mirror` acts on the mark and then removes it.
+        reached. run/mirror.py acts on the mark and then removes it.
         """
         (self.path / f"{_UNDONE_PREFIX}{first_step}").touch()
 
     def undone_marks(self) -> list[int]:
-        """Return the steps given to `mark_undone` that the upload has yet to act on."""
+        """Return the steps given to `mark_undone` that the uploader has yet to act on."""
         marks = self.path.glob(f"{_UNDONE_PREFIX}*")
         return [int(mark.name.removeprefix(_UNDONE_PREFIX)) for mark in marks]
 

@@ -1,10 +1,10 @@
-"""The figures of a run's losses and of its experts' load, drawn from the records of its steps and evaluations.
+"""The figures of a run's loss over time, its loss by position and its experts' load, drawn from its logged records.
 
 They use matplotlib's `Figure` directly and never `pyplot`, so they need no display and keep no global state.
 
 A *step* or an *evaluation* here is its record in the run's log. A *stage* is a phase of training, and an *entry* is one
-weighted part of a stage's data mixture. A *text* is the held-out text of some data sources at one sequence length: the
-*pooled* text is that of all the sources that a stage trains on (see run/scored_texts.py).
+weighted part of a stage's data mixture. An *eval set* is the held-out text of some data sources at one sequence length,
+with its scores. The *pooled* set is that of all the sources that a stage trains on (see run/scored_texts.py).
 """
 
 import itertools
@@ -34,36 +34,36 @@ THOUSANDS_FORMATTER = FuncFormatter(lambda value, _: f"{value:,.0f}")
 _LOSS_LABEL = "loss (nats per token)"
 _LOAD_LABEL = "load over an even share"
 
-# The texts of one source share a colour, and differ in their markers.
-_TEXT_MARKERS = "osD^vP*X"
+# The eval sets of one source share a colour, and differ in their markers.
+_EVAL_SET_MARKERS = "osD^vP*X"
 
 # A curve with fewer points than this marks each of them.
 _FEW_POINTS = 30
 
 
 def loss_chart(steps: Sequence[RecordView], evaluations: Sequence[RecordView]) -> Figure:
-    """Draw the training loss, and a curve for each held-out text.
+    """Draw the training loss, and a curve for each eval set.
 
     If the mixture has several entries, or some sources have losses of their own, a second row shows each of them.
     """
     entry_keys = _list_entry_keys(steps)
-    texts = group_scores_by_text([evaluations])
-    pooled_texts = [text for text in texts if text.is_pooled]
-    has_second_row = len(entry_keys) > 1 or len(pooled_texts) < len(texts)
+    eval_sets = group_scores_by_text([evaluations])
+    pooled_sets = [eval_set for eval_set in eval_sets if eval_set.is_pooled]
+    has_second_row = len(entry_keys) > 1 or len(pooled_sets) < len(eval_sets)
     first_step = min(record["step"] for record in (steps[0], *evaluations))
 
     rows = 2 if has_second_row else 1
     figure = new_figure(width=9, height=0.5 + 4 * rows)
     grid = figure.add_gridspec(rows, 2)
     overall = figure.add_subplot(grid[0, :])
-    _draw_overall_loss(overall, steps, pooled_texts, first_step)
+    _draw_overall_loss(overall, steps, pooled_sets, first_step)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     if not has_second_row:
         return figure
 
     training = figure.add_subplot(grid[1, 0])
     held_out = figure.add_subplot(grid[1, 1], sharey=training)
-    _draw_entries_and_sources(training, held_out, steps, entry_keys, texts)
+    _draw_entries_and_sources(training, held_out, steps, entry_keys, eval_sets)
     _finish_panel(training, "Training, by entry of the mixture", steps, first_step)
     _finish_panel(held_out, "Held out, by source", steps, first_step)
     training.set(ylabel=_LOSS_LABEL)
@@ -90,7 +90,7 @@ def _step_points(steps: Sequence[RecordView], key: str) -> NDArray[np.float64]:
 def _draw_overall_loss(
     axes: Axes,
     steps: Sequence[RecordView],
-    texts: Sequence[ScoredText],
+    eval_sets: Sequence[ScoredText],
     first_step: int,
 ) -> None:
     """Draw the training loss, the pooled held-out losses, and a mark for each skipped step."""
@@ -102,9 +102,9 @@ def _draw_overall_loss(
         marker=_marker_if_few(len(steps)),
         label="training" if window == 1 else f"training, mean of {window:,} steps",
     )
-    for text in texts:
-        label = escape_math(f"held out, {text.label}")
-        axes.plot(*_held_out_points(text).T, "o-", linewidth=1, label=label)
+    for eval_set in eval_sets:
+        label = escape_math(f"held out, {eval_set.label}")
+        axes.plot(*_held_out_points(eval_set).T, "o-", linewidth=1, label=label)
 
     skipped = [step["step"] for step in steps if step.get("skipped")]
     if skipped:
@@ -127,16 +127,17 @@ def _draw_entries_and_sources(
     held_out: Axes,
     steps: Sequence[RecordView],
     entry_keys: Sequence[str],
-    texts: Sequence[ScoredText],
+    eval_sets: Sequence[ScoredText],
 ) -> None:
     """Draw each entry's training loss and each source's held-out loss. Curves of one name share a colour."""
     entries = [key.removeprefix(ENTRY_LOSS_PREFIX) for key in entry_keys]
-    sources = sorted({text.source for text in texts if text.source})
+    sources = sorted({eval_set.source for eval_set in eval_sets if eval_set.source})
     names = sorted({*sources, *entries})
     colors = {name: f"C{index}" for index, name in enumerate(names)}
 
     for entry, key in zip(entries, entry_keys, strict=True):
         points = _step_points(steps, key)
+        # Several entries share these axes, so each is smoothed more than the total loss is.
         window = math.ceil(len(points) / (MAX_POINTS / 4))
         curve = windowed_means(points, window)
         training.plot(
@@ -148,15 +149,15 @@ def _draw_entries_and_sources(
         )
 
     for source in sources:
-        source_texts = [text for text in texts if text.source == source]
-        source_texts.sort(key=lambda text: text.seq_len)
-        for text, marker in zip(source_texts, itertools.cycle(_TEXT_MARKERS)):
+        source_sets = [eval_set for eval_set in eval_sets if eval_set.source == source]
+        source_sets.sort(key=lambda eval_set: eval_set.seq_len)
+        for eval_set, marker in zip(source_sets, itertools.cycle(_EVAL_SET_MARKERS)):
             held_out.plot(
-                *_held_out_points(text).T,
+                *_held_out_points(eval_set).T,
                 marker=marker,
                 markersize=4,
                 color=colors[source],
-                label=escape_math(text.label),
+                label=escape_math(eval_set.label),
             )
 
 
@@ -178,10 +179,10 @@ def _finish_panel(
         axes.legend(curves, labels, loc="lower left", frameon=False)
 
 
-def _held_out_points(text: ScoredText) -> NDArray[np.float64]:
-    """Return the step and the loss of each of a text's scores, as [scores, 2]."""
+def _held_out_points(eval_set: ScoredText) -> NDArray[np.float64]:
+    """Return the step and the loss of each of an eval set's scores, as [scores, 2]."""
     points = []
-    for score in text.scores:
+    for score in eval_set.scores:
         points.append((score.record["step"], score.figures["loss"]))
     return np.array(points, float)
 

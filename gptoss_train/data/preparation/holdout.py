@@ -23,12 +23,12 @@ from gptoss_train.data.sources.input_types import ChatInput, SourceInput, TextIn
 
 SURVEY_BYTES = 32_000_000  # The text that is read in order to choose what a source holds out.
 
-# With no val_fraction, a small source holds out more than the default share, to reach this much text.
-_DEFAULT_SHARE = 0.01
-_MAX_DEFAULT_SHARE = 0.05
+# With no val_fraction, a small source holds out more than the default fraction, to reach this much text.
+_DEFAULT_FRACTION = 0.01
+_MAX_DEFAULT_FRACTION = 0.05
 _TARGET_HELD_OUT_BYTES = 256_000
 
-_MIN_INPUT_SHARE = 1 / 16  # Even a small input may fill this fraction of a sample, so that few inputs need opening.
+_MIN_INPUT_QUOTA = 1 / 16  # Even a small input may fill this fraction of a sample, so that few inputs need opening.
 _ORDERING_BYTES = 4096  # A digest of so many leading bytes decides the order in which inputs are sampled.
 
 
@@ -51,7 +51,9 @@ def text_inputs(inputs: Sequence[SourceInput]) -> list[TextInput]:
 
 @dataclass(frozen=True)
 class HoldoutRule:
-    """Says which documents of a source are held out. By default none is. The field names are stored.
+    """Says which documents of a source are held out. By default none is.
+
+    The rule is cached as JSON, so no field may be renamed.
 
     Attributes:
         below: Documents with a lower hash are held out whole.
@@ -80,8 +82,8 @@ class TextSample:
     Args:
         inputs: The inputs. Each gives its first documents, up to a share of the budget that follows its size.
         budget: The bytes of text to take. The last document may go beyond it.
-        max_tokens: If it is set, the sample is the source's beginning instead, as the rest is never read. A token is at
-            least a byte, so no more than so many bytes are taken.
+        max_tokens: If it is set, the sample is the source's beginning instead, since a run uses only that many of its
+            tokens. A token is at least a byte, so no more than so many bytes are taken.
     """
 
     def __init__(self, inputs: list[TextInput], budget: int, max_tokens: float | None) -> None:
@@ -100,7 +102,7 @@ class TextSample:
         for text_input in inputs:
             allowance = remaining
             if not self._takes_beginning:
-                allowance = self._budget * max(text_input.size / total_size, _MIN_INPUT_SHARE)
+                allowance = self._budget * max(text_input.size / total_size, _MIN_INPUT_QUOTA)
             for text in filter(None, text_input.texts()):
                 if min(allowance, remaining) <= 0:
                     self.is_complete = False
@@ -168,7 +170,7 @@ class HeldOutFilter:
                 self._last_answers.update(text.answer_hashes[-1:])
 
     def _is_copy(self, answers: list[int]) -> bool:
-        """Return whether a conversation's last answer is held out, or it has the last answer of a held-out one."""
+        """Return whether a conversation, given as its answers' hashes, is a prefix or extension of a held-out one."""
         is_shorter_copy = not self._answers.isdisjoint(answers[-1:])
         is_longer_copy = not self._last_answers.isdisjoint(answers)
         return is_shorter_copy or is_longer_copy
@@ -226,7 +228,7 @@ def _choose_rule(inputs: list[TextInput], config: SourceConfig) -> HoldoutRule:
 
     total_bytes = int(survey.sizes @ survey.counts)
     if share is None:
-        share = min(max(_TARGET_HELD_OUT_BYTES / total_bytes, _DEFAULT_SHARE), _MAX_DEFAULT_SHARE)
+        share = min(max(_TARGET_HELD_OUT_BYTES / total_bytes, _DEFAULT_FRACTION), _MAX_DEFAULT_FRACTION)
     target_bytes = share * total_bytes
     may_cut = not isinstance(inputs[0], ChatInput) and not inputs[0].has_masks()
     if survey.is_complete:
@@ -238,8 +240,8 @@ def _survey(inputs: list[TextInput], config: SourceConfig) -> _Survey | None:
     """Hash a sample of a source's documents. Returns None if it has none."""
     samples = [TextSample(inputs, SURVEY_BYTES, config.max_tokens)]
     if config.kind == "tokens" and not config.max_tokens:
-        # The sizes of files of ids say little about their shares of the text. So first try to read them all, which
-        # succeeds for a small source.
+        # Files of token ids arrive here decoded to text, and their sizes say little about how much text each has. So
+        # first try to read them all from the start, which `max_tokens` brings about. That succeeds for a small source.
         samples.insert(0, TextSample(inputs, SURVEY_BYTES, max_tokens=SURVEY_BYTES))
 
     for sample in samples:
