@@ -149,7 +149,10 @@ def train(config: TrainConfig) -> None:
         return
     with contextlib.redirect_stdout(io.StringIO()):
         try:
-            gptoss_train.train(config)
+            result = gptoss_train.train(config)
+            if result.interrupted:
+                # Marked as done, it would never be resumed, and would count as diverged.
+                raise SystemExit(f"{config.run.dir} was interrupted. The same command resumes it.")
         except UserError as error:
             if "in a row were skipped" not in str(error):
                 raise
