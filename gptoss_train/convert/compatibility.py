@@ -26,7 +26,7 @@ from gptoss_train.data.chat.encoder import ChatEncoder
 from gptoss_train.data.chat.template import TEMPLATE_DATE
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import Weights, parameter_declarations
+from gptoss_train.model.spec import ModelSpec
 
 # For each export format, these are the fields of ModelConfig in which a model may differ from gpt-oss.
 _SUPPORTED_FIELDS = {
@@ -69,7 +69,7 @@ _VLLM_PROBE_PROMPT = (
 
 
 class ExportableWeights:
-    """Weights that compute the same function as `weights`, but use only the options that `format` supports.
+    """Weights that compute the same function as `spec`, but use only the options that `format` supports.
 
     Attributes:
         config: The architecture, without the options that were rewritten.
@@ -79,10 +79,13 @@ class ExportableWeights:
         UserError: If the format cannot hold the model, or the program that loads the format cannot run it.
     """
 
-    def __init__(self, weights: Weights, format: str) -> None:
-        config = weights.config
+    def __init__(self, spec: ModelSpec, format: str) -> None:
+        config = spec.config
         _check_format_supports(format, config)
-        _check_runnable(format, config, weights.rope)
+        _check_runnable(format, config, spec.rope)
+        for name in spec.declarations:
+            # This refuses a parameter that gpt-oss lacks, which the export would otherwise leave out.
+            huggingface.TENSOR_NAMES.translate(name)
 
         gpt_oss = ModelConfig()
         defaults = {}
@@ -92,22 +95,21 @@ class ExportableWeights:
             self.notes.append(f"format={format} has no {_format_setting(config, field)}, so {_REWRITES[field]}.")
 
         self.config = replace(config, **defaults)
-        self.rope = weights.rope
-        self._weights = weights
-        self._declarations = parameter_declarations(config)
+        self.rope = spec.rope
+        self._spec = spec
         self._format = format
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Return the elements from `start` to `stop` of a parameter of the rewritten model, flattened and in fp32."""
-        if name not in self._declarations:
+        if name not in self._spec.declarations:
             # The model lacks this parameter, so it is either the head that was tied or a bias.
             if name == "head.weight":
-                return self._weights.read("embedding.weight", start, stop)
+                return self._spec.read("embedding.weight", start, stop)
             return torch.zeros(stop - start)
 
-        values = self._weights.read(name, start, stop)
-        sink_range = self._weights.config.sink_range
-        if sink_range and self._declarations[name].role is Role.SINKS:
+        values = self._spec.read(name, start, stop)
+        sink_range = self._spec.config.sink_range
+        if sink_range and self._spec.declarations[name].role is Role.SINKS:
             return values.clamp(*sink_range)
         return values
 

@@ -11,6 +11,7 @@ from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.optimization import OptimizerConfig
 from gptoss_train.config.stages import StageConfig, resolve_stages
+from gptoss_train.convert.compatibility import ExportableWeights
 from gptoss_train.errors import UserError
 from gptoss_train.loading import resolve
 from gptoss_train.loading.sources import open_source
@@ -69,6 +70,12 @@ def test_an_added_parameter_starts_from_its_init_and_is_used_in_the_forward_pass
     assert torch.equal(logits, build_model(weights)(tokens))
     logits.square().sum().backward()
     assert [name for name, tensor in adapted.named_parameters() if tensor.grad is not None] == GAINS
+
+
+def test_an_export_does_not_leave_out_a_transforms_parameter():
+    spec = ModelSpec(NoisyWeights()).with_transforms(AttentionGains())
+    with pytest.raises(UserError, match=r"layers\.0\.attention\.gain, for which gpt-oss's formats have no place"):
+        ExportableWeights(spec, "hf")
 
 
 def test_a_transform_is_trained_saved_and_resumed_under_another_layout(run, stopped_at, tmp_path):
