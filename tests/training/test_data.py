@@ -20,7 +20,7 @@ from tests.data.corpora import prose, write_jsonl
 from tests.support.runs import TinyRun, command, thorough
 from tests.training.launches import recording_rows
 
-NASTY = "\x1b[31mred\x07 [bold]${oc.env:HOME}\u202e\nSequence 9: forged"
+NASTY = "\x1b[31mred\x07 [bold]${oc.env:HOME}\u202e\nSequence 7: forged"
 
 
 def said(name, *arguments):
@@ -132,7 +132,7 @@ def test_inspect_traces_each_text_to_its_file_and_row_and_escapes_it(mixed, tmp_
     for path, row, text in found:
         written = json.loads((notes / path).read_text().splitlines()[int(row) - 1])["text"]
         assert text == (r"\x1b[31mred\x07 [bold]${oc.env:HOME}\u202e" if written == NASTY else written)
-    assert "\n    | Sequence 9: forged" in out
+    assert "\n    | Sequence 7: forged" in out
     said("prepare", *data, *shape, f"out='{tmp_path}/out'")
     assert said("inspect", "data=tokens", f"data.paths=['{tmp_path}/out']", *shape) == out
 
