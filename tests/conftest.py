@@ -69,6 +69,19 @@ def group_of(item):
     return "ranks" if on_ranks and not elsewhere else item.path.stem
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item, nextitem):
+    """A worker that has finished one of the two large groups ends its ranks, which hold many gigabytes by then."""
+    group = group_of(item)
+    if nextitem is None or group not in ("ranks", "gpu_ranks") or group_of(nextitem) == group:
+        return
+    # Without xdist the groups are interleaved, and the ranks are needed again at once.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        for fixture in (item.funcargs or {}).values():
+            if isinstance(fixture, Ranks):
+                fixture.close()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device in pytest's own process: test_gpu_check.py runs it on the simulated GPU")
