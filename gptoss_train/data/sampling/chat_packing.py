@@ -112,7 +112,8 @@ class SkippedConversations:
             )
         if self.incomplete + self.too_long > MAX_SKIPPED_SHARE * self.total:
             raise ConversationsTooLongError(
-                f"{self.too_long:,} {of_all} are longer than a sequence of {seq_len:,} tokens. No answer is learnt "
+                f"{self.too_long:,} {of_all} are longer than a sequence of {seq_len:,} tokens, and do not fit. "
+                "No answer is learnt "
                 f"without all that came before it, and {limit}. Set stages.{stage}.seq_len to "
                 f"{self.sufficient_seq_len:,} or more (the longest has {self.longest:,} tokens), or take the long "
                 "ones out."
