@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gptoss_train.checkpoint.migrate import migrate_manifest
+from gptoss_train.config.lora import Adapters
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.errors import UserError
 
 if TYPE_CHECKING:
     from gptoss_train.model.parameters import Declaration
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MANIFEST_FILE = "manifest.json"
 RANK_FILE_GLOB = "rank-*.safetensors"
 
@@ -63,6 +64,7 @@ class Manifest:
         files: Every file of the checkpoint except the manifest itself.
         quantize: "mxfp4" if the weights were last trained with quantization-aware training, and otherwise None.
         precision: The precision in which they were trained, "bf16" or "fp32". Formats 1 and 2 did not record it.
+        adapters: The adapters that are stored beside the weights, which do not include them.
     """
 
     model: ModelConfig
@@ -72,6 +74,7 @@ class Manifest:
     files: list[StoredFile]
     quantize: str | None = None
     precision: str | None = None
+    adapters: Adapters | None = None
 
     def to_text(self) -> str:
         """Return the content of the manifest's file, in the newest format."""
@@ -109,6 +112,7 @@ class Manifest:
         _check_model_keys(content["model"], folder)
 
         content = migrate_manifest(content, version)
+        adapters = content["adapters"]
         return Manifest(
             model=ModelConfig(**content["model"]),
             rope=RopeScaling(**content["context"]),
@@ -117,6 +121,7 @@ class Manifest:
             files=[StoredFile(**file) for file in content["files"]],
             quantize=content["quantize"],
             precision=content["precision"],
+            adapters=adapters and Adapters(adapters["rank"], adapters["alpha"], tuple(adapters["roles"])),
         )
 
     @property

@@ -5,6 +5,7 @@
     3       `quantize`, `precision`, and the divergence detector's state
     4       The sampling defaults of the starting weights
     5       The run's health, the record of its data, and all of its settings
+    6       Adapters
 
 The migration has three parts, so that a reader pays only for what it uses. `migrate_manifest` is enough to read the
 weights. `migrate_training` covers the state of the run. `rebuild_run_settings` recovers the settings of formats 1 to 4,
@@ -61,7 +62,7 @@ _SCHEDULE_KEYS = ("schedule", "warmup", "warmup_steps", "decay", "final_lr_ratio
 
 def migrate_manifest(content: _Json, version: int) -> _Json:
     """Return the content of a manifest with every top-level key of the newest format."""
-    content = {"quantize": None, "precision": None} | content
+    content = {"quantize": None, "precision": None, "adapters": None} | content
     if version == 1:
         optimizer_state: dict[str, list[str]] = {}
         for file in content["files"]:
@@ -107,7 +108,7 @@ def _infer_health(progress: _Json) -> _Json:
 def _complete_settings(history: _Json, init_rope: _Json | None) -> _Json:
     """Return a history's flat settings, with a value for each setting that was introduced after it was saved."""
     stored = history["settings"]
-    sections = ["freeze", "resume_from", "optimizer", "loss", "precision"]
+    sections = ["freeze", "lora", "resume_from", "optimizer", "loss", "precision"]
     if stored["init_from"] is None:  # Otherwise the weights bring the architecture, and the history has none.
         sections.append("model")
 

@@ -23,10 +23,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from gptoss_train.checkpoint.manifest import WEIGHT, CheckpointDamaged, Manifest, StoredFile, file_sha256
+from gptoss_train.config.lora import Adapters
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.model.weights import parameter_declarations
+from gptoss_train.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Checkpoint:
         self.manifest = Manifest.read(folder)
         self._pieces = self.manifest.pieces()
 
-        declarations = parameter_declarations(self.manifest.model)
+        declarations = ModelSpec(self).declarations
         uncovered = self.manifest.uncovered(declarations)
         if uncovered:
             raise self._other_model_error(self._list_undeclared(declarations) + uncovered)
@@ -74,6 +75,11 @@ class Checkpoint:
     def rope(self) -> RopeScaling:
         """The RoPE settings that the weights were last trained with."""
         return self.manifest.rope
+
+    @property
+    def adapters(self) -> Adapters | None:
+        """The adapters that are stored beside the weights. `read` gives a matrix without its adapter."""
+        return self.manifest.adapters
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from annotated_types import Interval
 
+from gptoss_train.config.lora import LoraConfig
 from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.parallelism import MachineConfig
 from gptoss_train.config.tree import Section
@@ -46,6 +47,9 @@ class OptimizerConfig(Section):
     vector_lr_ratio: PositiveFloat = 1.0
     """The learning rate of the embedding, norms, biases and sinks, as a multiple of the stage's `lr`. It is 10 with
     `optimizer=muon` and in the default recipe, and otherwise 1."""
+    lora_lr_ratio: PositiveFloat = 10.0
+    """The learning rate of the adapters of `lora.rank`, as a multiple of the stage's `lr`. A stage's `lr` that suits
+    full training therefore suits adapters too."""
     qk_clip: PositiveFloat | None = None
     """The largest attention logit that QK-Clip allows. After each step, a head whose logits may exceed it has its
     query weights scaled down. If unset, there is no limit."""
@@ -78,7 +82,8 @@ class StepConfig(MachineConfig):
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     freeze: list[Annotated[str, OneOf(*map(str, Role))]] = field(default_factory=list)
-    """The kinds of parameter that are not trained. A bias is frozen with its matrix."""
+    """The kinds of parameter that are not trained. A bias is frozen with its matrix. Adapters are always trained."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
     def check(self) -> None:
         """Refuse values that are out of range, and settings that leave nothing to train."""
@@ -86,7 +91,8 @@ class StepConfig(MachineConfig):
         check_fields(self.optimizer, "optimizer")
         check_fields(self.loss, "loss")
         check_targets("loss.terms", self.loss.terms)
-        if set(self.freeze) == set(Role):
+        self.lora.check()
+        if set(self.freeze) == set(Role) and not self.lora.adapters:
             raise UserError("freeze names every role, which leaves nothing to train. Take one out.")
 
     def check_freeze(self, model: ModelConfig) -> None:
@@ -103,4 +109,9 @@ class StepConfig(MachineConfig):
             raise UserError(
                 f"optimizer.qk_clip={self.optimizer.qk_clip:g} rescales the queries' weights, and freeze has "
                 f"{clipped_role}. Drop one of the two."
+            )
+        if self.optimizer.qk_clip and clipped_role in self.lora.adapted_roles:
+            raise UserError(
+                f"optimizer.qk_clip={self.optimizer.qk_clip:g} rescales the queries' weights, which lora.roles "
+                "freezes. Drop optimizer.qk_clip, or use 'lora.roles=[experts]'."
             )

@@ -5,7 +5,7 @@ A layout is a choice of ZeRO stage, expert-parallel degree, sequence-parallel de
 ranks that share one sequence form a *sequence group*, and the groups are data parallel to each other.
 
 Within an MoE layer, a *tile* is the part of a micro-batch's tokens that goes through the experts at once. A *chunk* is
-the part of a tile that is routed to some of each rank's experts, and that is sent in an all-to-all of its own.
+the part of a tile that is routed to some of each rank's experts, and that is sent and computed by itself.
 """
 
 import math
@@ -269,9 +269,12 @@ class BatchSplit:
         return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
-def choose_experts_per_chunk(local_experts: int, overlap: bool) -> int:
-    """Return how many of a rank's experts share one all-to-all. Without `overlap`, all of them do."""
-    if not overlap:
+def choose_experts_per_chunk(local_experts: int, is_chunked: bool) -> int:
+    """Return how many of a rank's experts run at once.
+
+    A tile is cut into chunks if its all-to-all is to overlap with compute, or if its experts have to be decoded.
+    """
+    if not is_chunked:
         return local_experts
     return math.ceil(local_experts / _MAX_CHUNKS_PER_TILE)
 

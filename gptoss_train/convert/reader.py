@@ -43,6 +43,7 @@ from gptoss_train.data.tokenizer import core as tokenizing
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import TOKENIZER_FILE
 from gptoss_train.errors import UserError
+from gptoss_train.kernels.packed import BAND_BYTE_ROWS
 from gptoss_train.model.weights import CPU
 from gptoss_train.terminal import get_logger
 
@@ -138,6 +139,37 @@ class PublishedModel:
                 last = min(wanted_stop, chunk_start + len(chunk))
                 result[first - start : last - start] = chunk[first - chunk_start : last - chunk_start]
         return result
+
+    @cached_property
+    def packed(self) -> frozenset[str]:
+        """The names of our parameters that the files store in whole blocks of MXFP4."""
+        first_mappings = [mappings[0] for mappings in self._mappings.values()]
+        packed = [mapping for mapping in first_mappings if mapping.packed]
+        return frozenset(mapping.parameter for mapping in packed if mapping.shape[1] % MXFP4_BLOCK == 0)
+
+    def read_packed(self, name: str, start: int, stop: int) -> Tensor:
+        """Return bytes start..stop of a packed matrix, in the order of `kernels.packed`. Nothing is decoded."""
+        (mapping,) = self._mappings[name]
+        _, inputs, outputs = mapping.shape
+        expert_bytes = inputs // MXFP4_BLOCK * BAND_BYTE_ROWS * outputs
+        result = torch.empty(stop - start, dtype=torch.uint8)
+        for expert in range(start // expert_bytes, math.ceil(stop / expert_bytes)):
+            offset = expert * expert_bytes
+            first = max(start, offset)
+            last = min(stop, offset + expert_bytes)
+            bands = self._read_expert_bands(mapping, expert).flatten()
+            result[first - start : last - start] = bands[first - offset : last - offset]
+        return result
+
+    def _read_expert_bands(self, mapping: TensorMapping, expert: int) -> Tensor:
+        """Read one expert's packed matrix, as uint8 [bands, 17, outputs]."""
+        blocks_name, scales_name = mapping.stored_shapes
+        blocks = self._read_slice(blocks_name, slice(expert, expert + 1))[0]
+        scales = self._read_slice(scales_name, slice(expert, expert + 1))[0]
+        if scales.max() == NAN_SCALE:
+            raise UserError(f"{self.folder}: {mapping.name} has a scale that stands for NaN. Fetch the model again.")
+        bands = torch.cat([blocks, scales[..., None]], dim=-1).permute(1, 2, 0)
+        return deinterleave(bands) if mapping.is_interleaved else bands
 
     def stored_name(self, name: str, index: int) -> str:
         """Return the files' name for the tensor that holds element `index` of one of our parameters."""

@@ -40,11 +40,12 @@ class ExpertParallelExchange(TokenDispatcher):
         """The number of ranks among which the experts are split."""
         return self.group.size()
 
-    def routes(self, counts: Tensor) -> list[list[Route]]:
+    def routes(self, counts: Tensor, is_packed: bool = False) -> list[list[Route]]:
         """Tell every rank how many rows it will get, and return each tile's routes. Collective over the group.
 
         Args:
             counts: [tiles, local experts, ranks], the number of rows that this rank sends to each expert.
+            is_packed: Whether the experts are decoded a chunk at a time.
         """
         outgoing = counts.permute(2, 0, 1).contiguous()  # [ranks, tiles, local experts]
         incoming = torch.empty_like(outgoing)
@@ -53,16 +54,22 @@ class ExpertParallelExchange(TokenDispatcher):
         expert_counts = incoming.sum(0)  # [tiles, local experts]
         send_sizes, receive_sizes = self._sizes_to_host(counts, incoming.permute(1, 2, 0))
         tiles = zip(expert_counts, send_sizes, receive_sizes, strict=True)
-        return [self._routes_of_tile(*tile) for tile in tiles]
+        chunk_size = choose_experts_per_chunk(counts.shape[1], is_chunked=self.overlap or is_packed)
+        return [self._routes_of_tile(*tile, chunk_size) for tile in tiles]
 
     def _sizes_to_host(self, sent: Tensor, received: Tensor) -> list[list[SplitSizes]]:
         """Copy both tensors of counts to the host, where an all-to-all needs them. It is the layer's only host sync."""
         return torch.stack([sent, received]).tolist()
 
-    def _routes_of_tile(self, expert_counts: Tensor, send_sizes: SplitSizes, receive_sizes: SplitSizes) -> list[Route]:
+    def _routes_of_tile(
+        self,
+        expert_counts: Tensor,
+        send_sizes: SplitSizes,
+        receive_sizes: SplitSizes,
+        chunk_size: int,
+    ) -> list[Route]:
         """Split the local experts into chunks, and return a route for each chunk."""
         local_experts = len(send_sizes)
-        chunk_size = choose_experts_per_chunk(local_experts, self.overlap)
         routes: list[Route] = []
         first_row = 0
         for start in range(0, local_experts, chunk_size):

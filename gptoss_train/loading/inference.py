@@ -24,6 +24,7 @@ from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.loading.sources import open_source
 from gptoss_train.model.gpt_oss import GptOss
+from gptoss_train.model.lora import merge_adapters
 from gptoss_train.model.spec import ModelSpec, Quantize, Transform, build_model
 from gptoss_train.model.weights import CPU, Weights
 
@@ -32,10 +33,11 @@ def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: to
     """Load a run, a checkpoint or a published model, in eval mode.
 
     `model(input_ids)` maps [batch, tokens] to logits. A checkpoint of a quantized stage comes with its experts rounded.
+    Adapters are merged into their matrices, and experts are unpacked.
     """
     device = torch.device(device)
     spec = inference_spec(open_source(source, device=device), device=device)
-    return build_model(spec, device, dtype).eval()
+    return build_model(merge_adapters(spec), device, dtype).eval()
 
 
 def inference_spec(weights: Weights, like: Weights | None = None, device: torch.device = CPU) -> ModelSpec:
@@ -71,11 +73,11 @@ class _RoundOnRead(Transform):
         """Turn off the fake quantization in the model's forward pass."""
         Quantize(None).edit_model(model)
 
-    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, kind: str | None) -> Tensor:
         """Read a range, and round it if its parameter is quantized."""
         declared = inner.declarations[name]
-        if not declared.quantize or state is not None or start == stop:
-            return inner.read(name, start, stop, state)
+        if not declared.quantize or kind is not None or start == stop:
+            return inner.read(name, start, stop, kind)
 
         # A block runs down a column, so the range is widened to whole bands of 32 rows.
         columns = declared.shape[-1]
@@ -97,10 +99,10 @@ def refuse_non_finite(weights: Weights) -> ModelSpec:
 class _RefuseNonFinite(Transform):
     """Checks each range of weights as it is read. The optimizer's state is not checked."""
 
-    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, kind: str | None) -> Tensor:
         """Read a range, and refuse it if it holds NaN or infinity."""
-        values = inner.read(name, start, stop, state)
-        if state is not None or start == stop:
+        values = inner.read(name, start, stop, kind)
+        if kind is not None or start == stop:
             return values
         # A NaN anywhere makes both of these NaN.
         smallest, largest = values.aminmax()
@@ -141,11 +143,11 @@ class _DeferErrors(Transform):
     def __init__(self) -> None:
         self.error: str | None = None
 
-    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, kind: str | None) -> Tensor:
         """Read a range, or return zeros once a read has failed."""
         if self.error is None:
             try:
-                return inner.read(name, start, stop, state)
+                return inner.read(name, start, stop, kind)
             except UserError as error:
                 self.error = str(error)
         return torch.zeros(stop - start)

@@ -9,6 +9,7 @@ no parameter's shape. Otherwise it is refused.
 """
 
 import enum
+import itertools
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,6 +37,8 @@ from gptoss_train.loading.sources import (
     open_source,
     open_source_collective,
 )
+from gptoss_train.model.lora import Adapt, merge_adapters
+from gptoss_train.model.packing import is_on_grid, list_unchecked, pack, pack_stored
 from gptoss_train.model.spec import Freeze, ModelSpec, NoWeights, Quantize, Reconfigure
 from gptoss_train.model.weights import CPU, RandomWeights, Weights
 from gptoss_train.remote.urls import is_url
@@ -143,17 +146,39 @@ def resolve_model(
         resolved = _override_architecture(resolved, config, stated, peers)
 
     spec = build_spec(replace(resolved.spec, seed=config.seed), config)
+    if fetch is Fetch.WEIGHTS and resolved.source is not None:
+        spec = _pack_if_on_grid(spec, peers, device)
     if resumed is not None:
         _run_check(lambda: resumed.check_all_declared(spec.declarations), peers)
     return replace(resolved, spec=spec)
 
 
 def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
-    """Return the spec of some weights or of a bare architecture, with `config.freeze` applied. It reads no file."""
+    """Return the spec of some weights or of a bare architecture, with `freeze` and `lora` applied. It reads no file.
+
+    Frozen experts that the weights store packed stay packed.
+    """
     spec = ModelSpec.from_config(base) if isinstance(base, ModelConfig) else ModelSpec.of(base)
+    adapters = config.lora.adapters
+    spec = merge_adapters(spec, keeping=adapters)
     if config.freeze:
         spec = spec.with_transforms(Freeze(tuple(config.freeze)))
-    return spec
+    if adapters:
+        spec = spec.with_transforms(Adapt(adapters))
+    return pack_stored(spec)
+
+
+def _pack_if_on_grid(spec: ModelSpec, peers: Peers | None, device: torch.device) -> ModelSpec:
+    """Pack the frozen experts that are stored unpacked, but whose values lie on MXFP4's grid. Collective."""
+    names = list_unchecked(spec)
+    if not names:
+        return spec
+    share = names if peers is None else names[peers.rank :: peers.size]
+    on_grid = _run_check(lambda: {name for name in share if is_on_grid(spec, name, device)}, peers)
+    if peers is not None:
+        flags = peers.max([name in on_grid for name in names])
+        on_grid = set(itertools.compress(names, flags))
+    return pack(spec, on_grid)
 
 
 def _run_check(check: Callable[[], R], peers: Peers | None) -> R:
@@ -179,7 +204,7 @@ def _from_source(config: TrainConfig, source: ModelSource) -> ResolvedModel:
     checkpoint = None
     if isinstance(source, Checkpoint):
         checkpoint = SavedManifest(source.folder, source.manifest)
-        spec = replace(spec, stored_parameters=frozenset(source.manifest.pieces()))
+        spec = replace(spec, stored_parameters=frozenset(source.manifest.pieces().keys() - spec.declarations.keys()))
         if source.manifest.quantize:
             spec = spec.with_transforms(Quantize(source.manifest.quantize))
     return ResolvedModel(

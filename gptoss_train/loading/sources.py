@@ -18,7 +18,7 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.distributed.peers import Peers, check_shared_folder
 from gptoss_train.errors import UserError
 from gptoss_train.model.spec import ModelSpec
-from gptoss_train.model.weights import CPU, Weights, parameter_declarations
+from gptoss_train.model.weights import CPU, Weights
 from gptoss_train.remote.urls import is_url
 from gptoss_train.run.selection import (
     announce_checkpoint,
@@ -69,7 +69,7 @@ def open_source(source: str | Path, cache: Path | None = None, device: torch.dev
 
     checkpoint = find_checkpoint(path)
     if checkpoint is not None:
-        checkpoint.check_all_declared(parameter_declarations(checkpoint.config))
+        checkpoint.check_all_declared(ModelSpec(checkpoint).declarations)
         return checkpoint
 
     check_no_adapter(source, list_file_names(path))
@@ -88,7 +88,7 @@ def open_source_collective(
     source = fetch_collective(source, cache, peers)
     checkpoint = find_checkpoint_collective(Path(source).expanduser(), peers)
     if checkpoint is not None:
-        declarations = parameter_declarations(checkpoint.config)
+        declarations = ModelSpec(checkpoint).declarations
         peers.run_on_all_ranks(lambda: checkpoint.check_all_declared(declarations))
         return checkpoint
 

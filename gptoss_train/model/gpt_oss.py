@@ -22,15 +22,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from gptoss_train.config.lora import Adapters
 from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.kernels.attention.operation import SavedAttention
 from gptoss_train.kernels.attention.selection import choose_backend
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.elementwise import split_and_rotate
-from gptoss_train.kernels.experts.backends import ExpertWeights, SwigluParams, swiglu_reference
+from gptoss_train.kernels.experts.backends import SwigluParams, swiglu_reference
 from gptoss_train.kernels.experts.routed import RoutingPlan, plan_routing, routed_experts
+from gptoss_train.kernels.experts.weights import ExpertAdapters, ExpertWeights, prepare_adapter
 from gptoss_train.model.execution import ExecutionContext, LocalAttention, MetricAccumulator
-from gptoss_train.model.layers import Embedding, Head, Linear, RmsNorm, Router
+from gptoss_train.model.layers import Adapter, Embedding, Head, Linear, RmsNorm, Router
 from gptoss_train.model.parameters import ZEROS, normal, parameter, residual
 from gptoss_train.model.rope import rope_cos_sin
 
@@ -224,6 +226,8 @@ class MixtureOfExperts(nn.Module):
                 per_expert=True,
             )
         self.shared = SharedExpert(config, self.swiglu) if config.num_shared_experts else None
+        self.gate_up_lora: Adapter | None = None
+        self.down_lora: Adapter | None = None
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Choose each token's experts: the top k logits, and then a softmax over those k.
@@ -244,6 +248,7 @@ class MixtureOfExperts(nn.Module):
             tile_tokens=execution.tile_tokens,
             keep=keep,
             quantize=execution.quantize,
+            is_packed=torch.uint8 in (self.gate_up.dtype, self.down.dtype),
         )
 
     def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
@@ -251,7 +256,7 @@ class MixtureOfExperts(nn.Module):
         # The shared expert comes first. When the routed experts are recomputed they return an uninitialised tensor, so
         # they must be the last operation of the block that saves anything.
         shared = None if self.shared is None else self.shared(x)
-        matrices = ExpertWeights(self.gate_up, self.gate_up_bias, self.down)
+        matrices = ExpertWeights(self.gate_up, self.gate_up_bias, self.down, self._prepare_adapters())
         routed = routed_experts(
             x,
             weights=weights,
@@ -261,6 +266,15 @@ class MixtureOfExperts(nn.Module):
             plan=plan,
         )
         return routed if shared is None else routed + shared
+
+    def _prepare_adapters(self) -> ExpertAdapters | None:
+        """Return the routed experts' adapters as the kernels take them, if there are any."""
+        if self.gate_up_lora is None or self.down_lora is None:
+            return None
+        return ExpertAdapters(
+            *prepare_adapter(self.gate_up_lora.a, self.gate_up_lora.b, self.gate_up_lora.scale),
+            *prepare_adapter(self.down_lora.a, self.down_lora.b, self.down_lora.scale),
+        )
 
 
 class RoutingStats(NamedTuple):
@@ -402,6 +416,8 @@ class GptOss(nn.Module):
         super().__init__()
         self.config = config
         self.rope = rope
+        # `model.adapters` gives a model adapters, and describes them here.
+        self.adapters: Adapters | None = None
         self.embedding = Embedding(config)
         self.layers = nn.ModuleList()
         for layer in range(config.num_hidden_layers):

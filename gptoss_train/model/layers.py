@@ -3,6 +3,8 @@
 Unlike torch's, they make their parameters with `parameter`, which records each one's role and initialisation.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +13,28 @@ from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.kernels.elementwise import rms_norm
 from gptoss_train.kernels.loss import LossWatcher, cross_entropy, score_tokens
 from gptoss_train.kernels.matmul import linear_fp32
-from gptoss_train.model.parameters import ONES, ZEROS, Init, normal, parameter
+from gptoss_train.model.parameters import ONES, ZEROS, Init, normal, parameter, redeclare
+
+
+class Adapter(nn.Module):
+    """The two matrices of a low-rank adapter. `b` starts at zero, so the adapted matrix starts as it was.
+
+    Beside a `Linear`, `a` is [projections * rank, inputs] and `b` is [outputs, rank], and each of the fused projections
+    has rows of its own in both. Beside the routed experts, `a` is [experts, inputs, rank] and `b` is [experts, rank,
+    outputs].
+    """
+
+    def __init__(self, a_shape: tuple[int, ...], b_shape: tuple[int, ...], role: Role, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        is_routed = len(a_shape) == 3
+        output_axis = -1 if is_routed else 0
+        # This is the variance of peft's initialisation.
+        init = Init(std=1 / math.sqrt(3 * a_shape[1]))
+        self.a = parameter(*a_shape, role=role, init=init, matrices=(a_shape[output_axis],), split_by_expert=is_routed)
+        self.b = parameter(*b_shape, role=role, init=ZEROS, matrices=(b_shape[output_axis],), split_by_expert=is_routed)
+        redeclare(self.a, is_adapter=True)
+        redeclare(self.b, is_adapter=True)
 
 
 class Linear(nn.Module):
@@ -21,10 +44,18 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = parameter(sum(outputs), inputs, role=role, init=init, matrices=outputs)
         self.bias = parameter(sum(outputs), role=role, init=ZEROS) if bias else None
+        self.output_widths = outputs
+        self.weight_lora: Adapter | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         """Map [tokens, inputs] to [tokens, all the outputs]."""
-        return F.linear(x, self.weight, self.bias)
+        out = F.linear(x, self.weight, self.bias)
+        adapter = self.weight_lora
+        if adapter is None:
+            return out
+        # On a diagonal, each projection's rows of b meet only its own rows of a.
+        b = torch.block_diag(*adapter.b.split(self.output_widths))
+        return out.addmm_(F.linear(x, adapter.a), b.T, alpha=adapter.scale)
 
 
 class Router(Linear):

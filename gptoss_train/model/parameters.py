@@ -15,10 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptoss_train.config.model import ModelConfig, Role
+from gptoss_train.config.model import MXFP4, MXFP4_BLOCK, ModelConfig, Role
+from gptoss_train.kernels.packed import packed_shape
 
 # The attribute of an empty parameter that holds its declaration.
 _DECLARATION = "declared"
+# The kind of read that gives the bytes of a matrix in MXFP4. Its range counts those bytes.
+PACKED = MXFP4
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,14 @@ class Declaration:
     frozen: bool = False
     # The format to which the forward pass rounds it, such as "mxfp4".
     quantize: str | None = None
+    # Whether its values are known to lie on MXFP4's grid, because their source stores them packed.
+    is_on_grid: bool = False
+    # Whether it is held in MXFP4, as the bytes that `kernels.packed` describes. `shape` is still that of its values.
+    is_packed: bool = False
+    # The name of the module that holds its adapter, whose two parameters are `a` and `b`.
+    adapter: str | None = None
+    # Whether it is one of those two.
+    is_adapter: bool = False
 
     @property
     def size(self) -> int:
@@ -67,9 +78,24 @@ class Declaration:
         return math.prod(self.shape)
 
     @property
+    def held_size(self) -> int:
+        """The number of elements of the tensor that holds it, which are bytes if it is packed."""
+        return math.prod(packed_shape(self.shape)) if self.is_packed else self.size
+
+    @property
+    def held_kind(self) -> str | None:
+        """The `kind` for which `ModelSpec.read` gives the elements of that tensor."""
+        return PACKED if self.is_packed else None
+
+    @property
+    def is_packable(self) -> bool:
+        """Whether it is a stack of the routed experts' matrices that divides into MXFP4's blocks."""
+        return self.split_by_expert and self.is_hidden_matrix and self.shape[1] % MXFP4_BLOCK == 0
+
+    @property
     def is_hidden_matrix(self) -> bool:
         """Whether it is a matrix both of whose sides grow with the model's width. Muon updates only these."""
-        return bool(self.matrices) and self.role in (Role.ATTENTION, Role.EXPERTS)
+        return bool(self.matrices) and not self.is_adapter and self.role in (Role.ATTENTION, Role.EXPERTS)
 
     def init_at(self, width_mult: float) -> Init:
         """Return `init` scaled as in muP, for a model `width_mult` times as wide as the one that it was chosen for."""
@@ -123,6 +149,13 @@ def parameter(
 def redeclare(empty: Tensor, **changes: Any) -> None:
     """Change fields of an empty parameter's declaration, as in `redeclare(weight, frozen=True)`."""
     vars(empty)[_DECLARATION] = replace(vars(empty)[_DECLARATION], **changes)
+
+
+def make_packed(empty: Tensor) -> nn.Parameter:
+    """Return an empty parameter of bytes, to hold a frozen matrix in place of this one."""
+    packed = nn.Parameter(torch.empty(packed_shape(empty.shape), dtype=torch.uint8), requires_grad=False)
+    vars(packed)[_DECLARATION] = replace(vars(empty)[_DECLARATION], is_packed=True, frozen=True)
+    return packed
 
 
 def collect_declarations(module: nn.Module) -> dict[str, Declaration]:

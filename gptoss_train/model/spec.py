@@ -2,7 +2,8 @@
 
 A transform may change the architecture's settings, edit the empty model (add a parameter, freeze one, mark one to be
 rounded in the forward pass), and change what reading a parameter gives. Overrides of a loaded model's `model.*`
-settings, `freeze`, added tokens and the `quantize` of a stage (a phase of training) are all transforms.
+settings, `freeze`, adapters, packing, added tokens and the `quantize` of a stage (a phase of training) are all
+transforms. With none, a spec is the model as its base stores it, with any adapters that the base has.
 
 Training, checkpointing, planning and export read only the result: `config`, `rope`, `declarations`, `read` and
 `build_meta_model`. So a new way to adapt a model is one `Transform`, and a line in
@@ -11,23 +12,29 @@ Training, checkpointing, planning and export read only the result: `config`, `ro
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from gptoss_train.config.lora import Adapters
 from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.config.stages import Stage
+from gptoss_train.model.adapters import attach_adapters
 from gptoss_train.model.gpt_oss import GptOss, MixtureOfExperts
-from gptoss_train.model.parameters import Declaration, collect_declarations, redeclare
+from gptoss_train.model.parameters import PACKED, Declaration, collect_declarations, redeclare
 from gptoss_train.model.weights import (
     PLAIN_ROPE,
+    AdaptedWeights,
+    PackedWeights,
     RandomWeights,
     Weights,
     allocate,
     build_meta_model,
     draw_initial_values,
     fill,
+    held_dtype,
+    read_encoded,
 )
 
 # A grown vocabulary is a multiple of this, for the head's matmuls.
@@ -56,10 +63,10 @@ class Transform:
         name: str,
         start: int,
         stop: int,
-        state: str | None,
+        kind: str | None,
     ) -> Tensor:
         """Return elements start..stop of a parameter after this transform. `inner` is the model before it."""
-        return inner.read(name, start, stop, state)
+        return inner.read(name, start, stop, kind)
 
 
 @dataclass(frozen=True)
@@ -68,10 +75,15 @@ class NoWeights:
 
     config: ModelConfig
     rope: RopeScaling = PLAIN_ROPE
+    # What the weights that it stands for store in MXFP4, and their adapters.
+    packed: frozenset[str] = frozenset()
+    adapters: Adapters | None = None
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Raise, since there is nothing to read."""
         raise TypeError(f"{name} cannot be read, because this model was described by its settings alone.")
+
+    read_packed = read
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +97,8 @@ class ModelSpec:
     seed: int = 0
     # The RoPE to use in place of the base's.
     rope_override: RopeScaling | None = None
-    # The names of all parameters in the base, if it is a checkpoint. A parameter that a transform adds is read from the
-    # base if it is among them, and is otherwise drawn anew.
+    # The parameters that a checkpoint holds beyond its model and its adapters. A parameter that a transform adds is
+    # read from the base if it is among them, and is otherwise drawn anew.
     stored_parameters: frozenset[str] = frozenset()
 
     @staticmethod
@@ -118,6 +130,11 @@ class ModelSpec:
         return collect_declarations(self.build_meta_model())
 
     @cached_property
+    def adapters(self) -> Adapters | None:
+        """The model's adapters, if it has any."""
+        return self.build_meta_model().adapters
+
+    @cached_property
     def quantize(self) -> str | None:
         """The format to which the forward pass rounds some parameters. None if it rounds none."""
         if not self.transforms:
@@ -141,25 +158,27 @@ class ModelSpec:
     def build_meta_model(self, expert_degree: int = 1) -> GptOss:
         """Build the transformed model on the meta device, with one rank's share of the experts."""
         model = build_meta_model(self.config, self.rope, expert_degree)
+        for name in self._stored_packed:
+            redeclare(model.get_parameter(name), is_on_grid=True)
         with torch.device("meta"):
+            if isinstance(self.base, AdaptedWeights) and self.base.adapters:
+                attach_adapters(model, self.base.adapters)
             for transform in self.transforms:
                 transform.edit_model(model)
         return model
 
-    def read(self, name: str, start: int, stop: int, state: str | None = None) -> Tensor:
+    def read(self, name: str, start: int, stop: int, kind: str | None = None) -> Tensor:
         """Return elements start..stop of a flattened parameter, in fp32.
 
-        Given `state`, such as "exp_avg", that optimizer state is read and not the weights. This needs a checkpoint as
-        the base. The state of a parameter that a transform has just added is zero.
+        `kind` asks for another tensor than the weights. `PACKED` gives a range of the bytes of an experts' matrix in
+        MXFP4: as the base stores them, or else rounded. Any other kind is an optimizer state, such as "exp_avg", and
+        needs a checkpoint as the base. The state of a parameter that a transform has just added is zero.
         """
         if not self.transforms:
-            read_base: Callable[..., Tensor] = self.base.read
-            if state is None:
-                return read_base(name, start, stop)
-            return read_base(name, start, stop, state)
+            return self._read_base(name, start, stop, kind)
         if name not in self._new_parameters:
-            return self.transforms[-1].read(self._inner, name, start, stop, state)
-        if state is not None:
+            return self.transforms[-1].read(self._inner, name, start, stop, kind)
+        if kind is not None:
             return torch.zeros(stop - start)
         return draw_initial_values(name, self.declarations[name].init, self.seed, start, stop)
 
@@ -192,6 +211,22 @@ class ModelSpec:
                 transforms.append(Quantize(stage.quantize))
             self._stage_specs[key] = replace(self, transforms=tuple(transforms), rope_override=stage.rope)
         return self._stage_specs[key]
+
+    def _read_base(self, name: str, start: int, stop: int, kind: str | None) -> Tensor:
+        """Read from the base, which need not know every kind."""
+        read: Callable[..., Tensor] = self.base.read
+        if kind is None:
+            return read(name, start, stop)
+        if kind != PACKED:
+            return read(name, start, stop, kind)
+        if isinstance(self.base, PackedWeights) and name in self.base.packed:
+            return self.base.read_packed(name, start, stop)
+        return read_encoded(partial(read, name), self.declarations[name], start, stop)
+
+    @property
+    def _stored_packed(self) -> frozenset[str]:
+        """The matrices that the base stores in MXFP4."""
+        return self.base.packed if isinstance(self.base, PackedWeights) else frozenset()
 
     @cached_property
     def _stage_specs(self) -> dict[tuple[RopeScaling, str | None], "ModelSpec"]:
@@ -267,18 +302,18 @@ class ResizeEmbeddings(Transform):
         """Set the larger vocabulary."""
         return replace(config, vocab_size=self.vocab_size)
 
-    def read(self, inner: ModelSpec, name: str, start: int, stop: int, state: str | None) -> Tensor:
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, kind: str | None) -> Tensor:
         """Read the old rows from `inner`, and compute the new ones."""
         declared = inner.declarations.get(name)
         if declared is None or stop <= declared.size:
-            return inner.read(name, start, stop, state)
+            return inner.read(name, start, stop, kind)
 
         # The new rows come last, so the old values keep their indices.
         first_new = max(declared.size, start)
-        new = torch.zeros(stop - first_new) if state else self._read_new_rows(inner, name, first_new, stop)
+        new = torch.zeros(stop - first_new) if kind else self._read_new_rows(inner, name, first_new, stop)
         if start == first_new:
             return new
-        return torch.cat([inner.read(name, start, first_new, state), new])
+        return torch.cat([inner.read(name, start, first_new, kind), new])
 
     def _read_new_rows(self, inner: ModelSpec, name: str, start: int, stop: int) -> Tensor:
         """Return elements start..stop of a matrix, all of which lie in its new rows."""
@@ -309,7 +344,8 @@ def build_model(weights: Weights, device: torch.device | str = "cpu", dtype: tor
     spec = ModelSpec.of(weights)
     model = spec.build_meta_model()
     for name, parameter in model.named_parameters():
-        values = torch.empty(parameter.shape, device=device, dtype=dtype)
-        fill(values.view(-1), spec.read, name, 0, values.numel())
-        allocate(parameter, values, requires_grad=not spec.declarations[name].frozen)
+        declared = spec.declarations[name]
+        values = torch.empty(parameter.shape, device=device, dtype=held_dtype(parameter, dtype))
+        fill(values.view(-1), spec.read, name, 0, values.numel(), declared.held_kind)
+        allocate(parameter, values, requires_grad=not declared.frozen)
     return model

@@ -12,12 +12,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.lora import Adapters
+from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig, RopeScaling
+from gptoss_train.kernels.packed import BAND_BYTE_ROWS, encode
 from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.parameters import Declaration, Init, collect_declarations
 
@@ -47,9 +49,30 @@ class Weights(Protocol):
 
         The result is usually on the CPU. A source that decodes or rounds MXFP4 on a GPU may leave it there.
 
-        The `read` of a checkpoint or a `ModelSpec` goes beyond this protocol. Its optional fourth argument names an
-        optimizer state of the parameter, such as "exp_avg", to read in place of the weights.
+        The `read` of a checkpoint or a `ModelSpec` goes beyond this protocol. Its optional fourth argument names
+        another kind of tensor to read in place of the weights, such as the optimizer's "exp_avg".
         """
+
+
+@runtime_checkable
+class PackedWeights(Protocol):
+    """`Weights` that may store some of the routed experts' matrices in MXFP4."""
+
+    @property
+    def packed(self) -> frozenset[str]:
+        """The names of those matrices."""
+
+    def read_packed(self, name: str, start: int, stop: int) -> Tensor:
+        """Return bytes start..stop of one of them, flattened, in the order that `kernels.packed` describes."""
+
+
+@runtime_checkable
+class AdaptedWeights(Protocol):
+    """`Weights` that may have adapters. Their `read` gives a matrix and its adapter apart, so use a `ModelSpec`."""
+
+    @property
+    def adapters(self) -> Adapters | None:
+        """The adapters, if there are any."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +111,20 @@ def draw_initial_values(name: str, init: Init, seed: int, start: int, stop: int)
     return blocks.flatten()[start - offset : stop - offset]
 
 
+def read_encoded(read: Callable[[int, int], Tensor], declared: Declaration, start: int, stop: int) -> Tensor:
+    """Return bytes start..stop of a matrix in MXFP4, given a function that reads any range of its values."""
+    if start == stop:
+        return torch.empty(0, dtype=torch.uint8)
+    outputs = declared.shape[-1]
+    band_bytes = BAND_BYTE_ROWS * outputs
+    band_values = MXFP4_BLOCK * outputs
+    first_band = start // band_bytes
+    stop_band = math.ceil(stop / band_bytes)
+    values = read(first_band * band_values, stop_band * band_values)
+    offset = first_band * band_bytes
+    return encode(values.view(-1, outputs)).flatten()[start - offset : stop - offset]
+
+
 def build_meta_model(config: ModelConfig, rope: RopeScaling | None = None, expert_degree: int = 1) -> GptOss:
     """Build a model on the meta device, where it takes no memory. Its RoPE is plain unless another is given."""
     with torch.device("meta"):
@@ -107,22 +144,27 @@ def allocate(parameter: torch.nn.Parameter, values: Tensor, requires_grad: bool 
     torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, requires_grad=requires_grad))
 
 
+def held_dtype(parameter: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of a parameter in a model that computes in `dtype`. A packed one stays bytes."""
+    return dtype if parameter.is_floating_point() else parameter.dtype
+
+
 def fill(
     target: Tensor,
     read: Callable[..., Tensor],
     name: str,
     start: int,
     stop: int,
-    state: str | None = None,
+    kind: str | None = None,
 ) -> None:
     """Copy elements start..stop of a parameter to the beginning of the flat `target`, a chunk at a time.
 
-    `read` is a `Weights.read`. Given `state`, such as "exp_avg", that optimizer state is copied and not the weights.
+    `read` is a `Weights.read`. Given `kind`, that tensor is copied and not the weights, as in `ModelSpec.read`.
     """
     for begin in range(start, stop, _READ_CHUNK_VALUES):
         end = min(begin + _READ_CHUNK_VALUES, stop)
         chunk = target[begin - start : end - start]
-        if state is None:
+        if kind is None:
             chunk.copy_(read(name, begin, end))
         else:
-            chunk.copy_(read(name, begin, end, state))
+            chunk.copy_(read(name, begin, end, kind))

@@ -73,9 +73,14 @@ def _choose_rule(declared: Declaration, config: OptimizerConfig, model: ModelCon
         attention and expert matrices     optimizer.name    1 / w under AdamW, and 1 / sqrt(w) under Muon
         the head and the router           AdamW             1 / w
         vectors, and an untied embedding  AdamW             optimizer.vector_lr_ratio
+        adapters                          AdamW             optimizer.lora_lr_ratio
 
-    Only matrices decay. Whatever else makes logits, such as the last norm under a tied head, is also divided by w.
+    Only matrices decay, and adapters do not.
+    Whatever else makes logits, such as the last norm under a tied head, is also divided by w.
     """
+    if declared.is_adapter:
+        return UpdateRule(ADAMW, config.lora_lr_ratio, weight_decay=0.0)
+
     width_mult = config.width_mult(model)
     weight_decay = config.weight_decay if declared.matrices else 0.0
     if declared.is_hidden_matrix:

@@ -338,6 +338,7 @@ class CheckpointManager:
             files=[],
             quantize=trained_spec.quantize,
             precision=self._precision,
+            adapters=self._spec.adapters,
         )
         self._saver.start(self._state.step, header, self._spec.declarations)
         self._has_warned_of_stall = False

@@ -34,7 +34,7 @@ from gptoss_train.resilience.divergence import DivergenceDetector
 from gptoss_train.secrets import redact_settings
 
 # These can never change once the run has begun.
-FIXED_SECTIONS = ("model", "seed", "init_from", "resume_from", "freeze")
+FIXED_SECTIONS = ("model", "seed", "init_from", "resume_from", "freeze", "lora")
 
 # These may change on a resume, which then reports the change.
 CHANGEABLE_SECTIONS = ("optimizer", "loss", "precision")
@@ -81,6 +81,7 @@ class History:
             SLIDING_ATTENTION if window else FULL_ATTENTION for window in config.model.windows
         ]
         recorded["freeze"] = sorted(set(config.freeze))
+        recorded["lora"]["roles"] = sorted(set(config.lora.roles))
         terms = recorded["loss"]["terms"]
         recorded["loss"]["terms"] = {name: term for name, term in terms.items() if term}
         recorded["resume_from"] = config.resume_from and normalize_location(config.resume_from)

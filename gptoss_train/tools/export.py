@@ -53,6 +53,7 @@ from gptoss_train.formatting import GIB, format_memory
 from gptoss_train.loading.average import AveragedWeights
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, generation_defaults, open_source
+from gptoss_train.model.lora import merge_adapters
 
 _STAGING_FOLDER = ".unfinished-export"
 _SPECIAL_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -98,7 +99,7 @@ def _write_export(source_name: str, out: Path, settings: ExportConfig, report: C
     source = open_source(source_name)
     averaged = AveragedWeights(source, settings.average_with)
     spec = inference_spec(averaged if settings.average_with else source, like=source)
-    weights = ExportableWeights(spec, settings.format)
+    weights = ExportableWeights(merge_adapters(spec), settings.format)
 
     notes = averaged.notes + weights.notes
     gguf_tokenizer = None

@@ -10,9 +10,10 @@ from gptoss_train.config.model import ModelConfig
 from gptoss_train.errors import UserError
 from gptoss_train.kernels.attention.selection import choose_backend, verify_backend
 from gptoss_train.kernels.documents import Documents
-from gptoss_train.kernels.experts.backends import ExpertWeights, GroupedExperts
+from gptoss_train.kernels.experts.backends import GroupedExperts
 from gptoss_train.kernels.experts.dispatch import TokenDispatcher
 from gptoss_train.kernels.experts.routed import plan_routing, routed_experts
+from gptoss_train.kernels.experts.weights import ExpertWeights
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.loss import cross_entropy
 from gptoss_train.model.execution import ExecutionContext, LocalAttention

@@ -7,9 +7,10 @@ import torch
 from gptoss_train.kernels.attention.operation import attention, attention_reference
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.elementwise import rms_norm, rms_norm_reference, rotate_reference, split_and_rotate
-from gptoss_train.kernels.experts.backends import ExpertWeights, SwigluParams
+from gptoss_train.kernels.experts.backends import SwigluParams
 from gptoss_train.kernels.experts.dispatch import Route, TokenDispatcher
 from gptoss_train.kernels.experts.routed import plan_routing, routed_experts, routed_experts_reference
+from gptoss_train.kernels.experts.weights import ExpertWeights
 from gptoss_train.kernels.loss import cross_entropy, cross_entropy_reference
 from gptoss_train.kernels.matmul import linear_fp32
 

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 from gptoss_train.kernels.experts.backends import (
-    ExpertWeights,
     FusedLoopedExperts,
     GroupedExperts,
     LoopedExperts,
@@ -16,6 +15,7 @@ from gptoss_train.kernels.experts.backends import (
 )
 from gptoss_train.kernels.experts.dispatch import TokenDispatcher, sort_by_expert
 from gptoss_train.kernels.experts.routed import plan_routing, routed_experts
+from gptoss_train.kernels.experts.weights import ExpertWeights
 from tests.kernels.cases import GPT_OSS, Case, expert_weights, there_and_back
 
 CUDA = torch.device("cuda")

@@ -201,8 +201,8 @@ class ZeroEngine:
                 shard = trained_shards.get(local.name)
             else:
                 # A frozen parameter has no master copy from which DeepSpeed could fill the device's.
-                fill(local.storage, read, local.name, local.start, local.stop)
-                shard = _make_frozen_shard(local)
+                fill(local.storage, read, local.name, local.start, local.stop, local.kind)
+                shard = _make_frozen_shard(local, self._spec.declarations[local.name].size)
             if shard is not None and shard.stop > shard.start:
                 _fill_shard(shard, read, with_state=updates_done is not None)
                 self.shards.append(shard)
@@ -329,11 +329,13 @@ class ZeroEngine:
             self._zero._reassign_or_swap_out_partitioned_parameters(index)
 
 
-def _make_frozen_shard(local: LocalRange) -> ParamShard:
+def _make_frozen_shard(local: LocalRange, parameter_size: int) -> ParamShard:
     """Make room on the host for a frozen parameter's exact values, since the device may have rounded its copy.
 
     Checkpoints are written from there. The ranks that keep the same range each take an equal part of it.
     """
+    if local.kind:
+        local = LocalRange(local.name, None, 0, parameter_size, None, dist.get_rank(), dist.get_world_size())
     size = local.stop - local.start
     start = local.start + size * local.replica // local.replicas
     stop = local.start + size * (local.replica + 1) // local.replicas
@@ -388,7 +390,7 @@ def shard_for_inference(
         settings=settings,
     )
     for local in list_local_ranges(model, spec, machine.parallel):
-        fill(local.storage, spec.read, local.name, local.start, local.stop)
+        fill(local.storage, spec.read, local.name, local.start, local.stop, local.kind)
     if machine.parallel.zero_stage < 3:
         # These stages shard nothing but the optimizer's state and the gradients.
         yield module

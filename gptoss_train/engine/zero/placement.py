@@ -28,7 +28,7 @@ from gptoss_train.config.parallelism import ParallelConfig
 from gptoss_train.model.gpt_oss import Block, GptOss
 from gptoss_train.model.parameters import Declaration
 from gptoss_train.model.spec import ModelSpec
-from gptoss_train.model.weights import allocate
+from gptoss_train.model.weights import allocate, held_dtype
 from gptoss_train.optim.muon import RankRange
 
 # How many transformer blocks the host may run ahead of the device under ZeRO-3.
@@ -71,7 +71,7 @@ def allocate_model(
     for name, parameter in model.named_parameters():
         declared = spec.declarations[name]
         is_trained = not declared.frozen
-        allocate(parameter, torch.zeros(parameter.shape, device=device, dtype=dtype), is_trained)
+        allocate(parameter, torch.zeros(parameter.shape, device=device, dtype=held_dtype(parameter, dtype)), is_trained)
         # Stages 1 and 2 ignore a frozen parameter.
         is_handled_by_zero = is_stage3 or is_trained
         if degree > 1 and declared.split_by_expert and is_handled_by_zero:
@@ -193,12 +193,17 @@ def _hold_host_back(model: GptOss) -> None:
 
 @dataclass(frozen=True)
 class LocalRange:
-    """The range of one parameter's weights that this rank keeps on its device, in the model's dtype."""
+    """The range of one parameter's weights that this rank keeps on its device.
+
+    They are in the model's dtype, or else packed, and the range then counts bytes.
+    """
 
     name: str
     parameter: Any
     start: int
     stop: int
+    # The kind of read that fills it.
+    kind: str | None
     # Below stage 3 several ranks keep the same range. This rank is number `replica` of those `replicas`.
     replica: int = 0
     replicas: int = 1
@@ -220,7 +225,7 @@ def list_local_ranges(model: GptOss, spec: ModelSpec, parallel: ParallelConfig) 
         declared = spec.declarations[name]
         degree = parallel.expert if declared.split_by_expert else 1
         replica, block = divmod(dist.get_rank(), degree)
-        block_size = declared.size // degree
+        block_size = declared.held_size // degree
         block_start = block * block_size
         if parallel.zero_stage < 3:
             replicas = dist.get_world_size() // degree
@@ -229,6 +234,7 @@ def list_local_ranges(model: GptOss, spec: ModelSpec, parallel: ParallelConfig) 
                 parameter=parameter,
                 start=block_start,
                 stop=block_start + block_size,
+                kind=declared.held_kind,
                 replica=replica,
                 replicas=replicas,
             )
@@ -243,6 +249,7 @@ def list_local_ranges(model: GptOss, spec: ModelSpec, parallel: ParallelConfig) 
             parameter=parameter,
             start=block_start + start,
             stop=block_start + stop,
+            kind=declared.held_kind,
         )
 
 

@@ -9,6 +9,9 @@ There are three back ends with one interface, `ExpertKernel`:
 A *row* is one token's copy for one of the experts that it chose. A `Route` says how many rows each expert has (see
 `dispatch`). `width` is an expert's intermediate size. The first matmul's output is called `projected`: it holds the
 gate's columns, and then those of the *linear* half, which is the up projection. `weights` are always routing weights.
+
+An adapter adds (x @ a) @ b to a matmul's output. Its gradients go through that same narrow middle, so nothing of the
+size of the adapted matrix is ever formed.
 """
 
 import math
@@ -21,6 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gptoss_train.kernels.experts.dispatch import Route
+from gptoss_train.kernels.experts.weights import ExpertAdapters, ExpertWeights, TrainedTensors
 from gptoss_train.kernels.fusion import fused, upcast
 from gptoss_train.kernels.matmul import weight_grad_fp32
 
@@ -120,22 +124,6 @@ def _add_bias_and_split(x: Tensor, bias: Tensor | None, experts: Tensor) -> tupl
     return x.chunk(2, dim=-1)
 
 
-class ExpertWeights(NamedTuple):
-    """The parameters that expert parallelism splits, or their gradients.
-
-    The second matrix's bias is not among them, because it is added on the token's own rank.
-    """
-
-    gate_up: Tensor  # [experts, hidden, 2 * width]
-    bias: Tensor | None  # [experts, 2 * width]
-    down: Tensor  # [experts, width, hidden]
-
-    def select(self, experts: slice) -> "ExpertWeights":
-        """Return views of these experts' parameters."""
-        bias = None if self.bias is None else self.bias[experts]
-        return ExpertWeights(self.gate_up[experts], bias, self.down[experts])
-
-
 class ExpertGradients(NamedTuple):
     """The result of a back end's backward pass."""
 
@@ -143,9 +131,9 @@ class ExpertGradients(NamedTuple):
     rows: Tensor
     # [rows]: the gradient of the routing weights.
     weights: Tensor
-    # A function that returns the parameters' gradients. It is deferred, so that it can run while an all-to-all sends
-    # the two gradients above back to their ranks.
-    matrices: Callable[[], ExpertWeights]
+    # A function that returns the gradients of `ExpertWeights.trained`. It is deferred, so that it can run while an
+    # all-to-all sends the two gradients above back to their ranks.
+    matrices: Callable[[], TrainedTensors]
 
 
 class ExpertKernel(Protocol):
@@ -182,7 +170,7 @@ class ExpertKernel(Protocol):
             projected: What `project` or `forward` returned.
             grad: [rows, hidden], the gradient of that product.
             weights: [rows], the routing weight of each row.
-            trained: Whether the parameters' gradients will be asked for.
+            trained: Whether the gradients of `ExpertWeights.trained` will be asked for.
         """
 
 
@@ -203,6 +191,7 @@ class GroupedExperts:
         self._gate_up = _align(matrices.gate_up)
         self._bias = matrices.bias
         self._down = _align(matrices.down)
+        self._adapters = matrices.adapters and ExpertAdapters(*map(_align, matrices.adapters))
         self._swiglu = swiglu
         self._rows = _align(rows)
         self._route = route
@@ -213,13 +202,21 @@ class GroupedExperts:
 
     def project(self) -> Tensor:
         """Return the first matmul's output, without its bias: [rows, 2 * width]."""
-        return self._matmul(self._rows, self._gate_up)
+        projected = self._matmul(self._rows, self._gate_up)
+        if self._adapters:
+            narrow = self._matmul(self._rows, self._adapters.gate_up_a)
+            projected += self._matmul(narrow, self._adapters.gate_up_b)
+        return projected
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """Return each row's result, and the first matmul's output."""
         projected = self.project()
         hidden = swiglu_forward(projected, self._bias, self._row_experts, self._swiglu)
-        return self._matmul(hidden, self._down), projected
+        results = self._matmul(hidden, self._down)
+        if self._adapters:
+            narrow = self._matmul(hidden, self._adapters.down_a)
+            results += self._matmul(narrow, self._adapters.down_b)
+        return results, projected
 
     def backward(
         self,
@@ -229,22 +226,39 @@ class GroupedExperts:
         trained: bool,
     ) -> ExpertGradients:
         """Return the gradients of the rows and the routing weights, and leave the parameters' for later."""
+        adapters = self._adapters
         grad = _align(grad)
+        grad_hidden = self._matmul(grad, self._down.mT)
+        if adapters:
+            grad_down_narrow = self._matmul(grad, adapters.down_b.mT)
+            grad_hidden += self._matmul(grad_down_narrow, adapters.down_a.mT)
         grad_projected, weighted_hidden, grad_weights = swiglu_backward(
-            self._matmul(grad, self._down.mT),
+            grad_hidden,
             projected,
             weights,
             self._bias,
             self._row_experts,
             self._swiglu,
         )
-
-        def compute_parameter_gradients() -> ExpertWeights:
-            grad_gate_up = self._matrix_gradient(self._rows, grad_projected)
-            grad_down = self._matrix_gradient(weighted_hidden, grad)
-            return ExpertWeights(grad_gate_up, self._bias_gradient(grad_projected), grad_down)
+        del grad_hidden
 
         grad_rows = self._matmul(grad_projected, self._gate_up.mT)
+        if adapters:
+            grad_gate_up_narrow = self._matmul(grad_projected, adapters.gate_up_b.mT)
+            grad_rows += self._matmul(grad_gate_up_narrow, adapters.gate_up_a.mT)
+
+        def compute_parameter_gradients() -> TrainedTensors:
+            if adapters:
+                return ExpertAdapters(
+                    gate_up_a=self._matrix_gradient(self._rows, grad_gate_up_narrow),
+                    gate_up_b=self._matrix_gradient(self._matmul(self._rows, adapters.gate_up_a), grad_projected),
+                    down_a=self._matrix_gradient(weighted_hidden, grad_down_narrow),
+                    down_b=self._matrix_gradient(self._matmul(weighted_hidden, adapters.down_a), grad),
+                )
+            grad_gate_up = self._matrix_gradient(self._rows, grad_projected)
+            grad_down = self._matrix_gradient(weighted_hidden, grad)
+            return grad_gate_up, self._bias_gradient(grad_projected), grad_down
+
         return ExpertGradients(grad_rows, grad_weights, compute_parameter_gradients)
 
     def _matmul(self, rows: Tensor, matrices: Tensor) -> Tensor:
@@ -362,13 +376,15 @@ class LoopedExperts:
         trained: bool,
     ) -> ExpertGradients:
         """Return the gradients of the rows, the routing weights and, if `trained`, the parameters."""
-        gate_up, bias, down = self._matrices
+        gate_up, bias, down, adapters = self._matrices
+        trains_matrices = trained and not adapters
         width = self._width
         grad_rows = torch.empty_like(self._rows)
         grad_weights = torch.empty_like(weights)
-        grad_gate_up = gate_up.new_empty(gate_up.shape if trained else 0)
-        grad_down = down.new_empty(down.shape if trained else 0)
+        grad_gate_up = gate_up.new_empty(gate_up.shape if trains_matrices else 0)
+        grad_down = down.new_empty(down.shape if trains_matrices else 0)
         grad_bias = grad.new_empty(len(down), 2 * width)
+        grad_adapters = adapters and ExpertAdapters(*map(torch.empty_like, adapters))
 
         by_expert = self._split_by_expert(
             self._rows,
@@ -382,10 +398,16 @@ class LoopedExperts:
             # Back through the second matmul, and the routing weight.
             swish = F.silu(gate).mul_(1 / self._swiglu.alpha)
             grad_hidden = grad_result @ down[expert].T
+            if adapters:
+                grad_narrow = grad_result @ adapters.down_b[expert].T
+                grad_hidden.addmm_(grad_narrow, adapters.down_a[expert].T)
             hidden = swish * linear
             torch.sum(grad_hidden * hidden, 1, dtype=grad_weight.dtype, out=grad_weight)
-            if trained:
+            if trains_matrices:
                 torch.mm(hidden.mul_(weight).T, grad_result, out=grad_down[expert])
+            if adapters and grad_adapters:
+                torch.mm(hidden.mul_(weight).T, grad_narrow, out=grad_adapters.down_a[expert])
+                torch.mm((hidden @ adapters.down_a[expert]).T, grad_result, out=grad_adapters.down_b[expert])
             grad_hidden.mul_(weight)
 
             # Back through the activation, in place. The linear half gets its 1 / alpha from `swish`, and the gate's
@@ -398,16 +420,21 @@ class LoopedExperts:
 
             # Back through the first matmul.
             torch.mm(grad_projected, gate_up[expert].T, out=grad_x)
-            if trained:
+            if trains_matrices:
                 torch.mm(x.T, grad_projected, out=grad_gate_up[expert])
                 torch.sum(grad_projected, 0, out=grad_bias[expert])
+            if adapters and grad_adapters:
+                grad_narrow = grad_projected @ adapters.gate_up_b[expert].T
+                grad_x.addmm_(grad_narrow, adapters.gate_up_a[expert].T)
+                torch.mm(x.T, grad_narrow, out=grad_adapters.gate_up_a[expert])
+                torch.mm((x @ adapters.gate_up_a[expert]).T, grad_projected, out=grad_adapters.gate_up_b[expert])
 
-        gradients = ExpertWeights(grad_gate_up, None if bias is None else grad_bias, grad_down)
+        gradients = grad_adapters or (grad_gate_up, None if bias is None else grad_bias, grad_down)
         return ExpertGradients(grad_rows, grad_weights, lambda: gradients)
 
     def _run_forward(self, results: tuple[Tensor, ...] | None) -> Tensor:
         """Return `projected`. Given each expert's part of the `results`, also fill those."""
-        gate_up, bias, down = self._matrices
+        gate_up, bias, down, adapters = self._matrices
         width = self._width
         alpha = self._swiglu.alpha
         if bias is None:
@@ -423,11 +450,20 @@ class LoopedExperts:
             # gate = alpha * (x @ matrix + bias), and linear = x @ matrix + bias + offset, each on its own columns.
             torch.addmm(shift[:width], x, matrix[:, :width], beta=alpha, alpha=alpha, out=gate)
             torch.addmm(shift[width:] + self._swiglu.offset, x, matrix[:, width:], out=linear)
+            if adapters:
+                narrow = x @ adapters.gate_up_a[expert]
+                gate.addmm_(narrow, adapters.gate_up_b[expert, :, :width], alpha=alpha)
+                linear.addmm_(narrow, adapters.gate_up_b[expert, :, width:])
             gate.clamp_(*self._gate_bounds)
             linear.clamp_(*self._linear_bounds)
-            if results:
-                # With beta=0, the uninitialised results are overwritten and never read.
-                results[expert].addmm_(F.silu(gate).mul_(linear), down[expert], beta=0, alpha=1 / alpha)
+            if not results:
+                continue
+
+            hidden = F.silu(gate).mul_(linear)
+            # With beta=0, the uninitialised results are overwritten and never read.
+            results[expert].addmm_(hidden, down[expert], beta=0, alpha=1 / alpha)
+            if adapters:
+                results[expert].addmm_(hidden @ adapters.down_a[expert], adapters.down_b[expert], alpha=1 / alpha)
         return projected
 
     def _split_by_expert(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -9,6 +9,7 @@ a rank that holds every expert, so they move nothing. `distributed.expert_parall
 all-to-alls. They work on one *tile* at a time, which is a run of a micro-batch's tokens.
 """
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -16,6 +17,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from gptoss_train.config.parallelism import choose_experts_per_chunk
 from gptoss_train.kernels.fusion import fused, upcast
 from gptoss_train.kernels.matmul import matmul_fp32, weight_grad_fp32
 
@@ -159,7 +161,8 @@ class RowTransfer:
 class Route:
     """The part of a tile's rows that goes to one range of the experts on each rank.
 
-    A tile has several routes when the first experts are to start while the rows of the others are on their way.
+    A tile has several routes when the first experts are to start while the rows of the others are on their way, or
+    when packed experts are decoded a few at a time.
     """
 
     # The route's experts, as a range of the experts that a rank holds.
@@ -179,6 +182,41 @@ class Route:
         return RowTransfer(values)
 
 
+@dataclass(frozen=True)
+class _LocalChunkRoute(Route):
+    """The rows of a few consecutive experts, on a rank that holds all the experts."""
+
+    first_row: int
+    row_counts: list[int]
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The counts, on the host."""
+        return self.row_counts
+
+    def dispatch(self, values: Tensor) -> RowTransfer:
+        """Hand over this route's part of `values`."""
+        return _LocalChunkTransfer(values, values.narrow(0, self.first_row, sum(self.row_counts)))
+
+
+class _LocalChunkTransfer(RowTransfer):
+    """Hands over a part of a tile's rows, and later writes the results in their place."""
+
+    def __init__(self, values: Tensor, part: Tensor) -> None:
+        super().__init__(values)
+        self._part = part
+
+    def wait_dispatch(self) -> Tensor:
+        """Return a view of the route's rows."""
+        return self._part
+
+    def wait_combine(self) -> Tensor:
+        """Write the results over the route's rows, which a kernel may read until now. Returns the whole tile's."""
+        self._part.copy_(self._values.pop())
+        del self._part
+        return self._values.pop()
+
+
 class TokenDispatcher:
     """Plans how the rows of a layer reach their experts. This base class is for a rank that holds them all."""
 
@@ -190,6 +228,28 @@ class TokenDispatcher:
         """The number of ranks over which the experts are split."""
         return 1
 
-    def routes(self, counts: Tensor) -> list[list[Route]]:
-        """Return each tile's routes. counts: [tiles, experts on a rank, ranks]."""
-        return [[Route(slice(None), tile_counts[:, 0])] for tile_counts in counts]
+    def routes(self, counts: Tensor, is_packed: bool = False) -> list[list[Route]]:
+        """Return each tile's routes. counts: [tiles, experts on a rank, ranks].
+
+        Packed experts take several routes, for which the host has to wait once for the counts.
+        """
+        counts = counts[..., 0]
+        if not is_packed:
+            return [[Route(slice(None), tile_counts)] for tile_counts in counts]
+        return [_chunk_routes(*tile) for tile in zip(counts, counts.tolist(), strict=True)]
+
+
+def _chunk_routes(counts: Tensor, sizes: list[int]) -> list[Route]:
+    """Return a route for each chunk of consecutive experts that have rows. The others need not be decoded."""
+    chunk_size = choose_experts_per_chunk(len(sizes), is_chunked=True)
+    routes: list[Route] = []
+    first_row = 0
+    for has_rows, run in itertools.groupby(range(len(sizes)), key=lambda expert: sizes[expert] > 0):
+        if not has_rows:
+            continue
+        experts = list(run)
+        for start in experts[::chunk_size]:
+            held = slice(start, min(start + chunk_size, experts[-1] + 1))
+            routes.append(_LocalChunkRoute(held, counts[held], first_row, sizes[held]))
+            first_row += sum(sizes[held])
+    return routes

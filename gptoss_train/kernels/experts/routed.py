@@ -10,10 +10,12 @@ start to send the results back; wait for the results and sum them into tokens.
 A *row* is one token's copy for one of the `top` experts that it chose. A *route* is the part of a tile's rows that goes
 to some of each rank's experts, and a *transfer* takes it there and back (see `dispatch`). `weights` are the routing
 weights, and `matrices` are the experts' parameters. *Recomputation* is activation checkpointing's second forward pass.
+
+Packed experts are decoded route by route, in each pass, so only a few of them are ever unpacked.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +24,6 @@ from torch import Tensor
 
 from gptoss_train.kernels.experts.backends import (
     ExpertKernel,
-    ExpertWeights,
     FusedLoopedExperts,
     GroupedExperts,
     LoopedExperts,
@@ -41,11 +42,14 @@ from gptoss_train.kernels.experts.dispatch import (
     sum_rows,
     unpermute,
 )
+from gptoss_train.kernels.experts.weights import ExpertAdapters, ExpertWeights, TrainedTensors
 from gptoss_train.kernels.fusion import is_fusing
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 
 # The number of times that a tile's generator yields.
 _PAUSES_PER_TILE = 2
+# The autograd Function's parameters are gate_up, its bias and down, and then the adapters' tensors.
+_MATRIX_ARGUMENTS = 3
 
 
 def routed_experts_reference(
@@ -103,6 +107,7 @@ def plan_routing(
     tile_tokens: int | None,
     keep: bool,
     quantize: bool = False,
+    is_packed: bool = False,
 ) -> RoutingPlan:
     """Cut the tokens into tiles, and sort each by expert. Collective under expert parallelism.
 
@@ -114,6 +119,7 @@ def plan_routing(
         tile_tokens: The most tokens in a tile. With None there is one tile.
         keep: Whether the first matmul's output is kept for the backward pass.
         quantize: Whether both passes use the matrices rounded to MXFP4.
+        is_packed: Whether the matrices are packed, so that a route may have only a few experts.
     """
     tile_size = tile_tokens or len(experts)
     token_ranges = []
@@ -123,7 +129,8 @@ def plan_routing(
         token_ranges.append(tokens)
         permutations.append(sort_by_expert(experts[tokens], expert_count, dispatcher.degree))
     # All tiles are planned together, so the dispatcher waits for the device only once.
-    routes = dispatcher.routes(torch.stack([permutation.counts for permutation in permutations]))
+    counts = torch.stack([permutation.counts for permutation in permutations])
+    routes = dispatcher.routes(counts, is_packed)
     return RoutingPlan(
         experts=experts,
         tiles=[Tile(*parts) for parts in zip(token_ranges, permutations, routes, strict=True)],
@@ -171,7 +178,10 @@ def routed_experts(
         swiglu: The activation's constants.
         plan: What `plan_routing` made of the tokens' choices.
     """
-    return _RoutedExperts.apply(x, weights, *matrices, down_bias, swiglu, plan)
+    gate_up, bias, down, adapters = matrices
+    # Autograd sees only tensors that are arguments of their own.
+    adapter_tensors = adapters or (None,) * len(ExpertAdapters._fields)
+    return _RoutedExperts.apply(x, weights, down_bias, swiglu, plan, gate_up, bias, down, *adapter_tensors)
 
 
 class _RoutedExperts(torch.autograd.Function):
@@ -182,50 +192,49 @@ class _RoutedExperts(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weights: Tensor,
-        gate_up: Tensor,
-        bias: Tensor | None,
-        down: Tensor,
         down_bias: Tensor | None,
         swiglu: SwigluParams,
         plan: RoutingPlan,
+        *parameters: Any,
     ) -> Tensor:
+        ctx.parameter_count = len(parameters)
         ctx.swiglu = swiglu
         ctx.plan = plan
         if plan.has_run:
             # This is the recomputation. It only has to save the inputs, and nothing reads its output.
-            ctx.save_for_backward(x, weights, gate_up, bias, down, down_bias)
+            ctx.save_for_backward(x, weights, down_bias, *parameters)
             return torch.empty_like(x)
 
-        matrices = _quantize_if_planned(ExpertWeights(gate_up, bias, down), plan)
         forward = _ForwardPass(
             x=x,
             weights=weights,
-            matrices=matrices,
+            matrices=_make_matrices(parameters, plan),
             down_bias=down_bias,
             swiglu=swiglu,
             plan=plan,
         )
         _run_tiles([forward.run_tile(tile) for tile in plan.tiles], plan.overlap)
-        ctx.save_for_backward(x, weights, gate_up, bias, down, down_bias, *forward.kept)
+        ctx.save_for_backward(x, weights, down_bias, *parameters, *forward.kept)
         plan.has_run = True
         return _concatenate(forward.outputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, gate_up, bias, down, down_bias, *kept = ctx.saved_tensors
+        x, weights, down_bias, *rest = ctx.saved_tensors
         plan: RoutingPlan = ctx.plan
-        # These are the flags of gate_up, bias and down, and then of down_bias.
-        trains_matrices = any(ctx.needs_input_grad[2:5])
-        trains_down_bias = ctx.needs_input_grad[5]
+        matrices = _make_matrices(rest[: ctx.parameter_count], plan)
+        _, _, trains_down_bias, _, _, *trains_parameters = ctx.needs_input_grad
+        if matrices.adapters and any(trains_parameters[:_MATRIX_ARGUMENTS]):
+            raise ValueError("Experts that have adapters must be frozen.")
         backward = _BackwardPass(
             grad=grad,
             x=x,
             weights=weights,
-            matrices=_quantize_if_planned(ExpertWeights(gate_up, bias, down), plan),
+            matrices=matrices,
             swiglu=ctx.swiglu,
             plan=plan,
-            kept=kept,
-            is_trained=trains_matrices,
+            kept=rest[ctx.parameter_count :],
+            is_trained=any(trains_parameters),
         )
         _run_tiles([backward.run_tile(tile) for tile in plan.tiles], plan.overlap)
 
@@ -235,8 +244,12 @@ class _RoutedExperts(torch.autograd.Function):
             grad_weights += gradient_through_bias(grad, down_bias, plan.experts)
             if trains_down_bias:
                 grad_down_bias = gradient_of_bias(grad, weights, down_bias, plan.experts)
-        grad_matrices = backward.grad_matrices or (None, None, None)
-        return _concatenate(backward.grad_x), grad_weights, *grad_matrices, grad_down_bias, None, None
+
+        grad_parameters: list[Tensor | None] = [None] * ctx.parameter_count
+        first_trained = _MATRIX_ARGUMENTS if matrices.adapters else 0
+        for index, gradient in enumerate(backward.grad_trained or (), first_trained):
+            grad_parameters[index] = gradient
+        return _concatenate(backward.grad_x), grad_weights, grad_down_bias, None, None, *grad_parameters
 
 
 class _ForwardPass:
@@ -280,7 +293,7 @@ class _ForwardPass:
     def _run_route(self, route: Route, transfer: RowTransfer) -> None:
         """Run one route's experts on the rows that arrive, and start to send their results back."""
         rows = transfer.wait_dispatch()
-        matrices = self._matrices.select(route.held)
+        matrices = self._matrices.select(route.held, rows.dtype)
         # The kernel is not kept, because it may hold aligned copies of the matrices.
         results, projected = self._plan.kernel(matrices, self._swiglu, rows, route).forward()
         transfer.combine(results)
@@ -324,14 +337,14 @@ class _BackwardPass:
         self._plan = plan
         self._kept = iter(kept)
         self._is_trained = is_trained
-        # The first expert of each route whose part of `grad_matrices` has been written.
+        # The first expert of each route whose part of `grad_trained` has been written.
         self._summed_routes: set[int | None] = set()
 
         # Each tile's gradients of its input and of its routing weights.
         self.grad_x: list[Tensor] = []
         self.grad_weights: list[Tensor] = []
-        # The parameters' gradients, summed over the tiles. It stays None if the experts are frozen.
-        self.grad_matrices: ExpertWeights | None = None
+        # The gradients of `matrices.trained`, summed over the tiles. It stays None if those are frozen.
+        self.grad_trained: TrainedTensors | None = None
 
     def run_tile(self, tile: Tile) -> Iterator[None]:
         """Compute a tile's gradients, with a pause after each of its two transfers has been started."""
@@ -372,7 +385,7 @@ class _BackwardPass:
         projected = next(self._kept, None)
         if transfers.rows:
             rows = transfers.rows.wait_dispatch()
-        matrices = self._matrices.select(route.held)
+        matrices = self._matrices.select(route.held, rows.dtype)
         kernel = self._plan.kernel(matrices, self._swiglu, rows, route)
         del rows
         if projected is None:
@@ -390,29 +403,31 @@ class _BackwardPass:
         if self._is_trained:
             self._accumulate(route.held, gradients.matrices())
 
-    def _accumulate(self, experts: slice, gradients: ExpertWeights) -> None:
+    def _accumulate(self, experts: slice, gradients: TrainedTensors) -> None:
         """Add one route's gradients of these experts' parameters to the sum over tiles."""
         is_first_of_route = experts.start not in self._summed_routes
         self._summed_routes.add(experts.start)
-        if self.grad_matrices is None:
-            if len(gradients.down) == len(self._matrices.down):
+        if self.grad_trained is None:
+            expert_count = len(self._matrices.down)
+            if len(range(expert_count)[experts]) == expert_count:
                 # The route has every expert, so its gradients can become the sum without a copy.
-                self.grad_matrices = gradients
+                self.grad_trained = gradients
                 return
-            gate_up, bias, down = self._matrices
-            self.grad_matrices = ExpertWeights(
-                gate_up=torch.empty_like(gate_up),
-                bias=None if bias is None else torch.empty_like(bias),
-                down=torch.empty_like(down),
-            )
+            self.grad_trained = [self._allocate_gradient(tensor) for tensor in self._matrices.trained]
 
-        for total, part in zip(self.grad_matrices.select(experts), gradients, strict=True):
+        for total, part in zip(self.grad_trained, gradients, strict=True):
             if total is None or part is None:
                 continue
-            if is_first_of_route:
-                total.copy_(part)
+            if is_first_of_route and not self._matrices.is_packed:
+                total[experts].copy_(part)
             else:
-                total.add_(part)
+                total[experts].add_(part)
+
+    def _allocate_gradient(self, parameter: Tensor | None) -> Tensor | None:
+        """Return room for a parameter's gradient. Packed experts with no rows have no route, and so need zeros."""
+        if parameter is None:
+            return None
+        return torch.zeros_like(parameter) if self._matrices.is_packed else torch.empty_like(parameter)
 
 
 def _run_tiles(tiles: list[Iterator[None]], overlap: bool) -> None:
@@ -431,18 +446,19 @@ def _run_tiles(tiles: list[Iterator[None]], overlap: bool) -> None:
             next(tile, None)
 
 
-def _quantize_if_planned(matrices: ExpertWeights, plan: RoutingPlan) -> ExpertWeights:
-    """Return the matrices that a pass computes with.
+def _make_matrices(parameters: Sequence[Any], plan: RoutingPlan) -> ExpertWeights:
+    """Return what a pass computes with, from the autograd Function's arguments.
 
-    Each pass rounds them anew, so that no layer keeps a copy. Their gradients pass straight through the rounding.
+    In a quantized stage each pass rounds the matrices anew, so that no layer keeps a copy. Their gradients pass
+    straight through the rounding. A packed matrix is on the grid already.
     """
-    if not plan.quantize:
-        return matrices
-    return ExpertWeights(
-        gate_up=fake_quantize_mxfp4(matrices.gate_up),
-        bias=matrices.bias,
-        down=fake_quantize_mxfp4(matrices.down),
-    )
+    gate_up, bias, down, *adapter_tensors = parameters
+    if plan.quantize and gate_up.is_floating_point():
+        gate_up = fake_quantize_mxfp4(gate_up)
+    if plan.quantize and down.is_floating_point():
+        down = fake_quantize_mxfp4(down)
+    adapters = None if adapter_tensors[0] is None else ExpertAdapters(*adapter_tensors)
+    return ExpertWeights(gate_up, bias, down, adapters)
 
 
 def _wait_for_results(transfers: list[RowTransfer]) -> Tensor:
