@@ -80,17 +80,33 @@ class ParallelConfig(Section):
 class MemoryConfig(Section):
     """Ways to trade time for GPU memory. None of them changes the maths."""
 
-    recompute: bool = False
-    """Whether to use activation checkpointing, which recomputes a layer's activations in the backward pass."""
+    recompute: bool | None = None
+    """Whether to use activation checkpointing, which recomputes a layer's activations in the backward pass. If unset,
+    it is used if `offload_activations` or `attention_head_groups` is set."""
     offload_optimizer: bool = False
     """Whether to keep the master weights and the optimizer's state in host memory."""
     moe_tile_tokens: PositiveInt = 16_384
-    """With activation checkpointing, the most tokens that go through the experts at a time."""
+    """With activation checkpointing, the most tokens that go through the experts at a time. With
+    `attention_head_groups`, it also bounds the norms, the projections and the router."""
     loss_chunk_tokens: PositiveInt | None = None
     """The number of tokens whose logits exist at once. If unset, it is chosen for the device and the vocabulary."""
     recompute_layers: NonNegativeInt | None = None
     """With activation checkpointing, the number of layers that it applies to, counted from the first. If unset, it
     applies to all. `gptoss plan` gives the fewest that fit."""
+    offload_activations: bool = False
+    """Whether what activation checkpointing keeps of each layer waits in pinned host memory for the backward pass. It
+    changes no number, and nothing on a CPU."""
+    attention_head_groups: PositiveInt | None = None
+    """If set, a checkpointed or evaluated layer runs in pieces: attention in this many groups of heads, and the rest in
+    tiles of `moe_tile_tokens`. It must divide the KV heads. Sequence parallelism takes fewer groups if its ranks could
+    not share a group's heads."""
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether the stages that do not say otherwise use activation checkpointing."""
+        if self.recompute is not None:
+            return self.recompute
+        return self.offload_activations or self.attention_head_groups is not None
 
 
 @dataclass(kw_only=True)
@@ -164,6 +180,40 @@ def valid_sequence_degrees(model: ModelConfig, seq_len: int, ranks: int) -> list
     kv_heads = model.num_key_value_heads
     candidates = divisors(math.gcd(ranks, seq_len, model.num_attention_heads))
     return [degree for degree in candidates if kv_heads % degree == 0 or degree % kv_heads == 0]
+
+
+def choose_head_groups(groups: int, model: ModelConfig, sequence_degree: int) -> int:
+    """Return the most groups of heads, of the divisors of `groups`, whose heads a sequence group's ranks can share."""
+
+    def can_be_shared(count: int) -> bool:
+        heads = model.num_attention_heads // count
+        kv_heads = model.num_key_value_heads // count
+        return heads % sequence_degree == 0 and (kv_heads % sequence_degree == 0 or sequence_degree % kv_heads == 0)
+
+    return max(filter(can_be_shared, divisors(groups)), default=1)
+
+
+def check_head_groups(groups: int | None, model: ModelConfig) -> None:
+    """Refuse a value of `memory.attention_head_groups` that would split a KV head."""
+    kv_heads = model.num_key_value_heads
+    if groups is not None and kv_heads % groups:
+        raise UserError(
+            f"memory.attention_head_groups={groups} does not divide the {kv_heads} KV heads. "
+            f"Use {format_choices(divisors(kv_heads))}."
+        )
+
+
+def check_offloading(memory: MemoryConfig, stages: list[Stage]) -> None:
+    """Refuse `memory.offload_activations` in a run that has nothing to offload."""
+    if not memory.offload_activations or any(stage.recomputed_layers for stage in stages):
+        return
+    last = stages[-1]
+    key = "recompute_layers" if last.recompute else "recompute"
+    value = "1 or more" if last.recompute else "true"
+    raise UserError(
+        "memory.offload_activations=true offloads what activation checkpointing keeps, and no stage checkpoints a "
+        f"layer. Set stages.{last.name}.{key} to {value}, or memory.offload_activations=false."
+    )
 
 
 def check_expert_degree(degree: int, model: ModelConfig, ranks: int) -> None:

@@ -21,6 +21,7 @@ from gptoss_train.config.data import DataConfig, TokenizerConfig, check_mixture
 from gptoss_train.config.evaluation import EvalConfig
 from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.config.optimization import StepConfig
+from gptoss_train.config.parallelism import check_head_groups, check_offloading
 from gptoss_train.config.stages import Stage, StageConfig, check_yarn_betas, resolve_stages
 from gptoss_train.config.tree import Section
 from gptoss_train.config.validation import (
@@ -185,12 +186,14 @@ class TrainConfig(StepConfig):
             self.stages,
             start,
             sequence_parallel=self.parallel.sequence,
-            recompute=self.memory.recompute,
+            recompute=self.memory.recomputes,
             recompute_layers=self.memory.recompute_layers,
             model=model if whole_bounds else None,
         )
+        check_offloading(self.memory, stages)
         if knows_architecture:
             check_yarn_betas(self.stages, stages, model)
+            check_head_groups(self.memory.attention_head_groups, model)
         return stages
 
     def check(self) -> None:
