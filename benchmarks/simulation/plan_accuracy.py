@@ -153,9 +153,7 @@ def measure(case: Case) -> tuple[float, float, str]:
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     job = JobSpec.from_config(config, model, ranks, on_gpu=False)
     planned = estimate_memory(job, stage_plan)
-    # On a CPU, the meter also sees the host's fp32 copy of the frozen weights.
-    frozen_bytes = 4 * (job.owned_parameters - job.updated_parameters)
-    return int(peak), planned.peak + planned.offloaded + frozen_bytes, planned.moment
+    return int(peak), planned.peak + planned.offloaded, planned.moment
 
 
 def main() -> None:

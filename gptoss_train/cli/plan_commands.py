@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=PlanConfig)
 
 _LAYOUT_KEY_ENDINGS = ("parallel.expert", "parallel.sequence", ".sequence_parallel", ".micro_batch_tokens")
+# The least GPU that each of these experiments is made for, which its name does not give.
+_GPUS_OF_EXPERIMENTS = {"adapt_20b_1gpu": "rtx_4090", "adapt_120b_1gpu": "h100"}
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,9 @@ def _fill_in_cluster(config: PlanConfig) -> None:
     if hardware:
         cluster.gpus = cluster.gpus or int(hardware["count"])
         cluster.gpu = cluster.gpu or hardware["gpu"]
+    elif experiment.endswith("_1gpu"):
+        cluster.gpus = cluster.gpus or 1
+        cluster.gpu = cluster.gpu or _GPUS_OF_EXPERIMENTS.get(experiment)
 
 
 def _bench(config: BenchConfig, arguments: list[str]) -> None:
@@ -168,7 +173,8 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
     """
     if "run.dir" not in stated and config.resume_from is None:
         return None
-    from gptoss_train.loading.resolve import ResolvedModel, build_spec
+    from gptoss_train.loading.description import describe_checkpoint
+    from gptoss_train.loading.resolve import ResolvedModel, build_spec, freezes_experts
     from gptoss_train.run.resume import read_amendment, read_run_settings
     from gptoss_train.training.checkpoint_lookup import find_own_manifest, find_parent_manifest
 
@@ -191,7 +197,7 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
     merged.check()
 
     model = ResolvedModel(
-        spec=build_spec(saved.manifest.model, merged),
+        spec=build_spec(describe_checkpoint(saved, freezes_experts(merged)), merged),
         tokenizer_config=merged.tokenizer,
         start_rope=state.init_rope,
         note=f"The model and the settings are those of {folder}, with what this command states.",

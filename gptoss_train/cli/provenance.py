@@ -36,6 +36,8 @@ CONF_DIR = _PACKAGE_DIR / "conf" if (_PACKAGE_DIR / "conf").is_dir() else _PACKA
 PRESETS = {
     "data": {"chat", "files", "fineweb_edu", "hub", "pg19", "stdlib", "tokens"},
     "experiment": {
+        "adapt_120b_1gpu",
+        "adapt_20b_1gpu",
         "extend_20b_8xh100",
         "extend_base_20b",
         "gpt_oss_120b_64xh100",

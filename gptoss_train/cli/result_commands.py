@@ -148,8 +148,7 @@ def _generate(config: GenerateConfig, prompt_text: str) -> None:
     if is_hub_id(source_name) or is_url(source_name):
         description = describe_source(source_name)
         if description:
-            model_config, _ = description
-            check_memory_to_generate(model_config, config.max_tokens, device, dtype)
+            check_memory_to_generate(description.config, config.max_tokens, device, dtype)
 
     source = open_source(source_name, device=device)
     tokenizer = choose_tokenizer(source, config.tokenizer)

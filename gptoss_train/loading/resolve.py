@@ -20,7 +20,7 @@ import torch
 from gptoss_train.checkpoint.manifest import MANIFEST_FILE, Manifest
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.data import TokenizerConfig
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.config.optimization import StepConfig
 from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.train import TrainConfig
@@ -32,6 +32,7 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import TOKENIZER_FILE
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import UserError
+from gptoss_train.loading.description import describe_manifest, describe_opened, describe_published, list_packable
 from gptoss_train.loading.sources import (
     ModelSource,
     open_source,
@@ -65,14 +66,16 @@ _PRESETS_OF_RELEASES = {
     "openai/gpt-oss-20b": "gpt_oss_20b",
     "openai/gpt-oss-120b": "gpt_oss_120b",
 }
+_ROPE_OF_RELEASES = RopeScaling(original_length=4096, length=131_072, yarn_factor=32.0)
 _HUB_TIMEOUT_SECONDS = 3
 
 
 class Fetch(enum.Enum):
     """How much of `init_from` is downloaded and opened."""
 
-    # The architecture and the RoPE settings, for `plan`, `bench` and the checks before training's download. If the Hub
-    # cannot be reached, the architecture is taken from a `model=` preset that the user chose.
+    # The architecture, the RoPE settings, the adapters and what is packed, for `plan`, `bench` and the checks before
+    # training's download. If the Hub cannot be reached, the architecture is that of a `model=` preset which the user
+    # chose.
     SETTINGS = enum.auto()
     # The tokenizer too, for preparing data. If the source has no tokenizer, this behaves as `WEIGHTS`.
     TOKENIZER = enum.auto()
@@ -87,7 +90,7 @@ class ResolvedModel:
     # The model, with the RoPE and quantization that its weights were last trained with, or else its first stage's.
     spec: ModelSpec
     tokenizer_config: TokenizerConfig
-    # The RoPE of the starting weights. None for a new model, and if the Hub could not be reached.
+    # The RoPE of the starting weights. None for a new model, and for unknown weights on a Hub that is out of reach.
     start_rope: RopeScaling | None = None
     # The starting weights, if they were opened.
     source: ModelSource | None = None
@@ -238,13 +241,12 @@ def _from_init_from(
 
 def _from_settings(config: TrainConfig, name: str, stated: StatedKeys | None) -> ResolvedModel:
     """Describe `init_from` by its settings alone. If the Hub cannot be reached, use the user's `model=` preset."""
-    architecture = describe_source(name)
-    if architecture is not None:
-        model, rope = architecture
+    described = describe_source(name, samples_values=freezes_experts(config))
+    if described is not None:
         return ResolvedModel(
-            spec=ModelSpec.from_config(model, rope),
+            spec=ModelSpec(described),
             tokenizer_config=config.tokenizer,
-            start_rope=rope,
+            start_rope=described.rope,
             note=f"The architecture and context are those of init_from={name}.",
         )
 
@@ -255,11 +257,21 @@ def _from_settings(config: TrainConfig, name: str, stated: StatedKeys | None) ->
             f"{problem} Check the name, give a folder that has its {CONFIG_FILE}, or name its architecture, as in "
             f"model={release_preset or 'gpt_oss_20b'}."
         )
-    note = (
-        f"{problem} This assumes the architecture of model.*, from model={stated.provenance.choices.get('model')}, "
-        "and that the weights were pretrained at the first stage's length."
+    note = f"{problem} This assumes the architecture of model.*, from model={stated.provenance.choices.get('model')}"
+    if release_preset is None:
+        note += ", and that the weights were pretrained at the first stage's length."
+        return ResolvedModel(ModelSpec.from_config(config.model), config.tokenizer, note=note)
+    return ResolvedModel(
+        spec=ModelSpec(NoWeights(config.model, _ROPE_OF_RELEASES, list_packable(config.model))),
+        tokenizer_config=config.tokenizer,
+        start_rope=_ROPE_OF_RELEASES,
+        note=f"{note}, with the context and the MXFP4 experts of OpenAI's release.",
     )
-    return ResolvedModel(ModelSpec.from_config(config.model), config.tokenizer, note=note)
+
+
+def freezes_experts(config: StepConfig) -> bool:
+    """Return whether the settings freeze the experts, which are then packed if they lie on MXFP4's grid."""
+    return Role.EXPERTS in (*config.freeze, *config.lora.adapted_roles)
 
 
 def _can_preset_stand_in(stated: StatedKeys, release_preset: str | None) -> bool:
@@ -275,15 +287,17 @@ def _can_preset_stand_in(stated: StatedKeys, release_preset: str | None) -> bool
     return release_preset is None or release_preset == stated.provenance.choices.get("model")
 
 
-def describe_source(name: str) -> tuple[ModelConfig, RopeScaling] | None:
-    """Read a source's architecture and RoPE, without downloading its weights.
+def describe_source(name: str, samples_values: bool = False) -> NoWeights | None:
+    """Read a source's architecture, RoPE and adapters, and what it stores packed, without downloading its weights.
+
+    With `samples_values`, experts that are stored unpacked on this machine count as packed if a sample of them lies on
+    MXFP4's grid.
 
     Returns None for a Hub id that can be neither fetched nor found in the Hub's cache.
     """
     folder = Path(fetch_source(name, settings_only=True)).expanduser()
     if is_url(name) and (folder / MANIFEST_FILE).is_file():
-        manifest = Manifest.read(folder)
-        return manifest.model, manifest.rope
+        return describe_manifest(Manifest.read(folder))
 
     if not folder.exists() and is_hub_id(name):
         hub_folder = _fetch_hub_config(name)
@@ -291,10 +305,8 @@ def describe_source(name: str) -> tuple[ModelConfig, RopeScaling] | None:
             return None
         folder = hub_folder
     if (folder / CONFIG_FILE).is_file():
-        model, rope, _tensor_names = read_architecture(folder)
-        return model, rope
-    source = open_source(folder)
-    return source.config, source.rope
+        return describe_published(folder, samples_values)
+    return describe_opened(open_source(folder), samples_values)
 
 
 def _fetch_hub_config(hub_id: str) -> Path | None:

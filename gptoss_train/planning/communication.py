@@ -73,7 +73,7 @@ def estimate_traffic(job: JobSpec, stage_plan: StagePlan) -> Traffic:
 
     if job.zero_stage == 3:
         # All weights are gathered for each forward and each backward pass.
-        weights = _ring_transfers(job, job.sizes, job.dtype_bytes * job.layer_passes * micro_batches)
+        weights = _ring_transfers(job, job.weight_bytes, job.layer_passes * micro_batches)
     else:
         # The updated weights are gathered once, after the optimizer's step.
         weights = _ring_transfers(job, job.trainable, job.dtype_bytes)
@@ -99,14 +99,17 @@ def _uses_bf16_optimizer(job: JobSpec) -> bool:
 def _ring_transfers(
     job: JobSpec,
     sizes: ParameterSizes,
-    bytes_per_parameter: float,
+    factor: float,
 ) -> tuple[Transfer, ...]:
-    """Return the transfer of the dense parameters among all ranks, and that of the experts among their replicas."""
+    """Return the transfer of the dense parameters among all ranks, and that of the experts among their replicas.
+
+    Each size, times `factor`, gives the bytes that make a trip.
+    """
     dense = Transfer(
-        sent=bytes_per_parameter * sizes.dense * (1 - 1 / job.ranks),
+        sent=factor * sizes.dense * (1 - 1 / job.ranks),
         group_size=job.ranks,
     )
-    local_expert_bytes = bytes_per_parameter * sizes.experts / job.expert_degree
+    local_expert_bytes = factor * sizes.experts / job.expert_degree
     experts = Transfer(
         sent=local_expert_bytes * (1 - 1 / job.expert_replicas),
         group_size=job.expert_replicas,

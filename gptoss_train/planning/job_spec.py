@@ -9,12 +9,12 @@ The formulas also use a few terms of the routed experts' kernel:
 
 - A *tile* is a run of a micro-batch's tokens that goes through the experts at once.
 - A *chunk* is a set of a rank's experts that work on a tile together. A tile has several chunks when the token
-  dispatch overlaps with the matmuls.
+  dispatch overlaps with the matmuls, or when the experts are *packed* in 4 bits, and so are decoded chunk by chunk.
 - The *imbalance* of an expert-parallel group is the number of tokens that its busiest rank receives, over the mean.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,7 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.kernels.experts.routed import choose_experts_backend
 from gptoss_train.kernels.loss import default_chunk_tokens
 from gptoss_train.loading.resolve import build_spec
+from gptoss_train.model.parameters import Declaration
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.muon import BATCH_COPIES, BATCH_ELEMENTS
 from gptoss_train.optim.optimizer import make_update_rules
@@ -53,6 +54,9 @@ class JobSpec:
         model: The architecture of `spec`.
         sizes: The sizes of all parameters.
         trainable: The sizes without the frozen parameters.
+        packed: The sizes of the packed parameters alone.
+        elements: The elements of the tensors that hold all parameters. A packed matrix's elements are bytes.
+        weight_bytes: The bytes of those tensors.
         optimizer_state_size: The values that the optimizer keeps beside the fp32 master weights, on all ranks.
         muon_sizes: The sizes of the matrices that Muon updates.
         ranks: The world size.
@@ -77,6 +81,9 @@ class JobSpec:
     model: ModelConfig
     sizes: ParameterSizes
     trainable: ParameterSizes
+    packed: ParameterSizes
+    elements: ParameterSizes
+    weight_bytes: ParameterSizes
     optimizer_state_size: int
     muon_sizes: MuonSizes
     ranks: int
@@ -115,6 +122,7 @@ class JobSpec:
         """
         spec = model if isinstance(model, ModelSpec) else build_spec(model, config)
         bf16 = uses_bf16(config.precision, on_gpu)
+        dtype_bytes = BF16_BYTES if bf16 else FP32_BYTES
         stages = config.resolved_stages() if isinstance(config, TrainConfig) else []
 
         optimizer_state_size = 0
@@ -130,11 +138,14 @@ class JobSpec:
             model=spec.config,
             sizes=ParameterSizes.of(spec),
             trainable=ParameterSizes.of(spec, trainable_only=True),
+            packed=ParameterSizes.measure(spec, lambda declared: declared.size if declared.is_packed else 0),
+            elements=ParameterSizes.of_elements(spec),
+            weight_bytes=ParameterSizes.measure(spec, lambda declared: held_bytes(declared, dtype_bytes)),
             optimizer_state_size=optimizer_state_size,
             muon_sizes=MuonSizes.of(muon_declarations),
             ranks=ranks,
             on_gpu=on_gpu,
-            dtype_bytes=BF16_BYTES if bf16 else FP32_BYTES,
+            dtype_bytes=dtype_bytes,
             fused=on_gpu if config.compile is None else config.compile,
             flash_attention=config.attention.backend != "reference" and (bf16 or not on_gpu),
             flash2=config.attention.backend in ("flash2", "torch"),
@@ -156,19 +167,33 @@ class JobSpec:
         return self.dtype_bytes == BF16_BYTES
 
     @property
-    def local_parameters(self) -> float:
-        """The number of parameters that one rank computes with: all dense ones, and those of its own experts."""
-        return self.sizes.dense + self.sizes.experts / self.expert_degree
+    def has_packed_experts(self) -> bool:
+        """Whether any of the routed experts' matrices is held in 4 bits."""
+        return self.packed.experts > 0
+
+    def adapter_rank(self, role: Role) -> int:
+        """Return the rank of the adapters on a role's matrices, or 0 if those have none."""
+        adapters = self.spec.adapters
+        return adapters.rank if adapters and role in adapters.roles else 0
+
+    def unpacked(self) -> "JobSpec":
+        """Return the same job as if nothing were packed."""
+        return replace(
+            self,
+            packed=ParameterSizes.measure(self.spec, lambda _: 0),
+            elements=self.sizes,
+            weight_bytes=ParameterSizes.measure(self.spec, lambda declared: declared.size * self.dtype_bytes),
+        )
+
+    @property
+    def local_weight_bytes(self) -> float:
+        """The bytes of the *local* parameters, with which one rank computes: all dense ones, and its own experts."""
+        return self.weight_bytes.dense + self.weight_bytes.experts / self.expert_degree
 
     @property
     def local_gradients(self) -> float:
         """The number of one rank's local parameters that get a gradient."""
         return self.trainable.dense + self.trainable.experts / self.expert_degree
-
-    @property
-    def owned_parameters(self) -> float:
-        """The number of parameters that one rank writes to a checkpoint. At ZeRO stage 3 it keeps no others."""
-        return self.sizes.total / self.ranks
 
     @property
     def updated_parameters(self) -> float:
@@ -206,15 +231,19 @@ class JobSpec:
         return self.overlap and self.expert_parallel
 
     @property
+    def experts_per_chunk(self) -> int:
+        """The number of a rank's experts that work on a tile together."""
+        return choose_experts_per_chunk(self.experts_per_rank, self.overlaps_dispatch or self.has_packed_experts)
+
+    @property
     def chunks_per_tile(self) -> int:
         """The number of chunks of experts that a tile goes through, one after the other."""
-        experts_per_chunk = choose_experts_per_chunk(self.experts_per_rank, self.overlaps_dispatch)
-        return math.ceil(self.experts_per_rank / experts_per_chunk)
+        return math.ceil(self.experts_per_rank / self.experts_per_chunk)
 
     @property
     def buckets(self) -> ZeroBuckets:
         """The bucket sizes that the engine gives to DeepSpeed."""
-        return ZeroBuckets.of(self.sizes, self.trainable, self.expert_degree)
+        return ZeroBuckets.of(self.sizes, self.elements, self.trainable, self.expert_degree)
 
     @cached_property
     def expert_load(self) -> float:
@@ -271,8 +300,16 @@ class StagePlan:
         return min(self.stage.recomputed_layers, job.sizes.layers)
 
     def quantizes_experts(self, job: JobSpec) -> bool:
-        """Return whether each pass of this stage rounds the experts' weights (fake quantization)."""
-        return job.spec.for_stage(self.stage).quantize is not None
+        """Return whether each pass of this stage rounds the experts' weights (fake quantization).
+
+        Packed experts need no rounding.
+        """
+        return not job.has_packed_experts and job.spec.for_stage(self.stage).quantize is not None
+
+
+def held_bytes(declared: Declaration, value_bytes: int) -> int:
+    """Return the bytes of a parameter whose values take `value_bytes` each, unless it is packed."""
+    return declared.held_size if declared.is_packed else declared.size * value_bytes
 
 
 def _has_uneven_router(config: StepConfig, spec: ModelSpec) -> bool:

@@ -2,10 +2,13 @@
 
 All counts come from the `Declaration` that each parameter carries (see `model.parameters`), so a new parameter is
 planned for with no change here. "Experts" are the parameters that expert parallelism divides among ranks, and "dense"
-are all the others. Every size in this module is a number of values, and not of bytes. A "stage" is a ZeRO stage.
+are all the others. A "stage" is a ZeRO stage.
+
+A size is a number of values unless it says otherwise. ZeRO counts a tensor's *elements*, which for a packed matrix are
+its bytes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import nn
@@ -15,13 +18,14 @@ from gptoss_train.model.parameters import Declaration, collect_declarations
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.muon import matrix_blocks
 
+_MIN_BUCKET_SIZE = 1024
 _MAX_BUCKET_SIZE = 200_000_000
 _MAX_PERSISTENCE_THRESHOLD = 100_000
 
 
 @dataclass(frozen=True)
 class ParameterSizes:
-    """The numbers of values in the parts of a model.
+    """The sizes of the parts of a model: their values, or else what `measure` was asked for.
 
     Attributes:
         layers: The number of layers.
@@ -49,10 +53,20 @@ class ParameterSizes:
     def of(model: ModelSpec | ModelConfig, trainable_only: bool = False) -> "ParameterSizes":
         """Count a model's parameters. With `trainable_only`, a frozen parameter has the size 0."""
         spec = model if isinstance(model, ModelSpec) else ModelSpec.from_config(model)
+        return ParameterSizes.measure(spec, lambda declared: 0 if trainable_only and declared.frozen else declared.size)
+
+    @staticmethod
+    def of_elements(spec: ModelSpec) -> "ParameterSizes":
+        """Count the elements of the tensors that hold a model's parameters."""
+        return ParameterSizes.measure(spec, lambda declared: declared.held_size)
+
+    @staticmethod
+    def measure(spec: ModelSpec, size_of: Callable[[Declaration], int]) -> "ParameterSizes":
+        """Add up any measure of a parameter, such as its bytes, over each part of a model."""
 
         def list_sizes(module: nn.Module, *, experts: bool) -> tuple[int, ...]:
             return tuple(
-                0 if trainable_only and declaration.frozen else declaration.size
+                size_of(declaration)
                 for declaration in collect_declarations(module).values()
                 if declaration.split_by_expert == experts
             )
@@ -120,7 +134,7 @@ class MuonSizes:
 
 @dataclass(frozen=True)
 class ZeroBuckets:
-    """How many values ZeRO moves at a time. The engine configures DeepSpeed with these, and the planner counts them.
+    """How many elements ZeRO moves at a time. The engine configures DeepSpeed with these, and the planner counts them.
 
     Attributes:
         size: The gradients that are reduced together, and the weights that stages 1 and 2 gather together.
@@ -139,13 +153,17 @@ class ZeroBuckets:
     @staticmethod
     def of(
         sizes: ParameterSizes,
+        elements: ParameterSizes,
         trainable: ParameterSizes,
         expert_degree: int,
     ) -> "ZeroBuckets":
-        """Choose the buckets for a model with these sizes, of which `trainable` are not frozen."""
+        """Choose the buckets for a model of `sizes` values, held in `elements`, of which `trainable` are not frozen."""
         size = bucket_size(sizes.total)
         # Norms and biases stay whole. A small model's matrices are still released, as a large one's are.
         persistence_threshold = min(size // 16, _MAX_PERSISTENCE_THRESHOLD)
+        if elements.total < sizes.total:
+            # Such a bucket can be larger than the packed model. One that holds every gradient reduces them as it would.
+            size = min(size, max(trainable.total, _MIN_BUCKET_SIZE))
 
         # A gather is launched after the reductions that were issued before it, so whole layers must be fetched ahead,
         # or the device waits for both.
@@ -158,9 +176,9 @@ class ZeroBuckets:
             reduce_size = size
             layers_ahead = 2
 
-        local_experts = [values // expert_degree for values in sizes.layer_experts]
-        layer = [*sizes.layer_dense, *local_experts]
-        gathered_per_layer = sum(values for values in layer if values > persistence_threshold)
+        local_experts = [count // expert_degree for count in elements.layer_experts]
+        layer = [*elements.layer_dense, *local_experts]
+        gathered_per_layer = sum(count for count in layer if count > persistence_threshold)
         persistent = sizes.layers * (sum(layer) - gathered_per_layer)
         # The module that is running is a layer, the embedding or the head.
         running_module = max(gathered_per_layer, sizes.vocab_matrix)

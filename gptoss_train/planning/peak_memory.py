@@ -3,7 +3,7 @@
 The formulas for ZeRO follow what the pinned DeepSpeed allocates under the engine's settings. Every result is in bytes.
 
 "Stage 1", 2 and 3 are ZeRO's stages, whereas a `stage_plan` is about one phase of training. `job_spec` defines the
-tiles and chunks of the experts' kernel, and a rank's local, owned and updated parameters.
+tiles and chunks of the experts' kernel, and a rank's local and updated parameters.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from gptoss_train.planning.job_spec import (
     StagePlan,
     estimate_muon_cost,
 )
+from gptoss_train.planning.parameter_sizes import ParameterSizes
 
 _BF16_OPTIMIZER_BUCKET = 500_000_000  # values; DeepSpeed fixes it
 
@@ -34,7 +35,8 @@ class MemoryEstimate:
         temporaries: What the running operation needs.
         zero_buffers: ZeRO's buckets, gathered weights, and gradients that are not yet reduced.
         offloaded: What optimizer offload keeps on the host. It is not in `peak`.
-        snapshot: The copy on the host from which checkpoints are written. It is not in `peak`.
+        snapshot: The copy on the host from which checkpoints are written, which has no frozen weights. It is not
+            in `peak`.
     """
 
     on_gpu: bool
@@ -103,19 +105,19 @@ def estimate_memory(job: JobSpec, stage_plan: StagePlan) -> MemoryEstimate:
     worst_name = max(moments, key=lambda name: moments[name].total)
     worst = moments[worst_name]
 
-    stored_parameters = job.owned_parameters if job.zero_stage == 3 else job.local_parameters
+    weights = job.weight_bytes.total / job.ranks if job.zero_stage == 3 else job.local_weight_bytes
     optimizer_on_device, optimizer_on_host = _optimizer_bytes(job)
     return MemoryEstimate(
         on_gpu=job.on_gpu,
         moment=worst_name,
-        weights=job.dtype_bytes * stored_parameters,
+        weights=weights,
         gradients=gradients.lasting,
         optimizer=optimizer_on_device,
         saved_activations=worst.saved_activations,
         temporaries=worst.temporaries,
         zero_buffers=worst.zero_buffers,
         offloaded=optimizer_on_host,
-        snapshot=FP32_BYTES * (job.owned_parameters + job.optimizer_state_size / job.ranks),
+        snapshot=FP32_BYTES * (job.updated_parameters + job.optimizer_state_size / job.ranks),
     )
 
 
@@ -308,20 +310,29 @@ def _zero3_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
 
 def _gathered_weight_bytes(job: JobSpec) -> float:
     """Return the most bytes of weights that ZeRO stage 3 has gathered at once."""
-    sizes = job.sizes
     # A group of one rank gathers nothing.
     if job.ranks == 1:
         return 0
-    layer_values: float = sum(sizes.layer_dense)
-    if job.expert_replicas > 1:
-        layer_values += sum(sizes.layer_experts) / job.expert_degree
-    whole_model = sizes.outside_layers + job.buckets.size + sizes.layers * layer_values
 
-    # Each module fetches a further layer ahead, until the limit is passed.
+    def gathered_in_layer(sizes: ParameterSizes) -> float:
+        experts = sum(sizes.layer_experts) / job.expert_degree if job.expert_replicas > 1 else 0
+        return sum(sizes.layer_dense) + experts
+
+    elements = job.elements
+    layer_elements = gathered_in_layer(elements)
+    layer_bytes = gathered_in_layer(job.weight_bytes)
+    outside_layers = job.weight_bytes.outside_layers + job.dtype_bytes * job.buckets.size
+    whole_model = outside_layers + elements.layers * layer_bytes
+
+    # Each module fetches a further layer ahead, until the limit on elements is passed.
     limit: float = job.buckets.max_live_parameters
-    if sizes.vocab_matrix > layer_values:
-        limit += max(*sizes.layer_dense, max(sizes.layer_experts) / job.expert_degree)
-    return job.dtype_bytes * min(whole_model, limit)
+    of_vocabulary = 0
+    if elements.vocab_matrix > layer_elements:
+        limit += max(*elements.layer_dense, max(elements.layer_experts) / job.expert_degree)
+        of_vocabulary = elements.vocab_matrix
+    # An element of a packed matrix is a single byte.
+    of_layers = limit - of_vocabulary
+    return min(whole_model, job.dtype_bytes * of_vocabulary + of_layers * layer_bytes / layer_elements)
 
 
 def _gathered_vocab_size(job: JobSpec) -> int:

@@ -265,7 +265,7 @@ def _zero_copy_bytes(job: JobSpec) -> float:
         # It packs a layer's gradients for one reduction, and its weights for one gather.
         packing = 8 * (job.local_gradients + job.updated_parameters)
         if job.expert_replicas > 1:
-            packing += 4 * job.dtype_bytes * job.local_parameters
+            packing += 4 * job.local_weight_bytes
         total += packing
     return total
 

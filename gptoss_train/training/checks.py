@@ -31,7 +31,7 @@ from gptoss_train.training.settings import LaunchSettings
 # Tells whether this launch sets or changes the settings under a key. A value that the run already has is never refused.
 IsNew = Callable[[str], bool]
 
-_EXPERIMENTS_FOR_OPENAI_WEIGHTS = ("extend_20b_8xh100", "serve_20b_8xh100")
+_EXPERIMENTS_FOR_OPENAI_WEIGHTS = ("adapt_20b_1gpu", "adapt_120b_1gpu", "extend_20b_8xh100", "serve_20b_8xh100")
 _DEFAULT_RECIPE = "recipe/quickstart"
 # This is over ten times the default model. The embedding and the head are left out, because a large vocabulary alone
 # does not make the default learning rate unsuitable.

@@ -87,7 +87,7 @@ def _zero_settings(machine: MachineConfig, spec: ModelSpec, on_gpu: bool) -> dic
     stage = machine.parallel.zero_stage
     sizes = ParameterSizes.of(spec)
     trained_sizes = ParameterSizes.of(spec, trainable_only=True)
-    buckets = ZeroBuckets.of(sizes, trained_sizes, machine.parallel.expert)
+    buckets = ZeroBuckets.of(sizes, ParameterSizes.of_elements(spec), trained_sizes, machine.parallel.expert)
     settings: dict[str, Any] = {
         "stage": stage,
         # Stage 1 forbids overlap unless DeepSpeed manages the gradient accumulation.

@@ -269,7 +269,7 @@ def run_bench(
     out = config.out if mesh.rank == 0 else None
 
     peers.run_on_all_ranks(lambda: _check_cluster_settings(config, mesh.size))
-    model, start_rope = _resolve_architecture(config, stated, mesh, console)
+    model, start_rope, packed = _resolve_architecture(config, stated, mesh, console)
     peers.run_on_all_ranks(lambda: config.check_freeze(model))
     layout_error = find_layout_error(config, model, start_rope, mesh.size)
     if layout_error and layout_typed:
@@ -298,6 +298,7 @@ def run_bench(
         start_rope=start_rope,
         cluster=cluster,
         compose=compose,
+        packed=packed,
     )
     trials = []
     for candidate in candidates:
@@ -354,14 +355,15 @@ def _resolve_architecture(
     stated: StatedKeys,
     mesh: Mesh,
     console: Console,
-) -> tuple[ModelConfig, RopeScaling | None]:
-    """Return the architecture that `train` would build, and the RoPE of its starting weights. Collective."""
+) -> tuple[ModelConfig, RopeScaling | None, frozenset[str]]:
+    """Return the architecture that `train` would build, its starting RoPE and its packed matrices. Collective."""
 
     def resolve_on_rank0() -> JsonObject:
         resolved = resolve_model(config, stated, fetch=Fetch.SETTINGS)
         return {
             "model": asdict(resolved.spec.config),
             "start_rope": asdict(resolved.start_rope) if resolved.start_rope else None,
+            "packed": [name for name, declared in resolved.spec.declarations.items() if declared.is_packed],
             "note": resolved.note,
         }
 
@@ -369,7 +371,7 @@ def _resolve_architecture(
     if result["note"]:
         console.info(f"{result['note']} The weights are random.")
     start_rope = RopeScaling(**result["start_rope"]) if result["start_rope"] else None
-    return ModelConfig(**result["model"]), start_rope
+    return ModelConfig(**result["model"]), start_rope, frozenset(result["packed"])
 
 
 @dataclass(frozen=True)
@@ -417,7 +419,7 @@ class _ChildRunner:
             stop_override = f"run.until='{stage_names[-1]}'"
             child_failure = supervise(
                 command=self.child_command([*candidate.overrides, stop_override]),
-                task=make_steps_task(candidate.model, candidate.start_rope),
+                task=make_steps_task(candidate.model, candidate.start_rope, candidate.packed),
                 mesh=self.mesh,
                 timeout_minutes=candidate.config.bench.timeout_minutes,
                 on_result=record_stage,

@@ -68,9 +68,9 @@ def make_survey_task(expert_degree: int, sequence_degrees: list[int]) -> JsonObj
     return {"survey": {"expert_degree": expert_degree, "sequence_degrees": sequence_degrees}}
 
 
-def make_steps_task(model: ModelConfig, start_rope: RopeScaling | None) -> JsonObject:
+def make_steps_task(model: ModelConfig, start_rope: RopeScaling | None, packed: frozenset[str]) -> JsonObject:
     """Return the task of timing training steps. Its results are a `StageTiming` for each stage."""
-    return {"model": asdict(model), "start_rope": asdict(start_rope) if start_rope else None}
+    return {"model": asdict(model), "start_rope": asdict(start_rope) if start_rope else None, "packed": sorted(packed)}
 
 
 def run_child(config: BenchConfig) -> None:
@@ -108,7 +108,7 @@ def _run_task(config: BenchConfig, task: JsonObject) -> Iterator[HardwareSurvey 
         yield take_survey(machine, **task["survey"])
     else:
         start_rope = RopeScaling(**task["start_rope"]) if task["start_rope"] else None
-        yield from time_stages(config, ModelConfig(**task["model"]), start_rope, machine)
+        yield from time_stages(config, ModelConfig(**task["model"]), start_rope, frozenset(task["packed"]), machine)
 
 
 def _exit_with_parent() -> None:

@@ -19,16 +19,17 @@ import torch
 from torch import Tensor
 
 from gptoss_train.config.commands import BenchConfig, TrialConfig
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig, RopeScaling
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.engine.batches import MicroBatch, make_micro_batches
 from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import Machine
 from gptoss_train.engine.step import StepResult, TrainStep
 from gptoss_train.errors import UserError
+from gptoss_train.kernels.packed import encode
 from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.spec import ModelSpec
-from gptoss_train.model.weights import RandomWeights
+from gptoss_train.model.weights import RandomWeights, parameter_declarations
 from gptoss_train.planning.job_spec import StagePlan
 from gptoss_train.planning.search import plan_training
 
@@ -67,13 +68,20 @@ class OnDeviceRandomWeights:
     """Random weights with the mean and the standard deviation of the real initialization, but drawn on the device.
 
     The real initialization is drawn on one core of the host, which takes minutes for a large model's shard. Here only a
-    small sample of each range is drawn that way.
+    small sample of each range is drawn that way. The matrices named in `packed` count as stored in MXFP4.
     """
 
-    def __init__(self, weights: RandomWeights, generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        weights: RandomWeights,
+        generator: torch.Generator,
+        packed: frozenset[str] = frozenset(),
+    ) -> None:
         self.config = weights.config
         self.rope = weights.rope
+        self.packed = packed
         self._weights = weights
+        self._declarations = parameter_declarations(weights.config)
         self._generator = generator
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
@@ -87,6 +95,16 @@ class OnDeviceRandomWeights:
             std=float(sample.std()),
             generator=self._generator,
         )
+
+    def read_packed(self, name: str, start: int, stop: int) -> Tensor:
+        """Return a range of a packed matrix's bytes. Its first bands repeat, since encoding all would take minutes."""
+        declared = self._declarations[name]
+        outputs = declared.shape[-1]
+        band_values = MXFP4_BLOCK * outputs
+        sample_size = min(declared.size, band_values * math.ceil(_WEIGHT_SAMPLE_SIZE / band_values))
+        sample = encode(self._weights.read(name, 0, sample_size).view(-1, outputs)).flatten()
+        repeats = math.ceil((stop - start) / len(sample))
+        return sample.to(self._generator.device).roll(-start).repeat(repeats)[: stop - start]
 
 
 def random_batches(
@@ -128,6 +146,7 @@ def time_stages(
     config: BenchConfig,
     model: ModelConfig,
     start_rope: RopeScaling | None,
+    packed: frozenset[str],
     machine: Machine,
 ) -> Iterator[StageTiming]:
     """Build the engine as `train` would, and yield the timing of each stage in turn. Collective."""
@@ -135,7 +154,7 @@ def time_stages(
     stages = config.timed_stages(start_rope)
     generator = torch.Generator(machine.device).manual_seed(config.seed + mesh.rank)
     initialization = RandomWeights(model, stages[0].rope, config.seed)
-    spec = build_spec(OnDeviceRandomWeights(initialization, generator), config)
+    spec = build_spec(OnDeviceRandomWeights(initialization, generator, packed), config)
 
     # `train` sizes its micro-batches by the real device, whatever `cluster` says.
     plan = plan_training(

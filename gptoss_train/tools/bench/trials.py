@@ -19,7 +19,10 @@ from gptoss_train.config.parallelism import check_layout
 from gptoss_train.config.stages import Stage
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.formatting import GIB
+from gptoss_train.loading.description import list_packable
+from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.counts import ModelCounts
+from gptoss_train.model.spec import NoWeights
 from gptoss_train.planning.hardware import CPU, GIGABIT, Cluster, identify_gpu
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from gptoss_train.planning.peak_memory import estimate_memory
@@ -47,6 +50,7 @@ class Candidate:
         config: The settings with those overrides applied.
         model: The architecture, which `bench.fit` may have cut to fewer layers.
         start_rope: The RoPE of the starting weights, if there are any.
+        packed: The names of the matrices that training would hold packed.
         plan: The planner's estimate of the layout on the surveyed hardware.
     """
 
@@ -55,6 +59,7 @@ class Candidate:
     config: BenchConfig
     model: ModelConfig
     start_rope: RopeScaling | None
+    packed: frozenset[str]
     plan: RunPlan
 
 
@@ -79,6 +84,7 @@ def list_candidates(
     start_rope: RopeScaling | None,
     cluster: Cluster,
     compose: ComposeFn,
+    packed: frozenset[str] = frozenset(),
 ) -> list[Candidate]:
     """Return the configured layout if it can run, and then the planner's `bench.layouts` best that differ from it.
 
@@ -91,11 +97,12 @@ def list_candidates(
         start_rope: The RoPE of the starting weights, if there are any.
         cluster: The surveyed hardware.
         compose: Gives the settings of the same command with further overrides.
+        packed: The names of the matrices that training would hold packed.
     """
     stages = config.timed_stages(start_rope)
     candidates = []
     if find_layout_error(config, model, start_rope, cluster.ranks) is None:
-        plan = _plan_as_configured(config, model, start_rope, cluster)
+        plan = _plan_as_configured(config, model, packed, start_rope, cluster)
         candidates.append(
             Candidate(
                 name="configured",
@@ -103,6 +110,7 @@ def list_candidates(
                 config=config,
                 model=model,
                 start_rope=start_rope,
+                packed=packed,
                 plan=plan,
             )
         )
@@ -111,11 +119,11 @@ def list_candidates(
     layer_overrides: list[str] = []
     configured_fits = bool(candidates) and candidates[0].plan.fits_all()
     if config.bench.fit and not configured_fits:
-        model, layer_overrides = _truncate_to_fit(config, model, stages, cluster)
+        model, layer_overrides = _truncate_to_fit(config, model, packed, stages, cluster)
         candidates = []
         num_proposals = max(num_proposals, 1)
 
-    job = _make_job(config, model, cluster)
+    job = _make_job(config, model, packed, cluster)
     proposals = []
     if num_proposals:
         proposals = rank_plans(job, stages, cluster)[:num_proposals]
@@ -123,7 +131,7 @@ def list_candidates(
         # A proposal is applied through command-line overrides, so the printed overrides are exactly what was timed.
         overrides = [*layer_overrides, *proposal.to_overrides(job, stages)]
         changed_config = compose(overrides)
-        plan = _plan_as_configured(changed_config, model, start_rope, cluster)
+        plan = _plan_as_configured(changed_config, model, packed, start_rope, cluster)
         if candidates and plan == candidates[0].plan:
             # The same layout is not timed twice.
             name = f"configured, and planner's {place}"
@@ -136,6 +144,7 @@ def list_candidates(
                     config=changed_config,
                     model=model,
                     start_rope=start_rope,
+                    packed=packed,
                     plan=plan,
                 )
             )
@@ -145,10 +154,10 @@ def list_candidates(
     return candidates
 
 
-def _make_job(config: BenchConfig, model: ModelConfig, cluster: Cluster) -> JobSpec:
+def _make_job(config: BenchConfig, model: ModelConfig, packed: frozenset[str], cluster: Cluster) -> JobSpec:
     return JobSpec.from_config(
         config=config,
-        model=model,
+        model=build_spec(NoWeights(model, packed=packed & list_packable(model)), config),
         ranks=cluster.ranks,
         on_gpu=cluster.on_gpu,
         imbalance=config.cluster.expert_imbalance,
@@ -158,17 +167,19 @@ def _make_job(config: BenchConfig, model: ModelConfig, cluster: Cluster) -> JobS
 def _plan_as_configured(
     config: BenchConfig,
     model: ModelConfig,
+    packed: frozenset[str],
     start_rope: RopeScaling | None,
     cluster: Cluster,
 ) -> RunPlan:
     """Return the plan that `gptoss plan` gives for these settings."""
-    job = _make_job(config, model, cluster)
+    job = _make_job(config, model, packed, cluster)
     return RunPlan.for_stages(job, config.timed_stages(start_rope), cluster)
 
 
 def _truncate_to_fit(
     config: BenchConfig,
     model: ModelConfig,
+    packed: frozenset[str],
     stages: list[Stage],
     cluster: Cluster,
 ) -> tuple[ModelConfig, list[str]]:
@@ -185,7 +196,7 @@ def _truncate_to_fit(
         return replace(model, num_hidden_layers=layers, layer_types=layer_types)
 
     def list_plans(layers: int) -> list[RunPlan]:
-        return rank_plans(_make_job(config, truncate(layers), cluster), stages, cluster)
+        return rank_plans(_make_job(config, truncate(layers), packed, cluster), stages, cluster)
 
     def is_too_deep(layers: int) -> bool:
         # Layouts that offload the optimizer are left out, since they would measure the host's speed.
@@ -290,7 +301,11 @@ class Trial:
 
         config = replace(config, cluster=replace(config.cluster, **values))
         cluster = Cluster.from_config(config.cluster)
-        plan = _plan_as_configured(config, self.candidate.model, self.candidate.start_rope, cluster)
+        plan = RunPlan.for_stages(
+            job=_make_job(config, self.candidate.model, self.candidate.packed, cluster),
+            stages=config.timed_stages(self.candidate.start_rope),
+            cluster=cluster,
+        )
         stage_plans = [stage_plan for stage_plan in plan.stage_plans if stage_plan.stage.name in stage_names]
 
         fitted_values = _fit_speed_to_measurement(
