@@ -5,7 +5,7 @@
     3       `quantize`, `precision`, and the divergence detector's state
     4       The sampling defaults of the starting weights
     5       The run's health, the record of its data, and all of its settings
-    6       Adapters
+    6       Adapters, and frozen weights in files that the checkpoints share
 
 The migration has three parts, so that a reader pays only for what it uses. `migrate_manifest` is enough to read the
 weights. `migrate_training` covers the state of the run. `rebuild_run_settings` recovers the settings of formats 1 to 4,
@@ -62,7 +62,7 @@ _SCHEDULE_KEYS = ("schedule", "warmup", "warmup_steps", "decay", "final_lr_ratio
 
 def migrate_manifest(content: _Json, version: int) -> _Json:
     """Return the content of a manifest with every top-level key of the newest format."""
-    content = {"quantize": None, "precision": None, "adapters": None} | content
+    content = {"quantize": None, "precision": None, "adapters": None, "frozen_files": []} | content
     if version == 1:
         optimizer_state: dict[str, list[str]] = {}
         for file in content["files"]:

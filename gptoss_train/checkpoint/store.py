@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from gptoss_train.checkpoint.manifest import WEIGHT, CheckpointDamaged, Manifest, StoredFile, file_sha256
+from gptoss_train.checkpoint.frozen import FrozenWeights, copy_overlap
+from gptoss_train.checkpoint.manifest import WEIGHT, CheckpointDamaged, Manifest
 from gptoss_train.config.lora import Adapters
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.data.tokenizer.core import Tokenizer
@@ -32,21 +32,19 @@ from gptoss_train.model.spec import ModelSpec
 
 @dataclass(frozen=True)
 class ParamShard:
-    """The range of one flattened parameter that this rank owns, with the optimizer's state for it.
+    """The range of one flattened, trained parameter that this rank owns, with the optimizer's state for it.
 
     Attributes:
         name: The parameter's name.
         start: The first index of the range.
         stop: The index after its last.
         tensors: Views of the live state by kind, such as `WEIGHT` and "exp_avg". Each is fp32, [stop - start].
-        frozen: Whether the parameter is not trained. Its one tensor is then on the host, and never changes.
     """
 
     name: str
     start: int
     stop: int
     tensors: dict[str, Tensor]
-    frozen: bool = False
 
 
 class Checkpoint:
@@ -54,6 +52,9 @@ class Checkpoint:
 
     Opening it reads the manifest, and checks that all of the model's parameters are there. Only `verify` checks the
     content of the other files.
+
+    Attributes:
+        frozen: The frozen weights that it shares with its run's other checkpoints. `read` covers them too.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -65,6 +66,7 @@ class Checkpoint:
         uncovered = self.manifest.uncovered(declarations)
         if uncovered:
             raise self._other_model_error(self._list_undeclared(declarations) + uncovered)
+        self.frozen = FrozenWeights(folder, self.manifest.frozen_files, declarations)
 
     @property
     def config(self) -> ModelConfig:
@@ -82,6 +84,11 @@ class Checkpoint:
         return self.manifest.adapters
 
     @functools.cached_property
+    def packed(self) -> frozenset[str]:
+        """The matrices that are stored in MXFP4. `read` decodes them."""
+        return self.manifest.packed
+
+    @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that was saved with the weights."""
         with self._explain_removal(self.folder):
@@ -95,38 +102,41 @@ class Checkpoint:
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> Tensor:
         """Read a range of a flattened parameter, or of its optimizer state `kind`. Returns fp32 [stop - start]."""
+        if name in self.frozen:
+            assert kind == WEIGHT, "a frozen parameter has no optimizer state"
+            with self._explain_removal(self.folder):
+                return self.frozen.read(name, start, stop)
+
         values = torch.empty(stop - start)
         for piece in self._pieces[name]:
-            low = max(piece.start, start)
-            high = min(piece.stop, stop)
-            if low >= high:
-                continue
-            path = self.folder / piece.file_name
-            # The file is opened for each read, because a lasting memory map would keep every page that was read.
-            with self._explain_removal(path), safe_open(path, "pt") as file:
-                stored = file.get_slice(f"{kind}/{name}")
-                overlap = stored[low - piece.start : high - piece.start]
-                values[low - start : high - start] = overlap
+            if piece.overlaps(start, stop):
+                path = self.folder / piece.file_name
+                with self._explain_removal(path):
+                    copy_overlap(path, f"{kind}/{name}", piece, start, values)
         return values
 
-    def verify(self, part: int = 0, parts: int = 1) -> None:
-        """Raise `CheckpointDamaged` unless the files match their checksums.
+    def read_packed(self, name: str, start: int, stop: int) -> Tensor:
+        """Return bytes start..stop of a matrix that is stored in MXFP4."""
+        with self._explain_removal(self.folder):
+            return self.frozen.read_packed(name, start, stop)
+
+    def verify(self) -> None:
+        """Raise `CheckpointDamaged` or `FrozenWeightsDamaged` unless all the files match their checksums."""
+        self.verify_own_files()
+        damage = self.frozen.find_damage()
+        if damage:
+            raise self.frozen.make_damage_error(damage)
+
+    def verify_own_files(self, part: int = 0, parts: int = 1) -> None:
+        """Raise `CheckpointDamaged` unless the files match their checksums. It leaves out the frozen weights.
 
         It checks every `parts`-th file from number `part` on, so that ranks or threads can share the work.
         """
         for file in self.manifest.files[part::parts]:
             with self._explain_removal(self.folder):
-                self._verify_file(file)
-
-    def _verify_file(self, file: StoredFile) -> None:
-        path = self.folder / file.name
-        if not path.is_file():
-            raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} is missing")
-        size = path.stat().st_size
-        if size != file.size:
-            raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} has {size} bytes, not {file.size}")
-        if file_sha256(path) != file.sha256:
-            raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} does not match its checksum")
+                problem = file.find_damage(self.folder / file.name)
+                if problem:
+                    raise CheckpointDamaged(f"{self.folder} is damaged: {file.name} {problem}")
 
     def _list_undeclared(self, declared: Collection[str]) -> list[str]:
         return [name for name in self._pieces if name not in declared]
@@ -175,18 +185,10 @@ def write_tensor_file(
     metadata: Mapping[str, str] | None = None,
 ) -> str:
     """Write host tensors, which come in the order of `layout`, and sync the file. Returns the file's SHA-256."""
-    header = _encode_header(layout, metadata or {})
-    checksum = hashlib.sha256(header)
+    checksum = hashlib.sha256()
     synced_bytes = 0
     with path.open("wb") as file:
-        file.write(header)
-        for (name, expected), tensor in zip(layout.items(), tensors, strict=True):
-            shape = tuple(tensor.shape)
-            if (tensor.dtype, shape) != expected:
-                raise ValueError(f"{name} is {tensor.dtype} {shape}, not {expected}")
-
-            raw_bytes = tensor.contiguous().flatten().view(torch.uint8)
-            data = raw_bytes.numpy().data
+        for data in encode_tensor_file(layout, tensors, metadata):
             file.write(data)
             checksum.update(data)
             if file.tell() - synced_bytes >= _BYTES_BETWEEN_SYNCS:
@@ -194,6 +196,21 @@ def write_tensor_file(
                 synced_bytes = file.tell()
         _sync(file)
     return checksum.hexdigest()
+
+
+def encode_tensor_file(
+    layout: TensorLayout,
+    tensors: Iterable[Tensor],
+    metadata: Mapping[str, str] | None = None,
+) -> Iterator[bytes | memoryview]:
+    """Yield the content of a safetensors file: its header, and then the bytes of one tensor at a time."""
+    yield _encode_header(layout, metadata or {})
+    for (name, expected), tensor in zip(layout.items(), tensors, strict=True):
+        shape = tuple(tensor.shape)
+        if (tensor.dtype, shape) != expected:
+            raise ValueError(f"{name} is {tensor.dtype} {shape}, not {expected}")
+        raw_bytes = tensor.contiguous().flatten().view(torch.uint8)
+        yield raw_bytes.numpy().data
 
 
 def _encode_header(layout: TensorLayout, metadata: Mapping[str, str]) -> bytes:

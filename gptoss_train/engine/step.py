@@ -206,7 +206,7 @@ class TrainStep:
 
     @property
     def shards(self) -> list[ParamShard]:
-        """This rank's parts of the fp32 weights and the optimizer's state, as live views."""
+        """This rank's parts of the trained weights in fp32 and of the optimizer's state, as live views."""
         return self.engine.shards
 
     @property
@@ -388,7 +388,7 @@ class TrainStep:
         metrics.merge(objective.module_metrics)
 
     def _collect_local_sinks(self) -> Tensor:
-        """Return the sinks, [layers, heads], with zeros where other ranks own them."""
+        """Return the sinks, [layers, heads], with zeros where other ranks own them. Rank 0 owns frozen ones."""
         heads = self.model.config.num_attention_heads
         sinks = {}
         for attention in self._attention_layers:
@@ -398,6 +398,8 @@ class TrainStep:
             if shard.name in sinks:
                 owned = sinks[shard.name][shard.start : shard.stop]
                 owned.copy_(shard.tensors[WEIGHT], non_blocking=True)
+        if self._mesh.rank == 0:
+            sinks |= {name: values for name, values in self.engine.frozen_sinks.items() if name in sinks}
         return torch.stack(list(sinks.values()))
 
     def _derive_metrics(self, reduced: dict[str, Tensor], norm_names: list[str]) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gptoss_train.checkpoint.store import Checkpoint
@@ -22,11 +23,16 @@ from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
+from gptoss_train.kernels.packed import BAND_BYTE_ROWS, SCALE_BIAS
 from gptoss_train.loading.sources import open_source
 from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.lora import merge_adapters
+from gptoss_train.model.parameters import PACKED
 from gptoss_train.model.spec import ModelSpec, Quantize, Transform, build_model
 from gptoss_train.model.weights import CPU, Weights
+
+# MXFP4's largest value, 6, overflows fp32 under any larger scale. The very largest scale stands for NaN.
+_LARGEST_SAFE_SCALE = SCALE_BIAS + 125
 
 
 def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> GptOss:
@@ -102,6 +108,8 @@ class _RefuseNonFinite(Transform):
     def read(self, inner: ModelSpec, name: str, start: int, stop: int, kind: str | None) -> Tensor:
         """Read a range, and refuse it if it holds NaN or infinity."""
         values = inner.read(name, start, stop, kind)
+        if kind == PACKED:
+            self._check_bands(inner, name, start, values)
         if kind is not None or start == stop:
             return values
         # A NaN anywhere makes both of these NaN.
@@ -110,6 +118,17 @@ class _RefuseNonFinite(Transform):
             return values
         first_bad = start + int(values.isfinite().byte().argmin())
         raise _non_finite_error(inner.base, name, first_bad)
+
+    def _check_bands(self, inner: ModelSpec, name: str, start: int, packed: Tensor) -> None:
+        """Check the values of each band that has a suspect scale among these bytes, which begin at `start`."""
+        outputs = inner.declarations[name].shape[-1]
+        band_bytes = BAND_BYTE_ROWS * outputs
+        band_values = MXFP4_BLOCK * outputs
+        padding = (start % band_bytes, -(start + len(packed)) % band_bytes)
+        scales = F.pad(packed, padding).view(-1, BAND_BYTE_ROWS, outputs)[:, -1]
+        for index in (scales > _LARGEST_SAFE_SCALE).any(1).nonzero().flatten().tolist():
+            first_value = (start // band_bytes + index) * band_values
+            self.read(inner, name, first_value, first_value + band_values, None)
 
 
 def _non_finite_error(source: Weights, name: str, index: int) -> UserError:

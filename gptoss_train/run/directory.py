@@ -10,6 +10,7 @@
     STOP                created by the user, to make the run save and stop
     logs/  plots/  profile/
     checkpoints/step-00000100/
+    checkpoints/frozen/ the frozen weights, which the checkpoints share
 
 A "launch" is one invocation of `gptoss train` on the folder, so a run that was resumed has several. The .jsonl files
 are "journals" (see run/journal.py), and each of their lines is a "record". A "rollback" is the run's automatic return
@@ -35,10 +36,12 @@ from typing import Any
 import yaml
 
 from gptoss_train.checkpoint.manifest import (
+    FROZEN_DIR,
     MANIFEST_FILE,
     RANK_FILE_GLOB,
     CheckpointDamaged,
     Manifest,
+    is_frozen_file_name,
     rank_file_name,
 )
 from gptoss_train.config.train import TrainConfig
@@ -70,6 +73,9 @@ DAMAGED_SUFFIX = ".damaged-"
 DIVERGED_SUFFIX = ".diverged-"
 SUPERSEDED_SUFFIX = ".superseded-"  # Another job resumed from an earlier step, and the upload has that job's steps.
 
+# A file of frozen weights has this suffix until it is complete.
+FROZEN_DRAFT_SUFFIX = ".draft"
+
 _REMOVING_SUFFIX = ".removing"
 _UNDONE_PREFIX = ".undone-from-"
 _LAST_UPLOAD_VERSION = 1
@@ -86,6 +92,7 @@ class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / CHECKPOINTS_DIR
+        self.frozen = self.checkpoints / FROZEN_DIR
         self.logs = path / "logs"
         self.plots = path / "plots"
         self.log_file = self.logs / "train.log"
@@ -220,6 +227,24 @@ class RunDir:
                 folder.rename(folder.with_name(f".{uuid.uuid4().hex}{_REMOVING_SUFFIX}"))
         for folder in self.checkpoints.glob(f".*{_REMOVING_SUFFIX}"):
             shutil.rmtree(folder, ignore_errors=True)
+
+    def prune_frozen(self, in_use: Iterable[str] = ()) -> None:
+        """Delete the files of frozen weights that no checkpoint lists, even one that is set aside, and half-made ones.
+
+        `in_use` names the files that the running job needs. No other thread or rank may be writing such a file.
+        """
+        with contextlib.suppress(OSError):  # The next launch tries again.
+            for draft in self.frozen.glob(f".*{FROZEN_DRAFT_SUFFIX}"):
+                draft.unlink()
+            unused = {path.name for path in self.frozen.iterdir() if is_frozen_file_name(path.name)} - set(in_use)
+            for folder in self.checkpoints.glob("step-*") if unused else ():
+                try:
+                    unused -= {file.name for file in Manifest.read(folder).frozen_files}
+                except UserError:
+                    if UNFINISHED_SUFFIX not in folder.name:
+                        return  # It may need any of them once it is mended.
+            for name in unused:
+                (self.frozen / name).unlink()
 
     def roll_back(self, first_suspect: int) -> Path | None:
         """Set aside the checkpoints from step `first_suspect` on as diverged. Returns the newest that is left."""
@@ -368,6 +393,13 @@ def checkpoint_name(step: int) -> str:
 def checkpoint_step(folder: Path) -> int:
     """Return the step in the name of a checkpoint's folder, which may carry a suffix."""
     return int(folder.stem.removeprefix("step-"))
+
+
+def link_to_frozen_weights(checkpoint: Path) -> None:
+    """Give a checkpoint's folder its link to the frozen weights beside it, so that a copy can take them along."""
+    # Some file systems have no links. Reading the checkpoint needs none.
+    with contextlib.suppress(OSError):
+        (checkpoint / FROZEN_DIR).symlink_to(Path("..", FROZEN_DIR), target_is_directory=True)
 
 
 def list_checkpoints(path: Path) -> list[Path]:

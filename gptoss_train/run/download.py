@@ -100,8 +100,9 @@ def download_checkpoint(
         fetch_files({copy / MANIFEST_FILE: find_file(MANIFEST_FILE)})
         checkpoint = Checkpoint(copy)
         fetch_files({copy / file.name: find_file(file.name) for file in checkpoint.manifest.files}, info)
+        verify = checkpoint.verify_own_files
         with ThreadPoolExecutor(_VERIFY_THREADS) as pool:
-            jobs = [pool.submit(checkpoint.verify, part, _VERIFY_THREADS) for part in range(_VERIFY_THREADS)]
+            jobs = [pool.submit(verify, part, _VERIFY_THREADS) for part in range(_VERIFY_THREADS)]
             for job in jobs:
                 job.result()
     except CheckpointDamaged as error:

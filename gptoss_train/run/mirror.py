@@ -269,7 +269,7 @@ class Mirror:
             files = checkpoint.manifest.files
             for index, file in enumerate(files):
                 self._on_progress([file.size])
-                checkpoint.verify(part=index, parts=len(files))
+                checkpoint.verify_own_files(part=index, parts=len(files))
         except CheckpointDamaged as error:
             self._damaged.add(folder)
             damage = str(error).replace(str(links), str(folder))

@@ -30,7 +30,7 @@ from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.optimizer import list_optimizer_state
 from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.run.directory import CHECKPOINTS_DIR, DAMAGED_SUFFIX, RunDir
-from gptoss_train.run.selection import SavedManifest, verify_checkpoint_collective
+from gptoss_train.run.selection import SavedManifest, verify_own_files_collective
 from gptoss_train.run.state import (
     CHANGEABLE_SECTIONS,
     FIXED_SECTIONS,
@@ -84,14 +84,15 @@ def find_resume_point(run_dir: RunDir, peers: Peers) -> tuple[Checkpoint | None,
 def find_newest_intact(run_dir: RunDir, peers: Peers) -> tuple[Checkpoint | None, dict[Path, str]]:
     """Verify the folder's checkpoints from the newest back, until one passes. Collective.
 
-    Returns that checkpoint, if there is one, and the error of each that failed, newest first.
+    Returns that checkpoint, if there is one, and the error of each that failed, newest first. The frozen weights are
+    left to `run.frozen_repair`, since they are the same for every checkpoint.
     """
     names = peers.broadcast([str(folder) for folder in run_dir.saved_checkpoints().values()])
     damaged: dict[Path, str] = {}
     for name in reversed(names):
         folder = Path(name)
         try:
-            return verify_checkpoint_collective(folder, peers), damaged
+            return verify_own_files_collective(folder, peers), damaged
         except CheckpointDamaged as error:
             damaged[folder] = str(error)
     return None, damaged

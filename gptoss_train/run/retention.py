@@ -2,8 +2,8 @@
 
 It depends only on the manifests and on the sizes of the files, so a run folder and its remote copy share the rule.
 The "guards" are the checks for divergence and for router collapse, which may roll the run back to a healthy checkpoint.
-A checkpoint is "complete" here if its manifest is readable and all its files have their recorded sizes. Checksums are
-not checked, as that would read every byte.
+A checkpoint is "complete" here if its manifest is readable and all its own files have their recorded sizes. Checksums
+are not checked, as that would read every byte. Nor are the frozen weights, which are the same for all checkpoints.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -95,7 +95,7 @@ def parse_complete_manifest(text: bytes, sizes: Mapping[str, int]) -> Manifest |
 def read_complete_manifest(folder: Path) -> Manifest | None:
     """Return the manifest of a local checkpoint, or None if the checkpoint is incomplete."""
     try:
-        sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
         text = (folder / MANIFEST_FILE).read_bytes()
     except OSError:
         return None

@@ -2,7 +2,8 @@
 
 Training pauses only while each rank copies its shards to host memory. A background thread on each rank then writes
 that rank's file into a temporary folder. Rank 0 adds the tokenizer and the manifest, and commits the checkpoint by
-renaming the folder, so a kill at any moment leaves either a complete checkpoint or none.
+renaming the folder, so a kill at any moment leaves either a complete checkpoint or none. The frozen weights are no part
+of a save: `run.frozen_files` has stored them before the first step.
 
 `Saver` does one such save at a time. `CheckpointManager` decides when a run saves, and deals with a save that fails or
 stalls.
@@ -22,7 +23,14 @@ import torch
 from torch import Tensor
 
 from gptoss_train.background import finishes_within, run_in_background
-from gptoss_train.checkpoint.manifest import MANIFEST_FILE, Manifest, StoredFile, file_sha256, rank_file_name
+from gptoss_train.checkpoint.manifest import (
+    MANIFEST_FILE,
+    FrozenFile,
+    Manifest,
+    StoredFile,
+    file_sha256,
+    rank_file_name,
+)
 from gptoss_train.checkpoint.store import ParamShard, write_tensor_file
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.data.tokenizer.core import Tokenizer
@@ -34,7 +42,7 @@ from gptoss_train.model.parameters import Declaration
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import parameter_declarations
 from gptoss_train.optim.optimizer import list_optimizer_state
-from gptoss_train.run.directory import UNFINISHED_SUFFIX, RunDir, checkpoint_name
+from gptoss_train.run.directory import UNFINISHED_SUFFIX, RunDir, checkpoint_name, link_to_frozen_weights
 from gptoss_train.run.state import Health, RunState
 from gptoss_train.terminal import get_logger
 
@@ -83,12 +91,9 @@ class Saver:
         for shard in shards:
             for kind, tensor in shard.tensors.items():
                 key = f"{kind}/{shard.name}"
-                if shard.frozen:
-                    self._host_tensors[key] = tensor
-                else:
-                    # The buffer is allocated here, so a host with too little memory fails before the first step.
-                    self._live_tensors[key] = tensor
-                    self._host_tensors[key] = torch.zeros(len(tensor), pin_memory=tensor.is_cuda)
+                # The buffer is allocated here, so a host with too little memory fails before the first step.
+                self._live_tensors[key] = tensor
+                self._host_tensors[key] = torch.zeros(len(tensor), pin_memory=tensor.is_cuda)
         self.shard_bytes = sum(tensor.nbytes for tensor in self._host_tensors.values())
 
         self._pending: Future[SaveOutcome] | None = None
@@ -107,8 +112,8 @@ class Saver:
 
         Args:
             step: The step that names the checkpoint.
-            header: The manifest, without its files.
-            declarations: The parameters that the ranks' shards must cover. By default, those of `header.model`.
+            header: The manifest, without the checkpoint's own files.
+            declarations: The parameters that the files must cover. By default, those of `header.model`.
         """
         start_time = time.monotonic()
         for key, tensor in self._live_tensors.items():
@@ -190,6 +195,7 @@ class Saver:
             else:
                 self._record_progress(self._run_dir.checkpoints)
                 self._run_dir.prune(self._keep)
+                self._run_dir.prune_frozen(in_use=(file.name for file in header.frozen_files))
         self._record_progress(None)
         return self._peers.broadcast(error)
 
@@ -232,6 +238,8 @@ class Saver:
             for path in sorted(temporary.glob("tokenizer*")):
                 fsync_path(path)
                 manifest.files.append(StoredFile(path.name, path.stat().st_size, file_sha256(path), ranges={}))
+            if manifest.frozen_files:
+                link_to_frozen_weights(temporary)
             write_atomically(temporary / MANIFEST_FILE, manifest.to_text())
             temporary.rename(folder)
             fsync_path(self._run_dir.checkpoints)
@@ -246,7 +254,8 @@ class CheckpointManager:
     All ranks create it and call its methods at the same points of the training loop.
 
     Args:
-        shards: This rank's parts of the parameters and of the optimizer's state.
+        shards: This rank's parts of the trained parameters and of the optimizer's state.
+        frozen_files: The files in which the run has stored its other parameters.
         tokenizer: The tokenizer that is saved with every checkpoint.
         spec: The model that is trained.
         precision: The precision in which it is trained, "bf16" or "fp32".
@@ -268,6 +277,7 @@ class CheckpointManager:
         config: TrainConfig,
         mesh: Mesh,
         shards: list[ParamShard],
+        frozen_files: list[FrozenFile],
         tokenizer: Tokenizer,
         spec: ModelSpec,
         precision: str,
@@ -280,6 +290,7 @@ class CheckpointManager:
         self._run_dir = run_dir
         self._config = config
         self._mesh = mesh
+        self._frozen_files = frozen_files
         self._spec = spec
         self._precision = precision
         self._state = state
@@ -339,6 +350,7 @@ class CheckpointManager:
             quantize=trained_spec.quantize,
             precision=self._precision,
             adapters=self._spec.adapters,
+            frozen_files=self._frozen_files,
         )
         self._saver.start(self._state.step, header, self._spec.declarations)
         self._has_warned_of_stall = False
@@ -376,6 +388,7 @@ class CheckpointManager:
             self._report_failure(outcome)
         else:
             self._report_success(outcome)
+            self._check_frozen_files(outcome.step)
 
     def wait_or_raise(self) -> None:
         """Wait for a save that the run cannot do without, and raise on all ranks if it failed."""
@@ -399,6 +412,22 @@ class CheckpointManager:
         if self.newest:
             return f"The last good checkpoint is {self.newest}."
         return "There is no checkpoint yet."
+
+    def _check_frozen_files(self, step: int) -> None:
+        """End the run if a file of its frozen weights has gone or shrunk, since no checkpoint opens without it."""
+
+        def check() -> None:
+            for file in self._frozen_files:
+                path = self._run_dir.frozen / file.name
+                problem = file.find_damage(path, with_checksum=False)
+                if problem:
+                    raise UserError(
+                        f"Step {step} is saved, but its frozen weights are damaged: {path} {problem}. Run the same "
+                        "command, which restores them from checkpoint.upload or init_from, or else use a copy."
+                    )
+
+        if self._frozen_files:
+            self._mesh.peers.run_on_rank0(check)
 
     def _is_still_stalled(self, limit: float) -> bool:
         """Return whether the save is still stalled a second later. The process may only have been suspended."""

@@ -127,14 +127,20 @@ def open_newest(
 
 
 def verify_checkpoint_collective(folder: Path, peers: Peers) -> Checkpoint:
-    """Open a checkpoint, with each rank verifying some of its files. Collective.
+    """Open a checkpoint, with each rank verifying some of its files. If any finds damage, all raise. Collective."""
+    checkpoint = verify_own_files_collective(folder, peers)
+    damage = find_frozen_damage_collective(checkpoint, peers)
+    if damage:
+        raise checkpoint.frozen.make_damage_error(damage)
+    return checkpoint
 
-    If any rank finds damage, all raise `CheckpointDamaged`.
-    """
+
+def verify_own_files_collective(folder: Path, peers: Peers) -> Checkpoint:
+    """Open a checkpoint, and verify all but its frozen weights. All ranks raise `CheckpointDamaged`, or none."""
 
     def find_damage() -> str | None:
         try:
-            Checkpoint(folder).verify(peers.rank, peers.size)
+            Checkpoint(folder).verify_own_files(peers.rank, peers.size)
         except CheckpointDamaged as error:
             return str(error)
         return None
@@ -143,6 +149,14 @@ def verify_checkpoint_collective(folder: Path, peers: Peers) -> Checkpoint:
     if damage:
         raise CheckpointDamaged(damage)
     return Checkpoint(folder)
+
+
+def find_frozen_damage_collective(checkpoint: Checkpoint, peers: Peers) -> dict[str, str]:
+    """Return what is wrong with each bad file of a checkpoint's frozen weights, by the file's name. Collective."""
+    if not checkpoint.frozen.files:
+        return {}
+    share = peers.run_on_all_ranks(lambda: checkpoint.frozen.find_damage(peers.rank, peers.size))
+    return peers.broadcast({name: problem for found in peers.gather(share) for name, problem in found.items()})
 
 
 def announce_checkpoint(checkpoint: Checkpoint) -> None:

@@ -10,6 +10,7 @@ says otherwise.
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gptoss_train.checkpoint.frozen import FrozenWeights
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.parallelism import check_layout
@@ -30,6 +31,7 @@ from gptoss_train.distributed.shared_corpus import prepare_corpus_collective
 from gptoss_train.engine.machine import Machine
 from gptoss_train.errors import mark_on_every_rank
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
+from gptoss_train.loading.inference import refuse_non_finite
 from gptoss_train.loading.resolve import Fetch, ResolvedModel, describe_source, resolve_model
 from gptoss_train.loading.sources import generation_defaults
 from gptoss_train.metrics.console import Console
@@ -38,6 +40,8 @@ from gptoss_train.model.spec import ModelSpec
 from gptoss_train.planning.search import memory_fit_warnings
 from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.run.directory import DAMAGED_SUFFIX, RunDir, set_aside
+from gptoss_train.run.frozen_files import store_frozen_weights
+from gptoss_train.run.frozen_repair import verify_and_repair
 from gptoss_train.run.resume import (
     ResumeOrigin,
     check_data_unchanged,
@@ -74,6 +78,7 @@ class PreparedRun:
 
     Attributes:
         spec: The model and the weights to begin from, with the RoPE and quantization they were last trained with.
+        frozen: The frozen ones among those weights, as the run folder stores them.
         resumed: The checkpoint that has those weights and the optimizer's state, or None for a new run.
         is_branch: Whether that checkpoint belongs to the parent run, and not to this one.
         init_rope: The RoPE that the weights of `init_from` came with.
@@ -88,6 +93,7 @@ class PreparedRun:
     machine: Machine
     run_dir: RunDir
     spec: ModelSpec
+    frozen: FrozenWeights
     resumed: Checkpoint | None
     is_branch: bool
     init_rope: RopeScaling | None
@@ -125,7 +131,7 @@ def prepare_run(
     """Find where the run starts, check its settings, prepare its data, and get its folder ready. Collective.
 
     Args:
-        verified: The folder's newest checkpoint, if its checksums have just been checked.
+        verified: The folder's newest checkpoint, if the checksums of its own files have just been checked.
         tasks: The evaluation tasks from before a rollback, which are not loaded again.
 
     Raises:
@@ -165,11 +171,20 @@ def prepare_run(
 
     start.peers.run_on_all_ranks(lambda: _set_up_run_dir(start, agenda, console))
     announce_resume(start, agenda, console)
+    spec = _add_new_tokens(start.model, corpus.tokenizer, console)
+    frozen = store_frozen_weights(
+        spec=refuse_non_finite(spec),
+        is_resumed=start.checkpoint is not None,
+        run_dir=run_dir,
+        peers=start.peers,
+        info=console.info,
+    )
     return PreparedRun(
         config=config,
         machine=start.machine,
         run_dir=run_dir,
-        spec=_add_new_tokens(start.model, corpus.tokenizer, console),
+        spec=spec,
+        frozen=frozen,
         resumed=start.checkpoint,
         is_branch=start.origin.is_parent,
         init_rope=start.init_rope,
@@ -200,6 +215,8 @@ def _resolve_start(
     damaged: dict[Path, str] = {}
     if checkpoint is None:
         checkpoint, damaged = find_resume_point(run_dir, peers)
+    if checkpoint:
+        verify_and_repair(checkpoint, run_dir, config.checkpoint.upload, peers, console.info)
     if checkpoint is None and machine.on_gpu:
         peers.run_on_rank0(lambda: _check_data_workload(settings.request, peers.size, console))
     if checkpoint is None and config.resume_from is not None:

@@ -496,6 +496,7 @@ def _build_checkpoint_manager(
         config=run.config,
         mesh=run.machine.mesh,
         shards=train_step.shards,
+        frozen_files=run.frozen.files,
         tokenizer=run.corpus.tokenizer,
         spec=run.spec,
         precision="fp32" if run.machine.dtype == torch.float32 else "bf16",

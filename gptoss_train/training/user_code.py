@@ -227,7 +227,7 @@ class UserCodeRunner:
         Args:
             events: The result of `find_handled_events`, which is the same on all ranks.
             loss_terms: The terms that the model runs, whose failure this class shares with the other ranks.
-            shards: This rank's parts of the parameters, from which requests for a weight are served.
+            shards: This rank's parts of the trained parameters, from which requests for a weight are served.
         """
         self.is_stop_requested = False
         self._run = run
@@ -267,12 +267,16 @@ class UserCodeRunner:
             self._synchronize()
 
     def gather_weight(self, name: str) -> Tensor:
-        """Return a whole parameter to a callback, in fp32 on the CPU. The other ranks serve the request."""
+        """Return a whole parameter to a callback, in fp32 on the CPU. The other ranks serve a trained one."""
         if not self._is_in_callback:
             raise UserError("run.weight works only while a callback's method runs: the other ranks hold its parts.")
         if name not in self._parameter_names:
             closest = ", ".join(difflib.get_close_matches(name, self._parameter_names, cutoff=0))
             raise UserError(f"run.weight({name!r}): there is no such parameter. The closest are {closest}.")
+
+        if name in self._run.frozen:
+            declaration = self._run.spec.declarations[name]
+            return self._run.frozen.read(name, 0, declaration.size).view(declaration.shape)
 
         # Each round serves the highest index that any rank asks for, so this rank's turn may come later.
         wanted = self._parameter_names.index(name)

@@ -114,8 +114,7 @@ def bf16_gradients(backend, recompute_layers, compiled, lose_bias=False, zero=3,
         for _ in range(2):  # by the second step, ZeRO-3 prefetches
             train_step.run(batches, PassLayout(2, 2, recompute_layers), spec, 0.0)
     assert grouped_mm.called == (backend == "grouped")
-    trained = [share for share in train_step.shards if not share.frozen]
-    shares = [[share.name, share.start, share.tensors["exp_avg"].tolist()] for share in trained]
+    shares = [[share.name, share.start, share.tensors["exp_avg"].tolist()] for share in train_step.shards]
     train_step.close()
     return shares
 

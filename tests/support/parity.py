@@ -176,6 +176,7 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
         ]
         for share in train_step.shards
     ]
+    shares += _frozen_shares(train_step, weights)
     assert layout.get("zero") != 3 or train_step.model.layers[0].moe.gate_up.numel() == 0, "it was never released"
     trained = [name for name, p in train_step.model.named_parameters() if p.requires_grad]
     train_step.engine.close()
@@ -190,6 +191,19 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
         "metrics": [result.metrics for result in results],
         "shares": shares,
     }
+
+
+def _frozen_shares(train_step, weights):
+    """The whole frozen parameters, once this rank's device is seen to hold its part of each, in its own dtype."""
+    from gptoss_train.engine.zero.placement import list_local_ranges
+
+    engine, shares = train_step.engine, []
+    for local in list_local_ranges(train_step.model, engine._spec, engine._parallel):
+        if not local.parameter.requires_grad:
+            loaded = ModelSpec.of(weights).read(local.name, local.start, local.stop, local.kind)
+            assert torch.equal(local.storage[: len(loaded)].cpu(), loaded.to(local.storage.dtype))
+            shares.append([local.name, 0, weights.tensors[local.name].flatten().tolist()])
+    return shares
 
 
 def _halo_without_gradient():

@@ -36,7 +36,7 @@ def test_frozen_fp32_weights_pass_through_bf16_training_and_every_layout_unround
     manifest = json.loads((run.checkpoint(4) / "manifest.json").read_text())
     assert manifest["optimizer_state"] == {name: ["exp_avg", "exp_avg_sq"] for name in trained}
     with safe_open(run.checkpoint(4) / "rank-00000.safetensors", "pt") as file:
-        assert len(file.keys()) == len(before) + 2 * len(trained)
+        assert len(file.keys()) == 3 * len(trained)
 
 
 def test_a_frozen_run_resumes_bit_for_bit_and_may_not_thaw(run):

@@ -23,10 +23,10 @@ from torch import Tensor, nn
 
 from gptoss_train.checkpoint.manifest import WEIGHT
 from gptoss_train.checkpoint.store import ParamShard
+from gptoss_train.config.model import Role
 from gptoss_train.config.optimization import MUON, StepConfig
 from gptoss_train.config.parallelism import MachineConfig
 from gptoss_train.engine.zero.placement import (
-    LocalRange,
     allocate_model,
     expert_group_name,
     list_local_ranges,
@@ -142,8 +142,10 @@ class ZeroEngine:
         self._dtype = dtype
         self._rules = make_update_rules(spec, config.optimizer)
         self._norm_limit = math.inf
-        # This rank's parts of the fp32 weights and the optimizer's state. `load` lists them.
+        # This rank's parts of the trained weights in fp32, and of the optimizer's state. `load` lists them.
         self.shards: list[ParamShard] = []
+        # Sinks are logged at every step, and frozen ones are in no shard. These are their whole values, by name.
+        self.frozen_sinks: dict[str, Tensor] = {}
 
         settings = deepspeed_settings(config, device, dtype, spec, config.optimizer.clip_norm)
         allocate_model(
@@ -188,22 +190,23 @@ class ZeroEngine:
         return float(self._zero._global_grad_norm)
 
     def load(self, read: Callable[..., Tensor], updates_done: int | None = None) -> None:
-        """Fill this rank's shards, and list them in `shards`.
+        """Fill this rank's part of the model, and list its shards of the trained parameters in `shards`.
 
         Args:
-            read: A `Weights.read`. It is asked only for the ranges that this rank keeps.
+            read: A `Weights.read`. Frozen sinks apart, it is asked only for the ranges that this rank keeps.
             updates_done: For a resume, the optimizer's steps so far. Its state is then read too.
         """
         trained_shards = {shard.name: shard for shard in self._register_masters(updates_done or 0)}
         self.shards = []
         for local in list_local_ranges(self._model, self._spec, self._parallel):
-            if local.name in self._rules:
-                shard = trained_shards.get(local.name)
-            else:
-                # A frozen parameter has no master copy from which DeepSpeed could fill the device's.
+            declared = self._spec.declarations[local.name]
+            if declared.frozen:
+                # It has no master copy from which DeepSpeed could fill the device's.
                 fill(local.storage, read, local.name, local.start, local.stop, local.kind)
-                shard = _make_frozen_shard(local, self._spec.declarations[local.name].size)
-            if shard is not None and shard.stop > shard.start:
+                if declared.role is Role.SINKS:
+                    self.frozen_sinks[local.name] = read(local.name, 0, declared.size).to(self._device, copy=True)
+            elif local.name in trained_shards:
+                shard = trained_shards[local.name]
                 _fill_shard(shard, read, with_state=updates_done is not None)
                 self.shards.append(shard)
         self._copy_masters_to_model()
@@ -327,25 +330,6 @@ class ZeroEngine:
         self._zero._partition_all_parameters()
         for index in range(len(self._get_masters())):
             self._zero._reassign_or_swap_out_partitioned_parameters(index)
-
-
-def _make_frozen_shard(local: LocalRange, parameter_size: int) -> ParamShard:
-    """Make room on the host for a frozen parameter's exact values, since the device may have rounded its copy.
-
-    Checkpoints are written from there. The ranks that keep the same range each take an equal part of it.
-    """
-    if local.kind:
-        local = LocalRange(local.name, None, 0, parameter_size, None, dist.get_rank(), dist.get_world_size())
-    size = local.stop - local.start
-    start = local.start + size * local.replica // local.replicas
-    stop = local.start + size * (local.replica + 1) // local.replicas
-    return ParamShard(
-        name=local.name,
-        start=start,
-        stop=stop,
-        tensors={WEIGHT: torch.empty(stop - start)},
-        frozen=True,
-    )
 
 
 def _fill_shard(shard: ParamShard, read: Callable[..., Tensor], with_state: bool) -> None:

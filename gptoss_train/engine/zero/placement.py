@@ -204,9 +204,6 @@ class LocalRange:
     stop: int
     # The kind of read that fills it.
     kind: str | None
-    # Below stage 3 several ranks keep the same range. This rank is number `replica` of those `replicas`.
-    replica: int = 0
-    replicas: int = 1
 
     @property
     def storage(self) -> torch.Tensor:
@@ -224,19 +221,16 @@ def list_local_ranges(model: GptOss, spec: ModelSpec, parallel: ParallelConfig) 
     for name, parameter in model.named_parameters():
         declared = spec.declarations[name]
         degree = parallel.expert if declared.split_by_expert else 1
-        replica, block = divmod(dist.get_rank(), degree)
+        block = dist.get_rank() % degree
         block_size = declared.held_size // degree
         block_start = block * block_size
         if parallel.zero_stage < 3:
-            replicas = dist.get_world_size() // degree
             yield LocalRange(
                 name=name,
                 parameter=parameter,
                 start=block_start,
                 stop=block_start + block_size,
                 kind=declared.held_kind,
-                replica=replica,
-                replicas=replicas,
             )
             continue
 
