@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptoss_train.config.optimization import LossConfig
-from gptoss_train.config.parallelism import choose_tile_tokens
+from gptoss_train.config.parallelism import check_head_groups, choose_head_groups, choose_tile_tokens
 from gptoss_train.distributed.expert_parallel import ExpertParallelExchange
 from gptoss_train.distributed.sequence_parallel import SequenceParallelAttention
 from gptoss_train.engine.batches import MicroBatch
@@ -29,8 +29,12 @@ from gptoss_train.kernels.fusion import upcast
 from gptoss_train.model.execution import Attend, ExecutionContext, LocalAttention, MetricAccumulator
 from gptoss_train.model.gpt_oss import GptOss, balance_loss
 from gptoss_train.model.kv_cache import KvCache
+from gptoss_train.model.offload import Offloader
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.planning.job_spec import StagePlan
+
+# The attention over a micro-batch's own documents.
+_BatchAttention = LocalAttention | SequenceParallelAttention
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,11 @@ class ModelWithLoss(nn.Module):
         self._dispatcher = TokenDispatcher()
         if parallel.expert > 1:
             self._dispatcher = ExpertParallelExchange(machine.mesh.subgroup(parallel.expert), parallel.overlap)
+        memory = machine.config.memory
+        check_head_groups(memory.attention_head_groups, model.config)
+        self._offloader = None
+        if memory.offload_activations and machine.device.type == "cuda":
+            self._offloader = Offloader(machine.device)
 
     def forward(
         self,
@@ -214,9 +223,10 @@ class ModelWithLoss(nn.Module):
         sequences = torch.arange(len(batch.numbers), device=device)
         membership = (sequence_indices == sequences[:, None]).float()
         del sequences
+        attend = self._make_attend(batch, layout, bounds)
         execution = self._make_context(
             spec,
-            attend=self._make_attend(batch, layout, bounds),
+            attend=attend,
             tokens=len(tokens),
             # Without activation checkpointing every tile's activations are kept, so small tiles would save nothing.
             limit_tiles=layout.recompute_layers > 0,
@@ -224,6 +234,8 @@ class ModelWithLoss(nn.Module):
         execution = replace(
             execution,
             recompute_layers=layout.recompute_layers,
+            offloader=self._offloader,
+            head_groups=self._split_heads(attend, layout) if layout.recompute_layers else (),
             membership=membership,
             router_logits=bool(objective.terms),
             tally=objective.module_metrics,
@@ -253,6 +265,7 @@ class ModelWithLoss(nn.Module):
         tokens, labels, positions, _ = batch.columns.to(self._machine.device, non_blocking=True)
         attend = self._make_attend(batch, layout, bounds=None)
         execution = self._make_context(spec, attend, len(tokens))
+        execution = replace(execution, head_groups=self._split_heads(attend, layout))
         hidden, _ = self.model.hidden(tokens, positions, execution)
         return self.model.head(hidden, labels, self._loss_chunk_tokens, per_token=True)
 
@@ -265,7 +278,7 @@ class ModelWithLoss(nn.Module):
         picked = hidden[self._to_device(cached.picks)]
         return self.model.head(picked, labels, self._loss_chunk_tokens, per_token=True)
 
-    def _make_attend(self, batch: MicroBatch, layout: PassLayout, bounds: LogitBounds | None) -> Attend:
+    def _make_attend(self, batch: MicroBatch, layout: PassLayout, bounds: LogitBounds | None) -> _BatchAttention:
         """Return the attention over a micro-batch's documents, across ranks if they share it."""
         documents = Documents(batch.lengths, self._machine.device)
         backend = self._machine.attention.backend
@@ -273,6 +286,16 @@ class ModelWithLoss(nn.Module):
             return LocalAttention(documents, backend, bounds)
         group = self._machine.mesh.subgroup(layout.sequence_degree)
         return SequenceParallelAttention(documents, backend, group, bounds)
+
+    def _split_heads(self, attend: _BatchAttention, layout: PassLayout) -> list[Attend]:
+        """Return the attention of each group of heads, or nothing unless `memory.attention_head_groups` is set."""
+        most_groups = self._machine.config.memory.attention_head_groups
+        if most_groups is None:
+            return []
+        groups = choose_head_groups(most_groups, self.model.config, layout.sequence_degree)
+        if attend.bounds is None:
+            return [attend] * groups
+        return [replace(attend, bounds=bounds) for bounds in attend.bounds.split_heads(groups)]
 
     def _make_context(
         self,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptoss_train.kernels.fusion import fused, upcast
+from gptoss_train.kernels.fusion import accumulation_dtype, fused, upcast
 
 
 def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -20,8 +20,13 @@ def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(mean_square + eps) * weight
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Divide each token by its root mean square, and multiply by `weight`. x: [tokens, hidden]."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, tile_tokens: int | None = None) -> Tensor:
+    """Divide each token by its root mean square, and multiply by `weight`. x: [tokens, hidden].
+
+    With `tile_tokens`, both passes take that many tokens at a time, which bounds their fp32 intermediates.
+    """
+    if tile_tokens and tile_tokens < len(x):
+        return _TiledRmsNormFunction.apply(x, weight, eps, tile_tokens)
     return _RmsNormFunction.apply(x, weight, eps)
 
 
@@ -38,7 +43,31 @@ class _RmsNormFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
         grad_x, grad_weight = _rms_norm_backward(grad, x, weight, scale)
-        return grad_x, grad_weight, None
+        return grad_x, grad_weight.to(weight.dtype), None
+
+
+class _TiledRmsNormFunction(torch.autograd.Function):
+    """Does the work of `_RmsNormFunction` a tile of tokens at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, tile_tokens: int) -> Tensor:
+        ctx.tiles = [slice(start, start + tile_tokens) for start in range(0, len(x), tile_tokens)]
+        out = torch.empty_like(x)
+        scale = x.new_empty(len(x), 1, dtype=accumulation_dtype(x))
+        for tile in ctx.tiles:
+            out[tile], scale[tile] = _rms_norm_forward(x[tile], weight, eps)
+        ctx.save_for_backward(x, weight, scale)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        grad_x = torch.empty_like(x)
+        grad_weight = torch.zeros_like(weight, dtype=scale.dtype)
+        for tile in ctx.tiles:
+            grad_x[tile], tile_grad_weight = _rms_norm_backward(grad[tile], x[tile], weight, scale[tile])
+            grad_weight += tile_grad_weight
+        return grad_x, grad_weight.to(weight.dtype), None, None
 
 
 @fused(x=0)
@@ -59,7 +88,7 @@ def _rms_norm_backward(
     weight: Tensor,
     scale: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of `x` and `weight`."""
+    """Return the gradients of `x` and, in fp32 or better, of `weight`."""
     normalized = x * scale
     product = grad * normalized
     grad_weight = product.sum(0)
@@ -69,7 +98,7 @@ def _rms_norm_backward(
     grad_x = normalized.mul_(-along_x)
     grad_x.addcmul_(upcast(grad), weight)
     grad_x.mul_(scale)
-    return grad_x.to(x.dtype), grad_weight.to(weight.dtype)
+    return grad_x.to(x.dtype), grad_weight
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

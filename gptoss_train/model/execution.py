@@ -6,7 +6,7 @@ generate.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from gptoss_train.kernels.attention.backend import LogitBounds
 from gptoss_train.kernels.attention.operation import SavedAttention, attention
 from gptoss_train.kernels.documents import Documents, to_device
 from gptoss_train.kernels.experts.dispatch import TokenDispatcher
+from gptoss_train.model.offload import Offloader
 
 
 class Attend(Protocol):
@@ -196,8 +197,13 @@ class ExecutionContext:
     experts_backend: str = "auto"
     # How many layers use activation checkpointing, counted from the first.
     recompute_layers: int = 0
+    # If given, what those layers keep for the backward pass waits in host memory.
+    offloader: Offloader | None = None
     # The most tokens that go through the experts at once. With None, all of them do.
     tile_tokens: int | None = None
+    # If there are any, the checkpointed layers, or all layers of a pass without gradients, run in pieces: by tiles of
+    # `tile_tokens`, and by equal groups of consecutive heads. These then stand in for `attend`, one for each group.
+    head_groups: Sequence[Attend] = ()
     # [sequences, tokens]: 1 where the token belongs to that sequence and is not padding, and 0 elsewhere. Only a
     # training step gives it, and the pass then returns the routers' statistics.
     membership: Tensor | None = None

@@ -15,12 +15,11 @@ vectorise. And the router runs in fp32.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from gptoss_train.config.lora import Adapters
 from gptoss_train.config.model import ModelConfig, Role, RopeScaling
@@ -31,9 +30,11 @@ from gptoss_train.kernels.elementwise import split_and_rotate
 from gptoss_train.kernels.experts.backends import SwigluParams, swiglu_reference
 from gptoss_train.kernels.experts.routed import RoutingPlan, plan_routing, routed_experts
 from gptoss_train.kernels.experts.weights import ExpertAdapters, ExpertWeights, prepare_adapter
+from gptoss_train.model.checkpointing import RecomputeCache, run_checkpointed
 from gptoss_train.model.execution import ExecutionContext, LocalAttention, MetricAccumulator
 from gptoss_train.model.layers import Adapter, Embedding, Head, Linear, RmsNorm, Router
 from gptoss_train.model.parameters import ZEROS, normal, parameter, residual
+from gptoss_train.model.piecewise import run_in_pieces
 from gptoss_train.model.rope import rope_cos_sin
 
 
@@ -322,14 +323,6 @@ def balance_loss(counts: Tensor, probabilities: Tensor, top: int) -> Tensor:
     return expert_count * (share_of_choices * probabilities / tokens).sum((1, 2)).mean()
 
 
-@dataclass
-class _RecomputeCache:
-    """What a block hands from its forward pass to its recomputation, besides its input."""
-
-    attention: SavedAttention | None = None
-    plan: RoutingPlan | None = None
-
-
 class Block(nn.Module):
     """One pre-norm transformer layer."""
 
@@ -352,31 +345,21 @@ class Block(nn.Module):
         The first `execution.recompute_layers` blocks run under activation checkpointing.
         """
         needs_backward = torch.is_grad_enabled()
-        if not needs_backward or self.attention.layer >= execution.recompute_layers:
-            return self._compute(x, cos, sin, execution, _RecomputeCache(), keep=needs_backward)
+        if needs_backward and self.attention.layer >= execution.recompute_layers:
+            return self.compute(x, cos, sin, execution, RecomputeCache(), keep=True)
+        if execution.head_groups:
+            return run_in_pieces(self, x, cos, sin, execution)
+        if needs_backward:
+            return run_checkpointed(self, x, cos, sin, execution)
+        return self.compute(x, cos, sin, execution, RecomputeCache(), keep=False)
 
-        # Full attention is costly enough to save its output. A sliding window is computed again.
-        is_full = self.attention.window is None
-        cache = _RecomputeCache(attention=SavedAttention() if is_full else None)
-        return checkpoint(
-            self._compute,
-            x,
-            cos,
-            sin,
-            execution,
-            cache,
-            keep=False,
-            use_reentrant=False,
-            preserve_rng_state=False,
-        )
-
-    def _compute(
+    def compute(
         self,
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
         execution: ExecutionContext,
-        cache: _RecomputeCache,
+        cache: RecomputeCache,
         keep: bool,
     ) -> tuple[Tensor, ...]:
         """Run the layer. Under activation checkpointing this is called a second time, with the same `cache`.
@@ -473,4 +456,5 @@ class GptOss(nn.Module):
 
         stacked = [torch.stack(field) for field in zip(*stats_by_layer, strict=True)]
         routing = RoutingStats(*stacked) if stacked else None
-        return self.norm(x), routing
+        tile_tokens = execution.tile_tokens if execution.head_groups else None
+        return self.norm(x, tile_tokens), routing

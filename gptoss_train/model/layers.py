@@ -74,9 +74,9 @@ class RmsNorm(nn.Module):
         self.weight = parameter(size, role=Role.NORMS, init=ONES, makes_logits=makes_logits)
         self.eps = eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Normalize each token of [tokens, size]."""
-        return rms_norm(x, self.weight, self.eps)
+    def forward(self, x: Tensor, tile_tokens: int | None = None) -> Tensor:
+        """Normalize each token of [tokens, size], at most `tile_tokens` at a time."""
+        return rms_norm(x, self.weight, self.eps, tile_tokens)
 
 
 class Embedding(nn.Module):

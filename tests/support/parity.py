@@ -138,7 +138,9 @@ def plain_process(variant, freeze=(), term=False, optimizer=()):
 def make_train_step(
     weights, zero=1, expert=1, offload=False, overlap=False, backend="auto", term=False, optimizer=None, **rest
 ):
-    memory = MemoryConfig(offload_optimizer=offload, moe_tile_tokens=100, loss_chunk_tokens=128)
+    memory = MemoryConfig(
+        offload_optimizer=offload, moe_tile_tokens=100, loss_chunk_tokens=128, **rest.pop("memory", {})
+    )
     parallel = ParallelConfig(zero_stage=zero, expert=expert, overlap=overlap)
     config = StepConfig(
         parallel=parallel,

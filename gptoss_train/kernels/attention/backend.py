@@ -115,6 +115,10 @@ class LogitBounds:
     # depends on the number of ranks.
     is_text: Tensor
 
+    def split_heads(self, groups: int) -> list["LogitBounds"]:
+        """Return views of the bounds, one for each of so many equal groups of consecutive heads."""
+        return [LogitBounds(values, self.is_text) for values in self.values.chunk(groups, dim=1)]
+
     def watcher(self, layer: int, heads: slice = slice(None), tokens: slice = slice(None)) -> LogitWatcher:
         """Return the callback that updates one layer's bounds from a kernel's log-sum-exp.
 
