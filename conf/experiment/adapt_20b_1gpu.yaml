@@ -15,11 +15,14 @@ lora:
 freeze: [embedding, head, router]
 
 parallel:
-  zero_stage: 1
+  zero_stage: 3
   sequence: 1
 
 memory:
-  moe_tile_tokens: 4096
+  offload_optimizer: true
+  offload_activations: true
+  attention_head_groups: 8
+  moe_tile_tokens: 8192
   loss_chunk_tokens: 1024
 
 # A step has four sequences, so that most steps have both long text and conversations.
@@ -32,4 +35,4 @@ stages:
 eval:
   every_steps: 16
   tokens: 262144
-  retrieval: {trials: 4, lengths: [8192, 32768, 131072]}
+  retrieval: {trials: 2}

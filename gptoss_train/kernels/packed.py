@@ -17,7 +17,7 @@ BAND_BYTE_ROWS = MXFP4_BLOCK // 2 + 1
 SCALE_BIAS = 127
 
 # The number of values that are decoded at once when uncompiled, which takes several passes over them.
-_DECODED_AT_ONCE = {"cpu": 2**19, "cuda": 2**25}
+DECODED_AT_ONCE = {"cpu": 2**19, "cuda": 2**25}
 
 
 def packed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ def decode(packed: Tensor, dtype: torch.dtype) -> Tensor:
         return _decode_bands(bands, dtype).view(shape)
 
     values = bands.new_empty(len(bands), MXFP4_BLOCK, outputs, dtype=dtype)
-    at_once = _DECODED_AT_ONCE["cpu" if bands.is_cpu else "cuda"]
+    at_once = DECODED_AT_ONCE["cpu" if bands.is_cpu else "cuda"]
     chunk_size = max(1, at_once // (MXFP4_BLOCK * outputs))
     for chunk, target in zip(bands.split(chunk_size), values.split(chunk_size), strict=True):
         target.copy_(_decode_doubled(chunk)).mul_(_halved_scales(chunk, dtype))

@@ -26,7 +26,7 @@ def list_packable(config: ModelConfig) -> frozenset[str]:
 
 def describe_manifest(manifest: Manifest) -> NoWeights:
     """Describe a checkpoint of which only the manifest is at hand."""
-    return NoWeights(manifest.model, manifest.rope, adapters=manifest.adapters)
+    return NoWeights(manifest.model, manifest.rope, manifest.packed, manifest.adapters)
 
 
 def describe_checkpoint(saved: SavedManifest, samples_values: bool) -> NoWeights:

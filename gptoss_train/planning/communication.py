@@ -10,6 +10,7 @@ torchtitan calls context parallelism. `job_spec` defines stages and tiles.
 from dataclasses import dataclass
 
 from gptoss_train.formatting import GIB
+from gptoss_train.planning.activations import estimate_activations
 from gptoss_train.planning.hardware import Cluster
 from gptoss_train.planning.job_spec import FP32_BYTES, JobSpec, StagePlan, estimate_muon_cost
 from gptoss_train.planning.parameter_sizes import ParameterSizes
@@ -43,7 +44,8 @@ class Traffic:
         experts: The token dispatch and combine of expert parallelism.
         attention: The exchanges of sequence parallelism.
         muon: The sharded matrices on their way to the ranks that orthogonalize them, and the updates back.
-        offload_bytes: What goes between the GPU and its host, in both directions.
+        offload_bytes: What optimizer offload moves between the GPU and its host, in both directions.
+        offloaded_activation_bytes: The activations that go to the host and come back, counted both ways.
     """
 
     gradients: tuple[Transfer, ...]
@@ -52,13 +54,14 @@ class Traffic:
     attention: Transfer
     muon: Transfer
     offload_bytes: float
+    offloaded_activation_bytes: float
 
     @property
     def sent(self) -> float:
         """The bytes of all transfers together."""
         ring_transfers = [*self.gradients, *self.weights]
         transfers = [*ring_transfers, self.experts, self.attention, self.muon]
-        return sum(transfer.sent for transfer in transfers) + self.offload_bytes
+        return sum(transfer.sent for transfer in transfers) + self.offload_bytes + self.offloaded_activation_bytes
 
 
 def estimate_traffic(job: JobSpec, stage_plan: StagePlan) -> Traffic:
@@ -88,6 +91,7 @@ def estimate_traffic(job: JobSpec, stage_plan: StagePlan) -> Traffic:
             group_size=job.ranks,
         ),
         offload_bytes=_offload_bytes(job, stage_plan),
+        offloaded_activation_bytes=2 * micro_batches * _offloaded_activation_bytes(job, stage_plan),
     )
 
 
@@ -161,15 +165,19 @@ def _attention_transfer(job: JobSpec, stage_plan: StagePlan) -> Transfer:
     halo_tokens = min(model.sliding_window - 1, stage_plan.micro_batch_tokens * (degree - 1))
     sliding_layer_heads = micro_batches * halo_tokens * 2 * model.num_key_value_heads
 
+    # A layer that runs in pieces attends again for the gradients of its tiles, and once more for attention's own.
+    recomputed_passes = 2 if job.head_groups else 1
     heads_by_layer = []
     for layer, window in enumerate(model.windows):
-        passes = job.layer_passes + 1 if layer < recomputed else job.layer_passes
+        passes = job.layer_passes + recomputed_passes if layer < recomputed else job.layer_passes
         heads = sliding_layer_heads if window else full_layer_heads
         heads_by_layer.append(heads * passes)
 
     # A full layer has two exchanges in a pass, and a sliding layer has one.
     calls_per_layer = 1 + job.sizes.full_layers / job.sizes.layers
-    layer_runs = job.layer_passes * job.sizes.layers + recomputed
+    # Each group of heads has exchanges of its own.
+    recomputed_runs = (job.layer_passes + recomputed_passes) * stage_plan.head_groups(job)
+    layer_runs = job.layer_passes * (job.sizes.layers - recomputed) + recomputed_runs * recomputed
     return Transfer(
         sent=sum(heads_by_layer) * model.head_dim * job.dtype_bytes,
         group_size=degree,
@@ -187,6 +195,11 @@ def _offload_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     # Muon orthogonalizes on the device, so its updates go there and back.
     muon_bytes = 2 * FP32_BYTES * estimate_muon_cost(job).updated_parameters
     return job.updated_parameters * bytes_per_parameter + muon_bytes
+
+
+def _offloaded_activation_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Return the bytes of activations that one micro-batch keeps on the host."""
+    return estimate_activations(job, stage_plan).offloaded if job.offload_activations else 0
 
 
 @dataclass(frozen=True)

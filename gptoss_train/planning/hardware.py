@@ -23,6 +23,9 @@ NODE_RING_OVERLAP_COST = 0.58
 NETWORK_RING_OVERLAP_COST = 0.29
 ALL_TO_ALL_OVERLAP_COST = 0.37
 
+# The bytes a second that go from pinned host memory to a GPU, or back: 78% of the rating of PCIe 4.0 x16.
+HOST_LINK_RATE = 25e9
+
 _UNFRAGMENTED_SHARE = 0.95  # the share of a device's memory that fragmentation leaves usable
 _CONTEXT_BYTES = GIB  # for the CUDA context, or on a CPU the interpreter
 _DEFAULT_HOST_BYTES_PER_GPU = 128 * GIB

@@ -10,6 +10,8 @@ The formulas also use a few terms of the routed experts' kernel:
 - A *tile* is a run of a micro-batch's tokens that goes through the experts at once.
 - A *chunk* is a set of a rank's experts that work on a tile together. A tile has several chunks when the token
   dispatch overlaps with the matmuls, or when the experts are *packed* in 4 bits, and so are decoded chunk by chunk.
+- A recomputed layer runs *in pieces* if `memory.attention_head_groups` is set: attention one group of heads at a time,
+  and all the rest one tile at a time.
 - The *imbalance* of an expert-parallel group is the number of tokens that its busiest rank receives, over the mean.
 """
 
@@ -21,7 +23,13 @@ import numpy as np
 
 from gptoss_train.config.model import ModelConfig, Role
 from gptoss_train.config.optimization import MUON, StepConfig
-from gptoss_train.config.parallelism import BatchSplit, choose_experts_per_chunk, choose_tile_tokens, uses_bf16
+from gptoss_train.config.parallelism import (
+    BatchSplit,
+    choose_experts_per_chunk,
+    choose_head_groups,
+    choose_tile_tokens,
+    uses_bf16,
+)
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.kernels.experts.routed import choose_experts_backend
@@ -71,6 +79,8 @@ class JobSpec:
         overlap: The setting `parallel.overlap`, which has an effect only under expert parallelism.
         grouped_experts: Whether the experts use a grouped matmul, and not a loop.
         offload_optimizer: Whether the master weights and the optimizer's state are on the host.
+        offload_activations: Whether what the recomputed layers keep is on the host.
+        head_groups: The most groups of heads, if the recomputed layers run in pieces.
         moe_tile_tokens: The most tokens in a tile, in a stage with recomputation.
         loss_chunk_tokens: The number of tokens whose logits the chunked cross-entropy holds at once.
         configured_imbalance: The setting `cluster.expert_imbalance`. If it is unset, `uneven_router` decides.
@@ -98,6 +108,8 @@ class JobSpec:
     overlap: bool
     grouped_experts: bool
     offload_optimizer: bool
+    offload_activations: bool
+    head_groups: int | None
     moe_tile_tokens: int
     loss_chunk_tokens: int
     configured_imbalance: float | None
@@ -155,6 +167,8 @@ class JobSpec:
             overlap=config.parallel.overlap,
             grouped_experts=choose_experts_backend(config.experts.backend, not on_gpu) == "grouped",
             offload_optimizer=config.memory.offload_optimizer,
+            offload_activations=config.memory.offload_activations and on_gpu,
+            head_groups=config.memory.attention_head_groups,
             moe_tile_tokens=config.memory.moe_tile_tokens,
             loss_chunk_tokens=config.memory.loss_chunk_tokens or default_chunk_tokens(spec.config.vocab_size, on_gpu),
             configured_imbalance=imbalance,
@@ -165,6 +179,11 @@ class JobSpec:
     def bf16(self) -> bool:
         """Whether the forward and backward passes run in bf16, and not in fp32."""
         return self.dtype_bytes == BF16_BYTES
+
+    @property
+    def offloads(self) -> bool:
+        """Whether a step moves the optimizer's tensors or activations between the device and the host."""
+        return self.offload_optimizer or self.offload_activations
 
     @property
     def has_packed_experts(self) -> bool:
@@ -240,10 +259,10 @@ class JobSpec:
         """The number of chunks of experts that a tile goes through, one after the other."""
         return math.ceil(self.experts_per_rank / self.experts_per_chunk)
 
-    @property
+    @cached_property
     def buckets(self) -> ZeroBuckets:
         """The bucket sizes that the engine gives to DeepSpeed."""
-        return ZeroBuckets.of(self.sizes, self.elements, self.trainable, self.expert_degree)
+        return ZeroBuckets.of(self.sizes, self.elements, self.trainable, self.expert_degree, bool(self.spec.adapters))
 
     @cached_property
     def expert_load(self) -> float:
@@ -298,6 +317,14 @@ class StagePlan:
         if not job.backpropagates:
             return 0
         return min(self.stage.recomputed_layers, job.sizes.layers)
+
+    def layers_in_pieces(self, job: JobSpec) -> int:
+        """Return the number of layers that run in pieces. They are the first ones."""
+        return self.recomputed_layers(job) if job.head_groups else 0
+
+    def head_groups(self, job: JobSpec) -> int:
+        """Return the number of groups of heads in a layer that runs in pieces."""
+        return choose_head_groups(job.head_groups or 1, job.model, self.stage.sequence_parallel)
 
     def quantizes_experts(self, job: JobSpec) -> bool:
         """Return whether each pass of this stage rounds the experts' weights (fake quantization).

@@ -151,18 +151,33 @@ class ZeroBuckets:
     max_live_parameters: int
 
     @staticmethod
+    def for_model(spec: ModelSpec, expert_degree: int) -> "ZeroBuckets":
+        """Choose the buckets for a model."""
+        return ZeroBuckets.of(
+            sizes=ParameterSizes.of(spec),
+            elements=ParameterSizes.of_elements(spec),
+            trainable=ParameterSizes.of(spec, trainable_only=True),
+            expert_degree=expert_degree,
+            has_adapters=spec.adapters is not None,
+        )
+
+    @staticmethod
     def of(
         sizes: ParameterSizes,
         elements: ParameterSizes,
         trainable: ParameterSizes,
         expert_degree: int,
+        has_adapters: bool,
     ) -> "ZeroBuckets":
-        """Choose the buckets for a model of `sizes` values, held in `elements`, of which `trainable` are not frozen."""
+        """Choose the buckets for a model with these values, elements and trainable values."""
         size = bucket_size(sizes.total)
         # Norms and biases stay whole. A small model's matrices are still released, as a large one's are.
         persistence_threshold = min(size // 16, _MAX_PERSISTENCE_THRESHOLD)
-        if elements.total < sizes.total:
-            # Such a bucket can be larger than the packed model. One that holds every gradient reduces them as it would.
+        # A bucket that suits the whole model is far more than the gradients of adapters or of a packed model need.
+        if has_adapters:
+            size = max(bucket_size(trainable.total), _MIN_BUCKET_SIZE)
+        elif elements.total < sizes.total:
+            # It still holds all gradients at once, so that they are summed in the same order as without packing.
             size = min(size, max(trainable.total, _MIN_BUCKET_SIZE))
 
         # A gather is launched after the reductions that were issued before it, so whole layers must be fetched ahead,

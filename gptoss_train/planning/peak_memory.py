@@ -8,7 +8,8 @@ tiles and chunks of the experts' kernel, and a rank's local and updated paramete
 
 from dataclasses import dataclass
 
-from gptoss_train.planning.activations import estimate_activations
+from gptoss_train.config.model import Role
+from gptoss_train.planning.activations import ActivationMemory, estimate_activations
 from gptoss_train.planning.job_spec import (
     BF16_BYTES,
     FP32_BYTES,
@@ -34,7 +35,9 @@ class MemoryEstimate:
         saved_activations: What the forward pass has kept for the backward pass.
         temporaries: What the running operation needs.
         zero_buffers: ZeRO's buckets, gathered weights, and gradients that are not yet reduced.
+        scratch: By how much the peak grows if what attention's kernel allocates for itself counts too.
         offloaded: What optimizer offload keeps on the host. It is not in `peak`.
+        offloaded_activations: What the forward pass has kept on the host. It is not in `peak`.
         snapshot: The copy on the host from which checkpoints are written, which has no frozen weights. It is not
             in `peak`.
     """
@@ -47,13 +50,15 @@ class MemoryEstimate:
     saved_activations: float
     temporaries: float
     zero_buffers: float
+    scratch: float
     offloaded: float
+    offloaded_activations: float
     snapshot: float
 
     @property
     def host(self) -> float:
         """The bytes that the rank keeps on its host."""
-        return self.offloaded + self.snapshot
+        return self.offloaded + self.offloaded_activations + self.snapshot
 
     @property
     def peak(self) -> float:
@@ -64,7 +69,7 @@ class MemoryEstimate:
     @property
     def needed_on_device(self) -> float:
         """The bytes that the device must have room for. A CPU is also the host."""
-        return self.peak if self.on_gpu else self.peak + self.host
+        return self.peak + self.scratch if self.on_gpu else self.peak + self.host
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class _Moment:
     saved_activations: float = 0
     temporaries: float = 0
     zero_buffers: float = 0
+    scratch: float = 0  # of a kernel, which is not in the total
 
     @property
     def total(self) -> float:
@@ -101,7 +107,8 @@ def estimate_memory(job: JobSpec, stage_plan: StagePlan) -> MemoryEstimate:
     else:
         gradients = _zero3_memory(job, stage_plan)
 
-    moments = _list_moments(job, stage_plan, gradients)
+    activations = estimate_activations(job, stage_plan)
+    moments = _list_moments(job, stage_plan, activations, gradients)
     worst_name = max(moments, key=lambda name: moments[name].total)
     worst = moments[worst_name]
 
@@ -116,7 +123,9 @@ def estimate_memory(job: JobSpec, stage_plan: StagePlan) -> MemoryEstimate:
         saved_activations=worst.saved_activations,
         temporaries=worst.temporaries,
         zero_buffers=worst.zero_buffers,
+        scratch=max(moment.total + moment.scratch for moment in moments.values()) - worst.total,
         offloaded=optimizer_on_host,
+        offloaded_activations=activations.offloaded,
         snapshot=FP32_BYTES * (job.updated_parameters + job.optimizer_state_size / job.ranks),
     )
 
@@ -124,11 +133,12 @@ def estimate_memory(job: JobSpec, stage_plan: StagePlan) -> MemoryEstimate:
 def _list_moments(
     job: JobSpec,
     stage_plan: StagePlan,
+    activations: ActivationMemory,
     zero: _ZeroMemory,
 ) -> dict[str, _Moment]:
     """Return the moments of a step at which memory may peak, by the names that `gptoss plan` prints."""
-    activations = estimate_activations(job, stage_plan)
     saved = activations.saved
+    gradient_sums = _piecewise_gradient_bytes(job, stage_plan)
     return {
         "loss": _Moment(
             saved_activations=saved,
@@ -139,17 +149,18 @@ def _list_moments(
         "experts' backward": _Moment(
             saved_activations=saved,
             temporaries=activations.experts_backward,
-            zero_buffers=zero.layer_backward - _chunk_gradient_bytes(job),
+            zero_buffers=zero.layer_backward + gradient_sums - _chunk_gradient_bytes(job),
         ),
         "experts' gradients": _Moment(
             saved_activations=saved,
             temporaries=activations.experts_weight_gradients,
-            zero_buffers=zero.layer_backward,
+            zero_buffers=zero.layer_backward + gradient_sums,
         ),
         "attention's backward": _Moment(
             saved_activations=saved,
             temporaries=activations.attention_backward,
-            zero_buffers=zero.layer_backward,
+            zero_buffers=zero.layer_backward + max(gradient_sums - _layer_expert_gradient_bytes(job, stage_plan), 0),
+            scratch=activations.attention_scratch,
         ),
         # The last layer has freed its activations before the first reduction.
         "gradient reduction": _Moment(
@@ -360,10 +371,21 @@ def _chunk_gradient_bytes(job: JobSpec) -> float:
 def _layer_expert_gradient_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     """Return the bytes of the weight gradients of one layer's experts, as autograd computes them."""
     chunks = job.chunks_per_tile
-    if chunks > 1 or stage_plan.num_tiles(job) > 1:
+    sums_tiles = stage_plan.num_tiles(job) > 1 and stage_plan.layers_in_pieces(job) < job.sizes.layers
+    if chunks > 1 or sums_tiles:
         # The running chunk's gradients lie beside the sum so far.
         chunks += 1
     return _chunk_gradient_bytes(job) * chunks
+
+
+def _piecewise_gradient_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Return the bytes of the sums in which a layer that runs in pieces collects its parameters' gradients."""
+    if not stage_plan.layers_in_pieces(job):
+        return 0
+    # They are in fp32, apart from those of the experts' own matrices.
+    expert_value_bytes = FP32_BYTES if job.adapter_rank(Role.EXPERTS) else job.dtype_bytes
+    local_experts = sum(job.trainable.layer_experts) / job.expert_degree
+    return FP32_BYTES * sum(job.trainable.layer_dense) + expert_value_bytes * local_experts
 
 
 def _tied_gradient_bytes(job: JobSpec) -> float:

@@ -15,7 +15,7 @@ from typing import Any
 from gptoss_train.config.commands import PlanConfig
 from gptoss_train.config.data import MAIN_SOURCE
 from gptoss_train.config.model import ModelConfig
-from gptoss_train.config.parallelism import check_layout
+from gptoss_train.config.parallelism import check_head_groups, check_layout
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.data.preparation.preparer import DataPreparer, check_bpe_size
@@ -29,7 +29,15 @@ from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.optimizer import list_optimizer_state
 from gptoss_train.planning.hardware import Cluster
-from gptoss_train.planning.job_spec import BALANCED_IMBALANCE, FP32_BYTES, JobSpec, uneven_imbalance
+from gptoss_train.planning.job_spec import (
+    BALANCED_IMBALANCE,
+    BF16_BYTES,
+    FP32_BYTES,
+    JobSpec,
+    held_bytes,
+    uneven_imbalance,
+)
+from gptoss_train.planning.peak_memory import estimate_memory
 from gptoss_train.planning.plan_tables import format_cost, format_plan_table, plan_record
 from gptoss_train.planning.search import SAFE_FILL, RunPlan, find_best_plan
 from gptoss_train.run.retention import checkpoints_kept_for_guards
@@ -80,6 +88,7 @@ def make_plan_report(
         imbalance=config.cluster.expert_imbalance,
     )
 
+    check_head_groups(config.memory.attention_head_groups, spec.config)
     try:
         check_layout(spec.config, stages, config.parallel.expert, config.parallel.sequence, cluster.ranks)
     except UserError as error:
@@ -209,6 +218,12 @@ def _explain_why_nothing_fits(job: JobSpec, stages: list[Stage], cluster: Cluste
     ranks = _find_enough_ranks(job, stages, cluster)
     advice = f"Try cluster.gpus={ranks}." if ranks else "It takes more memory, a smaller model or shorter sequences."
 
+    with_any_host = find_best_plan(job, stages, replace(cluster, host_memory_bytes=math.inf))
+    if with_any_host and cluster.on_gpu:
+        host_bytes = max(estimate_memory(with_any_host.job, each).host for each in with_any_host.stage_plans)
+        node_gib = math.ceil(host_bytes * cluster.ranks_per_node / GIB)
+        advice = f"One fits the GPUs, on a host with cluster.host_memory_gib={node_gib} or more. {advice}"
+
     too_large = [stage.name for stage in stages if find_best_plan(job, [stage], cluster) is None]
     if too_large:
         reason = " ".join(f"Stage {name} fits in none." for name in too_large)
@@ -323,21 +338,35 @@ def describe_storage(
     kept_for_rollbacks = sum(checkpoints_kept_for_guards(keep))
     being_written = 1
     count = keep + ends_of_earlier_stages + kept_for_rollbacks + being_written
+    frozen = frozen_bytes(spec, FP32_BYTES)
+    room = f"up to {count}"
+    if frozen:
+        room += " and the frozen weights"
+        lines.append(
+            f"The frozen weights are stored once, in {format_bytes(frozen_bytes(spec, BF16_BYTES))} if bf16 holds them "
+            f"exactly, and at most {format_bytes(frozen)}."
+        )
     lines.append(
         f"A checkpoint takes {format_bytes(size)}. With checkpoint.keep={keep}, run.dir needs "
-        f"room for up to {count}: {format_bytes(count * size)}."
+        f"room for {room}: {format_bytes(count * size + frozen)}."
     )
     return "\n".join(lines)
 
 
 def checkpoint_bytes(config: TrainConfig, spec: ModelSpec) -> int:
-    """Count the bytes of every weight and of the optimizer's state. A checkpoint stores both in fp32."""
+    """Count the bytes of the trained weights and of the optimizer's state. A checkpoint stores both in fp32."""
     state_by_parameter = list_optimizer_state(spec, config.optimizer)
     values = 0
     for name, declaration in spec.declarations.items():
-        tensors = 1 + len(state_by_parameter.get(name, ()))
-        values += declaration.size * tensors
+        if not declaration.frozen:
+            tensors = 1 + len(state_by_parameter.get(name, ()))
+            values += declaration.size * tensors
     return FP32_BYTES * values
+
+
+def frozen_bytes(spec: ModelSpec, value_bytes: int) -> int:
+    """Count the bytes of the frozen weights, if each value that is not packed is stored in `value_bytes`."""
+    return sum(held_bytes(declared, value_bytes) for declared in spec.declarations.values() if declared.frozen)
 
 
 def _describe_preparation(

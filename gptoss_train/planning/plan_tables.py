@@ -68,6 +68,10 @@ def format_plan_table(title: str, plan: RunPlan, price_per_gpu_hour: float | Non
         layout += " with overlap"
     if job.offload_optimizer:
         layout += ", optimizer offloaded"
+    if job.offload_activations:
+        layout += ", activations offloaded"
+    if job.head_groups:
+        layout += f", {job.head_groups} group(s) of heads"
 
     counts = ModelCounts.of(job.spec)
     columns = [_format_column(plan, stage_plan, counts) for stage_plan in plan.stage_plans]
@@ -157,7 +161,9 @@ def _format_memory_cells(
         "  temporaries": format_memory(memory.temporaries),
         "  ZeRO buffers": format_memory(memory.zero_buffers),
         "  reached during": memory.moment,
+        "  kernels' scratch on top": format_memory(memory.scratch),
         "Host memory of one node": format_memory(summary.host_memory_gib * GIB),
+        "  offloaded activations": format_memory(memory.offloaded_activations * plan.cluster.ranks_per_node),
         "Fits": verdict,
     }
 
@@ -174,7 +180,7 @@ def _format_traffic_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
     }
     if plan.job.muon_sizes.flops:
         cells["  Muon's matrices"] = format_memory(traffic.muon.sent)
-    cells["  offload"] = format_memory(traffic.offload_bytes)
+    cells["  offload"] = format_memory(traffic.offload_bytes + traffic.offloaded_activation_bytes)
     return cells
 
 

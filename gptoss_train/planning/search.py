@@ -130,6 +130,10 @@ class RunPlan:
             settings["parallel.overlap"] = job.overlap
         if job.offload_optimizer != configured_job.offload_optimizer:
             settings["memory.offload_optimizer"] = job.offload_optimizer
+        if job.offload_activations != configured_job.offload_activations:
+            settings["memory.offload_activations"] = job.offload_activations
+        if job.head_groups != configured_job.head_groups:
+            settings["memory.attention_head_groups"] = job.head_groups or "null"
         if job.moe_tile_tokens != configured_job.moe_tile_tokens:
             settings["memory.moe_tile_tokens"] = job.moe_tile_tokens
         if job.loss_chunk_tokens != configured_job.loss_chunk_tokens:
@@ -193,26 +197,47 @@ def rank_plans(job: JobSpec, stages: list[Stage], cluster: Cluster) -> list[RunP
     """Return the best plan for each ZeRO stage and expert degree under which the stages fit, the fastest first.
 
     Layouts with memory to spare are preferred to those that only just fit. A smaller `memory.moe_tile_tokens` and
-    `memory.loss_chunk_tokens`, and then optimizer offload, come in only where nothing fits without them.
+    `memory.loss_chunk_tokens`, and then optimizer offload, come in only where nothing fits without them. Layers in
+    pieces and offloaded activations come last, where not even a tight fit is left.
     """
-    plain = replace(job, offload_optimizer=False)
+    for alternatives in _list_memory_settings(job):
+        for max_fill, base_jobs in itertools.product((SAFE_FILL, 1.0), alternatives):
+            candidates = itertools.chain.from_iterable(map(_vary_sharding, base_jobs))
+            searched = [_search_sequence_degrees(candidate, stages, cluster, max_fill) for candidate in candidates]
+            plans = [plan for plan in searched if plan is not None]
+            if plans:
+                return sorted(plans, key=lambda plan: plan.total_seconds)
+    return []
+
+
+def _list_memory_settings(job: JobSpec) -> Iterator[list[list[JobSpec]]]:
+    """Yield the job under the usual ways to save memory, and then under the last resorts.
+
+    Each is a list in the order of preference, in which the jobs of one entry compete by their speed.
+    """
+    plain = replace(job, offload_optimizer=False, offload_activations=False, head_groups=None)
     with_small_tiles = replace(
         plain,
         moe_tile_tokens=min(job.moe_tile_tokens, _SMALL_MOE_TILE_TOKENS),
         loss_chunk_tokens=min(job.loss_chunk_tokens, _SMALL_LOSS_CHUNK_TOKENS),
     )
     with_offload = replace(with_small_tiles, offload_optimizer=job.on_gpu)
+    yield [[plain], [with_small_tiles], [with_offload]]
 
-    for max_fill in (SAFE_FILL, 1.0):
-        for base_job in (plain, with_small_tiles, with_offload):
-            plans = []
-            for candidate in _vary_sharding(base_job):
-                plan = _search_sequence_degrees(candidate, stages, cluster, max_fill)
-                if plan is not None:
-                    plans.append(plan)
-            if plans:
-                return sorted(plans, key=lambda plan: plan.total_seconds)
-    return []
+    def vary_activations(base: JobSpec) -> list[JobSpec]:
+        """Return the job with its layers in the smallest pieces, with its activations offloaded, and with both."""
+        in_pieces = replace(base, head_groups=job.model.num_key_value_heads)
+        if not job.on_gpu:
+            return [in_pieces]
+        return [in_pieces, replace(base, offload_activations=True), replace(in_pieces, offload_activations=True)]
+
+    # Packed experts are decoded for each tile, so here a large tile may be worth more than the optimizer's place.
+    with_large_tiles = replace(with_offload, moe_tile_tokens=job.moe_tile_tokens)
+    bases = [plain]
+    for base in (with_small_tiles, with_large_tiles, with_offload):
+        if base not in bases:
+            bases.append(base)
+    yield [[variant for base in bases for variant in vary_activations(base)]]
 
 
 def _vary_sharding(job: JobSpec) -> Iterator[JobSpec]:
@@ -313,6 +338,7 @@ def plan_training(
     capacity_bytes: float,
     on_gpu: bool,
     first_defaults: bool = False,
+    host_bytes: float = math.inf,
 ) -> RunPlan:
     """Return the plan that `train` follows on the devices that it has.
 
@@ -325,10 +351,11 @@ def plan_training(
         on_gpu: Whether the devices are GPUs.
         first_defaults: Whether the run began under version 1 of the default settings, and so keeps the micro-batch
             sizes which that version derived.
+        host_bytes: One rank's share of its host's memory.
     """
     # The plan assumes the default GPU's speeds with the real device's memory. Speeds only order the layouts that fit.
     cluster = Cluster.from_config(ClusterConfig(gpus=ranks, gpu=None if on_gpu else CPU))
-    cluster = replace(cluster, device_memory_bytes=capacity_bytes, host_memory_bytes=math.inf)
+    cluster = replace(cluster, device_memory_bytes=capacity_bytes, host_memory_bytes=host_bytes)
     plan = RunPlan.for_stages(JobSpec.from_config(config, model, ranks, on_gpu), stages, cluster)
     if not first_defaults:
         return plan
@@ -370,6 +397,7 @@ def memory_fit_warnings(
     capacity_bytes: int,
     on_gpu: bool,
     first_defaults: bool = False,
+    host_bytes: float = math.inf,
 ) -> list[str]:
     """Return a warning for each stage that is not expected to fit in a rank's GPU or its share of the host.
 
@@ -383,6 +411,7 @@ def memory_fit_warnings(
         capacity_bytes=capacity_bytes,
         on_gpu=on_gpu,
         first_defaults=first_defaults,
+        host_bytes=host_bytes,
     )
     too_large = [stage_plan for stage_plan in configured.stage_plans if not configured.fits(stage_plan)]
     if not too_large:
@@ -399,9 +428,11 @@ def memory_fit_warnings(
 
     warnings = []
     for stage_plan in too_large:
-        needed_bytes = estimate_memory(configured.job, stage_plan).needed_on_device
-        warnings.append(
-            f"Stage {stage_plan.stage.name} is not expected to fit: it needs about {needed_bytes / GIB:,.1f} GiB on "
-            f"each rank, where {configured.usable_bytes / GIB:,.1f} of {capacity_bytes / GIB:,.1f} are usable. {advice}"
-        )
+        memory = estimate_memory(configured.job, stage_plan)
+        if memory.needed_on_device > configured.usable_bytes:
+            usable = f"{configured.usable_bytes / GIB:,.1f} of {capacity_bytes / GIB:,.1f} are usable"
+            shortage = f"{memory.needed_on_device / GIB:,.1f} GiB on each rank, where {usable}"
+        else:
+            shortage = f"{memory.host / GIB:,.1f} GiB of host memory for each rank, which has {host_bytes / GIB:,.1f}"
+        warnings.append(f"Stage {stage_plan.stage.name} is not expected to fit: it needs about {shortage}. {advice}")
     return warnings

@@ -12,15 +12,18 @@ chunks. Communication is *exposed* where no compute hides it.
 import math
 from dataclasses import dataclass
 
+from gptoss_train.config.model import Role
 from gptoss_train.model.counts import count_attention_pairs
 from gptoss_train.planning.communication import Traffic, Transfer, estimate_traffic
 from gptoss_train.planning.hardware import (
     ALL_TO_ALL_OVERLAP_COST,
+    HOST_LINK_RATE,
     NETWORK_RING_OVERLAP_COST,
     NODE_RING_OVERLAP_COST,
     Cluster,
 )
 from gptoss_train.planning.job_spec import JobSpec, StagePlan, estimate_muon_cost
+from gptoss_train.planning.layer_memory import LayerMemory
 
 _FORWARD_SHARE = 0.28  # the forward pass's share of a step's compute time
 _FP32_SLOWDOWN = 15  # how much slower a GPU's matmuls are in fp32, without its tensor cores
@@ -32,19 +35,27 @@ _DISPATCH_ACCESSES = 8  # of the hidden size, for each of the token's experts
 _SWIGLU_ACCESSES = 11  # of the intermediate size, for each of the token's experts
 _SHARED_SWIGLU_ACCESSES = 52  # of the intermediate size, for a shared expert, whose SwiGLU is not fused
 _UNFUSED_ACCESS_FACTOR = 3
+# An adapter's matmuls are so narrow that they are bound by memory too. They read their input, and add to their output.
+_ADAPTER_HIDDEN_ACCESSES = 14  # of the hidden size, for each of the token's experts
+_ADAPTER_INNER_ACCESSES = 27  # of the intermediate size, for each of the token's experts
+_ADAPTER_ATTENTION_ACCESSES = 18  # of the hidden size, and of the size of q
+# A layer that runs in pieces copies its tiles into and out of whole tensors.
+_PIECEWISE_RESIDUAL_ACCESSES = 9  # of the hidden size
+_PIECEWISE_QUERY_ACCESSES = 6  # of the size of q
 
 # The bytes that are read and written for one parameter.
 _OPTIMIZER_STEP_BYTES = 60
 _MUON_EXTRA_BYTES = 50  # outside its matmuls, beyond AdamW's
 _FUSED_QUANTIZE_BYTES = 6
 _UNFUSED_QUANTIZE_BYTES = 300
+_FUSED_DECODE_BYTES = 17 / 32  # beside writing the value
+_UNFUSED_DECODE_BYTES = 35
 
 # The seconds that the host takes to launch a layer's kernels, forward and backward together.
 _LAUNCH_SECONDS_PER_LAYER = 1e-3
 _LAUNCH_SECONDS_PER_CHUNK = 5e-4  # of experts, for each tile
 _LAUNCH_SECONDS_PER_EXCHANGE = 2e-4
 
-_HOST_LINK_RATE = 25e9  # bytes a second
 _HOST_ADAM_RATE = 0.5e9  # parameters a second, for each rank
 
 # The shares of ZeRO's collectives that no compute hides.
@@ -58,7 +69,7 @@ class StepTime:
     """The seconds of one optimizer step."""
 
     compute: float
-    # Exposed communication and optimizer offload, plus the time by which overlapped communication slows the kernels.
+    # Exposed communication and offload, plus the time by which overlapped communication slows the kernels.
     waiting: float
     # The part of `compute` and `waiting` that is due to Muon.
     muon: float
@@ -98,9 +109,11 @@ def estimate_step_time(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) ->
         compute_seconds=compute,
     )
     if job.offload_optimizer:
-        host_transfers = traffic.offload_bytes / _HOST_LINK_RATE
+        host_transfers = traffic.offload_bytes / HOST_LINK_RATE
         host_optimizer = job.updated_parameters / _HOST_ADAM_RATE
         waiting += host_transfers + host_optimizer
+    if job.offload_activations:
+        waiting += _exposed_offload_seconds(job, stage_plan, cluster)
 
     muon_compute = _muon_compute_seconds(job, cluster)
     muon_exchange = _all_to_all_seconds(traffic.muon, cluster) if traffic.muon.sent else 0.0
@@ -155,38 +168,91 @@ def _dense_matmul_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster)
     # These count each weight once for every matmul that it is in.
     layer_weights = layer_runs * sum(sizes.layer_dense)
     layer_weights += sizes.layers * sum(job.trainable.layer_dense)
+    layer_weights += _projection_size(job) * _count_extra_projections(job, stage_plan)
     head_weights = job.layer_passes * sizes.head + job.trainable.head
     flops = 2 * (layer_weights + head_weights) * stage_plan.step_tokens
     return _flop_seconds(flops, cluster.device.efficiency.dense, job, cluster)
 
 
+def _projection_size(job: JobSpec) -> int:
+    """Return the number of weights in a layer's projection of q, k and v."""
+    return job.model.hidden_size * _qkv_width(job)
+
+
+def _qkv_width(job: JobSpec) -> int:
+    """Return the number of values that a token has in q, k and v together."""
+    return (job.model.num_attention_heads + 2 * job.model.num_key_value_heads) * job.model.head_dim
+
+
+def _count_extra_projections(job: JobSpec, stage_plan: StagePlan) -> int:
+    """Count how much more often the layers that run in pieces project q, k and v than whole recomputed layers do."""
+    windows = job.model.windows[: stage_plan.layers_in_pieces(job)]
+    # The backward pass projects once more wherever it has not kept attention's output as the layer needs it.
+    kept_outputs = windows.count(None) if stage_plan.stage.sequence_parallel == 1 else 0
+    return 4 * len(windows) - kept_outputs
+
+
 def _attention_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> float:
     """Return the seconds of a step's attention kernels, if every sequence is one document."""
     model = job.model
-    seq_len = stage_plan.stage.seq_len
-    efficiency = cluster.device.efficiency
     recomputed_windows = model.windows[: stage_plan.recomputed_layers(job)]
 
     seconds = 0.0
     for window in set(model.windows):
         layers = model.windows.count(window)
-        keys_per_query = count_attention_pairs(seq_len, window) / seq_len
-        # These are the multiply-adds of one layer's q @ k. The forward pass has two such matmuls, so 4 FLOPs for each.
-        query_values = stage_plan.step_tokens * model.num_attention_heads * model.head_dim
-        multiply_adds = query_values * keys_per_query
-
         forward_runs = layers
         if window:
             # A recomputed full layer has saved its attention's output, so only a sliding layer runs the kernel again.
             forward_runs += recomputed_windows.count(window)
-        share = efficiency.attention(keys_per_query, backward=False, flash2=job.flash2)
-        seconds += _flop_seconds(4 * multiply_adds * forward_runs, share, job, cluster)
-
+        seconds += forward_runs * _attention_pass_seconds(job, stage_plan, cluster, window, backward=False)
         if job.backpropagates:
-            # It is 10 FLOPs, and not the 8 that MFU counts, because a flash backward pass computes the scores again.
-            share = efficiency.attention(keys_per_query, backward=True, flash2=job.flash2)
-            seconds += _flop_seconds(10 * multiply_adds * layers, share, job, cluster)
+            seconds += layers * _attention_pass_seconds(job, stage_plan, cluster, window, backward=True)
     return seconds
+
+
+def _attention_pass_seconds(
+    job: JobSpec,
+    stage_plan: StagePlan,
+    cluster: Cluster,
+    window: int | None,
+    backward: bool,
+) -> float:
+    """Return the seconds of one pass of one layer's attention kernel over a step's tokens."""
+    seq_len = stage_plan.stage.seq_len
+    keys_per_query = count_attention_pairs(seq_len, window) / seq_len
+    query_values = stage_plan.step_tokens * job.model.num_attention_heads * job.model.head_dim
+    # The forward pass has two matmuls like q @ k, so 4 FLOPs for each multiply-add of that. The backward pass has 10,
+    # and not the 8 that MFU counts, because a flash kernel computes the scores again.
+    flops = (10 if backward else 4) * query_values * keys_per_query
+    share = cluster.device.efficiency.attention(keys_per_query, backward, job.flash2)
+    return _flop_seconds(flops, share, job, cluster)
+
+
+def _exposed_offload_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) -> float:
+    """Return the seconds for which a step waits for offloaded activations, as `model.offload` orders the copies."""
+    efficiency = cluster.device.efficiency
+    tokens = stage_plan.step_tokens
+    projection = _flop_seconds(2 * _projection_size(job) * tokens, efficiency.dense, job, cluster)
+    active_experts = sum(job.sizes.layer_experts) * job.model.num_experts_per_tok / job.model.num_local_experts
+    experts = _flop_seconds(2 * active_experts * tokens, efficiency.experts, job, cluster)
+
+    exposed = 0.0
+    earlier_copy = 0.0
+    for window in job.model.windows[: stage_plan.recomputed_layers(job)]:
+        offloaded = LayerMemory(job, stage_plan, is_full=window is None).offloaded
+        copy = stage_plan.split.micro_batches * offloaded / HOST_LINK_RATE
+        # A layer's copies to the host hide behind its own forward pass.
+        attention = _attention_pass_seconds(job, stage_plan, cluster, window, backward=False)
+        exposed += max(copy - (2 * projection + attention + experts), 0)
+
+        # The copies back for the layer before hide behind the end of this layer's backward pass.
+        hiding = 2 * projection
+        if not job.head_groups:
+            hiding += _attention_pass_seconds(job, stage_plan, cluster, window, backward=True)
+        exposed += max(earlier_copy - hiding, 0)
+        earlier_copy = copy
+    # Nothing hides the last layer's copies back.
+    return exposed + earlier_copy
 
 
 def _muon_compute_seconds(job: JobSpec, cluster: Cluster) -> float:
@@ -212,12 +278,24 @@ def _pointwise_bytes(job: JobSpec, stage_plan: StagePlan) -> float:
     layer = model.num_experts_per_tok * (dispatch + swiglu)
     layer += _SHARED_SWIGLU_ACCESSES * model.num_shared_experts * model.intermediate_size
     layer += _RESIDUAL_ACCESSES * model.hidden_size
+    query_size = model.num_attention_heads * model.head_dim
     values_per_token = job.sizes.layers * layer + 2 * model.vocab_size
     values_per_token += stage_plan.recomputed_layers(job) * _RECOMPUTED_RESIDUAL_ACCESSES * model.hidden_size
 
-    total = stage_plan.step_tokens * values_per_token * job.dtype_bytes
+    # Each further projection has its norm and its RoPE, and is copied into the groups of heads or out of them.
+    values_per_token += _count_extra_projections(job, stage_plan) * (2 * model.hidden_size + 4 * _qkv_width(job))
+    copies = _PIECEWISE_RESIDUAL_ACCESSES * model.hidden_size + _PIECEWISE_QUERY_ACCESSES * query_size
+    values_per_token += stage_plan.layers_in_pieces(job) * copies
     if not job.fused:
-        total *= _UNFUSED_ACCESS_FACTOR
+        values_per_token *= _UNFUSED_ACCESS_FACTOR
+
+    if job.adapter_rank(Role.EXPERTS):
+        adapters = _ADAPTER_HIDDEN_ACCESSES * model.hidden_size + _ADAPTER_INNER_ACCESSES * model.intermediate_size
+        values_per_token += job.sizes.layers * model.num_experts_per_tok * job.expert_load * adapters
+    if job.adapter_rank(Role.ATTENTION):
+        values_per_token += job.sizes.layers * _ADAPTER_ATTENTION_ACCESSES * (model.hidden_size + query_size)
+
+    total = stage_plan.step_tokens * values_per_token * job.dtype_bytes
     if not job.backpropagates:
         total *= 1 / 3  # Only the forward pass is left.
     return total
@@ -247,6 +325,10 @@ def _bytes_per_micro_batch(job: JobSpec, stage_plan: StagePlan) -> float:
         # Both the forward and the backward pass round the experts.
         bytes_per_weight = _FUSED_QUANTIZE_BYTES if job.fused else _UNFUSED_QUANTIZE_BYTES
         total += 2 * bytes_per_weight * job.sizes.experts / job.expert_degree
+
+    # Both passes decode the packed experts for each tile.
+    decode_bytes = job.dtype_bytes + (_FUSED_DECODE_BYTES if job.fused else _UNFUSED_DECODE_BYTES)
+    total += job.layer_passes * stage_plan.num_tiles(job) * decode_bytes * job.packed.experts / job.expert_degree
     return total
 
 

@@ -37,6 +37,7 @@ from gptoss_train.loading.sources import generation_defaults
 from gptoss_train.metrics.console import Console
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.spec import ModelSpec
+from gptoss_train.planning.hardware import physical_memory_bytes
 from gptoss_train.planning.search import memory_fit_warnings
 from gptoss_train.remote.urls import is_url, normalize_location
 from gptoss_train.run.directory import DAMAGED_SUFFIX, RunDir, set_aside
@@ -454,6 +455,7 @@ def _check_machine_and_warn(
         capacity_bytes=machine.capacity_bytes,
         on_gpu=machine.on_gpu,
         first_defaults=start.has_first_defaults,
+        host_bytes=physical_memory_bytes() / machine.mesh.local_size,
     )
     for warning in (*memory_warnings, *checks.list_settings_warnings(config, spec, agenda.remaining)):
         logger.warning(warning)

@@ -44,7 +44,7 @@ from gptoss_train.optim.optimizer import (
     UpdateRule,
     make_update_rules,
 )
-from gptoss_train.planning.parameter_sizes import ParameterSizes, ZeroBuckets
+from gptoss_train.planning.parameter_sizes import ZeroBuckets
 
 
 def deepspeed_settings(
@@ -85,9 +85,7 @@ def deepspeed_settings(
 def _zero_settings(machine: MachineConfig, spec: ModelSpec, on_gpu: bool) -> dict[str, Any]:
     """Return the `zero_optimization` section, with the bucket sizes whose memory the planner counts."""
     stage = machine.parallel.zero_stage
-    sizes = ParameterSizes.of(spec)
-    trained_sizes = ParameterSizes.of(spec, trainable_only=True)
-    buckets = ZeroBuckets.of(sizes, ParameterSizes.of_elements(spec), trained_sizes, machine.parallel.expert)
+    buckets = ZeroBuckets.for_model(spec, machine.parallel.expert)
     settings: dict[str, Any] = {
         "stage": stage,
         # Stage 1 forbids overlap unless DeepSpeed manages the gradient accumulation.

@@ -199,9 +199,13 @@ def _truncate_to_fit(
         return rank_plans(_make_job(config, truncate(layers), packed, cluster), stages, cluster)
 
     def is_too_deep(layers: int) -> bool:
-        # Layouts that offload the optimizer are left out, since they would measure the host's speed.
-        plans = [plan for plan in list_plans(layers) if not plan.job.offload_optimizer]
+        # The last resorts are left out, since they would measure the host's speed or that of small pieces.
+        plans = [plan for plan in list_plans(layers) if not (plan.job.offloads or plan.job.head_groups)]
         return not any(plan.fits_all(SAFE_FILL) for plan in plans)
+
+    if config.init_from and list_plans(model.num_hidden_layers):
+        # Those weights cannot be cut, so any layout will do.
+        return model, []
 
     # Layers come in pairs: one with sliding-window attention, and one with full attention.
     depths = [*range(2, model.num_hidden_layers, 2), model.num_hidden_layers]
