@@ -2,8 +2,8 @@
 
 Each term follows a tensor in model/ or kernels/. A *routed token* is the copy of a token that goes to one of its
 experts, so a token has `num_experts_per_tok` of them. A *recomputed* layer uses activation checkpointing, and an
-*ordinary* one does not. A *full* layer has no sliding window. *Fused* means under torch.compile. Sequence parallelism is
-what torchtitan calls context parallelism. `job_spec` defines stages, tiles, chunks and pieces.
+*ordinary* one does not. A *full* layer has no sliding window. *Fused* means under torch.compile. Sequence parallelism
+is what torchtitan calls context parallelism. `job_spec` defines stages, tiles, chunks and pieces.
 """
 
 from dataclasses import dataclass
