@@ -130,7 +130,7 @@ def _read_prompt(config: GenerateConfig) -> str:
 def _generate(config: GenerateConfig, prompt_text: str) -> None:
     """Load the model on one device, and print what it generates as it comes."""
     from gptoss_train.convert.download import is_hub_id
-    from gptoss_train.engine.inference import check_memory_to_generate
+    from gptoss_train.engine.inference import fit_to_generate
     from gptoss_train.engine.machine import choose_attention, set_up_device
     from gptoss_train.evaluation.generation import encode_chat_prompt, generate
     from gptoss_train.evaluation.inference_settings import choose_rope, choose_tokenizer, context_length_warning
@@ -138,7 +138,7 @@ def _generate(config: GenerateConfig, prompt_text: str) -> None:
     from gptoss_train.loading.inference import inference_spec
     from gptoss_train.loading.resolve import describe_source
     from gptoss_train.loading.sources import open_source
-    from gptoss_train.model.spec import build_model
+    from gptoss_train.model.spec import ModelSpec, build_model
 
     device, dtype = set_up_device(config.device, config.precision)
     attention = choose_attention(config.attention.backend, device, dtype)
@@ -148,7 +148,7 @@ def _generate(config: GenerateConfig, prompt_text: str) -> None:
     if is_hub_id(source_name) or is_url(source_name):
         description = describe_source(source_name)
         if description:
-            check_memory_to_generate(description.config, config.max_tokens, device, dtype)
+            fit_to_generate(ModelSpec(description), config.max_tokens, device, dtype)
 
     source = open_source(source_name, device=device)
     tokenizer = choose_tokenizer(source, config.tokenizer)
@@ -160,13 +160,13 @@ def _generate(config: GenerateConfig, prompt_text: str) -> None:
     prompt = prompt or [tokenizer.separator]
 
     length = len(prompt) + config.max_tokens
-    check_memory_to_generate(source.config, length, device, dtype)
+    spec = fit_to_generate(inference_spec(source, device=device), length, device, dtype)
     verify_backend(attention.backend, source.config, device, dtype)
     for warning in (attention.warning, context_length_warning(source, config.yarn_factor, length)):
         if warning:
             logger.warning(warning)
 
-    model = build_model(inference_spec(source, device=device), device, dtype).eval()
+    model = build_model(spec, device, dtype).eval()
     tokens = generate(
         model,
         prompt,

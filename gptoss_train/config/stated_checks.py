@@ -74,6 +74,7 @@ def check_new_run_settings(config: TrainConfig, stated: StatedKeys) -> None:
     """Refuse to begin a run on a stage or a corpus that nobody chose, or with a setting that would have no effect."""
     _check_no_default_stages(config, stated)
     _check_model_choice(stated)
+    _check_lora_has_rank(config, stated)
     stages = config.resolved_stages()
     is_corpus_chosen = stated.is_chosen("data") or "data.kind" in stated
     if config.data.kind == "stdlib" and not is_corpus_chosen:
@@ -228,6 +229,15 @@ def _check_steps_and_tokens_agree(config: TrainConfig, stage: Stage, stated: Sta
             f"{file}.yaml gives {key} both steps={written.steps} and tokens={written.tokens:g}, which are "
             f"{stage.steps:,} steps. Drop one."
         )
+
+
+def _check_lora_has_rank(config: TrainConfig, stated: StatedKeys) -> None:
+    """Refuse settings of adapters when there are none. A stated `lora.rank=null` is accepted, as in a sweep."""
+    if config.lora.rank is not None or "lora.rank" in stated:
+        return
+    for key in ("lora.alpha", "lora.roles", "optimizer.lora_lr_ratio"):
+        if key in stated:
+            raise UserError(f"{key} has no effect without adapters. Add a rank, as in lora.rank=16, or drop it.")
 
 
 def _check_decay_applies(stage: Stage, stated: StatedKeys) -> None:

@@ -25,7 +25,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.model import RopeScaling
 from gptoss_train.config.parallelism import check_expert_degree, check_sequence_degree
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.distributed.mesh import Mesh
@@ -35,14 +35,16 @@ from gptoss_train.engine.machine import Machine
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import GIB
 from gptoss_train.loading.inference import defer_read_errors
-from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.kv_cache import KvCache
+from gptoss_train.model.packing import pack_stored
 from gptoss_train.model.spec import ModelSpec, build_model
 from gptoss_train.model.weights import Weights
 from gptoss_train.planning.hardware import physical_memory_bytes
 
 # The number of tokens that a rank puts through the model at once, unless its share of one sequence is more.
 INFERENCE_TOKENS = 8192
+# Generation unpacks experts only if the model and its cache then take no more than this share of the free memory.
+_MAX_UNPACKED_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -162,14 +164,14 @@ def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
     ZeRO-3 shards all weights. ZeRO-1 and ZeRO-2 shard none, and only expert parallelism then makes the share smaller.
     """
     parallel = machine.config.parallel
-    total = sum(declared.size for declared in spec.declarations.values())
+    total = _count_weight_bytes(spec, machine.dtype)
     if parallel.zero_stage == 3:
-        parameters = total / machine.mesh.size
+        weight_bytes = total / machine.mesh.size
     else:
-        experts = sum(declared.size for declared in spec.declarations.values() if declared.split_by_expert)
-        parameters = total - experts + experts / parallel.expert
+        split = [declared for declared in spec.declarations.values() if declared.split_by_expert]
+        experts = sum(declared.held_bytes(machine.dtype) for declared in split)
+        weight_bytes = total - experts + experts / parallel.expert
 
-    weight_bytes = parameters * machine.dtype.itemsize
     free_bytes = _measure_free_bytes(machine.device, machine.mesh.local_size)
     if weight_bytes > free_bytes:
         or_bf16 = ", or use precision=bf16" if machine.dtype == torch.float32 else ""
@@ -179,22 +181,27 @@ def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
         )
 
 
-def check_memory_to_generate(
-    model: ModelConfig,
+def fit_to_generate(
+    spec: ModelSpec,
     tokens: int,
     device: torch.device,
     dtype: torch.dtype,
-) -> None:
-    """Raise `UserError` unless one device has room for the whole model and a key-value cache of `tokens` tokens."""
-    weight_bytes = ModelCounts.of(model).total * dtype.itemsize
-    cache_bytes = KvCache(model, tokens, torch.device("meta"), dtype).nbytes
+) -> ModelSpec:
+    """Return the model in a form that fits on one device beside a key-value cache of `tokens` tokens, or refuse.
+
+    Experts that are stored in MXFP4 stay packed unless there is ample room, although that is slower.
+    """
+    cache_bytes = KvCache(spec.config, tokens, torch.device("meta"), dtype).nbytes
     free_bytes = _measure_free_bytes(device, ranks_on_node=1)
+    if _count_weight_bytes(spec, dtype) + cache_bytes > _MAX_UNPACKED_SHARE * free_bytes:
+        spec = pack_stored(spec, frozen_only=False)
+    weight_bytes = _count_weight_bytes(spec, dtype)
     if weight_bytes + cache_bytes <= free_bytes:
-        return
+        return spec
 
     if weight_bytes <= free_bytes:
         way_out = "Lower max_tokens, or shorten the prompt."
-    elif dtype == torch.float32 and weight_bytes / 2 <= free_bytes:
+    elif dtype == torch.float32 and _count_weight_bytes(spec, torch.bfloat16) <= free_bytes:
         way_out = "Use precision=bf16."
     else:
         way_out = "Use a device with more memory, or `gptoss export` it in MXFP4 for llama.cpp or vLLM."
@@ -202,6 +209,11 @@ def check_memory_to_generate(
         f"The model does not fit: its weights take {_format_gib(weight_bytes)} and the cache of {tokens:,} tokens "
         f"{_format_gib(cache_bytes)}, and {device} has {_format_gib(free_bytes)} for them. {way_out}"
     )
+
+
+def _count_weight_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
+    """Return the memory that all of a model's weights take on a device."""
+    return sum(declared.held_bytes(dtype) for declared in spec.declarations.values())
 
 
 def _measure_free_bytes(device: torch.device, ranks_on_node: int) -> int:

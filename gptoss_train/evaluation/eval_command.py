@@ -37,6 +37,7 @@ from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_regist
 from gptoss_train.files import check_result_file, write_result_file
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, open_source_collective
+from gptoss_train.model.packing import pack_stored
 from gptoss_train.model.spec import ModelSpec, Transform
 from gptoss_train.terminal import get_logger
 
@@ -187,6 +188,7 @@ def _run_model(
         The part of the record that holds the results.
     """
     spec = inference_spec(inputs.source, device=machine.device).with_rope(inputs.rope)
+    spec = pack_stored(spec, frozen_only=False)
     spec_with_progress = spec.with_transforms(_ReportLoadProgress(progress))
     with open_for_inference(spec_with_progress, inputs.rope, machine, inputs.seq_len) as (forward, layout):
         evaluation = Evaluation.empty()
@@ -296,10 +298,10 @@ class _ReportLoadProgress(Transform):
         name: str,
         start: int,
         stop: int,
-        state: str | None,
+        kind: str | None,
     ) -> Tensor:
         self.progress(f"Loading {name}")
-        return inner.read(name, start, stop, state)
+        return inner.read(name, start, stop, kind)
 
 
 class _ScorerWithProgress:

@@ -26,6 +26,9 @@ class ModelCounts:
     trained_in_matmuls: int
     # Whether the backward pass goes on beyond the head, because something before the head is trained.
     backpropagates: bool
+    # The parameters that belong to adapters, and those that are held in MXFP4.
+    in_adapters: int
+    packed: int
 
     @staticmethod
     def of(model: ModelSpec | ModelConfig) -> "ModelCounts":
@@ -42,6 +45,8 @@ class ModelCounts:
             active_in_matmuls=_count_active_in_matmuls(everything, config),
             trained_in_matmuls=_count_active_in_matmuls(trained, config),
             backpropagates=any(declared.role is not Role.HEAD for declared in trained),
+            in_adapters=sum(declared.size for declared in everything if declared.is_adapter),
+            packed=sum(declared.size for declared in everything if declared.is_packed),
         )
 
     def describe(self) -> str:
@@ -49,6 +54,10 @@ class ModelCounts:
         text = f"{self.total:,} parameters, {self.active:,} active"
         if self.trained < self.total:
             text += f", {self.trained:,} trained"
+        if self.in_adapters:
+            text += f" ({self.in_adapters:,} in adapters)"
+        if self.packed:
+            text += f", {self.packed:,} packed in 4 bits"
         return text
 
     def flops(self, lengths: Iterable[int]) -> int:

@@ -82,6 +82,10 @@ class Declaration:
         """The number of elements of the tensor that holds it, which are bytes if it is packed."""
         return math.prod(packed_shape(self.shape)) if self.is_packed else self.size
 
+    def held_bytes(self, dtype: torch.dtype) -> int:
+        """Return the memory that it takes in a model that computes in `dtype`."""
+        return self.held_size if self.is_packed else self.size * dtype.itemsize
+
     @property
     def held_kind(self) -> str | None:
         """The `kind` for which `ModelSpec.read` gives the elements of that tensor."""

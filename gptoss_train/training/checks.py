@@ -23,6 +23,7 @@ from gptoss_train.data.sampling.stream import SequenceStream
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.loading.sources import ModelSource
+from gptoss_train.model.lora import list_merged_roles
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.run.resume import ResumeOrigin
 from gptoss_train.run.state import RunState, TrainState, format_value
@@ -142,6 +143,24 @@ def check_recipe_suits_weights(config: TrainConfig, stated: StatedKeys, spec: Mo
     if mismatch and not has_stated_length:
         raise UserError(mismatch)
     _check_default_learning_rates(config, stated, spec)
+
+
+def describe_stored_adapters(spec: ModelSpec) -> str | None:
+    """Say which of the starting weights' own adapters go on training, and which are merged. None if they have none."""
+    stored = ModelSpec(spec.base).adapters
+    if stored is None:
+        return None
+    merged = list_merged_roles(stored, spec.adapters)
+    kept = [role for role in stored.roles if role not in merged]
+    sentences = [f"The weights have adapters of rank {stored.rank}."]
+    if kept:
+        sentences.append(f"Those on {' and '.join(kept)} go on training.")
+    if merged:
+        sentences.append(
+            f"Those on {' and '.join(merged)} are merged into their matrices. To keep them apart, use "
+            f"lora.rank={stored.rank} or more, with them in lora.roles."
+        )
+    return " ".join(sentences)
 
 
 def describe_experiment_mismatch(config: TrainConfig, rope: RopeScaling) -> str | None:

@@ -352,6 +352,9 @@ def _open_init_from(
     peers.run_on_rank0(lambda: checks.check_stated_tokenizer(config, stated, source, preparer))
     location = source.folder if isinstance(source, Checkpoint) else config.init_from
     console.info(f"Starting from {location}. The weights bring their architecture, RoPE and tokenizer.")
+    adapters_note = checks.describe_stored_adapters(model.spec)
+    if adapters_note:
+        console.info(adapters_note)
 
     peers.run_on_all_ranks(lambda: checks.check_recipe_suits_weights(config, stated, model.spec))
     mismatch = checks.describe_experiment_mismatch(config, source.rope)
