@@ -76,6 +76,11 @@ class Corpus:
     dropped: dict[str, int] = field(default_factory=dict)
     record: DataRecord | None = None
 
+    @property
+    def may_have_trained_on_held_out(self) -> bool:
+        """Whether the starting weights were trained on data that could not be compared with the held-out text."""
+        return self.record is not None and any(text.unchecked for text in self.record.held_out.values())
+
     def stream(self, stage: Stage, seed: int) -> SequenceStream:
         """Return the training sequences of a stage."""
         indexes = {}

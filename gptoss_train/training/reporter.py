@@ -294,6 +294,8 @@ def _describe_evaluations(evaluations: list[Record]) -> Iterator[str]:
             yield f"  Loss {describe_moment(score.record)}: {describe_loss(score.figures)}"
     if len(texts) > 1:
         yield "Each source and each sequence length has its own text, so compare losses within a text."
+    if texts and any(record.get("held_out_by_run", True) is None for record in evaluations):
+        yield "The starting weights may have been trained on this text, since their data could not be compared with it."
     for record in evaluations:
         yield from describe_tasks(record)
 

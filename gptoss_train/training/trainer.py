@@ -339,6 +339,7 @@ class Trainer:
             "seq_len": stage.seq_len,
             "yarn_factor": spec.rope.yarn_factor,
             "quantize": spec.quantize,
+            "held_out_by_run": None if self._run.corpus.may_have_trained_on_held_out else True,
             **self._score_held_out_text(stage, spec).to_json(),
         }
         if tasks:

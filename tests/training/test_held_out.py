@@ -113,7 +113,8 @@ def test_a_fine_tune_is_compared_with_its_parents_files_or_else_labelled(run, tm
 
     shutil.rmtree(tmp_path / "cache")
     run.corpus.rename(tmp_path / "elsewhere")
-    child.train(*settings)
+    child.train(*settings, *SCORING)
+    assert child.records("evaluations")[0]["held_out_by_run"] is None
     scores = evaluate(child)
     assert scores["held_out_by_run"] is None and "may have been trained on" in scores["text"]
 
