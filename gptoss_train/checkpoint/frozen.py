@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gptoss_train.checkpoint.manifest import (
     FROZEN_DIR,
+    MISSING,
     WEIGHT,
     FrozenFile,
     FrozenWeightsDamaged,
@@ -56,9 +57,8 @@ class FrozenWeights:
         return name in self._pieces
 
     def locate(self, file_name: str) -> Path:
-        """Return the path of a file. If no folder has it, that is its place in the last folder."""
-        paths = [folder / file_name for folder in _list_folders(self._checkpoint)]
-        return next((path for path in paths if path.is_file()), paths[-1])
+        """Return the path of one of the files."""
+        return locate_frozen_file(self._checkpoint, file_name)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Read a range of a flattened parameter, and decode it if it is packed. Returns fp32 [stop - start]."""
@@ -103,7 +103,7 @@ class FrozenWeights:
         others = f", and {len(damage) - 1} more file(s) there are bad" if len(damage) > 1 else ""
         return FrozenWeightsDamaged(
             f"The frozen weights are damaged: {path} {problem}{others}. All of the run's checkpoints share them. "
-            "Restore them from a copy, such as the run's upload."
+            "Restore them from a copy."
         )
 
     def _read_pieces(self, key: str, pieces: Iterable[StoredRange], start: int, values: Tensor) -> Tensor:
@@ -113,7 +113,7 @@ class FrozenWeights:
                 continue
             path = self.locate(piece.file_name)
             if not path.is_file():
-                raise self.make_damage_error({piece.file_name: "is missing"})
+                raise self.make_damage_error({piece.file_name: MISSING})
             copy_overlap(path, key, piece, start, values)
         return values
 
@@ -132,11 +132,13 @@ def count_packed_bytes(values: int) -> int:
     return values // MXFP4_BLOCK * BAND_BYTE_ROWS
 
 
-def _list_folders(checkpoint: Path) -> list[Path]:
-    """Return where a checkpoint's frozen weights may be: in its own folder, or else beside it."""
+def locate_frozen_file(checkpoint: Path, file_name: str) -> Path:
+    """Return the path of a file of frozen weights: in the checkpoint's own copy if it has one, and else beside it."""
     # A link to the checkpoint, or a path such as ".", has another parent than the checkpoint itself.
     is_indirect = checkpoint.is_symlink() or checkpoint.name in ("", "..")
     parent = checkpoint.resolve().parent if is_indirect else checkpoint.parent
-    own = checkpoint / FROZEN_DIR
-    shared = parent / FROZEN_DIR
-    return [shared] if own.resolve() == shared.resolve() else [own, shared]
+    own = checkpoint / FROZEN_DIR / file_name
+    shared = parent / FROZEN_DIR / file_name
+    # The usual link leads to the shared file, whose own path outlasts the checkpoint.
+    has_own_copy = own.is_file() and own.resolve() != shared.resolve()
+    return own if has_own_copy else shared

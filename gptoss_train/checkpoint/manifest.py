@@ -31,6 +31,9 @@ RANK_FILE_GLOB = "rank-*.safetensors"
 FROZEN_DIR = "frozen"
 _FROZEN_NAME_DIGITS = 32
 
+# What `StoredFile.find_damage` says of a file that does not exist.
+MISSING = "is missing"
+
 # The kind of tensor that every parameter has. The optimizer's state adds other kinds, such as "exp_avg".
 WEIGHT = "weight"
 
@@ -55,7 +58,7 @@ class StoredFile:
     def find_damage(self, path: Path, with_checksum: bool = True) -> str | None:
         """Return how the file at `path` differs from this one, as in "is missing", or None if it does not."""
         if not path.is_file():
-            return "is missing"
+            return MISSING
         size = path.stat().st_size
         if size != self.size:
             return f"has {size} bytes, not {self.size}"

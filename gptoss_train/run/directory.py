@@ -54,6 +54,7 @@ from gptoss_train.secrets import redact_settings
 RUN_FORMAT_VERSION = 1
 
 CHECKPOINTS_DIR = "checkpoints"
+FROZEN_FOLDER = f"{CHECKPOINTS_DIR}/{FROZEN_DIR}"
 IDENTITY_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -92,7 +93,7 @@ class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / CHECKPOINTS_DIR
-        self.frozen = self.checkpoints / FROZEN_DIR
+        self.frozen = path / FROZEN_FOLDER
         self.logs = path / "logs"
         self.plots = path / "plots"
         self.log_file = self.logs / "train.log"
@@ -228,7 +229,7 @@ class RunDir:
         for folder in self.checkpoints.glob(f".*{_REMOVING_SUFFIX}"):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def prune_frozen(self, in_use: Iterable[str] = ()) -> None:
+    def prune_frozen(self, in_use: Iterable[str]) -> None:
         """Delete the files of frozen weights that no checkpoint lists, even one that is set aside, and half-made ones.
 
         `in_use` names the files that the running job needs. No other thread or rank may be writing such a file.

@@ -13,7 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gptoss_train import terminal
-from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged, Manifest
+from gptoss_train.checkpoint.manifest import (
+    FROZEN_DIR,
+    MANIFEST_FILE,
+    MISSING,
+    CheckpointDamaged,
+    FrozenWeightsDamaged,
+    Manifest,
+    is_frozen_file_name,
+)
 from gptoss_train.errors import UserError
 from gptoss_train.remote.copies import fetch_files, invalidate_copies, local_copy_path, user_cache
 from gptoss_train.remote.filesystem import RemoteFile, RemotePath
@@ -22,6 +30,7 @@ from gptoss_train.run.directory import (
     CHECKPOINTS_DIR,
     CONFIG_FILE,
     EVALUATIONS_FILE,
+    FROZEN_FOLDER,
     LAST_UPLOAD_FILE,
     RECORD_FILES,
     ROLLBACKS_FILE,
@@ -67,6 +76,18 @@ def files_under(folder: str, files: Listing) -> Listing:
     return {name.removeprefix(prefix): file for name, file in files.items() if name.startswith(prefix)}
 
 
+def list_unused_frozen_files(files: Listing, in_use: Iterable[str]) -> list[str]:
+    """Return the store's files of frozen weights that are not `in_use`, and that no manifest there lists."""
+    unused = set(filter(is_frozen_file_name, files_under(FROZEN_FOLDER, files))) - set(in_use)
+    for name, file in files.items():
+        if unused and name.endswith((f"/{MANIFEST_FILE}", f"/{SET_ASIDE_MANIFEST}")):
+            try:
+                unused -= {listed.name for listed in Manifest.parse(file.read(), name).frozen_files}
+            except CheckpointDamaged:
+                return []  # It may need any of them once it is mended.
+    return sorted(unused)
+
+
 def read_uploaded_manifest(files: Listing, folder: str) -> Manifest | None:
     """Return the manifest of an uploaded checkpoint, or None if the checkpoint is incomplete."""
     stored = files_under(folder, files)
@@ -82,6 +103,8 @@ def download_checkpoint(
     info: Callable[[str], None],
 ) -> "Checkpoint":
     """Copy the checkpoint in the store's `folder` to the same name under `root`, and verify it.
+
+    The frozen weights are left out.
 
     If it is damaged, the `CheckpointDamaged` names its URL, and the next call fetches it anew.
     """
@@ -111,6 +134,34 @@ def download_checkpoint(
     return checkpoint
 
 
+def _download_frozen_weights(checkpoint: "Checkpoint", url: str, files: Listing, root: Path) -> None:
+    """Fetch and verify the frozen weights of a checkpoint that has been copied from `url` to a folder under `root`."""
+    folder = checkpoint.folder.relative_to(root)
+    names = [file.name for file in checkpoint.frozen.files]
+    own = files_under(str(folder / FROZEN_DIR), files)
+    if own.keys() >= set(names):  # It was put there by a tool that follows links.
+        uploaded = own
+        copies = checkpoint.folder / FROZEN_DIR
+        location = f"{url}/{folder / FROZEN_DIR}"
+    else:
+        checkpoint_url = f"{url}/{folder}" if folder.name else url
+        location = f"{checkpoint_url.rpartition('/')[0]}/{FROZEN_DIR}"
+        uploaded = RemotePath(location).files()
+        copies = checkpoint.folder.parent / FROZEN_DIR
+
+    damage = dict.fromkeys((name for name in names if name not in uploaded), MISSING)
+    if not damage:
+        fetch_files({copies / name: uploaded[name] for name in names}, terminal.write_stderr)
+        damage = checkpoint.frozen.find_damage()
+        for name in damage:
+            checkpoint.frozen.locate(name).unlink(missing_ok=True)  # The next call fetches it anew.
+    for name, problem in damage.items():
+        raise FrozenWeightsDamaged(
+            f"The frozen weights are damaged: {location}/{name} {problem}. All of the run's checkpoints share them. "
+            f"Copy it there from the run folder's {FROZEN_FOLDER}."
+        )
+
+
 def has_checkpoint(files: Listing) -> bool:
     """Return whether a listing is that of one checkpoint, or of a run with at least one."""
     return MANIFEST_FILE in files or bool(uploaded_checkpoints(files))
@@ -133,6 +184,7 @@ def fetch_newest_checkpoint(url: str, files: Listing, root: Path, cache: Path) -
         checkpoint = download_checkpoint(url, files, ".", root, terminal.write_stderr)
     else:
         checkpoint = _download_newest(url, files, root)
+    _download_frozen_weights(checkpoint, url, files, root)
 
     # The run's settings come too, because they name its held-out text.
     checkpoint_url = f"{url}/{checkpoint.folder.relative_to(root)}"

@@ -60,17 +60,24 @@ def store_frozen_weights(
     they are. If the base is a checkpoint, it must have been verified.
     """
     source = spec.base.frozen if isinstance(spec.base, Checkpoint) else None
-    peers.run_on_rank0(run_dir.prune_frozen)
+    folder = run_dir.frozen
+    plans = plan_files(spec.declarations)
+    known: list[FrozenFile] = []
     if source and is_resumed and _has_same_parameters(source, spec.declarations):
-        tasks = [partial(_adopt_file, file, source.locate(file.name), run_dir.frozen) for file in source.files]
-    else:
-        plans = plan_files(spec.declarations)
-        may_exist = bool(source and source.files) or peers.broadcast(any(run_dir.frozen.glob("*")))
-        tasks = [partial(_store_file, spec, plan, run_dir.frozen, source, may_exist) for plan in plans]
-        if plans:
-            info(f"Storing the frozen weights in {run_dir.frozen}, once for all checkpoints.")
+        known = source.files
+    elif (source and source.files) or peers.broadcast(any(folder.glob("*"))):
+        # Only its checksum shows whether a file exists already.
+        known = _run_in_rounds([partial(_describe_file, spec, plan) for plan in plans], folder, peers)
 
-    files = _run_in_rounds(tasks, run_dir.frozen, peers)
+    # What an earlier launch has left goes first, to make room.
+    peers.run_on_rank0(lambda: run_dir.prune_frozen(in_use=(file.name for file in known)))
+    if known:
+        tasks = [partial(_provide_file, spec, file, folder, source) for file in known]
+    else:
+        tasks = [partial(_write_file, spec, plan, folder) for plan in plans]
+        if plans:
+            info(f"Storing the frozen weights in {folder}, once for all checkpoints.")
+    files = _run_in_rounds(tasks, folder, peers)
     return FrozenWeights(run_dir.checkpoints / checkpoint_name(0), files, spec.declarations)
 
 
@@ -136,32 +143,24 @@ def _plan_group(group: Mapping[str, Declaration], is_packed: bool) -> list[FileP
     return plans
 
 
-def _store_file(
-    spec: ModelSpec,
-    plan: FilePlan,
-    folder: Path,
-    source: FrozenWeights | None,
-    may_exist: bool,
-) -> FrozenFile:
-    """Put one file into `folder`. If it `may_exist` there or among the files of `source`, look for it first."""
-    content = FileContent(spec, plan)
-    if not may_exist:
-        return content.write(folder)
-
-    file = content.describe()
-    if source and file in source.files:
-        return _adopt_file(file, source.locate(file.name), folder)
-    if file.find_damage(folder / file.name):
-        return content.write(folder)
-    return file
+def _describe_file(spec: ModelSpec, plan: FilePlan) -> FrozenFile:
+    return FileContent(spec, plan).describe()
 
 
-def _adopt_file(file: FrozenFile, verified: Path, folder: Path) -> FrozenFile:
-    """Put a file that is known to be good into `folder`, unless it is there."""
+def _write_file(spec: ModelSpec, plan: FilePlan, folder: Path) -> FrozenFile:
+    return FileContent(spec, plan).write(folder)
+
+
+def _provide_file(spec: ModelSpec, file: FrozenFile, folder: Path, source: FrozenWeights | None) -> FrozenFile:
+    """Put a file into `folder`, unless it is there. It is taken from the verified files of `source` if they have it."""
     target = folder / file.name
-    is_there = target.is_file() and (target.samefile(verified) or not file.find_damage(target))
-    if not is_there:
-        link_or_copy(verified, target)
+    verified = source.locate(file.name) if source and file in source.files else None
+    is_verified = verified is not None and target.is_file() and target.samefile(verified)
+    if is_verified or not file.find_damage(target):
+        return file
+    if verified is None:
+        return _write_file(spec, FilePlan(file.is_packed, file.ranges), folder)
+    link_or_copy(verified, target)
     return file
 
 

@@ -1,7 +1,8 @@
 """Syncing a run folder, one way, to its remote copy at the URL `checkpoint.upload`, which is called "the store" here.
 
 A checkpoint's manifest is sent after all its other files, so a checkpoint in the store that has a manifest is
-complete. Every write follows the rules in `run.ownership`. `run.upload` calls this from a background thread.
+complete. The frozen weights, which the checkpoints share, go before the first. Every write follows the rules in
+`run.ownership`. `run.upload` calls this from a background thread.
 """
 
 import contextlib
@@ -15,14 +16,23 @@ from concurrent.futures import wait
 from pathlib import Path
 
 from gptoss_train.background import run_in_background
-from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged, Manifest
+from gptoss_train.checkpoint.frozen import locate_frozen_file
+from gptoss_train.checkpoint.manifest import FROZEN_DIR, MANIFEST_FILE, CheckpointDamaged, FrozenFile, Manifest
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.remote.filesystem import RemoteError, RemotePath
-from gptoss_train.run.directory import CHECKPOINTS_DIR, LAST_UPLOAD_FILE, RunDir, checkpoint_step, encode_last_upload
+from gptoss_train.run.directory import (
+    CHECKPOINTS_DIR,
+    FROZEN_FOLDER,
+    LAST_UPLOAD_FILE,
+    RunDir,
+    checkpoint_step,
+    encode_last_upload,
+)
 from gptoss_train.run.download import (
     SET_ASIDE_MANIFEST,
     Listing,
     files_under,
+    list_unused_frozen_files,
     read_uploaded_manifest,
     uploaded_checkpoints,
 )
@@ -35,7 +45,7 @@ from gptoss_train.run.ownership import (
     list_valid_steps,
     read_uploaded_run_id,
 )
-from gptoss_train.run.retention import select_prunable
+from gptoss_train.run.retention import read_complete_manifest, select_prunable
 from gptoss_train.terminal import get_logger
 
 logger = get_logger(__name__)
@@ -104,7 +114,7 @@ class Mirror:
             files = self._acquire_store()
             self._set_aside_undone_steps(files)
             self._write_last_upload(files)
-            local = self._run_dir.saved_checkpoints().values()
+            local = list(self._run_dir.saved_checkpoints().values())
             self._uploaded = sent | {folder for folder in local if self._needs_no_upload(folder, files)}
 
             pending = self.pending_checkpoints()
@@ -112,6 +122,8 @@ class Mirror:
             # The metrics and the config go before each checkpoint, so that they never end earlier than the weights.
             if pending or is_first_pass:
                 self._send_records(files)
+            if pending or local:
+                self._send_frozen_files((pending or local)[-1], files)
             has_sent_newest = not is_first_pass or not pending
             if self._keep and has_sent_newest:
                 self._prune_or_warn(self._keep, files)
@@ -235,6 +247,36 @@ class Mirror:
                 # The store's file was left by another run that never saved, and a restore would take it as ours.
                 self._remove(path.name)
 
+    def _send_frozen_files(self, folder: Path, files: Listing) -> None:
+        """Send those of a checkpoint's frozen weights that the store lacks, or that have changed there."""
+        uploaded = files_under(FROZEN_FOLDER, files)
+        untouched = self._history.list_untouched(uploaded)
+        paths = []
+        damage = None
+        for file in _list_frozen_files(folder):
+            has_copy = file.name in uploaded and uploaded[file.name].size == file.size
+            if has_copy and file.name in untouched:
+                continue
+            # Every checkpoint depends on the copy, so it is worth one more reading of the file.
+            self._on_progress([file.size])
+            path = locate_frozen_file(folder, file.name)
+            problem = file.find_damage(path)
+            if not problem:
+                paths.append(path)
+            elif not has_copy:
+                damage = f"The frozen weights are damaged: {path} {problem}."
+
+        shared = self._run_dir.frozen
+        try:
+            self._send_files(paths, shared)
+        finally:
+            sent = {path for path in self._files_awaiting_manifest if path.parent == shared}
+            self._files_awaiting_manifest -= sent
+            if sent:
+                self._history.record_replaced([path.name for path in sent])
+        if damage:
+            raise RemoteError(damage)
+
     def _send_checkpoint(self, folder: Path, files: Listing) -> None:
         """Upload one checkpoint with its manifest last, in place of any copy of that step that the store has."""
         name = _name_in_store(folder)
@@ -280,11 +322,13 @@ class Mirror:
         return True
 
     def _send_files(self, paths: list[Path], folder: Path) -> None:
-        """Send files of the checkpoint `folder`, several at a time, except those that an earlier attempt has sent.
+        """Send files to the store's copy of `folder`, several at a time, except those that an earlier attempt sent.
 
         After a failure no further file begins, and the failure is raised once none is in flight.
         """
         queue = deque(path for path in paths if folder / path.name not in self._files_awaiting_manifest)
+        if not queue:
+            return
 
         def send_until_empty() -> None:
             while not self.is_closed:
@@ -312,7 +356,7 @@ class Mirror:
         staging = self._run_dir.upload_staging
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            links = shutil.copytree(folder, staging, copy_function=os.link)
+            links = shutil.copytree(folder, staging, ignore=shutil.ignore_patterns(FROZEN_DIR), copy_function=os.link)
         except OSError:
             if not folder.exists():
                 raise FileNotFoundError(folder) from None
@@ -354,12 +398,19 @@ class Mirror:
     def _prune_or_warn(self, keep: int, files: Listing) -> None:
         """Prune the store. A failure, as under a policy that forbids deleting, must not hold up the upload."""
         try:
+            remaining = dict(files)
             for folder in self._list_prunable(keep, files):
                 # The manifest goes first, so that what is left never passes for a complete checkpoint.
                 names = sorted(files_under(folder, files), key=lambda name: name != MANIFEST_FILE)
                 for name in names:
                     self._remove(f"{folder}/{name}")
+                    del remaining[f"{folder}/{name}"]
                     self._on_progress([])
+            local = self._run_dir.saved_checkpoints().values()
+            in_use = [file.name for folder in local for file in _list_frozen_files(folder)]
+            for name in list_unused_frozen_files(remaining, in_use):
+                self._remove(f"{FROZEN_FOLDER}/{name}")
+                self._on_progress([])
         except LeaseLost:
             raise
         except RemoteError as error:
@@ -390,6 +441,12 @@ class Mirror:
 
 def _name_in_store(folder: Path) -> str:
     return f"{CHECKPOINTS_DIR}/{folder.name}"
+
+
+def _list_frozen_files(folder: Path) -> list[FrozenFile]:
+    """Return the files of a local checkpoint's frozen weights. One that is incomplete or has been pruned has none."""
+    manifest = read_complete_manifest(folder)
+    return manifest.frozen_files if manifest else []
 
 
 def _list_checkpoint_folders(files: Listing) -> dict[int, str]:

@@ -47,6 +47,7 @@ SILENCE_SECONDS = 30.0
 _MAX_CLOCK_SKEW_SECONDS = 600
 
 _RELEASE_TIMEOUT_SECONDS = 5
+_DAMAGED_VERSION = "damaged"
 _UPLOADS_FORMAT_VERSION = 1
 _WRITER_FORMAT_VERSION = 1
 
@@ -80,6 +81,7 @@ class UploadHistory:
         self.writer_id: str | None = stored.get("writer")
         self._known_digests: set[str] = set(stored.get("manifests", ()))
         # For each uploaded checkpoint, a digest of its files' versions in the store, which change with the content.
+        # Each file of frozen weights has its version here too.
         self._file_versions: dict[str, str] = stored.get("versions", {})
         self._digest_cache: dict[RemoteFile, str] = {}
 
@@ -189,6 +191,26 @@ class UploadHistory:
             self.save()
         return self._file_versions[key] == versions_digest
 
+    def list_untouched(self, uploaded: Listing) -> set[str]:
+        """Return those of the store's files of frozen weights that have the version that they had when first seen."""
+        keys = {name: self._versions_key(name.encode()) for name in uploaded}
+        first_seen = {key: uploaded[name].version for name, key in keys.items() if key not in self._file_versions}
+        if first_seen:
+            self._file_versions |= first_seen
+            self.save()
+        return {name for name, key in keys.items() if self._file_versions[key] == uploaded[name].version}
+
+    def record_damaged(self, name: str) -> None:
+        """Record that the store's copy of a file of frozen weights fails its checksum."""
+        self._file_versions[self._versions_key(name.encode())] = _DAMAGED_VERSION
+        self.save()
+
+    def record_replaced(self, names: list[str]) -> None:
+        """Forget the versions of files of frozen weights that this job has sent."""
+        for name in names:
+            self._file_versions.pop(self._versions_key(name.encode()), None)
+        self.save()
+
     def save(self) -> None:
         """Write `uploads.json`. A failure is ignored, since a full disk must not hold up the upload."""
         content = {
@@ -219,9 +241,9 @@ class UploadHistory:
             self._digest_cache[uploaded] = _digest(uploaded.read())
         return self._digest_cache[uploaded]
 
-    def _versions_key(self, manifest: bytes) -> str:
+    def _versions_key(self, identity: bytes) -> str:
         # A copy of the checkpoint under another URL has versions of its own.
-        return _digest(self._url.encode() + manifest)
+        return _digest(self._url.encode() + identity)
 
     def _has_same_metrics(self, step: int, files: Listing) -> bool:
         """Return whether both metrics.jsonl have the same line for a step. Its timings differ between any two jobs."""

@@ -4,6 +4,8 @@ A checkpoint is downloaded into a staging folder, verified, and only then moved 
 deleted. If another job resumed from an earlier step and uploaded its own continuation, the local checkpoints after that
 step are "superseded", and are set aside under another name.
 
+The frozen weights are not fetched here. `run.frozen_repair` fetches those that the folder lacks.
+
 The "upload" or "the store" is the run's remote copy. `run.directory` and `run.ownership` define the other terms.
 """
 
@@ -13,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged
+from gptoss_train.checkpoint.manifest import MANIFEST_FILE, CheckpointDamaged, Manifest
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
@@ -27,6 +29,7 @@ from gptoss_train.run.directory import (
     SUPERSEDED_SUFFIX,
     RunDir,
     checkpoint_step,
+    link_to_frozen_weights,
     set_aside,
 )
 from gptoss_train.run.download import Listing, download_checkpoint, uploaded_checkpoints
@@ -55,8 +58,8 @@ def restore_from_upload(
 ) -> Iterator[Checkpoint | None]:
     """Fetch the upload's newest intact checkpoint if the folder lacks it, or refuse another job's store. Collective.
 
-    It yields the folder's newest checkpoint if that has been verified on the way, so that the caller need not verify
-    it again. If the run was restored, an `AllRanksError` within the context also says where the run came from.
+    It yields the folder's newest checkpoint if its own files have been verified on the way, so that the caller need not
+    verify them again. If the run was restored, an `AllRanksError` within the context also says where the run came from.
     """
     if url is None:
         yield None
@@ -361,6 +364,8 @@ class _Restorer:
         """Move a downloaded checkpoint from the staging folder into the run's checkpoints."""
         for path in checkpoint.glob(".*"):  # These are the download's locks and version files.
             path.unlink()
+        if Manifest.read(checkpoint).frozen_files:
+            link_to_frozen_weights(checkpoint)
         self._run_dir.checkpoints.mkdir(exist_ok=True)
         checkpoint.replace(self._run_dir.checkpoints / checkpoint.name)
         shutil.rmtree(self._staging)

@@ -216,8 +216,6 @@ def _resolve_start(
     damaged: dict[Path, str] = {}
     if checkpoint is None:
         checkpoint, damaged = find_resume_point(run_dir, peers)
-    if checkpoint:
-        verify_and_repair(checkpoint, run_dir, config.checkpoint.upload, peers, console.info)
     if checkpoint is None and machine.on_gpu:
         peers.run_on_rank0(lambda: _check_data_workload(settings.request, peers.size, console))
     if checkpoint is None and config.resume_from is not None:
@@ -240,6 +238,16 @@ def _resolve_start(
         if origin.is_parent:
             # The parent may be a branch too, with a `resume_from` of its own.
             stored.settings["resume_from"] = normalize_location(origin.path)
+
+    if checkpoint and not origin.is_parent:
+        verify_and_repair(
+            checkpoint=checkpoint,
+            run_dir=run_dir,
+            url=config.checkpoint.upload,
+            open_start=lambda: resolve_model(config, stated=None).spec,
+            peers=peers,
+            info=console.info,
+        )
 
     # Rollbacks since the checkpoint are recorded only in the run folder.
     state = stored.progress if stored else TrainState()
