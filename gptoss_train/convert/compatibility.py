@@ -26,11 +26,13 @@ from gptoss_train.data.chat.encoder import ChatEncoder
 from gptoss_train.data.chat.template import TEMPLATE_DATE
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
+from gptoss_train.model.parameters import PACKED
 from gptoss_train.model.spec import ModelSpec
 
 # For each export format, these are the fields of ModelConfig in which a model may differ from gpt-oss.
 _SUPPORTED_FIELDS = {
     "hf": huggingface.SUPPORTED_FIELDS,
+    "peft": huggingface.SUPPORTED_FIELDS,
     # transformers' MXFP4 experts ignore `swiglu_alpha`.
     "hf_mxfp4": huggingface.SUPPORTED_FIELDS - {"swiglu_alpha"},
     "original": original.SUPPORTED_FIELDS,
@@ -74,6 +76,7 @@ class ExportableWeights:
     Attributes:
         config: The architecture, without the options that were rewritten.
         notes: A sentence for the user on each rewrite.
+        packed: The experts' matrices that the source stores in MXFP4, and that are still as it stores them.
 
     Raises:
         UserError: If the format cannot hold the model, or the program that loads the format cannot run it.
@@ -83,9 +86,11 @@ class ExportableWeights:
         config = spec.config
         _check_format_supports(format, config)
         _check_runnable(format, config, spec.rope)
-        for name in spec.declarations:
+        assert format == "peft" or not spec.adapters, "every other format merges them first"
+        for name, declared in spec.declarations.items():
             # This refuses a parameter that gpt-oss lacks, which the export would otherwise leave out.
-            huggingface.TENSOR_NAMES.translate(name)
+            if not declared.is_adapter:
+                huggingface.TENSOR_NAMES.translate(name)
 
         gpt_oss = ModelConfig()
         defaults = {}
@@ -96,6 +101,7 @@ class ExportableWeights:
 
         self.config = replace(config, **defaults)
         self.rope = spec.rope
+        self.packed = frozenset(name for name, declared in spec.declarations.items() if declared.is_on_grid)
         self._spec = spec
         self._format = format
 
@@ -113,11 +119,15 @@ class ExportableWeights:
             return values.clamp(*sink_range)
         return values
 
+    def read_packed(self, name: str, start: int, stop: int) -> Tensor:
+        """Return bytes start..stop of one of the `packed` matrices."""
+        return self._spec.read(name, start, stop, PACKED)
+
     def serving_notes(self, tokenizer: Tokenizer | None) -> list[str]:
         """Return notes on where the server for this format, llama.cpp or vLLM, would behave differently from us."""
         if self._format.startswith("gguf"):
             return list(llama_cpp_notes(self.config, self.rope))
-        if self._format == "original":
+        if self._format in ("original", "peft"):
             return []
         ignored_fields = _nonstandard_fields(self.config, _FIELDS_READ_BY_VLLM)
         ignored_settings = [_format_setting(self.config, field) for field in ignored_fields]
@@ -140,7 +150,7 @@ def _unsupported_settings(format: str, config: ModelConfig) -> list[str]:
     if config.swiglu_limit is None:
         settings.append(_format_setting(config, "swiglu_limit"))
 
-    packs_experts = format not in ("hf", "gguf")
+    packs_experts = format not in ("hf", "gguf", "peft")
     for field in ("hidden_size", "intermediate_size"):
         if packs_experts and getattr(config, field) % MXFP4_BLOCK:
             settings.append(f"{_format_setting(config, field)} (MXFP4 needs a multiple of {MXFP4_BLOCK})")

@@ -13,6 +13,8 @@ from torch import Tensor
 from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
+from gptoss_train.model.lora import merge_adapters
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import Weights, parameter_declarations
 
 _BANDS_PER_PARAMETER = 8
@@ -25,9 +27,10 @@ def sample_mxfp4_experts(weights: Weights) -> list[Tensor] | None:
     """
     if weights.config.hidden_size % MXFP4_BLOCK or weights.config.intermediate_size % MXFP4_BLOCK:
         return None
+    merged = merge_adapters(ModelSpec.of(weights))
     sample = []
     for name, start, stop in _list_bands(weights):
-        band = weights.read(name, start, stop).cpu().view(MXFP4_BLOCK, -1)
+        band = merged.read(name, start, stop).cpu().view(MXFP4_BLOCK, -1)
         if not band.equal(_round_to_grid(band)):
             return None
         sample.append(band)
@@ -36,10 +39,11 @@ def sample_mxfp4_experts(weights: Weights) -> list[Tensor] | None:
 
 def changed_fraction(sample: list[Tensor], trained: Weights) -> float:
     """Return the fraction of the sample's values for which an MXFP4 export of `trained` has another value."""
+    merged = merge_adapters(ModelSpec.of(trained))
     changed = 0
     total = 0
     for before, (name, start, stop) in zip(sample, _list_bands(trained), strict=True):
-        band = trained.read(name, start, stop).view_as(before)
+        band = merged.read(name, start, stop).cpu().view_as(before)
         after = _round_to_grid(band)
         changed += int(torch.count_nonzero(after != before))
         total += before.numel()

@@ -82,6 +82,13 @@ def import_gguf() -> ModuleType:
     return gguf
 
 
+def needs_fp32(mapping: TensorMapping) -> bool:
+    """Return whether llama.cpp takes a tensor only in fp32, as it does biases, norms, sinks and the router."""
+    is_matrix = len(mapping.shape) > 1 and mapping.name.endswith(".weight")
+    is_router = "ffn_gate_inp" in mapping.name
+    return is_router or not is_matrix
+
+
 def write_gguf(
     path: Path,
     writer: WeightWriter,
@@ -168,7 +175,7 @@ def _add_tokenizer_metadata(file: Any, tokenizer: GgufTokenizer) -> None:
 def _add_tensor_headers(file: Any, writer: WeightWriter) -> None:
     """Add each tensor's name, type and shape to the gguf package's writer, which takes the last axis in bytes."""
     for mapping in writer.mappings:
-        dtype = _stored_dtype(mapping, writer)
+        dtype = writer.dtype_of(mapping)
         ggml_type = import_gguf().GGMLQuantizationType[_GGML_TYPES[dtype]]
         *leading_shape, inputs = _stored_shape(mapping)
         row_bytes = inputs // MXFP4_BLOCK * _SCALED_BLOCK_BYTES if mapping.packed else inputs * dtype.itemsize
@@ -193,19 +200,8 @@ def _stored_shape(mapping: TensorMapping) -> list[int]:
     return shape
 
 
-def _stored_dtype(mapping: TensorMapping, writer: WeightWriter) -> torch.dtype:
-    """Choose a tensor's type. llama.cpp needs biases, norms, sinks and the router in fp32."""
-    if mapping.packed:
-        return torch.uint8
-    is_matrix = len(mapping.shape) > 1 and mapping.name.endswith(".weight")
-    is_router = "ffn_gate_inp" in mapping.name
-    return writer.dtype if is_matrix and not is_router else torch.float32
-
-
 def _convert(mapping: TensorMapping, writer: WeightWriter) -> Iterator[Tensor]:
     """Yield a mapping's tensors as GGUF stores them, in the order of `_stored_names`."""
-    if not mapping.packed:
-        writer = replace(writer, dtype=_stored_dtype(mapping, writer))
     # This is one plain tensor, or the blocks and the scales.
     stored = writer.convert(mapping)
 

@@ -11,18 +11,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig
 from gptoss_train.errors import UserError
-from gptoss_train.kernels.mxfp4 import CPU_CHUNK_VALUES, GRID, find_nearest_grid_points, power_of_two
 from gptoss_train.model.weights import parameter_declarations
 
 # An MXFP4 block has 32 values of 4 bits, two to a byte. Its scale is a further byte, which holds a biased exponent.
 BLOCK_BYTES = MXFP4_BLOCK // 2
-NAN_SCALE = 255
-_EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -157,56 +153,17 @@ def deinterleave(rows: Tensor) -> Tensor:
     return torch.cat([gate, linear], dim=-1)
 
 
-def unpack_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    """Decode MXFP4 as OpenAI stores it.
+def to_bands(blocks: Tensor, scales: Tensor) -> Tensor:
+    """Reorder one matrix in MXFP4 from OpenAI's layout to that of `kernels.packed`, which is [bands, 17, outputs].
 
     Args:
-        blocks: uint8 [..., blocks, 16], with the first of each two values in the low nibble.
-        scales: uint8 [..., blocks].
-
-    Returns:
-        fp32 [..., blocks * 32].
+        blocks: uint8 [outputs, bands, 16].
+        scales: uint8 [outputs, bands].
     """
-    negative_grid = [-value for value in GRID]
-    value_of_nibble = torch.tensor([*GRID, *negative_grid], device=blocks.device)
-    low_values = value_of_nibble.repeat(16)
-    high_values = value_of_nibble.repeat_interleave(16)
-    values_of_byte = torch.stack([low_values, high_values], dim=1)
-
-    values = F.embedding(blocks.int(), values_of_byte).flatten(-2)
-    factors = power_of_two(scales.int() - _EXPONENT_BIAS)
-    return values.mul_(factors[..., None]).flatten(-2)
+    return torch.cat([blocks, scales[..., None]], dim=-1).permute(1, 2, 0)
 
 
-def pack_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Encode finite fp32 values in MXFP4, with the least squared error that the format allows.
-
-    This is the inverse of `unpack_mxfp4`, and returns the blocks and the scales that it takes.
-    """
-    block_chunks = []
-    scale_chunks = []
-    for chunk in values.reshape(-1, MXFP4_BLOCK).split(CPU_CHUNK_VALUES // MXFP4_BLOCK):
-        blocks, scales = _pack_blocks(chunk)
-        block_chunks.append(blocks)
-        scale_chunks.append(scales)
-
-    leading_shape = values.shape[:-1]
-    blocks = torch.cat(block_chunks).view(*leading_shape, -1, BLOCK_BYTES)
-    scales = torch.cat(scale_chunks).view(*leading_shape, -1)
-    return blocks, scales
-
-
-def _pack_blocks(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Encode fp32 [blocks, 32] as uint8 blocks [blocks, 16] and scales [blocks]."""
-    points, exponents = find_nearest_grid_points(values.abs())
-
-    # Doubled, FP4's magnitudes are x = 0, 1, 2, 3, 4, 6, 8, 12. Their codes 0 to 7 are min(x, x // 2 + 2, x // 4 + 4).
-    doubled = points.mul_(2).to(torch.uint8)
-    codes = doubled.minimum((doubled >> 1) + 2)
-    codes = codes.minimum((doubled >> 2) + 4)
-    codes |= values.signbit().view(torch.uint8) << 3
-
-    low_nibbles = codes[:, 0::2]
-    high_nibbles = codes[:, 1::2] << 4
-    scales = (exponents + _EXPONENT_BIAS).to(torch.uint8)
-    return low_nibbles | high_nibbles, scales
+def from_bands(bands: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the blocks and the scales that `to_bands` makes these bands of."""
+    by_output = bands.permute(2, 0, 1)
+    return by_output[..., :-1], by_output[..., -1]

@@ -6,9 +6,10 @@ The weights are converted a chunk of rows at a time, and each tensor is written 
 therefore needs the memory of its largest tensor, and not that of the model.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +19,10 @@ from torch import Tensor
 from gptoss_train.checkpoint.store import write_tensor_file
 from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.convert.model_files import INDEX_FILE, SINGLE_FILE, write_json
-from gptoss_train.convert.tensor_mapping import TensorMapping, interleave, pack_mxfp4
+from gptoss_train.convert.tensor_mapping import TensorMapping, from_bands, interleave
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
-from gptoss_train.model.weights import Weights
+from gptoss_train.kernels.packed import BAND_BYTE_ROWS, encode
+from gptoss_train.model.weights import PackedWeights, Weights
 
 # About this many values are converted at once.
 _CHUNK_VALUES = 2**20
@@ -31,16 +33,27 @@ class _RowChunk(NamedTuple):
 
     expert: int
     first_row: int
-    values: Tensor
+    # The rows' range in the flattened parameter.
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
 class WeightWriter:
-    """Converts `weights` into the tensors that `mappings` lists. A tensor gets `dtype` unless it is in MXFP4."""
+    """Converts `weights` into the tensors that `mappings` lists.
+
+    A tensor that is not in MXFP4 gets `dtype`, unless `other_dtypes` has its name. Experts that the weights store
+    packed are written in MXFP4 with the very same bytes.
+    """
 
     weights: Weights
     mappings: list[TensorMapping]
     dtype: torch.dtype
+    other_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+
+    def dtype_of(self, mapping: TensorMapping) -> torch.dtype:
+        """Return the type of a mapping's stored tensors."""
+        return torch.uint8 if mapping.packed else self.other_dtypes.get(mapping.name, self.dtype)
 
     @property
     def total_bytes(self) -> int:
@@ -72,7 +85,7 @@ class WeightWriter:
             report(f"Writing {file_name}")
             header = {}
             for mapping in shard:
-                header.update(self._header_entries(mapping))
+                header.update(self.header_entries(mapping))
             # This is a generator, so that only one mapping's tensors are in memory at a time.
             tensors = (tensor for mapping in shard for tensor in self.convert(mapping))
             write_tensor_file(folder / file_name, header, tensors, metadata)
@@ -91,29 +104,33 @@ class WeightWriter:
         We hold an expert's matrix as [inputs, outputs]. A format may store it transposed, as [outputs, inputs]. MXFP4
         is always transposed, with blocks of [outputs, inputs / 32, 16] and scales of [outputs, inputs / 32].
         """
-        tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in self._header_entries(mapping).values()]
+        tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in self.header_entries(mapping).values()]
         # This is the axis of a stored matrix along which our rows run. In MXFP4 it counts blocks of 32 rows.
         axis = 1 if mapping.is_transposed else 0
-        for expert, first_row, values in _read_row_chunks(self.weights, mapping):
-            if mapping.is_interleaved:
-                values = interleave(values)
-            if mapping.is_transposed:
-                values = values.T
-            parts = pack_mxfp4(values) if mapping.packed else [values]
-            offset = first_row // MXFP4_BLOCK if mapping.packed else first_row
-
+        for chunk in _split_rows(mapping):
+            parts = self._convert_chunk(mapping, chunk)
+            offset = chunk.first_row // MXFP4_BLOCK if mapping.packed else chunk.first_row
             for tensor, part in zip(tensors, parts, strict=True):
-                target = tensor[expert] if mapping.is_expert_matrix else tensor
+                target = tensor[chunk.expert] if mapping.is_expert_matrix else tensor
                 target.narrow(axis, offset, part.shape[axis]).copy_(part)
         return tensors
 
-    def _header_entries(self, mapping: TensorMapping) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    def _convert_chunk(self, mapping: TensorMapping, chunk: _RowChunk) -> tuple[Tensor, ...]:
+        """Return some rows as the format stores them: one tensor, or the blocks and the scales."""
+        read = _read_bands if mapping.packed else _read_rows
+        rows = read(self.weights, mapping, chunk)
+        if mapping.is_interleaved:
+            rows = interleave(rows)
+        if mapping.packed:
+            return from_bands(rows)
+        return (rows.T if mapping.is_transposed else rows,)
+
+    def header_entries(self, mapping: TensorMapping) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         """Return the type and the shape of each stored tensor of a mapping, by name."""
-        dtype = torch.uint8 if mapping.packed else self.dtype
-        return {name: (dtype, shape) for name, shape in mapping.stored_shapes.items()}
+        return {name: (self.dtype_of(mapping), shape) for name, shape in mapping.stored_shapes.items()}
 
     def _stored_bytes(self, mapping: TensorMapping) -> int:
-        entries = self._header_entries(mapping).values()
+        entries = self.header_entries(mapping).values()
         return sum(dtype.itemsize * math.prod(shape) for dtype, shape in entries)
 
     def _split_into_shards(self, shard_bytes: float) -> list[list[TensorMapping]]:
@@ -130,13 +147,28 @@ class WeightWriter:
         return shards
 
 
-def is_exact_in_bf16(weights: Weights, mappings: list[TensorMapping]) -> bool:
-    """Return whether casting the given tensors to bf16 would change no value."""
-    for mapping in mappings:
-        for chunk in _read_row_chunks(weights, mapping):
-            if not chunk.values.equal(chunk.values.bfloat16().float()):
-                return False
-    return True
+def choose_lossless_dtypes(
+    weights: Weights,
+    mappings: list[TensorMapping],
+) -> tuple[torch.dtype, dict[str, torch.dtype]]:
+    """Return the `dtype` and the `other_dtypes` of a writer that changes no value.
+
+    The model is in bf16 if that holds every value. Otherwise it is in fp32, but matrices that bf16 holds, such as
+    frozen ones, are still stored at half the size.
+    """
+    exact = [mapping for mapping in mappings if _is_exact_in_bf16(weights, mapping)]
+    if len(exact) == len(mappings):
+        return torch.bfloat16, {}
+    matrices = [mapping for mapping in exact if len(mapping.shape) > 1 and not mapping.parameter.endswith("bias")]
+    return torch.float32, {mapping.name: torch.bfloat16 for mapping in matrices}
+
+
+def _is_exact_in_bf16(weights: Weights, mapping: TensorMapping) -> bool:
+    """Return whether casting a tensor to bf16 would change no value."""
+    if _is_stored_packed(weights, mapping):
+        return True
+    chunks = (_read_rows(weights, mapping, chunk) for chunk in _split_rows(mapping))
+    return all(rows.equal(rows.bfloat16().float()) for rows in chunks)
 
 
 def is_exact_in_mxfp4(weights: Weights, mappings: list[TensorMapping]) -> bool:
@@ -146,14 +178,28 @@ def is_exact_in_mxfp4(weights: Weights, mappings: list[TensorMapping]) -> bool:
     if any(size % MXFP4_BLOCK for size in input_sizes):
         return False
     for mapping in expert_matrices:
-        for chunk in _read_row_chunks(weights, mapping):
-            if not chunk.values.equal(fake_quantize_mxfp4(chunk.values)):
-                return False
+        if _is_stored_packed(weights, mapping):
+            continue
+        chunks = (_read_rows(weights, mapping, chunk) for chunk in _split_rows(mapping))
+        if not all(rows.equal(fake_quantize_mxfp4(rows)) for rows in chunks):
+            return False
     return True
 
 
-def _read_row_chunks(weights: Weights, mapping: TensorMapping) -> Iterator[_RowChunk]:
-    """Read a mapping's values in chunks of whole rows. A chunk lies within one expert, and cuts no MXFP4 block."""
+def are_equal(first: Weights, second: Weights, mapping: TensorMapping, chunks: int | None = None) -> bool:
+    """Return whether two models have the same values in a tensor. Given a number of `chunks`, only those are read."""
+    are_both_packed = _is_stored_packed(first, mapping) and _is_stored_packed(second, mapping)
+    for chunk in itertools.islice(_split_rows(mapping), chunks):
+        # The same bytes need no decoding. Other bytes may still stand for the same values.
+        if are_both_packed and _read_bands(first, mapping, chunk).equal(_read_bands(second, mapping, chunk)):
+            continue
+        if not _read_rows(first, mapping, chunk).cpu().equal(_read_rows(second, mapping, chunk).cpu()):
+            return False
+    return True
+
+
+def _split_rows(mapping: TensorMapping) -> Iterator[_RowChunk]:
+    """Divide a mapping into chunks of whole rows. A chunk lies within one expert, and cuts no MXFP4 block."""
     stacked_shape = mapping.shape if mapping.is_expert_matrix else (1, *mapping.shape)
     experts, row_count, *row_shape = stacked_shape
     width = math.prod(row_shape)
@@ -164,5 +210,24 @@ def _read_row_chunks(weights: Weights, mapping: TensorMapping) -> Iterator[_RowC
         for first_row in range(0, row_count, rows_per_chunk):
             rows = min(rows_per_chunk, row_count - first_row)
             start = mapping.start + (expert * row_count + first_row) * width
-            values = weights.read(mapping.parameter, start, start + rows * width)
-            yield _RowChunk(expert, first_row, values.view(rows, *row_shape))
+            yield _RowChunk(expert, first_row, start, start + rows * width)
+
+
+def _is_stored_packed(weights: Weights, mapping: TensorMapping) -> bool:
+    return isinstance(weights, PackedWeights) and mapping.parameter in weights.packed
+
+
+def _read_rows(weights: Weights, mapping: TensorMapping, chunk: _RowChunk) -> Tensor:
+    """Read a chunk of a matrix as [rows, columns], or of a vector as [rows]."""
+    values = weights.read(mapping.parameter, chunk.start, chunk.stop)
+    return values.view(-1, mapping.shape[-1]) if len(mapping.shape) > 1 else values
+
+
+def _read_bands(weights: Weights, mapping: TensorMapping, chunk: _RowChunk) -> Tensor:
+    """Read a chunk of an expert's matrix in MXFP4, as the weights store it or else rounded: [bands, 17, outputs]."""
+    if not _is_stored_packed(weights, mapping):
+        return encode(_read_rows(weights, mapping, chunk))
+    assert isinstance(weights, PackedWeights)
+    start = chunk.start // MXFP4_BLOCK * BAND_BYTE_ROWS
+    stop = chunk.stop // MXFP4_BLOCK * BAND_BYTE_ROWS
+    return weights.read_packed(mapping.parameter, start, stop).view(-1, BAND_BYTE_ROWS, mapping.shape[-1])

@@ -5,8 +5,10 @@ from different initializations have their hidden units in different orders. All 
 """
 
 import json
+import math
 import statistics
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,11 @@ from torch import Tensor
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.errors import UserError
+from gptoss_train.kernels.packed import packed_shape
 from gptoss_train.loading.inference import refuse_non_finite
 from gptoss_train.loading.sources import ModelSource, open_source
+from gptoss_train.model.lora import merge_adapters
+from gptoss_train.model.parameters import PACKED
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.run.directory import RunDir
 from gptoss_train.run.state import RunState
@@ -27,6 +32,7 @@ _SAMPLED_RANGES = 16
 _RANGE_LENGTH = 1024
 # Weights from different initializations have a correlation of about 0, and fine-tunings of one model nearly 1.
 _LEAST_CORRELATION = 0.2
+_COMPARED_BYTES = 2**24
 _WAY_OUT = "Average checkpoints of one run, of its branches, or of runs with the same init_from."
 
 
@@ -39,7 +45,7 @@ class AveragedWeights:
         self.rope = first.rope
         # The export shows these remarks to the user.
         self.notes: list[str] = []
-        self._sources = [refuse_non_finite(first)]
+        self.sources = [first]
         for name in others:
             other = open_source(name)
             _check_same_architecture(first, other, name)
@@ -47,14 +53,42 @@ class AveragedWeights:
             _check_common_ancestor(first, other, name)
             if other.rope != first.rope:
                 self.notes.append(f"{name} was trained for another length or YaRN factor. The source's are exported.")
-            self._sources.append(refuse_non_finite(other))
+            self.sources.append(other)
+        # The mean of adapters' factors is not the mean of their products.
+        self._merged = [_merge(source) for source in self.sources]
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Return the mean of the sources' elements start..stop, summed in float64."""
         total = torch.zeros(stop - start, dtype=torch.float64)
-        for source in self._sources:
+        for source in self._merged:
             total += source.read(name, start, stop)
-        return total.div_(len(self._sources)).float()
+        return total.div_(len(self._merged)).float()
+
+    @cached_property
+    def packed(self) -> frozenset[str]:
+        """The matrices that all the sources store in MXFP4 with the same bytes, as they do frozen experts."""
+        return frozenset(name for name in self._merged[0].declarations if self._has_same_bytes(name))
+
+    def read_packed(self, name: str, start: int, stop: int) -> Tensor:
+        """Return bytes start..stop of one of the `packed` matrices."""
+        return self._merged[0].read(name, start, stop, PACKED)
+
+    def _has_same_bytes(self, name: str) -> bool:
+        first, *others = self._merged
+        if not others or not all(source.declarations[name].is_on_grid for source in self._merged):
+            return False
+        size = math.prod(packed_shape(first.declarations[name].shape))
+        for start in range(0, size, _COMPARED_BYTES):
+            stop = min(start + _COMPARED_BYTES, size)
+            expected = first.read(name, start, stop, PACKED)
+            if not all(expected.equal(other.read(name, start, stop, PACKED)) for other in others):
+                return False
+        return True
+
+
+def _merge(source: ModelSource) -> ModelSpec:
+    """Return a source's weights with its adapters merged, checked for NaN and infinity as they are read."""
+    return merge_adapters(refuse_non_finite(source))
 
 
 def _check_same_architecture(first: ModelSource, other: ModelSource, name: str) -> None:
@@ -115,7 +149,7 @@ def _check_common_ancestor(first: ModelSource, other: ModelSource, name: str) ->
         if first_seed == other_seed and _find_run_and_parent(first) & _find_run_and_parent(other):
             return
 
-    correlation = _measure_correlation(refuse_non_finite(first), refuse_non_finite(other))
+    correlation = _measure_correlation(_merge(first), _merge(other))
     if correlation < _LEAST_CORRELATION:
         raise UserError(
             f"average_with has {name}, whose weights are unrelated to the source's, as those of another seed are: "

@@ -39,7 +39,7 @@ from gptoss_train.convert.model_files import (
 )
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.convert.tensor_mapping import map_tensors
-from gptoss_train.convert.writer import WeightWriter, is_exact_in_bf16, is_exact_in_mxfp4
+from gptoss_train.convert.writer import WeightWriter, choose_lossless_dtypes, is_exact_in_mxfp4
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import (
     CHAT_TEMPLATE_FILE,
@@ -176,15 +176,18 @@ def _make_writer(
         mappings = [mapping.as_packed() for mapping in mappings]
 
     unpacked = [mapping for mapping in mappings if not mapping.packed]
+    other_dtypes = {}
     if settings.precision != "auto":
         dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
     elif qat_dtype is not None:
         dtype = qat_dtype
-    elif settings.is_mxfp4 or is_exact_in_bf16(weights, unpacked):
+    elif settings.is_mxfp4:
         dtype = torch.bfloat16
     else:
-        dtype = torch.float32
-    return WeightWriter(weights, mappings, dtype)
+        dtype, other_dtypes = choose_lossless_dtypes(weights, unpacked)
+    if settings.is_gguf:
+        other_dtypes |= {mapping.name: torch.float32 for mapping in unpacked if gguf_writer.needs_fp32(mapping)}
+    return WeightWriter(weights, mappings, dtype, other_dtypes)
 
 
 def _write_config_and_sidecars(

@@ -4,9 +4,22 @@ import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from gptoss_train.convert.tensor_mapping import pack_mxfp4, unpack_mxfp4
+from gptoss_train.convert.tensor_mapping import from_bands, to_bands
+from gptoss_train.kernels.packed import decode, encode
 
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+
+
+def unpack_mxfp4(blocks, scales):
+    """OpenAI's [..., blocks, 16] and [..., blocks], as [..., values]."""
+    count = scales.shape[-1]
+    bands = to_bands(blocks.reshape(-1, count, 16), scales.reshape(-1, count))
+    return decode(bands, torch.float32).T.reshape(*scales.shape[:-1], -1)
+
+
+def pack_mxfp4(values):
+    blocks, scales = from_bands(encode(values.reshape(-1, values.shape[-1]).T))
+    return blocks.reshape(*values.shape[:-1], -1, 16), scales.reshape(*values.shape[:-1], -1)
 
 
 def random_packed(seed, low, high):

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from gptoss_train import load_model
 from gptoss_train.config.model import FULL_ATTENTION, SLIDING_ATTENTION, ModelConfig, RopeScaling
-from gptoss_train.convert import reader
+from gptoss_train.convert import reader, tensor_files
 from gptoss_train.errors import UserError
 from gptoss_train.loading.sources import open_source
 from gptoss_train.model.weights import parameter_declarations
@@ -294,8 +294,10 @@ def test_any_range_equals_that_part_of_the_whole(folders, kind):
 
 
 def test_a_range_dequantizes_only_the_blocks_that_it_touches(folders, monkeypatch):
-    sizes, real = [], reader.unpack_mxfp4
-    monkeypatch.setattr(reader, "unpack_mxfp4", lambda *packed: sizes.append(packed[1].numel() * 32) or real(*packed))
+    sizes, real = [], tensor_files.decode
+    monkeypatch.setattr(
+        tensor_files, "decode", lambda *given: sizes.append(given[0].numel() // 17 * 32) or real(*given)
+    )
     source, expert = open_source(folders["mxfp4"]), 96 * 64
     source.read("layers.0.moe.down", expert, 3 * expert)
     source.read("layers.0.moe.down", expert + 33 * 64, expert + 40 * 64)

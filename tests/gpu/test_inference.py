@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gptoss_train
-from gptoss_train.convert import reader
+from gptoss_train.convert import tensor_files
 from gptoss_train.kernels.attention import cuda
 from gptoss_train.loading import inference as served
 from tests.evaluation.local_tasks import write_tasks
@@ -126,11 +126,11 @@ def test_a_model_that_cannot_fit_is_refused_with_the_way_out(gpu_ranks, trained,
 
 def devices_that_handle_mxfp4(name, arguments):
     decode, round_to_grid = (
-        mock.Mock(side_effect=reader.unpack_mxfp4),
+        mock.Mock(side_effect=tensor_files.decode),
         mock.Mock(side_effect=served.fake_quantize_mxfp4),
     )
     with (
-        mock.patch.object(reader, "unpack_mxfp4", decode),
+        mock.patch.object(tensor_files, "decode", decode),
         mock.patch.object(served, "fake_quantize_mxfp4", round_to_grid),
     ):
         assert command(name, arguments)["error"] is None
