@@ -2,3 +2,4 @@ defaults:
   - export_schema
   - command
   - _self_
+  - data: null

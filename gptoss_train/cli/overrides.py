@@ -33,7 +33,7 @@ _TYPED_ENTRIES = (r"stages\.[^.=]+", r"stages\.[^.=]+\.mixture\.[^.=]+", r"data\
 
 # The keys whose values are paths and names, even where they look like numbers.
 _NAME_KEYS = re.compile(
-    r"\+*(out|sources?|init_from|resume_from|average_with|prompt_file|run\.dir|wandb\.(name|project|entity)"
+    r"\+*(out|sources?|init_from|resume_from|average_with|base|prompt_file|run\.dir|wandb\.(name|project|entity)"
     r"|tokenizer\.(name|chat_template)|data\.(.+\.)?(cache_dir|paths|val_paths|text_field|name|revision))"
 )
 # A whole value, or one item of a list or a sweep, that Hydra might read as a number.

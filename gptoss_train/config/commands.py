@@ -195,8 +195,8 @@ class EvalCommandConfig(MachineConfig):
     """The settings of `gptoss eval`."""
 
     source: str | None = None
-    """The weights to score, which must be given: a run folder, a checkpoint, a Hugging Face folder or Hub id, or a
-    folder in OpenAI's original format. A folder may be in an object store."""
+    """The weights to score, which must be given: a run folder, a checkpoint, a Hugging Face folder or Hub id, a
+    peft adapter, or a folder in OpenAI's original format. A folder may be in an object store."""
     out: str | None = None
     """A JSON file for the results, which are always printed. A sweep puts each job's file in a subfolder."""
     seq_len: SequenceLength | None = None
@@ -274,6 +274,18 @@ class GenerateConfig:
 
 
 @dataclass(kw_only=True)
+class MergeScoreConfig:
+    """How `gptoss export` scores a merge of the experts' adapters into MXFP4. No other export is scored."""
+
+    tokens: Annotated[int, Ge(1)] = 262_144
+    """The most tokens that each of the three models is scored on, rounded up to whole sequences."""
+    seq_len: SequenceLength | None = None
+    """The number of tokens in a sequence. If unset, it is the longest length that the source was trained on."""
+    device: DeviceName = "auto"
+    """The kind of device. Scoring runs on a single one. `auto` takes a GPU if there is one."""
+
+
+@dataclass(kw_only=True)
 class ExportConfig:
     """The settings of `gptoss export`."""
 
@@ -281,27 +293,34 @@ class ExportConfig:
     """The weights to export, which must be given. It takes the same forms as in `eval`."""
     out: str | None = None
     """The local folder to write, which must be given."""
-    format: Annotated[str, OneOf("hf", "hf_mxfp4", "original", "gguf", "gguf_mxfp4")] = "hf"
-    """The format: Hugging Face's, OpenAI's original one, or llama.cpp's. All but `hf` and `gguf` quantize the experts
-    to MXFP4."""
+    format: Annotated[str, OneOf("hf", "hf_mxfp4", "original", "gguf", "gguf_mxfp4", "peft")] = "hf"
+    """The format: Hugging Face's, OpenAI's original one, llama.cpp's, or with `peft` an adapter for a base. Every other
+    format merges any adapters. `hf_mxfp4`, `original` and `gguf_mxfp4` quantize the experts to MXFP4."""
     precision: Precision = "auto"
-    """The dtype of the tensors that are not in MXFP4. With `hf` and `gguf`, `auto` loses nothing: it is bf16 if every
-    value fits, and otherwise fp32. With the other formats it is bf16, as in OpenAI's weights. After a quantized stage
-    `auto` is always that stage's precision."""
+    """The dtype of the tensors that are not in MXFP4. With `hf`, `gguf` and `peft`, `auto` loses nothing: it is bf16
+    if every value fits, and otherwise fp32, with bf16 for each matrix that fits. With the other formats it is bf16, as
+    in OpenAI's weights. After a quantized stage `auto` is always that stage's precision."""
     shard_gib: Annotated[float, Gt(0)] = 4.0
     """The largest size of one file, in GiB. A larger tensor gets a file to itself."""
     overwrite: bool = False
     """Whether `out` may hold files. An earlier export's model and tokenizer files are then replaced, and other files
     stay. The export is refused if you have added or edited a template, a tokenizer's file or `generation_config.json`
-    there. A GGUF export does not replace a model in another format, nor the reverse. The source, a checkpoint, and a
-    model that another tool saved are never replaced."""
+    there. A GGUF or peft export does not replace a model in another format, nor the reverse. The source, a checkpoint,
+    and a model that another tool saved are never replaced."""
     average_with: list[str] = field(default_factory=list)
     """Further weights, in the forms of `source`. The export is then the unweighted mean of these and `source`."""
+    base: str | None = None
+    """The weights that the source's adapters were trained on, in the forms of `source`. `format=peft` names them, and
+    holds all that differs from them. If unset, they are the run's `init_from`, or the base of an adapter."""
+    score: MergeScoreConfig = field(default_factory=MergeScoreConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    """The text on which a merge into MXFP4 is scored, with the keys of `train`. If it names no text, that is the run's
+    own held-out text."""
 
     @property
     def is_mxfp4(self) -> bool:
         """Whether the format stores the experts in MXFP4."""
-        return self.format not in ("hf", "gguf")
+        return self.format not in ("hf", "gguf", "peft")
 
     @property
     def is_gguf(self) -> bool:
@@ -315,10 +334,18 @@ class ExportConfig:
         if not self.out:
             raise UserError("out is not set. Name the folder to write, as in out=exported.")
         check_no_credentials("source", self.source, *self.average_with)
+        check_no_credentials("base", self.base)
+        check_local_path("data.cache_dir", self.data.cache_dir)
         check_local_path("out", self.out, "Export to a folder, and then copy that to the store.")
         if not all(self.average_with):
             raise UserError("average_with has an empty name. Write 'average_with=[runs/b,runs/c]'.")
+        if self.average_with and self.format == "peft":
+            raise UserError(
+                "format=peft cannot take average_with, since a mean of adapters is no adapter of their rank. "
+                "Use format=hf or format=gguf."
+            )
         check_fields(self)
+        check_fields(self.score, "score")
 
 
 @dataclass(kw_only=True)

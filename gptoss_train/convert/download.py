@@ -1,29 +1,32 @@
 """Downloading weights, from the Hugging Face Hub or from a URL, into a local folder.
 
-A Hub model goes into the Hub client's usual cache. A URL may name a run's remote copy, a checkpoint or a published
-model. Small files come first, so that a model that we cannot read is refused before its weights are downloaded.
+A Hub model goes into the Hub client's usual cache. A URL may name a run's remote copy, a checkpoint, a published
+model or an adapter. Small files come first, so that what we cannot read is refused before its weights are downloaded.
 """
 
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gptoss_train import terminal
 from gptoss_train.convert.model_files import (
     ADAPTER_CONFIG_FILE,
+    ADAPTER_WEIGHTS_FILE,
     CONFIG_FILE,
     INDEX_FILE,
     SIDECAR_FILES,
     WEIGHT_FILES,
+    check_adapter_files,
     check_model_files,
-    check_no_adapter,
-    list_file_names,
+    has_base_weights,
     match_names,
     read_json,
     select_weight_files,
 )
+from gptoss_train.convert.peft_config import PeftConfig
 from gptoss_train.convert.reader import read_architecture
 from gptoss_train.errors import UserError
 from gptoss_train.files import check_free_space
@@ -46,28 +49,53 @@ def is_hub_id(name: str) -> bool:
 
 
 def download_model(name: str, with_weights: bool = True) -> Path:
-    """Download what the cache lacks of a model's config, tokenizer and weights, and return their folder."""
+    """Download what the cache lacks of a model's config, tokenizer and weights, and return their folder.
+
+    For an adapter, that is what its own repository holds.
+    """
     folder = _download_snapshot(name, [CONFIG_FILE, ADAPTER_CONFIG_FILE])
-    check_no_adapter(name, list_file_names(folder))
+    if (folder / ADAPTER_CONFIG_FILE).is_file():
+        return _download_adapter(name, folder, with_weights)
     # This is called only to refuse a model that is not gpt-oss before its weights are downloaded.
     read_architecture(folder)
 
-    settings = read_json(folder / CONFIG_FILE)
     # A model that is wholly cached needs no listing, and so opens without a network.
-    file_sizes = {} if _has_all_weights(folder, settings) else _list_file_sizes(name)
+    is_cached = _has_all_weights(folder, read_json(folder / CONFIG_FILE))
+    return _download_whole_model(name, folder, {} if is_cached else _list_file_sizes(name), with_weights)
+
+
+def _download_adapter(name: str, folder: Path, with_weights: bool) -> Path:
+    """Download an adapter whose settings are in `folder`, and the base too if the same repository has it."""
+    # This refuses an adapter that we cannot apply before its weights are downloaded.
+    PeftConfig(folder, name)
+    # An adapter that is wholly cached needs no listing. Only a listing shows whether a config.json comes with weights.
+    is_cached = (folder / ADAPTER_WEIGHTS_FILE).exists()
+    has_config = (folder / CONFIG_FILE).exists()
+    if is_cached and (not has_config or _has_all_weights(folder, read_json(folder / CONFIG_FILE))):
+        return _download_snapshot(name, list(SIDECAR_FILES))
+    if is_cached and _is_hub_offline():
+        return folder
+
+    file_sizes = _list_file_sizes(name)
+    check_adapter_files(name, file_sizes)
+    if has_base_weights(file_sizes):
+        read_architecture(folder)
+        _download_whole_model(name, folder, file_sizes, with_weights)
+    patterns = [*SIDECAR_FILES, ADAPTER_WEIGHTS_FILE] if with_weights else SIDECAR_FILES
+    return _download_files(name, folder, file_sizes, *patterns)
+
+
+def _is_hub_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def _download_whole_model(name: str, folder: Path, file_sizes: dict[str, int], with_weights: bool) -> Path:
+    """Download the tokenizer and the weights of a model whose config.json is in `folder`."""
+    settings = read_json(folder / CONFIG_FILE)
     check_model_files(name, file_sizes, settings)
-
-    def download(*patterns: str) -> Path:
-        wanted = match_names(file_sizes, *patterns)
-        missing = [file for file in wanted if not (folder / file).exists()]
-        check_free_space(
-            folder,
-            sum(file_sizes[file] for file in missing),
-            f"Downloading {name}",
-            "Free some space, or set HF_HOME to another folder.",
-        )
-        return _download_snapshot(name, list(patterns), required_files=missing)
-
+    download = partial(_download_files, name, folder, file_sizes)
     folder = download(CONFIG_FILE, *SIDECAR_FILES)
     if not with_weights:
         return folder
@@ -81,6 +109,19 @@ def download_model(name: str, with_weights: bool = True) -> Path:
     if missing_shards:
         folder = download(*(os.path.relpath(path, folder) for path in missing_shards))
     return folder
+
+
+def _download_files(name: str, folder: Path, file_sizes: dict[str, int], *patterns: str) -> Path:
+    """Download the files that match the patterns, if the disk has room for those that `folder` lacks."""
+    wanted = match_names(file_sizes, *patterns)
+    missing = [file for file in wanted if not (folder / file).exists()]
+    check_free_space(
+        folder,
+        sum(file_sizes[file] for file in missing),
+        f"Downloading {name}",
+        "Free some space, or set HF_HOME to another folder.",
+    )
+    return _download_snapshot(name, list(patterns), required_files=missing)
 
 
 def _has_all_weights(folder: Path, settings: dict[str, Any]) -> bool:
@@ -163,8 +204,12 @@ def fetch_source(
         return str(fetch_newest_checkpoint(remote.url, files, root, cache))
 
     _check_is_published_model(source, remote, files)
-    fetch_files({root / CONFIG_FILE: files[CONFIG_FILE]}, terminal.write_stderr)
-    check_model_files(source, files, read_json(root / CONFIG_FILE))
+    settings_files = match_names(files, CONFIG_FILE, ADAPTER_CONFIG_FILE)
+    fetch_files({root / name: files[name] for name in settings_files}, terminal.write_stderr)
+    if ADAPTER_CONFIG_FILE in files:
+        PeftConfig(root, source)
+    if CONFIG_FILE in files:
+        check_model_files(source, files, read_json(root / CONFIG_FILE))
     if settings_only:
         names = match_names(files, *sidecar_files)
     else:
@@ -176,9 +221,9 @@ def fetch_source(
 
 
 def _check_is_published_model(source: str, remote: RemotePath, files: Listing) -> None:
-    """Refuse a URL that has only an adapter, or that has no config.json."""
-    check_no_adapter(source, files)
-    if CONFIG_FILE in files:
+    """Refuse a URL that holds neither a model's settings nor an adapter that we can read."""
+    check_adapter_files(source, files)
+    if CONFIG_FILE in files or ADAPTER_CONFIG_FILE in files:
         return
     if files:
         problem = f"holds no whole checkpoint and no {CONFIG_FILE}"

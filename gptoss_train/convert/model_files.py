@@ -27,6 +27,14 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = "model*.safetensors"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
+
+# The way out for an adapter that we cannot read.
+MERGE_ADVICE = (
+    "If peft loads it, merge it with "
+    "peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(NEW), and put the "
+    "tokenizer's files in NEW."
+)
 
 # Sidecar files lie beside the weights, and describe the tokenizer, the chat templates and how to sample.
 SIDECAR_FILES = (
@@ -44,7 +52,7 @@ SIDECAR_FILES = (
 
 _ADAPTER_FILES = (
     ADAPTER_CONFIG_FILE,
-    "adapter_model.safetensors",
+    ADAPTER_WEIGHTS_FILE,
     "adapter_model.bin",
     "adapters.safetensors",
 )
@@ -113,20 +121,21 @@ def list_adapter_files(names: Collection[str]) -> list[str]:
     return match_names(names, *_ADAPTER_FILES)
 
 
-def check_no_adapter(where: str | Path, names: Collection[str]) -> None:
-    """Refuse a model whose files include an adapter, which transformers would apply as it loads."""
-    adapter_files = list_adapter_files(names)
-    if adapter_files:
-        raise adapter_error(where, ", ".join(adapter_files))
+def check_adapter_files(where: str | Path, names: Collection[str]) -> None:
+    """Refuse an adapter's files unless they are peft's settings and safetensors. Files with no adapter pass."""
+    found = list_adapter_files(names)
+    missing = [name for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE) if name not in names]
+    if found and missing:
+        raise UserError(
+            f"{where} holds an adapter ({', '.join(found)}) that has no {missing[0]}. Only peft's format is read, and "
+            f"never its pickles. {MERGE_ADVICE} For the base alone, use a copy without the adapter."
+        )
 
 
-def adapter_error(where: str | Path, evidence: str) -> UserError:
-    """Build the error for a model with an adapter. `evidence` names the file or the tensor that shows it."""
-    return UserError(
-        f"{where} holds a LoRA or other PEFT adapter ({evidence}), and adapters are not applied. Merge it first, with "
-        "peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(NEW), and put the "
-        "tokenizer's files in NEW. For weights that are already merged, or for the base alone, use a copy without it."
-    )
+def has_base_weights(names: Collection[str]) -> bool:
+    """Return whether the files in an adapter's folder include a whole model, which is then the adapter's base."""
+    weights = match_names(names, "[!.]*.safetensors", INDEX_FILE, *_PICKLED_FILES)
+    return CONFIG_FILE in names and any("/" not in name and name not in _ADAPTER_FILES for name in weights)
 
 
 def check_model_files(where: str | Path, names: Collection[str], settings: Mapping[str, Any]) -> None:
@@ -134,7 +143,7 @@ def check_model_files(where: str | Path, names: Collection[str], settings: Mappi
 
     `names` are the files' names, and `settings` is the content of config.json.
     """
-    check_no_adapter(where, names)
+    check_adapter_files(where, names)
     if not is_huggingface_config(settings) or settings.get("transformers_weights"):
         return
 

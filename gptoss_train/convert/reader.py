@@ -16,12 +16,14 @@ from torch import Tensor
 from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig, RopeScaling
 from gptoss_train.convert import huggingface, original
 from gptoss_train.convert.model_files import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_WEIGHTS_FILE,
     CONFIG_FILE,
     INDEX_FILE,
+    MERGE_ADVICE,
     SINGLE_FILE,
-    adapter_error,
     check_model_files,
-    check_no_adapter,
+    has_base_weights,
     is_huggingface_config,
     list_file_names,
     read_json,
@@ -55,7 +57,7 @@ class PublishedModel:
     """The weights in a Hugging Face folder, or in a folder in OpenAI's original format.
 
     Experts in MXFP4 travel to `device` in 4 bits and are decoded there, since a CPU takes minutes to decode OpenAI's
-    release.
+    release. An adapter in the folder is not applied: `convert.peft_reader` does that.
     """
 
     def __init__(self, folder: Path, device: torch.device = CPU) -> None:
@@ -64,7 +66,7 @@ class PublishedModel:
 
         self._tensors = _list_tensors(folder, read_json(folder / CONFIG_FILE))
         self._files = TensorFiles(self._tensors, device)
-        if self._names is huggingface.TENSOR_NAMES:
+        if self.is_huggingface:
             self._add_base_model_prefix()
         if self.config.tie_word_embeddings:
             self._resolve_tied_head()
@@ -115,6 +117,11 @@ class PublishedModel:
         (mapping,) = self._mappings[name]
         return self._files.read_packed(mapping, start, stop)
 
+    @property
+    def is_huggingface(self) -> bool:
+        """Whether the folder is in Hugging Face's format, and not in OpenAI's."""
+        return self._names is huggingface.TENSOR_NAMES
+
     def stored_name(self, name: str, index: int) -> str:
         """Return the files' name for the tensor that holds element `index` of one of our parameters."""
         mappings = self._mappings[name]
@@ -157,9 +164,12 @@ class PublishedModel:
 
 def read_architecture(folder: Path) -> tuple[ModelConfig, RopeScaling, TensorNames]:
     """Read a folder's config.json, in either format. Returns the architecture, the RoPE and the tensor names."""
-    check_no_adapter(folder, list_file_names(folder))
     path = folder / CONFIG_FILE
     settings = read_json(path)
+    names = list_file_names(folder)
+    if ADAPTER_CONFIG_FILE in names and not has_base_weights(names):
+        # Beside an adapter alone, this says how a trainer loaded the base, and not how the base is stored.
+        settings.pop("quantization_config", None)
     model_format = huggingface if is_huggingface_config(settings) else original
     try:
         config, rope = model_format.read_config(settings)
@@ -195,7 +205,7 @@ def _list_tensors(folder: Path, settings: dict[str, Any]) -> dict[str, StoredTen
 
 def _list_safetensors_files(folder: Path) -> list[Path]:
     # macOS leaves a hidden ._NAME beside each file that it copies to another file system.
-    return sorted(folder.glob("[!.]*.safetensors"))
+    return sorted(path for path in folder.glob("[!.]*.safetensors") if path.name != ADAPTER_WEIGHTS_FILE)
 
 
 def _is_in_index(tensor: StoredTensor, folder: Path, settings: dict[str, Any]) -> bool:
@@ -208,7 +218,7 @@ def _is_in_index(tensor: StoredTensor, folder: Path, settings: dict[str, Any]) -
 
 
 def _check_no_adapter_tensors(folder: Path) -> None:
-    """Refuse an adapter's tensor in any safetensors file of the folder, whether the model uses that file or not."""
+    """Refuse an adapter's tensor in any file but peft's own, whether the model uses that file or not."""
     for path in _list_safetensors_files(folder):
         try:
             tensors = read_header(path)
@@ -217,7 +227,10 @@ def _check_no_adapter_tensors(folder: Path) -> None:
             continue
         for tensor in tensors:
             if _ADAPTER_NAME.search(tensor.name):
-                raise adapter_error(folder, f"{tensor.name} in {path.name}")
+                raise UserError(
+                    f"{folder} holds an adapter ({tensor.name} in {path.name}) outside {ADAPTER_WEIGHTS_FILE}, where "
+                    f"peft saves one. {MERGE_ADVICE} For the base alone, use a copy without the adapter."
+                )
 
 
 def _check_tensors(folder: Path, mappings: list[TensorMapping], tensors: dict[str, StoredTensor]) -> None:

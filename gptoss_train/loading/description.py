@@ -4,15 +4,23 @@
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from gptoss_train.checkpoint.manifest import Manifest
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import MXFP4, ModelConfig
-from gptoss_train.convert.model_files import CONFIG_FILE, is_huggingface_config, read_json
+from gptoss_train.convert.model_files import (
+    ADAPTER_WEIGHTS_FILE,
+    CONFIG_FILE,
+    is_huggingface_config,
+    read_json,
+)
+from gptoss_train.convert.peft_config import PeftConfig
 from gptoss_train.convert.reader import PublishedModel, read_architecture
 from gptoss_train.errors import UserError
+from gptoss_train.loading.sources import locate_base, open_source
 from gptoss_train.model.packing import is_on_grid
 from gptoss_train.model.spec import ModelSpec, NoWeights
 from gptoss_train.model.weights import Weights, parameter_declarations
@@ -55,6 +63,32 @@ def describe_published(folder: Path, samples_values: bool) -> NoWeights:
     if is_huggingface_config(settings) and quantization.get("quant_method") != MXFP4:
         return described
     return replace(described, packed=list_packable(config))
+
+
+def describe_adapter(
+    folder: Path,
+    name: str,
+    find_hub_config: Callable[[str], Path | None],
+    samples_values: bool,
+) -> NoWeights | None:
+    """Describe a folder that has an adapter_config.json, and perhaps no weights. None if its base is out of reach.
+
+    `name` stands for the adapter in messages. `find_hub_config` gives the folder with a Hub model's config.json.
+    """
+    settings = PeftConfig(folder, name)
+    has_config = (folder / CONFIG_FILE).is_file()
+    # Only the settings of a remote adapter are here, so its base may be beside it without being seen.
+    may_hold_base = has_config and not (folder / ADAPTER_WEIGHTS_FILE).exists()
+    location = folder if may_hold_base else locate_base(folder, name)
+    base_folder = location if isinstance(location, Path) else find_hub_config(location)
+    if base_folder is None:
+        return None
+    if not (base_folder / CONFIG_FILE).is_file():
+        return describe_opened(open_source(name), samples_values)
+
+    base = describe_published(base_folder, samples_values)
+    config, rope = read_architecture(folder)[:2] if has_config else (base.config, base.rope)
+    return NoWeights(config, rope, base.packed, settings.describe_adapters(config))
 
 
 def describe_opened(weights: Weights, samples_values: bool) -> NoWeights:

@@ -25,14 +25,20 @@ from gptoss_train.config.optimization import StepConfig
 from gptoss_train.config.stated import StatedKeys
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.convert.download import download_model, fetch_source, is_hub_id
-from gptoss_train.convert.model_files import CONFIG_FILE
+from gptoss_train.convert.model_files import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from gptoss_train.convert.reader import read_architecture
 from gptoss_train.data.tokenizer.additions import apply_tokenizer_config
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import TOKENIZER_FILE
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import UserError
-from gptoss_train.loading.description import describe_manifest, describe_opened, describe_published, list_packable
+from gptoss_train.loading.description import (
+    describe_adapter,
+    describe_manifest,
+    describe_opened,
+    describe_published,
+    list_packable,
+)
 from gptoss_train.loading.sources import (
     ModelSource,
     open_source,
@@ -301,25 +307,29 @@ def describe_source(name: str, samples_values: bool = False) -> NoWeights | None
 
     if not folder.exists() and is_hub_id(name):
         hub_folder = _fetch_hub_config(name)
+        # A repository may hold an adapter, with or without a model.
+        hub_folder = _fetch_hub_config(name, ADAPTER_CONFIG_FILE) or hub_folder
         if hub_folder is None:
             return None
         folder = hub_folder
+    if (folder / ADAPTER_CONFIG_FILE).is_file():
+        return describe_adapter(folder, name, _fetch_hub_config, samples_values)
     if (folder / CONFIG_FILE).is_file():
         return describe_published(folder, samples_values)
     return describe_opened(open_source(folder), samples_values)
 
 
-def _fetch_hub_config(hub_id: str) -> Path | None:
-    """Return the folder in the Hub's cache that has a model's config.json. None if the Hub does not give it."""
+def _fetch_hub_config(hub_id: str, file_name: str = CONFIG_FILE) -> Path | None:
+    """Return the folder in the Hub's cache that has a model's file of settings. None if the Hub does not give it."""
     import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(hub_id, CONFIG_FILE)
+    cached = hub.try_to_load_from_cache(hub_id, file_name)
     if isinstance(cached, str):
         return Path(cached).parent
     try:
         # This asks once. A download would keep trying for half a minute on a machine with no network.
-        hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, CONFIG_FILE), timeout=_HUB_TIMEOUT_SECONDS)
-        return Path(hub.hf_hub_download(hub_id, CONFIG_FILE)).parent
+        hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, file_name), timeout=_HUB_TIMEOUT_SECONDS)
+        return Path(hub.hf_hub_download(hub_id, file_name)).parent
     except Exception:  # The client's errors share no base class.
         return None
 
@@ -331,7 +341,8 @@ def _from_settings_and_tokenizer(config: TrainConfig, name: str) -> ResolvedMode
     else:
         local = fetch_source(name, config.data.cache, settings_only=True, with_tokenizer=True)
         folder = Path(local).expanduser()
-    if not folder.is_dir():
+    # An adapter's tensors may change the vocabulary, so it is opened whole.
+    if not folder.is_dir() or (folder / ADAPTER_CONFIG_FILE).is_file():
         return None
 
     checkpoint = find_newest_manifest(list_checkpoints(folder))

@@ -262,7 +262,7 @@ def test_overwriting_spares_a_file_that_was_added_to_the_export_or_edited(traine
 def test_an_earlier_releases_export_is_replaced_unless_it_has_another_template(trained, tmp_path, monkeypatch):
     trained()
     with monkeypatch.context() as patch:
-        patch.setattr(exporting, "_sidecar_metadata", lambda folder: {})
+        patch.setattr(exporting.ExportFolder, "record_sidecars", lambda self, staging: {})
         export("run", tmp_path)
     (template := tmp_path / "chat_template.jinja").write_text("precious")
     with pytest.raises(UserError, match=template.name):

@@ -25,6 +25,6 @@ ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"small"}
 )
 def test_a_repository_that_means_another_model_is_refused_by_its_id(hub, files, message):  # noqa: F811
     hub.files = files
-    with pytest.raises(UserError, match=f"^{MODEL} .*{message}"):
+    with pytest.raises(UserError, match=f"^{MODEL}[ /].*{message}"):
         open_source(MODEL)
     assert not [path for path in hub.requests if "safetensors" in path]

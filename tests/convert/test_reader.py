@@ -193,7 +193,7 @@ LORA = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
 
 @pytest.mark.parametrize("as_url", [False, True])
 @pytest.mark.parametrize("with_base", [False, True])
-def test_an_adapter_is_refused_with_the_way_to_merge_it(copy_of, tmp_path, with_base, as_url):
+def test_a_pickled_adapter_is_refused_with_the_way_to_merge_it(copy_of, tmp_path, with_base, as_url):
     folder = copy_of("hf") if with_base else tmp_path / "alone"
     folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
