@@ -34,6 +34,7 @@ from gptoss_train.kernels.attention.backend import AttentionInputs
 from gptoss_train.kernels.attention.cuda import FLASH4
 from gptoss_train.kernels.documents import Documents
 from gptoss_train.kernels.loss import default_chunk_tokens
+from gptoss_train.kernels.packed import decode, packed_shape
 from gptoss_train.model.execution import ExecutionContext, LocalAttention
 from gptoss_train.model.weights import build_meta_model
 
@@ -92,6 +93,8 @@ def fused_calls(tokens: int) -> dict[Callable, tuple[Any, ...]]:
         execution = ExecutionContext(LocalAttention(documents, "torch"), quantize=True)
         hidden, _ = model.hidden(documents.positions, documents.positions, execution)
         model.head(hidden, documents.positions, default_chunk_tokens(MODEL.vocab_size, on_gpu=True)).backward()
+        packed = torch.empty(packed_shape(model.layers[0].moe.gate_up[:4].shape), dtype=torch.uint8, device="meta")
+        decode(packed, torch.bfloat16)
     return calls
 
 

@@ -50,8 +50,9 @@ def _decode_bands(bands: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _decode_doubled(bands: Tensor) -> Tensor:
     """Return twice the value of each four-bit float, which is a whole number: int8 [bands, 32, outputs]."""
-    pairs = bands[:, :-1]
-    codes = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1, 2).to(torch.int8)
+    # The two halves of a byte are taken by broadcasting, since the compiler would write a stack of them to memory.
+    shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=bands.device)[:, None]
+    codes = ((bands[:, :-1, None] >> shifts) & 15).flatten(1, 2).to(torch.int8)
     # The codes x = 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8, 12, which is max(x, 2x - 4, 4x - 16). The top bit is the sign.
     index = codes & 7
     magnitudes = index.maximum(2 * index - 4).maximum(4 * index - 16)

@@ -8,6 +8,7 @@ import torch
 from gptoss_train.kernels.experts.dispatch import TokenDispatcher
 from gptoss_train.kernels.experts.routed import plan_routing, routed_experts, routed_experts_reference
 from gptoss_train.kernels.experts.weights import ExpertAdapters, ExpertWeights, prepare_adapter
+from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.packed import decode, encode
 from tests.kernels.cases import GPT_OSS, Case
 from tests.kernels.watch import Watch
@@ -21,6 +22,14 @@ def test_decoding_is_exact_for_every_code_and_every_finite_scale(dtype):
     packed = random_bytes(3, 96, 3000, torch.Generator().manual_seed(0), scales=(0, 253))
     assert len(packed[:, :, 16].unique()) == 253
     assert torch.equal(decode(packed, dtype).double(), values_of(packed))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_compiled_decoding_is_exact_too(dtype):
+    packed = random_bytes(3, 96, 3000, torch.Generator().manual_seed(0), scales=(0, 253))
+    with fusion(True):
+        assert torch.equal(decode(packed, dtype).double(), values_of(packed))
 
 
 def test_values_on_the_grid_are_encoded_without_loss():
