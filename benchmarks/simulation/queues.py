@@ -11,6 +11,7 @@ from unittest import mock
 import torch.distributed as dist
 
 COMPUTE = "compute"
+HOST_LINK = "PCIe"
 _COLLECTIVES = (
     "all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all_single", "reduce", "reduce_scatter_tensor",
 )  # fmt: skip
@@ -65,6 +66,9 @@ class Stream:
     def record(self, stream: "Stream | None" = None) -> None:
         self.last = (stream or self.device.current).last
 
+    def record_event(self) -> "Stream":
+        return Stream(self.device, self.last)
+
     def wait(self) -> None:
         self.device.current.wait_stream(self)
         self.tensors = None
@@ -96,6 +100,10 @@ class Device:
         """Add a kernel to the current stream. All streams share the device's units and memory, and so one queue."""
         self.current.last = self._add_task([self.current, self.host], name, kind, COMPUTE, seconds)
 
+    def host_copy(self, name: str, kind: str, seconds: float) -> None:
+        """Add an asynchronous copy to or from pinned memory to the current stream. It takes the link, and no kernel."""
+        self.current.last = self._add_task([self.current, self.host], name, kind, HOST_LINK, seconds)
+
     def collective(
         self, name: str, kind: str, seconds: float, link: str, communicator: str, overlap_cost: float = 0.0
     ) -> None:
@@ -114,7 +122,7 @@ class Device:
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
-        """Stand in for DeepSpeed's accelerator, so that DeepSpeed takes the branches that it takes on a GPU."""
+        """Stand in for DeepSpeed's accelerator, so that it takes a GPU's branches, and for CUDA's streams."""
         from deepspeed.accelerator import get_accelerator
 
         accelerator = type(get_accelerator())
@@ -129,6 +137,12 @@ class Device:
                 current_stream=lambda *_: self.current,
                 default_stream=lambda *_: self.default,
                 synchronize=self.synchronize,
+            ),
+            mock.patch.multiple(
+                "torch.cuda",
+                Stream=lambda *_: self._new_stream(),
+                stream=self._on,
+                current_stream=lambda *_: self.current,
             ),
             mock.patch("torch.Tensor.record_stream", lambda *_: None),
             mock.patch.multiple(dist, **{name: self._with_handle(getattr(dist, name)) for name in _COLLECTIVES}),

@@ -5,7 +5,8 @@
 
 The step runs on meta tensors, as in trace_real_models.py. Its kernels and collectives are then replayed on a compute
 queue and a queue for each kind of link, with the waits that the code issued. Each sequence is one document, and under
-expert parallelism this rank is the busiest in every layer. ui.perfetto.dev opens the traces.
+expert parallelism this rank is the busiest in every layer. Offloaded activations travel on a queue of their own.
+OpenAI's releases have packed experts. ui.perfetto.dev opens the traces.
 """
 
 import argparse
@@ -29,13 +30,16 @@ from benchmarks.simulation.trace_real_models import MetaMeter, bytes_sent, group
 from gptoss_train.cli.app import run_app
 from gptoss_train.config.commands import PlanConfig
 from gptoss_train.engine.forward import PassLayout
+from gptoss_train.engine.step import TrainStep
 from gptoss_train.formatting import GIB
+from gptoss_train.kernels import packed
+from gptoss_train.loading.description import list_packable
 from gptoss_train.loading.resolve import build_spec
 from gptoss_train.model.counts import ModelCounts, count_attention_pairs
-from gptoss_train.model.spec import ModelSpec
-from gptoss_train.model.weights import RandomWeights
+from gptoss_train.model.spec import NoWeights
 from gptoss_train.planning.hardware import (
     ALL_TO_ALL_OVERLAP_COST,
+    HOST_LINK_RATE,
     NETWORK_RING_OVERLAP_COST,
     NODE_RING_OVERLAP_COST,
     Cluster,
@@ -46,7 +50,6 @@ from gptoss_train.planning.peak_memory import estimate_memory
 from gptoss_train.planning.search import RunPlan
 from gptoss_train.planning.step_time import estimate_step_time
 from gptoss_train.tools.bench.timed_steps import random_batches
-from tests.support.tensor_meter import build_train_step
 
 
 def _bytes(*values: Any) -> int:
@@ -95,6 +98,8 @@ class Recorder(MetaMeter):
         name = operation._opname
         if operation.namespace == "c10d":
             self._collective(name, args)
+        elif name == "copy_" and args[0].is_meta != args[1].is_meta and self.device.current is not self.device.default:
+            self.device.host_copy(name, "offload", args[0].nbytes / HOST_LINK_RATE)
         elif name in ("_local_scalar_dense", "_to_copy", "copy_") and _bytes(args) and not _bytes(result):
             self.device.current.synchronize()
         elif not (self.fusing or operation.is_view or "empty" in name or name == "_unsafe_view"):
@@ -114,7 +119,8 @@ class Recorder(MetaMeter):
 
         def call(*args: Any) -> Any:
             result = fused(*args)
-            self._kernel(function.__name__, _bytes(args, result))
+            kind = "decoding" if function.__module__ == packed.__name__ else ""
+            self._kernel(function.__name__, _bytes(args, result), kind)
             return result
 
         return call
@@ -181,8 +187,7 @@ class _RecordedStep:
 def _record_step(config: PlanConfig, job: JobSpec, stage_plan: StagePlan, recorder: Recorder) -> _RecordedStep:
     """Run a warm-up step and a recorded step on meta tensors."""
     device = recorder.device
-    weights = RandomWeights(config.model, stage_plan.stage.rope, 0)
-    spec = ModelSpec(weights)
+    spec = job.spec.for_stage(stage_plan.stage)
     layout = PassLayout.of(stage_plan)
     marks = []  # the tasks and the bytes sent so far, after each backward pass
     with pretend_cluster(config, config.model, job, stage_plan, recorder) as machine, device.standing_in():
@@ -192,9 +197,10 @@ def _record_step(config: PlanConfig, job: JobSpec, stage_plan: StagePlan, record
             del batches[2:]
         del batches[2:-1]
         with recorder:
-            train_step = build_train_step(weights, config, machine)
-            # ZeRO-3 learns the order of the layers.
-            train_step.run(batches[:1] * 2, layout, spec, lr=1e-5)
+            train_step = TrainStep(spec, config, machine)
+            train_step.engine.load(spec.read)
+            # ZeRO-3 learns the order of the layers, and has its buffers, in two passes.
+            train_step.run(batches[:1] * (2 if job.zero_stage > 1 else 1), layout, spec, lr=1e-5)
             device.synchronize()
 
             first = len(device.tasks)
@@ -240,11 +246,19 @@ def _seconds_by_kind(step: _RecordedStep) -> dict[str, float]:
     return dict(seconds.most_common())
 
 
-def estimate(config: PlanConfig, name: str) -> Estimate:
-    """Record and replay one step of the stage `name`. It makes a process group, so it needs a process of its own."""
+def estimate(config: PlanConfig, name: str, may_pack: bool = True) -> Estimate:
+    """Record and replay one step of the stage `name`. It makes a process group, so it needs a process of its own.
+
+    Without `may_pack`, the frozen experts of OpenAI's releases are held in bf16.
+    """
+    if config.memory.offload_optimizer:
+        raise SystemExit("The replay has no host to run the optimizer on. Add memory.offload_optimizer=false.")
+    is_packed = may_pack and str(config.init_from).startswith("openai/gpt-oss-")
+    weights = NoWeights(config.model, packed=list_packable(config.model) if is_packed else frozenset())
+    spec = build_spec(weights, config)
     cluster = Cluster.from_config(config.cluster)
     recorder = Recorder(cluster, config.model.vocab_size)
-    job = JobSpec.from_config(config, config.model, cluster.ranks, True, config.cluster.expert_imbalance)
+    job = JobSpec.from_config(config, spec, cluster.ranks, True, config.cluster.expert_imbalance)
     plan = RunPlan.for_stages(job, config.resolved_stages(), cluster)
     (stage_plan,) = (candidate for candidate in plan.stage_plans if candidate.stage.name == name)
     stage = stage_plan.stage
@@ -253,7 +267,7 @@ def estimate(config: PlanConfig, name: str) -> Estimate:
     replay(recorder.device.tasks)
 
     passes = f"{stage_plan.split.micro_batches} micro-batch(es) of {stage_plan.micro_batch_tokens:,} tokens"
-    sequence_flops = ModelCounts.of(build_spec(config.model, config)).flops([stage.seq_len])
+    sequence_flops = ModelCounts.of(spec).flops([stage.seq_len])
     return Estimate(
         title=f"{name}: {passes} on each of {job.ranks} ranks",
         seconds=_seconds_by_kind(step),
@@ -294,6 +308,8 @@ def compose(overrides: list[str]) -> PlanConfig:
     """Return the settings as `gptoss plan` reads them. An experiment's name gives the number of GPUs."""
     configs: list[PlanConfig] = []
     gpus = [f"cluster.gpus={count}" for count in re.findall(r"experiment=\w+_(\d+)xh100", " ".join(overrides))]
+    if re.search(r"experiment=\w+_1gpu", " ".join(overrides)):
+        gpus = ["cluster.gpus=1"]
     ConfigStore.instance().store("train_schema", PlanConfig)
     run_app("plan", PlanConfig, configs.append, [*gpus, *overrides])
     return configs[0]

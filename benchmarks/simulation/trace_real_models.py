@@ -35,8 +35,10 @@ from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.engine.forward import ModelWithLoss, PassLayout
 from gptoss_train.engine.machine import Machine
 from gptoss_train.kernels.attention.selection import BackendChoice
+from gptoss_train.kernels.experts import dispatch
 from gptoss_train.kernels.experts import routed as experts_operation
 from gptoss_train.kernels.fusion import set_fusion
+from gptoss_train.model.offload import PAGE_BYTES, Offloader
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights, build_meta_model, parameter_declarations
 from gptoss_train.planning.activations import estimate_activations
@@ -168,6 +170,17 @@ def pretend_cluster(
         sizes = ((rows[:, None] + torch.arange(experts)) // experts).view(sent.shape)
         return [sizes.tolist(), (sizes * job.expert_load).long().tolist()]
 
+    def even_chunks(counts: Tensor, sizes: list[int], real: Any = dispatch._chunk_routes) -> Any:
+        """Return the next tile's routes to packed experts, under even routing."""
+        rows = tile_rows.pop(0)
+        return real(counts, [(rows + expert) // len(sizes) for expert in range(len(sizes))])
+
+    def with_offloader(module: ModelWithLoss, *args: Any, real: Any = ModelWithLoss.__init__) -> None:
+        """Build the module as on a GPU, where it offloads."""
+        real(module, *args)
+        module._offloader = Offloader(META) if job.offload_activations else None
+
+    page = torch.empty(PAGE_BYTES, dtype=torch.uint8)
     set_fusion(job.fused)
     with (
         mock.patch.multiple(
@@ -180,6 +193,9 @@ def pretend_cluster(
         mock.patch.object(engine, "deepspeed_settings", as_on_a_gpu),
         mock.patch.object(engine, "fill", lambda *_: None),
         mock.patch.object(experts_operation, "sort_by_expert", noting_rows),
+        mock.patch.object(dispatch, "_chunk_routes", even_chunks),
+        mock.patch.object(ModelWithLoss, "__init__", with_offloader),
+        mock.patch.object(Offloader, "_get_page", lambda *_: page),
         mock.patch.object(ExpertParallelExchange, "_sizes_to_host", even_sizes),
         mock.patch("gptoss_train.kernels.fusion._compile", meter.fuse),
         mock.patch("deepspeed.runtime.zero.partitioned_param_coordinator.assert_ints_same_as_other_ranks"),
