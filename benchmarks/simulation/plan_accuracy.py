@@ -45,12 +45,14 @@ SCALED_20B = ModelConfig(
     vocab_size=1024,
     hidden_size=64,
     intermediate_size=64,
-    num_hidden_layers=4,
+    num_hidden_layers=3,
     num_attention_heads=12,
     num_key_value_heads=2,
     head_dim=8,
     sliding_window=16,
 )
+# Attention is slow on a CPU, so this shape gets its many tokens from short sequences, which take the same memory.
+MICRO_BATCH_SIZES = {"long": 8}
 # Each model, with the length of its sequences.
 SHAPES = {
     "state": (
@@ -96,9 +98,9 @@ SHAPES = {
         ),
         512,
     ),
-    # These two have the proportions of gpt-oss-20b's layers, with a short sequence and with a long one.
+    # These two have the proportions of gpt-oss-20b's layers, with few tokens and with many.
     "experts": (replace(SCALED_20B, hidden_size=128, intermediate_size=128, num_attention_heads=24), 128),
-    "long": (replace(SCALED_20B, num_local_experts=8), 1536),
+    "long": (replace(SCALED_20B, num_local_experts=4), 192),
     "lite_502m": (ModelConfig(**yaml.safe_load((CONF_DIR / "model/lite_502m.yaml").read_text())), 64),  # needs 10 GiB
 }
 
@@ -205,7 +207,7 @@ def gpu_cases(ranks: int) -> Iterator[Case]:
     yield on_gpu("long", **ADAPTED, recompute=False)
     yield on_gpu("long", **both)
     yield on_gpu("long", **both, **PACKED)
-    yield on_gpu("long", **both, **ADAPTED, layers=3)
+    yield on_gpu("long", **both, **ADAPTED, layers=2)
     yield on_gpu("long", **both, **ADAPTED, compile=False)
     yield on_gpu("long", **both, **ADAPTED, tile_tokens=1536)
     yield on_gpu("long", **both | {"head_groups": 1}, **ADAPTED, tile_tokens=128)
@@ -227,7 +229,7 @@ def measure(case: Case) -> tuple[float, float, str]:
         attention_head_groups=case.head_groups,
         moe_tile_tokens=case.tile_tokens,
         # A GPU's own chunk would hold all the logits of so small a model.
-        loss_chunk_tokens=32 if case.device == "cuda" else None,
+        loss_chunk_tokens=96 if case.device == "cuda" else None,
     )
     parallel = ParallelConfig(zero_stage=case.zero_stage, expert=case.expert, overlap=case.overlap)
     config = StepConfig(
@@ -243,9 +245,11 @@ def measure(case: Case) -> tuple[float, float, str]:
     config.optimizer.name = case.optimizer
     machine = set_up_machine(config)
     ranks = machine.mesh.size
-    stage_config = StageConfig(seq_len=seq_len, batch_tokens=2 * seq_len * ranks // case.sequence, steps=1, lr=0.0)
+    size = MICRO_BATCH_SIZES.get(case.shape, 1)
+    batch_tokens = 2 * size * seq_len * ranks // case.sequence
+    stage_config = StageConfig(seq_len=seq_len, batch_tokens=batch_tokens, steps=1, lr=0.0)
     (stage,) = resolve_stages({"only": stage_config}, None, case.sequence, case.recompute, case.layers)
-    stage_plan = StagePlan.for_stage(stage, ranks, 1)
+    stage_plan = StagePlan.for_stage(stage, ranks, size)
     spec = build_spec((_RandomPackedWeights if case.packed else RandomWeights)(model, stage.rope, 0), config)
     with contextlib.redirect_stdout(None):
         peak = (_measure_gpu if machine.on_gpu else _measure_cpu)(spec, stage_plan, machine)

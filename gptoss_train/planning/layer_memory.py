@@ -74,6 +74,10 @@ class LayerMemory:
         # The experts have the output's gradient and the input's, and join the input's from its tiles in a further one.
         before_experts += 3 * self._residual
         experts, weight_gradients = self._experts_temporaries(is_recomputed)
+        if self.job.offload_activations:
+            # The temporaries are free by then. That is too little to count beside the activations of other layers.
+            experts = max(experts - self._residual, 0)
+            weight_gradients = max(weight_gradients - self._residual, 0)
 
         # By now the second norm's input and output are free, and the residual stream has its gradient.
         before_attention = self._saved_until_experts - self._residual + prefetched
