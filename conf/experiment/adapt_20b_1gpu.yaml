@@ -30,6 +30,7 @@ stages:
   extend:
     batch_tokens: 524288
     steps: 32
+    recompute_layers: null
 
 # An evaluation costs about as much as a step and a half.
 eval:

@@ -19,10 +19,14 @@ loss:
   balance_coef: 0.0
   router_z_coef: 0.0
 
-# With the experts frozen, a GPU has room for half a sequence. There is no expert parallelism, under which an unbalanced
-# router would leave most GPUs waiting.
+# A GPU has room for a whole sequence, but with two for each pair of GPUs, long and short documents can be balanced.
+# There is no expert parallelism, under which an unbalanced router would leave most GPUs waiting.
 parallel:
   sequence: 2
+
+# The experts stay in 4 bits and are decoded for each tile, so a whole micro-batch is one tile.
+memory:
+  moe_tile_tokens: 65536
 
 # Raw text alone makes a chat model forget how to answer. Its own answers to your prompts are the best thing to replay.
 data:
@@ -36,6 +40,7 @@ stages:
   extend:
     batch_tokens: 1048576
     steps: 16
+    recompute_layers: 20
     mixture:
       replay: {weight: 0.25}
 

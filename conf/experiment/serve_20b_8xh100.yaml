@@ -26,16 +26,21 @@ data:
       kind: chat
       dataset: HuggingFaceH4/Multilingual-Thinking
 
-# With the experts frozen, a GPU has room for half a sequence. There is no expert parallelism, under which an unbalanced
-# router would leave most GPUs waiting.
+# A GPU has room for a whole sequence, but with two for each pair of GPUs, long and short documents can be balanced.
+# There is no expert parallelism, under which an unbalanced router would leave most GPUs waiting.
 parallel:
   sequence: 2
+
+# The experts stay in 4 bits and are decoded for each tile, so a whole micro-batch is one tile.
+memory:
+  moe_tile_tokens: 65536
 
 stages:
   # These 17M tokens go through the 1,000 conversations about three times. A longer stage needs more conversations.
   extend:
     batch_tokens: 1048576
     steps: 16
+    recompute_layers: 20
     quantize: mxfp4
     mixture:
       chats: {weight: 0.25}

@@ -100,11 +100,11 @@ class ClusterConfig:
 
     gpus: RankCount | None = None
     """The number of ranks in all. If unset, it is the N of an experiment named `..._Nxh100`, or else 8, or 1 on a
-    CPU. `bench` counts the ranks that it runs on."""
+    CPU or for an experiment named `..._1gpu`. `bench` counts the ranks that it runs on."""
     gpu: str | None = None
     """The kind of GPU: `h100`, `h100_pcie`, `h100_nvl`, `h200`, `h200_nvl`, `b200`, `gb200`, `b300`, `a100`,
-    `a100_40gb`, `l40s`, `rtx_4090` or `cpu`. If unset, it is `cpu` with `device=cpu`, or the GPU in the experiment's
-    name, or else `h100`. `bench` detects the GPU."""
+    `a100_40gb`, `l40s`, `rtx_4090` or `cpu`. If unset, it is `cpu` with `device=cpu`, or the GPU that the experiment
+    is made for, or else `h100`. `bench` detects the GPU."""
     gpus_per_node: RankCount = 8
     """The number of GPUs that share NVLink. For a GB200 rack, give the number in the rack."""
     gpu_memory_gib: PositiveFloat | None = None

@@ -342,10 +342,9 @@ def describe_storage(
     room = f"up to {count}"
     if frozen:
         room += " and the frozen weights"
-        lines.append(
-            f"The frozen weights are stored once, in {format_bytes(frozen_bytes(spec, BF16_BYTES))} if bf16 holds them "
-            f"exactly, and at most {format_bytes(frozen)}."
-        )
+        least, most = format_bytes(frozen_bytes(spec, BF16_BYTES)), format_bytes(frozen)
+        in_bf16 = "" if least == most else f", or in {least} if bf16 holds them exactly"
+        lines.append(f"The frozen weights are stored once, in {most}{in_bf16}.")
     lines.append(
         f"A checkpoint takes {format_bytes(size)}. With checkpoint.keep={keep}, run.dir needs "
         f"room for {room}: {format_bytes(count * size + frozen)}."

@@ -17,6 +17,7 @@ class Model:
 MODELS = {
     "h100": Model((9, 0), 79.1),
     "a100": Model((8, 0), 79.1),
+    "rtx_4090": Model((8, 9), 23.5),
     "b200": Model((10, 0), 178.3),
     "mi300x": Model((9, 4), 192.0, rocm=True),
 }
