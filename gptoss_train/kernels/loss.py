@@ -24,6 +24,8 @@ _CHUNK_MULTIPLE = 256
 # chunk costs. On a CPU, a chunk should stay in the cache.
 _GPU_CHUNK_LOGITS = 2**30
 _CPU_CHUNK_LOGITS = 2**21
+# Scoring takes a chunk's softmax in this many parts, so that its fp32 copies need no more memory than training does.
+_SOFTMAX_PARTS = 4
 
 
 def cross_entropy_reference(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -73,13 +75,19 @@ def score_tokens(
     losses = []
     hits = []
     for chunk, targets in zip(hidden.split(chunk_tokens), labels.split(chunk_tokens), strict=True):
-        logits = upcast(chunk @ weight.T)
-        index = targets.clamp(min=0)[:, None]
-        log_probability = logits.log_softmax(-1).gather(1, index)[:, 0]
-        is_predicted = targets >= 0
-        losses.append(-log_probability * is_predicted)
+        logits = chunk @ weight.T
         hits.append(logits.argmax(-1) == targets)
+        losses += map(_token_losses, logits.chunk(_SOFTMAX_PARTS), targets.chunk(_SOFTMAX_PARTS))
+        del logits  # They must be freed before the next chunk's exist.
     return torch.cat(losses), torch.cat(hits)
+
+
+def _token_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return each token's loss, in fp32 or better."""
+    index = labels.clamp(min=0)[:, None]
+    log_probability = upcast(logits).log_softmax(-1).gather(1, index)[:, 0]
+    is_predicted = labels >= 0
+    return -log_probability * is_predicted
 
 
 class _CrossEntropy(torch.autograd.Function):

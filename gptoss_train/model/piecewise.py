@@ -172,7 +172,8 @@ class _Pieces:
             *values, sinks = self.project_tile(tile, x[tile])
             for whole in qkv:
                 whole.write(tile, values.pop(0))
-        return *qkv, sinks.detach().chunk(len(self.attends))
+        # A kernel may need its sinks at an aligned address.
+        return *qkv, [part.clone() for part in sinks.detach().chunk(len(self.attends))]
 
     def project_tile(self, tile: slice, x: Tensor) -> tuple[Tensor, ...]:
         """Run the block on a tile until it calls `attend`. Returns q, k, v and the sinks."""

@@ -59,6 +59,8 @@ def list_settings_warnings(config: TrainConfig, spec: ModelSpec, stages: list[St
 
     if config.memory.recompute_layers and not any(stage.recompute for stage in stages):
         yield "memory.recompute_layers has no effect without memory.recompute=true."
+    if config.memory.attention_head_groups and not any(stage.recomputed_layers for stage in stages):
+        yield "memory.attention_head_groups affects only evaluation, because no stage has recompute=true."
     for stage in stages:
         if config.stages[stage.name].recompute_layers and not stage.recompute:
             yield f"stages.{stage.name}.recompute_layers has no effect without stages.{stage.name}.recompute=true."

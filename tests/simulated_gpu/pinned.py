@@ -1,6 +1,7 @@
 """Asynchronous copies between pinned memory and the device, which are in flight until the host waits for them.
 
-The target of a download holds NaN until then, and the source of an upload must not change.
+The target of a download holds NaN until then, and the source of an upload must not change. Two copies that use the
+same bytes must be ordered, unless both only read them.
 """
 
 import functools
@@ -40,6 +41,13 @@ class _Download(_Transfer):
         self.pinned.copy_(self.values)
 
 
+class _UploadOfDownload(_Transfer):
+    """Its source is hidden from the host, so there is nothing to compare."""
+
+    def finish(self):
+        pass
+
+
 class _Upload(_Transfer):
     def finish(self):
         if not torch.equal(self.pinned.nan_to_num(), self.values.nan_to_num()):
@@ -49,6 +57,7 @@ class _Upload(_Transfer):
 def download(pinned, values):
     """Starts a copy to the host. `values` is the host alias of its source."""
     with streams.lock:
+        _report_unordered(pinned, _Transfer)
         for earlier in _earlier_transfers(pinned):
             earlier.finish()
             _in_flight.remove(earlier)
@@ -60,6 +69,7 @@ def download(pinned, values):
 def upload(target, pinned):
     """Starts a copy to the device. `target` is the host alias of its target."""
     with streams.lock:
+        _report_unordered(pinned, _Download)
         # The device sees what it has itself written to pinned memory, which the host does not yet.
         downloads = [each for each in _earlier_transfers(pinned) if isinstance(each, _Download)]
         for earlier in downloads:
@@ -68,8 +78,17 @@ def upload(target, pinned):
         if downloads:
             for earlier in downloads:
                 earlier.hide()
+            _in_flight.append(_UploadOfDownload(pinned, pinned))
         else:
             _in_flight.append(_Upload(pinned, pinned))
+
+
+def _report_unordered(pinned, kind):
+    """Reports the transfers of this kind, and of the same memory, that the current stream may overtake."""
+    clock = streams.current_stream().clock
+    for other in _in_flight:
+        if isinstance(other, kind) and not other.precedes(clock) and other.overlaps(pinned):
+            report(f"race: the copies at {call_site()} and at {other.origin} use the same pinned memory")
 
 
 def _earlier_transfers(pinned):

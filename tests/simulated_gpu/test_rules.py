@@ -66,6 +66,11 @@ WRONG_AND_RIGHT = {
         "x.copy_(pinned, non_blocking=True)\npinned.fill_(2)", "the host changes pinned memory",
         "x.copy_(pinned, non_blocking=True)\nx.sum().item()\npinned.fill_(2)",
     ),
+    "pinned memory reused during its upload": (
+        f"{ON_SIDE} x[:2].copy_(pinned[:2], non_blocking=True)\npinned[:2].copy_(x[2:], non_blocking=True)",
+        "use the same pinned memory",
+        f"{ON_SIDE} x[:2].copy_(pinned[:2], non_blocking=True)\npinned[2:].copy_(x[2:], non_blocking=True)",
+    ),
     "host tensor in a kernel": ("x + torch.ones(4)", "Expected all tensors", "x + torch.tensor(1.0)"),
     "two devices": ("x + x.to('cuda:1')", "Expected all tensors", "x + x.to('cuda:1').to(x.device)"),
     "host generator": (
