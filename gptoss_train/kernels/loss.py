@@ -25,7 +25,7 @@ _CHUNK_MULTIPLE = 256
 _GPU_CHUNK_LOGITS = 2**30
 _CPU_CHUNK_LOGITS = 2**21
 # Scoring takes a chunk's softmax in this many parts, so that its fp32 copies need no more memory than training does.
-_SOFTMAX_PARTS = 4
+SOFTMAX_PARTS = 4
 
 
 def cross_entropy_reference(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def score_tokens(
     for chunk, targets in zip(hidden.split(chunk_tokens), labels.split(chunk_tokens), strict=True):
         logits = chunk @ weight.T
         hits.append(logits.argmax(-1) == targets)
-        losses += map(_token_losses, logits.chunk(_SOFTMAX_PARTS), targets.chunk(_SOFTMAX_PARTS))
+        losses += map(_token_losses, logits.chunk(SOFTMAX_PARTS), targets.chunk(SOFTMAX_PARTS))
         del logits  # They must be freed before the next chunk's exist.
     return torch.cat(losses), torch.cat(hits)
 

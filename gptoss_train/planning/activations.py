@@ -6,6 +6,7 @@ layer has no sliding window. *Fused* means under torch.compile. `layer_memory` c
 
 from dataclasses import dataclass
 
+from gptoss_train.kernels.loss import SOFTMAX_PARTS
 from gptoss_train.planning.job_spec import FP32_BYTES, JobSpec, StagePlan
 from gptoss_train.planning.layer_memory import LayerBackward, LayerMemory
 
@@ -93,9 +94,8 @@ def estimate_activations(job: JobSpec, stage_plan: StagePlan) -> ActivationMemor
         # Unfused, each of those has an fp32 copy.
         training_logit_bytes += 2 * FP32_BYTES
         head_gradient_bytes += FP32_BYTES
-    evaluation_logit_bytes = 2 * FP32_BYTES
-    if job.bf16:
-        evaluation_logit_bytes += job.dtype_bytes
+    softmax_bytes = 2 * FP32_BYTES if job.bf16 else FP32_BYTES
+    evaluation_logit_bytes = job.dtype_bytes + softmax_bytes / SOFTMAX_PARTS
 
     embedding_backward = residual
     if job.bf16 and not job.on_gpu:

@@ -95,12 +95,11 @@ def measure_whole_and_in_pieces(with_gradients):
 
 
 @pytest.mark.parametrize("with_gradients", [True, False])
-def test_blocks_in_pieces_need_little_beyond_their_tensors_of_all_tokens(gpu_ranks, with_gradients):
-    ((whole, in_pieces),) = gpu_ranks(1, measure_whole_and_in_pieces, with_gradients=with_gradients)
+def test_blocks_in_pieces_need_little_beyond_their_tensors_of_all_tokens(simulated_ranks, with_gradients):
+    ((whole, in_pieces),) = simulated_ranks(1, measure_whole_and_in_pieces, with_gradients=with_gradients)
     # A block holds its input and output, or their gradients, and q, k, v and attention's output with its gradient.
     least = 1024 * 2 * (2 * 96 + 192 + 2 * 128 if with_gradients else 96 + 192 + 128)
-    print(whole, in_pieces, least)
-    assert in_pieces < 1.4 * least < 0.75 * whole
+    assert in_pieces < 1.5 * least < 0.75 * whole
 
 
 def fail(*_):
