@@ -130,7 +130,7 @@ class PeftAdapter:
             return own
         # The stop tokens are in generation_config.json, which trainers do not save with an adapter.
         stops = [token for token in self.base.tokenizer.metadata.stops if own.backend.token_to_id(token) is not None]
-        separator = own.backend.id_to_token(own.separator)
+        (separator,) = own.ids_to_tokens([own.separator])
         return Tokenizer(own.backend, separator, own.split_special_tokens, replace(own.metadata, stops=stops))
 
     @cached_property

@@ -55,6 +55,15 @@ def load_in_peft(base, adapter):
     return model
 
 
+def auto_model(folder):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import Mxfp4Config
+
+    return AutoPeftModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=Mxfp4Config(dequantize=True)
+    )
+
+
 def edit_adapter(folder, **changes):
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

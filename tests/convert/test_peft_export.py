@@ -14,7 +14,7 @@ from gptoss_train.loading.sources import open_source
 from gptoss_train.model.parameters import PACKED
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.tools.merge_score import MergeScore
-from tests.convert.adapters import EVERYTHING, export, load_in_peft, logits_of, save_adapter
+from tests.convert.adapters import EVERYTHING, auto_model, export, load_in_peft, logits_of, save_adapter
 from tests.convert.published import (
     BLOCKY,
     TOKENS,
@@ -50,15 +50,6 @@ def saved(release, tmp_path_factory):
 @pytest.fixture
 def adapter(saved, tmp_path):
     return shutil.copytree(saved[0], tmp_path / "adapter")
-
-
-def auto_model(folder):
-    from peft import AutoPeftModelForCausalLM
-    from transformers import Mxfp4Config
-
-    return AutoPeftModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=Mxfp4Config(dequantize=True)
-    )
 
 
 def contents(folder):
