@@ -8,11 +8,9 @@ such as the head, is added to that matrix as it is read.
 The adapter's file may also hold whole tensors, such as those of `modules_to_save`. They replace the base's.
 """
 
-import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,14 +22,14 @@ from gptoss_train.convert.model_files import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
     CONFIG_FILE,
-    MERGE_ADVICE,
     check_adapter_files,
     list_file_names,
 )
-from gptoss_train.convert.peft_config import KEY_PREFIX, WRAPPED_MODULE, PeftConfig, Target, module_of
+from gptoss_train.convert.peft_config import PeftConfig
+from gptoss_train.convert.peft_tensors import check_finite, match_factors, misfit_error, sort_tensors
 from gptoss_train.convert.reader import PublishedModel, format_first_three, read_architecture
-from gptoss_train.convert.tensor_files import FLOAT_DTYPES, StoredTensor, TensorFiles, read_header
-from gptoss_train.convert.tensor_mapping import TensorMapping, deinterleave, map_tensors
+from gptoss_train.convert.tensor_files import TensorFiles
+from gptoss_train.convert.tensor_mapping import TensorMapping, map_tensors
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import TOKENIZER_FILE
 from gptoss_train.errors import UserError
@@ -42,46 +40,8 @@ from gptoss_train.model.weights import Weights, draw_initial_values
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 
-# The module as peft has wrapped it, and which of the two factors this is.
-_FACTOR_NAME = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
-# With the embeddings, peft also saves these copies of the `modules_to_save`, which it never uses.
-_UNUSED_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
-
-# This version of peft exchanged the inputs and the outputs of gpt-oss's experts.
-_SWAPPING_VERSION = "0.19.0"
-
 # A merge reads both factors of one matrix again and again.
 _CACHED_FACTORS = 4
-
-
-class _Pair(NamedTuple):
-    """The stored tensors that peft calls lora_A and lora_B."""
-
-    a: StoredTensor
-    b: StoredTensor
-
-
-@dataclass(frozen=True)
-class _Factors:
-    """One stored adapter. If it `is_swapped`, lora_A is on the side of the matrix's outputs, and not of its inputs."""
-
-    target: Target
-    pair: _Pair
-    is_swapped: bool
-
-    def read(self) -> tuple[Tensor, Tensor]:
-        """Return `a` and `b` as our `Adapter` lays them out, in fp32 and without the scale."""
-        a, b = (_check_finite(stored.read().float(), stored) for stored in self.pair)
-        mapping = self.target.mapping
-        if not mapping.is_expert_matrix:
-            return (b.T, a.T) if self.is_swapped else (a, b)
-
-        # In lora_A an expert's rows are consecutive. In lora_B the experts' columns alternate.
-        experts = mapping.shape[0]
-        a = a.view(experts, self.target.rank, -1)
-        b = b.view(-1, self.target.rank, experts).permute(2, 1, 0)
-        inputs_side, outputs_side = (b, a) if self.is_swapped else (a, b)
-        return inputs_side.mT, deinterleave(outputs_side) if mapping.is_interleaved else outputs_side
 
 
 class PeftAdapter:
@@ -101,14 +61,14 @@ class PeftAdapter:
         self._base = ModelSpec.of(base_weights)
         check_adapter_files(folder, list_file_names(folder))
         settings = PeftConfig(folder)
-        pairs, whole = _sort_tensors(folder / ADAPTER_WEIGHTS_FILE)
+        pairs, whole = sort_tensors(folder / ADAPTER_WEIGHTS_FILE)
         self._whole = TensorFiles(whole)
 
         config, self.rope = _read_architecture(folder, base_weights)
         if _EMBEDDING in whole and whole[_EMBEDDING].shape:
             config = replace(config, vocab_size=whole[_EMBEDDING].shape[0])
         untied = replace(config, tie_word_embeddings=False)
-        self._factors = _match_factors(folder, settings, settings.list_targets(untied), pairs)
+        self._factors = match_factors(folder, settings.version, settings.list_targets(untied), pairs)
         self._check_whole_tensors(untied, settings)
         self.config = config if self._keeps_head_tied() else untied
         self.adapters = settings.describe_adapters(untied)
@@ -157,28 +117,25 @@ class PeftAdapter:
 
     def _read_tensor(self, mapping: TensorMapping, start: int, stop: int) -> Tensor:
         """Read a range that lies within one of transformers' tensors, with any adapter that we do not keep apart."""
-        if mapping.name in self._whole.tensors:
-            values = _check_finite(self._whole.read(mapping, start, stop), self._whole.tensors[mapping.name])
-        else:
+        stored = self._whole.tensors.get(mapping.name)
+        if stored is None:
             values = self._base.read(self._name_in_base(mapping.parameter), start, stop)
-        factors = self._factors.get(mapping.name)
-        if factors is None or self._declarations[mapping.parameter].adapter:
-            return values
+        else:
+            values = self._whole.read(mapping, start, stop)
+            check_finite(values, stored)
 
-        a, b = factors.read()
-        width = mapping.shape[-1]
-        rows = b[start // width : (stop - 1) // width + 1]
-        product = factors.target.scale * rows.double() @ a.double()
-        if mapping.is_interleaved:
-            product = deinterleave(product)
-        skipped = start % width
-        return values + product.flatten()[skipped : skipped + stop - start].float()
+        factors = self._factors.get(mapping.name)
+        is_kept_apart = self._declarations[mapping.parameter].adapter is not None
+        if factors is None or is_kept_apart:
+            return values
+        return values + factors.read_product(start, stop)
 
     def _build_adapter(self, name: str) -> Tensor:
         """Return all of one adapter's `a` or `b`, flattened: a new adapter, with the stored factors put in."""
         assert self.adapters is not None
         declared = self._declarations[name]
-        values = draw_initial_values(name, declared.init, 0, 0, declared.size).view(declared.shape)
+        flat = draw_initial_values(name, declared.init, seed=0, start=0, stop=declared.size)
+        values = flat.view(declared.shape)
         adapter, _, factor_name = name.rpartition(".")
         (matrix,) = (key for key, other in self._declarations.items() if other.adapter == adapter)
 
@@ -188,18 +145,15 @@ class PeftAdapter:
             if factors is None:
                 continue
             a, b = factors.read()
-            b = b * (factors.target.scale / self.adapters.scale)
-            rank = factors.target.rank
-            if mapping.is_expert_matrix and factor_name == "a":
-                values[:, :, :rank] = a
-            elif mapping.is_expert_matrix:
-                values[:, :rank] = b
-            elif factor_name == "a":
-                values.narrow(0, index * self.adapters.rank, rank).copy_(a)
+            if factor_name == "a":
+                stored = a
+                first_row = index * self.adapters.rank
             else:
+                stored = b * (factors.target.scale / self.adapters.scale)
                 first_row = mapping.start // mapping.shape[1]
-                values[first_row : first_row + len(b), :rank] = b
-        return values.flatten()
+            corner = tuple(slice(size) for size in stored.shape)
+            values[first_row:][corner] = stored
+        return flat
 
     def _name_in_base(self, parameter: str) -> str:
         is_tied_head = parameter == "head.weight" and self._base.config.tie_word_embeddings
@@ -226,7 +180,7 @@ class PeftAdapter:
                 problems.append(f"{tensor.name} is {list(tensor.shape)}, not {list(mapping.shape)}")
         problems += [f"{tensor.name} has no place in the model" for tensor in unused.values()]
         if problems:
-            raise _misfit_error(self.folder, problems)
+            raise misfit_error(self.folder, problems)
 
     def _check_base_fits(self) -> None:
         """Refuse a base that lacks a tensor which the adapter leaves to it, or that has a further one."""
@@ -252,109 +206,3 @@ def _read_architecture(folder: Path, base: Weights) -> tuple[ModelConfig, RopeSc
         return base.config, base.rope
     config, rope, _tensor_names = read_architecture(folder)
     return config, rope
-
-
-def _sort_tensors(path: Path) -> tuple[dict[str, _Pair], dict[str, StoredTensor]]:
-    """Return a file's pairs of factors by their wrapped module, and its other tensors by transformers' names."""
-    factors: dict[str, dict[str, StoredTensor]] = {}
-    whole = {}
-    problems = []
-    for tensor in read_header(path):
-        name = tensor.name.removeprefix(KEY_PREFIX)
-        factor = _FACTOR_NAME.fullmatch(name)
-        if tensor.dtype not in FLOAT_DTYPES:
-            problems.append(f"{tensor.name} is {tensor.dtype}")
-        elif factor:
-            factors.setdefault(factor[1], {})[factor[2]] = tensor
-        elif not _UNUSED_COPY.search(name):
-            whole[name.replace(WRAPPED_MODULE, "")] = tensor
-
-    for module, pair in factors.items():
-        if len(pair) != 2 or any(len(tensor.shape) != 2 for tensor in pair.values()):
-            problems.append(f"the lora_A and lora_B of {module} are not two matrices")
-    if problems:
-        raise _misfit_error(path.parent, problems)
-    return {module: _Pair(pair["A"], pair["B"]) for module, pair in factors.items()}, whole
-
-
-def _match_factors(
-    folder: Path,
-    settings: PeftConfig,
-    targets: list[Target],
-    pairs: dict[str, _Pair],
-) -> dict[str, _Factors]:
-    """Find each target's factors, and refuse a file that has other factors than the settings ask for.
-
-    The adapters of one module are nested, so their names do not say which matrix each belongs to. Their shapes do.
-    """
-    unused = dict(pairs)
-    matches = []
-    problems = []
-    for target in targets:
-        in_module = [key for key in unused if key.replace(WRAPPED_MODULE, "") == module_of(target.mapping)]
-        fitting = [key for key in in_module if _list_orientations(target, unused[key])]
-        if fitting:
-            matches.append((target, unused.pop(fitting[0])))
-        else:
-            problems.append(f"{target.mapping.name} has no factors of rank {target.rank} that fit it")
-    problems += [
-        f"{pair.a.name} is {list(pair.a.shape)}, which the settings do not ask for" for pair in unused.values()
-    ]
-    if problems:
-        raise _misfit_error(folder, problems)
-    if not targets:
-        raise _misfit_error(folder, ["no matrix of the model has an adapter"])
-
-    # The factors of a square matrix fit either way round. peft treats all the experts' matrices alike.
-    orientations = {False, True}
-    for target, pair in matches:
-        if target.mapping.is_expert_matrix:
-            orientations &= _list_orientations(target, pair)
-    if not orientations:
-        raise _misfit_error(folder, ["the experts' factors are transposed for some matrices and not for others"])
-    are_experts_swapped = orientations.pop() if len(orientations) == 1 else settings.version == _SWAPPING_VERSION
-
-    factors = {}
-    for target, pair in matches:
-        is_swapped = are_experts_swapped if target.mapping.is_expert_matrix else _is_embedding_pair(pair)
-        factors[target.mapping.name] = _Factors(target, pair, is_swapped)
-    return factors
-
-
-def _list_orientations(target: Target, pair: _Pair) -> set[bool]:
-    """Return the values of `is_swapped` with which a pair of factors fits a target."""
-    if target.mapping.is_expert_matrix:
-        experts, inputs, outputs = target.mapping.shape
-        # peft takes a single expert for a linear layer, whose axes are the other way round.
-        possible = {True} if experts == 1 else {False, True}
-    else:
-        experts = 1
-        outputs, inputs = target.mapping.shape
-        possible = {_is_embedding_pair(pair)}
-
-    inner = experts * target.rank
-    shapes = {
-        False: ((inner, inputs), (outputs, inner)),
-        True: ((inner, outputs), (inputs, inner)),
-    }
-    return {is_swapped for is_swapped in possible if shapes[is_swapped] == (pair.a.shape, pair.b.shape)}
-
-
-def _is_embedding_pair(pair: _Pair) -> bool:
-    return pair.a.name.endswith("lora_embedding_A")
-
-
-def _check_finite(values: Tensor, stored: StoredTensor) -> Tensor:
-    """Return values that were read from the adapter's file, unless they hold NaN or infinity."""
-    if not values.isfinite().all():
-        raise UserError(
-            f"{stored.file}: {stored.name} holds NaN or infinity. Use an earlier checkpoint of the adapter."
-        )
-    return values
-
-
-def _misfit_error(folder: Path, problems: list[str]) -> UserError:
-    return UserError(
-        f"The adapter in {folder} does not fit its {ADAPTER_CONFIG_FILE} and its base: {format_first_three(problems)}. "
-        f"Check that these belong together. {MERGE_ADVICE}"
-    )

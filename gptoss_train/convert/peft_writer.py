@@ -8,7 +8,7 @@ module holds the adapted projections, nor for the bias of an adapted matrix. pef
 the name of one of the model's parameters, so those are stored under these names.
 """
 
-import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptoss_train.checkpoint.store import write_tensor_file
+from gptoss_train.checkpoint.store import TensorLayout, write_tensor_file
 from gptoss_train.config.lora import Adapters
 from gptoss_train.convert import huggingface
 from gptoss_train.convert.model_files import ADAPTER_WEIGHTS_FILE
@@ -26,6 +26,8 @@ from gptoss_train.convert.peft_config import KEY_PREFIX, WRAPPED_MODULE, module_
 from gptoss_train.convert.tensor_mapping import TensorMapping, interleave, map_tensors
 from gptoss_train.convert.writer import WeightWriter
 from gptoss_train.model.spec import ModelSpec
+
+_LAYER_PREFIX = re.compile(r"^model\.layers\.\d+\.")
 
 
 def list_adapted(spec: ModelSpec) -> list[TensorMapping]:
@@ -53,9 +55,16 @@ class PeftWriter:
 
     def describe(self, base_name: str | None) -> dict[str, Any]:
         """Build the content of adapter_config.json."""
-        matrices = [mapping for mapping in self._adapted if mapping.is_expert_matrix]
-        projections = [mapping for mapping in self._adapted if not mapping.is_expert_matrix]
-        saved = [mapping for mapping in self.whole.mappings if not self._is_loaded_in_place(mapping)]
+        target_modules = set()
+        target_parameters = set()
+        for mapping in self._adapted:
+            # peft matches the ends of names, so one name stands for all the layers.
+            name_in_layer = _LAYER_PREFIX.sub("", mapping.name)
+            if mapping.is_expert_matrix:
+                target_parameters.add(name_in_layer)
+            else:
+                target_modules.add(name_in_layer.split(".")[1])
+        saved = {module_of(mapping) for mapping in self.whole.mappings if not self._is_loaded_in_place(mapping)}
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -65,30 +74,19 @@ class PeftWriter:
             "lora_alpha": self._adapters.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": sorted({module_of(mapping).rpartition(".")[2] for mapping in projections}),
-            "target_parameters": sorted({mapping.name.split(".", 3)[3] for mapping in matrices}) or None,
-            "modules_to_save": list(dict.fromkeys(module_of(mapping) for mapping in saved)) or None,
+            "target_modules": sorted(target_modules),
+            "target_parameters": sorted(target_parameters) or None,
+            "modules_to_save": sorted(saved) or None,
         }
 
     def write(self, folder: Path, metadata: dict[str, str]) -> None:
         """Write adapter_model.safetensors, one tensor at a time."""
         header: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
         for mapping in self._adapted:
-            experts, inputs, outputs = mapping.shape if mapping.is_expert_matrix else (1, *reversed(mapping.shape))
-            inner = experts * self._adapters.rank
-            wrappers = self._list_wrappers(mapping)
-            outer_wrappers = len(wrappers) - 1 - wrappers.index(mapping)
-            module = KEY_PREFIX + module_of(mapping) + WRAPPED_MODULE * outer_wrappers
-            header[f"{module}.lora_A.weight"] = (self.dtype, (inner, inputs))
-            header[f"{module}.lora_B.weight"] = (self.dtype, (outputs, inner))
+            header |= self._describe_factors(mapping)
         for mapping in self.whole.mappings:
-            module, _, attribute = mapping.name.rpartition(".")
-            wrapped = module + WRAPPED_MODULE * len(self._list_wrappers(mapping))
-            header[f"{KEY_PREFIX}{wrapped}.{attribute}"] = (self.whole.dtype_of(mapping), mapping.shape)
-
-        factors = (factor.to(self.dtype) for mapping in self._adapted for factor in self._convert_factors(mapping))
-        whole = (tensor for mapping in self.whole.mappings for tensor in self.whole.convert(mapping))
-        write_tensor_file(folder / ADAPTER_WEIGHTS_FILE, header, itertools.chain(factors, whole), metadata)
+            header[self._name_whole_tensor(mapping)] = (self.whole.dtype_of(mapping), mapping.shape)
+        write_tensor_file(folder / ADAPTER_WEIGHTS_FILE, header, self._convert_all(), metadata)
 
     @property
     def _adapters(self) -> Adapters:
@@ -106,21 +104,54 @@ class PeftWriter:
     def _is_loaded_in_place(self, mapping: TensorMapping) -> bool:
         return mapping.name.endswith(".sinks") or bool(self._list_wrappers(mapping))
 
+    def _describe_factors(self, mapping: TensorMapping) -> TensorLayout:
+        """Return the names, the type and the shapes of one tensor's lora_A and lora_B."""
+        if mapping.is_expert_matrix:
+            experts, inputs, outputs = mapping.shape
+        else:
+            experts = 1
+            outputs, inputs = mapping.shape
+        inner = experts * self._adapters.rank
+
+        depth = self._list_wrappers(mapping)[::-1].index(mapping)
+        module = KEY_PREFIX + module_of(mapping) + WRAPPED_MODULE * depth
+        return {
+            f"{module}.lora_A.weight": (self.dtype, (inner, inputs)),
+            f"{module}.lora_B.weight": (self.dtype, (outputs, inner)),
+        }
+
+    def _name_whole_tensor(self, mapping: TensorMapping) -> str:
+        """Return the name that a tensor has once peft has wrapped its module."""
+        module, _, attribute = mapping.name.rpartition(".")
+        depth = len(self._list_wrappers(mapping))
+        return f"{KEY_PREFIX}{module}{WRAPPED_MODULE * depth}.{attribute}"
+
+    def _convert_all(self) -> Iterator[Tensor]:
+        for mapping in self._adapted:
+            for factor in self._convert_factors(mapping):
+                yield factor.to(self.dtype)
+        for mapping in self.whole.mappings:
+            yield from self.whole.convert(mapping)
+
     def _convert_factors(self, mapping: TensorMapping) -> Iterator[Tensor]:
         """Yield the lora_A and the lora_B of one tensor."""
         adapter = self.spec.declarations[mapping.parameter].adapter
         a = self._read_whole(f"{adapter}.a")
         b = self._read_whole(f"{adapter}.b")
         if mapping.is_expert_matrix:
+            if mapping.is_interleaved:
+                b = interleave(b)
             # In lora_A an expert's rows are consecutive. In lora_B the experts' columns alternate.
             yield a.mT.flatten(0, 1)
-            yield (interleave(b) if mapping.is_interleaved else b).permute(2, 1, 0).flatten(1)
+            yield b.permute(2, 1, 0).flatten(1)
             return
 
         # q, k and v have rows of their own in both.
         projections = [other for other in self._adapted if other.parameter == mapping.parameter]
-        yield a.split(self._adapters.rank)[projections.index(mapping)]
-        yield b.split([other.shape[0] for other in projections])[projections.index(mapping)]
+        heights = [projection.shape[0] for projection in projections]
+        index = projections.index(mapping)
+        yield a.split(self._adapters.rank)[index]
+        yield b.split(heights)[index]
 
     def _read_whole(self, name: str) -> Tensor:
         declared = self.spec.declarations[name]

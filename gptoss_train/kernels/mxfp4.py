@@ -17,7 +17,7 @@ GRID = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # The number of values to round at once when uncompiled. The search for the scale then makes many passes over them, so
 # on a CPU they should fit in the cache.
 CPU_CHUNK_VALUES = 2**17
-_GPU_CHUNK_VALUES = 2**24
+GPU_CHUNK_VALUES = 2**24
 
 # The layout of an fp32 number.
 _MANTISSA_BITS = 23
@@ -31,7 +31,7 @@ def fake_quantize_mxfp4(matrices: Tensor) -> Tensor:
     if is_fusing():
         return _fake_quantize_blocks(blocks).view_as(matrices)
 
-    chunk_values = CPU_CHUNK_VALUES if blocks.is_cpu else _GPU_CHUNK_VALUES
+    chunk_values = CPU_CHUNK_VALUES if blocks.is_cpu else GPU_CHUNK_VALUES
     chunk_size = max(1, chunk_values // blocks[0].numel())
     out = torch.empty_like(blocks)
     for chunk, target in zip(blocks.split(chunk_size), out.split(chunk_size), strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.kernels.fusion import fused, is_fusing
-from gptoss_train.kernels.mxfp4 import CPU_CHUNK_VALUES, find_nearest_grid_points, power_of_two
+from gptoss_train.kernels.mxfp4 import CPU_CHUNK_VALUES, GPU_CHUNK_VALUES, find_nearest_grid_points, power_of_two
 
 BAND_BYTE_ROWS = MXFP4_BLOCK // 2 + 1
 SCALE_BIAS = 127
@@ -70,7 +70,8 @@ def encode(matrices: Tensor) -> Tensor:
     """Encode finite [..., inputs, outputs] as `decode` takes them, with the least squared error that MXFP4 allows."""
     outputs = matrices.shape[-1]
     bands = matrices.reshape(-1, MXFP4_BLOCK, outputs)
-    chunk_size = max(1, CPU_CHUNK_VALUES // (MXFP4_BLOCK * outputs))
+    at_once = CPU_CHUNK_VALUES if bands.is_cpu else GPU_CHUNK_VALUES
+    chunk_size = max(1, at_once // (MXFP4_BLOCK * outputs))
     encoded = [_encode_bands(chunk.float()) for chunk in bands.split(chunk_size)]
     return torch.cat(encoded).view(packed_shape(matrices.shape))
 

@@ -307,8 +307,6 @@ def describe_source(name: str, samples_values: bool = False) -> NoWeights | None
 
     if not folder.exists() and is_hub_id(name):
         hub_folder = _fetch_hub_config(name)
-        # A repository may hold an adapter, with or without a model.
-        hub_folder = _fetch_hub_config(name, ADAPTER_CONFIG_FILE) or hub_folder
         if hub_folder is None:
             return None
         folder = hub_folder
@@ -319,19 +317,27 @@ def describe_source(name: str, samples_values: bool = False) -> NoWeights | None
     return describe_opened(open_source(folder), samples_values)
 
 
-def _fetch_hub_config(hub_id: str, file_name: str = CONFIG_FILE) -> Path | None:
-    """Return the folder in the Hub's cache that has a model's file of settings. None if the Hub does not give it."""
+def _fetch_hub_config(hub_id: str) -> Path | None:
+    """Return the folder in the Hub's cache that has a model's or an adapter's settings. None if the Hub gives none."""
     import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(hub_id, file_name)
-    if isinstance(cached, str):
-        return Path(cached).parent
-    try:
-        # This asks once. A download would keep trying for half a minute on a machine with no network.
-        hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, file_name), timeout=_HUB_TIMEOUT_SECONDS)
-        return Path(hub.hf_hub_download(hub_id, file_name)).parent
-    except Exception:  # The client's errors share no base class.
-        return None
+    file_names = (CONFIG_FILE, ADAPTER_CONFIG_FILE)
+    for file_name in file_names:
+        cached = hub.try_to_load_from_cache(hub_id, file_name)
+        if isinstance(cached, str):
+            return Path(cached).parent
+
+    folder = None
+    for file_name in file_names:
+        try:
+            # This asks once. A download would keep trying for half a minute on a machine with no network.
+            hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, file_name), timeout=_HUB_TIMEOUT_SECONDS)
+            folder = Path(hub.hf_hub_download(hub_id, file_name)).parent
+        except hub.errors.EntryNotFoundError:
+            continue
+        except Exception:  # The client's errors share no base class.
+            break
+    return folder
 
 
 def _from_settings_and_tokenizer(config: TrainConfig, name: str) -> ResolvedModel | None:

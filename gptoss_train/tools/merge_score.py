@@ -21,7 +21,7 @@ from torch import Tensor
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.commands import ExportConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
-from gptoss_train.config.parallelism import MachineConfig
+from gptoss_train.config.parallelism import MachineConfig, MemoryConfig
 from gptoss_train.convert.peft_writer import list_adapted
 from gptoss_train.convert.writer import WeightWriter, are_equal
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
@@ -109,7 +109,9 @@ def check_merge_keeps_training(
     """
     sequences = _read_text(source, settings, report)
     start, start_name = _describe_start(source, settings)
-    machine = set_up_machine(MachineConfig(device=settings.score.device))
+    # A layer that runs in the smallest pieces fits wherever the model could be trained.
+    memory = MemoryConfig(attention_head_groups=trained.config.num_key_value_heads)
+    machine = set_up_machine(MachineConfig(device=settings.score.device, memory=memory))
     models = {
         start_name: start.with_rope(trained.rope),
         "the trained model": trained,
