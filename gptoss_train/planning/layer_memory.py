@@ -80,7 +80,8 @@ class LayerMemory:
             weight_gradients = max(weight_gradients - self._residual, 0)
 
         # By now the second norm's input and output are free, and the residual stream has its gradient.
-        before_attention = self._saved_until_experts - self._residual + prefetched
+        beside = prefetched + self._hooked_gradient
+        before_attention = self._saved_until_experts - self._residual + beside
         attention = before_attention + self._output + self._qkv + self._sink_product
         # Unfused, the norm's backward pass has two fp32 copies beside its three gradients.
         norm = 3 * self._residual + 2 * self._unfused_copy(self._residual)
@@ -89,7 +90,7 @@ class LayerMemory:
             experts_weight_gradients=before_experts + weight_gradients,
             attention=attention + 2 * self._attention_matrix,
             scratch=self._kernel_scratch,
-            projection=prefetched + 2 * self._residual + max(norm, self._rotation_backward),
+            projection=beside + 2 * self._residual + max(norm, self._rotation_backward),
         )
 
     def _backward_in_pieces(self, prefetched: float) -> LayerBackward:
@@ -97,7 +98,7 @@ class LayerMemory:
         groups = self.stage_plan.head_groups(self.job)
         tile_share = self.stage_plan.tile_tokens(self.job) / self._tokens
         # These last through the pass: the layer's input, and the gradient that is updated in place.
-        lasting = 2 * self._residual
+        lasting = 2 * self._residual + self._hooked_gradient
         # Attention's output and log-sum-exp, and the output's gradient, are freed group by group.
         attended = 2 * self._output + self._log_sum_exp
 
@@ -142,6 +143,11 @@ class LayerMemory:
     def _residual(self) -> int:
         """One copy of the residual stream, [tokens, hidden_size]."""
         return self._tokens * self.job.model.hidden_size * self.job.dtype_bytes
+
+    @property
+    def _hooked_gradient(self) -> int:
+        """The gradient of the layer's output, which ZeRO-3's backward hook holds until the layer's pass is over."""
+        return self._residual if self.job.zero_stage == 3 else 0
 
     @property
     def _output(self) -> int:

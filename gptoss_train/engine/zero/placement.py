@@ -162,8 +162,20 @@ def _require_input_grad(_: object, arguments: tuple[Any, ...]) -> tuple[Any, ...
     """
     x, *rest = arguments
     if not x.requires_grad:
-        x = x.detach().requires_grad_()
+        x = _RequireGrad.apply(x, x.new_empty(0, requires_grad=True))
     return x, *rest
+
+
+class _RequireGrad(torch.autograd.Function):
+    """The identity on `x`, whose gradient is dropped. As a leaf, `x` would be held until the backward pass ends."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, _leaf: torch.Tensor) -> torch.Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _grad: torch.Tensor) -> tuple[None, None]:
+        return None, None
 
 
 def _hold_host_back(model: GptOss) -> None:
