@@ -103,12 +103,16 @@ class LayerMemory:
         attended = 2 * self._output + self._log_sum_exp
 
         experts, weight_gradients = self._experts_temporaries(is_recomputed=True)
-        # A tile keeps no q, k and v. It has an output and an input's gradient of its own.
-        tile = tile_share * (self._saved_until_experts - self._qkv - self._attention_matrix + self._residual)
+        # Of attention, a tile has only its rows of the output. Its input is a view, but it has an output.
+        not_in_tile = self._qkv + self._log_sum_exp + self._attention_matrix
+        tile = tile_share * (self._saved_until_experts - not_in_tile)
         before_experts = lasting + attended + self._routed_tokens * _PLAN_BYTES + tile
+        if tile_share == 1:
+            # The gradient of attention's output comes only after the first tile's experts.
+            before_experts -= self._output
         if self._is_exchanged:
-            # The kernel's output is kept beside the one that has travelled.
-            before_experts += self._output
+            # The kernel's output is kept beside the one that has travelled, and a tile has only the latter.
+            before_experts += (1 - tile_share) * self._output
 
         # q, k and v are projected tile by tile, and then replaced by their gradients group by group.
         projecting = tile_share * (self._residual + 2 * self._qkv)
