@@ -85,6 +85,7 @@ class JobSpec:
         loss_chunk_tokens: The number of tokens whose logits the chunked cross-entropy holds at once.
         configured_imbalance: The setting `cluster.expert_imbalance`. If it is unset, `uneven_router` decides.
         uneven_router: Whether the router may be as uneven as that of OpenAI's weights.
+        is_first_estimate: Whether memory is counted as the first release counted it (see `as_first_estimated`).
     """
 
     spec: ModelSpec = field(compare=False, repr=False)
@@ -114,6 +115,7 @@ class JobSpec:
     loss_chunk_tokens: int
     configured_imbalance: float | None
     uneven_router: bool
+    is_first_estimate: bool = False
 
     @staticmethod
     def from_config(
@@ -195,10 +197,11 @@ class JobSpec:
         adapters = self.spec.adapters
         return adapters.rank if adapters and role in adapters.roles else 0
 
-    def unpacked(self) -> "JobSpec":
-        """Return the same job as if nothing were packed."""
+    def as_first_estimated(self) -> "JobSpec":
+        """Return the job as the first release saw it, which packed nothing and missed a copy of offloaded gradients."""
         return replace(
             self,
+            is_first_estimate=True,
             packed=ParameterSizes.measure(self.spec, lambda _: 0),
             elements=self.sizes,
             weight_bytes=ParameterSizes.measure(self.spec, lambda declared: declared.size * self.dtype_bytes),

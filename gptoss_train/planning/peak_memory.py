@@ -291,15 +291,20 @@ def _zero3_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
     waiting_gradients = bucket + _tied_gradient_bytes(job)
     gathered_weights = _gathered_weight_bytes(job)
 
-    def reduction_bytes(parameter_size: float) -> float:
+    def reduction_bytes(parameter_size: float, shards: int) -> float:
         """Return the bytes of the fp32 copy that is reduced: the bucket's, or that of a larger bf16 gradient."""
         values = max(reduce_size, parameter_size) if job.bf16 else reduce_size
+        if job.offload_optimizer and job.on_gpu and not job.is_first_estimate:
+            # The rank's shard of the sum so far comes to the device to be added to.
+            values += parameter_size / shards
         return FP32_BYTES * values
 
     largest_in_layer = _largest_trainable_in_layer(job)
     local_experts = sum(trainable.layer_experts) / job.expert_degree
     layer_gradients = job.dtype_bytes * (sum(trainable.layer_dense) + local_experts)
+    layer_reduction = layer_gradients + reduction_bytes(largest_in_layer, job.expert_replicas)
     embedding_with_gradient = job.dtype_bytes * (_gathered_vocab_size(job) + trainable.embedding)
+    embedding_reduction = reduction_bytes(trainable.embedding, job.ranks)
 
     # The optimizer's step takes the norm of each shard in float64, and then goes through one flat fp32 tensor at a
     # time. Such a tensor ends with the shard that takes it past a bucket.
@@ -313,8 +318,8 @@ def _zero3_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
         lasting=0 if job.offload_optimizer else FP32_BYTES * job.updated_parameters,
         head=bucket + gathered_weights,
         layer_backward=waiting_gradients + gathered_weights + _layer_expert_gradient_bytes(job, stage_plan),
-        layer_reduction=waiting_gradients + gathered_weights + layer_gradients + reduction_bytes(largest_in_layer),
-        embedding_backward=waiting_gradients + embedding_with_gradient + reduction_bytes(trainable.embedding),
+        layer_reduction=waiting_gradients + gathered_weights + layer_reduction,
+        embedding_backward=waiting_gradients + embedding_with_gradient + embedding_reduction,
         optimizer_step=bucket + step_copy,
     )
 

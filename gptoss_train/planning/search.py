@@ -46,7 +46,7 @@ _SMALL_LOSS_CHUNK_TOKENS = 1024
 
 # A run that began under version 1 of the default settings (`first_defaults`) keeps the micro-batch sizes which that
 # version derived, because another size would change its rounding. That version assumed these two constants for NCCL's
-# memory and for the experts' imbalance, whatever the layout and the weights. It packed no experts.
+# memory and for the experts' imbalance, whatever the layout and the weights.
 _FIRST_DEFAULTS_NCCL_BYTES = 2 * GIB
 _FIRST_DEFAULTS_IMBALANCE = 1.25
 
@@ -360,7 +360,7 @@ def plan_training(
     if not first_defaults:
         return plan
 
-    job = replace(plan.job.unpacked(), configured_imbalance=_FIRST_DEFAULTS_IMBALANCE)
+    job = replace(plan.job.as_first_estimated(), configured_imbalance=_FIRST_DEFAULTS_IMBALANCE)
     usable_bytes = cluster.usable_bytes(_FIRST_DEFAULTS_NCCL_BYTES if ranks > 1 else 0)
     return replace(plan, stage_plans=[_plan_stage(job, stage, usable_bytes) for stage in stages])
 

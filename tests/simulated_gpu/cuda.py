@@ -65,7 +65,7 @@ def _functions(settings):
 
     def get_device_properties(device=None):
         major, minor = settings.capability
-        name, memory = f"Simulated {settings.model.upper()}", shim.get_capacity_bytes()
+        name, memory = f"Simulated {settings.model.upper().replace('_', ' ')}", shim.get_capacity_bytes()
         return SimpleNamespace(name=name, total_memory=memory, major=major, minor=minor, multi_processor_count=132)
 
     def mem_get_info(device=None):
