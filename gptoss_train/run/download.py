@@ -155,7 +155,8 @@ def _download_frozen_weights(checkpoint: "Checkpoint", url: str, files: Listing,
         damage = checkpoint.frozen.find_damage()
         for name in damage:
             checkpoint.frozen.locate(name).unlink(missing_ok=True)  # The next call fetches it anew.
-    for name, problem in damage.items():
+    if damage:
+        name, problem = next(iter(damage.items()))
         raise FrozenWeightsDamaged(
             f"The frozen weights are damaged: {location}/{name} {problem}. All of the run's checkpoints share them. "
             f"Copy it there from the run folder's {FROZEN_FOLDER}."

@@ -78,13 +78,17 @@ def store_frozen_weights(
         if plans:
             info(f"Storing the frozen weights in {folder}, once for all checkpoints.")
     files = _run_in_rounds(tasks, folder, peers)
+
+    # They are read as any of the run's checkpoints would read them.
     return FrozenWeights(run_dir.checkpoints / checkpoint_name(0), files, spec.declarations)
 
 
 def _has_same_parameters(stored: FrozenWeights, declarations: Mapping[str, Declaration]) -> bool:
     """Return whether the files hold exactly the model's frozen parameters, none of which has grown since."""
-    stored_sizes = {name: pieces[-1].stop for name, pieces in list_pieces(stored.files).items()}
-    return stored_sizes == {name: declared.size for name, declared in declarations.items() if declared.frozen}
+    pieces = list_pieces(stored.files)
+    stored_sizes = {name: ranges[-1].stop for name, ranges in pieces.items()}
+    sizes = {name: declared.size for name, declared in declarations.items() if declared.frozen}
+    return stored_sizes == sizes
 
 
 def _run_in_rounds(tasks: Sequence[Callable[[], FrozenFile]], folder: Path, peers: Peers) -> list[FrozenFile]:
@@ -120,7 +124,11 @@ def plan_files(declarations: Mapping[str, Declaration]) -> list[FilePlan]:
     for name, declared in declarations.items():
         if declared.frozen:
             groups[declared.role, declared.is_packed][name] = declared
-    return [plan for (_, is_packed), group in groups.items() for plan in _plan_group(group, is_packed)]
+
+    plans = []
+    for (_, is_packed), group in groups.items():
+        plans += _plan_group(group, is_packed)
+    return plans
 
 
 def _plan_group(group: Mapping[str, Declaration], is_packed: bool) -> list[FilePlan]:
@@ -209,31 +217,50 @@ class FileContent:
         return file
 
     def _make_entry(self, checksum: str, size: int) -> FrozenFile:
-        return FrozenFile(frozen_file_name(checksum), size, checksum, self._plan.ranges, self._plan.is_packed)
+        return FrozenFile(
+            name=frozen_file_name(checksum),
+            size=size,
+            sha256=checksum,
+            ranges=self._plan.ranges,
+            is_packed=self._plan.is_packed,
+        )
 
     def _choose_dtype(self, name: str) -> torch.dtype:
         """Return the smallest dtype that holds a parameter's range exactly."""
         if self._plan.is_packed:
             return torch.uint8
-        is_bf16 = all(torch.equal(chunk.bfloat16().float(), chunk) for chunk in self._iterate_chunks(name))
-        return torch.bfloat16 if is_bf16 else torch.float32
+        for chunk in self._iterate_chunks(name):
+            rounded = chunk.bfloat16().float()
+            if not torch.equal(rounded, chunk):
+                return torch.float32
+        return torch.bfloat16
 
     def _make_layout(self) -> TensorLayout:
+        """Return the dtype and the shape of each of the file's tensors, all of which are flat."""
         kind = PACKED if self._plan.is_packed else WEIGHT
-        return {f"{kind}/{name}": (dtype, (len(self._list_elements(name)),)) for name, dtype in self._dtypes.items()}
+        layout = {}
+        for name, dtype in self._dtypes.items():
+            length = len(self._list_elements(name))
+            layout[f"{kind}/{name}"] = (dtype, (length,))
+        return layout
 
     def _iterate_tensors(self) -> Iterator[Tensor]:
+        """Yield the file's tensors on the host, one at a time."""
         for name, dtype in self._dtypes.items():
-            tensor = torch.empty(len(self._list_elements(name)), dtype=dtype)
-            for target, chunk in zip(tensor.split(_READ_ELEMENTS), self._iterate_chunks(name), strict=True):
+            length = len(self._list_elements(name))
+            tensor = torch.empty(length, dtype=dtype)
+            targets = tensor.split(_READ_ELEMENTS)
+            for target, chunk in zip(targets, self._iterate_chunks(name), strict=True):
                 target.copy_(chunk)
             yield tensor
 
     def _iterate_chunks(self, name: str) -> Iterator[Tensor]:
+        """Read what the file holds of a parameter from the model, a chunk at a time."""
         elements = self._list_elements(name)
         kind = PACKED if self._plan.is_packed else None
         for start in elements[::_READ_ELEMENTS]:
-            yield self._spec.read(name, start, min(start + _READ_ELEMENTS, elements.stop), kind)
+            stop = min(start + _READ_ELEMENTS, elements.stop)
+            yield self._spec.read(name, start, stop, kind)
 
     def _list_elements(self, name: str) -> range:
         """Return the indices of what the file holds of a parameter: of its values, or of its bytes if it is packed."""

@@ -61,7 +61,7 @@ class _Repair:
         self._damage = dict(damage)
         self._run_dir = run_dir
         self._info = info
-        self._origins: dict[str, None] = {}
+        self._origins: set[str] = set()
 
     def run(self, url: str | None, open_start: Callable[[], ModelSpec]) -> None:
         """Try each source in turn, and raise if a file is still bad."""
@@ -76,7 +76,7 @@ class _Repair:
             with contextlib.suppress(UserError):  # Those weights need not exist any more.
                 self._make_again(open_start())
         if not self._damage:
-            self._info(f"The frozen weights are whole again, from {' and '.join(self._origins)}.")
+            self._info(f"The frozen weights are whole again, from {' and '.join(sorted(self._origins))}.")
             return
 
         message = str(self._checkpoint.frozen.make_damage_error(self._damage))
@@ -131,7 +131,7 @@ class _Repair:
         path.parent.mkdir(exist_ok=True)
         link_or_copy(good, path)
         problem = self._damage.pop(file.name)
-        self._origins[origin] = None
+        self._origins.add(origin)
         # A run that is being restored lacks every file, and should not get a warning for each.
         if problem != MISSING:
             logger.warning(f"{path} {problem}. It is replaced from {origin}.")

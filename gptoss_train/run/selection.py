@@ -156,7 +156,10 @@ def find_frozen_damage_collective(checkpoint: Checkpoint, peers: Peers) -> dict[
     if not checkpoint.frozen.files:
         return {}
     share = peers.run_on_all_ranks(lambda: checkpoint.frozen.find_damage(peers.rank, peers.size))
-    return peers.broadcast({name: problem for found in peers.gather(share) for name, problem in found.items()})
+    damage: dict[str, str] = {}
+    for found in peers.gather(share):
+        damage |= found
+    return peers.broadcast(damage)
 
 
 def announce_checkpoint(checkpoint: Checkpoint) -> None:
