@@ -255,7 +255,8 @@ def measure(case: Case) -> tuple[float, float, str]:
         peak = (_measure_gpu if machine.on_gpu else _measure_cpu)(spec, stage_plan, machine)
     (peak,) = machine.mesh.peers.max([peak])
 
-    job = JobSpec.from_config(config, spec, ranks, machine.on_gpu)
+    # In the shape "long" every token goes to every expert, so the plan is told that routing is even.
+    job = JobSpec.from_config(config, spec, ranks, machine.on_gpu, imbalance=1 if case.shape == "long" else None)
     planned = estimate_memory(job, stage_plan)
     return peak, planned.peak + (0 if machine.on_gpu else planned.offloaded), planned.moment
 
