@@ -296,13 +296,16 @@ def _zero3_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
         values = max(reduce_size, parameter_size) if job.bf16 else reduce_size
         if job.offload_optimizer and job.on_gpu and not job.is_first_estimate:
             # The rank's shard of the sum so far comes to the device to be added to.
-            values += parameter_size / shards
+            values += max(reduce_size, parameter_size) / shards
         return FP32_BYTES * values
 
     largest_in_layer = _largest_trainable_in_layer(job)
     local_experts = sum(trainable.layer_experts) / job.expert_degree
     layer_gradients = job.dtype_bytes * (sum(trainable.layer_dense) + local_experts)
-    layer_reduction = layer_gradients + reduction_bytes(largest_in_layer, job.expert_replicas)
+    layer_reduction = layer_gradients
+    # A packed model's bucket may hold all the gradients, and is then reduced only when the backward pass ends.
+    if job.local_gradients > reduce_size or not job.has_packed_experts:
+        layer_reduction += reduction_bytes(largest_in_layer, job.expert_replicas)
     embedding_with_gradient = job.dtype_bytes * (_gathered_vocab_size(job) + trainable.embedding)
     embedding_reduction = reduction_bytes(trainable.embedding, job.ranks)
 
