@@ -295,8 +295,8 @@ def _zero3_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
         """Return the bytes of the fp32 copy that is reduced: the bucket's, or that of a larger bf16 gradient."""
         values = max(reduce_size, parameter_size) if job.bf16 else reduce_size
         if job.offload_optimizer and job.on_gpu and not job.is_first_estimate:
-            # The rank's shard of the sum so far comes to the device to be added to.
-            values += max(reduce_size, parameter_size) / shards
+            # Each parameter's shard of the sum so far comes to the device in turn, to be added to.
+            values += parameter_size / shards
         return FP32_BYTES * values
 
     largest_in_layer = _largest_trainable_in_layer(job)
