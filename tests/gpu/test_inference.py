@@ -139,12 +139,13 @@ def devices_that_handle_mxfp4(name, arguments):
 
 def test_every_command_decodes_and_rounds_mxfp4_on_the_device(gpu_run, trained, packed):
     text = ("data=files", f"data.paths=['{gpu_run.corpus}']", f"data.cache_dir='{gpu_run.dir.with_name('cache')}'")
-    launches = [("train", gpu_run.arguments(*ON_GPU, f"init_from={packed}", "freeze=[experts]", "run.stop_at_step=1"))]
-    for source in (trained, packed):
-        launches.append(("generate", [f"source={source}", "max_tokens=1"]))
-        launches.append(("eval", [f"source={source}", *text, "eval.tokens=256", "eval.retrieval.tasks=[]"]))
-    for name, arguments in launches:
-        assert gpu_run.ranks(1, devices_that_handle_mxfp4, name=name, arguments=arguments) == [["cuda"]], arguments
+    launches = [("train", gpu_run.arguments(*ON_GPU, f"init_from={packed}", "run.stop_at_step=1"), ["cuda"])]
+    # Inference holds packed experts as they are stored, so loading them decodes nothing.
+    for source, devices in ((trained, ["cuda"]), (packed, [])):
+        launches.append(("generate", [f"source={source}", "max_tokens=1"], devices))
+        launches.append(("eval", [f"source={source}", *text, "eval.tokens=256", "eval.retrieval.tasks=[]"], devices))
+    for name, arguments, devices in launches:
+        assert gpu_run.ranks(1, devices_that_handle_mxfp4, name=name, arguments=arguments) == [devices], arguments
 
 
 def test_a_run_that_trains_experts_from_mxfp4_ends_with_the_share_that_changed(gpu_run, packed):
