@@ -72,7 +72,7 @@ def score_tokens(
 
     Both are [tokens], and 0 where nothing is predicted.
     """
-    losses = []
+    losses: list[Tensor] = []
     hits = []
     for chunk, targets in zip(hidden.split(chunk_tokens), labels.split(chunk_tokens), strict=True):
         logits = chunk @ weight.T
