@@ -140,9 +140,9 @@ def devices_that_handle_mxfp4(name, arguments):
 def test_every_command_decodes_and_rounds_mxfp4_on_the_device(gpu_run, trained, packed):
     text = ("data=files", f"data.paths=['{gpu_run.corpus}']", f"data.cache_dir='{gpu_run.dir.with_name('cache')}'")
     launches = [("train", gpu_run.arguments(*ON_GPU, f"init_from={packed}", "run.stop_at_step=1"), ["cuda"])]
-    # Inference holds packed experts as they are stored, so loading them decodes nothing.
+    # `eval` holds packed experts as they are stored, and decodes none to load them. `generate` has room to unpack them.
     for source, devices in ((trained, ["cuda"]), (packed, [])):
-        launches.append(("generate", [f"source={source}", "max_tokens=1"], devices))
+        launches.append(("generate", [f"source={source}", "max_tokens=1"], ["cuda"]))
         launches.append(("eval", [f"source={source}", *text, "eval.tokens=256", "eval.retrieval.tasks=[]"], devices))
     for name, arguments, devices in launches:
         assert gpu_run.ranks(1, devices_that_handle_mxfp4, name=name, arguments=arguments) == [devices], arguments
