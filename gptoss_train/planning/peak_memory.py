@@ -273,6 +273,9 @@ def _zero2_reduction_bytes(job: JobSpec, parameter_size: float) -> float:
     bucketed_values = job.local_gradients
     if job.local_gradients > job.buckets.size:
         bucketed_values -= job.trainable.embedding
+    elif job.has_packed_experts:
+        # This bucket has all the gradients, and each rank's shard of them is reduced by itself.
+        bucketed_values = job.updated_parameters
     # A parameter that is larger than the bucket is reduced by itself.
     reduced_values = max(parameter_size, min(job.buckets.size, bucketed_values))
 
