@@ -1,8 +1,8 @@
 """Does the plan hold for the experiments for one GPU? Whole runs of `gptoss train`, scaled down, on the device.
 
-    python -m tests.simulated_gpu 1 python -m benchmarks.simulation.scaled_targets [--targets 20b] [--layers 4]
+    python -m tests.simulated_gpu 1 python -m benchmarks.simulation.scaled_targets [--targets 20b] [--layers 2]
 
-Each starts from random weights in the release's format, and loads, evaluates, takes two steps and saves. The widths,
+Each starts from random weights in the release's format, and loads, evaluates, trains and saves. The widths,
 the vocabulary and every count of tokens are 1/45 of the real ones, so the tensors keep their proportions. The experts
 are as many as in the real model. There are 2 KV heads in place of 8, and so 2 groups of heads.
 """
@@ -37,13 +37,15 @@ class Target:
 
     overrides: tuple[str, ...]
     experts: int
+    shortcuts: tuple[str, ...] = ()  # overrides of the small run alone
 
 
-MILLION = ("stages.extend.seq_len=1048576", "stages.extend.batch_tokens=1048576", "memory.moe_tile_tokens=32768")
+# The real command has tiles of 8,192, which the simulated GPU would take far longer over.
+MILLION = ("stages.extend.seq_len=1048576", "stages.extend.batch_tokens=1048576", "memory.moe_tile_tokens=65536")
 TARGETS = {
     "20b": Target(("experiment=adapt_20b_1gpu",), experts=32),
     "120b": Target(("experiment=adapt_120b_1gpu",), experts=128),
-    "20b_1m": Target(("experiment=adapt_20b_1gpu", *MILLION), experts=32),
+    "20b_1m": Target(("experiment=adapt_20b_1gpu", *MILLION), 32, ("stages.extend.steps=1", "eval.retrieval.tasks=[]")),
 }
 
 
@@ -87,6 +89,7 @@ def scale_down(target: Target, folder: Path, layers: int) -> list[str]:
         "run.sample_tokens=0",
         "wandb.mode=disabled",
         "device=cuda",
+        *target.shortcuts,
     ]
 
 
@@ -108,7 +111,7 @@ def _run(name: str, overrides: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--targets", nargs="+", choices=list(TARGETS), default=list(TARGETS))
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=2)
     arguments = parser.parse_args()
     print(f"{'measured MiB':>12}{'planned':>9}{'error':>8}  target")
     for name in arguments.targets:

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.simulation import plan_accuracy, scaled_targets
-from tests.support.runs import thorough
 
 
 def measure_case(ranks, number):
@@ -34,8 +33,9 @@ def measure_target(overrides, folder):
     return scaled_targets.measure(overrides, Path(folder))
 
 
-@pytest.mark.parametrize(("name", "layers"), [thorough("20b", 2), thorough("120b", 2), thorough("20b_1m", 2)])
-def test_a_scaled_down_runs_planned_peak_is_within_10_percent_of_the_devices(simulated_ranks, tmp_path, name, layers):
-    overrides = scaled_targets.scale_down(scaled_targets.TARGETS[name], tmp_path, layers)
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", scaled_targets.TARGETS)
+def test_a_scaled_down_runs_planned_peak_is_within_10_percent_of_the_devices(simulated_ranks, tmp_path, name):
+    overrides = scaled_targets.scale_down(scaled_targets.TARGETS[name], tmp_path, layers=2)
     ((measured, planned),) = simulated_ranks(1, measure_target, overrides=overrides, folder=str(tmp_path))
     assert planned == pytest.approx(measured, rel=0.1)
