@@ -1,5 +1,6 @@
 """What an optimizer step depends on, besides the model, the batch and the learning rate."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -47,9 +48,9 @@ class OptimizerConfig(Section):
     vector_lr_ratio: PositiveFloat = 1.0
     """The learning rate of the embedding, norms, biases and sinks, as a multiple of the stage's `lr`. It is 10 with
     `optimizer=muon` and in the default recipe, and otherwise 1."""
-    lora_lr_ratio: PositiveFloat = 10.0
-    """The learning rate of the adapters of `lora.rank`, as a multiple of the stage's `lr`. A stage's `lr` that suits
-    full training therefore suits adapters too."""
+    lora_lr_ratio: PositiveFloat | None = None
+    """The learning rate of the adapters of `lora.rank`, as a multiple of the stage's `lr`. If unset, it is
+    sqrt(`model.hidden_size` / `lora.alpha`), so that an `lr` that suits full training suits adapters too."""
     qk_clip: PositiveFloat | None = None
     """The largest attention logit that QK-Clip allows. After each step, a head whose logits may exceed it has its
     query weights scaled down. If unset, there is no limit."""
@@ -60,6 +61,19 @@ class OptimizerConfig(Section):
     def width_mult(self, model: ModelConfig) -> float:
         """Return the model's width over `base_width`, or 1 if that is unset."""
         return model.hidden_size / (self.base_width or model.hidden_size)
+
+    def adapter_lr_ratio(self, model: ModelConfig, alpha: float) -> float:
+        """Return the learning rate of adapters with this alpha, divided by the stage's.
+
+        A whole matrix's best learning rate under Adam falls as 1 / width, and an adapter's only as 1 / sqrt(width).
+        Alpha scales the product of two matrices that both learn, and so acts on each as its square root.
+        docs/evidence/adapters.md has the measurements.
+        """
+        if self.lora_lr_ratio is not None:
+            return self.lora_lr_ratio
+        # Runs store the ratio unset. Another rule would need a new `defaults_version`, or it would change them.
+        # Under `base_width`, the whole matrices would get the stage's learning rate divided by `width_mult`.
+        return math.sqrt(model.hidden_size / alpha) / self.width_mult(model)
 
 
 @dataclass(kw_only=True)

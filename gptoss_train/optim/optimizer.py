@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.optim.adamw import adamw
 
-from gptoss_train.config.model import ModelConfig, Role
+from gptoss_train.config.model import Role
 from gptoss_train.config.optimization import ADAMW, MUON, OptimizerConfig
 from gptoss_train.model.parameters import Declaration
 from gptoss_train.model.spec import ModelSpec
@@ -54,7 +54,7 @@ def make_update_rules(spec: ModelSpec, config: OptimizerConfig) -> dict[str, Upd
     rules = {}
     for name, declared in spec.declarations.items():
         if not declared.frozen:
-            rules[name] = _choose_rule(declared, config, spec.config)
+            rules[name] = _choose_rule(declared, config, spec)
     return rules
 
 
@@ -64,7 +64,7 @@ def list_optimizer_state(spec: ModelSpec, config: OptimizerConfig) -> dict[str, 
     return {name: list(rule.state) for name, rule in rules.items()}
 
 
-def _choose_rule(declared: Declaration, config: OptimizerConfig, model: ModelConfig) -> UpdateRule:
+def _choose_rule(declared: Declaration, config: OptimizerConfig, spec: ModelSpec) -> UpdateRule:
     """Choose a parameter's algorithm, learning rate and decay.
 
     The learning rates scale with the width as in muP. With w the model's width divided by `optimizer.base_width`:
@@ -73,13 +73,15 @@ def _choose_rule(declared: Declaration, config: OptimizerConfig, model: ModelCon
         attention and expert matrices     optimizer.name    1 / w under AdamW, and 1 / sqrt(w) under Muon
         the head and the router           AdamW             1 / w
         vectors, and an untied embedding  AdamW             optimizer.vector_lr_ratio
-        adapters                          AdamW             optimizer.lora_lr_ratio
+        adapters                          AdamW             optimizer.lora_lr_ratio, or else sqrt(width / alpha) / w
 
     Only matrices decay, and adapters do not.
     Whatever else makes logits, such as the last norm under a tied head, is also divided by w.
     """
+    model = spec.config
     if declared.is_adapter:
-        return UpdateRule(ADAMW, config.lora_lr_ratio, weight_decay=0.0)
+        assert spec.adapters is not None
+        return UpdateRule(ADAMW, config.adapter_lr_ratio(model, spec.adapters.alpha), weight_decay=0.0)
 
     width_mult = config.width_mult(model)
     weight_decay = config.weight_decay if declared.matrices else 0.0
