@@ -158,7 +158,9 @@ def resolve_model(
     if fetch is Fetch.WEIGHTS and resolved.source is not None:
         spec = _pack_if_on_grid(spec, peers, device)
     if resumed is not None:
-        _run_check(lambda: resumed.check_all_declared(spec.declarations), peers)
+        # The checkpoint's own adapters count, so that a changed `lora` is refused as a changed setting.
+        declared = spec.declarations | resolved.spec.declarations
+        _run_check(lambda: resumed.check_all_declared(declared), peers)
     return replace(resolved, spec=spec)
 
 

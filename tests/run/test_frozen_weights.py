@@ -114,7 +114,7 @@ def test_a_moved_run_resumes_with_its_adapters_and_writes_no_frozen_file_again(t
     assert identities(early.dir) == before
 
 
-@pytest.mark.parametrize("change", ["lora.rank=4", thorough("lora.rank=null"), thorough("lora.roles=[attention]")])
+@pytest.mark.parametrize("change", ["lora.rank=4", "lora.rank=null", "lora.roles=[attention]"])
 def test_a_resume_may_not_change_the_adapters(early, change):
     error = launch(early, "checkpoint.upload=null", change)["error"]
     assert f"would rewrite its past: {change.partition('=')[0]} (" in error
