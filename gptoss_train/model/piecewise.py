@@ -15,7 +15,7 @@ a block computes, so adapters, hooks and changes to the model need no code here.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -111,6 +111,32 @@ class _ByGroup:
         return torch.cat([group[tile] for group in self.groups], dim=1)
 
 
+class _AttentionArguments(NamedTuple):
+    """The arguments of `attend` for all tokens, or their gradients."""
+
+    q: _ByGroup
+    k: _ByGroup
+    v: _ByGroup
+    # One tensor for each group.
+    sinks: list[Tensor]
+
+    def pop_group(self) -> list[Tensor]:
+        """Take out the next group's q, k, v and sinks, so that they are freed after their use."""
+        return [
+            self.q.groups.pop(0),
+            self.k.groups.pop(0),
+            self.v.groups.pop(0),
+            self.sinks.pop(0),
+        ]
+
+    def append_group(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> None:
+        """Add the next group's tensors."""
+        self.q.groups.append(q)
+        self.k.groups.append(k)
+        self.v.groups.append(v)
+        self.sinks.append(sinks)
+
+
 class _AttentionReached(Exception):
     """Stops a tile at the block's call of `attend`. Its `args` are q, k, v and the sinks."""
 
@@ -138,15 +164,18 @@ class _Pieces:
         """Return the block's outputs, and put what the backward pass needs in the stash."""
         if stash:
             stash.put("input", x)
-        *qkv, sinks = self.project(x)
+
+        # Steps 1 and 2. Full attention is costly enough to keep its result, and a sliding window is computed again.
+        arguments = self.project(x)
         attended = self.by_group()
         keeps_result = stash is not None and self.block.attention.window is None
         for group in range(len(self.attends)):
             saved = SavedAttention() if keeps_result else None
-            attended.groups.append(self.attend(group, _pop_group(qkv), sinks[group], saved))
+            attended.groups.append(self.attend(group, arguments.pop_group(), saved))
             if stash:
                 stash_attention(stash, ("attention", group), saved)
 
+        # Step 3.
         out = torch.empty_like(x)
         stats_by_tile = []
         for index, tile in enumerate(self.tiles):
@@ -165,15 +194,29 @@ class _Pieces:
         """Return an empty holder for a tensor of all tokens."""
         return _ByGroup(len(self._cos), len(self.attends))
 
-    def project(self, x: Tensor) -> tuple[Any, ...]:
-        """Return q, k and v of all tokens, each a `_ByGroup`, and then each group's sinks."""
-        qkv = [self.by_group() for _ in "qkv"]
+    def make_arguments(self) -> _AttentionArguments:
+        """Return an empty holder for the arguments of `attend`."""
+        return _AttentionArguments(
+            q=self.by_group(),
+            k=self.by_group(),
+            v=self.by_group(),
+            sinks=[],
+        )
+
+    def project(self, x: Tensor) -> _AttentionArguments:
+        """Return the arguments of `attend` for all tokens. x: [tokens, hidden], the block's input."""
+        arguments = self.make_arguments()
         for tile in self.tiles:
-            *values, sinks = self.project_tile(tile, x[tile])
-            for whole in qkv:
-                whole.write(tile, values.pop(0))
-        # A kernel may need its sinks at an aligned address.
-        return *qkv, [part.clone() for part in sinks.detach().chunk(len(self.attends))]
+            q, k, v, sinks = self.project_tile(tile, x[tile])
+            arguments.q.write(tile, q)
+            arguments.k.write(tile, k)
+            arguments.v.write(tile, v)
+            del q, k, v  # They must be freed before the next tile's exist.
+
+        for part in sinks.detach().chunk(len(self.attends)):
+            # A kernel may need its sinks at an aligned address.
+            arguments.sinks.append(part.clone())
+        return arguments
 
     def project_tile(self, tile: slice, x: Tensor) -> tuple[Tensor, ...]:
         """Run the block on a tile until it calls `attend`. Returns q, k, v and the sinks."""
@@ -184,10 +227,16 @@ class _Pieces:
             return reached.args
         raise RuntimeError("A block that runs in pieces must call `execution.attend`.")
 
-    def attend(self, group: int, qkv: Sequence[Tensor], sinks: Tensor, saved: SavedAttention | None) -> Tensor:
-        """Return one group's attention output."""
+    def attend(self, group: int, arguments: Sequence[Tensor], saved: SavedAttention | None) -> Tensor:
+        """Return one group's attention output.
+
+        Args:
+            group: The group's index.
+            arguments: Its q, k and v of all tokens, and its sinks.
+            saved: It gets the kernel's result. If it has one already, the kernel does not run.
+        """
         attention = self.block.attention
-        q, k, v = qkv
+        q, k, v, sinks = arguments
         return self.attends[group](attention.layer, q, k, v, sinks, attention.window, saved)
 
     def run_tile(
@@ -198,7 +247,15 @@ class _Pieces:
         cache: RecomputeCache,
         tally: MetricAccumulator | None = None,
     ) -> tuple[Tensor, ...]:
-        """Run the block's own code on a tile's `x`, with a stand-in for `attend`."""
+        """Run the block's own code on a tile, and return its outputs.
+
+        Args:
+            tile: The tile's tokens.
+            x: The block's input for those tokens.
+            attend: The stand-in for `execution.attend`.
+            cache: It gets the tile's routing plan. If it has one already, this is a recomputation.
+            tally: Where metrics go in place of the pass's own accumulator.
+        """
         whole = self._execution
         execution = replace(
             whole,
@@ -242,11 +299,11 @@ class _BackwardPass:
 
         # Nothing before `attend` may need a gradient, and then no earlier block does.
         if grad_attended.groups:
-            *grad_qkv, grad_sinks = self._differentiate_attention(grad_attended)
+            grad_arguments = self._differentiate_attention(grad_attended)
             # From here on the block needs the least memory.
             self._stash.prefetch_earlier()
             for tile in pieces.tiles:
-                self._differentiate_projection(tile, grad_qkv, grad_sinks)
+                self._differentiate_projection(tile, grad_arguments)
 
         totals = zip(self._grad_parameters, pieces.trained, strict=True)
         return [None if total is None else total.to(parameter.dtype) for total, parameter in totals]
@@ -259,11 +316,11 @@ class _BackwardPass:
             attended.groups = [result[0] for result in self._kernel_results if result]
             return attended
 
-        *qkv, sinks = pieces.project(self._x)
+        arguments = pieces.project(self._x)
         for group, result in enumerate(self._kernel_results):
             # A kept result is used up, and a new one is left for `_differentiate_attention`.
             saved = SavedAttention(result)
-            attended.groups.append(pieces.attend(group, _pop_group(qkv), sinks[group], saved))
+            attended.groups.append(pieces.attend(group, arguments.pop_group(), saved))
             self._kernel_results[group] = result or saved.result
         return attended
 
@@ -275,7 +332,15 @@ class _BackwardPass:
         grad_stats: Sequence[Tensor],
         grad_attended: _ByGroup,
     ) -> None:
-        """Differentiate all of a tile but attention. The gradient of attention's output goes to `grad_attended`."""
+        """Differentiate all of a tile but attention.
+
+        Args:
+            tile: The tile's tokens.
+            plan: Its routing in the forward pass.
+            attended: Attention's output.
+            grad_stats: The gradients of the block's outputs after x.
+            grad_attended: It gets the tile's part of the gradient of attention's output.
+        """
         x = self._x[tile].detach().requires_grad_(self._is_input_trained)
         attend = _Returning(attended.read(tile))
         with torch.enable_grad():
@@ -290,33 +355,36 @@ class _BackwardPass:
         if grad_tile is not None:
             grad_attended.write(tile, grad_tile)
 
-    def _differentiate_attention(self, grad_attended: _ByGroup) -> tuple[Any, ...]:
-        """Return the gradients of q, k and v, each a `_ByGroup`, and of the sinks. A group's replace its tensors."""
+    def _differentiate_attention(self, grad_attended: _ByGroup) -> _AttentionArguments:
+        """Return the gradients of the arguments of `attend`. Each group's take the place of its other tensors."""
         pieces = self._pieces
-        *qkv, sinks = pieces.project(self._x)
-        grad_qkv = [pieces.by_group() for _ in qkv]
-        grad_sinks = []
+        arguments = pieces.project(self._x)
+        gradients = pieces.make_arguments()
         for group in range(len(pieces.attends)):
-            inputs = [tensor.detach().requires_grad_() for tensor in (*_pop_group(qkv), sinks[group])]
+            inputs = [tensor.detach().requires_grad_() for tensor in arguments.pop_group()]
+            saved = SavedAttention(self._kernel_results.pop(0))
             with torch.enable_grad():
-                out = pieces.attend(group, inputs[:-1], inputs[-1], SavedAttention(self._kernel_results.pop(0)))
-            *gradients, grad_group_sinks = torch.autograd.grad(out, inputs, grad_attended.groups.pop(0))
-            del out, inputs
-            grad_sinks.append(grad_group_sinks)
-            for whole, gradient in zip(grad_qkv, gradients, strict=True):
-                whole.groups.append(gradient)
-        return *grad_qkv, torch.cat(grad_sinks)
+                out = pieces.attend(group, inputs, saved)
+            grad_out = grad_attended.groups.pop(0)
+            gradients.append_group(*torch.autograd.grad(out, inputs, grad_out))
+            del out, grad_out, inputs, saved  # They must be freed before the next group runs.
+        return gradients
 
-    def _differentiate_projection(self, tile: slice, grad_qkv: Sequence[_ByGroup], grad_sinks: Tensor) -> None:
-        """Differentiate the part of a tile that leads to `attend`."""
+    def _differentiate_projection(self, tile: slice, gradients: _AttentionArguments) -> None:
+        """Differentiate the part of a tile that leads to `attend`, given the gradients of that call's arguments."""
         x = self._x[tile].detach().requires_grad_(self._is_input_trained)
         with torch.enable_grad():
             *outputs, sinks = self._pieces.project_tile(tile, x)
-        grad_outputs = [gradient.read(tile) for gradient in grad_qkv]
+        grad_outputs = [
+            gradients.q.read(tile),
+            gradients.k.read(tile),
+            gradients.v.read(tile),
+        ]
         if tile.start == 0:
             # Every tile has the same sinks, and their gradient covers all tokens.
             outputs.append(sinks)
-            grad_outputs.append(grad_sinks)
+            grad_outputs.append(torch.cat(gradients.sinks))
+
         (grad_x,) = self._differentiate(outputs, grad_outputs, [x])
         if grad_x is not None:
             self._grad[tile] += grad_x
@@ -359,11 +427,6 @@ class _BackwardPass:
         else:
             # Autograd may give two parameters the same tensor, so the sum must be a copy.
             self._grad_parameters[index] = gradient.to(accumulation_dtype(gradient), copy=True)
-
-
-def _pop_group(wholes: Sequence[_ByGroup]) -> list[Tensor]:
-    """Take the next group's tensor out of each of these, so that it is freed after its use."""
-    return [whole.groups.pop(0) for whole in wholes]
 
 
 def _is_local(attends: Sequence[Attend]) -> bool:
