@@ -16,12 +16,13 @@ from unittest import mock
 import pytest
 
 import gptoss_train
-from tests.docs.pages import DOCS, PAGES, Command, code_blocks, commands, page_id, write_files
+from tests.docs.pages import DOCS, ONE_GPU_GUIDE, PAGES, Command, code_blocks, commands, page_id, write_files
 from tests.support.ranks import ROOT
 from tests.support.runs import command
 
 TUTORIAL = DOCS / "start/tutorial.md"
 GUIDES = [ROOT / "README.md", TUTORIAL, *(page for page in sorted(DOCS.glob("how-to/*.md")) if commands(page))]
+GUIDES.remove(ONE_GPU_GUIDE)  # It needs a GPU, and has a test of its own.
 
 NEEDS_GPUS = re.compile(r"(experiment|model)=\w*\d+b")
 NEEDS_MORE = re.compile(r"s3://|openai/|hellaswag|ruler")  # a store, a download, or minutes of making texts
@@ -188,7 +189,11 @@ def test_a_guide_can_be_followed(page, readers_folder, ranks, tmp_path):
         assert outputs[0].startswith("It was a dark night, and")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in GUIDES and commands(page)], ids=page_id)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.parent.name != "how-to" and page not in GUIDES and commands(page)],
+    ids=page_id,
+)
 def test_the_commands_of_the_other_pages_compose(page, ranks, tmp_path):
     for written in commands(page):
         if not any(argument.startswith("--") for argument in written.arguments):
