@@ -53,7 +53,7 @@ def followed(gpu_ranks, tmp_path_factory):
 
 def test_every_plan_of_the_guide_fits_and_the_run_holds_its_experts_packed(followed, gpu_ranks):
     _, printed = followed
-    fits = [line for name, out in printed if name == "plan" for line in out.splitlines() if line.startswith("Fits")]
+    fits = [line for name, out in printed if name == "plan" for line in out.splitlines() if line.startswith("  Fits")]
     assert len(fits) >= 2 and all("yes" in line for line in fits), fits
     assert all("packed in 4 bits" in out and " x CPU" not in out for name, out in printed if name == "train")
 
@@ -71,3 +71,11 @@ def test_the_served_model_has_the_releases_experts_and_what_was_learnt(followed,
 
     tensors = gguf.GGUFReader(folder / "for_llama_cpp/model.gguf").tensors
     assert {each.tensor_type.name for each in tensors if each.name.endswith("_exps.weight")} == {"MXFP4"}
+
+
+def test_the_adapter_gives_the_trained_model_in_peft(followed, gpu_ranks):
+    from peft import PeftModel
+
+    folder, _ = followed
+    adapted = PeftModel.from_pretrained(stock_model(folder / "release"), folder / "adapter")
+    assert relative_error(adapted(TOKENS).logits, load_model(folder / "runs/lora")(TOKENS)) < 1e-4
