@@ -158,7 +158,12 @@ def readers_folder(ranks, tmp_path_factory):
 RESULTS = {
     "README.md": ["exported/config.json"],
     "tutorial.md": ["scores.json", "runs/mine/plots/loss.png"],
-    "customize.md": ["runs/from_python/checkpoints/*", "runs/with_term/checkpoints/*", "runs/qk_norm/checkpoints/*", "merged/config.json"],
+    "customize.md": [
+        "runs/from_python/checkpoints/*",
+        "runs/with_term/checkpoints/*",
+        "runs/qk_norm/checkpoints/*",
+        "merged/config.json",
+    ],
     "evaluate.md": ["scores-plots/*.png"],
     "export-and-serve.md": ["small/config.json", "served/model.gguf"],
     "extend-context.md": ["runs/long/plots/loss_by_position.png", "long.json", "long_model/config.json"],
