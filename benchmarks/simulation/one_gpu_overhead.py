@@ -3,7 +3,7 @@
     python -m benchmarks.simulation.one_gpu_overhead experiment=adapt_20b_1gpu [OVERRIDE ...]
 
 The control is the same step of one sequence with its frozen experts in bf16, whole layers, and nothing offloaded. It
-has the same adapters, and needs far more memory. The GPU is an H100 unless `cluster.gpu` names another.
+trains the same parameters, and needs far more memory. The GPU is an H100 unless `cluster.gpu` names another.
 """
 
 import argparse
