@@ -222,7 +222,7 @@ def _explain_why_nothing_fits(job: JobSpec, stages: list[Stage], cluster: Cluste
     if with_any_host and cluster.on_gpu:
         host_bytes = max(estimate_memory(with_any_host.job, each).host for each in with_any_host.stage_plans)
         node_gib = math.ceil(host_bytes * cluster.ranks_per_node / GIB)
-        advice = f"One fits the GPUs, on a host with cluster.host_memory_gib={node_gib} or more. {advice}"
+        advice += f" These GPUs would do on a host with cluster.host_memory_gib={node_gib} or more."
 
     too_large = [stage.name for stage in stages if find_best_plan(job, [stage], cluster) is None]
     if too_large:
