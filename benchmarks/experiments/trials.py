@@ -142,6 +142,11 @@ def best_value(losses: dict[float, float]) -> float:
     return min(losses, key=losses.__getitem__)
 
 
+def format_search(losses: dict[float, float]) -> str:
+    """Format each value that a search has tried, with its loss."""
+    return ", ".join(f"{value:g}: {loss:.3f}" for value, loss in losses.items())
+
+
 def train(config: TrainConfig) -> None:
     """Train a run unless it is done. Its output goes only to its log, and a run of skipped steps counts as done."""
     done = Path(config.run.dir, "DONE")
