@@ -96,7 +96,8 @@ class StepConfig(MachineConfig):
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     freeze: list[Annotated[str, OneOf(*map(str, Role))]] = field(default_factory=list)
-    """The kinds of parameter that are not trained. A bias is frozen with its matrix. Adapters are always trained."""
+    """The kinds of parameter that are not trained. A bias is frozen with its matrix. The adapters of `lora.rank`
+    are always trained."""
     lora: LoraConfig = field(default_factory=LoraConfig)
 
     def check(self) -> None:

@@ -44,9 +44,9 @@ from gptoss_train.loading.sources import (
     open_source,
     open_source_collective,
 )
-from gptoss_train.model.lora import Adapt, merge_adapters
+from gptoss_train.model.lora import adapt_and_freeze
 from gptoss_train.model.packing import is_on_grid, list_unchecked, pack, pack_stored
-from gptoss_train.model.spec import Freeze, ModelSpec, NoWeights, Quantize, Reconfigure
+from gptoss_train.model.spec import ModelSpec, NoWeights, Quantize, Reconfigure
 from gptoss_train.model.weights import CPU, RandomWeights, Weights
 from gptoss_train.remote.urls import is_url
 from gptoss_train.run.directory import list_checkpoints
@@ -170,13 +170,7 @@ def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
     Frozen experts that the weights store packed stay packed.
     """
     spec = ModelSpec.from_config(base) if isinstance(base, ModelConfig) else ModelSpec.of(base)
-    adapters = config.lora.adapters
-    spec = merge_adapters(spec, keeping=adapters)
-    if config.freeze:
-        spec = spec.with_transforms(Freeze(tuple(config.freeze)))
-    if adapters:
-        spec = spec.with_transforms(Adapt(adapters))
-    return pack_stored(spec)
+    return pack_stored(adapt_and_freeze(spec, config.lora.adapters, config.freeze))
 
 
 def _pack_if_on_grid(spec: ModelSpec, peers: Peers | None, device: torch.device) -> ModelSpec:

@@ -1,24 +1,53 @@
 """LoRA as transforms of a `ModelSpec`: adding adapters, and merging them into their matrices.
 
 Weights may come with adapters of their own. A run goes on training those where they fit into the adapters that it
-asks for, and otherwise merges them. Either way the model starts as the function that the weights were.
+asks for. Those of frozen experts stay beside them, frozen too, and the rest are merged. In each case the model starts
+as the function that the weights were.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from gptoss_train.config.lora import Adapters
+from gptoss_train.config.model import Role
 from gptoss_train.model.adapters import attach_adapters, detach_adapters
 from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.parameters import PACKED, Declaration, collect_declarations, redeclare
-from gptoss_train.model.spec import ModelSpec, Transform
+from gptoss_train.model.spec import Freeze, ModelSpec, Transform
 from gptoss_train.model.weights import draw_initial_values, read_encoded
+
+
+def adapt_and_freeze(spec: ModelSpec, wanted: Adapters | None, freeze: Collection[str]) -> ModelSpec:
+    """Return the same function, with the `wanted` adapters to train and with these roles frozen."""
+    held = _add_adapters_of_frozen_experts(wanted, spec.adapters) if Role.EXPERTS in freeze else wanted
+    spec = merge_adapters(spec, keeping=held)
+    if freeze:
+        spec = spec.with_transforms(Freeze(tuple(freeze)))
+    if held:
+        spec = spec.with_transforms(Adapt(held))
+    if held != wanted:
+        spec = spec.with_transforms(Freeze((Role.EXPERTS,)))
+    return spec
+
+
+def _add_adapters_of_frozen_experts(wanted: Adapters | None, stored: Adapters | None) -> Adapters | None:
+    """Return the wanted adapters, with those that the experts have already if the rank allows that.
+
+    Merging them would unpack the experts, and an export could no longer tell that rounding undoes their training.
+    """
+    if stored is None or Role.EXPERTS not in stored.roles:
+        return wanted
+    if wanted is None:
+        return replace(stored, roles=(str(Role.EXPERTS),))
+    if wanted.rank < stored.rank:
+        return wanted
+    return replace(wanted, roles=tuple(sorted({*wanted.roles, str(Role.EXPERTS)})))
 
 
 def list_merged_roles(stored: Adapters | None, wanted: Adapters | None) -> tuple[str, ...]:

@@ -43,7 +43,9 @@ def export(settings: ExportConfig, report: Callable[[str], None] = terminal.writ
     write = export_adapter if settings.format == "peft" else _export_merged
     try:
         destination.check()
-        write(open_source(settings.source), destination, settings, report)
+        source = open_source(settings.source)
+        destination.check_spares_base(source)
+        write(source, destination, settings, report)
     except OSError as error:
         raise UserError(f"The export to out={destination.path} failed: {error}") from None
 
@@ -56,6 +58,8 @@ def _export_merged(
 ) -> None:
     """Check that the format holds the model, and write all of it."""
     averaged = AveragedWeights(source, settings.average_with)
+    for other in averaged.sources:
+        destination.check_spares_base(other)
     adapted = [each for each in averaged.sources if has_expert_adapters(each)]
     # Experts with adapters were never trained rounded, whatever the others in a mean were.
     like = adapted[0] if adapted else source

@@ -30,9 +30,12 @@ from gptoss_train.convert.model_files import (
     list_adapter_files,
     list_file_names,
 )
+from gptoss_train.convert.peft_reader import PeftAdapter
+from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.errors import UserError
 from gptoss_train.files import check_replaceable, fsync_path, not_replaceable_error
 from gptoss_train.formatting import format_memory
+from gptoss_train.model.weights import Weights
 
 # Beside an adapter, this folder may hold settings for its base, with links to the base's weights.
 BASE_FOLDER = "base"
@@ -100,6 +103,15 @@ class ExportFolder:
         is_empty = all(path.name == _STAGING_FOLDER for path in out.iterdir())
         if not is_empty and not self._settings.overwrite:
             raise UserError(f"out={out} is not empty. Name another folder, or add overwrite=true to replace its model.")
+
+    def check_spares_base(self, weights: Weights) -> None:
+        """Refuse to replace the base of an adapter, or the base that this export is to name."""
+        base = weights.base if isinstance(weights, PeftAdapter) else weights
+        if not isinstance(base, PublishedModel) or self._files is _GGUF_FILES:
+            return
+        out = self.path.resolve()
+        if base.folder.resolve() in (out, out / BASE_FOLDER):
+            raise UserError(f"out={self.path} holds the base that the adapters need. Name another folder.")
 
     @contextlib.contextmanager
     def staging(self, needed_bytes: int) -> Iterator[Path]:

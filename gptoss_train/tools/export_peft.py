@@ -65,6 +65,8 @@ def export_adapter(
     weights = ExportableWeights(spec, "peft")
     tokenizer = load_tokenizer_if_readable(source, report)
     base = open_base(source, settings.base, settings.data.cache)
+    if base:
+        destination.check_spares_base(base.weights)
     base_weights = ExportableWeights(inference_spec(base.weights), "hf") if base else None
 
     if base and base_weights:

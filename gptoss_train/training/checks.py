@@ -148,20 +148,27 @@ def check_recipe_suits_weights(config: TrainConfig, stated: StatedKeys, spec: Mo
 
 
 def describe_stored_adapters(spec: ModelSpec) -> str | None:
-    """Say which of the starting weights' own adapters go on training, and which are merged. None if they have none."""
+    """Say what becomes of the starting weights' own adapters. None if they have none."""
     stored = ModelSpec(spec.base).adapters
     if stored is None:
         return None
     merged = list_merged_roles(stored, spec.adapters)
-    kept = [role for role in stored.roles if role not in merged]
+    frozen = sorted(
+        {declared.role for declared in spec.declarations.values() if declared.is_adapter and declared.frozen}
+    )
+    kept = [role for role in stored.roles if role not in (*merged, *frozen)]
     sentences = [f"The weights have adapters of rank {stored.rank}."]
     if kept:
         sentences.append(f"Those on {' and '.join(kept)} go on training.")
+    if frozen:
+        sentences.append(f"Those on {' and '.join(frozen)} are frozen with them.")
     if merged:
         sentences.append(
             f"Those on {' and '.join(merged)} are merged into their matrices. To keep them apart, use "
             f"lora.rank={stored.rank} or more, with them in lora.roles."
         )
+    if Role.EXPERTS in merged:
+        sentences.append("An export in MXFP4 may round away what the experts' adapters had learnt.")
     return " ".join(sentences)
 
 

@@ -144,6 +144,10 @@ def describe_stage(run: PreparedRun, stage: Stage, layout: PassLayout) -> Iterat
     note = explain_if_no_context_is_added(run, stage, subject="It")
     if note:
         yield f"  {note}"
+    adapters = run.config.lora.adapters
+    if adapters:
+        ratio = run.config.optimizer.adapter_lr_ratio(run.spec.config, adapters.alpha)
+        yield f"  The adapters have rank {adapters.rank}, and {ratio:.2g} times the stage's learning rate."
     for line in run.streams[stage.name].describe():
         yield f"  {line}"
 

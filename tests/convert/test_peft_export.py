@@ -106,6 +106,24 @@ def test_only_an_earlier_adapter_export_is_replaced(release, adapter, saved, tmp
         assert contents(out) == before
 
 
+def test_an_export_does_not_replace_the_base_that_an_adapter_needs(release, adapter, tmp_path):
+    base = tmp_path / "base"
+    export(release, base)
+    export(adapter, tmp_path / "on_base", format="peft", base=str(base))
+    shutil.copy(release / "config.json", adapter)
+    edit_config(adapter, sliding_window=5)
+    export(adapter, tmp_path / "own_base", format="peft")
+    cases = [
+        (tmp_path / "on_base", base, {}),
+        (adapter, tmp_path / "own_base", {"format": "peft", "base": str(tmp_path / "own_base/base")}),
+    ]
+    for source, out, settings in cases:
+        before = contents(out)
+        with pytest.raises(UserError, match="holds the base that the adapters need"):
+            export(source, out, overwrite=True, **settings)
+        assert contents(out) == before
+
+
 def test_what_an_adapter_cannot_hold_is_refused(release, saved, tmp_path):
     other = save_hf(tmp_path / "other")
     cases = [

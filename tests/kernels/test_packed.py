@@ -128,6 +128,16 @@ def test_no_more_than_an_eighth_of_the_experts_is_ever_decoded(backend):
     assert max(x.untyped_storage().nbytes() for x in floats) == mixture.plain[0].nbytes // 8
 
 
+def test_another_routing_compiles_nothing_more(monkeypatch):
+    compiled = []
+    monkeypatch.setattr("gptoss_train.kernels.fusion._compile", lambda f: compiled.append(f.__name__) or f)
+    with fusion(True):
+        for seed in range(4):
+            mixture = Mixture(Case(torch.float64, seed=seed), seed, experts=29, tokens=70)
+            output_and_gradients(mixture.fast("looped", is_packed=True), mixture.inputs())
+    assert compiled.count("swiglu_forward") == compiled.count("swiglu_backward") == 1
+
+
 def test_experts_that_have_adapters_cannot_be_trained_as_well():
     mixture = Mixture(Case(), 0)
     mixture.plain[0].requires_grad_()

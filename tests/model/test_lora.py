@@ -98,9 +98,9 @@ def test_any_range_of_a_merged_matrix_is_that_of_the_whole(changes):
         ({"rank": 3, "alpha": 32}, True),
         ({"rank": 7, "alpha": 2}, True),
         ({"rank": 3, "roles": ["experts"]}, True),
-        ({"rank": 3, "roles": ["attention"]}, False),
+        ({"rank": 5, "roles": ["attention"]}, True),
         ({"rank": 2}, False),
-        ({}, False),
+        ({}, True),
     ],
     ids=str,
 )
@@ -114,9 +114,18 @@ def test_weights_with_adapters_start_as_the_same_function_under_any_settings(lor
     # A rank whose rows were zero in both a and b could never learn.
     logits.logsumexp(-1).sum().backward()
     for name, tensor in model.named_parameters():
-        if name.endswith("_lora.b"):
+        if "moe" in name and "_lora." in name and "experts" not in LoraConfig(**lora).adapted_roles:
+            assert tensor.grad is None, name
+        elif name.endswith("_lora.b"):
             by_rank = tensor.grad.abs().sum((0, 2) if tensor.ndim == 3 else 0)
             assert len(by_rank) == lora["rank"] and by_rank.all(), name
+
+
+def test_adapters_are_merged_into_experts_that_are_to_be_trained():
+    weights = AdaptedNoise(adapters=BOTH)
+    model = build_model(spec_of(weights))
+    assert all(tensor.requires_grad and "_lora." not in name for name, tensor in model.named_parameters())
+    assert relative_error(model(TOKENS), in_float64(weights)[0]) < 1e-5
 
 
 def test_only_frozen_experts_are_packed():

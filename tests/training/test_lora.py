@@ -1,5 +1,6 @@
 """Runs with adapters and packed experts, from small weights in the release's form."""
 
+import contextlib
 import json
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import torch
 from gptoss_train import load_model
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.commands import ExportConfig
+from gptoss_train.errors import UserError
 from gptoss_train.model.spec import ModelSpec, build_model
 from gptoss_train.tools.export import export
 from tests.convert.published import BLOCKY, save_hf_mxfp4, small_tokenizer, stock_model
@@ -77,6 +79,20 @@ def test_a_run_with_adapters_is_a_start_for_another(adapted, run, lora, sentence
     assert f"adapters of rank 4. Those on attention and experts {sentence}" in printed
     first, last = run.records("evaluations")[0], adapted.records("evaluations")[-1]
     assert first["loss"] == pytest.approx(last["loss"], rel=1e-6)
+
+
+def test_frozen_experts_keep_their_adapters_through_a_resume_so_that_a_merge_is_still_scored(adapted, run, tmp_path):
+    settings = (f"init_from={adapted.dir}", "freeze=[experts]", *ONE_STAGE)
+    printed = run.train(*settings, "run.stop_at_step=2")
+    assert "Those on experts are frozen with them" in printed and "packed in 4 bits" in printed
+    run.train(*settings, "parallel.zero_stage=3", count=2)
+    before, after = (dict(build_model(Checkpoint(each.checkpoint(4))).named_parameters()) for each in (adapted, run))
+    assert all(torch.equal(after[name], before[name]) for name in before if "moe.gate_up" in name or "moe.down" in name)
+
+    lines = []
+    with contextlib.suppress(UserError):
+        export(ExportConfig(source=str(run.dir), out=str(tmp_path / "out"), format="hf_mxfp4"), lines.append)
+    assert any(line.startswith("Scoring the export") for line in lines)
 
 
 def test_unpacked_experts_that_are_on_the_grid_are_packed_too_with_the_same_numbers(release, run, tmp_path):

@@ -63,9 +63,17 @@ class ExpertWeights(NamedTuple):
             selected = matrices[experts]
             return decode(selected, dtype) if selected.dtype == torch.uint8 else selected
 
+        bias = self.bias
+        if bias is not None and self.is_packed:
+            # The number of experts varies with the routing, and the activation is compiled for each shape of the bias.
+            # So the other experts' rows stay, after these.
+            bias = bias.roll(-(experts.start or 0), dims=0)
+        elif bias is not None:
+            bias = bias[experts]
+
         return ExpertWeights(
             gate_up=select_matrices(self.gate_up),
-            bias=None if self.bias is None else self.bias[experts],
+            bias=bias,
             down=select_matrices(self.down),
             adapters=self.adapters and ExpertAdapters(*(tensor[experts] for tensor in self.adapters)),
         )
