@@ -42,11 +42,13 @@ class Target:
 
 # The real command has tiles of 8,192, which the simulated GPU would take far longer over.
 MILLION = ("stages.extend.seq_len=1048576", "stages.extend.batch_tokens=1048576", "memory.moe_tile_tokens=65536")
+# So little held-out text and so few conversations would leave a long padding, over which attention is slow.
+UNPADDED = ("stages.extend.steps=1", "eval.tokens=0", "eval.sources=[]", "~stages.extend.mixture.replay")
 TARGETS = {
     "20b": Target(("experiment=adapt_20b_1gpu",), experts=32),
     "20b_lora": Target(("experiment=adapt_20b_1gpu", "lora.rank=16"), experts=32),
     "120b": Target(("experiment=adapt_120b_1gpu",), experts=128),
-    "20b_1m": Target(("experiment=adapt_20b_1gpu", *MILLION), 32, ("stages.extend.steps=1", "eval.retrieval.tasks=[]")),
+    "20b_1m": Target(("experiment=adapt_20b_1gpu", *MILLION), 32, UNPADDED),
 }
 
 
