@@ -28,7 +28,7 @@ from gptoss_train.checkpoint.manifest import (
 )
 from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.kernels.fusion import fusion
-from gptoss_train.kernels.packed import BAND_BYTE_ROWS, decode
+from gptoss_train.kernels.packed import BAND_BYTE_ROWS, count_packed_bytes, decode
 from gptoss_train.model.parameters import PACKED, Declaration
 
 _VERIFY_THREADS = 8
@@ -125,11 +125,6 @@ def copy_overlap(path: Path, key: str, piece: StoredRange, start: int, values: T
     # The file is opened for each read, because a lasting memory map would keep every page that was read.
     with safe_open(path, "pt") as file:
         values[low - start : high - start] = file.get_slice(key)[low - piece.start : high - piece.start]
-
-
-def count_packed_bytes(values: int) -> int:
-    """Return how many bytes MXFP4 takes for this many values, which must be whole blocks."""
-    return values // MXFP4_BLOCK * BAND_BYTE_ROWS
 
 
 def locate_frozen_file(checkpoint: Path, file_name: str) -> Path:

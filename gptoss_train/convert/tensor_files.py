@@ -17,13 +17,11 @@ from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.convert.tensor_mapping import TensorMapping, deinterleave, to_bands
 from gptoss_train.errors import UserError
 from gptoss_train.kernels.fusion import fusion
-from gptoss_train.kernels.packed import BAND_BYTE_ROWS, decode
+from gptoss_train.kernels.packed import BAND_BYTE_ROWS, LARGEST_SAFE_SCALE, decode
 from gptoss_train.model.weights import CPU
 
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
-# Under this scale, the largest value of four bits is still finite in fp32 and in bf16.
-_LARGEST_SAFE_SCALE = 252
 _NAN_SCALE = 255
 
 # Two matrices are compared this many rows at a time.
@@ -151,7 +149,7 @@ class TensorFiles:
         largest_scale = int(scales.max())
         if largest_scale == _NAN_SCALE:
             raise UserError(f"{where} has a scale that stands for NaN. Fetch the model again.")
-        if largest_scale > _LARGEST_SAFE_SCALE and not _decode_uncompiled(bands).isfinite().all():
+        if largest_scale > LARGEST_SAFE_SCALE and not _decode_uncompiled(bands).isfinite().all():
             raise UserError(f"{where} holds NaN or infinity, since a scale overflows. Fetch the model again.")
         return bands
 

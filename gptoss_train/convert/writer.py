@@ -21,7 +21,7 @@ from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.convert.model_files import INDEX_FILE, SINGLE_FILE, write_json
 from gptoss_train.convert.tensor_mapping import TensorMapping, from_bands, interleave
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
-from gptoss_train.kernels.packed import BAND_BYTE_ROWS, encode
+from gptoss_train.kernels.packed import BAND_BYTE_ROWS, count_packed_bytes, encode
 from gptoss_train.model.weights import PackedWeights, Weights
 
 # About this many values are converted at once.
@@ -228,6 +228,6 @@ def _read_bands(weights: Weights, mapping: TensorMapping, chunk: _RowChunk) -> T
     if not _is_stored_packed(weights, mapping):
         return encode(_read_rows(weights, mapping, chunk))
     assert isinstance(weights, PackedWeights)
-    start = chunk.start // MXFP4_BLOCK * BAND_BYTE_ROWS
-    stop = chunk.stop // MXFP4_BLOCK * BAND_BYTE_ROWS
+    start = count_packed_bytes(chunk.start)
+    stop = count_packed_bytes(chunk.stop)
     return weights.read_packed(mapping.parameter, start, stop).view(-1, BAND_BYTE_ROWS, mapping.shape[-1])

@@ -169,7 +169,7 @@ def check_memory_to_score(spec: ModelSpec, machine: Machine) -> None:
         weight_bytes = total / machine.mesh.size
     else:
         split = [declared for declared in spec.declarations.values() if declared.split_by_expert]
-        experts = sum(declared.held_bytes(machine.dtype) for declared in split)
+        experts = sum(declared.held_bytes(machine.dtype.itemsize) for declared in split)
         weight_bytes = total - experts + experts / parallel.expert
 
     free_bytes = _measure_free_bytes(machine.device, machine.mesh.local_size)
@@ -213,7 +213,7 @@ def fit_to_generate(
 
 def _count_weight_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
     """Return the memory that all of a model's weights take on a device."""
-    return sum(declared.held_bytes(dtype) for declared in spec.declarations.values())
+    return sum(declared.held_bytes(dtype.itemsize) for declared in spec.declarations.values())
 
 
 def _measure_free_bytes(device: torch.device, ranks_on_node: int) -> int:

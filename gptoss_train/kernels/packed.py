@@ -15,6 +15,8 @@ from gptoss_train.kernels.mxfp4 import CPU_CHUNK_VALUES, GPU_CHUNK_VALUES, find_
 
 BAND_BYTE_ROWS = MXFP4_BLOCK // 2 + 1
 SCALE_BIAS = 127
+# MXFP4's largest value, 6, overflows fp32 and bf16 under any larger scale. The very largest scale stands for NaN.
+LARGEST_SAFE_SCALE = SCALE_BIAS + 125
 
 # The number of values that are decoded at once when uncompiled, which takes several passes over them.
 DECODED_AT_ONCE = {"cpu": 2**19, "cuda": 2**25}
@@ -24,6 +26,11 @@ def packed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of the bytes that hold matrices of [..., inputs, outputs]."""
     *leading, inputs, outputs = shape
     return *leading, inputs // MXFP4_BLOCK, BAND_BYTE_ROWS, outputs
+
+
+def count_packed_bytes(values: int) -> int:
+    """Return how many bytes MXFP4 takes for this many values, which must be whole blocks."""
+    return values // MXFP4_BLOCK * BAND_BYTE_ROWS
 
 
 def decode(packed: Tensor, dtype: torch.dtype) -> Tensor:

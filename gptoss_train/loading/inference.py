@@ -23,16 +23,13 @@ from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
-from gptoss_train.kernels.packed import BAND_BYTE_ROWS, SCALE_BIAS
+from gptoss_train.kernels.packed import BAND_BYTE_ROWS, LARGEST_SAFE_SCALE
 from gptoss_train.loading.sources import open_source
 from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.lora import merge_adapters
 from gptoss_train.model.parameters import PACKED
 from gptoss_train.model.spec import ModelSpec, Quantize, Transform, build_model
 from gptoss_train.model.weights import CPU, Weights
-
-# MXFP4's largest value, 6, overflows fp32 under any larger scale. The very largest scale stands for NaN.
-_LARGEST_SAFE_SCALE = SCALE_BIAS + 125
 
 
 def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> GptOss:
@@ -126,7 +123,7 @@ class _RefuseNonFinite(Transform):
         band_values = MXFP4_BLOCK * outputs
         padding = (start % band_bytes, -(start + len(packed)) % band_bytes)
         scales = F.pad(packed, padding).view(-1, BAND_BYTE_ROWS, outputs)[:, -1]
-        for index in (scales > _LARGEST_SAFE_SCALE).any(1).nonzero().flatten().tolist():
+        for index in (scales > LARGEST_SAFE_SCALE).any(1).nonzero().flatten().tolist():
             first_value = (start // band_bytes + index) * band_values
             self.read(inner, name, first_value, first_value + band_values, None)
 

@@ -82,9 +82,9 @@ class Declaration:
         """The number of elements of the tensor that holds it, which are bytes if it is packed."""
         return math.prod(packed_shape(self.shape)) if self.is_packed else self.size
 
-    def held_bytes(self, dtype: torch.dtype) -> int:
-        """Return the memory that it takes in a model that computes in `dtype`."""
-        return self.held_size if self.is_packed else self.size * dtype.itemsize
+    def held_bytes(self, value_bytes: int) -> int:
+        """Return the bytes that it takes, if it is packed or else each value takes `value_bytes`."""
+        return self.held_size if self.is_packed else self.size * value_bytes
 
     @property
     def held_kind(self) -> str | None:

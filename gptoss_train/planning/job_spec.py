@@ -35,7 +35,6 @@ from gptoss_train.config.train import TrainConfig
 from gptoss_train.kernels.experts.routed import choose_experts_backend
 from gptoss_train.kernels.loss import default_chunk_tokens
 from gptoss_train.loading.resolve import build_spec
-from gptoss_train.model.parameters import Declaration
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.muon import BATCH_COPIES, BATCH_ELEMENTS
 from gptoss_train.optim.optimizer import make_update_rules
@@ -154,7 +153,7 @@ class JobSpec:
             trainable=ParameterSizes.of(spec, trainable_only=True),
             packed=ParameterSizes.measure(spec, lambda declared: declared.size if declared.is_packed else 0),
             elements=ParameterSizes.of_elements(spec),
-            weight_bytes=ParameterSizes.measure(spec, lambda declared: held_bytes(declared, dtype_bytes)),
+            weight_bytes=ParameterSizes.measure(spec, lambda declared: declared.held_bytes(dtype_bytes)),
             optimizer_state_size=optimizer_state_size,
             muon_sizes=MuonSizes.of(muon_declarations),
             ranks=ranks,
@@ -335,11 +334,6 @@ class StagePlan:
         Packed experts need no rounding.
         """
         return not job.has_packed_experts and job.spec.for_stage(self.stage).quantize is not None
-
-
-def held_bytes(declared: Declaration, value_bytes: int) -> int:
-    """Return the bytes of a parameter whose values take `value_bytes` each, unless it is packed."""
-    return declared.held_size if declared.is_packed else declared.size * value_bytes
 
 
 def _has_uneven_router(config: StepConfig, spec: ModelSpec) -> bool:

@@ -34,7 +34,6 @@ from gptoss_train.planning.job_spec import (
     BF16_BYTES,
     FP32_BYTES,
     JobSpec,
-    held_bytes,
     uneven_imbalance,
 )
 from gptoss_train.planning.peak_memory import estimate_memory
@@ -365,7 +364,7 @@ def checkpoint_bytes(config: TrainConfig, spec: ModelSpec) -> int:
 
 def frozen_bytes(spec: ModelSpec, value_bytes: int) -> int:
     """Count the bytes of the frozen weights, if each value that is not packed is stored in `value_bytes`."""
-    return sum(held_bytes(declared, value_bytes) for declared in spec.declarations.values() if declared.frozen)
+    return sum(declared.held_bytes(value_bytes) for declared in spec.declarations.values() if declared.frozen)
 
 
 def _describe_preparation(

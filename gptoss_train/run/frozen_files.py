@@ -22,15 +22,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptoss_train.checkpoint.frozen import FrozenWeights, count_packed_bytes
+from gptoss_train.checkpoint.frozen import FrozenWeights
 from gptoss_train.checkpoint.manifest import WEIGHT, FrozenFile, frozen_file_name, list_pieces
 from gptoss_train.checkpoint.store import Checkpoint, TensorLayout, encode_tensor_file, write_tensor_file
 from gptoss_train.config.model import MXFP4_BLOCK, Role
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import UserError
 from gptoss_train.files import fsync_path
+from gptoss_train.kernels.packed import count_packed_bytes
 from gptoss_train.model.parameters import PACKED, Declaration
-from gptoss_train.model.spec import ModelSpec
+from gptoss_train.model.spec import ModelSpec, Transform
 from gptoss_train.run.directory import FROZEN_DRAFT_SUFFIX, RunDir, checkpoint_name
 
 # The most bytes in a file, if its unpacked values need fp32. A rank holds one parameter's part of one file at a time.
@@ -45,6 +46,19 @@ class FilePlan:
 
     is_packed: bool
     ranges: dict[str, list[int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ReadStoredBytes(Transform):
+    """Reads packed matrices from the run's own files. A source that has them unpacked would encode them again."""
+
+    stored: FrozenWeights
+
+    def read(self, inner: ModelSpec, name: str, start: int, stop: int, kind: str | None) -> Tensor:
+        """Read a range, from those files if it is one of bytes that they hold."""
+        if kind == PACKED and name in self.stored.packed:
+            return self.stored.read_packed(name, start, stop)
+        return inner.read(name, start, stop, kind)
 
 
 def store_frozen_weights(

@@ -255,7 +255,7 @@ def _resolve_start(
 
     preparer = DataPreparer(config.data, console.info, machine.on_gpu)
     if checkpoint:
-        model = resolve_model(config, stated=None, resumed=checkpoint, peers=peers)
+        model = resolve_model(config, stated=None, resumed=checkpoint, peers=peers, device=machine.device)
     else:
         model = _open_init_from(settings, machine, preparer, console)
     return StartPoint(

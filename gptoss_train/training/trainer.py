@@ -35,6 +35,7 @@ from gptoss_train.model.spec import ModelSpec
 from gptoss_train.resilience.signals import SIGNAL_REASON, StopRequests, StopTraining
 from gptoss_train.resilience.watchdog import TrainerActivity, Watchdog
 from gptoss_train.run.directory import RunDir
+from gptoss_train.run.frozen_files import ReadStoredBytes
 from gptoss_train.run.journal import Record
 from gptoss_train.run.saver import CheckpointManager
 from gptoss_train.training.guards import Guards, LossProbe
@@ -470,9 +471,11 @@ def _build_train_step(
     cleanup: contextlib.ExitStack,
 ) -> TrainStep:
     """Shard the model over the ranks, and load its weights, and on a resume its optimizer's state. Collective."""
+    spec = run.spec.with_transforms(ReadStoredBytes(run.frozen))
     # Non-finite weights are refused, except in the run's own checkpoint: there the guards can roll back instead.
     is_own_checkpoint = run.resumed is not None and not run.is_branch
-    spec = run.spec if is_own_checkpoint else refuse_non_finite(run.spec)
+    if not is_own_checkpoint:
+        spec = refuse_non_finite(spec)
     updates_done = run.state.step - run.state.skipped if run.resumed else None
     return TrainStep(
         spec,
