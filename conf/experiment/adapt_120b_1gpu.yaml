@@ -12,4 +12,4 @@ init_from: openai/gpt-oss-120b
 
 # All 128 experts of a layer are decoded for each tile, so tiles are as large as the GPU allows.
 memory:
-  moe_tile_tokens: 24576
+  moe_tile_tokens: 32768
