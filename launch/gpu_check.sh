@@ -4,7 +4,8 @@
 #   launch/gpu_check.sh [--rehearse] [FOLDER]
 #
 # --rehearse runs the same parts on two simulated GPUs, with the benchmarks at tiny sizes. FOLDER defaults to
-# benchmarks/results/gpu. It needs pytest, and transformers for the comparisons, but neither wandb nor datasets.
+# benchmarks/results/gpu. It needs pytest, and transformers, peft and gguf for the comparisons, but neither wandb nor
+# datasets.
 #
 #   PARTS      only these parts, as in "moe loss"
 #   MINUTES    the limit for all parts together (none)
@@ -65,6 +66,8 @@ part bench_20b 20 -m torch.distributed.run --standalone --local-addr 127.0.0.1 -
   -m gptoss_train bench "${bench[@]}"
 part training_tests 30 "${pytest[@]}" tests/gpu/test_training.py tests/gpu/test_memory.py
 part inference_tests 15 "${pytest[@]}" tests/gpu/test_inference.py
+part one_gpu_tests 20 "${pytest[@]}" -k gpu tests/gpu/test_offloading.py tests/engine/test_adapters.py \
+  tests/training/test_adapter_exports.py tests/docs/test_one_gpu_guide.py
 part layer_pair 10 -m benchmarks.speed.layer_pair --rounds 3 "${sizes[@]}"
 part step_small 10 -m benchmarks.speed.step "${sizes[@]}"
 part attention 5 -m benchmarks.speed.attention --rounds 2 "${sizes[@]}"

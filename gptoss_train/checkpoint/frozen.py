@@ -97,8 +97,8 @@ class FrozenWeights:
         if not path.parent.is_dir():
             return FrozenWeightsDamaged(
                 f"The frozen weights of {self._checkpoint} are missing. Its run stores them once, in "
-                f"checkpoints/{FROZEN_DIR}. Copy that folder to {path.parent}. To copy one checkpoint whole, follow "
-                "its link, as `cp -rL` does."
+                f"checkpoints/{FROZEN_DIR}. Copy that folder to {path.parent.absolute()}. To copy one checkpoint "
+                "whole, follow its link, as `cp -rL` does."
             )
         others = f", and {len(damage) - 1} more file(s) there are bad" if len(damage) > 1 else ""
         return FrozenWeightsDamaged(

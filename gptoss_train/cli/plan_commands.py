@@ -117,9 +117,10 @@ def _fill_in_cluster(config: PlanConfig) -> None:
     if hardware:
         cluster.gpus = cluster.gpus or int(hardware["count"])
         cluster.gpu = cluster.gpu or hardware["gpu"]
-    elif experiment.endswith("_1gpu"):
+    elif config.run.based_on in _GPUS_OF_EXPERIMENTS:
+        # A user's own experiment that builds on one of these is for one GPU too.
         cluster.gpus = cluster.gpus or 1
-        cluster.gpu = cluster.gpu or _GPUS_OF_EXPERIMENTS.get(experiment)
+        cluster.gpu = cluster.gpu or _GPUS_OF_EXPERIMENTS[config.run.based_on]
 
 
 def _bench(config: BenchConfig, arguments: list[str]) -> None:

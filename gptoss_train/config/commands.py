@@ -100,7 +100,7 @@ class ClusterConfig:
 
     gpus: RankCount | None = None
     """The number of ranks in all. If unset, it is the N of an experiment named `..._Nxh100`, or else 8, or 1 on a
-    CPU or for an experiment named `..._1gpu`. `bench` counts the ranks that it runs on."""
+    CPU or for the experiments for one GPU. `bench` counts the ranks that it runs on."""
     gpu: str | None = None
     """The kind of GPU: `h100`, `h100_pcie`, `h100_nvl`, `h200`, `h200_nvl`, `b200`, `gb200`, `b300`, `a100`,
     `a100_40gb`, `l40s`, `rtx_4090` or `cpu`. If unset, it is `cpu` with `device=cpu`, or the GPU that the experiment

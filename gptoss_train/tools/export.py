@@ -5,6 +5,7 @@ export appear whole or not at all.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from gptoss_train.convert.gguf_tokenizer import describe_tokenizer
 from gptoss_train.convert.gguf_writer import GGUF_FILE
 from gptoss_train.convert.model_files import CONFIG_FILE, write_json
 from gptoss_train.convert.tensor_mapping import map_tensors
+from gptoss_train.convert.unbiased import RoundToBf16Unbiased
 from gptoss_train.convert.writer import WeightWriter, choose_lossless_dtypes, is_exact_in_mxfp4
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
@@ -26,6 +28,7 @@ from gptoss_train.loading.average import AveragedWeights
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, generation_defaults, open_source
 from gptoss_train.model.lora import merge_adapters
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.tools.export_folder import ExportFolder
 from gptoss_train.tools.export_peft import export_adapter
 from gptoss_train.tools.export_sidecars import load_tokenizer_if_readable, special_token_ids, write_sidecars
@@ -64,7 +67,8 @@ def _export_merged(
     # Experts with adapters were never trained rounded, whatever the others in a mean were.
     like = adapted[0] if adapted else source
     spec = inference_spec(averaged if settings.average_with else source, like=like)
-    weights = ExportableWeights(merge_adapters(spec), settings.format)
+    merged = merge_adapters(spec)
+    weights = ExportableWeights(merged, settings.format)
 
     notes = averaged.notes + weights.notes
     gguf_tokenizer = None
@@ -78,6 +82,10 @@ def _export_merged(
         report(f"note: {note}")
 
     writer = _make_writer(weights, settings, quantized_dtype(like))
+    rounded = _list_merged_in_bf16(writer, averaged.sources)
+    if rounded:
+        merged = merged.with_transforms(RoundToBf16Unbiased(rounded))
+        writer = replace(writer, weights=ExportableWeights(merged, settings.format))
     if settings.format.startswith("hf") and settings.precision == "auto" and writer.dtype == torch.float32:
         report("note: this export is in fp32, which loses nothing. For SGLang, add precision=bf16.")
     if settings.is_mxfp4 and adapted:
@@ -99,6 +107,17 @@ def _export_merged(
                 report=report,
             )
     report(_describe_export(writer, destination.path, settings))
+
+
+def _list_merged_in_bf16(writer: WeightWriter, sources: list[ModelSource]) -> frozenset[str]:
+    """Return the matrices that have an adapter in any of the sources, and that the writer stores in bf16."""
+    adapted = set()
+    for source in sources:
+        adapted |= {name for name, declared in ModelSpec(source).declarations.items() if declared.adapter}
+    in_bf16 = {mapping.parameter for mapping in writer.mappings if writer.dtype_of(mapping) == torch.bfloat16}
+    # q, k and v are one parameter, and a lossless export may store only some of them in bf16.
+    in_fp32 = {mapping.parameter for mapping in writer.mappings if writer.dtype_of(mapping) == torch.float32}
+    return frozenset(adapted & in_bf16 - in_fp32)
 
 
 def _describe_export(writer: WeightWriter, out: Path, settings: ExportConfig) -> str:

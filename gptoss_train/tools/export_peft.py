@@ -106,7 +106,8 @@ def export_adapter(
     elif changes:
         report(
             f"note: the model differs from {base.name} in {', '.join(changes)}, which peft takes from the base. On "
-            f"that base the adapter gives another model. Use {named_base}, which links to its weights."
+            f"that base the adapter gives another model. Use {named_base}, which links to its weights. If you "
+            f"move the export, put the new path of that folder in its {ADAPTER_CONFIG_FILE}."
         )
     is_resized = base_weights is None or vocab_size != base_weights.config.vocab_size
     report(_explain_loading(destination.path, published, is_resized))

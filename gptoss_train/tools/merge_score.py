@@ -45,7 +45,7 @@ _INDEPENDENT_STRETCHES = 20
 # Training that moves the tokens' losses by less than this, in nats and in root mean square, has left nothing to keep.
 _NO_CHANGE = 1e-5
 
-_WAY_OUT = "Use format=hf, format=gguf or format=peft, which keep all of it."
+_WAY_OUT = "Use format=hf, format=gguf or format=peft, which keep all of it unless they are quantized later."
 
 # The loss of each predicted token, in nats.
 Losses = NDArray[np.float64]
@@ -170,7 +170,7 @@ def _describe_start(source: ModelSource, settings: ExportConfig) -> tuple[ModelS
             return spec.with_transforms(_UndoTraining(base_spec)), f"the starting weights, {base.name},"
     if settings.base:
         raise UserError(f"base={settings.base} has other matrices than those beneath the source's adapters.")
-    return spec.with_transforms(_UndoTraining(None)), "the model without its adapters, since its base is gone,"
+    return spec.with_transforms(_UndoTraining(None)), "the model without its adapters, as its base is gone or changed,"
 
 
 def _lies_beneath(base: ModelSpec, adapted: ModelSpec) -> bool:

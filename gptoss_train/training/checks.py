@@ -54,6 +54,8 @@ def list_settings_warnings(config: TrainConfig, spec: ModelSpec, stages: list[St
             "With model.num_experts_per_tok=1 the softmax over the chosen experts is always 1, so the language loss "
             "never reaches the router, and only the auxiliary losses move it. Use 2 or more."
         )
+    if config.lora.adapters and config.init_from is None:
+        yield "lora.rank freezes the matrices that it adapts, which are random here. To adapt a model, add init_from."
     if config.parallel.overlap and config.parallel.expert == 1:
         yield "parallel.overlap has no effect with parallel.expert=1."
 

@@ -55,6 +55,7 @@ def test_every_plan_of_the_guide_fits_and_the_run_holds_its_experts_packed(follo
     _, printed = followed
     fits = [line for name, out in printed if name == "plan" for line in out.splitlines() if line.startswith("  Fits")]
     assert len(fits) >= 2 and all("yes" in line for line in fits), fits
+    assert "1 x rtx_4090" in printed[0][1]
     assert all("packed in 4 bits" in out and " x CPU" not in out for name, out in printed if name == "train")
 
 

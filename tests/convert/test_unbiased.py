@@ -1,0 +1,50 @@
+"""A merge into bf16 keeps an adapter whose changes are smaller than bf16's spacing."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from gptoss_train import load_model
+from gptoss_train.convert.unbiased import RoundToBf16Unbiased
+from gptoss_train.model.spec import ModelSpec
+from tests.convert.adapters import export, save_adapter
+from tests.convert.published import save_hf_mxfp4, tensors_in
+from tests.support.adapted import AdaptedNoise
+
+
+def test_each_value_goes_to_one_of_its_two_neighbours_whatever_range_is_read():
+    weights, name, draw = AdaptedNoise(), "layers.0.moe.gate_up", random.Random(0)
+    exact = weights.tensors[name] = weights.tensors[name] * 1.001
+    exact[0] = exact[0].bfloat16()
+    spec = ModelSpec(weights).with_transforms(RoundToBf16Unbiased(frozenset([name])))
+    rounded = spec.read(name, 0, exact.numel()).view_as(exact)
+    assert torch.equal(rounded.bfloat16().float(), rounded) and torch.equal(rounded[0], exact[0])
+    assert ((rounded - exact).abs() <= exact.abs() * 2**-7).all()
+    edges = [0, *sorted(draw.choices(range(exact.numel()), k=6)), exact.numel()]
+    assert torch.equal(torch.cat([spec.read(name, *span) for span in itertools.pairwise(edges)]), rounded.flatten())
+
+
+@pytest.mark.parametrize("options", [{"format": "hf_mxfp4"}, {"precision": "bf16"}], ids=str)
+def test_an_export_in_bf16_keeps_a_small_adapter_that_rounding_to_nearest_would_lose(tmp_path, options):
+    release, adapter = save_hf_mxfp4(tmp_path / "release"), tmp_path / "adapter"
+    save_adapter(adapter, release, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+
+    def attention(source):
+        named = load_model(source).named_parameters()
+        return torch.cat([x.detach().flatten() for name, x in named if name.endswith(("qkv.weight", "out.weight"))])
+
+    before = attention(release)
+    shrink = 1e-4 / (attention(adapter) - before).std()
+    tensors = {name: x * shrink if "lora_B" in name else x for name, x in tensors_in(adapter).items()}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    trained = attention(adapter)
+    export(adapter, tmp_path / "out", **options)
+
+    def share_kept(after):
+        return float((after - before) @ (trained - before) / (trained - before).square().sum())
+
+    assert share_kept(trained.bfloat16().float()) < 0.6
+    assert share_kept(attention(tmp_path / "out")) == pytest.approx(1, abs=0.1)
