@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gptoss_train.checkpoint import store
+from gptoss_train.checkpoint.manifest import file_sha256
 from gptoss_train.run import directory
 from tests.support.faults import steps_that_change_nothing
 from tests.support.runs import write_corpus
@@ -192,7 +192,7 @@ def rank_1_sees_an_older_listing():
             "gptoss_train.run.directory._list_saved",
             lambda path: dict(list(listing(path).items())[: 7 - dist.get_rank()]),
         ),
-        mock.patch.object(store, "file_sha256", wraps=store.file_sha256) as digest,
+        mock.patch("gptoss_train.checkpoint.manifest.file_sha256", wraps=file_sha256) as digest,
         steps_that_change_nothing(),
     ):
         yield
