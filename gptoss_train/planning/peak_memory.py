@@ -294,16 +294,21 @@ def _zero3_memory(job: JobSpec, stage_plan: StagePlan) -> _ZeroMemory:
     waiting_gradients = bucket + _tied_gradient_bytes(job)
     gathered_weights = _gathered_weight_bytes(job)
 
+    local_experts = sum(trainable.layer_experts) / job.expert_degree
+    bucketed_values: float = reduce_size
+    if job.expert_degree > 1 and local_experts and not job.is_first_estimate:
+        # Split experts and dense parameters never share a bucket, so each layer sends it off twice, full or not.
+        bucketed_values = min(reduce_size, max(local_experts, sum(trainable.layer_dense) + trainable.vocab_matrix))
+
     def reduction_bytes(parameter_size: float, shards: int) -> float:
         """Return the bytes of the fp32 copy that is reduced: the bucket's, or that of a larger bf16 gradient."""
-        values = max(reduce_size, parameter_size) if job.bf16 else reduce_size
+        values = max(bucketed_values, parameter_size) if job.bf16 else bucketed_values
         if job.offload_optimizer and job.on_gpu and not job.is_first_estimate:
             # Each parameter's shard of the sum so far comes to the device in turn, to be added to.
             values += parameter_size / shards
         return FP32_BYTES * values
 
     largest_in_layer = _largest_trainable_in_layer(job)
-    local_experts = sum(trainable.layer_experts) / job.expert_degree
     layer_gradients = job.dtype_bytes * (sum(trainable.layer_dense) + local_experts)
     layer_reduction = layer_gradients
     # A packed model's bucket may hold all the gradients, and is then reduced only when the backward pass ends.
