@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""The exports in each format, and the models and folders that an export refuses."""
 
 import errno
 import json

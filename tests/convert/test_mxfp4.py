@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Encoding and decoding MXFP4, against transformers."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Reading weights in Hugging Face's format and in OpenAI's original one."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""The synthetic rows that teach retrieval and copying."""
 
 import re
 from collections import Counter

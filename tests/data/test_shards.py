@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Reading the shards of prepared data, in every version of their format."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""The settings with which the process groups are created."""
 
 import subprocess
 import sys

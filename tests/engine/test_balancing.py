@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Assigning a step's rows to the ranks by their cost, which leaves the gradients as they are."""
 
 import contextlib
 import itertools

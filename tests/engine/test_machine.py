@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""What the engine finds out about the machine that it runs on."""
 
 from unittest import mock
 

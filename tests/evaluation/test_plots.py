@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""The pictures that `gptoss plot` draws of a run."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""The scores of `gptoss eval`: held-out loss, the use of distant context, and retrieval."""
 
 import json
 import math

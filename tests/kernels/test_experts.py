@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""The experts' kernel, against float64."""
 
 import random
 

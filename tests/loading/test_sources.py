@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Opening a model from a run, a checkpoint, an export or the Hub."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""What a run logs to W&B and to other loggers, and that a logger's failure never stops it."""
 
 import contextlib
 import json

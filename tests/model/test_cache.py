@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Decoding with the KV cache, against transformers and float64."""
 
 import random
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""A run's journal of steps after a crash, and the estimate of the time left."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""The table and the pictures of `gptoss compare`."""
 
 import re
 import shutil

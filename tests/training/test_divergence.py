@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""A run that diverges: how that is noticed, and how the run stops or rolls back."""
 
 import contextlib
 import json

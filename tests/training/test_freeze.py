@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Training with some of the parameters frozen."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Single steps whose gradients are not finite, or unusually large."""
 
 import re
 

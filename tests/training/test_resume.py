@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Resuming a run, on the same layout and on others."""
 
 import contextlib
 import shutil
