@@ -323,16 +323,17 @@ def _fetch_hub_config(hub_id: str) -> Path | None:
         if isinstance(cached, str):
             return Path(cached).parent
 
+    folder = None
     for file_name in file_names:
         try:
             # This asks once. A download would keep trying for half a minute on a machine with no network.
             hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, file_name), timeout=_HUB_TIMEOUT_SECONDS)
-            return Path(hub.hf_hub_download(hub_id, file_name)).parent
+            folder = Path(hub.hf_hub_download(hub_id, file_name)).parent
         except hub.errors.EntryNotFoundError:
             continue
         except Exception:  # The client's errors share no base class.
             break
-    return None
+    return folder
 
 
 def _from_settings_and_tokenizer(config: TrainConfig, name: str) -> ResolvedModel | None:

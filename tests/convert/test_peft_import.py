@@ -158,8 +158,9 @@ def test_the_adapter_or_its_base_may_be_on_the_hub(hub, bases, saved, adapter, o
     folders = {"adapter": adapter, "base": bases["mxfp4"]}
     hub.files = {path.name: path.read_bytes() for name in on_hub for path in folders[name].iterdir()}
     source = MODEL if "adapter" in on_hub else str(adapter)
-    assert error_of(source, saved[1]) < 1e-4
+    # The description comes first, while the Hub's cache is empty.
     assert describe_source(source).adapters == Adapters(4, 6.0, ("attention", "experts"))
+    assert error_of(source, saved[1]) < 1e-4
 
 
 def test_an_export_keeps_the_bases_stop_tokens_with_the_adapters_tokenizer(bases, adapter, tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -43,8 +44,12 @@ class HubHandler(BaseHTTPRequestHandler):
             body = json.dumps(entries).encode()
         elif path.startswith(f"/api/models/{MODEL}"):
             body = json.dumps({"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}).encode()
-        elif (body := files.get(path.removeprefix(f"/{MODEL}/resolve/{COMMIT}/"))) is None:
-            status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
+        else:
+            name = re.sub(f"^/{MODEL}/resolve/(main|{COMMIT})/", "", path)
+            body = files.get(name, b"")
+            if name not in files:
+                status = 404
+                headers = {"X-Error-Code": "RepoNotFound" if name == path else "EntryNotFound"}
         self.send_response(status)
         for name, value in {**headers, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}.items():
             self.send_header(name, str(value))

@@ -1,13 +1,12 @@
 import json
 import shlex
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from threading import Thread
 
 import pytest
 import yaml
 from huggingface_hub import constants
 
 from gptoss_train.cli.provenance import CONF_DIR
+from tests.loading.test_sources import MODEL, hub  # noqa: F401
 from tests.planning.plans import overrides_in, plan, rows
 from tests.support.runs import command
 
@@ -106,33 +105,11 @@ def test_a_local_init_from_gives_the_architecture_and_the_pretrained_length(tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
 
 
-def test_a_hub_id_is_planned_from_its_settings_alone(monkeypatch):
-    body, asked = json.dumps(SETTINGS).encode(), []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.append(self.path)
-            self.send_response(200)
-            for name, value in {"X-Repo-Commit": "c" * 40, "ETag": "e" * 40, "Content-Length": len(body)}.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(body)
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        for name in ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
-            monkeypatch.setattr(constants, name, True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        out = plan("recipe=extend_131k", "init_from=example/model")
-        server.shutdown()
+def test_a_hub_id_is_planned_from_its_settings_alone(hub):  # noqa: F811
+    hub.files = {"config.json": json.dumps(SETTINGS).encode(), "model.safetensors": b"large"}
+    out = plan("recipe=extend_131k", f"init_from={MODEL}")
     assert rows(out, "RoPE")[0] == ["YaRN x16"]
-    assert asked and all(path.endswith("/config.json") for path in asked)
+    assert hub.requests and all(path.endswith("config.json") for path in hub.requests)
 
 
 def test_a_hub_id_out_of_reach_is_planned_with_a_stated_assumption():
