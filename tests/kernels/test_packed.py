@@ -8,7 +8,7 @@ import torch
 from gptoss_train.kernels.experts.dispatch import TokenDispatcher
 from gptoss_train.kernels.experts.routed import plan_routing, routed_experts, routed_experts_reference
 from gptoss_train.kernels.experts.weights import ExpertAdapters, ExpertWeights, prepare_adapter
-from gptoss_train.kernels.fusion import fusion
+from gptoss_train.kernels.fusion import _variant_key, fusion
 from gptoss_train.kernels.packed import decode, encode
 from tests.kernels.cases import GPT_OSS, Case
 from tests.kernels.watch import Watch
@@ -131,6 +131,9 @@ def test_no_more_than_an_eighth_of_the_experts_is_ever_decoded(backend):
 def test_another_routing_compiles_nothing_more(monkeypatch):
     compiled = []
     monkeypatch.setattr("gptoss_train.kernels.fusion._compile", lambda f: compiled.append(f.__name__) or f)
+    # Keys of its own keep these uncompiled stand-ins from other tests, and their compiled functions from this one.
+    marker = object()
+    monkeypatch.setattr("gptoss_train.kernels.fusion._variant_key", lambda *given: (marker, _variant_key(*given)))
     with fusion(True):
         for seed in range(4):
             mixture = Mixture(Case(torch.float64, seed=seed), seed, experts=29, tokens=70)
