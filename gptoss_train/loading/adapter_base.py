@@ -39,8 +39,11 @@ def read_init_from(source: ModelSource) -> str | None:
     return state.settings["init_from"] if state else None
 
 
-def open_base(source: ModelSource, stated_name: str | None, cache: Path) -> Base | None:
-    """Open the base that the user has named, or else that of `source`. None if the latter cannot be opened."""
+def open_base(source: ModelSource, stated_name: str | None, cache: Path, only_local: bool = False) -> Base | None:
+    """Open the base that the user has named, or else that of `source`. None if the latter cannot be opened.
+
+    With `only_local`, a run's `init_from` is followed only if it is a path on this machine.
+    """
     if stated_name:
         stated = open_source(stated_name, cache)
         if isinstance(stated, PeftAdapter) or ModelSpec(stated).adapters:
@@ -53,6 +56,8 @@ def open_base(source: ModelSource, stated_name: str | None, cache: Path) -> Base
     while not isinstance(source, PeftAdapter):
         name = read_init_from(source)
         if name is None or name in visited:
+            return None
+        if only_local and not Path(name).expanduser().exists():
             return None
         visited.add(name)
         try:

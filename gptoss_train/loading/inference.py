@@ -19,6 +19,7 @@ from torch import Tensor
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import MXFP4, MXFP4_BLOCK
 from gptoss_train.convert.reader import PublishedModel
+from gptoss_train.convert.unbiased import RoundToBf16Unbiased
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.kernels.fusion import fusion
@@ -36,11 +37,14 @@ def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: to
     """Load a run, a checkpoint or a published model, in eval mode.
 
     `model(input_ids)` maps [batch, tokens] to logits. A checkpoint of a quantized stage comes with its experts rounded.
-    Adapters are merged into their matrices, and experts are unpacked.
+    Adapters are merged into their matrices, in bf16 as an export merges them, and experts are unpacked.
     """
     device = torch.device(device)
     spec = inference_spec(open_source(source, device=device), device=device)
-    return build_model(merge_adapters(spec), device, dtype).eval()
+    merged = merge_adapters(spec)
+    if dtype == torch.bfloat16:
+        merged = merged.with_transforms(RoundToBf16Unbiased(spec.adapted_matrices))
+    return build_model(merged, device, dtype).eval()
 
 
 def inference_spec(weights: Weights, like: Weights | None = None, device: torch.device = CPU) -> ModelSpec:

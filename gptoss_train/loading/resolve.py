@@ -32,6 +32,7 @@ from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import TOKENIZER_FILE
 from gptoss_train.distributed.peers import Peers
 from gptoss_train.errors import UserError
+from gptoss_train.loading.adapter_base import has_expert_adapters
 from gptoss_train.loading.description import (
     describe_adapter,
     describe_manifest,
@@ -155,6 +156,7 @@ def resolve_model(
         resolved = _override_architecture(resolved, config, stated, peers)
 
     spec = build_spec(replace(resolved.spec, seed=config.seed), config)
+    _check_adapters_are_not_quantized(spec, config)
     if fetch is Fetch.WEIGHTS and resolved.source is not None:
         spec = _pack_if_on_grid(spec, peers, device)
     if resumed is not None:
@@ -171,6 +173,22 @@ def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
     """
     spec = ModelSpec.from_config(base) if isinstance(base, ModelConfig) else ModelSpec.of(base)
     return pack_stored(adapt_and_freeze(spec, config.lora.adapters, config.freeze))
+
+
+def _check_adapters_are_not_quantized(spec: ModelSpec, config: TrainConfig) -> None:
+    """Refuse a quantized stage if the experts have adapters, whether those are trained or frozen."""
+    if not has_expert_adapters(spec):
+        return
+    if Role.EXPERTS in config.lora.adapted_roles:
+        advice = "Use 'lora.roles=[attention]'"
+    else:
+        advice = "The weights came with those adapters. Merge them with `gptoss export`, and start from that export"
+    for stage in config.resolved_stages():
+        if stage.quantize:
+            raise UserError(
+                f"stages.{stage.name}.quantize={stage.quantize} trains for experts that are rounded, and their "
+                f"adapters would not be. {advice}, or set stages.{stage.name}.quantize=none."
+            )
 
 
 def _pack_if_on_grid(spec: ModelSpec, peers: Peers | None, device: torch.device) -> ModelSpec:

@@ -26,7 +26,7 @@ class ModelCounts:
     trained_in_matmuls: int
     # Whether the backward pass goes on beyond the head, because something before the head is trained.
     backpropagates: bool
-    # The parameters that belong to adapters, and those that are held in MXFP4.
+    # The trained parameters that belong to adapters, and the parameters that are held in MXFP4.
     in_adapters: int
     packed: int
 
@@ -45,7 +45,7 @@ class ModelCounts:
             active_in_matmuls=_count_active_in_matmuls(everything, config),
             trained_in_matmuls=_count_active_in_matmuls(trained, config),
             backpropagates=any(declared.role is not Role.HEAD for declared in trained),
-            in_adapters=sum(declared.size for declared in everything if declared.is_adapter),
+            in_adapters=sum(declared.size for declared in trained if declared.is_adapter),
             packed=sum(declared.size for declared in everything if declared.is_packed),
         )
 

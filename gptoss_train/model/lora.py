@@ -1,7 +1,7 @@
 """LoRA as transforms of a `ModelSpec`: adding adapters, and merging them into their matrices.
 
 Weights may come with adapters of their own. A run goes on training those where they fit into the adapters that it
-asks for. Those of frozen experts stay beside them, frozen too, and the rest are merged. In each case the model starts
+asks for. Those of frozen matrices stay beside them, frozen too, and the rest are merged. In each case the model starts
 as the function that the weights were.
 """
 
@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from gptoss_train.config.lora import Adapters
-from gptoss_train.config.model import Role
 from gptoss_train.model.adapters import attach_adapters, detach_adapters
 from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.parameters import PACKED, Declaration, collect_declarations, redeclare
@@ -25,29 +24,39 @@ from gptoss_train.model.weights import draw_initial_values, read_encoded
 
 def adapt_and_freeze(spec: ModelSpec, wanted: Adapters | None, freeze: Collection[str]) -> ModelSpec:
     """Return the same function, with the `wanted` adapters to train and with these roles frozen."""
-    held = _add_adapters_of_frozen_experts(wanted, spec.adapters) if Role.EXPERTS in freeze else wanted
+    kept_frozen = _list_roles_with_frozen_adapters(spec.adapters, wanted, freeze)
+    held = wanted
+    if spec.adapters and kept_frozen:
+        trained = wanted.roles if wanted else ()
+        held = replace(wanted or spec.adapters, roles=tuple(sorted((*trained, *kept_frozen))))
+
     spec = merge_adapters(spec, keeping=held)
     if freeze:
         spec = spec.with_transforms(Freeze(tuple(freeze)))
     if held:
         spec = spec.with_transforms(Adapt(held))
-    if held != wanted:
-        spec = spec.with_transforms(Freeze((Role.EXPERTS,)))
+    if kept_frozen:
+        spec = spec.with_transforms(Freeze(kept_frozen))
     return spec
 
 
-def _add_adapters_of_frozen_experts(wanted: Adapters | None, stored: Adapters | None) -> Adapters | None:
-    """Return the wanted adapters, with those that the experts have already if the rank allows that.
+def _list_roles_with_frozen_adapters(
+    stored: Adapters | None,
+    wanted: Adapters | None,
+    freeze: Collection[str],
+) -> tuple[str, ...]:
+    """Return the frozen roles whose stored adapters are not trained, and stay apart since the rank allows that.
 
-    Merging them would unpack the experts, and an export could no longer tell that rounding undoes their training.
+    Rounding a merged matrix to bf16 or MXFP4 can undo its adapter, and merged experts could not be packed.
     """
-    if stored is None or Role.EXPERTS not in stored.roles:
-        return wanted
+    if stored is None:
+        return ()
+    frozen = tuple(role for role in stored.roles if role in freeze)
     if wanted is None:
-        return replace(stored, roles=(str(Role.EXPERTS),))
+        return frozen
     if wanted.rank < stored.rank:
-        return wanted
-    return replace(wanted, roles=tuple(sorted({*wanted.roles, str(Role.EXPERTS)})))
+        return ()
+    return tuple(role for role in frozen if role not in wanted.roles)
 
 
 def list_merged_roles(stored: Adapters | None, wanted: Adapters | None) -> tuple[str, ...]:

@@ -134,6 +134,11 @@ class ModelSpec:
         """The model's adapters, if it has any."""
         return self.build_meta_model().adapters
 
+    @property
+    def adapted_matrices(self) -> frozenset[str]:
+        """The names of the matrices that have an adapter."""
+        return frozenset(name for name, declared in self.declarations.items() if declared.adapter)
+
     @cached_property
     def quantize(self) -> str | None:
         """The format to which the forward pass rounds some parameters. None if it rounds none."""

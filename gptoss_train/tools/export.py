@@ -23,7 +23,7 @@ from gptoss_train.convert.writer import WeightWriter, choose_lossless_dtypes, is
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import GIB, format_memory
-from gptoss_train.loading.adapter_base import has_expert_adapters
+from gptoss_train.loading.adapter_base import has_expert_adapters, open_base
 from gptoss_train.loading.average import AveragedWeights
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, generation_defaults, open_source
@@ -47,7 +47,6 @@ def export(settings: ExportConfig, report: Callable[[str], None] = terminal.writ
     try:
         destination.check()
         source = open_source(settings.source)
-        destination.check_spares_base(source)
         write(source, destination, settings, report)
     except OSError as error:
         raise UserError(f"The export to out={destination.path} failed: {error}") from None
@@ -63,6 +62,9 @@ def _export_merged(
     averaged = AveragedWeights(source, settings.average_with)
     for other in averaged.sources:
         destination.check_spares_base(other)
+        base = open_base(other, None, settings.data.cache, only_local=True) if ModelSpec(other).adapters else None
+        if base:
+            destination.check_spares_base(base.weights)
     adapted = [each for each in averaged.sources if has_expert_adapters(each)]
     # Experts with adapters were never trained rounded, whatever the others in a mean were.
     like = adapted[0] if adapted else source
@@ -111,9 +113,9 @@ def _export_merged(
 
 def _list_merged_in_bf16(writer: WeightWriter, sources: list[ModelSource]) -> frozenset[str]:
     """Return the matrices that have an adapter in any of the sources, and that the writer stores in bf16."""
-    adapted = set()
+    adapted: set[str] = set()
     for source in sources:
-        adapted |= {name for name, declared in ModelSpec(source).declarations.items() if declared.adapter}
+        adapted |= ModelSpec(source).adapted_matrices
     in_bf16 = {mapping.parameter for mapping in writer.mappings if writer.dtype_of(mapping) == torch.bfloat16}
     # q, k and v are one parameter, and a lossless export may store only some of them in bf16.
     in_fp32 = {mapping.parameter for mapping in writer.mappings if writer.dtype_of(mapping) == torch.float32}

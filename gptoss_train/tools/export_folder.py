@@ -109,8 +109,12 @@ class ExportFolder:
         base = weights.base if isinstance(weights, PeftAdapter) else weights
         if not isinstance(base, PublishedModel) or self._files is _GGUF_FILES:
             return
-        out = self.path.resolve()
-        if base.folder.resolve() in (out, out / BASE_FOLDER):
+        written = {self.path.resolve()}
+        if self._files is _ADAPTER_FILES:
+            written.add(self.path.resolve() / BASE_FOLDER)
+        # The base's weights may be links to files in another folder.
+        needed = {base.folder.resolve(), *(path.resolve().parent for path in base.folder.glob("*.safetensors"))}
+        if written & needed:
             raise UserError(f"out={self.path} holds the base that the adapters need. Name another folder.")
 
     @contextlib.contextmanager

@@ -113,8 +113,10 @@ def test_an_export_does_not_replace_the_base_that_an_adapter_needs(release, adap
     shutil.copy(release / "config.json", adapter)
     edit_config(adapter, sliding_window=5)
     export(adapter, tmp_path / "own_base", format="peft")
+    export(adapter, tmp_path / "linked", format="peft", base=str(base))
     cases = [
         (tmp_path / "on_base", base, {}),
+        (tmp_path / "linked", base, {}),
         (adapter, tmp_path / "own_base", {"format": "peft", "base": str(tmp_path / "own_base/base")}),
     ]
     for source, out, settings in cases:
@@ -122,6 +124,12 @@ def test_an_export_does_not_replace_the_base_that_an_adapter_needs(release, adap
         with pytest.raises(UserError, match="holds the base that the adapters need"):
             export(source, out, overwrite=True, **settings)
         assert contents(out) == before
+
+
+def test_a_plain_model_in_a_folder_named_base_may_be_exported_beside_it(release, tmp_path):
+    shutil.copytree(release, tmp_path / "work/base")
+    export(tmp_path / "work/base", tmp_path / "work", overwrite=True)
+    assert load_model(tmp_path / "work")(TOKENS).equal(load_model(tmp_path / "work/base")(TOKENS))
 
 
 def test_what_an_adapter_cannot_hold_is_refused(release, saved, tmp_path):

@@ -32,9 +32,10 @@ def test_an_export_in_bf16_keeps_a_small_adapter_that_rounding_to_nearest_would_
     release, adapter = save_hf_mxfp4(tmp_path / "release"), tmp_path / "adapter"
     save_adapter(adapter, release, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
 
-    def attention(source):
-        named = load_model(source).named_parameters()
-        return torch.cat([x.detach().flatten() for name, x in named if name.endswith(("qkv.weight", "out.weight"))])
+    def attention(source, dtype=torch.float32):
+        named = load_model(source, dtype=dtype).named_parameters()
+        matrices = [x.detach().flatten() for name, x in named if name.endswith(("qkv.weight", "out.weight"))]
+        return torch.cat(matrices).float()
 
     before = attention(release)
     shrink = 1e-4 / (attention(adapter) - before).std()
@@ -48,3 +49,4 @@ def test_an_export_in_bf16_keeps_a_small_adapter_that_rounding_to_nearest_would_
 
     assert share_kept(trained.bfloat16().float()) < 0.6
     assert share_kept(attention(tmp_path / "out")) == pytest.approx(1, abs=0.1)
+    assert share_kept(attention(adapter, torch.bfloat16)) == pytest.approx(1, abs=0.1)

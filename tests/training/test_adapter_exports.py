@@ -116,6 +116,25 @@ def test_a_run_starts_as_pefts_model_whether_it_keeps_or_merges_the_adapter(run,
         assert bool(Checkpoint(each.checkpoint(1)).adapters) == (rank == 4)
 
 
+def test_frozen_matrices_keep_their_adapters_apart_and_no_export_replaces_their_base(run, release, tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    export(release, base, format="hf_mxfp4")
+    save_adapter(adapter, base, **EVERYTHING)
+    settings = (f"init_from={adapter}", "freeze=[attention,experts]", *ONE_STAGE)
+    assert "came with those adapters" in run.refusal(*settings, "+stages.pretrain.quantize=mxfp4")
+
+    out = run.train(*settings, "memory.recompute=true", "memory.attention_head_groups=2")
+    assert "Those on attention and experts are frozen with them" in out and "in adapters" not in out
+    before, after = load_model(adapter).state_dict(), load_model(run.dir).state_dict()
+    assert all(before[name].equal(after[name]) for name in before if name.endswith(("qkv.weight", "gate_up")))
+    assert not before["head.weight"].equal(after["head.weight"])
+
+    with pytest.raises(UserError, match="holds the base that the adapters need"):
+        export(run.dir, base, overwrite=True)
+    export(run.dir, tmp_path / "again", format="peft")
+    assert error_of(load_in_peft(base, tmp_path / "again"), run.dir) < 1e-4
+
+
 def test_a_merge_that_keeps_the_gain_reports_what_eval_finds(adapted, release, ranks, tmp_path):
     out, error = export_on_a_rank(ranks, adapted.checkpoint(4), tmp_path / "out", "format=hf_mxfp4")
     assert error is None and "of the gain" in out
