@@ -19,7 +19,7 @@ from annotated_types import Ge, Le
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig, check_mixture
 from gptoss_train.config.evaluation import EvalConfig
-from gptoss_train.config.model import ModelConfig, RopeScaling
+from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.config.optimization import StepConfig
 from gptoss_train.config.parallelism import check_head_groups, check_offloading
 from gptoss_train.config.stages import Stage, StageConfig, check_yarn_betas, resolve_stages
@@ -205,6 +205,11 @@ class TrainConfig(StepConfig):
         self.eval.check()
         for stage in self.resolved_stages():
             check_mixture(f"stages.{stage.name}.mixture", stage.mixture, self.data)
+            if stage.quantize and Role.EXPERTS in self.lora.adapted_roles:
+                raise UserError(
+                    f"stages.{stage.name}.quantize={stage.quantize} trains for experts that are rounded, and their "
+                    f"adapters would not be. Use 'lora.roles=[attention]', or stages.{stage.name}.quantize=none."
+                )
         self.eval.check_sources(self.data)
         if self.init_from is None:
             self.check_freeze(self.model)

@@ -156,7 +156,8 @@ def resolve_model(
         resolved = _override_architecture(resolved, config, stated, peers)
 
     spec = build_spec(replace(resolved.spec, seed=config.seed), config)
-    _check_adapters_are_not_quantized(spec, config)
+    if has_expert_adapters(spec):
+        _run_check(lambda: _refuse_quantized_stages(config), peers)
     if fetch is Fetch.WEIGHTS and resolved.source is not None:
         spec = _pack_if_on_grid(spec, peers, device)
     if resumed is not None:
@@ -175,19 +176,14 @@ def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
     return pack_stored(adapt_and_freeze(spec, config.lora.adapters, config.freeze))
 
 
-def _check_adapters_are_not_quantized(spec: ModelSpec, config: TrainConfig) -> None:
-    """Refuse a quantized stage if the experts have adapters, whether those are trained or frozen."""
-    if not has_expert_adapters(spec):
-        return
-    if Role.EXPERTS in config.lora.adapted_roles:
-        advice = "Use 'lora.roles=[attention]'"
-    else:
-        advice = "The weights came with those adapters. Merge them with `gptoss export`, and start from that export"
+def _refuse_quantized_stages(config: TrainConfig) -> None:
+    """Refuse a quantized stage for experts that came with adapters. The config refuses one for those of `lora`."""
     for stage in config.resolved_stages():
         if stage.quantize:
             raise UserError(
-                f"stages.{stage.name}.quantize={stage.quantize} trains for experts that are rounded, and their "
-                f"adapters would not be. {advice}, or set stages.{stage.name}.quantize=none."
+                f"stages.{stage.name}.quantize={stage.quantize} trains for experts that are rounded, and the adapters "
+                "that they came with would not be. Merge those with `gptoss export` and start from that export, or "
+                f"set stages.{stage.name}.quantize=none."
             )
 
 

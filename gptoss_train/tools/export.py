@@ -23,7 +23,7 @@ from gptoss_train.convert.writer import WeightWriter, choose_lossless_dtypes, is
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import GIB, format_memory
-from gptoss_train.loading.adapter_base import has_expert_adapters, open_base
+from gptoss_train.loading.adapter_base import has_expert_adapters
 from gptoss_train.loading.average import AveragedWeights
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, generation_defaults, open_source
@@ -47,6 +47,7 @@ def export(settings: ExportConfig, report: Callable[[str], None] = terminal.writ
     try:
         destination.check()
         source = open_source(settings.source)
+        destination.check_spares_base(source)
         write(source, destination, settings, report)
     except OSError as error:
         raise UserError(f"The export to out={destination.path} failed: {error}") from None
@@ -62,9 +63,6 @@ def _export_merged(
     averaged = AveragedWeights(source, settings.average_with)
     for other in averaged.sources:
         destination.check_spares_base(other)
-        base = open_base(other, None, settings.data.cache, only_local=True) if ModelSpec(other).adapters else None
-        if base:
-            destination.check_spares_base(base.weights)
     adapted = [each for each in averaged.sources if has_expert_adapters(each)]
     # Experts with adapters were never trained rounded, whatever the others in a mean were.
     like = adapted[0] if adapted else source

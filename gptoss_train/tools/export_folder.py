@@ -30,12 +30,11 @@ from gptoss_train.convert.model_files import (
     list_adapter_files,
     list_file_names,
 )
-from gptoss_train.convert.peft_reader import PeftAdapter
-from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.errors import UserError
 from gptoss_train.files import check_replaceable, fsync_path, not_replaceable_error
 from gptoss_train.formatting import format_memory
-from gptoss_train.model.weights import Weights
+from gptoss_train.loading.adapter_base import find_base_folder
+from gptoss_train.loading.sources import ModelSource
 
 # Beside an adapter, this folder may hold settings for its base, with links to the base's weights.
 BASE_FOLDER = "base"
@@ -104,16 +103,16 @@ class ExportFolder:
         if not is_empty and not self._settings.overwrite:
             raise UserError(f"out={out} is not empty. Name another folder, or add overwrite=true to replace its model.")
 
-    def check_spares_base(self, weights: Weights) -> None:
+    def check_spares_base(self, source: ModelSource) -> None:
         """Refuse to replace the base of an adapter, or the base that this export is to name."""
-        base = weights.base if isinstance(weights, PeftAdapter) else weights
-        if not isinstance(base, PublishedModel) or self._files is _GGUF_FILES:
+        base = find_base_folder(source)
+        if base is None or self._files is _GGUF_FILES:
             return
         written = {self.path.resolve()}
         if self._files is _ADAPTER_FILES:
             written.add(self.path.resolve() / BASE_FOLDER)
         # The base's weights may be links to files in another folder.
-        needed = {base.folder.resolve(), *(path.resolve().parent for path in base.folder.glob("*.safetensors"))}
+        needed = {base.resolve(), *(path.resolve().parent for path in base.glob("*.safetensors"))}
         if written & needed:
             raise UserError(f"out={self.path} holds the base that the adapters need. Name another folder.")
 

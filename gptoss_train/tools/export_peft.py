@@ -60,7 +60,6 @@ def export_adapter(
     report: Callable[[str], None],
 ) -> None:
     """Check that an adapter can hold the model, write that adapter, and say how to load it."""
-    destination.check_spares_base(source)
     spec = inference_spec(source)
     _check_has_adapters(source, spec, settings)
     weights = ExportableWeights(spec, "peft")

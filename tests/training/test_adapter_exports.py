@@ -14,7 +14,7 @@ from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import RopeScaling
 from gptoss_train.engine import inference
 from gptoss_train.errors import UserError
-from tests.convert.adapters import EVERYTHING, auto_model, export, load_in_peft, logits_of, save_adapter
+from tests.convert.adapters import EVERYTHING, auto_model, edit_adapter, export, load_in_peft, logits_of, save_adapter
 from tests.convert.published import TOKENS, save_hf_mxfp4, small_tokenizer, tensors_in
 from tests.support.models import relative_error
 from tests.support.runs import TinyRun, command, thorough
@@ -121,7 +121,7 @@ def test_frozen_matrices_keep_their_adapters_apart_and_no_export_replaces_their_
     export(release, base, format="hf_mxfp4")
     save_adapter(adapter, base, **EVERYTHING)
     settings = (f"init_from={adapter}", "freeze=[attention,experts]", *ONE_STAGE)
-    assert "came with those adapters" in run.refusal(*settings, "+stages.pretrain.quantize=mxfp4")
+    assert "adapters that they came with" in run.refusal(*settings, "+stages.pretrain.quantize=mxfp4")
 
     out = run.train(*settings, "memory.recompute=true", "memory.attention_head_groups=2")
     assert "Those on attention and experts are frozen with them" in out and "in adapters" not in out
@@ -133,6 +133,11 @@ def test_frozen_matrices_keep_their_adapters_apart_and_no_export_replaces_their_
         export(run.dir, base, overwrite=True)
     export(run.dir, tmp_path / "again", format="peft")
     assert error_of(load_in_peft(base, tmp_path / "again"), run.dir) < 1e-4
+
+    edit_adapter(adapter, base_model_name_or_path="example/on-the-hub")
+    with mock.patch("gptoss_train.loading.sources.download_model") as download:
+        export(run.dir, tmp_path / "merged")
+    download.assert_not_called()
 
 
 def test_a_merge_that_keeps_the_gain_reports_what_eval_finds(adapted, release, ranks, tmp_path):
