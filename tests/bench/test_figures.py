@@ -19,6 +19,7 @@ from gptoss_train.tools.bench.timed_steps import (
 from gptoss_train.tools.bench.trials import Trial, bench_record, describe_cluster, list_candidates
 from tests.bench.hardware import compose, h100s
 from tests.planning.plans import plan, rows
+from tests.support.runs import thorough
 
 EXPERIMENT = ["experiment=gpt_oss_20b_8xh100", "parallel.expert=8"]
 
@@ -63,7 +64,11 @@ def test_weights_drawn_on_the_device_have_the_spread_of_a_real_initialisation():
 
 @pytest.mark.parametrize(
     ("survey", "step_seconds"),
-    [(h100s(2), (30.0, 150.0)), (h100s(2), (30.0, 20.0)), (h100s(2, device="Some New GPU"), (30.0, 150.0))],
+    [
+        (h100s(2), (30.0, 150.0)),
+        thorough(h100s(2), (30.0, 20.0)),
+        thorough(h100s(2, device="Some New GPU"), (30.0, 150.0)),
+    ],
     ids=["as usual", "one stage beyond any efficiency", "an unknown GPU"],
 )
 def test_plan_gives_the_measured_speed_with_the_printed_values(survey, step_seconds):

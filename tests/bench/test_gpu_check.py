@@ -76,6 +76,7 @@ def test_the_rehearsal_passes_every_test_of_the_kernels(simulated_gpu, bare_mach
     assert re.search(r"= \d\d passed in ", out), out
 
 
+@pytest.mark.thorough
 def test_the_rehearsal_takes_real_steps_of_both_stages_on_two_ranks(simulated_gpu, bare_machine, tmp_path):
     gpu_check(sys.executable, "--rehearse", tmp_path, PYTHONPATH=bare_machine)
     found = json.loads((tmp_path / "bench_20b.json").read_text())

@@ -66,7 +66,8 @@ def test_two_nodes_make_one_run_with_one_copy_of_each_line(launch, run, whole_ru
     assert (run.dir / "logs/train.log").read_text().count("Stage extend") == 1
 
 
-@pytest.mark.parametrize("key", ["run.dir", thorough("data.cache_dir")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("key", ["run.dir", "data.cache_dir"])
 def test_a_folder_that_one_node_cannot_see_is_refused(launch, run, tmp_path, key):
     folders = [tmp_path / "first", tmp_path / "second"]
     for folder in folders:
@@ -80,6 +81,7 @@ def test_a_folder_that_one_node_cannot_see_is_refused(launch, run, tmp_path, key
     assert not [path for folder in folders for path in folder.rglob("*") if path.is_file()], "work was done first"
 
 
+@pytest.mark.thorough
 def test_an_error_on_one_rank_ends_every_node_with_its_message(launch, run, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"

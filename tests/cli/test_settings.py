@@ -74,6 +74,7 @@ def test_a_router_that_cannot_learn_is_warned_of(run):
     assert "never reaches the router" in run.train("model.num_experts_per_tok=1", "run.stop_at_step=1")
 
 
+@pytest.mark.thorough
 def test_plan_refuses_the_vocabularies_that_train_does_and_names_the_stage_that_cannot_fit(run, whole_run):
     for small in (
         ["model.vocab_size=128"],

@@ -84,7 +84,7 @@ exec(sys.argv[1])
 
 
 @pytest.mark.parametrize(
-    ("ending", "status", "destroyed"), [("pass", 0, 2), ("raise ValueError", 1, 0), ("sys.exit(3)", 1, 0)]
+    ("ending", "status", "destroyed"), [("pass", 0, 2), ("raise ValueError", 1, 0), thorough("sys.exit(3)", 1, 0)]
 )
 def test_a_rank_that_ends_alone_does_not_wait_for_the_others(simulated_gpu, tmp_path, ending, status, destroyed):
     (script := tmp_path / "script.py").write_text(LEAVE)

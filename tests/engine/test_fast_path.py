@@ -129,7 +129,12 @@ def errors(results):
 
 @pytest.mark.parametrize(
     ("count", "backend", "recompute_layers", "compiled"),
-    [(2, "grouped", 2, True), thorough(2, "looped", 1, True), (2, "looped", 2, False), (4, "grouped", 1, False)],
+    [
+        thorough(2, "grouped", 2, True),
+        thorough(2, "looped", 1, True),
+        (2, "looped", 2, False),
+        (4, "grouped", 1, False),
+    ],
 )
 def test_each_parameters_bf16_gradient_matches_float64(
     ranks, count, backend, recompute_layers, compiled, record_property

@@ -135,6 +135,7 @@ def reading_model():
         yield
 
 
+@pytest.mark.thorough
 def test_one_command_gives_the_table_the_picture_and_the_effective_length_on_sharded_weights(
     ranks, whole_run, tmp_path
 ):

@@ -13,7 +13,7 @@ from gptoss_train.kernels.attention import cuda
 from gptoss_train.loading import inference as served
 from tests.evaluation.local_tasks import write_tasks
 from tests.gpu.runs import ON_GPU, SHAPE
-from tests.support.runs import TinyRun, command
+from tests.support.runs import TinyRun, command, thorough
 
 SHARDED = ("parallel.zero_stage=3", "parallel.expert=2", "parallel.sequence=2")
 GREEDY = ("prompt=" + "a stone is no tree " * 8, "temperature=0", "max_tokens=12", "ignore_eos=true")
@@ -52,7 +52,7 @@ def test_held_out_loss_in_bf16_is_near_a_cpus(ranks, gpu_ranks, trained, tmp_pat
     assert found["loss"] == pytest.approx(scores(ranks, *settings)["loss"], rel=2e-3)
 
 
-@pytest.mark.parametrize(("count", "layout"), [(1, ()), (2, SHARDED)], ids=["one", "sharded"])
+@pytest.mark.parametrize(("count", "layout"), [(1, ()), thorough(2, SHARDED)], ids=["one", "sharded"])
 def test_the_harnesss_tasks_in_bf16_are_near_a_cpus(ranks, gpu_ranks, trained, tmp_path, count, layout):
     pytest.importorskip("lm_eval", reason="needs the `tasks` extra")
     tasks = ("eval.tasks=[scores,pages,write]", f"eval.task_dir={write_tasks(tmp_path)}", "eval.task_limit=4")

@@ -57,9 +57,16 @@ def peak_and_plan(zero_stage, split, seq_len, recompute, offload):
 
 @pytest.mark.parametrize(
     ("count", "zero_stage", "seq_len", "recompute", "offload"),
-    [(1, 1, 1024, False, False), (2, 1, 32, False, False), (2, 3, 1024, True, False), (2, 3, 32, False, True),
-     thorough(2, 2, 1024, False, False), thorough(1, 3, 32, True, False), thorough(1, 1, 32, False, True)],
-)  # fmt: skip
+    [
+        (1, 1, 1024, False, False),
+        (2, 3, 32, False, True),
+        thorough(2, 1, 32, False, False),
+        thorough(2, 3, 1024, True, False),
+        thorough(2, 2, 1024, False, False),
+        thorough(1, 3, 32, True, False),
+        thorough(1, 1, 32, False, True),
+    ],
+)
 def test_the_planned_peak_is_within_15_percent_of_the_devices(
     gpu_ranks, count, zero_stage, seq_len, recompute, offload
 ):
@@ -68,7 +75,9 @@ def test_the_planned_peak_is_within_15_percent_of_the_devices(
     assert planned == pytest.approx(measured, rel=0.15)
 
 
-@pytest.mark.parametrize(("count", "layout"), [(1, []), (2, ["parallel.zero_stage=3", *SPLIT])], ids=["one", "two"])
+@pytest.mark.parametrize(
+    ("count", "layout"), [(1, []), thorough(2, ["parallel.zero_stage=3", *SPLIT])], ids=["one", "two"]
+)
 def test_the_third_job_of_a_sweep_needs_no_more_than_the_first(gpu_run, count, layout):
     gpu_run.train("--multirun", *ON_GPU, *layout, "run.stop_at_step=2", "optimizer.beta2=0.9,0.95,0.99", count=count)
     journals = sorted(gpu_run.dir.glob("*/metrics.jsonl"))

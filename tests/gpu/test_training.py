@@ -45,10 +45,10 @@ def assert_follows(run, reference, precision):
     ("count", "optimizer", "precision", "layout"),
     [
         (1, "adamw", "bf16", []),
-        (2, "adamw", "bf16", ["parallel.zero_stage=1", *SPLIT]),
+        thorough(2, "adamw", "bf16", ["parallel.zero_stage=1", *SPLIT]),
         (2, "adamw", "bf16", ["parallel.zero_stage=3", *SPLIT]),
-        (2, "adamw", "fp32", ["parallel.zero_stage=1", *SPLIT, OFFLOAD, "compile=false"]),
-        (2, "adamw", "fp32", ["parallel.zero_stage=3", *SPLIT, OFFLOAD, "compile=false"]),
+        thorough(2, "adamw", "fp32", ["parallel.zero_stage=1", *SPLIT, OFFLOAD, "compile=false"]),
+        thorough(2, "adamw", "fp32", ["parallel.zero_stage=3", *SPLIT, OFFLOAD, "compile=false"]),
         (2, "muon", "fp32", ["parallel.zero_stage=3", "parallel.sequence=2", "compile=false"]),
         thorough(4, "adamw", "bf16", ["parallel.zero_stage=3", *SPLIT]),
         thorough(4, "muon", "fp32", ["parallel.zero_stage=2", *SPLIT, "experts.backend=looped"]),
@@ -60,7 +60,9 @@ def test_both_stages_have_the_losses_and_gradients_of_a_cpu(gpu_run, on_cpu, cou
     assert_follows(gpu_run, on_cpu[optimizer], precision)
 
 
-@pytest.mark.parametrize(("count", "optimizer"), [(1, "muon"), (2, "adamw"), (2, "muon"), thorough(1, "adamw")])
+@pytest.mark.parametrize(
+    ("count", "optimizer"), [(1, "muon"), thorough(2, "adamw"), thorough(2, "muon"), thorough(1, "adamw")]
+)
 def test_a_run_that_resumes_under_each_zero_stage_and_offload_follows_the_cpu(gpu_run, on_cpu, count, optimizer):
     launches = [
         ("parallel.zero_stage=1", "run.stop_at_step=2"),
@@ -85,7 +87,7 @@ def test_a_checkpoint_that_is_written_during_later_steps_holds_its_own_step(gpu_
     assert (in_passing - gpu_run.state(2)).abs().mean() < 1e-6
 
 
-@pytest.mark.parametrize("count", [2, thorough(1)])
+@pytest.mark.parametrize("count", [1, thorough(2)])
 def test_a_rollback_gives_the_run_that_skips_those_batches(gpu_run, ranks, count):
     settings = (*LONG[1:], "stages.pretrain.steps=12", *[each for each in SHAPE if "extend" not in each])
     layout = ("parallel.zero_stage=3", f"parallel.expert={count}", "checkpoint.every_steps=2")

@@ -9,6 +9,7 @@ from tests.planning.plans import plan, rows
 NODE = "experiment=gpt_oss_20b_8xh100"
 
 
+@pytest.mark.thorough
 def test_the_lengths_for_a_number_of_days_take_those_days_and_cost_their_gpu_hours():
     out = plan(NODE, "stages.extend.tokens=1e10", "cluster.days=30", "cluster.price_per_gpu_hour=2.5")
     assert "5,760 GPU hours, which cost 14,400 at 2.5 each" in " ".join(out.split())

@@ -55,7 +55,7 @@ def thorough(*values):
 @pytest.mark.parametrize(
     ("config", "ranks", "sequence"),
     [
-        (StepConfig(parallel=ParallelConfig(zero_stage=3, expert=8)), 64, 4),
+        thorough(StepConfig(parallel=ParallelConfig(zero_stage=3, expert=8)), 64, 4),
         (StepConfig(parallel=ParallelConfig(zero_stage=2, expert=4), optimizer=MUON), 16, 4),
         thorough(StepConfig(parallel=ParallelConfig(zero_stage=3)), 8, 8),
         thorough(StepConfig(parallel=ParallelConfig(zero_stage=3, expert=8)), 8, 1),

@@ -75,6 +75,7 @@ def test_too_few_gpus_get_a_number_that_is_enough():
     assert "No layout fits 2 x h100. Try cluster.gpus=8." in plan(*LONG_20B, "cluster.gpus=2")
 
 
+@pytest.mark.thorough
 def test_a_small_host_is_named_as_the_reason():
     assert rows(plan(*LONG_20B, "cluster.host_memory_gib=200"), "Fits") == [["NO (host)"] * 2]
 
@@ -127,6 +128,7 @@ def test_the_lite_experiment_trains_through_both_stages_when_shrunk(run):
     assert all(row["grad_norm"] > 0 for row in run.records())
 
 
+@pytest.mark.thorough
 def test_the_plan_proposes_the_fewest_recomputed_layers_that_fit():
     arguments = [*LONG_20B, "cluster.gpus=32", "stages.pretrain.micro_batch_tokens=32768"]
     out = plan(*arguments)

@@ -159,6 +159,7 @@ def test_a_new_node_takes_over_from_a_job_that_was_killed(copy, finished, tmp_pa
     assert steps(store) == [2, 4, 7]
 
 
+@pytest.mark.thorough
 def test_several_ranks_start_again_with_the_settings_of_the_run_that_they_restore(run, tmp_path):
     url = f"checkpoint.upload=file://{tmp_path}/store"
     run.train(url, "parallel.timeout_minutes=7", "run.stop_at_step=1", count=2)

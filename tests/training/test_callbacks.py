@@ -74,8 +74,8 @@ def test_a_callbacks_stop_does_not_end_a_sweep(run):
         (at("on_step", 1, 2, "raise"), 2),
         thorough(at("on_evaluation", 1, 2, "raise"), 4),
         thorough(at("on_checkpoint", 1, 2, "raise"), 4),
-        (f"loss.terms.small={{_target_:{OWN}.Small,scale:0,fails_on:1,after:2}}", 2),
-        (f"callbacks.one._target_={OWN}.FailsToStart", None),
+        thorough(f"loss.terms.small={{_target_:{OWN}.Small,scale:0,fails_on:1,after:2}}", 2),
+        thorough(f"callbacks.one._target_={OWN}.FailsToStart", None),
     ],
 )
 def test_an_exception_on_one_rank_raises_on_all_with_its_traceback_and_loses_nothing(run, whole_run, override, saved):

@@ -117,7 +117,7 @@ class Slow:
 
 @pytest.mark.parametrize(
     ("key", "layout", "how"),
-    [("callbacks", 0, "between steps"), ("loss.terms", 1, "computes"), thorough("loss.terms", 0, "computes")],
+    [("callbacks", 0, "between steps"), thorough("loss.terms", 1, "computes"), thorough("loss.terms", 0, "computes")],
 )
 def test_a_steadily_slow_rank_is_named_with_its_host(run, key, layout, how):
     overrides = ("stages.pretrain.steps=30", "run.stop_at_step=20", f"{key}.slow._target_={__name__}.Slow")
