@@ -130,7 +130,7 @@ def errors(results):
 @pytest.mark.parametrize(
     ("count", "backend", "recompute_layers", "compiled"),
     [
-        thorough(2, "grouped", 2, True),
+        (2, "grouped", 2, True),
         thorough(2, "looped", 1, True),
         (2, "looped", 2, False),
         (4, "grouped", 1, False),
@@ -146,7 +146,10 @@ def test_each_parameters_bf16_gradient_matches_float64(
 
 @pytest.mark.parametrize(
     ("count", "zero", "freeze", "compiled"),
-    [(4, 1, [role for role in ROLES if role != "sinks"], False), (2, 3, ["experts", "embedding", "head"], True)],
+    [
+        (4, 1, [role for role in ROLES if role != "sinks"], False),
+        thorough(2, 3, ["experts", "embedding", "head"], True),
+    ],
 )
 def test_with_frozen_parts_the_others_bf16_gradients_match_float64(ranks, count, zero, freeze, compiled):
     settings = {"backend": "grouped", "recompute_layers": 1, "compiled": compiled, "zero": zero, "freeze": freeze}
