@@ -61,7 +61,7 @@ def _export_merged(
 ) -> None:
     """Check that the format holds the model, and write all of it."""
     averaged = AveragedWeights(source, settings.average_with)
-    for other in averaged.sources:
+    for other in averaged.sources[1:]:
         destination.check_spares_base(other)
     adapted = [each for each in averaged.sources if has_expert_adapters(each)]
     # Experts with adapters were never trained rounded, whatever the others in a mean were.

@@ -105,9 +105,12 @@ class ExportFolder:
 
     def check_spares_base(self, source: ModelSource) -> None:
         """Refuse to replace the base of an adapter, or the base that this export is to name."""
-        base = find_base_folder(source)
-        if base is None or self._files is _GGUF_FILES:
+        if self._files is _GGUF_FILES:
             return
+        base = find_base_folder(source)
+        if base is None:
+            return
+
         written = {self.path.resolve()}
         if self._files is _ADAPTER_FILES:
             written.add(self.path.resolve() / BASE_FOLDER)

@@ -17,6 +17,7 @@ from gptoss_train.planning.communication import list_communicators, nccl_bytes
 from gptoss_train.planning.hardware import Cluster
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
 from tests.planning.plans import GIB, figures, plan
+from tests.support.runs import thorough
 from tests.support.tensor_meter import build_train_step, take_step
 
 SMALL = ModelConfig(
@@ -46,10 +47,6 @@ def traced_communicators(config, ranks, sequence):
     with pretend_cluster(config, SMALL, job_of(config, ranks), work, meter) as machine, meter:
         take_step(build_train_step(RandomWeights(SMALL, stage.rope, 0), config, machine), work, machine)
     return sorted((size, "alltoall_base_" in names) for (_, size), names in meter.collectives.items())
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize(

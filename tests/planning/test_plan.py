@@ -110,7 +110,7 @@ def test_a_hub_id_is_planned_from_its_settings_alone(hub):  # noqa: F811
     hub.files = {"config.json": json.dumps(SETTINGS).encode(), "model.safetensors": b"large"}
     out = plan("recipe=extend_131k", f"init_from={MODEL}")
     assert rows(out, "RoPE")[0] == ["YaRN x16"]
-    assert hub.requests and all(path.endswith("config.json") for path in hub.requests)
+    assert {path.rpartition("/")[2] for path in hub.requests} == {"config.json", "adapter_config.json"}
 
 
 def test_a_hub_id_out_of_reach_is_planned_with_a_stated_assumption():
