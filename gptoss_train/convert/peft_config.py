@@ -31,6 +31,8 @@ _READ_FIELDS: dict[str, tuple[type, ...]] = {
     "base_model_name_or_path": (str,),
     "revision": (str,),
     "peft_version": (str,),
+    # peft does not write this. The user adds it where it decides how the experts' factors are read.
+    "transformers_version": (str,),
     "r": (int,),
     "lora_alpha": (int, float),
     "use_rslora": (bool,),
@@ -53,6 +55,11 @@ _HARMLESS_FIELDS = frozenset({
 # These initializations leave the base as it is. The others, such as PiSSA, take the adapter's start out of it.
 _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal")
 
+# These versions of peft never swap the factors of an expert's adapter. Still earlier ones do not record their version.
+_NEVER_SWAPPING_VERSIONS = ("", "0.18.0", "0.18.1")
+# This version swaps them under transformers 5. Later ones swap them under transformers 4 instead.
+_FIRST_SWAPPING_VERSION = "0.19.0"
+
 _DEFAULT_RANK = 8
 _DEFAULT_ALPHA = 8.0
 
@@ -72,7 +79,6 @@ class PeftConfig:
     Attributes:
         base_name: The base that it names, or an empty string.
         revision: The revision of that base on the Hub, or an empty string.
-        version: The version of peft that saved it, or an empty string.
     """
 
     def __init__(self, folder: Path, name: str | Path | None = None) -> None:
@@ -87,7 +93,6 @@ class PeftConfig:
             raise UserError(f"{self._file}: {error}") from None
         self.base_name: str = self._settings.get("base_model_name_or_path", "")
         self.revision: str = self._settings.get("revision", "")
-        self.version: str = self._settings.get("peft_version", "")
 
     def list_base_names(self) -> list[str]:
         """Return the names that the base goes by: the adapter's own, and the one in a config.json beside it."""
@@ -121,6 +126,22 @@ class PeftConfig:
         roles = {str(declarations[target.mapping.parameter].role) for target in targets}
         # The rounding gives back the alpha that the scale was computed from.
         return Adapters(widest.rank, float(f"{widest.scale * widest.rank:.15g}"), tuple(sorted(roles)))
+
+    def was_saved_swapped(self) -> bool:
+        """Return whether the libraries that saved the adapter swap the experts' factors. Refuse if that is unknown."""
+        peft_version = self._settings.get("peft_version", "")
+        if peft_version in _NEVER_SWAPPING_VERSIONS:
+            return False
+
+        major = re.match(r"[4-9](?!\d)", self._settings.get("transformers_version", ""))
+        if major is None:
+            raise UserError(
+                f"{self._file} adapts only a square matrix of the experts, whose two factors fit either way round. "
+                f"peft {peft_version} saves them one way under transformers 4 and the other way under transformers 5. "
+                'Add the version that trained it to that file, as in "transformers_version": "5.0.0".'
+            )
+        is_transformers_4 = major[0] == "4"
+        return not is_transformers_4 if peft_version == _FIRST_SWAPPING_VERSION else is_transformers_4
 
     def is_saved_whole(self, mapping: TensorMapping) -> bool:
         """Return whether a tensor lies within one of the `modules_to_save`."""

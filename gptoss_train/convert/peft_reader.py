@@ -68,7 +68,7 @@ class PeftAdapter:
         if _EMBEDDING in whole and whole[_EMBEDDING].shape:
             config = replace(config, vocab_size=whole[_EMBEDDING].shape[0])
         untied = replace(config, tie_word_embeddings=False)
-        self._factors = match_factors(folder, settings.version, settings.list_targets(untied), pairs)
+        self._factors = match_factors(folder, settings, settings.list_targets(untied), pairs)
         self._check_whole_tensors(untied, settings)
         self.config = config if self._keeps_head_tied() else untied
         self.adapters = settings.describe_adapters(untied)

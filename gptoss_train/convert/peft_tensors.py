@@ -17,7 +17,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gptoss_train.convert.model_files import ADAPTER_CONFIG_FILE, MERGE_ADVICE
-from gptoss_train.convert.peft_config import KEY_PREFIX, WRAPPED_MODULE, Target, module_of
+from gptoss_train.convert.peft_config import KEY_PREFIX, WRAPPED_MODULE, PeftConfig, Target, module_of
 from gptoss_train.convert.reader import format_first_three
 from gptoss_train.convert.tensor_files import FLOAT_DTYPES, StoredTensor, read_header
 from gptoss_train.convert.tensor_mapping import deinterleave
@@ -27,9 +27,6 @@ _FACTOR_NAME = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<letter>[AB])(\
 
 # With the embeddings, peft also saves these copies of the `modules_to_save`, which it never uses.
 _UNUSED_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
-
-# This version of peft swapped the factors of gpt-oss's experts under transformers 5.
-_SWAPPING_VERSION = "0.19.0"
 
 
 class Pair(NamedTuple):
@@ -113,12 +110,17 @@ def sort_tensors(path: Path) -> tuple[dict[str, Pair], dict[str, StoredTensor]]:
     return pairs, whole
 
 
-def match_factors(folder: Path, version: str, targets: list[Target], pairs: dict[str, Pair]) -> dict[str, Factors]:
+def match_factors(
+    folder: Path,
+    settings: PeftConfig,
+    targets: list[Target],
+    pairs: dict[str, Pair],
+) -> dict[str, Factors]:
     """Find each target's factors, and refuse a file that has other factors than the settings ask for.
 
     Args:
         folder: The adapter's folder, for the messages.
-        version: The version of peft that saved the adapter.
+        settings: The adapter's settings.
         targets: The tensors that have an adapter according to the settings.
         pairs: The factors in the file.
 
@@ -141,7 +143,7 @@ def match_factors(folder: Path, version: str, targets: list[Target], pairs: dict
     if problems:
         raise misfit_error(folder, problems)
 
-    are_experts_swapped = _are_experts_swapped(folder, version, matches)
+    are_experts_swapped = _are_experts_swapped(folder, settings, matches)
     factors = {}
     for target, pair in matches:
         is_swapped = are_experts_swapped if target.mapping.is_expert_matrix else pair.is_of_embedding
@@ -161,20 +163,21 @@ def _find_module(target: Target, pairs: dict[str, Pair]) -> str | None:
     return None
 
 
-def _are_experts_swapped(folder: Path, version: str, matches: list[tuple[Target, Pair]]) -> bool:
+def _are_experts_swapped(folder: Path, settings: PeftConfig, matches: list[tuple[Target, Pair]]) -> bool:
     """Return whether the experts' factors are swapped, which they all are or none.
 
-    Those of a square matrix fit either way round. If there are no others, the version of peft decides.
+    Those of a square matrix fit either way round. If there are no others, the libraries' versions decide.
     """
-    orientations = {False, True}
-    for target, pair in matches:
-        if target.mapping.is_expert_matrix:
-            orientations &= _list_orientations(target, pair)
+    fitting = [_list_orientations(target, pair) for target, pair in matches if target.mapping.is_expert_matrix]
+    if not fitting:
+        return False
+
+    orientations = set.intersection(*fitting)
     if not orientations:
         raise misfit_error(folder, ["the experts' factors are transposed for some matrices and not for others"])
     if len(orientations) == 1:
         return orientations.pop()
-    return version == _SWAPPING_VERSION
+    return settings.was_saved_swapped()
 
 
 def _list_orientations(target: Target, pair: Pair) -> set[bool]:

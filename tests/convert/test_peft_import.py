@@ -64,7 +64,7 @@ def grow(model):
 
 
 def swap_inputs_and_outputs(model):
-    """This is how peft 0.19 and later see the experts under transformers 4."""
+    """This is how peft 0.19.1 and later see the experts under transformers 4."""
     for layer in model.model.layers:
         layer.mlp.experts.is_transposed = False
     model.set_experts_implementation("eager")
@@ -75,7 +75,7 @@ CASES = {
     "one layer": ("plain", {"target_modules": ATTENTION, "layers_to_transform": [1], "exclude_modules": ["k_proj"]}),
     "an expression": ("plain", {"target_modules": r".*\.0\..*[qo]_proj"}),
     "first matrix": ("plain", {"target_modules": [], "target_parameters": [GATE_UP]}),
-    "square matrix": ("mxfp4", {"target_modules": [], "target_parameters": [DOWN]}),
+    "second matrix": ("plain", {"target_modules": [], "target_parameters": [DOWN]}),
     "cookbook": ("mxfp4", {"target_modules": "all-linear", "target_parameters": [f"1.{GATE_UP}", f"1.{DOWN}"]}),
     "patterns": (
         "plain",
@@ -122,8 +122,27 @@ def test_an_adapter_gives_pefts_logits_both_merged_and_apart(bases, tmp_path, ca
         assert source.read(name, start, stop).equal(source.read(name, 0, declared.size)[start:stop]), name
 
 
+@pytest.mark.parametrize(
+    ("prepare", "versions"),
+    [
+        (None, [(None, None), ("0.18.1", None), ("0.19.0", "4.57.6"), ("0.19.1", "5.0.0"), ("0.22.0", "5")]),
+        (swap_inputs_and_outputs, [("0.19.0", "5.2.0"), ("0.19.1", "4.57.6"), ("0.22.0", "4.55.0.dev0")]),
+    ],
+    ids=["plain", "swapped"],
+)
+def test_a_square_matrix_alone_is_read_by_the_versions_that_saved_it(bases, tmp_path, prepare, versions):
+    want = save_adapter(tmp_path, bases["mxfp4"], prepare=prepare, target_modules=[], target_parameters=[DOWN])
+    for unknown in (None, "", "latest", "3.5"):
+        edit_adapter(tmp_path, transformers_version=unknown)
+        with pytest.raises(UserError, match=r"either way round.*transformers_version"):
+            open_source(tmp_path)
+    for peft_version, transformers_version in versions:
+        edit_adapter(tmp_path, peft_version=peft_version, transformers_version=transformers_version)
+        assert error_of(tmp_path, want) < 1e-4, (peft_version, transformers_version)
+
+
 def test_matrices_without_an_adapter_get_one_that_can_learn(bases, tmp_path):
-    save_adapter(tmp_path, bases["mxfp4"], target_modules=["v_proj"], target_parameters=[f"0.{DOWN}"])
+    save_adapter(tmp_path, bases["mxfp4"], target_modules=["v_proj"], target_parameters=[f"0.{GATE_UP}"])
     source = open_source(tmp_path)
     assert source.adapters == Adapters(4, 6.0, ("attention", "experts")) and len(source.packed) == 4
     model = build_model(pack_stored(ModelSpec(source)))
