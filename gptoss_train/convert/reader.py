@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gptoss_train.config.model import MXFP4_BLOCK, ModelConfig, RopeScaling
 from gptoss_train.convert import huggingface, original
+from gptoss_train.convert.merge_record import read_merged
 from gptoss_train.convert.model_files import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
@@ -116,6 +117,12 @@ class PublishedModel:
         """Return bytes start..stop of a packed matrix, in the order of `kernels.packed`. Nothing is decoded."""
         (mapping,) = self._mappings[name]
         return self._files.read_packed(mapping, start, stop)
+
+    @cached_property
+    def merged(self) -> frozenset[str]:
+        """The names of the matrices into which an export of ours has merged an adapter."""
+        first_tensor = next(iter(self._tensors.values()))
+        return read_merged(first_tensor.file)
 
     @property
     def is_huggingface(self) -> bool:

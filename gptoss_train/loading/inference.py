@@ -25,7 +25,7 @@ from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.kernels.packed import BAND_BYTE_ROWS, LARGEST_SAFE_SCALE
-from gptoss_train.loading.sources import open_source
+from gptoss_train.loading.sources import list_merged_matrices, open_source
 from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.lora import merge_adapters
 from gptoss_train.model.parameters import PACKED
@@ -40,10 +40,10 @@ def load_model(source: str | Path, device: torch.device | str = "cpu", dtype: to
     Adapters are merged into their matrices, in bf16 as an export merges them, and experts are unpacked.
     """
     device = torch.device(device)
-    spec = inference_spec(open_source(source, device=device), device=device)
-    merged = merge_adapters(spec)
+    opened = open_source(source, device=device)
+    merged = merge_adapters(inference_spec(opened, device=device))
     if dtype == torch.bfloat16:
-        merged = merged.with_transforms(RoundToBf16Unbiased(spec.adapted_matrices))
+        merged = merged.with_transforms(RoundToBf16Unbiased(list_merged_matrices(opened)))
     return build_model(merged, device, dtype).eval()
 
 

@@ -16,6 +16,7 @@ from gptoss_train.convert import gguf_writer, huggingface, original
 from gptoss_train.convert.compatibility import ExportableWeights
 from gptoss_train.convert.gguf_tokenizer import describe_tokenizer
 from gptoss_train.convert.gguf_writer import GGUF_FILE
+from gptoss_train.convert.merge_record import record_merged
 from gptoss_train.convert.model_files import CONFIG_FILE, write_json
 from gptoss_train.convert.tensor_mapping import map_tensors
 from gptoss_train.convert.unbiased import RoundToBf16Unbiased
@@ -26,9 +27,8 @@ from gptoss_train.formatting import GIB, format_memory
 from gptoss_train.loading.adapter_base import has_expert_adapters
 from gptoss_train.loading.average import AveragedWeights
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
-from gptoss_train.loading.sources import ModelSource, generation_defaults, open_source
+from gptoss_train.loading.sources import ModelSource, generation_defaults, list_merged_matrices, open_source
 from gptoss_train.model.lora import merge_adapters
-from gptoss_train.model.spec import ModelSpec
 from gptoss_train.tools.export_folder import ExportFolder
 from gptoss_train.tools.export_peft import export_adapter
 from gptoss_train.tools.export_sidecars import load_tokenizer_if_readable, special_token_ids, write_sidecars
@@ -82,7 +82,9 @@ def _export_merged(
         report(f"note: {note}")
 
     writer = _make_writer(weights, settings, quantized_dtype(like))
-    rounded = _list_merged_in_bf16(writer, averaged.sources)
+    merged_names = frozenset[str]().union(*map(list_merged_matrices, averaged.sources))
+    packed_names = {mapping.parameter for mapping in writer.mappings if mapping.packed}
+    rounded = merged_names & _list_stored_in_bf16(writer)
     if rounded:
         merged = merged.with_transforms(RoundToBf16Unbiased(rounded))
         writer = replace(writer, weights=ExportableWeights(merged, settings.format))
@@ -93,6 +95,8 @@ def _export_merged(
         from gptoss_train.tools.merge_score import check_merge_keeps_training
 
         check_merge_keeps_training(adapted[0], spec, writer, settings, report)
+    elif merged_names & packed_names and not is_exact_in_mxfp4(weights, writer.mappings):
+        raise _unscored_merge_error(settings)
 
     with destination.staging(writer.total_bytes) as staging:
         if gguf_tokenizer:
@@ -103,21 +107,27 @@ def _export_merged(
                 staging,
                 shard_bytes=settings.shard_gib * GIB,
                 with_index=settings.format != "original",
-                metadata=destination.record_sidecars(staging),
+                metadata=destination.record_sidecars(staging) | record_merged(merged_names - packed_names),
                 report=report,
             )
     report(_describe_export(writer, destination.path, settings))
 
 
-def _list_merged_in_bf16(writer: WeightWriter, sources: list[ModelSource]) -> frozenset[str]:
-    """Return the matrices that have an adapter in any of the sources, and that the writer stores in bf16."""
-    adapted: set[str] = set()
-    for source in sources:
-        adapted |= ModelSpec(source).adapted_matrices
+def _list_stored_in_bf16(writer: WeightWriter) -> set[str]:
+    """Return the parameters that the writer stores in bf16."""
     in_bf16 = {mapping.parameter for mapping in writer.mappings if writer.dtype_of(mapping) == torch.bfloat16}
     # q, k and v are one parameter, and a lossless export may store only some of them in bf16.
     in_fp32 = {mapping.parameter for mapping in writer.mappings if writer.dtype_of(mapping) == torch.float32}
-    return frozenset(adapted & in_bf16 - in_fp32)
+    return in_bf16 - in_fp32
+
+
+def _unscored_merge_error(settings: ExportConfig) -> UserError:
+    """Build the error for experts that an earlier export merged, which leaves no starting weights to score against."""
+    return UserError(
+        f"An earlier export merged adapters into these experts, and format={settings.format} may round away what they "
+        "learnt. Export from the run or the adapter itself, which is scored. If those are gone, use format=hf or "
+        "format=gguf, or first train these weights in a stage with quantize=mxfp4."
+    )
 
 
 def _describe_export(writer: WeightWriter, out: Path, settings: ExportConfig) -> str:

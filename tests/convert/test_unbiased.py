@@ -1,4 +1,4 @@
-"""A merge into bf16 keeps an adapter whose changes are smaller than bf16's spacing."""
+"""Neither a merge nor a later conversion rounds away an adapter whose changes are smaller than a format's spacing."""
 
 import itertools
 import random
@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 
 from gptoss_train import load_model
 from gptoss_train.convert.unbiased import RoundToBf16Unbiased
+from gptoss_train.errors import UserError
 from gptoss_train.model.spec import ModelSpec
-from tests.convert.adapters import export, save_adapter
+from tests.convert.adapters import GATE_UP, export, save_adapter
 from tests.convert.published import save_hf_mxfp4, tensors_in
 from tests.support.adapted import AdaptedNoise
 
@@ -50,3 +51,27 @@ def test_an_export_in_bf16_keeps_a_small_adapter_that_rounding_to_nearest_would_
     assert share_kept(trained.bfloat16().float()) < 0.6
     assert share_kept(attention(tmp_path / "out")) == pytest.approx(1, abs=0.1)
     assert share_kept(attention(adapter, torch.bfloat16)) == pytest.approx(1, abs=0.1)
+
+    export(adapter, tmp_path / "merged")
+    export(tmp_path / "merged", tmp_path / "converted", **options)
+    assert attention(tmp_path / "converted").equal(attention(tmp_path / "out"))
+    assert attention(tmp_path / "merged", torch.bfloat16).equal(attention(tmp_path / "out"))
+
+
+def test_experts_that_an_earlier_export_merged_are_not_rounded_to_mxfp4_unscored(tmp_path):
+    release = save_hf_mxfp4(tmp_path / "release")
+    save_adapter(tmp_path / "adapter", release, target_modules=[], target_parameters=[GATE_UP])
+    export(tmp_path / "adapter", tmp_path / "merged", shard_gib=1e-4)
+    export(tmp_path / "merged", tmp_path / "bf16", precision="bf16")
+    save_adapter(tmp_path / "second adapter", tmp_path / "merged", target_modules=["q_proj"])
+
+    cases = [
+        ("merged", {"format": "hf_mxfp4"}),
+        ("bf16", {"format": "hf_mxfp4"}),
+        ("second adapter", {"format": "hf_mxfp4"}),
+        ("release", {"format": "hf_mxfp4", "average_with": [str(tmp_path / "merged")]}),
+    ]
+    for source, options in cases:
+        with pytest.raises(UserError, match="An earlier export merged adapters"):
+            export(tmp_path / source, tmp_path / "out", **options)
+        assert not (tmp_path / "out").exists()
