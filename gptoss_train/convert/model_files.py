@@ -31,7 +31,7 @@ ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 
 # The way out for an adapter that we cannot read.
 MERGE_ADVICE = (
-    "If peft loads it, merge it with "
+    "If the versions of peft and transformers that trained it load it, merge it there with "
     "peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(NEW), and put the "
     "tokenizer's files in NEW."
 )

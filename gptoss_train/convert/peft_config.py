@@ -4,6 +4,7 @@ A field is either read, or known to be harmless, or refused if it is set. So a v
 refused by name. The settings alone say which of the model's matrices have an adapter, and of which rank and scale.
 """
 
+import itertools
 import json
 import math
 import re
@@ -32,7 +33,7 @@ _READ_FIELDS: dict[str, tuple[type, ...]] = {
     "revision": (str,),
     "peft_version": (str,),
     # peft does not write this. The user adds it where it decides how the experts' factors are read.
-    "transformers_version": (str,),
+    "transformers_version": (str, int, float),
     "r": (int,),
     "lora_alpha": (int, float),
     "use_rslora": (bool,),
@@ -55,10 +56,10 @@ _HARMLESS_FIELDS = frozenset({
 # These initializations leave the base as it is. The others, such as PiSSA, take the adapter's start out of it.
 _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal")
 
-# These versions of peft never swap the factors of an expert's adapter. Still earlier ones do not record their version.
-_NEVER_SWAPPING_VERSIONS = ("", "0.18.0", "0.18.1")
-# This version swaps them under transformers 5. Later ones swap them under transformers 4 instead.
-_FIRST_SWAPPING_VERSION = "0.19.0"
+# Up to this version, peft never swaps the factors of an expert's adapter. The next swaps them under transformers 5.
+_LAST_NEVER_SWAPPING = (0, 18, 1)
+# From this version on, it swaps them under transformers 4 instead.
+_FIRST_SWAPPING_UNDER_4 = (0, 19, 1)
 
 _DEFAULT_RANK = 8
 _DEFAULT_ALPHA = 8.0
@@ -130,18 +131,23 @@ class PeftConfig:
     def was_saved_swapped(self) -> bool:
         """Return whether the libraries that saved the adapter swap the experts' factors. Refuse if that is unknown."""
         peft_version = self._settings.get("peft_version", "")
-        if peft_version in _NEVER_SWAPPING_VERSIONS:
+        # Versions before 0.18 do not record themselves, and so give an empty tuple.
+        release = _parse_release(peft_version)
+        if release <= _LAST_NEVER_SWAPPING:
             return False
 
-        major = re.match(r"[4-9](?!\d)", self._settings.get("transformers_version", ""))
-        if major is None:
+        problem = f"{self._file} adapts only a square matrix of the experts, whose two factors fit either way round."
+        if "dev" in peft_version and release <= _FIRST_SWAPPING_UNDER_4:
+            raise UserError(f"{problem} Builds of peft {peft_version} differ in how they save them. {MERGE_ADVICE}")
+
+        transformers_release = _parse_release(str(self._settings.get("transformers_version", "")))
+        if transformers_release < (4,):
             raise UserError(
-                f"{self._file} adapts only a square matrix of the experts, whose two factors fit either way round. "
-                f"peft {peft_version} saves them one way under transformers 4 and the other way under transformers 5. "
-                'Add the version that trained it to that file, as in "transformers_version": "5.0.0".'
+                f"{problem} peft {peft_version} saves them one way under transformers 4 and the other way under 5. Add "
+                'the version of transformers that trained it to that file, as in "transformers_version": "5.0.0".'
             )
-        is_transformers_4 = major[0] == "4"
-        return not is_transformers_4 if peft_version == _FIRST_SWAPPING_VERSION else is_transformers_4
+        is_transformers_4 = transformers_release[0] == 4
+        return is_transformers_4 if release >= _FIRST_SWAPPING_UNDER_4 else not is_transformers_4
 
     def is_saved_whole(self, mapping: TensorMapping) -> bool:
         """Return whether a tensor lies within one of the `modules_to_save`."""
@@ -183,6 +189,11 @@ class PeftConfig:
 def module_of(mapping: TensorMapping) -> str:
     """Return transformers' name for the module that holds a tensor."""
     return mapping.name.rpartition(".")[0]
+
+
+def _parse_release(version: str) -> tuple[int, ...]:
+    """Return the numbers that a version begins with, such as (0, 18, 0) for "0.18.0.rc0"."""
+    return tuple(int(part) for part in itertools.takewhile(str.isdecimal, version.split(".")))
 
 
 def _ends_with_any(name: str, suffixes: Collection[str]) -> bool:

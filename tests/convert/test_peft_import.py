@@ -125,7 +125,7 @@ def test_an_adapter_gives_pefts_logits_both_merged_and_apart(bases, tmp_path, ca
 @pytest.mark.parametrize(
     ("prepare", "versions"),
     [
-        (None, [(None, None), ("0.18.1", None), ("0.19.0", "4.57.6"), ("0.19.1", "5.0.0"), ("0.22.0", "5")]),
+        (None, [(None, None), ("0.18.0.rc0", "4.57.1"), ("0.18.1", None), ("0.19.0", "4.57.6"), ("0.19.1", 5)]),
         (swap_inputs_and_outputs, [("0.19.0", "5.2.0"), ("0.19.1", "4.57.6"), ("0.22.0", "4.55.0.dev0")]),
     ],
     ids=["plain", "swapped"],
@@ -136,6 +136,9 @@ def test_a_square_matrix_alone_is_read_by_the_versions_that_saved_it(bases, tmp_
         edit_adapter(tmp_path, transformers_version=unknown)
         with pytest.raises(UserError, match=r"either way round.*transformers_version"):
             open_source(tmp_path)
+    edit_adapter(tmp_path, peft_version="0.18.2.dev0@abc", transformers_version="5.0.0")
+    with pytest.raises(UserError, match="Builds of peft"):
+        open_source(tmp_path)
     for peft_version, transformers_version in versions:
         edit_adapter(tmp_path, peft_version=peft_version, transformers_version=transformers_version)
         assert error_of(tmp_path, want) < 1e-4, (peft_version, transformers_version)
