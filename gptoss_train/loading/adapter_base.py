@@ -14,7 +14,9 @@ from gptoss_train.config.model import Role
 from gptoss_train.convert.download import is_hub_id
 from gptoss_train.convert.model_files import ADAPTER_CONFIG_FILE
 from gptoss_train.convert.peft_reader import PeftAdapter
+from gptoss_train.convert.peft_writer import list_adapted
 from gptoss_train.convert.reader import PublishedModel
+from gptoss_train.convert.writer import are_equal
 from gptoss_train.errors import UserError
 from gptoss_train.loading.sources import ModelSource, locate_base, open_source
 from gptoss_train.model.spec import ModelSpec
@@ -66,6 +68,17 @@ def open_base(source: ModelSource, stated_name: str | None, cache: Path) -> Base
         if not isinstance(source, PeftAdapter) and not ModelSpec(source).adapters:
             return _describe(source, name)
     return _describe(source.base, source.base_name)
+
+
+def lies_beneath(base: ModelSpec, adapted: ModelSpec, chunks: int | None = None) -> bool:
+    """Return whether a base has a model's adapted matrices. Given a number of `chunks`, only those of each are read."""
+    for mapping in list_adapted(adapted):
+        declared = base.declarations.get(mapping.parameter)
+        if declared is None or declared.shape != adapted.declarations[mapping.parameter].shape:
+            return False
+        if not are_equal(base, adapted, mapping, chunks):
+            return False
+    return True
 
 
 def find_base_folder(source: ModelSource) -> Path | None:

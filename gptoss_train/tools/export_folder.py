@@ -30,11 +30,13 @@ from gptoss_train.convert.model_files import (
     list_adapter_files,
     list_file_names,
 )
+from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.errors import UserError
 from gptoss_train.files import check_replaceable, fsync_path, not_replaceable_error
 from gptoss_train.formatting import format_memory
-from gptoss_train.loading.adapter_base import find_base_folder
+from gptoss_train.loading.adapter_base import find_base_folder, lies_beneath
 from gptoss_train.loading.sources import ModelSource
+from gptoss_train.model.spec import ModelSpec
 
 # Beside an adapter, this folder may hold settings for its base, with links to the base's weights.
 BASE_FOLDER = "base"
@@ -107,17 +109,35 @@ class ExportFolder:
         """Refuse to replace the base of an adapter, or the base that this export is to name."""
         if self._files is _GGUF_FILES:
             return
+        if self._holds_named_base(source):
+            raise UserError(f"out={self.path} holds the base that the adapters need. Name another folder.")
+        # A run's `init_from` may be a URL, or relative to another folder, and its base may have moved.
+        if self._holds_weights_beneath(ModelSpec(source)):
+            raise UserError(
+                f"out={self.path} holds the base that the adapters need, or a copy of it. Name another folder."
+            )
+
+    def _holds_named_base(self, source: ModelSource) -> bool:
+        """Return whether the export would write where the base that a source names has its files."""
         base = find_base_folder(source)
         if base is None:
-            return
+            return False
 
         written = {self.path.resolve()}
         if self._files is _ADAPTER_FILES:
             written.add(self.path.resolve() / BASE_FOLDER)
         # The base's weights may be links to files in another folder.
         needed = {base.resolve(), *(path.resolve().parent for path in base.glob("*.safetensors"))}
-        if written & needed:
-            raise UserError(f"out={self.path} holds the base that the adapters need. Name another folder.")
+        return bool(written & needed)
+
+    def _holds_weights_beneath(self, spec: ModelSpec) -> bool:
+        """Return whether the export would replace a model that has the very matrices beneath some adapters."""
+        if self._files is not _MODEL_FILES or not spec.adapters:
+            return False
+        # A model that cannot be read is no base.
+        with contextlib.suppress(UserError):
+            return lies_beneath(ModelSpec(PublishedModel(self.path)), spec)
+        return False
 
     @contextlib.contextmanager
     def staging(self, needed_bytes: int) -> Iterator[Path]:

@@ -22,15 +22,14 @@ from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.commands import ExportConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.config.parallelism import MachineConfig, MemoryConfig
-from gptoss_train.convert.peft_writer import list_adapted
-from gptoss_train.convert.writer import WeightWriter, are_equal
+from gptoss_train.convert.writer import WeightWriter
 from gptoss_train.data.sequence import IGNORE_INDEX, PackedSequence
 from gptoss_train.engine.inference import make_scorer, open_for_inference
 from gptoss_train.engine.machine import Machine, set_up_machine
 from gptoss_train.errors import UserError
 from gptoss_train.evaluation.document_losses import confidence_interval
 from gptoss_train.evaluation.eval_text import choose_eval_text
-from gptoss_train.loading.adapter_base import open_base
+from gptoss_train.loading.adapter_base import lies_beneath, open_base
 from gptoss_train.loading.inference import inference_spec
 from gptoss_train.loading.sources import ModelSource
 from gptoss_train.model.packing import pack_stored
@@ -166,22 +165,11 @@ def _describe_start(source: ModelSource, settings: ExportConfig) -> tuple[ModelS
     base = open_base(source, settings.base, settings.data.cache)
     if base is not None:
         base_spec = inference_spec(base.weights).with_vocabulary(spec.config.vocab_size)
-        if _lies_beneath(base_spec, spec):
+        if lies_beneath(base_spec, spec, chunks=1):
             return spec.with_transforms(_UndoTraining(base_spec)), f"the starting weights, {base.name},"
     if settings.base:
         raise UserError(f"base={settings.base} has other matrices than those beneath the source's adapters.")
     return spec.with_transforms(_UndoTraining(None)), "the model without its adapters, as its base is gone or changed,"
-
-
-def _lies_beneath(base: ModelSpec, adapted: ModelSpec) -> bool:
-    """Return whether a base has a model's adapted matrices, going by the first rows of each."""
-    for mapping in list_adapted(adapted):
-        declared = base.declarations.get(mapping.parameter)
-        if declared is None or declared.shape != adapted.declarations[mapping.parameter].shape:
-            return False
-        if not are_equal(base, adapted, mapping, chunks=1):
-            return False
-    return True
 
 
 @dataclass(frozen=True)
