@@ -86,6 +86,7 @@ def migrate_training(training: _Json) -> _Json:
         "history": history | {"settings": _complete_settings(history, init_rope)},
         "start": init_rope,
         "generation": training.get("generation", {}),
+        "merged": training.get("merged", []),
         "data": training.get("data"),
         "health": training.get("health") or _infer_health(progress),
         "health_is_inferred": "health" not in training,

@@ -99,6 +99,12 @@ class PeftAdapter:
         stored_packed = [name for name, declared in self._base.declarations.items() if declared.is_on_grid]
         return frozenset(name for name in stored_packed if self._mappings[name][0].name not in self._whole.tensors)
 
+    @cached_property
+    def merged(self) -> frozenset[str]:
+        """The matrices whose adapters `read` merges, as it does the head's."""
+        adapted = {factors.target.mapping.parameter for factors in self._factors.values()}
+        return frozenset(name for name in adapted if not self._declarations[name].adapter)
+
     def read_packed(self, name: str, start: int, stop: int) -> Tensor:
         """Return bytes start..stop of one of the `packed` matrices."""
         return self._base.read(name, start, stop, PACKED)

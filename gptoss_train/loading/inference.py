@@ -25,7 +25,8 @@ from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.kernels.fusion import fusion
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.kernels.packed import BAND_BYTE_ROWS, LARGEST_SAFE_SCALE
-from gptoss_train.loading.sources import list_merged_matrices, open_source
+from gptoss_train.loading.merged import list_merged_matrices
+from gptoss_train.loading.sources import open_source
 from gptoss_train.model.gpt_oss import GptOss
 from gptoss_train.model.lora import merge_adapters
 from gptoss_train.model.parameters import PACKED

@@ -40,6 +40,7 @@ from gptoss_train.loading.description import (
     describe_published,
     list_packable,
 )
+from gptoss_train.loading.merged import includes_experts, list_merged_in_spec
 from gptoss_train.loading.sources import (
     ModelSource,
     open_source,
@@ -156,7 +157,8 @@ def resolve_model(
         resolved = _override_architecture(resolved, config, stated, peers)
 
     spec = build_spec(replace(resolved.spec, seed=config.seed), config)
-    if has_expert_adapters(spec):
+    has_frozen_merge = Role.EXPERTS in spec.frozen_roles and includes_experts(spec, list_merged_in_spec(spec))
+    if has_frozen_merge or has_expert_adapters(spec):
         _run_check(lambda: _refuse_quantized_stages(config), peers)
     if fetch is Fetch.WEIGHTS and resolved.source is not None:
         spec = _pack_if_on_grid(spec, peers, device)
@@ -177,13 +179,13 @@ def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
 
 
 def _refuse_quantized_stages(config: TrainConfig) -> None:
-    """Refuse a quantized stage for experts that came with adapters. The config refuses one for those of `lora`."""
+    """Refuse a quantized stage for frozen experts that came with adapters, whether those are merged or apart."""
     for stage in config.resolved_stages():
         if stage.quantize:
             raise UserError(
-                f"stages.{stage.name}.quantize={stage.quantize} trains for experts that are rounded, and the adapters "
-                "that they came with would not be. Merge those with `gptoss export` and start from that export, or "
-                f"set stages.{stage.name}.quantize=none."
+                f"stages.{stage.name}.quantize={stage.quantize} trains for experts that are rounded, which may undo "
+                f"the adapters that they came with. Set stages.{stage.name}.quantize=none, or start a run that trains "
+                "the experts again in full, with neither lora nor freeze on them."
             )
 
 

@@ -213,13 +213,6 @@ def find_checkpoint_collective(path: Path, peers: Peers) -> Checkpoint | None:
     return checkpoint
 
 
-def list_merged_matrices(source: ModelSource) -> frozenset[str]:
-    """Return the matrices that hold an adapter once a source is merged: its own, or one that an export had merged."""
-    stored = source.base if isinstance(source, PeftAdapter) else source
-    merged_before = stored.merged if isinstance(stored, PublishedModel) else frozenset()
-    return merged_before | ModelSpec(source).adapted_matrices
-
-
 def generation_defaults(weights: Weights) -> dict[str, Any]:
     """Return the sampling defaults, such as `temperature`, of the published model that `weights` descend from.
 

@@ -271,6 +271,7 @@ class RunState:
         history: The settings and the data that it was trained under.
         init_rope: The RoPE settings of the weights of `init_from`. None for a run from random weights.
         generation: Those weights' sampling defaults, from their generation_config.json. They pass on to exports.
+        merged: The frozen matrices that came with an adapter merged into them. `loading.merged` explains them.
         data_record: Which documents are held out and which are trained on, as JSON. `data.record` defines it.
         health: The guards' findings.
         health_is_inferred: Whether the checkpoint is too old to store `health`, which was then worked out from the
@@ -281,6 +282,7 @@ class RunState:
     history: History
     init_rope: RopeScaling | None
     generation: dict[str, Any]
+    merged: list[str]
     data_record: dict[str, Any] | None
     health: Health = field(default_factory=Health)
     health_is_inferred: bool = False
@@ -302,6 +304,7 @@ class RunState:
             history=History(**training["history"]),
             init_rope=RopeScaling(**init_rope) if init_rope else None,
             generation=dict(training["generation"]),
+            merged=list(training["merged"]),
             data_record=training["data"],
             health=Health(**training["health"]),
             health_is_inferred=training["health_is_inferred"],
@@ -315,6 +318,8 @@ class RunState:
             "start": asdict(self.init_rope) if self.init_rope else None,
             "generation": self.generation,
         }
+        if self.merged:
+            training["merged"] = self.merged
         if self.data_record:
             training["data"] = self.data_record
         training["health"] = asdict(self.health)

@@ -27,8 +27,10 @@ from gptoss_train.formatting import GIB, format_memory
 from gptoss_train.loading.adapter_base import has_expert_adapters
 from gptoss_train.loading.average import AveragedWeights
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
-from gptoss_train.loading.sources import ModelSource, generation_defaults, list_merged_matrices, open_source
+from gptoss_train.loading.merged import includes_experts, list_merged_matrices
+from gptoss_train.loading.sources import ModelSource, generation_defaults, open_source
 from gptoss_train.model.lora import merge_adapters
+from gptoss_train.model.spec import ModelSpec
 from gptoss_train.tools.export_folder import ExportFolder
 from gptoss_train.tools.export_peft import export_adapter
 from gptoss_train.tools.export_sidecars import load_tokenizer_if_readable, special_token_ids, write_sidecars
@@ -64,8 +66,9 @@ def _export_merged(
     for other in averaged.sources[1:]:
         destination.check_spares_base(other)
     adapted = [each for each in averaged.sources if has_expert_adapters(each)]
+    with_merged_experts = _find_merged_experts(averaged, settings)
     # Experts with adapters were never trained rounded, whatever the others in a mean were.
-    like = adapted[0] if adapted else source
+    like = next(iter(with_merged_experts.values()), source)
     spec = inference_spec(averaged if settings.average_with else source, like=like)
     merged = merge_adapters(spec)
     weights = ExportableWeights(merged, settings.format)
@@ -95,8 +98,8 @@ def _export_merged(
         from gptoss_train.tools.merge_score import check_merge_keeps_training
 
         check_merge_keeps_training(adapted[0], spec, writer, settings, report)
-    elif merged_names & packed_names and not is_exact_in_mxfp4(weights, writer.mappings):
-        raise _unscored_merge_error(settings)
+    elif settings.is_mxfp4 and with_merged_experts and not is_exact_in_mxfp4(weights, writer.mappings):
+        raise _unscored_merge_error(list(with_merged_experts), settings)
 
     with destination.staging(writer.total_bytes) as staging:
         if gguf_tokenizer:
@@ -113,6 +116,13 @@ def _export_merged(
     report(_describe_export(writer, destination.path, settings))
 
 
+def _find_merged_experts(averaged: AveragedWeights, settings: ExportConfig) -> dict[str, ModelSource]:
+    """Return the sources whose experts hold adapters once they are merged, by the names that the user gave them."""
+    names = [str(settings.source), *settings.average_with]
+    named = zip(names, averaged.sources, strict=True)
+    return {name: each for name, each in named if includes_experts(ModelSpec(each), list_merged_matrices(each))}
+
+
 def _list_stored_in_bf16(writer: WeightWriter) -> set[str]:
     """Return the parameters that the writer stores in bf16."""
     in_bf16 = {mapping.parameter for mapping in writer.mappings if writer.dtype_of(mapping) == torch.bfloat16}
@@ -121,12 +131,12 @@ def _list_stored_in_bf16(writer: WeightWriter) -> set[str]:
     return in_bf16 - in_fp32
 
 
-def _unscored_merge_error(settings: ExportConfig) -> UserError:
-    """Build the error for experts that an earlier export merged, which leaves no starting weights to score against."""
+def _unscored_merge_error(source_names: list[str], settings: ExportConfig) -> UserError:
+    """Build the error for experts that were merged earlier, which leaves no starting weights to score against."""
     return UserError(
-        f"An earlier export merged adapters into these experts, and format={settings.format} may round away what they "
-        "learnt. Export from the run or the adapter itself, which is scored. If those are gone, use format=hf or "
-        "format=gguf, or first train these weights in a stage with quantize=mxfp4."
+        f"The experts of {', '.join(source_names)} hold merged adapters, and format={settings.format} may round away "
+        "what those learnt. Use format=hf or format=gguf. For MXFP4, export the run or the adapter in which they are "
+        "still apart, which is scored, or train the experts again in full in a stage with quantize=mxfp4."
     )
 
 

@@ -32,6 +32,7 @@ from gptoss_train.engine.machine import Machine
 from gptoss_train.errors import mark_on_every_rank
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
 from gptoss_train.loading.inference import refuse_non_finite
+from gptoss_train.loading.merged import includes_experts, list_merged_in_spec
 from gptoss_train.loading.resolve import Fetch, ResolvedModel, describe_source, resolve_model
 from gptoss_train.loading.sources import generation_defaults
 from gptoss_train.metrics.console import Console
@@ -112,11 +113,13 @@ class PreparedRun:
 
     def make_run_state(self) -> RunState:
         """Return what a checkpoint stores about the run. It refers to `state` itself, and so stays current."""
+        merged = list_merged_in_spec(self.spec)
         return RunState(
             progress=self.state,
             history=self.history,
             init_rope=self.init_rope,
             generation=generation_defaults(self.spec.base),
+            merged=sorted(name for name in merged if self.spec.declarations[name].frozen),
             data_record=self.corpus.record.to_json() if self.corpus.record else None,
         )
 
@@ -363,6 +366,11 @@ def _open_init_from(
     adapters_note = checks.describe_stored_adapters(model.spec)
     if adapters_note:
         console.info(adapters_note)
+    if includes_experts(model.spec, list_merged_in_spec(model.spec)):
+        logger.warning(
+            "The experts hold merged adapters. Rounding them to MXFP4 may undo what those learnt, and then only "
+            "training the experts again wins it back."
+        )
 
     peers.run_on_all_ranks(lambda: checks.check_recipe_suits_weights(config, stated, model.spec))
     mismatch = checks.describe_experiment_mismatch(config, source.rope)

@@ -15,6 +15,8 @@ from tests.convert.adapters import GATE_UP, export, save_adapter
 from tests.convert.published import save_hf_mxfp4, tensors_in
 from tests.support.adapted import AdaptedNoise
 
+ADAPTED = ("qkv.weight", "out.weight", "head.weight")
+
 
 def test_each_value_goes_to_one_of_its_two_neighbours_whatever_range_is_read():
     weights, name, draw = AdaptedNoise(), "layers.0.moe.gate_up", random.Random(0)
@@ -31,31 +33,31 @@ def test_each_value_goes_to_one_of_its_two_neighbours_whatever_range_is_read():
 @pytest.mark.parametrize("options", [{"format": "hf_mxfp4"}, {"precision": "bf16"}], ids=str)
 def test_an_export_in_bf16_keeps_a_small_adapter_that_rounding_to_nearest_would_lose(tmp_path, options):
     release, adapter = save_hf_mxfp4(tmp_path / "release"), tmp_path / "adapter"
-    save_adapter(adapter, release, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+    save_adapter(adapter, release, target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "lm_head"])
 
-    def attention(source, dtype=torch.float32):
+    def adapted(source, dtype=torch.float32):
         named = load_model(source, dtype=dtype).named_parameters()
-        matrices = [x.detach().flatten() for name, x in named if name.endswith(("qkv.weight", "out.weight"))]
+        matrices = [x.detach().flatten() for name, x in named if name.endswith(ADAPTED)]
         return torch.cat(matrices).float()
 
-    before = attention(release)
-    shrink = 1e-4 / (attention(adapter) - before).std()
+    before = adapted(release)
+    shrink = 1e-4 / (adapted(adapter) - before).std()
     tensors = {name: x * shrink if "lora_B" in name else x for name, x in tensors_in(adapter).items()}
     save_file(tensors, adapter / "adapter_model.safetensors")
-    trained = attention(adapter)
+    trained = adapted(adapter)
     export(adapter, tmp_path / "out", **options)
 
     def share_kept(after):
         return float((after - before) @ (trained - before) / (trained - before).square().sum())
 
     assert share_kept(trained.bfloat16().float()) < 0.6
-    assert share_kept(attention(tmp_path / "out")) == pytest.approx(1, abs=0.1)
-    assert share_kept(attention(adapter, torch.bfloat16)) == pytest.approx(1, abs=0.1)
+    assert share_kept(adapted(tmp_path / "out")) == pytest.approx(1, abs=0.1)
+    assert share_kept(adapted(adapter, torch.bfloat16)) == pytest.approx(1, abs=0.1)
 
     export(adapter, tmp_path / "merged")
     export(tmp_path / "merged", tmp_path / "converted", **options)
-    assert attention(tmp_path / "converted").equal(attention(tmp_path / "out"))
-    assert attention(tmp_path / "merged", torch.bfloat16).equal(attention(tmp_path / "out"))
+    assert adapted(tmp_path / "converted").equal(adapted(tmp_path / "out"))
+    assert adapted(tmp_path / "merged", torch.bfloat16).equal(adapted(tmp_path / "out"))
 
 
 def test_experts_that_an_earlier_export_merged_are_not_rounded_to_mxfp4_unscored(tmp_path):
@@ -72,6 +74,6 @@ def test_experts_that_an_earlier_export_merged_are_not_rounded_to_mxfp4_unscored
         ("release", {"format": "hf_mxfp4", "average_with": [str(tmp_path / "merged")]}),
     ]
     for source, options in cases:
-        with pytest.raises(UserError, match="An earlier export merged adapters"):
+        with pytest.raises(UserError, match=r"The experts of \S+(merged|bf16|second adapter) hold merged adapters"):
             export(tmp_path / source, tmp_path / "out", **options)
         assert not (tmp_path / "out").exists()

@@ -139,6 +139,40 @@ def test_frozen_matrices_keep_their_adapters_apart_and_no_export_replaces_their_
         export(run.dir, tmp_path / "merged")
     download.assert_not_called()
 
+    export(run.dir, tmp_path / "merged", overwrite=True)
+    moved = base.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="holds the base that the adapters need, or a copy"):
+        export(run.dir, moved, overwrite=True)
+
+
+def test_merged_experts_that_a_run_keeps_frozen_are_never_rounded_unscored(run, release, tmp_path):
+    merged = tmp_path / "merged"
+    save_adapter(tmp_path / "adapter", release, **EVERYTHING)
+    export(tmp_path / "adapter", merged)
+    settings = (f"init_from={merged}", "freeze=[experts]", *ONE_STAGE)
+    assert "adapters that they came with" in run.refusal(*settings, "+stages.pretrain.quantize=mxfp4")
+
+    assert "The experts hold merged adapters" in run.train(*settings, "run.stop_at_step=1")
+    shutil.rmtree(merged)
+    assert "adapters that they came with" in run.refusal(*settings, "+stages.extend.quantize=mxfp4")
+    run.train(*settings)
+    with pytest.raises(UserError, match="hold merged adapters"):
+        export(run.dir, tmp_path / "out", format="hf_mxfp4")
+
+
+def test_a_mean_with_a_quantized_run_keeps_its_share_of_merged_experts(run, release, tmp_path):
+    merged = tmp_path / "merged"
+    save_adapter(tmp_path / "adapter", release, size=0.01, **EVERYTHING)
+    export(tmp_path / "adapter", merged)
+    run.train(f"init_from={release}", "freeze=[experts]", "+stages.pretrain.quantize=mxfp4", *ONE_STAGE)
+    with pytest.raises(UserError, match="hold merged adapters"):
+        export(run.dir, tmp_path / "out", format="hf_mxfp4", average_with=[str(merged)])
+
+    export(run.dir, tmp_path / "out", average_with=[str(merged)])
+    name = "layers.0.moe.gate_up"
+    before, after, mean = (load_model(each).state_dict()[name] for each in (release, merged, tmp_path / "out"))
+    assert relative_error(mean - before, (after - before) / 2) < 1e-3
+
 
 def test_a_merge_that_keeps_the_gain_reports_what_eval_finds(adapted, release, ranks, tmp_path):
     out, error = export_on_a_rank(ranks, adapted.checkpoint(4), tmp_path / "out", "format=hf_mxfp4")

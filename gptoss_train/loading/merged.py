@@ -1,0 +1,41 @@
+"""Finding the matrices that hold a merged adapter, which rounding to the nearest value could undo.
+
+An export records them (see `convert.merge_record`), and so does a run for as long as they stay frozen. A matrix that
+has been trained in full since its merge no longer counts.
+"""
+
+from collections.abc import Set
+
+from gptoss_train.checkpoint.store import Checkpoint
+from gptoss_train.config.model import Role
+from gptoss_train.convert.peft_reader import PeftAdapter
+from gptoss_train.convert.reader import PublishedModel
+from gptoss_train.model.spec import ModelSpec
+from gptoss_train.model.weights import Weights
+from gptoss_train.run.state import RunState
+
+
+def list_merged_matrices(source: Weights) -> frozenset[str]:
+    """Return the matrices that hold an adapter once a source's own adapters are merged too."""
+    return _list_merged_before(source) | ModelSpec(source).adapted_matrices
+
+
+def list_merged_in_spec(spec: ModelSpec) -> frozenset[str]:
+    """Return the matrices of a run's model that hold an adapter of its source, and not only beside them."""
+    merged_on_loading = ModelSpec(spec.base).adapted_matrices - spec.adapted_matrices
+    return (_list_merged_before(spec.base) | merged_on_loading).intersection(spec.declarations)
+
+
+def includes_experts(spec: ModelSpec, names: Set[str]) -> bool:
+    """Return whether any of some matrices of a model belongs to its experts."""
+    return any(declared.role == Role.EXPERTS and name in names for name, declared in spec.declarations.items())
+
+
+def _list_merged_before(source: Weights) -> frozenset[str]:
+    """Return the matrices whose values already hold an adapter as the source gives them."""
+    if isinstance(source, PublishedModel):
+        return source.merged
+    if isinstance(source, PeftAdapter):
+        return source.merged | _list_merged_before(source.base)
+    state = RunState.from_manifest(source.manifest) if isinstance(source, Checkpoint) else None
+    return frozenset(state.merged if state else ())
