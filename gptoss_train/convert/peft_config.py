@@ -4,7 +4,6 @@ A field is either read, or known to be harmless, or refused if it is set. So a v
 refused by name. The settings alone say which of the model's matrices have an adapter, and of which rank and scale.
 """
 
-import itertools
 import json
 import math
 import re
@@ -193,7 +192,8 @@ def module_of(mapping: TensorMapping) -> str:
 
 def _parse_release(version: str) -> tuple[int, ...]:
     """Return the numbers that a version begins with, such as (0, 18, 0) for "0.18.0.rc0"."""
-    return tuple(int(part) for part in itertools.takewhile(str.isdecimal, version.split(".")))
+    numbers = re.match(r"\d+(\.\d+)*", version)
+    return tuple(int(number) for number in numbers[0].split(".")) if numbers else ()
 
 
 def _ends_with_any(name: str, suffixes: Collection[str]) -> bool:

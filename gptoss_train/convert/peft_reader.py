@@ -18,6 +18,7 @@ from torch import Tensor
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.convert import huggingface
+from gptoss_train.convert.merge_record import read_merged
 from gptoss_train.convert.model_files import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
@@ -101,9 +102,16 @@ class PeftAdapter:
 
     @cached_property
     def merged(self) -> frozenset[str]:
-        """The matrices whose adapters `read` merges, as it does the head's."""
+        """The matrices that the file stores whole and merged, and those whose adapters `read` merges, as the head's."""
         adapted = {factors.target.mapping.parameter for factors in self._factors.values()}
-        return frozenset(name for name in adapted if not self._declarations[name].adapter)
+        merged_on_read = {name for name in adapted if not self._declarations[name].adapter}
+        return read_merged(self.folder / ADAPTER_WEIGHTS_FILE) | merged_on_read
+
+    @cached_property
+    def replaced(self) -> frozenset[str]:
+        """The parameters that the file stores whole, and that so owe nothing to the base."""
+        stored = self._whole.tensors
+        return frozenset(name for name, parts in self._mappings.items() if all(part.name in stored for part in parts))
 
     def read_packed(self, name: str, start: int, stop: int) -> Tensor:
         """Return bytes start..stop of one of the `packed` matrices."""

@@ -10,6 +10,7 @@ from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import Role
 from gptoss_train.convert.peft_reader import PeftAdapter
 from gptoss_train.convert.reader import PublishedModel
+from gptoss_train.model.lora import MergeAdapters
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import Weights
 from gptoss_train.run.state import RunState
@@ -21,8 +22,10 @@ def list_merged_matrices(source: Weights) -> frozenset[str]:
 
 
 def list_merged_in_spec(spec: ModelSpec) -> frozenset[str]:
-    """Return the matrices of a run's model that hold an adapter of its source, and not only beside them."""
-    merged_on_loading = ModelSpec(spec.base).adapted_matrices - spec.adapted_matrices
+    """Return the matrices of a model into which an adapter was merged, earlier or as its source is loaded."""
+    roles = {role for each in spec.transforms if isinstance(each, MergeAdapters) for role in each.roles}
+    stored = ModelSpec(spec.base)
+    merged_on_loading = {name for name in stored.adapted_matrices if stored.declarations[name].role in roles}
     return (_list_merged_before(spec.base) | merged_on_loading).intersection(spec.declarations)
 
 
@@ -36,6 +39,6 @@ def _list_merged_before(source: Weights) -> frozenset[str]:
     if isinstance(source, PublishedModel):
         return source.merged
     if isinstance(source, PeftAdapter):
-        return source.merged | _list_merged_before(source.base)
+        return source.merged | (_list_merged_before(source.base) - source.replaced)
     state = RunState.from_manifest(source.manifest) if isinstance(source, Checkpoint) else None
     return frozenset(state.merged if state else ())

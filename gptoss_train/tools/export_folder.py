@@ -109,35 +109,29 @@ class ExportFolder:
         """Refuse to replace the base of an adapter, or the base that this export is to name."""
         if self._files is _GGUF_FILES:
             return
-        if self._holds_named_base(source):
+        base = find_base_folder(source)
+        if base and self._replaces_files_of(base):
             raise UserError(f"out={self.path} holds the base that the adapters need. Name another folder.")
+
         # A run's `init_from` may be a URL, or relative to another folder, and its base may have moved.
-        if self._holds_weights_beneath(ModelSpec(source)):
+        spec = ModelSpec(source)
+        if self._files is not _MODEL_FILES or not spec.adapters:
+            return
+        is_base_elsewhere = base is not None and _holds_matrices_beneath(base, spec, chunks=1)
+        if not is_base_elsewhere and _holds_matrices_beneath(self.path, spec):
             raise UserError(
-                f"out={self.path} holds the base that the adapters need, or a copy of it. Name another folder."
+                f"out={self.path} has the very matrices that the adapters lie on, so it may be the base that they "
+                "need. Name another folder, or delete that model yourself."
             )
 
-    def _holds_named_base(self, source: ModelSource) -> bool:
-        """Return whether the export would write where the base that a source names has its files."""
-        base = find_base_folder(source)
-        if base is None:
-            return False
-
+    def _replaces_files_of(self, base: Path) -> bool:
+        """Return whether the export would write where a base has its files."""
         written = {self.path.resolve()}
         if self._files is _ADAPTER_FILES:
             written.add(self.path.resolve() / BASE_FOLDER)
         # The base's weights may be links to files in another folder.
         needed = {base.resolve(), *(path.resolve().parent for path in base.glob("*.safetensors"))}
         return bool(written & needed)
-
-    def _holds_weights_beneath(self, spec: ModelSpec) -> bool:
-        """Return whether the export would replace a model that has the very matrices beneath some adapters."""
-        if self._files is not _MODEL_FILES or not spec.adapters:
-            return False
-        # A model that cannot be read is no base.
-        with contextlib.suppress(UserError):
-            return lies_beneath(ModelSpec(PublishedModel(self.path)), spec)
-        return False
 
     @contextlib.contextmanager
     def staging(self, needed_bytes: int) -> Iterator[Path]:
@@ -224,6 +218,13 @@ class ExportFolder:
             destination.parent.mkdir(exist_ok=True)
             path.replace(destination)
         fsync_path(self.path)
+
+
+def _holds_matrices_beneath(folder: Path, spec: ModelSpec, chunks: int | None = None) -> bool:
+    """Return whether a folder has a readable model with the matrices beneath some adapters. See `lies_beneath`."""
+    with contextlib.suppress(UserError):
+        return lies_beneath(ModelSpec(PublishedModel(folder)), spec, chunks)
+    return False
 
 
 @contextlib.contextmanager

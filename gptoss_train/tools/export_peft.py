@@ -21,6 +21,7 @@ from gptoss_train.config.commands import ExportConfig
 from gptoss_train.config.model import ModelConfig, RopeScaling
 from gptoss_train.convert import huggingface
 from gptoss_train.convert.compatibility import ExportableWeights
+from gptoss_train.convert.merge_record import record_merged
 from gptoss_train.convert.model_files import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
@@ -35,6 +36,7 @@ from gptoss_train.convert.peft_reader import PeftAdapter
 from gptoss_train.convert.peft_writer import PeftWriter, complete_modules, list_adapted, with_vocabulary
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.convert.tensor_mapping import TensorMapping, map_tensors
+from gptoss_train.convert.unbiased import RoundToBf16Unbiased
 from gptoss_train.convert.writer import WeightWriter, are_equal, choose_lossless_dtypes
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
@@ -42,6 +44,7 @@ from gptoss_train.files import fsync_path
 from gptoss_train.formatting import format_memory
 from gptoss_train.loading.adapter_base import Base, has_expert_adapters, open_base, read_init_from
 from gptoss_train.loading.inference import inference_spec
+from gptoss_train.loading.merged import list_merged_in_spec
 from gptoss_train.loading.sources import ModelSource
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.tools.export_folder import BASE_FOLDER, ExportFolder
@@ -74,7 +77,8 @@ def export_adapter(
     else:
         carried = _list_all_that_may_differ(spec, weights, source)
     vocab_size = _choose_vocabulary(weights, base_weights, tokenizer)
-    writer = _make_writer(spec, weights, [with_vocabulary(mapping, vocab_size) for mapping in carried], settings)
+    merged = list_merged_in_spec(spec) & {mapping.parameter for mapping in carried}
+    writer = _make_writer(spec, merged, [with_vocabulary(mapping, vocab_size) for mapping in carried], settings)
 
     published = _as_loadable(base)
     config_json = _describe_model(weights, published) | special_token_ids(source, tokenizer)
@@ -90,7 +94,7 @@ def export_adapter(
         write_json(staging / CONFIG_FILE, config_json | {"vocab_size": vocab_size, "_name_or_path": base_name or ""})
         if published and needs_own_base:
             _write_linked_base(staging, published, config_json)
-        metadata = destination.record_sidecars(staging)
+        metadata = destination.record_sidecars(staging) | record_merged(merged)
         report(f"Writing {ADAPTER_WEIGHTS_FILE}")
         writer.write(staging, metadata)
 
@@ -183,10 +187,13 @@ def _choose_vocabulary(weights: ExportableWeights, base: ExportableWeights | Non
 
 def _make_writer(
     spec: ModelSpec,
-    weights: ExportableWeights,
+    merged: frozenset[str],
     carried: list[TensorMapping],
     settings: ExportConfig,
 ) -> PeftWriter:
+    """Return a writer of the adapters and of the `carried` tensors, among which are the `merged` matrices."""
+    rounded = spec.with_transforms(RoundToBf16Unbiased(merged)) if settings.precision == "bf16" else spec
+    weights = ExportableWeights(rounded, "peft")
     dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
     if settings.precision == "auto":
         whole = WeightWriter(weights, carried, *choose_lossless_dtypes(weights, carried))

@@ -126,7 +126,7 @@ def test_an_adapter_gives_pefts_logits_both_merged_and_apart(bases, tmp_path, ca
     ("prepare", "versions"),
     [
         (None, [(None, None), ("0.18.0.rc0", "4.57.1"), ("0.18.1", None), ("0.19.0", "4.57.6"), ("0.19.1", 5)]),
-        (swap_inputs_and_outputs, [("0.19.0", "5.2.0"), ("0.19.1", "4.57.6"), ("0.22.0", "4.55.0.dev0")]),
+        (swap_inputs_and_outputs, [("0.19.0", "5.2.0"), ("0.19.1rc0", "4.57.6"), ("0.22.0", "4.55.0.dev0")]),
     ],
     ids=["plain", "swapped"],
 )

@@ -54,6 +54,10 @@ def test_an_export_in_bf16_keeps_a_small_adapter_that_rounding_to_nearest_would_
     assert share_kept(adapted(tmp_path / "out")) == pytest.approx(1, abs=0.1)
     assert share_kept(adapted(adapter, torch.bfloat16)) == pytest.approx(1, abs=0.1)
 
+    for precision in ("auto", "bf16"):
+        export(adapter, tmp_path / precision, format="peft", precision=precision)
+        assert share_kept(adapted(tmp_path / precision, torch.bfloat16)) == pytest.approx(1, abs=0.1)
+
     export(adapter, tmp_path / "merged")
     export(tmp_path / "merged", tmp_path / "converted", **options)
     assert adapted(tmp_path / "converted").equal(adapted(tmp_path / "out"))
@@ -77,3 +81,6 @@ def test_experts_that_an_earlier_export_merged_are_not_rounded_to_mxfp4_unscored
         with pytest.raises(UserError, match=r"The experts of \S+(merged|bf16|second adapter) hold merged adapters"):
             export(tmp_path / source, tmp_path / "out", **options)
         assert not (tmp_path / "out").exists()
+
+    save_adapter(tmp_path / "retrained", tmp_path / "merged", target_modules=["q_proj"], modules_to_save=["experts"])
+    export(tmp_path / "retrained", tmp_path / "out", format="hf_mxfp4")

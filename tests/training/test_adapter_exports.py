@@ -14,7 +14,16 @@ from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import RopeScaling
 from gptoss_train.engine import inference
 from gptoss_train.errors import UserError
-from tests.convert.adapters import EVERYTHING, auto_model, edit_adapter, export, load_in_peft, logits_of, save_adapter
+from tests.convert.adapters import (
+    EVERYTHING,
+    GATE_UP,
+    auto_model,
+    edit_adapter,
+    export,
+    load_in_peft,
+    logits_of,
+    save_adapter,
+)
 from tests.convert.published import TOKENS, save_hf_mxfp4, small_tokenizer, tensors_in
 from tests.support.models import relative_error
 from tests.support.runs import TinyRun, command, thorough
@@ -140,8 +149,10 @@ def test_frozen_matrices_keep_their_adapters_apart_and_no_export_replaces_their_
     download.assert_not_called()
 
     export(run.dir, tmp_path / "merged", overwrite=True)
+    edit_adapter(adapter, base_model_name_or_path=str(base))
+    export(run.dir, shutil.copytree(base, tmp_path / "copy"), overwrite=True)
     moved = base.rename(tmp_path / "moved")
-    with pytest.raises(UserError, match="holds the base that the adapters need, or a copy"):
+    with pytest.raises(UserError, match="may be the base that they need"):
         export(run.dir, moved, overwrite=True)
 
 
@@ -158,6 +169,16 @@ def test_merged_experts_that_a_run_keeps_frozen_are_never_rounded_unscored(run, 
     run.train(*settings)
     with pytest.raises(UserError, match="hold merged adapters"):
         export(run.dir, tmp_path / "out", format="hf_mxfp4")
+
+
+def test_a_peft_export_records_the_merged_experts_that_it_carries(run, release, tmp_path):
+    save_adapter(tmp_path / "first", release, target_modules=[], target_parameters=[GATE_UP])
+    run.train(
+        f"init_from={tmp_path / 'first'}", "freeze=[experts]", "lora.rank=2", "lora.roles=[attention]", *ONE_STAGE
+    )
+    export(run.dir, tmp_path / "second", format="peft")
+    with pytest.raises(UserError, match="hold merged adapters"):
+        export(tmp_path / "second", tmp_path / "out", format="hf_mxfp4")
 
 
 def test_a_mean_with_a_quantized_run_keeps_its_share_of_merged_experts(run, release, tmp_path):
