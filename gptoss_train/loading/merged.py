@@ -1,7 +1,7 @@
 """Finding the matrices that hold a merged adapter, which rounding to the nearest value could undo.
 
-An export records them (see `convert.merge_record`), and so does a run for as long as they stay frozen. A matrix that
-has been trained in full since its merge no longer counts.
+An export records them (see `convert.merge_record`), and so does a run, since training at a low learning rate leaves
+them near their base's grid. The checkpoint of a quantized stage has none: its rounded weights are what was trained.
 """
 
 from collections.abc import Set
@@ -40,5 +40,7 @@ def _list_merged_before(source: Weights) -> frozenset[str]:
         return source.merged
     if isinstance(source, PeftAdapter):
         return source.merged | (_list_merged_before(source.base) - source.replaced)
-    state = RunState.from_manifest(source.manifest) if isinstance(source, Checkpoint) else None
+    if not isinstance(source, Checkpoint) or source.manifest.quantize:
+        return frozenset()
+    state = RunState.from_manifest(source.manifest)
     return frozenset(state.merged if state else ())

@@ -271,7 +271,7 @@ class RunState:
         history: The settings and the data that it was trained under.
         init_rope: The RoPE settings of the weights of `init_from`. None for a run from random weights.
         generation: Those weights' sampling defaults, from their generation_config.json. They pass on to exports.
-        merged: The frozen matrices that came with an adapter merged into them. `loading.merged` explains them.
+        merged: The matrices that came with an adapter merged into them. `loading.merged` explains them.
         data_record: Which documents are held out and which are trained on, as JSON. `data.record` defines it.
         health: The guards' findings.
         health_is_inferred: Whether the checkpoint is too old to store `health`, which was then worked out from the

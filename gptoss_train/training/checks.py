@@ -169,8 +169,6 @@ def describe_stored_adapters(spec: ModelSpec) -> str | None:
             f"Those on {' and '.join(merged)} are merged into their matrices. To keep them apart, use "
             f"lora.rank={stored.rank} or more, with them in lora.roles."
         )
-    if Role.EXPERTS in merged:
-        sentences.append("An export in MXFP4 may round away what the experts' adapters had learnt.")
     return " ".join(sentences)
 
 

@@ -113,13 +113,12 @@ class PreparedRun:
 
     def make_run_state(self) -> RunState:
         """Return what a checkpoint stores about the run. It refers to `state` itself, and so stays current."""
-        merged = list_merged_in_spec(self.spec)
         return RunState(
             progress=self.state,
             history=self.history,
             init_rope=self.init_rope,
             generation=generation_defaults(self.spec.base),
-            merged=sorted(name for name in merged if self.spec.declarations[name].frozen),
+            merged=sorted(list_merged_in_spec(self.spec)),
             data_record=self.corpus.record.to_json() if self.corpus.record else None,
         )
 
@@ -368,8 +367,8 @@ def _open_init_from(
         console.info(adapters_note)
     if includes_experts(model.spec, list_merged_in_spec(model.spec)):
         logger.warning(
-            "The experts hold merged adapters. Rounding them to MXFP4 may undo what those learnt, and then only "
-            "training the experts again wins it back."
+            "The experts hold merged adapters, which rounding to MXFP4 may undo. An export refuses to round them, "
+            "unless the run ends with a stage that trains them with quantize=mxfp4."
         )
 
     peers.run_on_all_ranks(lambda: checks.check_recipe_suits_weights(config, stated, model.spec))

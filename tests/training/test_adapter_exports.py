@@ -248,3 +248,14 @@ def watch_scoring(source, out):
 
     with mock.patch.object(inference, "build_model", build_and_count):
         return {"out": export(source, out, format="hf_mxfp4"), "loads": loads}
+
+
+def test_merged_experts_that_a_run_trains_go_to_mxfp4_only_after_a_quantized_stage(run, release, tmp_path):
+    save_adapter(tmp_path / "adapter", release, size=0.01, **EVERYTHING)
+    assert "The experts hold merged adapters" in run.train(f"init_from={tmp_path / 'adapter'}", *ONE_STAGE)
+    with pytest.raises(UserError, match="hold merged adapters"):
+        export(run.dir, tmp_path / "out", format="hf_mxfp4")
+
+    run.train(f"init_from={tmp_path / 'adapter'}", "stages.pretrain.warmup=0", "+stages.extend.quantize=mxfp4")
+    export(run.dir, tmp_path / "out", format="hf_mxfp4")
+    assert relative_error(load_model(tmp_path / "out")(TOKENS), load_model(run.dir)(TOKENS)) < 1e-6
