@@ -175,7 +175,7 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
     if "run.dir" not in stated and config.resume_from is None:
         return None
     from gptoss_train.loading.description import describe_checkpoint
-    from gptoss_train.loading.resolve import ResolvedModel, build_spec, freezes_experts
+    from gptoss_train.loading.resolve import ResolvedModel, build_spec, check_quantized_stages, freezes_experts
     from gptoss_train.run.resume import read_amendment, read_run_settings
     from gptoss_train.training.checkpoint_lookup import find_own_manifest, find_parent_manifest
 
@@ -203,6 +203,7 @@ def _find_named_run(config: C, stated: StatedKeys, hardware: LaunchHardware | No
         start_rope=state.init_rope,
         note=f"The model and the settings are those of {folder}, with what this command states.",
     )
+    check_quantized_stages(merged, model.spec)
     return _NamedRun(merged, model)
 
 

@@ -20,6 +20,7 @@ from gptoss_train.convert.model_files import (
 from gptoss_train.convert.peft_config import PeftConfig
 from gptoss_train.convert.reader import PublishedModel, read_architecture
 from gptoss_train.errors import UserError
+from gptoss_train.loading.merged import list_merged_before, list_merged_in_checkpoint
 from gptoss_train.loading.sources import locate_base, open_source
 from gptoss_train.model.packing import is_on_grid
 from gptoss_train.model.spec import ModelSpec, NoWeights
@@ -34,7 +35,9 @@ def list_packable(config: ModelConfig) -> frozenset[str]:
 
 def describe_manifest(manifest: Manifest) -> NoWeights:
     """Describe a checkpoint of which only the manifest is at hand."""
-    return NoWeights(manifest.model, manifest.rope, manifest.packed, manifest.adapters)
+    return NoWeights(
+        manifest.model, manifest.rope, manifest.packed, manifest.adapters, list_merged_in_checkpoint(manifest)
+    )
 
 
 def describe_checkpoint(saved: SavedManifest, samples_values: bool) -> NoWeights:
@@ -102,4 +105,4 @@ def describe_opened(weights: Weights, samples_values: bool) -> NoWeights:
         is_sampled = samples_values and declared.is_packable
         if declared.is_on_grid or (is_sampled and is_on_grid(spec, name, bands=1)):
             packed.add(name)
-    return NoWeights(spec.config, spec.rope, frozenset(packed), spec.adapters)
+    return NoWeights(spec.config, spec.rope, frozenset(packed), spec.adapters, list_merged_before(weights))

@@ -2,23 +2,25 @@
 
 An export records them (see `convert.merge_record`), and so does a run, since training at a low learning rate leaves
 them near their base's grid. The checkpoint of a quantized stage has none: its rounded weights are what was trained.
+Its run still keeps the record, for any later stage that is not quantized.
 """
 
 from collections.abc import Set
 
+from gptoss_train.checkpoint.manifest import Manifest
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import Role
 from gptoss_train.convert.peft_reader import PeftAdapter
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.model.lora import MergeAdapters
-from gptoss_train.model.spec import ModelSpec
+from gptoss_train.model.spec import ModelSpec, NoWeights
 from gptoss_train.model.weights import Weights
 from gptoss_train.run.state import RunState
 
 
 def list_merged_matrices(source: Weights) -> frozenset[str]:
     """Return the matrices that hold an adapter once a source's own adapters are merged too."""
-    return _list_merged_before(source) | ModelSpec(source).adapted_matrices
+    return list_merged_before(source) | ModelSpec(source).adapted_matrices
 
 
 def list_merged_in_spec(spec: ModelSpec) -> frozenset[str]:
@@ -26,7 +28,7 @@ def list_merged_in_spec(spec: ModelSpec) -> frozenset[str]:
     roles = {role for each in spec.transforms if isinstance(each, MergeAdapters) for role in each.roles}
     stored = ModelSpec(spec.base)
     merged_on_loading = {name for name in stored.adapted_matrices if stored.declarations[name].role in roles}
-    return (_list_merged_before(spec.base) | merged_on_loading).intersection(spec.declarations)
+    return (list_merged_before(spec.base) | merged_on_loading).intersection(spec.declarations)
 
 
 def includes_experts(spec: ModelSpec, names: Set[str]) -> bool:
@@ -34,13 +36,18 @@ def includes_experts(spec: ModelSpec, names: Set[str]) -> bool:
     return any(declared.role == Role.EXPERTS and name in names for name, declared in spec.declarations.items())
 
 
-def _list_merged_before(source: Weights) -> frozenset[str]:
+def list_merged_before(source: Weights) -> frozenset[str]:
     """Return the matrices whose values already hold an adapter as the source gives them."""
-    if isinstance(source, PublishedModel):
+    if isinstance(source, PublishedModel | NoWeights):
         return source.merged
     if isinstance(source, PeftAdapter):
-        return source.merged | (_list_merged_before(source.base) - source.replaced)
-    if not isinstance(source, Checkpoint) or source.manifest.quantize:
+        return source.merged | (list_merged_before(source.base) - source.replaced)
+    return list_merged_in_checkpoint(source.manifest) if isinstance(source, Checkpoint) else frozenset()
+
+
+def list_merged_in_checkpoint(manifest: Manifest) -> frozenset[str]:
+    """Return the matrices of a checkpoint that came to its run with an adapter merged into them."""
+    if manifest.quantize:
         return frozenset()
-    state = RunState.from_manifest(source.manifest)
+    state = RunState.from_manifest(manifest)
     return frozenset(state.merged if state else ())

@@ -157,9 +157,7 @@ def resolve_model(
         resolved = _override_architecture(resolved, config, stated, peers)
 
     spec = build_spec(replace(resolved.spec, seed=config.seed), config)
-    has_frozen_merge = Role.EXPERTS in spec.frozen_roles and includes_experts(spec, list_merged_in_spec(spec))
-    if has_frozen_merge or has_expert_adapters(spec):
-        _run_check(lambda: _refuse_quantized_stages(config), peers)
+    _run_check(lambda: check_quantized_stages(config, spec), peers)
     if fetch is Fetch.WEIGHTS and resolved.source is not None:
         spec = _pack_if_on_grid(spec, peers, device)
     if resumed is not None:
@@ -178,8 +176,11 @@ def build_spec(base: Weights | ModelConfig, config: StepConfig) -> ModelSpec:
     return pack_stored(adapt_and_freeze(spec, config.lora.adapters, config.freeze))
 
 
-def _refuse_quantized_stages(config: TrainConfig) -> None:
+def check_quantized_stages(config: TrainConfig, spec: ModelSpec) -> None:
     """Refuse a quantized stage for frozen experts that came with adapters, whether those are merged or apart."""
+    has_frozen_merge = Role.EXPERTS in spec.frozen_roles and includes_experts(spec, list_merged_in_spec(spec))
+    if not has_frozen_merge and not has_expert_adapters(spec):
+        return
     for stage in config.resolved_stages():
         if stage.quantize:
             raise UserError(

@@ -78,6 +78,8 @@ class NoWeights:
     # What the weights that it stands for store in MXFP4, and their adapters.
     packed: frozenset[str] = frozenset()
     adapters: Adapters | None = None
+    # Their matrices into which an adapter has been merged.
+    merged: frozenset[str] = frozenset()
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Raise, since there is nothing to read."""

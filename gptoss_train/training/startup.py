@@ -84,6 +84,7 @@ class PreparedRun:
         resumed: The checkpoint that has those weights and the optimizer's state, or None for a new run.
         is_branch: Whether that checkpoint belongs to the parent run, and not to this one.
         init_rope: The RoPE that the weights of `init_from` came with.
+        merged: The matrices that came to the run with an adapter merged into them.
         stages: All of the recipe's stages, including the finished ones.
         state: The run's counters. The trainer advances this very object.
         history: The settings and the data that the run's checkpoints record.
@@ -99,6 +100,7 @@ class PreparedRun:
     resumed: Checkpoint | None
     is_branch: bool
     init_rope: RopeScaling | None
+    merged: list[str]
     stages: list[Stage]
     state: TrainState
     history: History
@@ -118,7 +120,7 @@ class PreparedRun:
             history=self.history,
             init_rope=self.init_rope,
             generation=generation_defaults(self.spec.base),
-            merged=sorted(list_merged_in_spec(self.spec)),
+            merged=self.merged,
             data_record=self.corpus.record.to_json() if self.corpus.record else None,
         )
 
@@ -191,6 +193,7 @@ def prepare_run(
         resumed=start.checkpoint,
         is_branch=start.origin.is_parent,
         init_rope=start.init_rope,
+        merged=sorted(list_merged_in_spec(spec).union(start.stored.merged if start.stored else ())),
         stages=agenda.stages,
         state=start.state,
         history=history,

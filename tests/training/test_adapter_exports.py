@@ -133,6 +133,7 @@ def test_frozen_matrices_keep_their_adapters_apart_and_no_export_replaces_their_
     assert "adapters that they came with" in run.refusal(*settings, "+stages.pretrain.quantize=mxfp4")
 
     out = run.train(*settings, "memory.recompute=true", "memory.attention_head_groups=2")
+    assert "adapters that they came with" in refusal_of_plan(run, *settings, "+stages.extend.quantize=mxfp4")
     assert "Those on attention and experts are frozen with them" in out and "in adapters" not in out
     before, after = load_model(adapter).state_dict(), load_model(run.dir).state_dict()
     assert all(before[name].equal(after[name]) for name in before if name.endswith(("qkv.weight", "gate_up")))
@@ -162,9 +163,12 @@ def test_merged_experts_that_a_run_keeps_frozen_are_never_rounded_unscored(run, 
     export(tmp_path / "adapter", merged)
     settings = (f"init_from={merged}", "freeze=[experts]", *ONE_STAGE)
     assert "adapters that they came with" in run.refusal(*settings, "+stages.pretrain.quantize=mxfp4")
+    assert "adapters that they came with" in refusal_of_plan(run, *settings, "+stages.pretrain.quantize=mxfp4")
+    assert not refusal_of_plan(run, *settings)
 
     assert "The experts hold merged adapters" in run.train(*settings, "run.stop_at_step=1")
     shutil.rmtree(merged)
+    assert "adapters that they came with" in refusal_of_plan(run, *settings, "+stages.extend.quantize=mxfp4")
     assert "adapters that they came with" in run.refusal(*settings, "+stages.extend.quantize=mxfp4")
     run.train(*settings)
     with pytest.raises(UserError, match="hold merged adapters"):
@@ -259,3 +263,16 @@ def test_merged_experts_that_a_run_trains_go_to_mxfp4_only_after_a_quantized_sta
     run.train(f"init_from={tmp_path / 'adapter'}", "stages.pretrain.warmup=0", "+stages.extend.quantize=mxfp4")
     export(run.dir, tmp_path / "out", format="hf_mxfp4")
     assert relative_error(load_model(tmp_path / "out")(TOKENS), load_model(run.dir)(TOKENS)) < 1e-6
+
+
+def test_a_resume_from_a_quantized_stage_remembers_the_merged_experts(run, release, tmp_path):
+    save_adapter(tmp_path / "adapter", release, size=0.01, **EVERYTHING)
+    settings = (f"init_from={tmp_path / 'adapter'}", "+stages.pretrain.quantize=mxfp4", "+stages.extend.quantize=none")
+    run.train(*settings, *ONE_STAGE)
+    run.train(*settings, "stages.pretrain.warmup=0")
+    with pytest.raises(UserError, match="hold merged adapters"):
+        export(run.dir, tmp_path / "out", format="hf_mxfp4")
+
+
+def refusal_of_plan(run, *overrides):
+    return command("plan", run.arguments(*overrides, "cluster.gpus=1", "cluster.gpu=cpu"))["error"] or ""
