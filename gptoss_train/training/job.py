@@ -36,9 +36,9 @@ from gptoss_train.run.resume import check_outside_parent
 from gptoss_train.run.upload import UploadOutcome, upload_in_background
 from gptoss_train.terminal import get_logger
 from gptoss_train.training.agenda import NothingToTrain
-from gptoss_train.training.guards import RolledBack
 from gptoss_train.training.interface import Result
 from gptoss_train.training.reporter import DrawPlots
+from gptoss_train.training.rollback import RolledBack
 from gptoss_train.training.settings import LaunchSettings
 from gptoss_train.training.startup import PreparedRun, prepare_run
 from gptoss_train.training.trainer import JobServices, Trainer

@@ -1,7 +1,8 @@
 """Start-up before the model is built: finding the checkpoint, checking the settings, and preparing the data.
 
-`prepare_run` lists the steps, with the cheap checks first. A launch is one invocation of `gptoss train`, a stage is a
-training phase, and a branch is a run that begins from the checkpoint of another run, its parent (`resume_from`).
+`prepare_run` lists the steps, with the cheap checks first. Those that concern the data are in `data_setup.py`. A launch
+is one invocation of `gptoss train`, a stage is a training phase, and a branch is a run that begins from the checkpoint
+of another run, its parent (`resume_from`).
 
 The run folder does not change until every check has passed. All ranks call each function here, unless its docstring
 says otherwise.
@@ -18,16 +19,12 @@ from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.convert.download import is_hub_id
 from gptoss_train.data.corpus import Corpus
-from gptoss_train.data.pipeline import check_sources, check_workload, list_eval_sources
+from gptoss_train.data.pipeline import check_sources, check_workload
 from gptoss_train.data.preparation.preparer import DataPreparer
-from gptoss_train.data.preparation.run_tokenizer import prepare_run_tokenizer
-from gptoss_train.data.record import record_epochs, repetition_warnings
-from gptoss_train.data.run_corpus import prepare_run_corpus
 from gptoss_train.data.sampling.stream import SequenceStream
-from gptoss_train.data.slices import DataDemand, slices_to_json
+from gptoss_train.data.slices import DataDemand
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.distributed.peers import Peers, check_shared_folder
-from gptoss_train.distributed.shared_corpus import prepare_corpus_collective
 from gptoss_train.engine.machine import Machine
 from gptoss_train.errors import mark_on_every_rank
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
@@ -46,7 +43,6 @@ from gptoss_train.run.frozen_files import store_frozen_weights
 from gptoss_train.run.frozen_repair import verify_and_repair
 from gptoss_train.run.resume import (
     ResumeOrigin,
-    check_data_unchanged,
     check_optimizer_state,
     find_resume_point,
     read_amendment,
@@ -66,7 +62,8 @@ from gptoss_train.training.agenda import (
     store_settings_if_no_save_follows,
 )
 from gptoss_train.training.checkpoint_lookup import open_parent
-from gptoss_train.training.data_start import find_first_start, read_data_history
+from gptoss_train.training.data_setup import check_data, list_used_sources, prepare_data, reads_from_cache
+from gptoss_train.training.data_start import find_first_start
 from gptoss_train.training.settings import LaunchRequest, LaunchSettings, RestartLaunch, settings_for_resume
 
 logger = get_logger(__name__)
@@ -159,7 +156,7 @@ def prepare_run(
     _check_machine_and_warn(start, agenda, demand, console)
 
     corpus, streams = prepare_data(start, agenda.remaining, demand)
-    history = _check_data(start, agenda, corpus, streams)
+    history = check_data(start, agenda, corpus, streams)
     if agenda.idle_reason and start.past:
         end_without_training(start, agenda, console)
     if config.eval.tasks and not tasks:
@@ -291,7 +288,7 @@ def _check_data_workload(request: LaunchRequest, world_size: int, console: Conso
         world_size=world_size,
         preparer=preparer,
     )
-    names = _list_used_sources(start.config, start.remaining, preparer)
+    names = list_used_sources(start.config, start.remaining, preparer)
     check_workload(preparer, start.tokenizer, start.model.vocab_size, names, start.demand)
 
 
@@ -441,7 +438,7 @@ def _check_layout_and_sources(
         sequence=config.parallel.sequence,  # torchtitan calls this context parallelism.
         ranks=world_size,
     )
-    check_sources(preparer, _list_used_sources(config, stages, preparer))
+    check_sources(preparer, list_used_sources(config, stages, preparer))
 
 
 def _check_machine_and_warn(
@@ -461,7 +458,7 @@ def _check_machine_and_warn(
     checkpoint = start.checkpoint
     if checkpoint:
         peers.run_on_all_ranks(lambda: check_optimizer_state(checkpoint, config, spec))
-    if peers.broadcast(peers.rank == 0 and _reads_from_cache(start, agenda.remaining, demand)):
+    if peers.broadcast(peers.rank == 0 and reads_from_cache(start, agenda.remaining, demand)):
         check_shared_folder("data.cache_dir", config.data.cache, peers)
     machine.verify_attention(spec.config)
 
@@ -482,115 +479,7 @@ def _check_machine_and_warn(
         logger.warning(warning)
 
 
-# The data
-
-
-def _list_eval_sources(config: TrainConfig, preparer: DataPreparer) -> list[str]:
-    """Return the sources that the run evaluates on besides those of its mixtures."""
-    return list_eval_sources(preparer, config.eval.sources, config.resolved_stages())
-
-
-def _list_trained_sources(stages: list[Stage]) -> list[str]:
-    """Return the sources in the stages' mixtures."""
-    return [name for stage in stages for name in stage.sources]
-
-
-def _list_used_sources(config: TrainConfig, stages: list[Stage], preparer: DataPreparer) -> list[str]:
-    """Return the sources that the stages train on, and those that are only evaluated on."""
-    return config.data.text_sources(_list_trained_sources(stages) + _list_eval_sources(config, preparer))
-
-
-def _reads_from_cache(start: StartPoint, stages: list[Stage], demand: DataDemand | None) -> bool:
-    """Return whether the ranks will read from data.cache_dir, and not only from local pre-tokenized folders."""
-    # A slice (the random part of a large source that a stage trains on) is in the cache even for such a folder.
-    if demand and any(source.slices and source.is_sampled for source in demand.assigned.values()):
-        return True
-    for name in _list_used_sources(start.config, stages, start.preparer):
-        prepared = start.preparer.sources.find_prepared(name)
-        if not prepared or is_url(prepared.folder.name):
-            return True
-    return False
-
-
-def prepare_data(
-    start: StartPoint, stages: list[Stage], demand: DataDemand | None
-) -> tuple[Corpus, dict[str, SequenceStream]]:
-    """Prepare the data on rank 0, and return it on all ranks, with each stage's stream of sequences.
-
-    Args:
-        stages: The stages that are left.
-        demand: How many tokens the recipe needs of each source, which decides how much of a large one is tokenized.
-            None for a run that began on whole sources.
-    """
-    config = start.config
-    corpus = prepare_corpus_collective(lambda: _prepare_corpus(start, stages, demand), config.data, start.peers)
-    streams = start.peers.run_on_all_ranks(lambda: {stage.name: corpus.stream(stage, config.seed) for stage in stages})
-
-    assert corpus.record is not None
-    record = record_epochs(corpus.record, streams)
-    for warning in repetition_warnings(record):
-        logger.warning(warning)
-    return replace(corpus, record=record), streams
-
-
-def _prepare_corpus(start: StartPoint, stages: list[Stage], demand: DataDemand | None) -> Corpus:
-    """Check and tokenize the sources. Only rank 0 calls it, so only rank 0 needs to see the input files."""
-    preparer = start.preparer
-    spec = start.model.spec
-    vocab_size = spec.config.vocab_size
-
-    trained_names = _list_trained_sources(stages)
-    preparer.sources.check_no_test_files_trained(trained_names)
-    preparer.sources.check_loss_masks_applied(trained_names)
-    eval_names = _list_eval_sources(start.config, preparer)
-    all_names = start.config.data.text_sources(trained_names + eval_names)
-    preparer.sources.report_splits(all_names)
-
-    # A resumed checkpoint records this run's own data, and a checkpoint of `init_from` records another run's.
-    data_history = read_data_history(start.model)
-    run_history = data_history if start.checkpoint else None
-    init_history = None if start.checkpoint else data_history
-
-    tokenizer = start.model.choose_tokenizer()
-    source = start.model.source
-    if spec.frozen_roles and source and source.tokenizer:
-        extended = prepare_run_tokenizer(preparer=preparer, given=tokenizer, vocab_size=vocab_size, names=all_names)
-        checks.check_new_tokens(spec, source.tokenizer, extended)
-    return prepare_run_corpus(
-        preparer=preparer,
-        tokenizer=tokenizer,
-        vocab_size=vocab_size,
-        stages=stages,
-        scored=eval_names,
-        demand=demand,
-        history=run_history,
-        parent=init_history,
-    )
-
-
-def _check_data(
-    start: StartPoint,
-    agenda: Agenda,
-    corpus: Corpus,
-    streams: dict[str, SequenceStream],
-) -> History:
-    """Refuse a context extension without long documents, and data that differs from what the run has trained on.
-
-    Returns this launch's history, with the fingerprints of its data filled in.
-    """
-    peers = start.peers
-    peers.run_on_all_ranks(lambda: checks.check_extensions(agenda.stages, start.init_rope, streams, agenda.is_new))
-    history = replace(
-        agenda.history,
-        settings=agenda.history.settings | {"slices": slices_to_json(corpus.slices)},
-        streams={name: stream.fingerprint for name, stream in streams.items()},
-    )
-    past = start.past
-    if past:
-        peers.run_on_all_ranks(
-            lambda: check_data_unchanged(then=past, now=history, progress=start.state, origin=start.origin)
-        )
-    return history
+# The vocabulary
 
 
 def _add_new_tokens(model: ResolvedModel, tokenizer: Tokenizer, console: Console) -> ModelSpec:
