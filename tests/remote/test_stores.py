@@ -231,9 +231,9 @@ def test_a_kill_in_mid_upload_leaves_the_last_whole_checkpoint_to_resume_from(st
         return False
 
     store.relay.drops = holds_back_the_last_weights
-    process = subprocess.Popen(
-        [*GPTOSS, "train", *run.arguments(f"checkpoint.upload={url}")], env=environment(**store.variables)
-    )
+    # Step 6 is not saved, since the clock would decide whether its upload comes before that of step 7.
+    arguments = run.arguments(f"checkpoint.upload={url}", "checkpoint.every_steps=7")
+    process = subprocess.Popen([*GPTOSS, "train", *arguments], env=environment(**store.variables))
     try:
         wait_until(lambda: reached, process)
     finally:
