@@ -107,12 +107,6 @@ class PeftAdapter:
         merged_on_read = {name for name in adapted if not self._declarations[name].adapter}
         return read_merged(self.folder / ADAPTER_WEIGHTS_FILE) | merged_on_read
 
-    @cached_property
-    def replaced(self) -> frozenset[str]:
-        """The parameters that the file stores whole, and that so owe nothing to the base."""
-        stored = self._whole.tensors
-        return frozenset(name for name, parts in self._mappings.items() if all(part.name in stored for part in parts))
-
     def read_packed(self, name: str, start: int, stop: int) -> Tensor:
         """Return bytes start..stop of one of the `packed` matrices."""
         return self._base.read(name, start, stop, PACKED)

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from gptoss_train.checkpoint.manifest import Manifest
 from gptoss_train.checkpoint.store import Checkpoint
 from gptoss_train.config.model import MXFP4, ModelConfig
+from gptoss_train.convert.merge_record import read_merged
 from gptoss_train.convert.model_files import (
     ADAPTER_WEIGHTS_FILE,
     CONFIG_FILE,
@@ -91,7 +94,12 @@ def describe_adapter(
 
     base = describe_published(base_folder, samples_values)
     config, rope = read_architecture(folder)[:2] if has_config else (base.config, base.rope)
-    return NoWeights(config, rope, base.packed, settings.describe_adapters(config))
+    merged = base.merged
+    if samples_values and (folder / ADAPTER_WEIGHTS_FILE).is_file():
+        # As for a published model, damaged weights are no reason to refuse a plan.
+        with contextlib.suppress(SafetensorError):
+            merged |= read_merged(folder / ADAPTER_WEIGHTS_FILE)
+    return NoWeights(config, rope, base.packed, settings.describe_adapters(config), merged)
 
 
 def describe_opened(weights: Weights, samples_values: bool) -> NoWeights:

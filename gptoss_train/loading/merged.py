@@ -1,8 +1,8 @@
 """Finding the matrices that hold a merged adapter, which rounding to the nearest value could undo.
 
 An export records them (see `convert.merge_record`), and so does a run, since training at a low learning rate leaves
-them near their base's grid. The checkpoint of a quantized stage has none: its rounded weights are what was trained.
-Its run still keeps the record, for any later stage that is not quantized.
+them near their base's grid. The experts of a quantized stage's checkpoint do not count, since their rounded values are
+what was trained. They count again once training goes on from their exact values.
 """
 
 from collections.abc import Set
@@ -14,7 +14,7 @@ from gptoss_train.convert.peft_reader import PeftAdapter
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.model.lora import MergeAdapters
 from gptoss_train.model.spec import ModelSpec, NoWeights
-from gptoss_train.model.weights import Weights
+from gptoss_train.model.weights import Weights, parameter_declarations
 from gptoss_train.run.state import RunState
 
 
@@ -31,6 +31,14 @@ def list_merged_in_spec(spec: ModelSpec) -> frozenset[str]:
     return (list_merged_before(spec.base) | merged_on_loading).intersection(spec.declarations)
 
 
+def list_merged_in_run(spec: ModelSpec) -> frozenset[str]:
+    """Return the matrices that a run records as merged if it trains this model."""
+    merged = list_merged_in_spec(spec)
+    if isinstance(spec.base, Checkpoint) and Role.EXPERTS not in spec.frozen_roles:
+        merged |= _read_run_record(spec.base.manifest)
+    return merged
+
+
 def includes_experts(spec: ModelSpec, names: Set[str]) -> bool:
     """Return whether any of some matrices of a model belongs to its experts."""
     return any(declared.role == Role.EXPERTS and name in names for name, declared in spec.declarations.items())
@@ -41,13 +49,20 @@ def list_merged_before(source: Weights) -> frozenset[str]:
     if isinstance(source, PublishedModel | NoWeights):
         return source.merged
     if isinstance(source, PeftAdapter):
-        return source.merged | (list_merged_before(source.base) - source.replaced)
+        return source.merged | list_merged_before(source.base)
     return list_merged_in_checkpoint(source.manifest) if isinstance(source, Checkpoint) else frozenset()
 
 
 def list_merged_in_checkpoint(manifest: Manifest) -> frozenset[str]:
-    """Return the matrices of a checkpoint that came to its run with an adapter merged into them."""
-    if manifest.quantize:
-        return frozenset()
+    """Return the matrices that hold an adapter as a checkpoint's stage used them."""
+    recorded = _read_run_record(manifest)
+    if not manifest.quantize:
+        return recorded
+    declarations = parameter_declarations(manifest.model)
+    return recorded - {name for name, declared in declarations.items() if declared.role == Role.EXPERTS}
+
+
+def _read_run_record(manifest: Manifest) -> frozenset[str]:
+    """Return the matrices that a checkpoint's run has recorded as merged."""
     state = RunState.from_manifest(manifest)
     return frozenset(state.merged if state else ())

@@ -29,7 +29,7 @@ from gptoss_train.engine.machine import Machine
 from gptoss_train.errors import mark_on_every_rank
 from gptoss_train.evaluation.tasks.task_suite import TaskSuite, load_task_registry
 from gptoss_train.loading.inference import refuse_non_finite
-from gptoss_train.loading.merged import includes_experts, list_merged_in_spec
+from gptoss_train.loading.merged import includes_experts, list_merged_in_run
 from gptoss_train.loading.resolve import Fetch, ResolvedModel, describe_source, resolve_model
 from gptoss_train.loading.sources import generation_defaults
 from gptoss_train.metrics.console import Console
@@ -81,7 +81,6 @@ class PreparedRun:
         resumed: The checkpoint that has those weights and the optimizer's state, or None for a new run.
         is_branch: Whether that checkpoint belongs to the parent run, and not to this one.
         init_rope: The RoPE that the weights of `init_from` came with.
-        merged: The matrices that came to the run with an adapter merged into them.
         stages: All of the recipe's stages, including the finished ones.
         state: The run's counters. The trainer advances this very object.
         history: The settings and the data that the run's checkpoints record.
@@ -97,7 +96,6 @@ class PreparedRun:
     resumed: Checkpoint | None
     is_branch: bool
     init_rope: RopeScaling | None
-    merged: list[str]
     stages: list[Stage]
     state: TrainState
     history: History
@@ -117,7 +115,7 @@ class PreparedRun:
             history=self.history,
             init_rope=self.init_rope,
             generation=generation_defaults(self.spec.base),
-            merged=self.merged,
+            merged=sorted(list_merged_in_run(self.spec)),
             data_record=self.corpus.record.to_json() if self.corpus.record else None,
         )
 
@@ -190,7 +188,6 @@ def prepare_run(
         resumed=start.checkpoint,
         is_branch=start.origin.is_parent,
         init_rope=start.init_rope,
-        merged=sorted(list_merged_in_spec(spec).union(start.stored.merged if start.stored else ())),
         stages=agenda.stages,
         state=start.state,
         history=history,
@@ -365,7 +362,7 @@ def _open_init_from(
     adapters_note = checks.describe_stored_adapters(model.spec)
     if adapters_note:
         console.info(adapters_note)
-    if includes_experts(model.spec, list_merged_in_spec(model.spec)):
+    if includes_experts(model.spec, list_merged_in_run(model.spec)):
         logger.warning(
             "The experts hold merged adapters, which rounding to MXFP4 may undo. An export refuses to round them, "
             "unless the run ends with a stage that trains them with quantize=mxfp4."

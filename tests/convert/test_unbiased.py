@@ -70,17 +70,18 @@ def test_experts_that_an_earlier_export_merged_are_not_rounded_to_mxfp4_unscored
     export(tmp_path / "adapter", tmp_path / "merged", shard_gib=1e-4)
     export(tmp_path / "merged", tmp_path / "bf16", precision="bf16")
     save_adapter(tmp_path / "second adapter", tmp_path / "merged", target_modules=["q_proj"])
+    save_adapter(tmp_path / "retrained", tmp_path / "merged", target_modules=["q_proj"], modules_to_save=["experts"])
 
     cases = [
         ("merged", {"format": "hf_mxfp4"}),
         ("bf16", {"format": "hf_mxfp4"}),
         ("second adapter", {"format": "hf_mxfp4"}),
+        ("retrained", {"format": "hf_mxfp4"}),
         ("release", {"format": "hf_mxfp4", "average_with": [str(tmp_path / "merged")]}),
     ]
     for source, options in cases:
-        with pytest.raises(UserError, match=r"The experts of \S+(merged|bf16|second adapter) hold merged adapters"):
+        with pytest.raises(
+            UserError, match=r"The experts of \S+(merged|bf16|second adapter|retrained) hold merged adapters"
+        ):
             export(tmp_path / source, tmp_path / "out", **options)
         assert not (tmp_path / "out").exists()
-
-    save_adapter(tmp_path / "retrained", tmp_path / "merged", target_modules=["q_proj"], modules_to_save=["experts"])
-    export(tmp_path / "retrained", tmp_path / "out", format="hf_mxfp4")

@@ -15,6 +15,7 @@ from gptoss_train.config.model import RopeScaling
 from gptoss_train.engine import inference
 from gptoss_train.errors import UserError
 from tests.convert.adapters import (
+    ATTENTION,
     EVERYTHING,
     GATE_UP,
     auto_model,
@@ -51,6 +52,10 @@ def adapted(ranks, corpus_file, release, tmp_path_factory):
 def error_of(model, source):
     got = logits_of(model)
     return relative_error(got, load_model(source)(TOKENS)[..., : got.shape[-1]])
+
+
+def refusal_of_plan(run, *overrides):
+    return command("plan", run.arguments(*overrides, "cluster.gpus=1", "cluster.gpu=cpu"))["error"] or ""
 
 
 def export_on_a_rank(ranks, source, out, *overrides):
@@ -184,6 +189,13 @@ def test_a_peft_export_records_the_merged_experts_that_it_carries(run, release, 
     with pytest.raises(UserError, match="hold merged adapters"):
         export(tmp_path / "second", tmp_path / "out", format="hf_mxfp4")
 
+    export(tmp_path / "first", tmp_path / "merged")
+    save_adapter(tmp_path / "third", tmp_path / "merged", target_modules=["q_proj"])
+    unbegun = TinyRun(run.ranks, run.corpus, tmp_path / "unbegun")
+    for adapter in ("second", "third"):
+        settings = (f"init_from={tmp_path / adapter}", "freeze=[experts]", "+stages.pretrain.quantize=mxfp4")
+        assert "adapters that they came with" in refusal_of_plan(unbegun, *settings)
+
 
 def test_a_mean_with_a_quantized_run_keeps_its_share_of_merged_experts(run, release, tmp_path):
     merged = tmp_path / "merged"
@@ -265,14 +277,34 @@ def test_merged_experts_that_a_run_trains_go_to_mxfp4_only_after_a_quantized_sta
     assert relative_error(load_model(tmp_path / "out")(TOKENS), load_model(run.dir)(TOKENS)) < 1e-6
 
 
-def test_a_resume_from_a_quantized_stage_remembers_the_merged_experts(run, release, tmp_path):
+def test_training_on_from_a_quantized_stage_remembers_the_merged_experts(run, release, tmp_path):
     save_adapter(tmp_path / "adapter", release, size=0.01, **EVERYTHING)
     settings = (f"init_from={tmp_path / 'adapter'}", "+stages.pretrain.quantize=mxfp4", "+stages.extend.quantize=none")
     run.train(*settings, *ONE_STAGE)
+    started, frozen = (TinyRun(run.ranks, run.corpus, tmp_path / name) for name in ("started", "frozen"))
+    started.train(f"init_from={run.dir}", *ONE_STAGE, "run.stop_at_step=1")
+    frozen.train(f"init_from={run.dir}", "freeze=[experts]", *ONE_STAGE, "run.stop_at_step=1")
     run.train(*settings, "stages.pretrain.warmup=0")
-    with pytest.raises(UserError, match="hold merged adapters"):
-        export(run.dir, tmp_path / "out", format="hf_mxfp4")
+
+    for trained_unrounded in (run, started):
+        with pytest.raises(UserError, match="hold merged adapters"):
+            export(trained_unrounded.dir, tmp_path / "out", format="hf_mxfp4")
+    export(frozen.dir, tmp_path / "out", format="hf_mxfp4")
 
 
-def refusal_of_plan(run, *overrides):
-    return command("plan", run.arguments(*overrides, "cluster.gpus=1", "cluster.gpu=cpu"))["error"] or ""
+def test_merged_attention_survives_a_bf16_export_of_a_quantized_stage(run, release, tmp_path):
+    base, merged, out = tmp_path / "base", tmp_path / "merged", tmp_path / "out"
+    export(release, base, format="hf_mxfp4", precision="bf16")
+    save_adapter(tmp_path / "adapter", base, size=1e-4, target_modules=ATTENTION)
+    export(tmp_path / "adapter", merged)
+    run.train(f"init_from={merged}", "freeze=[attention,experts]", "+stages.pretrain.quantize=mxfp4", *ONE_STAGE)
+    export(run.dir, out, precision="bf16")
+
+    before, after, exported = (attention_values(each) for each in (base, merged, out))
+    share_kept = (exported - before) @ (after - before) / (after - before).square().sum()
+    assert share_kept == pytest.approx(1, abs=0.2)
+
+
+def attention_values(source):
+    weights = load_model(source).state_dict()
+    return torch.cat([weights[name].flatten() for name in weights if name.endswith("qkv.weight")])
