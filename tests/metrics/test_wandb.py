@@ -32,7 +32,8 @@ def test_wandb_keeps_one_id_across_restarts_and_gets_the_same_figures(run):
     run.train("wandb.mode=auto", "run.stop_at_step=2", "eval.tokens=128", count=2)
     run.train("wandb.mode=auto", "run.until=pretrain", "eval.tokens=128")
     launches = sorted(run.dir.glob("wandb/offline-run-*"))
-    assert [path.name[-12:] for path in launches] == [json.loads((run.dir / "run.json").read_text())["id"]] * 2
+    # A folder is offline-run-TIME-ID, with a further suffix if both launches begin in the same second.
+    assert [path.name.split("-")[3] for path in launches] == [json.loads((run.dir / "run.json").read_text())["id"]] * 2
     rows = [row for launch in launches for row in wandb_rows(launch)]
     steps = [row for row in rows if "loss" in row]
     assert [(row["step"], row["loss"]) for row in steps] == [(row["step"], row["loss"]) for row in run.records()]

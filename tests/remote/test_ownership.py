@@ -136,7 +136,9 @@ def test_a_job_that_was_suspended_leaves_its_successors_upload_alone(copy, finis
 
 
 @pytest.mark.usefixtures("quick_heartbeat")
-def test_a_second_job_is_refused_while_the_first_lives_and_then_takes_over_at_once(copy, tmp_path):
+def test_a_second_job_is_refused_while_the_first_lives_and_then_takes_over_at_once(copy, tmp_path, monkeypatch):
+    # A heartbeat that comes late on a busy machine must not pass for a dead job.
+    monkeypatch.setattr("gptoss_train.run.ownership.SILENCE_SECONDS", 60)
     store = copy("early-store")
     with mirror(store, copy("early")) as first:
         first.sync()

@@ -142,6 +142,7 @@ def test_a_download_goes_on_where_it_stopped(store, tmp_path, monkeypatch):
 def uploaded(server, ranks, corpus_file, tmp_path_factory):
     """A run that stopped after step 5, whose connections kept dropping."""
     run, url = TinyRun(ranks, corpus_file, tmp_path_factory.mktemp("uploaded") / "run"), server.new_url()
+    # The weights take 22 pieces, and must fit between two drops.
     dropped = server.drop_every(25, sending=True)
     settings = [f"checkpoint.upload={url}", "checkpoint.every_steps=2", "run.stop_at_step=5"]
     out = run.train(*settings, fault=(as_client, server.variables))
