@@ -48,6 +48,12 @@ def test_a_run_goes_back_only_when_its_last_checkpoint_is_removed_from_the_uploa
     assert "after step 5" in run.train(settings[0])
 
 
+def test_the_newest_checkpoint_is_uploaded_first(finished, run, tmp_path):
+    shutil.copytree(finished / "run", run.dir)
+    out = run.train(f"checkpoint.upload=file://{tmp_path / 'empty'}")
+    assert [int(line[-8:]) for line in out.splitlines() if line.startswith("Uploaded")] == [7, 4, 2]
+
+
 def test_what_the_store_has_lost_is_sent_again(finished, store, run):
     shutil.copytree(finished / "run", run.dir)
     (weights := store / "checkpoints/step-00000007/rank-00000.safetensors").unlink()
