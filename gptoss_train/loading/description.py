@@ -1,6 +1,7 @@
 """Describing weights without loading them: their architecture, their adapters, and which matrices would be packed.
 
-`plan` and `bench` need all three, since each changes what a run holds. A description is a `NoWeights`.
+`plan` and `bench` need all three, since each changes what a run holds. The matrices that hold a merged adapter are
+listed too, so that `plan` refuses the quantized stages that `train` does. A description is a `NoWeights`.
 """
 
 import contextlib
@@ -39,7 +40,11 @@ def list_packable(config: ModelConfig) -> frozenset[str]:
 def describe_manifest(manifest: Manifest) -> NoWeights:
     """Describe a checkpoint of which only the manifest is at hand."""
     return NoWeights(
-        manifest.model, manifest.rope, manifest.packed, manifest.adapters, list_merged_in_checkpoint(manifest)
+        config=manifest.model,
+        rope=manifest.rope,
+        packed=manifest.packed,
+        adapters=manifest.adapters,
+        merged=list_merged_in_checkpoint(manifest),
     )
 
 

@@ -56,7 +56,7 @@ def list_merged_before(source: Weights) -> frozenset[str]:
 def list_merged_in_checkpoint(manifest: Manifest) -> frozenset[str]:
     """Return the matrices that hold an adapter as a checkpoint's stage used them."""
     recorded = _read_run_record(manifest)
-    if not manifest.quantize:
+    if not recorded or not manifest.quantize:
         return recorded
     declarations = parameter_declarations(manifest.model)
     return recorded - {name for name, declared in declarations.items() if declared.role == Role.EXPERTS}
