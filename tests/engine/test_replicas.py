@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -11,8 +12,8 @@ import torch.distributed as dist
 
 from gptoss_train.engine.batches import make_micro_batches
 from gptoss_train.engine.forward import PassLayout
+from gptoss_train.errors import AllRanksError
 from gptoss_train.model.spec import ModelSpec
-from gptoss_train.terminal import redirect_warnings
 from tests.engine.test_parity import BF16, CLIPPED, FP32, MUON, only, within
 from tests.support.parity import LR, STEPS, errors, make_train_step, row_for, under_layout, weights_for
 from tests.support.runs import thorough
@@ -26,7 +27,7 @@ def digest(engine):
 
 
 def with_replicas(**layout):
-    """Runs on each rank. Nothing repairs a difference between the replicas, so that one would show."""
+    """Runs on each rank, and notes what the engine holds at the end."""
     from gptoss_train.engine.zero.engine import ZeroEngine
 
     seen = {}
@@ -37,10 +38,7 @@ def with_replicas(**layout):
         seen["owned"] = sum(shard.stop - shard.start for shard in engine.shards)
         real(engine)
 
-    with (
-        mock.patch.object(ZeroEngine, "close", close),
-        mock.patch("gptoss_train.engine.zero.replicas.Replicas.repair_drift", return_value=False),
-    ):
+    with mock.patch.object(ZeroEngine, "close", close):
         return under_layout(**layout) | seen
 
 
@@ -182,16 +180,13 @@ def test_a_nan_on_one_rank_skips_the_step_in_every_replica_and_leaves_no_trace(r
 def drift(**layout):
     """Runs on each rank. After a first step, the last rank's first weight is moved by a thousandth."""
     engine, take_step = begin(**layout)
-    warnings = []
-    with redirect_warnings(warnings.append):
-        take_step(0)
-        warned_at_first = len(warnings)
-        if dist.get_rank() == dist.get_world_size() - 1:
-            engine._updated_shards[0].tensors["weight"][0] += 1e-3
+    take_step(0)
+    if dist.get_rank() == dist.get_world_size() - 1:
+        engine._updated_shards[0].tensors["weight"][0] += 1e-3
+    with pytest.raises(AllRanksError) as raised:
         take_step(1)
-    result = {"digest": digest(engine), "warned_at_first": warned_at_first, "warnings": warnings}
     engine.close()
-    return result
+    return str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -199,9 +194,6 @@ def drift(**layout):
     [(2, {"zero": 1}), thorough(4, {"zero": 2, "offload": True}), thorough(4, {"zero": 3, "precision": "bf16"})],
     ids=str,
 )
-def test_replicas_that_differ_are_made_equal_again_within_the_step(ranks, count, layout):
-    results = ranks(count, drift, replicas=2, **layout)
-    assert_identical(results, 2)
-    assert results[0]["warned_at_first"] == 0
-    (warning,) = results[0]["warnings"]
-    assert "have been made equal again" in warning
+def test_replicas_that_differ_end_the_step_on_every_rank_and_name_the_ranks(ranks, count, layout):
+    (message,) = set(ranks(count, drift, replicas=2, **layout))
+    assert re.search(rf"among the ranks {count // 2 - 1} on \S+, {count - 1} on ", message)

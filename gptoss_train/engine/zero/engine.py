@@ -198,8 +198,7 @@ class ZeroEngine:
         self._expert_gradients.before_step()
         self._engine.step()
         self._expert_gradients.after_step()
-        if self.replicas.repair_drift(self._updated_shards):
-            self._copy_masters_to_model()
+        self.replicas.check_weights_equal(self._updated_shards)
         if self._zero.overflow:
             return math.nan
         return float(self._zero._global_grad_norm)

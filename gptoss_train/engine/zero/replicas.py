@@ -26,11 +26,9 @@ from gptoss_train.checkpoint.store import ParamShard
 from gptoss_train.config.parallelism import ParallelConfig
 from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.engine.zero.process_groups import get_group, get_replica_size, get_zero_group
+from gptoss_train.errors import AllRanksError
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.planning.parameter_sizes import replica_bucket_size
-from gptoss_train.terminal import get_logger
-
-logger = get_logger(__name__)
 
 
 class Replicas:
@@ -51,7 +49,6 @@ class Replicas:
         self._parallel = parallel
         self._mesh = mesh
         self._bucket_size = replica_bucket_size(sum(declared.size for declared in spec.declarations.values()))
-        self._has_warned = False
         if self.count == 1:
             return
         self._counterparts = get_group("replicas", mesh.size, self.size)
@@ -113,36 +110,33 @@ class Replicas:
                     # As bytes, the sum with the others' zeros keeps every bit.
                     dist.all_reduce(bucket.view(torch.uint8), group=self._counterparts)
 
-    def repair_drift(self, shards: Sequence[ParamShard]) -> bool:
-        """Make the replicas equal again if their weights differ anywhere, and return whether they did. Collective.
+    def check_weights_equal(self, shards: Sequence[ParamShard]) -> None:
+        """Raise on all ranks if the checksum of any shard's weights differs between counterparts. Collective.
 
-        Nothing else would ever bring them back together, since each applies its own steps to its own weights.
+        Nothing tells which replica is right, so none may overwrite another, and the step must not be saved.
         """
-        if self.count == 1 or not self._have_drifted(shards):
-            return False
-        self.share_pieces(shards)
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "The replicas' weights differed after a step, and have been made equal again. That costs time whenever "
-                "it happens. Their nodes have different devices or software, or one device is faulty.",
-                extra={"title": "The replicas differed"},
-            )
-        return True
-
-    def _have_drifted(self, shards: Sequence[ParamShard]) -> bool:
-        """Return whether the checksum of any shard's weights differs between any counterparts. Collective."""
-        device = self._mesh.device
-        differences = torch.zeros((), dtype=torch.int64, device=device)
-        self._mesh.begin_batch(self._counterparts)
+        if self.count == 1:
+            return
+        mesh = self._mesh
+        differences = torch.zeros(self.size, dtype=torch.int64, device=mesh.device)
+        mesh.begin_batch(self._counterparts)
         if shards:
             # Integers give the same sum in any order. It wraps around, and a wider one would copy the weights.
             sums = [shard.tensors[WEIGHT].view(torch.int32).sum(dtype=torch.int32) for shard in shards]
-            checksums = torch.stack(sums).to(device)
+            checksums = torch.stack(sums).to(mesh.device)
             largest = checksums.clone()
             dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._counterparts)
-            differences += (checksums != largest).sum()
-        return bool(self._mesh.sum(differences) > 0)
+            differences[self.rank] += (checksums != largest).sum()
+
+        places = mesh.sum(differences).cpu().nonzero().flatten().tolist()
+        if places:
+            counterparts = range(places[0], mesh.size, self.size)
+            names = ", ".join(f"{rank} on {mesh.hosts[rank]}" for rank in counterparts)
+            raise AllRanksError(
+                f"The replicas' weights differ after a step, among the ranks {names}. One of those devices is faulty, "
+                "or they are of different kinds. The step is not saved. Resume on equal, sound nodes, or with "
+                "parallel.replicas=1."
+            )
 
     def _sum_gradients(self, buffers: list[Tensor]) -> Tensor:
         """Sum gradients over the replicas, in place, and return the norm of the whole model's. Collective."""
