@@ -221,7 +221,7 @@ def main() -> None:
     stages = config.resolved_stages()
     cluster = Cluster.from_config(config.cluster)
     parallel = config.parallel
-    check_layout(config.model, stages, parallel.expert, parallel.sequence, cluster.ranks, parallel.replicas)
+    check_layout(config.model, stages, parallel, cluster.ranks)
     job = JobSpec.from_config(config, config.model, cluster.ranks, True, config.cluster.expert_imbalance)
     plan = RunPlan.for_stages(job, stages, cluster)
     with pretend_cluster(config, job) as machine:

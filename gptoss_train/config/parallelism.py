@@ -260,23 +260,13 @@ def check_sequence_degree(key: str, degree: int, model: ModelConfig, seq_len: in
         )
 
 
-def check_layout(
-    model: ModelConfig,
-    stages: list[Stage],
-    expert: int,
-    sequence: int,
-    ranks: int,
-    replicas: int = 1,
-) -> None:
-    """Refuse a layout under which any stage cannot run.
-
-    `expert`, `sequence` and `replicas` are the values of those keys of `parallel`.
-    """
-    check_expert_degree(expert, model, ranks)
-    check_replicas(replicas, expert, ranks)
+def check_layout(model: ModelConfig, stages: list[Stage], parallel: ParallelConfig, ranks: int) -> None:
+    """Refuse a layout under which any stage cannot run."""
+    check_expert_degree(parallel.expert, model, ranks)
+    check_replicas(parallel.replicas, parallel.expert, ranks)
     for stage in stages:
         degree = stage.sequence_parallel
-        degree_key = "parallel.sequence" if degree == sequence else f"stages.{stage.name}.sequence_parallel"
+        degree_key = "parallel.sequence" if degree == parallel.sequence else f"stages.{stage.name}.sequence_parallel"
         check_sequence_degree(degree_key, degree, model, stage.seq_len, ranks)
         if stage.quantize:
             _check_quantizable(model, stage)

@@ -93,7 +93,7 @@ def make_plan_report(
     check_head_groups(config.memory.attention_head_groups, spec.config)
     parallel = config.parallel
     try:
-        check_layout(spec.config, stages, parallel.expert, parallel.sequence, cluster.ranks, parallel.replicas)
+        check_layout(spec.config, stages, parallel, cluster.ranks)
     except UserError as error:
         if layout_typed:
             raise

@@ -433,14 +433,7 @@ def _check_layout_and_sources(
 ) -> None:
     """Check `freeze` and the parallel degrees against the model, and check the data sources. Only rank 0 calls it."""
     config.check_freeze(model)
-    check_layout(
-        model=model,
-        stages=stages,
-        expert=config.parallel.expert,
-        sequence=config.parallel.sequence,  # torchtitan calls this context parallelism.
-        ranks=world_size,
-        replicas=config.parallel.replicas,
-    )
+    check_layout(model, stages, config.parallel, world_size)
     check_sources(preparer, list_used_sources(config, stages, preparer))
 
 

@@ -79,7 +79,7 @@ def test_a_warnings_overrides_are_a_valid_layout_that_ends_every_warning(seed):
     stages = [replace(STAGES[0], micro_batch_tokens=rng.choice([None, 2**17])), STAGES[1]]
     warnings = memory_fit_warnings(StepConfig(), model, stages, ranks, capacity, True)
     machine, stages = applied(overrides_in(warnings[0]), stages)
-    check_layout(model, stages, machine.parallel.expert, 1, ranks)
+    check_layout(model, stages, machine.parallel, ranks)
     assert not memory_fit_warnings(machine, model, stages, ranks, capacity, True)
 
 

@@ -364,7 +364,6 @@ class LoopedExperts:
         self._matrices = matrices
         self._swiglu = swiglu
         self._rows = rows
-        self._sizes = route.sizes
         self._route = route
         self._width = matrices.down.shape[1]
         bounds = [
@@ -381,7 +380,7 @@ class LoopedExperts:
     def forward(self) -> tuple[Tensor, Tensor]:
         """Return each row's result, and the first matmul's two clamped halves."""
         results = torch.empty_like(self._rows)
-        projected = self._run_forward(results.split(self._sizes))
+        projected = self._run_forward(results.split(self._route.sizes))
         return results, projected
 
     def backward(
@@ -488,4 +487,4 @@ class LoopedExperts:
 
     def _split_by_expert(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """Yield, for each expert, its rows of each of the tensors."""
-        return zip(*(x.split(self._sizes) for x in tensors), strict=True)
+        return zip(*(x.split(self._route.sizes) for x in tensors), strict=True)

@@ -74,7 +74,7 @@ def find_layout_error(
     stages = config.timed_stages(start_rope)
     parallel = config.parallel
     try:
-        check_layout(model, stages, parallel.expert, parallel.sequence, ranks, parallel.replicas)
+        check_layout(model, stages, parallel, ranks)
     except UserError as error:
         return str(error)
     return None
