@@ -39,13 +39,13 @@ def _batch(sequences: int, micro_batch_size: int) -> str:
 
 _20B = "experiment=gpt_oss_20b_8xh100"
 _120B = "experiment=gpt_oss_120b_64xh100"
-_AUTOMODEL = "memory.recompute=false"
+_NO_RECOMPUTATION = "memory.recompute=false memory.offload_activations=false"
 # Megatron shards only the optimizer's state. We have no pipeline, which its H100 run needs to fit.
 _MEGATRON = f"parallel.zero_stage=1 memory.recompute=false {_batch(1280, 4)}"
 
 PUBLISHED = [
-    Published("Automodel, 20b, 8 H100", 13_058, 8, _20B, f"parallel.expert=8 {_AUTOMODEL} {_batch(256, 2)}"),
-    Published("Automodel, 120b, 64 H100", 7626, 64, _120B, f"parallel.expert=64 {_AUTOMODEL} {_batch(512, 2)}"),
+    Published("Automodel, 20b, 8 H100", 13_058, 8, _20B, f"parallel.expert=8 {_NO_RECOMPUTATION} {_batch(256, 2)}"),
+    Published("Automodel, 120b, 64 H100", 7626, 64, _120B, f"parallel.expert=64 {_NO_RECOMPUTATION} {_batch(512, 2)}"),
     Published("Megatron-Bridge, 120b, 64 H100", 5993, 64, _120B, f"{_MEGATRON} {_batch(1280, 1)}"),
     Published("Megatron-Bridge, 120b, 64 B200", 13_722, 64, f"{_120B} cluster.gpu=b200", _MEGATRON),
     Published(
@@ -58,7 +58,7 @@ PUBLISHED = [
     Published(
         "Megatron-Bridge, 120b, 64 B300", 15_232, 64, f"{_120B} cluster.gpu=b300 cluster.network_gbps=800", _MEGATRON
     ),
-    Published("Halo, 20b, 8 B300", 28_700, 8, f"{_20B} cluster.gpu=b300", f"memory.recompute=false {_batch(32, 4)}"),
+    Published("Halo, 20b, 8 B300", 28_700, 8, f"{_20B} cluster.gpu=b300", f"{_NO_RECOMPUTATION} {_batch(32, 4)}"),
     Published(
         "Halo, 20b, 8 B300, at 131,072",
         9566,

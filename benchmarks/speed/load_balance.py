@@ -3,10 +3,9 @@
     python -m benchmarks.speed.load_balance [--paths FILES] [--long-paths FILES] [--only counted|timed]
 
 Counted: the sequences of 20b's extension stage come from the data pipeline, and each micro-batch is charged its FLOPs.
-The stage is that of recipe=long_131k, but with a mixture of 40% long and 60% short, where the recipe has 70% long.
-The ranks' busy share is their mean work over the sum of each micro-batch's busiest group. The limit is the best that
-any assignment of whole sequences, one in each micro-batch, can reach. It is counted twice: on the documents as they
-are, and with those of the short entry cut to the length of a web page.
+The stage is that of recipe=long_131k. The ranks' busy share is their mean work over the sum of each micro-batch's
+busiest group. The limit is the best that any assignment of whole sequences, one in each micro-batch, can reach. It is
+counted twice: on the documents as they are, and with those of the short entry cut to the length of a web page.
 
 Timed: two real ranks train model=tiny on the CPU, with half of the tokens in documents that fill a sequence and
 half in short ones, cut from the same text. Each step is taken both ways, in alternating order, and the time includes
@@ -113,7 +112,6 @@ def critical_path_flops(assignment: Assignment, flops: list[int]) -> int:
 def counted(arguments: argparse.Namespace, scratch: Path) -> None:
     """Count the FLOPs of 20b's extension stage, and time the host's work of balancing."""
     overrides = ["model=gpt_oss_20b", "recipe=long_131k", *data_overrides(arguments, scratch)]
-    overrides += ["stages.extend.mixture.long.weight=0.4", "stages.extend.mixture.short.weight=0.6"]
     if arguments.long_paths:
         overrides += [f"+data.sources.books.paths={arguments.long_paths}", "stages.extend.mixture.long.source=books"]
     cut = [*short_source(overrides, WEB_PAGE_TOKENS, scratch), "stages.extend.mixture.short.source=short"]
@@ -136,7 +134,7 @@ def count_busy(overrides: list[str], count: int) -> None:
 
     print("\n| Groups | Micro-batch size | Busy, round-robin | Busy, by cost | Its worst step | Limit | Speed-up |")
     print("| --- " * 7 + "|")
-    for groups, micro_batch_size in ((8, 1), (16, 1), (8, 2), (16, 2)):
+    for groups, micro_batch_size in ((2, 1), (4, 1), (8, 1), (16, 1), (8, 2), (16, 2)):
         split = BatchSplit(batch_size, groups, micro_batch_size)
         means = [sum(flops) / groups for flops in flops_by_step]
         unbalanced = sum(critical_path_flops(round_robin(split, groups), flops) for flops in flops_by_step)

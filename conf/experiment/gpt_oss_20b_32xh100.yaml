@@ -9,9 +9,12 @@ defaults:
 # work between long and short documents.
 parallel:
   sequence: 2
+memory:
+  offload_activations: false
 
 stages:
   pretrain:
+    micro_batch_tokens: null
     recompute_layers: 9
   extend:
     recompute_layers: 20

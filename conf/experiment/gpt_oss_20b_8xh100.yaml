@@ -8,22 +8,24 @@ defaults:
   - override /recipe: long_131k
   - _self_
 
-# Moments in bf16 save 9.7 GiB on each GPU. At 4,096 that goes to micro-batches of 49,152 tokens, which cut ZeRO's
-# traffic. 65,536 would still fit, but the allocator then stalls for longer than the traffic takes.
+# Moments in bf16 save 9.7 GiB on each GPU.
 optimizer:
   state_precision: bf16
 
-# A degree of 8 would take 1.5 GiB more for NCCL.
+# ZeRO's traffic is the same for a micro-batch of any size. With the activations in host memory, each GPU takes a whole
+# sequence of 131,072 tokens. A node then needs 400 GiB of host memory. With less, set memory.offload_activations=false
+# and add the overrides that `gptoss plan` prints.
 parallel:
-  sequence: 4
-
-# A whole micro-batch goes through the experts at once, which saves summing their gradients over tiles.
+  sequence: 1
 memory:
+  offload_activations: true
   moe_tile_tokens: 65536
 
 stages:
+  pretrain:
+    micro_batch_tokens: 65536
+    recompute_layers: 22
   extend:
-    recompute_layers: 21
     mixture:
       long: {source: books}
 

@@ -143,6 +143,8 @@ class _OffloadedBlock:
             if self._cache.attention:
                 self._cache.attention.result = restore_attention(self._stash, "attention")
             self._plan.restore()
+            # A sliding window's backward pass is too short to hide the copies, so they start before the experts'.
+            self._stash.prefetch_earlier()
         return self._block.compute(x, *self._angles, execution, self._cache, keep=False)
 
     def _attend_and_stash(
@@ -157,9 +159,5 @@ class _OffloadedBlock:
     ) -> Tensor:
         """Attend, and stash the result at once, so that it travels while the experts compute."""
         out = self._execution.attend(layer, q, k, v, sinks, window, saved)
-        stash = self._stash
-        stash_attention(stash, "attention", saved)
-        if out.requires_grad:
-            # When the backward pass comes here it has freed the experts' tensors, and has attention's work before it.
-            out.register_hook(lambda _: stash.prefetch_earlier())
+        stash_attention(self._stash, "attention", saved)
         return out

@@ -72,7 +72,7 @@ class LayerMemory:
         # A recomputed layer runs again up to its router, and then holds what an ordinary one has saved until there.
         before_experts = self._saved_until_experts if is_recomputed else self.saved
         # The experts have the output's gradient and the input's, and join the input's from its tiles in a further one.
-        before_experts += 3 * self._residual
+        before_experts += 3 * self._residual + prefetched
         experts, weight_gradients = self._experts_temporaries(is_recomputed)
         if self.job.offload_activations:
             # The temporaries are free by then. That is too little to count beside the activations of other layers.

@@ -249,9 +249,10 @@ def _exposed_offload_seconds(job: JobSpec, stage_plan: StagePlan, cluster: Clust
         attention = _attention_pass_seconds(job, stage_plan, cluster, window, backward=False)
         exposed += max(copy - (2 * projection + attention + experts), 0)
 
-        # The copies back for the layer before hide behind the end of this layer's backward pass.
+        # The copies back for the layer before hide behind this layer's backward pass, or in pieces behind its end.
         hiding = 2 * projection
         if not job.head_groups:
+            hiding += job.layer_passes * experts
             hiding += _attention_pass_seconds(job, stage_plan, cluster, window, backward=True)
         exposed += max(earlier_copy - hiding, 0)
         earlier_copy = copy

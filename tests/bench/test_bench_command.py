@@ -113,7 +113,7 @@ def no_children():
         ("cluster.gpus=8", "this job has 2 rank(s)"),
         ("cluster.gpu=h100", "this job runs on CPUs"),
         ("parallel.expert=3 bench.layouts=2", "Use 1 or 2."),
-        ("experiment=gpt_oss_20b_8xh100", "bench.fit=true"),
+        ("experiment=gpt_oss_120b_64xh100", "bench.fit=true"),
         ("out=.", "is not a plain file"),
         ("out=log/below-a-file.json", "cannot be written"),
     ],
