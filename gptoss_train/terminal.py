@@ -11,6 +11,7 @@ import logging
 import os
 import re
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
@@ -31,6 +32,7 @@ _PACKAGE_LOGGER = logging.getLogger("gptoss_train")
 
 # A stack of listeners, of which only the last gets the warnings. A job adds its own for as long as it runs.
 _warning_listeners: list[Callable[[logging.LogRecord], None]] = []
+_SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 
 def escape_control_characters(text: str) -> str:
@@ -180,3 +182,17 @@ def _write_and_flush(text: str, stream: TextIO) -> bool:
             raise
         return False
     return True
+
+
+def throttle(show: Callable[[str], None]) -> Callable[[str], None]:
+    """Return a function that passes a line of progress on to `show` only if the last one was some seconds ago."""
+    last_line_time = time.monotonic()
+
+    def show_if_due(line: str) -> None:
+        nonlocal last_line_time
+        now = time.monotonic()
+        if now - last_line_time > _SECONDS_BETWEEN_PROGRESS_LINES:
+            last_line_time = now
+            show(line)
+
+    return show_if_due

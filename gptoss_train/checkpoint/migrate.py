@@ -111,7 +111,7 @@ def _infer_health(progress: _Json) -> _Json:
 def _complete_settings(history: _Json, init_rope: _Json | None) -> _Json:
     """Return a history's flat settings, with a value for each setting that was introduced after it was saved."""
     stored = history["settings"]
-    sections = ["freeze", "lora", "resume_from", "optimizer", "loss", "precision"]
+    sections = ["freeze", "lora", "resume_from", "optimizer", "loss", "distill", "precision"]
     if stored["init_from"] is None:  # Otherwise the weights bring the architecture, and the history has none.
         sections.append("model")
 
@@ -141,6 +141,7 @@ def _stage_defaults(stored: _Json, stages: list[str], init_rope: _Json | None) -
         defaults[f"stages.{name}.quantize"] = None
         defaults[f"stages.{name}.initial_batch_tokens"] = None
         defaults[f"stages.{name}.ramp_steps"] = None
+        defaults[f"stages.{name}.distill_weight"] = None
 
     # The betas of the starting weights lasted until the first stage with plain RoPE.
     betas = RopeScaling(**init_rope).betas if init_rope else YARN_BETAS

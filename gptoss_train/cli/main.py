@@ -62,6 +62,10 @@ COMMANDS = {
         module="result_commands",
         summary="Write source=MODEL to out=FOLDER for other tools.",
     ),
+    "reshape": Command(
+        module="result_commands",
+        summary="Write source=MODEL to out=FOLDER with other experts or layers. It may be a dense model.",
+    ),
     "plot": Command(
         module="result_commands",
         summary="Draw the curves of source=RUN as PNG files.",

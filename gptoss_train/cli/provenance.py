@@ -46,6 +46,7 @@ PRESETS = {
         "gpt_oss_20b_8xh100",
         "gpt_oss_20b_muon_8xh100",
         "lite_502m_1xh100",
+        "prune_20b_8xh100",
         "retrieval",
         "retrieval_131k",
         "retrieval_4_keys",
@@ -53,7 +54,7 @@ PRESETS = {
     },
     "model": {"gpt_oss_120b", "gpt_oss_20b", "lite_502m", "tiny"},
     "optimizer": {"adamw", "muon", "tuned/adamw_quickstart", "tuned/muon_quickstart"},
-    "recipe": {"extend_131k", "long_131k", "quickstart"},
+    "recipe": {"extend_131k", "heal", "long_131k", "quickstart"},
     "tokenizer": {"bpe", "hf", "o200k_harmony"},
 }
 """The options that we ship in each config group. Any other file in conf/ was put there by the user."""

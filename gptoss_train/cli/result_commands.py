@@ -1,7 +1,7 @@
 """The commands that act on what a run has made.
 
-`eval`, `generate` and `export` take weights, which may also come from another tool. `plot` and `compare` take metrics.
-In a sweep, each job's output goes into a subfolder with the job's name.
+`eval`, `generate`, `export` and `reshape` take weights, which may also come from another tool. `plot` and `compare`
+take metrics. In a sweep, each job's output goes into a subfolder with the job's name.
 """
 
 import re
@@ -14,6 +14,7 @@ from gptoss_train import terminal
 from gptoss_train.cli.app import run_app
 from gptoss_train.cli.sweep import sweep_job_name
 from gptoss_train.config.commands import CompareConfig, EvalCommandConfig, ExportConfig, GenerateConfig, PlotConfig
+from gptoss_train.config.reshape import ReshapeConfig
 from gptoss_train.errors import AllRanksError, UserError, as_user_error
 from gptoss_train.remote.urls import is_url
 from gptoss_train.terminal import get_logger
@@ -56,6 +57,11 @@ def generate_command(arguments: list[str]) -> None:
 def export_command(arguments: list[str]) -> None:
     """Run `gptoss export`."""
     run_app("export", ExportConfig, lambda config: _export(config, arguments), arguments)
+
+
+def reshape_command(arguments: list[str]) -> None:
+    """Run `gptoss reshape`."""
+    run_app("reshape", ReshapeConfig, lambda config: _reshape(config, arguments), arguments)
 
 
 def plot_command(arguments: list[str]) -> None:
@@ -212,6 +218,14 @@ def _export(config: ExportConfig, arguments: list[str]) -> None:
 
     config.out = str(Path(str(config.out), sweep_job_name(arguments)))
     export(config, terminal.write)
+
+
+def _reshape(config: ReshapeConfig, arguments: list[str]) -> None:
+    """Write starting weights of another shape."""
+    from gptoss_train.tools.reshape import reshape
+
+    config.out = str(Path(str(config.out), sweep_job_name(arguments)))
+    reshape(config, terminal.write)
 
 
 def _plot(config: PlotConfig, arguments: list[str]) -> None:

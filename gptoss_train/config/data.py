@@ -180,6 +180,14 @@ class DataConfig(SourceConfig):
         """Return a source's settings. One that is defined only inside a prepared folder has the main source's."""
         return self.by_name.get(name, self)
 
+    @property
+    def named_sources(self) -> list[str]:
+        """The sources for which the user has named text, in a command whose `data` has none by default."""
+        names = list(self.sources)
+        if self.paths or self.val_paths or self.dataset or self.kind != "files":
+            names.insert(0, MAIN_SOURCE)
+        return names
+
     def text_sources(self, names: Iterable[str]) -> list[str]:
         """Return the sources whose documents `names` need. A synthetic source takes its filler from the main one."""
         return sorted({MAIN_SOURCE if self.is_synthetic(name) else name for name in names})

@@ -15,6 +15,7 @@ from annotated_types import Gt, Le
 
 from gptoss_train.config.batch_ramp import BatchRamp
 from gptoss_train.config.data import MAIN_SOURCE, MixtureEntry
+from gptoss_train.config.distill import DistillConfig
 from gptoss_train.config.model import MXFP4, ModelConfig, RopeScaling, with_integer_bounds, yarn_bounds
 from gptoss_train.config.tree import Section
 from gptoss_train.config.validation import (
@@ -96,6 +97,8 @@ class StageConfig(Section):
     quantize: Annotated[str, OneOf(MXFP4, NO_QUANTIZATION)] | None = None
     """`mxfp4` trains and evaluates the experts fake-quantized, as they will be served, and `none` turns that off. If
     unset, it is the previous stage's."""
+    distill_weight: Fraction | None = None
+    """The weight of distillation in this stage. With 0 the teacher does not run. If unset, it is `distill.weight`."""
 
     micro_batch_tokens: _BatchTokens | None = None
     """The tokens in one micro-batch on one rank. It must be N x `seq_len` / the sequence-parallel degree, where N
@@ -138,6 +141,8 @@ class Stage:
     """`mxfp4`, or None for no quantization."""
     initial_batch_tokens: int | None = None
     ramp_steps: int | None = None
+    distill_weight: float = 0.0
+    """It is 0 in a run that has no teacher."""
 
     @property
     def warmup_length(self) -> int:
@@ -199,6 +204,7 @@ def resolve_stages(
     recompute: bool,
     recompute_layers: int | None = None,
     model: ModelConfig | None = None,
+    distill: DistillConfig | None = None,
 ) -> list[Stage]:
     """Check the stages, put them in order, and fill in their defaults.
 
@@ -210,6 +216,7 @@ def resolve_stages(
         recompute_layers: The value of `memory.recompute_layers`, likewise.
         model: The architecture, for which a stage that turns YaRN on gets betas with integer bounds. Without it, the
             betas are 32 and 1.
+        distill: The run's teacher, and the weight for the stages that set none.
     """
     if not written:
         raise UserError("The recipe has no stages. Choose one, such as recipe=quickstart.")
@@ -245,6 +252,7 @@ def resolve_stages(
             quantize=_resolve_quantize(config, previous),
             initial_batch_tokens=config.initial_batch_tokens,
             ramp_steps=config.ramp_steps,
+            distill_weight=distill.weight_of_stage(config.distill_weight) if distill else 0.0,
         )
         stages.append(stage)
         previous = stage

@@ -6,7 +6,7 @@ chose, and any run is refused if a stated setting would have no effect.
 """
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from gptoss_train.config.data import MAIN_SOURCE, SourceConfig
@@ -75,6 +75,7 @@ def check_new_run_settings(config: TrainConfig, stated: StatedKeys) -> None:
     _check_no_default_stages(config, stated)
     _check_model_choice(stated)
     _check_lora_has_rank(config, stated)
+    _check_weights_have_teacher(config, stated, stored_values={})
     stages = config.resolved_stages()
     is_corpus_chosen = stated.is_chosen("data") or "data.kind" in stated
     if config.data.kind == "stdlib" and not is_corpus_chosen:
@@ -88,6 +89,7 @@ def check_resume_changes(config: TrainConfig, stated: StatedKeys, stored: RunSet
     """Refuse a change to a run that has begun, if the change would have no effect."""
     stored_values = dict(flatten(stored.values))
     stages = config.resolved_stages()
+    _check_weights_have_teacher(config, stated, stored_values)
 
     # A `decay` that the run was begun with is not refused now, since the same command must go on working.
     provenance = stored.provenance
@@ -238,6 +240,17 @@ def _check_lora_has_rank(config: TrainConfig, stated: StatedKeys) -> None:
     for key in ("lora.alpha", "lora.roles", "optimizer.lora_lr_ratio"):
         if key in stated:
             raise UserError(f"{key} has no effect without adapters. Add a rank, as in lora.rank=16, or drop it.")
+
+
+def _check_weights_have_teacher(config: TrainConfig, stated: StatedKeys, stored_values: Mapping[str, object]) -> None:
+    """Refuse a new weight of distillation in a run without a teacher. A stated `distill.teacher=null` is accepted."""
+    if config.distill.teacher is not None or "distill.teacher" in stated:
+        return
+    weights = {f"stages.{name}.distill_weight": stage.distill_weight for name, stage in config.stages.items()}
+    weights["distill.weight"] = config.distill.weight
+    for key, weight in weights.items():
+        if weight and key in stated and stored_values.get(key) != weight:
+            raise UserError(f"{key}={weight:g} has no effect without a teacher. Add distill.teacher=..., or drop it.")
 
 
 def _check_decay_applies(stage: Stage, stated: StatedKeys) -> None:

@@ -18,6 +18,7 @@ from typing import Annotated, Any, TypeVar
 from annotated_types import Ge, Le
 
 from gptoss_train.config.data import DataConfig, TokenizerConfig, check_mixture
+from gptoss_train.config.distill import DistillConfig
 from gptoss_train.config.evaluation import EvalConfig
 from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.config.optimization import StepConfig
@@ -156,6 +157,7 @@ class TrainConfig(StepConfig):
     resume_from: str | None = None
     """A checkpoint of another run. This run begins as a branch where that checkpoint left off, with its optimizer state
     and its place in the data."""
+    distill: DistillConfig = field(default_factory=DistillConfig)
     run: RunConfig = field(default_factory=RunConfig)
     callbacks: dict[str, Any] = field(default_factory=dict)
     """Callbacks of your own, by name. Each has a `_target_` with its arguments beside it, as in
@@ -186,6 +188,7 @@ class TrainConfig(StepConfig):
             recompute=self.memory.recomputes,
             recompute_layers=self.memory.recompute_layers,
             model=model if whole_bounds else None,
+            distill=self.distill,
         )
         check_offloading(self.memory, stages)
         if knows_architecture:
@@ -213,6 +216,8 @@ class TrainConfig(StepConfig):
         if self.run.until is not None:
             check_choice("run.until", self.run.until, list(self.stages))
         check_targets("callbacks", self.callbacks)
+        if self.distill.teacher and self.loss.terms.get("distill"):
+            raise UserError("loss.terms.distill would be logged as loss/distill, like the teacher's KL. Rename it.")
         self.check_job()
 
     def check_job(self) -> None:
@@ -223,6 +228,7 @@ class TrainConfig(StepConfig):
         if self.resume_from == "":
             raise UserError("resume_from is empty. Name a checkpoint or a run folder, or drop the setting.")
         check_fields(self, only=["seed"])
+        self.distill.check()
         check_fields(self.run, "run")
         check_fields(self.checkpoint, "checkpoint")
         self._check_paths()

@@ -49,6 +49,8 @@ _REWRITES = {
     "sink_range": "the sinks are stored already clamped",
 }
 
+_MAX_LAYERS_SHOWN = 4
+
 # llama.cpp calls this LLAMA_MAX_EXPERTS.
 _LLAMA_CPP_MAX_EXPERTS = 512
 
@@ -170,6 +172,9 @@ def _nonstandard_fields(config: ModelConfig, ignored_fields: Collection[str]) ->
 
 
 def _format_setting(config: ModelConfig, field: str) -> str:
+    """Return a setting as the user would type it. A long list of layers is cut short."""
+    if field == "layer_types" and config.layer_types and len(config.layer_types) > _MAX_LAYERS_SHOWN:
+        return f"model.layer_types=[{', '.join(config.layer_types[:_MAX_LAYERS_SHOWN])}, ...]"
     return f"model.{field}={json.dumps(getattr(config, field))}"
 
 

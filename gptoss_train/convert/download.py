@@ -48,16 +48,25 @@ def is_hub_id(name: str) -> bool:
     return has_hub_form and not Path(name).parent.exists()
 
 
-def download_model(name: str, with_weights: bool = True) -> Path:
+def download_settings(name: str) -> Path:
+    """Download the config.json of a model, or the settings of an adapter, and return their folder."""
+    return _download_snapshot(name, [CONFIG_FILE, ADAPTER_CONFIG_FILE])
+
+
+def download_model(
+    name: str,
+    with_weights: bool = True,
+    check_settings: Callable[[Path], object] = read_architecture,
+) -> Path:
     """Download what the cache lacks of a model's config, tokenizer and weights, and return their folder.
 
-    For an adapter, that is what its own repository holds.
+    For an adapter, that is what its own repository holds. `check_settings` gets the folder with a model's config.json,
+    so that it can refuse the model before its weights are downloaded.
     """
-    folder = _download_snapshot(name, [CONFIG_FILE, ADAPTER_CONFIG_FILE])
+    folder = download_settings(name)
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         return _download_adapter(name, folder, with_weights)
-    # This is called only to refuse a model that is not gpt-oss before its weights are downloaded.
-    read_architecture(folder)
+    check_settings(folder)
 
     # A model that is wholly cached needs no listing, and so opens without a network.
     is_cached = _has_all_weights(folder, read_json(folder / CONFIG_FILE))

@@ -56,7 +56,7 @@ _READ_FIELDS = frozenset({
 })  # fmt: skip
 
 # These fields say how a model is trained, stored or run, and not what it computes.
-_HARMLESS_FIELDS = frozenset({
+HARMLESS_FIELDS = frozenset({
     "architectures", "attention_dropout", "attn_implementation", "chunk_size_feed_forward", "experts_implementation",
     "initial_context_length", "output_attentions", "output_hidden_states", "output_router_logits",
     "router_aux_loss_coef", "router_jitter_noise", "router_z_loss_coef",
@@ -113,8 +113,11 @@ _DEFAULT_LENGTH = 131_072
 def read_config(settings: dict[str, Any]) -> tuple[ModelConfig, RopeScaling]:
     """Read the architecture and the RoPE scaling from the content of config.json."""
     if settings["model_type"] != "gpt_oss":
-        raise UserError(f"model_type={settings['model_type']} is another architecture. Only gpt_oss can be read.")
-    quantization = read_field(_without_nulls(settings), "quantization_config", {})
+        raise UserError(
+            f"model_type={settings['model_type']} is another architecture. Only gpt_oss can be read. "
+            "`gptoss reshape` converts a dense model of the Llama family."
+        )
+    quantization = read_field(without_nulls(settings), "quantization_config", {})
     quant_method = quantization.get("quant_method", "mxfp4")
     if quant_method != "mxfp4":
         raise UserError(f"quant_method={quant_method} cannot be read. Use a copy of the model in bf16 or MXFP4.")
@@ -126,22 +129,22 @@ def read_config(settings: dict[str, Any]) -> tuple[ModelConfig, RopeScaling]:
     _check_unread_fields(settings, config)
 
     # In the remaining fields, transformers takes a null for a field that is left out.
-    settings = _without_nulls(settings)
+    settings = without_nulls(settings)
     layer_types = read_field(settings, "layer_types", [])
     if layer_types and layer_types != _layer_types(config):
         config.layer_types = layer_types
 
     section = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    rope_settings = _gather_rope_settings(settings, section)
+    rope_settings = gather_rope_settings(settings, section)
     config.rope_theta = read_field(rope_settings, "rope_theta", _DEFAULT_MODEL.rope_theta)
     length = read_field(settings, "max_position_embeddings", _DEFAULT_LENGTH)
-    return config, _read_rope(section, rope_settings, length)
+    return config, read_rope(section, rope_settings, length)
 
 
 def _check_unread_fields(settings: Mapping[str, Any], config: ModelConfig) -> None:
     """Refuse a field of config.json that we do not read, if it could change what the model computes."""
     for key, value in settings.items():
-        if key in _READ_FIELDS or key in _HARMLESS_FIELDS:
+        if key in _READ_FIELDS or key in HARMLESS_FIELDS:
             continue
         if key.startswith("_") or value is None:
             continue
@@ -158,26 +161,31 @@ def _check_unread_fields(settings: Mapping[str, Any], config: ModelConfig) -> No
             if value not in _FIXED_FIELDS[key]:
                 expected = json.dumps(_FIXED_FIELDS[key][0])
                 raise UserError(f"{setting} is not supported: gpt-oss has {expected}. {_REMOVE_FIELD_HINT}")
-        elif key == "auto_map":
-            auto_classes = value if isinstance(value, dict) else [value]
-            if any("Tokenizer" not in str(auto_class) for auto_class in auto_classes):
-                raise UserError(f"{setting} names the model's own code, which is never run. {_REMOVE_FIELD_HINT}")
-        elif value and _NAMES_A_MODEL_PART.search(key.lower()):
-            raise UserError(
-                f"{setting} could change what the model computes, and gpt-oss has no such part. {_REMOVE_FIELD_HINT}"
-            )
+        elif may_change_model(key, value):
+            problem = "could change what the model computes, and gpt-oss has no such part"
+            if key == "auto_map":
+                problem = "names the model's own code, which is never run"
+            raise UserError(f"{setting} {problem}. {_REMOVE_FIELD_HINT}")
 
 
-def _gather_rope_settings(settings: dict[str, Any], section: str) -> dict[str, Any]:
+def may_change_model(key: str, value: Any) -> bool:
+    """Return whether an unknown field of config.json names the model's own code, or turns on a part of a model."""
+    if key == "auto_map":
+        auto_classes = value if isinstance(value, dict) else [value]
+        return any("Tokenizer" not in str(auto_class) for auto_class in auto_classes)
+    return bool(value and _NAMES_A_MODEL_PART.search(key.lower()))
+
+
+def gather_rope_settings(settings: dict[str, Any], section: str) -> dict[str, Any]:
     """Merge the RoPE settings under `section` with those at the top level, in transformers' order of precedence."""
     rope_settings = {key: value for key, value in settings.items() if key in ("rope_theta", "partial_rotary_factor")}
-    rope_settings |= _without_nulls(read_field(settings, section, _DEFAULT_ROPE))
+    rope_settings |= without_nulls(read_field(settings, section, _DEFAULT_ROPE))
     if "original_max_position_embeddings" in settings:
         rope_settings["original_max_position_embeddings"] = settings["original_max_position_embeddings"]
     return rope_settings
 
 
-def _read_rope(section: str, rope_settings: dict[str, Any], length: int) -> RopeScaling:
+def read_rope(section: str, rope_settings: dict[str, Any], length: int) -> RopeScaling:
     """Read plain RoPE or YaRN for a context of `length` tokens, and refuse any variant that gpt-oss does not have.
 
     `section` is the name under which config.json has these settings, for the messages.
@@ -290,5 +298,6 @@ def _layer_types(config: ModelConfig) -> list[str]:
     return [SLIDING_ATTENTION if window else FULL_ATTENTION for window in config.windows]
 
 
-def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields that are not null."""
     return {key: value for key, value in settings.items() if value is not None}

@@ -63,7 +63,7 @@ class PublishedModel:
 
     def __init__(self, folder: Path, device: torch.device = CPU) -> None:
         self.folder = folder
-        self.config, self.rope, self._names = read_architecture(folder)
+        self.config, self.rope, self._names = self._read_architecture()
 
         self._tensors = _list_tensors(folder, read_json(folder / CONFIG_FILE))
         self._files = TensorFiles(self._tensors, device)
@@ -72,7 +72,7 @@ class PublishedModel:
         if self.config.tie_word_embeddings:
             self._resolve_tied_head()
 
-        mappings = [self._detect_packing(mapping) for mapping in map_tensors(self.config, self._names)]
+        mappings = self._map_tensors()
         _check_tensors(folder, mappings, self._tensors)
         self._mappings: dict[str, list[TensorMapping]] = {}
         for mapping in mappings:
@@ -136,6 +136,14 @@ class PublishedModel:
             if index < mapping.stop:
                 return mapping.name
         return mappings[-1].name
+
+    def _read_architecture(self) -> tuple[ModelConfig, RopeScaling, TensorNames]:
+        """Return the architecture, the RoPE and the format's tensor names."""
+        return read_architecture(self.folder)
+
+    def _map_tensors(self) -> list[TensorMapping]:
+        """List the tensors that the files must hold."""
+        return [self._detect_packing(mapping) for mapping in map_tensors(self.config, self._names)]
 
     def _add_base_model_prefix(self) -> None:
         """List the tensors that were saved without "model." under their full names."""

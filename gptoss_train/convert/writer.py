@@ -20,6 +20,7 @@ from gptoss_train.checkpoint.store import write_tensor_file
 from gptoss_train.config.model import MXFP4_BLOCK
 from gptoss_train.convert.model_files import INDEX_FILE, SINGLE_FILE, write_json
 from gptoss_train.convert.tensor_mapping import TensorMapping, from_bands, interleave
+from gptoss_train.formatting import format_memory
 from gptoss_train.kernels.mxfp4 import fake_quantize_mxfp4
 from gptoss_train.kernels.packed import BAND_BYTE_ROWS, count_packed_bytes, encode
 from gptoss_train.model.weights import PackedWeights, Weights
@@ -64,6 +65,13 @@ class WeightWriter:
     def has_packed_experts(self) -> bool:
         """Whether the experts' matrices are written in MXFP4."""
         return any(mapping.packed for mapping in self.mappings)
+
+    def describe(self) -> str:
+        """Return the precision and the size of what is written, as a phrase."""
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        if self.has_packed_experts:
+            precision = f"MXFP4 experts, the rest in {precision}"
+        return f"{precision}, {format_memory(self.total_bytes)}"
 
     def write(
         self,

@@ -1,7 +1,8 @@
 """One micro-batch's forward pass through the model, and the objective that a training step minimises.
 
-The objective is the cross-entropy, the routers' auxiliary losses and the user's own terms. Each rank differentiates
-its own *sum* of each, divided by the whole batch's count. So no way of spreading the batch changes the gradient.
+The objective is the cross-entropy or its blend with a teacher's KL, the routers' auxiliary losses and the user's own
+terms. Each rank differentiates its own *sum* of each, divided by the whole batch's count. So no way of spreading the
+batch changes the gradient.
 
 A *layout* is how the work is spread over the ranks. Its sequence parallelism is what torchtitan calls context
 parallelism. A token is *predicted* if it has a label, and is a *hit* if that label has the largest logit.
@@ -23,6 +24,7 @@ from gptoss_train.distributed.sequence_parallel import SequenceParallelAttention
 from gptoss_train.engine.batches import MicroBatch
 from gptoss_train.engine.machine import Machine
 from gptoss_train.kernels.attention.backend import LogitBounds
+from gptoss_train.kernels.distillation import TeacherTargets, distillation_loss
 from gptoss_train.kernels.documents import Documents, to_device
 from gptoss_train.kernels.experts.dispatch import TokenDispatcher
 from gptoss_train.kernels.fusion import upcast
@@ -73,10 +75,10 @@ class Objective:
     # The names of the data mixture's entries, if the loss is also to be logged for each of them.
     entries: Sequence[str] = ()
 
-    def built_in_loss(self, cross_entropy: Tensor, balance: Tensor, z: Tensor) -> Tensor:
-        """Return this rank's part of the cross-entropy and the routers' two losses, from its sums of them."""
+    def built_in_loss(self, language: Tensor, balance: Tensor, z: Tensor) -> Tensor:
+        """Return this rank's part of the language loss and the routers' two losses, from its sums of them."""
         return (
-            self._log_and_weight("loss", cross_entropy, per="predicted")
+            self._weight(language, per="predicted")
             + self._log_and_weight("balance_loss", balance, per="rows", coefficient=self.config.balance_coef)
             + self._log_and_weight("router_z_loss", z, per="tokens", coefficient=self.config.router_z_coef)
         )
@@ -91,12 +93,23 @@ class Objective:
             total = total + self._log_and_weight(f"loss/{name}", values.sum(), per="predicted")
         return total
 
-    def log_loss_by_entry(self, entries: Sequence[str | None], membership: Tensor, losses: Tensor) -> None:
-        """Add each sequence's loss to that of its mixture entry.
+    def log_token_losses(
+        self,
+        entries: Sequence[str | None],
+        membership: Tensor,
+        cross_entropy: Tensor,
+        divergence: Tensor | None = None,
+    ) -> None:
+        """Log the cross-entropy, also for each sequence's mixture entry, and under distillation the KL.
 
-        entries: [sequences]. membership: [sequences, tokens]. losses: [tokens].
+        entries: [sequences]. membership: [sequences, tokens]. The two losses: [tokens].
         """
-        sequence_losses = (membership * losses).sum(1)
+        self.metrics.sum("loss", cross_entropy.sum(), per="predicted")
+        if divergence is not None:
+            self.metrics.sum("loss/distill", divergence.sum(), per="distilled")
+        if not self.entries:
+            return
+        sequence_losses = (membership * cross_entropy).sum(1)
         for entry, loss in zip(entries, sequence_losses, strict=True):
             if entry is not None:
                 self.metrics.sum(f"loss/entry/{entry}", loss)
@@ -110,6 +123,10 @@ class Objective:
     ) -> Tensor:
         """Log a sum as a mean over the count named `per`, and return its part in this rank's loss."""
         self.metrics.sum(name, value, per)
+        return self._weight(value, per, coefficient)
+
+    def _weight(self, value: Tensor, per: str, coefficient: float = 1.0) -> Tensor:
+        """Return a sum's part in this rank's loss, for a mean over the count named `per`."""
         # ZeRO averages gradients over the ranks. This undoes that, and divides by the whole batch's count instead.
         return coefficient * self.ranks / self.totals[per] * value
 
@@ -160,6 +177,13 @@ class CachedPass:
         )
 
 
+@dataclass(frozen=True)
+class TeacherPass:
+    """A micro-batch for a teacher. The pass returns what its head would take, and the head's matrix."""
+
+    batch: MicroBatch
+
+
 class ModelWithLoss(nn.Module):
     """The module that ZeRO wraps. It gives the model what it needs of the layout, and computes the loss.
 
@@ -184,10 +208,11 @@ class ModelWithLoss(nn.Module):
 
     def forward(
         self,
-        batch: MicroBatch | CachedPass,
+        batch: MicroBatch | CachedPass | TeacherPass,
         layout: PassLayout,
         spec: ModelSpec,
         objective: Objective | None = None,
+        teacher: TeacherTargets | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Run one pass through the model. All ranks must call it.
 
@@ -196,16 +221,22 @@ class ModelWithLoss(nn.Module):
             layout: The layout that a micro-batch was made for.
             spec: This model as the pass is to use it, with its RoPE and quantization. `for_stage` gives one.
             objective: The step's loss, for a training pass.
+            teacher: What that pass distills from, if anything.
 
         Returns:
-            With an `objective`, this rank's part of it. Without one, each token's loss and hit. For a `CachedPass`,
-            what that class describes.
+            With an `objective`, this rank's part of it. Without one, each token's loss and hit. For a `CachedPass` or
+            a `TeacherPass`, what that class describes.
         """
         if isinstance(batch, CachedPass):
             return self._run_cached(batch, spec)
+        if isinstance(batch, TeacherPass):
+            hidden, _ = self._run_layers(batch.batch, layout, spec)
+            # The detached matrix keeps its values when ZeRO-3 releases the parameter.
+            return hidden, self.model.head(hidden, use=lambda _, matrix: matrix.detach())
         if objective is None:
-            return self._score(batch, layout, spec)
-        return self._compute_loss(batch, layout, spec, objective)
+            hidden, labels = self._run_layers(batch, layout, spec)
+            return self.model.head(hidden, labels, self._loss_chunk_tokens, per_token=True)
+        return self._compute_loss(batch, layout, spec, objective, teacher)
 
     def _compute_loss(
         self,
@@ -213,6 +244,7 @@ class ModelWithLoss(nn.Module):
         layout: PassLayout,
         spec: ModelSpec,
         objective: Objective,
+        teacher: TeacherTargets | None,
     ) -> Tensor:
         """Run a training pass, and return this rank's part of the objective."""
         device = self._machine.device
@@ -243,10 +275,13 @@ class ModelWithLoss(nn.Module):
         hidden, routing = self.model.hidden(tokens, positions, execution)
         assert routing is not None
 
-        watch = None
-        if objective.entries:
-            watch = partial(objective.log_loss_by_entry, batch.entries, membership)
-        cross_entropy = self.model.head(hidden, labels, self._loss_chunk_tokens, watch=watch)
+        watch = partial(objective.log_token_losses, batch.entries, membership)
+        chunk_tokens = self._loss_chunk_tokens
+        if teacher is None:
+            language = self.model.head(hidden, labels, chunk_tokens, watch=watch)
+        else:
+            distill = partial(distillation_loss, labels=labels, teacher=teacher, chunk_tokens=chunk_tokens, watch=watch)
+            language = self.model.head(hidden, use=distill)
 
         objective.metrics.sum("expert_load", routing.counts.sum(1))
         # The balance loss needs the counts of whole sequences.
@@ -255,19 +290,19 @@ class ModelWithLoss(nn.Module):
             dist.all_reduce(counts, group=self._machine.mesh.subgroup(layout.sequence_degree))
         balance = balance_loss(counts, routing.probabilities, self.model.config.num_experts_per_tok)
 
-        loss = objective.built_in_loss(cross_entropy, balance, routing.z.mean())
+        loss = objective.built_in_loss(language, balance, routing.z.mean())
         if routing.logits is None:  # The logits are returned only if the user has loss terms.
             return loss
         return loss + objective.user_loss(Tokens(hidden, routing.logits, labels, positions))
 
-    def _score(self, batch: MicroBatch, layout: PassLayout, spec: ModelSpec) -> tuple[Tensor, Tensor]:
-        """Return the loss and the hit of each token of this rank's shard."""
+    def _run_layers(self, batch: MicroBatch, layout: PassLayout, spec: ModelSpec) -> tuple[Tensor, Tensor]:
+        """Run a pass without gradients up to the head. Returns the head's input and the labels of this rank's shard."""
         tokens, labels, positions, _ = batch.columns.to(self._machine.device, non_blocking=True)
         attend = self._make_attend(batch, layout, bounds=None)
         execution = self._make_context(spec, attend, len(tokens))
         execution = replace(execution, head_groups=self._split_heads(attend, layout))
         hidden, _ = self.model.hidden(tokens, positions, execution)
-        return self.model.head(hidden, labels, self._loss_chunk_tokens, per_token=True)
+        return hidden, labels
 
     def _run_cached(self, cached: CachedPass, spec: ModelSpec) -> Tensor | tuple[Tensor, Tensor]:
         """Return the logits at the picks, or with labels their losses and hits."""

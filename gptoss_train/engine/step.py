@@ -29,6 +29,7 @@ from gptoss_train.distributed.mesh import Mesh
 from gptoss_train.engine.batches import MicroBatch
 from gptoss_train.engine.forward import LossTerm, ModelWithLoss, Objective, PassLayout
 from gptoss_train.engine.machine import Machine
+from gptoss_train.engine.teacher import Teacher
 from gptoss_train.kernels.documents import to_device
 from gptoss_train.loading.inference import defer_read_errors
 from gptoss_train.model.counts import ModelCounts
@@ -143,6 +144,7 @@ class TrainStep:
         machine: Machine,
         loss_terms: Mapping[str, LossTerm] | None = None,
         *,
+        teacher: ModelSpec | None = None,
         updates_done: int | None = None,
         on_forward: Callable[..., None] | None = None,
         cleanup: contextlib.ExitStack | None = None,
@@ -154,6 +156,7 @@ class TrainStep:
             config: The layout, the optimizer and the loss.
             machine: This rank's device.
             loss_terms: The user's additions to the loss, by name.
+            teacher: The frozen model that steps may distill from.
             updates_done: For a resume, the optimizer's steps so far. The optimizer's state is then loaded too.
             on_forward: A forward hook for the head, which is therefore called once in every pass.
             cleanup: A stack on which `close` is registered before the weights are loaded. Closing may hang after a
@@ -179,6 +182,7 @@ class TrainStep:
             mesh=machine.mesh,
             dtype=machine.dtype,
         )
+        self._teacher_cleanup = contextlib.ExitStack()
         if cleanup is not None:
             cleanup.callback(self.close)
         self._counts = ModelCounts.of(spec)
@@ -203,6 +207,7 @@ class TrainStep:
             # If reading fails on any rank, all ranks raise that error.
             with defer_read_errors(spec, self._mesh.peers) as weights:
                 self.engine.load(weights.read, updates_done)
+        self._teacher = None if teacher is None else Teacher(teacher, machine, self._teacher_cleanup)
 
     @property
     def shards(self) -> list[ParamShard]:
@@ -218,7 +223,9 @@ class TrainStep:
         return self._timer.last_step
 
     def close(self) -> None:
-        """Let go of the model, so that its memory can be freed."""
+        """Let go of the model and its teacher, so that their memory can be freed."""
+        self._teacher = None
+        self._teacher_cleanup.close()
         self.engine.close()
 
     def run(
@@ -232,6 +239,7 @@ class TrainStep:
         before_update: Callable[[], None] | None = None,
         measure: bool = False,
         entries: Sequence[str] = (),
+        distill_weight: float = 0.0,
     ) -> StepResult:
         """Take one optimizer step. Collective.
 
@@ -246,9 +254,14 @@ class TrainStep:
             measure: Whether to log the norms of the gradient and of the update for each layer and role. A step that
                 passes `norm_limit` logs the gradient's norms in any case.
             entries: The entries of the data mixture. The loss is also logged for each one that has a predicted token.
+            distill_weight: The weight of the teacher's KL. With 0 the teacher does not run.
         """
         self._timer.begin_step()
         local_counts = self._count_local(batches, layout)
+        teacher = self._teacher if distill_weight else None
+        assert teacher or not distill_weight, "a step that distills needs a teacher"
+        if teacher:
+            local_counts["distilled"] = sum(map(teacher.count_targets, batches))
         objective = self._make_objective(local_counts, entries)
         logit_bounds = objective.logit_bounds
         assert logit_bounds is not None
@@ -258,7 +271,12 @@ class TrainStep:
         is_independent = parallel.zero_stage == 1 and parallel.expert == 1 and layout.sequence_degree == 1
         with self._timer.section() if is_independent else contextlib.nullcontext():
             for batch in batches:
-                self.engine.backward(self.engine(batch, layout, spec, objective))
+                targets = teacher.predict(batch, layout, distill_weight) if teacher else None
+                loss = self.engine(batch, layout, spec, objective, targets)
+                # The head has taken its gradients already, so the backward pass does not need them.
+                del targets
+                self.engine.backward(loss)
+                del loss
         if before_update is not None:
             before_update()
 

@@ -39,12 +39,11 @@ from gptoss_train.loading.inference import inference_spec, quantized_dtype
 from gptoss_train.loading.sources import ModelSource, open_source_collective
 from gptoss_train.model.packing import pack_stored
 from gptoss_train.model.spec import ModelSpec, Transform
-from gptoss_train.terminal import get_logger
+from gptoss_train.terminal import get_logger, throttle
 
 logger = get_logger(__name__)
 
 _TOKENS_BETWEEN_PROGRESS_UPDATES = 32_768  # for each rank
-_SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 
 def run_evaluation(
@@ -71,7 +70,7 @@ def run_evaluation(
         "held_out_by_run": inputs.is_held_out,
         "seq_len": inputs.seq_len,
         **_model_settings(inputs.source, inputs.rope),
-        **_run_model(inputs, config.eval, machine, _throttle(info)),
+        **_run_model(inputs, config.eval, machine, throttle(info)),
     }
 
     for line in format_eval_lines(record):
@@ -270,20 +269,6 @@ def _check_not_empty(corpus: Corpus) -> None:
     tokens = sum(corpus.held_out_table(name).tokens for name in corpus.indexes)
     if not tokens:
         raise UserError("No text is held out. Name the files to score, as in data.val_paths=[book.txt].")
-
-
-def _throttle(info: ProgressFn) -> ProgressFn:
-    """Return a function that passes a line on to `info` only if the last one was some seconds ago."""
-    last_line_time = time.monotonic()
-
-    def throttled_info(line: str) -> None:
-        nonlocal last_line_time
-        now = time.monotonic()
-        if now - last_line_time > _SECONDS_BETWEEN_PROGRESS_LINES:
-            last_line_time = now
-            info(line)
-
-    return throttled_info
 
 
 @dataclass(frozen=True)

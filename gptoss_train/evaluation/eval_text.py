@@ -225,11 +225,7 @@ def choose_eval_text(
         if value != getattr(defaults, key):
             user_settings[key] = value
 
-    user_sources = list(data_config.sources)
-    names_main_text = data_config.paths or data_config.val_paths or data_config.dataset
-    if names_main_text or data_config.kind != "files":
-        user_sources.insert(0, MAIN_SOURCE)
-
+    user_sources = data_config.named_sources
     slices: SlicesBySource | None
     extra_sources = list(extra_names)
     if user_sources:

@@ -18,6 +18,8 @@ from gptoss_train.kernels.matmul import weight_grad_fp32
 
 # A callback that gets each token's loss, [tokens], without a gradient.
 LossWatcher = Callable[[Tensor], None]
+# Takes a chunk's logits and its range of the tokens. Returns each token's loss, [tokens, 1], and the logits' gradient.
+ChunkLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 
 _CHUNK_MULTIPLE = 256
 # The number of logits in one chunk. On a GPU, large matmuls outweigh the update of the fp32 weight gradient that each
@@ -58,7 +60,22 @@ def cross_entropy(
         chunk_tokens: The number of tokens whose logits exist at once.
         watch: A callback that gets each token's loss.
     """
-    return _CrossEntropy.apply(hidden, weight, labels, chunk_tokens, watch)
+    losses = []
+
+    def differentiate(logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+        loss, gradient = _loss_and_gradient(logits, labels[chunk])
+        losses.append(loss[:, 0])
+        return loss, gradient
+
+    total = chunked_head_loss(hidden, weight, chunk_tokens, differentiate)
+    if watch:
+        watch(torch.cat(losses))
+    return total
+
+
+def chunked_head_loss(hidden: Tensor, weight: Tensor, chunk_tokens: int, differentiate: ChunkLoss) -> Tensor:
+    """Return the sum of any loss of the logits `hidden @ weight.T`, which `differentiate` takes chunk by chunk."""
+    return _ChunkedHeadLoss.apply(hidden, weight, chunk_tokens, differentiate)
 
 
 @torch.no_grad()
@@ -90,21 +107,14 @@ def _token_losses(logits: Tensor, labels: Tensor) -> Tensor:
     return -log_probability * is_predicted
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _ChunkedHeadLoss(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each chunk's logits exist, so that no matmul runs twice.
 
     The backward pass only scales them by the gradient of the sum.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        labels: Tensor,
-        chunk_tokens: int,
-        watch: LossWatcher | None,
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunk_tokens: int, differentiate: ChunkLoss) -> Tensor:
         # A gradient that nobody needs is skipped: the head's if that is frozen, and the input's if all before it is.
         grad_hidden = None
         if ctx.needs_input_grad[0]:
@@ -116,7 +126,7 @@ class _CrossEntropy(torch.autograd.Function):
         chunk_losses = []
         for start in range(0, len(hidden), chunk_tokens):
             chunk = slice(start, start + chunk_tokens)
-            loss, grad_logits = _loss_and_gradient(hidden[chunk] @ weight.T, labels[chunk])
+            loss, grad_logits = differentiate(hidden[chunk] @ weight.T, chunk)
             chunk_losses.append(loss)
             if grad_hidden is not None:
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk])
@@ -126,10 +136,7 @@ class _CrossEntropy(torch.autograd.Function):
 
         ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.dtype = hidden.dtype
-        losses = torch.cat(chunk_losses)
-        if watch:
-            watch(losses[:, 0])
-        return losses.sum()
+        return torch.cat(chunk_losses).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -138,7 +145,7 @@ class _CrossEntropy(torch.autograd.Function):
             grad_hidden = _scale(grad_hidden, grad, ctx.dtype)
         if grad_weight is not None:
             grad_weight = _scale(grad_weight, grad, ctx.dtype)
-        return grad_hidden, grad_weight, None, None, None
+        return grad_hidden, grad_weight, None, None
 
 
 @fused(logits=0, labels=0)

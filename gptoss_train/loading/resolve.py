@@ -74,7 +74,7 @@ _PRESETS_OF_RELEASES = {
     "openai/gpt-oss-20b": "gpt_oss_20b",
     "openai/gpt-oss-120b": "gpt_oss_120b",
 }
-_ROPE_OF_RELEASES = RopeScaling(original_length=4096, length=131_072, yarn_factor=32.0)
+ROPE_OF_RELEASES = RopeScaling(original_length=4096, length=131_072, yarn_factor=32.0)
 _HUB_TIMEOUT_SECONDS = 3
 
 
@@ -281,9 +281,9 @@ def _from_settings(config: TrainConfig, name: str, stated: StatedKeys | None) ->
         note += ", and that the weights were pretrained at the first stage's length."
         return ResolvedModel(ModelSpec.from_config(config.model), config.tokenizer, note=note)
     return ResolvedModel(
-        spec=ModelSpec(NoWeights(config.model, _ROPE_OF_RELEASES, list_packable(config.model))),
+        spec=ModelSpec(NoWeights(config.model, ROPE_OF_RELEASES, list_packable(config.model))),
         tokenizer_config=config.tokenizer,
-        start_rope=_ROPE_OF_RELEASES,
+        start_rope=ROPE_OF_RELEASES,
         note=f"{note}, with the context and the MXFP4 experts of OpenAI's release.",
     )
 

@@ -4,6 +4,7 @@ Unlike torch's, they make their parameters with `parameter`, which records each 
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -95,9 +96,9 @@ class Embedding(nn.Module):
 
 
 class Head(nn.Module):
-    """The output head, which gives logits, a summed loss, or each token's score.
+    """The output head, which gives logits, a summed loss, each token's score, or any other function of its matrix.
 
-    The three uses share `forward`, because that is the only place where ZeRO-3 lets a module read its weight.
+    These uses share `forward`, because that is the only place where ZeRO-3 lets a module read its weight.
     """
 
     def __init__(self, config: ModelConfig, embedding: Embedding) -> None:
@@ -114,6 +115,7 @@ class Head(nn.Module):
         chunk_tokens: int = 256,
         per_token: bool = False,
         watch: LossWatcher | None = None,
+        use: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Return the logits, [tokens, vocabulary], or with `labels` the summed cross-entropy.
 
@@ -124,7 +126,10 @@ class Head(nn.Module):
             per_token: Whether to return each token's loss and hit in place of the sum. A hit is a label that was the
                 likeliest token.
             watch: A callback that gets each token's loss. It is called only if the sum is returned.
+            use: A function of `hidden` and the head's matrix, whose result is returned in place of all that.
         """
+        if use is not None:
+            return use(hidden, self.weight)
         if labels is None:
             return F.linear(hidden, self.weight)
         if per_token:

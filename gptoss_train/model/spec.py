@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gptoss_train.config.lora import Adapters
 from gptoss_train.config.model import ModelConfig, Role, RopeScaling
@@ -350,9 +350,14 @@ def build_model(weights: Weights, device: torch.device | str = "cpu", dtype: tor
     """Build the whole model on one device, and fill it from plain weights or a `ModelSpec`."""
     spec = ModelSpec.of(weights)
     model = spec.build_meta_model()
-    for name, parameter in model.named_parameters():
-        declared = spec.declarations[name]
-        values = torch.empty(parameter.shape, device=device, dtype=held_dtype(parameter, dtype))
-        fill(values.view(-1), spec.read, name, 0, values.numel(), declared.held_kind)
-        allocate(parameter, values, requires_grad=not declared.frozen)
+    load_module(spec, model, "", device, dtype)
     return model
+
+
+def load_module(spec: ModelSpec, module: nn.Module, name: str, device: torch.device | str, dtype: torch.dtype) -> None:
+    """Give one module of the spec's meta model its weights. `name` is its place there, such as "layers.3"."""
+    for full_name, parameter in module.named_parameters(name):
+        declared = spec.declarations[full_name]
+        values = torch.empty(parameter.shape, device=device, dtype=held_dtype(parameter, dtype))
+        fill(values.view(-1), spec.read, full_name, 0, values.numel(), declared.held_kind)
+        allocate(parameter, values, requires_grad=not declared.frozen)

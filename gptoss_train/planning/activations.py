@@ -70,7 +70,7 @@ def estimate_activations(job: JobSpec, stage_plan: StagePlan) -> ActivationMemor
         saved = layers.saved + rope_angles + residual
     else:
         # Nothing is saved, and a layer's forward pass is what needs the most.
-        forward = LayerMemory(job, stage_plan, is_full=True).saved + 2 * residual
+        forward = estimate_forward_pass(job, stage_plan)
         layers = _Layers(saved=0, offloaded=0, backward_passes=[(0, LayerBackward(forward, forward, 0, 0, 0))])
         saved = 0
 
@@ -116,6 +116,23 @@ def estimate_activations(job: JobSpec, stage_plan: StagePlan) -> ActivationMemor
         embedding_backward=embedding_backward,
         evaluation=residual + num_logits * evaluation_logit_bytes,
     )
+
+
+def estimate_forward_pass(job: JobSpec, stage_plan: StagePlan) -> float:
+    """Estimate the bytes that a layer needs in a pass without gradients."""
+    residual = stage_plan.micro_batch_tokens * job.model.hidden_size * job.dtype_bytes
+    return LayerMemory(job, stage_plan, is_full=True).saved + 2 * residual
+
+
+def estimate_distillation(job: JobSpec, teacher: JobSpec, stage_plan: StagePlan) -> float:
+    """Estimate the bytes that the loss needs for a teacher, beyond those of the cross-entropy."""
+    tokens = stage_plan.micro_batch_tokens
+    targets = tokens * teacher.model.hidden_size * job.dtype_bytes
+    if job.zero_stage == 3 and job.replica_size > 1:
+        targets += teacher.weight_bytes.head
+    # Unfused, the teacher's logits have their probabilities and those probabilities' logarithms beside them.
+    logit_bytes = job.dtype_bytes + (0 if job.fused else 2 * FP32_BYTES)
+    return targets + min(tokens, job.loss_chunk_tokens) * job.model.vocab_size * logit_bytes
 
 
 def _walk_layers(job: JobSpec, stage_plan: StagePlan) -> _Layers:

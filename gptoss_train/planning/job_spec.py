@@ -30,6 +30,8 @@ from gptoss_train.config.parallelism import (
     choose_head_groups,
     choose_tile_tokens,
     uses_bf16,
+    valid_expert_degrees,
+    valid_sequence_degrees,
 )
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
@@ -92,6 +94,8 @@ class JobSpec:
         uneven_router: Whether the router may be as uneven as that of OpenAI's weights.
         ranks_per_node: The cluster's ranks on each node.
         is_first_estimate: Whether memory is counted as the first release counted it (see `as_first_estimated`).
+        unsharded_teacher: The job of the model that is distilled from. `teacher` gives it under this job's layout.
+        longest_document: The most tokens that attend to each other, if that can be fewer than a sequence has.
     """
 
     spec: ModelSpec = field(compare=False, repr=False)
@@ -126,6 +130,8 @@ class JobSpec:
     uneven_router: bool
     ranks_per_node: int = ClusterConfig.gpus_per_node
     is_first_estimate: bool = False
+    unsharded_teacher: "JobSpec | None" = None
+    longest_document: int | None = None
 
     @staticmethod
     def from_config(
@@ -134,6 +140,7 @@ class JobSpec:
         ranks: int,
         on_gpu: bool,
         imbalance: float | None = None,
+        teacher: ModelSpec | None = None,
     ) -> "JobSpec":
         """Gather what the estimates need from a job's settings.
 
@@ -143,6 +150,7 @@ class JobSpec:
             ranks: The world size.
             on_gpu: Whether the ranks have GPUs.
             imbalance: The imbalance to assume, in place of the one that suits the router.
+            teacher: The frozen model that the stages with a `distill_weight` run too.
         """
         spec = model if isinstance(model, ModelSpec) else build_spec(model, config)
         bf16 = uses_bf16(config.precision, on_gpu)
@@ -188,7 +196,44 @@ class JobSpec:
             loss_chunk_tokens=config.memory.loss_chunk_tokens or default_chunk_tokens(spec.config.vocab_size, on_gpu),
             configured_imbalance=imbalance,
             uneven_router=_has_uneven_router(config, spec),
+            unsharded_teacher=JobSpec.from_config(config, teacher, ranks, on_gpu, imbalance) if teacher else None,
         )
+
+    @cached_property
+    def teacher(self) -> "JobSpec | None":
+        """The teacher's side of the job. It has forward passes alone, under the same layout."""
+        teacher = self.unsharded_teacher
+        if teacher is None:
+            return None
+        return replace(
+            teacher,
+            ranks=self.ranks,
+            zero_stage=self.zero_stage,
+            replicas=self.replicas,
+            expert_degree=self.expert_degree,
+            overlap=self.overlap,
+            moe_tile_tokens=self.moe_tile_tokens,
+            ranks_per_node=self.ranks_per_node,
+            offload_optimizer=False,
+            offload_activations=False,
+            uneven_router=True,
+            longest_document=teacher.spec.rope.length,
+        )
+
+    def teacher_in(self, stage: Stage) -> "JobSpec | None":
+        """Return the teacher's side of the job if it runs in a stage."""
+        return self.teacher if stage.distill_weight else None
+
+    def list_expert_degrees(self) -> list[int]:
+        """Return the expert-parallel degrees that divide the ranks, the model's experts and the teacher's."""
+        degrees = valid_expert_degrees(self.model, self.ranks)
+        return [degree for degree in degrees if not self.teacher or self.teacher.model.num_local_experts % degree == 0]
+
+    def list_sequence_degrees(self, stage: Stage) -> list[int]:
+        """Return the sequence-parallel degrees under which the model, and any teacher, can run a stage."""
+        degrees = valid_sequence_degrees(self.model, stage.seq_len, self.ranks)
+        teacher = self.teacher_in(stage)
+        return [degree for degree in degrees if degree in teacher.list_sequence_degrees(stage)] if teacher else degrees
 
     @property
     def bf16(self) -> bool:
@@ -248,7 +293,9 @@ class JobSpec:
     @property
     def backpropagates(self) -> bool:
         """Whether the backward pass goes on beyond the head, because something before the head is trained."""
-        return self.model.tie_word_embeddings or self.trainable.total > self.trainable.head
+        if self.model.tie_word_embeddings:
+            return self.trainable.total > 0
+        return self.trainable.total > self.trainable.head
 
     @property
     def layer_passes(self) -> int:

@@ -9,7 +9,12 @@ tiles and chunks of the experts' kernel, and a rank's local and updated paramete
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gptoss_train.planning.activations import ActivationMemory, estimate_activations
+from gptoss_train.planning.activations import (
+    ActivationMemory,
+    estimate_activations,
+    estimate_distillation,
+    estimate_forward_pass,
+)
 from gptoss_train.planning.job_spec import (
     BF16_BYTES,
     FP32_BYTES,
@@ -30,6 +35,7 @@ class MemoryEstimate:
     Attributes:
         moment: The name of that moment.
         weights: The weights that the forward pass uses.
+        teacher: A teacher's weights, which stay for the whole job.
         gradients: The gradients that last from one micro-batch to the next.
         optimizer: The fp32 master weights and the optimizer's state.
         saved_activations: What the forward pass has kept for the backward pass.
@@ -45,6 +51,7 @@ class MemoryEstimate:
     on_gpu: bool
     moment: str
     weights: float
+    teacher: float
     gradients: float
     optimizer: float
     saved_activations: float
@@ -63,7 +70,7 @@ class MemoryEstimate:
     @property
     def peak(self) -> float:
         """The bytes of the tensors that a step uses on the device."""
-        state = self.weights + self.gradients + self.optimizer
+        state = self.weights + self.teacher + self.gradients + self.optimizer
         return state + self.saved_activations + self.temporaries + self.zero_buffers
 
     @property
@@ -115,12 +122,12 @@ def estimate_memory(job: JobSpec, stage_plan: StagePlan, activations: Activation
     worst_name = max(moments, key=lambda name: moments[name].total)
     worst = moments[worst_name]
 
-    weights = job.weight_bytes.total / job.replica_size if job.zero_stage == 3 else job.local_weight_bytes
     optimizer_on_device, optimizer_on_host = _optimizer_bytes(job)
     return MemoryEstimate(
         on_gpu=job.on_gpu,
         moment=worst_name,
-        weights=weights,
+        weights=_held_weight_bytes(job),
+        teacher=_held_weight_bytes(job.teacher) if job.teacher else 0,
         gradients=gradients.lasting,
         optimizer=optimizer_on_device,
         saved_activations=worst.saved_activations,
@@ -134,6 +141,11 @@ def estimate_memory(job: JobSpec, stage_plan: StagePlan, activations: Activation
     )
 
 
+def _held_weight_bytes(job: JobSpec) -> float:
+    """Return the bytes of the weights that one rank keeps between passes."""
+    return job.weight_bytes.total / job.replica_size if job.zero_stage == 3 else job.local_weight_bytes
+
+
 def _list_moments(
     job: JobSpec,
     stage_plan: StagePlan,
@@ -143,10 +155,13 @@ def _list_moments(
     """Return the moments of a step at which memory may peak, by the names that `gptoss plan` prints."""
     saved = activations.saved
     experts = _expert_gradient_bytes(job, stage_plan)
+    teacher = job.teacher_in(stage_plan.stage)
+    distillation = estimate_distillation(job, teacher, stage_plan) if teacher else 0
     return {
+        "teacher's pass": _make_teacher_moment(job, teacher, stage_plan, zero) if teacher else _Moment(),
         "loss": _Moment(
             saved_activations=saved,
-            temporaries=max(activations.loss, activations.head_backward),
+            temporaries=max(activations.loss + distillation, activations.head_backward),
             zero_buffers=zero.head,
         ),
         "experts' backward": _Moment(
@@ -182,6 +197,14 @@ def _list_moments(
         ),
         "evaluation": _Moment(temporaries=activations.evaluation, zero_buffers=zero.head),
     }
+
+
+def _make_teacher_moment(job: JobSpec, teacher: JobSpec, stage_plan: StagePlan, zero: _ZeroMemory) -> _Moment:
+    """Return what a teacher's forward pass holds. The student has its buckets then, and no gathered weights."""
+    zero_buffers = zero.head
+    if job.zero_stage == 3:
+        zero_buffers += _gathered_weight_bytes(teacher) - _gathered_weight_bytes(job)
+    return _Moment(temporaries=estimate_forward_pass(teacher, stage_plan), zero_buffers=zero_buffers)
 
 
 def _optimizer_bytes(job: JobSpec) -> tuple[float, float]:

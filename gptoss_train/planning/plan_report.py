@@ -25,6 +25,7 @@ from gptoss_train.data.slices import DataDemand
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import GIB, format_bytes, format_memory, format_number, wrap_text
 from gptoss_train.loading.resolve import ResolvedModel
+from gptoss_train.loading.teacher import check_teacher_layout, describe_teacher
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.optim.optimizer import list_optimizer_state, state_dtype
@@ -82,18 +83,22 @@ def make_plan_report(
     stages = config.resolved_stages(resolved.start_rope)
     for stage in stages:
         check_ramps_fit(stage)
+    teacher = describe_teacher(config, stages, spec.config)
     job = JobSpec.from_config(
         config=config,
         model=spec,
         ranks=cluster.ranks,
         on_gpu=cluster.on_gpu,
         imbalance=config.cluster.expert_imbalance,
+        teacher=teacher,
     )
 
     check_head_groups(config.memory.attention_head_groups, spec.config)
     parallel = config.parallel
     try:
         check_layout(spec.config, stages, parallel, cluster.ranks)
+        if teacher:
+            check_teacher_layout(teacher.config, stages, parallel, cluster.ranks)
     except UserError as error:
         if layout_typed:
             raise
@@ -300,6 +305,7 @@ def _describe_other_models(
             ranks=cluster.ranks,
             on_gpu=cluster.on_gpu,
             imbalance=config.cluster.expert_imbalance,
+            teacher=job.teacher.spec if job.teacher else None,
         )
         plan = find_best_plan(other_job, stages, cluster)
         outcome = _describe_tokens_in_days(plan, days) if plan else "does not fit"

@@ -170,6 +170,7 @@ def _format_memory_cells(
     return {
         "Peak memory of one rank": format_memory(memory.peak),
         "  weights": format_memory(memory.weights),
+        **({"  teacher's weights": format_memory(memory.teacher)} if plan.job.teacher else {}),
         "  gradients": format_memory(memory.gradients),
         "  optimizer state": format_memory(memory.optimizer),
         "  saved activations": format_memory(memory.saved_activations),
@@ -187,8 +188,10 @@ def _format_traffic_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
     """Format the bytes that one rank sends in a step, by their purpose."""
     traffic = estimate_traffic(plan.job, stage_plan)
     reductions = (*traffic.gradients, traffic.gradient_exchange)
+    teacher = plan.job.teacher_in(stage_plan.stage)
+    teacher_bytes = estimate_traffic(teacher, stage_plan).sent if teacher else 0
     cells = {
-        "Sent by one rank in a step": format_memory(traffic.sent),
+        "Sent by one rank in a step": format_memory(traffic.sent + teacher_bytes),
         "  gradient reduction": format_memory(sum(transfer.sent for transfer in reductions)),
         "  weight gathering": format_memory(sum(transfer.sent for transfer in traffic.weights)),
         "  expert exchange": format_memory(traffic.experts.sent),
@@ -198,6 +201,8 @@ def _format_traffic_cells(plan: RunPlan, stage_plan: StagePlan) -> Column:
         cells["  sum over replicas"] = format_memory(traffic.replicas.sent)
     if plan.job.muon_sizes.flops:
         cells["  Muon's matrices"] = format_memory(traffic.muon.sent)
+    if plan.job.teacher:
+        cells["  for the teacher"] = format_memory(teacher_bytes)
     cells["  offload"] = format_memory(traffic.offload_bytes + traffic.offloaded_activation_bytes)
     return cells
 
@@ -216,6 +221,8 @@ def _format_time_cells(
     }
     if time.muon:
         cells["  share spent on Muon"] = f"{time.muon / time.step:.1%}"
+    if plan.job.teacher:
+        cells["  share spent on the teacher"] = f"{time.teacher / time.step:.0%}"
     cells["  tokens a second"] = f"{summary.tokens_per_second:,.0f}"
     cells["  MFU"] = f"{summary.mfu:.0%}"
     return cells

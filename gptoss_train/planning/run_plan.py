@@ -214,6 +214,7 @@ def plan_training(
     on_gpu: bool,
     first_defaults: bool = False,
     host_bytes: float = math.inf,
+    teacher: ModelSpec | None = None,
 ) -> RunPlan:
     """Return the plan that `train` follows on the devices that it has.
 
@@ -227,11 +228,12 @@ def plan_training(
         first_defaults: Whether the run began under version 1 of the default settings, and so keeps the micro-batch
             sizes which that version derived.
         host_bytes: One rank's share of its host's memory.
+        teacher: The model that the run distills from.
     """
     # The plan assumes the default GPU's speeds with the real device's memory. Speeds only order the layouts that fit.
     cluster = Cluster.from_config(ClusterConfig(gpus=ranks, gpu=None if on_gpu else CPU))
     cluster = replace(cluster, device_memory_bytes=capacity_bytes, host_memory_bytes=host_bytes)
-    plan = RunPlan.for_stages(JobSpec.from_config(config, model, ranks, on_gpu), stages, cluster)
+    plan = RunPlan.for_stages(JobSpec.from_config(config, model, ranks, on_gpu, teacher=teacher), stages, cluster)
     if not first_defaults:
         return plan
 
@@ -248,6 +250,7 @@ def choose_micro_batch_size(
     ranks: int,
     gpu_bytes: int | None,
     first_defaults: bool = False,
+    teacher: ModelSpec | None = None,
 ) -> int:
     """Return the most sequences in one sequence-parallel group's micro-batch.
 
@@ -261,5 +264,6 @@ def choose_micro_batch_size(
         capacity_bytes=gpu_bytes or math.inf,
         on_gpu=gpu_bytes is not None,
         first_defaults=first_defaults,
+        teacher=teacher,
     )
     return plan.stage_plans[0].split.micro_batch_size

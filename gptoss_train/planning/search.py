@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.optimization import StepConfig
-from gptoss_train.config.parallelism import valid_expert_degrees, valid_replica_counts, valid_sequence_degrees
+from gptoss_train.config.parallelism import valid_replica_counts
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.validation import divisors
 from gptoss_train.formatting import GIB
@@ -130,7 +130,7 @@ def _list_memory_settings(job: JobSpec) -> Iterator[list[list[JobSpec]]]:
 
 def _vary_sharding(job: JobSpec) -> Iterator[JobSpec]:
     """Yield the job under every ZeRO stage and every valid expert degree, without replicas."""
-    expert_degrees = valid_expert_degrees(job.model, job.ranks)
+    expert_degrees = job.list_expert_degrees()
     for zero_stage, expert_degree in itertools.product((1, 2, 3), expert_degrees):
         yield replace(
             job,
@@ -189,7 +189,7 @@ def _search_sequence_degrees(empty_plan: _CachingPlan, stages: list[Stage], max_
     free_degrees = frozenset({1, job.expert_degree})
     valid_degrees: set[int] = set()
     for stage in stages:
-        valid_degrees.update(valid_sequence_degrees(job.model, stage.seq_len, job.ranks))
+        valid_degrees.update(job.list_sequence_degrees(stage))
 
     plans: list[RunPlan] = []
     # The free degree 1 stands for the choice of no extra degree.
@@ -209,7 +209,7 @@ def _search_stages(plan: RunPlan, stages: list[Stage], max_fill: float) -> list[
     job = plan.job
     stage_plans = []
     for stage in stages:
-        valid_degrees = valid_sequence_degrees(job.model, stage.seq_len, job.ranks)
+        valid_degrees = job.list_sequence_degrees(stage)
         options: list[StagePlan] = []
         for degree in sorted(job.sequence_degrees.intersection(valid_degrees)):
             options += _fitting_stage_plans(plan, replace(stage, sequence_parallel=degree), max_fill)
@@ -258,6 +258,7 @@ def memory_fit_warnings(
     on_gpu: bool,
     first_defaults: bool = False,
     host_bytes: float = math.inf,
+    teacher: ModelSpec | None = None,
 ) -> list[str]:
     """Return a warning for each stage that is not expected to fit in a rank's GPU or its share of the host.
 
@@ -272,6 +273,7 @@ def memory_fit_warnings(
         on_gpu=on_gpu,
         first_defaults=first_defaults,
         host_bytes=host_bytes,
+        teacher=teacher,
     )
     too_large = [stage_plan for stage_plan in configured.stage_plans if not configured.fits(stage_plan)]
     if not too_large:

@@ -74,6 +74,8 @@ class StepTime:
     waiting: float
     # The part of `compute` and `waiting` that is due to Muon.
     muon: float
+    # The part of them that is due to a teacher's forward passes.
+    teacher: float = 0.0
 
     @property
     def step(self) -> float:
@@ -121,10 +123,13 @@ def estimate_step_time(job: JobSpec, stage_plan: StagePlan, cluster: Cluster) ->
 
     muon_compute = _muon_compute_seconds(job, cluster)
     muon_exchange = _all_to_all_seconds(traffic.muon, cluster) if traffic.muon.sent else 0.0
+    teacher = job.teacher_in(stage_plan.stage)
+    of_teacher = estimate_step_time(teacher, stage_plan, cluster) if teacher else StepTime(0.0, 0.0, 0.0)
     return StepTime(
-        compute=compute + muon_compute,
-        waiting=waiting + muon_exchange,
+        compute=compute + muon_compute + of_teacher.compute,
+        waiting=waiting + muon_exchange + of_teacher.waiting,
         muon=muon_compute + muon_exchange,
+        teacher=of_teacher.step,
     )
 
 
@@ -222,8 +227,8 @@ def _attention_pass_seconds(
     backward: bool,
 ) -> float:
     """Return the seconds of one pass of one layer's attention kernel over a step's tokens."""
-    seq_len = stage_plan.stage.seq_len
-    keys_per_query = count_attention_pairs(seq_len, window) / seq_len
+    length = min(stage_plan.stage.seq_len, job.longest_document or stage_plan.stage.seq_len)
+    keys_per_query = count_attention_pairs(length, window) / length
     query_values = stage_plan.step_tokens * job.model.num_attention_heads * job.model.head_dim
     # The forward pass has two matmuls like q @ k, so 4 FLOPs for each multiply-add of that. The backward pass has 10,
     # and not the 8 that MFU counts, because a flash kernel computes the scores again.

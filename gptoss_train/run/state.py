@@ -37,7 +37,10 @@ from gptoss_train.secrets import redact_settings
 FIXED_SECTIONS = ("model", "seed", "init_from", "resume_from", "freeze", "lora")
 
 # These may change on a resume, which then reports the change.
-CHANGEABLE_SECTIONS = ("optimizer", "loss", "precision")
+CHANGEABLE_SECTIONS = ("optimizer", "loss", "distill", "precision")
+
+# A history has a digest of the teacher under this key, once the run has opened one.
+TEACHER_FINGERPRINT_KEY = "teacher_fingerprint"
 
 # These keys of a stage are fixed once the stage has begun.
 STAGE_SHAPE_KEYS = (
@@ -52,7 +55,7 @@ STAGE_SHAPE_KEYS = (
 )
 
 # These keys of a stage are fixed once the run has left the stage.
-STAGE_SCHEDULE_KEYS = ("steps", "lr", "schedule", "warmup", "warmup_steps", "decay", "final_lr_ratio")
+STAGE_SCHEDULE_KEYS = ("steps", "lr", "schedule", "warmup", "warmup_steps", "decay", "final_lr_ratio", "distill_weight")
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ class History:
 
         for stage in stages:
             recorded[f"stages.{stage.name}"] = _stage_settings(stage)
+            # It is recorded as written, so that a new teacher or `distill.weight` does not change a finished stage.
+            recorded[f"stages.{stage.name}"]["distill_weight"] = config.stages[stage.name].distill_weight
         recorded["warmup_lengths"] = {stage.name: stage.warmup_length for stage in stages}
         recorded[DEFAULTS_VERSION_KEY] = defaults_version(past.settings) if past else CURRENT_DEFAULTS_VERSION
         return History(

@@ -17,13 +17,11 @@ from gptoss_train.convert.compatibility import ExportableWeights
 from gptoss_train.convert.gguf_tokenizer import describe_tokenizer
 from gptoss_train.convert.gguf_writer import GGUF_FILE
 from gptoss_train.convert.merge_record import record_merged
-from gptoss_train.convert.model_files import CONFIG_FILE, write_json
 from gptoss_train.convert.tensor_mapping import map_tensors
 from gptoss_train.convert.unbiased import RoundToBf16Unbiased
 from gptoss_train.convert.writer import WeightWriter, choose_lossless_dtypes, is_exact_in_mxfp4
-from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.errors import UserError
-from gptoss_train.formatting import GIB, format_memory
+from gptoss_train.formatting import GIB
 from gptoss_train.loading.adapter_base import has_expert_adapters
 from gptoss_train.loading.average import AveragedWeights
 from gptoss_train.loading.inference import inference_spec, quantized_dtype
@@ -33,7 +31,7 @@ from gptoss_train.model.lora import merge_adapters
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.tools.export_folder import ExportFolder
 from gptoss_train.tools.export_peft import export_adapter
-from gptoss_train.tools.export_sidecars import load_tokenizer_if_readable, special_token_ids, write_sidecars
+from gptoss_train.tools.export_sidecars import load_tokenizer_if_readable, write_config_and_sidecars
 
 
 def export(settings: ExportConfig, report: Callable[[str], None] = terminal.write) -> None:
@@ -105,7 +103,7 @@ def _export_merged(
         if gguf_tokenizer:
             gguf_writer.write_gguf(staging / GGUF_FILE, writer, gguf_tokenizer, generation_defaults(source), report)
         else:
-            _write_config_and_sidecars(staging, source, tokenizer, writer, settings)
+            write_config_and_sidecars(staging, source, tokenizer, writer, is_original=settings.format == "original")
             writer.write(
                 staging,
                 shard_bytes=settings.shard_gib * GIB,
@@ -145,12 +143,8 @@ def _describe_export(writer: WeightWriter, out: Path, settings: ExportConfig) ->
     exported = str(settings.source)
     if settings.average_with:
         exported = f"the mean of {', '.join([exported, *settings.average_with])}"
-    precision = "bf16" if writer.dtype == torch.bfloat16 else "fp32"
-    if writer.has_packed_experts:
-        precision = f"MXFP4 experts, the rest in {precision}"
     destination = out / GGUF_FILE if settings.is_gguf else out
-    size = format_memory(writer.total_bytes)
-    return f"Exported {exported} to {destination} (format={settings.format}, {precision}, {size})."
+    return f"Exported {exported} to {destination} (format={settings.format}, {writer.describe()})."
 
 
 def _make_writer(
@@ -190,22 +184,3 @@ def _make_writer(
     if settings.is_gguf:
         other_dtypes |= {mapping.name: torch.float32 for mapping in unpacked if gguf_writer.needs_fp32(mapping)}
     return WeightWriter(weights, mappings, dtype, other_dtypes)
-
-
-def _write_config_and_sidecars(
-    folder: Path,
-    source: ModelSource,
-    tokenizer: Tokenizer | None,
-    writer: WeightWriter,
-    settings: ExportConfig,
-) -> None:
-    """Write every file of a safetensors export but the weights."""
-    is_original = settings.format == "original"
-    write_sidecars(folder, source, tokenizer, needs_special_ids=not is_original)
-    if is_original:
-        config_json = original.write_config(writer.weights.config, writer.weights.rope)
-    else:
-        config_json = huggingface.write_config(writer.weights.config, writer.weights.rope, packed=settings.is_mxfp4)
-        config_json |= special_token_ids(source, tokenizer)
-        config_json["dtype"] = str(writer.dtype).removeprefix("torch.")
-    write_json(folder / CONFIG_FILE, config_json)

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gptoss_train.convert import huggingface, original
 from gptoss_train.convert.model_files import CONFIG_FILE, GENERATION_FILE, SIDECAR_FILES, read_json, write_json
 from gptoss_train.convert.peft_reader import PeftAdapter
 from gptoss_train.convert.reader import PublishedModel
+from gptoss_train.convert.writer import WeightWriter
 from gptoss_train.data.tokenizer.core import Tokenizer
 from gptoss_train.data.tokenizer.hf_files import (
     CHAT_TEMPLATE_FILE,
@@ -38,6 +40,25 @@ def load_tokenizer_if_readable(source: ModelSource, report: Callable[[str], None
     if tokenizer is None:
         report("note: the source has no tokenizer, so the export has none.")
     return tokenizer
+
+
+def write_config_and_sidecars(
+    folder: Path,
+    source: ModelSource,
+    tokenizer: Tokenizer | None,
+    writer: WeightWriter,
+    is_original: bool,
+) -> None:
+    """Write every file of a safetensors export but the weights, in OpenAI's original format or Hugging Face's."""
+    write_sidecars(folder, source, tokenizer, needs_special_ids=not is_original)
+    weights = writer.weights
+    if is_original:
+        config_json = original.write_config(weights.config, weights.rope)
+    else:
+        config_json = huggingface.write_config(weights.config, weights.rope, packed=writer.has_packed_experts)
+        config_json |= special_token_ids(source, tokenizer)
+        config_json["dtype"] = str(writer.dtype).removeprefix("torch.")
+    write_json(folder / CONFIG_FILE, config_json)
 
 
 def write_sidecars(folder: Path, source: ModelSource, tokenizer: Tokenizer | None, needs_special_ids: bool) -> None:

@@ -59,6 +59,7 @@ def choose_layout(run: PreparedRun, stage: Stage) -> PassLayout:
         ranks=mesh.size,
         gpu_bytes=run.machine.gpu_bytes,
         first_defaults=run.history.has_first_defaults,
+        teacher=run.teacher,
     )
     if stage.sequence_parallel > 1:
         # The group is created before the model takes the GPU's memory, however much later the stage begins.
@@ -150,8 +151,18 @@ def describe_stage(run: PreparedRun, stage: Stage, layout: PassLayout) -> Iterat
     if adapters:
         ratio = run.config.optimizer.adapter_lr_ratio(run.spec.config, adapters.alpha)
         yield f"  The adapters have rank {adapters.rank}, and {ratio:.2g} times the stage's learning rate."
+    if run.teacher and stage.distill_weight:
+        yield f"  {_describe_distillation(stage, context=run.teacher.rope.length)}"
     for line in run.streams[stage.name].describe():
         yield f"  {line}"
+
+
+def _describe_distillation(stage: Stage, context: int) -> str:
+    """Say how much weight the teacher has in a stage, and on which tokens."""
+    text = f"The teacher's KL has the weight {stage.distill_weight:g}"
+    if stage.seq_len > context:
+        return f"{text} on the first {context:,} tokens of each document, which is as far as its context goes."
+    return f"{text}."
 
 
 def _describe_ramp(stage: Stage, groups: int) -> str:

@@ -32,6 +32,7 @@ from gptoss_train.loading.inference import refuse_non_finite
 from gptoss_train.loading.merged import includes_experts, list_merged_in_run
 from gptoss_train.loading.resolve import Fetch, ResolvedModel, describe_source, resolve_model
 from gptoss_train.loading.sources import generation_defaults
+from gptoss_train.loading.teacher import check_teacher_tokenizer
 from gptoss_train.metrics.console import Console
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.spec import ModelSpec
@@ -64,6 +65,7 @@ from gptoss_train.training.agenda import (
 from gptoss_train.training.checkpoint_lookup import open_parent
 from gptoss_train.training.data_setup import check_data, list_used_sources, prepare_data, reads_from_cache
 from gptoss_train.training.data_start import find_first_start
+from gptoss_train.training.distillation import open_run_teacher, record_teacher
 from gptoss_train.training.settings import LaunchRequest, LaunchSettings, RestartLaunch, settings_for_resume
 
 logger = get_logger(__name__)
@@ -86,6 +88,7 @@ class PreparedRun:
         history: The settings and the data that the run's checkpoints record.
         streams: The training sequences of the current stage and of each later one, by the stage's name.
         tasks: The evaluation tasks of eval.tasks, or None without any.
+        teacher: The model that the run distills from, if any step that is left does.
     """
 
     config: TrainConfig
@@ -102,6 +105,7 @@ class PreparedRun:
     corpus: Corpus
     streams: dict[str, SequenceStream]
     tasks: TaskSuite | None
+    teacher: ModelSpec | None
 
     @property
     def current_stage(self) -> Stage:
@@ -151,10 +155,13 @@ def prepare_run(
     _check_schedules_and_layout(start, agenda)
     registry = None if tasks else load_task_registry(config.eval, start.peers)
     demand = DataDemand.from_checkpoint(agenda.stages, start.stored) if start.stored else DataDemand(agenda.stages)
-    _check_machine_and_warn(start, agenda, demand, console)
+    teacher = open_run_teacher(start, agenda, console)
+    _check_machine_and_warn(start, agenda, demand, teacher.spec if teacher else None, console)
 
     corpus, streams = prepare_data(start, agenda.remaining, demand)
-    history = check_data(start, agenda, corpus, streams)
+    if teacher:
+        start.peers.run_on_all_ranks(lambda: check_teacher_tokenizer(teacher, corpus.tokenizer))
+    history = record_teacher(check_data(start, agenda, corpus, streams), teacher, start.past)
     if agenda.idle_reason and start.past:
         end_without_training(start, agenda, console)
     if config.eval.tasks and not tasks:
@@ -194,6 +201,7 @@ def prepare_run(
         corpus=corpus,
         streams=streams,
         tasks=tasks,
+        teacher=teacher.spec if teacher else None,
     )
 
 
@@ -441,6 +449,7 @@ def _check_machine_and_warn(
     start: StartPoint,
     agenda: Agenda,
     demand: DataDemand | None,
+    teacher: ModelSpec | None,
     console: Console,
 ) -> None:
     """Check the checkpoint's optimizer state, that all ranks see the data cache, and that the attention kernel works.
@@ -470,6 +479,7 @@ def _check_machine_and_warn(
         on_gpu=machine.on_gpu,
         first_defaults=start.has_first_defaults,
         host_bytes=physical_memory_bytes() / machine.mesh.local_size,
+        teacher=teacher,
     )
     for warning in (*memory_warnings, *checks.list_settings_warnings(config, spec, agenda.remaining)):
         logger.warning(warning)

@@ -196,6 +196,7 @@ class Trainer:
             before_update=self._user_code.check_loss_terms,
             measure=_is_multiple(state.step + 1, self.config.diagnostics.every_steps),
             entries=self._run.streams[stage.name].entry_names,
+            distill_weight=stage.distill_weight,
         )
         state.advance(stage.batch_tokens_after(state.stage_step), result.grad_norm, result.applied)
 
@@ -482,6 +483,7 @@ def _build_train_step(
         run.config,
         run.machine,
         loss_terms.terms,
+        teacher=run.teacher,
         updates_done=updates_done,
         on_forward=watchdog.record_forward_pass,
         cleanup=cleanup,

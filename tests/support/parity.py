@@ -21,6 +21,7 @@ from gptoss_train.engine.forward import PassLayout
 from gptoss_train.engine.machine import set_up_machine
 from gptoss_train.engine.step import TrainStep
 from gptoss_train.loading.resolve import build_spec
+from gptoss_train.loading.teacher import make_teacher_spec
 from gptoss_train.model.spec import ModelSpec, build_model
 from tests.support.models import SMALL, NoisyWeights
 from tests.support.references import PlainMuon, clip_queries, watch_logits
@@ -64,6 +65,23 @@ def weights_for(variant):
     return weights
 
 
+def teacher_weights():
+    """Of another shape than the student's. Its context ends within the second stage's longest documents."""
+    shape = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 3, "head_dim": 8, "sliding_window": 40}
+    return NoisyWeights(replace(SMALL, **shape), RopeScaling(100, 200, 2.0), seed=1)
+
+
+def distill_by_definition(logits, teacher, tokens, labels, weight):
+    """Return one document's summed loss, and the KL of each token that has one."""
+    with torch.no_grad():
+        log_q = teacher(tokens[None])[0].log_softmax(-1)
+    divergence = F.kl_div(logits.log_softmax(-1), log_q, reduction="none", log_target=True).sum(-1)
+    cross_entropy = F.cross_entropy(logits, labels, reduction="none")
+    is_distilled = (labels != IGNORE_INDEX) & (torch.arange(len(tokens)) < teacher.rope.length)
+    blended = (1 - weight) * cross_entropy + weight * divergence
+    return torch.where(is_distilled, blended, cross_entropy).sum(), divergence[is_distilled].detach()
+
+
 def row_for(variant, step, number):
     """Uneven documents. Row 0 is a single one, and row 1 is nearly all padding."""
     rng, seq_len = np.random.default_rng([step, number]), STEPS[step][0].length
@@ -76,10 +94,11 @@ def row_for(variant, step, number):
 
 
 @functools.cache
-def plain_process(variant, freeze=(), term=False, optimizer=()):
+def plain_process(variant, freeze=(), term=False, optimizer=(), distill=None):
     """No DeepSpeed, packing or fused loss: one document at a time, and the auxiliary losses from their definitions."""
     model, logits = build_model(weights_for(variant)), []
     hidden, terms = [], []
+    teacher = distill and build_model(teacher_weights())
     model.norm.register_forward_hook(lambda module, args, out: hidden.append(out))
     for block in model.layers:
         block.moe.router.register_forward_hook(lambda module, args, out: logits.append(out))
@@ -101,12 +120,18 @@ def plain_process(variant, freeze=(), term=False, optimizer=()):
     for step, (model.rope, count) in enumerate(STEPS):
         rows, cross_entropy, balance, z = [row_for(variant, step, number) for number in range(count)], 0, 0, []
         own, before = [], {name: p.detach().clone() for name, p in named.items()}
+        blended, divergences = 0, []
         bounds.zero_()
         for row in rows:
             logits.clear()
             pieces = (torch.from_numpy(x[: sum(row.lengths)]).split(row.lengths) for x in (row.tokens, row.labels))
             for tokens, labels in zip(*pieces, strict=True):
-                cross_entropy += F.cross_entropy(model(tokens[None])[0], labels, reduction="sum")
+                predictions = model(tokens[None])[0]
+                cross_entropy += F.cross_entropy(predictions, labels, reduction="sum")
+                if distill and distill[step]:
+                    of_document, divergence = distill_by_definition(predictions, teacher, tokens, labels, distill[step])
+                    blended += of_document
+                    divergences.append(divergence)
                 seen = {"hidden": hidden.pop(), "router_logits": torch.stack(logits[-2:]), "labels": labels}
                 own.append(
                     own_term(SimpleNamespace(**seen, positions=torch.arange(len(tokens))))[labels != IGNORE_INDEX]
@@ -115,11 +140,12 @@ def plain_process(variant, freeze=(), term=False, optimizer=()):
                 share = torch.bincount(layer.topk(2).indices.flatten(), minlength=8) / (2 * len(layer))
                 balance += 8 * (share * layer.softmax(-1).mean(0)).sum() / 2 / count
                 z.append(layer.logsumexp(-1).square())
-        loss = cross_entropy / sum(int((row.labels != IGNORE_INDEX).sum()) for row in rows)
+        predicted = sum(int((row.labels != IGNORE_INDEX).sum()) for row in rows)
+        loss = cross_entropy / predicted
+        language = blended / predicted if divergences else loss
         model.zero_grad()
-        (
-            loss + LOSS.balance_coef * balance + LOSS.router_z_coef * torch.cat(z).mean() + term * torch.cat(own).mean()
-        ).backward()
+        auxiliary = LOSS.balance_coef * balance + LOSS.router_z_coef * torch.cat(z).mean()
+        (language + auxiliary + term * torch.cat(own).mean()).backward()
         terms.append(float(torch.cat(own).mean().detach()))
         losses.append(float(loss.detach()))
         gradients = {name: float(p.grad.norm()) for name, p in named.items() if p.grad is not None}
@@ -129,6 +155,7 @@ def plain_process(variant, freeze=(), term=False, optimizer=()):
         kept = {name: 1 - LR * decay * (name not in plain) for name in gradients}
         updates = {name: float((named[name].detach() - kept[name] * before[name]).norm()) for name in gradients}
         seen_by_step.append({"bounds": bounds.clone(), "grad_norm": gradients, "update_norm": updates})
+        seen_by_step[-1]["divergence"] = float(torch.cat(divergences).mean()) if divergences else None
         if settings.qk_clip:
             clip_queries(model, bounds, settings.qk_clip)
     state = {name: (p.detach(), muon.momenta.get(name, adam.state[p].get("exp_avg"))) for name, p in named.items()}
@@ -142,6 +169,7 @@ def make_train_step(
         offload_optimizer=offload, moe_tile_tokens=100, loss_chunk_tokens=128, **rest.pop("memory", {})
     )
     parallel = ParallelConfig(zero_stage=zero, replicas=rest.pop("replicas", 1), expert=expert, overlap=overlap)
+    teacher = rest.pop("teacher", None)
     config = StepConfig(
         parallel=parallel,
         memory=memory,
@@ -151,14 +179,19 @@ def make_train_step(
         **rest,
     )
     machine = set_up_machine(config)
-    return TrainStep(
-        build_spec(weights.config, config), config, machine, {"own": own_term} if term else {}
-    ), machine.mesh
+    terms = {"own": own_term} if term else {}
+    return TrainStep(build_spec(weights.config, config), config, machine, terms, teacher=teacher), machine.mesh
 
 
-def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute=0, broken=None, **layout):
-    """Runs on each rank. `sequence` and `micro_rows` have an entry for each stage. `recompute` counts layers."""
+def under_layout(
+    variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute=0, broken=None, distill=None, **layout
+):
+    """Runs on each rank. `sequence` and `micro_rows` have an entry for each stage, and `distill` a weight for each
+    step. `recompute` counts layers.
+    """
     weights, results = weights_for(variant), []
+    if distill:
+        layout["teacher"] = make_teacher_spec(teacher_weights())
     # Small buckets, so that some parameters are larger than one, as at real sizes.
     with mock.patch("gptoss_train.planning.parameter_sizes.bucket_size", lambda _: 6000):
         train_step, mesh = make_train_step(weights, **layout)
@@ -168,7 +201,8 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
             degree, rows, seq_len = sequence[step // 2], micro_rows[step // 2], rope.length
             batches = make_micro_batches(functools.partial(row_for, variant, step), count, seq_len, rows, degree, mesh)
             spec = ModelSpec.from_config(weights.config, rope)
-            results.append(train_step.run(batches, PassLayout(degree, rows, recompute), spec, LR, measure=step == 2))
+            options = {"measure": step == 2, "distill_weight": distill[step] if distill else 0.0}
+            results.append(train_step.run(batches, PassLayout(degree, rows, recompute), spec, LR, **options))
     shares = [
         [
             share.name,
@@ -181,7 +215,7 @@ def under_layout(variant="skewed", sequence=(1, 1), micro_rows=(1, 2), recompute
     shares += _frozen_shares(train_step, weights)
     assert layout.get("zero") != 3 or train_step.model.layers[0].moe.gate_up.numel() == 0, "it was never released"
     trained = [name for name, p in train_step.model.named_parameters() if p.requires_grad]
-    train_step.engine.close()
+    train_step.close()
     return {
         "losses": [result.metrics["loss"] for result in results],
         "terms": [result.metrics.get("loss/own") for result in results],
@@ -246,12 +280,13 @@ BREAKAGES = {
 }
 
 
-def errors(results, variant="skewed", freeze=(), term=False, optimizer=None):
+def errors(results, variant="skewed", freeze=(), term=False, optimizer=None, distill=None):
     """The worst relative error against the plain process, of each thing compared.
 
     Adam's first moment and Muon's momentum are sums of the gradients, so they compare them parameter by parameter.
     """
-    losses, norms, state, terms, seen = plain_process(variant, tuple(freeze), term, tuple((optimizer or {}).items()))
+    optimizer = tuple((optimizer or {}).items())
+    losses, norms, state, terms, seen = plain_process(variant, tuple(freeze), term, optimizer, distill)
     start = weights_for(variant).tensors
     found = {name: torch.full((2, weight.numel()), torch.nan) for name, (weight, _) in state.items()}
     for name, offset, *values in (share for result in results for share in result["shares"]):

@@ -28,6 +28,7 @@ from gptoss_train.engine.step import StepResult, TrainStep
 from gptoss_train.errors import UserError
 from gptoss_train.kernels.packed import encode
 from gptoss_train.loading.resolve import build_spec
+from gptoss_train.loading.teacher import describe_teacher, make_teacher_spec
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights, parameter_declarations
 from gptoss_train.planning.job_spec import StagePlan
@@ -155,6 +156,11 @@ def time_stages(
     generator = torch.Generator(machine.device).manual_seed(config.seed + mesh.rank)
     initialization = RandomWeights(model, stages[0].rope, config.seed)
     spec = build_spec(OnDeviceRandomWeights(initialization, generator, packed), config)
+    teacher = describe_teacher(config, stages, model)
+    if teacher:
+        teacher_packed = frozenset(name for name, declared in teacher.declarations.items() if declared.is_packed)
+        teacher_initialization = RandomWeights(teacher.config, teacher.rope, config.seed)
+        teacher = make_teacher_spec(OnDeviceRandomWeights(teacher_initialization, generator, teacher_packed))
 
     # `train` sizes its micro-batches by the real device, whatever `cluster` says.
     plan = plan_training(
@@ -164,9 +170,10 @@ def time_stages(
         ranks=mesh.size,
         capacity_bytes=machine.capacity_bytes,
         on_gpu=machine.on_gpu,
+        teacher=teacher,
     )
     machine.verify_attention(model)
-    train_step = TrainStep(spec, config, machine)
+    train_step = TrainStep(spec, config, machine, teacher=teacher)
     for stage_plan in plan.stage_plans:
         _reset_peak_memory(machine)
         yield _time_stage(
@@ -200,7 +207,9 @@ def _time_stage(
         # A step ends by reading a sum over all ranks, so the host's clock covers every device's work.
         start = time.perf_counter()
         # A learning rate of 0 costs the same as any other, and keeps the routers from learning their one batch.
-        result = train_step.run(micro_batches, layout, stage_spec, lr=0.0)
+        result = train_step.run(
+            micro_batches, layout, stage_spec, lr=0.0, distill_weight=stage_plan.stage.distill_weight
+        )
         _check_applied(result)
         return time.perf_counter() - start, result
 

@@ -21,6 +21,7 @@ from gptoss_train.errors import AllRanksError, UserError
 from gptoss_train.formatting import GIB
 from gptoss_train.loading.description import list_packable
 from gptoss_train.loading.resolve import build_spec
+from gptoss_train.loading.teacher import check_teacher_layout, describe_teacher
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.spec import NoWeights
 from gptoss_train.planning.hardware import CPU, GIGABIT, Cluster, identify_gpu
@@ -73,8 +74,11 @@ def find_layout_error(
     """Return the message with which `train` would refuse the configured layout, or None if it would not."""
     stages = config.timed_stages(start_rope)
     parallel = config.parallel
+    teacher = describe_teacher(config, stages, model)
     try:
         check_layout(model, stages, parallel, ranks)
+        if teacher:
+            check_teacher_layout(teacher.config, stages, parallel, ranks)
     except UserError as error:
         return str(error)
     return None
@@ -163,6 +167,7 @@ def _make_job(config: BenchConfig, model: ModelConfig, packed: frozenset[str], c
         ranks=cluster.ranks,
         on_gpu=cluster.on_gpu,
         imbalance=config.cluster.expert_imbalance,
+        teacher=describe_teacher(config, config.timed_stages(None), model),
     )
 
 

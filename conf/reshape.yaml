@@ -1,0 +1,5 @@
+defaults:
+  - reshape_schema
+  - command
+  - _self_
+  - data: null
