@@ -260,6 +260,13 @@ def _from_init_from(
 
 def _from_settings(config: TrainConfig, name: str, stated: StatedKeys | None) -> ResolvedModel:
     """Describe `init_from` by its settings alone. If the Hub cannot be reached, use the user's `model=` preset."""
+    is_local = not is_url(name) and not is_hub_id(name)
+    is_from_preset = stated is not None and "init_from" not in stated
+    if is_local and is_from_preset and not Path(name).expanduser().exists():
+        # A shipped experiment names weights that the user is to make, and has their architecture.
+        note = f"init_from={name} does not exist yet. This assumes the architecture of model.*."
+        return ResolvedModel(ModelSpec.from_config(config.model), config.tokenizer, note=note)
+
     described = describe_source(name, samples_values=freezes_experts(config))
     if described is not None:
         return ResolvedModel(

@@ -52,7 +52,8 @@ def open_run_teacher(start: StartPoint, agenda: Agenda, console: Console) -> Ope
     start.peers.run_on_all_ranks(check)
     start.machine.verify_attention(teacher.spec.config)
     counts = ModelCounts.of(teacher.spec)
-    console.info(f"The teacher has {counts.total:,} parameters, {counts.active:,} active.")
+    # Nothing of it is trained, which goes without saying.
+    console.info(f"The teacher has {replace(counts, trained=counts.total).describe()}.")
     if teacher.tokenizer is None:
         logger.warning(f"distill.teacher={name} has no tokenizer, so only the size of its vocabulary is checked.")
     return teacher
