@@ -27,6 +27,7 @@ from gptoss_train import compose
 from gptoss_train.cli.main import COMMANDS
 from gptoss_train.cli.provenance import CONF_DIR, PRESETS
 from gptoss_train.config import commands
+from gptoss_train.config.reshape import ReshapeConfig
 from gptoss_train.config.stated import stated_settings
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.config.tree import flatten, to_flat_dict
@@ -45,6 +46,7 @@ SCHEMAS = {
     "eval": commands.EvalCommandConfig,
     "generate": commands.GenerateConfig,
     "export": commands.ExportConfig,
+    "reshape": ReshapeConfig,
     "plot": commands.PlotConfig,
     "compare": commands.CompareConfig,
 }
@@ -59,6 +61,7 @@ _FURTHER_READING = {
     "data": "[data formats](data-formats.md) and [the data pipeline](data-pipeline.md)",
     "optimizer": "[optimizers](optimizers.md)",
     "loss": "[the Python API](python-api.md)",
+    "distill": "[distillation](reshaping.md#distillation)",
     "checkpoint": "[checkpoints](checkpoints.md) and [object stores](object-stores.md)",
     "guard": "[guards](guards.md)",
     "diagnostics": "[metrics](metrics.md)",
@@ -68,6 +71,7 @@ _FURTHER_READING = {
     "gptoss bench": "[plan and bench](plan-and-bench.md)",
     "gptoss eval": "[evaluation](evaluation.md)",
     "gptoss export": "[weights](weights.md)",
+    "gptoss reshape": "[reshaping](reshaping.md)",
 }
 
 _TYPE_NAMES = {int: "integer", float: "number", str: "text", bool: "`true` or `false`"}

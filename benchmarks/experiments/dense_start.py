@@ -48,7 +48,8 @@ class Experiment:
         settings = [
             "recipe=heal", f"init_from={quoted(start)}", f"distill.teacher={quoted(teacher)}", "distill.weight=1",
             f"stages.heal.steps={self.arguments.steps}", f"stages.heal.batch_tokens={self.arguments.batch_tokens}",
-            f"run.dir={quoted(folder)}", "precision=bf16", "eval.tokens=0", "run.sample_tokens=0", "wandb.mode=disabled",
+            f"run.dir={quoted(folder)}", "precision=bf16", "eval.tokens=0", "run.sample_tokens=0",
+            "wandb.mode=disabled",
         ]  # fmt: skip
         run_command("train", [*settings, *self.data, *overrides])
         return folder

@@ -32,6 +32,7 @@ from gptoss_train.engine.machine import Machine, set_up_machine
 from gptoss_train.engine.step import TrainStep
 from gptoss_train.loading.description import list_packable
 from gptoss_train.loading.resolve import build_spec
+from gptoss_train.loading.teacher import make_teacher_spec
 from gptoss_train.model.spec import ModelSpec
 from gptoss_train.model.weights import RandomWeights, read_encoded
 from gptoss_train.planning.job_spec import JobSpec, StagePlan
@@ -128,6 +129,7 @@ class Case:
     offload_activations: bool = False
     head_groups: int | None = None
     tile_tokens: int = 256
+    teacher: bool = False  # whether it distills from the same shape with twice the experts, in MXFP4
 
     def describe(self) -> str:
         """Return the settings that differ from their defaults."""
@@ -171,6 +173,8 @@ def cases(ranks: int) -> Iterator[Case]:
             yield Case("activations", precision, 2, ranks, recompute=recompute, overlap=True, experts=experts)
         for zero_stage, recompute in ((1, False), (2, True), (3, True)):
             yield Case("logits", precision, zero_stage, recompute=recompute)
+        for shape, zero_stage in itertools.product(("state", "activations", "logits"), (1, 3)):
+            yield Case(shape, precision, zero_stage, recompute=zero_stage == 3, teacher=True)
     yield Case("lite_502m", zero_stage=3)
 
 
@@ -217,6 +221,8 @@ def gpu_cases(ranks: int) -> Iterator[Case]:
     yield on_gpu("experts", **both)
     yield on_gpu("experts", **both, **ADAPTED, tile_tokens=32)
     yield on_gpu("experts", **PACKED, compile=False)
+    for shape, layout in itertools.product(("experts", "long"), long_layouts):
+        yield on_gpu(shape, **layout, teacher=True)
 
 
 def measure(case: Case) -> tuple[float, float, str]:
@@ -249,31 +255,37 @@ def measure(case: Case) -> tuple[float, float, str]:
     batch_tokens = 2 * size * seq_len * ranks // case.sequence
     stage_config = StageConfig(seq_len=seq_len, batch_tokens=batch_tokens, steps=1, lr=0.0)
     (stage,) = resolve_stages({"only": stage_config}, None, case.sequence, case.recompute, case.layers)
+    teacher = None
+    if case.teacher:
+        stage = replace(stage, distill_weight=0.5)
+        teacher_model = replace(model, num_local_experts=2 * model.num_local_experts)
+        teacher = make_teacher_spec(_RandomPackedWeights(teacher_model, stage.rope, 1))
     stage_plan = StagePlan.for_stage(stage, ranks, size)
     spec = build_spec((_RandomPackedWeights if case.packed else RandomWeights)(model, stage.rope, 0), config)
     with contextlib.redirect_stdout(None):
-        peak = (_measure_gpu if machine.on_gpu else _measure_cpu)(spec, stage_plan, machine)
+        peak = (_measure_gpu if machine.on_gpu else _measure_cpu)(spec, teacher, stage_plan, machine)
     (peak,) = machine.mesh.peers.max([peak])
 
     # In the shape "long" every token goes to every expert, so the plan is told that routing is even.
-    job = JobSpec.from_config(config, spec, ranks, machine.on_gpu, imbalance=1 if case.shape == "long" else None)
+    imbalance = 1 if case.shape == "long" else None
+    job = JobSpec.from_config(config, spec, ranks, machine.on_gpu, imbalance, teacher)
     planned = estimate_memory(job, stage_plan)
     return peak, planned.peak + (0 if machine.on_gpu else planned.offloaded), planned.moment
 
 
-def _measure_cpu(spec: ModelSpec, stage_plan: StagePlan, machine: Machine) -> int:
+def _measure_cpu(spec: ModelSpec, teacher: ModelSpec | None, stage_plan: StagePlan, machine: Machine) -> int:
     """Return the most bytes of live tensors, from building the engine to the end of a step."""
     with TensorMeter() as meter:
-        train_step = TrainStep(spec, machine.config, machine)
+        train_step = TrainStep(spec, machine.config, machine, teacher=teacher)
         take_step(train_step, stage_plan, machine)
-    train_step.engine.close()
+    train_step.close()
     return meter.peak
 
 
-def _measure_gpu(spec: ModelSpec, stage_plan: StagePlan, machine: Machine) -> int:
+def _measure_gpu(spec: ModelSpec, teacher: ModelSpec | None, stage_plan: StagePlan, machine: Machine) -> int:
     """Return the most bytes on the device, from building the engine to the end of a step."""
     before = torch.cuda.memory_allocated()
-    train_step = TrainStep(spec, machine.config, machine)
+    train_step = TrainStep(spec, machine.config, machine, teacher=teacher)
     take_step(train_step, stage_plan, machine)
     train_step.close()
     return torch.cuda.max_memory_allocated() - before
@@ -283,6 +295,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=[*SHAPES][:-1])
     parser.add_argument("--gpu", action="store_true", help="measure a GPU's peak, on the cases for one GPU")
+    parser.add_argument("--teacher", action="store_true", help="the cases that distill, in place of the others")
     arguments = parser.parse_args()
     target = GPU_TARGET if arguments.gpu else CPU_TARGET
     mesh = set_up_machine(StepConfig(device="cuda" if arguments.gpu else "cpu")).mesh
@@ -290,7 +303,7 @@ def main() -> None:
     show(f"{'measured MiB':>12}{'planned':>9}{'error':>8}  {'moment':<22}case")
     errors = []
     for case in (gpu_cases if arguments.gpu else cases)(mesh.size):
-        if case.shape not in arguments.shapes:
+        if case.shape not in arguments.shapes or arguments.teacher != case.teacher:
             continue
         measured, planned, moment = measure(case)
         errors.append(planned / measured - 1)

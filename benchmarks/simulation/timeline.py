@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from gptoss_train.formatting import GIB
 from gptoss_train.kernels import packed
 from gptoss_train.loading.description import list_packable
 from gptoss_train.loading.resolve import build_spec
+from gptoss_train.loading.teacher import describe_teacher
 from gptoss_train.model.counts import ModelCounts, count_attention_pairs
 from gptoss_train.model.spec import NoWeights
 from gptoss_train.planning.hardware import (
@@ -200,10 +202,12 @@ def _record_step(config: PlanConfig, job: JobSpec, stage_plan: StagePlan, record
             del batches[2:]
         del batches[2:-1]
         with recorder:
-            train_step = TrainStep(spec, config, machine)
+            train_step = TrainStep(spec, config, machine, teacher=job.teacher.spec if job.teacher else None)
             train_step.engine.load(spec.read)
+            weight = stage_plan.stage.distill_weight
+            take_step = partial(train_step.run, layout=layout, spec=spec, lr=1e-5, distill_weight=weight)
             # ZeRO-3 learns the order of the layers, and has its buffers, in two passes.
-            train_step.run(batches[:1] * (2 if job.zero_stage > 1 else 1), layout, spec, lr=1e-5)
+            take_step(batches[:1] * (2 if job.zero_stage > 1 else 1))
             device.synchronize()
 
             first = len(device.tasks)
@@ -216,7 +220,7 @@ def _record_step(config: PlanConfig, job: JobSpec, stage_plan: StagePlan, record
                 marks.append((len(device.tasks), recorder.sent))
 
             train_step.engine.backward = backward_and_mark
-            train_step.run(batches, layout, spec, lr=1e-5)
+            take_step(batches)
 
     begin, sent_before = marks[0]
     end, sent_after = marks[1] if len(marks) > 1 else marks[0]
@@ -261,7 +265,8 @@ def estimate(config: PlanConfig, name: str, may_pack: bool = True) -> Estimate:
     spec = build_spec(weights, config)
     cluster = Cluster.from_config(config.cluster)
     recorder = Recorder(cluster, config.model.vocab_size)
-    job = JobSpec.from_config(config, spec, cluster.ranks, True, config.cluster.expert_imbalance)
+    teacher = describe_teacher(config, config.resolved_stages(), config.model)
+    job = JobSpec.from_config(config, spec, cluster.ranks, True, config.cluster.expert_imbalance, teacher)
     plan = RunPlan.for_stages(job, config.resolved_stages(), cluster)
     (stage_plan,) = (candidate for candidate in plan.stage_plans if candidate.stage.name == name)
     stage = stage_plan.stage

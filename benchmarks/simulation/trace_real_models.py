@@ -217,6 +217,7 @@ def pretend_cluster(
     ):
         memory = replace(config.memory, loss_chunk_tokens=job.loss_chunk_tokens)  # as on a GPU
         mesh = Mesh(META)
+        mesh.peers.first_error.return_value = None
         mesh.hosts = list_hosts(job.ranks, ranks_per_node)
         yield Machine(replace(config, memory=memory), mesh, torch.bfloat16, BackendChoice("torch"), None)
 

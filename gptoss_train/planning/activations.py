@@ -130,8 +130,10 @@ def estimate_distillation(job: JobSpec, teacher: JobSpec, stage_plan: StagePlan)
     targets = tokens * teacher.model.hidden_size * job.dtype_bytes
     if job.zero_stage == 3 and job.replica_size > 1:
         targets += teacher.weight_bytes.head
-    # Unfused, the teacher's logits have their probabilities and those probabilities' logarithms beside them.
-    logit_bytes = job.dtype_bytes + (0 if job.fused else 2 * FP32_BYTES)
+    logit_bytes = job.dtype_bytes
+    if not job.fused:
+        # The teacher's probabilities and their logarithms are in fp32. In bf16 the cross-entropy has one such copy too.
+        logit_bytes += FP32_BYTES if job.bf16 else 2 * FP32_BYTES
     return targets + min(tokens, job.loss_chunk_tokens) * job.model.vocab_size * logit_bytes
 
 

@@ -6,6 +6,7 @@ of them, and the folder is written as an export is.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -59,13 +60,18 @@ def reshape(settings: ReshapeConfig, report: Callable[[str], None] = terminal.wr
     destination.check_spares_base(source)
 
     job = _prepare(source, settings, report)
+    if job.text.held_out:
+        # The source is scored first, so that a device that cannot run it is found before anything is written.
+        loss_before = job.score("the source", job.original)
     reshaped = job.make_weights()
     try:
         job.write(reshaped, destination)
     except OSError as error:
         raise UserError(f"Writing out={destination.path} failed: {error}") from None
     if job.text.held_out:
-        job.report_losses(PublishedModel(destination.path))
+        loss_after = job.score("the result", PublishedModel(destination.path))
+        tokens = sum(int((sequence.labels >= 0).sum()) for sequence in job.text.held_out)
+        report(f"The held-out loss on {tokens:,} tokens is {loss_before:.4f} before, and {loss_after:.4f} after.")
 
 
 def _check_shape(source: ModelConfig, settings: ReshapeConfig, is_dense: bool) -> ModelConfig:
@@ -95,8 +101,14 @@ class _Job:
     target: ModelConfig
     text: ReshapeText
     settings: ReshapeConfig
-    machine: Machine
     report: Callable[[str], None]
+
+    @cached_property
+    def machine(self) -> Machine:
+        """The device that the model runs on. Without text, none is ever set up."""
+        machine = set_up_machine(MachineConfig(device=self.settings.text.device, compile=False))
+        machine.verify_attention(self.original.config)
+        return machine
 
     def make_weights(self) -> ModelSpec:
         """Return the reshaped model, after running the source on the text wherever that decides anything."""
@@ -130,14 +142,10 @@ class _Job:
             )
         self.report(f"Wrote {destination.path} ({writer.describe()}). Train it with init_from={destination.path}")
 
-    def report_losses(self, written: Weights) -> None:
-        """Score the source and what was written on the held-out text."""
-        before, after = (
-            LayerwiseModel(weights, self.text.held_out, self.machine, self._make_progress(task)).compute_loss()
-            for task, weights in (("Scoring the source", self.original), ("Scoring the result", written))
-        )
-        tokens = sum(int((sequence.labels >= 0).sum()) for sequence in self.text.held_out)
-        self.report(f"The held-out loss on {tokens:,} tokens is {before:.4f} before, and {after:.4f} after.")
+    def score(self, name: str, weights: Weights) -> float:
+        """Return a model's loss on the held-out text."""
+        progress = self._make_progress(f"Scoring {name}")
+        return LayerwiseModel(weights, self.text.held_out, self.machine, progress).compute_loss()
 
     def _fit(self, dense: ModelSpec) -> ModelSpec:
         """Fit a dense model to its new window and clamp, if there is text."""
@@ -195,7 +203,6 @@ def _prepare(source: ModelSource, settings: ReshapeConfig, report: Callable[[str
     exportable = ExportableWeights(merged, "hf")
     config = exportable.config
     target = _check_shape(config, settings, is_dense)
-    machine = set_up_machine(MachineConfig(device=settings.text.device, compile=False))
 
     report(f"Reshaping {'the dense model ' if is_dense else ''}{settings.source}:")
     for line in describe_changes(source.config, target):
@@ -207,9 +214,7 @@ def _prepare(source: ModelSource, settings: ReshapeConfig, report: Callable[[str
     is_pruned = target.num_local_experts < config.num_local_experts
     needs_training_text = is_pruned or (is_dense and needs_fit(config, reconfigured))
     text = read_text(source, settings, needs_training_text, report)
-    if text.training or text.held_out:
-        machine.verify_attention(config)
-    return _Job(source, ModelSpec(exportable), reconfigured, target, text, settings, machine, report)
+    return _Job(source, ModelSpec(exportable), reconfigured, target, text, settings, report)
 
 
 def _name_in_layer(name: str) -> str:

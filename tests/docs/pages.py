@@ -10,6 +10,7 @@ from tests.support.ranks import ROOT
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 ONE_GPU_GUIDE = DOCS / "how-to/adapt-on-one-gpu.md"
+RESHAPING_GUIDE = DOCS / "how-to/start-from-a-model.md"
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 TRAINING_SCRIPTS = ("local.sh", "torchrun.sh", "slurm.sh")
 

@@ -16,13 +16,24 @@ from unittest import mock
 import pytest
 
 import gptoss_train
-from tests.docs.pages import DOCS, ONE_GPU_GUIDE, PAGES, Command, code_blocks, commands, page_id, write_files
+from tests.docs.pages import (
+    DOCS,
+    ONE_GPU_GUIDE,
+    PAGES,
+    RESHAPING_GUIDE,
+    Command,
+    code_blocks,
+    commands,
+    page_id,
+    write_files,
+)
 from tests.support.ranks import ROOT
 from tests.support.runs import command
 
 TUTORIAL = DOCS / "start/tutorial.md"
 GUIDES = [ROOT / "README.md", TUTORIAL, *(page for page in sorted(DOCS.glob("how-to/*.md")) if commands(page))]
 GUIDES.remove(ONE_GPU_GUIDE)  # It needs a GPU, and has a test of its own.
+GUIDES.remove(RESHAPING_GUIDE)  # So has this one, which needs a dense model.
 
 NEEDS_GPUS = re.compile(r"(experiment|model)=\w*\d+b")
 NEEDS_MORE = re.compile(r"s3://|openai/|hellaswag|ruler")  # a store, a download, or minutes of making texts

@@ -1,5 +1,7 @@
 """Small dense models as transformers saves them, and running `gptoss reshape` in the test's own process."""
 
+import re
+
 import torch
 
 from tests.convert.published import small_tokenizer
@@ -62,3 +64,8 @@ def refusal(ranks, source, out, *overrides, **options):
 def largest_difference(first, second):
     """Of the logits of two models of transformers."""
     return float((first(TOKENS).logits - second(TOKENS).logits).abs().max())
+
+
+def held_out_losses(out):
+    """The two that the command has printed."""
+    return [float(loss) for loss in re.search(r"is (\S+) before, and (\S+) after", out).groups()]

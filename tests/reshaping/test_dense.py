@@ -1,16 +1,28 @@
 """Dense models of the Llama family as gpt-oss, against what transformers computes from the original folder."""
 
 import json
-import re
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from gptoss_train import load_model
+from gptoss_train.config.reshape import ReshapeConfig, ShapeConfig
+from gptoss_train.errors import UserError
 from gptoss_train.reshaping.calibration import _SinkErrors
+from gptoss_train.tools.reshape import reshape as reshape_model
 from tests.convert.published import edit_config, stock_model, tensors_in
-from tests.reshaping.sources import TOKENS, attempt, largest_difference, refusal, reshape, save_dense, text_settings
+from tests.loading.test_sources import MODEL, hub  # noqa: F401
+from tests.reshaping.sources import (
+    TOKENS,
+    attempt,
+    held_out_losses,
+    largest_difference,
+    refusal,
+    reshape,
+    save_dense,
+    text_settings,
+)
 
 YARN = {
     "rope_type": "yarn",
@@ -115,10 +127,6 @@ def test_the_window_and_the_clamp_come_only_when_they_are_asked_for(ranks, dense
     assert (config["sliding_window"], config["swiglu_limit"]) == (16, 7)
 
 
-def held_out_losses(out):
-    return [float(loss) for loss in re.search(r"is (\S+) before, and (\S+) after", out).groups()]
-
-
 def test_linear_halves_that_pass_the_clamp_are_scaled_so_that_it_changes_nothing(ranks, corpus_file, tmp_path):
     def small_gates(model):
         for layer in model.model.layers:
@@ -138,17 +146,19 @@ def test_linear_halves_that_pass_the_clamp_are_scaled_so_that_it_changes_nothing
     assert (fitted - original).abs().max() < 1e-3 < 0.05 < (plain - original).abs().max()
 
 
-def test_a_gate_that_passes_the_clamp_far_is_scaled_too(ranks, corpus_file, tmp_path):
-    def large_gates(model):
+def test_a_gate_that_passes_the_clamp_is_scaled_too(ranks, corpus_file, tmp_path):
+    def one_large_gate(model):
+        """It lies where SiLU is nearly the identity, so scaling it is nearly exact."""
         for layer in model.model.layers:
-            layer.mlp.gate_proj.weight *= 4
-            layer.mlp.up_proj.weight *= 0.01
+            layer.mlp.gate_proj.weight *= 0.1
+            layer.mlp.gate_proj.bias[5] = 40
+            layer.mlp.up_proj.weight *= 0.1
 
-    dense = save_dense(tmp_path / "dense", edit=large_gates)
+    dense = save_dense(tmp_path / "dense", edit=one_large_gate, mlp_bias=True)
     reshape(ranks, dense, tmp_path / "plain", "model.swiglu_limit=7")
     reshape(ranks, dense, tmp_path / "fitted", "model.swiglu_limit=7", *text_settings(corpus_file))
     original, plain, fitted = (stock_model(tmp_path / name) for name in ("dense", "plain", "fitted"))
-    assert largest_difference(original, fitted) < largest_difference(original, plain) / 3
+    assert largest_difference(original, fitted) < 1e-3 < 0.5 < largest_difference(original, plain)
 
 
 def test_a_fitted_sink_stands_in_for_keys_that_the_window_hides():
@@ -165,3 +175,12 @@ def test_only_the_layers_that_get_a_window_get_sinks(ranks, dense, corpus_file, 
     tensors = tensors_in(tmp_path / "out")
     is_on = [bool((tensors[f"model.layers.{layer}.self_attn.sinks"] > -100).all()) for layer in range(4)]
     assert is_on == [True, False, True, False]
+
+
+def test_a_dense_model_comes_from_the_hub_and_an_impossible_shape_downloads_no_weights(hub, dense, tmp_path):  # noqa: F811
+    hub.files = {path.name: path.read_bytes() for path in dense.iterdir()}
+    with pytest.raises(UserError, match="adds an odd number of layers"):
+        reshape_model(ReshapeConfig(source=MODEL, out=str(tmp_path / "out"), model=ShapeConfig(num_hidden_layers=5)))
+    assert not [path for path in hub.requests if "safetensors" in path]
+    reshape_model(ReshapeConfig(source=MODEL, out=str(tmp_path / "out"), model=ShapeConfig(num_local_experts=2)))
+    assert largest_difference(stock_model(dense), stock_model(tmp_path / "out")) < 1e-4

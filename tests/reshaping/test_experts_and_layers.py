@@ -20,7 +20,16 @@ from gptoss_train.reshaping.layerwise import LayerwiseModel
 from gptoss_train.reshaping.ranking import measure_expert_use
 from gptoss_train.reshaping.shape import list_layer_origins
 from tests.convert.published import BLOCKY, save_hf, save_hf_mxfp4, small_tokenizer, stock_model, tensors_in
-from tests.reshaping.sources import TOKENS, attempt, largest_difference, refusal, reshape, save_dense, text_settings
+from tests.reshaping.sources import (
+    TOKENS,
+    attempt,
+    held_out_losses,
+    largest_difference,
+    refusal,
+    reshape,
+    save_dense,
+    text_settings,
+)
 from tests.support.models import SMALL, YARN, NoisyWeights, relative_error, transformers_reference
 from tests.support.tensor_meter import TensorMeter
 
@@ -243,3 +252,14 @@ def test_four_times_the_layers_take_no_more_memory(ranks, corpus_file, tmp_path)
         peaks.append(int(out.split()[-1]))
     layer_bytes = 8 * 3 * 64 * 96 * 4
     assert layer_bytes < peaks[0] and peaks[1] < peaks[0] + layer_bytes / 4
+
+
+@pytest.mark.parametrize("source", ["packed", "dense"])
+def test_on_the_gpu_the_losses_are_close_to_the_cpus(gpu_ranks, ranks, packed, corpus_file, tmp_path, source):
+    folder, shape = packed, ["model.num_local_experts=6"]
+    if source == "dense":
+        folder, shape = save_dense(tmp_path / "dense"), ["model.sliding_window=16", "model.swiglu_limit=7"]
+    on_gpu = reshape(gpu_ranks, folder, tmp_path / "gpu", *shape, *text_settings(corpus_file), "text.device=cuda")
+    on_cpu = reshape(ranks, folder, tmp_path / "cpu", *shape, *text_settings(corpus_file), "text.device=cpu")
+    assert " x CPU" not in on_gpu
+    assert held_out_losses(on_gpu) == pytest.approx(held_out_losses(on_cpu), rel=0.03)

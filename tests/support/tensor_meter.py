@@ -60,7 +60,8 @@ def build_train_step(weights: Weights, config: StepConfig, machine: Machine) -> 
 
 def take_step(train_step: TrainStep, work: StagePlan, machine: Machine) -> StepResult:
     spec = ModelSpec.from_config(train_step.model.config, work.stage.rope)
-    return train_step.run(random_batches(spec.config, work, machine), PassLayout.of(work), spec, 1e-5)
+    batches = random_batches(spec.config, work, machine)
+    return train_step.run(batches, PassLayout.of(work), spec, 1e-5, distill_weight=work.stage.distill_weight)
 
 
 def bare_objective(config: StepConfig, tokens: int, rows: int, device: torch.device) -> Objective:
