@@ -13,7 +13,7 @@ optimizer:
   state_precision: bf16
 
 # ZeRO's traffic is the same for a micro-batch of any size. With the activations in host memory, each GPU takes a whole
-# sequence of 131,072 tokens. A node then needs 400 GiB of host memory. With less, set memory.offload_activations=false
+# sequence of 131,072 tokens. A node then needs 392 GiB of host memory. With less, set memory.offload_activations=false
 # and add the overrides that `gptoss plan` prints.
 parallel:
   sequence: 1

@@ -30,10 +30,10 @@ class Teacher:
         self._device = machine.device
         # The groups of heads were chosen for the student, and the teacher has no activations to keep.
         memory = machine.config.memory
-        groups = memory.attention_head_groups and math.gcd(
-            memory.attention_head_groups, spec.config.num_key_value_heads
-        )
-        memory = replace(memory, attention_head_groups=groups, offload_activations=False)
+        memory = replace(memory, offload_activations=False)
+        if memory.attention_head_groups:
+            groups = math.gcd(memory.attention_head_groups, spec.config.num_key_value_heads)
+            memory = replace(memory, attention_head_groups=groups)
         machine = replace(machine, config=replace(machine.config, memory=memory))
 
         model = spec.build_meta_model(machine.config.parallel.expert)
@@ -56,7 +56,7 @@ class Teacher:
         pieces = [min(context, length - start) for length in batch.lengths for start in range(0, length, context)]
         hidden, head = self._forward(TeacherPass(replace(batch, lengths=tuple(pieces))), layout, self._spec)
         _, _, positions, _ = batch.columns.to(self._device, non_blocking=True)
-        return TeacherTargets(hidden, head, weights=(positions < context) * weight)
+        return TeacherTargets(hidden, head, weights=torch.where(positions < context, float(weight), 0.0))
 
     def count_targets(self, batch: MicroBatch) -> int:
         """Count the predicted tokens of this rank's shard that lie within the teacher's context."""

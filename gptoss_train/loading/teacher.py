@@ -74,7 +74,7 @@ def describe_teacher(config: TrainConfig, stages: Iterable[Stage], student: Mode
         described = describe_source(name) or _describe_release(name)
     except UserError as error:
         raise UserError(f"distill.teacher={name} cannot be opened. {error}") from None
-    check_teacher_shape(described.config, student, name)
+    _check_vocab_size(described.config, student, name)
     return make_teacher_spec(described)
 
 
@@ -86,7 +86,7 @@ def _describe_release(name: str) -> NoWeights:
     return NoWeights(model, ROPE_OF_RELEASES, list_packable(model))
 
 
-def check_teacher_shape(teacher: ModelConfig, student: ModelConfig, name: str) -> None:
+def _check_vocab_size(teacher: ModelConfig, student: ModelConfig, name: str) -> None:
     """Refuse a teacher whose logits are over another number of tokens."""
     if teacher.vocab_size != student.vocab_size:
         raise UserError(
@@ -95,8 +95,9 @@ def check_teacher_shape(teacher: ModelConfig, student: ModelConfig, name: str) -
         )
 
 
-def check_teacher_tokenizer(teacher: OpenedTeacher, tokenizer: Tokenizer) -> None:
-    """Refuse a teacher for which an id stands for another token than in the run."""
+def check_teacher_vocabulary(teacher: OpenedTeacher, student: ModelSpec, tokenizer: Tokenizer) -> None:
+    """Refuse a teacher whose ids are not the run's. The student's vocabulary grows if the tokenizer needs that."""
+    _check_vocab_size(teacher.spec.config, student.with_vocabulary(tokenizer.size).config, teacher.name)
     if teacher.tokenizer is None:
         return
     ours = tokenizer.backend.get_vocab()
@@ -108,7 +109,7 @@ def check_teacher_tokenizer(teacher: OpenedTeacher, tokenizer: Tokenizer) -> Non
         raise UserError(
             f"distill.teacher={teacher.name} has another vocabulary than the run: {len(differing):,} id(s) differ, "
             f"such as {first}, which is {their_token!r} there and {our_token!r} here. Start from weights with its "
-            "tokenizer, or for a new model name that with tokenizer=hf tokenizer.name=... Add no tokens to it."
+            "tokenizer, or for a new model name that with tokenizer=hf tokenizer.name=... Add no other tokens."
         )
 
 

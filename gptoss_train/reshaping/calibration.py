@@ -18,6 +18,8 @@ import torch
 from torch import Tensor
 
 from gptoss_train.config.model import ModelConfig
+from gptoss_train.convert.dense import SINK_OFF
+from gptoss_train.convert.dense_config import WIDE_SWIGLU_LIMIT
 from gptoss_train.data.sequence import PackedSequence
 from gptoss_train.engine.machine import Machine
 from gptoss_train.kernels.attention.operation import SavedAttention, attention_and_lse
@@ -43,7 +45,7 @@ class _LayerFit:
 
 @dataclass(frozen=True)
 class _ApplyFit(Transform):
-    """Gives a model with one expert the sinks and the scales that were fitted to each of its layers."""
+    """Gives a model the sinks and the scales that were fitted to each of its layers."""
 
     fits: Sequence[_LayerFit]
 
@@ -72,28 +74,51 @@ class _ApplyFit(Transform):
         return values
 
 
-def needs_fit(dense: ModelConfig, target: ModelConfig) -> bool:
-    """Return whether a converted dense model gets another window or another clamp."""
-    return target.windows != dense.windows or target.swiglu_limit != dense.swiglu_limit
+@dataclass(frozen=True)
+class FitPlan:
+    """What can be fitted in a model. It is true if there is anything."""
+
+    # The new window of each layer whose sinks are off, by the layer's index.
+    windows: dict[int, int]
+    # The new clamp, if the model has one expert and is not clamped yet.
+    limit: float | None
+
+    @staticmethod
+    def of(model: ModelSpec, target: ModelConfig) -> "FitPlan":
+        """Find what `target`, which has the same layers, changes in a model that was converted from a dense one."""
+        config = model.config
+        windows = {}
+        for layer, (old, new) in enumerate(zip(config.windows, target.windows, strict=True)):
+            if new is None or new == old:
+                continue
+            sinks = model.read(f"layers.{layer}.attention.sinks", 0, config.num_attention_heads)
+            # bf16 does not hold SINK_OFF exactly.
+            if sinks.max() < SINK_OFF / 2:
+                windows[layer] = new
+
+        gets_clamp = config.swiglu_limit == WIDE_SWIGLU_LIMIT != target.swiglu_limit
+        # Scaling would take the values of packed experts off their grid.
+        is_packed = any(declared.is_on_grid for declared in model.declarations.values())
+        can_scale = config.num_local_experts == 1 and not is_packed
+        return FitPlan(windows, target.swiglu_limit if gets_clamp and can_scale else None)
+
+    def __bool__(self) -> bool:
+        return bool(self.windows or self.limit)
 
 
-def fit_dense_model(
+def fit_model(
     dense: ModelSpec,
-    target: ModelConfig,
+    plan: FitPlan,
     sequences: Sequence[PackedSequence],
     machine: Machine,
     progress: Callable[[str], None],
 ) -> ModelSpec:
-    """Return a converted dense model with weights that suit the windows and the clamp of `target`.
-
-    `target` has the same layers. The result keeps the settings of `dense`.
-    """
+    """Return a converted dense model with weights that suit the plan's windows and clamp, and its old settings."""
     model = LayerwiseModel(dense, sequences, machine, progress)
-    limit = target.swiglu_limit if target.swiglu_limit != dense.config.swiglu_limit else None
     fits = []
-    for block, window in zip(model.layers(), target.windows, strict=True):
-        sink_errors = _SinkErrors(window) if window and window != block.attention.window else None
-        clamp_errors = _ClampErrors(limit) if limit else None
+    for layer, block in enumerate(model.layers()):
+        sink_errors = _SinkErrors(plan.windows[layer]) if layer in plan.windows else None
+        clamp_errors = _ClampErrors(plan.limit, dense.config.swiglu_offset) if plan.limit else None
         for batch in model.batches:
             execution = model.make_context(batch)
             if sink_errors:
@@ -154,9 +179,10 @@ class _SinkErrors:
 class _ClampErrors:
     """How far each neuron's linear half reaches, and its output's squared error for each scale of a clamped gate."""
 
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, offset: float) -> None:
         self._limit = limit
-        self._linear_room = limit
+        # How far below zero the linear half, with its offset, can go without being clamped. It can go further above.
+        self._linear_room = limit - offset
         # These are [width] and [candidates, width], once a batch has been seen.
         self._largest_linear = torch.zeros(())
         self._errors = torch.zeros(())
@@ -169,7 +195,6 @@ class _ClampErrors:
             projected = arguments[0][batch.is_text] @ moe.gate_up[0]
             gate, linear = (projected.float() + moe.gate_up_bias[0]).chunk(2, dim=1)
             linear += moe.swiglu.offset
-            self._linear_room = self._limit - moe.swiglu.offset
             self._largest_linear = torch.maximum(self._largest_linear, linear.abs().amax(0))
 
             def swish(x: Tensor) -> Tensor:
@@ -187,5 +212,7 @@ class _ClampErrors:
     def choose_scales(self) -> Tensor:
         """Return the factors of the gates, and then those of the linear halves: [2 * width]."""
         gates = _GATE_SCALES[self._errors.argmin(0).cpu()]
+        if self._linear_room <= 0:
+            return torch.cat([gates, torch.ones_like(gates)])
         linears = (_LINEAR_FILL * self._linear_room / self._largest_linear.cpu()).clamp(max=1)
         return torch.cat([gates, linears])

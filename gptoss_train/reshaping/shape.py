@@ -89,15 +89,7 @@ def list_layer_origins(old_layers: int, layers: int) -> list[int]:
 
 def routing_keeps_function(source: ModelConfig, target: ModelConfig) -> bool:
     """Return whether copies of the source's experts, routed as in `target`, give each token the same mixture."""
-    if target.num_local_experts < source.num_local_experts:
-        return False
-    copies = target.num_local_experts // source.num_local_experts
-    if source.num_local_experts == 1:
-        return True
-    if source.num_experts_per_tok == 1:
-        # All of a token's choices are then copies of its one expert.
-        return target.num_experts_per_tok <= copies
-    return takes_all_copies(source, target)
+    return source.num_local_experts == 1 or takes_all_copies(source, target)
 
 
 def takes_all_copies(source: ModelConfig, target: ModelConfig) -> bool:

@@ -18,6 +18,7 @@ from gptoss_train.config.reshape import ReshapeConfig
 from gptoss_train.convert import huggingface
 from gptoss_train.convert.compatibility import ExportableWeights
 from gptoss_train.convert.dense import DenseModel
+from gptoss_train.convert.dense_config import WIDE_SWIGLU_LIMIT
 from gptoss_train.convert.merge_record import record_merged
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.convert.tensor_mapping import map_tensors
@@ -27,13 +28,13 @@ from gptoss_train.engine.machine import Machine, set_up_machine
 from gptoss_train.errors import UserError
 from gptoss_train.formatting import GIB
 from gptoss_train.launcher import get_rank_info
-from gptoss_train.loading.inference import inference_spec, quantized_dtype
+from gptoss_train.loading.inference import inference_spec, quantized_dtype, refuse_non_finite
 from gptoss_train.loading.merged import list_merged_matrices
 from gptoss_train.loading.sources import ModelSource
 from gptoss_train.model.lora import merge_adapters
 from gptoss_train.model.spec import ModelSpec, Reconfigure
 from gptoss_train.model.weights import Weights
-from gptoss_train.reshaping.calibration import fit_dense_model, needs_fit
+from gptoss_train.reshaping.calibration import FitPlan, fit_model
 from gptoss_train.reshaping.experts import CopiedExperts, SelectedExperts
 from gptoss_train.reshaping.layers import DeeperWeights
 from gptoss_train.reshaping.layerwise import LayerwiseModel
@@ -99,6 +100,7 @@ class _Job:
     original: ModelSpec
     reconfigured: ModelConfig
     target: ModelConfig
+    fit_plan: FitPlan
     text: ReshapeText
     settings: ReshapeConfig
     report: Callable[[str], None]
@@ -112,16 +114,13 @@ class _Job:
 
     def make_weights(self) -> ModelSpec:
         """Return the reshaped model, after running the source on the text wherever that decides anything."""
-        spec = self.original
-        if isinstance(self.source, DenseModel) and needs_fit(spec.config, self.reconfigured):
-            spec = self._fit(spec)
-        spec = spec.with_transforms(Reconfigure(self.reconfigured))
+        spec = self._fit(self.original).with_transforms(Reconfigure(self.reconfigured))
         spec = ModelSpec(self._change_experts(spec))
         return ModelSpec(DeeperWeights(spec, self.target.num_hidden_layers))
 
     def write(self, reshaped: ModelSpec, destination: ExportFolder) -> None:
         """Write the model with the source's tokenizer, chat templates and sampling defaults."""
-        weights = ExportableWeights(reshaped, "hf")
+        weights = ExportableWeights(refuse_non_finite(reshaped), "hf")
         tokenizer = load_tokenizer_if_readable(self.source, self.report)
         for note in weights.serving_notes(tokenizer):
             self.report(f"note: {note}")
@@ -147,13 +146,17 @@ class _Job:
         progress = self._make_progress(f"Scoring {name}")
         return LayerwiseModel(weights, self.text.held_out, self.machine, progress).compute_loss()
 
-    def _fit(self, dense: ModelSpec) -> ModelSpec:
-        """Fit a dense model to its new window and clamp, if there is text."""
-        if not self.text.training:
+    def _fit(self, spec: ModelSpec) -> ModelSpec:
+        """Fit a model that was dense to its new window and clamp, if there is text."""
+        if self.fit_plan and not self.text.training:
             self.report("note: with data=, the weights are fitted to the window and the clamp, and lose far less.")
-            return dense
+            return spec
+        if spec.config.swiglu_limit == WIDE_SWIGLU_LIMIT != self.target.swiglu_limit and not self.fit_plan.limit:
+            self.report("note: these experts cannot be fitted to the clamp. Starting from the dense model loses less.")
+        if not self.fit_plan:
+            return spec
         progress = self._make_progress("Fitting to the window and the clamp")
-        return fit_dense_model(dense, self.reconfigured, self.text.training, self.machine, progress)
+        return fit_model(spec, self.fit_plan, self.text.training, self.machine, progress)
 
     def _change_experts(self, spec: ModelSpec) -> Weights:
         """Cut or copy the experts."""
@@ -179,8 +182,13 @@ class _Job:
         was_rounded = bool(weights.packed) or quantized_dtype(self.source) is not None
         # transformers' MXFP4 experts ignore `swiglu_alpha`.
         may_pack = was_rounded and weights.config.swiglu_alpha == ModelConfig.swiglu_alpha
+        self.report("Finding the smallest types that hold the values")
         if may_pack and is_exact_in_mxfp4(weights, mappings):
             mappings = [mapping.as_packed() for mapping in mappings]
+        elif may_pack:
+            self.report(
+                "note: MXFP4 cannot hold these copies of the experts, so they are unpacked. 2, 4 or 8 would fit."
+            )
 
         precision = self.settings.precision
         if precision != "auto":
@@ -207,14 +215,17 @@ def _prepare(source: ModelSource, settings: ReshapeConfig, report: Callable[[str
     report(f"Reshaping {'the dense model ' if is_dense else ''}{settings.source}:")
     for line in describe_changes(source.config, target):
         report(line)
+    if settings.precision == "bf16":
+        report("note: precision=bf16 also rounds each value that bf16 cannot hold, which moves the logits a little.")
     for note in exportable.notes:
         report(f"note: {note}")
 
     reconfigured = change_attention_and_clamp(config, settings.model, is_dense)
+    original = ModelSpec(exportable)
+    fit_plan = FitPlan.of(original, reconfigured)
     is_pruned = target.num_local_experts < config.num_local_experts
-    needs_training_text = is_pruned or (is_dense and needs_fit(config, reconfigured))
-    text = read_text(source, settings, needs_training_text, report)
-    return _Job(source, ModelSpec(exportable), reconfigured, target, text, settings, report)
+    text = read_text(source, settings, needs_training_text=is_pruned or bool(fit_plan), report=report)
+    return _Job(source, original, reconfigured, target, fit_plan, text, settings, report)
 
 
 def _name_in_layer(name: str) -> str:

@@ -32,7 +32,7 @@ from gptoss_train.loading.inference import refuse_non_finite
 from gptoss_train.loading.merged import includes_experts, list_merged_in_run
 from gptoss_train.loading.resolve import Fetch, ResolvedModel, describe_source, resolve_model
 from gptoss_train.loading.sources import generation_defaults
-from gptoss_train.loading.teacher import check_teacher_tokenizer
+from gptoss_train.loading.teacher import check_teacher_vocabulary
 from gptoss_train.metrics.console import Console
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.model.spec import ModelSpec
@@ -160,7 +160,7 @@ def prepare_run(
 
     corpus, streams = prepare_data(start, agenda.remaining, demand)
     if teacher:
-        start.peers.run_on_all_ranks(lambda: check_teacher_tokenizer(teacher, corpus.tokenizer))
+        start.peers.run_on_all_ranks(lambda: check_teacher_vocabulary(teacher, start.model.spec, corpus.tokenizer))
     history = record_teacher(check_data(start, agenda, corpus, streams), teacher, start.past)
     if agenda.idle_reason and start.past:
         end_without_training(start, agenda, console)

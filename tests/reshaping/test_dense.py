@@ -177,6 +177,20 @@ def test_only_the_layers_that_get_a_window_get_sinks(ranks, dense, corpus_file, 
     assert is_on == [True, False, True, False]
 
 
+def test_a_model_that_was_converted_earlier_is_fitted_as_the_dense_one_is(ranks, dense, corpus_file, tmp_path):
+    as_served = ["model.sliding_window=16", "model.swiglu_limit=7", *text_settings(corpus_file)]
+    reshape(ranks, dense, tmp_path / "at_once", *as_served)
+    reshape(ranks, dense, tmp_path / "exact")
+    reshape(ranks, tmp_path / "exact", tmp_path / "later", *as_served)
+    at_once, later = tensors_in(tmp_path / "at_once"), tensors_in(tmp_path / "later")
+    assert [name for name in at_once if not torch.equal(at_once[name], later[name])] == []
+
+
+def test_a_clamp_that_leaves_the_linear_half_no_room_still_gives_finite_weights(ranks, dense, corpus_file, tmp_path):
+    reshape(ranks, dense, tmp_path / "out", "model.swiglu_limit=1", *text_settings(corpus_file))
+    assert all(tensor.isfinite().all() for tensor in tensors_in(tmp_path / "out").values())
+
+
 def test_a_dense_model_comes_from_the_hub_and_an_impossible_shape_downloads_no_weights(hub, dense, tmp_path):  # noqa: F811
     hub.files = {path.name: path.read_bytes() for path in dense.iterdir()}
     with pytest.raises(UserError, match="adds an odd number of layers"):

@@ -147,10 +147,14 @@ def test_copied_experts_and_added_layers_keep_the_function(ranks, request, tmp_p
     assert ("quantization_config" in json.loads((tmp_path / "out/config.json").read_text())) == stays_packed
 
 
-@pytest.mark.parametrize("shape", [["model.num_local_experts=6"], ["model.num_experts_per_tok=3"]], ids=str)
-def test_a_change_of_the_function_is_never_called_none(ranks, plain, tmp_path, shape):
-    assert "The function changes, through the experts." in reshape(ranks, plain, tmp_path / "out", *shape)
-    assert largest_difference(stock_model(plain), stock_model(tmp_path / "out")) > 0.01
+@pytest.mark.parametrize("old_top", [1, 2])
+def test_the_function_is_said_to_be_kept_exactly_when_it_is(ranks, tmp_path, old_top):
+    source = save_hf(tmp_path / "source", replace(BLOCKY, num_experts_per_tok=old_top))
+    original = stock_model(source)
+    for experts, top in [(4, 3), (6, 1), (6, 2), (8, 1), (8, 2), (8, 4), (12, 3)]:
+        shape = [f"model.num_local_experts={experts}", f"model.num_experts_per_tok={top}", "overwrite=true"]
+        is_said_to_be_kept = "The function is kept." in reshape(ranks, source, tmp_path / "out", *shape)
+        assert is_said_to_be_kept == (largest_difference(original, stock_model(tmp_path / "out")) < 1e-3), shape
 
 
 @pytest.mark.parametrize(

@@ -59,9 +59,8 @@ def test_a_stage_with_the_weight_0_trains_as_if_there_were_no_teacher(run, teach
 
 
 def test_an_extension_is_held_to_its_own_unextended_weights_as_far_as_their_context_goes(run):
-    run.train("run.until=pretrain")
-    out = run.train(f"distill.teacher='{run.checkpoint(4)}'")
-    assert "on the first 32 tokens of each document" in out and "distill.teacher (null ->" in out
+    run.train("run.until=pretrain", f"distill.teacher='{run.checkpoint(4)}'", "stages.pretrain.distill_weight=0")
+    assert "on the first 32 tokens of each document" in run.train()
     assert [value is not None for value in divergences(run)] == [False] * 4 + [True] * 3
 
 
@@ -97,6 +96,36 @@ def test_a_resume_refuses_a_teacher_that_has_changed(run, teacher, tmp_path, cha
     assert run.snapshot() == before
     assert f"distill.teacher ({own} -> null)" in run.train("distill.teacher=null")
     assert divergences(run)[2:] == [None] * 5
+
+
+def test_a_checkpoint_that_the_run_would_delete_is_refused_as_its_teacher(run):
+    run.train("run.stop_at_step=2")
+    for teacher in (run.checkpoint(2), run.dir / "checkpoints"):
+        assert "is of the run itself" in run.refusal(f"distill.teacher='{teacher}'")
+
+
+def test_another_teacher_can_be_named_at_a_stages_end_and_in_a_branch_but_not_within_a_stage(
+    run, teacher, whole_run, tmp_path
+):
+    other = f"distill.teacher='{whole_run.checkpoint(7)}'"
+    run.train(f"distill.teacher='{teacher}'", "run.stop_at_step=2")
+    assert "has other weights or settings" in run.refusal(other)
+    branch = TinyRun(run.ranks, run.corpus, tmp_path / "branch")
+    assert "Changed from step 3 on: distill.teacher" in branch.train(f"resume_from='{run.dir}'", other)
+    run.train("run.until=pretrain")
+    assert "Changed from step 5 on: distill.teacher" in run.train(other, "run.stop_at_step=5")
+    assert "has other weights or settings" in run.refusal(f"distill.teacher='{teacher}'")
+
+
+def test_a_student_whose_vocabulary_grows_to_the_teachers_can_learn_from_it(run, whole_run, tmp_path):
+    start = [f"init_from='{whole_run.dir}'", "tokenizer.add_tokens=['<|new|>']"]
+    grown = TinyRun(run.ranks, run.corpus, tmp_path / "grown")
+    assert "The vocabulary grows from 300 to 320" in grown.train(*start)
+    assert "a vocabulary of 300 tokens, and the model one of 320" in run.refusal(
+        *start, f"distill.teacher='{whole_run.dir}'"
+    )
+    run.train(*start, f"distill.teacher='{grown.dir}'")
+    assert None not in divergences(run)
 
 
 def test_nothing_needs_the_teacher_once_no_step_distills(run, teacher, tmp_path):
@@ -152,7 +181,7 @@ def test_a_layout_that_does_not_divide_the_teacher_is_refused(run, whole_run, tm
         (["distill.teacher=elsewhere", "distill.weight=1.5"], "distill.weight=1.5"),
         (["distill.teacher=''"], "distill.teacher is empty"),
         (["distill.teacher=nowhere"], "distill.teacher=nowhere cannot be opened"),
-        (["distill.teacher=${run.dir}"], "is the run itself"),
+        (["distill.teacher=${run.dir}"], "is of the run itself"),
     ],
     ids=str,
 )
