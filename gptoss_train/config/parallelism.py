@@ -175,6 +175,11 @@ def valid_expert_degrees(model: ModelConfig, ranks: int) -> list[int]:
     return divisors(math.gcd(model.num_local_experts, ranks))
 
 
+def choose_teacher_expert_degree(teacher: ModelConfig, student_degree: int) -> int:
+    """Return a teacher's expert-parallel degree: the student's, or 1 if that does not divide the teacher's experts."""
+    return 1 if teacher.num_local_experts % student_degree else student_degree
+
+
 def valid_replica_counts(expert: int, ranks: int) -> list[int]:
     """Return the numbers of replicas that give each one whole expert-parallel groups. `expert` divides the ranks."""
     return divisors(ranks // expert)

@@ -52,7 +52,8 @@ class ReshapeTextConfig:
     fit_tokens: Annotated[int, Gt(0), Le(MAX_BATCH_TOKENS)] = 65_536
     """The tokens of training text on which experts are ranked, or a dense model is fitted to a window and a clamp."""
     score_tokens: Annotated[int, Ge(0), Le(MAX_BATCH_TOKENS)] = 32_768
-    """The most tokens of held-out text on which the loss is taken, before and after. 0 takes none."""
+    """The tokens of held-out text on which the loss is taken, before and after. It is rounded up to whole
+    sequences, and 0 takes none."""
     seq_len: SequenceLength | None = None
     """The tokens in a sequence. If unset, it is 2,048, or the source's context if that is shorter."""
     device: DeviceName = "auto"

@@ -15,9 +15,17 @@ from torch import Tensor
 from gptoss_train.config.model import ModelConfig, Role, RopeScaling
 from gptoss_train.convert import huggingface
 from gptoss_train.convert.dense_config import list_biased_projections, read_dense_config
-from gptoss_train.convert.model_files import CONFIG_FILE, MERGE_ADVICE, list_adapter_files, list_file_names, read_json
+from gptoss_train.convert.model_files import (
+    CONFIG_FILE,
+    MERGE_ADVICE,
+    list_adapter_files,
+    list_file_names,
+    read_json,
+    write_json,
+)
 from gptoss_train.convert.reader import PublishedModel
 from gptoss_train.convert.tensor_mapping import TensorMapping, TensorNames, map_tensors
+from gptoss_train.data.tokenizer.hf_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from gptoss_train.errors import UserError
 from gptoss_train.model.weights import parameter_declarations
 
@@ -43,7 +51,9 @@ class DenseModel(PublishedModel):
     """The weights in a dense model's Hugging Face folder, under the names and in the layout of our parameters."""
 
     def __init__(self, folder: Path) -> None:
-        self._biased = list_biased_projections(read_json(folder / CONFIG_FILE))
+        settings = read_json(folder / CONFIG_FILE)
+        self._model_type = settings["model_type"]
+        self._biased = list_biased_projections(settings)
         super().__init__(folder)
         self._declarations = parameter_declarations(self.config)
         # The last of the MLP's parameters that was read. It is transposed whole, and then read in many ranges.
@@ -67,6 +77,15 @@ class DenseModel(PublishedModel):
     def stored_name(self, name: str, index: int) -> str:
         """Return the files' name for the tensor that holds element `index` of a parameter, or else for its MLP."""
         return super().stored_name(name, index) if name in self._mappings else _name_mlp(name)
+
+    def pin_tokenizer_class(self, folder: Path) -> None:
+        """Have transformers read a copy of the tokenizer's files, in a gpt-oss's `folder`, as it reads them here.
+
+        Beside a Mistral it takes tokenizer.json as it is. Beside a gpt-oss it would rebuild the class that is named.
+        """
+        path = folder / TOKENIZER_CONFIG_FILE
+        if self._model_type == "mistral" and path.is_file() and (folder / TOKENIZER_FILE).is_file():
+            write_json(path, read_json(path) | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
     def _read_architecture(self) -> tuple[ModelConfig, RopeScaling, TensorNames]:
         return *read_dense_architecture(self.folder), huggingface.TENSOR_NAMES

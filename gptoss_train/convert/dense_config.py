@@ -85,6 +85,12 @@ def read_dense_config(settings: dict[str, Any]) -> tuple[ModelConfig, RopeScalin
     section = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     rope_settings = huggingface.gather_rope_settings({"rope_parameters": {}} | settings, section)
     config.rope_theta = read_field(rope_settings, "rope_theta", _DEFAULT_ROPE_THETA)
+    is_yarn = "yarn" in (rope_settings.get("rope_type"), rope_settings.get("type"))
+    if is_yarn and rope_settings.get("truncate", True) and rope_settings.get("factor") != 1:
+        raise UserError(
+            f"{section} has YaRN with rounded bounds, which cannot be carried over. Remove it and convert the model at "
+            "its pretrained length, and then extend that."
+        )
     return config, huggingface.read_rope(section, rope_settings, length)
 
 

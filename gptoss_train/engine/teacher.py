@@ -10,6 +10,8 @@ from dataclasses import replace
 
 import torch
 
+from gptoss_train.config.model import ModelConfig
+from gptoss_train.config.parallelism import MachineConfig, choose_teacher_expert_degree
 from gptoss_train.engine.batches import MicroBatch
 from gptoss_train.engine.forward import ModelWithLoss, PassLayout, TeacherPass
 from gptoss_train.engine.machine import Machine
@@ -28,14 +30,7 @@ class Teacher:
 
         self._spec = spec
         self._device = machine.device
-        # The groups of heads were chosen for the student, and the teacher has no activations to keep.
-        memory = machine.config.memory
-        memory = replace(memory, offload_activations=False)
-        if memory.attention_head_groups:
-            groups = math.gcd(memory.attention_head_groups, spec.config.num_key_value_heads)
-            memory = replace(memory, attention_head_groups=groups)
-        machine = replace(machine, config=replace(machine.config, memory=memory))
-
+        machine = replace(machine, config=_adapt_layout(machine.config, spec.config))
         model = spec.build_meta_model(machine.config.parallel.expert)
         with defer_read_errors(spec, machine.mesh.peers) as checked:
             sharded = shard_for_inference(
@@ -62,3 +57,13 @@ class Teacher:
         """Count the predicted tokens of this rank's shard that lie within the teacher's context."""
         _, labels, positions, _ = batch.columns
         return int(((labels >= 0) & (positions < self._spec.rope.length)).sum())
+
+
+def _adapt_layout(student: MachineConfig, teacher: ModelConfig) -> MachineConfig:
+    """Return the student's layout as far as it divides the teacher, which also has no activations to offload."""
+    memory = replace(student.memory, offload_activations=False)
+    if memory.attention_head_groups:
+        groups = math.gcd(memory.attention_head_groups, teacher.num_key_value_heads)
+        memory = replace(memory, attention_head_groups=groups)
+    parallel = replace(student.parallel, expert=choose_teacher_expert_degree(teacher, student.parallel.expert))
+    return replace(student, memory=memory, parallel=parallel)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 import torch
 
 from gptoss_train.config.model import ModelConfig, Role
-from gptoss_train.config.parallelism import ParallelConfig, check_expert_degree, check_sequence_degree
+from gptoss_train.config.parallelism import check_sequence_degree
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.train import TrainConfig
 from gptoss_train.data.tokenizer.core import Tokenizer
@@ -60,7 +60,7 @@ def open_teacher(config: TrainConfig, peers: Peers, device: torch.device) -> Ope
         spec = make_teacher_spec(inference_spec(source, device=device))
         return OpenedTeacher(name, spec, tokenizer, _compute_fingerprint(spec, peers))
     except UserError as error:
-        advice = "To train without a teacher, use distill.teacher=null."
+        advice = "If it has moved, state its new place. To train without it, use distill.teacher=null."
         error.args = (f"distill.teacher={name} cannot be opened. {error} {advice}",)
         raise
 
@@ -103,20 +103,26 @@ def check_teacher_vocabulary(teacher: OpenedTeacher, student: ModelSpec, tokeniz
     ours = tokenizer.backend.get_vocab()
     theirs = teacher.tokenizer.backend.get_vocab()
     differing = {token_id for _, token_id in ours.items() ^ theirs.items()}
+    added = [token for token in tokenizer.metadata.added if token not in theirs]
+    if added:
+        raise UserError(
+            f"distill.teacher={teacher.name} lacks {len(added)} token(s) that the run adds, such as {added[0]}. "
+            "They come from tokenizer.add_tokens, or from a source of chats if the tokenizer has no chat template. "
+            "Leave those out, or take a teacher that was trained with them."
+        )
     if differing:
         first = min(differing)
         our_token, their_token = (each.backend.id_to_token(first) for each in (tokenizer, teacher.tokenizer))
         raise UserError(
             f"distill.teacher={teacher.name} has another vocabulary than the run: {len(differing):,} id(s) differ, "
             f"such as {first}, which is {their_token!r} there and {our_token!r} here. Start from weights with its "
-            "tokenizer, or for a new model name that with tokenizer=hf tokenizer.name=... Add no other tokens."
+            "tokenizer, or for a new model name that with tokenizer=hf tokenizer.name=FOLDER."
         )
 
 
-def check_teacher_layout(teacher: ModelConfig, stages: Iterable[Stage], parallel: ParallelConfig, ranks: int) -> None:
-    """Refuse parallel degrees that do not divide the teacher, which is sharded like the student."""
+def check_teacher_layout(teacher: ModelConfig, stages: Iterable[Stage], ranks: int) -> None:
+    """Refuse a sequence-parallel degree that does not divide the teacher's heads."""
     try:
-        check_expert_degree(parallel.expert, teacher, ranks)
         for stage in stages:
             if stage.distill_weight:
                 key = f"stages.{stage.name}.sequence_parallel"

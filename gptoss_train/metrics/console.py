@@ -191,6 +191,8 @@ def _format_step_figures(record: Record) -> str:
     # A step that was applied has a NaN loss only if its batch had no token to predict.
     has_no_targets = math.isnan(record["loss"]) and not record["skipped"]
     loss = "nothing to predict" if has_no_targets else f"loss {record['loss']:.4f}"
+    if "loss/distill" in record:
+        loss += f"  KL {record['loss/distill']:.4f}"
     return f"{loss}  {record['tokens_per_second']:,.0f} tokens/s"
 
 

@@ -28,9 +28,9 @@ from gptoss_train.config.parallelism import (
     BatchSplit,
     choose_experts_per_chunk,
     choose_head_groups,
+    choose_teacher_expert_degree,
     choose_tile_tokens,
     uses_bf16,
-    valid_expert_degrees,
     valid_sequence_degrees,
 )
 from gptoss_train.config.stages import Stage
@@ -210,7 +210,7 @@ class JobSpec:
             ranks=self.ranks,
             zero_stage=self.zero_stage,
             replicas=self.replicas,
-            expert_degree=self.expert_degree,
+            expert_degree=choose_teacher_expert_degree(teacher.model, self.expert_degree),
             overlap=self.overlap,
             moe_tile_tokens=self.moe_tile_tokens,
             ranks_per_node=self.ranks_per_node,
@@ -223,11 +223,6 @@ class JobSpec:
     def teacher_in(self, stage: Stage) -> "JobSpec | None":
         """Return the teacher's side of the job if it runs in a stage."""
         return self.teacher if stage.distill_weight else None
-
-    def list_expert_degrees(self) -> list[int]:
-        """Return the expert-parallel degrees that divide the ranks, the model's experts and the teacher's."""
-        degrees = valid_expert_degrees(self.model, self.ranks)
-        return [degree for degree in degrees if not self.teacher or self.teacher.model.num_local_experts % degree == 0]
 
     def list_sequence_degrees(self, stage: Stage) -> list[int]:
         """Return the sequence-parallel degrees under which the model, and any teacher, can run a stage."""

@@ -98,7 +98,7 @@ def make_plan_report(
     try:
         check_layout(spec.config, stages, parallel, cluster.ranks)
         if teacher:
-            check_teacher_layout(teacher.config, stages, parallel, cluster.ranks)
+            check_teacher_layout(teacher.config, stages, cluster.ranks)
     except UserError as error:
         if layout_typed:
             raise

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.config.optimization import StepConfig
-from gptoss_train.config.parallelism import valid_replica_counts
+from gptoss_train.config.parallelism import valid_expert_degrees, valid_replica_counts
 from gptoss_train.config.stages import Stage
 from gptoss_train.config.validation import divisors
 from gptoss_train.formatting import GIB
@@ -130,7 +130,7 @@ def _list_memory_settings(job: JobSpec) -> Iterator[list[list[JobSpec]]]:
 
 def _vary_sharding(job: JobSpec) -> Iterator[JobSpec]:
     """Yield the job under every ZeRO stage and every valid expert degree, without replicas."""
-    expert_degrees = job.list_expert_degrees()
+    expert_degrees = valid_expert_degrees(job.model, job.ranks)
     for zero_stage, expert_degree in itertools.product((1, 2, 3), expert_degrees):
         yield replace(
             job,

@@ -60,6 +60,9 @@ def read_text(
     if needs_training_text:
         stream = corpus.stream(stage, settings.seed)
         training = [stream.sequence(index) for index in range(count)]
+        available = sum(table.tokens for entry in corpus.entry_tables(stage).values() for table in entry.tables)
+        if available < settings.text.fit_tokens:
+            report(f"note: data has only {available:,} tokens to rank or fit on. More text gives a sounder result.")
     held_out = corpus.held_out_sequences(seq_len, math.ceil(settings.text.score_tokens / seq_len), names)
     held_out = [sequence for sequence in held_out if (sequence.labels != IGNORE_INDEX).any()]
     if settings.text.score_tokens and not held_out:

@@ -38,7 +38,7 @@ def load_tokenizer_if_readable(source: ModelSource, report: Callable[[str], None
         report(f"note: the tokenizer's files are copied without being read. {error}")
         return None
     if tokenizer is None:
-        report("note: the source has no tokenizer, so the export has none.")
+        report("note: the source has no tokenizer.json, so the export has none.")
     return tokenizer
 
 

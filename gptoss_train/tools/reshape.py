@@ -4,8 +4,9 @@ The changes come in this order: the windows and the clamp, the experts, and the 
 of them, and the folder is written as an export is.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -42,6 +43,7 @@ from gptoss_train.reshaping.ranking import choose_best_experts, measure_expert_u
 from gptoss_train.reshaping.shape import change_attention_and_clamp, choose_target, describe_changes
 from gptoss_train.reshaping.source import open_gpt_oss_or_dense
 from gptoss_train.reshaping.text import ReshapeText, read_text
+from gptoss_train.run.directory import RunDir, list_checkpoints
 from gptoss_train.tools.export_folder import ExportFolder
 from gptoss_train.tools.export_sidecars import load_tokenizer_if_readable, write_config_and_sidecars
 
@@ -53,6 +55,10 @@ def reshape(settings: ReshapeConfig, report: Callable[[str], None] = terminal.wr
         raise UserError("`gptoss reshape` runs in one process. Start it without torchrun.")
     destination = ExportFolder(ExportConfig(source=settings.source, out=settings.out, overwrite=settings.overwrite))
     destination.check()
+    if RunDir(destination.path).identity_file.exists() or list_checkpoints(destination.path):
+        raise UserError(
+            f"out={destination.path} is a run folder, so init_from would take its checkpoints. Name another."
+        )
     source = open_gpt_oss_or_dense(
         str(settings.source),
         settings.data.cache,
@@ -132,6 +138,8 @@ class _Job:
         merged = {name for name in unpacked if _name_in_layer(name) in merged_kinds}
         with destination.staging(writer.total_bytes) as staging:
             write_config_and_sidecars(staging, self.source, tokenizer, writer, is_original=False)
+            if isinstance(self.source, DenseModel):
+                self.source.pin_tokenizer_class(staging)
             writer.write(
                 staging,
                 shard_bytes=self.settings.shard_gib * GIB,
@@ -225,6 +233,13 @@ def _prepare(source: ModelSource, settings: ReshapeConfig, report: Callable[[str
     fit_plan = FitPlan.of(original, reconfigured)
     is_pruned = target.num_local_experts < config.num_local_experts
     text = read_text(source, settings, needs_training_text=is_pruned or bool(fit_plan), report=report)
+    longest = max((max(sequence.lengths, default=0) for sequence in text.training), default=math.inf)
+    if any(longest <= window for window in fit_plan.windows.values()):
+        report(
+            f"note: no sink is fitted, and the losses cannot show the window, since no text is longer than {longest} "
+            "tokens. Give longer documents, and a text.seq_len well above the window."
+        )
+        fit_plan = replace(fit_plan, windows={})
     return _Job(source, original, reconfigured, target, fit_plan, text, settings, report)
 
 

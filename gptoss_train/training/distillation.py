@@ -34,7 +34,7 @@ def open_run_teacher(start: StartPoint, agenda: Agenda, console: Console) -> Ope
     console.info(f"Opening the teacher {name}")
     teacher = open_teacher(config, peers, start.machine.device)
     _check_unchanged(teacher, start)
-    peers.run_on_all_ranks(lambda: check_teacher_layout(teacher.spec.config, stages, config.parallel, peers.size))
+    peers.run_on_all_ranks(lambda: check_teacher_layout(teacher.spec.config, stages, peers.size))
     start.machine.verify_attention(teacher.spec.config)
 
     counts = ModelCounts.of(teacher.spec)

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.simulation.plan_accuracy import CPU_TARGET, Case, measure
 from gptoss_train.config.model import ModelConfig
 from gptoss_train.model.counts import ModelCounts
-from tests.planning.plans import GIB, figures, overrides_in, plan, rows
+from tests.planning.plans import GIB, figures, plan, rows
 from tests.support.runs import command
 
 PRUNED = "experiment=prune_20b_8xh100"
@@ -47,11 +47,14 @@ def test_a_teacher_of_another_vocabulary_is_refused():
     assert "Distillation needs the same vocabulary" in command("plan", [TEACHER])["error"]
 
 
-def test_the_proposed_layout_divides_the_teacher_too():
-    """The student's 48 experts would divide among 3 ranks, and the teacher's 32 do not."""
-    arguments = [PRUNED, "model.num_local_experts=48", "model.num_hidden_layers=4", "cluster.gpus=3"]
-    assert "parallel.expert=1" in overrides_in(plan(*arguments))
-    assert "for the teacher parallel.expert=3" in command("plan", [*arguments, "parallel.expert=3"])["error"]
+def test_a_teacher_whose_experts_do_not_divide_among_the_ranks_keeps_them_whole():
+    """Under ZeRO-1, only expert parallelism shards weights."""
+    arguments = [PRUNED, "model.num_local_experts=48", "parallel.zero_stage=1"]
+    sizes = [
+        rows(plan(*arguments, f"cluster.gpus={ranks}", f"parallel.expert={ranks}"), "teacher's weights")[0]
+        for ranks in (1, 2, 3)
+    ]
+    assert sizes[0] == sizes[2] != sizes[1]
 
 
 def measure_with_teacher(**case):

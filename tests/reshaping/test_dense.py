@@ -85,6 +85,7 @@ def dense(tmp_path_factory):
         ({"hidden_act": "gelu"}, 'hidden_act="gelu"'),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, 'rope_scaling.rope_type="llama3"'),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 'rope_scaling.type="linear"'),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "YaRN with rounded bounds"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rope_interleaved": True}, "rope_interleaved=true"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0"),
@@ -184,6 +185,30 @@ def test_a_model_that_was_converted_earlier_is_fitted_as_the_dense_one_is(ranks,
     reshape(ranks, tmp_path / "exact", tmp_path / "later", *as_served)
     at_once, later = tensors_in(tmp_path / "at_once"), tensors_in(tmp_path / "later")
     assert [name for name in at_once if not torch.equal(at_once[name], later[name])] == []
+
+
+def test_text_that_never_reaches_the_window_fits_no_sink_and_says_so(ranks, dense, corpus_file, tmp_path):
+    out = reshape(ranks, dense, tmp_path / "out", "model.sliding_window=128", *text_settings(corpus_file))
+    assert "no sink is fitted, and the losses cannot show the window" in out
+    assert tensors_in(tmp_path / "out")["model.layers.0.self_attn.sinks"].max() < -100
+
+
+def test_a_mistrals_tokenizer_gives_the_same_ids_in_transformers_beside_a_gpt_oss(ranks, tmp_path):
+    """Its file puts a space before every piece of text, which the class that its config names would not."""
+    from tokenizers import Tokenizer, models, normalizers
+    from transformers import AutoTokenizer
+
+    dense = save_dense(tmp_path / "dense", model_type="mistral")
+    vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b"])}
+    backend = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], unk_token="<unk>"))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.add_special_tokens(["<unk>", "<s>", "</s>"])
+    backend.save(str(dense / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "bos_token": "<s>", "eos_token": "</s>"}
+    (dense / "tokenizer_config.json").write_text(json.dumps(settings))
+    reshape(ranks, dense, tmp_path / "out")
+    before, after = (AutoTokenizer.from_pretrained(each)("a</s>b")["input_ids"] for each in (dense, tmp_path / "out"))
+    assert before == after == [6, 2, 7]
 
 
 def test_a_clamp_that_leaves_the_linear_half_no_room_still_gives_finite_weights(ranks, dense, corpus_file, tmp_path):

@@ -238,6 +238,18 @@ def test_neither_the_source_nor_an_earlier_result_is_replaced_unasked(ranks, pla
     assert stock_model(tmp_path / "out").config.num_hidden_layers == 6
 
 
+def test_a_run_folder_is_refused_as_out_since_its_checkpoints_would_hide_the_result(stopped_at, run, plain):
+    stopped_at(2)
+    error = attempt(run.ranks, plain, run.dir, "model.num_hidden_layers=4", "overwrite=true")["error"]
+    assert "is a run folder" in error and not (run.dir / "config.json").exists()
+
+
+def test_ranking_on_less_text_than_was_asked_for_is_noted(ranks, plain, corpus_file, tmp_path):
+    settings = ["model.num_local_experts=3", *text_settings(corpus_file), "text.score_tokens=0", "overwrite=true"]
+    assert "data has only" not in reshape(ranks, plain, tmp_path / "out", *settings)
+    assert "data has only" in reshape(ranks, plain, tmp_path / "out", *settings, "data.max_tokens=1000")
+
+
 @contextlib.contextmanager
 def printing_the_peak():
     with TensorMeter() as meter:

@@ -1,6 +1,7 @@
 """Runs that distill from a teacher: what they log, what they refuse, and how they resume."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -47,7 +48,8 @@ def test_the_loss_stays_the_cross_entropy_and_the_divergence_is_logged_beside_it
 
 
 def test_a_model_that_is_its_own_teacher_begins_with_no_divergence(run, teacher):
-    run.train(f"init_from='{teacher}'", f"distill.teacher='{teacher}'", "stages.pretrain.lr=1e-2")
+    out = run.train(f"init_from='{teacher}'", f"distill.teacher='{teacher}'", "stages.pretrain.lr=1e-2")
+    assert re.search(r"step 1 .* KL -?0.0000 ", out)
     first, second, *_ = divergences(run)
     assert abs(first) < 1e-7 and second > 1e-3
 
@@ -167,10 +169,23 @@ def test_another_vocabulary_is_refused_whether_its_size_or_its_tokens_differ(run
     assert run.saved_steps() == []
 
 
-def test_a_layout_that_does_not_divide_the_teacher_is_refused(run, whole_run, tmp_path):
-    odd = save_teacher(tmp_path / "odd", whole_run, config=replace(BLOCKY, num_local_experts=3))
-    error = run.refusal(f"distill.teacher='{odd}'", "parallel.expert=2", count=2)
-    assert "for the teacher parallel.expert=2 does not divide both the 3 experts" in error
+@pytest.mark.parametrize("zero_stage", [3, thorough(1), thorough(2)])
+def test_a_teacher_with_one_expert_teaches_a_student_under_expert_parallelism(run, whole_run, tmp_path, zero_stage):
+    dense = replace(BLOCKY, num_local_experts=1, num_experts_per_tok=1)
+    teacher = f"distill.teacher='{save_teacher(tmp_path / 'dense', whole_run, config=dense)}'"
+    run.train(teacher, "parallel.expert=2", f"parallel.zero_stage={zero_stage}", count=2)
+    alone = TinyRun(run.ranks, run.corpus, tmp_path / "alone")
+    alone.train(teacher)
+    assert divergences(run) == pytest.approx(divergences(alone), rel=1e-5)
+    assert [row[3] for row in run.curve()] == pytest.approx([row[3] for row in alone.curve()], rel=1e-5)
+
+
+def test_a_sequence_degree_that_does_not_divide_the_teachers_heads_is_refused(run, whole_run, tmp_path):
+    odd = save_teacher(
+        tmp_path / "odd", whole_run, config=replace(BLOCKY, num_attention_heads=3, num_key_value_heads=3)
+    )
+    error = run.refusal(f"distill.teacher='{odd}'", "parallel.sequence=2", count=2)
+    assert "for the teacher stages.pretrain.sequence_parallel=2 must divide" in error
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def find_layout_error(
     try:
         check_layout(model, stages, parallel, ranks)
         if teacher:
-            check_teacher_layout(teacher.config, stages, parallel, ranks)
+            check_teacher_layout(teacher.config, stages, ranks)
     except UserError as error:
         return str(error)
     return None
