@@ -3,8 +3,9 @@
     python -m benchmarks.experiments.reshaping [--seeds 3] [--steps 600] [--only pruning|growth]
 
 All runs are `model=tiny` on Python's standard library, with a learning rate that decays to 0. A run that starts from
-weights reads the text in another order than the run that made them. Each kind of run has its learning rate searched on
-the first seed. FLOPs are those that MFU counts, with a third of a training pass for a teacher's forward pass.
+weights reads the text in another order than the run that made them. Learning rates are searched on the first seed, but
+the models that are reshaped take that of the run from scratch, and all rankings take that of the shipped one. FLOPs are
+those that MFU counts, with a third of a training pass for a teacher's forward pass.
 """
 
 import argparse
@@ -185,7 +186,7 @@ def growth(experiment: Experiment) -> None:
         small_flops = SEQUENCES_PER_STEP * small_counts.flops([SEQ_LEN])
         first_steps = int((budget - later_steps * flops) / small_flops)
         small = experiment.from_scratch(name, small_shape, first_steps, lr)
-        grown = experiment.go_on(name, experiment.reshape(small, **change), later_steps, lr=lr)
+        grown = experiment.go_on(f"Grown from {name}", experiment.reshape(small, **change), later_steps)
         spent = first_steps * small_flops + later_steps * flops
         experiment.print_result(f"Grown from {name}", grown, first_steps + later_steps, spent)
 

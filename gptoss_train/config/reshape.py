@@ -47,7 +47,7 @@ class ShapeConfig:
 
 @dataclass(kw_only=True)
 class ReshapeTextConfig:
-    """How much of `data` goes through the model, and where."""
+    """How much of `data` goes through the model."""
 
     fit_tokens: Annotated[int, Gt(0), Le(MAX_BATCH_TOKENS)] = 65_536
     """The tokens of training text on which experts are ranked, or a dense model is fitted to a window and a clamp."""
@@ -56,8 +56,6 @@ class ReshapeTextConfig:
     sequences, and 0 takes none."""
     seq_len: SequenceLength | None = None
     """The tokens in a sequence. If unset, it is 2,048, or the source's context if that is shorter."""
-    device: DeviceName = "auto"
-    """The kind of device. The model runs on a single one, a layer at a time. `auto` takes a GPU if there is one."""
 
 
 @dataclass(kw_only=True)
@@ -73,6 +71,8 @@ class ReshapeConfig:
     data: DataConfig = field(default_factory=DataConfig)
     """Text like that which the model will be trained on, with the keys of `train`. Cutting experts needs it."""
     text: ReshapeTextConfig = field(default_factory=ReshapeTextConfig)
+    device: DeviceName = "auto"
+    """Where the text goes through the model: on one device, a layer at a time. `auto` takes a GPU if it can."""
     seed: Seed = 0
     """The seed of the sample of text, and of a dense model's new router."""
     precision: Precision = "auto"

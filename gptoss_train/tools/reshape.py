@@ -114,7 +114,7 @@ class _Job:
     @cached_property
     def machine(self) -> Machine:
         """The device that the model runs on. Without text, none is ever set up."""
-        machine = set_up_machine(MachineConfig(device=self.settings.text.device, compile=False))
+        machine = set_up_machine(MachineConfig(device=self.settings.device, compile=False))
         machine.verify_attention(self.original.config)
         return machine
 

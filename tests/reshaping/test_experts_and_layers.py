@@ -275,7 +275,7 @@ def test_on_the_gpu_the_losses_are_close_to_the_cpus(gpu_ranks, ranks, packed, c
     folder, shape = packed, ["model.num_local_experts=6"]
     if source == "dense":
         folder, shape = save_dense(tmp_path / "dense"), ["model.sliding_window=16", "model.swiglu_limit=7"]
-    on_gpu = reshape(gpu_ranks, folder, tmp_path / "gpu", *shape, *text_settings(corpus_file), "text.device=cuda")
-    on_cpu = reshape(ranks, folder, tmp_path / "cpu", *shape, *text_settings(corpus_file), "text.device=cpu")
+    on_gpu = reshape(gpu_ranks, folder, tmp_path / "gpu", *shape, *text_settings(corpus_file), "device=cuda")
+    on_cpu = reshape(ranks, folder, tmp_path / "cpu", *shape, *text_settings(corpus_file), "device=cpu")
     assert " x CPU" not in on_gpu
     assert held_out_losses(on_gpu) == pytest.approx(held_out_losses(on_cpu), rel=0.03)
