@@ -24,7 +24,7 @@ from gptoss_train.errors import UserError
 if TYPE_CHECKING:
     from gptoss_train.model.parameters import Declaration
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 MANIFEST_FILE = "manifest.json"
 RANK_FILE_GLOB = "rank-*.safetensors"
 # The folder of the frozen weights, beside the checkpoints. Each checkpoint's link to it has the same name.

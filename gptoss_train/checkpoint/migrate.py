@@ -7,6 +7,7 @@
     5       The run's health, the record of its data, and all of its settings
     6       Adapters, and frozen weights in files that the checkpoints share
     7       Optimizer state in bf16, batch ramps, and how far each stage has read its sources
+    8       Distillation, and the fingerprint of its teacher
 
 The migration has three parts, so that a reader pays only for what it uses. `migrate_manifest` is enough to read the
 weights. `migrate_training` covers the state of the run. `rebuild_run_settings` recovers the settings of formats 1 to 4,

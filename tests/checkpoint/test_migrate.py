@@ -15,7 +15,7 @@ def manifest_of(version):
     return Manifest.read(FIXTURES / f"run_v{version}/checkpoints/step-00000005")
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6, 7])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6, 7, 8])
 def test_every_format_gives_the_same_position(version):
     state = RunState.from_manifest(manifest_of(version))
     assert (state.step, state.stage, state.begun_stages) == (5, "extend", ["pretrain", "extend"])
@@ -42,7 +42,7 @@ def test_changing_a_state_leaves_its_manifest_as_it_was_stored(version):
 
 
 def test_the_newest_format_is_written_as_it_was_read():
-    manifest = manifest_of(7)
+    manifest = manifest_of(8)
     written = RunState.from_manifest(manifest).to_json()
     assert list(written) == list(manifest.training)
     assert written == manifest.training

@@ -2,6 +2,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -214,6 +215,7 @@ def test_a_kill_at_any_phase_of_a_save_does_not_block_the_restart(run, whole_run
         (5, 1, []),
         (6, 1, []),
         (7, 1, []),
+        (8, 1, [f"distill.teacher='{FIXTURES / 'run_v7'}'"]),
     ],
 )
 def test_a_run_of_each_checkpoint_format_loads_and_resumes(run, version, count, layout):
@@ -226,7 +228,9 @@ def test_a_run_of_each_checkpoint_format_loads_and_resumes(run, version, count, 
     assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
     texts = f"data.paths=['{FIXTURES / 'run_v1/texts.jsonl'}']"
     out = run.train(*expected["overrides"], texts, *layout, count=count)
-    assert "after step 5" in out and "Changed" not in out
+    # The teacher of format 8 is in another place than it was, and its fingerprint must still match.
+    moved = [f"Changed from step 6 on: distill.teacher (teacher -> {FIXTURES / 'run_v7'})"] if version == 8 else []
+    assert "after step 5" in out and re.findall("Changed.*", out) == moved
     assert [row["loss"] for row in run.records()] == pytest.approx(expected["losses"], rel=1e-5)
 
 
