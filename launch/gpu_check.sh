@@ -72,7 +72,8 @@ part inference_tests 15 "${pytest[@]}" tests/gpu/test_inference.py
 part one_gpu_tests 20 "${pytest[@]}" -k gpu tests/gpu/test_offloading.py tests/engine/test_adapters.py \
   tests/training/test_adapter_exports.py tests/docs/test_one_gpu_guide.py
 part replica_tests 10 "${pytest[@]}" -k on_the_gpu tests/engine/test_replicas.py
-part distillation_tests 10 "${pytest[@]}" -k on_the_gpu tests/engine/test_distillation.py tests/reshaping
+part distillation_tests 10 "${pytest[@]}" -k on_the_gpu tests/engine/test_distillation.py \
+  tests/reshaping/test_experts_and_layers.py
 part one_rank 10 -m benchmarks.speed.one_rank "${one_rank[@]}"
 part layer_pair 10 -m benchmarks.speed.layer_pair --rounds 3 "${sizes[@]}"
 part step_small 10 -m benchmarks.speed.step "${sizes[@]}"

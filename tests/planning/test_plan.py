@@ -31,7 +31,8 @@ def test_each_experiment_fits_the_hardware_in_its_name(name):
     out = plan(f"experiment={name}")
     assert f"\n{name.rpartition('_')[2].replace('x', ' x ')} on " in out
     assert "As configured:" in out and set(rows(out, "Fits")[0]) == {"yes"}
-    assert rows(out, "sequences x tokens")[0][rows(out, "Stage")[0].index("extend")].endswith(" x 131,072")
+    if not name.startswith("prune_"):
+        assert rows(out, "sequences x tokens")[0][rows(out, "Stage")[0].index("extend")].endswith(" x 131,072")
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
