@@ -128,9 +128,9 @@ class Replicas:
             dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._counterparts)
             differences[self.rank] += (checksums != largest).sum()
 
-        places = mesh.sum(differences).cpu().nonzero().flatten().tolist()
-        if places:
-            counterparts = range(places[0], mesh.size, self.size)
+        differences = mesh.sum(differences)
+        if differences.any():
+            counterparts = range(int(differences.nonzero()[0]), mesh.size, self.size)
             names = ", ".join(f"{rank} on {mesh.hosts[rank]}" for rank in counterparts)
             raise AllRanksError(
                 f"The replicas' weights differ after a step, among the ranks {names}. One of those devices is faulty, "
