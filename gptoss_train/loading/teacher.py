@@ -99,7 +99,10 @@ def check_teacher_vocabulary(teacher: OpenedTeacher, student: ModelSpec, tokeniz
     """Refuse a teacher whose ids are not the run's. The student's vocabulary grows if the tokenizer needs that."""
     _check_vocab_size(teacher.spec.config, student.with_vocabulary(tokenizer.size).config, teacher.name)
     if teacher.tokenizer is None:
-        return
+        raise UserError(
+            f"distill.teacher={teacher.name} has no tokenizer.json, so nothing shows that its ids are the run's. Copy "
+            "the one that it was trained with into its folder."
+        )
     ours = tokenizer.backend.get_vocab()
     theirs = teacher.tokenizer.backend.get_vocab()
     differing = {token_id for _, token_id in ours.items() ^ theirs.items()}

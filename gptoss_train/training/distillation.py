@@ -15,10 +15,7 @@ from gptoss_train.metrics.console import Console
 from gptoss_train.model.counts import ModelCounts
 from gptoss_train.run.directory import checkpoint_name
 from gptoss_train.run.state import TEACHER_FINGERPRINT_KEY, History
-from gptoss_train.terminal import get_logger
 from gptoss_train.training.agenda import Agenda, StartPoint
-
-logger = get_logger(__name__)
 
 
 def open_run_teacher(start: StartPoint, agenda: Agenda, console: Console) -> OpenedTeacher | None:
@@ -40,8 +37,6 @@ def open_run_teacher(start: StartPoint, agenda: Agenda, console: Console) -> Ope
     counts = ModelCounts.of(teacher.spec)
     # Nothing of it is trained, which goes without saying.
     console.info(f"The teacher has {replace(counts, trained=counts.total).describe()}.")
-    if teacher.tokenizer is None:
-        logger.warning(f"distill.teacher={name} has no tokenizer, so only the size of its vocabulary is checked.")
     return teacher
 
 

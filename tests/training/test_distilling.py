@@ -202,3 +202,10 @@ def test_a_sequence_degree_that_does_not_divide_the_teachers_heads_is_refused(ru
 )
 def test_settings_that_cannot_work_are_refused(run, overrides, words):
     assert words in run.refusal(*overrides)
+
+
+def test_a_teacher_without_a_tokenizer_is_refused_since_its_ids_may_be_others(run, whole_run, tmp_path):
+    bare = save_teacher(tmp_path / "bare", whole_run)
+    for path in bare.glob("tokenizer*"):
+        path.unlink()
+    assert "has no tokenizer.json" in run.refusal(f"distill.teacher='{bare}'")
